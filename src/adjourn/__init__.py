@@ -1,0 +1,6 @@
+"""Process groups that begin and end together, on every rank. Importing this imports no torch."""
+
+from adjourn._group.api import Group, process_group
+from adjourn._model.cause import AdjournError, Cause, PeerFailed
+
+__all__ = ["AdjournError", "Cause", "Group", "PeerFailed", "process_group"]

@@ -1,0 +1,42 @@
+"""The `adjourn` command."""
+
+import importlib
+import os
+import sys
+
+from adjourn._model.cause import UsageError
+from adjourn._os import console
+
+_COMMANDS = {
+    "run": "run a script on several ranks, as torchrun does",
+    "status": "list your jobs and what dead ones left, or look into one job",
+    "reap": "end the processes that your dead jobs left",
+}
+
+
+def _help() -> str:
+    lines = [f"  {name:8}{text}" for name, text in _COMMANDS.items()]
+    return "\n".join(["usage: adjourn COMMAND [--help] ...", "", *lines])
+
+
+def main(arguments: list[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+    try:
+        if command in _COMMANDS:
+            return int(importlib.import_module(f"adjourn._cli.{command}").main(rest))
+        if command == "--version":
+            from importlib import metadata
+
+            print(f"adjourn {metadata.version('adjourn')}")
+        elif command in ("-h", "--help"):
+            print(_help())
+        else:
+            problem = f"unknown command {command!r}" if command else "no command was given"
+            raise UsageError(f"{problem}. Choose from {', '.join(_COMMANDS)}.")
+    except UsageError as error:
+        console.say(f"error: {error}")
+        return 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit would complain
+        return 141
+    return 0

@@ -1,0 +1,1 @@
+"""The guard around one process group, and what is built on it inside a rank."""

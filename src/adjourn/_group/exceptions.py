@@ -1,0 +1,123 @@
+"""From exceptions to causes and back. Imports no torch."""
+
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+
+from adjourn._group import current
+from adjourn._model import cause as causes
+from adjourn._model.account import shorten
+from adjourn._model.cause import Cause, PeerFailed
+from adjourn._os import frames
+from adjourn._torch import errors
+
+_MAX_MESSAGE = 2000
+_MAX_TRACEBACK = 30_000
+
+
+class Terminated(SystemExit):
+    """What SIGTERM raises, so that `finally` blocks and hooks run."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(causes.interrupt_status(number))
+        self.number = number
+
+
+def for_signal(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else Terminated(number)
+
+
+def in_flight(thread: int) -> BaseException | None:
+    found = sys._current_exceptions().get(thread)
+    return found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+
+
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def is_failure(error: BaseException | None) -> bool:
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return error is not None and not isinstance(error, GeneratorExit)
+
+
+def is_echo(error: BaseException | None, before: BaseException | None = None) -> bool:
+    """Whether another rank's failure led to this. What was in flight `before` does not count."""
+    for link in chain(error):
+        if link is before:
+            break
+        if isinstance(link, PeerFailed) or errors.is_broken_connection(link):
+            return True
+    return False
+
+
+def is_interrupt(error: BaseException | None) -> bool:
+    return isinstance(error, (KeyboardInterrupt, Terminated))
+
+
+def own(error: BaseException | None, before: BaseException | None = None) -> BaseException | None:
+    """The rank's own failure, which echoes may since have covered."""
+    for link in chain(error):
+        if link is before:
+            break
+        if not is_echo(link, before):
+            return link if is_failure(link) else None
+    return None
+
+
+def mark_told(error: BaseException, cause: Cause) -> None:
+    """The error leaves a block whose cause has been printed, so it need not be again."""
+    vars(error)["_adjourn_cause"] = cause
+
+
+def told(error: BaseException) -> Cause | None:
+    found: Cause | None = vars(error).get("_adjourn_cause")
+    return error.cause if isinstance(error, PeerFailed) else found
+
+
+def describe(error: BaseException, rank: int) -> Cause:
+    location = frames.location(frames.of_traceback(error.__traceback__)) or None
+    if isinstance(error, SyntaxError) and error.filename and not location:
+        location = frames.Frame(error.filename, error.lineno or 0, "").location
+    host, pid = socket.gethostname(), os.getpid()
+    if is_interrupt(error):
+        cause = causes.interrupted(getattr(error, "number", signal.SIGINT), rank)
+    elif isinstance(error, SystemExit) and isinstance(error.code, int):
+        cause = causes.died(rank, error.code % 256 or 1, host, pid)
+    elif isinstance(error, SystemExit):
+        cause = Cause("exit", (rank,), "exited with status 1", detail=_text(error.code))
+    else:
+        message = ": ".join(filter(None, [type(error).__name__, _text(error)]))
+        cause = Cause("exception", (rank,), message, detail=_traceback(error))
+    return replace(cause, location=location, host=host, pid=pid)
+
+
+def _text(thing: object) -> str:
+    try:
+        return shorten(str(thing), _MAX_MESSAGE)
+    except Exception:
+        return "<str() failed>"
+
+
+def _traceback(error: BaseException) -> str:
+    try:
+        summary = traceback.TracebackException.from_exception(error)
+        stack = summary.stack
+        while stack and frames.owner_of(stack[0].filename) in (frames.OURS, frames.PYTHON):
+            del stack[0]  # what started the script is none of the user's business
+        text = "".join(shorten(part, 2 * _MAX_MESSAGE) for part in summary.format())
+    except Exception:
+        text = f"{type(error).__name__}: {_text(error)}"
+    text = shorten(text, _MAX_TRACEBACK).rstrip()
+    if current.destroyed_at and errors.is_missing_group(error):
+        text += f"\nThe process group was destroyed at {current.destroyed_at}."
+    return text

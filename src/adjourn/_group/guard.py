@@ -1,0 +1,382 @@
+"""The one guard around the life of a process group, for the library and the launcher alike."""
+
+import contextlib
+import os
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from adjourn._group import current, exceptions, inquest, interrupter, meeting
+from adjourn._group.ending import STORE_SECONDS, Ending
+from adjourn._group.meeting import Meeting
+from adjourn._group.signals import Signals
+from adjourn._group.stop import Stop
+from adjourn._group.watcher import Watcher, store_lost
+from adjourn._model import codec
+from adjourn._model.cause import Cause, PeerFailed
+from adjourn._model.snapshot import BROKEN, FINISHED, Snapshot
+from adjourn._os import console, frames
+from adjourn._os.threads import Task, bounded, poll
+from adjourn._torch import devices, world
+from adjourn._torch.ledger import Ledger
+from adjourn._torch.observer import Observer
+
+DEFAULT_CLOSE_TIMEOUT = 10.0
+
+
+class Guard:
+    """`for_script` marks the guard behind an unchanged script's own init and destroy.
+
+    There, an exception that passes by may yet be handled, so only an uncaught one is a failure,
+    and that ends the processes. Nor does destroy wait for the other ranks.
+    """
+
+    def __init__(
+        self,
+        met: Meeting,
+        close_timeout: float | None,
+        hang_timeout: float | None,
+        for_script: bool,
+    ) -> None:
+        self.meeting, self.rank, self.board, self.link = met, met.rank, met.board, met.link
+        orders = met.link and met.link.orders
+        self.close_timeout = close_timeout or (
+            orders.close_timeout if orders else DEFAULT_CLOSE_TIMEOUT
+        )
+        self.hang_timeout = hang_timeout or (orders.hang_timeout if orders else None)
+        self.for_script = for_script
+        self.borrowed = met.store is None
+        self.device = torch.device("cpu")
+        self.gpu: torch.device | None = None
+        self.opened_at = frames.here()
+        self.hooks: list[Callable[[], object]] = []
+        self.closing = self.tearing_down = self.released = self.hands_off = False
+        self.retries = 0
+        self.departed_at: float | None = None
+        self.before = sys.exc_info()[1]  # a group may be opened inside an exception's handler
+        self._failed_at: Snapshot | None = None
+        self._older = set(world.groups())
+        self._world = world.default()
+        self._exits = contextlib.ExitStack()
+        self._exits.enter_context(interrupter.installed())
+        self.ledger = Ledger(self.rank, self._refuse_after_failure)
+        self.observer = Observer(self.rank, self.ledger, fresh=not self.borrowed)
+        self.ending = Ending(self)
+        self.signals = Signals(self)
+        self.stop = Stop(self)
+        self.watcher = Watcher(self)
+        current.guards.append(self)
+        if not for_script:
+            self.signals.install()
+        if self.link:
+            self.link.send("opened", generation=self.board.generation, seconds=self.close_timeout)
+            if self.link.cause:
+                self.ending.propose(self.link.cause)
+
+    def init(self, arguments: dict[str, Any]) -> None:
+        """Torch's own init, on this generation's keys."""
+        if self.borrowed:
+            self.device = devices.of_world()
+        else:
+            if not self.for_script:
+                arguments = self._bound(arguments)
+            place = {
+                "store": self.meeting.store,
+                "rank": self.rank,
+                "world_size": self.meeting.size,
+            }
+            world.init({**arguments, **place, "init_method": None})
+            self._world = world.default()
+            world.keep_backends([self._world])
+            current.destroyed_at = ""
+            if self.ending.stood_in:
+                raise self.ending.error()
+        self.meeting = replace(self.meeting, store=None)
+        self.gpu = self.device if self.device.type == "cuda" else None
+
+    def _bound(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        backend = arguments.get("backend") or devices.default_backend(arguments.get("device_id"))
+        self.device = devices.bind(backend, arguments.get("device_id"), self.meeting.local_rank)
+        device_id = None if self.device.type == "cpu" else self.device
+        return {**arguments, "backend": backend, "device_id": device_id}
+
+    def _refuse_after_failure(self) -> None:
+        if self.ending.cause and not interrupter.hold.bound:
+            raise self.ending.error()
+
+    @property
+    def world_is_gone(self) -> bool:
+        return self._world is not world.default()
+
+    def own_groups(self) -> list[Any]:
+        """What is ours to end. If a framework destroyed our world, a later one is not."""
+        if self.hands_off or (self._world is not None and self.world_is_gone):
+            return []
+        return [group for group in world.groups() if group not in self._older]
+
+    def groups_in_wait(self) -> list[Any]:
+        names = {op.group for op in self.observer.snapshot().ops if op.awaited}
+        return [group for group, name in world.groups().items() if name in names or not names]
+
+    def blank_cause(self, kind: str, message: str = "", status: int = 1) -> Cause:
+        location = self.observer.glance().location or None
+        return Cause(
+            kind, (self.rank,), message, location, socket.gethostname(), os.getpid(), status
+        )
+
+    @property
+    def broken(self) -> bool:
+        return self._failed_at is not None and self._failed_at.state == BROKEN
+
+    def glance(self) -> Snapshot:
+        """Where a verdict finds this rank."""
+        if self._failed_at:
+            return self._failed_at
+        return self._with_exception(
+            self.observer.glance(), exceptions.in_flight(self.observer.owner)
+        )
+
+    def snapshot(self, exact: bool = False, device_stacks: bool = False) -> Snapshot:
+        error = exceptions.in_flight(self.observer.owner)
+        exact = exact or exceptions.is_echo(error, self.before)
+        snapshot = self.observer.snapshot(exact, device_stacks)
+        if self._world is not None and self.world_is_gone:
+            snapshot = replace(snapshot, state=FINISHED, ops=())
+        return self._with_exception(snapshot, error)
+
+    def _with_exception(self, snapshot: Snapshot, error: BaseException | None) -> Snapshot:
+        if self.departed_at is not None:
+            snapshot = replace(snapshot, state=FINISHED)
+        if (own := exceptions.own(error, self.before)) and not exceptions.is_interrupt(own):
+            return replace(snapshot, error=exceptions.describe(own, self.rank))
+        if error is not None and exceptions.is_echo(error, self.before) and not snapshot.ops:
+            first = [e for e in exceptions.chain(error) if exceptions.is_echo(e, self.before)][-1]
+            place = self.observer.glance(frames.of_traceback(first.__traceback__))
+            return replace(snapshot, state=BROKEN, call=place.call, location=place.location)
+        return snapshot
+
+    def explain(self, error: BaseException) -> Cause | None:
+        """The cause behind an exception of this rank, or None if another rank has named it."""
+        own = exceptions.own(error, self.before)
+        if own is not None:
+            return exceptions.describe(own, self.rank)
+        if isinstance(error, PeerFailed):
+            return error.cause
+        over = self.link.ended if self.released and self.link else self.ending.decided
+        grace = 5.0 if self.link else 0.8  # a launcher reports a death that we can only guess at
+        me = self._failed_at or self.observer.glance()
+        cause = None
+        with contextlib.suppress(TimeoutError, RuntimeError):
+            me = replace(me, groups=self._last_groups())
+            cause = bounded(
+                lambda: inquest.broken_connection(self.board, me, grace, over), 3 * grace + 2
+            )
+        return None if over.is_set() else cause or exceptions.describe(error, self.rank)
+
+    def _last_groups(self) -> Any:
+        if self.departed_at is None:
+            return self.observer.snapshot(exact=True).groups
+        return bounded(self.board.departed, STORE_SECONDS).get(self.rank, Snapshot(0)).groups
+
+    def fail(self, error: BaseException) -> None:
+        """Record the failure. The verdict, whoever's it is, then starts the abort."""
+        if self.ending.verdict:
+            return
+        place = self.observer.glance(frames.of_traceback(error.__traceback__))
+        self._failed_at = self._with_exception(place, error)
+        if cause := self.explain(error):
+            self.ending.propose(cause)
+
+    def run_hooks(self, hooks: list[Callable[[], object]]) -> None:
+        while hooks:
+            try:
+                hooks.pop()()
+            except BaseException as error:
+                trace = "".join(traceback.format_exception(error, chain=False))
+                console.say(f"an on_close hook of rank {self.rank} raised; closing goes on")
+                console.go_on(trace.splitlines())
+
+    @interrupter.protected
+    def close(self, error: BaseException | None) -> BaseException | None:
+        """End the group, on the way that all ranks take. Gives what should be raised now."""
+        if self.closing:
+            return error
+        self.closing = True
+        try:
+            if error is not None and exceptions.is_failure(error):
+                self.fail(error)
+            self.run_hooks(self.hooks)
+            if not self.ending.verdict:
+                error = self._finish() or error
+            self._tear_down(self._abandon if self.ending.cause else self._destroy)
+        finally:
+            self._release()
+        error = self._outcome(error)
+        if error is not None and self.ending.cause:
+            exceptions.mark_told(error, self.ending.cause)
+        return error
+
+    def _finish(self) -> BaseException | None:
+        try:
+            if world.has_nccl():
+                devices.drain(self.gpu or devices.current())
+        except RuntimeError as error:
+            self.fail(error)
+            return error
+        self.depart()
+        if not self.for_script:
+            self.ending.wait(self.ending.decided)
+        return None
+
+    def depart(self, error: BaseException | None = None) -> None:
+        """Say that this rank will issue nothing more. The last to say so declares success."""
+        snapshot = replace(self.snapshot(exact=True), state=FINISHED, ops=(), error=None)
+        self.departed_at = time.monotonic()
+        line = codec.encode(self._with_exception(snapshot, error))
+        try:
+            count = bounded(lambda: self.board.enlist("departed", [line]), self.close_timeout)
+        except (TimeoutError, RuntimeError):
+            if not self.for_script:
+                self.ending.begin_alone(store_lost("it does not answer"))
+            return
+        if count == self.board.size:
+            self.ending.propose(None)
+        else:
+            self.watcher.departed()
+
+    @interrupter.protected
+    def script_destroys(self, error: BaseException | None) -> None:
+        """The script's own destroy. With an exception in flight, its peers may never come."""
+        self.closing = True
+        failing = error is not self.before and exceptions.is_failure(error)
+        try:
+            if not self.ending.verdict and world.has_nccl():
+                devices.drain(devices.current())
+            if not self.ending.verdict:
+                self.depart(error if failing else None)
+            if self.ending.cause:
+                self._tear_down(self._abandon)
+            else:
+                self._tear_down(self._abort_quietly if failing else self._destroy)
+        finally:
+            self._release()
+        if self.ending.cause and not failing:
+            raise self.ending.error()
+
+    def _tear_down(self, way: Callable[[], None]) -> None:
+        self.tearing_down = True
+        if not self.borrowed:
+            current.destroyed_at = frames.location(frames.here())
+        world.keep_backends(group for group in self.own_groups() if group is not self._world)
+        if not console.is_interactive():
+            way()
+        elif not Task(way).wait(self.close_timeout):
+            console.say(f"closing took more than {self.close_timeout:g} s, and was given up")
+            if not self.borrowed and self.own_groups():
+                world.forget(self.own_groups())
+
+    def _destroy(self) -> None:
+        # Gloo's threads must not be left to finish their work during interpreter shutdown.
+        def settled() -> bool:
+            deadline = self.ending.deadline.remaining(self.close_timeout)
+            return deadline < self.close_timeout / 2 or not self.observer.has_pending()
+
+        if not self.borrowed:
+            poll(settled, float("inf"), longest_pause=0.2)
+            if self.ending.cause:
+                return self._abandon()
+            if self.ending.verdict and self.ending.deadline.remaining() < self.close_timeout / 2:
+                world.wake(self.own_groups())
+        world.destroy(self.own_groups())
+
+    def _abort_quietly(self) -> None:
+        world.abort(self.own_groups(), devices.current())
+        world.forget(self.own_groups())
+
+    def _abandon(self) -> None:
+        self.ending.aborted.wait()
+        world.forget(self.own_groups())
+
+    def _release(self) -> None:
+        self.tearing_down = True
+        try:
+            self.ledger.close()
+            self.hands_off = True
+            self._world, self._older = None, set()
+            self.meeting = replace(self.meeting, store=None)
+            if not (self.ending.verdict and self.ending.verdict.fatal):
+                world.let_go()
+            if self.ending.verdict and not self.ending.cause:
+                self.sign_off("closed", self.ending.deadline.remaining() / 2)
+        finally:
+            self.stop_watching()
+
+    def leave_open(self) -> None:
+        """At exit: let the peers finish, and stop our threads, without touching a device."""
+        self.closing = self.hands_off = True
+        if not self.ending.verdict:
+            self.depart()
+        if self.meeting.hosts_store:
+            self.ending.wait(self.ending.decided)
+        self.sign_off("closed", STORE_SECONDS)
+        self.stop_watching()
+
+    def sign_off(self, key: str, seconds: float) -> None:
+        """The process that serves the store stays until the others are done with it."""
+
+        def sign() -> None:
+            self.board.store.add(key, 1)
+            if self.meeting.hosts_store:
+                poll(lambda: self.board.store.add(key, 0) >= self.board.size, seconds)
+
+        if not self.link:
+            with contextlib.suppress(TimeoutError, RuntimeError):
+                bounded(sign, seconds + 0.5)
+
+    def stop_watching(self) -> None:
+        self.signals.restore()
+        self.watcher.close(min(self.ending.deadline.remaining(STORE_SECONDS) / 2, STORE_SECONDS))
+        self.ending.finish()
+        self._exits.close()
+        self.released = True
+        current.guards.remove(self)
+        if self.link and current.guards:
+            outer = current.guards[-1]
+            self.link.send("opened", generation=outer.board.generation, seconds=outer.close_timeout)
+
+    def _outcome(self, error: BaseException | None) -> BaseException | None:
+        if exceptions.is_interrupt(error):
+            return error
+        cause = self.ending.cause
+        own = exceptions.own(error, self.before)
+        if self.signals.deferred and self.signals.ending_signal and not (own or self.broken):
+            return exceptions.for_signal(self.signals.ending_signal)
+        if cause is None or own is not None:
+            return own or error
+        return error if isinstance(error, PeerFailed) else self.ending.error()
+
+    def disown(self) -> None:
+        """In a forked child, where a signal must not be taken for the parent's."""
+        self.closing = self.released = True
+        self.ledger.close()
+        self.signals.restore()
+
+
+@interrupter.protected
+def open_guard(
+    arguments: dict[str, Any],
+    close_timeout: float | None = None,
+    hang_timeout: float | None = None,
+    for_script: bool = False,
+) -> Guard:
+    """A guard that is watching, but whose `init` has yet to be called."""
+    world.let_go()
+    if world.default() is None:
+        return Guard(meeting.for_new_group(arguments), close_timeout, hang_timeout, for_script)
+    return Guard(meeting.for_borrowed_group(), close_timeout, hang_timeout, for_script)

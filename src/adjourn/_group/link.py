@@ -1,0 +1,169 @@
+"""A rank's connection to `adjourn run`, if that started it. Imports no torch."""
+
+import contextlib
+import faulthandler
+import math
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from dataclasses import dataclass, replace
+
+from adjourn._group import current, exceptions, interrupter
+from adjourn._model import codec, event
+from adjourn._model.cause import Cause, PeerFailed
+from adjourn._model.event import Event
+from adjourn._model.snapshot import Snapshot
+from adjourn._os import frames
+from adjourn._os.channel import Channel, Message
+from adjourn._os.threads import Task
+from adjourn._torch import waits
+
+JOB_VARIABLE = "ADJOURN_JOB"
+RANK_VARIABLE = "ADJOURN_RANK"
+SOCKET_NAME = "control"
+# Makes a rank write its stack without the GIL. Without real-time signals we do without.
+STACK_SIGNAL: int | None = signal.SIGRTMAX - 2 if hasattr(signal, "SIGRTMAX") else None
+
+
+def stack_file(folder: str, pid: int) -> str:
+    return os.path.join(folder, f"stack.{pid}")
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What the launcher tells a rank, in `ADJOURN_RANK`."""
+
+    rank: int
+    size: int
+    host: str  # of this attempt's store
+    port: int
+    run_id: str
+    attempt: int
+    close_timeout: float
+    hang_timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """The launcher was told to stop."""
+
+    number: int
+    since: float
+    due: float
+    forwarded: bool  # the signal itself comes too, because the script has a handler for it
+
+
+class Link:
+    def __init__(self, folder: str, orders: Orders) -> None:
+        self.orders = orders
+        self.cause: Cause | None = None
+        self.ended = threading.Event()
+        self.stopping: Stopping | None = None
+        self.runs_script = False  # our bootstrap is beneath the script, and sees to the exit
+        self._request: interrupter.Request | None = None
+        self._script_over = False
+        self._lock = threading.Lock()
+        self._channel = Channel.connect(os.path.join(folder, SOCKET_NAME))
+        self.send = self._channel.send
+        dumps = self._prepare_dumps(folder)
+        main = threading.main_thread().ident
+        self.send("hello", rank=orders.rank, pid=os.getpid(), thread=main, dumps=dumps)
+        Task(self._listen)
+
+    def _prepare_dumps(self, folder: str) -> bool:
+        with contextlib.suppress(OSError):
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+            file = os.open(stack_file(folder, os.getpid()), flags, 0o600)
+            if not faulthandler.is_enabled():
+                faulthandler.enable(file)
+            if STACK_SIGNAL is not None:
+                faulthandler.register(STACK_SIGNAL, file)
+                return True
+        return False
+
+    def pass_on(self, entry: Event) -> None:
+        self.send("event", event=codec.encode(entry))
+
+    def fail(self, cause: Cause, generation: int = -1) -> None:
+        """End the attempt, and wait to hear that the launcher knows why before we exit."""
+        self.pass_on(Event(event.VERDICT, self.orders.rank, cause, True, generation))
+        self.ended.wait(self.orders.close_timeout)
+
+    def script_is_over(self) -> None:
+        with self._lock:
+            self._script_over = True
+            if self._request:
+                self._request.withdrawn.set()
+
+    def _listen(self) -> None:
+        for message in self._channel:
+            with contextlib.suppress(Exception):  # no error of ours may deafen the rank
+                getattr(self, f"_on_{message['type']}")(message)
+
+    def _on_look(self, message: Message) -> None:
+        if current.guards:
+            snapshot = current.guards[-1].snapshot(exact=True, device_stacks=message["thorough"])
+        else:
+            stack = frames.of_frame(sys._current_frames().get(threading.main_thread().ident or 0))
+            blank = Snapshot(self.orders.rank, host=socket.gethostname(), pid=os.getpid())
+            snapshot = waits.placed(replace(blank, known_from=1 << 30, known_until=1 << 30), stack)
+        self.send("snapshot", number=message["number"], snapshot=codec.encode(snapshot))
+
+    def _on_stop(self, message: Message) -> None:
+        now = time.monotonic()
+        self.stopping = Stopping(
+            message["number"], now, now + message["seconds"], message["forwarded"]
+        )
+
+    def _on_end(self, message: Message) -> None:
+        cause = codec.decode(Cause, message["cause"])
+        if cause is None or self.cause is not None:
+            return
+        self.cause = cause
+        with self._lock:
+            on_its_own = self.stopping is not None and self.stopping.forwarded
+            if self.runs_script and not self._script_over and not on_its_own:
+                blamed = cause.kind == "exception" and self.orders.rank in cause.ranks
+                patience = math.inf if blamed else self.orders.close_timeout / 2
+                self._request = interrupter.Request(self.error, patience, imports=1 << 30)
+        for guard in current.guards.copy():
+            guard.ending.begin(Event(event.VERDICT, cause=cause, fatal=True))
+        if self._request:
+            interrupter.submit(self._request)
+        self.ended.set()
+
+    def error(self) -> BaseException:
+        assert self.cause
+        return (
+            exceptions.for_signal(self.stopping.number) if self.stopping else PeerFailed(self.cause)
+        )
+
+
+_link: Link | None = None
+_forked = False
+
+
+def find() -> Link | None:
+    """The link, made on first use. A child of a rank that is a job of its own has none."""
+    global _link
+    if _link is None and not _forked:
+        orders = codec.decode(Orders, os.environ.get(RANK_VARIABLE, ""))
+        names = "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"
+        seen = [os.environ.get(name) for name in names]
+        if orders and seen == [str(orders.rank), str(orders.size), orders.run_id]:
+            with contextlib.suppress(OSError, KeyError):
+                _link = Link(os.environ[JOB_VARIABLE], orders)
+    return _link
+
+
+def _disown() -> None:
+    global _link, _forked
+    if _link is not None:
+        _link._channel.close()
+        _link, _forked = None, True
+
+
+os.register_at_fork(after_in_child=_disown)

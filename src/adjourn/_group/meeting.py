@@ -1,0 +1,179 @@
+"""Finding the other ranks, and agreeing on store keys that no earlier group has used."""
+
+import errno
+import os
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from adjourn._group import board as boards
+from adjourn._group import link as links
+from adjourn._group.board import Board
+from adjourn._group.place import Place, locate
+from adjourn._model.cause import AdjournError
+from adjourn._os import network
+from adjourn._os.threads import poll
+from adjourn._torch import stores, world
+
+# A store that this process serves lives as long as it does: with a new one for each group, a
+# fast peer would connect to the last.
+_served: dict[int, dist.Store] = {}
+_last_name = ""
+
+
+@dataclass(frozen=True)
+class Meeting:
+    rank: int
+    size: int
+    local_rank: int
+    board: Board
+    link: links.Link | None
+    store: dist.Store | None = None  # for torch; None when the group exists already
+    hosts_store: bool = False  # possibly: the others may need this process to stay
+
+
+def for_new_group(arguments: dict[str, Any]) -> Meeting:
+    if arguments.get("store") is not None and arguments.get("init_method") is not None:
+        raise AdjournError("pass either store= or init_method=, not both.")
+    place = locate(arguments, os.environ)
+    timeout = arguments.get("timeout") or world.default_timeout(arguments.get("backend"))
+    if not isinstance(timeout, timedelta):
+        raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
+    link = _link_for(place.size)
+    agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    over_tcp = place.scheme in ("env", "tcp")
+    hosts = False
+    if link and agent_hosts and over_tcp:
+        # Whatever port the script names, the launcher's store is the one that is listening.
+        base = stores.connect(link.orders.host, link.orders.port, timeout)
+    elif place.size == 1 and place.scheme == "env":
+        base = dist.HashStore()
+    elif over_tcp:
+        base, hosts = _over_tcp(place, agent_hosts, timeout)
+    elif place.scheme:
+        method = arguments["init_method"]
+        numbers = arguments.get("rank", -1), arguments.get("world_size", -1)
+        if "rank=" not in method:
+            numbers = place.rank, place.size
+        base, hosts = next(dist.rendezvous(method, *numbers, timeout=timeout))[0], place.rank == 0
+    else:
+        base, hosts = arguments["store"], place.rank == 0
+    if place.scheme:
+        base.set_timeout(timeout)
+    board, name = _board(base, link, place.rank, place.size, timeout)
+    store = dist.PrefixStore(f"adjourn/{name}/group", base)
+    return Meeting(place.rank, place.size, place.local_rank, board, link, store, hosts and not link)
+
+
+def for_borrowed_group() -> Meeting:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    local_rank = locate({"rank": rank, "world_size": size}, os.environ).local_rank
+    link = _link_for(size)
+    if dist.get_backend() in ("fake", "mpi") and not link:  # these have no store to talk through
+        return Meeting(rank, size, local_rank, Board(dist.HashStore(), "alone", 1), None)
+    board, _ = _board(world.default_store(), link, rank, size, world.default_timeout(None))
+    return Meeting(rank, size, local_rank, board, link, hosts_store=rank == 0 and not link)
+
+
+def _link_for(size: int) -> links.Link | None:
+    link = links.find()
+    return link if link and link.orders.size == size else None
+
+
+def _board(
+    base: dist.Store, link: links.Link | None, rank: int, size: int, timeout: timedelta
+) -> tuple[Board, str]:
+    if link:
+        store = stores.connect(link.orders.host, link.orders.port)
+        generation = boards.next_generation(store, link.orders.rank)
+        return Board.of_generation(store, generation, size), f"{link.orders.attempt}.{generation}"
+    store = stores.another(base)
+    name = _agree_on_name(dist.PrefixStore("adjourn/meeting", store), rank, size, timeout)
+    return Board(store, name, size), name
+
+
+def _over_tcp(place: Place, agent_hosts: bool, timeout: timedelta) -> tuple[dist.Store, bool]:
+    host, port = place.host, place.port
+    if not host or port is None:
+        raise AdjournError(
+            f"a world of {place.size} needs MASTER_ADDR and MASTER_PORT. Start the script with "
+            "`adjourn run`, or set both."
+        )
+    if (
+        place.rank == 0
+        and port not in _served
+        and not (agent_hosts and network.accepts(host, port))
+    ):
+        _served[port] = _serve(host, port, place.size)
+    # A client that comes before its server backs off for more than half a second.
+    _wait(lambda: network.accepts(host, port), timeout, f"no store is listening at {host}:{port}")
+    return stores.connect(host, port, timeout), place.rank == 0 and port in _served
+
+
+def _serve(host: str, port: int, size: int) -> dist.Store:
+    try:
+        with network.listen(host, port, for_other_nodes=size > 1) as listener:
+            return stores.serve(listener)
+    except OSError as error:
+        reason = error.strerror
+        if error.errno == errno.EADDRINUSE:
+            try:  # torch may be serving there for an earlier group of this process
+                return dist.TCPStore(host, port, is_master=True, multi_tenant=True)
+            except RuntimeError:
+                reason = "the port is taken"
+    raise AdjournError(f"cannot listen at {host}:{port}: {reason}. Set another MASTER_PORT.")
+
+
+def _wait(ready: Callable[[], object], timeout: timedelta, complaint: str) -> None:
+    if not poll(ready, timeout.total_seconds(), longest_pause=0.25):
+        raise AdjournError(
+            f"{complaint} after {timeout.total_seconds():g} s. Check that every rank has started "
+            "and reaches process_group()."
+        )
+
+
+def _agree_on_name(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
+    """The store may hold the keys of dead processes, as it does after torchrun restarts.
+
+    No counter survives that, so each rank takes a ticket and the living rank 0 answers it.
+    """
+    global _last_name
+    if rank == 0:
+        name = uuid.uuid4().hex[:12]
+
+        def all_answered() -> bool:
+            first, last = store.add("answered", 0), store.add("tickets", 0)
+            if last > first:
+                tickets = [f"ticket/{number}" for number in range(first + 1, last + 1)]
+                store.multi_set(tickets, [name] * len(tickets))
+                store.set("answered", str(last))
+            return store.add(f"joined/{name}", 0) >= size - 1
+
+        _wait(all_answered, timeout, "not every rank has come")
+        return name
+    ticket = name = ""
+
+    def answered() -> bool:
+        nonlocal ticket, name
+        ticket = ticket or f"ticket/{store.add('tickets', 1)}"
+        if not store.check([ticket]):
+            return False
+        name, ticket = store.get(ticket)[:32].decode(errors="replace"), ""
+        return name != _last_name  # or rank 0 is still seeing others into the group that we left
+
+    _wait(answered, timeout, "rank 0 has not come")
+    store.add(f"joined/{name}", 1)
+    _last_name = name
+    return name
+
+
+def _never_free_in_child() -> None:
+    for store in _served.values():
+        stores.leak(store)
+
+
+os.register_at_fork(after_in_child=_never_free_in_child)

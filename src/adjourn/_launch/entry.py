@@ -1,0 +1,36 @@
+"""The first code of a new interpreter: `python -u entry.py keeper|script|module ...`.
+
+It is run by its path, so that it also works in an interpreter where adjourn is not installed.
+"""
+
+import importlib.util
+import os
+import sys
+
+
+def main() -> None:
+    here = os.path.dirname(os.path.realpath(__file__))
+    if sys.path and os.path.realpath(sys.path[0]) == here:
+        del sys.path[0]
+    origin = os.path.join(os.path.dirname(here), "__init__.py")
+    spec = importlib.util.spec_from_file_location("adjourn", origin)
+    assert spec and spec.loader
+    sys.modules["adjourn"] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+
+    kind, target, *arguments = sys.argv[1:]
+    if kind == "keeper":
+        import socket
+
+        from adjourn._launch import keeper
+
+        keeper.main(socket.socket(fileno=int(target)), *arguments)
+    else:
+        from adjourn._launch import bootstrap
+        from adjourn._launch.job import Program
+
+        bootstrap.run(Program(kind, target, tuple(arguments)))
+
+
+if __name__ == "__main__":
+    main()

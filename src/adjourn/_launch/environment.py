@@ -1,0 +1,73 @@
+"""The environment of a rank: torchrun's, and two variables of ours."""
+
+import os
+import signal
+from collections.abc import Mapping
+
+from adjourn._group import link
+from adjourn._launch.job import Job
+from adjourn._launch.membership import Seat
+from adjourn._model import codec
+from adjourn._model.cause import UsageError
+from adjourn._os import network
+
+
+def for_job(job: Job, several: bool, given: Mapping[str, str]) -> dict[str, str]:
+    """What is the same for every rank, and must be set before torch is imported."""
+    defaults = {"OMP_NUM_THREADS": "1"} if several else {}
+    if "TORCH_NCCL_ASYNC_ERROR_HANDLING" not in given:
+        defaults |= {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "ADJOURN_NCCL_DEFAULT": "1"}
+    alone = job.rendezvous.max_nodes == 1 and network.is_loopback(
+        job.rendezvous.host or "localhost"
+    )
+    if alone and (interface := network.loopback_interface()):
+        defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    handled = ",".join(signal.Signals(number).name for number in job.signals)
+    unset = {name: value for name, value in defaults.items() if name not in given}
+    return unset | {"TORCHELASTIC_SIGNALS_TO_HANDLE": handled}
+
+
+def own_gpu(local_rank: int) -> str:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [name.strip() for name in visible.split(",")] if visible is not None else None
+    if names is not None and local_rank >= len(names):
+        raise UsageError(
+            f"--virtual-local-rank needs a GPU for each rank, but only {visible} are visible"
+        )
+    return str(local_rank) if names is None else names[local_rank]
+
+
+def for_rank(job: Job, seat: Seat, local_rank: int, folder: str, attempt: int) -> dict[str, str]:
+    rank = seat.first_rank + local_rank
+    orders = link.Orders(
+        rank,
+        seat.size,
+        seat.host,
+        seat.port,
+        job.rendezvous.run_id,
+        attempt,
+        job.close_timeout,
+        job.hang_timeout,
+    )
+    values = {
+        "RANK": rank,
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": seat.node_rank,
+        "ROLE_RANK": seat.first_role_rank + local_rank,
+        "ROLE_NAME": job.role,
+        "WORLD_SIZE": seat.size,
+        "LOCAL_WORLD_SIZE": seat.processes,
+        "GROUP_WORLD_SIZE": len(seat.nodes),
+        "ROLE_WORLD_SIZE": seat.role_size,
+        "MASTER_ADDR": seat.host,
+        "MASTER_PORT": seat.port,
+        "TORCHELASTIC_RESTART_COUNT": seat.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
+        "TORCHELASTIC_RUN_ID": job.rendezvous.run_id,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        link.JOB_VARIABLE: folder,
+        link.RANK_VARIABLE: codec.encode(orders),
+    }
+    if job.virtual_local_rank:
+        values |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": own_gpu(local_rank)}
+    return {name: str(value) for name, value in values.items()}

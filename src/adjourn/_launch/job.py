@@ -1,0 +1,57 @@
+"""What the user asked the launcher for."""
+
+from dataclasses import dataclass, field
+
+SCRIPT, MODULE, EXECUTABLE = "script", "module", "executable"
+
+
+@dataclass(frozen=True)
+class Program:
+    kind: str
+    target: str
+    arguments: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    folder: str | None = None
+    redirects: str = "0"
+    tee: str = "0"
+    shown_ranks: frozenset[int] | None = None
+    specs: str | None = None
+    stdout_filters: tuple[str, ...] = ()
+    stderr_filters: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    backend: str = "static"
+    host: str | None = None
+    port: int = 0  # 0: any that is free
+    run_id: str = "none"
+    min_nodes: int = 1
+    max_nodes: int = 1
+    node_rank: int = 0
+    local_addr: str | None = None
+    endpoint: str = ""
+    settings: dict[str, str] = field(default_factory=dict)
+    node_timeout: float = 30.0
+
+
+@dataclass(frozen=True)
+class Job:
+    program: Program
+    processes: int | str = 1  # or the kind of device to count
+    rendezvous: Rendezvous = Rendezvous()
+    logs: LogOptions = LogOptions()
+    max_restarts: int = 0
+    role: str = "default"
+    signals: tuple[int, ...] = ()
+    shutdown_timeout: float = 30.0
+    close_timeout: float = 10.0
+    hang_timeout: float | None = None
+    report: str | None = None
+    cold: bool = False
+    keep_children: bool = False
+    virtual_local_rank: bool = False
+    numa_binding: str | None = None

@@ -1,0 +1,64 @@
+"""The ancestor of every process of a job, which ends them all when the launcher has gone."""
+
+import os
+import signal
+import socket
+import sys
+from typing import NoReturn
+
+from adjourn._launch import parenting, registry
+from adjourn._os import console, processes
+from adjourn._os.channel import Channel, Message
+
+GRACE_SECONDS = 3.0  # between asking a leftover process to end and killing it
+# Schedulers signal every process of a job at once. What that means is the launcher's to decide.
+SHRUGGED_OFF = (
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
+
+
+def main(connection: socket.socket, folder: str) -> NoReturn:
+    os.setsid()
+    for number in SHRUGGED_OFF:
+        signal.signal(number, lambda *_: None)
+    processes.adopt_orphans()
+    registry.mark_as_member(folder)
+    connection.set_inheritable(False)
+    channel = Channel(connection)
+    incoming = parenting.orders(channel)
+    for order in incoming:
+        if order["type"] == "dismiss":
+            os._exit(0)
+        if parenting.fork(channel, order):
+            incoming.close()
+            if order["type"] == "template":
+                from adjourn._launch import template
+
+                template.main(folder, order)
+            _exec(order)
+    pid = os.getpid()
+    if processes.LINUX:
+        processes.end_all(lambda: processes.descendants(pid), GRACE_SECONDS)
+    else:
+        processes.end_all(lambda: registry.members(folder), GRACE_SECONDS)
+    processes.reap()
+    registry.remove(folder)
+    os._exit(0)
+
+
+def _exec(order: Message) -> NoReturn:
+    parenting.become_rank(order)
+    for number in signal.SIGPIPE, signal.SIGXFSZ:  # which Python ignores for itself
+        signal.signal(number, signal.SIG_DFL)
+    command = order["command"]
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        console.say(f"cannot run {command[0]}: {error.strerror}")
+        sys.stderr.flush()
+        os._exit(127)

@@ -1,0 +1,100 @@
+"""What the launcher prints of an attempt, in order and without holding it up."""
+
+import signal
+import socket
+import threading
+from dataclasses import replace
+
+from adjourn._group.board import Board
+from adjourn._launch.membership import Seat
+from adjourn._launch.ranks import Rank
+from adjourn._model import account, blame, diagnosis
+from adjourn._model.cause import Cause
+from adjourn._model.snapshot import WAITING, Snapshot
+from adjourn._os import console
+from adjourn._os.threads import Worker, bounded, poll
+
+_ROLL_CALL_SECONDS = 0.7
+_HANG_SECONDS = 1.0
+
+
+class Narrator:
+    def __init__(self, seat: Seat, ranks: list[Rank]) -> None:
+        self._seat = seat
+        self._ranks = {rank.number: rank for rank in ranks}
+        self._worker = Worker()
+        self._ranks_gone = threading.Event()
+        self.told: dict[Cause, Cause] = {}  # with what we have learned of each since
+
+    def say(self, text: str) -> None:
+        self._worker.add(lambda: console.say(text))
+
+    def tell(self, cause: Cause, generation: int) -> None:
+        if cause in self.told:
+            return
+        self.told[cause] = cause
+        # A rank that did not answer cannot end itself. We get its stack, and then kill it.
+        silent = [
+            self._ranks[number]
+            for number in cause.ranks
+            if cause.kind == "stall" and cause.location is None and number in self._ranks
+        ]
+        starts = [rank.request_stack() for rank in silent]
+        for rank in silent:
+            if rank.linked:
+                rank.linked.send(signal.SIGCONT)
+        self._worker.add(
+            lambda: self._tell(cause, generation, list(zip(silent, starts, strict=True)))
+        )
+
+    def _tell(self, cause: Cause, generation: int, silent: list[tuple[Rank, int]]) -> None:
+        full = cause
+        for rank, start in silent:
+            snapshot = rank.silent_snapshot(start, 0.5)
+            if not rank.hold:
+                rank.kill()
+            if snapshot.stack and full is cause:
+                lines = [
+                    cause.detail,
+                    f"rank {rank.number}'s stack:",
+                    *account.indent(snapshot.stack),
+                ]
+                where = {"location": snapshot.location, "detail": "\n".join(lines)}
+                full = replace(cause, host=socket.gethostname(), pid=snapshot.pid, **where)  # type: ignore[arg-type]
+        if len(self._seat.nodes) == 1:  # or the nodes' reports would differ
+            self.told[cause] = full
+        try:
+            others = bounded(lambda: self._roll_call(cause, generation), 2 * _ROLL_CALL_SECONDS)
+        except (TimeoutError, RuntimeError):
+            others = []
+        console.say(account.tell(full, account.stopped(cause, others)))
+
+    def _roll_call(self, cause: Cause, generation: int) -> list[Snapshot]:
+        if generation < 0 or cause.kind in ("mismatch", "stall"):
+            return []
+        board = Board.of_generation(self._seat.store, generation, self._seat.size)
+        dead = len(cause.ranks) if cause.kind in ("signal", "lost") else 0
+
+        def complete() -> bool:
+            all_gone = self._ranks_gone.is_set() and len(self._seat.nodes) == 1
+            return all_gone or board.count("stopped") + board.count("departed") + dead >= board.size
+
+        poll(complete, _ROLL_CALL_SECONDS, 0.01)
+        return list((board.snapshots("stopped") | board.snapshots("departed")).values())
+
+    def finish(self) -> None:
+        self._ranks_gone.set()
+        self._worker.finish(5.0)
+
+
+def interruption(cause: Cause, snapshots: list[Snapshot], size: int) -> str:
+    """One line, and the picture too if the signal has found the job hanging."""
+    by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
+    line = cause.headline + "; stopping the ranks"
+    if cause.status == 128 + signal.SIGINT:
+        line += " (Ctrl-C again kills them)"
+    if proof := diagnosis.diagnose(by_rank):
+        return "\n".join([line, *account.indent(account.tell(proof.cause).splitlines())])
+    if any(s.state == WAITING and s.waited >= _HANG_SECONDS for s in snapshots):
+        return "\n".join([line, *account.indent(blame.waiting_picture(by_rank, size))])
+    return line

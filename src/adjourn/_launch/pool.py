@@ -1,0 +1,156 @@
+"""The launcher's handle on the keeper and the template: starting ranks, and sweeping up."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from adjourn._launch import commands, keeper, registry
+from adjourn._launch.hub import Hub
+from adjourn._launch.job import Job
+from adjourn._launch.warmth import Plan
+from adjourn._model import codec
+from adjourn._os import console, processes
+from adjourn._os.channel import Channel, Message
+from adjourn._os.processes import Process
+from adjourn._os.threads import poll
+
+_TEMPLATE = "template"
+
+
+class Pool:
+    def __init__(self, job: Job, plan: Plan, folder: str, hub: Hub) -> None:
+        self._job, self._plan, self._folder, self._hub = job, plan, folder, hub
+        self._keeper: Process | None = None
+        self._to_keeper: Channel | None = None
+        self._template: Process | None = None
+        self._to_template: Channel | None = None
+        self._template_asked = False
+        self._waiting: dict[str, dict[str, Any]] = {}  # orders that no parent has confirmed
+
+    def start_keeper(self, fork_without: Iterable[socket.socket] | None = None) -> None:
+        """A fork hands down the torch that we have imported. It needs a process without threads."""
+        ours, theirs = socket.socketpair()
+        if fork_without is None:
+            arguments = ["keeper", str(theirs.fileno()), self._folder]
+            command = [sys.executable, "-u", commands.ENTRY, *arguments]
+            self._child = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+            pid = self._child.pid
+        elif (pid := os.fork()) == 0:
+            for inherited in ours, *fork_without:
+                inherited.close()
+            keeper.main(theirs, self._folder)
+        theirs.close()
+        self._keeper, self._to_keeper = Process.find(pid), Channel(ours)
+        self._template = self._to_template = None
+        self._template_asked = False
+        self._hub.attach(self._to_keeper)
+        self._ask_for_template()
+
+    def _ask_for_template(self) -> None:
+        if self._plan.warm and not self._template_asked and self._to_keeper:
+            self._template_asked = True
+            program = codec.encode(self._job.program)
+            self._to_keeper.send(
+                "template", key=_TEMPLATE, program=program, compiler=self._plan.compiler
+            )
+
+    def go_cold(self, reason: str) -> None:
+        if self._plan.warm:
+            self._plan = Plan(warm=False)
+            console.say(f"starting cold: {reason}")
+            self._dispatch()
+
+    def start(self, key: str, **order: Any) -> None:
+        if self._keeper is None or not self._keeper.is_alive():
+            self.start_keeper()
+        signals = [*keeper.SHRUGGED_OFF, *self._job.signals]
+        self._waiting[key] = {"key": key, "signals": signals, "sent": False, **order}
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        self._ask_for_template()
+        parent = self._to_template if self._plan.warm else self._to_keeper
+        for order in self._waiting.values():
+            if parent and not order["sent"]:
+                order["sent"] = True
+                parent.send("rank", **order)
+
+    def cancel(self) -> list[str]:
+        """Drop the orders that still wait for the template, and give their keys."""
+        keys = [key for key, order in self._waiting.items() if not order["sent"]]
+        for key in keys:
+            del self._waiting[key]
+        return keys
+
+    def notice(self, message: Message) -> str | None:
+        """Keep track of our own processes. Gives the reason if the ranks cannot be relied on."""
+        kind, channel = message["type"], message.get("from")
+        if kind == "started" and message["key"] != _TEMPLATE:
+            self._waiting.pop(message["key"], None)
+        elif kind == "started" and "pid" in message:
+            self._template = Process(message["pid"], message["start"])
+        elif kind == "started":
+            self.go_cold(f"the template could not be forked: {message['error']}")
+        elif kind == "ready":
+            self._to_template = channel
+            if message["obstacle"]:
+                self.go_cold(message["obstacle"])
+            self._dispatch()
+        elif kind == "cold":
+            self.go_cold(message["reason"])
+        elif kind == "closed" and channel is self._to_keeper:
+            self._keeper = self._to_keeper = None
+            return "the keeper process was killed"
+        elif kind == "closed" and channel is self._to_template:
+            # Its ranks pass to the keeper, and run on. The next attempt gets a new template.
+            self._template = self._to_template = None
+            self._template_asked = False
+            if any(order["sent"] for order in self._waiting.values()):
+                return "the template process was killed while it started the ranks"
+        elif kind == "exited" and self._template and message["pid"] == self._template.pid:
+            if self._to_template is None:
+                self._template = None
+                self.go_cold(f"the template ended with status {message['code']}")
+        return None
+
+    def _processes(self) -> list[Process]:
+        if processes.LINUX and self._keeper and self._keeper.is_alive():
+            return processes.descendants(self._keeper.pid)
+        return [process for process in registry.members(self._folder) if process != self._keeper]
+
+    def sweep(self, ranks: Iterable[Process], hurry: Callable[[], object]) -> None:
+        """End what an attempt has left. Nothing of it may hold a GPU when the next one starts."""
+        self._waiting.clear()
+        spared = self._template if self._keeper else None
+        ranks = list(ranks)
+
+        def leftovers() -> list[Process]:
+            if self._job.keep_children:
+                return [rank for rank in ranks if rank.is_alive()]
+            return [process for process in self._processes() if process != spared]
+
+        if self._keeper is None and self._template:
+            self._template.send(signal.SIGKILL)
+        for process in processes.end_all(leftovers, keeper.GRACE_SECONDS, hurry):
+            console.say(f"warning: process {process.pid} is still there after SIGKILL")
+
+    def close(self) -> None:
+        template, kept = self._template, self._keeper
+        if template:
+            template.send(signal.SIGKILL)
+            poll(lambda: Process.find(template.pid) != template or not kept, 1.0)
+        if kept and self._to_keeper:
+            if self._job.keep_children:
+                self._to_keeper.send("dismiss")
+            self._to_keeper.hang_up()
+            kept.send(signal.SIGCONT)
+            if not poll(lambda: not kept.is_alive(), 2 * keeper.GRACE_SECONDS, 0.005):
+                kept.send(signal.SIGKILL)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(kept.pid, os.WNOHANG)
+        registry.remove(self._folder)

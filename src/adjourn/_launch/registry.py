@@ -1,0 +1,140 @@
+"""This user's jobs on this machine, and proof of which processes belong to each.
+
+A job has a private folder with a record, a control socket, and a lock that its launcher holds.
+Its processes carry the folder's random name: in `ADJOURN_JOB` if they were started by exec, and
+as an open descriptor if they were forked. No pid is ever trusted on its own.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import stat
+import sys
+import tempfile
+import time
+import uuid
+from dataclasses import dataclass
+
+import psutil
+
+from adjourn._group.link import JOB_VARIABLE
+from adjourn._model import codec
+from adjourn._model.cause import UsageError
+from adjourn._os import files, processes
+from adjourn._os.processes import Process
+
+FORMAT = 1
+_RECORD, _LOCK, _MARK = "job.json", "lock", "member"
+
+
+@dataclass(frozen=True)
+class Record:
+    format: int
+    launcher: Process
+    command: tuple[str, ...]
+    started: float
+
+
+def root() -> str:
+    """Not under TMPDIR or XDG_RUNTIME_DIR: a job and a login shell often disagree about those."""
+    base = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    path = os.environ.get("ADJOURN_RUNTIME_DIR") or os.path.join(base, f"adjourn-{os.getuid()}")
+    advice = "Set ADJOURN_RUNTIME_DIR to a folder that only you can use."
+    try:
+        os.makedirs(path, mode=0o700, exist_ok=True)
+        found = os.lstat(path)
+    except OSError as error:
+        raise UsageError(f"cannot make {path}: {error.strerror}. {advice}") from None
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise UsageError(f"{path} is not private to you. {advice}")
+    return os.path.realpath(path)
+
+
+def create() -> str:
+    """Register the calling process as the launcher of a new job, and give the job's folder."""
+    folder = os.path.join(root(), uuid.uuid4().hex[:16])
+    me = Process.find(os.getpid())
+    assert me
+    try:
+        os.mkdir(folder, 0o700)
+        # Both stay open. The first keeps cleaners of /tmp away; the second is not inherited.
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
+        fcntl.lockf(
+            os.open(os.path.join(folder, _LOCK), os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX
+        )
+        record = Record(FORMAT, me, tuple(sys.argv[1:]), time.time())
+        files.write_atomically(os.path.join(folder, _RECORD), codec.encode(record))
+        os.chmod(os.path.join(folder, _RECORD), 0o600)
+    except OSError as error:
+        remove(folder)
+        raise UsageError(
+            f"cannot write in {root()}: {error.strerror}. Set ADJOURN_RUNTIME_DIR."
+        ) from None
+    return folder
+
+
+def remove(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def mark_as_member(folder: str) -> None:
+    os.open(os.path.join(folder, _MARK), os.O_RDONLY | os.O_CREAT, 0o600)
+
+
+def folders() -> list[str]:
+    return sorted(entry.path for entry in os.scandir(root()) if entry.is_dir(follow_symlinks=False))
+
+
+def read(folder: str) -> Record | None:
+    try:
+        with open(os.path.join(folder, _RECORD), "rb") as file:
+            return codec.decode(Record, file.read(codec.MAX_RECORD_BYTES + 1))
+    except OSError:
+        return None
+
+
+def is_locked(folder: str) -> bool:
+    """Unlike a pid, the lock also shows a launcher in another container."""
+    try:
+        with open(os.path.join(folder, _LOCK), "rb") as file:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True
+    return False
+
+
+def _carries_mark(process: psutil.Process, folder: str) -> bool:
+    if process.uids().real != os.getuid():
+        return False
+    if process.environ().get(JOB_VARIABLE) == folder:
+        return True
+    mark = os.path.join(folder, _MARK)
+    for entry in os.scandir(f"/proc/{process.pid}/fd") if processes.LINUX else ():
+        with contextlib.suppress(OSError):
+            if os.readlink(entry.path).removesuffix(" (deleted)") == mark:
+                return True
+    return False
+
+
+def members(folder: str) -> list[Process]:
+    """The processes that carry the job's mark, and their descendants, except the caller."""
+    found: dict[int, Process] = {}
+    unmarked: dict[Process, int] = {}
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            # Identified first: if the pid changes hands while we look, it is then not alive.
+            identity, process = Process.find(pid), psutil.Process(pid)
+            if identity is None or pid == os.getpid():
+                continue
+            if _carries_mark(process, folder):
+                found[pid] = identity
+            else:
+                unmarked[identity] = process.ppid()
+    while heirs := [p for p, up in unmarked.items() if up in found and p.start >= found[up].start]:
+        for heir in heirs:
+            found[heir.pid] = heir
+            del unmarked[heir]
+    return [process for _, process in sorted(found.items()) if process.is_alive()]

@@ -1,0 +1,1 @@
+"""Records and decisions: pure functions, with no process, store or torch."""

@@ -1,0 +1,92 @@
+"""Who is at fault when there is no proof of a deadlock: after a broken connection or a wait."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from adjourn._model import account, diagnosis, ranks
+from adjourn._model.cause import Cause
+from adjourn._model.diagnosis import Snapshots
+from adjourn._model.snapshot import BROKEN, FINISHED, RUNNING, WAITING, Snapshot
+
+SILENT = "no answer (not in the group yet, stopped, or holding the GIL)"
+
+
+def silent(snapshots: Snapshots, size: int) -> list[int]:
+    return [rank for rank in range(size) if rank not in snapshots]
+
+
+def _counts(snapshot: Snapshot) -> Iterator[tuple[tuple[str, str, bool], int]]:
+    for name, group in snapshot.groups.items():
+        for on_device in False, True:
+            if (count := group.count(on_device)) is not None:
+                yield (name, group.members, on_device), count
+
+
+def for_broken_connection(snapshots: Snapshots, size: int, patient: bool) -> Cause | None:
+    """Why a connection broke. `snapshots` lists those who left first, in the order they left.
+
+    While `patient`, only strong evidence counts, since a launcher may yet report a death.
+    """
+    gone = [snapshot for snapshot in snapshots.values() if snapshot.state == FINISHED]
+    furthest: dict[tuple[str, str, bool], int] = defaultdict(int)
+    for snapshot in snapshots.values():
+        if snapshot.state == BROKEN:
+            for sequence, count in _counts(snapshot):
+                furthest[sequence] = max(furthest[sequence], count)
+
+    def fell_short(snapshot: Snapshot) -> bool:
+        return any(
+            count < furthest[sequence]
+            for sequence, count in _counts(snapshot)
+            if snapshot.state == FINISHED or snapshot.groups[sequence[0]].destroyed
+        )
+
+    short = [s for s in snapshots.values() if s.state != BROKEN and fell_short(s)]
+    missing = silent(snapshots, size)
+    for snapshot in short or ([] if missing else gone):
+        if snapshot.error:
+            return snapshot.error
+    unsettled = missing or any(snapshot.state == RUNNING for snapshot in snapshots.values())
+    if patient and unsettled:
+        return None
+    if short:
+        return diagnosis.left(short)
+    if missing:
+        message = f"lost {ranks.name(missing)}: a connection broke and there is no answer"
+        return Cause("lost", tuple(missing), message)
+    if gone:
+        return diagnosis.left(gone)
+    return next((snapshot.error for snapshot in snapshots.values() if snapshot.error), None)
+
+
+def awaited(snapshots: Snapshots, size: int) -> list[int]:
+    """The ranks that others wait for and that wait for nobody themselves."""
+    scene = diagnosis.Scene(snapshots)
+    busy = [rank for rank, snapshot in snapshots.items() if snapshot.state == RUNNING]
+    waiting = [rank for rank, snapshot in snapshots.items() if snapshot.state == WAITING]
+    # Sends and receives go unrecorded, so for those the waiter's partner is not known.
+    needed = scene.needed_by(waiting).intersection(busy)
+    return sorted(needed.union(silent(snapshots, size))) or sorted(busy) or sorted(waiting)
+
+
+def waiting_picture(snapshots: Snapshots, size: int) -> list[str]:
+    lines = account.picture(snapshots.values())
+    if missing := silent(snapshots, size):
+        lines.append(f"{ranks.name(missing)}: {SILENT}")
+    return lines
+
+
+def long_wait(snapshots: Snapshots, size: int, seconds: float) -> Cause:
+    """The account of a wait: a stall if the user set a limit, and otherwise only a notice."""
+    absent = awaited(snapshots, size)
+    lines = waiting_picture(snapshots, size)
+    first = snapshots.get(absent[0]) if absent else None
+    message = f"waited {seconds:.0f} s for {ranks.name(absent)}"
+    if first is None:
+        return Cause("stall", tuple(absent), message, detail="\n".join(lines))
+    if first.error:
+        lines.append(f"rank {first.rank} is handling {first.error.message}")
+    lines += [f"rank {first.rank}'s stack:", *account.indent(first.stack)]
+    location = first.location or None
+    detail = "\n".join(lines)
+    return Cause("stall", tuple(absent), message, location, first.host, first.pid, detail=detail)

@@ -1,0 +1,56 @@
+"""JSON for frozen records. Whatever is decoded may have come from a stranger."""
+
+import dataclasses
+import functools
+import json
+import math
+import types
+import typing
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+MAX_RECORD_BYTES = 1 << 20
+
+
+def encode(record: Any) -> str:
+    """One line of JSON, without the fields that hold their default."""
+    return json.dumps(record, default=_changed_fields, separators=(",", ":"))
+
+
+def decode(kind: type[T], text: str | bytes) -> T | None:
+    """The record in `text`, or None if it is too long, malformed or of another shape."""
+    if len(text) > MAX_RECORD_BYTES:
+        return None
+    try:
+        return typing.cast(T, _build(kind, json.loads(text)))
+    except (ValueError, TypeError, RecursionError, OverflowError):
+        return None
+
+
+def _changed_fields(record: Any) -> dict[str, Any]:
+    values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
+    return {field.name: value for field, value in values if value != field.default}
+
+
+_field_types = functools.cache(typing.get_type_hints)
+
+
+def _build(kind: Any, value: Any) -> Any:
+    if kind is float and type(value) in (int, float) and math.isfinite(value):
+        return float(value)
+    if kind in (str, bool) and type(value) is kind:
+        return value
+    if kind is int and type(value) is int and abs(value) < 1 << 63:
+        return value
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return None if value is None else _build(arguments[0], value)
+    if origin is tuple and type(value) is list:
+        return tuple(_build(arguments[0], item) for item in value)
+    if origin is dict and type(value) is dict:
+        return {key: _build(arguments[1], item) for key, item in value.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and type(value) is dict:
+        fields = _field_types(kind)
+        return kind(**{key: _build(fields[key], value[key]) for key in value if key in fields})
+    raise TypeError(kind)

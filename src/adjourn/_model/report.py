@@ -1,0 +1,37 @@
+"""The outcome of a job, as `--report` stores it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from adjourn._model.cause import Cause
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How one attempt ended."""
+
+    cause: Cause | None
+    in_process: bool = False  # the processes outlived it
+
+
+def exit_code(endings: Sequence[Ending]) -> int:
+    cause = endings[-1].cause
+    return (cause.status % 256 or 1) if cause else 0
+
+
+def report(endings: Sequence[Ending]) -> dict[str, Any]:
+    cause = endings[-1].cause
+    outcome = "ok" if not cause else "interrupted" if cause.kind == "interrupt" else "failed"
+    return {
+        "format": FORMAT,
+        "outcome": outcome,
+        "exit_code": exit_code(endings),
+        "attempts": [
+            {"cause": ending.cause and asdict(ending.cause)}
+            | ({"in_process": True} if ending.in_process else {})
+            for ending in endings
+        ],
+    }

@@ -1,0 +1,65 @@
+"""What one rank says of itself at one moment."""
+
+from dataclasses import dataclass, field
+
+from adjourn._model.cause import Cause
+
+RUNNING = "running"
+WAITING = "waiting"  # in a call that returns only when peers do their part
+BROKEN = "broken"  # a connection to a peer failed under it
+FINISHED = "finished"  # it will issue nothing more in this generation
+
+
+@dataclass(frozen=True)
+class Op:
+    """A collective that was issued and has not completed. Number 0 is the group's creation."""
+
+    group: str
+    number: int
+    name: str
+    shape: str = ""
+    payload: str = ""  # what must be equal on all ranks; empty where it may differ
+    awaited: bool = True  # the rank may be waiting for this one
+    on_device: bool = False  # queued on a GPU, so the host may be anywhere by now
+
+
+@dataclass(frozen=True)
+class Membership:
+    """A group that the rank belongs to, or did."""
+
+    members: str
+    issued: int | None = None  # an upper bound on the number of its last collective
+    queued: int | None = None  # the same for its GPU backend, which counts on its own
+    destroyed: bool = False
+    location: str = ""
+
+    def count(self, on_device: bool) -> int | None:
+        return self.queued if on_device else self.issued
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    rank: int
+    state: str = RUNNING
+    host: str | None = None
+    pid: int | None = None
+    call: str = ""
+    location: str = ""
+    within: str = ""  # the framework's frame, when it lies between the user's and torch's
+    stack: tuple[str, ...] = ()
+    waited: float = 0.0
+    last: str = ""  # the last collective that it issued
+    error: Cause | None = None  # an exception of its own, in flight
+    ops: tuple[Op, ...] = ()
+    pinned: bool = False  # no thread can issue anything until an awaited op completes
+    groups: dict[str, Membership] = field(default_factory=dict)
+    # torch numbers groups in the order of creation. `groups` is complete from `known_from` on,
+    # and the rank has not yet reached the call that makes number `known_until`.
+    known_from: int = 0
+    known_until: int = 0
+
+    @property
+    def place(self) -> str:
+        """`all_reduce at train.py:58`, as far as it is known."""
+        parts = [self.call, self.location and f"at {self.location}"]
+        return " ".join(filter(None, [*parts, self.within and f"(in {self.within})"]))

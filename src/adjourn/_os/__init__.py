@@ -1,0 +1,1 @@
+"""Threads, processes, signals, sockets and files, with no torch."""

@@ -1,0 +1,116 @@
+"""Python stacks, and the places in them that mean something to the user."""
+
+import functools
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator, Sequence
+from types import FrameType, TracebackType
+from typing import NamedTuple
+
+USER, FRAMEWORK, TORCH, PYTHON, OURS = "user", "framework", "torch", "python", "ours"
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STDLIB = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen")
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
+_SHOWN_FRAMES = 12
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def location(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    @property
+    def owner(self) -> str:
+        return owner_of(self.file)
+
+    def __str__(self) -> str:
+        return f"{installed_name(self.file) or self.file}:{self.line} in {self.function}"
+
+
+Stack = Sequence[Frame]  # outermost first
+
+
+@functools.lru_cache(maxsize=4096)
+def installed_name(file: str) -> str | None:
+    """`torch/nn/module.py` for a file of an installed package."""
+    match = _INSTALLED.match(file)
+    if match:
+        return match[1]
+    root = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or "")
+    return "torch" + file[len(root) :] if root and file.startswith(root + os.sep) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def owner_of(file: str) -> str:
+    if file.startswith(_PACKAGE):
+        return OURS
+    if name := installed_name(file):
+        return TORCH if name.startswith("torch/") else FRAMEWORK
+    if file.startswith(_STDLIB):
+        return PYTHON
+    return FRAMEWORK if os.path.dirname(file) == os.path.dirname(sys.executable) else USER
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _frame(frame: FrameType, line: int | None) -> Frame:
+    return Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name)
+
+
+def of_frame(frame: FrameType | None) -> Stack:
+    return [_frame(each, each.f_lineno) for each in outwards(frame)][::-1]
+
+
+def of_traceback(trace: TracebackType | None) -> Stack:
+    """The whole stack at the moment of the raise, with the callers of the frame that caught it."""
+    inner = [_frame(frame, line) for frame, line in traceback.walk_tb(trace)]
+    return [*of_frame(trace.tb_frame.f_back if trace else None), *inner]
+
+
+def here() -> Stack:
+    return of_frame(sys._getframe(1))
+
+
+def innermost(stack: Stack, *owners: str) -> Frame | None:
+    return next((frame for frame in reversed(stack) if frame.owner in owners), None)
+
+
+def location(stack: Stack) -> str:
+    """The user's innermost line, or a framework's where the user has none."""
+    frame = innermost(stack, USER) or innermost(stack, FRAMEWORK) or innermost(stack, TORCH)
+    return frame.location if frame else ""
+
+
+def within(stack: Stack) -> str:
+    frame = innermost(stack, USER, FRAMEWORK)
+    if frame and frame.owner == FRAMEWORK and innermost(stack, USER):
+        return f"{installed_name(frame.file)}:{frame.line}"
+    return ""
+
+
+def shown(stack: Stack) -> tuple[str, ...]:
+    """The user's frames and the last few of the rest."""
+    frames = [f for f in stack if f.owner != OURS and not f.file.startswith("<frozen")]
+    kept = [frame for frame in frames[:-4] if frame.owner == USER] + frames[-4:]
+    return tuple(str(frame) for frame in kept[-_SHOWN_FRAMES:])
+
+
+def from_fault_dump(text: str, thread: int) -> Stack:
+    """One thread's stack, from what `faulthandler` wrote last."""
+    for block in reversed(re.split(r"^(?:Current t|T)hread 0x", text, flags=re.MULTILINE)[1:]):
+        if block.lstrip("0").startswith(f"{thread:x}"):
+            found = re.findall(r'^  File "(.*)", line (\d+) in (.*)$', block, flags=re.MULTILINE)
+            return [Frame(file, int(line), function) for file, line, function in reversed(found)]
+    return []

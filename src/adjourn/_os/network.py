@@ -1,0 +1,40 @@
+"""Listening sockets, opened before anyone is told where to connect."""
+
+import errno
+import ipaddress
+import socket
+
+LOOPBACK = "127.0.0.1"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def loopback_interface() -> str | None:
+    return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
+
+
+def listen(host: str, port: int, for_other_nodes: bool = False) -> socket.socket:
+    """Listen on `host` alone, unless other nodes could not reach us there."""
+    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    # Debian maps a machine's own name to 127.0.1.1, and a service's address is not ours at all.
+    if not (for_other_nodes and is_loopback(str(address[0])) and not is_loopback(host)):
+        try:
+            return socket.create_server(address, family=family, backlog=65535)
+        except OSError as error:
+            if not for_other_nodes or error.errno != errno.EADDRNOTAVAIL:
+                raise
+    return socket.create_server(("", port), family=family, backlog=65535)
+
+
+def accepts(host: str, port: int, seconds: float = 2.0) -> bool:
+    try:
+        socket.create_connection((host.strip("[]"), port), seconds).close()
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,124 @@
+"""Processes known by pid and start time, and the ending of whole trees of them."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import psutil
+
+from adjourn._os.threads import poll
+
+LINUX = sys.platform == "linux"
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_SECONDS = 10.0
+
+
+def _state_and_start(pid: int) -> tuple[bool, int] | None:
+    """Whether the process still runs, and a start time that no change of the clock moves."""
+    try:
+        if not LINUX:
+            process = psutil.Process(pid)
+            return process.status() != psutil.STATUS_ZOMBIE, int(process.create_time() * 1000)
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+        # The first thread is a zombie while the others still hold the memory and the GPU.
+        return fields[0] not in (b"Z", b"X") or int(fields[17]) > 1, int(fields[19])
+    except (OSError, IndexError, ValueError, psutil.Error):
+        return None
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    start: int
+
+    @classmethod
+    def find(cls, pid: int) -> "Process | None":
+        found = _state_and_start(pid)
+        return cls(pid, found[1]) if found else None
+
+    def is_alive(self) -> bool:
+        return _state_and_start(self.pid) == (True, self.start)
+
+    def send(self, number: int) -> None:
+        """Signal this process, and never another that has been given its pid."""
+        try:
+            handle = os.pidfd_open(self.pid)
+        except (AttributeError, OSError):
+            handle = None
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if not self.is_alive():
+                pass
+            elif handle is None:
+                os.kill(self.pid, number)
+            else:
+                signal.pidfd_send_signal(handle, number)
+        if handle is not None:
+            os.close(handle)
+
+    def catches(self, number: int) -> bool:
+        """Whether it handles or ignores the signal. Where we cannot tell, we assume so."""
+        try:
+            with open(f"/proc/{self.pid}/status", "rb") as file:
+                masks = [line.split()[1] for line in file if line[:6] in (b"SigCgt", b"SigIgn")]
+        except OSError:
+            return True
+        return not masks or any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+
+
+def descendants(pid: int) -> list[Process]:
+    try:
+        children = psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
+    found = (Process.find(child.pid) for child in children)
+    return [process for process in found if process and process.is_alive()]
+
+
+def adopt_orphans() -> None:
+    """Make orphaned descendants our children, so that `setsid` hides none of them."""
+    if LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def end_all(
+    find: Callable[[], Iterable[Process]], grace: float, hurry: Callable[[], object] = bool
+) -> list[Process]:
+    """Ask everything that `find` gives to end, then kill it. Gives what survived even that.
+
+    `find` is asked again and again, because a dying process may leave new ones.
+    """
+    asked: set[Process] = set()
+
+    def ask() -> bool:
+        found = set(find())
+        for process in found - asked:
+            process.send(signal.SIGTERM)
+            process.send(signal.SIGCONT)
+        asked.update(found)
+        return not found
+
+    def kill() -> bool:
+        found = list(find())
+        for process in found:
+            process.send(signal.SIGKILL)
+        return not found
+
+    if grace > 0:
+        poll(lambda: ask() or hurry(), grace)
+        if not asked:
+            return []
+    return [] if poll(kill, _KILL_SECONDS) else list(find())
+
+
+def reap() -> list[tuple[int, int]]:
+    """Collect every child that has ended: its pid, and its status or minus its signal."""
+    ended = []
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended.append((child[0], os.waitstatus_to_exitcode(child[1])))
+    return ended

@@ -1,0 +1,29 @@
+"""Torch's errors, recognised by their text. This module does not import torch."""
+
+import re
+
+_BROKEN = re.compile(
+    r"gloo.*(Connection (closed|reset) by peer|Connection refused|Read error|Broken pipe"
+    r"|[Ss]ocket (unexpectedly )?closed|caused pair closure|writev? )"
+    r"|NCCL communicator was aborted|ncclRemoteError|remote process exited",
+    re.DOTALL,
+)
+_NO_GROUP = re.compile(
+    "Default process group has not been initialized|Process group cannot be None"
+    "|Invalid process group specified|is not registered, please create group"
+    "|is not initialized in the world group map|Could not resolve the process group"
+)
+
+
+def _matches(pattern: re.Pattern[str], error: BaseException) -> bool:
+    text = error.args[0] if error.args else None
+    return isinstance(text, str) and pattern.search(text[:4000]) is not None
+
+
+def is_broken_connection(error: BaseException) -> bool:
+    """Whether a peer, or our own abort, closed a connection under a collective."""
+    return isinstance(error, RuntimeError) and _matches(_BROKEN, error)
+
+
+def is_missing_group(error: BaseException) -> bool:
+    return _matches(_NO_GROUP, error)

@@ -1,0 +1,53 @@
+"""Waking threads that are blocked in gloo, whose own `abort()` does nothing (torch 2.7 to 2.16)."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from adjourn._os.threads import Task
+from adjourn._torch import stores
+
+_UNUSED_TAG = 0x7AD10000
+_MAX_STAND_INS = 64
+_STAND_IN_TIMEOUT = timedelta(seconds=5)
+
+
+def is_gloo(backend: Any) -> bool:
+    return isinstance(backend, getattr(dist, "ProcessGroupGloo", ()))
+
+
+def wake(backend: Any) -> None:
+    """Let a receive time out, upon which gloo closes every connection of that context."""
+    contexts = len(getattr(backend.options, "_devices", ())) or 1
+    peers = [rank for rank in range(backend.size()) if rank != backend.rank()]
+    for tag in range(_UNUSED_TAG, _UNUSED_TAG + contexts):
+        for peer in peers:
+            try:
+                buffer = torch.empty(1, device="cpu")
+                backend.recv([buffer], peer, tag).wait(timedelta(milliseconds=1))
+            except RuntimeError as error:
+                # A peer that has already gone fails the receive without closing the others.
+                if "Timed out" in str(error) or "pair closure" in str(error):
+                    break
+
+
+def stand_in(store: dist.Store, group: str, size: int) -> list[Task[Any]]:
+    """Join a group that is being created, in the name of each member that will never come.
+
+    Gloo's constructor waits for every member, and nothing else makes it return. The groups
+    that the tasks give must be kept until it has.
+    """
+    store = dist.PrefixStore("cpu/", dist.PrefixStore(f"{group}/", stores.another(store)))
+    tasks: list[Task[Any]] = []
+
+    def join(rank: int) -> Task[Any]:
+        create: Any = dist.ProcessGroupGloo
+        return Task(lambda: create(stores.another(store), rank, size, _STAND_IN_TIMEOUT))
+
+    for rank in range(size):
+        if len(tasks) < _MAX_STAND_INS and not store.check([f"0/{rank}"]):
+            if store.add(f"adjourn/stand-in/{rank}", 1) == 1:
+                tasks.append(join(rank))
+    return tasks

@@ -1,0 +1,72 @@
+"""Putting other functions behind torch's names for init and destroy. Does not import torch."""
+
+import functools
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_C10D = "torch.distributed.distributed_c10d"
+
+_originals: dict[str, Callable[..., Any]] = {}
+_replacements: dict[str, Callable[..., Any]] = {}
+
+
+def original(name: str) -> Callable[..., Any]:
+    return _originals.get(name) or getattr(sys.modules[_C10D], name)
+
+
+def prepare() -> None:
+    """Route the calls through us. If torch is not imported yet, that happens when it is."""
+    if _originals:
+        return
+    if _C10D not in sys.modules:
+        sys.meta_path.insert(0, _OnImport())
+        return
+    _route(sys.modules[_C10D])
+    # torch.distributed and device_mesh have names of their own for these functions.
+    for module in list(sys.modules.values()):
+        names = vars(module) if type(module) is ModuleType else {}
+        for name, function in _originals.items():
+            if names.get(name) is function:
+                names[name] = getattr(sys.modules[_C10D], name)
+
+
+def replace(functions: Mapping[str, Callable[..., Any]]) -> None:
+    prepare()
+    _replacements.update(functions)
+
+
+def _route(c10d: ModuleType) -> None:
+    def router(name: str) -> Callable[..., Any]:
+        function = _originals[name] = getattr(c10d, name)
+
+        @functools.wraps(function)
+        def routed(*args: Any, **kwargs: Any) -> Any:
+            return _replacements.get(name, function)(*args, **kwargs)
+
+        return routed
+
+    for name in "init_process_group", "destroy_process_group":
+        setattr(c10d, name, router(name))
+
+
+class _OnImport(importlib.abc.MetaPathFinder):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != _C10D:
+            return None
+        sys.meta_path.remove(self)
+        spec = importlib.util.find_spec(name)
+        loader: Any = spec and spec.loader
+        if loader is not None:
+            execute = loader.exec_module
+
+            def execute_and_route(module: ModuleType) -> None:
+                execute(module)
+                _route(module)
+
+            loader.exec_module = execute_and_route
+        return spec

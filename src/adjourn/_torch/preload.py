@@ -1,0 +1,57 @@
+"""Importing torch in a process that will be forked, and making each fork a fresh process again."""
+
+import os
+import sys
+import threading
+
+from adjourn._torch import patch
+
+
+def load(compiler: bool) -> None:
+    import torch.distributed  # noqa: F401
+
+    patch.prepare()
+    if compiler:
+        import torch._dynamo  # noqa: F401  (the first optimizer would: over a second in each rank)
+
+
+def obstacle() -> str | None:
+    """Why a fork of this process would not be like a new one."""
+    import torch
+
+    if torch.cuda.is_initialized() or torch.xpu.is_initialized():
+        return "an import has started the GPU driver"
+    if threading.active_count() > 1:
+        return "an import has started a thread"
+    return None
+
+
+def refresh() -> None:
+    import torch
+
+    torch.default_generator.seed()  # `torch.seed()` would also queue a seed for every GPU
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def count_devices(kind: str) -> int:
+    """Counted in a child, because asking the driver would spoil this process for forking."""
+    import torch
+
+    reader, writer = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            module = (
+                torch.accelerator
+                if kind == "auto"
+                else getattr(torch, {"gpu": "cuda"}.get(kind, kind))
+            )
+            os.write(writer, str(module.device_count() if module.is_available() else 0).encode())
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader) as answer:
+        count = int(answer.read() or 0)
+    os.waitpid(pid, 0)
+    return count

@@ -1,0 +1,144 @@
+"""Reading PyTorch's flight recorder, which is one ring buffer for gloo and another for NCCL."""
+
+import functools
+import math
+import pickle
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from adjourn._model.snapshot import Op
+from adjourn._os import console
+from adjourn._os.frames import Frame, Stack
+
+Entry = dict[str, Any]
+
+_BYTES = {"Bool": 1, "Byte": 1, "Char": 1, "Short": 2, "Half": 2, "BFloat16": 2, "Int": 4}
+_BYTES |= {"Float": 4, "Long": 8, "Double": 8}
+_DEVICE_OPS_KEPT = 8
+
+
+@dataclass
+class Reading:
+    """What one recorder holds about the groups of this generation."""
+
+    last: dict[str, Entry] = field(default_factory=dict)  # by group name
+    pending: list[Entry] = field(default_factory=list)  # oldest first
+    newest_by_thread: dict[str, Entry] = field(default_factory=dict)
+    whole: bool = False  # nothing of this generation has been overwritten
+    lost_pending: bool = False  # some group has unfinished work that is no longer recorded
+
+
+@functools.cache
+def _dumper(on_device: bool) -> Callable[..., bytes] | None:
+    native: Any = torch._C._distributed_c10d
+    dump = getattr(native, "_dump_fr_trace", None)
+    if on_device and "backend" in (dump.__doc__ or "") and hasattr(native, "ProcessGroupNCCL2"):
+        return functools.partial(dump, backend="nccl2")  # 2.16
+    if on_device:
+        return getattr(native, "_dump_nccl_trace", None)
+    if dump is None:
+        console.say("warning: this torch has no flight recorder, so deadlocks go undiagnosed")
+    return dump
+
+
+def _dump(on_device: bool, entries: bool, stacks: bool = False) -> dict[str, Any]:
+    dumper = _dumper(on_device)
+    # The pickle is made by torch in this process, and is four times as fast as its JSON.
+    return pickle.loads(dumper(entries, stacks, on_device)) if dumper else {}
+
+
+def status(on_device: bool) -> dict[str, dict[str, int]]:
+    """Counters by group. Unlike the entries, they cost microseconds and no device call."""
+    found = _dump(on_device, entries=False).get("pg_status", {})
+    return {key: {name: int(n) for name, n in counters.items()} for key, counters in found.items()}
+
+
+def is_behind(counters: Mapping[str, int]) -> bool:
+    return counters["last_enqueued_collective"] != counters["last_completed_collective"]
+
+
+def read(on_device: bool, earlier: frozenset[str], stacks: bool = False) -> Reading:
+    return interpret(_dump(on_device, True, stacks), earlier, on_device)
+
+
+def interpret(dump: dict[str, Any], earlier: frozenset[str], on_device: bool) -> Reading:
+    """`earlier` holds the ids of groups from before this generation, whose names are in use again."""
+    everything = dump.get("entries", [])
+    entries = [entry for entry in everything if str(entry["pg_id"]) not in earlier]
+    reading = Reading()
+    for entry in entries:
+        reading.last[entry["process_group"][0]] = entry
+        reading.newest_by_thread[entry.get("thread_id", "")] = entry
+    current = {entry["pg_id"] for entry in reading.last.values()}
+    reading.pending = [
+        entry
+        for entry in entries
+        if entry["pg_id"] in current and not entry["retired"] and entry["state"] != "completed"
+    ]
+    if not on_device and everything:
+        reading.whole = everything[0]["record_id"] == 0 or str(everything[0]["pg_id"]) in earlier
+    seen = earlier | {str(entry["pg_id"]) for entry in entries}
+    reading.lost_pending = not on_device and any(
+        is_behind(counters)
+        for key, counters in dump.get("pg_status", {}).items()
+        if key not in seen
+    )
+    return reading
+
+
+def issued(reading: Reading, group: str, sequence: int | None) -> int | None:
+    """An upper bound on gloo's count of collectives. `sequence` counts sends and receives too."""
+    last = reading.last.get(group)
+    if last is None:
+        return 0 if reading.whole else sequence
+    return int(last["collective_seq_id"])
+
+
+def used_point_to_point(reading: Reading, sequences: Mapping[str, int]) -> bool:
+    return any(
+        sequence != reading.last.get(group, {}).get("collective_seq_id", 0)
+        for group, sequence in sequences.items()
+    )
+
+
+def operation(entry: Entry) -> str:
+    """One name for the variants of a collective that may meet each other."""
+    name = entry["profiling_name"].rpartition(":")[2].lstrip("_")
+    name = re.sub(r"(_base|_oop|_into_tensor|_tensor|_single|_coalesced)+$", "", name)
+    name = {"all_reduce_barrier": "barrier", "allreduce": "all_reduce"}.get(name, name)
+    return "" if name == "coalesced" else name
+
+
+def as_op(entry: Entry, awaited: bool, on_device: bool = False) -> Op:
+    name, shape, payload = operation(entry), "", ""
+    sizes, types = entry.get("input_sizes", []), entry.get("input_dtypes", [])
+    if len(sizes) == len(types) == 1:
+        shape, count = f"{types[0].lower()}{list(sizes[0])}", math.prod(sizes[0])
+        if name in ("all_reduce", "reduce"):
+            payload = f"{count} {types[0]}"
+        elif name in ("broadcast", "all_gather") and types[0] in _BYTES:
+            payload = f"{count * _BYTES[types[0]]} bytes"
+    group, number = entry["process_group"][0], entry["collective_seq_id"]
+    return Op(group, number, name, shape, payload, awaited, on_device)
+
+
+def device_ops(reading: Reading) -> list[Op]:
+    """The oldest unfinished collectives of each group, which is where the device stands."""
+    by_group: dict[str, dict[int, Op]] = {}
+    for entry in reading.pending:
+        # Batched sends can move one rank's count and not another's, so such groups prove nothing.
+        if entry["is_p2p"] or reading.last[entry["process_group"][0]]["p2p_seq_id"]:
+            continue
+        op = as_op(entry, awaited=True, on_device=True)
+        ops = by_group.setdefault(op.group, {})
+        # Several entries with one number are one coalesced call, which ranks may split unevenly.
+        ops[op.number] = Op(op.group, op.number, "", on_device=True) if op.number in ops else op
+    return [op for ops in by_group.values() for op in list(ops.values())[:_DEVICE_OPS_KEPT]]
+
+
+def stack(entry: Entry) -> Stack:
+    return [Frame(f["filename"], f["line"], f["name"]) for f in reversed(entry.get("frames", []))]

@@ -1,0 +1,54 @@
+"""Connections to c10d stores."""
+
+import ctypes
+import os
+import socket
+from datetime import timedelta
+
+from torch.distributed import PrefixStore, Store, TCPStore
+
+from adjourn._os import network
+
+
+def serve(listener: socket.socket) -> Store:
+    """A new, empty store on a socket that stays ours, so that its port is never free."""
+    host, port = listener.getsockname()[:2]
+    return TCPStore(
+        {"0.0.0.0": network.LOOPBACK, "::": "::1"}.get(host, host),
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=os.dup(listener.fileno()),
+    )
+
+
+def connect(host: str, port: int, timeout: timedelta = timedelta(minutes=5)) -> Store:
+    return TCPStore(host.strip("[]"), port, is_master=False, timeout=timeout)
+
+
+def another(store: Store) -> Store:
+    """The same keys over a connection of its own, since a wait blocks all users of a client."""
+    try:
+        return store.clone()
+    except (AttributeError, NotImplementedError):
+        return store
+    except RuntimeError:
+        if _tcp(store):
+            raise
+        return store  # a store written in Python need not have `clone`
+
+
+def is_reachable(store: Store) -> bool:
+    tcp = _tcp(store)
+    return tcp is not None and network.accepts(tcp.host, tcp.port)
+
+
+def _tcp(store: Store) -> TCPStore | None:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store if isinstance(store, TCPStore) else None
+
+
+def leak(store: Store) -> None:
+    """In a forked child: freeing a server would wait for a thread that was not copied."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(store))

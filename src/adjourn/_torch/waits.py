@@ -1,0 +1,95 @@
+"""What a Python stack tells of the torch call that a thread is in. Does not import torch."""
+
+import dis
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from types import CodeType, FrameType
+
+from adjourn._model.snapshot import Snapshot
+from adjourn._os import frames
+from adjourn._os.frames import Stack
+
+NEWEST = "newest"  # a synchronous collective: the last one that this thread issued
+ANY = "any"  # native code that may be waiting for any pending collective, or computing
+HANDLE = "handle"  # `work.wait()`, where the work is a collective, a send or a receive
+UNRECORDED = "unrecorded"  # a wait for peers that the flight recorder does not see
+
+_C10D = "torch/distributed/distributed_c10d.py"
+_UNRECORDED = {"send", "recv", "monitored_barrier", "_store_based_barrier"}
+_MAY_WAIT = (
+    "torch/autograd/",
+    "torch/nn/parallel/",
+    "torch/futures/",
+    "torch/_ops.py",
+    "torch/distributed/utils.py",
+    "torch/distributed/_functional_collectives.py",
+    "torch/distributed/algorithms/",
+    "torch/distributed/fsdp/",
+    "torch/distributed/tensor/",
+)
+# Threads that are known never to issue a collective, by the outermost frame of their own.
+_BYSTANDERS = ("tqdm/", "torch/utils/data/", "tensorboard", "wandb/", "torch/_inductor/")
+_IDLE_PYTHON = ("multiprocessing/queues.py", "concurrent/futures/thread.py")
+
+
+def _name(frame: FrameType) -> str:
+    return frames.installed_name(frame.f_code.co_filename) or ""
+
+
+@functools.lru_cache(maxsize=256)
+def _calls_wait(code: CodeType, offset: int) -> bool:
+    """Whether the instruction is `something.wait()`, with no timeout."""
+    run = [i for i in dis.get_instructions(code) if i.offset <= offset][-3:]
+    if not run or "CALL" not in run[-1].opname or run[-1].arg != 0:
+        return False
+    loads = [i for i in run if "CALL" not in i.opname]
+    return bool(loads) and loads[-1].argval == "wait"
+
+
+def kind(frame: FrameType | None) -> str | None:
+    """How the innermost frame of a thread may be waiting for other ranks."""
+    if frame is None:
+        return None
+    if _name(frame) == _C10D:
+        return UNRECORDED if frame.f_code.co_name in _UNRECORDED else NEWEST
+    if _name(frame).startswith(_MAY_WAIT):
+        return ANY
+    plain = frames.owner_of(frame.f_code.co_filename) in (frames.PYTHON, frames.OURS)
+    return HANDLE if not plain and _calls_wait(frame.f_code, frame.f_lasti) else None
+
+
+def call(stack: Stack) -> str:
+    """The torch function that was called from outside torch, if it involves other ranks."""
+    inside = []
+    for frame in reversed(stack):
+        if frame.owner in (frames.USER, frames.FRAMEWORK):
+            break
+        inside.append((frames.installed_name(frame.file) or "", frame.function))
+    inside.reverse()
+    names = [function for file, function in inside if file == _C10D and function[0] != "_"]
+    if any(function == "backward" for _, function in inside):
+        return "backward"
+    if names:
+        return names[0]
+    return "DDP" if inside and inside[-1][0].startswith(_MAY_WAIT[1]) else ""
+
+
+def placed(snapshot: Snapshot, stack: Stack) -> Snapshot:
+    location, within, shown = frames.location(stack), frames.within(stack), frames.shown(stack)
+    return replace(snapshot, call=call(stack), location=location, within=within, stack=shown)
+
+
+def could_issue(threads: Mapping[int, FrameType]) -> bool:
+    """Whether any of these threads might yet issue a collective."""
+    for innermost in threads.values():
+        stack = [f for f in frames.of_frame(innermost) if not f.file.endswith("/threading.py")]
+        if not stack:
+            return True  # a Timer, or a thread that is only starting
+        if (frames.installed_name(stack[0].file) or "").startswith(_BYSTANDERS):
+            continue
+        if not all(
+            frame.file.endswith(_IDLE_PYTHON) and frame.function != "run" for frame in stack
+        ):
+            return True
+    return False

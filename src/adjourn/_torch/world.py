@@ -1,0 +1,156 @@
+"""Torch's registry of process groups: opening, destroying, aborting and letting go."""
+
+import contextlib
+import inspect
+import sys
+import weakref
+from collections.abc import Collection, Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d
+
+from adjourn._torch import devices, gloo, patch
+
+c10d: Any = distributed_c10d
+ProcessGroup = Any
+
+# Default arguments in these modules are bound to the world that exists when they are imported.
+_PINNING_MODULES = (
+    "torch.distributed.nn.functional",
+    "torch.distributed.optim.zero_redundancy_optimizer",
+    "torch.distributed.fsdp.sharded_grad_scaler",
+)
+_MESH_CACHES = (
+    "torch.distributed.tensor._redistribute",
+    "torch.distributed.tensor._collective_utils",
+    "torch.distributed.tensor._sharding_prop",
+)
+
+# The backends of closed groups that something else still refers to. If DDP's Reducer dropped
+# the last reference, it would hold the GIL while gloo joins a thread that needs it.
+_closed: list[tuple[weakref.ref[ProcessGroup], list[Any]]] = []
+
+
+def init_arguments(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    signature = inspect.signature(patch.original("init_process_group"))
+    return dict(signature.bind(*args, **kwargs).arguments)
+
+
+def init(arguments: dict[str, Any]) -> None:
+    hook = sys.excepthook
+    try:
+        patch.original("init_process_group")(**arguments)
+    finally:
+        sys.excepthook = hook  # torch wraps it once more at every init, and never unwraps it
+        if default() is None:
+            c10d._world.group_count = 0  # or the next init would use other keys than its peers
+
+
+def default() -> ProcessGroup | None:
+    return c10d.GroupMember.WORLD
+
+
+def default_store() -> Any:
+    return c10d._get_default_store()
+
+
+def default_timeout(backend: str | None) -> timedelta:
+    return timedelta(minutes=10 if str(backend).lower() == "nccl" else 30)
+
+
+def groups() -> dict[ProcessGroup, str]:
+    """Every live group with its name, in the order in which torch closes them."""
+    return dict(sorted(c10d._world.pg_names.copy().items(), key=lambda item: item[1], reverse=True))
+
+
+def members(group: ProcessGroup) -> Collection[int]:
+    return list(c10d._world.pg_group_ranks.get(group, ()))
+
+
+def backends(group: ProcessGroup) -> list[Any]:
+    found = []
+    with contextlib.suppress(RuntimeError, AttributeError):  # a group written in Python has none
+        for device in group._device_types:
+            backend = group._get_backend(device)
+            backend = getattr(backend, "wrapped_pg", backend)
+            if backend not in found:
+                found.append(backend)
+    return found
+
+
+def has_nccl() -> bool:
+    return any(devices.is_nccl(backend) for group in groups() for backend in backends(group))
+
+
+def abort(victims: Collection[ProcessGroup], device: torch.device | None) -> None:
+    """End the groups' work, from any thread. They stay registered for `finally` blocks."""
+    with devices.together([backend for group in victims for backend in backends(group)], device):
+        for group in victims:
+            with contextlib.suppress(Exception):  # one that fails must not save the others
+                group.abort()
+
+
+def wake(victims: Iterable[ProcessGroup]) -> None:
+    for group in victims:
+        for backend in filter(gloo.is_gloo, backends(group)):
+            gloo.wake(backend)
+
+
+def destroy(victims: Collection[ProcessGroup]) -> None:
+    function = patch.original("destroy_process_group")
+    for group in [None] if default() in victims else victims:
+        function(group)
+
+
+def forget(victims: Collection[ProcessGroup]) -> None:
+    """Unregister aborted groups, without a second abort and without a shutdown."""
+    if default() in victims:
+        c10d._world.pg_names.clear()  # torch aborts what it finds here, and resets the rest
+        c10d._abort_process_group()
+    else:
+        for group in victims:
+            c10d._abort_process_group(group)
+
+
+def keep_backends(victims: Iterable[ProcessGroup]) -> None:
+    _closed.extend((weakref.ref(group), backends(group)) for group in victims)
+
+
+def let_go() -> list[weakref.ref[ProcessGroup]]:
+    """Free the closed groups that nothing else holds. Gives those that remain."""
+    if any(group() is not None for group, _ in _closed):
+        _unpin()
+    _closed[:] = [(group, kept) for group, kept in _closed if group() is not None]
+    return [group for group, _ in _closed]
+
+
+def _unpin() -> None:
+    closed = {id(group()) for group, _ in _closed}
+    for module in filter(None, map(sys.modules.get, _PINNING_MODULES)):
+        for thing in list(vars(module).values()):
+            for function in vars(thing).values() if isinstance(thing, type) else [thing]:
+                if inspect.isfunction(function) and function.__defaults__:
+                    defaults = function.__defaults__
+                    function.__defaults__ = tuple(None if id(d) in closed else d for d in defaults)
+
+
+def clear_caches() -> None:
+    """Forget what torch and frameworks remember of the meshes of an earlier world."""
+    if api := sys.modules.get("torch.distributed.tensor._api"):
+        with contextlib.suppress(AttributeError):
+            propagator = api.DTensor._op_dispatcher.sharding_propagator
+            propagator.propagate_op_sharding.cache_clear()
+        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", bool)()
+    for module in filter(None, map(sys.modules.get, _MESH_CACHES)):
+        for thing in list(vars(module).values()):
+            for cached in vars(thing).values() if isinstance(thing, type) else [thing]:
+                getattr(getattr(cached, "__func__", cached), "cache_clear", bool)()
+
+
+def reset_frameworks() -> None:
+    """Accelerate keeps the world in singletons, which a new attempt must build again."""
+    if state := sys.modules.get("accelerate.state"):
+        for singleton in state.PartialState, state.AcceleratorState, state.GradientState:
+            singleton._reset_state()

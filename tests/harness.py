@@ -1,0 +1,193 @@
+"""Real jobs for tests. Every wait is bounded, and every job ends with a search for survivors."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+BIN = Path(sys.executable).parent
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+SECONDS = 90  # far more than any job needs, even with every core busy
+
+# One line, so that line N of a test's source is line N + 1 of train.py.
+PRELUDE = (
+    "import os, signal, sys, time, torch, torch.distributed as dist, adjourn; "
+    "rank = int(os.environ.get('RANK', 0)); "
+    "say = lambda *words: os.write(1, (' '.join(map(str, words)) + '\\n').encode())\n"
+)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def until(condition, what, seconds=SECONDS):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, (
+            f"gave up waiting for {what() if callable(what) else what}"
+        )
+        time.sleep(0.02)
+    return value
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+class Job:
+    """A command and all that it starts, known by a mark in their environment."""
+
+    def __init__(self, command, folder, env=None, report=None, **options):
+        self.mark = uuid.uuid4().hex
+        self._log = folder / f"output-{self.mark}"
+        self._report = report
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "PET_"))}
+        ours = {"TEST_MARK": self.mark, "ADJOURN_RUNTIME_DIR": str(folder / "jobs")}
+        with open(self._log, "wb") as log:
+            options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, **options}
+            self.process = subprocess.Popen(
+                [str(word) for word in command],
+                cwd=folder,
+                env={**inherited, **ours, "PYTHONDONTWRITEBYTECODE": "1", **(env or {})},
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                **options,
+            )
+
+    @property
+    def output(self):
+        return self._log.read_bytes().decode(errors="replace")
+
+    @property
+    def lines(self):
+        return self.output.splitlines()
+
+    @property
+    def report(self):
+        return json.loads(self._report.read_text())
+
+    @property
+    def cause(self):
+        return self.report["attempts"][0]["cause"]
+
+    def wait_for(self, text, count=1):
+        def printed():
+            over = self.process.poll() is not None
+            found = self.output.count(text) >= count
+            assert found or not over, f"ended without {text!r}:\n{self.output}"
+            return found
+
+        until(printed, lambda: f"{text!r} in:\n{self.output}")
+        return self
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self.mark and is_alive(process):
+                    found.append(process)
+        return found
+
+    def send(self, number):
+        self.process.send_signal(number)
+        return self
+
+    def ends(self, status, seconds=SECONDS):
+        """`status` None stands for any failure."""
+        until(
+            lambda: self.process.poll() is not None, lambda: f"the end of:\n{self.output}", seconds
+        )
+        code = self.process.returncode
+        assert code == status or (status is None and code != 0), f"status {code}:\n{self.output}"
+        if code < 0:  # it had no chance to clean up, so its keeper is doing that now
+            until(lambda: not self.processes(), "the keeper's sweep")
+        assert self.processes() == [], self.output
+        return self
+
+    def says(self, *texts):
+        for text in texts:
+            assert text in self.output, f"no {text!r} in:\n{self.output}"
+        return self
+
+    def never_says(self, *texts):
+        for text in texts:
+            assert text not in self.output, f"{text!r} in:\n{self.output}"
+        return self
+
+    def kill_all(self):
+        while found := self.processes():
+            for process in found:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        self.process.wait(SECONDS)
+
+
+class Bench:
+    """Starts jobs in one test's folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.jobs = []
+
+    def write(self, source, name="train.py", prelude=PRELUDE):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(prelude + textwrap.dedent(source).lstrip("\n"))
+        return name
+
+    def start(self, *command, **options):
+        self.jobs.append(Job(command, self.folder, **options))
+        return self.jobs[-1]
+
+    def command(self, *arguments, **options):
+        return self.start(BIN / "adjourn", *arguments, **options)
+
+    def launch(self, *arguments, ranks=2, before=(), **options):
+        report = self.folder / f"report-{len(self.jobs)}.json"
+        flags = ["--nproc-per-node", ranks, "--report", report]
+        return self.start(
+            *before, BIN / "adjourn", "run", *flags, *arguments, report=report, **options
+        )
+
+    def adjourn(self, source, *flags, **options):
+        return self.launch(*flags, self.write(source), **options)
+
+    def torchrun(self, source, *flags, ranks=2, **options):
+        port = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+        return self.start(
+            BIN / "torchrun",
+            "--nproc-per-node",
+            ranks,
+            *port,
+            *flags,
+            self.write(source),
+            **options,
+        )
+
+    def python(self, source, **options):
+        return self.start(sys.executable, self.write(source), **options)
+
+    def by_hand(self, source, ranks=2):
+        """With no launcher, so that rank 0 serves the store. Gives one job for each rank."""
+        env = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free_port()),
+            "WORLD_SIZE": str(ranks),
+        }
+        name = self.write(source)
+        return [self.start(sys.executable, name, env={**env, "RANK": str(r)}) for r in range(ranks)]
