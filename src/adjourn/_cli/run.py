@@ -253,8 +253,8 @@ def parse(arguments: list[str]) -> tuple[Job, list[str]]:
             raise UsageError(f"--report: {given.report} is a folder. Name a file.")
         if not os.path.exists(given.report):
             _check_writable("--report", os.path.dirname(os.path.abspath(given.report)))
-    same_name = ("max_restarts", "role", "close_timeout", "hang_timeout", "report", "cold")
-    same_name += ("keep_children", "virtual_local_rank", "numa_binding")
+    same_name = ["max_restarts", "role", "close_timeout", "hang_timeout", "report", "cold"]
+    same_name += ["keep_children", "virtual_local_rank", "numa_binding"]
     processes = given.nproc_per_node
     job = Job(
         program=_program(given),

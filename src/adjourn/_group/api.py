@@ -165,9 +165,10 @@ def start(guard: "Guard", arguments: dict[str, Any]) -> BaseException | None:
     try:
         guard.init(arguments)
     except BaseException as error:
-        outcome = guard.close(error)
-        exits.closed(guard)
-        return outcome
+        return guard.close(error)
+    finally:
+        if guard.closing:
+            exits.closed(guard)
     return None
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from datetime import timedelta
 
-from torch.distributed import DistStoreError, PrefixStore, Store
+from torch.distributed import DistStoreError, HashStore, PrefixStore, Store
 
 from adjourn._model import codec, event
 from adjourn._model.event import Event
@@ -34,7 +34,9 @@ def _event(data: bytes) -> Event:
 class Board:
     def __init__(self, store: Store, name: str, size: int, generation: int = -1) -> None:
         self._root = store
-        self.store = PrefixStore(f"adjourn/{name}", store)
+        self._prefix = f"adjourn/{name}"
+        self.store = PrefixStore(self._prefix, store)
+        self.spare_connections: list[Store] = []
         self.size = size
         self.generation = generation
 
@@ -42,6 +44,11 @@ class Board:
     def of_generation(cls, store: Store, generation: int, size: int) -> "Board":
         """On a launcher's store, where generations are simply counted."""
         return cls(store, str(generation), size, generation)
+
+    def close(self) -> None:
+        """Drop the connection now, and not whenever the collector finds whoever holds us."""
+        self.store = self._root = HashStore()
+        self.spare_connections = []
 
     def settle(self, key: str, value: str) -> bytes:
         """Set a key unless it is set already, and give what it holds."""
@@ -87,20 +94,26 @@ class Board:
 
     def follow(self) -> Iterator[tuple[int, Event]]:
         """Every event from the first, over a connection of its own. Raises if the store dies."""
-        store, slot = stores.another(self.store), 0
+        spares, slot = self.spare_connections, 0
+        store = spares.pop() if spares else stores.another(self._root)
         while True:
+            key = f"{self._prefix}/log/{slot}"
             try:
-                store.wait([f"log/{slot}"], _LONGEST_WAIT)
-                found = store.get(f"log/{slot}")
+                store.wait([key], _LONGEST_WAIT)
+                found = store.get(key)
             except DistStoreError:
                 continue
             except RuntimeError:
                 # Firewalls drop idle connections. That is no reason to end a job.
                 if not stores.is_reachable(store):
                     raise
-                store = stores.another(self.store)
+                store = stores.another(self._root)
                 continue
-            yield slot, _event(found)
+            try:
+                yield slot, _event(found)
+            except GeneratorExit:
+                spares.append(store)
+                raise
             slot += 1
 
     def verdict(self) -> Event | None:

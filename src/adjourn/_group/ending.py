@@ -49,7 +49,7 @@ class Ending:
         link, number = self._guard.link, self._guard.signals.ending_signal
         if link and link.stopping and not link.stopping.forwarded:
             number = link.stopping.number
-        if number is not None and (self.cause.kind == "interrupt" or link and link.stopping):
+        if number is not None and (self.cause.kind == "interrupt" or (link and link.stopping)):
             return exceptions.for_signal(number)
         return PeerFailed(self.cause)
 
@@ -89,11 +89,16 @@ class Ending:
             self._tasks += Task(self._stop_rank), Task(lambda: self._roll_call(verdict, line))
         self.decided.set()
 
+    def look_for_verdict(self) -> None:
+        """In case the listener's connection was dropped without a word."""
+        if verdict := self._guard.board.verdict():
+            self.begin(verdict)
+
     def wait(self, ready: threading.Event) -> None:
         """Wait as long as live peers need, but not for a store that no longer answers."""
         while not ready.wait(1.0) and not self.verdict:
             try:
-                bounded(self._guard.board.verdict, self._guard.close_timeout)
+                bounded(self.look_for_verdict, self._guard.close_timeout)
             except (TimeoutError, RuntimeError):
                 self.begin_alone(store_lost("it does not answer"))
 

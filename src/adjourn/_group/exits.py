@@ -10,19 +10,30 @@ from types import TracebackType
 from adjourn._group import current, exceptions
 from adjourn._group.guard import Guard
 from adjourn._os import console, frames
-from adjourn._os.threads import bounded
+from adjourn._os.threads import bounded, poll
 
 DOCS_PAGE = "docs/lifecycle.md"
 
+_failed: Guard | None = None
+
 
 def opened() -> None:
-    atexit.unregister(_warn_of_open_groups)
-    atexit.register(_warn_of_open_groups)
+    global _failed
+    if _failed:
+        _failed.board.close()
+    _failed = None
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
     if sys.excepthook is sys.__excepthook__:
         sys.excepthook = _on_uncaught
 
 
 def closed(guard: Guard) -> None:
+    global _failed
+    if guard.ending.cause:
+        _failed = guard
+    else:
+        guard.board.close()
     if sys.excepthook is _on_uncaught and not current.guards and not guard.ending.cause:
         sys.excepthook = sys.__excepthook__
 
@@ -35,6 +46,7 @@ def _on_uncaught(
         return sys.__excepthook__(kind, error, trace)
     for guard in reversed(current.guards.copy()):
         error = guard.close(error) or error
+        closed(guard)
     cause = exceptions.told(error)
     if cause is None:
         sys.__excepthook__(type(error), error, error.__traceback__)
@@ -42,7 +54,7 @@ def _on_uncaught(
         console.say(f"stopped because {cause}")  # the account is in another machine's log
 
 
-def _warn_of_open_groups() -> None:
+def _at_exit() -> None:
     """An exit hook, so it talks to the store and to nothing else."""
     for guard in reversed(current.guards.copy()):
         if guard.for_script or guard.closing:
@@ -51,6 +63,19 @@ def _warn_of_open_groups() -> None:
             warn(guard)
         if not (guard.link and guard.link.runs_script):
             guard.leave_open()
+    if _failed and not _failed.link:
+        with contextlib.suppress(Exception):
+            _let_peers_close(_failed)
+
+
+def _let_peers_close(guard: Guard) -> None:
+    """The first rank to exit has torchrun signal the others, or takes the store with it."""
+    board, seconds = guard.board, guard.ending.deadline.remaining()
+    if guard.ending.cause and guard.ending.cause.kind != "lost":
+        bounded(
+            lambda: poll(lambda: board.store.add("closed", 0) >= board.count("stopped"), seconds),
+            seconds,
+        )
 
 
 def warn(guard: Guard) -> None:

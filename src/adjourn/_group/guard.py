@@ -312,8 +312,10 @@ class Guard:
             self.meeting = replace(self.meeting, store=None)
             if not (self.ending.verdict and self.ending.verdict.fatal):
                 world.let_go()
-            if self.ending.verdict and not self.ending.cause:
-                self.sign_off("closed", self.ending.deadline.remaining() / 2)
+            if self.ending.verdict:
+                self.sign_off(
+                    "closed", 0 if self.ending.cause else self.ending.deadline.remaining() / 2
+                )
         finally:
             self.stop_watching()
 
@@ -355,6 +357,8 @@ class Guard:
             return error
         cause = self.ending.cause
         own = exceptions.own(error, self.before)
+        if own is not error and not (cause and self.rank in cause.ranks):
+            own = None  # it was being handled when the peer's failure struck
         if self.signals.deferred and self.signals.ending_signal and not (own or self.broken):
             return exceptions.for_signal(self.signals.ending_signal)
         if cause is None or own is not None:

@@ -22,7 +22,26 @@ from adjourn._torch import stores, world
 # A store that this process serves lives as long as it does: with a new one for each group, a
 # fast peer would connect to the last.
 _served: dict[int, dist.Store] = {}
+# Connections are kept too: torchrun's store stalls on a reverse DNS lookup for each new one.
+_connections: dict[tuple[str, int], "_Connections"] = {}
 _last_name = ""
+
+
+@dataclass(frozen=True)
+class _Connections:
+    for_torch: dist.Store
+    for_board: dist.Store
+    for_listeners: list[dist.Store]
+
+    @classmethod
+    def to(cls, host: str, port: int) -> "_Connections":
+        if (host, port) not in _connections:
+            _connections[host, port] = cls.like(stores.connect(host, port))
+        return _connections[host, port]
+
+    @classmethod
+    def like(cls, store: dist.Store) -> "_Connections":
+        return cls(store, stores.another(store), [])
 
 
 @dataclass(frozen=True)
@@ -46,26 +65,25 @@ def for_new_group(arguments: dict[str, Any]) -> Meeting:
     link = _link_for(place.size)
     agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     over_tcp = place.scheme in ("env", "tcp")
-    hosts = False
+    hosts = place.rank == 0
     if link and agent_hosts and over_tcp:
         # Whatever port the script names, the launcher's store is the one that is listening.
-        base = stores.connect(link.orders.host, link.orders.port, timeout)
+        connections = _Connections.to(link.orders.host, link.orders.port)
     elif place.size == 1 and place.scheme == "env":
-        base = dist.HashStore()
+        connections = _Connections.like(dist.HashStore())
     elif over_tcp:
-        base, hosts = _over_tcp(place, agent_hosts, timeout)
+        connections = _over_tcp(place, agent_hosts, timeout)
+        hosts = place.port in _served
     elif place.scheme:
         method = arguments["init_method"]
-        numbers = arguments.get("rank", -1), arguments.get("world_size", -1)
-        if "rank=" not in method:
-            numbers = place.rank, place.size
-        base, hosts = next(dist.rendezvous(method, *numbers, timeout=timeout))[0], place.rank == 0
+        numbers = (-1, -1) if "rank=" in method else (place.rank, place.size)
+        connections = _Connections.like(next(dist.rendezvous(method, *numbers, timeout=timeout))[0])
     else:
-        base, hosts = arguments["store"], place.rank == 0
+        connections = _Connections.like(arguments["store"])
     if place.scheme:
-        base.set_timeout(timeout)
-    board, name = _board(base, link, place.rank, place.size, timeout)
-    store = dist.PrefixStore(f"adjourn/{name}/group", base)
+        connections.for_torch.set_timeout(timeout)
+    board, name = _board(connections, link, place.rank, place.size, timeout)
+    store = dist.PrefixStore(f"adjourn/{name}/group", connections.for_torch)
     return Meeting(place.rank, place.size, place.local_rank, board, link, store, hosts and not link)
 
 
@@ -75,7 +93,9 @@ def for_borrowed_group() -> Meeting:
     link = _link_for(size)
     if dist.get_backend() in ("fake", "mpi") and not link:  # these have no store to talk through
         return Meeting(rank, size, local_rank, Board(dist.HashStore(), "alone", 1), None)
-    board, _ = _board(world.default_store(), link, rank, size, world.default_timeout(None))
+    board, _ = _board(
+        _Connections.like(world.default_store()), link, rank, size, world.default_timeout(None)
+    )
     return Meeting(rank, size, local_rank, board, link, hosts_store=rank == 0 and not link)
 
 
@@ -85,24 +105,30 @@ def _link_for(size: int) -> links.Link | None:
 
 
 def _board(
-    base: dist.Store, link: links.Link | None, rank: int, size: int, timeout: timedelta
+    connections: _Connections, link: links.Link | None, rank: int, size: int, timeout: timedelta
 ) -> tuple[Board, str]:
     if link:
-        store = stores.connect(link.orders.host, link.orders.port)
-        generation = boards.next_generation(store, link.orders.rank)
-        return Board.of_generation(store, generation, size), f"{link.orders.attempt}.{generation}"
-    store = stores.another(base)
-    name = _agree_on_name(dist.PrefixStore("adjourn/meeting", store), rank, size, timeout)
-    return Board(store, name, size), name
+        connections = _Connections.to(link.orders.host, link.orders.port)
+        generation = boards.next_generation(connections.for_board, link.orders.rank)
+        board = Board.of_generation(connections.for_board, generation, size)
+        name = f"{link.orders.attempt}.{generation}"
+    else:
+        store = dist.PrefixStore("adjourn/meeting", connections.for_board)
+        name = _agree_on_name(store, rank, size, timeout)
+        board = Board(connections.for_board, name, size)
+    board.spare_connections = connections.for_listeners
+    return board, name
 
 
-def _over_tcp(place: Place, agent_hosts: bool, timeout: timedelta) -> tuple[dist.Store, bool]:
+def _over_tcp(place: Place, agent_hosts: bool, timeout: timedelta) -> _Connections:
     host, port = place.host, place.port
     if not host or port is None:
         raise AdjournError(
             f"a world of {place.size} needs MASTER_ADDR and MASTER_PORT. Start the script with "
             "`adjourn run`, or set both."
         )
+    if (host, port) in _connections:
+        return _connections[host, port]
     if (
         place.rank == 0
         and port not in _served
@@ -111,7 +137,7 @@ def _over_tcp(place: Place, agent_hosts: bool, timeout: timedelta) -> tuple[dist
         _served[port] = _serve(host, port, place.size)
     # A client that comes before its server backs off for more than half a second.
     _wait(lambda: network.accepts(host, port), timeout, f"no store is listening at {host}:{port}")
-    return stores.connect(host, port, timeout), place.rank == 0 and port in _served
+    return _Connections.to(host, port)
 
 
 def _serve(host: str, port: int, size: int) -> dist.Store:
@@ -172,8 +198,9 @@ def _agree_on_name(store: dist.Store, rank: int, size: int, timeout: timedelta) 
 
 
 def _never_free_in_child() -> None:
-    for store in _served.values():
-        stores.leak(store)
+    for inherited in _served, _connections:
+        stores.leak(inherited.copy())
+        inherited.clear()
 
 
 os.register_at_fork(after_in_child=_never_free_in_child)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 TICK_SECONDS = 0.25
 NOTICE_SECONDS = 60.0
+_PING_SECONDS = 120.0  # or a firewall would forget the connection that closing needs
 _PROBE_GAP_SECONDS = 0.75  # however many ranks start to wait, all are asked no more often
 
 
@@ -46,6 +47,7 @@ class Watcher:
         self._waited = 0.0
         self._look_at, self._notice_at = STUCK_SECONDS, NOTICE_SECONDS
         self._nudge_at = math.inf
+        self._ping_at = time.monotonic() + _PING_SECONDS
         self._listener = Task(self._listen)
         self._watch_task = Task(self._watch)
 
@@ -147,6 +149,9 @@ class Watcher:
             return
         if now >= self._nudge_at:
             self._nudge()
+        if now >= self._ping_at:
+            self._ping_at = now + _PING_SECONDS
+            Task(guard.ending.look_for_verdict)
         self._note_wait()
         guard.signals.tick()
         limit = guard.hang_timeout or math.inf

@@ -19,6 +19,7 @@ from adjourn._launch.pool import Pool
 from adjourn._launch.ranks import Rank
 from adjourn._model import cause as causes
 from adjourn._model import codec, event
+from adjourn._model import ranks as rank_sets
 from adjourn._model.cause import Cause
 from adjourn._model.event import Event
 from adjourn._model.report import Ending
@@ -224,7 +225,7 @@ class Attempt:
             rank.kill()
         if late:
             waited = time.monotonic() - late[0].stopped_at
-            names = causes.rank_sets.name(rank.number for rank in late)
+            names = rank_sets.name(rank.number for rank in late)
             self._narrator.say(f"{names} did not stop in {waited:.0f} s, and had to be killed")
         if all(rank.gone or rank.killed for rank in self._ranks) and any(
             r.killed for r in self._ranks

@@ -124,7 +124,7 @@ class Rank:
         return cause
 
     def request_stack(self) -> int:
-        """Have the stack written by a signal handler that needs no GIL. Gives where it will start."""
+        """Have the stack written by a handler that needs no GIL. Gives where it will start."""
         if not (self.linked and self.dumps and link.STACK_SIGNAL):
             return 0
         try:

@@ -33,6 +33,8 @@ def _spans_job(arguments: dict[str, Any]) -> bool:
 def _guarded_init(arguments: dict[str, Any]) -> None:
     from adjourn._group.guard import open_guard
 
+    if current.last_script_guard:
+        current.last_script_guard.board.close()
     guard = current.last_script_guard = open_guard(arguments, for_script=True)
     try:
         guard.init(arguments)

@@ -35,7 +35,8 @@ class Task(Generic[T]):
             # that we are done: freeing them during interpreter shutdown aborts the process.
             self._outcome.append(function.pop()())
         except BaseException as error:
-            self._error = error
+            # The store's errors are expected, and their frames would keep its connection open.
+            self._error = error.with_traceback(None) if isinstance(error, RuntimeError) else error
         ours.discard(_thread.get_ident())
         self._done.set()
 

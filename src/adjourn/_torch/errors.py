@@ -4,7 +4,7 @@ import re
 
 _BROKEN = re.compile(
     r"gloo.*(Connection (closed|reset) by peer|Connection refused|Read error|Broken pipe"
-    r"|[Ss]ocket (unexpectedly )?closed|caused pair closure|writev? )"
+    r"|[Ss]ocket (unexpectedly )?closed|writev? )|Application timeout caused pair closure"
     r"|NCCL communicator was aborted|ncclRemoteError|remote process exited",
     re.DOTALL,
 )

@@ -88,7 +88,7 @@ class Ledger:
         for old in [old for old in self._made if old not in live][:-_REMEMBERED]:
             self.known_from = max(self.known_from, int(old) + 1 if old.isdigit() else 1)
             del self._made[old]
-        pile = self._piles[self._made[name].members, *stack]
+        pile = self._piles[self._made[name].members, tuple(stack)]
         pile &= live
         pile.add(name)
         if len(pile) >= _PILE and speaker and not Ledger.warned:

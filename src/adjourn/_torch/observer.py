@@ -54,7 +54,9 @@ class Observer:
         """For how long the owner seems to have been waiting. Cheap enough for a healthy rank."""
         with self._lock:
             now = time.monotonic()
-            frame = sys._current_frames().get(self.owner)
+            # Not our own frame, which would hold itself, and with it every caller's variables.
+            own_call = self.owner == _thread.get_ident()
+            frame = None if own_call else sys._current_frames().get(self.owner)
             if frame is None:
                 self._kind, self._device_behind, self.since = None, False, now
                 return 0.0

@@ -8,7 +8,7 @@ from adjourn._torch import patch
 
 
 def load(compiler: bool) -> None:
-    import torch.distributed  # noqa: F401
+    import torch.distributed
 
     patch.prepare()
     if compiler:

@@ -36,7 +36,12 @@ class Reading:
 def _dumper(on_device: bool) -> Callable[..., bytes] | None:
     native: Any = torch._C._distributed_c10d
     dump = getattr(native, "_dump_fr_trace", None)
-    if on_device and "backend" in (dump.__doc__ or "") and hasattr(native, "ProcessGroupNCCL2"):
+    if (
+        on_device
+        and dump
+        and "backend" in (dump.__doc__ or "")
+        and hasattr(native, "ProcessGroupNCCL2")
+    ):
         return functools.partial(dump, backend="nccl2")  # 2.16
     if on_device:
         return getattr(native, "_dump_nccl_trace", None)
@@ -66,7 +71,7 @@ def read(on_device: bool, earlier: frozenset[str], stacks: bool = False) -> Read
 
 
 def interpret(dump: dict[str, Any], earlier: frozenset[str], on_device: bool) -> Reading:
-    """`earlier` holds the ids of groups from before this generation, whose names are in use again."""
+    """`earlier` holds the ids of past generations' groups, whose names are in use again."""
     everything = dump.get("entries", [])
     entries = [entry for entry in everything if str(entry["pg_id"]) not in earlier]
     reading = Reading()

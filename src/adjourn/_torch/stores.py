@@ -49,6 +49,6 @@ def _tcp(store: Store) -> TCPStore | None:
     return store if isinstance(store, TCPStore) else None
 
 
-def leak(store: Store) -> None:
+def leak(stores: object) -> None:
     """In a forked child: freeing a server would wait for a thread that was not copied."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(store))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(stores))

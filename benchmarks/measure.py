@@ -1,0 +1,84 @@
+"""Running one benchmark job, and reading its times."""
+
+import contextlib
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+HERE = Path(__file__).parent
+BIN = Path(sys.executable).parent
+LIMIT_SECONDS = 600
+
+
+class Run:
+    def __init__(self, *commands, faults=0, env=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._events = Path(self._folder.name, "events")
+        self._events.touch()
+        self._log = Path(self._folder.name, "log")
+        env = {
+            **os.environ,
+            "BENCH_EVENTS": str(self._events),
+            "BENCH_FAULTS": str(faults),
+            **(env or {}),
+        }
+        self.began = time.monotonic()
+        with open(self._log, "w") as log:
+            self.launchers = [
+                psutil.Popen(
+                    list(map(str, command)), env=env, stdout=log, stderr=log, cwd=self._folder.name
+                )
+                for command in commands
+            ]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._folder.cleanup()
+
+    def processes(self):
+        found = []
+        for launcher in self.launchers:
+            with contextlib.suppress(psutil.Error):
+                found += [*launcher.children(recursive=True), launcher]
+        return found
+
+    def events(self, name):
+        """(attempt, time, pid) for each event of that name."""
+        rows = (line.split() for line in self._events.read_text().splitlines())
+        return [(int(row[1]), float(row[2]), int(row[3])) for row in rows if row[0] == name]
+
+    def last(self, name, attempt):
+        return max(moment for number, moment, _ in self.events(name) if number == attempt)
+
+    def wait_for(self, name, count):
+        while len(self.events(name)) < count:
+            if (
+                self.launchers[0].poll() is not None
+                or time.monotonic() > self.began + LIMIT_SECONDS
+            ):
+                raise RuntimeError(f"the job never got to {name}:\n{self._log.read_text()[-3000:]}")
+            time.sleep(0.05)
+
+    def finish(self, succeeds=True):
+        """Gives the time at which the launchers had gone."""
+        self._events.with_suffix(".seen").touch()
+        for launcher in self.launchers:
+            if (launcher.wait(LIMIT_SECONDS) == 0) != succeeds:
+                raise RuntimeError(f"the job ended wrongly:\n{self._log.read_text()[-3000:]}")
+        return time.monotonic()
+
+    def recoveries(self):
+        """From each fault until the slowest rank has made the next attempt's first step."""
+        self.finish()
+        return [
+            self.last("step", attempt + 1) - moment for attempt, moment, _ in self.events("fault")
+        ]

@@ -1,0 +1,148 @@
+"""`adjourn run` takes torchrun's command lines."""
+
+import json
+import socket
+import sys
+
+import pytest
+from harness import free_port
+
+from adjourn._cli import run as cli
+from adjourn._model.cause import UsageError
+
+
+def test_every_spelling_of_every_torchrun_flag_is_known():
+    from torch.distributed.run import get_args_parser
+
+    theirs = {
+        name: action.nargs
+        for action in get_args_parser()._actions
+        for name in action.option_strings
+    }
+    ours = {
+        name: action.nargs for action in cli.parser()._actions for name in action.option_strings
+    }
+    assert theirs.items() <= ours.items()
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        (["--nproc-per-node=0"], "--nproc-per-node"),
+        (["--max-restarts=-1"], "--max-restarts"),
+        (["--master-port=70000"], "--master-port"),
+        (["--tee=4"], "--tee"),
+        (["--local-ranks-filter=a"], "--local-ranks-filter"),
+        (["--signals-to-handle=SIGNOPE"], "SIGNOPE"),
+        (["--hang-timeout=nan"], "--hang-timeout"),
+        (["--nnodes=3:2"], "MIN above MAX"),
+        (["--node-rank=1"], "--node-rank"),
+        (["--event-log-handler=console"], "--event-log-handler"),
+        (["--report=/no/such/folder/report.json"], "--report"),
+        ([f"--log-dir={__file__}/logs"], "--log-dir"),
+        (["-m", "--no-python"], "exclude each other"),
+        (["-m"], "not a module"),
+        (["--no-python"], "not an executable"),
+        (["--frobnicate"], "--frobnicate"),
+    ],
+)
+def test_a_bad_flag_is_refused_by_name(flags, text):
+    with pytest.raises(UsageError, match=text) as caught:
+        cli.parse([*flags, __file__])
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("flag", ["--monitor-interval=1", "--start-method=fork", "--rdzv-conf=a=b"])
+def test_a_flag_without_effect_is_named(flag):
+    (note,) = cli.parse([flag, __file__])[1]
+    assert flag.partition("=")[0] in note
+
+
+def test_pet_variables_are_defaults(monkeypatch):
+    monkeypatch.setenv("PET_NPROC_PER_NODE", "3")
+    monkeypatch.setenv("PET_MAX_RESTARTS", "4")
+    monkeypatch.setenv("PET_MODULE", "1")
+    job, _ = cli.parse(["--max_restarts=5", "json.tool", "--max-restarts", "6"])
+    assert (job.processes, job.max_restarts, job.program.kind) == (3, 5, "module")
+    assert job.program.arguments == ("--max-restarts", "6")
+
+
+def test_a_usage_error_is_one_line_and_starts_nothing(run):
+    name = run.write("open('started', 'w')")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        for arguments, text in [
+            (["--master-port", port, name], f"port {port}"),
+            (["missing.py"], "missing.py"),
+            (["--nproc-per-node=nonesuch", name], "nonesuch"),
+        ]:
+            assert len(run.launch(*arguments).ends(2).says(text).lines) == 1
+    assert not (run.folder / "started").exists()
+
+
+def test_the_environment_is_torchruns(run):
+    source = "import json; json.dump(dict(os.environ), open(f'{sys.argv[1]}{rank}', 'w'))"
+    flags = [
+        "--nproc_per_node=2",
+        "--max-restarts=2",
+        "--role=trainer",
+        "--master-port",
+        free_port(),
+    ]
+    name = run.write(source)
+    run.start(sys.executable, "-m", "torch.distributed.run", *flags, name, "theirs").ends(0)
+    run.command("run", *flags, name, "ours").ends(0)
+    for rank in range(2):
+        theirs, ours = (
+            json.loads((run.folder / f"{who}{rank}").read_text()) for who in ("theirs", "ours")
+        )
+        differing = {name for name in theirs if theirs[name] != ours.get(name)}
+        assert differing == {"TEST_MARK", "TORCHELASTIC_ERROR_FILE"}
+
+
+def test_logs_are_redirected_teed_and_filtered(run):
+    job = run.adjourn(
+        """
+        print("out", rank); print("err", rank, file=sys.stderr)
+        dist.init_process_group("gloo")
+        dist.barrier()
+        assert rank != 2, "bad batch"
+        """,
+        *["--log-dir=logs", "--tee=1", "--redirects=2", "--local-ranks-filter=0,2"],
+        "--duplicate-stdout-filters=out 2",
+        ranks=3,
+    )
+    job.ends(1).says("[default0]:out 0", "[default2]:out 2").never_says("out 1", "err ")
+    assert job.output.count("Traceback") == 1
+    (attempt,) = (run.folder / "logs").glob("*/attempt_0")
+    assert (attempt / "1" / "stdout.log").read_text() == "out 1\n"
+    assert "AssertionError: bad batch" in (attempt / "2" / "stderr.log").read_text()
+    assert (attempt / "filtered_stdout.log").read_text() == "[default2]:out 2\n"
+
+
+def test_a_command_that_is_not_python(run):
+    script = (
+        'echo "rank $RANK of $WORLD_SIZE"; if [ $RANK = 1 ]; then sleep 0.3; exit 5; fi; sleep 600'
+    )
+    job = run.launch("--no-python", "sh", "-c", script).ends(5).says("rank 0 of 2")
+    assert job.cause["ranks"] == [1]
+
+
+def test_the_library_under_a_shell_wrapper(run):
+    name = run.write(
+        """
+        with adjourn.process_group():
+            assert sys.argv[1] == "first" or rank == 0, "bad batch"
+            dist.barrier()
+        """
+    )
+    script = f"{sys.executable} {name} first && {sys.executable} {name} second"
+    job = run.launch("--no-python", "sh", "-c", script).ends(1)
+    assert (job.cause["kind"], job.cause["ranks"]) == ("exception", [1])
+    assert job.output.count("Traceback") == len(job.report["attempts"]) == 1
+
+
+def test_counting_cpus_and_giving_each_rank_one_gpu(run):
+    env = {"CUDA_VISIBLE_DEVICES": ",".join(f"GPU-{n}" for n in range(512))}
+    source = "say('sees', os.environ['CUDA_VISIBLE_DEVICES'], os.environ['LOCAL_RANK'])"
+    run.adjourn(source, "--virtual-local-rank", ranks="auto", env=env).ends(0).says("sees GPU-0 0")
