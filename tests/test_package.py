@@ -35,6 +35,7 @@ def test_the_public_names():
         "Cause",
         "Group",
         "PeerFailed",
+        "attempts",
         "process_group",
     ]
     assert {name for name in vars(adjourn) if not name.startswith("_")} <= set(adjourn.__all__)

@@ -1,6 +1,7 @@
 """Process groups that begin and end together, on every rank. Importing this imports no torch."""
 
 from adjourn._group.api import Group, process_group
+from adjourn._group.retry import attempts
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
 
-__all__ = ["AdjournError", "Cause", "Group", "PeerFailed", "process_group"]
+__all__ = ["AdjournError", "Cause", "Group", "PeerFailed", "attempts", "process_group"]

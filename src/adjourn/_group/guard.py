@@ -18,8 +18,9 @@ from adjourn._group.meeting import Meeting
 from adjourn._group.signals import Signals
 from adjourn._group.stop import Stop
 from adjourn._group.watcher import Watcher, store_lost
-from adjourn._model import codec
+from adjourn._model import codec, event
 from adjourn._model.cause import Cause, PeerFailed
+from adjourn._model.event import Event
 from adjourn._model.snapshot import BROKEN, FINISHED, Snapshot
 from adjourn._os import console, frames
 from adjourn._os.threads import Task, bounded, poll
@@ -192,6 +193,13 @@ class Guard:
         self._failed_at = self._with_exception(place, error)
         if cause := self.explain(error):
             self.ending.propose(cause)
+
+    def announce(self, text: str) -> None:
+        """Tell the user, through every launcher if there are any."""
+        if self.link:
+            self.link.pass_on(Event(event.NOTICE, self.rank, text=text))
+        else:
+            console.say(text)
 
     def run_hooks(self, hooks: list[Callable[[], object]]) -> None:
         while hooks:

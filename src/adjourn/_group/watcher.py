@@ -16,7 +16,6 @@ from adjourn._model import account, blame, codec, event
 from adjourn._model.cause import Cause
 from adjourn._model.event import Event
 from adjourn._model.snapshot import WAITING
-from adjourn._os import console
 from adjourn._os.threads import Task
 from adjourn._torch.observer import STUCK_SECONDS
 
@@ -185,8 +184,4 @@ class Watcher:
         if waited >= limit:
             guard.ending.propose(replace(cause, message=f"stall: {cause.message}"))
             return
-        text = account.tell(replace(cause, message=f"still waiting: {cause.message}"))
-        if guard.link:
-            guard.link.pass_on(Event(event.NOTICE, guard.rank, text=text))
-        else:
-            console.say(text)
+        guard.announce(account.tell(replace(cause, message=f"no failure yet: {cause.message}")))

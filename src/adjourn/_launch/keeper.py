@@ -1,5 +1,6 @@
 """The ancestor of every process of a job, which ends them all when the launcher has gone."""
 
+import functools
 import os
 import signal
 import socket
@@ -45,7 +46,7 @@ def main(connection: socket.socket, folder: str) -> NoReturn:
     if processes.LINUX:
         processes.end_all(lambda: processes.descendants(pid), GRACE_SECONDS)
     else:
-        processes.end_all(lambda: registry.members(folder), GRACE_SECONDS)
+        processes.end_all(functools.partial(registry.still_there, folder, set()), GRACE_SECONDS)
     processes.reap()
     registry.remove(folder)
     os._exit(0)

@@ -118,21 +118,22 @@ class Pool:
                 self.go_cold(f"the template ended with status {message['code']}")
         return None
 
-    def _processes(self) -> list[Process]:
+    def _processes(self, known: set[Process]) -> list[Process]:
         if processes.LINUX and self._keeper and self._keeper.is_alive():
             return processes.descendants(self._keeper.pid)
-        return [process for process in registry.members(self._folder) if process != self._keeper]
+        return [p for p in registry.still_there(self._folder, known) if p != self._keeper]
 
     def sweep(self, ranks: Iterable[Process], hurry: Callable[[], object]) -> None:
         """End what an attempt has left. Nothing of it may hold a GPU when the next one starts."""
         self._waiting.clear()
         spared = self._template if self._keeper else None
         ranks = list(ranks)
+        known = set(ranks)
 
         def leftovers() -> list[Process]:
             if self._job.keep_children:
                 return [rank for rank in ranks if rank.is_alive()]
-            return [process for process in self._processes() if process != spared]
+            return [process for process in self._processes(known) if process != spared]
 
         if self._keeper is None and self._template:
             self._template.send(signal.SIGKILL)

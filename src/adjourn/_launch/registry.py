@@ -5,6 +5,7 @@ Its processes carry the folder's random name: in `ADJOURN_JOB` if they were star
 as an open descriptor if they were forked. No pid is ever trusted on its own.
 """
 
+import collections
 import contextlib
 import fcntl
 import os
@@ -106,35 +107,39 @@ def is_locked(folder: str) -> bool:
     return False
 
 
-def _carries_mark(process: psutil.Process, folder: str) -> bool:
-    if process.uids().real != os.getuid():
-        return False
-    if process.environ().get(JOB_VARIABLE) == folder:
-        return True
-    mark = os.path.join(folder, _MARK)
+def _marks(process: psutil.Process) -> set[str | None]:
+    """The folders of the jobs that the process belongs to."""
+    marks = {process.environ().get(JOB_VARIABLE)}
     for entry in os.scandir(f"/proc/{process.pid}/fd") if processes.LINUX else ():
         with contextlib.suppress(OSError):
-            if os.readlink(entry.path).removesuffix(" (deleted)") == mark:
-                return True
-    return False
+            folder, name = os.path.split(os.readlink(entry.path).removesuffix(" (deleted)"))
+            if name == _MARK:
+                marks.add(folder)
+    return marks
 
 
-def members(folder: str) -> list[Process]:
-    """The processes that carry the job's mark, and their descendants, except the caller."""
-    found: dict[int, Process] = {}
-    unmarked: dict[Process, int] = {}
-    for pid in psutil.pids():
+def members_of_each(folders: list[str]) -> dict[str, list[Process]]:
+    """This user's processes that carry each job's mark, and their descendants, but not us."""
+    marks: dict[Process, set[str | None]] = {}
+    children: dict[int, list[Process]] = collections.defaultdict(list)
+    for pid in psutil.pids() if folders else ():
         with contextlib.suppress(psutil.Error, OSError):
             # Identified first: if the pid changes hands while we look, it is then not alive.
             identity, process = Process.find(pid), psutil.Process(pid)
-            if identity is None or pid == os.getpid():
-                continue
-            if _carries_mark(process, folder):
-                found[pid] = identity
-            else:
-                unmarked[identity] = process.ppid()
-    while heirs := [p for p, up in unmarked.items() if up in found and p.start >= found[up].start]:
-        for heir in heirs:
-            found[heir.pid] = heir
-            del unmarked[heir]
-    return [process for _, process in sorted(found.items()) if process.is_alive()]
+            if identity and pid != os.getpid() and process.uids().real == os.getuid():
+                children[process.ppid()].append(identity)
+                marks[identity] = _marks(process)
+
+    def family(folder: str) -> list[Process]:
+        found = [process for process in marks if folder in marks[process]]
+        for parent in found:
+            found += [c for c in children[parent.pid] if c.start >= parent.start and c not in found]
+        return sorted(filter(Process.is_alive, found), key=lambda process: process.pid)
+
+    return {folder: family(folder) for folder in folders}
+
+
+def still_there(folder: str, known: set[Process]) -> list[Process]:
+    """The job's processes. `known` collects them, since an heir loses its proof with its parent."""
+    known.update(members_of_each([folder])[folder])
+    return [process for process in known if process.is_alive()]

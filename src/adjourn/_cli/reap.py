@@ -1,0 +1,47 @@
+"""`adjourn reap`: end what dead jobs left. Imports no torch."""
+
+import functools
+
+from adjourn._cli import status
+from adjourn._cli.parser import Parser
+from adjourn._launch import census, registry
+from adjourn._launch.keeper import GRACE_SECONDS
+from adjourn._model.account import printable
+from adjourn._os import processes
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser(prog="adjourn reap")
+    parser.add_argument("--dry-run", action="store_true", help="only list what would be ended")
+    dry_run = parser.parse_args(arguments).dry_run
+    entries = census.take()
+    status.warn_of_unreadable(entries)
+    dead = [entry for entry in entries if entry.record and not entry.alive]
+    failed = False
+    for entry in dead:
+        assert entry.record
+        survivors = []
+        if not dry_run:
+            known = {member.process for member in entry.members}
+            find = functools.partial(registry.still_there, entry.folder, known)
+            survivors = processes.end_all(find, GRACE_SECONDS)
+            if not survivors:
+                registry.remove(entry.folder)
+        for member in entry.members:
+            verb = (
+                "would end"
+                if dry_run
+                else "could not end"
+                if member.process in survivors
+                else "ended"
+            )
+            what = f"{member.process.pid} ({member.name}, {status.memory([member])})"
+            print(
+                printable(
+                    f"{verb} {what} of job {entry.record.launcher.pid}: {status.command(entry)}"
+                )
+            )
+        failed |= bool(survivors)
+    if not any(entry.members for entry in dead):
+        print("Nothing is left over.")
+    return int(failed)

@@ -1,0 +1,129 @@
+"""`adjourn status`: list jobs, or look into one. Imports no torch."""
+
+import json
+import os
+import shlex
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from adjourn._cli.parser import Parser
+from adjourn._group.link import SOCKET_NAME
+from adjourn._launch import census, registry
+from adjourn._launch.census import Entry, Member
+from adjourn._model import account, codec, ranks
+from adjourn._model.cause import UsageError
+from adjourn._model.snapshot import WAITING, Snapshot
+from adjourn._os import console
+from adjourn._os.channel import Channel, Message
+
+_ANSWER_SECONDS = 3.0
+
+
+def memory(members: Sequence[Member]) -> str:
+    text = f"{sum(member.memory for member in members) >> 20} MiB"
+    if any(member.gpu_memory is not None for member in members):
+        text += f", GPU {sum(member.gpu_memory or 0 for member in members) >> 20} MiB"
+    return text
+
+
+def command(entry: Entry) -> str:
+    return account.shorten(shlex.join(entry.record.command if entry.record else ()), 120)
+
+
+def warn_of_unreadable(entries: list[Entry]) -> None:
+    for entry in entries:
+        if entry.record is None and not entry.alive:
+            console.say(f"warning: the record in {entry.folder} is unreadable, so it is left alone")
+
+
+def _as_json(entry: Entry) -> dict[str, Any]:
+    assert entry.record
+    return {
+        "pid": entry.record.launcher.pid,
+        "command": entry.record.command,
+        "started": entry.record.started,
+        "processes": [
+            {"pid": m.process.pid, "name": m.name, "memory": m.memory, "gpu_memory": m.gpu_memory}
+            for m in entry.members
+        ],
+    }
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in ("d", 86400), ("h", 3600), ("min", 60):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def _listing(as_json: bool) -> str:
+    entries = census.take()
+    warn_of_unreadable(entries)
+    running = [entry for entry in entries if entry.record and entry.alive]
+    dead = [entry for entry in entries if entry.record and not entry.alive and entry.members]
+    if as_json:
+        return json.dumps({"jobs": [*map(_as_json, running)], "leftovers": [*map(_as_json, dead)]})
+    lines = []
+    for entry in running + dead:
+        assert entry.record
+        state = f"running for {_duration(time.time() - entry.record.started)}"
+        size = f"{len(entry.members)} processes, {memory(entry.members)}"
+        lines.append(f"job {entry.record.launcher.pid}: {state if entry.alive else 'dead'}, {size}")
+        lines.append(f"  {command(entry)}")
+        for member in () if entry.alive else entry.members:
+            lines.append(f"  left {member.process.pid} ({member.name}): {memory([member])}")
+    if dead:
+        lines.append("`adjourn reap` ends what dead jobs left.")
+    return "\n".join(lines) or "No jobs are running, and nothing is left over."
+
+
+def _ask(pid: int) -> Message:
+    for folder in registry.folders():
+        record = registry.read(folder)
+        if record and record.launcher.pid == pid and census.is_alive(folder, record):
+            try:
+                channel = Channel.connect(os.path.join(folder, SOCKET_NAME))
+                channel.socket.settimeout(_ANSWER_SECONDS)
+                channel.send("status")
+                return next(iter(channel))
+            except (OSError, StopIteration):
+                raise UsageError(
+                    f"job {pid} does not answer. It may be stopped, or between attempts."
+                ) from None
+    raise UsageError(f"{pid} is not the launcher of a job of yours. `adjourn status` lists them.")
+
+
+def _ranks(pid: int, as_json: bool) -> str:
+    answer = _ask(pid)
+    snapshots = [s for s in (codec.decode(Snapshot, text) for text in answer["ranks"]) if s]
+    if as_json:
+        names = "rank", "host", "pid", "state", "call", "location", "waited", "last", "stack"
+        rows = [{name: getattr(snapshot, name) for name in names} for snapshot in snapshots]
+        facts = {"pid": pid, "world_size": answer["size"], "restarts": answer["restarts"]}
+        return json.dumps({**facts, "ranks": rows})
+    by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
+    lines = [f"job {pid}: {answer['size']} ranks, {answer['restarts']} restarts"]
+    for members in account.grouped(snapshots, lambda s: str((s.state, s.stack))).values():
+        first, alike = by_rank[members[0]], [by_rank[member] for member in members]
+        state = first.state
+        if state == WAITING:
+            state += f" for {_duration(max(snapshot.waited for snapshot in alike))}"
+        place = f" in {first.place}" if first.call else f" {first.place}"
+        lasts = sorted({snapshot.last for snapshot in alike if snapshot.last})
+        last = f"; last collective: {', '.join(lasts[:3])}" if lasts else ""
+        lines.append(f"{ranks.name(members)}: {state}{place.rstrip()}{last}")
+        lines += account.indent(first.stack)
+    if missing := set(range(answer["size"])) - by_rank.keys():
+        lines.append(f"{ranks.name(missing)}: no answer from their machine")
+    return "\n".join(lines)
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser(prog="adjourn status")
+    parser.add_argument("pid", nargs="?", type=int, help="a launcher, whose ranks to show")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    given = parser.parse_args(arguments)
+    text = _listing(given.json) if given.pid is None else _ranks(given.pid, given.json)
+    print(account.printable(text))
+    return 0
