@@ -13,7 +13,7 @@ def test_every_kind_of_failure_is_retried_by_all(launcher):
             with attempt as group:
                 number = group.attempt
                 kept.append(group.last_cause and group.last_cause.kind)
-                subgroup = dist.new_group([0, 1 + number % 2])
+                dist.new_group([0, 1 + number % 2])
                 if number == 0:  # blocked and busy peers
                     [dist.barrier, lambda: int("x"), lambda: time.sleep(600)][rank]()
                 if number == 1:  # all together
@@ -29,7 +29,6 @@ def test_every_kind_of_failure_is_retried_by_all(launcher):
                         int("x") if rank == 1 else dist.all_reduce(torch.ones(1))
                     finally:
                         if rank == 1: dist.barrier()
-                del subgroup
         say(rank, number, *kept)
         """,
         ranks=3,
@@ -199,11 +198,11 @@ def test_fsdp2_on_a_mesh_resumes_from_a_distributed_checkpoint(run):
                 dist.barrier()
                 if step == group.attempt < faults and rank == step:
                     raise RuntimeError("injected")
-            return model.weight.full_tensor()
+            return model.weight.full_tensor().detach()
 
         results = []
         for faults in 0, 4:
-            for attempt in adjourn.attempts(5):
+            for attempt in adjourn.attempts(5, backend="gloo"):
                 with attempt as group:
                     results.append(train(group, f"faults{faults}", faults))
         assert group.attempt == 4 and torch.equal(results[0], results[-1])
@@ -252,3 +251,22 @@ def test_sigterm_is_never_retried(run):
         "--max-restarts=1",
     )
     job.wait_for("READY 0", 2).send(signal.SIGTERM).ends(143).never_says("READY 1")
+
+
+def test_a_failure_amid_large_transfers_strands_no_rank(run):
+    run.adjourn(
+        """
+        data = [torch.ones(2 << 20) for _ in range(4)]
+        for attempt in adjourn.attempts(12):
+            with attempt as group:
+                works = [dist.all_reduce(each, async_op=True) for each in data[: 4 - (rank == 1)]]
+                if rank == 1 and group.attempt < 11:
+                    time.sleep(0.003 * group.attempt)
+                    raise RuntimeError("injected")
+                if rank == 1:
+                    works.append(dist.all_reduce(data[3], async_op=True))
+                for work in works:
+                    work.wait()
+        """,
+        ranks=3,
+    ).ends(0)

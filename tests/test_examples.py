@@ -1,3 +1,4 @@
+import signal
 import sys
 
 from harness import ROOT
@@ -8,3 +9,15 @@ EXAMPLES = ROOT / "examples"
 def test_the_demo(run):
     job = run.start(sys.executable, EXAMPLES / "demo.py").ends(0)
     job.says("killed by SIGKILL", "restarting (1 of 1)", "resuming after step 100", "bit for bit")
+
+
+def test_retry(run):
+    job = run.launch(EXAMPLES / "retry.py", ranks=3).ends(0)
+    job.says("a passing fault", "finished on attempt 1 with loss 0.0000").never_says("warning")
+
+
+def test_preemption(run):
+    job = run.launch(EXAMPLES / "preemption.py", "saved.pt", 10**9).wait_for("training from step 0")
+    step = int(job.send(signal.SIGTERM).ends(143).says("saved step").output.split()[-1])
+    resumed = run.launch(EXAMPLES / "preemption.py", "saved.pt", step + 5).ends(0)
+    resumed.says(f"training from step {step}", f"saved step {step + 5}")

@@ -1,29 +1,27 @@
 """What a verdict sets off in one rank: the account, the deadline, the exception and the abort."""
 
-import contextlib
 import math
 import sys
 import threading
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from adjourn._group import exceptions, interrupter
+from adjourn._group import abort, exceptions, interrupter
 from adjourn._group.watcher import store_lost
 from adjourn._model import account, codec, event
 from adjourn._model.cause import Cause, PeerFailed
 from adjourn._model.event import Event
-from adjourn._os import console, frames
+from adjourn._os import console, files, frames
 from adjourn._os.deadline import LAST_WORDS_SECONDS, Deadline
 from adjourn._os.threads import Task, bounded, poll
-from adjourn._torch import gloo, world
+from adjourn._torch import world
 
 if TYPE_CHECKING:
     from adjourn._group.guard import Guard
 
 STORE_SECONDS = 2.0  # how long a failing rank waits for the store before it goes on alone
 _ROLL_CALL_SECONDS = 1.0
-_BORROWED_SECONDS = 0.25
 
 
 class Ending:
@@ -139,8 +137,8 @@ class Ending:
         if interrupter.hold.bound:
             interrupter.hold.wait(self._began)
             self.deadline.set(self._seconds())
+        assert self.cause
         if self._should_raise():
-            assert self.cause
             blamed = self.cause.kind == "exception" and guard.rank in self.cause.ranks
             patience = math.inf if blamed else guard.close_timeout / 2
             request = interrupter.Request(self.error, patience, self._began, self._imports)
@@ -148,7 +146,10 @@ class Ending:
             request.ready = lambda: time.monotonic() >= self.reachable_at
             # First, because after an abort NCCL's waits return garbage without raising.
             interrupter.submit(request)
-        self._abort_until_closed()
+        try:
+            abort.run(guard, self.cause)
+        finally:
+            self.aborted.set()
 
     def _should_raise(self) -> bool:
         guard = self._guard
@@ -159,51 +160,6 @@ class Ending:
             # The script handles the signal itself, and may be saving its work just now.
             return world.has_nccl() or guard.observer.seems_blocked()
         return True
-
-    def _abort_until_closed(self) -> None:
-        guard = self._guard
-        done: set[Any] = set()
-        stand_ins: list[Task[Any]] | None = None
-        began = time.monotonic()
-        try:
-            while True:
-                closing = guard.tearing_down
-                victims = guard.own_groups()
-                # A borrowed group is broken only if nothing else gets the rank out of it.
-                if guard.borrowed and time.monotonic() > began + _BORROWED_SECONDS:
-                    if guard.observer.pulse() > _BORROWED_SECONDS and not closing:
-                        victims += guard.groups_in_wait()
-                victims = [group for group in dict.fromkeys(victims) if group not in done]
-                done.update(victims)
-                world.wake(victims)
-                world.abort(victims, guard.gpu)
-                if closing or self._over.is_set():
-                    return
-                if stand_ins is None and guard.observer.owner in guard.ledger.creating:
-                    with contextlib.suppress(RuntimeError):
-                        stand_ins = self._release_creation()
-                poll(lambda: guard.tearing_down, 0.05, 0.002)
-        finally:
-            del victims, done, stand_ins
-            self.aborted.set()
-
-    def _release_creation(self) -> list[Task[Any]]:
-        guard, cause = self._guard, self.cause
-        assert cause
-        dead = len(cause.ranks) if cause.kind in ("signal", "exit", "left", "lost") else 0
-        # A rank that has heard the verdict creates nothing more, so nobody comes twice.
-        poll(lambda: guard.board.count("stopped") + dead >= guard.board.size, 0.5)
-        creation = guard.ledger.creating.get(guard.observer.owner)
-        if creation is None or not creation.uses_gloo:
-            return []
-        self.stood_in = True
-        tasks = gloo.stand_in(creation.store, creation.name, creation.size)
-        hopeless = 0.3 if cause.kind == "mismatch" else 3.0
-        if not poll(lambda: guard.observer.owner not in guard.ledger.creating, hopeless):
-            self.deadline.set(0)
-        for task in tasks:
-            task.wait(1.0)
-        return tasks
 
     def _last_words(self) -> int:
         guard, cause = self._guard, self.cause
@@ -220,5 +176,6 @@ class Ending:
                 guard.link.pass_on(Event(event.VERDICT, guard.rank, cause, fatal=True))
         if self.cause or not guard.link:
             console.say(f"{message}, so its process is ended")
-        Task(lambda: guard.run_hooks(guard.hooks)).wait(LAST_WORDS_SECONDS * 0.8)
+        Task(lambda: guard.run_hooks(guard.hooks)).wait(LAST_WORDS_SECONDS * 0.6)
+        Task(files.close_unclosed).wait(LAST_WORDS_SECONDS * 0.3)
         return cause.status if cause.kind == "interrupt" else 1

@@ -11,6 +11,7 @@ from adjourn._group import current, exceptions
 from adjourn._group.guard import Guard
 from adjourn._os import console, frames
 from adjourn._os.threads import bounded, poll
+from adjourn._torch import world
 
 DOCS_PAGE = "docs/lifecycle.md"
 
@@ -63,6 +64,7 @@ def _at_exit() -> None:
             warn(guard)
         if not (guard.link and guard.link.runs_script):
             guard.leave_open()
+    world.never_free()
     if _failed and not _failed.link:
         with contextlib.suppress(Exception):
             _let_peers_close(_failed)

@@ -261,7 +261,7 @@ def _loop(
                 if attempt._group is None:
                     _not_entered(guard)
             if attempt._error is None:
-                return
+                return leaks.check() if index else None
             attempt._rejoin(timeout)
             cause, polled = guard.ending.cause, guard.stop.polled
             world.reset_frameworks()

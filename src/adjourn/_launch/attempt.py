@@ -84,7 +84,9 @@ class Attempt:
 
     def _endings(self) -> list[Ending]:
         cause = self._verdict.cause if self._verdict else None
-        handled = [self._narrator.told.get(c, c) for c in self._handled if c != cause]
+        # If the processes ended of their group's last failure, the two are one attempt.
+        earlier = self._handled[:-1] if self._handled[-1:] == [cause] else self._handled
+        handled = [self._narrator.told.get(each, each) for each in earlier]
         endings = [Ending(each, in_process=True) for each in handled if each.kind != "interrupt"]
         failure = cause and self._narrator.told.get(cause, cause)
         if self._interrupt is None:

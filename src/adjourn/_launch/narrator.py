@@ -24,13 +24,18 @@ class Narrator:
         self._ranks = {rank.number: rank for rank in ranks}
         self._worker = Worker()
         self._ranks_gone = threading.Event()
+        self._last: tuple[Cause, int] | None = None
         self.told: dict[Cause, Cause] = {}  # with what we have learned of each since
 
     def say(self, text: str) -> None:
         self._worker.add(lambda: console.say(text))
 
     def tell(self, cause: Cause, generation: int) -> None:
-        if cause in self.told:
+        if self._last == (cause, generation):
+            return
+        self._last = cause, generation
+        if cause in self.told and cause.kind == "exception":
+            self.say(f"{cause}, as before")
             return
         self.told[cause] = cause
         # A rank that did not answer cannot end itself. We get its stack, and then kill it.

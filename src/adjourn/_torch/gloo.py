@@ -1,5 +1,8 @@
 """Waking threads that are blocked in gloo, whose own `abort()` does nothing (torch 2.7 to 2.16)."""
 
+import contextlib
+import glob
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +19,30 @@ _STAND_IN_TIMEOUT = timedelta(seconds=5)
 
 def is_gloo(backend: Any) -> bool:
     return isinstance(backend, getattr(dist, "ProcessGroupGloo", ()))
+
+
+def _activity() -> tuple[bool, int]:
+    """Whether a thread of gloo's wants a core, and for how many nanoseconds they have had one."""
+    runnable, total = False, 0
+    for task in glob.glob("/proc/self/task/*"):
+        with (
+            contextlib.suppress(OSError, ValueError, IndexError),
+            open(f"{task}/stat", "rb") as stat,
+        ):
+            name, _, rest = stat.read().rpartition(b") ")
+            if b"gloo" in name:
+                runnable |= not rest.startswith(b"S")
+                with open(f"{task}/schedstat", "rb") as times:
+                    total += int(times.read().split()[0])
+    return runnable, total
+
+
+def is_quiet() -> bool:
+    """Whether gloo moves no data just now. Known on Linux alone."""
+    runnable, before = _activity()
+    time.sleep(0.001)
+    still_runnable, after = _activity()
+    return not runnable and not still_runnable and after - before < 100_000
 
 
 def wake(backend: Any) -> None:

@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d
 
-from adjourn._torch import devices, gloo, patch
+from adjourn._os.threads import bounded
+from adjourn._torch import devices, gloo, patch, stores
 
 c10d: Any = distributed_c10d
 ProcessGroup = Any
+
+_FREE_SECONDS = 1.0
 
 # Default arguments in these modules are bound to the world that exists when they are imported.
 _PINNING_MODULES = (
@@ -84,6 +87,10 @@ def has_nccl() -> bool:
     return any(devices.is_nccl(backend) for group in groups() for backend in backends(group))
 
 
+def has_gloo() -> bool:
+    return any(gloo.is_gloo(backend) for group in groups() for backend in backends(group))
+
+
 def abort(victims: Collection[ProcessGroup], device: torch.device | None) -> None:
     """End the groups' work, from any thread. They stay registered for `finally` blocks."""
     with devices.together([backend for group in victims for backend in backends(group)], device):
@@ -122,8 +129,18 @@ def let_go() -> list[weakref.ref[ProcessGroup]]:
     """Free the closed groups that nothing else holds. Gives those that remain."""
     if any(group() is not None for group, _ in _closed):
         _unpin()
+    unheld = [kept for group, kept in _closed if group() is None]
     _closed[:] = [(group, kept) for group, kept in _closed if group() is not None]
+    if any(unheld):
+        # On another thread, since gloo's destructor waits for a send that an abort has stranded.
+        with contextlib.suppress(TimeoutError):
+            bounded(unheld.clear, _FREE_SECONDS)
     return [group for group, _ in _closed]
+
+
+def never_free() -> None:
+    """At exit, when no destructor may wait for a stranded send or call a device."""
+    stores.leak(_closed)
 
 
 def _unpin() -> None:
@@ -144,6 +161,7 @@ def clear_caches() -> None:
             propagator.propagate_op_sharding.cache_clear()
         getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", bool)()
     for module in filter(None, map(sys.modules.get, _MESH_CACHES)):
+        getattr(module, "_planner_cache", {}).clear()
         for thing in list(vars(module).values()):
             for cached in vars(thing).values() if isinstance(thing, type) else [thing]:
                 getattr(getattr(cached, "__func__", cached), "cache_clear", bool)()
