@@ -256,15 +256,13 @@ def test_sigterm_is_never_retried(run):
 def test_a_failure_amid_large_transfers_strands_no_rank(run):
     run.adjourn(
         """
-        data = [torch.ones(2 << 20) for _ in range(4)]
-        for attempt in adjourn.attempts(12):
+        data = [torch.zeros(8 << 20) for _ in range(2)]
+        for attempt in adjourn.attempts(30):
             with attempt as group:
-                works = [dist.all_reduce(each, async_op=True) for each in data[: 4 - (rank == 1)]]
-                if rank == 1 and group.attempt < 11:
-                    time.sleep(0.003 * group.attempt)
+                works = [dist.all_reduce(each, async_op=True) for each in data]
+                if rank == 1 and group.attempt < 29:
+                    time.sleep(0.001 * group.attempt)
                     raise RuntimeError("injected")
-                if rank == 1:
-                    works.append(dist.all_reduce(data[3], async_op=True))
                 for work in works:
                     work.wait()
         """,

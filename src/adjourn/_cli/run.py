@@ -122,7 +122,7 @@ _FLAGS: list[tuple[str, Callable[[str], Any] | None, str | None, str]] = [
     ("report", str, None, "write the outcome to this JSON file"),
     ("hang-timeout", _seconds, None, "fail when a rank has waited this many seconds for others"),
     ("close-timeout", _seconds, "10", "seconds from a failure until its ranks are killed"),
-    ("node-timeout", _seconds, "30", "seconds of silence after which a machine is lost"),
+    ("node-timeout", _seconds, "20", "seconds of silence after which a machine is lost"),
     ("cold", None, None, "start every rank in a new interpreter"),
     ("keep-children", None, None, "spare the processes that ranks leave behind"),
 ]
@@ -193,7 +193,7 @@ def _rendezvous(given: argparse.Namespace, notes: list[str]) -> Rendezvous:
         if host or port:
             notes.append("--master-addr and --master-port have no effect beside --rdzv-endpoint")
         host = port = None
-        if static or given.rdzv_backend == "c10d":
+        if static or (given.rdzv_backend == "c10d" and given.rdzv_conf.get("store_type") != "file"):
             host, port = _endpoint(given.rdzv_endpoint, _STATIC_PORT if static else _C10D_PORT)
     if alone:
         if given.rdzv_conf or not static:
@@ -202,7 +202,29 @@ def _rendezvous(given: argparse.Namespace, notes: list[str]) -> Rendezvous:
             )
         run_id = given.rdzv_id or ("none" if port and not given.standalone else str(uuid.uuid4()))
         return Rendezvous(host=host or given.local_addr, port=port or 0, run_id=run_id)
-    raise UsageError("--nnodes above 1 is not supported yet.")
+    if static:
+        if min_nodes != max_nodes:
+            raise UsageError(
+                f"--nnodes={given.nnodes} needs --rdzv-backend=c10d and --rdzv-endpoint."
+            )
+        host, port = (host or "127.0.0.1").strip("[]"), _STATIC_PORT if port is None else port
+    elif not given.rdzv_endpoint:
+        raise UsageError(f"--rdzv-backend={given.rdzv_backend} needs --rdzv-endpoint.")
+    if host and not port:
+        raise UsageError("port 0 cannot be told to other nodes. Give the rendezvous a real port.")
+    return Rendezvous(
+        given.rdzv_backend,
+        host,
+        port or 0,
+        given.rdzv_id or "none",
+        min_nodes,
+        max_nodes,
+        given.node_rank,
+        given.local_addr,
+        given.rdzv_endpoint,
+        given.rdzv_conf,
+        given.node_timeout,
+    )
 
 
 def _check_writable(flag: str, folder: str) -> None:

@@ -75,7 +75,7 @@ def _let_traffic_settle(guard: "Guard", expected: int) -> None:
 
 def _is_lost_in_gloo(guard: "Guard") -> bool:
     """Its connections are closed and it still waits, so the deadline would only be waited out."""
-    ops = [op for op in guard.observer.snapshot().ops if op.awaited]
+    ops = guard.observer.snapshot().ops
     return bool(ops) and not any(op.on_device for op in ops) and gloo.is_quiet()
 
 

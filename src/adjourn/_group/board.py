@@ -169,12 +169,12 @@ def next_generation(store: Store, rank: int) -> int:
     return store.add(f"adjourn/opened/{rank}", 1) - 1
 
 
-def announce_exit(store: Store, size: int, rank: int, host: str, pid: int) -> None:
+def announce_exit(store: Store, size: int, rank: int, host: str, pid: int, orderly: bool) -> None:
     """For the launcher: a rank has exited with status 0, and others may be waiting for it."""
     opened = store.add(f"adjourn/opened/{rank}", 0)
     record = Snapshot(rank, FINISHED, host, pid, known_until=opened)
     store.append(_EXITED, codec.encode(record) + "\n")
-    for generation in range(max(opened - 1, 0), opened + 1):
+    for generation in range(opened if orderly else max(opened - 1, 0), opened + 1):
         board = Board.of_generation(store, generation, size)
         if board.verdict() is None:
             board.post(Event(event.NUDGE, number=rank))

@@ -56,7 +56,7 @@ class Ending:
         guard = self._guard
         fatal = guard.for_script and cause is not None
         verdict = Event(event.VERDICT, guard.rank, cause, fatal, guard.board.generation)
-        seconds = STORE_SECONDS if cause else guard.close_timeout
+        seconds = STORE_SECONDS if cause else guard.store_timeout
         try:
             self.begin(bounded(lambda: guard.board.decide(verdict, guard.watcher.cursor), seconds))
         except (TimeoutError, RuntimeError):
@@ -96,7 +96,7 @@ class Ending:
         """Wait as long as live peers need, but not for a store that no longer answers."""
         while not ready.wait(1.0) and not self.verdict:
             try:
-                bounded(self.look_for_verdict, self._guard.close_timeout)
+                bounded(self.look_for_verdict, self._guard.store_timeout)
             except (TimeoutError, RuntimeError):
                 self.begin_alone(store_lost("it does not answer"))
 

@@ -21,7 +21,7 @@ from adjourn._group.watcher import Watcher, store_lost
 from adjourn._model import codec, event
 from adjourn._model.cause import Cause, PeerFailed
 from adjourn._model.event import Event
-from adjourn._model.snapshot import BROKEN, FINISHED, Snapshot
+from adjourn._model.snapshot import BROKEN, FINISHED, Membership, Snapshot
 from adjourn._os import console, frames
 from adjourn._os.threads import Task, bounded, poll
 from adjourn._torch import devices, world
@@ -51,6 +51,8 @@ class Guard:
             orders.close_timeout if orders else DEFAULT_CLOSE_TIMEOUT
         )
         self.hang_timeout = hang_timeout or (orders.hang_timeout if orders else None)
+        # A pause of the store's machine is for the launchers to judge.
+        self.store_timeout = self.close_timeout + (orders.node_timeout if orders else 0)
         self.for_script = for_script
         self.borrowed = met.store is None
         self.device = torch.device("cpu")
@@ -59,6 +61,7 @@ class Guard:
         self.hooks: list[Callable[[], object]] = []
         self.closing = self.tearing_down = self.released = self.hands_off = False
         self.retries = 0
+        self._groups_at_departure: dict[str, Membership] = {}
         self.departed_at: float | None = None
         self.before = sys.exc_info()[1]  # a group may be opened inside an exception's handler
         self._failed_at: Snapshot | None = None
@@ -183,7 +186,7 @@ class Guard:
     def _last_groups(self) -> Any:
         if self.departed_at is None:
             return self.observer.snapshot(exact=True).groups
-        return bounded(self.board.departed, STORE_SECONDS).get(self.rank, Snapshot(0)).groups
+        return self._groups_at_departure
 
     def fail(self, error: BaseException) -> None:
         """Record the failure. The verdict, whoever's it is, then starts the abort."""
@@ -245,10 +248,10 @@ class Guard:
     def depart(self, error: BaseException | None = None) -> None:
         """Say that this rank will issue nothing more. The last to say so declares success."""
         snapshot = replace(self.snapshot(exact=True), state=FINISHED, ops=(), error=None)
-        self.departed_at = time.monotonic()
+        self.departed_at, self._groups_at_departure = time.monotonic(), snapshot.groups
         line = codec.encode(self._with_exception(snapshot, error))
         try:
-            count = bounded(lambda: self.board.enlist("departed", [line]), self.close_timeout)
+            count = bounded(lambda: self.board.enlist("departed", [line]), self.store_timeout)
         except (TimeoutError, RuntimeError):
             if not self.for_script:
                 self.ending.begin_alone(store_lost("it does not answer"))

@@ -44,6 +44,7 @@ class Orders:
     attempt: int
     close_timeout: float
     hang_timeout: float | None = None
+    node_timeout: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,14 @@ class Link:
         for message in self._channel:
             with contextlib.suppress(Exception):  # no error of ours may deafen the rank
                 getattr(self, f"_on_{message['type']}")(message)
+        # This is how other machines hear of it at once. Here, the keeper is about to end us.
+        self._end(
+            Cause(
+                "lost",
+                (self.orders.rank,),
+                f"lost rank {self.orders.rank}: its launcher was killed",
+            )
+        )
 
     def _on_look(self, message: Message) -> None:
         if current.guards:
@@ -119,7 +128,9 @@ class Link:
         )
 
     def _on_end(self, message: Message) -> None:
-        cause = codec.decode(Cause, message["cause"])
+        self._end(codec.decode(Cause, message["cause"]))
+
+    def _end(self, cause: Cause | None) -> None:
         if cause is None or self.cause is not None:
             return
         self.cause = cause

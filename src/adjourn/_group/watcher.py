@@ -155,7 +155,7 @@ class Watcher:
         guard.signals.tick()
         limit = guard.hang_timeout or math.inf
         if self._inquiry and not self._inquiry.wait(0):
-            if now > self._inquiry_began + limit + guard.close_timeout:
+            if now > self._inquiry_began + limit + guard.store_timeout:
                 guard.ending.begin_alone(store_lost("it does not answer"))
         elif now < self._last_probe + _PROBE_GAP_SECONDS:
             pass

@@ -6,12 +6,12 @@ import json
 import os
 import signal
 import sys
-from dataclasses import replace
 
 from adjourn._launch import bootstrap, environment, registry, warmth
 from adjourn._launch.hub import Hub
 from adjourn._launch.job import Job
-from adjourn._launch.membership import OneMachine
+from adjourn._launch.membership import NoSeat, OneMachine
+from adjourn._launch.nodes import ManyMachines
 from adjourn._launch.pool import Pool
 from adjourn._launch.warmth import Plan
 from adjourn._model import cause as causes
@@ -66,7 +66,7 @@ def run(job: Job) -> int:
     """In the ranks that are forked from here, this ends by SystemExit: so no `finally` yet."""
     _be_like_a_rank()
     hub = Hub({*job.signals, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
-    membership = OneMachine(job)
+    membership = OneMachine(job, hub) if job.rendezvous.max_nodes == 1 else ManyMachines(job, hub)
     registry.root()
     processes = _count("cpu") if job.processes == "cpu" else job.processes
     added = environment.for_job(job, processes != 1, os.environ)
@@ -93,39 +93,46 @@ def run(job: Job) -> int:
         console.say(f"starting cold: {plan.reason}")
 
     folder = registry.create()
-    sockets = [membership.listener, hub.bind(folder)]
+    sockets = [*membership.sockets, hub.bind(folder)]
     pool = Pool(job, plan, folder, hub)
     pool.start_keeper(fork_without=sockets if plan.warm and inheritable else None)
-    endings: list[Ending] = []
     try:
         hub.serve()
-        _run_attempts(replace(job, processes=processes), membership, folder, hub, pool, endings)
+        endings = _run_attempts(job, processes, membership, folder, hub, pool)
     finally:
         pool.close()
     return _conclude(job, endings)
 
 
 def _run_attempts(
-    job: Job, membership: OneMachine, folder: str, hub: Hub, pool: Pool, endings: list[Ending]
-) -> None:
+    job: Job,
+    processes: int,
+    membership: OneMachine | ManyMachines,
+    folder: str,
+    hub: Hub,
+    pool: Pool,
+) -> list[Ending]:
     from adjourn._launch.attempt import Attempt
     from adjourn._launch.logs import Logs
 
     logs = Logs(job, folder)
-    for restarts in range(job.max_restarts + 1):
-        if hub.signals:
-            break
-        if restarts:
-            console.say(f"restarting ({restarts} of {job.max_restarts})")
-        seat = membership.form(int(job.processes), restarts)
-        endings += Attempt(job, seat, folder, hub, pool, logs).run(len(endings))
-        membership.dissolve()
-        cause = endings[-1].cause
-        if cause is None or cause.kind == "interrupt":
-            return
-    if hub.signals:
+    endings: list[Ending] = []
+    try:
+        seat = None if hub.signals else membership.first(processes)
+        while seat:
+            new = Attempt(job, seat, folder, hub, pool, logs).run()
+            endings += new
+            seat = membership.next(seat, new[-1].cause, seat.attempts + len(new))
+    except NoSeat as refusal:
+        endings.append(Ending(refusal.cause))
+        console.say(
+            refusal.cause.headline if refusal.cause else "the job has ended without this node"
+        )
+    last = endings[-1].cause if endings else None
+    if hub.signals and (not endings or (last and last.kind != "interrupt")):
         endings.append(Ending(causes.interrupted(hub.signals[0])))
         console.say(causes.interrupted(hub.signals[0]).headline)
+    return endings
 
 
 def _conclude(job: Job, endings: list[Ending]) -> int:

@@ -51,9 +51,9 @@ class Attempt:
         self._stop_sent = self._done_sent = False
         self._give_up_at = math.inf
 
-    def run(self, earlier_attempts: int) -> list[Ending]:
+    def run(self) -> list[Ending]:
         follower = Task(self._follow)
-        self._start(earlier_attempts)
+        self._start()
         try:
             while not self._is_over():
                 due = min(self._give_up_at, *(rank.due for rank in self._ranks))
@@ -83,7 +83,11 @@ class Attempt:
         return self._verdict is not None
 
     def _endings(self) -> list[Ending]:
-        cause = self._verdict.cause if self._verdict else None
+        if self._stopping is not None and self._interrupt is None:  # the store never heard of it
+            self._interrupt, self._interrupt_came_first = causes.interrupted(self._stopping), True
+        cause = (
+            self._verdict.cause if self._verdict else Cause("lost", (), "no verdict was reached")
+        )
         # If the processes ended of their group's last failure, the two are one attempt.
         earlier = self._handled[:-1] if self._handled[-1:] == [cause] else self._handled
         handled = [self._narrator.told.get(each, each) for each in earlier]
@@ -95,10 +99,10 @@ class Attempt:
             return [*endings, Ending(self._interrupt)]
         return [*endings, Ending(failure), Ending(self._interrupt)]
 
-    def _start(self, earlier_attempts: int) -> None:
+    def _start(self) -> None:
         job, seat = self._job, self._seat
         environments = {
-            index: environment.for_rank(job, seat, index, self._folder, earlier_attempts)
+            index: environment.for_rank(job, seat, index, self._folder)
             for index in range(seat.processes)
         }
         outputs = self._logs.begin(environments)
@@ -131,7 +135,8 @@ class Attempt:
             board = Board.of_generation(self._seat.store, generation, self._seat.size)
             earlier = board.verdict()
             first = earlier.cause if earlier and (earlier.fatal or follows) else None
-            self._board.decide(Event(event.VERDICT, -1, first or cause, True, generation))
+            named = self._seat.with_hosts(first or cause)
+            self._board.decide(Event(event.VERDICT, -1, named, True, generation))
 
         if generation < 0:
             generation = max(rank.generation for rank in self._ranks)
@@ -154,6 +159,8 @@ class Attempt:
                 self._interrupt = causes.interrupted(
                     entry.number, entry.sender if entry.sender >= 0 else None
                 )
+                if entry.text:
+                    self._interrupt = replace(self._interrupt, message=entry.text)
                 if entry.type == event.STOP and self._stopping is None:
                     self._narrator.say(f"{self._interrupt.headline}; the ranks will stop together")
             if entry.type == event.SIGNAL:
@@ -212,7 +219,7 @@ class Attempt:
 
     def _on_looked(self, snapshots: list[Snapshot]) -> None:
         assert self._stopping is not None
-        cause = causes.interrupted(self._stopping)
+        cause = self._interrupt or causes.interrupted(self._stopping)
         self._narrator.say(narrator.interruption(cause, snapshots, self._seat.size))
         self._stop_sent = True
         self._pass_on_signal(self._stopping)
@@ -276,6 +283,10 @@ class Attempt:
             self._on_logged(message["slot"], message["entry"])
         elif kind == "looked" and message["token"] is self._token:
             self._on_looked(message["snapshots"])
+        elif kind == "lost" and message["round"] == self._seat.round:
+            self._on_node_lost(message["cause"], message["of_store"])
+        elif kind == "joining" and message["round"] == self._seat.round and self._stopping is None:
+            self._post(Event(event.SIGNAL, number=signal.SIGTERM, text="another node has come"))
         elif kind == "status":
             self._on_status(message)
         elif kind == "started" and message["key"] in self._keys:
@@ -326,6 +337,8 @@ class Attempt:
         kind = message["type"]
         if kind == "opened":
             rank.generation, rank.close_timeout = message["generation"], message["seconds"]
+        elif kind == "orderly":
+            rank.orderly = True
         elif kind == "hold":
             rank.set_hold(message["seconds"])
         elif kind == "snapshot" and (snapshot := codec.decode(Snapshot, message["snapshot"])):
@@ -348,8 +361,14 @@ class Attempt:
             self._propose(rank.death(code), rank.generation, follows=code > 0 or rank.killed)
         elif rank.process and not self._verdict:
             seat, host = self._seat, self._seat.nodes[self._seat.node_rank].host
-            where = seat.store, seat.size, rank.number, host, rank.process.pid
+            where = seat.store, seat.size, rank.number, host, rank.process.pid, rank.orderly
             self._courier.add(functools.partial(boards.announce_exit, *where))
+
+    def _on_node_lost(self, cause: Cause, of_store: bool) -> None:
+        if of_store:  # there is nobody left to agree with
+            self._on_logged(-1, Event(event.VERDICT, -1, cause, True))
+        else:
+            self._propose(cause, -1, follows=False)
 
     def _on_parent_lost(self, reason: str) -> None:
         """Nobody may be left to report the exits, so the sweep takes over from here."""

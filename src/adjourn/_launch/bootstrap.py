@@ -99,6 +99,7 @@ def _exit(link: links.Link, error: BaseException | None) -> NoReturn:
         _wind_down()
         error = _close_groups(None, scripts_too=True)
         if error is None and link.cause is None:
+            link.send("orderly")
             sys.exit(0)
     # Interpreter shutdown would take most of a restart's time, so we do what matters by hand.
     try:

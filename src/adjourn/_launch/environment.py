@@ -17,9 +17,8 @@ def for_job(job: Job, several: bool, given: Mapping[str, str]) -> dict[str, str]
     defaults = {"OMP_NUM_THREADS": "1"} if several else {}
     if "TORCH_NCCL_ASYNC_ERROR_HANDLING" not in given:
         defaults |= {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "ADJOURN_NCCL_DEFAULT": "1"}
-    alone = job.rendezvous.max_nodes == 1 and network.is_loopback(
-        job.rendezvous.host or "localhost"
-    )
+    options = job.rendezvous
+    alone = network.is_loopback(options.host) if options.host else options.max_nodes == 1
     if alone and (interface := network.loopback_interface()):
         defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     handled = ",".join(signal.Signals(number).name for number in job.signals)
@@ -37,7 +36,7 @@ def own_gpu(local_rank: int) -> str:
     return str(local_rank) if names is None else names[local_rank]
 
 
-def for_rank(job: Job, seat: Seat, local_rank: int, folder: str, attempt: int) -> dict[str, str]:
+def for_rank(job: Job, seat: Seat, local_rank: int, folder: str) -> dict[str, str]:
     rank = seat.first_rank + local_rank
     orders = link.Orders(
         rank,
@@ -45,9 +44,10 @@ def for_rank(job: Job, seat: Seat, local_rank: int, folder: str, attempt: int) -
         seat.host,
         seat.port,
         job.rendezvous.run_id,
-        attempt,
+        seat.attempts,
         job.close_timeout,
         job.hang_timeout,
+        job.rendezvous.node_timeout if len(seat.nodes) > 1 else 0.0,
     )
     values = {
         "RANK": rank,
@@ -62,7 +62,7 @@ def for_rank(job: Job, seat: Seat, local_rank: int, folder: str, attempt: int) -
         "MASTER_ADDR": seat.host,
         "MASTER_PORT": seat.port,
         "TORCHELASTIC_RESTART_COUNT": seat.restarts,
-        "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
+        "TORCHELASTIC_MAX_RESTARTS": seat.max_restarts,
         "TORCHELASTIC_RUN_ID": job.rendezvous.run_id,
         "TORCHELASTIC_USE_AGENT_STORE": True,
         link.JOB_VARIABLE: folder,

@@ -35,7 +35,7 @@ class Rendezvous:
     local_addr: str | None = None
     endpoint: str = ""
     settings: dict[str, str] = field(default_factory=dict)
-    node_timeout: float = 30.0
+    node_timeout: float = 20.0
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,10 @@ from typing import NoReturn
 from adjourn._launch import parenting, registry
 from adjourn._os import console, processes
 from adjourn._os.channel import Channel, Message
+from adjourn._os.threads import poll
 
 GRACE_SECONDS = 3.0  # between asking a leftover process to end and killing it
+_LAST_WORD_SECONDS = 0.3  # for ranks to tell other machines that the launcher has gone
 # Schedulers signal every process of a job at once. What that means is the launcher's to decide.
 SHRUGGED_OFF = (
     signal.SIGINT,
@@ -43,6 +45,7 @@ def main(connection: socket.socket, folder: str) -> NoReturn:
                 template.main(folder, order)
             _exec(order)
     pid = os.getpid()
+    poll(lambda: not processes.descendants(pid), _LAST_WORD_SECONDS)
     if processes.LINUX:
         processes.end_all(lambda: processes.descendants(pid), GRACE_SECONDS)
     else:

@@ -35,6 +35,7 @@ class Rank:
     dumps: bool = False
     generation: int = -1
     hold: float = 0.0
+    orderly: bool = False  # it has left its groups, and said so to its peers
     gone: bool = False
     killed: bool = False
     stopped_at: float = math.inf

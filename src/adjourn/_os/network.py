@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import socket
+from typing import Any
 
 LOOPBACK = "127.0.0.1"
 
@@ -18,10 +19,14 @@ def loopback_interface() -> str | None:
     return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
 
 
+def _resolve(host: str, port: int) -> Any:
+    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    return min(found, key=lambda entry: entry[0] != socket.AF_INET)
+
+
 def listen(host: str, port: int, for_other_nodes: bool = False) -> socket.socket:
     """Listen on `host` alone, unless other nodes could not reach us there."""
-    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    family, *_, address = _resolve(host, port)
     # Debian maps a machine's own name to 127.0.1.1, and a service's address is not ours at all.
     if not (for_other_nodes and is_loopback(str(address[0])) and not is_loopback(host)):
         try:
@@ -30,6 +35,14 @@ def listen(host: str, port: int, for_other_nodes: bool = False) -> socket.socket
             if not for_other_nodes or error.errno != errno.EADDRNOTAVAIL:
                 raise
     return socket.create_server(("", port), family=family, backlog=65535)
+
+
+def address_towards(host: str) -> str:
+    """This machine's address on the route to `host`. Sends nothing."""
+    family, *_, address = _resolve(host, 9)
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])
 
 
 def accepts(host: str, port: int, seconds: float = 2.0) -> bool:

@@ -10,14 +10,18 @@ from torch.distributed import PrefixStore, Store, TCPStore
 from adjourn._os import network
 
 
-def serve(listener: socket.socket) -> Store:
-    """A new, empty store on a socket that stays ours, so that its port is never free."""
+def serve(listener: socket.socket, shared: bool = False) -> Store:
+    """A new, empty store on a socket that stays ours, so that its port is never free.
+
+    If `shared`, torch uses it for any server that it is asked to open on that port.
+    """
     host, port = listener.getsockname()[:2]
     return TCPStore(
         {"0.0.0.0": network.LOOPBACK, "::": "::1"}.get(host, host),
         port,
         is_master=True,
         wait_for_workers=False,
+        multi_tenant=shared,
         master_listen_fd=os.dup(listener.fileno()),
     )
 
