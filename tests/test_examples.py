@@ -1,6 +1,7 @@
 import signal
 import sys
 
+import pytest
 from harness import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -21,3 +22,10 @@ def test_preemption(run):
     step = int(job.send(signal.SIGTERM).ends(143).says("saved step").output.split()[-1])
     resumed = run.launch(EXAMPLES / "preemption.py", "saved.pt", step + 5).ends(0)
     resumed.says(f"training from step {step}", f"saved step {step + 5}")
+
+
+@pytest.mark.parametrize("name", ["basic", "checkpoints", "split_model", "launched"])
+def test_the_ddp_walk_through(run, name):
+    path = EXAMPLES / "ddp" / f"{name}.py"
+    job = run.launch(path) if name == "launched" else run.start(sys.executable, path)
+    assert job.ends(0).lines == ["the ranks agree: True"]

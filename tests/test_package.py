@@ -37,6 +37,7 @@ def test_the_public_names():
         "PeerFailed",
         "attempts",
         "process_group",
+        "spawn",
     ]
     assert {name for name in vars(adjourn) if not name.startswith("_")} <= set(adjourn.__all__)
     assert issubclass(adjourn.PeerFailed, adjourn.AdjournError)

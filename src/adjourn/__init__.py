@@ -2,6 +2,7 @@
 
 from adjourn._group.api import Group, process_group
 from adjourn._group.retry import attempts
+from adjourn._launch.spawn import spawn
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
 
-__all__ = ["AdjournError", "Cause", "Group", "PeerFailed", "attempts", "process_group"]
+__all__ = ["AdjournError", "Cause", "Group", "PeerFailed", "attempts", "process_group", "spawn"]

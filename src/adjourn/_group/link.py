@@ -64,6 +64,7 @@ class Link:
         self.ended = threading.Event()
         self.stopping: Stopping | None = None
         self.runs_script = False  # our bootstrap is beneath the script, and sees to the exit
+        self.exits_quickly = False  # without interpreter shutdown, even after success
         self._request: interrupter.Request | None = None
         self._script_over = False
         self._lock = threading.Lock()

@@ -6,6 +6,7 @@ hears of signals too, through the wakeup descriptor, and ends the wait.
 
 import contextlib
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from types import FrameType
@@ -78,8 +79,9 @@ class Signals:
             return
         self._handlings += 1
         again = self.deferred and number == self.ending_signal == signal.SIGINT
-        if guard.ending.cause and number != signal.SIGINT:
-            return  # torchrun's answer to the failure; we are ending already, with a deadline
+        ending = guard.ending.cause or exceptions.is_interrupt(sys.exc_info()[1])
+        if ending and number != signal.SIGINT:
+            return  # torchrun's answer to the failure, or a launcher's copy of the scheduler's
         self.ending_signal = number
         if not again and (interrupter.hold.bound or interrupter.is_protected(frame)):
             if not self.deferred:

@@ -1,6 +1,5 @@
 """The launcher: prepare once, run attempts until one stands, and report."""
 
-import gc
 import io
 import json
 import os
@@ -71,15 +70,7 @@ def run(job: Job) -> int:
     processes = _count("cpu") if job.processes == "cpu" else job.processes
     added = environment.for_job(job, processes != 1, os.environ)
     os.environ.update(added)
-    gc.disable()  # a tenth of the import's time, spent on objects that all stay
-    try:
-        import torch.distributed
-    except ImportError as error:
-        raise UsageError(f"cannot import torch ({error}). Install it beside adjourn.") from None
-    gc.freeze()
-    gc.enable()
-    if not torch.distributed.is_available():
-        raise UsageError("this build of torch has no torch.distributed. Install one that has.")
+    preload.load(compiler=False)
     inheritable = True
     if isinstance(processes, str):
         processes = _count(processes)

@@ -13,7 +13,7 @@ from adjourn._launch import commands, environment, narrator
 from adjourn._launch import ranks as local
 from adjourn._launch.hub import Hub
 from adjourn._launch.job import Job
-from adjourn._launch.logs import Logs
+from adjourn._launch.logs import Outputs
 from adjourn._launch.membership import Seat
 from adjourn._launch.pool import Pool
 from adjourn._launch.ranks import Rank
@@ -34,14 +34,16 @@ _UNKILLABLE_SECONDS = 10.0
 
 
 class Attempt:
-    def __init__(self, job: Job, seat: Seat, folder: str, hub: Hub, pool: Pool, logs: Logs) -> None:
+    def __init__(
+        self, job: Job, seat: Seat, folder: str, hub: Hub, pool: Pool, logs: Outputs
+    ) -> None:
         self._job, self._seat, self._folder = job, seat, folder
         self._hub, self._pool, self._logs = hub, pool, logs
         self._board = Board(seat.store, "launchers", seat.size)
         self._ranks = [Rank(n, folder, job.close_timeout) for n in seat.ranks_of(seat.node_rank)]
         self._keys = {f"{id(self)}.{time.monotonic_ns()}.{r.number}": r for r in self._ranks}
         self._token = object()  # tells our own messages from an earlier attempt's
-        self._narrator = narrator.Narrator(seat, self._ranks)
+        self._narrator = narrator.Narrator(seat, self._ranks, job.for_caller)
         self._courier = Worker()  # the store may be on a node that has frozen
         self._handled: list[Cause] = []  # failures of groups, which the processes may outlive
         self._verdict: Event | None = None

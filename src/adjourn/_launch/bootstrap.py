@@ -100,6 +100,10 @@ def _exit(link: links.Link, error: BaseException | None) -> NoReturn:
         error = _close_groups(None, scripts_too=True)
         if error is None and link.cause is None:
             link.send("orderly")
+            if link.exits_quickly:
+                files.close_unclosed()
+                console.flush()
+                os._exit(0)
             sys.exit(0)
     # Interpreter shutdown would take most of a restart's time, so we do what matters by hand.
     try:

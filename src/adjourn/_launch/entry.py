@@ -1,4 +1,4 @@
-"""The first code of a new interpreter: `python -u entry.py keeper|script|module ...`.
+"""The first code of a new interpreter: `python -u entry.py keeper|spawner|script|module ...`.
 
 It is run by its path, so that it also works in an interpreter where adjourn is not installed.
 """
@@ -19,12 +19,11 @@ def main() -> None:
     spec.loader.exec_module(package)
 
     kind, target, *arguments = sys.argv[1:]
-    if kind == "keeper":
+    if kind in ("keeper", "spawner"):
         import socket
 
-        from adjourn._launch import keeper
-
-        keeper.main(socket.socket(fileno=int(target)), *arguments)
+        module = importlib.import_module(f"adjourn._launch.{kind}")
+        module.main(socket.socket(fileno=int(target)), *arguments)
     else:
         from adjourn._launch import bootstrap
         from adjourn._launch.job import Program

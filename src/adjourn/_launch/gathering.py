@@ -150,7 +150,8 @@ class Gathering:
         while not poll(lambda: met, _QUIET_SECONDS):
             names = self._doorway.get(key)[: 1 << 20].decode(errors="replace").splitlines()
             shown = ", ".join(name[:64] for name in names[-_MAX_NAMES:])
-            text = f"{len(names)} of {wanted} nodes have come: {'..., ' * (len(names) > _MAX_NAMES)}{shown}"
+            earlier = "..., " if len(names) > _MAX_NAMES else ""
+            text = f"{len(names)} of {wanted} nodes have come: {earlier}{shown}"
             if text != self._said:
                 self._said = text
                 console.say(f"waiting; {text}")

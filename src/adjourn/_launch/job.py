@@ -55,3 +55,4 @@ class Job:
     keep_children: bool = False
     virtual_local_rank: bool = False
     numa_binding: str | None = None
+    for_caller: bool = False  # spawn(): the cause is raised rather than printed

@@ -5,7 +5,7 @@ import os
 import string
 import threading
 from importlib import metadata
-from typing import Any
+from typing import Any, Protocol
 
 from adjourn._launch.job import Job
 from adjourn._model.cause import Cause, UsageError
@@ -14,6 +14,12 @@ from adjourn._os.threads import Task
 
 Environments = dict[int, dict[str, str]]
 _LONGEST_LINE = 1 << 16
+
+
+class Outputs(Protocol):
+    def begin(self, environments: Environments) -> dict[int, tuple[str, str]]: ...
+
+    def end(self, cause: Cause | None) -> None: ...
 
 
 class _Copy:

@@ -19,8 +19,8 @@ _HANG_SECONDS = 1.0
 
 
 class Narrator:
-    def __init__(self, seat: Seat, ranks: list[Rank]) -> None:
-        self._seat = seat
+    def __init__(self, seat: Seat, ranks: list[Rank], for_caller: bool) -> None:
+        self._seat, self._for_caller = seat, for_caller
         self._ranks = {rank.number: rank for rank in ranks}
         self._worker = Worker()
         self._ranks_gone = threading.Event()
@@ -72,7 +72,11 @@ class Narrator:
             others = bounded(lambda: self._roll_call(cause, generation), 2 * _ROLL_CALL_SECONDS)
         except (TimeoutError, RuntimeError):
             others = []
-        console.say(account.tell(full, account.stopped(cause, others)))
+        lines = account.stopped(cause, others)
+        if self._for_caller:
+            self.told[cause] = replace(full, detail="\n".join(filter(None, [full.detail, *lines])))
+        else:
+            console.say(account.tell(full, lines))
 
     def _roll_call(self, cause: Cause, generation: int) -> list[Snapshot]:
         if generation < 0 or cause.kind in ("mismatch", "stall"):

@@ -30,6 +30,7 @@ class Pool:
         self._template: Process | None = None
         self._to_template: Channel | None = None
         self._template_asked = False
+        self._modules: list[str] = []
         self._waiting: dict[str, dict[str, Any]] = {}  # orders that no parent has confirmed
 
     def start_keeper(self, fork_without: Iterable[socket.socket] | None = None) -> None:
@@ -59,6 +60,10 @@ class Pool:
                 "template", key=_TEMPLATE, program=program, compiler=self._plan.compiler
             )
 
+    def preload(self, modules: Iterable[str]) -> None:
+        """Have the template import these too, before it next forks."""
+        self._modules = list(modules)
+
     def go_cold(self, reason: str) -> None:
         if self._plan.warm:
             self._plan = Plan(warm=False)
@@ -78,7 +83,7 @@ class Pool:
         for order in self._waiting.values():
             if parent and not order["sent"]:
                 order["sent"] = True
-                parent.send("rank", **order)
+                parent.send("rank", modules=self._modules, **order)
 
     def cancel(self) -> list[str]:
         """Drop the orders that still wait for the template, and give their keys."""

@@ -2,6 +2,7 @@
 
 import builtins
 import gc
+import importlib
 import os
 import sys
 from typing import Any, NoReturn
@@ -31,6 +32,9 @@ def main(folder: str, order: Message) -> NoReturn:
     settings = warmth.settings(os.environ)
     incoming = parenting.orders(channel)
     for order in incoming:
+        for name in set(order["modules"]).difference(sys.modules):
+            importlib.import_module(name)
+            gc.freeze()
         if parenting.fork(channel, order):
             incoming.close()
             parenting.become_rank(order)

@@ -17,7 +17,7 @@ _READ_AT_IMPORT = re.compile(
     r"(OMP|KMP|GOMP|MKL|OPENBLAS|GOTO|BLIS|VECLIB|NPY|NUMPY|ATEN|DNNL|ONEDNN|TRITON|GLOG|C10|THP)_"
     r"|PYTORCH|CUDA_MODULE_LOADING|TORCH(?!_NCCL_|ELASTIC_|_HOME$|_CUDA_ARCH_LIST$|_EXTENSIONS_DIR$)"
 )
-_NEEDS_COMPILER = re.compile(rb"optim|compile|[pP]arallel|fsdp|distributed\.tensor|checkpoint")
+NEEDS_COMPILER = re.compile(rb"optim|compile|[pP]arallel|fsdp|distributed\.tensor|checkpoint")
 _MAX_FILES = 400
 _MAX_BYTES = 1 << 20
 
@@ -117,7 +117,7 @@ class _Reader:
         except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
             self.foreign = True
             return
-        self.compiler |= _NEEDS_COMPILER.search(source) is not None
+        self.compiler |= NEEDS_COMPILER.search(source) is not None
         for node in sorted(ast.walk(tree), key=lambda node: getattr(node, "lineno", 0)):
             if isinstance(node, (ast.Import, ast.ImportFrom)):
                 self._imports(node, path)

@@ -1,18 +1,29 @@
 """Importing torch in a process that will be forked, and making each fork a fresh process again."""
 
+import gc
 import os
 import sys
 import threading
 
+from adjourn._model.cause import UsageError
 from adjourn._torch import patch
 
 
 def load(compiler: bool) -> None:
-    import torch.distributed
+    gc.disable()  # a tenth of the import's time, spent on objects that all stay
+    try:
+        import torch.distributed
 
-    patch.prepare()
-    if compiler:
-        import torch._dynamo  # noqa: F401  (the first optimizer would: over a second in each rank)
+        if not torch.distributed.is_available():
+            raise ImportError("this build has no torch.distributed")
+        patch.prepare()
+        if compiler:
+            import torch._dynamo  # the first optimizer would: over a second in each rank
+    except ImportError as error:
+        raise UsageError(f"cannot import torch ({error}). Install it beside adjourn.") from None
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def obstacle() -> str | None:

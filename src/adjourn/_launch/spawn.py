@@ -1,0 +1,195 @@
+"""`spawn()`: call a function on several ranks. The work is done by a launcher that we keep warm."""
+
+import atexit
+import codecs
+import contextlib
+import linecache
+import os
+import pickle
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from adjourn._launch import commands, warmth
+from adjourn._model import account, codec
+from adjourn._model.cause import AdjournError, Cause, PeerFailed
+from adjourn._os.channel import Channel
+
+T = TypeVar("T")
+
+CALL, STREAMS = "call", ("stdout", "stderr")
+COMPILER = "torch._dynamo"
+_STOP_SECONDS = 20.0
+
+
+class RanksFailed(PeerFailed):
+    """In the caller, where nobody has printed the account."""
+
+    def __str__(self) -> str:
+        return account.printable(account.tell(self.cause))
+
+
+class _Output:
+    """Copies what the ranks write to `sys.stdout` and `sys.stderr`, whatever those are now."""
+
+    def __init__(self, folder: str, stack: contextlib.ExitStack) -> None:
+        self._files = [
+            stack.enter_context(open(os.path.join(folder, name), "w+b")) for name in STREAMS
+        ]
+        self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in STREAMS]
+
+    def copy(self) -> None:
+        for name, file, decoder in zip(STREAMS, self._files, self._decoders, strict=True):
+            if text := decoder.decode(file.read()):
+                print(text, end="", file=getattr(sys, name), flush=True)
+
+
+class _Launcher:
+    def __init__(self) -> None:
+        self.environment = dict(os.environ)
+        ours, theirs = socket.socketpair()
+        command = [sys.executable, "-u", commands.ENTRY, "spawner", str(theirs.fileno())]
+        with theirs:
+            self.process = subprocess.Popen(
+                command,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self.channel = Channel(ours)
+
+    def fits(self) -> bool:
+        same = warmth.settings(self.environment) == warmth.settings(os.environ)
+        return same and self.process.poll() is None
+
+    def wait(self, output: _Output, seconds: float | None = None) -> Cause | None:
+        """Until the call has ended, or for about `seconds`."""
+        poller = select.poll()
+        poller.register(self.channel.socket, select.POLLIN)
+        for _ in range(sys.maxsize if seconds is None else int(seconds * 20)):
+            ready = poller.poll(50)
+            output.copy()
+            if ready and (messages := self.channel.read()) is None:
+                break
+            if ready and messages:
+                return codec.decode(Cause, messages[0]["cause"])
+        return Cause("lost", (), "the launcher behind spawn() has ended")
+
+    def close(self) -> None:
+        self.channel.hang_up()
+        self.channel.close()
+        try:
+            self.process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()  # its keeper then ends the rest
+
+
+_launcher: _Launcher | None = None
+_one_at_a_time = threading.Lock()
+
+
+def warm_up() -> _Launcher:
+    global _launcher
+    if _launcher and not _launcher.fits():
+        _close()
+    if _launcher is None:
+        _launcher = _Launcher()
+        atexit.register(_close)
+    return _launcher
+
+
+def _close() -> None:
+    global _launcher
+    atexit.unregister(_close)
+    launcher, _launcher = _launcher, None
+    if launcher:
+        launcher.close()
+
+
+def _disown() -> None:
+    global _launcher, _one_at_a_time
+    if _launcher:
+        _launcher.channel.close()
+        _launcher.process.returncode = 0  # not our child
+    _launcher, _one_at_a_time = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_disown)
+
+
+def pickled(thing: object, what: str) -> bytes:
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(thing)
+    except Exception as error:
+        raise AdjournError(f"{what} cannot be sent to another process: {error}") from error
+
+
+def needs_compiler(file: str) -> bool:
+    source = "".join(linecache.getlines(file)).encode(errors="replace")
+    return not source or warmth.NEEDS_COMPILER.search(source) is not None
+
+
+def spawn(fn: Callable[..., T], nprocs: int, args: Sequence[Any] = (), **options: Any) -> list[T]:
+    """Call `fn(rank, *args)` on `nprocs` ranks, inside an open group, and give their results.
+
+    The first failure is raised here, from an error that holds its rank and traceback. `options`
+    go to `process_group`.
+    """
+    if not callable(fn):
+        raise TypeError(f"spawn() takes the function to call, not {fn!r}")
+    file = getattr(getattr(fn, "__code__", None), "co_filename", "")
+    work = pickled((fn, tuple(args), options), "the function, or one of its arguments,")
+    return call(work, nprocs, [COMPILER] if needs_compiler(file) else [])
+
+
+def call(work: bytes, nprocs: int, modules: Iterable[str]) -> list[Any]:
+    __tracebackhide__ = True
+    if not isinstance(nprocs, int) or isinstance(nprocs, bool) or nprocs < 1:
+        raise ValueError(f"the number of ranks must be a whole number from 1, not {nprocs!r}")
+    with _one_at_a_time, contextlib.ExitStack() as stack:
+        launcher = warm_up()
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="adjourn-"))
+        # Notebook cells have no file, and live in the line cache with no modification time.
+        cells = {name: e for name, e in linecache.cache.items() if len(e) == 4 and e[1] is None}
+        names = launcher.environment.keys() | os.environ.keys()
+        changes = {
+            n: os.environ.get(n) for n in names if os.environ.get(n) != launcher.environment.get(n)
+        }
+        with open(os.path.join(folder, CALL), "wb") as file:
+            pickle.dump((os.getcwd(), sys.path, changes, cells, work), file)
+        output = _Output(folder, stack)
+        try:
+            launcher.channel.send("call", folder=folder, ranks=nprocs, modules=list(modules))
+            cause = launcher.wait(output)
+        except BaseException:
+            try:
+                launcher.process.send_signal(signal.SIGINT)
+                launcher.wait(output, _STOP_SECONDS)
+            finally:
+                _close()
+            raise
+        if cause is None:
+            return [_load(folder, f"result.{rank}") for rank in range(nprocs)]
+        error = None
+        with contextlib.suppress(Exception):  # not every exception survives the journey
+            error = _load(folder, f"error.{cause.ranks[0]}") if cause.kind == "exception" else None
+        if isinstance(error, Exception):
+            raise error from RanksFailed(cause)
+        raise RanksFailed(cause)
+
+
+def _load(folder: str, name: str) -> Any:
+    try:
+        with open(os.path.join(folder, name), "rb") as file:
+            return pickle.load(file)
+    except FileNotFoundError:
+        return None  # the rank left by sys.exit(0)
