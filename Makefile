@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-frameworks lint bench
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -16,6 +16,9 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n 3 $(ARGS)
+
+test-frameworks: $(VENV)/installed
+	$(BIN)/pytest -n 2 -m "" tests/test_frameworks.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

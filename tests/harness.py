@@ -63,7 +63,7 @@ class Job:
             self.process = subprocess.Popen(
                 [str(word) for word in command],
                 cwd=folder,
-                env={**inherited, **ours, "PYTHONDONTWRITEBYTECODE": "1", **(env or {})},
+                env={**inherited, **ours, **(env or {})},
                 start_new_session=True,
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
                 **options,

@@ -39,7 +39,7 @@ def test_the_public_names():
         "process_group",
         "spawn",
     ]
-    assert {name for name in vars(adjourn) if not name.startswith("_")} <= set(adjourn.__all__)
+    assert {name for name in vars(adjourn) if name[0] not in "_@"} <= set(adjourn.__all__)
     assert issubclass(adjourn.PeerFailed, adjourn.AdjournError)
 
 

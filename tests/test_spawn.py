@@ -90,7 +90,7 @@ def test_from_a_jupyter_kernel(run):
         client.stop_channels()
         manager.shutdown_kernel()
     """
-    env = {"IPYTHONDIR": "ipython", "JUPYTER_RUNTIME_DIR": "."}
+    env = {"IPYTHONDIR": str(run.folder), "JUPYTER_RUNTIME_DIR": "."}
     job = run.start(sys.executable, run.write(source, prelude=""), env=env)
     job.ends(0).says(
         "hello from 1", "[0, 2]", "assert not (fails and rank), 'in a cell'", "alone 1"

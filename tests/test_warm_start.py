@@ -133,3 +133,43 @@ def test_reading_the_source(tmp_path, source, warm):
         Program(SCRIPT, str(tmp_path / "train.py")), str(tmp_path), {"OMP_NUM_THREADS": "1"}
     )
     assert (plan.warm, bool(plan.reason)) == (warm, not warm)
+
+
+LIBRARY = """
+    import os
+    RANK = os.environ["RANK"]
+    print(f"imported for {RANK}", flush=True)
+"""
+RESTARTS = """
+    import os
+    import helpers
+    import torch.distributed as dist
+    dist.init_process_group("gloo")
+    dist.barrier()
+    assert helpers.library.RANK == os.environ["RANK"] and not helpers.library.__dict__.get("used")
+    helpers.library.used = True
+    assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "2", "again"
+"""
+
+
+@pytest.mark.parametrize(
+    ("also", "imports"),
+    [
+        ("copy = dict(os.environ)", 1),
+        ("ATTEMPT = os.getenv('TORCHELASTIC_RESTART_COUNT')", 3),
+        (
+            "import threading, time; threading.Thread(target=time.sleep, args=[600], daemon=True).start()",
+            3,
+        ),
+        ("log = open('library.log', 'a')", 3),
+    ],
+)
+def test_third_party_imports_are_kept_for_each_rank_where_that_is_safe(run, also, imports):
+    run.write(f"{LIBRARY}    {also}", "site-packages/library.py", prelude="")
+    run.write("import library\nprint('own module', flush=True)", "helpers.py", prelude="")
+    name = run.write(RESTARTS, prelude="")
+    job = run.launch(
+        "--max-restarts=2", name, env={"PYTHONPATH": str(run.folder / "site-packages")}
+    ).ends(0)
+    counts = [job.output.count(text) for text in ("imported for 0", "imported for 1", "own module")]
+    assert counts == [imports, imports, 6], job.output

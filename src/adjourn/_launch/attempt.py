@@ -111,7 +111,11 @@ class Attempt:
         for index, key in enumerate(self._keys):
             command = numa.bound(commands.cold(job.program), index, job.numa_binding)
             self._pool.start(
-                key, environment=environments[index], outputs=outputs[index], command=command
+                key,
+                slot=index,
+                environment=environments[index],
+                outputs=outputs[index],
+                command=command,
             )
 
     # The launchers' log.

@@ -3,6 +3,7 @@
 import atexit
 import builtins
 import contextlib
+import functools
 import importlib.machinery
 import os
 import pkgutil
@@ -19,13 +20,28 @@ from adjourn._launch.job import MODULE, Program
 from adjourn._os import console, files
 
 
+def _is_archive(program: Program) -> bool:
+    """A folder or a zip file with a `__main__.py`."""
+    return program.kind != MODULE and pkgutil.get_importer(program.target) is not None
+
+
 def first_path(program: Program) -> str:
     """What Python puts at the head of `sys.path` for this program."""
     if program.kind == MODULE:
         return os.getcwd()
-    if pkgutil.get_importer(program.target) is not None:  # a folder or a zip file
+    if _is_archive(program):
         return os.path.abspath(program.target)
     return os.path.dirname(os.path.realpath(program.target))
+
+
+@functools.cache
+def set_stage(program: Program) -> None:
+    """`sys.path` and `sys.argv`, which even the program's first import may look at."""
+    if _is_archive(program) or not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, first_path(program))
+    flag = ["-m"] if program.kind == MODULE else []
+    sys.orig_argv = [sys.executable, "-u", *flag, program.target, *program.arguments]
+    sys.argv = [*(flag or [program.target]), *program.arguments]
 
 
 def _execute(program: Program) -> None:
@@ -35,15 +51,10 @@ def _execute(program: Program) -> None:
     if "__mp_main__" in sys.modules:  # multiprocessing's alias, made when it was preloaded
         sys.modules["__mp_main__"] = main
     run_as_main = vars(runpy)["_run_module_as_main"]
-    is_archive = program.kind != MODULE and pkgutil.get_importer(program.target) is not None
-    if is_archive or not getattr(sys.flags, "safe_path", False):
-        sys.path.insert(0, first_path(program))
-    flag = ["-m"] if program.kind == MODULE else []
-    sys.orig_argv = [sys.executable, "-u", *flag, program.target, *program.arguments]
-    sys.argv = [*(flag or [program.target]), *program.arguments]
+    set_stage(program)
     if program.kind == MODULE:
         run_as_main(program.target)
-    elif is_archive:
+    elif _is_archive(program):
         run_as_main("__main__", alter_argv=False)
     else:
         path = os.path.join(os.getcwd(), program.target)

@@ -57,8 +57,12 @@ def become_rank(order: Message) -> None:
     for number in order["signals"]:
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    os.environ.update(order["environment"])
-    for descriptor, path in enumerate(order["outputs"], start=1):
+    take_place(order["environment"], order["outputs"])
+
+
+def take_place(environment: dict[str, str], outputs: list[str]) -> None:
+    os.environ.update(environment)
+    for descriptor, path in enumerate(outputs, start=1):
         if path:
             with contextlib.suppress(
                 OSError

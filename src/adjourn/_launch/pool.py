@@ -7,8 +7,10 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
+from adjourn._group.link import RANK_VARIABLE
 from adjourn._launch import commands, keeper, registry
 from adjourn._launch.hub import Hub
 from adjourn._launch.job import Job
@@ -20,6 +22,25 @@ from adjourn._os.processes import Process
 from adjourn._os.threads import poll
 
 _TEMPLATE = "template"
+# These change with every attempt. Any other change means that the rank has been reassigned.
+_PER_ATTEMPT = {
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_ERROR_FILE",
+    "MASTER_PORT",
+    RANK_VARIABLE,
+}
+
+
+@dataclass(frozen=True)
+class _Standby:
+    process: Process
+    channel: Channel
+    made_for: dict[str, str]
+    read: list[str]
+
+    def fits(self, environment: dict[str, str]) -> bool:
+        changed = dict(environment.items() ^ self.made_for.items())
+        return changed.keys() <= _PER_ATTEMPT.difference(self.read) and self.process.is_alive()
 
 
 class Pool:
@@ -31,6 +52,7 @@ class Pool:
         self._to_template: Channel | None = None
         self._template_asked = False
         self._modules: list[str] = []
+        self._standbys: dict[int, _Standby] = {}
         self._waiting: dict[str, dict[str, Any]] = {}  # orders that no parent has confirmed
 
     def start_keeper(self, fork_without: Iterable[socket.socket] | None = None) -> None:
@@ -80,10 +102,17 @@ class Pool:
     def _dispatch(self) -> None:
         self._ask_for_template()
         parent = self._to_template if self._plan.warm else self._to_keeper
+        restarts = self._job.max_restarts > 0 or self._job.rendezvous.max_nodes > 1
         for order in self._waiting.values():
-            if parent and not order["sent"]:
+            if order["sent"]:
+                continue
+            standby = self._standbys.get(order["slot"])
+            if standby and not (self._plan.warm and standby.fits(order["environment"])):
+                self._standbys.pop(order["slot"]).process.send(signal.SIGKILL)
+                standby = None
+            if channel := standby.channel if standby else parent:
                 order["sent"] = True
-                parent.send("rank", modules=self._modules, **order)
+                channel.send("rank", modules=self._modules, standby=restarts, **order)
 
     def cancel(self) -> list[str]:
         """Drop the orders that still wait for the template, and give their keys."""
@@ -106,6 +135,12 @@ class Pool:
             if message["obstacle"]:
                 self.go_cold(message["obstacle"])
             self._dispatch()
+        elif kind == "standby" and channel and (process := Process.find(message["pid"])):
+            standby = _Standby(process, channel, message["made_for"], message["read"])
+            self._standbys[message["slot"]] = standby
+        elif kind == "closed" and any(s.channel is channel for s in self._standbys.values()):
+            if any(o["sent"] and o["slot"] in self._standbys for o in self._waiting.values()):
+                return "a template process was killed while it started a rank"
         elif kind == "cold":
             self.go_cold(message["reason"])
         elif kind == "closed" and channel is self._to_keeper:
@@ -123,6 +158,9 @@ class Pool:
                 self.go_cold(f"the template ended with status {message['code']}")
         return None
 
+    def _templates(self) -> list[Process]:
+        return [*filter(None, [self._template]), *(s.process for s in self._standbys.values())]
+
     def _processes(self, known: set[Process]) -> list[Process]:
         if processes.LINUX and self._keeper and self._keeper.is_alive():
             return processes.descendants(self._keeper.pid)
@@ -131,25 +169,27 @@ class Pool:
     def sweep(self, ranks: Iterable[Process], hurry: Callable[[], object]) -> None:
         """End what an attempt has left. Nothing of it may hold a GPU when the next one starts."""
         self._waiting.clear()
-        spared = self._template if self._keeper else None
+        spared = self._templates()
+        if self._keeper is None:
+            for template in spared:
+                template.send(signal.SIGKILL)
+            spared = []
         ranks = list(ranks)
         known = set(ranks)
 
         def leftovers() -> list[Process]:
             if self._job.keep_children:
                 return [rank for rank in ranks if rank.is_alive()]
-            return [process for process in self._processes(known) if process != spared]
+            return [process for process in self._processes(known) if process not in spared]
 
-        if self._keeper is None and self._template:
-            self._template.send(signal.SIGKILL)
         for process in processes.end_all(leftovers, keeper.GRACE_SECONDS, hurry):
             console.say(f"warning: process {process.pid} is still there after SIGKILL")
 
     def close(self) -> None:
-        template, kept = self._template, self._keeper
-        if template:
+        templates, kept = self._templates(), self._keeper
+        for template in templates:
             template.send(signal.SIGKILL)
-            poll(lambda: Process.find(template.pid) != template or not kept, 1.0)
+        poll(lambda: not kept or all(Process.find(t.pid) != t for t in templates), 1.0, 0.005)
         if kept and self._to_keeper:
             if self._job.keep_children:
                 self._to_keeper.send("dismiss")

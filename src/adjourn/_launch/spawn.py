@@ -3,7 +3,9 @@
 import atexit
 import codecs
 import contextlib
+import io
 import linecache
+import marshal
 import os
 import pickle
 import select
@@ -13,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -66,7 +69,10 @@ class _Launcher:
         self.channel = Channel(ours)
 
     def fits(self) -> bool:
-        same = warmth.settings(self.environment) == warmth.settings(os.environ)
+        changed = dict(
+            warmth.settings(self.environment).items() ^ warmth.settings(os.environ).items()
+        )
+        same = changed.keys() <= {"TORCHINDUCTOR_CACHE_DIR"}  # which torch sets for itself
         return same and self.process.poll() is None
 
     def wait(self, output: _Output, seconds: float | None = None) -> Cause | None:
@@ -127,8 +133,15 @@ os.register_at_fork(after_in_child=_disown)
 def pickled(thing: object, what: str) -> bytes:
     import cloudpickle
 
+    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+        def reducer_override(self, part: object) -> Any:
+            if isinstance(part, types.CodeType):  # some versions drop its file name
+                return marshal.loads, (marshal.dumps(part),)
+            return super().reducer_override(part)
+
     try:
-        return cloudpickle.dumps(thing)
+        Pickler(buffer := io.BytesIO()).dump(thing)
+        return buffer.getvalue()
     except Exception as error:
         raise AdjournError(f"{what} cannot be sent to another process: {error}") from error
 

@@ -64,7 +64,11 @@ def stopped(cause: Cause, snapshots: Iterable[Snapshot]) -> list[str]:
 
     def key(snapshot: Snapshot) -> str:
         if snapshot.error:
-            return f"also failed at {snapshot.error.location}"
+            return (
+                f"also failed at {snapshot.error.location}"
+                if snapshot.error.location
+                else "also failed"
+            )
         if snapshot.state == FINISHED:
             return "had finished"
         return f"WAS stopped {'in ' if snapshot.call else ''}{snapshot.place}".strip()

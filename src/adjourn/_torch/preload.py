@@ -1,6 +1,7 @@
 """Importing torch in a process that will be forked, and making each fork a fresh process again."""
 
 import gc
+import glob
 import os
 import sys
 import threading
@@ -30,7 +31,9 @@ def obstacle() -> str | None:
     """Why a fork of this process would not be like a new one."""
     import torch
 
-    if torch.cuda.is_initialized() or torch.xpu.is_initialized():
+    # Even `cuda.is_available()` spoils a fork, and that shows only in the driver's open devices.
+    devices = [os.path.realpath(path) for path in glob.glob("/proc/self/fd/*")]
+    if torch.cuda.is_initialized() or torch.xpu.is_initialized() or "/dev/nvidia-uvm" in devices:
         return "an import has started the GPU driver"
     if threading.active_count() > 1:
         return "an import has started a thread"

@@ -1,0 +1,153 @@
+"""Keeping a script's third-party imports warm, for one rank, with that rank's environment.
+
+Libraries read RANK as they are imported, so no two ranks can share them. A rank makes the
+imports that its script would begin with, and leaves a fork of itself behind as the template for
+its next attempt. If the imports did what a fork cannot keep, it just goes on, and nothing is lost.
+"""
+
+import ast
+import collections
+import contextlib
+import importlib.machinery
+import os
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from adjourn._group.link import RANK_VARIABLE
+from adjourn._os import frames
+
+Import = tuple[str, tuple[str, ...]]  # a module, and the names taken from it
+
+_MAX_DEPTH = 8
+
+
+class _Stop(Exception):
+    """From here on, the user's own code could change what an import does."""
+
+
+def leading_imports(path: str, folder: str) -> list[Import]:
+    """The imports of installed modules that come before any code of the user's has an effect."""
+    found: list[Import] = []
+    with contextlib.suppress(_Stop, OSError, SyntaxError, ValueError, RecursionError):
+        _walk(path, folder, found, {path})
+    return found
+
+
+def _has_effect(statement: ast.stmt) -> bool:
+    if isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+        return False
+    if isinstance(statement, ast.Assign):
+        plain = all(isinstance(target, ast.Name) for target in statement.targets)
+        calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
+        return not plain or any(getattr(call.func, "attr", "") != "getLogger" for call in calls)
+    return not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant))
+
+
+def _walk(path: str, folder: str, found: list[Import], seen: set[str]) -> None:
+    with open(path, "rb") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        body = ast.parse(file.read()).body
+    for statement in body:
+        if isinstance(statement, ast.Import):
+            wanted: list[Import] = [(alias.name, ()) for alias in statement.names]
+        elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
+            wanted = [(statement.module, tuple(alias.name for alias in statement.names))]
+        elif _has_effect(statement):
+            raise _Stop
+        else:
+            continue
+        for module, names in wanted:
+            top = module.partition(".")[0]
+            spec = importlib.machinery.PathFinder.find_spec(top, [folder, *sys.path])
+            origin = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
+            if top in sys.stdlib_module_names or top == "adjourn":
+                continue
+            if origin and frames.installed_name(origin):
+                found.append((module, names))
+            elif origin and origin.endswith(f"{module}.py") and len(seen) < _MAX_DEPTH:
+                if origin not in seen:
+                    _walk(origin, folder, found, seen | {origin})
+            else:
+                raise _Stop
+
+
+def _descriptors() -> set[str]:
+    found = set()
+    for entry in os.scandir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found.add(os.readlink(entry.path))
+    return {name for name in found if not name.startswith(("/proc/", "/dev/urandom", "/dev/null"))}
+
+
+def _has_threads() -> bool:
+    def others() -> bool:
+        names = []
+        for entry in os.scandir("/proc/self/task"):
+            with contextlib.suppress(OSError), open(f"{entry.path}/comm") as file:
+                names.append(file.read())
+        return sum("jemalloc" not in name for name in names) > 1
+
+    if others() and threading.active_count() == 1:
+        # OpenBLAS stops its threads at a fork, and starts them again when it needs them.
+        if (pid := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(pid, 0)
+    return others()
+
+
+@contextlib.contextmanager
+def _counting_reads() -> Iterator[collections.Counter[str]]:
+    reads: collections.Counter[str] = collections.Counter()
+    kind: Any = type(os.environ)
+    real = kind.__getitem__
+
+    def counting(self: Any, key: str) -> Any:
+        reads[key] += 1
+        return real(self, key)
+
+    kind.__getitem__ = counting
+    try:
+        yield reads
+    finally:
+        kind.__getitem__ = real
+
+
+def _temporary_folders() -> int:
+    entries = vars(weakref.finalize)["_registry"].values()
+    return sum(getattr(entry.func, "__name__", "") == "_cleanup" for entry in entries)
+
+
+def load(imports: list[Import]) -> tuple[str | None, list[str]]:
+    """Make the imports. Gives what a fork could not keep, and the variables that were read."""
+    import torch
+
+    modules, descriptors = set(sys.modules), _descriptors()
+    seed, folders = torch.initial_seed(), _temporary_folders()
+    with _counting_reads() as reads:
+        try:
+            for module, names in imports:
+                __import__(module, fromlist=names)
+        except Exception:
+            return "an import failed", []  # and will again, in the script, with its traceback
+    files = (vars(sys.modules[name]).get("__file__") for name in sys.modules.keys() - modules)
+    own = [
+        file
+        for file in files
+        if isinstance(file, str) and os.path.isabs(file) and frames.owner_of(file) == frames.USER
+    ]
+    obstacles = {
+        f"an import loaded {own and own[0]}": own,
+        "an import touched the GPU": torch.cuda.is_initialized(),
+        f"an import opened {min(_descriptors() - descriptors, default='')}": _descriptors()
+        - descriptors,
+        "an import started a thread": _has_threads(),
+        "an import set the seed": torch.initial_seed() != seed,
+        "an import made a temporary folder": _temporary_folders() > folders,
+    }
+    # Only a copy of the whole environment reads our own variable.
+    read = [name for name, count in reads.items() if count > reads[RANK_VARIABLE]]
+    return next((text for text, applies in obstacles.items() if applies), None), read
