@@ -11,6 +11,7 @@ _COMMANDS = {
     "run": "run a script on several ranks, as torchrun does",
     "status": "list your jobs and what dead ones left, or look into one job",
     "reap": "end the processes that your dead jobs left",
+    "check": "find lifecycle mistakes in source, without running it",
 }
 
 

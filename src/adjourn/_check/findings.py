@@ -1,0 +1,57 @@
+"""What the checker has to say."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+MENDS = {
+    "ADJ001": "Call destroy_process_group() on every rank after the work, "
+    "or use `with adjourn.process_group():`.",
+    "ADJ002": "Destroy it on every rank that opened it.",
+    "ADJ003": "Move the call to the end of the `try` body, or use `with adjourn.process_group():`.",
+    "ADJ004": "Move the call to a close() method that every rank calls.",
+    "ADJ005": "Make the call on every rank, and keep only the local work under the condition.",
+    "ADJ006": "Move the call before the destroy, or keep its result from earlier.",
+}
+
+
+class CheckError(Exception):
+    """The request cannot be carried out. The text names the cause and the next step."""
+
+
+class Unreadable(Exception):
+    """One file cannot be checked or written; the others still can."""
+
+    def __init__(self, reason: str, line: int = 1, column: int = 1) -> None:
+        super().__init__(reason)
+        self.line, self.column = line, column
+
+
+@dataclass(frozen=True, order=True)
+class Problem:
+    path: Path
+    line: int
+    column: int
+    message: str
+
+
+@dataclass(frozen=True, order=True)
+class Insertion:
+    """Text to add at an offset into a file's decoded text."""
+
+    offset: int
+    text: str
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    path: Path
+    cell: int  # 0 outside notebooks
+    line: int
+    column: int
+    code: str
+    message: str
+    fix: tuple[Insertion, ...] = ()
+
+    @property
+    def mend(self) -> str:
+        return MENDS[self.code]

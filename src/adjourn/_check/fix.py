@@ -1,0 +1,148 @@
+"""The one change that is safe to make unasked: a destroy as the last thing a script does."""
+
+import ast
+import re
+
+from adjourn._check.effects import Effects, Report
+from adjourn._check.findings import Insertion
+from adjourn._check.flow import is_exit_call
+from adjourn._check.ranks import is_spawned
+from adjourn._check.scopes import Function, Imported, Scope, last_name
+from adjourn._check.torch_api import Kind
+
+# These can use the group after the script's last line.
+_OUTLIVES = re.compile(
+    r"\b(atexit|threading|concurrent|Thread|Timer|weakref|__del__|async_op|isend|irecv)\b"
+)
+_DESTROY = "destroy_process_group"
+
+
+def plan(effects: Effects, report: Report) -> tuple[Insertion, ...]:
+    scope, source = report.scope, report.scope.source
+    if report.code != "ADJ001" or source.cell_lines or _OUTLIVES.search(source.text):
+        return ()
+    if source.saved.encode(source.encoding) != source.path.read_bytes() or _is_imported(
+        effects, scope
+    ):
+        return ()
+    block = _last_block(effects, scope, report.call)
+    # Only an opening that surely ran: otherwise there may be no group, or somebody else's.
+    opening = next((each for each in block if getattr(each, "value", None) is report.call), None)
+    if opening is None or not effects.names.api(report.call.func, scope):
+        return ()
+    opens = [
+        each
+        for part in scope.module.family()
+        for each in effects.of(part)
+        if each.is_direct and each.api.kind is Kind.OPEN
+    ]
+    last = _last_work(block)
+    if len(opens) > 1 or last is None or last.lineno <= opening.lineno:
+        return ()
+    return _insertions(scope, report.call, block, last)
+
+
+def _is_imported(effects: Effects, scope: Scope) -> bool:
+    stem = re.escape(scope.source.path.stem)
+    pattern = re.compile(rf"^\s*(from|import)\b.*\b{stem}\b", re.MULTILINE)
+    others = (each for each in effects.names.project.sources if each is not scope.source)
+    return any(scope.source.path.stem in each.text and pattern.search(each.text) for each in others)
+
+
+def _is_main_guard(statement: ast.stmt) -> bool:
+    return (
+        isinstance(statement, ast.If)
+        and not statement.orelse
+        and ast.unparse(statement.test) in ("__name__ == '__main__'", "'__main__' == __name__")
+    )
+
+
+def _last_block(effects: Effects, scope: Scope, call: ast.Call) -> list[ast.stmt]:
+    """The block that holds the call, provided that the process has nothing left to do after it."""
+    module = scope.module
+    top = module.node.body
+    is_guarded = _is_main_guard(top[-1])
+    entry = getattr(top[-1], "body", top) if is_guarded else top
+    names = [node.id for node in ast.walk(module.node) if isinstance(node, ast.Name)]
+    if scope is module:
+        if is_guarded:
+            return entry
+        # A function that nothing here calls is meant for an importer, who needs the group.
+        is_library = any(child.name not in names for child in module.children)
+        uses_it = any(each.api.kind is Kind.COLLECTIVE for each in effects.of(module))
+        return top if uses_it and not is_library else []
+    if (
+        scope.parent is not module
+        or names.count(scope.name) != 1
+        or effects.flows[scope].is_generator
+    ):
+        return []
+    if any(last_name(node) != "record" for node in scope.decorators):
+        return []
+    final = getattr(entry[-1], "value", None) if isinstance(entry[-1], ast.Expr) else None
+    if isinstance(final, ast.Call) and is_exit_call(final) and final.args:
+        final = final.args[0]
+    is_last = (
+        isinstance(final, ast.Call)
+        and isinstance(final.func, ast.Name)
+        and final.func.id == scope.name
+    )
+    return scope.node.body if is_last or is_spawned(scope, effects.flows) else []
+
+
+def _last_work(block: list[ast.stmt]) -> ast.stmt | None:
+    """The statement to put the destroy after, unless some ranks could leave before it."""
+    *rest, last = block
+    value = getattr(last, "value", None)
+    if isinstance(last, ast.Return) or (value and is_exit_call(value)):
+        results = value.args if isinstance(value, ast.Call) and is_exit_call(value) else [value]
+        if not rest or not all(
+            isinstance(each, ast.Constant | ast.Name | None) for each in results
+        ):
+            return None
+        block = rest
+    for statement in block:
+        if not isinstance(statement, Function | ast.ClassDef):
+            if any(
+                isinstance(node, ast.Return) or is_exit_call(node) for node in ast.walk(statement)
+            ):
+                return None
+    return block[-1]
+
+
+def _spelling(scope: Scope, call: ast.Call) -> str | None:
+    """How this scope can name the destroy without a new import."""
+    if last_name(call) == "init_process_group" and isinstance(call.func, ast.Attribute):
+        return f"{ast.unparse(call.func.value)}.{_DESTROY}"
+    for name in (*scope.bindings, *scope.module.bindings):
+        owner = scope.owner(name)
+        bindings = set(owner.bindings[name]) if owner else set()
+        if bindings == {Imported("torch.distributed")}:
+            return f"{name}.{_DESTROY}"
+        if bindings == {Imported(f"torch.distributed.{_DESTROY}")}:
+            return name
+    return None
+
+
+def _insertions(
+    scope: Scope, call: ast.Call, block: list[ast.stmt], last: ast.stmt
+) -> tuple[Insertion, ...]:
+    lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", scope.source.saved)
+    indent = lines[block[0].lineno - 1][: scope.source.column(block[0]) - 1]
+    end = last.end_lineno or last.lineno
+    if indent.strip() or (last is not block[-1] and block[-1].lineno == end):
+        return ()  # statements share a line
+    # Comments that are indented more deeply belong to the block above.
+    while end < len(lines) and re.match(rf"{indent}[ \t]+#", lines[end]):
+        end += 1
+    spelling = _spelling(scope, call)
+    if spelling is None and scope.owner(_DESTROY):
+        return ()
+    new = (
+        [f"{spelling}()"]
+        if spelling
+        else [f"from torch.distributed import {_DESTROY}", f"{_DESTROY}()"]
+    )
+    ending = lines[call.lineno - 1][len(lines[call.lineno - 1].rstrip("\r\n")) :]
+    offset = sum(map(len, lines[: end - 1])) + len(lines[end - 1].rstrip("\r\n"))
+    return (Insertion(offset, "".join(f"{ending}{indent}{line}" for line in new)),)
