@@ -11,7 +11,7 @@ from adjourn._check import torch_api
 from adjourn._check.flow import Flows, Guard, Step
 from adjourn._check.names import Names
 from adjourn._check.ranks import EVERYONE, UNKNOWN, Ranks, varies
-from adjourn._check.scopes import Assigned, Scope, last_name
+from adjourn._check.scopes import Assigned, Scope, last_name, words
 from adjourn._check.torch_api import Api, Kind
 
 MAX_CALL_DEPTH = 32
@@ -66,22 +66,8 @@ class Effect:
 @dataclass(frozen=True)
 class Report:
     code: str
-    scope: Scope
-    call: ast.Call
-    message: str
-
-
-def report(code: str, effect: Effect, complaint: str) -> Report:
-    return Report(code, effect.scope, effect.step.call, f"{effect.subject} {complaint}")
-
-
-def words(node: ast.AST) -> list[str]:
-    """The names and strings in an expression."""
-    found = (
-        getattr(each, "value", "") if isinstance(each, ast.Constant) else last_name(each)
-        for each in ast.walk(node)
-    )
-    return [word for word in found if word and isinstance(word, str)]
+    effect: Effect
+    complaint: str  # continues the effect's subject
 
 
 def _flags(test: ast.expr) -> Iterator[ast.expr]:
@@ -232,50 +218,3 @@ class Effects:
         if ranks is None:
             return Members.ALL
         return Members.SEVERAL if len(getattr(ranks, "elts", ())) > 1 else Members.SUBGROUP
-
-    def is_in_care(
-        self, scope: Scope, call: ast.Call, seen: frozenset[Scope] = frozenset()
-    ) -> bool:
-        """Whether a call only ever runs in a group that adjourn opened."""
-        step = next((each for each in self.flows[scope].steps if each.call is call), None)
-        if step and any(self.is_managed(node, scope) for node in step.place.managers):
-            return True
-        if step and self._is_between_open_and_close(step, scope):
-            return True
-        callers = [each for each in self.callers.get(scope, ()) if each[0] not in seen]
-        return (
-            0 < len(callers)
-            and len(seen) < 6
-            and all(self.is_in_care(caller, each.call, seen | {scope}) for caller, each in callers)
-        )
-
-    def _is_between_open_and_close(self, step: Step, scope: Scope) -> bool:
-        is_open = False
-        steps = self.flows[scope].steps
-        blocks = {node for each in steps for node in each.place.managers}
-        for each in steps[: steps.index(step)]:
-            if each.call not in blocks and self.is_managed(each.call, scope):
-                is_open = True
-            elif self.closes_managed(each.call, scope):
-                is_open = False
-        return is_open
-
-    def is_managed(self, node: ast.expr, scope: Scope) -> bool:
-        """Whether this is `adjourn.process_group(...)`, or a variable that holds its result."""
-        if isinstance(node, ast.Call):
-            api = self.names.api(node.func, scope)
-            return api is not None and api.kind is Kind.MANAGED
-        return any(
-            isinstance(each, Assigned)
-            and isinstance(each.value, ast.Call)
-            and self.is_managed(each.value, each.scope)
-            for each in self.names.bindings(node, scope)
-        )
-
-    def closes_managed(self, call: ast.Call, scope: Scope) -> bool:
-        function = call.func
-        return (
-            isinstance(function, ast.Attribute)
-            and function.attr == "close"
-            and self.is_managed(function.value, scope)
-        )

@@ -1,27 +1,47 @@
 """One run of the checker over some files."""
 
 import gc
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from adjourn._check import fix, rule_cleanup, rule_order, rule_ranks, rule_unpaired
+from adjourn._check import (
+    care,
+    fix,
+    rule_cleanup,
+    rule_order,
+    rule_ranks,
+    rule_unpaired,
+    validation,
+)
 from adjourn._check.effects import Effects, Report
 from adjourn._check.findings import Finding, Problem, Unreadable
 from adjourn._check.names import Names
 from adjourn._check.project import Project
-from adjourn._check.scopes import Scope
+from adjourn._check.scopes import Scope, last_name
 from adjourn._check.settings import Settings
 from adjourn._check.source import TOO_DEEP, Source, read
 from adjourn._check.torch_api import Kind
 
-# A file needs one of these words to break a rule, or else the name of a helper that opens or
-# ends a group. Other files are analysed only as far as calls lead into them.
+# A file needs one of these to break a rule, or else a name from `_telling_names`. Other files
+# are analysed only as far as calls lead into them. Each pattern begins with a literal, which `re`
+# finds fast.
 _CLUES = (
-    *("process_group", "device_mesh", "adjourn", "finally", "__del__", "spawn", "__main__"),
-    *("rank", "Rank", "RANK", "SLURM_", "_process", "process_", "_zero", "_only", "only_"),
-    *("is_main", "master", "MAIN", "MASTER", "primary", "chief", "leader"),
+    *(
+        "process_group",
+        "init_device_mesh",
+        r"torch(\.| import )distributed",
+        "adjourn",
+        r"finally\s*:",
+        "__del__",
+        r"spawn\(",
+    ),
+    *("rank(?<![a-z]rank)(?<!lora_rank)(?![a-z])", "RANK", "SLURM_", "process_(index|zero)"),
+    *(r"is_(local_|global_|world_)?(main|master|primary|chief|leader|zero)", "IS_MA"),
+    *("main_(process|only)", "master_(process|only)", "_last_process", "on_(main|master|process)"),
 )
+_EXPECTS_AN_ERROR = re.compile(r"raises|assertRaises\w*")
 _RULES = (rule_unpaired, rule_ranks, rule_cleanup, rule_order)
 
 
@@ -48,74 +68,86 @@ def _check(paths: list[Path], settings: Settings) -> Outcome:
         try:
             sources.append(read(path))
         except Unreadable as error:
-            problems.append(Problem(path, error.line, error.column, str(error)))
+            problems.append(error.at(path))
     project = Project(sources)
     effects = Effects(Names(project))
-    scopes = _analyse(project, effects)
-    reports = {
-        (each.call, each.code): each
-        for rule in _RULES
-        for each in reversed(list(rule.check(effects, scopes)))
-    }
-    findings = [
-        _finding(effects, each) for each in reports.values() if _is_wanted(effects, each, settings)
-    ]
-    for source in sources:
-        try:
-            if source not in project.loaded:
-                source.validate()
-        except Unreadable as error:
-            project.give_up(source, error)
-    return Outcome(sources, sorted(findings), sorted(problems + project.problems))
+    chosen, rest = _split(sources, _CLUES)
+    with validation.meanwhile(rest, problems):
+        findings = _findings(effects, _analyse(effects, chosen, rest), settings)
+    return Outcome(sources, sorted(findings), sorted({*problems, *project.problems}))
 
 
-def _analyse(project: Project, effects: Effects) -> list[Scope]:
+def _split(sources: list[Source], patterns: Iterable[str]) -> tuple[list[Source], list[Source]]:
+    """Those that hold one of the patterns, and the others."""
+    searches = [re.compile(pattern).search for pattern in patterns]
+    holds = {each: any(search(each.text) for search in searches) for each in sources}
+    return [each for each in sources if holds[each]], [each for each in sources if not holds[each]]
+
+
+def _analyse(effects: Effects, chosen: list[Source], rest: list[Source]) -> list[Scope]:
     """Every scope of every file that may hold a finding."""
     scopes: list[Scope] = []
-    waiting, clues, tried = project.sources, set(_CLUES), set(_CLUES)
-    while clues:
-        chosen = {each: None for each in waiting if any(clue in each.text for clue in clues)}
-        waiting = [each for each in waiting if each not in chosen]
-        new = [scope for source in chosen for scope in _scopes(project, effects, source)]
+    tried: set[str] = set()
+    while chosen:
+        new = [scope for source in chosen for scope in _scopes(effects, source)]
         scopes += new
-        clues = {name for scope in new for name in _lifecycle_names(effects, scope)} - tried
-        tried |= clues
+        helpers = {name for scope in new for name in _telling_names(effects, scope)} - tried
+        tried |= helpers
+        chosen, rest = _split(rest, [rf"{name}\b(?<!\w{name})" for name in map(re.escape, helpers)])
     return scopes
 
 
-def _scopes(project: Project, effects: Effects, source: Source) -> list[Scope]:
+def _scopes(effects: Effects, source: Source) -> list[Scope]:
+    project = effects.names.project
     module = project.load(source)
     scopes = list(module.family()) if module else []
     try:
         for scope in scopes:
             effects.of(scope)
     except RecursionError:
-        project.give_up(source, Unreadable(TOO_DEEP))
+        project.problems.append(Unreadable(TOO_DEEP).at(source.path))
         return []
     return scopes
 
 
-def _lifecycle_names(effects: Effects, scope: Scope) -> Iterator[str]:
+def _telling_names(effects: Effects, scope: Scope) -> Iterator[str]:
+    """The names by which other files may open or end a group, or learn their rank, from here."""
     if any(each.api.kind in (Kind.OPEN, Kind.DESTROY) for each in effects.of(scope)):
         is_special = scope.is_method and scope.name.startswith("__")
-        yield (
-            scope.parent.name if scope.parent and is_special else scope.name
-        ) or scope.source.path.stem
+        owner = scope.parent if scope.parent and is_special else scope
+        yield owner.name or scope.source.path.stem
+    if scope is scope.module:
+        yield from effects.ranks.telling_names(scope)
+
+
+def _findings(effects: Effects, scopes: list[Scope], settings: Settings) -> list[Finding]:
+    first: dict[object, Report] = {}  # a helper may do several wrong things at one call
+    for rule in _RULES:
+        for report in rule.check(effects, scopes):
+            first.setdefault((report.effect.step, report.code), report)
+    return [
+        _finding(effects, each) for each in first.values() if _is_wanted(effects, each, settings)
+    ]
 
 
 def _is_wanted(effects: Effects, report: Report, settings: Settings) -> bool:
-    source = report.scope.source
-    if report.code not in settings.codes(source.path) or source.is_silenced(
-        report.call, report.code
-    ):
-        return False
-    return not effects.is_in_care(report.scope, report.call)
+    scope, step = report.effect.scope, report.effect.step
+    return (
+        report.code in settings.codes(scope.source.path)
+        and not scope.source.is_silenced(step.call, report.code)
+        and not any(_EXPECTS_AN_ERROR.fullmatch(last_name(each)) for each in step.place.managers)
+        and not care.covers(effects, scope, step)
+    )
 
 
 def _finding(effects: Effects, report: Report) -> Finding:
-    source = report.scope.source
-    cell, line = source.cell_and_line(report.call.lineno)
-    column = source.column(report.call)
+    effect = report.effect
+    source, call = effect.scope.source, effect.step.call
     return Finding(
-        source.path, cell, line, column, report.code, report.message, fix.plan(effects, report)
+        source.path,
+        *source.cell_and_line(call.lineno),
+        source.column(call),
+        report.code,
+        f"{effect.subject} {report.complaint}",
+        fix.plan(effects, effect) if report.code == "ADJ001" else (),
     )

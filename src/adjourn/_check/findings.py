@@ -18,20 +18,23 @@ class CheckError(Exception):
     """The request cannot be carried out. The text names the cause and the next step."""
 
 
-class Unreadable(Exception):
-    """One file cannot be checked or written; the others still can."""
-
-    def __init__(self, reason: str, line: int = 1, column: int = 1) -> None:
-        super().__init__(reason)
-        self.line, self.column = line, column
-
-
 @dataclass(frozen=True, order=True)
 class Problem:
     path: Path
     line: int
     column: int
     message: str
+
+
+class Unreadable(Exception):
+    """One file cannot be checked or written; the others still can."""
+
+    def __init__(self, reason: str, line: int = 1, column: int = 1) -> None:
+        super().__init__(reason)
+        self._line, self._column = line, column
+
+    def at(self, path: Path) -> Problem:
+        return Problem(path, self._line, self._column, str(self))
 
 
 @dataclass(frozen=True, order=True)

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from adjourn._check.effects import Effects, Report
+from adjourn._check.effects import Effect, Effects
 from adjourn._check.findings import Insertion
 from adjourn._check.flow import is_exit_call
 from adjourn._check.ranks import is_spawned
@@ -17,29 +17,21 @@ _OUTLIVES = re.compile(
 _DESTROY = "destroy_process_group"
 
 
-def plan(effects: Effects, report: Report) -> tuple[Insertion, ...]:
-    scope, source = report.scope, report.scope.source
-    if report.code != "ADJ001" or source.cell_lines or _OUTLIVES.search(source.text):
+def plan(effects: Effects, opening: Effect) -> tuple[Insertion, ...]:
+    scope, source, call = opening.scope, opening.scope.source, opening.step.call
+    if source.cell_lines or not opening.is_direct or _OUTLIVES.search(source.text):
         return ()
-    if source.saved.encode(source.encoding) != source.path.read_bytes() or _is_imported(
-        effects, scope
-    ):
-        return ()
-    block = _last_block(effects, scope, report.call)
+    block = _last_block(effects, scope)
     # Only an opening that surely ran: otherwise there may be no group, or somebody else's.
-    opening = next((each for each in block if getattr(each, "value", None) is report.call), None)
-    if opening is None or not effects.names.api(report.call.func, scope):
+    if not any(getattr(statement, "value", None) is call for statement in block):
         return ()
-    opens = [
-        each
-        for part in scope.module.family()
-        for each in effects.of(part)
-        if each.is_direct and each.api.kind is Kind.OPEN
-    ]
+    in_file = [each for part in scope.module.family() for each in effects.of(part)]
+    if len({each.origin for each in in_file if each.api.kind is Kind.OPEN}) > 1:
+        return ()
     last = _last_work(block)
-    if len(opens) > 1 or last is None or last.lineno <= opening.lineno:
+    if last is None or last.lineno <= call.lineno or _is_imported(effects, scope):
         return ()
-    return _insertions(scope, report.call, block, last)
+    return _insertions(scope, call, block, last)
 
 
 def _is_imported(effects: Effects, scope: Scope) -> bool:
@@ -57,8 +49,8 @@ def _is_main_guard(statement: ast.stmt) -> bool:
     )
 
 
-def _last_block(effects: Effects, scope: Scope, call: ast.Call) -> list[ast.stmt]:
-    """The block that holds the call, provided that the process has nothing left to do after it."""
+def _last_block(effects: Effects, scope: Scope) -> list[ast.stmt]:
+    """The scope's main block, provided that the process has nothing left to do after it."""
     module = scope.module
     top = module.node.body
     is_guarded = _is_main_guard(top[-1])
@@ -70,7 +62,9 @@ def _last_block(effects: Effects, scope: Scope, call: ast.Call) -> list[ast.stmt
         # A function that nothing here calls is meant for an importer, who needs the group.
         is_library = any(child.name not in names for child in module.children)
         uses_it = any(each.api.kind is Kind.COLLECTIVE for each in effects.of(module))
-        return top if uses_it and not is_library else []
+        steps = effects.flows[module].steps
+        works = any(step.place.loops or last_name(step.call) == "print" for step in steps)
+        return top if (uses_it or works) and not is_library else []
     if (
         scope.parent is not module
         or names.count(scope.name) != 1

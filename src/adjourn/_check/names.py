@@ -9,6 +9,7 @@ from adjourn._check.project import Parts, Project
 from adjourn._check.scopes import Assigned, Binding, Imported, Scope, last_name
 
 _MAX_HOPS = 24
+_MAX_STARS = 32  # a facade with more would have us parse a whole library to find one name
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Names:
         return self._known[owner, name]
 
     def _starred(self, name: str, module: Scope, hops: int) -> Target:
-        for prefix in module.stars:
+        for prefix in module.stars if len(module.stars) <= _MAX_STARS else ():
             target = self._import(prefix + name, module, hops)
             if target and (not isinstance(target, str) or torch_api.is_known(target)):
                 return target
@@ -129,14 +130,13 @@ class Names:
 
     def _import(self, dotted: str, scope: Scope, hops: int) -> Target:
         # Even when torch's own source is given, its calls mean what the table says.
-        is_library = dotted.partition(".")[0] in ("torch", "adjourn")
-        start = None if is_library else self.project.start(dotted, scope.source)
+        start = None if torch_api.is_known(dotted) else self.project.start(dotted, scope.source)
         if start is None:
             return dotted
         target: Target = start[0]
         for name in filter(None, start[1]):
             target = self._member(target, name, hops + 1)
-        return target or (dotted if dotted.startswith(".") else None)
+        return target or dotted
 
     def _member(self, target: Target, name: str, hops: int) -> Target:
         if hops > _MAX_HOPS:
@@ -145,9 +145,7 @@ class Names:
             case str(dotted):
                 return f"{dotted}.{name}"
             case tuple(place):
-                module = self.project.module_at(place)
-                found = self._name(name, module, hops + 1) if module else None
-                return found or ((*place, name) if self.project.has((*place, name)) else None)
+                return self._in_module(place, name, hops)
             case Instance(cls) | (Scope(is_class=True) as cls):
                 owner, bindings = self._class_bindings(cls, name)
                 if (owner, f".{name}") not in self._known:
@@ -155,6 +153,13 @@ class Names:
                     self._known[owner, f".{name}"] = self._agreed(bindings, owner, hops)
                 return self._known[owner, f".{name}"]
         return None
+
+    def _in_module(self, place: Parts, name: str, hops: int) -> Target:
+        module = self.project.module_at(place)
+        submodule = (*place, name) if self.project.has((*place, name)) else None
+        if module is None or (submodule and name not in module.bindings):
+            return submodule
+        return self._name(name, module, hops + 1) or submodule
 
     def callee(self, call: ast.Call, scope: Scope) -> Scope | None:
         """The function among the given files that a call runs."""

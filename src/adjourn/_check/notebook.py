@@ -4,11 +4,12 @@ import json
 import re
 from typing import Any
 
+from adjourn._check import syntax
 from adjourn._check.findings import Unreadable
 
 # A shell command, a line magic (either may be assigned), or a request for help.
 _ESCAPE = re.compile(r"([ \t]*)(?:(?:[\w., ]+=\s*)?(?:!(?!=)|%[a-zA-Z%])|\?|[\w.]+\?+\s*$)")
-_BARE_MAGIC = re.compile(r"(pip|conda|cd|ls|cat|env|load_ext|matplotlib|run) +[^\s=(]")
+_BARE_MAGIC = re.compile(r"( *)(?:pip|conda|cd|ls|cat|env|load_ext|matplotlib|run) +[^\s=(]")
 _PYTHON_CELL_MAGICS = ("time", "timeit", "capture", "prun", "debug", "px", "python", "python3")
 
 
@@ -16,16 +17,15 @@ def _without_magics(lines: list[str]) -> list[str]:
     first = next((line.strip() for line in lines if line.strip()), "")
     if first.startswith("%%") and first[2:].split(" ")[0] not in _PYTHON_CELL_MAGICS:
         return [""] * len(lines)
-    result, continued = [], False
+    result: list[str] = []
+    start, continued = 0, False
     for line in lines:
-        escape = _ESCAPE.match(line)
-        if continued:
-            result.append("")
-        elif escape or _BARE_MAGIC.match(line):
-            result.append(f"{escape[1] if escape else ''}pass")
+        escape = _ESCAPE.match(line) or _BARE_MAGIC.match(line)
+        if continued or (escape and syntax.is_complete("\n".join(result[start:]))):
+            result.append(f"{escape[1]}pass" if escape and not continued else "")
+            start, continued = len(result), line.endswith("\\")
         else:
             result.append(line)
-        continued = bool(continued or escape) and line.endswith("\\")
     return result
 
 

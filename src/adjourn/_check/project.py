@@ -19,7 +19,7 @@ class Project:
     def __init__(self, sources: list[Source]) -> None:
         self.sources = sources
         self.problems: list[Problem] = []
-        self.loaded: dict[Source, Scope | None] = {}
+        self._loaded: dict[Source, Scope | None] = {}
         self._files = {_parts(each.path): each for each in sources if each.path.suffix == ".py"}
         self._places = {parts[:end] for parts in self._files for end in range(2, len(parts) + 1)}
         self._by_name: dict[str, list[Parts]] = defaultdict(list)
@@ -27,16 +27,13 @@ class Project:
             self._by_name[place[-1]].append(place)
 
     def load(self, source: Source) -> Scope | None:
-        if source not in self.loaded:
-            self.loaded[source] = None
+        if source not in self._loaded:
+            self._loaded[source] = None
             try:
-                self.loaded[source] = Scope(source.tree(), source, None)
+                self._loaded[source] = Scope(source.tree(), source, None)
             except Unreadable as error:
-                self.give_up(source, error)
-        return self.loaded[source]
-
-    def give_up(self, source: Source, error: Unreadable) -> None:
-        self.problems.append(Problem(source.path, error.line, error.column, str(error)))
+                self.problems.append(error.at(source.path))
+        return self._loaded[source]
 
     def has(self, place: Parts) -> bool:
         return place in self._places

@@ -8,12 +8,12 @@ unknown. So `rank == 0`, `not rank` and `local_rank in (-1, 0)` come out alike, 
 import ast
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from adjourn._check.flow import Flows, Guard
 from adjourn._check.names import Names
-from adjourn._check.scopes import Assigned, Binding, Scope, last_name
+from adjourn._check.scopes import Assigned, Binding, Scope, last_name, words
 
 SIZE = 16
 EVERYONE = frozenset(range(SIZE))
@@ -42,6 +42,7 @@ _MAIN_ONLY = re.compile(
     r"|(main|master|rank_?(0|zero))(_process|_rank)?_only"
     r"|(run_)?(only_on|only|on)_(main|master|rank_?(0|zero))(_process|_rank)?"
 )
+_TOTAL = re.compile(r"(?i)size|count|gpus|nproc|devices|world")  # every rank is below one of these
 _OTHER_RANKS = ("len", "dim", "ndim", "ndimension", "matrix_rank")  # of tensors and matrices
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
@@ -139,6 +140,16 @@ class Ranks:
                 return frozenset({0})
         return EVERYONE
 
+    def telling_names(self, module: Scope) -> Iterator[str]:
+        """A module's variables, functions and decorators that depend on the rank."""
+        for name, bindings in module.bindings.items():
+            for each in bindings:
+                is_wrapper = isinstance(each, Scope) and not each.is_class and each.children
+                if varies(self._binding(each, module, 0)):
+                    yield name
+                elif isinstance(each, Scope) and is_wrapper and self._wrapped_on(each) != EVERYONE:
+                    yield name
+
     def _wrapped_on(self, decorator: Scope) -> frozenset[int]:
         passing = [
             self.passing(step.place.guards, scope)
@@ -220,7 +231,7 @@ class Ranks:
                 bindings = [each for node in nodes for each in self._names.bindings(node, scope)]
                 if not any(getattr(binding, "by_loop", False) for binding in bindings):
                     left, right = _RANKS, _same(0)
-            else:
+            elif not any(_TOTAL.search(word) for node in nodes for word in words(node)):
                 left, right = (_same(2) if side == _NOTHING else side for side in (left, right))
         return _apply(_OPERATORS[type(kind)], left, right)
 
@@ -245,8 +256,9 @@ class Ranks:
         computed = [
             each for each in bindings if not isinstance(getattr(each, "value", None), ast.Constant)
         ]
-        if bindings and not computed:
-            return _NOTHING
+        if len(bindings) == 1 and not computed:
+            is_fixed = last_name(node).isupper()
+            return self._binding(bindings[0], scope, depth) if is_fixed else _NOTHING
         owner = scope.owner(node.id) if isinstance(node, ast.Name) else None
         values = [self._binding(each, owner or scope, depth) for each in computed]
         if values and all(map(varies, values)):

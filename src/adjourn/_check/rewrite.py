@@ -35,7 +35,10 @@ def write(source: Source, new: bytes) -> None:
     path = source.path.resolve()  # replace what a link points to, not the link
     try:
         if path.read_bytes() != source.saved.encode(source.encoding):
-            raise Unreadable("changed while it was being checked. Run --fix again.")
+            raise Unreadable(
+                "changed since it was read, or its encoding does not keep its bytes. "
+                "Run --fix again, or add the destroy by hand."
+            )
         if not path.stat().st_mode & 0o222:
             raise Unreadable("is read-only, so it was not fixed. Make it writable, or use --diff.")
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".adjourn-") as folder:

@@ -4,7 +4,8 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
-from adjourn._check.effects import Effect, Effects, Report, report
+from adjourn._check import care
+from adjourn._check.effects import Effect, Effects, Report
 from adjourn._check.flow import Step
 from adjourn._check.scopes import Scope, last_name
 from adjourn._check.torch_api import MAY_OPEN, OPENING, Kind, argument
@@ -51,7 +52,9 @@ class _Timeline:
         block: Step | None = None  # the last step inside `with adjourn.process_group()`
         for step in _rounds(self._effects.flows[self._scope].steps):
             managers = [
-                each for each in step.place.managers if self._effects.is_managed(each, self._scope)
+                each
+                for each in step.place.managers
+                if care.is_managed(self._effects.names, each, self._scope)
             ]
             if block and not managers and self._adjourn_owns:
                 self._ended[_WORLD].append(block)
@@ -60,7 +63,7 @@ class _Timeline:
 
     def _take(self, step: Step) -> Iterator[Report]:
         effects = self._by_step.get(step, [])
-        if self._effects.closes_managed(step.call, self._scope) and self._adjourn_owns:
+        if care.closes(self._effects.names, step.call, self._scope) and self._adjourn_owns:
             self._ended[_WORLD].append(step)
         elif not effects and self._may_open(step.call):
             self._ended.clear()
@@ -69,13 +72,17 @@ class _Timeline:
                 self._ended.clear()
             elif end := self._end_before(effect):
                 line = self._scope.source.cell_and_line(end.call.lineno)[1]
-                yield report("ADJ006", effect, f"uses the group after its end at line {line}.")
+                yield Report("ADJ006", effect, f"uses the group after its end at line {line}.")
             elif effect.api.kind is Kind.DESTROY and effect.certain:
-                key = _WORLD if effect.ends_the_world else _subgroup(effect)
-                if key is not None and len(self._scope.bindings.get(key, ())) <= 1:
-                    self._ended[key].append(step)
-            elif effect.api.kind is Kind.NEW_GROUP and step.place.loops:
-                self._ended.clear()  # the variable holds a new group on each round
+                self._note_end(effect)
+
+    def _note_end(self, destroy: Effect) -> None:
+        if destroy.ends_the_world:
+            self._ended[_WORLD].append(destroy.step)
+        # A variable that is set again, as in a loop, holds another group by then.
+        elif (name := _subgroup(destroy)) and not destroy.step.place.loops:
+            if len(self._scope.bindings.get(name, ())) <= 1:
+                self._ended[name].append(destroy.step)
 
     def _may_open(self, call: ast.Call) -> bool:
         names = self._effects.names
@@ -85,33 +92,28 @@ class _Timeline:
         return bool(MAY_OPEN.search(last_name(call)))
 
     def _end_before(self, use: Effect) -> Step | None:
-        guards = use.step.place.guards
-        ends = self._ended[_subgroup(use) or _WORLD]
-        if not use.likely:
-            return None
+        guards, subgroup = use.step.place.guards, _subgroup(use)
+        ends = self._ended[subgroup] if subgroup else []
         if not use.checked and not any(
             self._effects.checks_liveness(each, self._scope) for each in guards
         ):
             ends = ends + self._ended[_WORLD]
-        elif not _subgroup(use):
-            return None
-        return next(
-            (
-                end
-                for end in ends
-                if (end is not use.step or use.is_direct) and self._precedes(end, use.step)
-            ),
-            None,
-        )
+        # Within one helper, the helper's own check has the last word.
+        ends = [end for end in ends if end is not use.step or use.is_direct]
+        return next((end for end in ends if use.likely and self._precedes(end, use.step)), None)
 
     def _precedes(self, end: Step, use: Step) -> bool:
         """Whether whoever gets to `use` has been through `end`."""
         if end.place.on_error or use.place.on_error:
             return end.place == use.place
-        passed = {ast.dump(guard.test): guard.holds for guard in use.place.guards}
+        # On a loop's next round, the same condition may come out another way.
+        is_next_round = use.call.lineno <= end.call.lineno and bool(end.place.loops)
+        guards = () if is_next_round else use.place.guards
+        passed = {ast.dump(guard.test): guard.holds for guard in guards}
         return all(
             passed[test] == guard.holds
             if (test := ast.dump(guard.test)) in passed
-            else guard.after_exit or self._effects.holds_in_any_job(guard, self._scope)
+            else (guard.after_exit and not end.place.loops)
+            or self._effects.holds_in_any_job(guard, self._scope)
             for guard in end.place.guards
         )

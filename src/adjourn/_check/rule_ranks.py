@@ -1,9 +1,10 @@
 """ADJ002 and ADJ005: calls that every rank must make, and that only some do."""
 
+import ast
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from adjourn._check.effects import Effect, Effects, Members, Report, report
+from adjourn._check.effects import Effect, Effects, Members, Report
 from adjourn._check.ranks import EVERYONE, UNKNOWN
 from adjourn._check.scopes import Scope, last_name
 from adjourn._check.torch_api import MAY_SYNCHRONISE, OPENING, Kind
@@ -21,20 +22,25 @@ def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
     }
     opened = {effect: ranks for effect, ranks in partial.items() if effect.api.kind in OPENING}
     alone = _without_partner(effects, partial)
+    # A caller may supply the other half of what its helper does.
+    completed = {effect.origin for effect in partial if effect not in alone}
+    completed -= {effect.origin for effect in alone if not effect.is_direct}
     for effect, ranks in alone.items():
+        if effect.is_direct and effect.origin in completed:
+            continue
         # What a helper's own condition causes is reported in the helper.
         if not effect.likely or effects.reaching(effect) == EVERYONE:
             continue
         if any(ranks >= opened[each] for each in _related(effects, effect, opened)):
             continue
         if effect.ends_the_world:
-            yield report(
+            yield Report(
                 "ADJ002", effect, "runs on some ranks only, so the others never end the group."
             )
         elif _needs_the_others(effect, ranks) and not _is_answered_elsewhere(
             effects, effect, alone
         ):
-            yield report(
+            yield Report(
                 "ADJ005", effect, "is reached by some ranks only, so they wait for the others."
             )
 
@@ -116,11 +122,26 @@ def _may_be_matched_unseen(effects: Effects, effect: Effect, ranks: frozenset[in
     if effect.api.kind is Kind.DESTROY:  # a later destroy may take in whoever is left
         later = effects.of(scope)[effects.of(scope).index(effect) + 1 :]
         return any(each.ends_the_world and effects.reaching(each) - ranks for each in later)
+    # The other ranks may make the call from a callback, or through an object out of sight.
     return any(
-        MAY_SYNCHRONISE.search(last_name(step.call))
-        and not effects.names.api(step.call.func, scope)
-        and not effects.names.callee(step.call, scope)
-        and not str(effects.names.resolve(step.call.func, scope)).startswith("torch.cuda")
-        and not effects.ranks.passing(step.place.guards, scope) & ranks
+        not effects.ranks.passing(step.place.guards, scope) & ranks
+        and _may_make(effects, effect, step.call)
         for step in effects.flows[scope].steps
     )
+
+
+def _may_make(effects: Effects, effect: Effect, call: ast.Call) -> bool:
+    names, scope = effects.names, effect.scope
+    passed = [
+        names.resolve(each, scope) for each in (*call.args, *(word.value for word in call.keywords))
+    ]
+    if any(
+        inner.api is effect.api
+        for each in passed
+        if isinstance(each, Scope)
+        for inner in effects.of(each)
+    ):
+        return True
+    target = names.resolve(call.func, scope)
+    is_unseen = not isinstance(target, Scope) and not str(target).startswith("torch.")
+    return is_unseen and bool(MAY_SYNCHRONISE.search(last_name(call)))

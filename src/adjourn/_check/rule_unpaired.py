@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from adjourn._check import torch_api
-from adjourn._check.effects import Effect, Effects, Members, Report, report
+from adjourn._check.effects import Effect, Effects, Members, Report
 from adjourn._check.scopes import Function, Scope, last_name
 from adjourn._check.torch_api import Kind
 
@@ -26,6 +26,7 @@ _SUBGROUPS = (Members.ALL, Members.SEVERAL, Members.SUBGROUP)
 @dataclass
 class _Mentions:
     scopes: set[Scope] = field(default_factory=set)
+    methods: set[Scope] = field(default_factory=set)  # meant, perhaps, by `unknown.name`
     destroys: bool = False
 
 
@@ -86,8 +87,8 @@ class _Graph:
         found.destroys |= api.kind is Kind.DESTROY if api else _may_end(target, last_name(node))
         if isinstance(target, Scope):
             found.scopes.update((target, target.module))
-        if isinstance(node, ast.Attribute):
-            found.scopes.update(self._methods.get(node.attr, ()) if target is None else ())
+        elif target is None and isinstance(node, ast.Attribute):
+            found.methods.update(self._methods.get(node.attr, ()))
 
     def _is_called_unseen(self, child: Scope, parent: Scope) -> bool:
         plain = ("staticmethod", "classmethod", "no_grad", "inference_mode", "record")
@@ -97,11 +98,15 @@ class _Graph:
         return parent.is_class and (child.name.startswith("__") or bool(set(bases) - {"object"}))
 
     def reach(self, root: Scope) -> set[Scope]:
-        seen, stack = {root}, [root]
-        while stack:
-            new = self.mentions(stack.pop()).scopes - seen
+        seen: set[Scope] = set()
+        methods: set[Scope] = set()
+        new = {root}
+        while new:
             seen |= new
-            stack += new
+            mentions = [self.mentions(scope) for scope in new]
+            methods.update(*(each.methods for each in mentions))
+            new = {method for method in methods if method.module in seen}
+            new = new.union(*(each.scopes for each in mentions)) - seen
         return seen
 
     def destroys(self, scopes: Iterable[Scope]) -> bool:
@@ -210,4 +215,4 @@ def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
     leaks = [leak for opening in opens if opening.is_direct for leak in survey.judge(opening)]
     leaks += [leak for script in survey.scripts for leak in _reopened(effects, script)]
     for leak in leaks:
-        yield report("ADJ001", leak, "opens a process group that is never destroyed.")
+        yield Report("ADJ001", leak, "opens a process group that is never destroyed.")

@@ -41,6 +41,15 @@ def last_name(node: ast.AST) -> str:
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
 
 
+def words(node: ast.AST) -> list[str]:
+    """The names and strings in an expression."""
+    found = (
+        getattr(each, "value", "") if isinstance(each, ast.Constant) else last_name(each)
+        for each in ast.walk(node)
+    )
+    return [word for word in found if word and isinstance(word, str)]
+
+
 class Scope:
     def __init__(
         self, node: ast.Module | ast.ClassDef | Function, source: Source, parent: "Scope | None"

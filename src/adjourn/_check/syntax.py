@@ -94,6 +94,13 @@ def _without_formatting(text: str) -> tuple[str, str]:
     return "".join([*plain, text[at:]]), "".join([*code, text[at:]])
 
 
+def is_complete(text: str) -> bool:
+    """Whether a new statement may begin on the next line."""
+    code = _without_formatting(f"{text}\n.")[1]  # the dot vanishes in an open string
+    depth = sum(1 if bracket in "([{" else -1 for bracket in _BRACKETS.findall(code))
+    return depth <= 0 and code.endswith(".") and not code.endswith("\\\n.")
+
+
 def _closing(code: str, at: int) -> int:
     depth = 0
     for found in _BRACKETS.finditer(code, at):

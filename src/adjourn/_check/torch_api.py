@@ -60,7 +60,9 @@ _PREFIXES = {name.rsplit(".", cut)[0] for name in _CALLS for cut in range(name.c
 
 # Names that suggest what a call does when its source is out of sight.
 MAY_SYNCHRONISE = re.compile(r"barrier|wait_for_everyone|synchroni|broadcast|gather|reduce|scatter")
-MAY_OPEN = re.compile(r"init|set_?up|start|launch|^(Accelerator|PartialState|Fabric)$")
+MAY_OPEN = re.compile(
+    r"(?<!is_)init(?!ialized)|set_?up|start_|launch|^(Accelerator|PartialState|Fabric)$"
+)
 
 
 def lookup(dotted: object) -> Api | None:

@@ -55,7 +55,7 @@ def _mend(outcome: engine.Outcome, only_show: bool, problems: list[Problem]) -> 
                 rewrite.write(source, new)
             count += 1
         except Unreadable as error:
-            problems.append(Problem(source.path, 1, 1, str(error)))
+            problems.append(error.at(source.path))
     return count
 
 
