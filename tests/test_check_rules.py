@@ -296,6 +296,10 @@ if rank == 0:
 rank = x.dim()
 if rank == 2:
     dist.all_reduce(x)
+== a constant that is the size
+WORLD_SIZE = 2
+if rank < WORLD_SIZE:
+    dist.barrier()
 == a constant that is no rank
 LAUNCHER = -1
 if rank != LAUNCHER:
@@ -551,6 +555,14 @@ for phase in phases:
     dist.init_process_group()
     dist.barrier()
     dist.destroy_process_group()
+== a helper that opens again if it must
+def phase():
+    if not dist.is_initialized():
+        dist.init_process_group()
+    dist.barrier()
+    dist.destroy_process_group()
+phase()
+phase()
 == destroy in each round
 dist.init_process_group()
 for epoch in epochs:

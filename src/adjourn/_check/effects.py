@@ -2,6 +2,7 @@
 
 import ast
 import enum
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,9 +11,10 @@ from dataclasses import dataclass, replace
 from adjourn._check import torch_api
 from adjourn._check.flow import Flows, Guard, Step
 from adjourn._check.names import Names
-from adjourn._check.ranks import EVERYONE, UNKNOWN, Ranks, varies
+from adjourn._check.ranks import Ranks
 from adjourn._check.scopes import Assigned, Scope, last_name, words
-from adjourn._check.torch_api import Api, Kind
+from adjourn._check.torch_api import OPENING, Api, Kind
+from adjourn._check.values import EVERYONE, UNKNOWN, varies
 
 MAX_CALL_DEPTH = 32
 _MAX_EFFECTS = 64  # per call; helpers that each call the next twice would double it every time
@@ -94,6 +96,10 @@ class Effects:
         self.ranks = Ranks(names, self.flows)
         self.callers: dict[Scope, list[tuple[Scope, Step]]] = defaultdict(list)
         self._known: dict[Scope, list[Effect]] = {}
+        # Asked again for every call of a helper.
+        self.checks_liveness = functools.cache(self._checks_liveness)
+        self.holds_in_any_job = functools.cache(self._holds_in_any_job)
+        self._is_an_option = functools.cache(self._tests_an_unknown_flag)
 
     def of(self, scope: Scope, depth: int = 0) -> list[Effect]:
         if scope not in self._known and depth <= MAX_CALL_DEPTH:
@@ -104,17 +110,23 @@ class Effects:
 
     def reaching(self, effect: Effect) -> frozenset[int]:
         """The ranks that make the call in `effect.scope`."""
-        passing = self.ranks.passing(effect.step.place.guards, effect.scope)
+        passing = self.ranks.passing(self._guards(effect), effect.scope)
         return passing & self.ranks.entering(effect.scope)
 
-    def checks_liveness(self, guard: Guard, scope: Scope) -> bool:
+    def _guards(self, effect: Effect) -> list[Guard]:
+        """The pretend job's group is open, but `if not is_initialized(): init()` still counts."""
+        opens = effect.api.kind in OPENING
+        guards = effect.step.place.guards
+        return [each for each in guards if not (opens and self.checks_liveness(each, effect.scope))]
+
+    def _checks_liveness(self, guard: Guard, scope: Scope) -> bool:
         calls = [node for node in ast.walk(guard.test) if isinstance(node, ast.Call)]
         helpers = [helper.node for call in calls if (helper := self.names.callee(call, scope))]
         return any(
             _LIVENESS.search(word) for node in (guard.test, *helpers) for word in words(node)
         )
 
-    def holds_in_any_job(self, guard: Guard, scope: Scope) -> bool:
+    def _holds_in_any_job(self, guard: Guard, scope: Scope) -> bool:
         """Whether a condition only asks if the run is distributed."""
         values = self.ranks.of(guard.test, scope)
         if UNKNOWN not in values or varies(values):
@@ -137,19 +149,28 @@ class Effects:
         inner = self.of(callee, depth + 1)
         if len(inner) > _MAX_EFFECTS:
             inner = inner[: _MAX_EFFECTS // 2] + inner[-_MAX_EFFECTS // 2 :]
-        return [lifted for each in inner if (lifted := self._lift(each, step, scope))]
+        given = self._constants(step.call, scope, callee) if inner else {}
+        guards = {guard for each in inner for guard in each.step.place.guards}
+        verdicts = {guard: self._verdict(guard, callee, given) for guard in guards}
+        return [
+            self._lift(each, step, scope, verdicts)
+            for each in inner
+            if not any(verdicts[guard] is False for guard in self._guards(each))
+        ]
 
-    def _lift(self, effect: Effect, step: Step, scope: Scope) -> Effect | None:
-        """A helper's effect as its caller sees it, unless this call's arguments turn it off."""
+    def _verdict(self, guard: Guard, callee: Scope, given: dict[str, object]) -> bool | None:
+        """Whether a call with these arguments gets past a helper's condition, if that is known."""
+        values = self.ranks.of(guard.test, callee, given)
+        if UNKNOWN in values or varies(values):
+            return self.holds_in_any_job(guard, callee) or None
+        return bool(values[0]) == guard.holds
+
+    def _lift(
+        self, effect: Effect, step: Step, scope: Scope, verdicts: dict[Guard, bool | None]
+    ) -> Effect:
+        """A helper's effect as its caller sees it."""
         callee, place = effect.scope, effect.step.place
-        given = self._constants(step.call, scope, callee)
-        undecided = []
-        for guard in place.guards:
-            values = self.ranks.of(guard.test, callee, given)
-            if UNKNOWN in values or varies(values):
-                undecided += [] if self.holds_in_any_job(guard, callee) else [guard]
-            elif bool(values[0]) != guard.holds:
-                return None
+        undecided = [guard for guard in place.guards if not verdicts[guard]]
         # A context manager's second half runs later than the call that makes it.
         is_prompt = not (self.flows[callee].is_generator or place.on_error or place.loops)
         is_optional = any(self._is_an_option(guard, callee) for guard in undecided)
@@ -165,7 +186,7 @@ class Effects:
             ranks=effect.ranks & self.reaching(effect),
         )
 
-    def _is_an_option(self, guard: Guard, scope: Scope) -> bool:
+    def _tests_an_unknown_flag(self, guard: Guard, scope: Scope) -> bool:
         return any(
             not _DISTRIBUTED.search(last_name(flag)) and UNKNOWN in self.ranks.of(flag, scope)
             for flag in _flags(guard.test)
@@ -217,4 +238,5 @@ class Effects:
         ranks = torch_api.argument(call, 0, "ranks")
         if ranks is None:
             return Members.ALL
-        return Members.SEVERAL if len(getattr(ranks, "elts", ())) > 1 else Members.SUBGROUP
+        literal = [each for each in getattr(ranks, "elts", ()) if isinstance(each, ast.Constant)]
+        return Members.SEVERAL if len(literal) > 1 else Members.SUBGROUP

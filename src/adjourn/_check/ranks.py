@@ -6,37 +6,33 @@ unknown. So `rank == 0`, `not rank` and `local_rank in (-1, 0)` come out alike, 
 """
 
 import ast
+import functools
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from adjourn._check.flow import Flows, Guard
 from adjourn._check.names import Names
 from adjourn._check.scopes import Assigned, Binding, Scope, last_name, words
-
-SIZE = 16
-EVERYONE = frozenset(range(SIZE))
-UNKNOWN: Any = object()
-Values = tuple[Any, ...]  # one for each rank
+from adjourn._check.values import (
+    BUILTINS,
+    EVERYONE,
+    NOTHING,
+    OPERATORS,
+    RANKS,
+    SIZE,
+    UNKNOWN,
+    Values,
+    apply,
+    by_name,
+    combine,
+    environment,
+    same,
+    varies,
+)
 
 _MAX_DEPTH = 40
-_NOTHING: Values = (UNKNOWN,) * SIZE
-_RANKS: Values = tuple(range(SIZE))
-_MAIN: Values = tuple(rank == 0 for rank in _RANKS)
-_BY_NAME = {
-    r"(get_)?((local|global|world|node|my|dist|ddp|proc|process|current|cur)_)?rank(_id)?"
-    r"|(local_)?process_index": _RANKS,
-    r"is_(local_|global_|world_)?(main|master|primary|chief|leader)(_(proc|process|rank|node|worker))?"
-    r"|(main|master)_process|(is_)?(local_|global_)?rank_?(0|zero)|is_first_rank"
-    r"|is_(global|world_process|local_process)_zero": _MAIN,
-    r"is_last_(process|rank)": _MAIN[::-1],
-    r"(get_)?world_size|num_processes": (SIZE,) * SIZE,
-    r"is_initialized|is_available|is_dist_avail_and_initialized": (True,) * SIZE,
-}
-_RANK_VARIABLE = re.compile(
-    r"(LOCAL_|GROUP_|NODE_|PMI_|OMPI_COMM_WORLD_(LOCAL_)?)?RANK|SLURM_(PROC|LOCAL)ID"
-)
 _MAIN_ONLY = re.compile(
     r"on_(local_)?(main|last)_process|on_(local_)?process"
     r"|(main|master|rank_?(0|zero))(_process|_rank)?_only"
@@ -44,87 +40,25 @@ _MAIN_ONLY = re.compile(
 )
 _TOTAL = re.compile(r"(?i)size|count|gpus|nproc|devices|world")  # every rank is below one of these
 _OTHER_RANKS = ("len", "dim", "ndim", "ndimension", "matrix_rank")  # of tensors and matrices
-_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Is: operator.eq,
-    ast.IsNot: operator.ne,
-    ast.In: lambda item, items: item in items,
-    ast.NotIn: lambda item, items: item not in items,
-    ast.Add: lambda left, right: operator.index(left) + right,
-    ast.Sub: operator.sub,
-    ast.Mod: lambda left, right: operator.index(left) % right,
-    ast.FloorDiv: operator.floordiv,
-    ast.BitAnd: operator.and_,
-}
-_BUILTINS: dict[str, Callable[..., Any]] = {"int": int, "bool": bool, "str": str, "range": range}
-
-
-def _same(value: Any) -> Values:
-    return (value,) * SIZE
-
-
-def varies(values: Values) -> bool:
-    return any(value != values[0] for value in values)
-
-
-def _apply(function: Callable[..., Any], *operands: Values) -> Values:
-    try:
-        rows = zip(*operands, strict=True)
-        return tuple(UNKNOWN if UNKNOWN in row else function(*row) for row in rows) or _NOTHING
-    except (TypeError, ValueError, ArithmeticError):
-        return _NOTHING
-
-
-def _combine(operands: list[Values], decisive: bool, hopeful: bool) -> Values:
-    """`or` where a true operand is decisive, `and` where a false one is."""
-    if hopeful and not decisive and any(map(varies, operands)):
-        operands = [each for each in operands if each != _NOTHING]
-
-    def one(row: Values) -> Any:
-        known = [value for value in row if value is not UNKNOWN]
-        return next(
-            (value for value in known if bool(value) == decisive),
-            UNKNOWN if len(known) < len(row) else row[-1],
-        )
-
-    return tuple(one(row) for row in zip(*operands, strict=True))
-
-
-def _by_name(name: str) -> Values:
-    name = name.strip("_").lower()
-    return next(
-        (found for pattern, found in _BY_NAME.items() if re.fullmatch(pattern, name)), _NOTHING
-    )
-
-
-def _environment(key: ast.expr) -> Values:
-    name = str(getattr(key, "value", ""))
-    if _RANK_VARIABLE.fullmatch(name):
-        return _apply(str, _RANKS)
-    return _same(str(SIZE)) if name == "WORLD_SIZE" else _NOTHING
 
 
 class Ranks:
     def __init__(self, names: Names, flows: Flows) -> None:
         self._names, self._flows = names, flows
         self._bound: dict[Binding, Values] = {}
+        self._passing = functools.cache(self._passing_one)
 
     def passing(self, guards: Iterable[Guard], scope: Scope) -> frozenset[int]:
         """The ranks that may get past all of these."""
-        result = EVERYONE
-        for guard in guards:
-            values = self.of(guard.test, scope, hopeful=guard.after_exit and not guard.holds)
-            result -= {
-                rank
-                for rank in _RANKS
-                if values[rank] is not UNKNOWN and bool(values[rank]) != guard.holds
-            }
-        return result
+        return EVERYONE.intersection(*(self._passing(guard, scope) for guard in guards))
+
+    def _passing_one(self, guard: Guard, scope: Scope) -> set[int]:
+        values = self.of(guard.test, scope, hopeful=guard.after_exit and not guard.holds)
+        return {
+            rank
+            for rank, value in enumerate(values)
+            if value is UNKNOWN or bool(value) == guard.holds
+        }
 
     def entering(self, function: Scope) -> frozenset[int]:
         """The ranks that a function's decorators let in."""
@@ -180,39 +114,39 @@ class Ranks:
 
         match node if depth < _MAX_DEPTH else None:
             case ast.Constant(value):
-                return _same(value)
+                return same(value)
             case ast.Name(name) if given and name in given:
-                return _same(given[name])
+                return same(given[name])
             case (ast.Name() | ast.Attribute()) as variable:
                 return self._variable(variable, scope, depth)
             case ast.NamedExpr(_, value):
                 return of(value)
             case ast.Tuple(items) | ast.List(items) | ast.Set(items):
-                return _apply(lambda *row: row, *map(of, items))
+                return apply(_flat, *map(of, items))
             case ast.UnaryOp(ast.Not() | ast.USub() as sign, operand):
-                return _apply(
+                return apply(
                     operator.not_ if isinstance(sign, ast.Not) else operator.neg, of(operand)
                 )
             case ast.BoolOp(kind, values):
-                return _combine([of(value) for value in values], isinstance(kind, ast.Or), hopeful)
-            case ast.BinOp(left, kind, right) if type(kind) in _OPERATORS:
+                return combine([of(value) for value in values], isinstance(kind, ast.Or), hopeful)
+            case ast.BinOp(left, kind, right) if type(kind) in OPERATORS:
                 first, second = of(left), of(right)
-                if first == _RANKS and second == _NOTHING and isinstance(kind, ast.Mod):
-                    second = _same(SIZE // 2)  # as in `rank % gpus_per_node`
-                return _apply(_OPERATORS[type(kind)], first, second)
+                if first == RANKS and second == NOTHING and isinstance(kind, ast.Mod):
+                    second = same(SIZE // 2)  # as in `rank % gpus_per_node`
+                return apply(OPERATORS[type(kind)], first, second)
             case ast.IfExp(_, body, orelse):
-                return next(filter(varies, (of(body), of(orelse))), _NOTHING)
+                return next(filter(varies, (of(body), of(orelse))), NOTHING)
             case ast.Compare(left, kinds, rest):
                 pairs = zip([left, *rest], kinds, rest, strict=False)
                 parts = [self._compare(of(a), kind, of(b), (a, b), scope) for a, kind, b in pairs]
-                return _combine(parts, False, False)
+                return combine(parts, False, False)
             case ast.Subscript(value, key) if last_name(value) == "environ":
-                return _environment(key)
-            case ast.Call(ast.Name(name), arguments) if name in _BUILTINS:
-                return _apply(_BUILTINS[name], *map(of, arguments))
+                return environment(key)
+            case ast.Call(ast.Name(name), arguments) if name in BUILTINS:
+                return apply(BUILTINS[name], *map(of, arguments))
             case ast.Call() as call:
                 return self._call(call, scope, depth)
-        return _NOTHING
+        return NOTHING
 
     def _compare(
         self,
@@ -223,27 +157,27 @@ class Ranks:
         scope: Scope,
     ) -> Values:
         # `rank == source` and `rank in members` pick some ranks, whichever those are.
-        if {left, right} == {_RANKS, _NOTHING}:
+        if {left, right} == {RANKS, NOTHING}:
             if isinstance(kind, ast.In | ast.NotIn):
-                right = _same((0, 1))
+                right = same((0, 1))
             elif isinstance(kind, ast.Eq | ast.NotEq):
                 # Where a loop gives each rank its turn, all of them come by in the end.
                 bindings = [each for node in nodes for each in self._names.bindings(node, scope)]
                 if not any(getattr(binding, "by_loop", False) for binding in bindings):
-                    left, right = _RANKS, _same(0)
+                    left, right = RANKS, same(0)
             elif not any(_TOTAL.search(word) for node in nodes for word in words(node)):
-                left, right = (_same(2) if side == _NOTHING else side for side in (left, right))
-        return _apply(_OPERATORS[type(kind)], left, right)
+                left, right = (same(2) if side == NOTHING else side for side in (left, right))
+        return apply(OPERATORS[type(kind)], left, right)
 
     def _call(self, call: ast.Call, scope: Scope, depth: int) -> Values:
         target = self._names.resolve(call.func, scope)
         name = target.rpartition(".")[2] if isinstance(target, str) else last_name(call)
         is_get = name == "get" and last_name(getattr(call.func, "value", call)) == "environ"
         if call.args and (is_get or name == "getenv"):
-            return _environment(call.args[0])
+            return environment(call.args[0])
         if isinstance(target, Scope) and varies(values := self._binding(target, scope, depth)):
             return values
-        return _NOTHING if call.args and name == "rank" else _by_name(name)
+        return NOTHING if call.args and name == "rank" else by_name(name)
 
     def _variable(self, node: ast.expr, scope: Scope, depth: int) -> Values:
         bindings = self._names.bindings(node, scope)
@@ -251,40 +185,43 @@ class Ranks:
         if any(getattr(each, "by_loop", False) for each in bindings) or any(
             value and last_name(value) in _OTHER_RANKS for value in written
         ):
-            return _NOTHING
+            return NOTHING
         # A constant is the stand-in for a run without torchrun, or a first value.
         computed = [
             each for each in bindings if not isinstance(getattr(each, "value", None), ast.Constant)
         ]
         if len(bindings) == 1 and not computed:
-            is_fixed = last_name(node).isupper()
-            return self._binding(bindings[0], scope, depth) if is_fixed else _NOTHING
+            is_fixed = last_name(node).isupper() and not _TOTAL.search(last_name(node))
+            return self._binding(bindings[0], scope, depth) if is_fixed else NOTHING
         owner = scope.owner(node.id) if isinstance(node, ast.Name) else None
         values = [self._binding(each, owner or scope, depth) for each in computed]
         if values and all(map(varies, values)):
             return next((each for each in values if not isinstance(each[0], str)), values[0])
-        if len(bindings) == 1 and values[0] != _NOTHING and isinstance(values[0][0], int):
+        if len(bindings) == 1 and values[0] != NOTHING and isinstance(values[0][0], int):
             return values[0]
-        return _by_name(last_name(node))
+        return by_name(last_name(node))
 
     def _binding(self, binding: Binding, scope: Scope, depth: int) -> Values:
         if binding not in self._bound:
-            self._bound[binding] = _NOTHING  # ends cycles
-            if isinstance(binding, Assigned):
-                self._bound[binding] = self.of(binding.value, binding.scope, depth=depth + 1)
-            elif isinstance(binding, Scope):
-                returns = [
-                    each
-                    for each in self._flows[binding].returns
-                    if not isinstance(each, ast.Constant)
-                ]
-                values = [self.of(each, binding, depth=depth + 1) for each in returns]
-                self._bound[binding] = (
-                    values[0] if values and all(map(varies, values)) else _NOTHING
-                )
-            elif isinstance(binding, ast.arg) and scope.positional[:1] == [binding.arg]:
-                self._bound[binding] = _RANKS if is_spawned(scope, self._flows) else _NOTHING
+            self._bound[binding] = NOTHING  # ends cycles
+            self._bound[binding] = self._value_of(binding, scope, depth + 1)
         return self._bound[binding]
+
+    def _value_of(self, binding: Binding, scope: Scope, depth: int) -> Values:
+        if isinstance(binding, Assigned):
+            return self.of(binding.value, binding.scope, depth=depth)
+        if isinstance(binding, Scope):
+            returns = self._flows[binding].returns
+            computed = [each for each in returns if not isinstance(each, ast.Constant)]
+            values = [self.of(each, binding, depth=depth) for each in computed]
+            return values[0] if values and all(map(varies, values)) else NOTHING
+        is_first = isinstance(binding, ast.arg) and scope.positional[:1] == [binding.arg]
+        return RANKS if is_first and is_spawned(scope, self._flows) else NOTHING
+
+
+def _flat(*items: object) -> object:
+    """Tuples of tuples could double in size with each assignment."""
+    return UNKNOWN if any(isinstance(item, tuple) for item in items) else items
 
 
 def is_spawned(function: Scope, flows: Flows) -> bool:

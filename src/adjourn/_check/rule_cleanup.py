@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 
 from adjourn._check.effects import Effect, Effects, Report
-from adjourn._check.ranks import varies
 from adjourn._check.scopes import Scope, last_name, words
 from adjourn._check.torch_api import Kind, argument
+from adjourn._check.values import varies
 
 _ONE_PROCESS = re.compile(r"fake|threaded|mock")  # backends for tests, with no peer to wait for
 _IN_DEL = "is in __del__, which each rank runs at its own time."

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from adjourn._check.effects import Effect, Effects, Members, Report
-from adjourn._check.ranks import EVERYONE, UNKNOWN
 from adjourn._check.scopes import Scope, last_name
 from adjourn._check.torch_api import MAY_SYNCHRONISE, OPENING, Kind
+from adjourn._check.values import EVERYONE, UNKNOWN
 
 _Reach = dict[Effect, frozenset[int]]  # the ranks that make each call
 
