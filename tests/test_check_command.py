@@ -130,6 +130,7 @@ NEWER = [
     "try: pass\nexcept* OSError: pass",
     "try: pass\nexcept OSError, ValueError: pass",
     "lazy import json",
+    "shape: Array[int, *tuple[int, ...], *(A, B)] = [*x, y * 2]",
 ]
 
 
@@ -189,7 +190,7 @@ def test_a_pipe_is_not_opened(check):
 
 def test_long_chains_within_the_limits(check):
     helpers = "".join(f"def f{n}(): f{n + 1}(); f{n + 1}()\n" for n in range(300))
-    long = "x" + " + x" * 600
+    long = "x" + " + x" * 1500
     text = f"{IMPORT}{helpers}def f300(): dist.barrier()\nif {long}:\n    {DESTROY}    f290()\n"
     status, out, err = check(files={"a.py": text})
     assert (status, places(out), err) == (1, ["a.py:305:5: ADJ006"], [])

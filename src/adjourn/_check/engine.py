@@ -112,7 +112,10 @@ def _scopes(effects: Effects, source: Source) -> list[Scope]:
 
 def _telling_names(effects: Effects, scope: Scope) -> Iterator[str]:
     """The names by which other files may open or end a group, or learn their rank, from here."""
-    if any(each.api.kind in (Kind.OPEN, Kind.DESTROY) for each in effects.of(scope)):
+    # A method that only may open a group, such as `from_pretrained`, is named in every file.
+    kinds = {each.api.kind for each in effects.of(scope) if each.likely or not scope.is_method}
+    is_nested = scope.parent not in (None, scope.module) and not scope.is_method
+    if kinds & {Kind.OPEN, Kind.DESTROY} and not is_nested:
         is_special = scope.is_method and scope.name.startswith("__")
         owner = scope.parent if scope.parent and is_special else scope
         yield owner.name or scope.source.path.stem

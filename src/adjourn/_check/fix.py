@@ -42,11 +42,10 @@ def _is_imported(effects: Effects, scope: Scope) -> bool:
 
 
 def _is_main_guard(statement: ast.stmt) -> bool:
-    return (
-        isinstance(statement, ast.If)
-        and not statement.orelse
-        and ast.unparse(statement.test) in ("__name__ == '__main__'", "'__main__' == __name__")
-    )
+    match statement:
+        case ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")])):
+            return not statement.orelse
+    return False
 
 
 def _last_block(effects: Effects, scope: Scope) -> list[ast.stmt]:

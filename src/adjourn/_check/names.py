@@ -46,15 +46,20 @@ class Names:
     def api(self, node: ast.expr, scope: Scope) -> torch_api.Api | None:
         return torch_api.lookup(self.resolve(node, scope))
 
-    def lineage(self, cls: Scope) -> list[Scope]:
+    def lineage(self, cls: Scope, hops: int = 0) -> list[Scope]:
         """A class and those of its bases that are in sight."""
+        if hops > _MAX_HOPS:
+            return [cls]
         if cls not in self._lineages:
             self._lineages[cls] = [cls]
             bases = [
                 self.resolve(base, cls.parent or cls) for base in getattr(cls.node, "bases", ())
             ]
             above = [
-                each for base in bases if isinstance(base, Scope) for each in self.lineage(base)
+                each
+                for base in bases
+                if isinstance(base, Scope)
+                for each in self.lineage(base, hops + 1)
             ]
             self._lineages[cls] = list(dict.fromkeys([cls, *above]))
         return self._lineages[cls]

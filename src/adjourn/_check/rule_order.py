@@ -38,6 +38,14 @@ def _subgroup(effect: Effect) -> str | None:
     return node.id if effect.is_direct and isinstance(node, ast.Name) else None
 
 
+def _shape(test: ast.expr) -> object:
+    """Equal for conditions that are written alike. `ast.dump` would overflow on a long sum."""
+    return tuple(
+        (type(node), last_name(node), node.value if isinstance(node, ast.Constant) else None)
+        for node in ast.walk(test)
+    )
+
+
 class _Timeline:
     def __init__(self, effects: Effects, scope: Scope) -> None:
         self._effects, self._scope = effects, scope
@@ -109,10 +117,10 @@ class _Timeline:
         # On a loop's next round, the same condition may come out another way.
         is_next_round = use.call.lineno <= end.call.lineno and bool(end.place.loops)
         guards = () if is_next_round else use.place.guards
-        passed = {ast.dump(guard.test): guard.holds for guard in guards}
+        passed = {_shape(guard.test): guard.holds for guard in guards}
         return all(
             passed[test] == guard.holds
-            if (test := ast.dump(guard.test)) in passed
+            if (test := _shape(guard.test)) in passed
             else (guard.after_exit and not end.place.loops)
             or self._effects.holds_in_any_job(guard, self._scope)
             for guard in end.place.guards

@@ -18,7 +18,7 @@ _GENERIC = re.compile(r"\b(?:def|class|type)[ \t]+\w+[ \t]*(?=\[)")
 _ALIAS = re.compile(r"(?:^|[;:])[ \t]*(type[ \t]+)\w+\s*(?:\\\n\s*)*=", re.MULTILINE)
 _LAZY = re.compile(r"^[ \t]*(lazy[ \t]+(import|from))\b", re.MULTILINE)
 _EXCEPT = re.compile(r"^[ \t]*except\b([^:]*):", re.MULTILINE)
-_STARRED = re.compile(r"\*\w+[ \t]*:[ \t]*(\*)|[\w\]]\[[ \t]*(\*)|,[ \t]*(\*)[\w.]+[ \t]*[],[]")
+_STARS_AND_BRACKETS = re.compile(r"[][(){}*]")
 
 
 def _is_formatted(opening: re.Match[str]) -> bool:
@@ -130,12 +130,19 @@ def lower(text: str) -> str:
     for found in _EXCEPT.finditer(code):
         kinds = found[1].replace("*", " ", found[1].lstrip().startswith("*"))
         _overwrite(result, found.start(1), kinds if "(" in kinds else kinds.replace(",", "|"))
-    for found in _STARRED.finditer(code):
-        if found.lastindex != 3 or _is_in_subscript(code, found.start()):
-            result[found.start(found.lastindex or 0)] = " "
+    for at in _unpackings(code):
+        result[at] = " "
     return "".join(result)
 
 
-def _is_in_subscript(code: str, at: int) -> bool:
-    before = code[max(0, at - 200) : at]
-    return before.rfind("[") > before.rfind("(") and before.count("[") > before.count("]")
+def _unpackings(code: str) -> Iterator[int]:
+    """The stars of `x[*Ts]` and `*args: *Ts`."""
+    opened = [""]
+    for found in _STARS_AND_BRACKETS.finditer(code):
+        if found[0] in ")]}":
+            opened = opened[:-1] or [""]
+        elif found[0] != "*":
+            opened.append(found[0])
+        elif before := code[max(0, found.start() - 200) : found.start()].rstrip()[-1:]:
+            if before + opened[-1] in (":(", "[[", ",["):
+                yield found.start()
