@@ -1,14 +1,15 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+EXTRAS ?= dev,frameworks
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-frameworks lint bench
+.PHONY: demo test test-frameworks test-versions lint bench chaos
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[dev,frameworks]"
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@
 
 demo: $(VENV)/installed
@@ -20,6 +21,13 @@ test: $(VENV)/installed
 test-frameworks: $(VENV)/installed
 	$(BIN)/pytest -n 2 -m "" tests/test_frameworks.py
 
+# The oldest and the newest of torch and Python. Each pair downloads some gigabytes.
+CORE := tests/test_cases.py tests/test_library.py tests/test_teardown.py tests/test_attempts.py \
+	tests/test_hangs.py tests/test_preemption.py tests/test_warm_start.py tests/test_flags.py tests/test_spawn.py
+test-versions:
+	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=torch==2.9.0 EXTRAS=dev ARGS="$(CORE)"
+	$(MAKE) test VENV=.venv-newest PYTHON=python3.13 TORCH=torch==2.16.0 EXTRAS=dev ARGS="$(CORE)"
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -27,3 +35,6 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+chaos: $(VENV)/installed
+	$(BIN)/python chaos/storm.py $(ARGS)

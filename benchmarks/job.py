@@ -10,25 +10,31 @@ import torch.distributed as dist
 from torch import nn
 
 
-def note(event, attempt):
+def note(event, attempt, value=None):
     with open(os.environ["BENCH_EVENTS"], "a") as file:
-        file.write(f"{event} {attempt} {time.monotonic()} {os.getpid()}\n")
+        file.write(f"{event} {attempt} {time.monotonic() if value is None else value}\n")
 
 
-def train(attempt, steps=3):
+def make_net():
+    return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8))
+
+
+def train(attempt, steps=3, may_fail=True, after_first_step=bool):
     """Returns on the last attempt. On the others, rank 1 raises while the rest wait for it."""
-    net = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8))
-    model = nn.parallel.DistributedDataParallel(net)
+    model = nn.parallel.DistributedDataParallel(make_net())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    fails = may_fail and dist.get_rank() == 1 and attempt < int(os.environ["BENCH_FAULTS"])
     for step in range(steps):
-        if step == steps - 1 and dist.get_rank() == 1 and attempt < int(os.environ["BENCH_FAULTS"]):
-            time.sleep(float(os.environ.get("BENCH_PAUSE", "0.5")))
+        if fails and step == steps - 1:
             note("fault", attempt)
             raise RuntimeError("injected fault")
         model(torch.randn(16, 64)).sum().backward()
         optimizer.step()
         if step == 0:
             note("step", attempt)
+            time.sleep(0.3 * may_fail)  # so that no fault meets the last restart's aftermath
+            dist.barrier()
+            after_first_step()
 
 
 def main(mode):
@@ -43,10 +49,13 @@ def main(mode):
         while True:
             torch.randn(64, 64).square().sum()
     train(int(os.environ["TORCHELASTIC_RESTART_COUNT"]))
-    if mode == "linger":  # until the benchmark has looked at us
-        note("idle", 0)
-        while not os.path.exists(os.environ["BENCH_EVENTS"] + ".seen"):
-            time.sleep(0.1)
+    if mode in ("idle", "steady"):  # until the benchmark has looked at us
+        note("ready", 0, os.getpid())
+        seen = torch.zeros(1)
+        while not seen:
+            train(0, steps=200, may_fail=False) if mode == "steady" else time.sleep(0.1)
+            seen += os.path.exists(os.environ["BENCH_EVENTS"] + ".seen")
+            dist.all_reduce(seen)
     dist.destroy_process_group()
 
 

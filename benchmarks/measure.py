@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import sys
 import tempfile
 import time
@@ -11,7 +12,12 @@ import psutil
 
 HERE = Path(__file__).parent
 BIN = Path(sys.executable).parent
-LIMIT_SECONDS = 600
+LIMIT_SECONDS = 400
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 class Run:
@@ -24,6 +30,12 @@ class Run:
             **os.environ,
             "BENCH_EVENTS": str(self._events),
             "BENCH_FAULTS": str(faults),
+            "BENCH_PORT": str(free_port()),
+            "PYTHONPATH": str(HERE),
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            # Without this and --standalone, torchrun's restart meets stale keys and fails or hangs.
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
             **(env or {}),
         }
         self.began = time.monotonic()
@@ -52,12 +64,12 @@ class Run:
         return found
 
     def events(self, name):
-        """(attempt, time, pid) for each event of that name."""
+        """(attempt, time or value) for each event of that name."""
         rows = (line.split() for line in self._events.read_text().splitlines())
-        return [(int(row[1]), float(row[2]), int(row[3])) for row in rows if row[0] == name]
+        return [(int(row[1]), float(row[2])) for row in rows if row[0] == name]
 
     def last(self, name, attempt):
-        return max(moment for number, moment, _ in self.events(name) if number == attempt)
+        return max(moment for number, moment in self.events(name) if number == attempt)
 
     def wait_for(self, name, count):
         while len(self.events(name)) < count:
@@ -80,5 +92,5 @@ class Run:
         """From each fault until the slowest rank has made the next attempt's first step."""
         self.finish()
         return [
-            self.last("step", attempt + 1) - moment for attempt, moment, _ in self.events("fault")
+            self.last("step", attempt + 1) - moment for attempt, moment in self.events("fault")
         ]

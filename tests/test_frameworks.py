@@ -108,13 +108,13 @@ def test_a_console_script_gets_the_guard(run, mistake, kind):
     run.write(package, "site-packages/potential.py", prelude="")
     run.write(
         f"#!{sys.executable}\nimport sys\nfrom potential import main\nsys.exit(main())",
-        "dp",
+        "bin/dp",
         prelude="",
     )
-    (run.folder / "dp").chmod(0o755)
+    (run.folder / "bin/dp").chmod(0o755)
     env = {"PYTHONPATH": str(run.folder / "site-packages")}
     job = (
-        run.launch("--no-python", "./dp", "--pt", "train", ranks=3, env=env)
+        run.launch("--no-python", "bin/dp", "--pt", "train", ranks=3, env=env)
         .ends(1)
         .says("potential.py:7")
     )

@@ -19,7 +19,7 @@ def test_results_failures_and_a_warm_second_call(run):
             dist.all_reduce(total)
             return Answer(total), os.getppid()
         def fails(rank):
-            assert rank != 1, "bad batch"
+            dist.barrier(); assert rank != 1, "bad batch"
             dist.barrier()
         def hangs(rank):
             dist.barrier() if rank else dist.all_reduce(torch.ones(1))

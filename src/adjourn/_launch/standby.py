@@ -123,8 +123,7 @@ def _temporary_folders() -> int:
 
 def load(imports: list[Import]) -> tuple[str | None, list[str]]:
     """Make the imports. Gives what a fork could not keep, and the variables that were read."""
-    import torch
-
+    torch = sys.modules["torch"]  # an import would count as the script's first
     modules, descriptors = set(sys.modules), _descriptors()
     seed, folders = torch.initial_seed(), _temporary_folders()
     with _counting_reads() as reads:

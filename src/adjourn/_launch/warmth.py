@@ -15,7 +15,7 @@ from adjourn._launch.job import EXECUTABLE, MODULE, Program
 # Variables that torch, NumPy or their native libraries read once, while they load.
 _READ_AT_IMPORT = re.compile(
     r"(OMP|KMP|GOMP|MKL|OPENBLAS|GOTO|BLIS|VECLIB|NPY|NUMPY|ATEN|DNNL|ONEDNN|TRITON|GLOG|C10|THP)_"
-    r"|PYTORCH|CUDA_MODULE_LOADING|TORCH(?!_NCCL_|ELASTIC_|_HOME$|_CUDA_ARCH_LIST$|_EXTENSIONS_DIR$)"
+    r"|PYTORCH(?!_NVML_BASED)|CUDA_MODULE_LOADING|TORCH(?!_NCCL_|ELASTIC_|_HOME$|_CUDA_ARCH_LIST$|_EXTENSIONS_DIR$)"
 )
 NEEDS_COMPILER = re.compile(rb"optim|compile|[pP]arallel|fsdp|distributed\.tensor|checkpoint")
 _MAX_FILES = 400
