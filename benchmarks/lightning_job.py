@@ -2,7 +2,6 @@
 
 import sys
 
-
 import lightning  # noqa: F401
 from job import main
 

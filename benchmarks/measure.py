@@ -91,6 +91,4 @@ class Run:
     def recoveries(self):
         """From each fault until the slowest rank has made the next attempt's first step."""
         self.finish()
-        return [
-            self.last("step", attempt + 1) - moment for attempt, moment in self.events("fault")
-        ]
+        return [self.last("step", attempt + 1) - moment for attempt, moment in self.events("fault")]

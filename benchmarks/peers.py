@@ -44,7 +44,9 @@ def floor(ranks):
             job.note("fault", attempt - 1)
         for rank in range(ranks):
             if (pid := os.fork()) == 0:
-                serving = {"is_master": True, "master_listen_fd": listener.fileno()} if rank == 0 else {}
+                serving = (
+                    {"is_master": True, "master_listen_fd": listener.fileno()} if rank == 0 else {}
+                )
                 store = dist.TCPStore("127.0.0.1", port, wait_for_workers=False, **serving)
                 dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
                 job.train(attempt, steps=1, may_fail=False)
@@ -74,7 +76,9 @@ def nvidia_inprocess(_):
     def train(call: inprocess.CallWrapper = None):
         place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
         dist.init_process_group("gloo", store=dist.PrefixStore(str(call.iteration), base), **place)
-        job.train(call.iteration, after_first_step=lambda: dist.distributed_c10d._set_pg_timeout(QUICK))
+        job.train(
+            call.iteration, after_first_step=lambda: dist.distributed_c10d._set_pg_timeout(QUICK)
+        )
         dist.destroy_process_group()
 
     train()
@@ -92,7 +96,10 @@ def torchft_rank(rank, lighthouse):
         use_async_quorum=False, init_sync=False, rank=0, world_size=1, replica_id=str(rank),
         store_addr="127.0.0.1", store_port=store.port, lighthouse_addr=lighthouse, hostname="127.0.0.1",
     )  # fmt: skip
-    model, stepper = torchft.DistributedDataParallel(manager, net), torchft.Optimizer(manager, optimizer)
+    model, stepper = (
+        torchft.DistributedDataParallel(manager, net),
+        torchft.Optimizer(manager, optimizer),
+    )
     attempt, steps = 0, 0
     while attempt < FAULTS or steps < 3:
         stepper.zero_grad()
@@ -119,7 +126,10 @@ def torchft_manager(ranks):
     port = os.environ["BENCH_PORT"]
     lighthouse = LighthouseServer(f"127.0.0.1:{port}", ranks, join_timeout_ms=10, quorum_tick_ms=10)
     context = multiprocessing.get_context("spawn")
-    workers = [context.Process(target=torchft_rank, args=(r, f"http://127.0.0.1:{port}")) for r in range(ranks)]
+    workers = [
+        context.Process(target=torchft_rank, args=(r, f"http://127.0.0.1:{port}"))
+        for r in range(ranks)
+    ]
     for worker in workers:
         worker.start()
     for worker in workers:

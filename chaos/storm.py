@@ -11,7 +11,6 @@ import json
 import os
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -24,9 +23,23 @@ RANKS = 3
 HANG_TIMEOUT, CLOSE_TIMEOUT = 3, 4
 DEADLINE = HANG_TIMEOUT + 2 * CLOSE_TIMEOUT + 20  # a new template imports torch again
 PHASES = ["start-up", "init", "training", "checkpoint", "teardown"]
-SIGNALS = {"exception": signal.SIGUSR2, "SIGKILL": signal.SIGKILL, "SIGSEGV": signal.SIGSEGV, "SIGSTOP": signal.SIGSTOP}
+SIGNALS = {
+    "exception": signal.SIGUSR2,
+    "SIGKILL": signal.SIGKILL,
+    "SIGSEGV": signal.SIGSEGV,
+    "SIGSTOP": signal.SIGSTOP,
+}
 KINDS = {"exception": "exception", "SIGKILL": "signal", "SIGSEGV": "signal", "SIGSTOP": "stall"}
-WEIGHTS = {"exception": 35, "SIGKILL": 25, "SIGSEGV": 15, "SIGSTOP": 3, "pair": 10, "recovery": 10, "template": 1, "keeper": 1}
+WEIGHTS = {
+    "exception": 35,
+    "SIGKILL": 25,
+    "SIGSEGV": 15,
+    "SIGSTOP": 3,
+    "pair": 10,
+    "recovery": 10,
+    "template": 1,
+    "keeper": 1,
+}
 
 
 class Job:
@@ -38,7 +51,9 @@ class Job:
         self.seen = collections.defaultdict(list)  # (attempt, rank) -> phases
         self.ranks = {}  # (attempt, rank) -> process
         flags = [f"--nproc-per-node={RANKS}", f"--max-restarts={restarts}", "--report=report"]
-        flags += [f"--hang-timeout={HANG_TIMEOUT}", f"--close-timeout={CLOSE_TIMEOUT}"] * bool(restarts)
+        flags += [f"--hang-timeout={HANG_TIMEOUT}", f"--close-timeout={CLOSE_TIMEOUT}"] * bool(
+            restarts
+        )
         script = [Path(__file__).with_name("victim.py").resolve(), self.folder, str(steps)]
         env = os.environ | {"STORM": str(self.folder), "TORCH_CPP_LOG_LEVEL": "ERROR"}
         with open(self.folder / "log", "w") as log:
@@ -86,7 +101,9 @@ class Job:
             self.launcher.wait(10 * DEADLINE)
         self.check(self.launcher.poll() == 0, "the job did not end well")
         self.check(not self.processes(), "a process survived the job")
-        causes = [entry["cause"] for entry in json.loads((self.folder / "report").read_text())["attempts"]]
+        causes = [
+            entry["cause"] for entry in json.loads((self.folder / "report").read_text())["attempts"]
+        ]
         return causes, torch.load(self.folder / "checkpoint")["net"]
 
 
@@ -96,7 +113,10 @@ def strike(job, attempt, rng):
     rank, other = rng.sample(range(RANKS), 2)
     phase, pause = rng.choice(PHASES), rng.random() * 0.004
     first, second = (rng.choice(["exception", "SIGKILL", "SIGSEGV"]) for _ in range(2))
-    job.until(lambda: phase in job.seen[attempt, rank] and job.seen[attempt, other], f"{phase} in attempt {attempt}")
+    job.until(
+        lambda: phase in job.seen[attempt, rank] and job.seen[attempt, other],
+        f"{phase} in attempt {attempt}",
+    )
     time.sleep(pause)
     if blow in ("template", "keeper"):
         job.until(lambda: "training" in job.seen[attempt, rank], "training")
@@ -127,7 +147,10 @@ def storm(folder, faults, seed):
     for attempt in range(faults):
         blow, right = strike(job, attempt, rng)
         struck = time.monotonic()
-        job.until(lambda a=attempt: any(job.seen[a + 1, r] for r in range(RANKS)), f"restart after {blow} in attempt {attempt}")
+        job.until(
+            lambda a=attempt: any(job.seen[a + 1, r] for r in range(RANKS)),
+            f"restart after {blow} in attempt {attempt}",
+        )
         times[blow].append(time.monotonic() - struck)
         last = [process for (number, _), process in job.ranks.items() if number == attempt]
         job.check(all(map(is_gone, last)), f"a rank of attempt {attempt} outlived it")

@@ -43,7 +43,9 @@ def test_output_that_is_not_utf8_passes_through_tee(run):
 @pytest.mark.parametrize("flags", ["", "--tee=3 --log-dir=logs"])
 def test_a_reader_that_goes_away(run, flags):
     name = run.write("dist.init_process_group('gloo')\nfor line in range(50_000): print(line)")
-    command = f"{BIN}/adjourn run --nproc-per-node=2 --report=report {flags} {name} 2>&1 | head -n 1"
+    command = (
+        f"{BIN}/adjourn run --nproc-per-node=2 --report=report {flags} {name} 2>&1 | head -n 1"
+    )
     run.start("sh", "-c", command).ends(0)
     # With --tee the ranks write to files, and the job has no reason to fail.
     assert ('"ok"' if flags else "BrokenPipeError") in (run.folder / "report").read_text()
@@ -52,7 +54,9 @@ def test_a_reader_that_goes_away(run, flags):
 def test_a_terminal_that_is_closed(run):
     ours, theirs = pty.openpty()
     source = "dist.init_process_group('gloo'); open(f'ready{rank}', 'w'); time.sleep(600)"
-    job = run.adjourn(source, before=["setsid", "--ctty", "--wait"], stdin=theirs, stdout=theirs, stderr=theirs)
+    job = run.adjourn(
+        source, before=["setsid", "--ctty", "--wait"], stdin=theirs, stdout=theirs, stderr=theirs
+    )
     os.close(theirs)
     until(lambda: len(list(run.folder.glob("ready*"))) == 2, "the ranks")
     os.close(ours)
@@ -63,8 +67,12 @@ def test_a_full_disk_loses_neither_the_cause_nor_the_report(run):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("a private mount needs root")
     (run.folder / "full").mkdir()
-    fill = 'mount -t tmpfs -o size=4k none full && head -c 4096 /dev/zero > full/ballast && exec "$@"'
+    fill = (
+        'mount -t tmpfs -o size=4k none full && head -c 4096 /dev/zero > full/ballast && exec "$@"'
+    )
     before = ["unshare", "--mount", "sh", "-c", fill, "sh"]
     flags = ["--log-dir=full/logs", "--tee=3", "--report=full/report", "--max-restarts=1"]
     job = run.adjourn("assert rank == 0, 'bad batch'", *flags, before=before).ends(1)
-    job.says("bad batch", "restarting", "cannot write the report", "No space left", '"exit_code": 1')
+    job.says(
+        "bad batch", "restarting", "cannot write the report", "No space left", '"exit_code": 1'
+    )

@@ -57,19 +57,23 @@ def _has_waited(guard: "Guard", since: float, seconds: float) -> bool:
 def _let_traffic_settle(guard: "Guard", expected: int) -> None:
     """Gloo never fails a send that is under way when its connection closes: it waits for good.
 
-    So all ranks close at a moment when nothing moves. One round would not show that, since each
-    rank may have been quiet at a different time.
+    So all ranks close at a moment when nothing moves. If any had to wait for that, there is a
+    second round, since each may have been quiet at a different time.
     """
     store, due = guard.board.store, time.monotonic() + _TRAFFIC_SECONDS
+
+    def all_have(key: str, seconds: float) -> bool:
+        return poll(lambda: store.add(key, 0) >= expected, seconds, 0.001 + expected / 20_000)
+
     for key in "quiet/1", "quiet/2":
-        store.add(f"{key}/begun", 1)
-        poll(gloo.is_quiet, due - time.monotonic(), 0.002)
+        if not gloo.is_quiet():
+            store.add(f"{key}/busy", 1)
+            poll(gloo.is_quiet, due - time.monotonic(), 0.002)
         store.add(key, 1)
-
-        def all_have(key: str, seconds: float) -> bool:
-            return poll(lambda: store.add(key, 0) >= expected, seconds, 0.002 + expected / 20_000)
-
-        if not all_have(f"{key}/begun", _PEER_SECONDS) or not all_have(key, due - time.monotonic()):
+        if not all_have(key, _PEER_SECONDS):
+            if not store.add(f"{key}/busy", 0) or not all_have(key, due - time.monotonic()):
+                return
+        if not store.add(f"{key}/busy", 0):
             return
 
 

@@ -1,6 +1,5 @@
 """`attempts()`: a fresh group after a failure, in the same processes."""
 
-import contextlib
 import gc
 import os
 import sys
@@ -14,7 +13,7 @@ from adjourn._group.api import Group
 from adjourn._model import ranks
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
 from adjourn._os import console
-from adjourn._os.threads import bounded, poll
+from adjourn._os.threads import Task, poll
 
 if TYPE_CHECKING:
     from adjourn._group.guard import Guard
@@ -104,8 +103,9 @@ class Attempt:
                 board.settle(key, _NO)
             elif board.enlist(question, [str(guard.rank)]) == board.size:
                 board.settle(key, _YES)
-            elif not poll(settled, seconds):
-                poll(settled, max(board.numbers("holds"), default=0))
+            elif not poll(settled, 0.05, 0.001) and not poll(settled, seconds):
+                held.append(max(board.numbers("holds"), default=0))
+                poll(settled, held[0])
             mine = f"{_NO} {guard.rank}"
             answer = board.settle(key, mine).decode(errors="replace")
             if answer == mine and not (guard.link and guard.link.cause):
@@ -113,15 +113,12 @@ class Attempt:
                 console.say(f"no retry in the process: {ranks.name(missing)} did not come back")
             return answer == _YES
 
+        held: list[int] = []  # for how much longer a rank may be in `uninterrupted()`
         try:
-            return bounded(vote, seconds + 2 + self._longest_hold())
+            task = Task(vote)
+            return task.result(0 if task.wait(seconds + 2) else sum(held))
         except (TimeoutError, RuntimeError):
             return False
-
-    def _longest_hold(self) -> float:
-        with contextlib.suppress(TimeoutError, RuntimeError):
-            return max(bounded(lambda: self._guard.board.numbers("holds"), 2.0), default=0)
-        return 0
 
     def _rejoin(self, seconds: float) -> None:
         """Code after the `with` may take any time, and may leave the loop."""

@@ -18,6 +18,7 @@ from adjourn._group import link as links
 from adjourn._launch import unchanged
 from adjourn._launch.job import MODULE, Program
 from adjourn._os import console, files
+from adjourn._torch import preload
 
 
 def _is_archive(program: Program) -> bool:
@@ -106,6 +107,8 @@ def _report(link: links.Link, error: BaseException) -> None:
 @interrupter.protected
 def _exit(link: links.Link, error: BaseException | None) -> NoReturn:
     link.script_is_over()
+    if link.exits_quickly or link.cause or exceptions.is_failure(error):
+        preload.skip_operator_cleanup()
     if not exceptions.is_failure(error):
         _wind_down()
         error = _close_groups(None, scripts_too=True)

@@ -56,7 +56,9 @@ def owner_of(file: str) -> str:
         return TORCH if name.startswith("torch/") else FRAMEWORK
     if file.startswith(_STDLIB):
         return PYTHON
-    is_console_script = os.path.basename(os.path.dirname(file)) == "bin" and not file.endswith(".py")
+    is_console_script = os.path.basename(os.path.dirname(file)) == "bin" and not file.endswith(
+        ".py"
+    )
     return FRAMEWORK if is_console_script else USER
 
 

@@ -1,7 +1,6 @@
 """Waking threads that are blocked in gloo, whose own `abort()` does nothing (torch 2.7 to 2.16)."""
 
-import contextlib
-import glob
+import os
 import time
 from datetime import timedelta
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from adjourn._os.threads import Task
+from adjourn._os.threads import Task, is_runnable
 from adjourn._torch import stores
 
 _UNUSED_TAG = 0x7AD10000
@@ -21,28 +20,25 @@ def is_gloo(backend: Any) -> bool:
     return isinstance(backend, getattr(dist, "ProcessGroupGloo", ()))
 
 
-def _activity() -> tuple[bool, int]:
-    """Whether a thread of gloo's wants a core, and for how many nanoseconds they have had one."""
-    runnable, total = False, 0
-    for task in glob.glob("/proc/self/task/*"):
-        with (
-            contextlib.suppress(OSError, ValueError, IndexError),
-            open(f"{task}/stat", "rb") as stat,
-        ):
-            name, _, rest = stat.read().rpartition(b") ")
-            if b"gloo" in name:
-                runnable |= not rest.startswith(b"S")
-                with open(f"{task}/schedstat", "rb") as times:
-                    total += int(times.read().split()[0])
-    return runnable, total
+def _read(task: str, name: str) -> bytes:
+    try:
+        with open(f"/proc/self/task/{task}/{name}", "rb", buffering=0) as file:
+            return file.read(1024)
+    except OSError:
+        return b""  # the thread has ended
 
 
 def is_quiet() -> bool:
-    """Whether gloo moves no data just now. Known on Linux alone."""
-    runnable, before = _activity()
+    """Whether gloo's threads move no data just now. Known on Linux alone."""
+    tasks = os.listdir("/proc/self/task") if os.path.isdir("/proc/self/task") else []
+    tasks = [task for task in tasks if b"gloo" in _read(task, "comm")]
+
+    def nanoseconds() -> int:
+        return sum(int(_read(task, "schedstat").partition(b" ")[0] or 0) for task in tasks)
+
+    before = nanoseconds()
     time.sleep(0.001)
-    still_runnable, after = _activity()
-    return not runnable and not still_runnable and after - before < 100_000
+    return nanoseconds() - before < 100_000 and not any(is_runnable(int(task)) for task in tasks)
 
 
 def wake(backend: Any) -> None:

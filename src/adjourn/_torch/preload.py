@@ -1,10 +1,12 @@
 """Importing torch in a process that will be forked, and making each fork a fresh process again."""
 
+import contextlib
 import gc
 import glob
 import os
 import sys
 import threading
+import weakref
 
 from adjourn._model.cause import UsageError
 from adjourn._torch import patch
@@ -20,6 +22,9 @@ def load(compiler: bool) -> None:
         patch.prepare()
         if compiler:
             import torch._dynamo  # the first optimizer would: over a second in each rank
+
+            with contextlib.suppress(ImportError):
+                import torch.profiler._cupti_monitor  # and so would its first step
     except ImportError as error:
         raise UsageError(f"cannot import torch ({error}). Install it beside adjourn.") from None
     finally:
@@ -46,6 +51,13 @@ def refresh() -> None:
     torch.default_generator.seed()  # `torch.seed()` would also queue a seed for every GPU
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
+
+
+def skip_operator_cleanup() -> None:
+    """Before `os._exit`: torch's exit hook unregisters its operators, a third of a restart."""
+    for finalizer, entry in list(vars(weakref.finalize)["_registry"].items()):
+        if getattr(entry.func, "__module__", "") == "torch.library":
+            finalizer.atexit = False
 
 
 def count_devices(kind: str) -> int:
