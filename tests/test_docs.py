@@ -1,0 +1,38 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import sys
+
+import pytest
+from harness import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A block that begins with an import is a whole program. The checker's page has tests of its own.
+PROGRAMS = {
+    f"{page.stem}-{index}": block
+    for page in PAGES
+    for index, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if block.startswith("import ") and page.stem != "check"
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_an_example(run, name):
+    source = PROGRAMS[name]
+    script = run.write(source, "test_example.py", prelude="")
+    if "pytest.mark" in source:
+        run.start(sys.executable, "-m", "pytest", script).ends(0).says("1 passed")
+    elif "spawn(" in source:
+        run.start(sys.executable, script).ends(0)
+    else:
+        run.launch(script).ends(0)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
