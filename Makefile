@@ -33,7 +33,14 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/installed
+.venv-peers/installed:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet "$(TORCH)" numpy
+	.venv-peers/bin/pip install --quiet nvidia-resiliency-ext==0.4.1 torchft==0.2.0 opentelemetry-sdk==1.39.1
+	touch $@
+
+bench: $(VENV)/installed .venv-peers/installed
+	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 chaos: $(VENV)/installed

@@ -48,7 +48,9 @@ def main(mode):
             raise RuntimeError("injected fault")
         while True:
             torch.randn(64, 64).square().sum()
-    train(int(os.environ["TORCHELASTIC_RESTART_COUNT"]))
+    # Torchrun counts restarts on each node apart, so the faults so far are counted instead.
+    with open(os.environ["BENCH_EVENTS"]) as events:
+        train(events.read().count("fault"))
     if mode in ("idle", "steady"):  # until the benchmark has looked at us
         note("ready", 0, os.getpid())
         seen = torch.zeros(1)

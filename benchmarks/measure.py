@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).resolve().parent
 BIN = Path(sys.executable).parent
 LIMIT_SECONDS = 400
 

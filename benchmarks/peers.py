@@ -107,7 +107,8 @@ def torchft_rank(rank, lighthouse):
         if steps == 2 and attempt < FAULTS and rank == 1:
             job.note("fault", attempt)
             manager.report_error(RuntimeError("injected fault"))
-        model(torch.randn(16, 64)).sum().backward()
+        else:
+            model(torch.randn(16, 64)).sum().backward()
         stepper.step()
         if manager.current_step() == before:
             attempt, steps = attempt + (steps > 0), 0

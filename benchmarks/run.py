@@ -1,45 +1,208 @@
-"""adjourn beside torchrun, in one run. `run.py NAME...` runs some of the benchmarks only."""
+"""adjourn beside its peers, in one run. `run.py NAME...` runs some of the benchmarks only.
+
+Peers other than torchrun are used if `.venv-peers` exists, as `make bench` sees to.
+"""
 
 import statistics
+import subprocess
 import sys
+import tempfile
+import time
+from pathlib import Path
 
-from measure import BIN, HERE, Run
+import psutil
+from measure import BIN, HERE, Run, free_port
 
-RANKS = 4
-# Without this and --standalone, torchrun's restart meets stale keys and fails or hangs.
-FRESH_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-LAUNCHERS = {"adjourn": [BIN / "adjourn", "run"], "torchrun": [BIN / "torchrun"]}
+PEERS = HERE.parent / ".venv-peers" / "bin"
+LAUNCHERS = {
+    "adjourn": [BIN / "adjourn", "run"],
+    "torchrun": [BIN / "torchrun"],
+    "ft_launcher": [
+        PEERS / "ft_launcher",
+        "--monitor-interval=0.01",
+        "--ignore-missing-fault-tol-cfg",
+    ],
+}
+BOTH = "adjourn", "torchrun"
 
 
-def launch(name, mode, faults=0, ranks=RANKS, script="job.py"):
-    flags = ["--standalone", f"--nproc-per-node={ranks}", f"--max-restarts={faults}"]
-    return Run([*LAUNCHERS[name], *flags, HERE / script, mode], faults=faults, env=FRESH_STORE)
+def launch(name, mode="train", faults=0, ranks=4, script="job.py", restarts=None):
+    flags = [
+        "--standalone",
+        f"--nproc-per-node={ranks}",
+        f"--max-restarts={faults if restarts is None else restarts}",
+    ]
+    return Run([*LAUNCHERS[name], *flags, HERE / script, mode], faults=faults)
 
 
-def restart(name):
-    """fault to first step, s"""
-    with launch(name, "train", faults=15 if name == "adjourn" else 5) as run:
+def peer(name, before=()):
+    return Run([*(before or [PEERS / "python"]), HERE / "peers.py", name, 4], faults=15)
+
+
+def recoveries(run):
+    with run:
         return run.recoveries()
 
 
-def teardown(name):
-    """failure to all gone, s"""
-    times = []
-    for _ in range(5 if name == "adjourn" else 1):
+def restart():
+    """Fault to first step (s)"""
+    yield "adjourn", recoveries(launch("adjourn", faults=15))
+    yield (
+        "adjourn, in process",
+        recoveries(launch("adjourn", faults=15, script="retry_job.py", restarts=0)),
+    )
+    yield "torchrun", recoveries(launch("torchrun", faults=5))
+    if PEERS.exists():
+        yield "ft_launcher", recoveries(launch("ft_launcher", faults=3))
+        yield "tuned fork server", recoveries(peer("fork_server"))
+        torchrun = [PEERS / "torchrun", "--nproc-per-node=4", f"--master-port={free_port()}"]
+        yield "NVIDIA inprocess", recoveries(peer("nvidia_inprocess", torchrun))
+        yield "torchft", recoveries(peer("torchft_manager"))
+        yield "floor: fork and init", recoveries(peer("floor"))
+
+
+def lightning():
+    """The same, importing Lightning (s)"""
+    for name, faults in zip(BOTH, (15, 3), strict=True):
+        yield name, recoveries(launch(name, faults=faults, script="lightning_job.py"))
+
+
+def teardown():
+    """Failure to all gone, busy survivors (s)"""
+
+    def once(name):
         with launch(name, "busy") as run:
-            times.append(run.finish(succeeds=False) - run.last("fault", 0))
-    return times
+            return run.finish(succeeds=False) - run.last("fault", 0)
+
+    yield "adjourn", [once("adjourn") for _ in range(3)]
+    yield "torchrun", [once("torchrun")]
 
 
-BENCHMARKS = {function.__name__: function for function in (restart, teardown)}
+def start():
+    """Launch to first step (s)"""
+
+    def once(name):
+        with launch(name) as run:
+            run.finish()
+            return run.last("step", 0) - run.began
+
+    for name in BOTH:
+        yield name, [once(name) for _ in range(3)]
+
+
+def megabytes(run, ranks):
+    run.wait_for("ready", ranks)
+    return sum(process.memory_full_info().pss for process in run.processes()) / 1e6
+
+
+def memory():
+    """Memory of 8 ranks (MB, PSS)"""
+    for name in BOTH:
+        with launch(name, "idle", ranks=8) as run:
+            yield name, [megabytes(run, 8)]
+            run.finish()
+
+
+def nodes():
+    """Fault to first step, two nodes (s)"""
+    for name, faults in zip(BOTH, (9, 3), strict=True):
+        flags = [
+            "--nnodes=2",
+            "--nproc-per-node=2",
+            f"--max-restarts={faults}",
+            "--rdzv-backend=c10d",
+        ]
+        flags += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+        command = [*LAUNCHERS[name], *flags, HERE / "job.py", "train"]
+        yield name, recoveries(Run(command, command, faults=faults))
+
+
+def growth():
+    print("\n| Ranks | Launch (s) | Restart (s) | Memory (MB) |\n|---|---|---|---|")
+    for ranks in 4, 16, 64:
+        with launch("adjourn", "idle", faults=3, ranks=ranks) as run:
+            size, times = megabytes(run, ranks), run.recoveries()
+            print(
+                f"| {ranks} | {run.last('step', 0) - run.began:.1f} | {statistics.median(times):.2f} | {size:.0f} |"
+            )
+
+
+def overhead():
+    """A step has nothing added to it, so the whole cost is the CPU time of our threads."""
+
+    def seconds(pid):
+        tasks = [task for task in Path(f"/proc/{pid}/task").iterdir()]
+        spent = {task: int((task / "schedstat").read_text().split()[0]) / 1e9 for task in tasks}
+        ours = [t for t in tasks if t.name != str(pid) and "gloo" not in (t / "comm").read_text()]
+        return sum(spent[task] for task in ours), sum(spent.values())
+
+    with launch("adjourn", "steady", ranks=2) as run:
+        run.wait_for("ready", 2)
+        pid = int(run.events("ready")[0][1])
+        before = seconds(pid)
+        time.sleep(20)
+        ours, everything = (new - old for new, old in zip(seconds(pid), before, strict=True))
+        run.finish()
+    print(
+        f"\nadjourn's threads in a training rank: {ours / 20:.2%} of a core, {ours / everything:.2%} of the rank's CPU time"
+    )
+
+
+def marker():
+    test = "import pytest, torch\n@pytest.mark.ranks(3)\n@pytest.mark.parametrize('n', range(20))\n"
+    test += "def test(n): torch.distributed.all_reduce(torch.ones(n + 1))\n"
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "test_small.py").write_text(test)
+        began = time.monotonic()
+        subprocess.run(
+            [BIN / "pytest", "-q"], cwd=folder, check=True, capture_output=True, timeout=300
+        )
+    print(f"\nTwenty 3-rank tests under pytest: {time.monotonic() - began:.1f} s")
+
+
+def scale():
+    print(flush=True)
+    subprocess.run([sys.executable, HERE / "scale.py"], check=True, timeout=600)
+
+
+def plot(rows, path):
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(7, 3), layout="constrained")
+    for name, values in sorted(rows.items(), key=lambda row: -statistics.median(row[1])):
+        median = statistics.median(values)
+        spread = [[median - min(values)], [max(values) - median]]
+        axes.errorbar(
+            median, name, xerr=spread, fmt="o", color="purple" if "adjourn" in name else "grey"
+        )
+    axes.set(xscale="log", xlabel="seconds from a fault to the next first step (median and range)")
+    axes.grid(axis="x", alpha=0.3)
+    figure.savefig(path, dpi=100)
+
+
+TABLE = restart, lightning, teardown, start, memory, nodes
+OTHERS = growth, overhead, marker, scale
 
 if __name__ == "__main__":
-    for key in sys.argv[1:] or BENCHMARKS:
-        results = {name: BENCHMARKS[key](name) for name in LAUNCHERS}
-        print(BENCHMARKS[key].__doc__)
-        for name, values in results.items():
-            median = statistics.median(values)
-            ratio = median / statistics.median(results["adjourn"])
-            print(
-                f"  {name:10} {median:8.3f}  ({min(values):.3f} to {max(values):.3f})  {ratio:.1f}x"
+    print(
+        f"{psutil.cpu_count()} cores\n\n| Measure | Under | Median | Range | torchrun takes |\n|---|---|---|---|---|"
+    )
+    for benchmark in TABLE + OTHERS:
+        if sys.argv[1:] and benchmark.__name__ not in sys.argv[1:]:
+            continue
+        rows = dict(benchmark() or ())
+        for index, (name, values) in enumerate(rows.items()):
+            median, title = statistics.median(values), "" if index else benchmark.__doc__
+            ratio = statistics.median(rows["torchrun"]) / median
+            digits = 3 if median < 1 else 1
+            spread = (
+                f"{min(values):.{digits}f} to {max(values):.{digits}f}"
+                if len(values) > 1
+                else "one run"
             )
+            print(
+                f"| {title} | {name} | {median:.{digits}f} | {spread} | {ratio:.1f}x |", flush=True
+            )
+        if benchmark is restart:
+            (HERE.parent / "build").mkdir(exist_ok=True)
+            plot(rows, HERE.parent / "build" / "recovery.png")

@@ -17,7 +17,7 @@ import psutil
 BIN = Path(sys.executable).parent
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
-SECONDS = 90  # far more than any job needs, even with every core busy
+SECONDS = int(os.environ.get("TEST_SECONDS", 90))  # far more than any job needs on busy cores
 
 # One line, so that line N of a test's source is line N + 1 of train.py.
 PRELUDE = (

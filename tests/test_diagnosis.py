@@ -79,7 +79,7 @@ class Simulation:
             for name, members in self.groups.items()
             if rank in members
         }
-        snapshot = Snapshot(rank, groups=groups, known_until=len(self.groups))
+        snapshot = Snapshot(rank, groups=groups, known_from=0, known_until=len(self.groups))
         if self.finished(rank):
             return replace(snapshot, state=FINISHED)
         if (awaited := self.blocked_on(rank)) is None:

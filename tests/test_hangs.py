@@ -232,3 +232,16 @@ def test_an_error_in_the_diagnosis_never_ends_the_job(run):
         dist.barrier()
         """
     ).ends(0).says("asked")
+
+
+def test_a_torch_without_the_recorder_gives_one_warning_and_runs(run):
+    job = run.adjourn(
+        """
+        del torch._C._distributed_c10d._dump_fr_trace
+        for phase in range(2):
+            with adjourn.process_group():
+                time.sleep(1.5 * rank)
+                dist.barrier()
+        """
+    )
+    assert len(job.ends(0).says("deadlocks go undiagnosed").lines) == 1

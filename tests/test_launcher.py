@@ -250,3 +250,16 @@ def test_a_child_that_the_launcher_inherited_is_never_signalled(run):
     assert job.process.wait(60) == 1
     assert [process.name() for process in job.processes()] == ["sleep"]
     job.kill_all()
+
+
+def test_a_destroy_from_an_exit_hook_adds_nothing_to_the_account(run):
+    job = run.adjourn(
+        """
+        import atexit
+        dist.init_process_group("gloo")
+        atexit.register(dist.destroy_process_group)
+        assert rank == 0, "bad batch"
+        dist.barrier()
+        """
+    )
+    assert job.ends(1).output.count("Traceback") == 1

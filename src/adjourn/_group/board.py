@@ -17,14 +17,13 @@ from torch.distributed import DistStoreError, HashStore, PrefixStore, Store
 
 from adjourn._model import codec, event
 from adjourn._model.event import Event
-from adjourn._model.snapshot import FINISHED, Snapshot
+from adjourn._model.snapshot import FINISHED, UNKNOWN, Snapshot
 from adjourn._os.threads import poll
 from adjourn._torch import stores
 
 _LONGEST_WAIT = timedelta(days=20)  # the store counts milliseconds in 32 bits
 _MAX_LIST_BYTES = 1 << 27
 _EXITED = "adjourn/exited"
-_UNKNOWN = 1 << 30
 
 
 def _event(data: bytes) -> Event:
@@ -135,7 +134,7 @@ class Board:
                 snapshot = codec.decode(Snapshot, line)
                 if snapshot and 0 <= snapshot.rank < self.size:
                     # Here `known_until` counts generations. If it joined ours, we know nothing.
-                    known = _UNKNOWN if snapshot.known_until > self.generation else 0
+                    known = UNKNOWN if snapshot.known_until > self.generation else 0
                     snapshot = replace(snapshot, known_from=known, known_until=known)
                     found.setdefault(snapshot.rank, snapshot)
         return found

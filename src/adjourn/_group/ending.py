@@ -4,7 +4,6 @@ import math
 import sys
 import threading
 import time
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from adjourn._group import abort, exceptions, interrupter
@@ -83,7 +82,7 @@ class Ending:
                 guard.link.pass_on(verdict)
             elif verdict.sender == guard.rank:
                 console.say(account.tell(verdict.cause))
-            line = codec.encode(guard.glance())
+            line = codec.encode(guard.witness.glance())
             self._tasks += Task(self._stop_rank), Task(lambda: self._roll_call(verdict, line))
         self.decided.set()
 
@@ -171,7 +170,7 @@ class Ending:
             doing = f"did not finish closing ({place})"
         message = f"rank {guard.rank} {doing} in {time.monotonic() - self._began:.0f} s"
         if cause is None:
-            cause = replace(guard.blank_cause("stall"), message=message)
+            cause = guard.witness.cause_here("stall", message)
             if guard.link:
                 guard.link.pass_on(Event(event.VERDICT, guard.rank, cause, fatal=True))
         if self.cause or not guard.link:

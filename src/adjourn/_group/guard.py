@@ -1,10 +1,7 @@
 """The one guard around the life of a process group, for the library and the launcher alike."""
 
 import contextlib
-import os
-import socket
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,16 +9,16 @@ from typing import Any
 
 import torch
 
-from adjourn._group import current, exceptions, inquest, interrupter, meeting
+from adjourn._group import current, exceptions, interrupter, meeting
 from adjourn._group.ending import STORE_SECONDS, Ending
 from adjourn._group.meeting import Meeting
 from adjourn._group.signals import Signals
 from adjourn._group.stop import Stop
 from adjourn._group.watcher import Watcher, store_lost
+from adjourn._group.witness import Witness
 from adjourn._model import codec, event
-from adjourn._model.cause import Cause, PeerFailed
+from adjourn._model.cause import PeerFailed
 from adjourn._model.event import Event
-from adjourn._model.snapshot import BROKEN, FINISHED, Membership, Snapshot
 from adjourn._os import console, frames
 from adjourn._os.threads import Task, bounded, poll
 from adjourn._torch import devices, world
@@ -61,16 +58,13 @@ class Guard:
         self.hooks: list[Callable[[], object]] = []
         self.closing = self.tearing_down = self.released = self.hands_off = False
         self.retries = 0
-        self._groups_at_departure: dict[str, Membership] = {}
-        self.departed_at: float | None = None
-        self.before = sys.exc_info()[1]  # a group may be opened inside an exception's handler
-        self._failed_at: Snapshot | None = None
         self._older = set(world.groups())
         self._world = world.default()
         self._exits = contextlib.ExitStack()
         self._exits.enter_context(interrupter.installed())
         self.ledger = Ledger(self.rank, self._refuse_after_failure)
         self.observer = Observer(self.rank, self.ledger, fresh=not self.borrowed)
+        self.witness = Witness(self)
         self.ending = Ending(self)
         self.signals = Signals(self)
         self.stop = Stop(self)
@@ -116,11 +110,11 @@ class Guard:
 
     @property
     def world_is_gone(self) -> bool:
-        return self._world is not world.default()
+        return self._world is not None and self._world is not world.default()
 
     def own_groups(self) -> list[Any]:
         """What is ours to end. If a framework destroyed our world, a later one is not."""
-        if self.hands_off or (self._world is not None and self.world_is_gone):
+        if self.hands_off or self.world_is_gone:
             return []
         return [group for group in world.groups() if group not in self._older]
 
@@ -128,73 +122,12 @@ class Guard:
         names = {op.group for op in self.observer.snapshot().ops if op.awaited}
         return [group for group, name in world.groups().items() if name in names or not names]
 
-    def blank_cause(self, kind: str, message: str = "", status: int = 1) -> Cause:
-        location = self.observer.glance().location or None
-        return Cause(
-            kind, (self.rank,), message, location, socket.gethostname(), os.getpid(), status
-        )
-
-    @property
-    def broken(self) -> bool:
-        return self._failed_at is not None and self._failed_at.state == BROKEN
-
-    def glance(self) -> Snapshot:
-        """Where a verdict finds this rank."""
-        if self._failed_at:
-            return self._failed_at
-        return self._with_exception(
-            self.observer.glance(), exceptions.in_flight(self.observer.owner)
-        )
-
-    def snapshot(self, exact: bool = False, device_stacks: bool = False) -> Snapshot:
-        error = exceptions.in_flight(self.observer.owner)
-        exact = exact or exceptions.is_echo(error, self.before)
-        snapshot = self.observer.snapshot(exact, device_stacks)
-        if self._world is not None and self.world_is_gone:
-            snapshot = replace(snapshot, state=FINISHED, ops=())
-        return self._with_exception(snapshot, error)
-
-    def _with_exception(self, snapshot: Snapshot, error: BaseException | None) -> Snapshot:
-        if self.departed_at is not None:
-            snapshot = replace(snapshot, state=FINISHED)
-        if (own := exceptions.own(error, self.before)) and not exceptions.is_interrupt(own):
-            return replace(snapshot, error=exceptions.describe(own, self.rank))
-        if error is not None and exceptions.is_echo(error, self.before) and not snapshot.ops:
-            first = [e for e in exceptions.chain(error) if exceptions.is_echo(e, self.before)][-1]
-            place = self.observer.glance(frames.of_traceback(first.__traceback__))
-            return replace(snapshot, state=BROKEN, call=place.call, location=place.location)
-        return snapshot
-
-    def explain(self, error: BaseException) -> Cause | None:
-        """The cause behind an exception of this rank, or None if another rank has named it."""
-        own = exceptions.own(error, self.before)
-        if own is not None:
-            return exceptions.describe(own, self.rank)
-        if isinstance(error, PeerFailed):
-            return error.cause
-        over = self.link.ended if self.released and self.link else self.ending.decided
-        grace = 5.0 if self.link else 0.8  # a launcher reports a death that we can only guess at
-        me = self._failed_at or self.observer.glance()
-        cause = None
-        with contextlib.suppress(TimeoutError, RuntimeError):
-            me = replace(me, groups=self._last_groups())
-            cause = bounded(
-                lambda: inquest.broken_connection(self.board, me, grace, over), 3 * grace + 2
-            )
-        return None if over.is_set() else cause or exceptions.describe(error, self.rank)
-
-    def _last_groups(self) -> Any:
-        if self.departed_at is None:
-            return self.observer.snapshot(exact=True).groups
-        return self._groups_at_departure
-
     def fail(self, error: BaseException) -> None:
         """Record the failure. The verdict, whoever's it is, then starts the abort."""
         if self.ending.verdict:
             return
-        place = self.observer.glance(frames.of_traceback(error.__traceback__))
-        self._failed_at = self._with_exception(place, error)
-        if cause := self.explain(error):
+        self.witness.note_failure(error)
+        if cause := self.witness.explain(error):
             self.ending.propose(cause)
 
     def announce(self, text: str) -> None:
@@ -247,9 +180,7 @@ class Guard:
 
     def depart(self, error: BaseException | None = None) -> None:
         """Say that this rank will issue nothing more. The last to say so declares success."""
-        snapshot = replace(self.snapshot(exact=True), state=FINISHED, ops=(), error=None)
-        self.departed_at, self._groups_at_departure = time.monotonic(), snapshot.groups
-        line = codec.encode(self._with_exception(snapshot, error))
+        line = codec.encode(self.witness.note_departure(error))
         try:
             count = bounded(lambda: self.board.enlist("departed", [line]), self.store_timeout)
         except (TimeoutError, RuntimeError):
@@ -265,7 +196,7 @@ class Guard:
     def script_destroys(self, error: BaseException | None) -> None:
         """The script's own destroy. With an exception in flight, its peers may never come."""
         self.closing = True
-        failing = error is not self.before and exceptions.is_failure(error)
+        failing = error is not self.witness.before and exceptions.is_failure(error)
         try:
             if not self.ending.verdict and world.has_nccl():
                 devices.drain(devices.current())
@@ -277,7 +208,8 @@ class Guard:
                 self._tear_down(self._abort_quietly if failing else self._destroy)
         finally:
             self._release()
-        if self.ending.cause and not failing:
+        # From an exit hook, an exception would only be printed.
+        if self.ending.cause and not failing and not (self.link and self.link.script_over):
             raise self.ending.error()
 
     def _tear_down(self, way: Callable[[], None]) -> None:
@@ -324,35 +256,35 @@ class Guard:
             if not (self.ending.verdict and self.ending.verdict.fatal):
                 world.let_go()
             if self.ending.verdict:
-                self.sign_off(
-                    "closed", 0 if self.ending.cause else self.ending.deadline.remaining() / 2
-                )
+                self._sign_off(0 if self.ending.cause else self.ending.deadline.remaining() / 2)
         finally:
-            self.stop_watching()
+            self._stop_watching()
 
     def leave_open(self) -> None:
         """At exit: let the peers finish, and stop our threads, without touching a device."""
         self.closing = self.hands_off = True
+        if (uncaught := getattr(sys, "last_value", None)) and not console.is_interactive():
+            self.fail(uncaught)
         if not self.ending.verdict:
             self.depart()
         if self.meeting.hosts_store:
             self.ending.wait(self.ending.decided)
-        self.sign_off("closed", STORE_SECONDS)
-        self.stop_watching()
+        self._sign_off(STORE_SECONDS)
+        self._stop_watching()
 
-    def sign_off(self, key: str, seconds: float) -> None:
+    def _sign_off(self, seconds: float) -> None:
         """The process that serves the store stays until the others are done with it."""
 
         def sign() -> None:
-            self.board.store.add(key, 1)
+            self.board.store.add("closed", 1)
             if self.meeting.hosts_store:
-                poll(lambda: self.board.store.add(key, 0) >= self.board.size, seconds)
+                poll(lambda: self.board.store.add("closed", 0) >= self.board.size, seconds)
 
         if not self.link:
             with contextlib.suppress(TimeoutError, RuntimeError):
                 bounded(sign, seconds + 0.5)
 
-    def stop_watching(self) -> None:
+    def _stop_watching(self) -> None:
         self.signals.restore()
         self.watcher.close(min(self.ending.deadline.remaining(STORE_SECONDS) / 2, STORE_SECONDS))
         self.ending.finish()
@@ -367,10 +299,16 @@ class Guard:
         if exceptions.is_interrupt(error):
             return error
         cause = self.ending.cause
-        own = exceptions.own(error, self.before)
-        if own is not error and not (cause and self.rank in cause.ranks):
+        own = exceptions.own(error, self.witness.before)
+        if cause and cause.kind in ("exception", "exit") and self.rank in cause.ranks:
+            own = own or error  # even a broken connection, if nobody else was to blame
+        elif own is not error:
             own = None  # it was being handled when the peer's failure struck
-        if self.signals.deferred and self.signals.ending_signal and not (own or self.broken):
+        if (
+            self.signals.deferred
+            and self.signals.ending_signal
+            and not (own or self.witness.broken)
+        ):
             return exceptions.for_signal(self.signals.ending_signal)
         if cause is None or own is not None:
             return own or error

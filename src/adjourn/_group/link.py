@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from adjourn._group import current, exceptions, interrupter
 from adjourn._model import codec, event
@@ -66,7 +66,7 @@ class Link:
         self.runs_script = False  # our bootstrap is beneath the script, and sees to the exit
         self.exits_quickly = False  # without interpreter shutdown, even after success
         self._request: interrupter.Request | None = None
-        self._script_over = False
+        self.script_over = False
         self._lock = threading.Lock()
         self._channel = Channel.connect(os.path.join(folder, SOCKET_NAME))
         self.send = self._channel.send
@@ -96,7 +96,7 @@ class Link:
 
     def script_is_over(self) -> None:
         with self._lock:
-            self._script_over = True
+            self.script_over = True
             if self._request:
                 self._request.withdrawn.set()
 
@@ -115,11 +115,13 @@ class Link:
 
     def _on_look(self, message: Message) -> None:
         if current.guards:
-            snapshot = current.guards[-1].snapshot(exact=True, device_stacks=message["thorough"])
+            snapshot = current.guards[-1].witness.snapshot(
+                exact=True, device_stacks=message["thorough"]
+            )
         else:
             stack = frames.of_frame(sys._current_frames().get(threading.main_thread().ident or 0))
             blank = Snapshot(self.orders.rank, host=socket.gethostname(), pid=os.getpid())
-            snapshot = waits.placed(replace(blank, known_from=1 << 30, known_until=1 << 30), stack)
+            snapshot = waits.placed(blank, stack)
         self.send("snapshot", number=message["number"], snapshot=codec.encode(snapshot))
 
     def _on_stop(self, message: Message) -> None:
@@ -137,7 +139,7 @@ class Link:
         self.cause = cause
         with self._lock:
             on_its_own = self.stopping is not None and self.stopping.forwarded
-            if self.runs_script and not self._script_over and not on_its_own:
+            if self.runs_script and not self.script_over and not on_its_own:
                 blamed = cause.kind == "exception" and self.orders.rank in cause.ranks
                 patience = math.inf if blamed else self.orders.close_timeout / 2
                 self._request = interrupter.Request(self.error, patience, imports=1 << 30)

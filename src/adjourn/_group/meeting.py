@@ -62,6 +62,9 @@ def for_new_group(arguments: dict[str, Any]) -> Meeting:
     timeout = arguments.get("timeout") or world.default_timeout(arguments.get("backend"))
     if not isinstance(timeout, timedelta):
         raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
+    if str(arguments.get("backend")).lower() == "fake":  # its other ranks are pretended
+        store = arguments.get("store") or dist.HashStore()
+        return Meeting(place.rank, place.size, place.local_rank, _alone(), None, store)
     link = _link_for(place.size)
     agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     over_tcp = place.scheme in ("env", "tcp")
@@ -92,11 +95,15 @@ def for_borrowed_group() -> Meeting:
     local_rank = locate({"rank": rank, "world_size": size}, os.environ).local_rank
     link = _link_for(size)
     if dist.get_backend() in ("fake", "mpi") and not link:  # these have no store to talk through
-        return Meeting(rank, size, local_rank, Board(dist.HashStore(), "alone", 1), None)
+        return Meeting(rank, size, local_rank, _alone(), None)
     board, _ = _board(
         _Connections.like(world.default_store()), link, rank, size, world.default_timeout(None)
     )
     return Meeting(rank, size, local_rank, board, link, hosts_store=rank == 0 and not link)
+
+
+def _alone() -> Board:
+    return Board(dist.HashStore(), "alone", 1)
 
 
 def _link_for(size: int) -> links.Link | None:

@@ -109,11 +109,11 @@ class Signals:
         overdue = blocked and time.monotonic() > self._arrived_at + _BLOCKED_SECONDS
         if guard.for_script:
             number, overdue = signal.SIGINT, self._ctrl_c_is_blocked()
-        if number is None or guard.broken or interrupter.hold.remaining(self._arrived_at):
+        if number is None or guard.witness.broken or interrupter.hold.remaining(self._arrived_at):
             return
         if overdue or self.deferred:
             cause = causes.interrupted(number, guard.rank)
-            guard.ending.propose(guard.blank_cause(cause.kind, cause.message, cause.status))
+            guard.ending.propose(guard.witness.cause_here(cause.kind, cause.message, cause.status))
 
     def _ctrl_c_is_blocked(self) -> bool:
         """For an unchanged script, whose handlers we leave alone: the launcher tells us."""

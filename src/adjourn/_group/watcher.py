@@ -126,14 +126,14 @@ class Watcher:
         self._note_wait()
         if probe.number == event.LONG_WAIT and self._waited:
             self._notice_at = 3 * max(self._waited, NOTICE_SECONDS)
-        if self._guard.departed_at is None:
-            snapshot = self._guard.snapshot(device_stacks=probe.number != event.FIRST_LOOK)
+        if self._guard.witness.departed_at is None:
+            snapshot = self._guard.witness.snapshot(device_stacks=probe.number != event.FIRST_LOOK)
             if snapshot.state == WAITING or self._waited >= STUCK_SECONDS:
                 self._look_at = max(2 * self._waited, 2 * STUCK_SECONDS)
             self._board.enlist(f"answers/{slot}", [codec.encode(snapshot)])
 
     def _note_wait(self) -> None:
-        departed_at = self._guard.departed_at
+        departed_at = self._guard.witness.departed_at
         if departed_at is None:
             waited = self._guard.observer.pulse()
         else:
@@ -159,7 +159,11 @@ class Watcher:
                 guard.ending.begin_alone(store_lost("it does not answer"))
         elif now < self._last_probe + _PROBE_GAP_SECONDS:
             pass
-        elif self._waited >= self._look_at and guard.departed_at is None and self._waited < limit:
+        elif (
+            self._waited >= self._look_at
+            and guard.witness.departed_at is None
+            and self._waited < limit
+        ):
             self._inquire(self._find_deadlock)
         elif self._waited >= min(limit, self._notice_at):
             self._inquire(functools.partial(self._tell_of_wait, limit))
@@ -178,7 +182,7 @@ class Watcher:
         snapshots = inquest.survey(self._board, guard.rank, event.LONG_WAIT, cursor)
         if snapshots is None or self._waited < waited:
             return
-        if guard.departed_at is None and snapshots[guard.rank].state != WAITING:
+        if guard.witness.departed_at is None and snapshots[guard.rank].state != WAITING:
             return  # a long call into native code, with no collective pending
         cause = blame.long_wait(snapshots, self._board.size, waited)
         if waited >= limit:

@@ -92,7 +92,7 @@ def _report(link: links.Link, error: BaseException) -> None:
     if cause is None and guard is not None:
         if not guard.closing:
             guard.fail(error)
-        cause = guard.ending.cause or guard.explain(error)
+        cause = guard.ending.cause or guard.witness.explain(error)
     elif cause is None:
         cause = exceptions.describe(error, link.orders.rank)
     if cause is not None and link.cause is None:

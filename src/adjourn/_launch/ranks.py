@@ -139,7 +139,6 @@ class Rank:
     def silent_snapshot(self, start: int, seconds: float) -> Snapshot:
         pid = self.linked or self.process
         blank = Snapshot(self.number, blame.SILENT, socket.gethostname(), pid.pid if pid else None)
-        blank = replace(blank, known_from=1 << 30, known_until=1 << 30)
         if not (self.linked and self.dumps):
             return blank
         seen: list[frames.Stack] = [[]]
@@ -166,7 +165,7 @@ def survey(ranks: list[Rank], thorough: bool) -> list[Snapshot]:
 
     def snapshot(rank: Rank) -> Snapshot:
         if rank.gone:
-            return Snapshot(rank.number, FINISHED, known_from=1 << 30, known_until=1 << 30)
+            return Snapshot(rank.number, FINISHED)
         start = starts.get(rank.number, 1 << 40)
         return answers[rank.number] or rank.silent_snapshot(start, due - time.monotonic())
 

@@ -9,6 +9,8 @@ WAITING = "waiting"  # in a call that returns only when peers do their part
 BROKEN = "broken"  # a connection to a peer failed under it
 FINISHED = "finished"  # it will issue nothing more in this generation
 
+UNKNOWN = 1 << 30
+
 
 @dataclass(frozen=True)
 class Op:
@@ -55,8 +57,8 @@ class Snapshot:
     groups: dict[str, Membership] = field(default_factory=dict)
     # torch numbers groups in the order of creation. `groups` is complete from `known_from` on,
     # and the rank has not yet reached the call that makes number `known_until`.
-    known_from: int = 0
-    known_until: int = 0
+    known_from: int = UNKNOWN
+    known_until: int = UNKNOWN
 
     @property
     def place(self) -> str:

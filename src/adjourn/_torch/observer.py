@@ -1,16 +1,19 @@
 """Watching the thread that owns a group: whether it waits for other ranks, and for what."""
 
 import _thread
+import contextlib
+import functools
 import os
 import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from adjourn._model.snapshot import RUNNING, WAITING, Membership, Op, Snapshot
-from adjourn._os import frames, threads
+from adjourn._os import console, frames, threads
 from adjourn._torch import devices, gloo, recorder, waits, world
 from adjourn._torch.ledger import Ledger
 from adjourn._torch.recorder import Reading
@@ -21,12 +24,30 @@ _IDLE_SHARE = 0.1
 Counts = dict[tuple[str, bool], int]  # by group name, and whether it is the GPU backend
 
 
+@functools.cache
+def _warn_once() -> None:
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        console.say(
+            "warning: this torch's flight recorder cannot be read, so deadlocks go undiagnosed"
+        )
+
+
+@contextlib.contextmanager
+def _or_go_blind() -> Iterator[None]:
+    """Around torch's private interfaces. If one has changed, the job runs on without diagnosis."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError):
+        _warn_once()
+
+
 def _counts(live: dict[Any, str]) -> Counts:
     return {
         (name, not gloo.is_gloo(backend)): backend._get_sequence_number_for_group()
         for group, name in live.items()
         for backend in world.backends(group)
-        if gloo.is_gloo(backend) or devices.is_nccl(backend)
+        if (gloo.is_gloo(backend) or devices.is_nccl(backend))
+        and hasattr(backend, "_get_sequence_number_for_group")
     }
 
 
@@ -39,7 +60,11 @@ class Observer:
         self._cpu_clock = threads.cpu_clock()
         self._blank = Snapshot(rank, host=socket.gethostname(), pid=os.getpid())
         self._ledger = ledger
-        self._earlier = {d: frozenset(recorder.status(d) if fresh else ()) for d in (False, True)}
+        self._earlier: dict[bool, frozenset[str]] = {}
+        with _or_go_blind():
+            for on_device in False, True:
+                known = frozenset(recorder.status(on_device))
+                self._earlier[on_device] = known if fresh else frozenset()
         self._lock = threading.RLock()
         self._sampled = self.since = self._device_since = time.monotonic()
         self._cpu = 0.0
@@ -99,6 +124,11 @@ class Observer:
 
     def snapshot(self, exact: bool = False, device_stacks: bool = False) -> Snapshot:
         """A full dump holds the GIL for some 30 ms, so a running rank skips it unless `exact`."""
+        with _or_go_blind():
+            return self._snapshot(exact, device_stacks)
+        return self.glance()
+
+    def _snapshot(self, exact: bool, device_stacks: bool) -> Snapshot:
         with self._lock:
             waited, since = self.pulse(), self.since
             known_until = self._ledger.known_until
@@ -183,4 +213,6 @@ class Observer:
         return replace(snapshot, state=WAITING, call=call, last=last, ops=ops, pinned=False)
 
     def has_pending(self) -> bool:
-        return bool(recorder.read(False, self._earlier[False]).pending)
+        with _or_go_blind():
+            return bool(recorder.read(False, self._earlier[False]).pending)
+        return False

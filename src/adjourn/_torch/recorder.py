@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import pickle
 import re
 from collections.abc import Callable, Mapping
@@ -11,7 +12,6 @@ from typing import Any
 import torch
 
 from adjourn._model.snapshot import Op
-from adjourn._os import console
 from adjourn._os.frames import Frame, Stack
 
 Entry = dict[str, Any]
@@ -19,6 +19,7 @@ Entry = dict[str, Any]
 _BYTES = {"Bool": 1, "Byte": 1, "Char": 1, "Short": 2, "Half": 2, "BFloat16": 2, "Int": 4}
 _BYTES |= {"Float": 4, "Long": 8, "Double": 8}
 _DEVICE_OPS_KEPT = 8
+_SIZE_VARIABLES = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 
 
 @dataclass
@@ -36,17 +37,21 @@ class Reading:
 def _dumper(on_device: bool) -> Callable[..., bytes] | None:
     native: Any = torch._C._distributed_c10d
     dump = getattr(native, "_dump_fr_trace", None)
-    if (
-        on_device
-        and dump
-        and "backend" in (dump.__doc__ or "")
-        and hasattr(native, "ProcessGroupNCCL2")
-    ):
-        return functools.partial(dump, backend="nccl2")  # 2.16
     if on_device:
-        return getattr(native, "_dump_nccl_trace", None)
-    if dump is None:
-        console.say("warning: this torch has no flight recorder, so deadlocks go undiagnosed")
+        is_new = (
+            hasattr(native, "ProcessGroupNCCL2") and os.environ.get("TORCH_DIST_USE_NCCL2") != "0"
+        )
+        legacy = getattr(native, "_dump_nccl_trace", None)
+        dump = functools.partial(dump, backend="nccl2") if dump and is_new else legacy  # 2.16
+    elif dump is None:
+        raise AttributeError("torch has no _dump_fr_trace")
+    if dump and not any(name in os.environ for name in _SIZE_VARIABLES):
+        # 2.9 records nothing by default. The size is read once, when a recorder is first touched.
+        os.environ[_SIZE_VARIABLES[0]] = "2000"
+        try:
+            dump(False, False, False)
+        finally:
+            del os.environ[_SIZE_VARIABLES[0]]
     return dump
 
 
@@ -74,6 +79,8 @@ def interpret(dump: dict[str, Any], earlier: frozenset[str], on_device: bool) ->
     """`earlier` holds the ids of past generations' groups, whose names are in use again."""
     everything = dump.get("entries", [])
     entries = [entry for entry in everything if str(entry["pg_id"]) not in earlier]
+    if not on_device:  # 2.16 records gloo's sends, under the number of the last collective
+        entries = [entry for entry in entries if not entry["is_p2p"]]
     reading = Reading()
     for entry in entries:
         reading.last[entry["process_group"][0]] = entry
