@@ -131,7 +131,7 @@ def overhead():
     """A step has nothing added to it, so the whole cost is the CPU time of our threads."""
 
     def seconds(pid):
-        tasks = [task for task in Path(f"/proc/{pid}/task").iterdir()]
+        tasks = list(Path(f"/proc/{pid}/task").iterdir())
         spent = {task: int((task / "schedstat").read_text().split()[0]) / 1e9 for task in tasks}
         ours = [t for t in tasks if t.name != str(pid) and "gloo" not in (t / "comm").read_text()]
         return sum(spent[task] for task in ours), sum(spent.values())

@@ -168,7 +168,7 @@ class Ending:
             doing = f"did not finish {'aborting' if cause else 'destroying'} its groups"
         elif guard.closing:
             doing = f"did not finish closing ({place})"
-        message = f"rank {guard.rank} {doing} in {time.monotonic() - self._began:.0f} s"
+        message = f"rank {guard.rank} {doing} in time"
         if cause is None:
             cause = guard.witness.cause_here("stall", message)
             if guard.link:

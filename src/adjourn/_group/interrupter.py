@@ -132,7 +132,24 @@ def _handle(number: int, frame: FrameType | None) -> None:
     if request is not None and _is_good_moment(request, frame):
         for each in _requests.copy():
             each.raised_at = time.monotonic()
+        if any(each.f_code.co_name == "__del__" for each in frames.outwards(frame)):
+            _mute_next_unraisable()
         raise request.make_error()
+
+
+def _mute_next_unraisable() -> None:
+    """The exception cuts a slow destructor short, and Python would print that it dropped it."""
+    before = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        sys.unraisablehook = before
+        if not (
+            exceptions.is_echo(unraisable.exc_value)
+            or exceptions.is_interrupt(unraisable.exc_value)
+        ):
+            before(unraisable)
+
+    sys.unraisablehook = hook
 
 
 def _is_good_moment(request: Request, frame: FrameType | None) -> bool:

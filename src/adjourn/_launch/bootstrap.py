@@ -4,6 +4,7 @@ import atexit
 import builtins
 import contextlib
 import functools
+import gc
 import importlib.machinery
 import os
 import pkgutil
@@ -118,6 +119,7 @@ def _exit(link: links.Link, error: BaseException | None) -> NoReturn:
                 files.close_unclosed()
                 console.flush()
                 os._exit(0)
+            gc.unfreeze()  # or what the template imported would never be finalised
             sys.exit(0)
     # Interpreter shutdown would take most of a restart's time, so we do what matters by hand.
     try:
