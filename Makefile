@@ -16,7 +16,7 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 4 $(ARGS)
 
 test-frameworks: $(VENV)/installed
 	$(BIN)/pytest -n 2 -m "" tests/test_frameworks.py

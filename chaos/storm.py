@@ -5,6 +5,7 @@ attempt is left. At the end: that the weights equal those of a run without fault
 """
 
 import argparse
+import atexit
 import collections
 import contextlib
 import json
@@ -59,13 +60,15 @@ class Job:
         with open(self.folder / "log", "w") as log:
             command = [sys.executable, "-m", "adjourn", "run", *flags, *script]
             self.launcher = psutil.Popen(command, cwd=self.folder, env=env, stdout=log, stderr=log)
+        atexit.register(self._stop)
+
+    def _stop(self):
+        if self.launcher.poll() is None:
+            self.launcher.kill()  # its keeper sees to the rest
 
     def check(self, holds, complaint):
         if not holds:
             log = (self.folder / "log").read_text(errors="replace")
-            for process in self.processes():
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
             sys.exit(f"{log[-4000:]}\nFAILED: {complaint}")
 
     def processes(self):

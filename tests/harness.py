@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -18,6 +19,10 @@ BIN = Path(sys.executable).parent
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 SECONDS = int(os.environ.get("TEST_SECONDS", 90))  # far more than any job needs on busy cores
+
+GLOO_GREETING = re.compile(
+    r"^.*(\[Gloo\] Rank|connected peer ranks).*\n+", re.MULTILINE
+)  # torch 2.9
 
 # One line, so that line N of a test's source is line N + 1 of train.py.
 PRELUDE = (
@@ -71,7 +76,7 @@ class Job:
 
     @property
     def output(self):
-        return self._log.read_bytes().decode(errors="replace")
+        return GLOO_GREETING.sub("", self._log.read_bytes().decode(errors="replace"))
 
     @property
     def lines(self):

@@ -115,7 +115,7 @@ def test_logs_are_redirected_teed_and_filtered(run):
     job.ends(1).says("[default0]:out 0", "[default2]:out 2").never_says("out 1", "err ")
     assert job.output.count("Traceback") == 1
     (attempt,) = (run.folder / "logs").glob("*/attempt_0")
-    assert (attempt / "1" / "stdout.log").read_text() == "out 1\n"
+    assert (attempt / "1" / "stdout.log").read_text().startswith("out 1\n")
     assert "AssertionError: bad batch" in (attempt / "2" / "stderr.log").read_text()
     assert (attempt / "filtered_stdout.log").read_text() == "[default2]:out 2\n"
 

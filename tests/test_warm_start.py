@@ -13,7 +13,7 @@ PROBE = """
 import sys
 names = {name: type(value).__name__ for name, value in list(globals().items())}
 import __main__, gc, json, multiprocessing, os, pickle, signal, threading
-import torch
+import torch, torch.distributed.nn
 
 class Config: ...
 
@@ -26,7 +26,7 @@ if __name__ == "__main__":
     process.start()
     facts = dict(
         names=names, file=__file__, spec=getattr(__spec__, "name", None), package=__package__,
-        argv=sys.argv[:-1], path=sys.path, is_main=vars(__main__) is globals(), child=queue.get(),
+        argv=sys.argv[:-1], path=[p for p in sys.path if "/tmp" not in p[-13:]], is_main=vars(__main__) is globals(), child=queue.get(),
         pickled=type(pickle.loads(pickle.dumps(Config()))).__module__, gc=gc.isenabled(),
         threads=threading.active_count(), torch_threads=torch.get_num_threads(),
         handlers=[str(signal.getsignal(number)) for number in (1, 2, 3, 10, 12, 13, 15, 17)],

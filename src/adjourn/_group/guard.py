@@ -58,6 +58,7 @@ class Guard:
         self.hooks: list[Callable[[], object]] = []
         self.closing = self.tearing_down = self.released = self.hands_off = False
         self.retries = 0
+        self.will_reopen = False
         self._older = set(world.groups())
         self._world = world.default()
         self._exits = contextlib.ExitStack()
@@ -96,6 +97,7 @@ class Guard:
             if self.ending.stood_in:
                 raise self.ending.error()
         self.meeting = replace(self.meeting, store=None)
+        world.let_go()
         self.gpu = self.device if self.device.type == "cuda" else None
 
     def _bound(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -254,7 +256,7 @@ class Guard:
             self._world, self._older = None, set()
             self.meeting = replace(self.meeting, store=None)
             if not (self.ending.verdict and self.ending.verdict.fatal):
-                world.let_go()
+                world.let_go(wait=not (self.will_reopen and self.ending.cause))
             if self.ending.verdict:
                 self._sign_off(0 if self.ending.cause else self.ending.deadline.remaining() / 2)
         finally:
@@ -329,7 +331,7 @@ def open_guard(
     for_script: bool = False,
 ) -> Guard:
     """A guard that is watching, but whose `init` has yet to be called."""
-    world.let_go()
+    world.let_go(wait=False)
     if world.default() is None:
         return Guard(meeting.for_new_group(arguments), close_timeout, hang_timeout, for_script)
     return Guard(meeting.for_borrowed_group(), close_timeout, hang_timeout, for_script)

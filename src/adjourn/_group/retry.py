@@ -163,14 +163,14 @@ class _Leaks:
         from adjourn._torch import world
 
         world.clear_caches()
-        held = world.let_go()
+        held = world.let_go(wait=False)
         # A full collection takes longer than the whole retry, so it is the last resort. The
         # newest group gets one attempt's grace: variables such as `model` still refer to it.
         for generation in (0, 1, 2) if not self._warned else (1,):
             overdue = [group for group in held if any(group is seen for seen in self._seen)]
             if overdue if generation == 2 else held:
                 gc.collect(generation)
-                held = world.let_go()
+                held = world.let_go(wait=False)
         if not self._warned and any(group is seen for group in held for seen in self._seen):
             self._warned = True
             if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -238,6 +238,7 @@ def _loop(
             _refuse_borrowing()
             guard = open_guard(arguments, close_timeout, hang_timeout)
             guard.retries, guard.stop.polled = index, polled
+            guard.will_reopen = index < n - 1
             attempt = Attempt(guard, on, index == n - 1, cause)
             if index and guard.rank == 0:
                 guard.announce(f"retrying in the same processes (attempt {index + 1} of {n})")
@@ -246,10 +247,9 @@ def _loop(
                     raise error
                 del error
             else:
+                # With its error handling off, NCCL's watchdog no longer enforces the timeout.
                 if world.has_nccl() and os.environ.get(devices.ERROR_HANDLING) == "0":
-                    guard.hang_timeout = (
-                        guard.hang_timeout or timeout
-                    )  # the watchdog's job is ours now
+                    guard.hang_timeout = guard.hang_timeout or timeout
                 try:
                     yield attempt
                 except GeneratorExit:
@@ -258,7 +258,10 @@ def _loop(
                 if attempt._group is None:
                     _not_entered(guard)
             if attempt._error is None:
-                return leaks.check() if index else None
+                if index:
+                    leaks.check()
+                    world.let_go()
+                return
             attempt._rejoin(timeout)
             cause, polled = guard.ending.cause, guard.stop.polled
             world.reset_frameworks()

@@ -69,7 +69,8 @@ class Witness:
         """The cause behind an exception of this rank, or None if another rank has named it."""
         guard, link = self._guard, self._guard.link
         if own := exceptions.own(error, self.before):
-            return exceptions.describe(own, guard.rank)
+            noted = self._failure and self._failure.error
+            return noted or exceptions.describe(own, guard.rank)
         if isinstance(error, PeerFailed):
             return error.cause
         over = link.ended if guard.released and link else guard.ending.decided

@@ -24,6 +24,8 @@ def main() -> None:
     link, folder = links.find(), os.environ[FOLDER_VARIABLE]
     assert link
     link.exits_quickly = True
+    for stream in sys.stdout, sys.stderr:  # whole lines, since all ranks append to one file
+        stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     with open(os.path.join(folder, spawn.CALL), "rb") as file:
         directory, sys.path[:], changes, cells, work = pickle.load(file)
     os.chdir(directory)

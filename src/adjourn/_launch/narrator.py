@@ -84,12 +84,18 @@ class Narrator:
         board = Board.of_generation(self._seat.store, generation, self._seat.size)
         dead = len(cause.ranks) if cause.kind in ("signal", "lost") else 0
 
+        def answers() -> dict[int, Snapshot]:
+            return board.snapshots("stopped") | board.snapshots("departed")
+
         def complete() -> bool:
-            all_gone = self._ranks_gone.is_set() and len(self._seat.nodes) == 1
-            return all_gone or board.count("stopped") + board.count("departed") + dead >= board.size
+            if self._ranks_gone.is_set() and len(self._seat.nodes) == 1:
+                return True
+            # The counts are cheap, but a rank may be in both lists.
+            enough = board.count("stopped") + board.count("departed") + dead >= board.size
+            return enough and len(answers()) + dead >= board.size
 
         poll(complete, _ROLL_CALL_SECONDS, 0.01)
-        return list((board.snapshots("stopped") | board.snapshots("departed")).values())
+        return list(answers().values())
 
     def finish(self) -> None:
         self._ranks_gone.set()

@@ -1,6 +1,7 @@
 """The launcher's handle on the keeper and the template: starting ranks, and sweeping up."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -41,6 +42,10 @@ class _Standby:
     def fits(self, environment: dict[str, str]) -> bool:
         changed = dict(environment.items() ^ self.made_for.items())
         return changed.keys() <= _PER_ATTEMPT.difference(self.read) and self.process.is_alive()
+
+
+def _is_reaped(pid: int) -> bool:
+    return os.waitpid(pid, os.WNOHANG)[0] == pid
 
 
 class Pool:
@@ -144,6 +149,9 @@ class Pool:
         elif kind == "cold":
             self.go_cold(message["reason"])
         elif kind == "closed" and channel is self._to_keeper:
+            if self._keeper:
+                with contextlib.suppress(ChildProcessError):
+                    poll(functools.partial(_is_reaped, self._keeper.pid), 1.0)
             self._keeper = self._to_keeper = None
             return "the keeper process was killed"
         elif kind == "closed" and channel is self._to_template:

@@ -5,8 +5,10 @@ import gc
 import glob
 import os
 import sys
+import tempfile
 import threading
 import weakref
+from typing import Any
 
 from adjourn._model.cause import UsageError
 from adjourn._torch import patch
@@ -51,6 +53,12 @@ def refresh() -> None:
     torch.default_generator.seed()  # `torch.seed()` would also queue a seed for every GPU
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
+    # In 2.9 this module has a temporary folder, which the first rank to exit would remove for all.
+    remote: Any = sys.modules.get("torch.distributed.nn.jit.instantiator")
+    if hasattr(remote, "_TEMP_DIR") and remote._TEMP_DIR.name in sys.path:
+        index = sys.path.index(remote._TEMP_DIR.name)
+        remote._TEMP_DIR = tempfile.TemporaryDirectory()
+        sys.path[index] = remote.INSTANTIATED_TEMPLATE_DIR_PATH = remote._TEMP_DIR.name
 
 
 def skip_operator_cleanup() -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d
 
-from adjourn._os.threads import bounded
+from adjourn._os.threads import Task, poll
 from adjourn._torch import devices, gloo, patch, stores
 
 c10d: Any = distributed_c10d
@@ -34,6 +34,9 @@ _MESH_CACHES = (
 # The backends of closed groups that something else still refers to. If DDP's Reducer dropped
 # the last reference, it would hold the GIL while gloo joins a thread that needs it.
 _closed: list[tuple[weakref.ref[ProcessGroup], list[Any]]] = []
+_freeing: list[Task[None]] = []
+_overdue: list[Task[None]] = []
+_has_woken = False
 
 
 def init_arguments(*args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -100,6 +103,8 @@ def abort(victims: Collection[ProcessGroup], device: torch.device | None) -> Non
 
 
 def wake(victims: Iterable[ProcessGroup]) -> None:
+    global _has_woken
+    _has_woken = True
     for group in victims:
         for backend in filter(gloo.is_gloo, backends(group)):
             gloo.wake(backend)
@@ -125,22 +130,32 @@ def keep_backends(victims: Iterable[ProcessGroup]) -> None:
     _closed.extend((weakref.ref(group), backends(group)) for group in victims)
 
 
-def let_go() -> list[weakref.ref[ProcessGroup]]:
-    """Free the closed groups that nothing else holds. Gives those that remain."""
+def let_go(wait: bool = True) -> list[weakref.ref[ProcessGroup]]:
+    """Free the closed groups that nothing else holds. Gives those that remain.
+
+    Gloo's destructor mostly sleeps, so a caller in a hurry leaves the `wait` to a later call.
+    """
     if any(group() is not None for group, _ in _closed):
         _unpin()
     unheld = [kept for group, kept in _closed if group() is None]
     _closed[:] = [(group, kept) for group, kept in _closed if group() is not None]
-    if any(unheld):
-        # On another thread, since gloo's destructor waits for a send that an abort has stranded.
-        with contextlib.suppress(TimeoutError):
-            bounded(unheld.clear, _FREE_SECONDS)
+    for kept in filter(None, unheld):
+        if _has_woken:
+            # On another thread, since the destructor waits for a send that a wake has stranded.
+            _freeing.append(Task(kept.clear))
+        else:
+            kept.clear()
+    while wait and _freeing:
+        if not (task := _freeing.pop()).wait(_FREE_SECONDS):
+            _overdue.append(task)
     return [group for group, _ in _closed]
 
 
 def never_free() -> None:
     """At exit, when no destructor may wait for a stranded send or call a device."""
     stores.leak(_closed)
+    # One that was only slow would abort the process by returning during interpreter shutdown.
+    poll(lambda: all(task.wait(0) for task in _freeing + _overdue), 3 * _FREE_SECONDS)
 
 
 def _unpin() -> None:
