@@ -4,7 +4,7 @@ EXTRAS ?= dev,frameworks
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-frameworks test-versions lint bench chaos
+.PHONY: demo test test-all test-frameworks test-versions lint bench chaos
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -16,7 +16,11 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed
+	$(BIN)/python -m compileall -q src  # once, and not in each of some hundred jobs
 	$(BIN)/pytest -n 4 $(ARGS)
+
+test-all: $(VENV)/installed
+	$(BIN)/pytest -n 4 -m ""
 
 test-frameworks: $(VENV)/installed
 	$(BIN)/pytest -n 2 -m "" tests/test_frameworks.py
@@ -41,6 +45,7 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed .venv-peers/installed
 	$(BIN)/pip install --quiet matplotlib
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 chaos: $(VENV)/installed

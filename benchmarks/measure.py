@@ -12,7 +12,7 @@ import psutil
 
 HERE = Path(__file__).resolve().parent
 BIN = Path(sys.executable).parent
-LIMIT_SECONDS = 400
+LIMIT_SECONDS = 90
 
 
 def free_port():

@@ -69,7 +69,11 @@ def nvidia_inprocess(_):
     polls = "monitor_thread", "monitor_process", "heartbeat", "progress_watchdog"
 
     @inprocess.Wrapper(
-        store_kwargs={"port": int(os.environ["BENCH_PORT"]), "host_name": "127.0.0.1"},
+        store_kwargs={
+            "port": int(os.environ["BENCH_PORT"]),
+            "host_name": "127.0.0.1",
+            "use_libuv": True,
+        },
         last_call_wait=POLL,
         **{f"{name}_interval": POLL for name in polls},
     )

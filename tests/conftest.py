@@ -13,6 +13,12 @@ def run(tmp_path):
 
 
 @pytest.fixture(params=["adjourn", "torchrun"])
+def both(request, run):
+    """The library must behave alike under both launchers."""
+    return getattr(run, request.param)
+
+
+@pytest.fixture(params=["adjourn", pytest.param("torchrun", marks=pytest.mark.slow)])
 def launcher(request, run):
-    """The library must behave alike under both."""
+    """As `both`, but torchrun, which imports torch for every rank, is left to `make test-all`."""
     return getattr(run, request.param)

@@ -5,8 +5,8 @@ import signal
 import pytest
 
 
-def test_every_kind_of_failure_is_retried_by_all(launcher):
-    job = launcher(
+def test_every_kind_of_failure_is_retried_by_all(both):
+    job = both(
         """
         kept = []
         for attempt in adjourn.attempts(9, on=(ValueError, RuntimeError), backend="gloo"):

@@ -7,8 +7,8 @@ import pytest
 DDP = "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))"
 
 
-def test_the_library_diagnoses_each_kind(launcher):
-    job = launcher(
+def test_the_library_diagnoses_each_kind(both):
+    job = both(
         f"""
         def operations():
             dist.barrier() if rank == 2 else dist.all_reduce(torch.ones(1))

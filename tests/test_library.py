@@ -37,8 +37,8 @@ def test_a_world_of_one_under_plain_python(run):
     ).ends(0).says("0 0 1 True cpu 0", "inner hook").never_says("never closed")
 
 
-def test_init_works_again_after_anything_and_leaks_nothing(launcher):
-    launcher(
+def test_init_works_again_after_anything_and_leaks_nothing(both):
+    both(
         """
         import psutil
         from torch.distributed.device_mesh import init_device_mesh
@@ -156,8 +156,8 @@ def test_a_frozen_store_does_not_hold_up_a_failure(run):
     server.send(signal.SIGKILL).ends(-9)
 
 
-def test_a_borrowed_group_stays_alive(launcher):
-    launcher(
+def test_a_borrowed_group_stays_alive(both):
+    both(
         """
         dist.init_process_group("gloo")
         older = dist.new_group()

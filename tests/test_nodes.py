@@ -273,8 +273,14 @@ def signal_node(job, number):
         process.send_signal(number)
 
 
-@pytest.mark.parametrize("victim", [0, 2])
-@pytest.mark.parametrize("fate", ["killed", "frozen", "cut off"])
+@pytest.mark.parametrize(
+    ("fate", "victim"),
+    [("killed", 0), ("frozen", 2), ("cut off", 2)]
+    + [
+        pytest.param(*case, marks=pytest.mark.slow)
+        for case in [("killed", 2), ("frozen", 0), ("cut off", 0)]
+    ],
+)
 def test_a_lost_node_is_named_and_nobody_trains_on(run, network, fate, victim):
     jobs = network.start(run, 3, timeout=4)
     if fate == "cut off":
