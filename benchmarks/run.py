@@ -35,17 +35,13 @@ def launch(name, mode="train", faults=0, ranks=4, script="job.py", restarts=None
     return Run([*LAUNCHERS[name], *flags, HERE / script, mode], faults=faults)
 
 
-def peer(name, before=(), faults=15):
-    return Run([*(before or [PEERS / "python"]), HERE / "peers.py", name, 4], faults=faults)
+def peer(name):
+    return Run([PEERS / "python", HERE / "peers.py", name, 4], faults=15)
 
 
 def recoveries(run):
     with run:
-        try:
-            return run.recoveries()
-        except (RuntimeError, psutil.TimeoutExpired) as error:
-            print(f"left out, because it did not finish: {error}", file=sys.stderr)
-            return []
+        return run.recoveries()
 
 
 def restart():
@@ -59,9 +55,6 @@ def restart():
     if PEERS.exists():
         yield "ft_launcher", recoveries(launch("ft_launcher", faults=2))
         yield "tuned fork server", recoveries(peer("fork_server"))
-        torchrun = [PEERS / "torchrun", "--nproc-per-node=4", f"--master-port={free_port()}"]
-        yield "NVIDIA inprocess", recoveries(peer("nvidia_inprocess", torchrun, faults=5))
-        yield "torchft", recoveries(peer("torchft_manager"))
         yield "floor: fork and init", recoveries(peer("floor"))
 
 
@@ -194,7 +187,7 @@ if __name__ == "__main__":
     for benchmark in TABLE + OTHERS:
         if sys.argv[1:] and benchmark.__name__ not in sys.argv[1:]:
             continue
-        rows = {name: values for name, values in benchmark() or () if values}
+        rows = dict(benchmark() or ())
         for index, (name, values) in enumerate(rows.items()):
             median, title = statistics.median(values), "" if index else benchmark.__doc__
             ratio = statistics.median(rows["torchrun"]) / median
