@@ -117,6 +117,7 @@ def test_retry_status_and_a_common_stop_across_nodes(run):
     assert len({next(line for line in job.lines if line.startswith("saved")) for job in jobs}) == 1
 
 
+@pytest.mark.slow
 def test_waiting_says_who_has_come_and_a_taken_number_is_refused(run):
     name = run.write(TRAIN)
     flags = ["--nnodes=3", f"--master-port={free_port()}"]
@@ -128,6 +129,7 @@ def test_waiting_says_who_has_come_and_a_taken_number_is_refused(run):
     first.send(signal.SIGINT).ends(130)
 
 
+@pytest.mark.slow
 def test_the_job_grows_and_shrinks(run):
     name, port = run.write(TRAIN), free_port()
     flags = [QUICK, "--node-timeout=3"]
@@ -142,6 +144,7 @@ def test_the_job_grows_and_shrinks(run):
     first.ends(0).says("another node has come", "lost node")
 
 
+@pytest.mark.slow
 def test_a_handler_that_someone_else_registered(run):
     plugin = """
         from torch.distributed.elastic.rendezvous.registry import _create_c10d_handler
@@ -299,6 +302,7 @@ def test_a_lost_node_is_named_and_nobody_trains_on(run, network, fate, victim):
         assert jobs[victim].ends(1).cause["kind"] == "lost"
 
 
+@pytest.mark.slow
 def test_a_pause_and_a_short_outage_are_no_loss(run, network):
     jobs = network.start(run, 2, timeout=15)
     for job in jobs:

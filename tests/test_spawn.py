@@ -71,6 +71,7 @@ def test_nothing_is_left_after_an_interrupt(run, number):
         job.ends(-9)
 
 
+@pytest.mark.slow
 def test_from_a_jupyter_kernel(run):
     pytest.importorskip("ipykernel")
     source = """
