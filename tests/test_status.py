@@ -89,7 +89,7 @@ def dead_job(run):
     for process in launcher, keeper, template:
         process.kill()
     job.process.wait(60)
-    until(lambda: len(job.processes()) == 4, "the kills")
+    until(lambda: len(job.processes()) == 3, "the rank to end itself")
     return job
 
 
@@ -111,7 +111,7 @@ def test_a_reused_pid_and_a_corrupt_record_harm_nobody(run, dead_job):
         path.write_text(garbage)
         ask(run, "status").says("unreadable")
         ask(run, "reap").says("unreadable")
-        assert len(dead_job.processes()) == 4
+        assert len(dead_job.processes()) == 3
     record["launcher"]["pid"] = bystander.process.pid
     path.write_text(json.dumps(record))
     ask(run, "reap")
