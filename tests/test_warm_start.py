@@ -35,6 +35,7 @@ if __name__ == "__main__":
         importer=__import__.__name__,
     )
     process.join()
+    multiprocessing.resource_tracker._resource_tracker._stop()  # it would outlive plain Python
     json.dump(facts, open(sys.argv[-1], "w"))
 """
 

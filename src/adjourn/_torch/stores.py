@@ -8,6 +8,7 @@ from datetime import timedelta
 from torch.distributed import PrefixStore, Store, TCPStore
 
 from adjourn._os import network
+from adjourn._torch import lookups
 
 
 def serve(listener: socket.socket, shared: bool = False) -> Store:
@@ -16,18 +17,22 @@ def serve(listener: socket.socket, shared: bool = False) -> Store:
     If `shared`, torch uses it for any server that it is asked to open on that port.
     """
     host, port = listener.getsockname()[:2]
-    return TCPStore(
-        {"0.0.0.0": network.LOOPBACK, "::": "::1"}.get(host, host),
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=shared,
-        master_listen_fd=os.dup(listener.fileno()),
-    )
+    host = {"0.0.0.0": network.LOOPBACK, "::": "::1"}.get(host, host)
+    with lookups.skipped_for(listener.getsockname()[0]):
+        return TCPStore(
+            host,
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            multi_tenant=shared,
+            master_listen_fd=os.dup(listener.fileno()),
+        )
 
 
 def connect(host: str, port: int, timeout: timedelta = timedelta(minutes=5)) -> Store:
-    return TCPStore(host.strip("[]"), port, is_master=False, timeout=timeout)
+    host = network.LOOPBACK if host == "localhost" else host.strip("[]")
+    with lookups.skipped_for(host):
+        return TCPStore(host, port, is_master=False, timeout=timeout)
 
 
 def another(store: Store) -> Store:
