@@ -4,19 +4,22 @@ EXTRAS ?= dev,frameworks
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Pip would take a minute to compile every file. Python caches the few that are imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all test-frameworks test-versions lint bench chaos
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)"
+	$(BIN)/pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
+	$(BIN)/python -c "import torch._dynamo"
 	touch $@
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed
-	$(BIN)/python -m compileall -q src  # once, and not in each of some hundred jobs
 	$(BIN)/pytest -n 4 $(ARGS)
 
 test-all: $(VENV)/installed
@@ -45,7 +48,6 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed .venv-peers/installed
 	$(BIN)/pip install --quiet matplotlib
-	$(BIN)/python -m compileall -q src
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 chaos: $(VENV)/installed

@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 from harness import Bench
 
@@ -22,3 +24,13 @@ def both(request, run):
 def launcher(request, run):
     """As `both`, but torchrun, which imports torch for every rank, is left to `make test-all`."""
     return getattr(run, request.param)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = collections.Counter()
+    for item in items:
+        if (every := item.get_closest_marker("every")) and not item.get_closest_marker("slow"):
+            if seen[item.function] % every.args[0]:
+                item.add_marker("slow")
+            seen[item.function] += 1

@@ -13,6 +13,7 @@ def test_every_kind_of_failure_is_retried_by_all(both):
             with attempt as group:
                 number = group.attempt
                 kept.append(group.last_cause and group.last_cause.kind)
+                dist.barrier()  # or a rank that is still in init would skip the block
                 dist.new_group([0, 1 + number % 2])
                 if number == 0:  # blocked and busy peers
                     [dist.barrier, lambda: int("x"), lambda: time.sleep(600)][rank]()
@@ -115,6 +116,7 @@ def test_the_loop_ends_everywhere_with_the_right_exception(launcher):
         ("import ctypes; ctypes.PyDLL(None).sleep(600)", "exception"),
     ],
 )
+@pytest.mark.every(2)
 def test_what_cannot_be_mended_goes_to_the_launcher(run, fault, kind):
     job = run.adjourn(
         f"""
@@ -225,6 +227,7 @@ def test_a_group_that_is_kept_is_pointed_out_once(run):
 
 
 @pytest.mark.parametrize(("chosen", "inside"), [(None, "0"), ("1", "1"), ("3", "3")])
+@pytest.mark.every(3)
 def test_nccls_error_handling_is_set_unless_the_user_chose(launcher, chosen, inside):
     launcher(
         """
@@ -253,6 +256,7 @@ def test_sigterm_is_never_retried(run):
     job.wait_for("READY 0", 2).send(signal.SIGTERM).ends(143).never_says("READY 1")
 
 
+@pytest.mark.slow
 def test_a_failure_amid_large_transfers_strands_no_rank(run):
     run.adjourn(
         """

@@ -130,6 +130,7 @@ def with_waits(rng, ops, asynchronous):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.every(2)
 def test_a_correct_program_is_never_condemned(seed):
     rng = random.Random(seed)
     for _ in range(30):

@@ -7,6 +7,7 @@ from harness import ROOT
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.slow
 def test_the_demo(run):
     job = run.start(sys.executable, EXAMPLES / "demo.py").ends(0)
     job.says("killed by SIGKILL", "restarting (1 of 1)", "resuming after step 100", "bit for bit")
@@ -17,6 +18,7 @@ def test_retry(run):
     job.says("a passing fault", "finished on attempt 1 with loss 0.0000").never_says("warning")
 
 
+@pytest.mark.slow
 def test_preemption(run):
     job = run.launch(EXAMPLES / "preemption.py", "saved.pt", 10**9).wait_for("training from step 0")
     step = int(job.send(signal.SIGTERM).ends(143).says("saved step").output.split()[-1])
@@ -25,7 +27,7 @@ def test_preemption(run):
 
 
 @pytest.mark.parametrize("name", ["basic", "checkpoints", "split_model", "launched"])
-@pytest.mark.slow
+@pytest.mark.every(4)
 def test_the_ddp_walk_through(run, name):
     path = EXAMPLES / "ddp" / f"{name}.py"
     job = run.launch(path) if name == "launched" else run.start(sys.executable, path)

@@ -80,6 +80,7 @@ def test_a_usage_error_is_one_line_and_starts_nothing(run):
     assert not (run.folder / "started").exists()
 
 
+@pytest.mark.slow
 def test_the_environment_is_torchruns(run):
     source = "import json; json.dump(dict(os.environ), open(f'{sys.argv[1]}{rank}', 'w'))"
     flags = [
@@ -128,6 +129,7 @@ def test_a_command_that_is_not_python(run):
     assert job.cause["ranks"] == [1]
 
 
+@pytest.mark.slow
 def test_the_library_under_a_shell_wrapper(run):
     name = run.write(
         """
@@ -142,6 +144,7 @@ def test_the_library_under_a_shell_wrapper(run):
     assert job.output.count("Traceback") == len(job.report["attempts"]) == 1
 
 
+@pytest.mark.slow
 def test_counting_cpus_and_giving_each_rank_one_gpu(run):
     env = {"CUDA_VISIBLE_DEVICES": ",".join(f"GPU-{n}" for n in range(512))}
     source = "say('sees', os.environ['CUDA_VISIBLE_DEVICES'], os.environ['LOCAL_RANK'])"

@@ -93,6 +93,7 @@ def test_a_trackers_data_survives_a_fault(run):
     ("mistake", "kind"),
     [("raise ValueError('bad frame')", "exception"), ("dist.barrier()", "mismatch")],
 )
+@pytest.mark.every(2)
 def test_a_console_script_gets_the_guard(run, mistake, kind):
     package = f"""
         import os

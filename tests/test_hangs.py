@@ -7,6 +7,7 @@ import pytest
 DDP = "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))"
 
 
+@pytest.mark.every(2)
 def test_the_library_diagnoses_each_kind(both):
     job = both(
         f"""
@@ -64,6 +65,7 @@ def test_different_shapes(run):
     job.ends(1).says("different tensors", "with float[2]", "with float[3]")
 
 
+@pytest.mark.slow
 def test_a_restart_follows_a_deadlock(run):
     job = run.adjourn(
         """
@@ -132,12 +134,14 @@ SLOW = {
 
 
 @pytest.mark.parametrize("name", SLOW)
+@pytest.mark.every(2)
 def test_slow_is_not_stuck(run, name):
     start = '\n        SLOW = 3.5; dist.init_process_group("gloo")'
     job = run.adjourn(start + SLOW[name] + "    dist.barrier()", ranks=3)
     assert job.ends(0).output == ""
 
 
+@pytest.mark.slow
 def test_a_long_wait_is_told_ever_more_rarely(run, launcher):
     job = launcher(
         """
@@ -167,6 +171,7 @@ def test_a_long_wait_is_told_ever_more_rarely(run, launcher):
         "os.kill(os.getpid(), signal.SIGSTOP); time.sleep(600)",
     ],
 )
+@pytest.mark.every(3)
 def test_a_hang_timeout_names_the_absent_rank_and_restarts(run, stall):
     job = run.adjourn(
         f"""
@@ -205,6 +210,7 @@ def test_a_hang_timeout_counts_one_wait_and_not_a_loop(run):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.every(2)
 def test_a_signal_shows_a_hang_that_has_no_proof(run, number, status):
     job = run.adjourn(
         """
@@ -234,6 +240,7 @@ def test_an_error_in_the_diagnosis_never_ends_the_job(run):
     ).ends(0).says("asked")
 
 
+@pytest.mark.slow
 def test_a_torch_without_the_recorder_gives_one_warning_and_runs(run):
     job = run.adjourn(
         """

@@ -37,6 +37,7 @@ CHILDREN = """
         ("group", -9),
     ],
 )
+@pytest.mark.every(2)
 def test_nothing_outlives_the_job(run, way, status):
     job = run.adjourn(CHILDREN).wait_for("READY", 2)
     if way == "success":
@@ -109,6 +110,7 @@ def test_a_handler_gets_the_signal_and_then_the_timeout(run):
     ],
 )
 @pytest.mark.parametrize("when", ["before init", "after init"])
+@pytest.mark.every(3)
 def test_the_first_cause_and_its_status(run, when, fault, status, kind, text):
     job = run.adjourn(
         f"""
@@ -202,6 +204,7 @@ def test_survivors_of_a_failure_get_no_sigterm(run):
     ).ends(1).never_says("handler", "did not stop")
 
 
+@pytest.mark.slow
 def test_two_jobs_share_a_machine_and_listen_on_loopback_only(run):
     source = """
         dist.init_process_group("gloo")

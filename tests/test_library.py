@@ -37,6 +37,7 @@ def test_a_world_of_one_under_plain_python(run):
     ).ends(0).says("0 0 1 True cpu 0", "inner hook").never_says("never closed")
 
 
+@pytest.mark.every(2)
 def test_init_works_again_after_anything_and_leaks_nothing(both):
     both(
         """
@@ -121,6 +122,7 @@ def test_the_rank_that_serves_the_store_waits_for_the_rest(run):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.every(2)
 def test_a_killed_rank_is_noticed_without_a_launcher(run, victim):
     jobs = run.by_hand(
         f"""
@@ -156,6 +158,7 @@ def test_a_frozen_store_does_not_hold_up_a_failure(run):
     server.send(signal.SIGKILL).ends(-9)
 
 
+@pytest.mark.every(2)
 def test_a_borrowed_group_stays_alive(both):
     both(
         """
@@ -228,6 +231,7 @@ def test_ranks_blocked_in_new_group_are_woken(launcher):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.every(2)
 def test_hooks_run_after_a_signal(launcher, number):
     job = launcher(
         """
@@ -244,6 +248,7 @@ def test_hooks_run_after_a_signal(launcher, number):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.every(2)
 def test_a_signal_reaches_a_rank_that_is_blocked(run, number):
     blocked, other = run.by_hand(
         """
@@ -262,6 +267,7 @@ def test_a_signal_reaches_a_rank_that_is_blocked(run, number):
     other.ends(1).says("hook")
 
 
+@pytest.mark.slow
 def test_a_forked_child_is_no_part_of_the_group(run):
     run.torchrun(
         """
@@ -279,6 +285,7 @@ def test_a_forked_child_is_no_part_of_the_group(run):
     ).ends(0)
 
 
+@pytest.mark.slow
 def test_stale_keys_do_not_stop_torchruns_restart(run):
     run.torchrun(
         """
@@ -294,6 +301,7 @@ def test_stale_keys_do_not_stop_torchruns_restart(run):
     ).ends(0).says("finished on 1")
 
 
+@pytest.mark.slow
 def test_a_store_or_a_file_of_the_callers(run):
     jobs = run.by_hand(
         """

@@ -28,6 +28,7 @@ def saved_steps(job):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 @pytest.mark.parametrize("target", ["launcher", "rank"])
+@pytest.mark.every(3)
 def test_all_ranks_stop_at_one_step(run, number, target):
     job = run.adjourn(LOOP.format(before=""), "--max-restarts=2", ranks=3).wait_for("READY", 3)
     pid = job.process.pid if target == "launcher" else int(job.lines[0].split()[2])
@@ -37,6 +38,7 @@ def test_all_ranks_stop_at_one_step(run, number, target):
     assert job.report["outcome"] == "interrupted"
 
 
+@pytest.mark.slow
 def test_under_torchrun_with_a_handler_of_the_users(run):
     before = "signal.signal(signal.SIGTERM, lambda *_: say('own handler'))"
     job = run.torchrun(LOOP.format(before=before), ranks=3).wait_for("READY", 3)
@@ -66,6 +68,7 @@ def test_polling_costs_no_store_request(run):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+@pytest.mark.every(2)
 def test_a_signal_waits_for_the_block(run, number, status):
     job = run.adjourn(
         """

@@ -47,6 +47,7 @@ def test_results_failures_and_a_warm_second_call(run):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.every(2)
 def test_nothing_is_left_after_an_interrupt(run, number):
     job = run.python(
         """
@@ -144,6 +145,7 @@ MARKED = """
 
 
 @pytest.mark.parametrize("flags", [[], ["-n2"]])
+@pytest.mark.every(2)
 def test_the_marker(run, flags):
     name = run.write(MARKED, "test_marked.py", prelude="")
     job = run.start(

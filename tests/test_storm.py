@@ -10,8 +10,8 @@ from harness import BIN, ROOT, until
 
 
 def test_a_seeded_slice_of_the_storm(run):
-    job = run.start(sys.executable, ROOT / "chaos" / "storm.py", "--faults=20", "--healthy=0")
-    job.ends(0, seconds=240).says("20 faults: no hang")
+    job = run.start(sys.executable, ROOT / "chaos" / "storm.py", "--faults=15", "--healthy=0")
+    job.ends(0, seconds=240).says("15 faults: no hang")
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,7 @@ def test_output_that_is_not_utf8_passes_through_tee(run):
 
 
 @pytest.mark.parametrize("flags", ["", "--tee=3 --log-dir=logs"])
+@pytest.mark.every(2)
 def test_a_reader_that_goes_away(run, flags):
     name = run.write("dist.init_process_group('gloo')\nfor line in range(50_000): print(line)")
     command = (

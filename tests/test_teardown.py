@@ -92,6 +92,7 @@ def test_an_abort_that_hangs_is_ended_after_the_cause_is_told(run, how):
 
 
 @pytest.mark.parametrize("how", ["asleep", "holding the GIL"])
+@pytest.mark.every(2)
 def test_a_shutdown_that_hangs_is_ended(run, how):
     job = run.adjourn(
         f"""

@@ -41,6 +41,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("program", [["app/probe.py"], ["-m", "app.probe"]])
+@pytest.mark.every(2)
 def test_the_script_cannot_tell(run, program):
     run.write(PROBE, "app/probe.py", prelude="")
     run.write("", "app/__init__.py", prelude="")
@@ -88,6 +89,7 @@ def test_warm_ranks_have_their_own_seeds_on_every_attempt(run):
     assert [len(set(column)) for column in zip(*draws, strict=True)] == [4, 4, 4]
 
 
+@pytest.mark.slow
 def test_a_setting_that_only_shows_at_run_time_starts_cold(run):
     source = """
         import os
@@ -99,11 +101,13 @@ def test_a_setting_that_only_shows_at_run_time_starts_cold(run):
     assert job.lines == ["adjourn: starting cold: OMP_NUM_THREADS is set before torch is imported"]
 
 
+@pytest.mark.slow
 def test_a_module_of_the_users_is_not_hidden_by_a_preloaded_one(run):
     run.write("mine = True", "psutil.py", prelude="")
     run.adjourn("import psutil; assert psutil.mine").ends(0).says("starting cold: psutil.py")
 
 
+@pytest.mark.slow
 def test_a_flag_forces_a_cold_start(run):
     source = "import sys; assert 'torch' not in sys.modules; import torch"
     assert run.launch("--cold", run.write(source, prelude=""), ranks=1).ends(0).output == ""
@@ -165,6 +169,7 @@ RESTARTS = """
         ("log = open('library.log', 'a')", 3),
     ],
 )
+@pytest.mark.every(2)
 def test_third_party_imports_are_kept_for_each_rank_where_that_is_safe(run, also, imports):
     run.write(f"{LIBRARY}    {also}", "site-packages/library.py", prelude="")
     run.write("import library\nprint('own module', flush=True)", "helpers.py", prelude="")
