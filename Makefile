@@ -42,8 +42,8 @@ lint: $(VENV)/installed
 
 .venv-peers/installed:
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet "$(TORCH)" numpy
-	.venv-peers/bin/pip install --quiet nvidia-resiliency-ext==0.4.1
+	.venv-peers/bin/pip install --quiet --no-compile "$(TORCH)" numpy
+	.venv-peers/bin/pip install --quiet nvidia-resiliency-ext==0.4.1 torchft==0.2.0 opentelemetry-sdk==1.39.1
 	touch $@
 
 bench: $(VENV)/installed .venv-peers/installed

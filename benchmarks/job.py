@@ -19,7 +19,7 @@ def make_net():
     return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8))
 
 
-def train(attempt, steps=3, may_fail=True):
+def train(attempt, steps=3, may_fail=True, after_first_step=bool):
     """Returns on the last attempt. On the others, rank 1 raises while the rest wait for it."""
     model = nn.parallel.DistributedDataParallel(make_net())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -34,6 +34,7 @@ def train(attempt, steps=3, may_fail=True):
             note("step", attempt)
             time.sleep(0.3 * may_fail)  # so that no fault meets the last restart's aftermath
             dist.barrier()
+            after_first_step()
 
 
 def main(mode):

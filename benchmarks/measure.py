@@ -33,6 +33,8 @@ class Run:
             "BENCH_PORT": str(free_port()),
             "PYTHONPATH": str(HERE),
             "OMP_NUM_THREADS": "1",
+            # Torch's stores look up every peer's name, and one lost query would cost a peer 5 s.
+            "RES_OPTIONS": "attempts:0",
             "GLOO_SOCKET_IFNAME": "lo",
             # Without this and --standalone, torchrun's restart meets stale keys and fails or hangs.
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",

@@ -3,16 +3,22 @@
 Run by `run.py` with the interpreter of the peers' own environment: `peers.py NAME RANKS`.
 """
 
+import gc
 import multiprocessing
 import os
 import socket
 import sys
 import time
+from datetime import timedelta
 
 import job
+import torch
 import torch.distributed as dist
 
 FAULTS = int(os.environ["BENCH_FAULTS"])
+PORT = int(os.environ["BENCH_PORT"])
+QUICK = timedelta(seconds=0.1)  # on gloo, both in-process peers recover only by a timeout
+POLL = timedelta(seconds=0.01)
 
 
 def fork_server(ranks):
@@ -53,6 +59,73 @@ def floor(ranks):
             os.waitpid(pid, 0)
         listener.close()
         time.sleep(0.1)
+
+
+def nvidia_inprocess(ranks):
+    """Started by torchrun."""
+    del os.environ["LOCAL_RANK"]  # or the wrapper asks for a GPU
+    import torch._dynamo  # noqa: F401
+    from nvidia_resiliency_ext import inprocess
+
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    polls = "monitor_thread", "monitor_process", "progress_watchdog"
+
+    @inprocess.Wrapper(
+        store_kwargs={"host_name": "127.0.0.1", "port": PORT},
+        last_call_wait=POLL,
+        **{f"{name}_interval": POLL for name in polls},
+    )
+    def train(call: inprocess.CallWrapper = None):
+        keys, rank = dist.PrefixStore(str(call.iteration), store), int(os.environ["RANK"])
+        dist.init_process_group("gloo", store=keys, rank=rank, world_size=ranks)
+        shorten = dist.distributed_c10d._set_pg_timeout
+        job.train(call.iteration, after_first_step=lambda: shorten(QUICK))
+        dist.destroy_process_group()
+
+    gc.freeze()  # the wrapper runs full collections between attempts
+    train()
+
+
+def torchft_replica(rank, ranks):
+    """There are no attempts here: a step that has failed is made again."""
+    import torchft
+
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    net = job.make_net()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    manager = torchft.Manager(
+        torchft.ProcessGroupGloo(QUICK), net.load_state_dict, net.state_dict, ranks,
+        use_async_quorum=False, init_sync=False, rank=0, world_size=1, replica_id=str(rank),
+        store_addr="127.0.0.1", store_port=store.port, hostname="127.0.0.1",
+        lighthouse_addr=f"http://127.0.0.1:{PORT}",
+    )  # fmt: skip
+    optimizer = torchft.Optimizer(manager, optimizer)
+    for attempt in range(FAULTS):
+        fails = rank == 1
+        while manager.current_step() < 3 * attempt + 3:
+            optimizer.zero_grad()
+            if fails and manager.current_step() == 3 * attempt + 2:
+                fails = job.note("fault", attempt)
+                manager.report_error(RuntimeError("injected fault"))
+            net(torch.randn(16, 64)).sum().backward()
+            # By hand, because the hook of torchft 0.2.0's DDP fails an assertion after a timeout.
+            for work in [manager.allreduce(weight.grad) for weight in net.parameters()]:
+                work.wait()
+            optimizer.step()
+        job.note("step", attempt + 1)
+        time.sleep(0.3)
+    os._exit(0)
+
+
+def torchft(ranks):
+    """Each rank is a replica group of its own, as in torchft's DDP example."""
+    from torchft.coordination import LighthouseServer
+
+    lighthouse = LighthouseServer(f"127.0.0.1:{PORT}", ranks, join_timeout_ms=10, quorum_tick_ms=10)
+    try:
+        torch.multiprocessing.spawn(torchft_replica, (ranks,), ranks)
+    finally:
+        lighthouse.shutdown()
 
 
 if __name__ == "__main__":

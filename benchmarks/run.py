@@ -35,8 +35,8 @@ def launch(name, mode="train", faults=0, ranks=4, script="job.py", restarts=None
     return Run([*LAUNCHERS[name], *flags, HERE / script, mode], faults=faults)
 
 
-def peer(name):
-    return Run([PEERS / "python", HERE / "peers.py", name, 4], faults=15)
+def peer(name, under=(PEERS / "python",)):
+    return Run([*under, HERE / "peers.py", name, 4], faults=15)
 
 
 def recoveries(run):
@@ -54,6 +54,9 @@ def restart():
     yield "torchrun", recoveries(launch("torchrun", faults=5))
     if PEERS.exists():
         yield "ft_launcher", recoveries(launch("ft_launcher", faults=2))
+        torchrun = PEERS / "torchrun", "--nproc-per-node=4", f"--master-port={free_port()}"
+        yield "NVIDIA inprocess", recoveries(peer("nvidia_inprocess", torchrun))
+        yield "torchft", recoveries(peer("torchft"))
         yield "tuned fork server", recoveries(peer("fork_server"))
         yield "floor: fork and init", recoveries(peer("floor"))
 

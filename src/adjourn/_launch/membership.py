@@ -68,6 +68,10 @@ class Seat:
         return self.loss(nodes, cause.message.partition(": ")[2]) if nodes else cause
 
     @property
+    def own_host(self) -> str:
+        return self.nodes[self.node_rank].host
+
+    @property
     def processes(self) -> int:
         return self.nodes[self.node_rank].processes
 

@@ -3,6 +3,7 @@
 import signal
 import socket
 import threading
+from collections.abc import Iterable
 from dataclasses import replace
 
 from adjourn._group.board import Board
@@ -19,7 +20,7 @@ _HANG_SECONDS = 1.0
 
 
 class Narrator:
-    def __init__(self, seat: Seat, ranks: list[Rank], for_caller: bool) -> None:
+    def __init__(self, seat: Seat, ranks: Iterable[Rank], for_caller: bool) -> None:
         self._seat, self._for_caller = seat, for_caller
         self._ranks = {rank.number: rank for rank in ranks}
         self._worker = Worker()
@@ -97,19 +98,19 @@ class Narrator:
         poll(complete, _ROLL_CALL_SECONDS, 0.01)
         return list(answers().values())
 
+    def tell_of_signal(self, cause: Cause, snapshots: list[Snapshot]) -> None:
+        """One line, and the picture too if the signal has found the job hanging."""
+        by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
+        line = cause.headline + "; stopping the ranks"
+        if cause.status == 128 + signal.SIGINT:
+            line += " (Ctrl-C again kills them)"
+        picture: Iterable[str] = ()
+        if proof := diagnosis.diagnose(by_rank):
+            picture = account.tell(proof.cause).splitlines()
+        elif any(s.state == WAITING and s.waited >= _HANG_SECONDS for s in snapshots):
+            picture = blame.waiting_picture(by_rank, self._seat.size)
+        self.say("\n".join([line, *account.indent(picture)]))
+
     def finish(self) -> None:
         self._ranks_gone.set()
         self._worker.finish(5.0)
-
-
-def interruption(cause: Cause, snapshots: list[Snapshot], size: int) -> str:
-    """One line, and the picture too if the signal has found the job hanging."""
-    by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
-    line = cause.headline + "; stopping the ranks"
-    if cause.status == 128 + signal.SIGINT:
-        line += " (Ctrl-C again kills them)"
-    if proof := diagnosis.diagnose(by_rank):
-        return "\n".join([line, *account.indent(account.tell(proof.cause).splitlines())])
-    if any(s.state == WAITING and s.waited >= _HANG_SECONDS for s in snapshots):
-        return "\n".join([line, *account.indent(blame.waiting_picture(by_rank, size))])
-    return line

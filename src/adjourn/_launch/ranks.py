@@ -7,11 +7,12 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from adjourn._group import link
 from adjourn._model import blame, codec
-from adjourn._model.cause import Cause, died
+from adjourn._model.cause import Cause, died, interrupted
 from adjourn._model.snapshot import FINISHED, Snapshot
 from adjourn._os import frames, processes
 from adjourn._os.channel import Channel, Message
@@ -46,11 +47,21 @@ class Rank:
     def due(self) -> float:
         return math.inf if self.gone or self.killed else self.stopped_at + self.allowed + self.hold
 
-    def hello(self, message: Message) -> None:
-        self.channel, self.linked = message["from"], Process.find(message["pid"])
-        self.thread, self.dumps = message["thread"], message["dumps"]
+    def note(self, message: Message) -> None:
+        """Keep what the rank says of itself."""
+        kind = message["type"]
+        if kind == "opened":
+            self.generation, self.close_timeout = message["generation"], message["seconds"]
+        elif kind == "orderly":
+            self.orderly = True
+        elif kind == "hold":
+            self._set_hold(message["seconds"])
+        elif kind == "snapshot" and (snapshot := codec.decode(Snapshot, message["snapshot"])):
+            self.answers = {**dict(list(self.answers.items())[-8:]), message["number"]: snapshot}
+        elif kind == "closed":
+            self.channel = None
 
-    def set_hold(self, seconds: float) -> None:
+    def _set_hold(self, seconds: float) -> None:
         if self.hold and not seconds and self.stopped_at < math.inf:
             self.allowed += min(time.monotonic() - self.stopped_at, self.hold)
         self.hold = seconds
@@ -73,7 +84,7 @@ class Rank:
         elif not asked:
             self.signal_tree(signal.SIGTERM)
 
-    def stop(self, number: int, cause: Cause, seconds: float) -> None:
+    def stop(self, number: int, seconds: float) -> None:
         """Pass on a signal. If it would kill the rank outright, raise an exception instead."""
         if not (self.channel and self.linked):
             self.allow(seconds)
@@ -85,7 +96,7 @@ class Rank:
         if forwarded:
             self.linked.send(number)
         else:
-            self.end(cause)
+            self.end(interrupted(number))
 
     def kill(self) -> None:
         self.killed = True
@@ -151,22 +162,48 @@ class Rank:
         return waits.placed(blank, seen[-1])
 
 
-def survey(ranks: list[Rank], thorough: bool) -> list[Snapshot]:
-    """Where each rank stands. Blocks, so it runs beside the loop that receives the answers."""
-    number = next(_numbers)
-    asked = [rank for rank in ranks if rank.channel and not rank.gone]
-    for rank in asked:
-        assert rank.channel
-        rank.channel.send("look", number=number, thorough=thorough)
-    poll(lambda: all(number in rank.answers for rank in asked), _ANSWER_SECONDS, 0.005)
-    answers = {rank.number: rank.answers.pop(number, None) for rank in ranks}
-    starts = {r.number: r.request_stack() for r in asked if thorough and not answers[r.number]}
-    due = time.monotonic() + 0.1
+class Ranks:
+    def __init__(self, numbers: Iterable[int], folder: str, close_timeout: float) -> None:
+        # A key is never used twice, since a late word about the last attempt's ranks may come.
+        self.by_key = {str(next(_numbers)): Rank(n, folder, close_timeout) for n in numbers}
 
-    def snapshot(rank: Rank) -> Snapshot:
-        if rank.gone:
-            return Snapshot(rank.number, FINISHED)
-        start = starts.get(rank.number, 1 << 40)
-        return answers[rank.number] or rank.silent_snapshot(start, due - time.monotonic())
+    def __iter__(self) -> Iterator[Rank]:
+        return iter(self.by_key.values())
 
-    return [snapshot(rank) for rank in ranks]
+    def on(self, channel: Channel) -> Rank | None:
+        return next((rank for rank in self if rank.channel is channel), None)
+
+    def with_pid(self, pid: int) -> Rank | None:
+        return next((r for r in self if r.process and r.process.pid == pid and not r.gone), None)
+
+    def greet(self, hello: Message) -> Rank | None:
+        process = Process.find(hello["pid"])
+        rank = next((rank for rank in self if rank.number == hello["rank"]), None)
+        if not (rank and process and process.is_alive()):
+            return None
+        # A helper that the rank has started inherits its environment, but not its place.
+        if rank.linked and rank.linked != process and rank.linked.is_alive():
+            return None
+        rank.channel, rank.linked = hello["from"], process
+        rank.thread, rank.dumps = hello["thread"], hello["dumps"]
+        return rank
+
+    def survey(self, thorough: bool) -> list[Snapshot]:
+        """Where each rank stands. Blocks, so it runs beside the loop that receives the answers."""
+        number = next(_numbers)
+        asked = [rank for rank in self if rank.channel and not rank.gone]
+        for rank in asked:
+            assert rank.channel
+            rank.channel.send("look", number=number, thorough=thorough)
+        poll(lambda: all(number in rank.answers for rank in asked), _ANSWER_SECONDS, 0.005)
+        answers = {rank.number: rank.answers.pop(number, None) for rank in self}
+        starts = {r.number: r.request_stack() for r in asked if thorough and not answers[r.number]}
+        due = time.monotonic() + 0.1
+
+        def snapshot(rank: Rank) -> Snapshot:
+            if rank.gone:
+                return Snapshot(rank.number, FINISHED)
+            start = starts.get(rank.number, 1 << 40)
+            return answers[rank.number] or rank.silent_snapshot(start, due - time.monotonic())
+
+        return [snapshot(rank) for rank in self]

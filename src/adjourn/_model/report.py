@@ -17,6 +17,18 @@ class Ending:
     in_process: bool = False  # the processes outlived it
 
 
+def endings(
+    handled: Sequence[Cause], last: Cause | None, interrupt: Cause | None, interrupt_first: bool
+) -> list[Ending]:
+    """The attempts of one set of processes: their groups' failures, and then their own end."""
+    # If the processes ended of their group's last failure, the two are one attempt.
+    earlier = handled[:-1] if handled and handled[-1] == last else handled
+    found = [Ending(each, in_process=True) for each in earlier if each.kind != "interrupt"]
+    if interrupt is None or (last and last.kind != "interrupt" and not interrupt_first):
+        found.append(Ending(last))
+    return [*found, Ending(interrupt)] if interrupt else found
+
+
 def exit_code(endings: Sequence[Ending]) -> int:
     cause = endings[-1].cause
     return (cause.status % 256 or 1) if cause else 0
