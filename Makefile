@@ -32,8 +32,8 @@ test-frameworks: $(VENV)/installed
 CORE := tests/test_cases.py tests/test_library.py tests/test_teardown.py tests/test_attempts.py \
 	tests/test_hangs.py tests/test_preemption.py tests/test_warm_start.py tests/test_flags.py tests/test_spawn.py
 test-versions:
-	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=torch==2.9.0 EXTRAS=dev ARGS="$(CORE)"
-	$(MAKE) test VENV=.venv-newest PYTHON=python3.13 TORCH=torch==2.16.0 EXTRAS=dev ARGS="$(CORE)"
+	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=torch==2.9.0 EXTRAS=dev ARGS="-m '' $(CORE)"
+	$(MAKE) test VENV=.venv-newest PYTHON=python3.13 TORCH=torch==2.16.0 EXTRAS=dev ARGS="-m '' $(CORE)"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -32,7 +32,8 @@ def train(attempt, steps=3, may_fail=True, after_first_step=bool):
         optimizer.step()
         if step == 0:
             note("step", attempt)
-            time.sleep(0.3 * may_fail)  # so that no fault meets the last restart's aftermath
+            # So that no fault meets the last restart's aftermath.
+            time.sleep(0.075 * dist.get_world_size() * may_fail)
             dist.barrier()
             after_first_step()
 

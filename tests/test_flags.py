@@ -1,6 +1,7 @@
 """`adjourn run` takes torchrun's command lines."""
 
 import json
+import os
 import socket
 import sys
 
@@ -149,3 +150,25 @@ def test_counting_cpus_and_giving_each_rank_one_gpu(run):
     env = {"CUDA_VISIBLE_DEVICES": ",".join(f"GPU-{n}" for n in range(512))}
     source = "say('sees', os.environ['CUDA_VISIBLE_DEVICES'], os.environ['LOCAL_RANK'])"
     run.adjourn(source, "--virtual-local-rank", ranks="auto", env=env).ends(0).says("sees GPU-0 0")
+
+
+def test_numa_binding_with_a_stand_in_for_the_gpus_topology(run):
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    launcher = f"""
+        from torch.numa import binding
+        from adjourn._cli import main
+        binding._node_get_logical_cpus_to_bind_to = lambda **index: {{{cpus}[-sum(index.values())]}}
+        sys.exit(main())
+    """
+    script = run.write(
+        "import os; open(os.environ['RANK'], 'w').write(str(os.sched_getaffinity(0)))", prelude=""
+    )
+    flags = ["--numa-binding=node", "--nproc-per-node=2"]
+    run.start(sys.executable, run.write(launcher, "launch.py"), "run", *flags, script).ends(0)
+    assert [(run.folder / rank).read_text() for rank in "01"] == [str({cpus[0]}), str({cpus[-1]})]
+
+
+@pytest.mark.slow
+def test_numa_binding_without_a_gpu_is_refused(run):
+    job = run.adjourn("say('ran')", "--numa-binding=node", env={"CUDA_VISIBLE_DEVICES": ""})
+    job.ends(2).says("--numa-binding cannot be applied").never_says("ran\n", "Traceback")

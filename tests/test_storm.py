@@ -77,3 +77,21 @@ def test_a_full_disk_loses_neither_the_cause_nor_the_report(run):
     job.says(
         "bad batch", "restarting", "cannot write the report", "No space left", '"exit_code": 1'
     )
+
+
+def test_a_name_server_that_never_answers_is_not_asked(run):
+    if subprocess.run("unshare --mount --net ip link", shell=True, capture_output=True).returncode:
+        pytest.skip("a private network needs root and iproute2")
+    (run.folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
+    name = run.write("with adjourn.process_group(): dist.barrier()")
+    listener = f"""
+        import select, socket, subprocess
+        server = socket.socket(type=socket.SOCK_DGRAM)
+        server.bind(("127.0.0.1", 53))
+        subprocess.run(["{BIN}/adjourn", "run", "--nproc-per-node=2", "{name}"], check=True)
+        print("asked:", bool(select.select([server], [], [], 0)[0]))
+    """
+    isolate = 'ip link set lo up && mount --bind resolv.conf /etc/resolv.conf && exec "$@"'
+    command = sys.executable, run.write(listener, "listener.py", prelude="")
+    job = run.start("unshare", "--mount", "--net", "sh", "-c", isolate, "sh", *command)
+    assert job.ends(0).lines == ["asked: False"]

@@ -2,9 +2,12 @@
 
 import gzip
 import json
+import re
 import sys
 
+import psutil
 import pytest
+from harness import is_alive, until
 
 from adjourn._launch import warmth
 from adjourn._launch.job import SCRIPT, Program
@@ -179,3 +182,31 @@ def test_third_party_imports_are_kept_for_each_rank_where_that_is_safe(run, also
     ).ends(0)
     counts = [job.output.count(text) for text in ("imported for 0", "imported for 1", "own module")]
     assert counts == [imports, imports, 6], job.output
+
+
+def test_a_restart_takes_the_forks_that_wait_and_does_without_a_dead_one(run):
+    job = run.adjourn(
+        """
+        attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        dist.init_process_group("gloo")
+        say("attempt", attempt, "pid", os.getpid(), "leads", os.getsid(0) == os.getpid())
+        while attempt == "0":
+            assert not os.path.exists("fail")
+            time.sleep(0.01)
+        """,
+        "--max-restarts=1",
+    ).wait_for("attempt 0", 2)
+
+    def pids(attempt):
+        return {
+            int(pid) for pid in re.findall(f"attempt {attempt} pid (.*) leads True", job.output)
+        }
+
+    template = psutil.Process(min(pids(0))).parent()
+    until(lambda: len(template.children()) == 4, "two spare forks")
+    dead, living = (child for child in template.children() if child.pid not in pids(0))
+    dead.kill()
+    until(lambda: not is_alive(dead), "the spare's end")
+    (run.folder / "fail").touch()
+    job.ends(0)
+    assert len(pids(1)) == 2 and living.pid in pids(1)

@@ -74,14 +74,15 @@ class Attempt:
             for index in range(seat.processes)
         }
         outputs = self._logs.begin(environments)
+        cpus = [job.numa_binding and numa.cpus(index, job.numa_binding) for index in environments]
         for index, key in enumerate(self._ranks.by_key):
-            command = numa.bound(commands.cold(job.program), index, job.numa_binding)
             self._pool.start(
                 key,
                 slot=index,
                 environment=environments[index],
                 outputs=outputs[index],
-                command=command,
+                command=commands.cold(job.program),
+                cpus=cpus[index],
             )
 
     def _is_over(self) -> bool:

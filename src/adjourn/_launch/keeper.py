@@ -61,6 +61,8 @@ def _exec(order: Message) -> NoReturn:
         signal.signal(number, signal.SIG_DFL)
     command = order["command"]
     try:
+        if order["cpus"]:
+            os.sched_setaffinity(0, order["cpus"])
         os.execvp(command[0], command)
     except OSError as error:
         console.say(f"cannot run {command[0]}: {error.strerror}")

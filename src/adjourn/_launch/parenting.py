@@ -1,17 +1,26 @@
 """What the keeper and the templates share: taking orders, starting ranks, reporting exits."""
 
 import contextlib
+import math
 import os
 import select
 import signal
-from collections.abc import Generator
+import time
+from collections.abc import Callable, Generator
 
 from adjourn._os import processes
 from adjourn._os.channel import Channel, Message
 
+IDLE: Message = {"type": "idle"}
 
-def orders(channel: Channel) -> Generator[Message, None, None]:
-    """The launcher's messages until it has gone. A forked child closes this to leave no trace."""
+
+def orders(
+    channel: Channel, due: Callable[[], float] = lambda: math.inf
+) -> Generator[Message, None, None]:
+    """The launcher's messages until it has gone, and IDLE when none has come by `due`.
+
+    A forked child closes this to leave no trace.
+    """
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -23,7 +32,10 @@ def orders(channel: Channel) -> Generator[Message, None, None]:
         while True:
             for pid, code in processes.reap():
                 channel.send("exited", pid=pid, code=code)
-            ready = dict(poller.poll())
+            seconds = max(due() - time.monotonic(), 0)
+            ready = dict(poller.poll(None if seconds == math.inf else seconds * 1000))
+            if not ready:
+                yield IDLE
             if woken in ready:
                 os.read(woken, 4096)
             if channel.socket.fileno() in ready:

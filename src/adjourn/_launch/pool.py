@@ -117,7 +117,7 @@ class Pool:
                 standby = None
             if channel := standby.channel if standby else parent:
                 order["sent"] = True
-                channel.send("rank", modules=self._modules, standby=restarts, **order)
+                channel.send("rank", modules=self._modules, restarts=restarts, **order)
 
     def cancel(self) -> list[str]:
         """Drop the orders that still wait for the template, and give their keys."""
@@ -183,12 +183,15 @@ class Pool:
                 template.send(signal.SIGKILL)
             spared = []
         ranks = list(ranks)
-        known = set(ranks)
+        known, sessions = set(ranks), {template.pid for template in spared}
+
+        def is_ours(process: Process) -> bool:
+            return process not in ranks and process.session() in sessions
 
         def leftovers() -> list[Process]:
             if self._job.keep_children:
                 return [rank for rank in ranks if rank.is_alive()]
-            return [process for process in self._processes(known) if process not in spared]
+            return [process for process in self._processes(known) if not is_ours(process)]
 
         for process in processes.end_all(leftovers, keeper.GRACE_SECONDS, hurry):
             console.say(f"warning: process {process.pid} is still there after SIGKILL")

@@ -1,6 +1,7 @@
 """A process that has imported torch and done nothing else, from which ranks are forked."""
 
 import builtins
+import contextlib
 import gc
 import importlib
 import os
@@ -9,7 +10,7 @@ import sys
 from typing import Any, NoReturn
 
 from adjourn._group import link as links
-from adjourn._launch import bootstrap, commands, parenting, standby, unchanged, warmth
+from adjourn._launch import bootstrap, commands, parenting, spares, standby, unchanged, warmth
 from adjourn._launch.job import SCRIPT, Program
 from adjourn._model import codec
 from adjourn._os import console
@@ -29,7 +30,7 @@ def main(folder: str, order: Message) -> NoReturn:
         obstacle = f"importing torch ahead of the script raised {type(error).__name__}"
     order = _serve(folder, "ready", key=order["key"], obstacle=obstacle)
     _check_at_first_import(program)
-    if order["standby"] and program.kind == SCRIPT:
+    if order["restarts"] and program.kind == SCRIPT:
         _leave_standby(folder, program, order)
     bootstrap.run(program)
 
@@ -42,21 +43,37 @@ def _serve(
     gc.freeze()
     channel = Channel.connect(os.path.join(folder, links.SOCKET_NAME))
     channel.send(greeting, pid=os.getpid(), **fields)
-    incoming = parenting.orders(channel)
-    for order in incoming:
-        for name in set(order["modules"]).difference(sys.modules):
-            importlib.import_module(name)
-            gc.freeze()
-        if parenting.fork(channel, order):
-            incoming.close()
-            if applied is None:
-                parenting.become_rank(order)
-            else:  # what the imports did to handlers and variables is part of the script's run
-                changed = dict(order["environment"].items() - applied.items())
-                parenting.take_place(changed, order["outputs"])
-            preload.refresh()
-            return order
-    os._exit(0)
+    order = _next_rank(channel)
+    if applied is None:
+        parenting.become_rank(order)
+    else:  # what the imports did to handlers and variables is part of the script's run
+        changed = dict(order["environment"].items() - applied.items())
+        parenting.take_place(changed, order["outputs"])
+    preload.refresh()
+    return order
+
+
+def _next_rank(channel: Channel) -> Message:
+    ready = spares.Spares()
+    with contextlib.closing(parenting.orders(channel, lambda: ready.due)) as incoming:
+        for order in incoming:
+            if order is parenting.IDLE:
+                if own_channel := ready.fork():
+                    break
+                continue
+            for name in set(order["modules"]).difference(sys.modules):
+                importlib.import_module(name)
+                gc.freeze()
+            if order["restarts"]:
+                ready.replace(order)
+            if spare := ready.hand_over(order):
+                channel.send("started", key=order["key"], pid=spare.pid, start=spare.start)
+            elif parenting.fork(channel, order):
+                return order
+        else:
+            os._exit(0)
+    ready.disown()
+    return spares.wait_for_order(own_channel)
 
 
 def _leave_standby(folder: str, program: Program, order: Message) -> None:

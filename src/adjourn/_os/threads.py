@@ -2,7 +2,9 @@
 
 import _thread
 import contextlib
+import ctypes
 import functools
+import os
 import queue
 import signal
 import threading
@@ -99,6 +101,12 @@ def is_runnable(native_id: int) -> bool:
             return file.read().rpartition(b")")[2].split()[0] != b"S"
     except (OSError, IndexError):
         return False
+
+
+def signal_thread(native_id: int, number: int) -> None:
+    """Signal a thread of this process that Python did not start, if the C library can."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).tgkill(os.getpid(), native_id, number)
 
 
 def cpu_clock() -> Callable[[], float]:

@@ -1,14 +1,16 @@
 """Waking threads that are blocked in gloo, whose own `abort()` does nothing (torch 2.7 to 2.16)."""
 
 import os
+import signal
 import time
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from adjourn._os.threads import Task, is_runnable
+from adjourn._os.threads import Task, is_runnable, signal_thread
 from adjourn._torch import stores
 
 _UNUSED_TAG = 0x7AD10000
@@ -28,10 +30,14 @@ def _read(task: str, name: str) -> bytes:
         return b""  # the thread has ended
 
 
+def _threads(name: bytes) -> list[str]:
+    tasks = os.listdir("/proc/self/task") if os.path.isdir("/proc/self/task") else []
+    return [task for task in tasks if name in _read(task, "comm")]
+
+
 def is_quiet() -> bool:
     """Whether gloo's threads move no data just now. Known on Linux alone."""
-    tasks = os.listdir("/proc/self/task") if os.path.isdir("/proc/self/task") else []
-    tasks = [task for task in tasks if b"gloo" in _read(task, "comm")]
+    tasks = _threads(b"gloo")
 
     def nanoseconds() -> int:
         return sum(int(_read(task, "schedstat").partition(b" ")[0] or 0) for task in tasks)
@@ -41,7 +47,21 @@ def is_quiet() -> bool:
     return nanoseconds() - before < 100_000 and not any(is_runnable(int(task)) for task in tasks)
 
 
-def wake(backend: Any) -> None:
+def wake(backends: Iterable[Any]) -> None:
+    """Gloo waits for a turn of its event loop, up to 10 ms, for each connection that it closes.
+
+    A signal makes the loop turn. SIGURG is the one that an open group already uses.
+    """
+    closing = Task(lambda: list(map(_close_connections, backends)))
+    loops, pause = _threads(b"gloo_tcp_loop"), 0.0005
+    while not closing.wait(pause):
+        pause = min(pause * 1.02, 0.1)
+        for loop in loops:
+            signal_thread(int(loop), signal.SIGURG)
+    closing.result(0)
+
+
+def _close_connections(backend: Any) -> None:
     """Let a receive time out, upon which gloo closes every connection of that context."""
     contexts = len(getattr(backend.options, "_devices", ())) or 1
     peers = [rank for rank in range(backend.size()) if rank != backend.rank()]

@@ -105,9 +105,8 @@ def abort(victims: Collection[ProcessGroup], device: torch.device | None) -> Non
 def wake(victims: Iterable[ProcessGroup]) -> None:
     global _has_woken
     _has_woken = True
-    for group in victims:
-        for backend in filter(gloo.is_gloo, backends(group)):
-            gloo.wake(backend)
+    if found := [each for group in victims for each in backends(group) if gloo.is_gloo(each)]:
+        gloo.wake(found)
 
 
 def destroy(victims: Collection[ProcessGroup]) -> None:
