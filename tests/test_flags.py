@@ -9,6 +9,7 @@ import pytest
 from harness import free_port
 
 from adjourn._cli import run as cli
+from adjourn._cli.flags import parser
 from adjourn._model.cause import UsageError
 
 
@@ -20,9 +21,7 @@ def test_every_spelling_of_every_torchrun_flag_is_known():
         for action in get_args_parser()._actions
         for name in action.option_strings
     }
-    ours = {
-        name: action.nargs for action in cli.parser()._actions for name in action.option_strings
-    }
+    ours = {name: action.nargs for action in parser()._actions for name in action.option_strings}
     assert theirs.items() <= ours.items()
 
 

@@ -252,3 +252,25 @@ def test_a_torch_without_the_recorder_gives_one_warning_and_runs(run):
         """
     )
     assert len(job.ends(0).says("deadlocks go undiagnosed").lines) == 1
+
+
+@pytest.mark.slow
+def test_a_torch_without_other_private_parts_warns_once_of_each_and_retries(run):
+    job = run.adjourn(
+        """
+        from adjourn._torch import world
+        class Renamed:  # torch itself still finds them
+            def __getattr__(self, name):
+                if name in ("_world", "_abort_process_group", "_new_process_group_helper"):
+                    raise AttributeError(name)
+                return getattr(dist.distributed_c10d, name)
+        world.c10d = Renamed()
+        for attempt in adjourn.attempts(3):
+            with attempt as group:
+                dist.barrier()
+                assert rank == 0 or group.attempt == 2, "bad batch"
+                dist.barrier()
+        say("finished on", group.attempt)
+        """
+    )
+    assert job.ends(0).says("finished on 2").output.count("warning: this torch's") == 3

@@ -9,8 +9,8 @@ import psutil
 import pytest
 from harness import is_alive, until
 
-from adjourn._launch import warmth
-from adjourn._launch.job import SCRIPT, Program
+from adjourn._launch import leading, warmth
+from adjourn._launch.job import MODULE, SCRIPT, Program
 
 PROBE = """
 import sys
@@ -210,3 +210,33 @@ def test_a_restart_takes_the_forks_that_wait_and_does_without_a_dead_one(run):
     (run.folder / "fail").touch()
     job.ends(0)
     assert len(pids(1)) == 2 and living.pid in pids(1)
+
+
+@pytest.mark.parametrize(
+    ("main", "sibling", "kept"),
+    [
+        ("import numpy\nfrom . import data\nimport psutil", "import pytest", "numpy pytest psutil"),
+        ("from app.data import load\nimport psutil", "import numpy\nsetup()", "numpy"),
+        ("import app.data, psutil", "from app import train\ndef load(): ...", "psutil"),
+        ("from app import *\nimport psutil", "", ""),
+        ("import numpy\nimport nonesuch\nimport psutil", "", "numpy"),
+        ("from .data import *\nimport psutil", "def broken(:", ""),
+        ("import os\nos.environ['HF_HOME'] = '.'\nimport psutil", "", ""),
+    ],
+)
+def test_the_imports_that_come_before_any_effect(tmp_path, main, sibling, kept):
+    (tmp_path / "app").mkdir()
+    for name, source in ("__init__", '"""Mine."""'), ("train", main), ("data", sibling):
+        (tmp_path / "app" / f"{name}.py").write_text(source)
+    found = leading.imports(Program(MODULE, "app.train"), str(tmp_path))
+    assert [module for module, _ in found] == kept.split()
+
+
+def test_imports_are_kept_for_a_module_of_a_package_too(run):
+    run.write(LIBRARY, "site-packages/library.py", prelude="")
+    run.write("", "app/__init__.py", prelude="")
+    run.write("import library\nprint('own module', flush=True)", "app/helpers.py", prelude="")
+    run.write(RESTARTS.replace("import helpers", "from . import helpers"), "app/train.py", "")
+    env = {"PYTHONPATH": str(run.folder / "site-packages")}
+    job = run.launch("--max-restarts=2", "-m", "app.train", env=env).ends(0)
+    assert [job.output.count(text) for text in ("imported for 1", "own module")] == [1, 6]

@@ -1,147 +1,20 @@
-"""`adjourn run`: torchrun's flags, checked before torch is imported or anything is started."""
+"""`adjourn run`: from flags to a job, checked before torch is imported or anything is started."""
 
 import argparse
 import importlib.machinery
-import math
 import os
 import re
 import shutil
-import signal
 import sys
 import uuid
-from collections.abc import Callable
-from typing import Any
 
-from adjourn._cli.parser import Parser
+from adjourn._cli import flags
 from adjourn._launch import commands
 from adjourn._launch.job import EXECUTABLE, MODULE, SCRIPT, Job, LogOptions, Program, Rendezvous
 from adjourn._model.cause import UsageError
 from adjourn._os import console
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
-
-
-def _matching(
-    pattern: str, expected: str, convert: Callable[[str], Any] = str
-) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        if not re.fullmatch(pattern, text.strip(), re.ASCII):
-            raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
-        return convert(text.strip())
-
-    return parse
-
-
-def _seconds(text: str, least: float = 1e-3) -> float:
-    try:
-        if least <= float(text) < math.inf:
-            return min(float(text), 1e8)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a positive number of seconds, not {text!r}")
-
-
-def _port(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and int(text) < 1 << 16):
-        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, not {text!r}")
-    return int(text)
-
-
-def _signals(text: str) -> tuple[int, ...]:
-    names = [name.strip() for name in text.split(",") if name.strip()]
-    for name in names:
-        if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP", "SIGCHLD"):
-            raise argparse.ArgumentTypeError(f"{name} is not a signal that can be handled")
-    return tuple(signal.Signals[name] for name in names)
-
-
-def _filters(text: str) -> tuple[str, ...]:
-    return tuple(part.replace("\0", ",") for part in text.replace(",,", "\0").split(",") if part)
-
-
-def _settings(text: str) -> dict[str, str]:
-    return {
-        key.strip(): value.strip() for key, value in (p.split("=", 1) for p in text.split(",") if p)
-    }
-
-
-_count = _matching(r"\d+", "a whole number", int)
-_nodes = _matching(r"[1-9]\d*(:[1-9]\d*)?", "N or MIN:MAX")
-_processes = _matching(r"[1-9]\d*|[a-z]+", "a positive number, auto, cpu or gpu")
-_streams = _matching(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", "0 to 3, or a list such as 0:1,1:3")
-_ranks = _matching(r"(\d+(, ?\d+)*)?", "a list such as 0,1")
-_pairs = _matching(r"([^=,]+=[^,]+(,[^=,]+=[^,]+)*)?", "key=value,key=value", _settings)
-
-# name, type (None for a switch), default, help. Each is also read from PET_<NAME>.
-_FLAGS: list[tuple[str, Callable[[str], Any] | None, str | None, str]] = [
-    ("nproc-per-node", _processes, "1", "ranks on this machine: a number, auto, cpu or gpu"),
-    ("max-restarts", _count, "0", "how often to start again after a failure"),
-    ("module", None, None, "run the program as `python -m` does"),
-    ("no-python", None, None, "run the program as a command"),
-    ("run-path", None, None, "run the program as a Python script, even with --no-python"),
-    ("standalone", None, None, "one machine and a free port, which is the default"),
-    ("master-addr", str, None, "the address of node 0"),
-    ("master-port", _port, None, "its port; for one machine, any free one by default"),
-    ("nnodes", _nodes, "1", "the number of machines: N or MIN:MAX"),
-    ("node-rank", _count, "0", "this machine's number, for the static rendezvous"),
-    ("rdzv-backend", str, "static", "static, c10d, or a registered handler"),
-    ("rdzv-endpoint", str, "", "HOST:PORT of the rendezvous"),
-    ("rdzv-id", str, None, "the name of the job"),
-    ("rdzv-conf", _pairs, "", "settings of the rendezvous: key=value,..."),
-    ("local-addr", str, None, "the address at which other machines reach this one"),
-    ("role", str, "default", "the ranks' ROLE_NAME"),
-    ("log-dir", str, None, "where log files go"),
-    ("redirects", _streams, "0", "send stdout (1), stderr (2) or both (3) to files"),
-    ("tee", _streams, "0", "as --redirects, and to the console too"),
-    ("local-ranks-filter", _ranks, "", "show the output of these local ranks only"),
-    ("duplicate-stdout-filters", _filters, "", "also keep the tee'd stdout lines with these words"),
-    ("duplicate-stderr-filters", _filters, "", "the same for stderr"),
-    ("logs-specs", str, None, "a torchrun.logs_specs entry point"),
-    ("signals-to-handle", _signals, "SIGTERM,SIGINT,SIGHUP,SIGQUIT", "signals that stop the job"),
-    (
-        "shutdown-timeout",
-        lambda text: _seconds(text, 0),
-        None,
-        "seconds from such a signal to SIGKILL (30)",
-    ),
-    ("virtual-local-rank", None, None, "show each rank one GPU, with LOCAL_RANK 0"),
-    (
-        "numa-binding",
-        _matching("node|socket|exclusive|core-complex", "a binding mode"),
-        None,
-        "bind ranks to CPUs near their GPUs",
-    ),
-    ("monitor-interval", _seconds, None, "not needed: failures are seen at once"),
-    (
-        "start-method",
-        _matching("spawn|fork|forkserver", "a start method"),
-        None,
-        "not needed: see --cold",
-    ),
-    ("event-log-handler", str, "null", "refused unless null: see --report"),
-    ("report", str, None, "write the outcome to this JSON file"),
-    ("hang-timeout", _seconds, None, "fail when a rank has waited this many seconds for others"),
-    ("close-timeout", _seconds, "10", "seconds from a failure until its ranks are killed"),
-    ("node-timeout", _seconds, "20", "seconds of silence after which a machine is lost"),
-    ("cold", None, None, "start every rank in a new interpreter"),
-    ("keep-children", None, None, "spare the processes that ranks leave behind"),
-]
-_SHORT = {"module": "-m", "redirects": "-r", "tee": "-t"}
-
-
-def parser() -> Parser:
-    result = Parser(prog="adjourn run", usage="%(prog)s [flags] program [arguments]")
-    for name, kind, default, text in _FLAGS:
-        key = name.replace("-", "_")
-        given = os.environ.get(f"PET_{key.upper()}")
-        options: dict[str, Any] = {"type": kind, "default": given or default, "metavar": "X"}
-        if kind is None:
-            options = {"action": "store_true", "default": given not in (None, "", "0")}
-        spellings = dict.fromkeys(filter(None, [_SHORT.get(name), f"--{name}", f"--{key}"]))
-        result.add_argument(*spellings, dest=key, help=text, **options)
-    result.add_argument("program")
-    result.add_argument("arguments", nargs=argparse.REMAINDER)
-    return result
 
 
 def _program(given: argparse.Namespace) -> Program:
@@ -253,14 +126,14 @@ def _shutdown_timeout(given: argparse.Namespace) -> float:
     if given.shutdown_timeout is not None:
         return float(given.shutdown_timeout)
     try:
-        return _seconds(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30"), 0)
+        return flags.seconds(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30"), 0)
     except argparse.ArgumentTypeError as error:
         raise UsageError(f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT: {error}.") from None
 
 
 def parse(arguments: list[str]) -> tuple[Job, list[str]]:
     """The job, and a note for each flag that makes no difference to it."""
-    given = parser().parse_args(arguments)
+    given = flags.parser().parse_args(arguments)
     notes = []
     if given.event_log_handler != "null":
         raise UsageError(

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from adjourn._group import current, exceptions, interrupter, meeting
+from adjourn._group import current, exceptions, interrupter, meeting, teardown
 from adjourn._group.ending import STORE_SECONDS, Ending
 from adjourn._group.meeting import Meeting
 from adjourn._group.signals import Signals
@@ -20,7 +20,7 @@ from adjourn._model import codec, event
 from adjourn._model.cause import PeerFailed
 from adjourn._model.event import Event
 from adjourn._os import console, frames
-from adjourn._os.threads import Task, bounded, poll
+from adjourn._os.threads import bounded, poll
 from adjourn._torch import devices, world
 from adjourn._torch.ledger import Ledger
 from adjourn._torch.observer import Observer
@@ -120,6 +120,9 @@ class Guard:
             return []
         return [group for group in world.groups() if group not in self._older]
 
+    def own_subgroups(self) -> list[Any]:
+        return [group for group in self.own_groups() if group is not self._world]
+
     def groups_in_wait(self) -> list[Any]:
         names = {op.group for op in self.observer.snapshot().ops if op.awaited}
         return [group for group, name in world.groups().items() if name in names or not names]
@@ -160,7 +163,7 @@ class Guard:
             self.run_hooks(self.hooks)
             if not self.ending.verdict:
                 error = self._finish() or error
-            self._tear_down(self._abandon if self.ending.cause else self._destroy)
+            teardown.run(self)
         finally:
             self._release()
         error = self._outcome(error)
@@ -204,49 +207,12 @@ class Guard:
                 devices.drain(devices.current())
             if not self.ending.verdict:
                 self.depart(error if failing else None)
-            if self.ending.cause:
-                self._tear_down(self._abandon)
-            else:
-                self._tear_down(self._abort_quietly if failing else self._destroy)
+            teardown.run(self, failing)
         finally:
             self._release()
         # From an exit hook, an exception would only be printed.
         if self.ending.cause and not failing and not (self.link and self.link.script_over):
             raise self.ending.error()
-
-    def _tear_down(self, way: Callable[[], None]) -> None:
-        self.tearing_down = True
-        if not self.borrowed:
-            current.destroyed_at = frames.location(frames.here())
-        world.keep_backends(group for group in self.own_groups() if group is not self._world)
-        if not console.is_interactive():
-            way()
-        elif not Task(way).wait(self.close_timeout):
-            console.say(f"closing took more than {self.close_timeout:g} s, and was given up")
-            if not self.borrowed and self.own_groups():
-                world.forget(self.own_groups())
-
-    def _destroy(self) -> None:
-        # Gloo's threads must not be left to finish their work during interpreter shutdown.
-        def settled() -> bool:
-            deadline = self.ending.deadline.remaining(self.close_timeout)
-            return deadline < self.close_timeout / 2 or not self.observer.has_pending()
-
-        if not self.borrowed:
-            poll(settled, float("inf"), longest_pause=0.2)
-            if self.ending.cause:
-                return self._abandon()
-            if self.ending.verdict and self.ending.deadline.remaining() < self.close_timeout / 2:
-                world.wake(self.own_groups())
-        world.destroy(self.own_groups())
-
-    def _abort_quietly(self) -> None:
-        world.abort(self.own_groups(), devices.current())
-        world.forget(self.own_groups())
-
-    def _abandon(self) -> None:
-        self.ending.aborted.wait()
-        world.forget(self.own_groups())
 
     def _release(self) -> None:
         self.tearing_down = True

@@ -5,74 +5,18 @@ imports that its script would begin with, and leaves a fork of itself behind as 
 its next attempt. If the imports did what a fork cannot keep, it just goes on, and nothing is lost.
 """
 
-import ast
 import collections
 import contextlib
-import importlib.machinery
 import os
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from adjourn._group.link import RANK_VARIABLE
+from adjourn._launch.leading import Import
 from adjourn._os import frames
-
-Import = tuple[str, tuple[str, ...]]  # a module, and the names taken from it
-
-_MAX_DEPTH = 8
-
-
-class _Stop(Exception):
-    """From here on, the user's own code could change what an import does."""
-
-
-def leading_imports(path: str, folder: str) -> list[Import]:
-    """The imports of installed modules that come before any code of the user's has an effect."""
-    found: list[Import] = []
-    with contextlib.suppress(_Stop, OSError, SyntaxError, ValueError, RecursionError):
-        _walk(path, folder, found, {path})
-    return found
-
-
-def _has_effect(statement: ast.stmt) -> bool:
-    if isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-        return False
-    if isinstance(statement, ast.Assign):
-        plain = all(isinstance(target, ast.Name) for target in statement.targets)
-        calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
-        return not plain or any(getattr(call.func, "attr", "") != "getLogger" for call in calls)
-    return not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant))
-
-
-def _walk(path: str, folder: str, found: list[Import], seen: set[str]) -> None:
-    with open(path, "rb") as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        body = ast.parse(file.read()).body
-    for statement in body:
-        if isinstance(statement, ast.Import):
-            wanted: list[Import] = [(alias.name, ()) for alias in statement.names]
-        elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
-            wanted = [(statement.module, tuple(alias.name for alias in statement.names))]
-        elif _has_effect(statement):
-            raise _Stop
-        else:
-            continue
-        for module, names in wanted:
-            top = module.partition(".")[0]
-            spec = importlib.machinery.PathFinder.find_spec(top, [folder, *sys.path])
-            origin = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
-            if top in sys.stdlib_module_names or top == "adjourn":
-                continue
-            if origin and frames.installed_name(origin):
-                found.append((module, names))
-            elif origin and origin.endswith(f"{module}.py") and len(seen) < _MAX_DEPTH:
-                if origin not in seen:
-                    _walk(origin, folder, found, seen | {origin})
-            else:
-                raise _Stop
 
 
 def _descriptors() -> set[str]:
@@ -138,11 +82,11 @@ def load(imports: list[Import]) -> tuple[str | None, list[str]]:
         for file in files
         if isinstance(file, str) and os.path.isabs(file) and frames.owner_of(file) == frames.USER
     ]
+    opened = _descriptors() - descriptors
     obstacles = {
         f"an import loaded {own and own[0]}": own,
         "an import touched the GPU": torch.cuda.is_initialized(),
-        f"an import opened {min(_descriptors() - descriptors, default='')}": _descriptors()
-        - descriptors,
+        f"an import opened {min(opened, default='')}": opened,
         "an import started a thread": _has_threads(),
         "an import set the seed": torch.initial_seed() != seed,
         "an import made a temporary folder": _temporary_folders() > folders,

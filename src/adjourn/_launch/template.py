@@ -10,8 +10,17 @@ import sys
 from typing import Any, NoReturn
 
 from adjourn._group import link as links
-from adjourn._launch import bootstrap, commands, parenting, spares, standby, unchanged, warmth
-from adjourn._launch.job import SCRIPT, Program
+from adjourn._launch import (
+    bootstrap,
+    commands,
+    leading,
+    parenting,
+    spares,
+    standby,
+    unchanged,
+    warmth,
+)
+from adjourn._launch.job import Program
 from adjourn._model import codec
 from adjourn._os import console
 from adjourn._os.channel import Channel, Message
@@ -30,7 +39,7 @@ def main(folder: str, order: Message) -> NoReturn:
         obstacle = f"importing torch ahead of the script raised {type(error).__name__}"
     order = _serve(folder, "ready", key=order["key"], obstacle=obstacle)
     _check_at_first_import(program)
-    if order["restarts"] and program.kind == SCRIPT:
+    if order["restarts"]:
         _leave_standby(folder, program, order)
     bootstrap.run(program)
 
@@ -77,7 +86,7 @@ def _next_rank(channel: Channel) -> Message:
 
 
 def _leave_standby(folder: str, program: Program, order: Message) -> None:
-    imports = standby.leading_imports(program.target, bootstrap.first_path(program))
+    imports = leading.imports(program, bootstrap.first_path(program))
     if all(module in sys.modules for module, _ in imports):
         return
     unchanged.install()

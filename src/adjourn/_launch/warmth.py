@@ -1,15 +1,13 @@
 """Whether a script would notice that torch was imported before it began. Only reads source."""
 
 import ast
-import importlib.machinery
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from adjourn._launch import commands
+from adjourn._launch import commands, sources
 from adjourn._launch.job import EXECUTABLE, MODULE, Program
 
 # Variables that torch, NumPy or their native libraries read once, while they load.
@@ -18,8 +16,6 @@ _READ_AT_IMPORT = re.compile(
     r"|PYTORCH(?!_NVML_BASED)|CUDA_MODULE_LOADING|TORCH(?!_NCCL_|ELASTIC_|_HOME$|_CUDA_ARCH_LIST$|_EXTENSIONS_DIR$)"
 )
 NEEDS_COMPILER = re.compile(rb"optim|compile|[pP]arallel|fsdp|distributed\.tensor|checkpoint")
-_MAX_FILES = 400
-_MAX_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -105,18 +101,13 @@ class _Reader:
         self.foreign = False  # it runs code that we do not read, which may well use torch
 
     def read(self, path: str) -> None:
-        if path in self._seen or len(self._seen) >= _MAX_FILES or self.reason:
+        if path in self._seen or len(self._seen) >= sources.MAX_FILES or self.reason:
             return
         self._seen.add(path)
-        try:
-            if not os.path.isfile(path) or os.path.getsize(path) > _MAX_BYTES:
-                raise OSError
-            with open(path, "rb") as file, warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                tree = ast.parse(source := file.read())
-        except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+        if (parsed := sources.parse(path)) is None:
             self.foreign = True
             return
+        source, tree = parsed
         self.compiler |= NEEDS_COMPILER.search(source) is not None
         for node in sorted(ast.walk(tree), key=lambda node: getattr(node, "lineno", 0)):
             if isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -149,14 +140,7 @@ class _Reader:
 
     def follow(self, name: str, folders: list[str]) -> bool:
         """Read each package on the way to `name`. False if even the first is not in `folders`."""
-        found = False
-        for part in name.split("."):
-            spec = importlib.machinery.PathFinder.find_spec(part, folders)
-            if spec is None:
-                break
-            found |= spec.origin is not None
-            if spec.origin:
-                self.read(spec.origin)
-            places = spec.submodule_search_locations
-            folders = list(getattr(places, "_path", places) or ())
-        return found
+        paths = [path for _, path in sources.on_the_way_to(name, folders) if path]
+        for path in paths:
+            self.read(path)
+        return bool(paths)

@@ -15,7 +15,7 @@ from typing import Any
 from adjourn._model import ranks
 from adjourn._model.snapshot import Membership
 from adjourn._os import console, frames
-from adjourn._torch import world
+from adjourn._torch import missing, world
 
 _HELPER = "_new_process_group_helper"
 _REMEMBERED = 64  # destroyed groups
@@ -39,12 +39,14 @@ class Ledger:
         self._made: dict[str, Membership] = {}
         self._piles: dict[tuple[Any, ...], set[str]] = defaultdict(set)
         self.creating: dict[int, Creation] = {}  # by thread
-        self.known_from = self.known_until = int(world.c10d._world.group_count)
+        self.known_from = self.known_until = world.count()
         self._helper: Any = getattr(world.c10d, _HELPER, None)
         self._wrapper = self._helper and self._wrap()
         self._open = True
         if self._helper:
             setattr(world.c10d, _HELPER, self._wrapper)
+        else:
+            missing.warn(_HELPER, "ranks that wait in new_group are neither named nor woken")
 
     def close(self) -> None:
         self._open = False

@@ -2,7 +2,6 @@
 
 import _thread
 import contextlib
-import functools
 import os
 import socket
 import sys
@@ -13,8 +12,8 @@ from dataclasses import replace
 from typing import Any
 
 from adjourn._model.snapshot import RUNNING, WAITING, Membership, Op, Snapshot
-from adjourn._os import console, frames, threads
-from adjourn._torch import devices, gloo, recorder, waits, world
+from adjourn._os import frames, threads
+from adjourn._torch import devices, gloo, missing, recorder, waits, world
 from adjourn._torch.ledger import Ledger
 from adjourn._torch.recorder import Reading
 
@@ -24,21 +23,13 @@ _IDLE_SHARE = 0.1
 Counts = dict[tuple[str, bool], int]  # by group name, and whether it is the GPU backend
 
 
-@functools.cache
-def _warn_once() -> None:
-    if os.environ.get("LOCAL_RANK", "0") == "0":
-        console.say(
-            "warning: this torch's flight recorder cannot be read, so deadlocks go undiagnosed"
-        )
-
-
 @contextlib.contextmanager
 def _or_go_blind() -> Iterator[None]:
     """Around torch's private interfaces. If one has changed, the job runs on without diagnosis."""
     try:
         yield
     except (AttributeError, LookupError, TypeError, ValueError):
-        _warn_once()
+        missing.warn("flight recorder", "deadlocks go undiagnosed")
 
 
 def _counts(live: dict[Any, str]) -> Counts:

@@ -6,13 +6,14 @@ import sys
 import weakref
 from collections.abc import Collection, Iterable
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.distributed import distributed_c10d
 
 from adjourn._os.threads import Task, poll
-from adjourn._torch import devices, gloo, patch, stores
+from adjourn._torch import devices, gloo, missing, patch, stores
 
 c10d: Any = distributed_c10d
 ProcessGroup = Any
@@ -51,7 +52,21 @@ def init(arguments: dict[str, Any]) -> None:
     finally:
         sys.excepthook = hook  # torch wraps it once more at every init, and never unwraps it
         if default() is None:
-            c10d._world.group_count = 0  # or the next init would use other keys than its peers
+            _registry().group_count = 0  # or the next init would use other keys than its peers
+
+
+def _registry() -> Any:
+    found = getattr(c10d, "_world", None)
+    if all(hasattr(found, name) for name in ("pg_names", "pg_group_ranks", "group_count")):
+        return found
+    missing.warn("registry of groups", "subgroups are left to it")
+    names = {group: group.group_name for group in filter(None, [default()])}
+    return SimpleNamespace(pg_names=names, pg_group_ranks={}, group_count=0)
+
+
+def count() -> int:
+    """The number that the next group will get as its name."""
+    return int(_registry().group_count)
 
 
 def default() -> ProcessGroup | None:
@@ -68,11 +83,11 @@ def default_timeout(backend: str | None) -> timedelta:
 
 def groups() -> dict[ProcessGroup, str]:
     """Every live group with its name, in the order in which torch closes them."""
-    return dict(sorted(c10d._world.pg_names.copy().items(), key=lambda item: item[1], reverse=True))
+    return dict(sorted(_registry().pg_names.copy().items(), key=lambda item: item[1], reverse=True))
 
 
 def members(group: ProcessGroup) -> Collection[int]:
-    return list(c10d._world.pg_group_ranks.get(group, ()))
+    return list(_registry().pg_group_ranks.get(group, ()))
 
 
 def backends(group: ProcessGroup) -> list[Any]:
@@ -117,12 +132,16 @@ def destroy(victims: Collection[ProcessGroup]) -> None:
 
 def forget(victims: Collection[ProcessGroup]) -> None:
     """Unregister aborted groups, without a second abort and without a shutdown."""
+    unregister = getattr(c10d, "_abort_process_group", None)
+    if unregister is None:
+        missing.warn("_abort_process_group", "aborted groups are destroyed as well")
+        unregister = patch.original("destroy_process_group")
     if default() in victims:
-        c10d._world.pg_names.clear()  # torch aborts what it finds here, and resets the rest
-        c10d._abort_process_group()
+        _registry().pg_names.clear()  # torch ends what it finds here, and resets the rest
+        unregister()
     else:
         for group in victims:
-            c10d._abort_process_group(group)
+            unregister(group)
 
 
 def keep_backends(victims: Iterable[ProcessGroup]) -> None:

@@ -1,0 +1,13 @@
+"""What we say when this torch lacks something private that we use."""
+
+import functools
+import os
+
+from adjourn._os import console
+
+
+@functools.cache
+def warn(what: str, consequence: str) -> None:
+    """Once for each machine. The job goes on without the feature."""
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        console.say(f"warning: this torch's {what} cannot be used, so {consequence}")
