@@ -54,6 +54,12 @@ def is_alive(process):
         return False
 
 
+def as_from_a_terminal():
+    """A shell's `&` and `nohup` leave these ignored."""
+    for number in signal.SIGINT, signal.SIGQUIT, signal.SIGHUP:
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Job:
     """A command and all that it starts, known by a mark in their environment."""
 
@@ -70,7 +76,7 @@ class Job:
                 cwd=folder,
                 env={**inherited, **ours, **(env or {})},
                 start_new_session=True,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                preexec_fn=as_from_a_terminal,
                 **options,
             )
 

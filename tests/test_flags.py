@@ -38,6 +38,7 @@ def test_every_spelling_of_every_torchrun_flag_is_known():
         (["--nnodes=3:2"], "MIN above MAX"),
         (["--node-rank=1"], "--node-rank"),
         (["--event-log-handler=console"], "--event-log-handler"),
+        (["--print-completion=zsh"], "--print-completion"),
         (["--report=/no/such/folder/report.json"], "--report"),
         ([f"--log-dir={__file__}/logs"], "--log-dir"),
         (["-m", "--no-python"], "exclude each other"),
@@ -52,7 +53,10 @@ def test_a_bad_flag_is_refused_by_name(flags, text):
     assert "\n" not in str(caught.value)
 
 
-@pytest.mark.parametrize("flag", ["--monitor-interval=1", "--start-method=fork", "--rdzv-conf=a=b"])
+@pytest.mark.parametrize(
+    "flag",
+    ["--monitor-interval=1", "--start-method=fork", "--exit-barrier-timeout=9", "--rdzv-conf=a=b"],
+)
 def test_a_flag_without_effect_is_named(flag):
     (note,) = cli.parse([flag, __file__])[1]
     assert flag.partition("=")[0] in note

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import socket
 import subprocess
 import sys
 
@@ -36,8 +37,9 @@ def test_an_exception_that_is_hard_to_print(run, error, shown):
 
 
 def test_output_that_is_not_utf8_passes_through_tee(run):
-    job = run.adjourn(r"os.write(1, b'\xff\xfe no newline')", "--tee=3", "--log-dir=logs").ends(0)
-    assert b"[default1]:\xff\xfe no newline\n" in job._log.read_bytes()
+    flags = "--tee=3", "--log-dir=logs", "--log-line-prefix-template=${hostname}:${rank} "
+    job = run.adjourn(r"os.write(1, b'\xff\xfe no newline')", *flags).ends(0)
+    assert socket.gethostname().encode() + b":1 \xff\xfe no newline\n" in job._log.read_bytes()
 
 
 @pytest.mark.parametrize("flags", ["", "--tee=3 --log-dir=logs"])

@@ -6,7 +6,7 @@ import os
 import re
 import signal
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from adjourn._cli.parser import Parser
 
@@ -55,6 +55,10 @@ def _settings(text: str) -> dict[str, str]:
     }
 
 
+def _refused(text: str) -> NoReturn:
+    raise argparse.ArgumentTypeError("adjourn has no such feature")
+
+
 _count = _matching(r"\d+", "a whole number", int)
 _nodes = _matching(r"[1-9]\d*(:[1-9]\d*)?", "N or MIN:MAX")
 _processes = _matching(r"[1-9]\d*|[a-z]+", "a positive number, auto, cpu or gpu")
@@ -83,6 +87,7 @@ _FLAGS: list[tuple[str, Callable[[str], Any] | None, str | None, str]] = [
     ("log-dir", str, None, "where log files go"),
     ("redirects", _streams, "0", "send stdout (1), stderr (2) or both (3) to files"),
     ("tee", _streams, "0", "as --redirects, and to the console too"),
+    ("log-line-prefix-template", str, "", "before each tee'd line, such as '${hostname}:${rank} '"),
     ("local-ranks-filter", _ranks, "", "show the output of these local ranks only"),
     ("duplicate-stdout-filters", _filters, "", "also keep the tee'd stdout lines with these words"),
     ("duplicate-stderr-filters", _filters, "", "the same for stderr"),
@@ -108,7 +113,9 @@ _FLAGS: list[tuple[str, Callable[[str], Any] | None, str | None, str]] = [
         None,
         "not needed: see --cold",
     ),
-    ("event-log-handler", str, "null", "refused unless null: see --report"),
+    ("exit-barrier-timeout", seconds, None, "not needed: nodes wait for as long as others live"),
+    ("event-log-handler", _matching("null", "null (see --report)"), None, "refused unless null"),
+    ("print-completion", _refused, None, "refused"),
     ("report", str, None, "write the outcome to this JSON file"),
     ("hang-timeout", seconds, None, "fail when a rank has waited this many seconds for others"),
     ("close-timeout", seconds, "10", "seconds from a failure until its ranks are killed"),

@@ -15,6 +15,11 @@ from adjourn._model.cause import UsageError
 from adjourn._os import console
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
+_NEEDLESS = {
+    "monitor_interval": "failures are seen as they happen",
+    "start_method": "ranks are forked unless you pass --cold",
+    "exit_barrier_timeout": "a node that has finished waits for as long as the others live",
+}
 
 
 def _program(given: argparse.Namespace) -> Program:
@@ -119,7 +124,12 @@ def _logs(given: argparse.Namespace) -> LogOptions:
         if given.local_ranks_filter
         else None
     )
-    return LogOptions(given.log_dir, given.redirects, given.tee, shown, given.logs_specs, *filters)
+    prefix = given.log_line_prefix_template or os.environ.get(
+        "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
+    )
+    return LogOptions(
+        given.log_dir, given.redirects, given.tee, shown, given.logs_specs, prefix, *filters
+    )
 
 
 def _shutdown_timeout(given: argparse.Namespace) -> float:
@@ -134,15 +144,11 @@ def _shutdown_timeout(given: argparse.Namespace) -> float:
 def parse(arguments: list[str]) -> tuple[Job, list[str]]:
     """The job, and a note for each flag that makes no difference to it."""
     given = flags.parser().parse_args(arguments)
-    notes = []
-    if given.event_log_handler != "null":
-        raise UsageError(
-            "--event-log-handler is not supported. Use --report for a record of the job."
-        )
-    if given.monitor_interval:
-        notes.append("--monitor-interval has no effect: failures are seen as they happen")
-    if given.start_method:
-        notes.append("--start-method has no effect: ranks are forked unless you pass --cold")
+    notes = [
+        f"--{name.replace('_', '-')} has no effect: {reason}"
+        for name, reason in _NEEDLESS.items()
+        if getattr(given, name)
+    ]
     if given.report:
         if os.path.isdir(given.report):
             raise UsageError(f"--report: {given.report} is a folder. Name a file.")

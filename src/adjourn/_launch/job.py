@@ -19,6 +19,7 @@ class LogOptions:
     tee: str = "0"
     shown_ranks: frozenset[int] | None = None
     specs: str | None = None
+    prefix: str | None = None
     stdout_filters: tuple[str, ...] = ()
     stderr_filters: tuple[str, ...] = ()
 

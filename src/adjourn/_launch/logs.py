@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import string
 import threading
 from importlib import metadata
@@ -91,10 +92,8 @@ class Logs:
         return {local: (places.stdouts[local], places.stderrs[local]) for local in environments}
 
     def _copies(self, places: Any, environments: Environments) -> list[_Copy]:
-        template = os.environ.get(
-            "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "[${role_name}${local_rank}]:"
-        )
         options, copies = self._job.logs, []
+        template = options.prefix or "[${role_name}${local_rank}]:"
         for descriptor, stream, filters in (
             (1, "stdout", options.stdout_filters),
             (2, "stderr", options.stderr_filters),
@@ -102,6 +101,7 @@ class Logs:
             for local, path in getattr(places, f"tee_{stream}s").items():
                 names = {
                     "role_name": self._job.role,
+                    "hostname": socket.gethostname(),
                     "local_rank": local,
                     "rank": environments[local]["RANK"],
                 }

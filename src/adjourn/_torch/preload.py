@@ -1,5 +1,6 @@
 """Importing torch in a process that will be forked, and making each fork a fresh process again."""
 
+import atexit
 import contextlib
 import gc
 import glob
@@ -58,6 +59,7 @@ def refresh() -> None:
     if hasattr(remote, "_TEMP_DIR") and remote._TEMP_DIR.name in sys.path:
         index = sys.path.index(remote._TEMP_DIR.name)
         remote._TEMP_DIR = tempfile.TemporaryDirectory()
+        atexit.register(remote._TEMP_DIR.cleanup)
         sys.path[index] = remote.INSTANTIATED_TEMPLATE_DIR_PATH = remote._TEMP_DIR.name
 
 
