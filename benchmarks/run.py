@@ -46,19 +46,30 @@ def recoveries(run):
 
 def restart():
     """Fault to first step (s)"""
-    yield "adjourn", recoveries(launch("adjourn", faults=15))
-    yield (
-        "adjourn, in process",
-        recoveries(launch("adjourn", faults=15, script="retry_job.py", restarts=0)),
-    )
+    quick = {
+        "adjourn": lambda: launch("adjourn", faults=15),
+        "adjourn, in process": lambda: launch(
+            "adjourn", faults=15, script="retry_job.py", restarts=0
+        ),
+    }
+    if PEERS.exists():
+        torchrun = PEERS / "torchrun", "--nproc-per-node=4"
+        quick |= {
+            "NVIDIA inprocess": lambda: peer(
+                "nvidia_inprocess", [*torchrun, f"--master-port={free_port()}"]
+            ),
+            "torchft": lambda: peer("torchft"),
+            "tuned fork server": lambda: peer("fork_server"),
+            "floor: fork and init": lambda: peer("floor"),
+        }
+    times = {name: [] for name in quick}
+    for _ in range(4):  # in turns, since a machine's speed drifts by more than they differ
+        for name, begin in quick.items():
+            times[name] += recoveries(begin())
+    yield from times.items()
     yield "torchrun", recoveries(launch("torchrun", faults=5))
     if PEERS.exists():
-        yield "ft_launcher", recoveries(launch("ft_launcher", faults=2))
-        torchrun = PEERS / "torchrun", "--nproc-per-node=4", f"--master-port={free_port()}"
-        yield "NVIDIA inprocess", recoveries(peer("nvidia_inprocess", torchrun))
-        yield "torchft", recoveries(peer("torchft"))
-        yield "tuned fork server", recoveries(peer("fork_server"))
-        yield "floor: fork and init", recoveries(peer("floor"))
+        yield "ft_launcher", recoveries(launch("ft_launcher", faults=3))
 
 
 def lightning():

@@ -21,7 +21,7 @@ from adjourn._model.snapshot import FINISHED, WAITING, Membership, Op, Snapshot
 from adjourn._torch import stores
 
 RANKS_A_PROCESS = 32
-REPEATS = 5
+REPEATS = 9
 FORK = multiprocessing.get_context("fork")
 
 

@@ -38,6 +38,7 @@ WEIGHTS = {
     "SIGSTOP": 3,
     "pair": 10,
     "recovery": 10,
+    "spare": 3,
     "template": 1,
     "keeper": 1,
 }
@@ -114,13 +115,20 @@ def strike(job, attempt, rng):
     """Gives the kind of blow, and each (kind, ranks) that would be a right account of it."""
     (blow,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
     rank, other = rng.sample(range(RANKS), 2)
-    phase, pause = rng.choice(PHASES), rng.random() * 0.004
+    # The longer pauses reach the time when the next attempt's ranks are forked, and beyond it.
+    phase, pause = rng.choice(PHASES), rng.random() * rng.choice([0.004, 0.004, 0.4])
     first, second = (rng.choice(["exception", "SIGKILL", "SIGSEGV"]) for _ in range(2))
     job.until(
         lambda: phase in job.seen[attempt, rank] and job.seen[attempt, other],
         f"{phase} in attempt {attempt}",
     )
     time.sleep(pause)
+    if blow == "spare":
+        template = job.ranks[attempt, rank].parent()
+        job.until(lambda: len(template.children()) > RANKS, "spare")
+        spare = next(c for c in template.children() if os.getsid(c.pid) == template.pid)
+        spare.kill()
+        job.until(lambda: is_gone(spare), "end of the spare")
     if blow in ("template", "keeper"):
         job.until(lambda: "training" in job.seen[attempt, rank], "training")
         (keeper,) = job.launcher.children()
