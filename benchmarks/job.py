@@ -62,5 +62,10 @@ def main(mode):
     dist.destroy_process_group()
 
 
-if __name__ == "__main__":
+def run():
     main(sys.argv[1])
+    os._exit(0)  # under torchrun, gloo now and then aborts during interpreter shutdown
+
+
+if __name__ == "__main__":
+    run()

@@ -1,8 +1,6 @@
 """The same job, in a script that imports Lightning."""
 
-import sys
-
 import lightning  # noqa: F401
-from job import main
+from job import run
 
-main(sys.argv[1])
+run()

@@ -20,9 +20,8 @@ TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 SECONDS = int(os.environ.get("TEST_SECONDS", 90))  # far more than any job needs on busy cores
 
-GLOO_GREETING = re.compile(
-    r"^.*(\[Gloo\] Rank|connected peer ranks).*\n+", re.MULTILINE
-)  # torch 2.9
+# Torch 2.9 prints this in pieces, so one rank's last number can end up on a line of its own.
+GLOO_GREETING = re.compile(r"^.*(\[Gloo\] Rank|connected peer ranks).*\n(\d*\n)*", re.MULTILINE)
 
 # One line, so that line N of a test's source is line N + 1 of train.py.
 PRELUDE = (
