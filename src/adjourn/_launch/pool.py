@@ -198,9 +198,11 @@ class Pool:
 
     def close(self) -> None:
         templates, kept = self._templates(), self._keeper
-        for template in templates:
-            template.send(signal.SIGKILL)
-        poll(lambda: not kept or all(Process.find(t.pid) != t for t in templates), 1.0, 0.005)
+        sessions = {template.pid for template in templates}
+        ours = {*templates, *(p for p in self._processes(set()) if p.session() in sessions)}
+        for process in ours:
+            process.send(signal.SIGKILL)
+        poll(lambda: not kept or all(Process.find(p.pid) != p for p in ours), 1.0, 0.005)
         if kept and self._to_keeper:
             if self._job.keep_children:
                 self._to_keeper.send("dismiss")
