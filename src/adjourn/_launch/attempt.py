@@ -119,7 +119,7 @@ class Attempt:
     def _handle(self, message: Message) -> None:
         kind, channel = message["type"], message.get("from")
         if loss := self._pool.notice(message):
-            self._council.propose(Cause("lost", (), loss, host=self._seat.own_host))
+            self._propose(Cause("lost", (), loss, host=self._seat.own_host))
             self._give_up_in(1.0)  # nobody may be left to report the exits, so the sweep takes over
         ours = message.get("attempt") is self or message.get("round") == self._seat.round
         if kind == "signal":
@@ -131,7 +131,7 @@ class Attempt:
         elif kind == "lost" and ours and message["of_store"]:  # nobody is left to agree with
             self._on_logged(Event(event.VERDICT, -1, message["cause"], True))
         elif kind == "lost" and ours:
-            self._council.propose(message["cause"])
+            self._propose(message["cause"])
         elif kind == "joining" and ours and self._shutdown.number is None:
             text = "another node has come"
             self._council.post(Event(event.SIGNAL, number=signal.SIGTERM, text=text))
@@ -165,6 +165,10 @@ class Attempt:
             self._shutdown.hear(entry, before_verdict=self._verdict is None)
             if entry.type == event.SIGNAL and self._shutdown.number is None:
                 self._begin_shutdown(entry.number)
+
+    def _propose(self, cause: Cause, generation: int = -1, follows: bool = False) -> None:
+        if not self._verdict:
+            self._council.propose(cause, generation, follows)
 
     def _tell(self, cause: Cause, generation: int) -> None:
         if not self._shutdown.explains(cause):
@@ -211,7 +215,7 @@ class Attempt:
         if "error" in message:
             rank.gone = True
             complaint = f"could not be started: {message['error']}"
-            self._council.propose(Cause("exit", (rank.number,), complaint))
+            self._propose(Cause("exit", (rank.number,), complaint))
             return
         rank.process = Process(message["pid"], message["start"])
         if rank.killed:
@@ -228,8 +232,8 @@ class Attempt:
                 self._council.post(entry)
             elif not (entry.cause and entry.fatal):
                 self._council.post(replace(entry, type=event.FAILURE))
-            elif not self._verdict:
-                self._council.propose(entry.cause, rank.generation, entry.cause.kind == "exit")
+            else:
+                self._propose(entry.cause, rank.generation, entry.cause.kind == "exit")
 
     def _on_exit(self, rank: Rank, pid: int, code: int) -> None:
         rank.gone = True
@@ -238,4 +242,4 @@ class Attempt:
         if code == 0:
             self._council.announce_exit(rank, pid)
         else:
-            self._council.propose(rank.death(code), rank.generation, code > 0 or rank.killed)
+            self._propose(rank.death(code), rank.generation, code > 0 or rank.killed)

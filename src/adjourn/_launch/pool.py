@@ -48,6 +48,11 @@ def _is_reaped(pid: int) -> bool:
     return os.waitpid(pid, os.WNOHANG)[0] == pid
 
 
+def _is_idle(process: Process, templates: Iterable[Process]) -> bool:
+    """One of the templates, or a spare of theirs: a rank has left for a session of its own."""
+    return process.session() in {template.pid for template in templates}
+
+
 class Pool:
     def __init__(self, job: Job, plan: Plan, folder: str, hub: Hub) -> None:
         self._job, self._plan, self._folder, self._hub = job, plan, folder, hub
@@ -183,23 +188,19 @@ class Pool:
                 template.send(signal.SIGKILL)
             spared = []
         ranks = list(ranks)
-        known, sessions = set(ranks), {template.pid for template in spared}
-
-        def is_ours(process: Process) -> bool:
-            return process not in ranks and process.session() in sessions
+        known = set(ranks)
 
         def leftovers() -> list[Process]:
             if self._job.keep_children:
                 return [rank for rank in ranks if rank.is_alive()]
-            return [process for process in self._processes(known) if not is_ours(process)]
+            return [p for p in self._processes(known) if p in ranks or not _is_idle(p, spared)]
 
         for process in processes.end_all(leftovers, keeper.GRACE_SECONDS, hurry):
             console.say(f"warning: process {process.pid} is still there after SIGKILL")
 
     def close(self) -> None:
         templates, kept = self._templates(), self._keeper
-        sessions = {template.pid for template in templates}
-        ours = {*templates, *(p for p in self._processes(set()) if p.session() in sessions)}
+        ours = {*templates, *(p for p in self._processes(set()) if _is_idle(p, templates))}
         for process in ours:
             process.send(signal.SIGKILL)
         poll(lambda: not kept or all(Process.find(p.pid) != p for p in ours), 1.0, 0.005)
