@@ -3,6 +3,16 @@
 from adjourn._group.api import Group, process_group
 from adjourn._group.retry import attempts
 from adjourn._launch.spawn import spawn
+from adjourn._launch.standby_call import standby
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
 
-__all__ = ["AdjournError", "Cause", "Group", "PeerFailed", "attempts", "process_group", "spawn"]
+__all__ = [
+    "AdjournError",
+    "Cause",
+    "Group",
+    "PeerFailed",
+    "attempts",
+    "process_group",
+    "spawn",
+    "standby",
+]

@@ -60,6 +60,7 @@ def _refused(text: str) -> NoReturn:
 
 
 _count = _matching(r"\d+", "a whole number", int)
+_positive = _matching(r"[1-9]\d*", "a positive whole number", int)
 _nodes = _matching(r"[1-9]\d*(:[1-9]\d*)?", "N or MIN:MAX")
 _processes = _matching(r"[1-9]\d*|[a-z]+", "a positive number, auto, cpu or gpu")
 _streams = _matching(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", "0 to 3, or a list such as 0:1,1:3")
@@ -111,7 +112,7 @@ _FLAGS: list[tuple[str, Callable[[str], Any] | None, str | None, str]] = [
         "start-method",
         _matching("spawn|fork|forkserver", "a start method"),
         None,
-        "not needed: see --cold",
+        "spawn starts new interpreters (the default); forkserver forks them from one",
     ),
     ("exit-barrier-timeout", seconds, None, "not needed: nodes wait for as long as others live"),
     ("event-log-handler", _matching("null", "null (see --report)"), None, "refused unless null"),
@@ -120,10 +121,20 @@ _FLAGS: list[tuple[str, Callable[[str], Any] | None, str | None, str]] = [
     ("hang-timeout", seconds, None, "fail when a rank has waited this many seconds for others"),
     ("close-timeout", seconds, "10", "seconds from a failure until its ranks are killed"),
     ("node-timeout", seconds, "20", "seconds of silence after which a machine is lost"),
-    ("cold", None, None, "start every rank in a new interpreter"),
+    ("cold", None, None, "start no standbys, so that a restart repeats the imports"),
+    (
+        "restart-wait",
+        lambda text: seconds(text, 0),
+        "2",
+        "seconds before a restart when an error comes again at once; doubles up to 60 (2)",
+    ),
+    ("stop-after-repeats", _positive, None, "give up after this many equal failures in a row"),
+    ("refill-after", seconds, None, "refill --max-restarts once an attempt has run this long"),
     ("keep-children", None, None, "spare the processes that ranks leave behind"),
 ]
 _SHORT = {"module": "-m", "redirects": "-r", "tee": "-t"}
+# With two spellings, argparse would refuse a script's own `--restart` or `--ref` as ambiguous.
+_ONE_SPELLING = {"restart-wait", "stop-after-repeats", "refill-after"}
 
 
 def parser() -> Parser:
@@ -134,7 +145,8 @@ def parser() -> Parser:
         options: dict[str, Any] = {"type": kind, "default": given or default, "metavar": "X"}
         if kind is None:
             options = {"action": "store_true", "default": given not in (None, "", "0")}
-        spellings = dict.fromkeys(filter(None, [_SHORT.get(name), f"--{name}", f"--{key}"]))
+        other = None if name in _ONE_SPELLING else f"--{key}"
+        spellings = dict.fromkeys(filter(None, [_SHORT.get(name), f"--{name}", other]))
         result.add_argument(*spellings, dest=key, help=text, **options)
     result.add_argument("program")
     result.add_argument("arguments", nargs=argparse.REMAINDER)

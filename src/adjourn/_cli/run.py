@@ -12,12 +12,12 @@ from adjourn._cli import flags
 from adjourn._launch import commands
 from adjourn._launch.job import EXECUTABLE, MODULE, SCRIPT, Job, LogOptions, Program, Rendezvous
 from adjourn._model.cause import UsageError
+from adjourn._model.restart_policy import Policy
 from adjourn._os import console
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _NEEDLESS = {
     "monitor_interval": "failures are seen as they happen",
-    "start_method": "ranks are forked unless you pass --cold",
     "exit_barrier_timeout": "a node that has finished waits for as long as the others live",
 }
 
@@ -149,6 +149,14 @@ def parse(arguments: list[str]) -> tuple[Job, list[str]]:
         for name, reason in _NEEDLESS.items()
         if getattr(given, name)
     ]
+    if given.start_method == "fork":
+        notes.append("--start-method=fork has no effect: to fork the ranks, choose forkserver")
+    if given.start_method == "forkserver" and given.cold:
+        notes.append("--start-method=forkserver has no effect beside --cold")
+    if not given.max_restarts and (given.stop_after_repeats or given.refill_after):
+        notes.append(
+            "--stop-after-repeats and --refill-after have no effect without --max-restarts"
+        )
     if given.report:
         if os.path.isdir(given.report):
             raise UsageError(f"--report: {given.report} is a folder. Name a file.")
@@ -164,6 +172,8 @@ def parse(arguments: list[str]) -> tuple[Job, list[str]]:
         logs=_logs(given),
         signals=given.signals_to_handle,
         shutdown_timeout=_shutdown_timeout(given),
+        restart_policy=Policy(given.restart_wait, given.stop_after_repeats, given.refill_after),
+        fork_server=given.start_method == "forkserver" and not given.cold,
         **{name: getattr(given, name) for name in same_name},
     )
     return job, notes

@@ -1,5 +1,6 @@
 """`adjourn status`: list jobs, or look into one. Imports no torch."""
 
+import collections
 import json
 import os
 import shlex
@@ -16,6 +17,7 @@ from adjourn._model.cause import UsageError
 from adjourn._model.snapshot import WAITING, Snapshot
 from adjourn._os import console
 from adjourn._os.channel import Channel, Message
+from adjourn._os.memory import private as private_memory
 
 _ANSWER_SECONDS = 3.0
 
@@ -44,10 +46,30 @@ def _as_json(entry: Entry) -> dict[str, Any]:
         "command": entry.record.command,
         "started": entry.record.started,
         "processes": [
-            {"pid": m.process.pid, "name": m.name, "memory": m.memory, "gpu_memory": m.gpu_memory}
+            {
+                "pid": m.process.pid,
+                "name": m.name,
+                "memory": m.memory,
+                "gpu_memory": m.gpu_memory,
+                "standby": m.standby is not None,
+            }
             for m in entry.members
         ],
     }
+
+
+def _standbys(standbys: Sequence[registry.Standby]) -> list[str]:
+    """A line for each state that some are in."""
+    by_state = collections.defaultdict(list)
+    for each in standbys:
+        paused = f"ready, paused at {each.location}" if each.location else "ready"
+        by_state[paused if each.is_ready else "loading"].append(each)
+    lines = []
+    for state, alike in by_state.items():
+        size = sum(private_memory(each.process) for each in alike) >> 20
+        who = ranks.name(each.rank for each in alike)
+        lines.append(f"standby{'s' if len(alike) > 1 else ''} for {who}: {state}, {size} MiB")
+    return lines
 
 
 def _duration(seconds: float) -> str:
@@ -71,6 +93,7 @@ def _listing(as_json: bool) -> str:
         size = f"{len(entry.members)} processes, {memory(entry.members)}"
         lines.append(f"job {entry.record.launcher.pid}: {state if entry.alive else 'dead'}, {size}")
         lines.append(f"  {command(entry)}")
+        lines += account.indent(_standbys([m.standby for m in entry.members if m.standby]))
         for member in () if entry.alive else entry.members:
             lines.append(f"  left {member.process.pid} ({member.name}): {memory([member])}")
     if dead:
@@ -78,7 +101,7 @@ def _listing(as_json: bool) -> str:
     return "\n".join(lines) or "No jobs are running, and nothing is left over."
 
 
-def _ask(pid: int) -> Message:
+def _ask(pid: int) -> tuple[Message, list[registry.Standby]]:
     for folder in registry.folders():
         record = registry.read(folder)
         if record and record.launcher.pid == pid and census.is_alive(folder, record):
@@ -86,7 +109,7 @@ def _ask(pid: int) -> Message:
                 channel = Channel.connect(os.path.join(folder, SOCKET_NAME))
                 channel.socket.settimeout(_ANSWER_SECONDS)
                 channel.send("status")
-                return next(iter(channel))
+                return next(iter(channel)), registry.read_standbys(folder)
             except (OSError, StopIteration):
                 raise UsageError(
                     f"job {pid} does not answer. It may be stopped, or between attempts."
@@ -95,13 +118,17 @@ def _ask(pid: int) -> Message:
 
 
 def _ranks(pid: int, as_json: bool) -> str:
-    answer = _ask(pid)
+    answer, standbys = _ask(pid)
     snapshots = [s for s in (codec.decode(Snapshot, text) for text in answer["ranks"]) if s]
     if as_json:
         names = "rank", "host", "pid", "state", "call", "location", "waited", "last", "stack"
         rows = [{name: getattr(snapshot, name) for name in names} for snapshot in snapshots]
         facts = {"pid": pid, "world_size": answer["size"], "restarts": answer["restarts"]}
-        return json.dumps({**facts, "ranks": rows})
+        waiting = [
+            {"rank": s.rank, "pid": s.process.pid, "ready": s.is_ready, "location": s.location}
+            for s in standbys
+        ]
+        return json.dumps({**facts, "ranks": rows, "standbys": waiting})
     by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
     lines = [f"job {pid}: {answer['size']} ranks, {answer['restarts']} restarts"]
     for members in account.grouped(snapshots, lambda s: str((s.state, s.stack))).values():
@@ -116,7 +143,7 @@ def _ranks(pid: int, as_json: bool) -> str:
         lines += account.indent(first.stack)
     if missing := set(range(answer["size"])) - by_rank.keys():
         lines.append(f"{ranks.name(missing)}: no answer from their machine")
-    return "\n".join(lines)
+    return "\n".join([*lines, *_standbys(standbys)])
 
 
 def main(arguments: list[str]) -> int:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 guards: list["Guard"] = []  # those that are open, outermost first
 last_script_guard: "Guard | None" = None
 destroyed_at = ""
+has_opened = False
 
 # A forked child has copies of the groups but none of their threads. It must neither use nor
 # free them, so they are parked here.

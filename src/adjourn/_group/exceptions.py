@@ -12,7 +12,7 @@ from adjourn._group import current
 from adjourn._model import cause as causes
 from adjourn._model.account import shorten
 from adjourn._model.cause import Cause, PeerFailed
-from adjourn._os import frames
+from adjourn._os import frames, sources
 from adjourn._torch import errors
 
 _MAX_MESSAGE = 2000
@@ -110,6 +110,7 @@ def _text(thing: object) -> str:
 
 def _traceback(error: BaseException) -> str:
     try:
+        sources.quote_what_ran()
         summary = traceback.TracebackException.from_exception(error)
         stack = summary.stack
         while stack and frames.owner_of(stack[0].filename) in (frames.OURS, frames.PYTHON):

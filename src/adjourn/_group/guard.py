@@ -71,6 +71,7 @@ class Guard:
         self.stop = Stop(self)
         self.watcher = Watcher(self)
         current.guards.append(self)
+        current.has_opened = True
         if not for_script:
             self.signals.install()
         if self.link:

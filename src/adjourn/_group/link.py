@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from adjourn._group import current, exceptions, interrupter
@@ -23,6 +24,7 @@ from adjourn._torch import waits
 
 JOB_VARIABLE = "ADJOURN_JOB"
 RANK_VARIABLE = "ADJOURN_RANK"
+STANDBY_VARIABLE = "ADJOURN_STANDBY"
 SOCKET_NAME = "control"
 # Makes a rank write its stack without the GIL. Without real-time signals we do without.
 STACK_SIGNAL: int | None = signal.SIGRTMAX - 2 if hasattr(signal, "SIGRTMAX") else None
@@ -45,6 +47,7 @@ class Orders:
     close_timeout: float
     hang_timeout: float | None = None
     node_timeout: float = 0.0
+    may_restart: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,8 @@ class Link:
         self.send = self._channel.send
         dumps = self._prepare_dumps(folder)
         main = threading.main_thread().ident
-        self.send("hello", rank=orders.rank, pid=os.getpid(), thread=main, dumps=dumps)
+        place = {"rank": orders.rank, "attempt": orders.attempt}
+        self.send("hello", **place, pid=os.getpid(), thread=main, dumps=dumps)
         Task(self._listen)
 
     def _prepare_dumps(self, folder: str) -> bool:
@@ -158,19 +162,26 @@ class Link:
 
 _link: Link | None = None
 _forked = False
+instead_of_connecting: Callable[[], None] | None = None  # in a standby, which is no rank yet
 
 
 def find() -> Link | None:
     """The link, made on first use. A child of a rank that is a job of its own has none."""
-    global _link
-    if _link is None and not _forked:
+    if instead_of_connecting:
+        instead_of_connecting()
+    elif _link is None and not _forked:
         orders = codec.decode(Orders, os.environ.get(RANK_VARIABLE, ""))
         names = "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"
         seen = [os.environ.get(name) for name in names]
         if orders and seen == [str(orders.rank), str(orders.size), orders.run_id]:
-            with contextlib.suppress(OSError, KeyError):
-                _link = Link(os.environ[JOB_VARIABLE], orders)
+            connect(os.environ.get(JOB_VARIABLE, ""), orders)
     return _link
+
+
+def connect(folder: str, orders: Orders) -> None:
+    global _link
+    with contextlib.suppress(OSError):  # the launcher has gone
+        _link = Link(folder, orders)
 
 
 def _disown() -> None:

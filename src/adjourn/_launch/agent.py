@@ -1,28 +1,34 @@
 """The launcher: prepare once, run attempts until one stands, and report."""
 
+import contextlib
+import importlib.util
 import io
 import json
 import os
 import signal
 import sys
+from dataclasses import replace
 
-from adjourn._launch import bootstrap, environment, registry, warmth
+from adjourn._launch import commands, environment, registry
 from adjourn._launch.hub import Hub
-from adjourn._launch.job import Job
+from adjourn._launch.job import EXECUTABLE, Job
+from adjourn._launch.logs import Logs
 from adjourn._launch.membership import NoSeat, OneMachine
 from adjourn._launch.nodes import ManyMachines
 from adjourn._launch.pool import Pool
-from adjourn._launch.warmth import Plan
+from adjourn._launch.spawn import worth_preloading
+from adjourn._launch.starter import Starter
 from adjourn._model import cause as causes
 from adjourn._model import report
 from adjourn._model.cause import UsageError
 from adjourn._model.report import Ending
+from adjourn._model.restart_policy import Signature
 from adjourn._os import console, files
-from adjourn._torch import preload
+from adjourn._torch import compiler, preload
 
 
 def _be_like_a_rank() -> None:
-    """Warm ranks descend from this process, and torchrun starts its ranks with `python -u`."""
+    """Forked ranks descend from this process, and torchrun starts its ranks with `python -u`."""
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
     for descriptor in range(3):
@@ -53,24 +59,35 @@ def _count(kind: str) -> int:
     return count
 
 
-def _plan(job: Job) -> Plan:
-    if job.cold:
-        return Plan(warm=False)
-    if job.numa_binding:
-        return Plan(False, "--numa-binding must come before torch is imported")
-    return warmth.plan(job.program, bootstrap.first_path(job.program), os.environ)
+def _settle_start_method(job: Job) -> Job:
+    """The job with what it can have of the fork server and of standbys."""
+    is_python = commands.ENTRY in commands.for_rank(job.program)
+    if job.fork_server:
+        obstacles = {
+            "--no-python is given": job.program.kind == EXECUTABLE,
+            "PYTHON_EXEC names another interpreter": commands.interpreter() != sys.executable,
+            "it needs Linux": sys.platform != "linux",
+        }
+        if not (reason := next((text for text, holds in obstacles.items() if holds), None)):
+            return replace(job, cold=True)
+        console.say(f"note: --start-method=forkserver has no effect: {reason}")
+    if job.logs.has_plug_in and job.max_restarts and not job.cold:
+        console.say("note: there are no standbys with --logs-specs, so restarts repeat the imports")
+    return replace(job, fork_server=False, cold=job.cold or job.logs.has_plug_in or not is_python)
 
 
 def run(job: Job) -> int:
     """In the ranks that are forked from here, this ends by SystemExit: so no `finally` yet."""
     _be_like_a_rank()
+    job = _settle_start_method(job)
     hub = Hub({*job.signals, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
     membership = OneMachine(job, hub) if job.rendezvous.max_nodes == 1 else ManyMachines(job, hub)
     registry.root()
     processes = _count("cpu") if job.processes == "cpu" else job.processes
     added = environment.for_job(job, processes != 1, os.environ)
     os.environ.update(added)
-    preload.load(compiler=False)
+    if job.fork_server or isinstance(processes, str) or not importlib.util.find_spec("torch"):
+        preload.load()
     inheritable = True
     if isinstance(processes, str):
         processes = _count(processes)
@@ -79,17 +96,19 @@ def run(job: Job) -> int:
             inheritable = False
     if job.virtual_local_rank:
         environment.own_gpu(processes - 1)
-    plan = _plan(job)
-    if plan.reason:
-        console.say(f"starting cold: {plan.reason}")
 
     folder = registry.create()
     sockets = [*membership.sockets, hub.bind(folder)]
-    pool = Pool(job, plan, folder, hub)
-    pool.start_keeper(fork_without=sockets if plan.warm and inheritable else None)
+    pool = Pool(job, folder, hub)
+    if job.fork_server:
+        pool.preload(
+            [compiler.MODULE] if job.max_restarts else worth_preloading(job.program.target)
+        )
+    pool.start_keeper(fork_without=sockets if inheritable else None)
     try:
         hub.serve()
-        endings = _run_attempts(job, processes, membership, folder, hub, pool)
+        with contextlib.closing(Starter(job, folder, pool)) as starter:
+            endings = _run_attempts(job, processes, membership, Logs(job, folder), hub, starter)
     finally:
         pool.close()
     return _conclude(job, endings)
@@ -99,21 +118,28 @@ def _run_attempts(
     job: Job,
     processes: int,
     membership: OneMachine | ManyMachines,
-    folder: str,
+    logs: Logs,
     hub: Hub,
-    pool: Pool,
+    starter: Starter,
 ) -> list[Ending]:
-    from adjourn._launch.attempt import Attempt
-    from adjourn._launch.logs import Logs
-
-    logs = Logs(job, folder)
     endings: list[Ending] = []
+    printed: set[Signature] = set()
     try:
+        if job.rendezvous.max_nodes > 1:
+            preload.load()  # for the rendezvous
         seat = None if hub.signals else membership.first(processes)
         while seat:
-            new = Attempt(job, seat, folder, hub, pool, logs).run()
+            starter.start(seat, None if job.cold else membership.following(seat), logs)
+            if not endings:
+                preload.load()  # while the ranks import it too
+            from adjourn._launch.attempt import Attempt
+
+            seat = membership.with_store(seat)
+            attempt = Attempt(job, seat, hub, starter, printed)
+            new = attempt.run()
             endings += new
-            seat = membership.next(seat, new[-1].cause, seat.attempts + len(new))
+            attempts = seat.attempts + len(new)
+            seat = membership.next(seat, new[-1].cause, attempts, attempt.seconds_of_work)
     except NoSeat as refusal:
         endings.append(Ending(refusal.cause))
         console.say(

@@ -1,61 +1,62 @@
-"""One attempt, from starting this machine's ranks until they have gone and the verdict is in."""
+"""One attempt, from the start of its ranks until they have gone and the verdict is in."""
 
 import math
 import signal
 import time
 from dataclasses import replace
 
-from adjourn._launch import commands, environment
 from adjourn._launch.council import Council
 from adjourn._launch.hub import Hub
 from adjourn._launch.job import Job
-from adjourn._launch.logs import Outputs
 from adjourn._launch.membership import Seat
 from adjourn._launch.narrator import Narrator
-from adjourn._launch.pool import Pool
-from adjourn._launch.ranks import Rank, Ranks
+from adjourn._launch.ranks import Rank
 from adjourn._launch.shutdown import Shutdown
+from adjourn._launch.starter import Starter
 from adjourn._model import codec, event, report
 from adjourn._model import ranks as rank_sets
 from adjourn._model.cause import Cause
 from adjourn._model.event import Event
 from adjourn._model.report import Ending
+from adjourn._model.restart_policy import Signature
 from adjourn._os.channel import Message
 from adjourn._os.processes import Process
 from adjourn._os.threads import Task
-from adjourn._torch import numa
 
 _UNKILLABLE_SECONDS = 10.0
 
 
 class Attempt:
+    """Takes over the ranks that `starter` has just started."""
+
     def __init__(
-        self, job: Job, seat: Seat, folder: str, hub: Hub, pool: Pool, logs: Outputs
+        self, job: Job, seat: Seat, hub: Hub, starter: Starter, printed: set[Signature]
     ) -> None:
-        self._job, self._seat, self._folder = job, seat, folder
-        self._hub, self._pool, self._logs = hub, pool, logs
-        self._ranks = Ranks(seat.ranks_of(seat.node_rank), folder, job.close_timeout)
-        self._narrator = Narrator(seat, self._ranks, job.for_caller)
+        self._job, self._seat, self._hub, self._starter = job, seat, hub, starter
+        self._ranks = starter.ranks
+        self._narrator = Narrator(seat, self._ranks, job.for_caller, printed)
         self._council = Council(seat, self._ranks, lambda entry: self._put("logged", entry=entry))
         self._shutdown = Shutdown(self._ranks, self._narrator, job.shutdown_timeout)
         self._handled: list[Cause] = []  # failures of groups, which the processes may outlive
         self._verdict: Event | None = None
         self._give_up_at = math.inf
+        self.seconds_of_work = 0.0  # until the verdict
 
     def run(self) -> list[Ending]:
         try:
-            self._start()
             while not self._is_over():
-                due = min(self._give_up_at, *(rank.due for rank in self._ranks))
+                due = min(self._give_up_at, self._starter.due, *(rank.due for rank in self._ranks))
                 if message := self._hub.get(due - time.monotonic()):
                     self._handle(message)
                 self._kill_overdue()
+                self._starter.tick()
         finally:
             signals = len(self._hub.signals)
-            started = [rank.process for rank in self._ranks if rank.process]
             impatient = self._hub.signals.count(signal.SIGINT) > 1
-            self._pool.sweep(started, lambda: impatient or len(self._hub.signals) > signals)
-            self._logs.end(self._verdict.cause if self._verdict else None)
+            self._starter.sweep(
+                self._verdict.cause if self._verdict else None,
+                hurry=lambda: impatient or len(self._hub.signals) > signals,
+            )
             self._narrator.finish()
             self._council.close()
         last = self._verdict.cause if self._verdict else Cause("lost", (), "no verdict was reached")
@@ -66,24 +67,6 @@ class Attempt:
             self._shutdown.cause,
             self._shutdown.came_first,
         )
-
-    def _start(self) -> None:
-        job, seat = self._job, self._seat
-        environments = {
-            index: environment.for_rank(job, seat, index, self._folder)
-            for index in range(seat.processes)
-        }
-        outputs = self._logs.begin(environments)
-        cpus = [job.numa_binding and numa.cpus(index, job.numa_binding) for index in environments]
-        for index, key in enumerate(self._ranks.by_key):
-            self._pool.start(
-                key,
-                slot=index,
-                environment=environments[index],
-                outputs=outputs[index],
-                command=commands.cold(job.program),
-                cpus=cpus[index],
-            )
 
     def _is_over(self) -> bool:
         if time.monotonic() >= self._give_up_at:
@@ -108,17 +91,13 @@ class Attempt:
         if {rank.killed for rank in self._ranks if not rank.gone} == {True}:
             self._give_up_in(_UNKILLABLE_SECONDS)
 
-    def _cancel_unstarted(self) -> None:
-        for key in self._pool.cancel():
-            self._ranks.by_key[key].gone = True
-
     def _put(self, kind: str, **fields: object) -> None:
         """From other threads. The hub outlives us, so the message says whose it is."""
         self._hub.put(kind, attempt=self, **fields)
 
     def _handle(self, message: Message) -> None:
         kind, channel = message["type"], message.get("from")
-        if loss := self._pool.notice(message):
+        if loss := self._starter.notice(message):
             self._propose(Cause("lost", (), loss, host=self._seat.own_host))
             self._give_up_in(1.0)  # nobody may be left to report the exits, so the sweep takes over
         ours = message.get("attempt") is self or message.get("round") == self._seat.round
@@ -141,8 +120,10 @@ class Attempt:
             self._on_started(rank, message)
         elif kind == "exited" and (rank := self._ranks.with_pid(message["pid"])):
             self._on_exit(rank, message["pid"], message["code"])
-        elif kind == "hello" and (rank := self._ranks.greet(message)):
-            self._catch_up(rank)
+        elif kind == "hello" and message.get("attempt") == self._seat.attempts:
+            if rank := self._ranks.greet(message):
+                self._note_startup(rank, message)
+                self._catch_up(rank)
         elif channel and (rank := self._ranks.on(channel)):
             self._from_rank(rank, message)
         if kind == "closed" and channel:
@@ -151,9 +132,10 @@ class Attempt:
     def _on_logged(self, entry: Event) -> None:
         if entry.type == event.VERDICT and not self._verdict:
             self._verdict = entry
+            self.seconds_of_work = self._starter.startup.seconds_of_work()
             if entry.cause:
                 self._tell(entry.cause, entry.generation)
-                self._cancel_unstarted()
+                self._starter.cancel()
                 for rank in self._ranks:
                     rank.end(entry.cause)
         elif entry.type == event.FAILURE and entry.cause and not self._verdict:
@@ -180,7 +162,7 @@ class Attempt:
             self._begin_shutdown(number)
         elif number == signal.SIGINT:
             self._give_up_in(2.0)
-            self._cancel_unstarted()
+            self._starter.cancel()
             for rank in self._ranks:
                 rank.kill()
         else:  # schedulers send SIGUSR1 first and SIGTERM later
@@ -189,7 +171,7 @@ class Attempt:
     def _begin_shutdown(self, number: int) -> None:
         self._shutdown.number = number
         self._give_up_in(self._job.shutdown_timeout + 3600)
-        self._cancel_unstarted()
+        self._starter.cancel()
 
         def look_first() -> None:
             snapshots = []
@@ -218,13 +200,18 @@ class Attempt:
             self._propose(Cause("exit", (rank.number,), complaint))
             return
         rank.process = Process(message["pid"], message["start"])
+        self._note_startup(rank, message)
         if rank.killed:
             rank.kill()
         elif not rank.channel:
             self._catch_up(rank)
 
+    def _note_startup(self, rank: Rank, message: Message) -> None:
+        self._starter.startup.note(rank.number - self._seat.first_rank, message)
+
     def _from_rank(self, rank: Rank, message: Message) -> None:
         rank.note(message)
+        self._note_startup(rank, message)
         if message["type"] == "closed" and self._verdict and rank.linked != rank.process:
             rank.signal_tree(signal.SIGTERM)  # the wrapper would go on to its next command
         elif message["type"] == "event" and (entry := codec.decode(Event, message["event"])):

@@ -3,21 +3,25 @@
 import atexit
 import builtins
 import contextlib
-import functools
 import gc
 import importlib.machinery
 import os
 import pkgutil
+import re
 import runpy
 import sys
 import threading
 import types
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 from adjourn._group import current, exceptions, interrupter
 from adjourn._group import link as links
-from adjourn._launch import unchanged
+from adjourn._launch import pause_point, standby_call, unchanged
+from adjourn._launch.imports import Imports
 from adjourn._launch.job import MODULE, Program
+from adjourn._launch.standby import Config, Standby
+from adjourn._model import codec
 from adjourn._os import console, files
 from adjourn._torch import preload
 
@@ -27,7 +31,7 @@ def _is_archive(program: Program) -> bool:
     return program.kind != MODULE and pkgutil.get_importer(program.target) is not None
 
 
-def first_path(program: Program) -> str:
+def _first_path(program: Program) -> str:
     """What Python puts at the head of `sys.path` for this program."""
     if program.kind == MODULE:
         return os.getcwd()
@@ -36,24 +40,46 @@ def first_path(program: Program) -> str:
     return os.path.dirname(os.path.realpath(program.target))
 
 
-@functools.cache
-def set_stage(program: Program) -> None:
-    """`sys.path` and `sys.argv`, which even the program's first import may look at."""
+def _own_package(program: Program) -> str | None:
+    """The package that `-m` or a console script runs."""
+    if program.kind == MODULE:
+        return program.target.partition(".")[0]
+    if program.target.endswith(".py") or not os.path.isfile(program.target):
+        return None
+    with open(program.target, errors="replace") as file:
+        text = file.read(4096)
+    found = re.search(r"^from (\w+)\S* import (\w+)$.*sys\.exit\(\2\b", text, re.M | re.S)
+    return found[1] if found else None
+
+
+def _set_stage(program: Program, preloaded: Collection[str]) -> None:
+    """`sys.path`, `sys.argv` and `__main__`, as Python would have set them."""
     if _is_archive(program) or not getattr(sys.flags, "safe_path", False):
-        sys.path.insert(0, first_path(program))
+        sys.path.insert(0, _first_path(program))
+        # A module of the user's, such as `signal.py`, must not be hidden by one that we imported.
+        hidden = {
+            name
+            for name in set(preloaded).difference(sys.builtin_module_names, ["adjourn"])
+            if "." not in name
+            and (spec := importlib.machinery.PathFinder.find_spec(name, sys.path[:1]))
+            and spec.origin
+        }
+        for name in preloaded:
+            if name.partition(".")[0] in hidden:
+                del sys.modules[name]
     flag = ["-m"] if program.kind == MODULE else []
     sys.orig_argv = [sys.executable, "-u", *flag, program.target, *program.arguments]
     sys.argv = [*(flag or [program.target]), *program.arguments]
-
-
-def _execute(program: Program) -> None:
     main: Any = types.ModuleType("__main__")
     main.__builtins__, main.__annotations__ = builtins, {}
     sys.modules["__main__"] = main
-    if "__mp_main__" in sys.modules:  # multiprocessing's alias, made when it was preloaded
+    if "__mp_main__" in sys.modules:  # multiprocessing's alias, made in the fork server
         sys.modules["__mp_main__"] = main
+
+
+def _execute(program: Program, imports: Imports) -> None:
+    main: Any = sys.modules["__main__"]
     run_as_main = vars(runpy)["_run_module_as_main"]
-    set_stage(program)
     if program.kind == MODULE:
         run_as_main(program.target)
     elif _is_archive(program):
@@ -68,7 +94,7 @@ def _execute(program: Program) -> None:
         code = (
             loader.get_code("__main__")
             if compiled
-            else loader.source_to_code(loader.get_data(path), path)
+            else loader.source_to_code(imports.read(path), path)
         )
         exec(code, vars(main))
 
@@ -119,7 +145,7 @@ def _exit(link: links.Link, error: BaseException | None) -> NoReturn:
                 files.close_unclosed()
                 console.flush()
                 os._exit(0)
-            gc.unfreeze()  # or what the template imported would never be finalised
+            gc.unfreeze()  # or what the fork server imported would never be finalised
             sys.exit(0)
     # Interpreter shutdown would take most of a restart's time, so we do what matters by hand.
     try:
@@ -135,21 +161,49 @@ def _exit(link: links.Link, error: BaseException | None) -> NoReturn:
         os._exit(link.cause.status % 256 or 1 if link.cause else 1)
 
 
-def run(program: Program) -> NoReturn:
-    link, pid = links.find(), os.getpid()
+def _join(imports: Imports) -> links.Link:
+    """From here on, this process is a rank."""
+    link = links.find()
     if link is None:
-        sys.exit("adjourn: the launcher has gone")
+        console.say("the launcher has gone")
+        os._exit(1)
     link.runs_script = True
+    imports.report_to(link)
+    return link
+
+
+def _on_standby_call(standby: Standby | None, frame: types.FrameType) -> None:
+    if standby and standby.is_waiting:
+        standby.pause(frame)
+    if link := links.find():  # the next standby may run as far as this rank has
+        link.send("standby_call", route=[*map(codec.encode, pause_point.callers(frame))])
+
+
+def run(program: Program, preloaded: Collection[str] = ()) -> NoReturn:
+    """`preloaded` names the modules that a plain interpreter would not have imported."""
+    pid, imports = os.getpid(), Imports(_own_package(program))
+    config = codec.decode(Config, os.environ.pop(links.STANDBY_VARIABLE, ""))
+    standby = Standby(config, imports, lambda: _join(imports)) if config else None
+    link = None if standby else _join(imports)
+    standby_call.on_first_call = lambda frame: _on_standby_call(standby, frame)
     unchanged.install()
+    imports.watch()
+    _set_stage(program, preloaded)
     error = None
     with interrupter.installed():
         try:
-            if link.cause is None:
-                _execute(program)
+            if standby:
+                standby.start()
+            if link is None or link.cause is None:
+                _execute(program, imports)
         except BaseException as raised:
             if os.getpid() != pid:
                 raise
             error = raised
         if os.getpid() != pid:  # a child that the script forked has run to its end
             sys.exit(0)
+        if standby and standby.is_waiting:
+            standby.finish(error)
+        link = links.find()
+        assert link
         _exit(link, error)

@@ -17,6 +17,7 @@ class Member:
     name: str
     memory: int
     gpu_memory: int | None
+    standby: registry.Standby | None
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,14 @@ class Entry:
     members: tuple[Member, ...]
 
 
-def _member(process: Process, gpu: dict[int, int] | None) -> Member:
+def _member(
+    process: Process, gpu: dict[int, int] | None, standby: registry.Standby | None
+) -> Member:
     name, memory = "?", 0
     with contextlib.suppress(psutil.Error):
         details = psutil.Process(process.pid)
         name, memory = details.name(), details.memory_info().rss
-    return Member(process, name, memory, None if gpu is None else gpu.get(process.pid, 0))
+    return Member(process, name, memory, None if gpu is None else gpu.get(process.pid, 0), standby)
 
 
 def is_alive(folder: str, record: Record | None) -> bool:
@@ -45,6 +48,7 @@ def take() -> list[Entry]:
     entries = []
     for folder, members in registry.members_of_each(folders).items():
         record = registry.read(folder)
-        found = tuple(_member(process, gpu) for process in members)
+        standbys = {each.process: each for each in registry.read_standbys(folder)}
+        found = tuple(_member(process, gpu, standbys.get(process)) for process in members)
         entries.append(Entry(folder, record, is_alive(folder, record), found))
     return sorted(entries, key=lambda entry: entry.record.started if entry.record else 0)

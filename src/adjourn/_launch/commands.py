@@ -1,4 +1,4 @@
-"""The command line of a rank that starts cold."""
+"""The command line of a rank that is a new interpreter."""
 
 import os
 import shutil
@@ -31,7 +31,7 @@ def _own_interpreter(path: str) -> list[str] | None:
     return None
 
 
-def cold(program: Program) -> list[str]:
+def for_rank(program: Program) -> list[str]:
     python = [interpreter(), "-u"]
     if program.kind == EXECUTABLE:
         path = shutil.which(program.target) or program.target

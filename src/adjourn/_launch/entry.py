@@ -9,6 +9,7 @@ import sys
 
 
 def main() -> None:
+    plain = set(sys.modules)
     here = os.path.dirname(os.path.realpath(__file__))
     if sys.path and os.path.realpath(sys.path[0]) == here:
         del sys.path[0]
@@ -28,7 +29,7 @@ def main() -> None:
         from adjourn._launch import bootstrap
         from adjourn._launch.job import Program
 
-        bootstrap.run(Program(kind, target, tuple(arguments)))
+        bootstrap.run(Program(kind, target, tuple(arguments)), sys.modules.keys() - plain)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,7 @@ def for_rank(job: Job, seat: Seat, local_rank: int, folder: str) -> dict[str, st
         job.close_timeout,
         job.hang_timeout,
         job.rendezvous.node_timeout if len(seat.nodes) > 1 else 0.0,
+        seat.max_restarts > 0 or job.rendezvous.max_nodes > 1,
     )
     values = {
         "RANK": rank,

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from adjourn._model.restart_policy import Policy
+
 SCRIPT, MODULE, EXECUTABLE = "script", "module", "executable"
 
 
@@ -22,6 +24,10 @@ class LogOptions:
     prefix: str | None = None
     stdout_filters: tuple[str, ...] = ()
     stderr_filters: tuple[str, ...] = ()
+
+    @property
+    def has_plug_in(self) -> bool:
+        return self.specs not in (None, "default")
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,9 @@ class Job:
     close_timeout: float = 10.0
     hang_timeout: float | None = None
     report: str | None = None
-    cold: bool = False
+    restart_policy: Policy = field(default_factory=Policy)
+    cold: bool = False  # no standbys
+    fork_server: bool = False
     keep_children: bool = False
     virtual_local_rank: bool = False
     numa_binding: str | None = None

@@ -1,12 +1,14 @@
 """The ancestor of every process of a job, which ends them all when the launcher has gone."""
 
 import functools
+import json
 import os
 import signal
 import socket
 import sys
 from typing import NoReturn
 
+from adjourn._group.link import STANDBY_VARIABLE
 from adjourn._launch import parenting, registry
 from adjourn._os import console, processes
 from adjourn._os.channel import Channel, Message
@@ -39,10 +41,10 @@ def main(connection: socket.socket, folder: str) -> NoReturn:
             os._exit(0)
         if parenting.fork(channel, order):
             incoming.close()
-            if order["type"] == "template":
-                from adjourn._launch import template
+            if order["type"] == "fork_server":
+                from adjourn._launch import fork_server
 
-                template.main(folder, order)
+                fork_server.main(folder, order)
             _exec(order)
     pid = os.getpid()
     poll(lambda: not processes.descendants(pid), _LAST_WORD_SECONDS)
@@ -56,13 +58,17 @@ def main(connection: socket.socket, folder: str) -> NoReturn:
 
 
 def _exec(order: Message) -> NoReturn:
-    parenting.become_rank(order)
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # as torchrun does, with what the shell left open
+    if config := order.get("standby"):
+        consoles = [os.dup(1), os.dup(2)]
+        for descriptor in consoles:
+            os.set_inheritable(descriptor, True)
+        os.environ[STANDBY_VARIABLE] = json.dumps({**json.loads(config), "consoles": consoles})
     for number in signal.SIGPIPE, signal.SIGXFSZ:  # which Python ignores for itself
         signal.signal(number, signal.SIG_DFL)
     command = order["command"]
     try:
-        if order["cpus"]:
-            os.sched_setaffinity(0, order["cpus"])
+        parenting.become_rank(order)
         os.execvp(command[0], command)
     except OSError as error:
         console.say(f"cannot run {command[0]}: {error.strerror}")

@@ -1,23 +1,25 @@
-"""The ranks' output: torch elastic lays out the files, and we copy `--tee` to the console."""
+"""The ranks' output: its files, and copying `--tee` to the console."""
 
 import contextlib
 import os
 import socket
 import string
+import tempfile
 import threading
-from importlib import metadata
 from typing import Any, Protocol
 
-from adjourn._launch.job import Job
+from adjourn._launch.job import Job, LogOptions
+from adjourn._launch.log_layout import Environments, Layout, Places
 from adjourn._model.cause import Cause, UsageError
 from adjourn._os import console
 from adjourn._os.threads import Task
 
-Environments = dict[int, dict[str, str]]
 _LONGEST_LINE = 1 << 16
 
 
 class Outputs(Protocol):
+    def plan(self, environments: Environments) -> dict[int, tuple[str, str]]: ...
+
     def begin(self, environments: Environments) -> dict[int, tuple[str, str]]: ...
 
     def end(self, cause: Cause | None) -> None: ...
@@ -52,34 +54,53 @@ class _Copy:
                 file.writelines(self._prefix + line for line in kept)
 
 
+def _plug_in(options: LogOptions) -> Any:
+    """What `--logs-specs` names, if that is not torchrun's own layout."""
+    from importlib import metadata
+
+    from torch.distributed.elastic.multiprocessing import Std
+
+    found = metadata.entry_points(group="torchrun.logs_specs", name=options.specs or "")
+    if not found:
+        raise UsageError(f"--logs-specs: no installed package provides {options.specs!r}")
+    return next(iter(found)).load()(
+        log_dir=options.folder,
+        redirects=Std.from_str(options.redirects),
+        tee=Std.from_str(options.tee),
+        local_ranks_filter=set(options.shown_ranks) if options.shown_ranks else None,
+    )
+
+
+def _by_rank(places: Places) -> dict[int, tuple[str, str]]:
+    return {local: (path, places.stderrs[local]) for local, path in places.stdouts.items()}
+
+
 class Logs:
     def __init__(self, job: Job, job_folder: str) -> None:
-        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
-
         self._job, options = job, job.logs
-        kind: Any = DefaultLogsSpecs
-        if options.specs:
-            found = metadata.entry_points(group="torchrun.logs_specs", name=options.specs)
-            if not found:
-                raise UsageError(f"--logs-specs: no installed package provides {options.specs!r}")
-            kind = next(iter(found)).load()
-        wanted = options.folder or options.specs or (options.redirects, options.tee) != ("0", "0")
-        self._specs = kind(
-            log_dir=options.folder if wanted else os.path.join(job_folder, "logs"),
-            redirects=Std.from_str(options.redirects),
-            tee=Std.from_str(options.tee),
-            local_ranks_filter=set(options.shown_ranks) if options.shown_ranks else None,
-        )
+        wanted = options.specs or (options.redirects, options.tee) != ("0", "0")
+        if options.has_plug_in:
+            self._layout = _plug_in(options)
+            root = self._layout.root_log_dir
+        else:
+            root = options.folder or (
+                tempfile.mkdtemp(prefix="torchelastic_") if wanted else f"{job_folder}/logs"
+            )
+            self._layout = Layout(options, root, job.rendezvous.run_id)
         if wanted and not options.folder:
-            console.say(f"logs are in {self._specs.root_log_dir}")
+            console.say(f"logs are in {root}")
         self._stderrs: dict[int, str] = {}
         self._over = threading.Event()
         self._task: Task[None] | None = None
 
+    def plan(self, environments: Environments) -> dict[int, tuple[str, str]]:
+        """What `begin` is going to give for a later attempt."""
+        return _by_rank(self._layout.plan(environments))
+
     def begin(self, environments: Environments) -> dict[int, tuple[str, str]]:
         """The stdout and stderr files of each local rank; empty for the console."""
         try:
-            places = self._specs.reify(environments)
+            places = self._layout.reify(environments)
             copies = self._copies(places, environments)
         except OSError as error:
             console.say(f"warning: cannot make log files ({error.strerror}), so ranks write here")
@@ -89,9 +110,9 @@ class Logs:
         }
         self._over.clear()
         self._task = Task(lambda: self._follow(copies)) if copies else None
-        return {local: (places.stdouts[local], places.stderrs[local]) for local in environments}
+        return _by_rank(places)
 
-    def _copies(self, places: Any, environments: Environments) -> list[_Copy]:
+    def _copies(self, places: Places, environments: Environments) -> list[_Copy]:
         options, copies = self._job.logs, []
         template = options.prefix or "[${role_name}${local_rank}]:"
         for descriptor, stream, filters in (

@@ -63,7 +63,7 @@ def pytest_pyfunc_call(pyfuncitem: Any) -> bool | None:
     names = [*(item.cls.__qualname__.split(".") if item.cls else ()), item.originalname]
     test = _rewritten(path), path, module.__name__, module.__package__, names, state, values
     verbosity = item.config.getoption("verbose", 0)
-    modules = [__name__, *([spawn.COMPILER] if spawn.needs_compiler(path) else [])]
+    modules = [__name__, *spawn.worth_preloading(path)]
     try:
         spawn.call(spawn.pickled((_run, (verbosity, *test), options), "the test"), count, modules)
     except _Outcome as outcome:

@@ -3,14 +3,16 @@
 import errno
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from adjourn._launch.hub import Hub
 from adjourn._launch.job import Job
-from adjourn._model import ranks, succession
+from adjourn._model import ranks, restart_policy, succession
 from adjourn._model.cause import Cause, UsageError
+from adjourn._model.restart_policy import History, Policy
 from adjourn._os import console, network
+from adjourn._os.threads import poll
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Node:
     max_restarts: int
     restarts: int = 0  # what this node knows of the job's past, for those that join late
     attempts: int = 0
+    refunded: int = 0
+    policy: Policy = field(default_factory=Policy)
 
 
 class NoSeat(Exception):
@@ -42,6 +46,7 @@ class Seat:
     port: int
     store: Any
     round: int = 0
+    history: History = field(default_factory=History)
 
     @property
     def max_restarts(self) -> int:
@@ -49,7 +54,50 @@ class Seat:
 
     @property
     def restarts_left(self) -> int:
-        return self.max_restarts - self.restarts
+        if restart_policy.has_repeated_too_often(self.nodes[0].policy, self.history):
+            return 0
+        return self.max_restarts - self.restarts_used
+
+    @property
+    def restarts_used(self) -> int:
+        return self.restarts - self.history.refunded
+
+    def after(self, cause: Cause | None, seconds: float) -> "Seat":
+        """With this attempt's end in its history."""
+        policy = self.nodes[0].policy
+        history = restart_policy.record(policy, self.history, cause, seconds, self.restarts)
+        return replace(self, history=history)
+
+    def following(self, host: str, port: int) -> "Seat | None":
+        """The attempt that a restart would bring, if there can be one."""
+        may_refill = self.max_restarts and self.nodes[0].policy.refill_after is not None
+        if self.restarts_left <= 0 and not may_refill:
+            return None
+        return replace(
+            self, restarts=self.restarts + 1, attempts=self.attempts + 1, host=host, port=port
+        )
+
+    def say_restarting(self) -> None:
+        text = f"restarting ({self.restarts_used + 1} of {self.max_restarts})"
+        if self.history.wait:
+            text += (
+                f" after a wait of {self.history.wait:g} s: the same error has come again at once"
+            )
+        console.say(text)
+
+    def say_why_no_restart(self, cause: Cause | None) -> None:
+        if (
+            not cause
+            or cause.kind == "interrupt"
+            or self.restarts_left > 0
+            or not self.max_restarts
+        ):
+            return
+        if self.restarts_used >= self.max_restarts:
+            console.say(f"giving up: the restarts are used up (--max-restarts={self.max_restarts})")
+        else:
+            count = self.history.repeats
+            console.say(f"giving up: {count} equal failures in a row (--stop-after-repeats)")
 
     def loss(self, nodes: Sequence[int], why: str) -> Cause:
         blamed = tuple(rank for node in nodes for rank in self.ranks_of(node))
@@ -99,6 +147,11 @@ class Seat:
         return self._in_role(self.nodes)
 
 
+def own_node(job: Job, processes: int) -> Node:
+    host = socket.gethostname()
+    return Node(host, processes, job.role, job.max_restarts, policy=job.restart_policy)
+
+
 def listen(host: str, port: int, for_other_nodes: bool = False) -> socket.socket:
     try:
         return network.listen(host, port, for_other_nodes)
@@ -120,23 +173,31 @@ class OneMachine:
         self._server: Any = None
 
     def first(self, processes: int) -> Seat:
-        node = Node(socket.gethostname(), processes, self._job.role, self._job.max_restarts)
+        """A seat comes without its store. Ranks that connect early wait in the socket's backlog."""
+        self._server = None
         port = self.sockets[0].getsockname()[1]
-        return Seat((node,), 0, 0, 0, self._host, port, self._fresh_store(port))
+        return Seat((own_node(self._job, processes),), 0, 0, 0, self._host, port, None)
 
-    def next(self, seat: Seat, cause: Cause | None, attempts: int) -> Seat | None:
-        facts = succession.Facts(cause, seat.restarts_left, leaving=bool(self._hub.signals))
-        if succession.after(facts) == succession.STOP:
-            return None
-        console.say(f"restarting ({seat.restarts + 1} of {seat.max_restarts})")
-        return replace(
-            seat, restarts=seat.restarts + 1, attempts=attempts, store=self._fresh_store(seat.port)
-        )
-
-    def _fresh_store(self, port: int) -> Any:
+    def with_store(self, seat: Seat) -> Seat:
         from adjourn._torch import stores
 
-        # Only we hold the server, so that it is surely gone before the next one takes its port.
-        self._server = None
         self._server = stores.serve(self.sockets[0])
-        return stores.connect(self._host, port)
+        return replace(seat, store=stores.connect(seat.host, seat.port))
+
+    def following(self, seat: Seat) -> Seat | None:
+        return seat.following(seat.host, seat.port)
+
+    def next(self, seat: Seat, cause: Cause | None, attempts: int, seconds: float) -> Seat | None:
+        """`seconds` is for how long the attempt has worked."""
+        seat = seat.after(cause, seconds)
+        facts = succession.Facts(cause, seat.restarts_left, leaving=bool(self._hub.signals))
+        if succession.after(facts) == succession.STOP:
+            if not facts.leaving:
+                seat.say_why_no_restart(cause)
+            return None
+        seat.say_restarting()
+        if poll(lambda: self._hub.signals, seat.history.wait):
+            return None
+        # Only we hold the server, so it is surely gone before a rank of the next attempt connects.
+        self._server = None
+        return replace(seat, restarts=seat.restarts + 1, attempts=attempts, store=None)

@@ -11,6 +11,7 @@ from adjourn._launch.membership import Seat
 from adjourn._launch.ranks import Rank
 from adjourn._model import account, blame, diagnosis
 from adjourn._model.cause import Cause
+from adjourn._model.restart_policy import Signature, signature
 from adjourn._model.snapshot import WAITING, Snapshot
 from adjourn._os import console
 from adjourn._os.threads import Worker, bounded, poll
@@ -20,8 +21,11 @@ _HANG_SECONDS = 1.0
 
 
 class Narrator:
-    def __init__(self, seat: Seat, ranks: Iterable[Rank], for_caller: bool) -> None:
-        self._seat, self._for_caller = seat, for_caller
+    def __init__(
+        self, seat: Seat, ranks: Iterable[Rank], for_caller: bool, printed: set[Signature]
+    ) -> None:
+        """`printed` collects the failures that have been shown in full, over the whole job."""
+        self._seat, self._for_caller, self._printed = seat, for_caller, printed
         self._ranks = {rank.number: rank for rank in ranks}
         self._worker = Worker()
         self._ranks_gone = threading.Event()
@@ -35,15 +39,16 @@ class Narrator:
         if self._last == (cause, generation):
             return
         self._last = cause, generation
-        if cause in self.told and cause.kind == "exception":
-            self.say(f"{cause}, as before")
+        self.told.setdefault(cause, cause)
+        needs_stack = cause.kind == "stall" and cause.location is None
+        if signature(cause) in self._printed and not needs_stack and not self._for_caller:
+            first_line = str(cause).partition("\n")[0]
+            self.say(f"{first_line}, as before")
             return
-        self.told[cause] = cause
+        self._printed.add(signature(cause))
         # A rank that did not answer cannot end itself. We get its stack, and then kill it.
         silent = [
-            self._ranks[number]
-            for number in cause.ranks
-            if cause.kind == "stall" and cause.location is None and number in self._ranks
+            self._ranks[number] for number in cause.ranks if needs_stack and number in self._ranks
         ]
         starts = [rank.request_stack() for rank in silent]
         for rank in silent:

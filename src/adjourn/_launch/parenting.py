@@ -1,26 +1,17 @@
-"""What the keeper and the templates share: taking orders, starting ranks, reporting exits."""
+"""What the keeper and the fork server share: taking orders, starting ranks, reporting exits."""
 
-import contextlib
-import math
 import os
 import select
 import signal
-import time
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 
+from adjourn._launch import isolation
 from adjourn._os import processes
 from adjourn._os.channel import Channel, Message
 
-IDLE: Message = {"type": "idle"}
 
-
-def orders(
-    channel: Channel, due: Callable[[], float] = lambda: math.inf
-) -> Generator[Message, None, None]:
-    """The launcher's messages until it has gone, and IDLE when none has come by `due`.
-
-    A forked child closes this to leave no trace.
-    """
+def orders(channel: Channel) -> Generator[Message, None, None]:
+    """The launcher's messages until it has gone. A forked child closes this to leave no trace."""
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -32,10 +23,7 @@ def orders(
         while True:
             for pid, code in processes.reap():
                 channel.send("exited", pid=pid, code=code)
-            seconds = max(due() - time.monotonic(), 0)
-            ready = dict(poller.poll(None if seconds == math.inf else seconds * 1000))
-            if not ready:
-                yield IDLE
+            ready = dict(poller.poll())
             if woken in ready:
                 os.read(woken, 4096)
             if channel.socket.fileno() in ready:
@@ -69,16 +57,8 @@ def become_rank(order: Message) -> None:
     for number in order["signals"]:
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    take_place(order["environment"], order["outputs"])
-
-
-def take_place(environment: dict[str, str], outputs: list[str]) -> None:
-    os.environ.update(environment)
-    for descriptor, path in enumerate(outputs, start=1):
-        if path:
-            with contextlib.suppress(
-                OSError
-            ):  # with a full disk, the console is better than nothing
-                file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-                os.dup2(file, descriptor)
-                os.close(file)
+    os.environ.update(order["environment"])
+    for descriptor, path in enumerate(order["outputs"], start=1):
+        isolation.redirect(descriptor, path)
+    if order["cpus"]:
+        os.sched_setaffinity(0, order["cpus"])

@@ -179,7 +179,9 @@ class Ranks:
     def greet(self, hello: Message) -> Rank | None:
         process = Process.find(hello["pid"])
         rank = next((rank for rank in self if rank.number == hello["rank"]), None)
-        if not (rank and process and process.is_alive()):
+        if rank and rank.process and rank.process.pid == hello["pid"]:
+            process = rank.process  # it may have exited while the launcher imported torch
+        elif not (rank and process and process.is_alive()):
             return None
         # A helper that the rank has started inherits its environment, but not its place.
         if rank.linked and rank.linked != process and rank.linked.is_alive():

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import psutil
@@ -26,7 +27,7 @@ from adjourn._os import files, processes
 from adjourn._os.processes import Process
 
 FORMAT = 1
-_RECORD, _LOCK, _MARK = "job.json", "lock", "member"
+_RECORD, _LOCK, _MARK, _STANDBYS = "job.json", "lock", "member", "standbys"
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,14 @@ class Record:
     launcher: Process
     command: tuple[str, ...]
     started: float
+
+
+@dataclass(frozen=True)
+class Standby:
+    process: Process
+    rank: int
+    is_ready: bool
+    location: str  # of its pause
 
 
 def root() -> str:
@@ -93,6 +102,21 @@ def read(folder: str) -> Record | None:
             return codec.decode(Record, file.read(codec.MAX_RECORD_BYTES + 1))
     except OSError:
         return None
+
+
+def write_standbys(folder: str, standbys: Iterable[Standby]) -> None:
+    with contextlib.suppress(OSError):  # only `adjourn status` would miss them
+        text = "".join(f"{codec.encode(standby)}\n" for standby in standbys)
+        files.write_atomically(os.path.join(folder, _STANDBYS), text)
+
+
+def read_standbys(folder: str) -> list[Standby]:
+    try:
+        with open(os.path.join(folder, _STANDBYS), "rb") as file:
+            found = [codec.decode(Standby, line) for line in file]
+    except OSError:
+        return []
+    return [standby for standby in found if standby and standby.process.is_alive()]
 
 
 def is_locked(folder: str) -> bool:

@@ -8,6 +8,7 @@ import linecache
 import marshal
 import os
 import pickle
+import re
 import select
 import signal
 import socket
@@ -19,15 +20,16 @@ import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from adjourn._launch import commands, warmth
+from adjourn._launch import commands
 from adjourn._model import account, codec
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
 from adjourn._os.channel import Channel
+from adjourn._torch import compiler
 
 T = TypeVar("T")
 
 CALL, STREAMS = "call", ("stdout", "stderr")
-COMPILER = "torch._dynamo"
+_USES_COMPILER = re.compile(r"optim|compile|[pP]arallel|fsdp|distributed\.tensor|checkpoint")
 _STOP_SECONDS = 20.0
 
 
@@ -68,13 +70,6 @@ class _Launcher:
             )
         self.channel = Channel(ours)
 
-    def fits(self) -> bool:
-        changed = dict(
-            warmth.settings(self.environment).items() ^ warmth.settings(os.environ).items()
-        )
-        same = changed.keys() <= {"TORCHINDUCTOR_CACHE_DIR"}  # which torch sets for itself
-        return same and self.process.poll() is None
-
     def wait(self, output: _Output, seconds: float | None = None) -> Cause | None:
         """Until the call has ended, or for about `seconds`."""
         poller = select.poll()
@@ -103,7 +98,7 @@ _one_at_a_time = threading.Lock()
 
 def warm_up() -> _Launcher:
     global _launcher
-    if _launcher and not _launcher.fits():
+    if _launcher and _launcher.process.poll() is not None:
         _close()
     if _launcher is None:
         _launcher = _Launcher()
@@ -146,9 +141,10 @@ def pickled(thing: object, what: str) -> bytes:
         raise AdjournError(f"{what} cannot be sent to another process: {error}") from error
 
 
-def needs_compiler(file: str) -> bool:
-    source = "".join(linecache.getlines(file)).encode(errors="replace")
-    return not source or warmth.NEEDS_COMPILER.search(source) is not None
+def worth_preloading(file: str) -> list[str]:
+    """What the fork server should import beside torch, for the code in this file."""
+    source = "".join(linecache.getlines(file))
+    return [compiler.MODULE] if not source or _USES_COMPILER.search(source) else []
 
 
 def spawn(fn: Callable[..., T], nprocs: int, args: Sequence[Any] = (), **options: Any) -> list[T]:
@@ -161,7 +157,7 @@ def spawn(fn: Callable[..., T], nprocs: int, args: Sequence[Any] = (), **options
         raise TypeError(f"spawn() takes the function to call, not {fn!r}")
     file = getattr(getattr(fn, "__code__", None), "co_filename", "")
     work = pickled((fn, tuple(args), options), "the function, or one of its arguments,")
-    return call(work, nprocs, [COMPILER] if needs_compiler(file) else [])
+    return call(work, nprocs, worth_preloading(file))
 
 
 def call(work: bytes, nprocs: int, modules: Iterable[str]) -> list[Any]:

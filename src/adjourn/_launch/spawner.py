@@ -4,15 +4,15 @@ import os
 import queue
 import signal
 import socket
-from dataclasses import replace
 from typing import NoReturn
 
 from adjourn._launch import environment, registry, spawn
 from adjourn._launch.hub import Hub
 from adjourn._launch.job import MODULE, Job, Program, Rendezvous
+from adjourn._launch.log_layout import Environments
 from adjourn._launch.membership import OneMachine
 from adjourn._launch.pool import Pool
-from adjourn._launch.warmth import Plan
+from adjourn._launch.starter import Starter
 from adjourn._model import codec
 from adjourn._model.cause import Cause
 from adjourn._os import processes
@@ -30,13 +30,16 @@ class _ToCaller:
         self._folder = folder
         self.stdout, self.stderr = (os.path.join(folder, name) for name in spawn.STREAMS)
 
-    def begin(self, environments: dict[int, dict[str, str]]) -> dict[int, tuple[str, str]]:
+    def plan(self, environments: Environments) -> dict[int, tuple[str, str]]:
         for variables in environments.values():
             variables[FOLDER_VARIABLE] = self._folder
+        return dict.fromkeys(environments, (self.stdout, self.stderr))
+
+    def begin(self, environments: Environments) -> dict[int, tuple[str, str]]:
         file = os.open(self.stderr, os.O_WRONLY | os.O_APPEND)
         os.dup2(file, 2)
         os.close(file)
-        return dict.fromkeys(environments, (self.stdout, self.stderr))
+        return self.plan(environments)
 
     def end(self, cause: Cause | None) -> None:
         pass
@@ -50,14 +53,15 @@ def main(connection: socket.socket) -> NoReturn:
         program,
         rendezvous=Rendezvous(run_id=f"spawn-{os.getpid()}"),
         shutdown_timeout=10,
+        fork_server=processes.LINUX,
         for_caller=True,
     )
     hub = Hub([signal.SIGINT, signal.SIGTERM])
     os.environ.update(environment.for_job(job, True, os.environ))
-    preload.load(compiler=False)
+    preload.load()
     folder = registry.create()
-    pool = Pool(job, Plan(warm=processes.LINUX), folder, hub)
-    pool.start_keeper([connection, hub.bind(folder)] if processes.LINUX else None)
+    pool = Pool(job, folder, hub)
+    pool.start_keeper([connection, hub.bind(folder)])
     try:
         hub.serve()
         _serve(job, Channel(connection), folder, hub, pool)
@@ -79,7 +83,7 @@ def _serve(job: Job, caller: Channel, folder: str, hub: Hub, pool: Pool) -> None
             hub.put("signal", number=signal.SIGINT)
 
     Task(listen)
-    membership = OneMachine(job, hub)
+    membership, starter = OneMachine(job, hub), Starter(job, folder, pool)
     while not hub.signals:
         try:
             call = calls.get(timeout=0.5)
@@ -89,8 +93,6 @@ def _serve(job: Job, caller: Channel, folder: str, hub: Hub, pool: Pool) -> None
             return
         pool.preload(["cloudpickle", *call["modules"]])
         seat = membership.first(call["ranks"])
-        outputs = _ToCaller(call["folder"])
-        endings = Attempt(
-            replace(job, processes=call["ranks"]), seat, folder, hub, pool, outputs
-        ).run()
+        starter.start(seat, None, _ToCaller(call["folder"]))
+        endings = Attempt(job, membership.with_store(seat), hub, starter, set()).run()
         caller.send("done", cause=codec.encode(endings[-1].cause))

@@ -44,11 +44,6 @@ class Process:
     def is_alive(self) -> bool:
         return _state_and_start(self.pid) == (True, self.start)
 
-    def session(self) -> int | None:
-        with contextlib.suppress(OSError):
-            return os.getsid(self.pid)
-        return None
-
     def send(self, number: int) -> None:
         """Signal this process, and never another that has been given its pid."""
         try:

@@ -3,49 +3,38 @@
 import atexit
 import contextlib
 import gc
-import glob
 import os
 import sys
 import tempfile
-import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from adjourn._model.cause import UsageError
 from adjourn._torch import patch
 
 
-def load(compiler: bool) -> None:
-    gc.disable()  # a tenth of the import's time, spent on objects that all stay
+@contextlib.contextmanager
+def frozen() -> Iterator[None]:
+    """Around imports. The collector would write to every object, and so copy it in each fork."""
+    gc.disable()
     try:
-        import torch.distributed
-
-        if not torch.distributed.is_available():
-            raise ImportError("this build has no torch.distributed")
-        patch.prepare()
-        if compiler:
-            import torch._dynamo  # the first optimizer would: over a second in each rank
-
-            with contextlib.suppress(ImportError):
-                import torch.profiler._cupti_monitor  # and so would its first step
-    except ImportError as error:
-        raise UsageError(f"cannot import torch ({error}). Install it beside adjourn.") from None
+        yield
     finally:
         gc.freeze()
         gc.enable()
 
 
-def obstacle() -> str | None:
-    """Why a fork of this process would not be like a new one."""
-    import torch
+def load() -> None:
+    try:
+        with frozen():
+            import torch.distributed
 
-    # Even `cuda.is_available()` spoils a fork, and that shows only in the driver's open devices.
-    devices = [os.path.realpath(path) for path in glob.glob("/proc/self/fd/*")]
-    if torch.cuda.is_initialized() or torch.xpu.is_initialized() or "/dev/nvidia-uvm" in devices:
-        return "an import has started the GPU driver"
-    if threading.active_count() > 1:
-        return "an import has started a thread"
-    return None
+        if not torch.distributed.is_available():
+            raise ImportError("this build has no torch.distributed")
+    except ImportError as error:
+        raise UsageError(f"cannot import torch ({error}). Install it beside adjourn.") from None
+    patch.prepare()
 
 
 def refresh() -> None:

@@ -1,0 +1,78 @@
+"""How much memory is left: on the machine, and under each cgroup limit that binds this process."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from adjourn._os.processes import Process
+
+_FIRST_TO_BE_KILLED = "1000"
+
+
+@dataclass(frozen=True)
+class Limit:
+    total: int
+    available: int
+
+
+def limits(root: Path = Path("/")) -> list[Limit]:
+    machine = psutil.virtual_memory()
+    found = [Limit(machine.total, machine.available)]
+    for folder in _cgroups(root):
+        for limit, usage, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.high", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            with contextlib.suppress(OSError, ValueError):  # the other version, or "max"
+                if (total := int((folder / limit).read_text())) < machine.total:
+                    used = int((folder / usage).read_text()) - _page_cache(folder, prefix)
+                    found.append(Limit(total, total - used))
+    return found
+
+
+def _cgroups(root: Path) -> Iterator[Path]:
+    """Our cgroup and its ancestors. A container sees its own cgroup as the top one."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if controllers in ("", "memory"):  # version 2, version 1
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / each for each in (own, *own.parents))
+
+
+def _page_cache(folder: Path, prefix: str) -> int:
+    """It counts as used, but the kernel gives it up before it kills anything."""
+    counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    return sum(int(counters.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+
+
+def private(process: Process) -> int:
+    """Resident bytes, without those of libraries and other mapped files."""
+    try:
+        found = psutil.Process(process.pid).memory_info()
+    except psutil.Error:
+        return 0
+    return int(found.rss - getattr(found, "shared", 0))
+
+
+def kill_first(process: Process) -> None:
+    """If memory runs out, have the kernel choose this process."""
+    with contextlib.suppress(OSError):  # it has exited, or this is not Linux
+        if process.is_alive():
+            _score(process.pid).write_text(_FIRST_TO_BE_KILLED)
+
+
+def undo_kill_first(process: Process) -> None:
+    with contextlib.suppress(OSError):  # as above
+        if process.is_alive() and _score(process.pid).read_text().strip() == _FIRST_TO_BE_KILLED:
+            _score(process.pid).write_text(_score("self").read_text())
+
+
+def _score(pid: int | str) -> Path:
+    return Path(f"/proc/{pid}/oom_score_adj")

@@ -1,0 +1,74 @@
+"""Importing `torch._dynamo` ahead of the first optimizer, which would spend seconds on it."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+MODULE = "torch._dynamo"
+
+_initial_environment = dict(os.environ)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a script may have changed that this import depends on."""
+
+    variables: dict[str, str | None]  # those that differ from the start of the process
+    rest: str
+
+    @classmethod
+    def now(cls) -> "Setting":
+        differing = dict(dict(os.environ).items() ^ _initial_environment.items())
+        cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        # `dictConfig` switches off the loggers that exist by then.
+        loggers = sys.modules["logging"].root.manager.loggerDict.copy()
+        disabled = any(getattr(logger, "disabled", False) for logger in loggers.values())
+        rest = repr((os.getcwd(), sys.path, cpus, disabled))
+        return cls({name: os.environ.get(name) for name in differing}, rest)
+
+
+def load() -> None:
+    import torch._dynamo
+
+    with contextlib.suppress(ImportError):  # only some versions have it
+        import torch.profiler._cupti_monitor  # noqa: F401  (the optimizer's first step imports it)
+
+
+@contextlib.contextmanager
+def _recording_reads() -> Iterator[set[str]]:
+    names: set[str] = set()
+    environ_class: Any = type(os.environ)
+    original = environ_class.__getitem__
+
+    def recording(self: Any, name: Any) -> Any:
+        names.add(os.fsdecode(name))
+        return original(self, name)
+
+    environ_class.__getitem__ = recording
+    try:
+        yield names
+    finally:
+        environ_class.__getitem__ = original
+
+
+def load_early(usual: Setting, source: bytes) -> bool:
+    """Import it now, unless the script is going to change the circumstances first.
+
+    `usual` is what the running rank had when it made this import, and `source` is the user's code.
+    Which variables matter is known only afterwards. So False means that the import was made, that
+    the script could tell, and that this process must not be used.
+    """
+    if MODULE in sys.modules or "torch" not in sys.modules or b"dotenv" in source:
+        return True
+    before, defined = Setting.now(), set(os.environ)
+    if before.rest != usual.rest:
+        return True
+    with _recording_reads() as read:
+        load()
+    set_later = dict(before.variables.items() ^ usual.variables.items())
+    # The next attempt may take a branch that the running one has not taken.
+    named = {name for name in read - defined if os.fsencode(name) in source}
+    return not named and read.isdisjoint(set_later)
