@@ -19,13 +19,23 @@ def make_net():
     return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8))
 
 
-def train(attempt, steps=3, may_fail=True, after_first_step=bool):
-    """Returns on the last attempt. On the others, rank 1 raises while the rest wait for it."""
+def wait_until_settled(attempt):
+    """Until the benchmark has seen the job's processes go quiet, so that standbys are ready."""
+    while not os.path.exists(f"{os.environ['BENCH_EVENTS']}.settled{attempt}"):
+        time.sleep(0.05)
+
+
+def train(attempt, steps=3, may_fail=True, after_first_step=bool, mode="early"):
+    """Returns on the last attempt. On the others, rank 1 fails while the rest wait for it."""
     model = nn.parallel.DistributedDataParallel(make_net())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    fails = may_fail and dist.get_rank() == 1 and attempt < int(os.environ["BENCH_FAULTS"])
+    has_fault = may_fail and attempt < int(os.environ["BENCH_FAULTS"])
     for step in range(steps):
-        if fails and step == steps - 1:
+        if has_fault and dist.get_rank() == 1 and step == steps - 1:
+            if mode == "killed":
+                wait_until_settled(attempt)
+                note("fault", attempt)
+                os.kill(os.getpid(), signal.SIGKILL)
             note("fault", attempt)
             raise RuntimeError("injected fault")
         model(torch.randn(16, 64)).sum().backward()
@@ -34,6 +44,8 @@ def train(attempt, steps=3, may_fail=True, after_first_step=bool):
             note("step", attempt)
             # So that no fault meets the last restart's aftermath.
             time.sleep(0.075 * dist.get_world_size() * may_fail)
+            if has_fault and mode == "settled":
+                wait_until_settled(attempt)
             dist.barrier()
             after_first_step()
 
@@ -51,12 +63,14 @@ def main(mode):
             torch.randn(64, 64).square().sum()
     # Torchrun counts restarts on each node apart, so the faults so far are counted instead.
     with open(os.environ["BENCH_EVENTS"]) as events:
-        train(events.read().count("fault"))
+        train(events.read().count("fault"), mode=mode)
     if mode in ("idle", "steady"):  # until the benchmark has looked at us
         note("ready", 0, os.getpid())
         seen = torch.zeros(1)
         while not seen:
-            train(0, steps=200, may_fail=False) if mode == "steady" else time.sleep(0.1)
+            train(0, steps=200, may_fail=False) if mode == "steady" else time.sleep(0.5)
+            if dist.get_rank() == 0:
+                note("round", 0)
             seen += os.path.exists(os.environ["BENCH_EVENTS"] + ".seen")
             dist.all_reduce(seen)
     dist.destroy_process_group()

@@ -12,7 +12,8 @@ import psutil
 
 HERE = Path(__file__).resolve().parent
 BIN = Path(sys.executable).parent
-LIMIT_SECONDS = 90
+LIMIT_SECONDS = 300  # for any one wait
+QUIET_SECONDS = 2.5
 
 
 def free_port():
@@ -22,6 +23,7 @@ def free_port():
 
 class Run:
     def __init__(self, *commands, faults=0, env=None):
+        self._faults = faults
         self._folder = tempfile.TemporaryDirectory()
         self._events = Path(self._folder.name, "events")
         self._events.touch()
@@ -74,13 +76,37 @@ class Run:
         return max(moment for number, moment in self.events(name) if number == attempt)
 
     def wait_for(self, name, count):
+        due = time.monotonic() + LIMIT_SECONDS
         while len(self.events(name)) < count:
-            if (
-                self.launchers[0].poll() is not None
-                or time.monotonic() > self.began + LIMIT_SECONDS
-            ):
+            if self.launchers[0].poll() is not None or time.monotonic() > due:
                 raise RuntimeError(f"the job never got to {name}:\n{self._log.read_text()[-3000:]}")
             time.sleep(0.05)
+
+    def cpu_seconds(self):
+        total = 0
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                total += sum(process.cpu_times()[:2])
+        return total
+
+    def wait_until_quiet(self):
+        """The job's processes use next to no CPU. That holds alike under every launcher."""
+        due = time.monotonic() + LIMIT_SECONDS
+        while time.monotonic() < due:
+            before = self.cpu_seconds()
+            time.sleep(QUIET_SECONDS)
+            if abs(self.cpu_seconds() - before) < 0.15 * QUIET_SECONDS:
+                return
+        raise RuntimeError("the job never went quiet")
+
+    def settled_recoveries(self, ranks=4, pause=0):
+        """As `recoveries`, with each fault held back until the job has gone quiet."""
+        for attempt in range(self._faults):
+            self.wait_for("step", ranks * (attempt + 1))
+            time.sleep(pause)
+            self.wait_until_quiet()
+            self._events.with_suffix(f".settled{attempt}").touch()
+        return self.recoveries()
 
     def finish(self, succeeds=True):
         """Gives the time at which the launchers had gone."""

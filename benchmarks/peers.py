@@ -3,10 +3,12 @@
 Run by `run.py` with the interpreter of the peers' own environment: `peers.py NAME RANKS`.
 """
 
+import contextlib
 import gc
 import multiprocessing
 import os
 import socket
+import subprocess
 import sys
 import time
 from datetime import timedelta
@@ -32,33 +34,54 @@ def fork_server(ranks):
         rdzv_backend="c10d", rdzv_endpoint="127.0.0.1:0", local_addr="127.0.0.1",
         start_method="forkserver", monitor_interval=0.01,
     )  # fmt: skip
-    elastic_launch(config, job.main)("train")
+    elastic_launch(config, job.main)("early")
 
 
-def floor(ranks):
-    """A bare fork and init, with no failure to notice and nothing to clean up."""
+def paused_rank(ranks):
     import torch._dynamo  # noqa: F401
 
+    with contextlib.suppress(ImportError):
+        import torch.profiler._cupti_monitor  # noqa: F401
+    gc.collect()
+    print(flush=True)
+    attempt, rank, port = map(int, input().split())
+    store = dist.TCPStore("127.0.0.1", port)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+    job.train(attempt, steps=1, may_fail=False)
+    print(flush=True)
+    input()
+
+
+def release(ranks):
+    """Kill the old interpreters and release paused ones, with no failure to notice."""
+    command, old = [sys.executable, __file__, "paused_rank", str(ranks)], []
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     for attempt in range(FAULTS + 1):
-        listener = socket.create_server(("127.0.0.1", 0))
-        port, children = listener.getsockname()[1], []
+        new = [subprocess.Popen(command, **pipes) for _ in range(ranks)]
+        for process in new:
+            process.stdout.readline()
+        time.sleep(1)
         if attempt:
             job.note("fault", attempt - 1)
-        for rank in range(ranks):
-            if (pid := os.fork()) == 0:
-                serving = (
-                    {"is_master": True, "master_listen_fd": listener.fileno()} if rank == 0 else {}
-                )
-                store = dist.TCPStore("127.0.0.1", port, wait_for_workers=False, **serving)
-                dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
-                job.train(attempt, steps=1, may_fail=False)
-                dist.barrier()
-                os._exit(0)
-            children.append(pid)
-        for pid in children:
-            os.waitpid(pid, 0)
-        listener.close()
-        time.sleep(0.1)
+        end(old)
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        serving = {"is_master": True, "master_listen_fd": listener.detach()}
+        store = dist.TCPStore("127.0.0.1", port, wait_for_workers=False, **serving)
+        for rank, process in enumerate(new):
+            print(attempt, rank, store.port, file=process.stdin)
+        for process in new:
+            while process.stdout.readline().strip():  # gloo's greeting
+                pass
+        old = new
+    end(old)
+
+
+def end(processes):
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.wait()
 
 
 def nvidia_inprocess(ranks):

@@ -3,6 +3,8 @@
 Peers other than torchrun are used if `.venv-peers` exists, as `make bench` sees to.
 """
 
+import itertools
+import json
 import statistics
 import subprocess
 import sys
@@ -14,8 +16,11 @@ import psutil
 from measure import BIN, HERE, Run, free_port
 
 PEERS = HERE.parent / ".venv-peers" / "bin"
+ADJOURN = [BIN / "adjourn", "run", "--restart-wait=0"]  # the same fault comes again and again
+FORKING = "adjourn, fork server"
 LAUNCHERS = {
-    "adjourn": [BIN / "adjourn", "run"],
+    "adjourn": ADJOURN,
+    FORKING: [*ADJOURN, "--start-method=forkserver"],
     "torchrun": [BIN / "torchrun"],
     "ft_launcher": [
         PEERS / "ft_launcher",
@@ -26,7 +31,7 @@ LAUNCHERS = {
 BOTH = "adjourn", "torchrun"
 
 
-def launch(name, mode="train", faults=0, ranks=4, script="job.py", restarts=None):
+def launch(name, mode="early", faults=0, ranks=4, script="job.py", restarts=None):
     flags = [
         "--standalone",
         f"--nproc-per-node={ranks}",
@@ -35,8 +40,8 @@ def launch(name, mode="train", faults=0, ranks=4, script="job.py", restarts=None
     return Run([*LAUNCHERS[name], *flags, HERE / script, mode], faults=faults)
 
 
-def peer(name, under=(PEERS / "python",)):
-    return Run([*under, HERE / "peers.py", name, 4], faults=15)
+def peer(name, under=(PEERS / "python",), faults=15):
+    return Run([*under, HERE / "peers.py", name, 4], faults=faults)
 
 
 def recoveries(run):
@@ -44,10 +49,15 @@ def recoveries(run):
         return run.recoveries()
 
 
+def settled(run, **options):
+    with run:
+        return run.settled_recoveries(**options)
+
+
 def restart():
     """Fault to first step (s)"""
     quick = {
-        "adjourn": lambda: launch("adjourn", faults=15),
+        FORKING: lambda: launch(FORKING, faults=15),
         "adjourn, in process": lambda: launch(
             "adjourn", faults=15, script="retry_job.py", restarts=0
         ),
@@ -60,22 +70,43 @@ def restart():
             ),
             "torchft": lambda: peer("torchft"),
             "tuned fork server": lambda: peer("fork_server"),
-            "floor: fork and init": lambda: peer("floor"),
         }
-    times = {name: [] for name in quick}
+    times = {name: [] for name in ["adjourn", "floor: kill and release", *quick]}
     for _ in range(4):  # in turns, since a machine's speed drifts by more than they differ
+        times["adjourn"] += settled(launch("adjourn", "settled", faults=4))
+        times["floor: kill and release"] += recoveries(peer("release", [sys.executable], 4))
         for name, begin in quick.items():
             times[name] += recoveries(begin())
     yield from times.items()
-    yield "torchrun", recoveries(launch("torchrun", faults=5))
+    yield "adjourn, standbys not ready", recoveries(launch("adjourn", faults=5))
+    yield "torchrun", settled(launch("torchrun", "settled", faults=5))
     if PEERS.exists():
         yield "ft_launcher", recoveries(launch("ft_launcher", faults=3))
 
 
+def beside_torchrun(mode, script, **options):
+    for name, faults in zip(BOTH, (7, 3), strict=True):
+        yield name, settled(launch(name, mode, faults, script=script), **options)
+
+
+def killed():
+    """The same, for a rank killed while its peers wait (s)"""
+    return beside_torchrun("killed", "job.py", pause=2)
+
+
 def lightning():
-    """The same, importing Lightning (s)"""
-    for name, faults in zip(BOTH, (15, 3), strict=True):
-        yield name, recoveries(launch(name, faults=faults, script="lightning_job.py"))
+    """The same, opening as a Lightning script (s)"""
+    return beside_torchrun("settled", "lightning_job.py")
+
+
+def transformers():
+    """The same, opening as a transformers script (s)"""
+    return beside_torchrun("settled", "transformers_job.py")
+
+
+def setup():
+    """The same, with `standby()` below 8 s of set-up (s)"""
+    return beside_torchrun("settled", "setup_job.py", pause=25)  # a sleeping standby is quiet too
 
 
 def teardown():
@@ -89,16 +120,27 @@ def teardown():
     yield "torchrun", [once("torchrun")]
 
 
-def start():
-    """Launch to first step (s)"""
-
+def launches(ranks):
     def once(name):
-        with launch(name) as run:
+        with launch(name, ranks=ranks, restarts=1) as run:
             run.finish()
             return run.last("step", 0) - run.began
 
-    for name in BOTH:
-        yield name, [once(name) for _ in range(3)]
+    times = {name: [] for name in ("adjourn", FORKING, "torchrun")}
+    for _ in range(5):
+        for name, values in times.items():
+            values.append(once(name))
+    return times.items()
+
+
+def start_one():
+    """Launch to first step, one rank (s)"""
+    return launches(1)
+
+
+def start():
+    """Launch to first step, four ranks (s)"""
+    return launches(4)
 
 
 def megabytes(run, ranks):
@@ -108,15 +150,22 @@ def megabytes(run, ranks):
 
 def memory():
     """Memory of 8 ranks (MB, PSS)"""
-    for name in BOTH:
-        with launch(name, "idle", ranks=8) as run:
-            yield name, [megabytes(run, 8)]
+    for title, name, restarts in [
+        ("adjourn", "adjourn", 0),
+        ("adjourn, with standbys", "adjourn", 1),
+        (FORKING, FORKING, 1),
+        ("torchrun", "torchrun", 1),
+    ]:
+        with launch(name, "idle", ranks=8, restarts=restarts) as run:
+            run.wait_for("ready", 8)
+            run.wait_until_quiet()
+            yield title, [megabytes(run, 8)]
             run.finish()
 
 
 def nodes():
-    """Fault to first step, two nodes (s)"""
-    for name, faults in zip(BOTH, (9, 3), strict=True):
+    """The same, on two nodes (s)"""
+    for name, faults in zip(BOTH, (7, 3), strict=True):
         flags = [
             "--nnodes=2",
             "--nproc-per-node=2",
@@ -124,14 +173,40 @@ def nodes():
             "--rdzv-backend=c10d",
         ]
         flags += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
-        command = [*LAUNCHERS[name], *flags, HERE / "job.py", "train"]
-        yield name, recoveries(Run(command, command, faults=faults))
+        command = [*LAUNCHERS[name], *flags, HERE / "job.py", "settled"]
+        yield name, settled(Run(command, command, faults=faults))
+
+
+def slowdown():
+    """Four ranks that keep every core busy, while their standbys load and afterwards."""
+
+    def are_ready(run):
+        command = [BIN / "adjourn", "status", str(run.launchers[0].pid), "--json"]
+        answer = subprocess.run(command, capture_output=True, check=True, timeout=60)
+        standbys = json.loads(answer.stdout)["standbys"]
+        return standbys and all(each["ready"] for each in standbys)
+
+    with launch("adjourn", "steady", restarts=1) as run:
+        run.wait_for("ready", 4)
+        began = time.monotonic()
+        while not are_ready(run) and time.monotonic() < began + 900:
+            time.sleep(20)
+        ready = time.monotonic()
+        time.sleep(60)
+        moments = [moment for _, moment in run.events("round")]
+        run.finish()
+    rounds = list(itertools.pairwise(moments))
+    during = statistics.median(end - start for start, end in rounds if end < ready)
+    after = statistics.median(end - start for start, end in rounds if start > ready)
+    print(
+        f"\nOn busy cores, standbys were ready within {ready - began:.0f} s, and steps took {during / after:.2f}x as long meanwhile"
+    )
 
 
 def growth():
     print("\n| Ranks | Launch (s) | Restart (s) | Memory (MB) |\n|---|---|---|---|")
     for ranks in 4, 16, 64:
-        with launch("adjourn", "idle", faults=3, ranks=ranks) as run:
+        with launch(FORKING, "idle", faults=3, ranks=ranks) as run:
             size, times = megabytes(run, ranks), run.recoveries()
             print(
                 f"| {ranks} | {run.last('step', 0) - run.began:.1f} | {statistics.median(times):.2f} | {size:.0f} |"
@@ -191,8 +266,8 @@ def plot(rows, path):
     figure.savefig(path, dpi=100)
 
 
-TABLE = restart, lightning, teardown, start, memory, nodes
-OTHERS = growth, overhead, marker, scale
+TABLE = restart, killed, lightning, transformers, setup, nodes, teardown, start_one, start, memory
+OTHERS = slowdown, growth, overhead, marker, scale
 
 if __name__ == "__main__":
     print(

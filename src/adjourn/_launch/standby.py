@@ -112,7 +112,10 @@ class Standby:
                 self._check(frame)
                 self._channel.send("checked")
             elif setting := codec.decode(compiler.Setting, request["setting"]):
-                if not compiler.load_early(setting, b"".join(sources.texts.values())):
+                source = b"".join(sources.texts.values())
+                # A `.env` file that the script has yet to read may set anything by then.
+                may_load = self._config.route or b"dotenv" not in source
+                if may_load and not compiler.load_early(setting, source):
                     self._give_up(COMPILER_SHOWS, "")
                 self._say_paused(frame)
         return request

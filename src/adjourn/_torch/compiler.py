@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ def load_early(usual: Setting, source: bytes) -> bool:
     Which variables matter is known only afterwards. So False means that the import was made, that
     the script could tell, and that this process must not be used.
     """
-    if MODULE in sys.modules or "torch" not in sys.modules or b"dotenv" in source:
+    if MODULE in sys.modules or "torch" not in sys.modules:
         return True
     before, defined = Setting.now(), set(os.environ)
     if before.rest != usual.rest:
@@ -70,5 +71,5 @@ def load_early(usual: Setting, source: bytes) -> bool:
         load()
     set_later = dict(before.variables.items() ^ usual.variables.items())
     # The next attempt may take a branch that the running one has not taken.
-    named = {name for name in read - defined if os.fsencode(name) in source}
-    return not named and read.isdisjoint(set_later)
+    quoted = map(os.fsdecode, re.findall(rb"""(?<=["'])\w+(?=["'])""", source))
+    return read.isdisjoint(set_later) and (read - defined).isdisjoint(quoted)
