@@ -139,8 +139,8 @@ class Board:
                     found.setdefault(snapshot.rank, snapshot)
         return found
 
-    def gather(self, slot: int, seconds: float) -> dict[int, Snapshot]:
-        """The answers to a probe, once all are in or the time is up."""
+    def gather(self, slot: int, seconds: float, is_moot: Callable[[], bool] = bool) -> dict[int, Snapshot]:
+        """The answers to a probe, once all are in, the time is up or they no longer matter."""
         key = f"answers/{slot}"
         found: dict[int, Snapshot] = {}
         total = -1
@@ -156,7 +156,7 @@ class Board:
             answers, gone = self.snapshots(key), self.departed()
             return gone | {rank: answer for rank, answer in answers.items() if rank not in gone}
 
-        if not poll(complete, seconds):
+        if not poll(lambda: complete() or is_moot(), seconds):
             found = read()
         for spent in key, f"{key}/count":
             self.store.delete_key(spent)

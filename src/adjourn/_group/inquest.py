@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from adjourn._group.board import Board
@@ -16,7 +17,7 @@ _SETTLE_SECONDS = 0.3
 
 
 def survey(
-    board: Board, rank: int, purpose: int, start: int | None = None
+    board: Board, rank: int, purpose: int, start: int | None = None, is_moot: Callable[[], bool] = bool
 ) -> dict[int, Snapshot] | None:
     """Everyone's snapshot. With `start`, None if another rank has asked since that slot."""
     probe = Event(event.PROBE, rank, number=purpose, text=str(time.monotonic_ns()))
@@ -26,17 +27,17 @@ def survey(
 
     slot = board.post(probe, start, unless=same)
     patience = (2.0 if purpose == event.LONG_WAIT else 0.5) + board.size / 1000
-    return None if slot is None else board.gather(slot, patience)
+    return None if slot is None else board.gather(slot, patience, is_moot)
 
 
 def deadlock(board: Board, rank: int, start: int, over: threading.Event) -> Cause | None:
     """A deadlock counts only if two looks prove the same, with no waiter having moved."""
-    snapshots = survey(board, rank, event.FIRST_LOOK, start) or {}
+    snapshots = survey(board, rank, event.FIRST_LOOK, start, over.is_set) or {}
     proof = diagnosis.diagnose(snapshots)
     give_up = time.monotonic() + _LATECOMER_SECONDS
     while proof is not None and not over.wait(_SECOND_LOOK_SECONDS):
         before, earlier = snapshots, proof.cause
-        snapshots = survey(board, rank, event.SECOND_LOOK) or {}
+        snapshots = survey(board, rank, event.SECOND_LOOK, is_moot=over.is_set) or {}
         proof = diagnosis.diagnose(snapshots)
         steady = all(
             number in snapshots and snapshots[number].ops == snapshot.ops
@@ -59,7 +60,8 @@ def broken_connection(
     if board.store.add("inquest", 1) > 1 and over.wait(grace + 2):
         return None
     while not over.is_set():
-        snapshots = survey(board, me.rank, event.FIRST_LOOK) or {}
+        # A rank that was killed never answers, but the launcher soon names it.
+        snapshots = survey(board, me.rank, event.FIRST_LOOK, is_moot=over.is_set) or {}
         snapshots[me.rank] = replace(me, state=BROKEN)
         limit = grace if blame.silent(snapshots, board.size) else _SETTLE_SECONDS
         patient = time.monotonic() < began + limit

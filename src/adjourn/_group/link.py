@@ -73,6 +73,7 @@ class Link:
         self._lock = threading.Lock()
         self._channel = Channel.connect(os.path.join(folder, SOCKET_NAME))
         self.send = self._channel.send
+        self.dump_file = -1
         dumps = self._prepare_dumps(folder)
         main = threading.main_thread().ident
         place = {"rank": orders.rank, "attempt": orders.attempt}
@@ -82,7 +83,7 @@ class Link:
     def _prepare_dumps(self, folder: str) -> bool:
         with contextlib.suppress(OSError):
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-            file = os.open(stack_file(folder, os.getpid()), flags, 0o600)
+            self.dump_file = file = os.open(stack_file(folder, os.getpid()), flags, 0o600)
             if not faulthandler.is_enabled():
                 faulthandler.enable(file)
             if STACK_SIGNAL is not None:

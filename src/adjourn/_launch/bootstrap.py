@@ -11,6 +11,7 @@ import re
 import runpy
 import sys
 import threading
+import traceback
 import types
 from collections.abc import Collection
 from typing import Any, NoReturn
@@ -131,6 +132,16 @@ def _report(link: links.Link, error: BaseException) -> None:
             sys.excepthook(type(error), error, error.__traceback__)
 
 
+def _flush_files(link: links.Link, error: BaseException | None) -> None:
+    """Searching all objects for files would take a third of a restart, so we avoid it if we can."""
+    if files.has_open_for_writing(apart_from=[0, 1, 2, link.dump_file]):
+        return files.close_unclosed()
+    # There may still be a second wrapper around stdout, or one around a socket.
+    trace = traceback.walk_tb(error.__traceback__ if error else None)
+    namespaces = [vars(sys.modules["__main__"]), *(frame.f_locals for frame, _ in trace)]
+    files.close_unclosed([value for names in namespaces for value in list(names.values())])
+
+
 @interrupter.protected
 def _exit(link: links.Link, error: BaseException | None) -> NoReturn:
     link.script_is_over()
@@ -155,7 +166,7 @@ def _exit(link: links.Link, error: BaseException | None) -> NoReturn:
                 _report(link, error)
         _wind_down()
         _close_groups(error, scripts_too=True)
-        files.close_unclosed()
+        _flush_files(link, error)
         console.flush()
     finally:
         os._exit(link.cause.status % 256 or 1 if link.cause else 1)
