@@ -30,7 +30,8 @@ test-frameworks: $(VENV)/installed
 
 # The oldest and the newest of torch and Python. Each pair downloads some gigabytes.
 CORE := tests/test_cases.py tests/test_library.py tests/test_teardown.py tests/test_attempts.py \
-	tests/test_hangs.py tests/test_preemption.py tests/test_warm_start.py tests/test_flags.py tests/test_spawn.py
+	tests/test_hangs.py tests/test_preemption.py tests/test_new_interpreters.py tests/test_flags.py tests/test_spawn.py \
+	tests/test_standbys.py tests/test_standby_call.py tests/test_pause_point.py
 test-versions:
 	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=torch==2.9.0 EXTRAS=dev ARGS="-m '' $(CORE)"
 	$(MAKE) test VENV=.venv-newest PYTHON=python3.13 TORCH=torch==2.16.0 EXTRAS=dev ARGS="-m '' $(CORE)"

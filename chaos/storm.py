@@ -22,7 +22,7 @@ import torch
 
 RANKS = 3
 HANG_TIMEOUT, CLOSE_TIMEOUT = 3, 4
-DEADLINE = HANG_TIMEOUT + 2 * CLOSE_TIMEOUT + 20  # a new template imports torch again
+DEADLINE = HANG_TIMEOUT + 2 * CLOSE_TIMEOUT + 20  # a new process imports torch again
 PHASES = ["start-up", "init", "training", "checkpoint", "teardown"]
 SIGNALS = {
     "exception": signal.SIGUSR2,
@@ -38,14 +38,13 @@ WEIGHTS = {
     "SIGSTOP": 3,
     "pair": 10,
     "recovery": 10,
-    "spare": 3,
-    "template": 1,
+    "helper": 3,  # the fork server, or a standby
     "keeper": 1,
 }
 
 
 class Job:
-    def __init__(self, folder, steps, restarts):
+    def __init__(self, folder, steps, restarts, start_method):
         self.folder = Path(tempfile.mkdtemp(dir=folder))
         (self.folder / "phases").touch()
         self._phases = open(self.folder / "phases")
@@ -53,6 +52,7 @@ class Job:
         self.seen = collections.defaultdict(list)  # (attempt, rank) -> phases
         self.ranks = {}  # (attempt, rank) -> process
         flags = [f"--nproc-per-node={RANKS}", f"--max-restarts={restarts}", "--report=report"]
+        flags += [f"--start-method={start_method}", "--restart-wait=0"]
         flags += [f"--hang-timeout={HANG_TIMEOUT}", f"--close-timeout={CLOSE_TIMEOUT}"] * bool(
             restarts
         )
@@ -115,26 +115,26 @@ def strike(job, attempt, rng):
     """Gives the kind of blow, and each (kind, ranks) that would be a right account of it."""
     (blow,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
     rank, other = rng.sample(range(RANKS), 2)
-    # The longer pauses reach the time when the next attempt's ranks are forked, and beyond it.
-    phase, pause = rng.choice(PHASES), rng.random() * rng.choice([0.004, 0.004, 0.4])
+    # The longest pauses reach the time when standbys are started.
+    phase, pause = rng.choice(PHASES), rng.random() * rng.choice([0.004, 0.004, 0.4, 2])
     first, second = (rng.choice(["exception", "SIGKILL", "SIGSEGV"]) for _ in range(2))
     job.until(
         lambda: phase in job.seen[attempt, rank] and job.seen[attempt, other],
         f"{phase} in attempt {attempt}",
     )
     time.sleep(pause)
-    if blow == "spare":
-        template = job.ranks[attempt, rank].parent()
-        job.until(lambda: len(template.children()) > RANKS, "spare")
-        spare = next(c for c in template.children() if os.getsid(c.pid) == template.pid)
-        spare.kill()
-        job.until(lambda: is_gone(spare), "end of the spare")
-    if blow in ("template", "keeper"):
-        job.until(lambda: "training" in job.seen[attempt, rank], "training")
+    if blow in ("helper", "keeper"):
+        job.until(lambda: all("training" in job.seen[attempt, r] for r in range(RANKS)), "training")
         (keeper,) = job.launcher.children()
-        (keeper if blow == "keeper" else job.ranks[attempt, rank].parent()).kill()
         if blow == "keeper":
+            keeper.kill()
             return blow, [("lost", [])]
+
+        def helpers():
+            return [child for child in keeper.children() if child not in job.ranks.values()]
+
+        job.until(helpers, "fork server or standby")
+        rng.choice(helpers()).kill()
     fault = blow if blow in SIGNALS else first
     job.send(attempt, rank, SIGNALS[fault])
     right = [(KINDS[fault], [rank])]
@@ -152,9 +152,13 @@ def is_gone(process):
         return True
 
 
-def storm(folder, faults, seed):
+def storm(folder, faults, seed, start_method):
     rng, steps = random.Random(seed), 4 * faults
-    job, expected, times = Job(folder, steps, faults), [], collections.defaultdict(list)
+    job, expected, times = (
+        Job(folder, steps, faults, start_method),
+        [],
+        collections.defaultdict(list),
+    )
     for attempt in range(faults):
         blow, right = strike(job, attempt, rng)
         struck = time.monotonic()
@@ -174,17 +178,17 @@ def storm(folder, faults, seed):
         if (cause["kind"], cause["ranks"]) not in right
     ]
     job.check(not wrong, "wrong blame:\n" + "\n".join(wrong))
-    _, calm = Job(folder, steps, 0).finish()
+    _, calm = Job(folder, steps, 0, start_method).finish()
     job.check(all(torch.equal(calm[name], weights[name]) for name in calm), "the weights differ")
     for blow, values in sorted(times.items()):
         print(f"{blow:10} {len(values):4} faults, the slowest restart after {max(values):.2f} s")
     print(f"{faults} faults: no hang, no survivor, no wrong blame, and equal weights")
 
 
-def healthy(folder, runs):
+def healthy(folder, runs, start_method):
     """Several at a time, so that the cores are always busy."""
     for first in range(0, runs, 4):
-        for job in [Job(folder, 24, 0) for _ in range(first, min(first + 4, runs))]:
+        for job in [Job(folder, 24, 0, start_method) for _ in range(first, min(first + 4, runs))]:
             job.finish()
             job.check("adjourn:" not in (job.folder / "log").read_text(), "a false alarm")
     print(f"{runs} healthy runs: no false alarm")
@@ -195,8 +199,9 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--healthy", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--start-method", default="forkserver", choices=["forkserver", "spawn"])
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if given.faults:
-            storm(scratch, given.faults, given.seed)
-        healthy(scratch, given.healthy)
+            storm(scratch, given.faults, given.seed, given.start_method)
+        healthy(scratch, given.healthy, given.start_method)

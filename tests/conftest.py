@@ -14,6 +14,13 @@ def run(tmp_path):
     assert survivors == []
 
 
+@pytest.fixture
+def fresh(run):
+    """As `run`, with ranks that are new interpreters, and with standbys."""
+    run.start_method = "spawn"
+    return run
+
+
 @pytest.fixture(params=["adjourn", "torchrun"])
 def both(request, run):
     """The library must behave alike under both launchers."""

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import psutil
 
+from adjourn._launch import registry
+
 BIN = Path(sys.executable).parent
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -153,6 +155,8 @@ class Bench:
     def __init__(self, folder):
         self.folder = folder
         self.jobs = []
+        # One import of torch serves all ranks. The `fresh` fixture gives the launcher's default.
+        self.start_method = os.environ.get("TEST_START_METHOD", "forkserver")
 
     def write(self, source, name="train.py", prelude=PRELUDE):
         path = self.folder / name
@@ -170,12 +174,29 @@ class Bench:
     def launch(self, *arguments, ranks=2, before=(), **options):
         report = self.folder / f"report-{len(self.jobs)}.json"
         flags = ["--nproc-per-node", ranks, "--report", report]
+        if self.start_method != "spawn" and "--no-python" not in arguments:
+            flags += ["--start-method", self.start_method]
         return self.start(
             *before, BIN / "adjourn", "run", *flags, *arguments, report=report, **options
         )
 
     def adjourn(self, source, *flags, **options):
         return self.launch(*flags, self.write(source), **options)
+
+    def standbys(self, job):
+        """What `adjourn status` is told of this job's standbys."""
+        records = (self.folder / "jobs").glob("*/job.json")
+        folders = [str(path.parent) for path in records]
+        ours = [each for each in folders if registry.read(each).launcher.pid == job.process.pid]
+        return [standby for folder in ours for standby in registry.read_standbys(folder)]
+
+    def ready_standbys(self, job, count):
+        def ready():
+            assert job.process.poll() is None, job.output
+            found = [standby for standby in self.standbys(job) if standby.is_ready]
+            return len(found) == count and found
+
+        return until(ready, lambda: f"{count} standbys beside:\n{job.output}")
 
     def torchrun(self, source, *flags, ranks=2, **options):
         port = ["--master-addr", "127.0.0.1", "--master-port", free_port()]

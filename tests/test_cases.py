@@ -1,5 +1,6 @@
 """Faults that users of PyTorch have reported, and correct jobs that must be left alone."""
 
+import shutil
 import signal
 import time
 
@@ -10,20 +11,33 @@ from harness import TESTS, free_port
 CASES = tomli.loads((TESTS / "cases" / "expected.toml").read_text())
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_case(run, name):
-    case = CASES[name]
+# The other groups are not about how ranks start, so `make test` may run them on the fork server.
+STARTING = "fresh", "restart"
+VARIANTS = [
+    *((name, "forkserver") for name, case in CASES.items() if case["group"] not in STARTING),
+    *(
+        pytest.param(name, "spawn", marks=[] if case["group"] == "fresh" else pytest.mark.slow)
+        for name, case in CASES.items()
+    ),
+]
+VARIANTS.remove(("behaves_like_a_fresh_process", "forkserver"))
+
+
+@pytest.mark.parametrize(("name", "start_method"), VARIANTS)
+def test_case(run, name, start_method):
+    case, run.start_method = CASES[name], start_method
     job = run.launch(
         *case.get("flags", []),
-        TESTS / "cases" / f"{name}.py",
+        shutil.copy(TESTS / "cases" / f"{name}.py", run.folder),
+        *case.get("args", []),
         ranks=case.get("ranks", 2),
-        env={"SPARE_PORT": str(free_port())},
+        env={"SPARE_PORT": str(free_port()), "PYTHONPATH": str(TESTS / "cases" / "site-packages")},
     )
     for index, signal_name in enumerate(case.get("send", [])):
         job.wait_for("READY")
         time.sleep(1.0 if index else 0.3)  # the case prescribes these moments
         job.send(signal.Signals[signal_name])
-    job.ends(case["exit"]).says(*case.get("says", []))
+    job.ends(case["exit"]).says(*case.get("says", [])).never_says(*case.get("never", []))
     if "blames" in case:
         assert job.cause["ranks"] == case["blames"], job.output
     if case["exit"] == 0 and "blames" not in case:

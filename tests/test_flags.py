@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import re
 import socket
 import sys
 
@@ -10,6 +12,8 @@ from harness import free_port
 
 from adjourn._cli import run as cli
 from adjourn._cli.flags import parser
+from adjourn._launch.job import LogOptions
+from adjourn._launch.log_layout import Layout
 from adjourn._model.cause import UsageError
 
 
@@ -44,6 +48,9 @@ def test_every_spelling_of_every_torchrun_flag_is_known():
         (["-m", "--no-python"], "exclude each other"),
         (["-m"], "not a module"),
         (["--no-python"], "not an executable"),
+        (["--restart-wait=-1"], "--restart-wait"),
+        (["--stop-after-repeats=0"], "--stop-after-repeats"),
+        (["--refill-after=1h"], "--refill-after"),
         (["--frobnicate"], "--frobnicate"),
     ],
 )
@@ -55,7 +62,13 @@ def test_a_bad_flag_is_refused_by_name(flags, text):
 
 @pytest.mark.parametrize(
     "flag",
-    ["--monitor-interval=1", "--start-method=fork", "--exit-barrier-timeout=9", "--rdzv-conf=a=b"],
+    [
+        "--monitor-interval=1",
+        "--start-method=fork",
+        "--exit-barrier-timeout=9",
+        "--rdzv-conf=a=b",
+        "--refill-after=9",
+    ],
 )
 def test_a_flag_without_effect_is_named(flag):
     (note,) = cli.parse([flag, __file__])[1]
@@ -175,3 +188,45 @@ def test_numa_binding_with_a_stand_in_for_the_gpus_topology(run):
 def test_numa_binding_without_a_gpu_is_refused(run):
     job = run.adjourn("say('ran')", "--numa-binding=node", env={"CUDA_VISIBLE_DEVICES": ""})
     job.ends(2).says("--numa-binding cannot be applied").never_says("ran\n", "Traceback")
+
+
+def test_our_flags_do_not_claim_the_scripts():
+    arguments = ("--restart", "--ref", "--stop")
+    assert cli.parse([__file__, *arguments])[0].program.arguments == arguments
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_log_files_are_laid_out_as_torchrun_does(tmp_path, seed):
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
+
+    rng = random.Random(seed)
+    redirects, tee = (rng.choice(["0", "1", "2", "3", "0:1,2:3", "1:2"]) for _ in range(2))
+    shown = rng.choice([None, {0}, {1, 2}])
+    root = rng.choice([str(tmp_path)] * 4 + [os.devnull])
+    variables = {"TORCHELASTIC_RUN_ID": "job", "TORCHELASTIC_RESTART_COUNT": "2"}
+
+    def result(layout):
+        environments = {rank: dict(variables) for rank in range(3)}
+        places = vars(layout.reify(environments))
+        names = ["stdouts", "stderrs"] + ["tee_stdouts", "tee_stderrs"] * (root != os.devnull)
+        return re.sub(r"job_\w{8}", "job", repr([environments, *map(places.get, names)]))
+
+    theirs = DefaultLogsSpecs(root, Std.from_str(redirects), Std.from_str(tee), shown)
+    assert result(Layout(LogOptions(None, redirects, tee, shown), root, "job")) == result(theirs)
+
+
+@pytest.mark.slow
+def test_a_logs_specs_plug_in(fresh):
+    plugin = "from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs as Specs"
+    fresh.write(plugin, "site/mine.py", prelude="")
+    fresh.write("Name: mine\nVersion: 1\n", "site/mine-1.dist-info/METADATA", prelude="")
+    fresh.write(
+        "[torchrun.logs_specs]\nmine = mine:Specs\n",
+        "site/mine-1.dist-info/entry_points.txt",
+        prelude="",
+    )
+    flags = ["--logs-specs=mine", "--log-dir=logs", "--tee=1", "--max-restarts=1"]
+    job = fresh.launch(
+        *flags, fresh.write("print('hello')", prelude=""), env={"PYTHONPATH": "site"}
+    )
+    job.ends(0).says("[default1]:hello", "no standbys with --logs-specs")

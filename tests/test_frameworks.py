@@ -30,11 +30,18 @@ def train(request, run):
     )
 
 
-def test_a_restart_resumes_from_the_frameworks_checkpoint(train):
-    job = train("raises", "unchanged", "--max-restarts=1").ends(0)
-    job.says("failed at common.py:", "rank 0 trained steps 3 to 7").never_says(
-        "restarts will repeat", "starting cold"
-    )
+@pytest.mark.parametrize(
+    "train",
+    [name if name == "transformers" else pytest.param(name, marks=slow) for name in PACKAGES],
+    indirect=True,
+)
+def test_standbys_resume_from_the_frameworks_checkpoint(fresh, train):
+    job = train("raises_when_told", "unchanged", "--max-restarts=1").wait_for("READY")
+    standbys = fresh.ready_standbys(job, 2)
+    (fresh.folder / "strike").touch()
+    job.ends(0).says("failed at common.py:", "rank 0 trained steps 3 to 7")
+    job.says(*(f"in process {each.process.pid}" for each in standbys))
+    job.never_says("restarts will repeat")
     assert job.cause["ranks"] == [1] and job.output.count("Traceback") == 1
 
 

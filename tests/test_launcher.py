@@ -132,9 +132,10 @@ def test_the_first_cause_and_its_status(run, when, fault, status, kind, text):
     assert (job.report["outcome"], job.report["exit_code"]) == ("failed", status)
 
 
-def test_the_same_error_on_every_rank_is_told_once_for_each_attempt(run):
+def test_the_same_error_on_every_rank_is_told_once(run):
     job = run.adjourn("raise ValueError('bad config')", "--max-restarts=2", ranks=4).ends(1)
-    assert job.output.count("Traceback") == len(job.report["attempts"]) == 3
+    assert (job.output.count("Traceback"), len(job.report["attempts"])) == (1, 3)
+    assert job.output.count("ValueError: bad config, as before") == 2
     job.says("restarting (1 of 2)", "restarting (2 of 2)")
 
 
@@ -223,8 +224,9 @@ def test_two_jobs_share_a_machine_and_listen_on_loopback_only(run):
         job.ends(0)
 
 
-@pytest.mark.parametrize("victim", ["keeper", "template"])
+@pytest.mark.parametrize("victim", ["keeper", "fork server"])
 def test_the_death_of_one_of_our_own_processes(run, victim):
+    run.start_method = "forkserver"
     job = run.adjourn(
         """
         import subprocess
@@ -238,13 +240,13 @@ def test_the_death_of_one_of_our_own_processes(run, victim):
         "--max-restarts=1",
     ).wait_for("READY", 2)
     (keeper,) = psutil.Process(job.process.pid).children()
-    template = next(child for child in keeper.children() if child.children())
-    {"keeper": keeper, "template": template}[victim].kill()
-    if victim == "template":  # the ranks run on, until they fail for a reason of their own
-        until(lambda: not template.is_running(), "the template's end")
+    server = next(child for child in keeper.children() if child.children())
+    {"keeper": keeper, "fork server": server}[victim].kill()
+    if victim == "fork server":  # the ranks run on, until they fail for a reason of their own
+        until(lambda: not server.is_running(), "the fork server's end")
         (run.folder / "fail").touch()
     job.ends(0)
-    assert job.cause["kind"] == {"keeper": "lost", "template": "exception"}[victim]
+    assert job.cause["kind"] == {"keeper": "lost", "fork server": "exception"}[victim]
 
 
 def test_a_child_that_the_launcher_inherited_is_never_signalled(run):

@@ -5,6 +5,8 @@ import torch
 
 GPUS = torch.cuda.device_count() if torch.distributed.is_nccl_available() else 0
 
+pytestmark = pytest.mark.usefixtures("fresh")
+
 
 def needs(count):
     return pytest.mark.skipif(GPUS < count, reason=f"needs NCCL and {count} GPU(s)")
@@ -24,11 +26,11 @@ def test_one_gpu_is_bound_destroyed_aborted_and_opened_again(run):
                 assert fails
         """,
         ranks=1,
-    ).ends(0).never_says("destroy_process_group() was not called", "starting cold")
+    ).ends(0).never_says("destroy_process_group() was not called")
 
 
 @needs(1)
-def test_a_warm_restart_can_use_the_gpu_and_a_forgotten_destroy_is_done(run):
+def test_a_restart_can_use_the_gpu_and_a_forgotten_destroy_is_done(run):
     run.adjourn(
         """
         dist.init_process_group("nccl", device_id=torch.device("cuda:0"))
@@ -37,7 +39,7 @@ def test_a_warm_restart_can_use_the_gpu_and_a_forgotten_destroy_is_done(run):
         """,
         "--max-restarts=1",
         ranks=1,
-    ).ends(0).never_says("destroy_process_group() was not called", "starting cold")
+    ).ends(0).never_says("destroy_process_group() was not called")
 
 
 @needs(2)

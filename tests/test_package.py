@@ -38,6 +38,7 @@ def test_the_public_names():
         "attempts",
         "process_group",
         "spawn",
+        "standby",
     ]
     assert {name for name in vars(adjourn) if name[0] not in "_@"} <= set(adjourn.__all__)
     assert issubclass(adjourn.PeerFailed, adjourn.AdjournError)

@@ -37,7 +37,7 @@ def test_results_failures_and_a_warm_second_call(run):
         assert "cannot be sent" in str(caught(add, threading.Lock()))
         assert "the result cannot be sent" in str(caught(lambda rank: threading.Lock()))
         os.environ["GREETING"] = "changed"
-        assert adjourn.spawn(add, nprocs=2, args=[0])[0][1] == first[0][1], "the same template"
+        assert adjourn.spawn(add, nprocs=2, args=[0])[0][1] == first[0][1], "the same fork server"
         """
     )
     job.ends(0).says(

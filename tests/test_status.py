@@ -69,6 +69,7 @@ def test_looking_into_a_live_job(run):
 @pytest.fixture
 def dead_job(run):
     """A job whose launcher and keeper were both killed, and the processes that it left."""
+    run.start_method = "forkserver"
     job = run.adjourn(
         """
         import subprocess
@@ -83,10 +84,10 @@ def dead_job(run):
     until(lambda: any(process.name() == "sleep" for process in job.processes()), "the grandchild")
     launcher = psutil.Process(job.process.pid)
     (keeper,) = launcher.children()
-    (template,) = keeper.children()
-    for process in keeper, template:
+    (server,) = keeper.children()
+    for process in keeper, server:
         process.suspend()
-    for process in launcher, keeper, template:
+    for process in launcher, keeper, server:
         process.kill()
     job.process.wait(60)
     until(lambda: len(job.processes()) == 3, "the rank to end itself")

@@ -40,6 +40,9 @@ def at_step(step):
     if FAULT == "signal":
         os.write(1, b"READY\n")
     elif RANK == 1 and FAULT != "none":
+        os.write(1, b"READY\n")
+        while FAULT == "raises_when_told" and not os.path.exists("strike"):
+            time.sleep(0.05)
         open("struck", "w").close()
         raise Enough if FAULT == "returns" else ValueError("bad batch")
 
@@ -55,7 +58,8 @@ def main(train):
             train()
         except Enough:
             return
-        os.write(1, f"rank {RANK} trained steps {seen[0]} to {seen[-1]}\n".encode())
+        steps = f"steps {seen[0]} to {seen[-1]} in process {os.getpid()}"
+        os.write(1, f"rank {RANK} trained {steps}\n".encode())
 
     if FORM == "unchanged":
         return run()

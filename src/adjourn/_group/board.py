@@ -139,7 +139,9 @@ class Board:
                     found.setdefault(snapshot.rank, snapshot)
         return found
 
-    def gather(self, slot: int, seconds: float, is_moot: Callable[[], bool] = bool) -> dict[int, Snapshot]:
+    def gather(
+        self, slot: int, seconds: float, is_moot: Callable[[], bool] = bool
+    ) -> dict[int, Snapshot]:
         """The answers to a probe, once all are in, the time is up or they no longer matter."""
         key = f"answers/{slot}"
         found: dict[int, Snapshot] = {}

@@ -17,7 +17,11 @@ _SETTLE_SECONDS = 0.3
 
 
 def survey(
-    board: Board, rank: int, purpose: int, start: int | None = None, is_moot: Callable[[], bool] = bool
+    board: Board,
+    rank: int,
+    purpose: int,
+    start: int | None = None,
+    is_moot: Callable[[], bool] = bool,
 ) -> dict[int, Snapshot] | None:
     """Everyone's snapshot. With `start`, None if another rank has asked since that slot."""
     probe = Event(event.PROBE, rank, number=purpose, text=str(time.monotonic_ns()))

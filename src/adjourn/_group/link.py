@@ -26,6 +26,7 @@ JOB_VARIABLE = "ADJOURN_JOB"
 RANK_VARIABLE = "ADJOURN_RANK"
 STANDBY_VARIABLE = "ADJOURN_STANDBY"
 SOCKET_NAME = "control"
+_WELCOME_SECONDS = 600.0  # the launcher answers nobody until it has imported torch
 # Makes a rank write its stack without the GIL. Without real-time signals we do without.
 STACK_SIGNAL: int | None = signal.SIGRTMAX - 2 if hasattr(signal, "SIGRTMAX") else None
 
@@ -65,6 +66,7 @@ class Link:
         self.orders = orders
         self.cause: Cause | None = None
         self.ended = threading.Event()
+        self._welcomed = threading.Event()
         self.stopping: Stopping | None = None
         self.runs_script = False  # our bootstrap is beneath the script, and sees to the exit
         self.exits_quickly = False  # without interpreter shutdown, even after success
@@ -97,6 +99,7 @@ class Link:
     def fail(self, cause: Cause, generation: int = -1) -> None:
         """End the attempt, and wait to hear that the launcher knows why before we exit."""
         self.pass_on(Event(event.VERDICT, self.orders.rank, cause, True, generation))
+        self._welcomed.wait(_WELCOME_SECONDS)
         self.ended.wait(self.orders.close_timeout)
 
     def script_is_over(self) -> None:
@@ -117,6 +120,9 @@ class Link:
                 f"lost rank {self.orders.rank}: its launcher was killed",
             )
         )
+
+    def _on_welcome(self, message: Message) -> None:
+        self._welcomed.set()
 
     def _on_look(self, message: Message) -> None:
         if current.guards:
@@ -153,6 +159,7 @@ class Link:
         if self._request:
             interrupter.submit(self._request)
         self.ended.set()
+        self._welcomed.set()
 
     def error(self) -> BaseException:
         assert self.cause

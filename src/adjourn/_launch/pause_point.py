@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn
 
+from adjourn._group import exceptions
 from adjourn._launch import safe_statements
 from adjourn._os import frames, sources
 from adjourn._torch import gpu_context
@@ -45,9 +46,9 @@ def users_line(frame: FrameType | None) -> str:
     return frames.Frame(found[-1].file, found[-1].line, "").location if found else ""
 
 
-def describe(error: BaseException, frame: FrameType | None = None) -> str:
-    place = users_line(frame) or frames.location(frames.of_traceback(error.__traceback__))
-    return f"{place} raised {type(error).__name__}: {error}".strip()
+def describe(error: BaseException) -> str:
+    cause = exceptions.describe(error, rank=0)
+    return f"{cause.location or 'it'} raised {cause.message}"
 
 
 def _is_users(file: str) -> bool:
@@ -164,7 +165,7 @@ class PausePoint:
                 frame.f_lineno > caller.line and by_line.get(frame.f_lineno) != the_call
             ):
                 # Also before a `finally` block, which may be one that saves the model.
-                self._give_up(describe(error, frame) if error else "it did not reach that call")
+                self._give_up(describe(error) if error else "it did not reach that call")
             else:
                 error = None
 

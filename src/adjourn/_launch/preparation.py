@@ -49,7 +49,10 @@ class Preparation:
                 self._offer_compiler(each)
                 self._tell_of_repeated_imports(each)
         loading = [each for each in self._standbys if not each.is_paused]
-        self._throttle.adjust([each.process for each in loading if each.process])
+        self._throttle.adjust(
+            [each.process for each in loading if each.process],
+            [rank.process for rank in self._ranks if rank.process],
+        )
         return throttle.INTERVAL_SECONDS if loading else _IDLE_SECONDS
 
     def stop(self) -> None:
@@ -99,11 +102,15 @@ class Preparation:
         may_get_further = each.mentions_call and not each.route and not rank.has_opened
         if not each.is_paused or may_get_further:
             return
-        seconds = sum(s for name, s in rank.import_seconds.items() if name not in each.modules)
-        if seconds >= _WORTH_A_NOTICE_SECONDS:
+        packages: dict[str, float] = collections.defaultdict(float)
+        for module, seconds in rank.import_seconds.items():
+            if module not in each.modules:
+                packages[module.partition(".")[0]] += seconds
+        if (total := sum(packages.values())) >= _WORTH_A_NOTICE_SECONDS:
+            slowest = ", ".join(sorted(packages, key=packages.__getitem__, reverse=True)[:3])
             advice = "" if each.route else ", or call adjourn.standby() below them"
             self._fallbacks.say_once(
                 "imports",
-                f"restarts will repeat {seconds:.1f} s of imports, because standbys pause at "
+                f"restarts will repeat {total:.1f} s of imports ({slowest}), as standbys pause at "
                 f"{each.location or 'the start'}. Move the imports above that line{advice}.",
             )

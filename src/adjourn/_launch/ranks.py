@@ -188,6 +188,7 @@ class Ranks:
             return None
         rank.channel, rank.linked = hello["from"], process
         rank.thread, rank.dumps = hello["thread"], hello["dumps"]
+        hello["from"].send("welcome")
         return rank
 
     def survey(self, thorough: bool) -> list[Snapshot]:

@@ -144,6 +144,10 @@ class _Judge:
         for node in _header_nodes(statement):
             if isinstance(node, (ast.comprehension, ast.NamedExpr)):
                 self._forget(ast.walk(node.target))
+            if isinstance(node, ast.comprehension) and isinstance(node.target, ast.Name):
+                items = self._value(node.iter).thing  # such as `sys.path`
+                if type(items) in (list, tuple) and all(type(item) is str for item in items):
+                    self._rebound[node.target.id] = _Value(_DATA)
         parts = _header(statement)
         if isinstance(statement, _DEFINITIONS):
             for decorator in statement.decorator_list:

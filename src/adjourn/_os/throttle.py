@@ -4,12 +4,12 @@ They are stopped and continued by signals. A lower priority would be simpler, bu
 it cannot be raised again, and Linux ignores it between sessions when autogroups are on.
 """
 
-import contextlib
 import math
 import os
 import signal
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import psutil
 
@@ -19,12 +19,35 @@ INTERVAL_SECONDS = 0.1
 _TURN = 3  # with no idle core, one process runs in every third interval, or it would never finish
 
 
-def allowance(running: int, idle_cores: float, used_cores: float) -> int:
-    """How many may run next, given that `running` of them have just used `used_cores`."""
+class Load(NamedTuple):
+    """A main thread's time on a core, and in the queue for one."""
+
+    running: float = 0.0
+    waiting: float = 0.0
+
+    @classmethod
+    def of(cls, process: Process) -> "Load":
+        """In seconds since it started."""
+        try:
+            with open(f"/proc/{process.pid}/schedstat") as file:
+                return cls(*(int(field) / 1e9 for field in file.read().split()[:2]))
+        except OSError:  # it has exited, or this is not Linux
+            return cls()
+
+    def since(self, before: "Load", seconds: float) -> "Load":
+        """As shares of that time."""
+        return Load(*(max(new - old, 0) / seconds for new, old in zip(self, before, strict=True)))
+
+
+def allowance(background: Sequence[Load], foreground: Sequence[Load], idle_cores: float) -> float:
+    """How many may run next, given the loads of those that have just run."""
+    sleeps = all(load.running + load.waiting < 0.5 for load in foreground)
+    if sleeps and sum(load.running for load in foreground) < 0.25:
+        return math.inf  # whatever else keeps the machine busy, it is not the job
     if idle_cores >= 0.5:
-        return running + math.ceil(idle_cores)
-    # A process that had to share its core has used well under one.
-    return min(running, int(used_cores + idle_cores + 0.2))
+        return len(background) + math.ceil(idle_cores)
+    cores_short = sum(load.waiting for load in (*background, *foreground))
+    return max(len(background) - int(cores_short + 0.7), 0)
 
 
 def _busy_seconds() -> tuple[float, int]:
@@ -35,39 +58,36 @@ def _busy_seconds() -> tuple[float, int]:
     return sum(each.user + each.nice + each.system for each in times), len(times)
 
 
-def _cpu_seconds(process: Process) -> float:
-    with contextlib.suppress(psutil.Error):  # it has exited
-        return sum(psutil.Process(process.pid).cpu_times()[:2])
-    return 0.0
-
-
 class Throttle:
     def __init__(self) -> None:
         self._stopped: set[Process] = set()
-        self._cpu: dict[Process, float] = {}
+        self._totals: dict[Process, Load] = {}
         self._busy = self._sampled = 0.0
         self._intervals = 0
 
-    def adjust(self, processes: Sequence[Process]) -> None:
-        """Call this once in each interval. The first processes are preferred."""
+    def adjust(self, processes: Sequence[Process], foreground: Sequence[Process]) -> None:
+        """Call this once in each interval. The first of `processes` are preferred."""
         if not processes:
             return self.lift()
         now, (busy, cores) = time.monotonic(), _busy_seconds()
-        cpu = {process: _cpu_seconds(process) for process in processes}
-        count = 1
-        if self._cpu:
-            elapsed = now - self._sampled
-            used = sum(seconds - self._cpu.get(process, 0.0) for process, seconds in cpu.items())
-            running = len(cpu.keys() - self._stopped)
-            count = allowance(running, cores - (busy - self._busy) / elapsed, used / elapsed)
-        self._cpu, self._busy, self._sampled = cpu, busy, now
+        totals = {process: Load.of(process) for process in (*processes, *foreground)}
+        count = 1.0
+        if self._totals:
+            seconds = now - self._sampled
+            loads = {p: new.since(self._totals.get(p, new), seconds) for p, new in totals.items()}
+            count = allowance(
+                [loads[process] for process in processes if process not in self._stopped],
+                [loads[process] for process in foreground],
+                idle_cores=cores - (busy - self._busy) / seconds,
+            )
+        self._totals, self._busy, self._sampled = totals, busy, now
         self._intervals += 1
-        if count < 1:
-            count = 1 if self._intervals % _TURN == 0 else 0
-        self._stop_only(set(processes[count:]))
+        if count < 1 and self._intervals % _TURN == 0:
+            count = 1
+        self._stop_only({process for index, process in enumerate(processes) if index >= count})
 
     def lift(self) -> None:
-        self._cpu = {}
+        self._totals = {}
         self._stop_only(set())
 
     def _stop_only(self, wanted: set[Process]) -> None:
