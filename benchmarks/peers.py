@@ -38,7 +38,7 @@ def fork_server(ranks):
 
 
 def paused_rank(ranks):
-    import torch._dynamo  # noqa: F401
+    import torch._dynamo
 
     with contextlib.suppress(ImportError):
         import torch.profiler._cupti_monitor  # noqa: F401

@@ -1,7 +1,12 @@
 """After a restart, what a package did at import holds as in a new process."""
 
 import my_project
-import os, random, subprocess, sys, time, numpy, torch
+import os
+import random
+import subprocess
+import sys
+import time
+import numpy
 
 attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
 seeded = f"{random.random():.3f} {numpy.random.rand():.3f}" == "0.844 0.549"
