@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # Pip would take a minute to compile every file. Python caches the few that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-frameworks test-versions lint bench chaos
+.PHONY: demo test test-slow test-all test-frameworks test-versions lint bench chaos
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -21,6 +21,9 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n 4 $(ARGS)
+
+test-slow: $(VENV)/installed
+	$(BIN)/pytest -n 4 -m slow
 
 test-all: $(VENV)/installed
 	$(BIN)/pytest -n 4 -m ""

@@ -14,6 +14,7 @@ TRAIN = Path(__file__).with_name("train.py")
 def train(title, folder, *arguments):
     print(f"\n== {title}", flush=True)
     launcher = [sys.executable, "-m", "adjourn", "run", "--nproc-per-node=4", "--max-restarts=1"]
+    launcher.append("--start-method=forkserver")  # this job fails before standbys could be ready
     quiet = {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # DDP warns that it found no unused parameters
     subprocess.run([*launcher, TRAIN, folder, *arguments], check=True, env=os.environ | quiet)
     return torch.load(Path(folder, "checkpoint.pt"))["net"]

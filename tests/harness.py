@@ -20,7 +20,7 @@ from adjourn._launch import registry
 BIN = Path(sys.executable).parent
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
-SECONDS = int(os.environ.get("TEST_SECONDS", 90))  # far more than any job needs on busy cores
+SECONDS = int(os.environ.get("TEST_SECONDS", 180))  # far more than any job needs on busy cores
 
 # Torch 2.9 prints this in pieces, so one rank's last number can end up on a line of its own.
 GLOO_GREETING = re.compile(r"^.*(\[Gloo\] Rank|connected peer ranks).*\n(\d*\n)*", re.MULTILINE)

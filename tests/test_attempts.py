@@ -135,6 +135,7 @@ def test_what_cannot_be_mended_goes_to_the_launcher(run, fault, kind):
     assert job.ends(0).says("finished on 1 1").cause["kind"] == kind
 
 
+@pytest.mark.slow
 def test_a_hundred_faults_change_no_bit_and_leak_nothing(run):
     run.adjourn(
         """
@@ -176,6 +177,7 @@ def test_a_hundred_faults_change_no_bit_and_leak_nothing(run):
     ).ends(0).never_says("still holds")
 
 
+@pytest.mark.slow
 def test_fsdp2_on_a_mesh_resumes_from_a_distributed_checkpoint(run):
     run.adjourn(
         """

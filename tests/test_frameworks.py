@@ -30,11 +30,7 @@ def train(request, run):
     )
 
 
-@pytest.mark.parametrize(
-    "train",
-    [name if name == "transformers" else pytest.param(name, marks=slow) for name in PACKAGES],
-    indirect=True,
-)
+@slow
 def test_standbys_resume_from_the_frameworks_checkpoint(fresh, train):
     job = train("raises_when_told", "unchanged", "--max-restarts=1").wait_for("READY")
     standbys = fresh.ready_standbys(job, 2)

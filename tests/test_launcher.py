@@ -225,6 +225,7 @@ def test_two_jobs_share_a_machine_and_listen_on_loopback_only(run):
 
 
 @pytest.mark.parametrize("victim", ["keeper", "fork server"])
+@pytest.mark.slow
 def test_the_death_of_one_of_our_own_processes(run, victim):
     run.start_method = "forkserver"
     job = run.adjourn(

@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+from test_standbys import fail, pids, start
+
+from adjourn._os import nvml
 
 GPUS = torch.cuda.device_count() if torch.distributed.is_nccl_available() else 0
 
@@ -70,3 +73,30 @@ def test_a_mismatch_on_the_device_is_diagnosed(run):
         """
     )
     assert job.ends(1).says("train.py:5").cause["kind"] == "mismatch"
+
+
+@needs(1)
+def test_a_standby_holds_no_context_and_uses_the_gpu_at_its_turn(run):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl", device_id=torch.device("cuda:0"))
+        dist.all_reduce(torch.ones(1, device="cuda"))
+    """
+    job = start(run, source)
+    standbys = run.ready_standbys(job, 1)
+    assert not (nvml.memory_by_pid() or {}).get(standbys[0].process.pid)
+    assert fail(run, job) == pids(standbys)
+
+
+@needs(1)
+@pytest.mark.parametrize(
+    "library",
+    [
+        "import torch; torch.ones(1, device='cuda')",
+        "import ctypes; cuda = ctypes.CDLL('libcuda.so.1'); cuda.cuInit(0); cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)",
+    ],
+)
+def test_an_import_that_opens_a_context_is_named(run, library):
+    job = start(run, "import library", library=library)
+    job.wait_for("the import of library at train.py:2 opens a CUDA context")
+    assert len(fail(run, job)) == 1

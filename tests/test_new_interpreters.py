@@ -103,6 +103,7 @@ def test_the_whole_visible_state_is_torchruns(fresh, program, console):
         assert ours == theirs
 
 
+@pytest.mark.slow
 def test_a_forked_rank_has_its_own_main_module_arguments_and_handlers(run):
     env = write_probe(run)
     run.start(sys.executable, "-u", "app/probe.py", env=env | {"WHO": "new"}).ends(0)

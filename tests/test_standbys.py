@@ -117,7 +117,7 @@ def test_repeated_imports_are_named_once_with_the_line_and_the_seconds(fresh):
         ("if ATTEMPT == '1': os.environ['TORCH_COMPILE_DISABLE'] = '1'", False),
     ],
 )
-@pytest.mark.every(3)
+@pytest.mark.slow
 def test_the_compiler_is_imported_early_only_where_the_script_cannot_tell(fresh, later, early):
     source = f"""
         import torch

@@ -10,6 +10,7 @@ import pytest
 from harness import BIN, ROOT, until
 
 
+@pytest.mark.slow
 def test_a_seeded_slice_of_the_storm(run):
     job = run.start(sys.executable, ROOT / "chaos" / "storm.py", "--faults=15", "--healthy=0")
     job.ends(0, seconds=240).says("15 faults: no hang")

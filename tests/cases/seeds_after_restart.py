@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import numpy
+import torch  # noqa: F401
 
 attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
 seeded = f"{random.random():.3f} {numpy.random.rand():.3f}" == "0.844 0.549"

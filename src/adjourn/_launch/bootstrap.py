@@ -1,103 +1,26 @@
-"""A rank from its start to its exit: the user's program, run as Python itself would run it."""
+"""A rank from its start to its exit, around the user's program."""
 
 import atexit
-import builtins
 import contextlib
 import gc
-import importlib.machinery
 import os
-import pkgutil
-import re
-import runpy
 import sys
 import threading
 import traceback
 import types
 from collections.abc import Collection
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from adjourn._group import current, exceptions, interrupter
 from adjourn._group import link as links
 from adjourn._launch import pause_point, standby_call, unchanged
+from adjourn._launch import program as programs
 from adjourn._launch.imports import Imports
-from adjourn._launch.job import MODULE, Program
+from adjourn._launch.job import Program
 from adjourn._launch.standby import Config, Standby
 from adjourn._model import codec
 from adjourn._os import console, files
 from adjourn._torch import preload
-
-
-def _is_archive(program: Program) -> bool:
-    """A folder or a zip file with a `__main__.py`."""
-    return program.kind != MODULE and pkgutil.get_importer(program.target) is not None
-
-
-def _first_path(program: Program) -> str:
-    """What Python puts at the head of `sys.path` for this program."""
-    if program.kind == MODULE:
-        return os.getcwd()
-    if _is_archive(program):
-        return os.path.abspath(program.target)
-    return os.path.dirname(os.path.realpath(program.target))
-
-
-def _own_package(program: Program) -> str | None:
-    """The package that `-m` or a console script runs."""
-    if program.kind == MODULE:
-        return program.target.partition(".")[0]
-    if program.target.endswith(".py") or not os.path.isfile(program.target):
-        return None
-    with open(program.target, errors="replace") as file:
-        text = file.read(4096)
-    found = re.search(r"^from (\w+)\S* import (\w+)$.*sys\.exit\(\2\b", text, re.M | re.S)
-    return found[1] if found else None
-
-
-def _set_stage(program: Program, preloaded: Collection[str]) -> None:
-    """`sys.path`, `sys.argv` and `__main__`, as Python would have set them."""
-    if _is_archive(program) or not getattr(sys.flags, "safe_path", False):
-        sys.path.insert(0, _first_path(program))
-        # A module of the user's, such as `signal.py`, must not be hidden by one that we imported.
-        hidden = {
-            name
-            for name in set(preloaded).difference(sys.builtin_module_names, ["adjourn"])
-            if "." not in name
-            and (spec := importlib.machinery.PathFinder.find_spec(name, sys.path[:1]))
-            and spec.origin
-        }
-        for name in preloaded:
-            if name.partition(".")[0] in hidden:
-                del sys.modules[name]
-    flag = ["-m"] if program.kind == MODULE else []
-    sys.orig_argv = [sys.executable, "-u", *flag, program.target, *program.arguments]
-    sys.argv = [*(flag or [program.target]), *program.arguments]
-    main: Any = types.ModuleType("__main__")
-    main.__builtins__, main.__annotations__ = builtins, {}
-    sys.modules["__main__"] = main
-    if "__mp_main__" in sys.modules:  # multiprocessing's alias, made in the fork server
-        sys.modules["__mp_main__"] = main
-
-
-def _execute(program: Program, imports: Imports) -> None:
-    main: Any = sys.modules["__main__"]
-    run_as_main = vars(runpy)["_run_module_as_main"]
-    if program.kind == MODULE:
-        run_as_main(program.target)
-    elif _is_archive(program):
-        run_as_main("__main__", alter_argv=False)
-    else:
-        path = os.path.join(os.getcwd(), program.target)
-        machinery = importlib.machinery
-        compiled = path.endswith(".pyc")
-        kind = machinery.SourcelessFileLoader if compiled else machinery.SourceFileLoader
-        main.__file__, main.__cached__, main.__loader__ = path, None, kind("__main__", path)
-        loader = main.__loader__
-        code = (
-            loader.get_code("__main__")
-            if compiled
-            else loader.source_to_code(imports.read(path), path)
-        )
-        exec(code, vars(main))
 
 
 def _wind_down() -> None:
@@ -192,21 +115,21 @@ def _on_standby_call(standby: Standby | None, frame: types.FrameType) -> None:
 
 def run(program: Program, preloaded: Collection[str] = ()) -> NoReturn:
     """`preloaded` names the modules that a plain interpreter would not have imported."""
-    pid, imports = os.getpid(), Imports(_own_package(program))
+    pid, imports = os.getpid(), Imports(programs.own_package(program))
     config = codec.decode(Config, os.environ.pop(links.STANDBY_VARIABLE, ""))
     standby = Standby(config, imports, lambda: _join(imports)) if config else None
     link = None if standby else _join(imports)
     standby_call.on_first_call = lambda frame: _on_standby_call(standby, frame)
     unchanged.install()
     imports.watch()
-    _set_stage(program, preloaded)
+    programs.set_stage(program, preloaded)
     error = None
     with interrupter.installed():
         try:
             if standby:
                 standby.start()
             if link is None or link.cause is None:
-                _execute(program, imports)
+                programs.execute(program, imports.read)
         except BaseException as raised:
             if os.getpid() != pid:
                 raise

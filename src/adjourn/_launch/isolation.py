@@ -63,7 +63,9 @@ class Handlers:
 
     def __init__(self, numbers: Iterable[int]) -> None:
         self._signal, self._getsignal = signal.signal, signal.getsignal
-        self._deferred: dict[int, Any] = {n: signal.signal(n, signal.SIG_DFL) for n in set(numbers)}
+        self._deferred: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
+        for number, handler in self._deferred.items():
+            self._set(number, handler)
         signal.signal, signal.getsignal = self._set, self._get  # type: ignore[assignment]
 
     def _set(self, number: int, handler: Any) -> Any:

@@ -59,6 +59,10 @@ class StandbyProcess:
         if self._request_once("import_compiler", setting=setting):
             self.is_paused = False
 
+    def forget_check(self) -> None:
+        self.is_checked = False
+        self._requests.discard("check")
+
     def ask_to_check(self) -> None:
         if self._request_once("check") and self.process:
             self.process.send(signal.SIGCONT)

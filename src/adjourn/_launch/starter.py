@@ -142,6 +142,8 @@ class Starter:
         for key in [*self._unreleased, *self._pool.cancel()]:
             self.ranks.by_key[key].gone = True
         self._unreleased = {}
+        for each in self._standbys:
+            each.forget_check()
         if self._preparation:
             self._preparation.stop()
             self._preparation = None

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import linecache
 import os
+import stat
 import zlib
 from dataclasses import dataclass
 
@@ -25,7 +26,7 @@ class Stamp:
             found = os.stat(self.path)
             if (found.st_ctime_ns, found.st_size) == (self.change_time, self.size):
                 return False
-            if self.checksum is None:
+            if self.checksum is None or not stat.S_ISREG(found.st_mode):
                 return True
             with open(self.path, "rb") as file:
                 return zlib.crc32(file.read()) != self.checksum

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from adjourn._torch import gpu_context
+
 MODULE = "torch._dynamo"
 
 _initial_environment = dict(os.environ)
@@ -67,8 +69,11 @@ def load_early(usual: Setting, source: bytes) -> bool:
     before, defined = Setting.now(), set(os.environ)
     if before.rest != usual.rest:
         return True
+    had_driver = gpu_context.driver_has_started()
     with _recording_reads() as read:
         load()
+    if gpu_context.driver_has_started() and not had_driver:
+        return False
     set_later = dict(before.variables.items() ^ usual.variables.items())
     # The next attempt may take a branch that the running one has not taken.
     quoted = map(os.fsdecode, re.findall(rb"""(?<=["'])\w+(?=["'])""", source))

@@ -1,5 +1,6 @@
 """Whether this process has a context on a GPU, found out without opening one. Imports no torch."""
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -21,16 +22,28 @@ def is_open() -> bool:
     return _driver_has_context()
 
 
+def driver_has_started() -> bool:
+    """It reads `CUDA_VISIBLE_DEVICES` as it starts, and a forked child can then use no GPU."""
+    return bool(_devices())
+
+
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+
+
+def _devices() -> range:
+    """Empty until something else has loaded the driver and started it."""
+    count = ctypes.c_int()
+    with contextlib.suppress(OSError):  # it is not loaded
+        _driver().cuDeviceGetCount(ctypes.byref(count))
+    return range(count.value)
+
+
 def _driver_has_context() -> bool:
-    """For CuPy, JAX and others. Before the driver has been started, these calls only fail."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-        count, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
-        driver.cuDeviceGetCount(ctypes.byref(count))
-        for device in range(count.value):
-            driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
-            if active.value:
-                return True
-    except (OSError, AttributeError):  # nothing has loaded the driver
-        pass
+    """For CuPy, JAX and others."""
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    for device in _devices():
+        _driver().cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
+        if active.value:
+            return True
     return False
