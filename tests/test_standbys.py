@@ -148,10 +148,11 @@ def test_a_restart_runs_the_code_that_is_on_disk(fresh, path):
 
 
 @pytest.mark.slow
-def test_a_file_that_was_only_touched_has_not_changed(fresh):
+def test_a_touched_script_and_a_new_checkpoint_are_no_change(fresh):
     job = start(fresh)
     standbys = fresh.ready_standbys(job, 1)
-    (fresh.folder / "train.py").touch()
+    for name in "train.py", "checkpoint.pth":
+        (fresh.folder / name).touch()
     assert fail(fresh, job) == pids(standbys) and "changed" not in job.output
 
 

@@ -29,7 +29,7 @@ from adjourn._torch import compiler, gpu_context
 # Why a standby has given up.
 FAILED, OPENED_GPU, COMPILER_SHOWS, STALE = "failed", "gpu", "compiler", "stale"
 
-_IMPORTABLE = (".py", ".so", ".pth", ".dist-info")
+_IMPORTABLE = (".py", ".so", ".dist-info")
 
 
 @dataclass(frozen=True)
