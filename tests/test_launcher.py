@@ -269,3 +269,21 @@ def test_a_destroy_from_an_exit_hook_adds_nothing_to_the_account(run):
         """
     )
     assert job.ends(1).output.count("Traceback") == 1
+
+
+def test_a_signal_handler_that_raises_during_the_report_does_not_lose_the_cause(run):
+    job = run.adjourn(
+        """
+        def preempted(*_):
+            signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+            raise BaseException
+        class Slow(Exception):
+            def __str__(self):
+                signal.raise_signal(signal.SIGUSR2)
+                return "bad batch"
+        signal.signal(signal.SIGUSR2, preempted)
+        raise Slow
+        """,
+        ranks=1,
+    )
+    assert job.ends(1).cause["message"] == "Slow: bad batch"

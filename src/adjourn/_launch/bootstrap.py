@@ -48,6 +48,10 @@ def _report(link: links.Link, error: BaseException) -> None:
         cause = exceptions.describe(error, link.orders.rank)
     if cause is not None and link.cause is None:
         link.fail(cause)
+
+
+def _call_excepthook(error: BaseException) -> None:
+    """Only the script's own: the launcher prints the traceback."""
     wants_hook = isinstance(error, Exception) and not exceptions.is_echo(error)
     hook_file = getattr(getattr(sys.excepthook, "__code__", None), "co_filename", __file__)
     if wants_hook and not hook_file.startswith(os.path.dirname(os.path.dirname(__file__))):
@@ -85,8 +89,12 @@ def _exit(link: links.Link, error: BaseException | None) -> NoReturn:
     try:
         if error is not None:
             error = _close_groups(error, scripts_too=False) or error
+            for _ in range(2):  # one of the script's signal handlers may raise in the middle
+                with contextlib.suppress(BaseException):
+                    _report(link, error)
+                    break
             with contextlib.suppress(Exception):
-                _report(link, error)
+                _call_excepthook(error)
         _wind_down()
         _close_groups(error, scripts_too=True)
         _flush_files(link, error)
