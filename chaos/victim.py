@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 import torch
-import torch._dynamo  # now, since a bare `except` in its imports would swallow our exception
 import torch.distributed as dist
 from torch import nn
 

@@ -185,3 +185,26 @@ def test_forked_ranks_have_their_own_seeds_on_every_attempt(run):
     )
     draws = [line.split()[1:] for line in job.ends(0).lines if line.startswith("draws")]
     assert [len(set(column)) for column in zip(*draws, strict=True)] == [4, 4, 4]
+
+
+def test_a_handlers_exception_is_never_lost_in_an_import(fresh):
+    source = """
+        import importlib.machinery, pathlib, random, signal
+        loader = importlib.machinery.SourceFileLoader("mine", pathlib.Path(__file__))
+        def alarm(*_):
+            raised.append(True)
+            raise TimeoutError
+        signal.signal(signal.SIGALRM, alarm)
+        random.seed(0)
+        for _ in range(3000):
+            raised = []
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-4))
+                while not raised:
+                    loader.path_stats(loader.path)  # the step of an import that we watch
+            except TimeoutError:
+                continue
+            raise SystemExit("swallowed")
+    """
+    job = fresh.launch("--max-restarts=1", "--cold", fresh.write(source, prelude=""), ranks=1)
+    assert job.ends(0).output == ""

@@ -3,7 +3,6 @@ is loaded. The launcher needs all three to prepare a restart.
 """
 
 import collections
-import contextlib
 import importlib.machinery
 import os
 import sys
@@ -16,6 +15,7 @@ from adjourn._group import interrupter
 from adjourn._group.link import Link
 from adjourn._model import codec
 from adjourn._os import frames, sources
+from adjourn._os.errors import suppress_system_errors
 from adjourn._os.sources import Stamp
 from adjourn._os.threads import Task
 from adjourn._torch import compiler
@@ -30,7 +30,7 @@ class Imports:
         self._own_package = own_package
         self._pid = os.getpid()
         self._link: Link | None = None
-        self._timer: Task[None] | None = None
+        self._is_timing = False
         self.libraries: list[Stamp] | None = None  # a standby has these collected too
 
     def watch(self) -> None:
@@ -38,14 +38,16 @@ class Imports:
 
         Unlike a finder on `sys.meta_path`, this changes no order of search. Unlike a wrapper
         around `exec_module`, it adds no frame to tracebacks and warnings.
+
+        A signal handler of the script's may raise anywhere in here. So we must not catch its
+        exception, nor use a lock written in Python, such as an Event's, which could stay held.
         """
         loader_class: Any = importlib.machinery.SourceFileLoader
         original = loader_class.path_stats
 
         def path_stats(loader: Any, path: str) -> Mapping[str, Any]:
             if os.getpid() == self._pid:
-                with contextlib.suppress(Exception):  # no error of ours may fail an import
-                    self._on_load(loader.name, path)
+                self._on_load(str(getattr(loader, "name", "")), os.fsdecode(path))
             return original(loader, path)
 
         loader_class.path_stats = path_stats
@@ -65,14 +67,20 @@ class Imports:
     def _on_load(self, name: str, path: str) -> None:
         owner = frames.owner_of(path)
         is_program = name.partition(".")[0] == self._own_package
-        if owner == frames.USER or (is_program and owner not in (frames.TORCH, frames.OURS)):
-            self.read(path)
-        elif owner == frames.FRAMEWORK and self.libraries is not None:
-            self.libraries.append(Stamp.of(path))
-        if self._link and name == compiler.MODULE:
-            self._link.send("compiler", setting=codec.encode(compiler.Setting.now()))
-        if self._link and interrupter.in_main_thread() and (not self._timer or self._timer.wait(0)):
-            self._timer = Task(self._time)
+        with suppress_system_errors():  # the loader will meet them too, if they matter
+            if owner == frames.USER or (is_program and owner not in (frames.TORCH, frames.OURS)):
+                self.read(path)
+            elif owner == frames.FRAMEWORK and self.libraries is not None:
+                self.libraries.append(Stamp.of(path))
+            if self._link and name == compiler.MODULE:
+                self._link.send("compiler", setting=codec.encode(compiler.Setting.now()))
+        if self._link and not self._is_timing and interrupter.in_main_thread():
+            self._is_timing = True
+            try:
+                Task(self._time)
+            except RuntimeError as error:
+                if "new thread" not in str(error):  # without one, imports only go untimed
+                    raise
 
     def _time(self) -> None:
         """Sample the main thread for as long as it imports."""
@@ -88,6 +96,7 @@ class Imports:
             now = time.monotonic()
             seconds[module] += now - last
             last = now
+        self._is_timing = False
         if seconds:
             self._link.send("imported", seconds=seconds)
 

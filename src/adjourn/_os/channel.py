@@ -8,6 +8,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from adjourn._os.errors import suppress_system_errors
+
 Message = dict[str, Any]
 
 
@@ -45,7 +47,7 @@ class Channel:
     def send(self, type: str, **fields: Any) -> None:
         """If the other end has gone, the reader finds out."""
         line = json.dumps({"type": type, **fields}).encode() + b"\n"
-        with self._sending, contextlib.suppress(OSError):
+        with self._sending, suppress_system_errors():
             self.socket.sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
 
     def read(self) -> list[Message] | None:
