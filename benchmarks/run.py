@@ -85,8 +85,11 @@ def restart():
 
 
 def beside_torchrun(mode, script, **options):
-    for name, faults in zip(BOTH, (7, 3), strict=True):
-        yield name, settled(launch(name, mode, faults, script=script), **options)
+    times = {name: [] for name in BOTH}
+    for _ in range(2):  # in turns, as above
+        for name, faults in zip(BOTH, (4, 2), strict=True):
+            times[name] += settled(launch(name, mode, faults, script=script), **options)
+    return times.items()
 
 
 def killed():
