@@ -194,14 +194,16 @@ def test_a_handlers_exception_is_never_lost_in_an_import(fresh):
         def alarm(*_):
             raised.append(True)
             raise TimeoutError
+        def load():  # Python 3.13.0 would leave a part of this loop outside the `try`
+            while not raised:
+                loader.path_stats(loader.path)  # the step of an import that we watch
         signal.signal(signal.SIGALRM, alarm)
         random.seed(0)
         for _ in range(3000):
             raised = []
             try:
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-4))
-                while not raised:
-                    loader.path_stats(loader.path)  # the step of an import that we watch
+                load()
             except TimeoutError:
                 continue
             raise SystemExit("swallowed")

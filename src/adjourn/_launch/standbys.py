@@ -105,16 +105,16 @@ class Standbys:
     def drop(self, each: StandbyProcess, reason: str, for_job: bool = True) -> None:
         """It has failed. The next one tries less, if there is less to try."""
         if each.route:
-            self._fallbacks.drop(fallbacks.CALL, reason, for_job)
             self.dismiss([each])
+            self._fallbacks.drop(fallbacks.CALL, reason, for_job)
         else:
-            self._fallbacks.drop(fallbacks.STANDBYS, reason, for_job)
             self.dismiss(self)
+            self._fallbacks.drop(fallbacks.STANDBYS, reason, for_job)
 
     def drop_all(self, reason: str) -> None:
         """At once, since memory may be running out."""
-        self._fallbacks.drop(fallbacks.STANDBYS, reason, for_job=False)
         self.dismiss(self, seconds=0.05)
+        self._fallbacks.drop(fallbacks.STANDBYS, reason, for_job=False)
 
     def dismiss(self, victims: Iterable[StandbyProcess], seconds: float = _EXIT_SECONDS) -> None:
         if not (victims := [each for each in victims if each in self]):
