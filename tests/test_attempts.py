@@ -90,6 +90,7 @@ def test_the_loop_ends_everywhere_with_the_right_exception(launcher):
         loop("all break", 3, lambda: True)
         dist.init_process_group("gloo")
         loop("borrowed", 3, lambda: True)
+        dist.barrier()  # or one rank may close the group while the other still connects
         dist.destroy_process_group()
         """
     ).ends(0)

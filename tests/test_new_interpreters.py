@@ -96,6 +96,8 @@ def test_the_whole_visible_state_is_torchruns(fresh, program, console):
         )
         assert (ours["pid"] == standby.process.pid) == (attempt == 1)
         assert f"/attempt_{attempt}/0/error.json" in ours["environment"]["TORCHELASTIC_ERROR_FILE"]
+        if "TORCHELASTIC_SIGNALS_TO_HANDLE" not in theirs["environment"]:  # as in torch 2.9
+            del ours["environment"]["TORCHELASTIC_SIGNALS_TO_HANDLE"]
         for facts in theirs, ours:
             del facts["pid"]
             for name in "WHO", "TEST_MARK", "TORCHELASTIC_ERROR_FILE", *OURS:
