@@ -12,9 +12,9 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from adjourn._group import inquest
-from adjourn._group.board import Board
-from adjourn._model import account, codec, diagnosis, event
+from adjourn._control.store_log import Board
+from adjourn._group.monitor import probe
+from adjourn._model import codec, deadlock, event, render
 from adjourn._model.cause import Cause
 from adjourn._model.event import Event
 from adjourn._model.snapshot import FINISHED, WAITING, Membership, Op, Snapshot
@@ -80,7 +80,7 @@ def failure(board):
 
 def deadlock(board):
     for purpose in event.FIRST_LOOK, event.SECOND_LOOK:
-        proof = diagnosis.diagnose(inquest.survey(board, 0, purpose))
+        proof = deadlock.diagnose(probe.survey(board, 0, purpose))
     assert proof.complete and proof.cause.ranks == (7,), proof
     return proof.cause
 
@@ -119,7 +119,7 @@ def row(size, address):
     for pipe, process in zip(pipes, hosts, strict=True):
         pipe.send(None)
         process.join()
-    lines = len(account.tell(runs[-1][3]).splitlines())
+    lines = len(render.tell(runs[-1][3]).splitlines())
     return f"| {size} | {', '.join(requests)} | {seconds[1]:.3f} s | {seconds[2]:.3f} s | {lines} |"
 
 

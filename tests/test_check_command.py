@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from adjourn._check import rewrite, source, validation
-from adjourn._check.findings import MENDS, Unreadable
+from adjourn._check.findings import FIXES, Unreadable
+from adjourn._check.fixes import rewrite
+from adjourn._check.inputs import source, validation
 from adjourn._cli import main
 
 ROOT = Path(__file__).parent.parent
@@ -47,7 +48,7 @@ def notebook(*cells):
 def test_text_and_status(check):
     assert check(files={"a.py": LEAK + DESTROY}) == (0, [], [])
     message = "init_process_group() opens a process group that is never destroyed."
-    assert check(files={"a.py": LEAK}) == (1, [f"a.py:2:1: ADJ001 {message} {MENDS['ADJ001']}"], [])
+    assert check(files={"a.py": LEAK}) == (1, [f"a.py:2:1: ADJ001 {message} {FIXES['ADJ001']}"], [])
 
 
 def test_json_and_github(check):
@@ -317,4 +318,4 @@ def test_the_checker_stands_alone():
 
 def test_every_rule_is_in_the_docs():
     text = (ROOT / "docs/check.md").read_text()
-    assert all(f"### {code}" in text for code in MENDS)
+    assert all(f"### {code}" in text for code in FIXES)

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from adjourn._check import engine
-from adjourn._check.settings import Settings
+from adjourn._check.inputs.settings import Settings
 
 PRELUDE = "import os, sys, torch, adjourn\nimport torch.distributed as dist\n"
 

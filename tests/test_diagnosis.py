@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from adjourn._model import account, blame, codec, ranks
+from adjourn._model import blame, codec, rank_sets, render
 from adjourn._model.cause import Cause
-from adjourn._model.diagnosis import diagnose
+from adjourn._model.deadlock import diagnose
 from adjourn._model.event import Event
 from adjourn._model.snapshot import FINISHED, RUNNING, WAITING, Membership, Op, Snapshot
-from adjourn._torch import recorder
+from adjourn._torch import flight_recorder
 
 
 class Simulation:
@@ -70,11 +70,12 @@ class Simulation:
             )
             for index, (group, number, name, size) in enumerate(self.issued[rank])
         ]
-        reading = recorder.interpret({"entries": entries[-buffer:]}, frozenset(), False)
+        reading = flight_recorder.interpret({"entries": entries[-buffer:]}, frozenset(), False)
         counts = Counter(op[0] for op in self.issued[rank])
         groups = {
             name: Membership(
-                ranks.pack(members), recorder.issued(reading, name, counts[name] + vague * 3)
+                rank_sets.pack(members),
+                flight_recorder.issued(reading, name, counts[name] + vague * 3),
             )
             for name, members in self.groups.items()
             if rank in members
@@ -84,7 +85,9 @@ class Simulation:
             return replace(snapshot, state=FINISHED)
         if (awaited := self.blocked_on(rank)) is None:
             return snapshot
-        ops = tuple(recorder.as_op(e, vague or e["record_id"] == awaited) for e in reading.pending)
+        ops = tuple(
+            flight_recorder.as_op(e, vague or e["record_id"] == awaited) for e in reading.pending
+        )
         in_sight = any(e["record_id"] == awaited for e in reading.pending)
         return replace(
             snapshot, state=WAITING, ops=ops, pinned=in_sight, location=f"a.py:{awaited}"
@@ -177,7 +180,9 @@ def test_a_program_is_condemned_exactly_when_it_is_stuck(seed):
 
 def on_gpu(rank, *entries, queued=None, state=WAITING):
     """The host has run ahead to `loss.item()`, whatever the device is stuck in."""
-    ops = recorder.device_ops(recorder.interpret({"entries": list(entries)}, frozenset(), True))
+    ops = flight_recorder.device_ops(
+        flight_recorder.interpret({"entries": list(entries)}, frozenset(), True)
+    )
     last = Counter({e["process_group"][0]: e["collective_seq_id"] for e in entries})
     groups = {name: Membership("0-2", queued=queued or last[name]) for name in "01"}
     return Snapshot(
@@ -243,7 +248,7 @@ def test_the_account_of_thousands_of_ranks_fits_on_a_screen():
         rank: waiting(rank, "barrier" if rank == 77 else "all_reduce", 4096) for rank in range(4096)
     }
     cause = diagnose(snapshots).cause
-    lines = account.tell(cause).splitlines()
+    lines = render.tell(cause).splitlines()
     assert cause.ranks == (77,) and len(lines) <= 24 and "rank 77: barrier" in cause.detail
 
 
@@ -258,7 +263,7 @@ def test_a_wait_blames_whoever_is_waited_for():
 def test_records_survive_json_and_garbage_does_not(seed):
     rng = random.Random(seed)
     members = rng.sample(range(200), 50)
-    assert ranks.unpack(ranks.pack(members)) == tuple(sorted(members))
+    assert rank_sets.unpack(rank_sets.pack(members)) == tuple(sorted(members))
     snapshot = waiting(3, "barrier", 8, Cause("exception", (3,), "\x1b\udc80"))
     text = codec.encode(snapshot)
     assert codec.decode(Snapshot, text) == snapshot

@@ -12,8 +12,8 @@ from harness import free_port
 
 from adjourn._cli import run as cli
 from adjourn._cli.flags import parser
-from adjourn._launch.job import LogOptions
-from adjourn._launch.log_layout import Layout
+from adjourn._launch.agent.log_layout import Layout
+from adjourn._launch.config import LogOptions
 from adjourn._model.cause import UsageError
 
 

@@ -21,5 +21,5 @@ def test_job_record_1(tmp_path):
 def test_report_1():
     stored = json.loads((TESTS / "formats" / "report-1.json").read_text())
     causes = [codec.decode(Cause, json.dumps(entry["cause"])) for entry in stored["attempts"]]
-    written = report.report([report.Ending(cause) for cause in causes])
+    written = report.report([report.AttemptResult(cause) for cause in causes])
     assert json.loads(json.dumps(written)) == stored

@@ -145,7 +145,7 @@ def test_slow_is_not_stuck(run, name):
 def test_a_long_wait_is_told_ever_more_rarely(run, launcher):
     job = launcher(
         """
-        import adjourn._group.watcher; adjourn._group.watcher.NOTICE_SECONDS = 1.5
+        from adjourn._model import timeouts; timeouts.NOTICE_SECONDS = 1.5
         with adjourn.process_group():
             while rank == 0 and not os.path.exists("go"):
                 time.sleep(0.01)
@@ -231,8 +231,8 @@ def test_a_signal_shows_a_hang_that_has_no_proof(run, number, status):
 def test_an_error_in_the_diagnosis_never_ends_the_job(run):
     run.adjourn(
         """
-        from adjourn._model import diagnosis
-        diagnosis.diagnose = lambda snapshots: say("asked") / 0
+        from adjourn._model import deadlock
+        deadlock.diagnose = lambda snapshots: say("asked") / 0
         dist.init_process_group("gloo")
         time.sleep(3 * rank)
         dist.barrier()

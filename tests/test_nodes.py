@@ -13,8 +13,8 @@ import psutil
 import pytest
 from harness import free_port
 
-from adjourn._group.place import first_host, locate
-from adjourn._model import succession
+from adjourn._group.connect.rank_info import first_host, locate
+from adjourn._model import next_attempt
 from adjourn._model.cause import Cause
 
 TRAIN = """
@@ -338,7 +338,7 @@ def test_what_follows_an_attempt(facts, step):
         "min_nodes": 2,
         "can_reform": True,
     }
-    assert succession.after(succession.Facts(**usual | facts)) == step
+    assert next_attempt.after(next_attempt.Facts(**usual | facts)) == step
 
 
 @pytest.mark.parametrize(

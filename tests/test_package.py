@@ -8,7 +8,7 @@ from harness import ROOT
 import adjourn
 
 SOURCE = ROOT / "src" / "adjourn"
-LAYERS = ["_cli", "_launch", "_group", "_torch", "_os", "_model"]
+LAYERS = ["_cli", "_launch", "_group", "_control", "_torch", "_os", "_model"]
 
 
 def imports(path):
@@ -21,7 +21,7 @@ def imports(path):
 
 def test_imports_point_down():
     for index, layer in enumerate(LAYERS):
-        for path in (SOURCE / layer).glob("*.py"):
+        for path in (SOURCE / layer).rglob("*.py"):
             used = {name.split(".")[1] for name in imports(path) if name.startswith("adjourn.")}
             allowed = LAYERS[index:] + (["_check"] if layer == "_cli" else [])
             assert used <= set(allowed), path

@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 
-from adjourn._launch import pause_point
+from adjourn._launch.standby import pause_point
 from adjourn._os import sources
 
 

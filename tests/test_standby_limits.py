@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from adjourn._launch.preparation import memory_suffices
+from adjourn._launch.agent.standbys.scheduler import memory_suffices
 from adjourn._os import memory, throttle
 from adjourn._os.memory import Limit
 from adjourn._os.throttle import Load

@@ -2,8 +2,8 @@
 
 from adjourn._group.api import Group, process_group
 from adjourn._group.retry import attempts
-from adjourn._launch.spawn import spawn
-from adjourn._launch.standby_call import standby
+from adjourn._launch.spawn.api import spawn
+from adjourn._launch.standby.api import standby
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
 
 __all__ = [

@@ -6,23 +6,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from adjourn._check import (
-    care,
-    fix,
-    rule_cleanup,
-    rule_order,
-    rule_ranks,
-    rule_unpaired,
-    validation,
-)
-from adjourn._check.effects import Effects, Report
+from adjourn._check.analysis import managed
+from adjourn._check.analysis.effects import Effects, Report
+from adjourn._check.analysis.names import Names
+from adjourn._check.analysis.project import Project
+from adjourn._check.analysis.scopes import Scope, last_name
+from adjourn._check.analysis.torch_api import Kind
 from adjourn._check.findings import Finding, Problem, Unreadable
-from adjourn._check.names import Names
-from adjourn._check.project import Project
-from adjourn._check.scopes import Scope, last_name
-from adjourn._check.settings import Settings
-from adjourn._check.source import TOO_DEEP, Source, read
-from adjourn._check.torch_api import Kind
+from adjourn._check.fixes import add_destroy
+from adjourn._check.inputs import validation
+from adjourn._check.inputs.settings import Settings
+from adjourn._check.inputs.source import TOO_DEEP, Source, read
+from adjourn._check.rules import cleanup, order, rank_conditions, unpaired
 
 # A file needs one of these to break a rule, or else a name from `_telling_names`. Other files
 # are analysed only as far as calls lead into them. Each pattern begins with a literal, which `re`
@@ -42,7 +37,7 @@ _CLUES = (
     *("main_(process|only)", "master_(process|only)", "_last_process", "on_(main|master|process)"),
 )
 _EXPECTS_AN_ERROR = re.compile(r"raises|assertRaises\w*")
-_RULES = (rule_unpaired, rule_ranks, rule_cleanup, rule_order)
+_RULES = (unpaired, rank_conditions, cleanup, order)
 
 
 @dataclass(frozen=True)
@@ -139,7 +134,7 @@ def _is_wanted(effects: Effects, report: Report, settings: Settings) -> bool:
         report.code in settings.codes(scope.source.path)
         and not scope.source.is_silenced(step.call, report.code)
         and not any(_EXPECTS_AN_ERROR.fullmatch(last_name(each)) for each in step.place.managers)
-        and not care.covers(effects, scope, step)
+        and not managed.covers(effects, scope, step)
     )
 
 
@@ -152,5 +147,5 @@ def _finding(effects: Effects, report: Report) -> Finding:
         source.column(call),
         report.code,
         f"{effect.subject} {report.complaint}",
-        fix.plan(effects, effect) if report.code == "ADJ001" else (),
+        add_destroy.plan(effects, effect) if report.code == "ADJ001" else (),
     )

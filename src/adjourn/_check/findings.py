@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-MENDS = {
+FIXES = {
     "ADJ001": "Call destroy_process_group() on every rank after the work, "
     "or use `with adjourn.process_group():`.",
     "ADJ002": "Destroy it on every rank that opened it.",
@@ -57,4 +57,4 @@ class Finding:
 
     @property
     def mend(self) -> str:
-        return MENDS[self.code]
+        return FIXES[self.code]

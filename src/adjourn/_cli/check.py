@@ -3,9 +3,11 @@
 import argparse
 import sys
 
-from adjourn._check import engine, output, rewrite, walk
+from adjourn._check import engine, output
 from adjourn._check.findings import CheckError, Problem, Unreadable
-from adjourn._check.settings import Settings, expand
+from adjourn._check.fixes import rewrite
+from adjourn._check.inputs import walk
+from adjourn._check.inputs.settings import Settings, expand
 from adjourn._cli.parser import Parser
 from adjourn._model.cause import UsageError
 from adjourn._os import console

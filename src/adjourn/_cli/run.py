@@ -9,8 +9,8 @@ import sys
 import uuid
 
 from adjourn._cli import flags
-from adjourn._launch import commands
-from adjourn._launch.job import EXECUTABLE, MODULE, SCRIPT, Job, LogOptions, Program, Rendezvous
+from adjourn._launch.config import EXECUTABLE, MODULE, SCRIPT, Job, LogOptions, Program, Rendezvous
+from adjourn._launch.script import command as commands
 from adjourn._model.cause import UsageError
 from adjourn._model.restart_policy import Policy
 from adjourn._os import console
@@ -183,7 +183,7 @@ def main(arguments: list[str]) -> int:
     job, notes = parse(arguments)
     for note in notes:
         console.say(f"note: {note}")
-    from adjourn._launch import agent
+    from adjourn._launch.agent import main as agent
 
     launcher = os.getpid()
     status = agent.run(job)

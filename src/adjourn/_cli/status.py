@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from adjourn._cli.parser import Parser
-from adjourn._group.link import SOCKET_NAME
-from adjourn._launch import census, registry
-from adjourn._launch.census import Entry, Member
-from adjourn._model import account, codec, ranks
+from adjourn._control.channel import Channel, Message
+from adjourn._group.launcher_client import SOCKET_NAME
+from adjourn._launch import job_list, registry
+from adjourn._launch.job_list import Entry, Member
+from adjourn._model import codec, rank_sets, render
 from adjourn._model.cause import UsageError
 from adjourn._model.snapshot import WAITING, Snapshot
 from adjourn._os import console
-from adjourn._os.channel import Channel, Message
 from adjourn._os.memory import private as private_memory
 
 _ANSWER_SECONDS = 3.0
@@ -30,7 +30,7 @@ def memory(members: Sequence[Member]) -> str:
 
 
 def command(entry: Entry) -> str:
-    return account.shorten(shlex.join(entry.record.command if entry.record else ()), 120)
+    return render.shorten(shlex.join(entry.record.command if entry.record else ()), 120)
 
 
 def warn_of_unreadable(entries: list[Entry]) -> None:
@@ -67,7 +67,7 @@ def _standbys(standbys: Sequence[registry.Standby]) -> list[str]:
     lines = []
     for state, alike in by_state.items():
         size = sum(private_memory(each.process) for each in alike) >> 20
-        who = ranks.name(each.rank for each in alike)
+        who = rank_sets.name(each.rank for each in alike)
         lines.append(f"standby{'s' if len(alike) > 1 else ''} for {who}: {state}, {size} MiB")
     return lines
 
@@ -80,7 +80,7 @@ def _duration(seconds: float) -> str:
 
 
 def _listing(as_json: bool) -> str:
-    entries = census.take()
+    entries = job_list.take()
     warn_of_unreadable(entries)
     running = [entry for entry in entries if entry.record and entry.alive]
     dead = [entry for entry in entries if entry.record and not entry.alive and entry.members]
@@ -93,7 +93,7 @@ def _listing(as_json: bool) -> str:
         size = f"{len(entry.members)} processes, {memory(entry.members)}"
         lines.append(f"job {entry.record.launcher.pid}: {state if entry.alive else 'dead'}, {size}")
         lines.append(f"  {command(entry)}")
-        lines += account.indent(_standbys([m.standby for m in entry.members if m.standby]))
+        lines += render.indent(_standbys([m.standby for m in entry.members if m.standby]))
         for member in () if entry.alive else entry.members:
             lines.append(f"  left {member.process.pid} ({member.name}): {memory([member])}")
     if dead:
@@ -104,7 +104,7 @@ def _listing(as_json: bool) -> str:
 def _ask(pid: int) -> tuple[Message, list[registry.Standby]]:
     for folder in registry.folders():
         record = registry.read(folder)
-        if record and record.launcher.pid == pid and census.is_alive(folder, record):
+        if record and record.launcher.pid == pid and job_list.is_alive(folder, record):
             try:
                 channel = Channel.connect(os.path.join(folder, SOCKET_NAME))
                 channel.socket.settimeout(_ANSWER_SECONDS)
@@ -131,7 +131,7 @@ def _ranks(pid: int, as_json: bool) -> str:
         return json.dumps({**facts, "ranks": rows, "standbys": waiting})
     by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
     lines = [f"job {pid}: {answer['size']} ranks, {answer['restarts']} restarts"]
-    for members in account.grouped(snapshots, lambda s: str((s.state, s.stack))).values():
+    for members in render.grouped(snapshots, lambda s: str((s.state, s.stack))).values():
         first, alike = by_rank[members[0]], [by_rank[member] for member in members]
         state = first.state
         if state == WAITING:
@@ -139,10 +139,10 @@ def _ranks(pid: int, as_json: bool) -> str:
         place = f" in {first.place}" if first.call else f" {first.place}"
         lasts = sorted({snapshot.last for snapshot in alike if snapshot.last})
         last = f"; last collective: {', '.join(lasts[:3])}" if lasts else ""
-        lines.append(f"{ranks.name(members)}: {state}{place.rstrip()}{last}")
-        lines += account.indent(first.stack)
+        lines.append(f"{rank_sets.name(members)}: {state}{place.rstrip()}{last}")
+        lines += render.indent(first.stack)
     if missing := set(range(answer["size"])) - by_rank.keys():
-        lines.append(f"{ranks.name(missing)}: no answer from their machine")
+        lines.append(f"{rank_sets.name(missing)}: no answer from their machine")
     return "\n".join([*lines, *_standbys(standbys)])
 
 
@@ -152,5 +152,5 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     given = parser.parse_args(arguments)
     text = _listing(given.json) if given.pid is None else _ranks(given.pid, given.json)
-    print(account.printable(text))
+    print(render.printable(text))
     return 0

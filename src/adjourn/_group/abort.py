@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from adjourn._model.cause import Cause
 from adjourn._os.threads import Task, bounded, poll
-from adjourn._torch import gloo, world
+from adjourn._torch import world
+from adjourn._torch.backends import gloo
 
 if TYPE_CHECKING:
     from adjourn._group.guard import Guard
@@ -41,7 +42,7 @@ def run(guard: "Guard", cause: Cause) -> None:
             woken = time.monotonic()
         if last_round:
             return
-        if guard.observer.owner in guard.ledger.creating:
+        if guard.observer.owner in guard.tracker.creating:
             if stand_ins is None:
                 with contextlib.suppress(RuntimeError):
                     stand_ins = _release_creation(guard, cause, expected)
@@ -85,7 +86,7 @@ def _is_lost_in_gloo(guard: "Guard") -> bool:
 
 def _release_creation(guard: "Guard", cause: Cause, expected: int) -> list[Task[Any]]:
     """The groups in the tasks must be kept until the real constructor has returned."""
-    creating, owner = guard.ledger.creating, guard.observer.owner
+    creating, owner = guard.tracker.creating, guard.observer.owner
     # A rank that has heard the verdict creates nothing more, so nobody comes twice.
     poll(lambda: guard.board.count("stopped") >= expected, 0.5)
     creation = creating.get(owner)

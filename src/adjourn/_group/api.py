@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from adjourn._group import current, interrupter
+from adjourn._group import process
+from adjourn._group.signals import async_raise
 from adjourn._model.cause import AdjournError, Cause
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class Group:
         """Hold back signals and peers' failures until the block ends, or for `timeout` seconds."""
         self._require_open("uninterrupted")
         check_seconds(timeout=timeout)
-        guard, hold = self._guard, interrupter.hold
+        guard, hold = self._guard, async_raise.hold
         with contextlib.ExitStack() as stack:
             stack.enter_context(guard.signals.others_held_back())
             if guard.link:
@@ -101,13 +102,13 @@ class Group:
         if guard.ending.cause and not hold.bound:
             raise guard.ending.error()
 
-    @interrupter.protected
+    @async_raise.protected
     def close(self) -> None:
         """End the group as leaving its `with` block would. Closing twice does nothing."""
         error = sys.exc_info()[1]
         self.__exit__(None, None if error is self._before else error, None)
 
-    @interrupter.protected
+    @async_raise.protected
     def __enter__(self) -> "Group":
         self._require_open("__enter__")
         ending = self._guard.ending
@@ -115,7 +116,7 @@ class Group:
         ending.reachable_at = min(ending.reachable_at, time.monotonic() + 0.02 * bool(ending.cause))
         return self
 
-    @interrupter.protected
+    @async_raise.protected
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -148,7 +149,7 @@ class Group:
 
 def innermost_block() -> "Guard | None":
     """The library's open guard, after closing any whose world somebody else has destroyed."""
-    guard = current.guards[-1] if current.guards else None
+    guard = process.guards[-1] if process.guards else None
     if guard is None or guard.for_script:
         return None
     if guard.world_is_gone and not guard.closing:
@@ -172,7 +173,7 @@ def start(guard: "Guard", arguments: dict[str, Any]) -> BaseException | None:
     return None
 
 
-@interrupter.protected
+@async_raise.protected
 def process_group(
     *args: Any, close_timeout: float | None = None, hang_timeout: float | None = None, **kwargs: Any
 ) -> Group:

@@ -6,9 +6,10 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from adjourn._group import abort, exceptions, interrupter
-from adjourn._group.watcher import store_lost
-from adjourn._model import account, codec, event
+from adjourn._group import abort, exceptions
+from adjourn._group.monitor.watchdog import store_lost
+from adjourn._group.signals import async_raise
+from adjourn._model import codec, event, render
 from adjourn._model.cause import Cause, PeerFailed
 from adjourn._model.event import Event
 from adjourn._os import console, files, frames
@@ -23,7 +24,7 @@ STORE_SECONDS = 2.0  # how long a failing rank waits for the store before it goe
 _ROLL_CALL_SECONDS = 1.0
 
 
-class Ending:
+class AttemptResult:
     def __init__(self, guard: "Guard") -> None:
         self._guard = guard
         self.verdict: Event | None = None
@@ -33,7 +34,7 @@ class Ending:
         self.reachable_at = math.inf  # from when the user's block can take an exception
         self.stood_in = False  # a group was completed with stand-ins, and is useless
         self._over = threading.Event()
-        self._imports = interrupter.import_depth(sys._getframe())
+        self._imports = async_raise.import_depth(sys._getframe())
         self._tasks: list[Task[None]] = []
         self._began = 0.0
 
@@ -70,7 +71,7 @@ class Ending:
     def begin(self, verdict: Event) -> None:
         """Called from any thread, and more than once: the first verdict counts."""
         guard = self._guard
-        with interrupter.hold.changed:
+        with async_raise.hold.changed:
             if self.verdict or self._over.is_set():
                 return
             self.verdict, self._began = verdict, time.monotonic()
@@ -81,7 +82,7 @@ class Ending:
             if verdict.sender == guard.rank and guard.link:
                 guard.link.pass_on(verdict)
             elif verdict.sender == guard.rank:
-                console.say(account.tell(verdict.cause))
+                console.say(render.tell(verdict.cause))
             line = codec.encode(guard.witness.glance())
             self._tasks += Task(self._stop_rank), Task(lambda: self._roll_call(verdict, line))
         self.decided.set()
@@ -100,7 +101,7 @@ class Ending:
                 self.begin_alone(store_lost("it does not answer"))
 
     def finish(self) -> None:
-        with interrupter.hold.changed:
+        with async_raise.hold.changed:
             self._over.set()
         for task in self._tasks.copy():
             task.wait(min(self.deadline.remaining(STORE_SECONDS), STORE_SECONDS))
@@ -108,7 +109,7 @@ class Ending:
 
     def _roll_call(self, verdict: Event, line: str) -> None:
         guard, board = self._guard, self._guard.board
-        if held := interrupter.hold.bound:
+        if held := async_raise.hold.bound:
             board.enlist("holds", [str(math.ceil(held))])
         board.enlist("stopped", [line])
         if verdict.sender < 0:
@@ -117,7 +118,7 @@ class Ending:
         if tells or guard.meeting.hosts_store:
             poll(lambda: board.count("stopped") >= board.size, _ROLL_CALL_SECONDS)
         if tells and verdict.cause:
-            console.go_on(account.stopped(verdict.cause, board.snapshots("stopped").values()))
+            console.go_on(render.stopped(verdict.cause, board.snapshots("stopped").values()))
 
     def _seconds(self) -> float:
         link = self._guard.link
@@ -126,25 +127,25 @@ class Ending:
 
     def _is_reachable(self) -> bool:
         guard = self._guard
-        in_init = guard.observer.owner in guard.ledger.creating
+        in_init = guard.observer.owner in guard.tracker.creating
         return guard.closing or in_init or time.monotonic() >= self.reachable_at
 
     def _stop_rank(self) -> None:
         guard = self._guard
         poll(self._is_reachable, math.inf, 0.005)
-        self.deadline.set(interrupter.hold.remaining(self._began) + self._seconds())
-        if interrupter.hold.bound:
-            interrupter.hold.wait(self._began)
+        self.deadline.set(async_raise.hold.remaining(self._began) + self._seconds())
+        if async_raise.hold.bound:
+            async_raise.hold.wait(self._began)
             self.deadline.set(self._seconds())
         assert self.cause
         if self._should_raise():
             blamed = self.cause.kind == "exception" and guard.rank in self.cause.ranks
             patience = math.inf if blamed else guard.close_timeout / 2
-            request = interrupter.Request(self.error, patience, self._began, self._imports)
+            request = async_raise.Request(self.error, patience, self._began, self._imports)
             request.withdrawn = self._over
             request.ready = lambda: time.monotonic() >= self.reachable_at
             # First, because after an abort NCCL's waits return garbage without raising.
-            interrupter.submit(request)
+            async_raise.submit(request)
         try:
             abort.run(guard, self.cause)
         finally:

@@ -8,10 +8,10 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 
-from adjourn._group import current
+from adjourn._group import process
 from adjourn._model import cause as causes
-from adjourn._model.account import shorten
 from adjourn._model.cause import Cause, PeerFailed
+from adjourn._model.render import shorten
 from adjourn._os import frames, sources
 from adjourn._torch import errors
 
@@ -119,6 +119,6 @@ def _traceback(error: BaseException) -> str:
     except Exception:
         text = f"{type(error).__name__}: {_text(error)}"
     text = shorten(text, _MAX_TRACEBACK).rstrip()
-    if current.destroyed_at and errors.is_missing_group(error):
-        text += f"\nThe process group was destroyed at {current.destroyed_at}."
+    if process.destroyed_at and errors.is_missing_group(error):
+        text += f"\nThe process group was destroyed at {process.destroyed_at}."
     return text

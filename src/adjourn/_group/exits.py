@@ -7,7 +7,7 @@ import socket
 import sys
 from types import TracebackType
 
-from adjourn._group import current, exceptions
+from adjourn._group import exceptions, process
 from adjourn._group.guard import Guard
 from adjourn._os import console, frames
 from adjourn._os.threads import bounded, poll
@@ -35,7 +35,7 @@ def closed(guard: Guard) -> None:
         _failed = guard
     else:
         guard.board.close()
-    if sys.excepthook is _on_uncaught and not current.guards and not guard.ending.cause:
+    if sys.excepthook is _on_uncaught and not process.guards and not guard.ending.cause:
         sys.excepthook = sys.__excepthook__
 
 
@@ -45,7 +45,7 @@ def _on_uncaught(
     """Not an exit hook: the interpreter is whole, and so is the CUDA driver."""
     if console.is_interactive():
         return sys.__excepthook__(kind, error, trace)
-    for guard in reversed(current.guards.copy()):
+    for guard in reversed(process.guards.copy()):
         error = guard.close(error) or error
         closed(guard)
     cause = exceptions.told(error)
@@ -57,7 +57,7 @@ def _on_uncaught(
 
 def _at_exit() -> None:
     """An exit hook, so it talks to the store and to nothing else."""
-    for guard in reversed(current.guards.copy()):
+    for guard in reversed(process.guards.copy()):
         if guard.for_script or guard.closing:
             continue
         with contextlib.suppress(Exception):

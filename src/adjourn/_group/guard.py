@@ -9,21 +9,23 @@ from typing import Any
 
 import torch
 
-from adjourn._group import current, exceptions, interrupter, meeting, teardown
-from adjourn._group.ending import STORE_SECONDS, Ending
-from adjourn._group.meeting import Meeting
-from adjourn._group.signals import Signals
-from adjourn._group.stop import Stop
-from adjourn._group.watcher import Watcher, store_lost
-from adjourn._group.witness import Witness
+from adjourn._group import exceptions, process, teardown
+from adjourn._group.connect import store as stores
+from adjourn._group.connect.store import Meeting
+from adjourn._group.ending import STORE_SECONDS, AttemptResult
+from adjourn._group.monitor.snapshots import Witness
+from adjourn._group.monitor.watchdog import Watcher, store_lost
+from adjourn._group.signals import async_raise
+from adjourn._group.signals.handlers import Signals
+from adjourn._group.signals.preemption import Stop
 from adjourn._model import codec, event
 from adjourn._model.cause import PeerFailed
 from adjourn._model.event import Event
 from adjourn._os import console, frames
 from adjourn._os.threads import bounded, poll
 from adjourn._torch import devices, world
-from adjourn._torch.ledger import Ledger
-from adjourn._torch.observer import Observer
+from adjourn._torch.group_tracker import GroupTracker
+from adjourn._torch.wait_detector import WaitDetector
 
 DEFAULT_CLOSE_TIMEOUT = 10.0
 
@@ -62,16 +64,16 @@ class Guard:
         self._older = set(world.groups())
         self._world = world.default()
         self._exits = contextlib.ExitStack()
-        self._exits.enter_context(interrupter.installed())
-        self.ledger = Ledger(self.rank, self._refuse_after_failure)
-        self.observer = Observer(self.rank, self.ledger, fresh=not self.borrowed)
+        self._exits.enter_context(async_raise.installed())
+        self.tracker = GroupTracker(self.rank, self._refuse_after_failure)
+        self.observer = WaitDetector(self.rank, self.tracker, fresh=not self.borrowed)
         self.witness = Witness(self)
-        self.ending = Ending(self)
+        self.ending = AttemptResult(self)
         self.signals = Signals(self)
         self.stop = Stop(self)
         self.watcher = Watcher(self)
-        current.guards.append(self)
-        current.has_opened = True
+        process.guards.append(self)
+        process.has_opened = True
         if not for_script:
             self.signals.install()
         if self.link:
@@ -94,7 +96,7 @@ class Guard:
             world.init({**arguments, **place, "init_method": None})
             self._world = world.default()
             world.keep_backends([self._world])
-            current.destroyed_at = ""
+            process.destroyed_at = ""
             if self.ending.stood_in:
                 raise self.ending.error()
         self.meeting = replace(self.meeting, store=None)
@@ -108,7 +110,7 @@ class Guard:
         return {**arguments, "backend": backend, "device_id": device_id}
 
     def _refuse_after_failure(self) -> None:
-        if self.ending.cause and not interrupter.hold.bound:
+        if self.ending.cause and not async_raise.hold.bound:
             raise self.ending.error()
 
     @property
@@ -152,7 +154,7 @@ class Guard:
                 console.say(f"an on_close hook of rank {self.rank} raised; closing goes on")
                 console.go_on(trace.splitlines())
 
-    @interrupter.protected
+    @async_raise.protected
     def close(self, error: BaseException | None) -> BaseException | None:
         """End the group, on the way that all ranks take. Gives what should be raised now."""
         if self.closing:
@@ -198,7 +200,7 @@ class Guard:
         else:
             self.watcher.departed()
 
-    @interrupter.protected
+    @async_raise.protected
     def script_destroys(self, error: BaseException | None) -> None:
         """The script's own destroy. With an exception in flight, its peers may never come."""
         self.closing = True
@@ -218,7 +220,7 @@ class Guard:
     def _release(self) -> None:
         self.tearing_down = True
         try:
-            self.ledger.close()
+            self.tracker.close()
             self.hands_off = True
             self._world, self._older = None, set()
             self.meeting = replace(self.meeting, store=None)
@@ -259,9 +261,9 @@ class Guard:
         self.ending.finish()
         self._exits.close()
         self.released = True
-        current.guards.remove(self)
-        if self.link and current.guards:
-            outer = current.guards[-1]
+        process.guards.remove(self)
+        if self.link and process.guards:
+            outer = process.guards[-1]
             self.link.send("opened", generation=outer.board.generation, seconds=outer.close_timeout)
 
     def _outcome(self, error: BaseException | None) -> BaseException | None:
@@ -286,11 +288,11 @@ class Guard:
     def disown(self) -> None:
         """In a forked child, where a signal must not be taken for the parent's."""
         self.closing = self.released = True
-        self.ledger.close()
+        self.tracker.close()
         self.signals.restore()
 
 
-@interrupter.protected
+@async_raise.protected
 def open_guard(
     arguments: dict[str, Any],
     close_timeout: float | None = None,
@@ -300,5 +302,5 @@ def open_guard(
     """A guard that is watching, but whose `init` has yet to be called."""
     world.let_go(wait=False)
     if world.default() is None:
-        return Guard(meeting.for_new_group(arguments), close_timeout, hang_timeout, for_script)
-    return Guard(meeting.for_borrowed_group(), close_timeout, hang_timeout, for_script)
+        return Guard(stores.for_new_group(arguments), close_timeout, hang_timeout, for_script)
+    return Guard(stores.for_borrowed_group(), close_timeout, hang_timeout, for_script)

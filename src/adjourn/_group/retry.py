@@ -8,9 +8,10 @@ from collections.abc import Generator, Iterator
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from adjourn._group import api, current, exceptions, interrupter
+from adjourn._group import api, exceptions, process
 from adjourn._group.api import Group
-from adjourn._model import ranks
+from adjourn._group.signals import async_raise
+from adjourn._model import rank_sets
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
 from adjourn._os import console
 from adjourn._os.threads import Task, poll
@@ -32,14 +33,14 @@ class Attempt:
         self._group: Group | None = None
         self._error: BaseException | None = None  # swallowed, until we know that all come back
 
-    @interrupter.protected
+    @async_raise.protected
     def __enter__(self) -> Group:
         if self._group is not None:
             raise AdjournError("an attempt runs once. Enter each with a single `with`.")
         self._group = Group(self._guard, self._guard.retries, self._last_cause)
         return self._group.__enter__()
 
-    @interrupter.protected
+    @async_raise.protected
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -61,7 +62,7 @@ class Attempt:
             del outcome, error
 
     def _will_retry(self, error: BaseException) -> bool:
-        from adjourn._group.stop import Stop
+        from adjourn._group.signals.preemption import Stop
         from adjourn._torch import devices
 
         guard, verdict = self._guard, self._guard.ending.verdict
@@ -110,7 +111,7 @@ class Attempt:
             answer = board.settle(key, mine).decode(errors="replace")
             if answer == mine and not (guard.link and guard.link.cause):
                 missing = set(range(board.size)) - set(board.numbers(question))
-                console.say(f"no retry in the process: {ranks.name(missing)} did not come back")
+                console.say(f"no retry in the process: {rank_sets.name(missing)} did not come back")
             return answer == _YES
 
         held: list[int] = []  # for how much longer a rank may be in `uninterrupted()`
@@ -211,14 +212,14 @@ def _refuse_borrowing() -> None:
     from adjourn._torch import world
 
     api.innermost_block()
-    if world.default() is not None or current.guards:
+    if world.default() is not None or process.guards:
         raise AdjournError(
             "attempts() must make its own process group, but one exists already and is not ours "
             "to destroy. Remove the init_process_group() or process_group() before the loop."
         )
 
 
-@interrupter.protected
+@async_raise.protected
 def _loop(
     n: int,
     on: Kinds,

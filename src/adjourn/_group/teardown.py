@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from adjourn._group import current
+from adjourn._group import process
 from adjourn._os import console, frames
 from adjourn._os.threads import Task, poll
 from adjourn._torch import devices, world
@@ -17,7 +17,7 @@ def run(guard: "Guard", failing: bool = False) -> None:
     """`failing`: an exception is in flight on this rank, which the script may yet handle."""
     guard.tearing_down = True
     if not guard.borrowed:
-        current.destroyed_at = frames.location(frames.here())
+        process.destroyed_at = frames.location(frames.here())
     world.keep_backends(guard.own_subgroups())
     way: Callable[[Guard], None] = _abort_quietly if failing else _destroy
     if guard.ending.cause:

@@ -7,6 +7,8 @@ import importlib.util
 import os
 import sys
 
+_SERVERS = {"keeper": "adjourn._launch.start.keeper", "spawner": "adjourn._launch.spawn.launcher"}
+
 
 def main() -> None:
     plain = set(sys.modules)
@@ -20,16 +22,16 @@ def main() -> None:
     spec.loader.exec_module(package)
 
     kind, target, *arguments = sys.argv[1:]
-    if kind in ("keeper", "spawner"):
+    if kind in _SERVERS:
         import socket
 
-        module = importlib.import_module(f"adjourn._launch.{kind}")
+        module = importlib.import_module(_SERVERS[kind])
         module.main(socket.socket(fileno=int(target)), *arguments)
     else:
-        from adjourn._launch import bootstrap
-        from adjourn._launch.job import Program
+        from adjourn._launch.config import Program
+        from adjourn._launch.script import run as script
 
-        bootstrap.run(Program(kind, target, tuple(arguments)), sys.modules.keys() - plain)
+        script.run(Program(kind, target, tuple(arguments)), sys.modules.keys() - plain)
 
 
 if __name__ == "__main__":

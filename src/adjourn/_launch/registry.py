@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from adjourn._group.link import JOB_VARIABLE
+from adjourn._group.launcher_client import JOB_VARIABLE
 from adjourn._model import codec
 from adjourn._model.cause import UsageError
 from adjourn._os import files, processes

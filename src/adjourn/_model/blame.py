@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from adjourn._model import account, diagnosis, ranks
+from adjourn._model import deadlock, rank_sets, render
 from adjourn._model.cause import Cause
-from adjourn._model.diagnosis import Snapshots
+from adjourn._model.deadlock import Snapshots
 from adjourn._model.snapshot import BROKEN, FINISHED, RUNNING, WAITING, Snapshot
 
 SILENT = "no answer (not in the group yet, stopped, or holding the GIL)"
@@ -50,29 +50,29 @@ def for_broken_connection(snapshots: Snapshots, size: int, patient: bool) -> Cau
     if patient and unsettled:
         return None
     if short:
-        return diagnosis.left(short)
+        return deadlock.left(short)
     if missing:
-        message = f"lost {ranks.name(missing)}: a connection broke and there is no answer"
+        message = f"lost {rank_sets.name(missing)}: a connection broke and there is no answer"
         return Cause("lost", tuple(missing), message)
     if gone:
-        return diagnosis.left(gone)
+        return deadlock.left(gone)
     return next((snapshot.error for snapshot in snapshots.values() if snapshot.error), None)
 
 
 def awaited(snapshots: Snapshots, size: int) -> list[int]:
     """The ranks that others wait for and that wait for nobody themselves."""
-    scene = diagnosis.Scene(snapshots)
+    graph = deadlock.WaitGraph(snapshots)
     busy = [rank for rank, snapshot in snapshots.items() if snapshot.state == RUNNING]
     waiting = [rank for rank, snapshot in snapshots.items() if snapshot.state == WAITING]
     # Sends and receives go unrecorded, so for those the waiter's partner is not known.
-    needed = scene.needed_by(waiting).intersection(busy)
+    needed = graph.needed_by(waiting).intersection(busy)
     return sorted(needed.union(silent(snapshots, size))) or sorted(busy) or sorted(waiting)
 
 
 def waiting_picture(snapshots: Snapshots, size: int) -> list[str]:
-    lines = account.picture(snapshots.values())
+    lines = render.picture(snapshots.values())
     if missing := silent(snapshots, size):
-        lines.append(f"{ranks.name(missing)}: {SILENT}")
+        lines.append(f"{rank_sets.name(missing)}: {SILENT}")
     return lines
 
 
@@ -81,12 +81,12 @@ def long_wait(snapshots: Snapshots, size: int, seconds: float) -> Cause:
     absent = awaited(snapshots, size)
     lines = waiting_picture(snapshots, size)
     first = snapshots.get(absent[0]) if absent else None
-    message = f"waited {seconds:.0f} s for {ranks.name(absent)}"
+    message = f"waited {seconds:.0f} s for {rank_sets.name(absent)}"
     if first is None:
         return Cause("stall", tuple(absent), message, detail="\n".join(lines))
     if first.error:
         lines.append(f"rank {first.rank} is handling {first.error.message}")
-    lines += [f"rank {first.rank}'s stack:", *account.indent(first.stack)]
+    lines += [f"rank {first.rank}'s stack:", *render.indent(first.stack)]
     location = first.location or None
     detail = "\n".join(lines)
     return Cause("stall", tuple(absent), message, location, first.host, first.pid, detail=detail)

@@ -3,7 +3,7 @@
 import signal
 from dataclasses import dataclass
 
-from adjourn._model import ranks as rank_sets
+from adjourn._model import rank_sets
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-from adjourn._model.account import printable
+from adjourn._model.render import printable
 
 
 def say(text: str) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 USER, FRAMEWORK, TORCH, PYTHON, OURS = "user", "framework", "torch", "python", "ours"
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STDLIB = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
 _SHOWN_FRAMES = 12
@@ -50,7 +50,7 @@ def installed_name(file: str) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def owner_of(file: str) -> str:
-    if file.startswith(_PACKAGE):
+    if file.startswith(PACKAGE):
         return OURS
     if name := installed_name(file):
         return TORCH if name.startswith("torch/") else FRAMEWORK

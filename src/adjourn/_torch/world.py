@@ -13,7 +13,8 @@ import torch
 from torch.distributed import distributed_c10d
 
 from adjourn._os.threads import Task, poll
-from adjourn._torch import devices, gloo, missing, patch, stores
+from adjourn._torch import devices, missing, patch, stores
+from adjourn._torch.backends import gloo
 
 c10d: Any = distributed_c10d
 ProcessGroup = Any

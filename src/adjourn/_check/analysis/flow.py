@@ -1,0 +1,202 @@
+"""The calls of one function in the order that they run, each with the conditions on its way."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from adjourn._check.analysis.scopes import Function, Scope, blocks, last_name
+
+_MAX_EXITS = 32  # per block; a generated table of early returns would take quadratic time
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Code runs only if `test` comes out as `holds`."""
+
+    test: ast.expr
+    holds: bool
+    after_exit: bool = False  # those for whom it came out otherwise have left
+
+
+@dataclass(frozen=True)
+class Place:
+    guards: tuple[Guard, ...] = ()
+    loops: tuple[ast.stmt, ...] = ()
+    managers: tuple[ast.expr, ...] = ()  # of the `with` blocks around it
+    final: ast.Try | None = None  # whose `finally` it is in
+    on_error: bool = False
+
+    def given(self, test: ast.expr, holds: bool) -> "Place":
+        return replace(self, guards=(*self.guards, Guard(test, holds)))
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    call: ast.Call
+    place: Place
+
+
+@dataclass(frozen=True)
+class Exit:
+    statement: ast.stmt
+    guards: tuple[Guard, ...]
+
+
+@dataclass
+class Flow:
+    steps: list[Step] = field(default_factory=list)
+    returns: list[ast.expr] = field(default_factory=list)
+    is_generator: bool = False
+
+
+def is_exit_call(node: ast.AST) -> bool:
+    if not isinstance(node, ast.Call):
+        return False
+    owner = last_name(node.func.value) if isinstance(node.func, ast.Attribute) else "sys"
+    return owner in ("sys", "os") and last_name(node) in ("exit", "_exit", "quit", "SystemExit")
+
+
+def _leaves(statement: ast.stmt) -> bool:
+    """Whether it leaves in good order. After an error the job is over anyway."""
+    value = getattr(statement, "exc", None) or getattr(statement, "value", None)
+    if isinstance(statement, ast.Expr | ast.Raise) and value and is_exit_call(value):
+        return all(getattr(status, "value", 1) in (0, None) for status in value.args)
+    return isinstance(statement, ast.Return | ast.Break | ast.Continue)
+
+
+def _staying(guards: tuple[Guard, ...]) -> Guard:
+    """What is true of those who did not take an exit."""
+    if len(guards) == 1:
+        return Guard(guards[0].test, not guards[0].holds, after_exit=True)
+    tests = [each.test if each.holds else ast.UnaryOp(ast.Not(), each.test) for each in guards]
+    return Guard(ast.BoolOp(ast.And(), tests), False, after_exit=True)
+
+
+def _case_test(subject: ast.expr, pattern: ast.pattern) -> ast.expr:
+    match pattern:
+        case ast.MatchValue(value):
+            return ast.Compare(subject, [ast.Eq()], [value])
+        case ast.MatchOr(patterns):
+            return ast.BoolOp(ast.Or(), [_case_test(subject, each) for each in patterns])
+        case ast.MatchAs(None):
+            return ast.Constant(True)
+    return ast.Name("<pattern>", ast.Load())
+
+
+class _Walker:
+    def __init__(self) -> None:
+        self.flow = Flow()
+
+    def block(self, block: list[ast.stmt], place: Place) -> list[Exit]:
+        """Record a block's calls, and return the ways out of it."""
+        exits: list[Exit] = []
+        here = place
+        for statement in block:
+            for found in self._statement(statement, here):
+                own = found.guards[len(here.guards) :]
+                exits.append(Exit(found.statement, place.guards + own))
+                if not own and (found.statement is statement or isinstance(statement, ast.With)):
+                    return exits
+                if own and len(exits) <= _MAX_EXITS:
+                    here = replace(here, guards=(*here.guards, _staying(own)))
+        return exits[:_MAX_EXITS]
+
+    def _statement(self, statement: ast.stmt, place: Place) -> list[Exit]:
+        match statement:
+            case ast.If(test, body, orelse):
+                self._expression(test, place)
+                taken = self.block(body, place.given(test, True))
+                return taken + self.block(orelse, place.given(test, False))
+            case ast.For() | ast.AsyncFor() | ast.While():
+                return self._loop(statement, place)
+            case ast.With(items, body) | ast.AsyncWith(items, body):
+                for item in items:
+                    self._expression(item.context_expr, place)
+                managers = (*place.managers, *(item.context_expr for item in items))
+                return self.block(body, replace(place, managers=managers))
+            case ast.Match():
+                return self._match(statement, place)
+        if hasattr(statement, "finalbody"):  # `try`, with `except` or `except*`
+            return self._try(statement, place)  # type: ignore[arg-type]
+        if not isinstance(statement, Function | ast.ClassDef):
+            self._expression(statement, place)
+        if isinstance(statement, ast.Return) and statement.value:
+            self.flow.returns.append(statement.value)
+        return [Exit(statement, place.guards)] if _leaves(statement) else []
+
+    def _loop(self, loop: ast.For | ast.AsyncFor | ast.While, place: Place) -> list[Exit]:
+        inside = replace(place, loops=(*place.loops, loop))
+        if isinstance(loop, ast.While):
+            self._expression(loop.test, place)
+            inside = inside.given(loop.test, True)
+        else:
+            self._expression(loop.iter, place)
+        start = len(self.flow.steps)
+        exits = self.block(loop.body, inside)
+        for found in exits:
+            if not isinstance(found.statement, ast.Continue):
+                self._guard_next_round(start, found, found.guards[len(inside.guards) :])
+        outer = [each for each in exits if not isinstance(each.statement, ast.Break | ast.Continue)]
+        return outer + self.block(loop.orelse, place)
+
+    def _guard_next_round(self, start: int, found: Exit, own: tuple[Guard, ...]) -> None:
+        """Whoever leaves a loop also misses the calls above the exit, on the next round."""
+        for index, step in enumerate(self.flow.steps[start:], start):
+            is_above = step.call.lineno < found.statement.lineno
+            if own and is_above and not any(each.test is own[0].test for each in step.place.guards):
+                place = replace(step.place, guards=(*step.place.guards, _staying(own)))
+                self.flow.steps[index] = Step(step.call, place)
+
+    def _match(self, statement: ast.Match, place: Place) -> list[Exit]:
+        self._expression(statement.subject, place)
+        exits = []
+        for case in statement.cases:
+            test = _case_test(statement.subject, case.pattern)
+            test = ast.BoolOp(ast.And(), [test, case.guard]) if case.guard else test
+            exits += self.block(case.body, place.given(test, True))
+            place = place.given(test, False)
+        return exits
+
+    def _try(self, statement: ast.Try, place: Place) -> list[Exit]:
+        body, *handlers, orelse, final = blocks(statement)
+        exits = self.block(body, place)
+        for handler in handlers:
+            self.block(handler, replace(place, on_error=True))
+        exits += self.block(orelse, place)
+        return exits + self.block(final, replace(place, final=statement))
+
+    def _expression(self, root: ast.AST, place: Place) -> None:
+        # Without recursion, as a sum of a thousand terms is a tree a thousand deep.
+        steps, stack = [], [(root, place)]
+        while stack:
+            node, here = stack.pop()
+            if isinstance(node, ast.Name | ast.Constant | ast.Lambda):
+                continue
+            if isinstance(node, ast.Call):
+                steps.append(Step(node, here))
+            elif isinstance(node, ast.Yield | ast.YieldFrom):
+                self.flow.is_generator = True
+            stack += _operands(node, here)
+        self.flow.steps += reversed(steps)
+
+
+def _operands(node: ast.AST, place: Place) -> Iterator[tuple[ast.AST, Place]]:
+    if isinstance(node, ast.IfExp):
+        yield node.test, place
+        yield node.body, place.given(node.test, True)
+        yield node.orelse, place.given(node.test, False)
+    elif isinstance(node, ast.BoolOp):
+        for index, value in enumerate(node.values):
+            yield value, place
+            if index < _MAX_EXITS:
+                place = place.given(value, isinstance(node.op, ast.And))
+    else:
+        yield from ((child, place) for child in ast.iter_child_nodes(node))
+
+
+class Flows(dict[Scope, Flow]):
+    def __missing__(self, scope: Scope) -> Flow:
+        walker = _Walker()
+        walker.block(scope.node.body, Place())
+        self[scope] = walker.flow
+        return walker.flow

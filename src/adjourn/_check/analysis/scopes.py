@@ -1,0 +1,166 @@
+"""The modules, classes and functions of a file, and what each name in them is bound to."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from adjourn._check.findings import Unreadable
+from adjourn._check.inputs.source import TOO_DEEP, Source
+
+MAX_NESTING = 200
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+@dataclass(frozen=True)
+class Imported:
+    dotted: str  # a relative import keeps its leading dots
+
+
+@dataclass(frozen=True)
+class Assigned:
+    """`value` is None where it is not written out, as for the target of a loop."""
+
+    value: ast.expr | None
+    scope: "Scope"
+    by_loop: bool = False
+
+
+def blocks(statement: ast.AST) -> Iterator[list[ast.stmt]]:
+    yield getattr(statement, "body", [])
+    for part in (*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())):
+        yield part.body
+    yield getattr(statement, "orelse", [])
+    yield getattr(statement, "finalbody", [])
+
+
+def last_name(node: ast.AST) -> str:
+    """`c` for `a.b.c`, `a.b.c()` and `c`."""
+    if isinstance(node, ast.Call):
+        node = node.func
+    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+
+
+def words(node: ast.AST) -> list[str]:
+    """The names and strings in an expression."""
+    found = (
+        getattr(each, "value", "") if isinstance(each, ast.Constant) else last_name(each)
+        for each in ast.walk(node)
+    )
+    return [word for word in found if word and isinstance(word, str)]
+
+
+class Scope:
+    def __init__(
+        self, node: ast.Module | ast.ClassDef | Function, source: Source, parent: "Scope | None"
+    ) -> None:
+        self.node, self.source, self.parent = node, source, parent
+        self.module: Scope = parent.module if parent else self
+        self.name: str = getattr(node, "name", "")
+        self.is_class = isinstance(node, ast.ClassDef)
+        self.is_method = bool(parent and parent.is_class and not self.is_class)
+        self.decorators: list[ast.expr] = getattr(node, "decorator_list", [])
+        self.children: list[Scope] = []
+        self.bindings: dict[str, list[Binding]] = defaultdict(list)
+        self.fields: dict[str, list[Binding]] = defaultdict(list)  # a class's `self.x = ...`
+        self.imports: list[str] = []  # in a module: all of them, at any depth
+        self.stars: list[str] = []
+        self.positional: list[str] = []
+        self.defaults: dict[str, ast.expr] = {}
+        self._globals: set[str] = set()
+        if isinstance(node, Function):
+            self._bind_parameters(node.args)
+        self._bind_block(node.body, 0)
+
+    @property
+    def receiver(self) -> str:
+        """The name of `self` or `cls`, if there is one."""
+        is_static = any(last_name(node) == "staticmethod" for node in self.decorators)
+        return self.positional[0] if self.is_method and self.positional and not is_static else ""
+
+    def family(self) -> Iterator["Scope"]:
+        yield self
+        for child in self.children:
+            yield from child.family()
+
+    def owner(self, name: str) -> "Scope | None":
+        """The scope whose binding of `name` is seen from here."""
+        scope: Scope | None = self
+        while scope and (name not in scope.bindings or (scope.is_class and scope is not self)):
+            scope = scope.parent
+        return scope
+
+    def is_parameter(self, name: str) -> bool:
+        return any(isinstance(binding, ast.arg) for binding in self.bindings.get(name, ()))
+
+    def _bind_parameters(self, arguments: ast.arguments) -> None:
+        positional = arguments.posonlyargs + arguments.args
+        for parameter in (*positional, *arguments.kwonlyargs, arguments.vararg, arguments.kwarg):
+            if parameter:
+                self.bindings[parameter.arg].append(parameter)
+        self.positional = [parameter.arg for parameter in positional]
+        self.defaults = dict(zip(self.positional[::-1], arguments.defaults[::-1], strict=False))
+        for parameter, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True):
+            if default:
+                self.defaults[parameter.arg] = default
+
+    def _bind_block(self, block: list[ast.stmt], depth: int) -> None:
+        if block and depth > MAX_NESTING:
+            raise Unreadable(TOO_DEEP, self.source.cell_and_line(block[0].lineno)[1])
+        for statement in block:
+            if isinstance(statement, Function | ast.ClassDef):
+                self.children.append(Scope(statement, self.source, self))
+                self.bindings[statement.name].append(self.children[-1])
+                continue
+            self._bind_statement(statement)
+            if hasattr(statement, "body") or isinstance(statement, ast.Match):
+                for inner in blocks(statement):
+                    self._bind_block(inner, depth + 1)
+
+    def _bind_statement(self, statement: ast.stmt) -> None:
+        match statement:
+            case ast.Assign(targets, value):
+                for target in targets:
+                    self._bind(target, value)
+            case ast.AnnAssign(target, _, value) if value:
+                self._bind(target, value)
+            case ast.AugAssign(target):
+                self._bind(target, None)
+            case ast.For(target) | ast.AsyncFor(target):
+                self._bind(target, None, by_loop=True)
+            case ast.With(items) | ast.AsyncWith(items):
+                for item in items:
+                    self._bind(item.optional_vars, item.context_expr)
+            case ast.Global(names):
+                self._globals.update(names)
+            case ast.Import(aliases):
+                for alias in aliases:
+                    top = alias.name.partition(".")[0]
+                    imported = Imported(alias.name if alias.asname else top)
+                    self.bindings[alias.asname or top].append(imported)
+                    self.module.imports.append(alias.name)
+            case ast.ImportFrom(module, aliases, level):
+                self._bind_from("." * level + (f"{module}." if module else ""), aliases)
+
+    def _bind_from(self, prefix: str, aliases: list[ast.alias]) -> None:
+        for alias in aliases:
+            self.module.imports.append(prefix + alias.name)
+            if alias.name == "*":
+                self.module.stars.append(prefix)
+            else:
+                self.bindings[alias.asname or alias.name].append(Imported(prefix + alias.name))
+
+    def _bind(self, target: ast.expr | None, value: ast.expr | None, by_loop: bool = False) -> None:
+        match target:
+            case ast.Name(name):
+                scope = self.module if name in self._globals else self
+                scope.bindings[name].append(Assigned(value, self, by_loop))
+            case ast.Attribute(ast.Name(name), field) if self.parent and name == self.receiver:
+                self.parent.fields[field].append(Assigned(value, self))
+            case ast.Tuple(parts) | ast.List(parts):
+                values = value.elts if isinstance(value, ast.Tuple) else []
+                for index, part in enumerate(parts):
+                    self._bind(part, values[index] if len(values) == len(parts) else None, by_loop)
+
+
+Binding = Imported | Assigned | Scope | ast.arg

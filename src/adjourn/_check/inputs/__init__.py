@@ -1,0 +1,1 @@
+"""Finding, reading and parsing the files to check."""

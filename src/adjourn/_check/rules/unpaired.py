@@ -1,0 +1,218 @@
+"""ADJ001: a group that is opened and never destroyed.
+
+A script shows its whole life, so a destroy must be in reach of its top level. A library does not,
+so any destroy near it will do. Reach is drawn generously: a mere mention of a function counts.
+"""
+
+import ast
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from adjourn._check.analysis import torch_api
+from adjourn._check.analysis.effects import Effect, Effects, Members, Report
+from adjourn._check.analysis.scopes import Function, Scope, last_name
+from adjourn._check.analysis.torch_api import Kind
+
+_ENDS = re.compile(r"destroy_?(process_?group|dist)|end_training|_abort_process_group")
+_MAY_END = re.compile(
+    r"clean_?up|tear_?down|destroy|shut_?down|finali[sz]e|(close|end|stop)_(dist|ddp)"
+)
+_SUBGROUPS = (Members.ALL, Members.SEVERAL, Members.SUBGROUP)
+
+
+@dataclass
+class _Mentions:
+    scopes: set[Scope] = field(default_factory=set)
+    methods: set[Scope] = field(default_factory=set)  # meant, perhaps, by `unknown.name`
+    destroys: bool = False
+
+
+def _own_nodes(scope: Scope) -> Iterator[ast.AST]:
+    stack: list[ast.AST] = list(scope.node.body)
+    while stack:
+        yield (node := stack.pop())
+        if isinstance(node, Function | ast.ClassDef):
+            stack += node.decorator_list
+        else:
+            stack += ast.iter_child_nodes(node)
+
+
+def _may_end(target: object, name: str) -> bool:
+    """Whether something whose source was not given is named like a teardown."""
+    if isinstance(target, str):
+        is_foreign = target.partition(".")[0] not in (
+            *sys.stdlib_module_names,
+            "torch",
+            "wandb",
+            "ray",
+        )
+        return is_foreign and bool(_MAY_END.search(target.rpartition(".")[2]) or _ENDS.search(name))
+    return target is None and bool(_ENDS.search(name))
+
+
+class _Graph:
+    def __init__(self, effects: Effects, scopes: list[Scope]) -> None:
+        self._effects, self._names = effects, effects.names
+        self._mentions: dict[Scope, _Mentions] = {}
+        self._methods: dict[str, list[Scope]] = defaultdict(list)
+        for scope in scopes:
+            if scope.is_method and any(each.api.kind is Kind.DESTROY for each in effects.of(scope)):
+                self._methods[scope.name].append(scope)
+
+    def mentions(self, scope: Scope) -> _Mentions:
+        if scope not in self._mentions:
+            self._mentions[scope] = found = _Mentions()
+            of_subgroups = {
+                each.step.call.func
+                for each in self._effects.of(scope)
+                if each.is_direct and each.group in _SUBGROUPS
+            }
+            for node in _own_nodes(scope):
+                if isinstance(node, ast.Name | ast.Attribute) and node not in of_subgroups:
+                    self._note(node, scope, found)
+            # A decorator may register a function, and a framework may call any method.
+            found.scopes.update(
+                child for child in scope.children if self._is_called_unseen(child, scope)
+            )
+            if scope.is_class:
+                found.scopes.update(self._names.lineage(scope))
+        return self._mentions[scope]
+
+    def _note(self, node: ast.Name | ast.Attribute, scope: Scope, found: _Mentions) -> None:
+        target = self._names.resolve(node, scope)
+        api = torch_api.lookup(target)
+        found.destroys |= api.kind is Kind.DESTROY if api else _may_end(target, last_name(node))
+        if isinstance(target, Scope):
+            found.scopes.update((target, target.module))
+        elif target is None and isinstance(node, ast.Attribute):
+            found.methods.update(self._methods.get(node.attr, ()))
+
+    def _is_called_unseen(self, child: Scope, parent: Scope) -> bool:
+        plain = ("staticmethod", "classmethod", "no_grad", "inference_mode", "record")
+        if any(last_name(node) not in plain for node in child.decorators):
+            return True
+        bases = [last_name(base) for base in getattr(parent.node, "bases", ())]
+        return parent.is_class and (child.name.startswith("__") or bool(set(bases) - {"object"}))
+
+    def reach(self, root: Scope) -> set[Scope]:
+        seen: set[Scope] = set()
+        methods: set[Scope] = set()
+        new = {root}
+        while new:
+            seen |= new
+            mentions = [self.mentions(scope) for scope in new]
+            methods.update(*(each.methods for each in mentions))
+            new = {method for method in methods if method.module in seen}
+            new = new.union(*(each.scopes for each in mentions)) - seen
+        return seen
+
+    def destroys(self, scopes: Iterable[Scope]) -> bool:
+        return any(self.mentions(scope).destroys for scope in scopes)
+
+
+class _Survey:
+    def __init__(self, effects: Effects, scopes: list[Scope], opens: list[Effect]) -> None:
+        self._effects, self._project, self._opens = effects, effects.names.project, opens
+        self._graph = _Graph(effects, scopes)
+        self._modules = [scope for scope in scopes if scope.module is scope]
+        self._imports = {module: self._project.imported_by(module) for module in self._modules}
+        imported = set().union(*self._imports.values())
+        self._openers = {each.scope.module for each in opens}
+        # Each script, with all that is in its reach.
+        self.scripts = {
+            module: self._graph.reach(module)
+            for module in self._modules
+            if module in self._openers
+            and module.source not in imported
+            and effects.flows[module].steps
+        }
+
+    def judge(self, opening: Effect) -> Iterator[Effect]:
+        """The calls to blame for one direct opening, if it leaks."""
+        users = [script for script, reach in self.scripts.items() if opening.scope in reach]
+        if opening.api.kind is Kind.MESH and self._finds_it_open(opening, users):
+            return
+        # A library's class opens a group on behalf of callers whose duties we cannot tell.
+        if not users or (opening.scope.is_method and opening.scope.module not in users):
+            if not self._is_ended_nearby(opening.scope.module):
+                yield opening
+            return
+        leaking = [script for script in users if not self._graph.destroys(self.scripts[script])]
+        if leaking == users:
+            yield opening
+            return
+        for script in leaking:  # the helper is innocent, as other scripts do end its group
+            calls = [
+                each
+                for each in self._opens
+                if each.origin == opening.origin and each.scope.module is script
+            ]
+            yield from [each for each in calls if each.likely][:1]
+
+    def _finds_it_open(self, mesh: Effect, users: list[Scope]) -> bool:
+        if not users and self._project.is_in_package(mesh.scope.source):
+            return True  # a library's mesh is nearly always made in its caller's group
+        scopes = {*mesh.scope.module.family()}.union(*(self.scripts[script] for script in users))
+        if any(
+            each.api.kind in (Kind.OPEN, Kind.MANAGED)
+            for scope in scopes
+            for each in self._effects.of(scope)
+        ):
+            return True
+        meshes = [each for each in self._effects.of(mesh.scope) if each.api.kind is Kind.MESH]
+        return meshes[0] is not mesh and not meshes[0].step.place.guards
+
+    def _is_ended_nearby(self, module: Scope) -> bool:
+        importers = [each for each in self._modules if module.source in self._imports[each]]
+        linked = {module.source, *self._imports[module]}.union(
+            *({each.source, *self._imports[each]} for each in importers)
+        )
+        home = self._project.home(module.source)
+        return self._graph.destroys(module.family()) or any(
+            "destroy" in other.source.text
+            and (
+                other.source in linked
+                or (self._project.home(other.source) == home and not self._opens_its_own(other))
+            )
+            and self._graph.destroys(other.family())
+            for other in self._modules
+        )
+
+    def _opens_its_own(self, module: Scope) -> bool:
+        return any(each.is_direct and each.scope.module is module for each in self._opens)
+
+
+def _reopened(effects: Effects, script: Scope) -> Iterator[Effect]:
+    """The last opening of a script that destroyed an earlier group, but not this one."""
+    own = [each for scope in script.family() for each in effects.of(scope) if each.is_direct]
+    run = [each for each in effects.of(script) if each.api.kind in (Kind.OPEN, Kind.DESTROY)]
+    destroys = {each.origin for each in run if each.api.kind is Kind.DESTROY}
+    # Any other mention of destroy, such as a hook at exit, may be what ends the last group.
+    is_all_seen = (
+        script.source.text.count("destroy_process_group") <= len(destroys)
+        and "atexit" not in script.source.text
+    )
+    if (
+        destroys
+        and is_all_seen
+        and run[-1].api.kind is Kind.OPEN
+        and all(each.certain and not each.step.place.loops for each in run)
+    ):
+        yield from (each for each in own if each.origin == run[-1].origin)
+
+
+def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
+    opens = [
+        each
+        for scope in scopes
+        for each in effects.of(scope)
+        if each.api.kind in (Kind.OPEN, Kind.MESH)
+    ]
+    survey = _Survey(effects, scopes, opens)
+    leaks = [leak for opening in opens if opening.is_direct for leak in survey.judge(opening)]
+    leaks += [leak for script in survey.scripts for leak in _reopened(effects, script)]
+    for leak in leaks:
+        yield Report("ADJ001", leak, "opens a process group that is never destroyed.")

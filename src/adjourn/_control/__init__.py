@@ -1,0 +1,1 @@
+"""What ranks and launchers both speak: socket messages, the store client and its keys."""

@@ -1,0 +1,1 @@
+"""Finding the other ranks and the store."""

@@ -1,0 +1,1 @@
+"""Watching an open group for deadlocks and long waits."""

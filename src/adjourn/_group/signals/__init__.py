@@ -1,0 +1,1 @@
+"""Signal handlers, raising in the main thread, and pre-emption."""

@@ -1,0 +1,175 @@
+"""Raising an exception in the main thread, at a moment when that does no harm.
+
+A thread cannot raise in another without the C API, and that would not end a sleep. So we send
+the main thread a signal, again and again, and its handler decides. The signal is SIGURG, which
+does nothing by default, so one that comes late is harmless. Imports no torch.
+"""
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+from adjourn._group import exceptions
+from adjourn._os import frames
+from adjourn._os.threads import Task
+from adjourn._torch import errors
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_AGAIN_SECONDS = 1.0  # an `except Exception` may have swallowed it
+
+_protected: set[CodeType] = set()
+
+
+def protected(function: F) -> F:
+    """Nothing is thrown into this function, from its first instruction on, or into its callees."""
+    _protected.add(function.__code__)
+    return function
+
+
+def is_protected(frame: FrameType | None) -> bool:
+    return any(each.f_code in _protected for each in frames.outwards(frame))
+
+
+def import_depth(frame: FrameType | None) -> int:
+    return sum(each.f_code.co_name == "_find_and_load" for each in frames.outwards(frame))
+
+
+def in_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+class Hold:
+    """The time for which `uninterrupted()` keeps results away from the process."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition(threading.RLock())
+        self._bounds: list[float] = []
+
+    @contextlib.contextmanager
+    def taken(self, seconds: float) -> Iterator[None]:
+        self._bounds.append(seconds)
+        try:
+            yield
+        finally:
+            with self.changed:
+                self._bounds.remove(seconds)
+                self.changed.notify_all()
+
+    @property
+    def bound(self) -> float:
+        return max(self._bounds.copy(), default=0.0)
+
+    def remaining(self, since: float) -> float:
+        """For how much longer something that happened at `since` is held back."""
+        return max(since + self.bound - time.monotonic(), 0.0)
+
+    def wait(self, since: float) -> None:
+        with self.changed:
+            while self.remaining(since):
+                self.changed.wait(self.remaining(since))
+
+
+hold = Hold()
+
+
+@dataclass(eq=False)
+class Request:
+    make_error: Callable[[], BaseException]
+    patience: float  # how long to wait for an import, or for another exception's handler
+    since: float = field(default_factory=time.monotonic)
+    imports: int = 0  # those that were already under way when the block began
+    ready: Callable[[], bool] = lambda: True
+    raised_at: float = -math.inf
+    withdrawn: threading.Event = field(default_factory=threading.Event)
+
+
+_requests: list[Request] = []
+
+
+@contextlib.contextmanager
+def installed() -> Iterator[None]:
+    if not in_main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGURG, _handle)
+    try:
+        yield
+    finally:
+        if in_main_thread() and signal.getsignal(signal.SIGURG) is _handle:
+            signal.signal(signal.SIGURG, before or signal.SIG_DFL)
+
+
+def submit(request: Request) -> None:
+    """On return the signal is pending, so the caller may wake the main thread."""
+    _requests.append(request)
+    kick()
+
+    def insist() -> None:
+        while not request.withdrawn.wait(0.01 if time.monotonic() < request.since + 0.2 else 0.1):
+            kick()
+        _requests.remove(request)
+
+    Task(insist)
+
+
+def kick() -> None:
+    main = threading.main_thread().ident
+    if main is not None and signal.getsignal(signal.SIGURG) is _handle:
+        signal.pthread_kill(main, signal.SIGURG)
+
+
+def _handle(number: int, frame: FrameType | None) -> None:
+    request = next((r for r in _requests.copy() if not r.withdrawn.is_set()), None)
+    if request is not None and _is_good_moment(request, frame):
+        for each in _requests.copy():
+            each.raised_at = time.monotonic()
+        if any(each.f_code.co_name == "__del__" for each in frames.outwards(frame)):
+            _mute_next_unraisable()
+        raise request.make_error()
+
+
+def _mute_next_unraisable() -> None:
+    """The exception cuts a slow destructor short, and Python would print that it dropped it."""
+    before = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        sys.unraisablehook = before
+        if not (
+            exceptions.is_echo(unraisable.exc_value)
+            or exceptions.is_interrupt(unraisable.exc_value)
+        ):
+            before(unraisable)
+
+    sys.unraisablehook = hook
+
+
+def _is_good_moment(request: Request, frame: FrameType | None) -> bool:
+    now = time.monotonic()
+    if now < request.raised_at + _AGAIN_SECONDS or hold.remaining(request.since):
+        return False
+    if is_protected(frame) or not request.ready():
+        return False
+    patient = now < request.since + request.patience
+    error = sys.exc_info()[1]
+    if error is None:
+        # A module that is cut off halfway often cannot be imported again.
+        return not (patient and import_depth(frame) > request.imports)
+    if errors.is_broken_connection(error) and error.__traceback__:
+        # Still inside torch, it can become PeerFailed before the user's code sees it.
+        return frames.owner_of(error.__traceback__.tb_frame.f_code.co_filename) == frames.TORCH
+    if exceptions.is_echo(error) or not isinstance(error, Exception):
+        return False  # it is on its way out already: leave its `finally` blocks alone
+    return not patient
+
+
+protected(_handle)
+os.register_at_fork(after_in_child=_requests.clear)

@@ -1,0 +1,1 @@
+"""The launcher process: it runs attempts, and reports how they ended."""

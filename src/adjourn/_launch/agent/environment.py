@@ -1,0 +1,74 @@
+"""The environment of a rank: torchrun's, and two variables of ours."""
+
+import os
+import signal
+from collections.abc import Mapping
+
+from adjourn._group import launcher_client
+from adjourn._launch.config import Job
+from adjourn._launch.nodes.assignment import Assignment
+from adjourn._model import codec
+from adjourn._model.cause import UsageError
+from adjourn._os import network
+
+
+def for_job(job: Job, several: bool, given: Mapping[str, str]) -> dict[str, str]:
+    """What is the same for every rank, and must be set before torch is imported."""
+    defaults = {"OMP_NUM_THREADS": "1"} if several else {}
+    if "TORCH_NCCL_ASYNC_ERROR_HANDLING" not in given:
+        defaults |= {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "ADJOURN_NCCL_DEFAULT": "1"}
+    options = job.rendezvous
+    alone = network.is_loopback(options.host) if options.host else options.max_nodes == 1
+    if alone and (interface := network.loopback_interface()):
+        defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    handled = ",".join(signal.Signals(number).name for number in job.signals)
+    unset = {name: value for name, value in defaults.items() if name not in given}
+    return unset | {"TORCHELASTIC_SIGNALS_TO_HANDLE": handled}
+
+
+def own_gpu(local_rank: int) -> str:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [name.strip() for name in visible.split(",")] if visible is not None else None
+    if names is not None and local_rank >= len(names):
+        raise UsageError(
+            f"--virtual-local-rank needs a GPU for each rank, but only {visible} are visible"
+        )
+    return str(local_rank) if names is None else names[local_rank]
+
+
+def for_rank(job: Job, assignment: Assignment, local_rank: int, folder: str) -> dict[str, str]:
+    rank = assignment.first_rank + local_rank
+    orders = launcher_client.RankConfig(
+        rank,
+        assignment.size,
+        assignment.host,
+        assignment.port,
+        job.rendezvous.run_id,
+        assignment.attempts,
+        job.close_timeout,
+        job.hang_timeout,
+        job.rendezvous.node_timeout if len(assignment.nodes) > 1 else 0.0,
+        assignment.max_restarts > 0 or job.rendezvous.max_nodes > 1,
+    )
+    values = {
+        "RANK": rank,
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": assignment.node_rank,
+        "ROLE_RANK": assignment.first_role_rank + local_rank,
+        "ROLE_NAME": job.role,
+        "WORLD_SIZE": assignment.size,
+        "LOCAL_WORLD_SIZE": assignment.processes,
+        "GROUP_WORLD_SIZE": len(assignment.nodes),
+        "ROLE_WORLD_SIZE": assignment.role_size,
+        "MASTER_ADDR": assignment.host,
+        "MASTER_PORT": assignment.port,
+        "TORCHELASTIC_RESTART_COUNT": assignment.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": assignment.max_restarts,
+        "TORCHELASTIC_RUN_ID": job.rendezvous.run_id,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        launcher_client.JOB_VARIABLE: folder,
+        launcher_client.RANK_VARIABLE: codec.encode(orders),
+    }
+    if job.virtual_local_rank:
+        values |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": own_gpu(local_rank)}
+    return {name: str(value) for name, value in values.items()}

@@ -1,0 +1,150 @@
+"""The ranks' output: its files, and copying `--tee` to the console."""
+
+import contextlib
+import os
+import socket
+import string
+import tempfile
+import threading
+from typing import Any, Protocol
+
+from adjourn._launch.agent.log_layout import Environments, Layout, Places
+from adjourn._launch.config import Job, LogOptions
+from adjourn._model.cause import Cause, UsageError
+from adjourn._os import console
+from adjourn._os.threads import Task
+
+_LONGEST_LINE = 1 << 16
+
+
+class Outputs(Protocol):
+    def plan(self, environments: Environments) -> dict[int, tuple[str, str]]: ...
+
+    def begin(self, environments: Environments) -> dict[int, tuple[str, str]]: ...
+
+    def end(self, cause: Cause | None) -> None: ...
+
+
+class _Copy:
+    """Follows one file as it grows."""
+
+    def __init__(
+        self, path: str, descriptor: int, prefix: str, kept_in: str, filters: tuple[str, ...]
+    ) -> None:
+        self._file = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
+        self._descriptor, self._prefix = descriptor, prefix.encode()
+        self._kept_in, self._filters = kept_in, [text.encode() for text in filters]
+        self._rest = b""
+
+    def advance(self, last: bool) -> None:
+        while data := os.read(self._file, _LONGEST_LINE):
+            lines = (self._rest + data).splitlines(keepends=True)
+            whole = lines[-1].endswith((b"\n", b"\r")) or len(lines[-1]) >= _LONGEST_LINE
+            self._rest = b"" if whole else lines.pop()
+            self._write(lines)
+        if last:
+            self._write([self._rest + b"\n"] if self._rest else [])
+            os.close(self._file)
+
+    def _write(self, lines: list[bytes]) -> None:
+        with contextlib.suppress(OSError), open(self._descriptor, "wb", closefd=False) as stream:
+            stream.writelines(self._prefix + line for line in lines)
+        if kept := [line for line in lines if any(text in line for text in self._filters)]:
+            with contextlib.suppress(OSError), open(self._kept_in, "ab") as file:
+                file.writelines(self._prefix + line for line in kept)
+
+
+def _plug_in(options: LogOptions) -> Any:
+    """What `--logs-specs` names, if that is not torchrun's own layout."""
+    from importlib import metadata
+
+    from torch.distributed.elastic.multiprocessing import Std
+
+    found = metadata.entry_points(group="torchrun.logs_specs", name=options.specs or "")
+    if not found:
+        raise UsageError(f"--logs-specs: no installed package provides {options.specs!r}")
+    return next(iter(found)).load()(
+        log_dir=options.folder,
+        redirects=Std.from_str(options.redirects),
+        tee=Std.from_str(options.tee),
+        local_ranks_filter=set(options.shown_ranks) if options.shown_ranks else None,
+    )
+
+
+def _by_rank(places: Places) -> dict[int, tuple[str, str]]:
+    return {local: (path, places.stderrs[local]) for local, path in places.stdouts.items()}
+
+
+class Logs:
+    def __init__(self, job: Job, job_folder: str) -> None:
+        self._job, options = job, job.logs
+        wanted = options.specs or (options.redirects, options.tee) != ("0", "0")
+        if options.has_plug_in:
+            self._layout = _plug_in(options)
+            root = self._layout.root_log_dir
+        else:
+            root = options.folder or (
+                tempfile.mkdtemp(prefix="torchelastic_") if wanted else f"{job_folder}/logs"
+            )
+            self._layout = Layout(options, root, job.rendezvous.run_id)
+        if wanted and not options.folder:
+            console.say(f"logs are in {root}")
+        self._stderrs: dict[int, str] = {}
+        self._over = threading.Event()
+        self._task: Task[None] | None = None
+
+    def plan(self, environments: Environments) -> dict[int, tuple[str, str]]:
+        """What `begin` is going to give for a later attempt."""
+        return _by_rank(self._layout.plan(environments))
+
+    def begin(self, environments: Environments) -> dict[int, tuple[str, str]]:
+        """The stdout and stderr files of each local rank; empty for the console."""
+        try:
+            places = self._layout.reify(environments)
+            copies = self._copies(places, environments)
+        except OSError as error:
+            console.say(f"warning: cannot make log files ({error.strerror}), so ranks write here")
+            return dict.fromkeys(environments, ("", ""))
+        self._stderrs = {
+            int(environments[local]["RANK"]): path for local, path in places.stderrs.items()
+        }
+        self._over.clear()
+        self._task = Task(lambda: self._follow(copies)) if copies else None
+        return _by_rank(places)
+
+    def _copies(self, places: Places, environments: Environments) -> list[_Copy]:
+        options, copies = self._job.logs, []
+        template = options.prefix or "[${role_name}${local_rank}]:"
+        for descriptor, stream, filters in (
+            (1, "stdout", options.stdout_filters),
+            (2, "stderr", options.stderr_filters),
+        ):
+            for local, path in getattr(places, f"tee_{stream}s").items():
+                names = {
+                    "role_name": self._job.role,
+                    "hostname": socket.gethostname(),
+                    "local_rank": local,
+                    "rank": environments[local]["RANK"],
+                }
+                prefix = string.Template(template).safe_substitute(names)
+                kept_in = os.path.join(
+                    os.path.dirname(os.path.dirname(path)), f"filtered_{stream}.log"
+                )
+                copies.append(_Copy(path, descriptor, prefix, kept_in, filters))
+        return copies
+
+    def _follow(self, copies: list[_Copy]) -> None:
+        last = False
+        while not last:
+            last = self._over.wait(0.05)
+            for copy in copies:
+                copy.advance(last)
+
+    def end(self, cause: Cause | None) -> None:
+        self._over.set()
+        if self._task:
+            self._task.wait(10)
+        # The traceback was told on the console, but whoever reads this file expects it too.
+        if cause and cause.kind == "exception" and (path := self._stderrs.get(cause.ranks[0])):
+            with contextlib.suppress(OSError), open(path, "a", errors="backslashreplace") as file:
+                file.write(cause.detail + "\n")

@@ -1,0 +1,170 @@
+"""The launcher: prepare once, run attempts until one stands, and report."""
+
+import contextlib
+import importlib.util
+import io
+import json
+import os
+import signal
+import sys
+from dataclasses import replace
+
+from adjourn._launch import registry
+from adjourn._launch.agent import environment
+from adjourn._launch.agent.logs import Logs
+from adjourn._launch.agent.starter import Starter
+from adjourn._launch.config import EXECUTABLE, Job
+from adjourn._launch.event_queue import EventQueue
+from adjourn._launch.nodes.assignment import NoAssignment, SingleNode
+from adjourn._launch.nodes.multi_node import MultiNode
+from adjourn._launch.script import command as commands
+from adjourn._launch.spawn.api import worth_preloading
+from adjourn._launch.start.keeper_client import KeeperClient
+from adjourn._model import cause as causes
+from adjourn._model import report
+from adjourn._model.cause import UsageError
+from adjourn._model.report import AttemptResult
+from adjourn._model.restart_policy import Signature
+from adjourn._os import console, files
+from adjourn._torch import compiler, preload
+
+
+def _be_like_a_rank() -> None:
+    """Forked ranks descend from this process, and torchrun starts its ranks with `python -u`."""
+    if not getattr(sys.flags, "safe_path", False):
+        del sys.path[0]
+    for descriptor in range(3):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # or a socket would get it
+    for descriptor, name in (1, "stdout"), (2, "stderr"):
+        old = getattr(sys, name)
+        raw = io.FileIO(descriptor, "w", closefd=False)
+        raw.name = f"<{name}>"
+        stream = io.TextIOWrapper(raw, old and old.encoding, old and old.errors, write_through=True)
+        stream.mode = "w"  # type: ignore[misc]
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+
+
+def _count(kind: str) -> int:
+    count = 0 if kind == "cpu" else preload.count_devices(kind)
+    if count == 0 and kind in ("cpu", "auto"):
+        return (
+            len(os.sched_getaffinity(0))
+            if hasattr(os, "sched_getaffinity")
+            else os.cpu_count() or 1
+        )
+    if count == 0:
+        raise UsageError(f"--nproc-per-node={kind} finds no such device. Give a number, or cpu.")
+    return count
+
+
+def _settle_start_method(job: Job) -> Job:
+    """The job with what it can have of the fork server and of standbys."""
+    is_python = commands.ENTRY in commands.for_rank(job.program)
+    if job.fork_server:
+        obstacles = {
+            "--no-python is given": job.program.kind == EXECUTABLE,
+            "PYTHON_EXEC names another interpreter": commands.interpreter() != sys.executable,
+            "it needs Linux": sys.platform != "linux",
+        }
+        if not (reason := next((text for text, holds in obstacles.items() if holds), None)):
+            return replace(job, cold=True)
+        console.say(f"note: --start-method=forkserver has no effect: {reason}")
+    if job.logs.has_plug_in and job.max_restarts and not job.cold:
+        console.say("note: there are no standbys with --logs-specs, so restarts repeat the imports")
+    return replace(job, fork_server=False, cold=job.cold or job.logs.has_plug_in or not is_python)
+
+
+def run(job: Job) -> int:
+    """In the ranks that are forked from here, this ends by SystemExit: so no `finally` yet."""
+    _be_like_a_rank()
+    job = _settle_start_method(job)
+    events = EventQueue({*job.signals, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
+    membership = (
+        SingleNode(job, events) if job.rendezvous.max_nodes == 1 else MultiNode(job, events)
+    )
+    registry.root()
+    processes = _count("cpu") if job.processes == "cpu" else job.processes
+    added = environment.for_job(job, processes != 1, os.environ)
+    os.environ.update(added)
+    if job.fork_server or isinstance(processes, str) or not importlib.util.find_spec("torch"):
+        preload.load()
+    inheritable = True
+    if isinstance(processes, str):
+        processes = _count(processes)
+        if processes == 1 and "OMP_NUM_THREADS" in added:
+            del os.environ["OMP_NUM_THREADS"]
+            inheritable = False
+    if job.virtual_local_rank:
+        environment.own_gpu(processes - 1)
+
+    folder = registry.create()
+    sockets = [*membership.sockets, events.bind(folder)]
+    pool = KeeperClient(job, folder, events)
+    if job.fork_server:
+        pool.preload(
+            [compiler.MODULE] if job.max_restarts else worth_preloading(job.program.target)
+        )
+    pool.start_keeper(fork_without=sockets if inheritable else None)
+    try:
+        events.serve()
+        with contextlib.closing(Starter(job, folder, pool)) as starter:
+            results = _run_attempts(job, processes, membership, Logs(job, folder), events, starter)
+    finally:
+        pool.close()
+    return _conclude(job, results)
+
+
+def _run_attempts(
+    job: Job,
+    processes: int,
+    membership: SingleNode | MultiNode,
+    logs: Logs,
+    events: EventQueue,
+    starter: Starter,
+) -> list[AttemptResult]:
+    results: list[AttemptResult] = []
+    printed: set[Signature] = set()
+    try:
+        if job.rendezvous.max_nodes > 1:
+            preload.load()  # for the rendezvous
+        assignment = None if events.signals else membership.first(processes)
+        while assignment:
+            starter.start(assignment, None if job.cold else membership.following(assignment), logs)
+            if not results:
+                preload.load()  # while the ranks import it too
+            from adjourn._launch.agent.attempt import Attempt
+
+            assignment = membership.with_store(assignment)
+            attempt = Attempt(job, assignment, events, starter, printed)
+            new = attempt.run()
+            results += new
+            attempts = assignment.attempts + len(new)
+            assignment = membership.next(
+                assignment, new[-1].cause, attempts, attempt.seconds_of_work
+            )
+    except NoAssignment as refusal:
+        results.append(AttemptResult(refusal.cause))
+        console.say(
+            refusal.cause.headline if refusal.cause else "the job has ended without this node"
+        )
+    last = results[-1].cause if results else None
+    if events.signals and (not results or (last and last.kind != "interrupt")):
+        results.append(AttemptResult(causes.interrupted(events.signals[0])))
+        console.say(causes.interrupted(events.signals[0]).headline)
+    return results
+
+
+def _conclude(job: Job, results: list[AttemptResult]) -> int:
+    if job.report:
+        text = json.dumps(report.report(results), indent=2) + "\n"
+        try:
+            files.write_atomically(job.report, text)
+        except OSError as error:
+            console.say(
+                f"cannot write the report to {job.report} ({error.strerror}). Here it is:\n{text}"
+            )
+    return report.exit_code(results)

@@ -1,0 +1,164 @@
+"""This machine's standbys: starting, following, releasing and ending them.
+
+Whatever goes wrong with one, the answer is to do without it, so it costs only time.
+"""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from adjourn._control.channel import Message
+from adjourn._launch import registry
+from adjourn._launch.agent.standbys import fallbacks
+from adjourn._launch.agent.standbys.fallbacks import Fallbacks
+from adjourn._launch.agent.standbys.handle import StandbyHandle
+from adjourn._launch.agent.standbys.held_output import HeldOutput
+from adjourn._launch.standby import main as standby
+from adjourn._launch.standby.pause_point import Caller
+from adjourn._launch.start import keeper
+from adjourn._launch.start.keeper_client import KeeperClient, RankSpec
+from adjourn._model import codec
+from adjourn._model.cause import died
+from adjourn._os import memory, processes
+from adjourn._os.processes import Process
+from adjourn._os.threads import poll
+
+_KEY = "standby"
+_EXIT_SECONDS = 1.0
+
+
+class Standbys:
+    def __init__(
+        self, signals: Iterable[int], folder: str, pool: KeeperClient, fallen: Fallbacks
+    ) -> None:
+        self._signals = (*keeper.SHRUGGED_OFF, *signals)
+        self._folder, self._keeper, self._fallbacks = folder, pool, fallen
+        self._by_rank: dict[int, StandbyHandle] = {}  # by local rank
+        self._released: list[HeldOutput] = []
+        self._numbers = itertools.count()
+        self._published: tuple[registry.Standby, ...] = ()
+        self.dead: set[int] = set()  # the local ranks whose standby was killed, or crashed
+
+    def __iter__(self) -> Iterator[StandbyHandle]:
+        return iter(list(self._by_rank.values()))
+
+    def get(self, local_rank: int) -> StandbyHandle | None:
+        return self._by_rank.get(local_rank)
+
+    def start(self, order: RankSpec, route: tuple[Caller, ...]) -> None:
+        if not self._fallbacks.allow(fallbacks.STANDBYS):
+            return
+        key = f"{_KEY}{next(self._numbers)}"
+        try:
+            output = HeldOutput(os.path.join(self._folder, key), order.outputs)
+        except OSError as error:
+            return self.drop_all(f"their output cannot be kept ({error.strerror})")
+        self._by_rank[order.local_rank] = StandbyHandle(key, order, route, output)
+        config = codec.encode(standby.Config(key, self._signals, route))
+        self._keeper.start_standby(key, replace(order, outputs=output.paths), config)
+
+    def notice(self, message: Message) -> None:
+        kind, channel = message["type"], message.get("from")
+        each = next((each for each in self if each.is_subject_of(message)), None)
+        if each is None:
+            if kind == "standby" and channel:  # it was dismissed while it started
+                channel.hang_up()
+        elif kind == "started" and "pid" in message:
+            each.process = Process(message["pid"], message["start"])
+            memory.kill_first(each.process)
+        elif kind == "started":
+            self.drop_all(f"one could not be started ({message['error']})")
+        elif kind == "standby":
+            each.channel = channel
+        elif kind == "paused":
+            self._on_paused(each, message)
+        elif kind == "checked":
+            each.is_checked = True
+        elif kind == "gave_up":
+            self._on_gave_up(each, message["kind"], message["reason"])
+        elif kind == "exited":
+            each.exit_code, each.is_checked = message["code"], False
+        elif kind == "closed":
+            each.channel, each.is_checked = None, False
+        # The keeper's word of the exit may overtake the standby's own last message.
+        if each and each.exit_code is not None and each.channel is None and each in self:
+            self._on_death(each, each.exit_code)
+
+    def _on_paused(self, each: StandbyHandle, message: Message) -> None:
+        each.is_paused, each.location = True, message["location"]
+        each.modules, each.mentions_call = frozenset(message["modules"]), message["mentions_call"]
+        each.children = each.children_among(self._keeper.processes())
+        if each.has_reached_the_store():
+            self.drop(each, "it connects to the job's store")
+
+    def _on_gave_up(self, each: StandbyHandle, kind: str, reason: str) -> None:
+        if kind == standby.COMPILER_SHOWS:
+            self._fallbacks.drop(fallbacks.COMPILER, reason, for_job=True)
+        elif kind != standby.STALE:
+            self.drop(each, reason, for_job=kind == standby.OPENED_GPU)
+        self.dismiss([each])
+
+    def _on_death(self, each: StandbyHandle, code: int) -> None:
+        self.dead.add(each.order.local_rank)
+        self.dismiss([each])
+        if -code not in self._signals:  # or the whole job is being stopped
+            what = died(each.rank, code, "", 0).message
+            text = f"the standby of rank {each.rank} {what}, so the next restart will be slower"
+            self._fallbacks.say_once("death", text)
+
+    def drop(self, each: StandbyHandle, reason: str, for_job: bool = True) -> None:
+        """It has failed. The next one tries less, if there is less to try."""
+        if each.route:
+            self.dismiss([each])
+            self._fallbacks.drop(fallbacks.CALL, reason, for_job)
+        else:
+            self.dismiss(self)
+            self._fallbacks.drop(fallbacks.STANDBYS, reason, for_job)
+
+    def drop_all(self, reason: str) -> None:
+        """At once, since memory may be running out."""
+        self.dismiss(self, seconds=0.05)
+        self._fallbacks.drop(fallbacks.STANDBYS, reason, for_job=False)
+
+    def dismiss(self, victims: Iterable[StandbyHandle], seconds: float = _EXIT_SECONDS) -> None:
+        if not (victims := [each for each in victims if each in self]):
+            return
+        everything = self._keeper.processes()
+        children = [child for each in victims for child in each.children_among(everything)]
+        own = [each.process for each in victims if each.process]
+        for each in victims:
+            del self._by_rank[each.order.local_rank]
+            each.ask_to_exit()
+        poll(lambda: not any(map(Process.is_alive, own)), seconds, 0.005)
+        processes.end_all(lambda: filter(Process.is_alive, own), grace=0)
+        processes.end_all(lambda: filter(Process.is_alive, children), keeper.GRACE_SECONDS)
+        for each in victims:
+            each.output.close()
+
+    def release(self, order: RankSpec) -> Process:
+        each = self._by_rank.pop(order.local_rank)
+        self._released.append(each.output)
+        return each.release(order)
+
+    def close_released(self) -> None:
+        """Their attempt is over."""
+        while self._released:
+            self._released.pop().close()
+
+    def without_ours(self, found: list[Process]) -> list[Process]:
+        """Those that are neither standbys nor children of one."""
+        others = [process for process in found if all(process != each.process for each in self)]
+        children = {child for each in self for child in each.children_among(others)}
+        return [process for process in others if process not in children]
+
+    def publish(self) -> None:
+        """For `adjourn status`."""
+        listed = tuple(
+            registry.Standby(each.process, each.rank, each.is_paused, each.location)
+            for each in self
+            if each.process
+        )
+        if listed != self._published:
+            self._published = listed
+            registry.write_standbys(self._folder, listed)

@@ -1,0 +1,91 @@
+"""What the ranks have shown of how the script starts. The next standbys are made from this."""
+
+import collections
+import math
+import os
+import time
+from dataclasses import dataclass, field
+
+from adjourn._control.channel import Message
+from adjourn._launch.standby.pause_point import Caller
+from adjourn._model import codec
+from adjourn._os.sources import Stamp
+
+_AFTER_INIT_SECONDS = 0.5  # for the first step
+_WITHOUT_GROUP_SECONDS = 2.0
+
+
+@dataclass
+class RankStartup:
+    compiler: str = ""  # the encoded circumstances in which it imported torch's compiler
+    route: tuple[Caller, ...] = ()  # to `adjourn.standby()`
+    import_seconds: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
+    importing_since: float | None = None
+    started_at: float = math.inf
+    busy_until: float = math.inf  # the last sign that it was still starting
+    has_opened: bool = False
+
+    def seconds_importing(self, now: float) -> float:
+        return sum(self.import_seconds.values()) + now - (self.importing_since or now)
+
+
+class Startup:
+    def __init__(self) -> None:
+        self.ranks: list[RankStartup] = []  # by local rank
+        self.longest = 0.0  # that any rank has needed to get under way
+        self._is_over = False
+        self._files: dict[str, Stamp] = {}
+
+    def begin(self, count: int) -> list[str]:
+        """A new attempt. Gives the user's files that have been edited since a rank read them."""
+        self._is_over = False
+        changed = [path for path, stamp in self._files.items() if stamp.has_changed()]
+        for path in changed:
+            del self._files[path]
+        # A rank that was a standby has the compiler already, and so tells nothing new of it.
+        known = [] if changed else [rank.compiler for rank in self.ranks]
+        self.ranks = [RankStartup(compiler) for compiler in (known + [""] * count)[:count]]
+        return [path for path in changed if os.path.exists(path)]
+
+    def note(self, local_rank: int, message: Message) -> None:
+        rank, kind, now = self.ranks[local_rank], message["type"], time.monotonic()
+        if kind == "started":
+            rank.started_at = now
+        elif kind == "hello":
+            rank.busy_until = now
+        elif kind == "opened" and not rank.has_opened:
+            rank.has_opened, rank.busy_until = True, now
+        elif kind == "importing":
+            rank.importing_since = now
+        elif kind == "imported":
+            rank.importing_since, rank.busy_until = None, now
+            for module, seconds in message["seconds"].items():
+                rank.import_seconds[module] += seconds
+        elif kind == "compiler":
+            rank.compiler = message["setting"]
+        elif kind == "standby_call":
+            # After a long set-up this is the first sign of life, and the start is not over yet.
+            self._is_over, rank.busy_until = False, now
+            rank.route = tuple(filter(None, (codec.decode(Caller, c) for c in message["route"])))
+        elif kind == "source" and (stamp := codec.decode(Stamp, message["stamp"])):
+            self._files.setdefault(stamp.path, stamp)
+
+    def is_over(self) -> bool:
+        """Whether the attempt is under way."""
+        now = time.monotonic()
+        is_over = all(
+            rank.importing_since is None
+            and now - rank.busy_until
+            > (_AFTER_INIT_SECONDS if rank.has_opened else _WITHOUT_GROUP_SECONDS)
+            for rank in self.ranks
+        )
+        if is_over and not self._is_over:
+            self._is_over = True
+            self.longest = max(self.longest, *(now - rank.started_at for rank in self.ranks))
+        return is_over
+
+    def seconds_of_work(self) -> float:
+        """For how long the attempt has run, without the time that its slowest rank imported."""
+        now = time.monotonic()
+        spans = (now - rank.started_at - rank.seconds_importing(now) for rank in self.ranks)
+        return max(min(spans), 0.0)

@@ -1,0 +1,166 @@
+"""Starting this machine's ranks for one attempt after another, from standbys where there are any.
+
+Nothing here imports torch, so the first ranks need not wait for that.
+"""
+
+import math
+import os
+import time
+from collections.abc import Callable
+
+from adjourn._control.channel import Message
+from adjourn._launch.agent import environment
+from adjourn._launch.agent.logs import Outputs
+from adjourn._launch.agent.standbys.fallbacks import Fallbacks
+from adjourn._launch.agent.standbys.pool import Standbys
+from adjourn._launch.agent.standbys.scheduler import Scheduler
+from adjourn._launch.agent.standbys.startup import Startup
+from adjourn._launch.agent.workers import Ranks
+from adjourn._launch.config import Job
+from adjourn._launch.nodes.assignment import Assignment
+from adjourn._launch.script import command as commands
+from adjourn._launch.start.keeper_client import KeeperClient, RankSpec
+from adjourn._model.cause import Cause
+from adjourn._os import console, throttle
+from adjourn._os.processes import Process
+from adjourn._os.threads import Worker
+from adjourn._torch import numa
+
+_FILES_NAMED = 5
+_PATIENCE_SECONDS = 5.0  # for a standby at its turn, beyond twice what a new rank has needed
+
+
+class Starter:
+    def __init__(self, job: Job, folder: str, pool: KeeperClient) -> None:
+        self._job, self._folder, self._keeper = job, folder, pool
+        self._printer = Worker()  # a console that nobody reads must not hold up the launcher
+        self._fallbacks = Fallbacks(lambda text: self._printer.add(lambda: console.say(text)))
+        self._standbys = Standbys(job.signals, folder, pool, self._fallbacks)
+        self._scheduler: Scheduler | None = None
+        self._next_orders: list[RankSpec] = []
+        self._unreleased: dict[str, RankSpec] = {}  # by the rank's key
+        self._has_replaced = False
+        self._release_by = math.inf
+        self.startup = Startup()
+        self.ranks = Ranks((), folder, job.close_timeout)
+        self.due = math.inf  # when `tick` wants to be called
+
+    def start(self, assignment: Assignment, following: Assignment | None, logs: Outputs) -> None:
+        """`following` is the attempt that a restart would bring, if standbys are wanted for it."""
+        self._logs = logs
+        changed = self.startup.begin(assignment.processes)
+        self._tell_of_changes(changed)
+        self._fallbacks.begin_attempt(bool(changed))
+        self.ranks = Ranks(
+            assignment.ranks_of(assignment.node_rank), self._folder, self._job.close_timeout
+        )
+        orders = self._orders(assignment, logs.begin)
+        self._next_orders = self._orders(following, logs.plan) if following else []
+        self._standbys.dismiss(
+            each
+            for each in self._standbys
+            if not any(map(each.fits, orders)) or (changed and not each.is_paused)
+        )
+        self._unreleased = dict(zip(self.ranks.by_key, orders, strict=True))
+        self._has_replaced = False
+        self._release_by = time.monotonic() + 2 * self.startup.longest + _PATIENCE_SECONDS
+        self.due = time.monotonic() + throttle.INTERVAL_SECONDS
+        self._release_together()
+
+    def _tell_of_changes(self, paths: list[str]) -> None:
+        if paths:
+            near = [os.path.relpath(path) for path in paths[:_FILES_NAMED]]
+            names = [min(pair, key=len) for pair in zip(near, paths, strict=False)]
+            more = f" and {len(paths) - len(names)} more" if len(paths) > len(names) else ""
+            console.say(
+                f"{', '.join(names)}{more} changed since the last attempt; "
+                "this one runs the code that is on disk now"
+            )
+
+    def _orders(
+        self,
+        assignment: Assignment,
+        lay_out: Callable[[dict[int, dict[str, str]]], dict[int, tuple[str, str]]],
+    ) -> list[RankSpec]:
+        job, indexes = self._job, range(assignment.processes)
+        variables = {n: environment.for_rank(job, assignment, n, self._folder) for n in indexes}
+        outputs, command = lay_out(variables), commands.for_rank(job.program)
+        cpus = [numa.cpus(n, job.numa_binding) if job.numa_binding else [] for n in indexes]
+        return [RankSpec(n, command, variables[n], outputs[n], cpus[n]) for n in indexes]
+
+    def _release_together(self) -> None:
+        """Release no standby before all are ready, or it could time out waiting for its peers."""
+        for each in self._standbys:
+            each.ask_to_check()
+        if time.monotonic() >= self._release_by:
+            for each in self._standbys:
+                if not each.is_checked:
+                    self._standbys.drop(each, "one was still not ready when its turn had come")
+        if any(each.is_paused and not each.is_checked for each in self._standbys):
+            return
+        if (peer := next(iter(self._standbys), None)) and not self._has_replaced:
+            self._has_replaced = True
+            for order in self._unreleased.values():
+                if not self._standbys.get(order.local_rank):
+                    self._standbys.start(order, peer.route)
+        if all(each.is_checked for each in self._standbys):
+            self._release()
+
+    def _release(self) -> None:
+        orders, self._unreleased = self._unreleased, {}
+        for key, order in orders.items():
+            if self._standbys.get(order.local_rank):
+                self.ranks.by_key[key].process = self._standbys.release(order)
+                self.startup.note(order.local_rank, {"type": "started"})
+            else:
+                self._keeper.start(key, order)
+        if self._next_orders:
+            self._scheduler = Scheduler(
+                self._next_orders, self.ranks, self.startup, self._standbys, self._fallbacks
+            )
+
+    def notice(self, message: Message) -> str | None:
+        """Keep track of our own processes. Gives the reason if the ranks cannot be relied on."""
+        if loss := self._keeper.notice(message):
+            self._standbys.dismiss(self._standbys)
+            return loss
+        self._standbys.notice(message)
+        if self._unreleased:
+            self._release_together()
+        return None
+
+    def tick(self) -> None:
+        if time.monotonic() < self.due:
+            return
+        for each in self._standbys:
+            each.output.collect()
+            if each.output.is_full:
+                self._standbys.drop(each, "it prints too much")
+        if self._unreleased:
+            self._release_together()
+        seconds = throttle.INTERVAL_SECONDS if self._unreleased else math.inf
+        self.due = time.monotonic() + (self._scheduler.tick() if self._scheduler else seconds)
+        self._standbys.publish()
+
+    def cancel(self) -> None:
+        """The attempt is ending. Ranks that have not been started yet never will be."""
+        for key in [*self._unreleased, *self._keeper.cancel()]:
+            self.ranks.by_key[key].gone = True
+        self._unreleased = {}
+        for each in self._standbys:
+            each.forget_check()
+        if self._scheduler:
+            self._scheduler.stop()
+            self._scheduler = None
+
+    def sweep(self, cause: Cause | None, hurry: Callable[[], object]) -> None:
+        """End what the attempt has left, but not the standbys."""
+        self.cancel()
+        started: list[Process] = [rank.process for rank in self.ranks if rank.process]
+        self._keeper.sweep(started, self._standbys.without_ours, hurry)
+        self._standbys.close_released()
+        self._logs.end(cause)
+
+    def close(self) -> None:
+        self._standbys.dismiss(self._standbys)
+        self._printer.finish(1.0)

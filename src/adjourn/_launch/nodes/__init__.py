@@ -1,0 +1,1 @@
+"""In the launcher process: which nodes take part in an attempt."""

@@ -1,0 +1,207 @@
+"""Who takes part in an attempt. One machine needs no rendezvous; `nodes.py` serves many."""
+
+import errno
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from adjourn._launch.config import Job
+from adjourn._launch.event_queue import EventQueue
+from adjourn._model import next_attempt, rank_sets, restart_policy
+from adjourn._model.cause import Cause, UsageError
+from adjourn._model.restart_policy import History, Policy
+from adjourn._os import console, network
+from adjourn._os.threads import poll
+
+
+@dataclass(frozen=True)
+class Node:
+    host: str
+    processes: int
+    role: str
+    max_restarts: int
+    restarts: int = 0  # what this node knows of the job's past, for those that join late
+    attempts: int = 0
+    refunded: int = 0
+    policy: Policy = field(default_factory=Policy)
+
+
+class NoAssignment(Exception):
+    """No further attempt can be formed. With no cause, the job was finished without this node."""
+
+    def __init__(self, cause: Cause | None) -> None:
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """This node's place in one attempt, and that attempt's fresh store."""
+
+    nodes: tuple[Node, ...]
+    node_rank: int
+    restarts: int
+    attempts: int  # those before this one, in processes or not
+    host: str
+    port: int
+    store: Any
+    round: int = 0
+    history: History = field(default_factory=History)
+
+    @property
+    def max_restarts(self) -> int:
+        return self.nodes[0].max_restarts
+
+    @property
+    def restarts_left(self) -> int:
+        if restart_policy.has_repeated_too_often(self.nodes[0].policy, self.history):
+            return 0
+        return self.max_restarts - self.restarts_used
+
+    @property
+    def restarts_used(self) -> int:
+        return self.restarts - self.history.refunded
+
+    def after(self, cause: Cause | None, seconds: float) -> "Assignment":
+        """With this attempt's end in its history."""
+        policy = self.nodes[0].policy
+        history = restart_policy.record(policy, self.history, cause, seconds, self.restarts)
+        return replace(self, history=history)
+
+    def following(self, host: str, port: int) -> "Assignment | None":
+        """The attempt that a restart would bring, if there can be one."""
+        may_refill = self.max_restarts and self.nodes[0].policy.refill_after is not None
+        if self.restarts_left <= 0 and not may_refill:
+            return None
+        return replace(
+            self, restarts=self.restarts + 1, attempts=self.attempts + 1, host=host, port=port
+        )
+
+    def say_restarting(self) -> None:
+        text = f"restarting ({self.restarts_used + 1} of {self.max_restarts})"
+        if self.history.wait:
+            text += (
+                f" after a wait of {self.history.wait:g} s: the same error has come again at once"
+            )
+        console.say(text)
+
+    def say_why_no_restart(self, cause: Cause | None) -> None:
+        if (
+            not cause
+            or cause.kind == "interrupt"
+            or self.restarts_left > 0
+            or not self.max_restarts
+        ):
+            return
+        if self.restarts_used >= self.max_restarts:
+            console.say(f"giving up: the restarts are used up (--max-restarts={self.max_restarts})")
+        else:
+            count = self.history.repeats
+            console.say(f"giving up: {count} equal failures in a row (--stop-after-repeats)")
+
+    def loss(self, nodes: Sequence[int], why: str) -> Cause:
+        blamed = tuple(rank for node in nodes for rank in self.ranks_of(node))
+        names = ", ".join(f"{node} on {self.nodes[node].host}" for node in nodes[:4])
+        more = f" and {len(nodes) - 4} more" if len(nodes) > 4 else ""
+        message = f"lost node {names}{more} ({rank_sets.name(blamed)}): {why}"
+        return Cause("lost", blamed, message, host=self.nodes[nodes[0]].host)
+
+    def with_hosts(self, cause: Cause) -> Cause:
+        """Ranks can only say which of them have gone silent. We know their machines."""
+        if cause.kind != "lost" or cause.host or len(self.nodes) == 1:
+            return cause
+        nodes = [
+            n for n in range(len(self.nodes)) if any(r in self.ranks_of(n) for r in cause.ranks)
+        ]
+        return self.loss(nodes, cause.message.partition(": ")[2]) if nodes else cause
+
+    @property
+    def own_host(self) -> str:
+        return self.nodes[self.node_rank].host
+
+    @property
+    def processes(self) -> int:
+        return self.nodes[self.node_rank].processes
+
+    @property
+    def size(self) -> int:
+        return sum(node.processes for node in self.nodes)
+
+    @property
+    def first_rank(self) -> int:
+        return self.ranks_of(self.node_rank).start
+
+    def ranks_of(self, node_rank: int) -> range:
+        first = sum(node.processes for node in self.nodes[:node_rank])
+        return range(first, first + self.nodes[node_rank].processes)
+
+    def _in_role(self, nodes: tuple[Node, ...]) -> int:
+        return sum(node.processes for node in nodes if node.role == self.nodes[self.node_rank].role)
+
+    @property
+    def first_role_rank(self) -> int:
+        return self._in_role(self.nodes[: self.node_rank])
+
+    @property
+    def role_size(self) -> int:
+        return self._in_role(self.nodes)
+
+
+def own_node(job: Job, processes: int) -> Node:
+    host = socket.gethostname()
+    return Node(host, processes, job.role, job.max_restarts, policy=job.restart_policy)
+
+
+def listen(host: str, port: int, for_other_nodes: bool = False) -> socket.socket:
+    try:
+        return network.listen(host, port, for_other_nodes)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            advice = "Choose another." if for_other_nodes else "Leave it out to get a free one."
+            raise UsageError(f"port {port} on {host} is in use. {advice}") from None
+        reason = (error.strerror or str(error)).partition(" (while")[0]
+        raise UsageError(
+            f"cannot listen on {host}: {reason}. Give an address of this machine."
+        ) from None
+
+
+class SingleNode:
+    def __init__(self, job: Job, events: EventQueue) -> None:
+        self._job, self._events = job, events
+        self._host = job.rendezvous.host or network.LOOPBACK
+        self.sockets = [listen(self._host, job.rendezvous.port)]
+        self._server: Any = None
+
+    def first(self, processes: int) -> Assignment:
+        """A assignment comes without its store. Ranks that connect early wait in the socket's backlog."""
+        self._server = None
+        port = self.sockets[0].getsockname()[1]
+        return Assignment((own_node(self._job, processes),), 0, 0, 0, self._host, port, None)
+
+    def with_store(self, assignment: Assignment) -> Assignment:
+        from adjourn._torch import stores
+
+        self._server = stores.serve(self.sockets[0])
+        return replace(assignment, store=stores.connect(assignment.host, assignment.port))
+
+    def following(self, assignment: Assignment) -> Assignment | None:
+        return assignment.following(assignment.host, assignment.port)
+
+    def next(
+        self, assignment: Assignment, cause: Cause | None, attempts: int, seconds: float
+    ) -> Assignment | None:
+        """`seconds` is for how long the attempt has worked."""
+        assignment = assignment.after(cause, seconds)
+        facts = next_attempt.Facts(
+            cause, assignment.restarts_left, leaving=bool(self._events.signals)
+        )
+        if next_attempt.after(facts) == next_attempt.STOP:
+            if not facts.leaving:
+                assignment.say_why_no_restart(cause)
+            return None
+        assignment.say_restarting()
+        if poll(lambda: self._events.signals, assignment.history.wait):
+            return None
+        # Only we hold the server, so it is surely gone before a rank of the next attempt connects.
+        self._server = None
+        return replace(assignment, restarts=assignment.restarts + 1, attempts=attempts, store=None)

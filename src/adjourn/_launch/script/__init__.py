@@ -1,0 +1,1 @@
+"""In a rank: the code around the user's program."""

@@ -1,0 +1,1 @@
+"""`spawn()` and the pytest plugin, in the caller, its launcher and its ranks."""

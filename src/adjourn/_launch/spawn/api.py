@@ -1,0 +1,204 @@
+"""`spawn()`: call a function on several ranks. The work is done by a launcher that we keep warm."""
+
+import atexit
+import codecs
+import contextlib
+import io
+import linecache
+import marshal
+import os
+import pickle
+import re
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from adjourn._control.channel import Channel
+from adjourn._launch.script import command as commands
+from adjourn._model import codec, render
+from adjourn._model.cause import AdjournError, Cause, PeerFailed
+from adjourn._torch import compiler
+
+T = TypeVar("T")
+
+CALL, STREAMS = "call", ("stdout", "stderr")
+_USES_COMPILER = re.compile(r"optim|compile|[pP]arallel|fsdp|distributed\.tensor|checkpoint")
+_STOP_SECONDS = 20.0
+
+
+class RanksFailed(PeerFailed):
+    """In the caller, where nobody has printed the account."""
+
+    def __str__(self) -> str:
+        return render.printable(render.tell(self.cause))
+
+
+class _Output:
+    """Copies what the ranks write to `sys.stdout` and `sys.stderr`, whatever those are now."""
+
+    def __init__(self, folder: str, stack: contextlib.ExitStack) -> None:
+        self._files = [
+            stack.enter_context(open(os.path.join(folder, name), "w+b")) for name in STREAMS
+        ]
+        self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in STREAMS]
+
+    def copy(self) -> None:
+        for name, file, decoder in zip(STREAMS, self._files, self._decoders, strict=True):
+            if text := decoder.decode(file.read()):
+                print(text, end="", file=getattr(sys, name), flush=True)
+
+
+class _Launcher:
+    def __init__(self) -> None:
+        self.environment = dict(os.environ)
+        ours, theirs = socket.socketpair()
+        command = [sys.executable, "-u", commands.ENTRY, "spawner", str(theirs.fileno())]
+        with theirs:
+            self.process = subprocess.Popen(
+                command,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self.channel = Channel(ours)
+
+    def wait(self, output: _Output, seconds: float | None = None) -> Cause | None:
+        """Until the call has ended, or for about `seconds`."""
+        poller = select.poll()
+        poller.register(self.channel.socket, select.POLLIN)
+        for _ in range(sys.maxsize if seconds is None else int(seconds * 20)):
+            ready = poller.poll(50)
+            output.copy()
+            if ready and (messages := self.channel.read()) is None:
+                break
+            if ready and messages:
+                return codec.decode(Cause, messages[0]["cause"])
+        return Cause("lost", (), "the launcher behind spawn() has ended")
+
+    def close(self) -> None:
+        self.channel.hang_up()
+        self.channel.close()
+        try:
+            self.process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()  # its keeper then ends the rest
+
+
+_launcher: _Launcher | None = None
+_one_at_a_time = threading.Lock()
+
+
+def warm_up() -> _Launcher:
+    global _launcher
+    if _launcher and _launcher.process.poll() is not None:
+        _close()
+    if _launcher is None:
+        _launcher = _Launcher()
+        atexit.register(_close)
+    return _launcher
+
+
+def _close() -> None:
+    global _launcher
+    atexit.unregister(_close)
+    launcher, _launcher = _launcher, None
+    if launcher:
+        launcher.close()
+
+
+def _disown() -> None:
+    global _launcher, _one_at_a_time
+    if _launcher:
+        _launcher.channel.close()
+        _launcher.process.returncode = 0  # not our child
+    _launcher, _one_at_a_time = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_disown)
+
+
+def pickled(thing: object, what: str) -> bytes:
+    import cloudpickle
+
+    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+        def reducer_override(self, part: object) -> Any:
+            if isinstance(part, types.CodeType):  # some versions drop its file name
+                return marshal.loads, (marshal.dumps(part),)
+            return super().reducer_override(part)
+
+    try:
+        Pickler(buffer := io.BytesIO()).dump(thing)
+        return buffer.getvalue()
+    except Exception as error:
+        raise AdjournError(f"{what} cannot be sent to another process: {error}") from error
+
+
+def worth_preloading(file: str) -> list[str]:
+    """What the fork server should import beside torch, for the code in this file."""
+    source = "".join(linecache.getlines(file))
+    return [compiler.MODULE] if not source or _USES_COMPILER.search(source) else []
+
+
+def spawn(fn: Callable[..., T], nprocs: int, args: Sequence[Any] = (), **options: Any) -> list[T]:
+    """Call `fn(rank, *args)` on `nprocs` ranks, inside an open group, and give their results.
+
+    The first failure is raised here, from an error that holds its rank and traceback. `options`
+    go to `process_group`.
+    """
+    if not callable(fn):
+        raise TypeError(f"spawn() takes the function to call, not {fn!r}")
+    file = getattr(getattr(fn, "__code__", None), "co_filename", "")
+    work = pickled((fn, tuple(args), options), "the function, or one of its arguments,")
+    return call(work, nprocs, worth_preloading(file))
+
+
+def call(work: bytes, nprocs: int, modules: Iterable[str]) -> list[Any]:
+    __tracebackhide__ = True
+    if not isinstance(nprocs, int) or isinstance(nprocs, bool) or nprocs < 1:
+        raise ValueError(f"the number of ranks must be a whole number from 1, not {nprocs!r}")
+    with _one_at_a_time, contextlib.ExitStack() as stack:
+        launcher = warm_up()
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="adjourn-"))
+        # Notebook cells have no file, and live in the line cache with no modification time.
+        cells = {name: e for name, e in linecache.cache.items() if len(e) == 4 and e[1] is None}
+        names = launcher.environment.keys() | os.environ.keys()
+        changes = {
+            n: os.environ.get(n) for n in names if os.environ.get(n) != launcher.environment.get(n)
+        }
+        with open(os.path.join(folder, CALL), "wb") as file:
+            pickle.dump((os.getcwd(), sys.path, changes, cells, work), file)
+        output = _Output(folder, stack)
+        try:
+            launcher.channel.send("call", folder=folder, ranks=nprocs, modules=list(modules))
+            cause = launcher.wait(output)
+        except BaseException:
+            try:
+                launcher.process.send_signal(signal.SIGINT)
+                launcher.wait(output, _STOP_SECONDS)
+            finally:
+                _close()
+            raise
+        if cause is None:
+            return [_load(folder, f"result.{rank}") for rank in range(nprocs)]
+        error = None
+        with contextlib.suppress(Exception):  # not every exception survives the journey
+            error = _load(folder, f"error.{cause.ranks[0]}") if cause.kind == "exception" else None
+        if isinstance(error, Exception):
+            raise error from RanksFailed(cause)
+        raise RanksFailed(cause)
+
+
+def _load(folder: str, name: str) -> Any:
+    try:
+        with open(os.path.join(folder, name), "rb") as file:
+            return pickle.load(file)
+    except FileNotFoundError:
+        return None  # the rank left by sys.exit(0)

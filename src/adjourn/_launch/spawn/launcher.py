@@ -1,0 +1,100 @@
+"""The launcher behind `spawn()`: one attempt for each call, until its caller has gone."""
+
+import os
+import queue
+import signal
+import socket
+from typing import NoReturn
+
+from adjourn._control.channel import Channel, Message
+from adjourn._launch import registry
+from adjourn._launch.agent import environment
+from adjourn._launch.agent.log_layout import Environments
+from adjourn._launch.agent.starter import Starter
+from adjourn._launch.config import MODULE, Job, Program, Rendezvous
+from adjourn._launch.event_queue import EventQueue
+from adjourn._launch.nodes.assignment import SingleNode
+from adjourn._launch.spawn import api as spawn
+from adjourn._launch.start.keeper_client import KeeperClient
+from adjourn._model import codec
+from adjourn._model.cause import Cause
+from adjourn._os import processes
+from adjourn._os.threads import Task
+from adjourn._torch import preload
+
+FOLDER_VARIABLE = "ADJOURN_CALL"
+
+
+class _ToCaller:
+    """All ranks append to two files, which the caller follows."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self.stdout, self.stderr = (os.path.join(folder, name) for name in spawn.STREAMS)
+
+    def plan(self, environments: Environments) -> dict[int, tuple[str, str]]:
+        for variables in environments.values():
+            variables[FOLDER_VARIABLE] = self._folder
+        return dict.fromkeys(environments, (self.stdout, self.stderr))
+
+    def begin(self, environments: Environments) -> dict[int, tuple[str, str]]:
+        file = os.open(self.stderr, os.O_WRONLY | os.O_APPEND)
+        os.dup2(file, 2)
+        os.close(file)
+        return self.plan(environments)
+
+    def end(self, cause: Cause | None) -> None:
+        pass
+
+
+def main(connection: socket.socket) -> NoReturn:
+    connection.set_inheritable(False)
+    os.chdir("/")
+    program = Program(MODULE, "adjourn._launch.spawn.worker")
+    job = Job(
+        program,
+        rendezvous=Rendezvous(run_id=f"spawn-{os.getpid()}"),
+        shutdown_timeout=10,
+        fork_server=processes.LINUX,
+        for_caller=True,
+    )
+    events = EventQueue([signal.SIGINT, signal.SIGTERM])
+    os.environ.update(environment.for_job(job, True, os.environ))
+    preload.load()
+    folder = registry.create()
+    pool = KeeperClient(job, folder, events)
+    pool.start_keeper([connection, events.bind(folder)])
+    try:
+        events.serve()
+        _serve(job, Channel(connection), folder, events, pool)
+    finally:
+        pool.close()
+    os._exit(0)
+
+
+def _serve(job: Job, caller: Channel, folder: str, events: EventQueue, pool: KeeperClient) -> None:
+    from adjourn._launch.agent.attempt import Attempt
+
+    calls: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+
+    def listen() -> None:
+        for message in caller:
+            calls.put(message)
+        calls.put(None)
+        for _ in range(2):  # as two Ctrl-Cs would: nobody is left to wait for
+            events.put("signal", number=signal.SIGINT)
+
+    Task(listen)
+    membership, starter = SingleNode(job, events), Starter(job, folder, pool)
+    while not events.signals:
+        try:
+            call = calls.get(timeout=0.5)
+        except queue.Empty:
+            continue
+        if call is None:
+            return
+        pool.preload(["cloudpickle", *call["modules"]])
+        assignment = membership.first(call["ranks"])
+        starter.start(assignment, None, _ToCaller(call["folder"]))
+        results = Attempt(job, membership.with_store(assignment), events, starter, set()).run()
+        caller.send("done", cause=codec.encode(results[-1].cause))

@@ -1,0 +1,1 @@
+"""In a standby, and in the rank that shows it how far to run."""

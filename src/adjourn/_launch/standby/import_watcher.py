@@ -1,0 +1,109 @@
+"""Watching a rank's imports: which files it runs, how long they take, and when torch's compiler
+is loaded. The launcher needs all three to prepare a restart.
+"""
+
+import collections
+import importlib.machinery
+import os
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from adjourn._group.launcher_client import LauncherClient
+from adjourn._group.signals import async_raise
+from adjourn._model import codec
+from adjourn._os import frames, sources
+from adjourn._os.errors import suppress_system_errors
+from adjourn._os.sources import Stamp
+from adjourn._os.threads import Task
+from adjourn._torch import compiler
+
+_SAMPLE_SECONDS = 0.05
+_LONGEST_IMPORT_SECONDS = 120.0  # some programs do all their work while they are imported
+
+
+class Imports:
+    def __init__(self, own_package: str | None) -> None:
+        """`own_package` holds the program itself, so it is the user's even if it is installed."""
+        self._own_package = own_package
+        self._pid = os.getpid()
+        self._link: LauncherClient | None = None
+        self._is_timing = False
+        self.libraries: list[Stamp] | None = None  # a standby has these collected too
+
+    def watch(self) -> None:
+        """Python calls `path_stats` before it loads a module from source.
+
+        Unlike a finder on `sys.meta_path`, this changes no order of search. Unlike a wrapper
+        around `exec_module`, it adds no frame to tracebacks and warnings.
+
+        A signal handler of the script's may raise anywhere in here. So we must not catch its
+        exception, nor use a lock written in Python, such as an Event's, which could stay held.
+        """
+        loader_class: Any = importlib.machinery.SourceFileLoader
+        original = loader_class.path_stats
+
+        def path_stats(loader: Any, path: str) -> Mapping[str, Any]:
+            if os.getpid() == self._pid:
+                self._on_load(str(getattr(loader, "name", "")), os.fsdecode(path))
+            return original(loader, path)
+
+        loader_class.path_stats = path_stats
+
+    def report_to(self, link: LauncherClient) -> None:
+        if link.orders.may_restart:
+            self._link, self.libraries = link, None
+            for stamp in list(sources.stamps.values()):
+                link.send("source", stamp=codec.encode(stamp))
+
+    def read(self, path: str) -> bytes:
+        text = sources.read(path)
+        if self._link:
+            self._link.send("source", stamp=codec.encode(sources.stamps[path]))
+        return text
+
+    def _on_load(self, name: str, path: str) -> None:
+        owner = frames.owner_of(path)
+        is_program = name.partition(".")[0] == self._own_package
+        with suppress_system_errors():  # the loader will meet them too, if they matter
+            if owner == frames.USER or (is_program and owner not in (frames.TORCH, frames.OURS)):
+                self.read(path)
+            elif owner == frames.FRAMEWORK and self.libraries is not None:
+                self.libraries.append(Stamp.of(path))
+            if self._link and name == compiler.MODULE:
+                self._link.send("compiler", setting=codec.encode(compiler.Setting.now()))
+        if self._link and not self._is_timing and async_raise.in_main_thread():
+            self._is_timing = True
+            try:
+                Task(self._time)
+            except RuntimeError as error:
+                if "new thread" not in str(error):  # without one, imports only go untimed
+                    raise
+
+    def _time(self) -> None:
+        """Sample the main thread for as long as it imports."""
+        assert self._link
+        seconds: dict[str, float] = collections.defaultdict(float)
+        began = last = time.monotonic()
+        while last < began + _LONGEST_IMPORT_SECONDS:
+            time.sleep(_SAMPLE_SECONDS)
+            if (module := _being_imported()) is None:
+                break
+            if not seconds:
+                self._link.send("importing")
+            now = time.monotonic()
+            seconds[module] += now - last
+            last = now
+        self._is_timing = False
+        if seconds:
+            self._link.send("imported", seconds=seconds)
+
+
+def _being_imported() -> str | None:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if not async_raise.import_depth(frame):
+        return None
+    modules = (each for each in frames.outwards(frame) if each.f_code.co_name == "<module>")
+    return next((str(each.f_globals.get("__name__")) for each in modules), "__main__")

@@ -1,0 +1,297 @@
+"""Whether the statements on a line can run early without anyone being able to tell.
+
+A line is judged just before it runs, so its names are looked up in the real namespace. None of the
+user's code is run for that. A call to a function of the user's is allowed, since its own lines
+will be judged in their turn.
+"""
+
+import ast
+import builtins
+import collections
+import enum
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any
+
+from adjourn._launch.standby import safe_calls
+
+_BUILTIN_DATA = (str, bytes, int, float, tuple, list, dict, set, frozenset, type(os.environ))
+_UNKNOWN = object()
+_DATA = object()  # not computed yet, but of a kind that `safe_calls.METHODS` is harmless on
+
+# Nodes that do nothing beyond evaluating their parts.
+_PLAIN_STATEMENTS = (
+    *(ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Delete, ast.Expr, ast.Assert, ast.Return),
+    *(ast.If, ast.Try, ast.ExceptHandler, ast.Pass, ast.Break, ast.Continue, ast.Global),
+    *(ast.Nonlocal, ast.Import, ast.ImportFrom),
+)
+_PLAIN_EXPRESSIONS = (
+    *(ast.BoolOp, ast.IfExp, ast.NamedExpr, ast.Starred, ast.Slice, ast.GeneratorExp),
+    *(ast.keyword, ast.arguments, ast.arg, ast.operator, ast.boolop, ast.unaryop, ast.cmpop),
+    *(ast.expr_context, ast.alias),
+)
+_DATA_EXPRESSIONS = (
+    *(ast.BinOp, ast.UnaryOp, ast.Compare, ast.JoinedStr, ast.FormattedValue),
+    *(ast.List, ast.Tuple, ast.Set, ast.Dict, ast.ListComp, ast.SetComp, ast.DictComp),
+)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_BLOCKS = (ast.stmt, ast.ExceptHandler)
+
+Statement = ast.stmt | ast.ExceptHandler
+
+
+def _header(statement: Statement) -> list[ast.AST]:
+    """The parts of a statement, without the statements inside it."""
+    return [part for part in ast.iter_child_nodes(statement) if not isinstance(part, _BLOCKS)]
+
+
+def _header_nodes(statement: Statement) -> Iterator[ast.AST]:
+    return (node for part in _header(statement) for node in ast.walk(part))
+
+
+def by_line(source: bytes) -> dict[int, list[Statement]]:
+    """The statements on each line, in order. A compound one is on the lines of its header."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python gives them itself, as it compiles the file
+        tree = ast.parse(source)
+    found = collections.defaultdict(list)
+    statements = [node for node in ast.walk(tree) if isinstance(node, _BLOCKS)]
+    for statement in sorted(statements, key=lambda node: (node.lineno, node.col_offset)):
+        lines = [statement.lineno]
+        for node in _header_nodes(statement):
+            lines += filter(None, (getattr(node, end, 0) for end in ("lineno", "end_lineno")))
+        for line in range(min(lines), max(lines) + 1):
+            found[line].append(statement)
+    return dict(found)
+
+
+def are_safe(
+    statements: Iterable[Statement], names: Mapping[str, Any], is_users: Callable[[str], bool]
+) -> bool:
+    """`is_users` says whether the lines of a file are judged too."""
+    judge = _Judge(names, is_users)
+    try:
+        for statement in statements:
+            judge.statement(statement)
+    except _Unsafe:
+        return False
+    return True
+
+
+class _Unsafe(Exception):
+    pass
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _Unsafe
+
+
+def _is_a(thing: object, *kinds: type) -> bool:
+    """`isinstance` would ask a lazy proxy for its `__class__`, which can run any code."""
+    return issubclass(type(thing), kinds)
+
+
+def _attribute(thing: object, name: str) -> object:
+    return inspect.getattr_static(thing, name, _UNKNOWN)
+
+
+def _find(dotted: str) -> object:
+    top, *parts = dotted.split(".")
+    thing: object = sys.modules.get(top, _UNKNOWN)
+    for part in parts:
+        thing = thing if thing is _UNKNOWN else _attribute(thing, part)
+    return thing
+
+
+@dataclass(frozen=True)
+class _Value:
+    thing: Any = _UNKNOWN
+    name: str = ""  # from the module's name on, for what a lazy module has not loaded yet
+
+    def is_one_of(self, names: Iterable[str]) -> bool:
+        known = self.thing is not _UNKNOWN
+        return any(name == self.name or (known and _find(name) is self.thing) for name in names)
+
+    @property
+    def is_data(self) -> bool:
+        kinds = map(_find, ("pathlib.PurePath", "logging.Logger", "logging.Handler"))
+        loaded = [kind for kind in kinds if isinstance(kind, type)]
+        return self.thing is _DATA or _is_a(self.thing, *_BUILTIN_DATA, *loaded)
+
+    @property
+    def is_passive(self) -> bool:
+        """Reading from it runs no code that could reach outside, as a client object's might."""
+        return (
+            self.thing is _UNKNOWN
+            or self.is_data
+            or _is_a(self.thing, ModuleType, type, FunctionType, enum.Enum, property, range)
+            or type(self.thing).__module__ in ("typing", "typing_extensions", "types")
+        )
+
+
+class _Judge:
+    def __init__(self, names: Mapping[str, Any], is_users: Callable[[str], bool]) -> None:
+        self._names, self._is_users = collections.ChainMap(names, vars(builtins)), is_users  # type: ignore[arg-type]
+        self._rebound: dict[str, _Value] = {}  # by this same line, which has not run yet
+
+    def statement(self, statement: Statement) -> None:
+        for node in _header_nodes(statement):
+            if isinstance(node, (ast.comprehension, ast.NamedExpr)):
+                self._forget(ast.walk(node.target))
+            if isinstance(node, ast.comprehension) and isinstance(node.target, ast.Name):
+                items = self._value(node.iter).thing  # such as `sys.path`
+                if type(items) in (list, tuple) and all(type(item) is str for item in items):
+                    self._rebound[node.target.id] = _Value(_DATA)
+        parts = _header(statement)
+        if isinstance(statement, _DEFINITIONS):
+            for decorator in statement.decorator_list:
+                self._decorator(decorator)
+            self._rebound[statement.name] = _Value()
+        elif isinstance(statement, ast.With):
+            parts = [item.context_expr for item in statement.items]
+            for manager in parts:
+                callee = self._value(manager.func) if isinstance(manager, ast.Call) else _Value()
+                _require(callee.is_one_of(safe_calls.CONTEXT_MANAGERS))
+        elif isinstance(statement, ast.For):
+            _require(self._value(statement.iter).is_passive)
+        elif isinstance(statement, ast.Raise):
+            _require(statement.exc and self._exits_after_main(statement.exc))
+        else:
+            _require(isinstance(statement, _PLAIN_STATEMENTS))
+        for part in parts:
+            self._value(part)
+        self._forget(_header_nodes(statement))
+        self._note_imports(statement)
+
+    def _forget(self, nodes: Iterable[ast.AST]) -> None:
+        for node in nodes:
+            if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+                self._rebound[node.id] = _Value()
+
+    def _note_imports(self, statement: Statement) -> None:
+        if isinstance(statement, ast.Import):
+            for alias in statement.names:
+                name = alias.name if alias.asname else alias.name.partition(".")[0]
+                self._rebound[alias.asname or name] = _Value(_find(name), name)
+        elif isinstance(statement, ast.ImportFrom):
+            for alias in statement.names:
+                name = f"{'.' * statement.level}{statement.module}.{alias.name}"
+                self._rebound[alias.asname or alias.name] = _Value(_find(name), name)
+
+    def _value(self, node: ast.AST) -> _Value:
+        if isinstance(node, ast.Constant):
+            return _Value(node.value)
+        if isinstance(node, ast.Name):
+            return self._name(node.id)
+        if isinstance(node, ast.Attribute):
+            return self._member(node)
+        if isinstance(node, ast.Subscript):
+            return self._item(node)
+        if isinstance(node, ast.Call):
+            return self._call(node)
+        if isinstance(node, ast.Lambda):  # its body runs only if it is called
+            return self._value(node.args)
+        if isinstance(node, ast.comprehension):
+            _require(self._value(node.iter).is_passive)
+        else:
+            _require(isinstance(node, (*_PLAIN_EXPRESSIONS, *_DATA_EXPRESSIONS)))
+        for part in ast.iter_child_nodes(node):
+            self._value(part)
+        return _Value(_DATA if isinstance(node, _DATA_EXPRESSIONS) else _UNKNOWN)
+
+    def _name(self, name: str) -> _Value:
+        if name in self._rebound:
+            return self._rebound[name]
+        thing = self._names.get(name, _UNKNOWN)
+        module = _attribute(thing, "__name__") if _is_a(thing, ModuleType) else ""
+        return _Value(thing, module if isinstance(module, str) else "")
+
+    def _member(self, node: ast.Attribute) -> _Value:
+        owner = self._value(node.value)
+        name = owner.name and f"{owner.name}.{node.attr}"
+        if name.startswith("torch.backends."):  # flags, behind objects of torch's own
+            return _Value(name=name)
+        _require(owner.is_passive)
+        _require(isinstance(node.ctx, ast.Load) or owner.name or owner.thing is not _UNKNOWN)
+        if owner.is_data:  # such as `path.parent`
+            return _Value(_DATA)
+        known = owner.thing is not _UNKNOWN
+        return _Value(_attribute(owner.thing, node.attr) if known else _UNKNOWN, name)
+
+    def _item(self, node: ast.Subscript) -> _Value:
+        owner = self._value(node.value)
+        self._value(node.slice)
+        _require(owner.is_passive if isinstance(node.ctx, ast.Load) else owner.is_data)
+        holds_text = owner.is_one_of(["os.environ", "sys.argv"]) or owner.thing is _DATA
+        return _Value(_DATA if holds_text else _UNKNOWN)
+
+    def _call(self, call: ast.Call) -> _Value:
+        for argument in *call.args, *call.keywords:
+            self._value(argument)
+        if isinstance(call.func, ast.Attribute):
+            owner = self._value(call.func.value)
+            if owner.is_data:
+                return self._method(call, owner, call.func.attr)
+        callee = self._value(call.func)
+        if callee.is_one_of(safe_calls.RETURN_DATA):
+            return _Value(_DATA)
+        if callee.is_one_of(["os.path.realpath"]):
+            _require(_is_about_own_file(call))
+            return _Value(_DATA)
+        if callee.is_one_of(["logging.basicConfig"]):
+            _require(not {keyword.arg for keyword in call.keywords} & {"filename", None})
+        elif callee.is_one_of(["builtins.min", "builtins.max", "builtins.sorted"]):
+            _require(not call.keywords)  # `key` would be called
+        elif callee.is_one_of(safe_calls.SEEDS):
+            _require(call.args)
+        else:
+            listed = safe_calls.RETURN_OBJECTS | safe_calls.DECORATORS | safe_calls.CONTEXT_MANAGERS
+            _require(
+                self._is_users_function(callee)
+                or callee.is_one_of(listed)
+                or self._exits_after_main(call)
+            )
+        return _Value()
+
+    @staticmethod
+    def _method(call: ast.Call, owner: _Value, name: str) -> _Value:
+        if type(owner.thing) in _BUILTIN_DATA:
+            _require(name != "sort")  # as above
+            holds_text = owner.thing is os.environ or type(owner.thing) is str
+            return _Value(_DATA if holds_text else _UNKNOWN)
+        _require(name in safe_calls.METHODS or (name == "resolve" and _is_about_own_file(call)))
+        return _Value(_DATA)
+
+    def _decorator(self, node: ast.expr) -> None:
+        if isinstance(node, ast.Attribute) and _is_a(self._value(node.value).thing, property):
+            return  # `@name.setter`
+        callee = self._value(node.func if isinstance(node, ast.Call) else node)
+        _require(self._is_users_function(callee) or callee.is_one_of(safe_calls.DECORATORS))
+
+    def _is_users_function(self, value: _Value) -> bool:
+        return _is_a(value.thing, FunctionType) and self._is_users(value.thing.__code__.co_filename)
+
+    def _exits_after_main(self, node: ast.expr) -> bool:
+        """`sys.exit(main())`, as every console script has it."""
+        return (
+            isinstance(node, ast.Call)
+            and self._value(node.func).is_one_of(["sys.exit", "builtins.SystemExit"])
+            and len(node.args) == 1
+            and isinstance(node.args[0], ast.Call)
+            and self._is_users_function(self._value(node.args[0].func))
+        )
+
+
+def _is_about_own_file(call: ast.Call) -> bool:
+    """`Path(__file__).resolve()`. Any other link, such as `latest`, may point elsewhere later."""
+    nodes = list(ast.walk(call))
+    names = {node.id for node in nodes if isinstance(node, ast.Name)}
+    texts = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+    helpers = {"os", "osp", "path", "pathlib", "Path", "dirname", "realpath"}
+    return names - helpers == {"__file__"} and not any(text.strip("./") for text in texts)

@@ -1,0 +1,87 @@
+"""The words in which a cause, and the state of the ranks, are told."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from adjourn._model import rank_sets
+from adjourn._model.cause import Cause
+from adjourn._model.snapshot import FINISHED, RUNNING, Snapshot
+
+_MAX_LINES = 8
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text from a rank stays text: its control characters are spelled out."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def shorten(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-limit // 2 :]}"
+
+
+def indent(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def grouped(snapshots: Iterable[Snapshot], key: Callable[[Snapshot], str]) -> dict[str, list[int]]:
+    """The ranks that share each key, in the order of their lowest rank."""
+    groups = defaultdict(list)
+    for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.rank):
+        groups[key(snapshot)].append(snapshot.rank)
+    return groups
+
+
+def _lines(groups: dict[str, list[int]], line: Callable[[list[int], str], str]) -> list[str]:
+    # The odd ones out and the crowd explain most, so the middle is what gets cut.
+    by_size = sorted(groups, key=lambda key: len(groups[key]))
+    hidden = set(by_size[_MAX_LINES - 1 : -1])
+    lines = [line(members, key) for key, members in groups.items() if key not in hidden]
+    if hidden:
+        count = sum(len(groups[key]) for key in hidden)
+        lines.append(f"{count} more ranks stand in {len(hidden)} other places")
+    return lines
+
+
+def standing(snapshot: Snapshot) -> str:
+    if snapshot.state in (RUNNING, FINISHED):
+        return f"{snapshot.state} {snapshot.place}".strip()
+    return snapshot.place or snapshot.state
+
+
+def picture(snapshots: Iterable[Snapshot], key: Callable[[Snapshot], str] = standing) -> list[str]:
+    """A line for each place: `ranks 0-6: all_reduce at train.py:58`."""
+    return _lines(
+        grouped(snapshots, key), lambda members, text: f"{rank_sets.name(members)}: {text}"
+    )
+
+
+def stopped(cause: Cause, snapshots: Iterable[Snapshot]) -> list[str]:
+    """Where the cause found the other ranks. Their own errors are only counted."""
+    if cause.kind in ("mismatch", "stall"):
+        return []  # its detail is that picture already
+
+    def key(snapshot: Snapshot) -> str:
+        if snapshot.error:
+            return (
+                f"also failed at {snapshot.error.location}"
+                if snapshot.error.location
+                else "also failed"
+            )
+        if snapshot.state == FINISHED:
+            return "had finished"
+        return f"WAS stopped {'in ' if snapshot.call else ''}{snapshot.place}".strip()
+
+    def line(members: list[int], text: str) -> str:
+        verb = "was" if len(members) == 1 else "were"
+        return f"{rank_sets.name(members)} {text.replace('WAS', verb, 1)}"
+
+    blamed = set(cause.ranks if cause.kind != "interrupt" else ())
+    return _lines(grouped((s for s in snapshots if s.rank not in blamed), key), line)
+
+
+def tell(cause: Cause, after: Iterable[str] = ()) -> str:
+    return "\n".join([cause.headline, *indent([*cause.detail.splitlines(), *after])])

@@ -1,0 +1,214 @@
+"""Watching the thread that owns a group: whether it waits for other ranks, and for what."""
+
+import _thread
+import contextlib
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from adjourn._model.snapshot import RUNNING, WAITING, Membership, Op, Snapshot
+from adjourn._os import frames, threads
+from adjourn._torch import devices, flight_recorder, missing, waits, world
+from adjourn._torch.backends import gloo
+from adjourn._torch.flight_recorder import Reading
+from adjourn._torch.group_tracker import GroupTracker
+
+STUCK_SECONDS = 0.75
+_IDLE_SHARE = 0.1
+
+Counts = dict[tuple[str, bool], int]  # by group name, and whether it is the GPU backend
+
+
+@contextlib.contextmanager
+def _or_go_blind() -> Iterator[None]:
+    """Around torch's private interfaces. If one has changed, the job runs on without diagnosis."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError):
+        missing.warn("flight recorder", "deadlocks go undiagnosed")
+
+
+def _counts(live: dict[Any, str]) -> Counts:
+    return {
+        (name, not gloo.is_gloo(backend)): backend._get_sequence_number_for_group()
+        for group, name in live.items()
+        for backend in world.backends(group)
+        if (gloo.is_gloo(backend) or devices.is_nccl(backend))
+        and hasattr(backend, "_get_sequence_number_for_group")
+    }
+
+
+class WaitDetector:
+    """Made on the owning thread, and asked from any."""
+
+    def __init__(self, rank: int, tracker: GroupTracker, fresh: bool) -> None:
+        self.owner = _thread.get_ident()
+        self._native_id = _thread.get_native_id()
+        self._cpu_clock = threads.cpu_clock()
+        self._blank = Snapshot(rank, host=socket.gethostname(), pid=os.getpid())
+        self._tracker = tracker
+        self._earlier: dict[bool, frozenset[str]] = {}
+        with _or_go_blind():
+            for on_device in False, True:
+                known = frozenset(flight_recorder.status(on_device))
+                self._earlier[on_device] = known if fresh else frozenset()
+        self._lock = threading.RLock()
+        self._sampled = self.since = self._device_since = time.monotonic()
+        self._cpu = 0.0
+        self._mark: Any = None
+        self._counts: Counts = {}
+        self._device_status: Any = None
+        self._device_behind = False
+        self._kind: str | None = None
+        self._destroyed: dict[str, int | None] = {}
+
+    def pulse(self) -> float:
+        """For how long the owner seems to have been waiting. Cheap enough for a healthy rank."""
+        with self._lock:
+            now = time.monotonic()
+            # Not our own frame, which would hold itself, and with it every caller's variables.
+            own_call = self.owner == _thread.get_ident()
+            frame = None if own_call else sys._current_frames().get(self.owner)
+            if frame is None:
+                self._kind, self._device_behind, self.since = None, False, now
+                return 0.0
+            counts, cpu = _counts(world.groups()), self._cpu_clock()
+            creation = self._tracker.creating.get(self.owner)
+            kind = waits.UNRECORDED if creation else waits.kind(frame)
+            mark = frame.f_code, frame.f_lasti, counts, self._tracker.known_until
+            # Without counters, only the CPU clock tells a loop of collectives from a single one.
+            allowance = _IDLE_SHARE * (now - self._sampled) if counts or creation else 0
+            if mark != self._mark or cpu - self._cpu > allowance:
+                self.since = now
+            self._watch_device(counts, now)
+            self._mark, self._kind, self._cpu, self._sampled = mark, kind, cpu, now
+            if self._device_behind:
+                return now - self._device_since
+            return now - self.since if kind else 0.0
+
+    def _watch_device(self, counts: Counts, now: float) -> None:
+        self._device_behind = False
+        if counts != self._counts:
+            self._counts, self._device_since, self._device_status = counts, now, None
+        elif now - self._device_since >= STUCK_SECONDS and any(gpu for _, gpu in counts):
+            status = {
+                k: v
+                for k, v in flight_recorder.status(True).items()
+                if k not in self._earlier[True]
+            }
+            if self._device_status not in (None, status):
+                self._device_since = now
+            self._device_status = status
+            self._device_behind = any(map(flight_recorder.is_behind, status.values()))
+
+    def seems_blocked(self) -> bool:
+        self.pulse()
+        return self._kind is not None or self._device_behind
+
+    def glance(self, stack: frames.Stack | None = None) -> Snapshot:
+        """Only where the owner is."""
+        return waits.placed(
+            self._blank, stack or frames.of_frame(sys._current_frames().get(self.owner))
+        )
+
+    def snapshot(self, exact: bool = False, device_stacks: bool = False) -> Snapshot:
+        """A full dump holds the GIL for some 30 ms, so a running rank skips it unless `exact`."""
+        with _or_go_blind():
+            return self._snapshot(exact, device_stacks)
+        return self.glance()
+
+    def _snapshot(self, exact: bool, device_stacks: bool) -> Snapshot:
+        with self._lock:
+            waited, since = self.pulse(), self.since
+            known_until = self._tracker.known_until
+            live = world.groups()
+            table, counts = self._tracker.table(live), _counts(live)
+            making = {creation.name for creation in list(self._tracker.creating.values())}
+            destroyed = table.keys() - live.values() - making
+            waiting = self._kind is not None and (waited > 0 or self._kind != waits.ANY)
+            reading = Reading()
+            if exact or waiting or destroyed != self._destroyed.keys():
+                reading = flight_recorder.read(False, self._earlier[False])
+                self._destroyed = {
+                    name: flight_recorder.issued(reading, name, None) for name in destroyed
+                }
+            snapshot = replace(
+                self.glance(),
+                last=self._last(reading),
+                groups={
+                    n: self._membership(n, known, counts, reading) for n, known in table.items()
+                },
+                known_from=self._tracker.known_from,
+                known_until=known_until,
+            )
+            if waiting:
+                snapshot = self._on_host(snapshot, reading, counts)
+            if self._device_behind:
+                snapshot = self._on_device(snapshot, device_stacks)
+            self.pulse()
+            if self.since != since and not self._device_behind:
+                return replace(snapshot, state=RUNNING, ops=(), pinned=False)  # it has moved on
+            return replace(snapshot, waited=waited if snapshot.state == WAITING else 0.0)
+
+    def _membership(
+        self, name: str, known: Membership, counts: Counts, seen: Reading
+    ) -> Membership:
+        if name in self._destroyed:
+            return replace(known, issued=self._destroyed[name], destroyed=True)
+        if (name, False) in counts:
+            known = replace(known, issued=flight_recorder.issued(seen, name, counts[name, False]))
+        return replace(known, queued=counts.get((name, True)))
+
+    @staticmethod
+    def _last(reading: Reading) -> str:
+        entry = max(reading.last.values(), key=lambda entry: entry["record_id"], default=None)
+        return f"{flight_recorder.operation(entry)} #{entry['collective_seq_id']}" if entry else ""
+
+    def _on_host(self, snapshot: Snapshot, reading: Reading, counts: Counts) -> Snapshot:
+        sequences = {name: count for (name, gpu), count in counts.items() if not gpu}
+        sends = flight_recorder.used_point_to_point(reading, sequences)
+        newest = reading.newest_by_thread.get(str(self.owner))
+        every = self._kind == waits.ANY or (self._kind == waits.HANDLE and not sends)
+        ops = [
+            flight_recorder.as_op(entry, every or (self._kind == waits.NEWEST and entry is newest))
+            for entry in reading.pending
+        ]
+        if creation := self._tracker.creating.get(self.owner):
+            ops.append(Op(creation.name, 0, "new_group"))
+        if not ops and (self._kind == waits.ANY or (self._kind == waits.HANDLE and not sends)):
+            return snapshot
+        others = sys._current_frames()
+        for ident in self.owner, _thread.get_ident(), *threads.ours.copy():
+            others.pop(ident, None)
+        unsure = (
+            threads.is_runnable(self._native_id)
+            or waits.could_issue(others)
+            or reading.lost_pending
+            # With a GPU, backward runs on threads of torch's own.
+            or (self._kind == waits.ANY and devices.in_use())
+        )
+        call = snapshot.call or ("wait" if self._kind == waits.HANDLE else "")
+        return replace(snapshot, state=WAITING, call=call, ops=tuple(ops), pinned=not unsure)
+
+    def _on_device(self, snapshot: Snapshot, stacks: bool) -> Snapshot:
+        reading = flight_recorder.read(True, self._earlier[True], stacks)
+        if not reading.pending:
+            return snapshot
+        oldest = reading.pending[0]
+        if issued_at := flight_recorder.stack(oldest):
+            snapshot = waits.placed(snapshot, issued_at)
+        # The host may issue more at any time, so nothing here pins the rank.
+        ops = (*snapshot.ops, *flight_recorder.device_ops(reading))
+        call = flight_recorder.operation(oldest) or snapshot.call
+        last = self._last(reading)
+        return replace(snapshot, state=WAITING, call=call, last=last, ops=ops, pinned=False)
+
+    def has_pending(self) -> bool:
+        with _or_go_blind():
+            return bool(flight_recorder.read(False, self._earlier[False]).pending)
+        return False
