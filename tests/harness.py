@@ -25,6 +25,11 @@ SECONDS = int(os.environ.get("TEST_SECONDS", 180))  # far more than any job need
 # Torch 2.9 prints this in pieces, so one rank's last number can end up on a line of its own.
 GLOO_GREETING = re.compile(r"^.*(\[Gloo\] Rank|connected peer ranks).*\n(\d*\n)*", re.MULTILINE)
 
+# For its log, torch looks up the name of each store that it connects to, and a lost query costs 5 s.
+# With this setting the first lookup fails at once. Torch then warns, and makes no more.
+os.environ.setdefault("RES_OPTIONS", "attempts:0")
+LOOKUP_WARNING = re.compile(r"\[W[^\]]*\] \[c10d\] The hostname of the client socket .*\n")
+
 # One line, so that line N of a test's source is line N + 1 of train.py.
 PRELUDE = (
     "import os, signal, sys, time, torch, torch.distributed as dist, adjourn; "
@@ -83,7 +88,8 @@ class Job:
 
     @property
     def output(self):
-        return GLOO_GREETING.sub("", self._log.read_bytes().decode(errors="replace"))
+        text = self._log.read_bytes().decode(errors="replace")
+        return GLOO_GREETING.sub("", LOOKUP_WARNING.sub("", text))
 
     @property
     def lines(self):

@@ -9,7 +9,7 @@ import pytest
 from adjourn._model import blame, codec, rank_sets, render
 from adjourn._model.cause import Cause
 from adjourn._model.deadlock import diagnose
-from adjourn._model.event import Event
+from adjourn._model.entries import Probe
 from adjourn._model.snapshot import FINISHED, RUNNING, WAITING, Membership, Op, Snapshot
 from adjourn._torch import flight_recorder
 
@@ -248,7 +248,7 @@ def test_the_account_of_thousands_of_ranks_fits_on_a_screen():
         rank: waiting(rank, "barrier" if rank == 77 else "all_reduce", 4096) for rank in range(4096)
     }
     cause = diagnose(snapshots).cause
-    lines = render.tell(cause).splitlines()
+    lines = render.failure(cause).splitlines()
     assert cause.ranks == (77,) and len(lines) <= 24 and "rank 77: barrier" in cause.detail
 
 
@@ -277,4 +277,4 @@ def test_records_survive_json_and_garbage_does_not(seed):
         if found := codec.decode(Snapshot, mangled):
             diagnose({found.rank: found, 0: waiting(0, "all_reduce", 8)})
     for garbage in b"\xff", "[" * 100_000, '{"type": 1}', " " * (2 << 20):
-        assert codec.decode(Event, garbage) is None
+        assert codec.decode(Probe, garbage) is None

@@ -118,10 +118,10 @@ def test_retry_status_and_a_common_stop_across_nodes(run):
 
 
 @pytest.mark.slow
-def test_waiting_says_who_has_come_and_a_taken_number_is_refused(run):
+def test_waiting_says_who_has_joined_and_a_taken_number_is_refused(run):
     name = run.write(TRAIN)
     flags = ["--nnodes=3", f"--master-port={free_port()}"]
-    first = run.launch(*flags, name).wait_for("1 of 3 nodes have come: node 0 on")
+    first = run.launch(*flags, name).wait_for("1 of 3 nodes have joined: node 0 on")
     second = run.launch(*flags, "--node-rank=1", name)
     first.wait_for("2 of 3")
     run.launch(*flags, "--node-rank=1", name).ends(2).says("--node-rank=1 is taken")
@@ -141,7 +141,7 @@ def test_the_job_grows_and_shrinks(run):
     first.wait_for("training at size 2", 2)
     (run.folder / "finish1").touch()
     third.send(signal.SIGKILL).ends(-9)
-    first.ends(0).says("another node has come", "lost node")
+    first.ends(0).says("another node has joined", "lost node")
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from adjourn._cli.parser import Parser
+from adjourn._model.timeouts import Timeouts
 
 
 def _matching(
@@ -119,7 +120,12 @@ _FLAGS: list[tuple[str, Callable[[str], Any] | None, str | None, str]] = [
     ("print-completion", _refused, None, "refused"),
     ("report", str, None, "write the outcome to this JSON file"),
     ("hang-timeout", seconds, None, "fail when a rank has waited this many seconds for others"),
-    ("close-timeout", seconds, "10", "seconds from a failure until its ranks are killed"),
+    (
+        "close-timeout",
+        seconds,
+        f"{Timeouts.close:g}",
+        "seconds from a failure until its ranks are killed",
+    ),
     ("node-timeout", seconds, "20", "seconds of silence after which a machine is lost"),
     ("cold", None, None, "start no standbys, so that a restart repeats the imports"),
     (
@@ -130,7 +136,7 @@ _FLAGS: list[tuple[str, Callable[[str], Any] | None, str | None, str]] = [
     ),
     ("stop-after-repeats", _positive, None, "give up after this many equal failures in a row"),
     ("refill-after", seconds, None, "refill --max-restarts once an attempt has run this long"),
-    ("keep-children", None, None, "spare the processes that ranks leave behind"),
+    ("keep-children", None, None, "do not end the processes that ranks leave behind"),
 ]
 _SHORT = {"module": "-m", "redirects": "-r", "tee": "-t"}
 # With two spellings, argparse would refuse a script's own `--restart` or `--ref` as ambiguous.

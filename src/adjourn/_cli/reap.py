@@ -14,7 +14,7 @@ def main(arguments: list[str]) -> int:
     parser = Parser(prog="adjourn reap")
     parser.add_argument("--dry-run", action="store_true", help="only list what would be ended")
     dry_run = parser.parse_args(arguments).dry_run
-    entries = job_list.take()
+    entries = job_list.find_all()
     status.warn_of_unreadable(entries)
     dead = [entry for entry in entries if entry.record and not entry.alive]
     failed = False

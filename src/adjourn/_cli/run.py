@@ -9,9 +9,10 @@ import sys
 import uuid
 
 from adjourn._cli import flags
-from adjourn._launch.config import EXECUTABLE, MODULE, SCRIPT, Job, LogOptions, Program, Rendezvous
+from adjourn._launch.config import Job, LogOptions, Rendezvous
 from adjourn._launch.script import command as commands
 from adjourn._model.cause import UsageError
+from adjourn._model.program import EXECUTABLE, MODULE, SCRIPT, Program
 from adjourn._model.restart_policy import Policy
 from adjourn._os import console
 

@@ -2,15 +2,15 @@
 
 import collections
 import json
-import os
 import shlex
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from adjourn._cli.parser import Parser
-from adjourn._control.channel import Channel, Message
-from adjourn._group.launcher_client import SOCKET_NAME
+from adjourn._control import variables
+from adjourn._control.channel import Channel
+from adjourn._control.messages import StatusReply, StatusRequest
 from adjourn._launch import job_list, registry
 from adjourn._launch.job_list import Entry, Member
 from adjourn._model import codec, rank_sets, render
@@ -80,7 +80,7 @@ def _duration(seconds: float) -> str:
 
 
 def _listing(as_json: bool) -> str:
-    entries = job_list.take()
+    entries = job_list.find_all()
     warn_of_unreadable(entries)
     running = [entry for entry in entries if entry.record and entry.alive]
     dead = [entry for entry in entries if entry.record and not entry.alive and entry.members]
@@ -101,15 +101,17 @@ def _listing(as_json: bool) -> str:
     return "\n".join(lines) or "No jobs are running, and nothing is left over."
 
 
-def _ask(pid: int) -> tuple[Message, list[registry.Standby]]:
+def _ask(pid: int) -> tuple[StatusReply, list[registry.Standby]]:
     for folder in registry.folders():
         record = registry.read(folder)
         if record and record.launcher.pid == pid and job_list.is_alive(folder, record):
             try:
-                channel = Channel.connect(os.path.join(folder, SOCKET_NAME))
+                channel = Channel.connect(variables.socket_path(folder), StatusReply)
                 channel.socket.settimeout(_ANSWER_SECONDS)
-                channel.send("status")
-                return next(iter(channel)), registry.read_standbys(folder)
+                channel.send(StatusRequest())
+                reply = next(iter(channel))
+                assert isinstance(reply, StatusReply)
+                return reply, registry.read_standbys(folder)
             except (OSError, StopIteration):
                 raise UsageError(
                     f"job {pid} does not answer. It may be stopped, or between attempts."
@@ -119,18 +121,18 @@ def _ask(pid: int) -> tuple[Message, list[registry.Standby]]:
 
 def _ranks(pid: int, as_json: bool) -> str:
     answer, standbys = _ask(pid)
-    snapshots = [s for s in (codec.decode(Snapshot, text) for text in answer["ranks"]) if s]
+    snapshots = [s for s in (codec.decode(Snapshot, text) for text in answer.ranks) if s]
     if as_json:
         names = "rank", "host", "pid", "state", "call", "location", "waited", "last", "stack"
         rows = [{name: getattr(snapshot, name) for name in names} for snapshot in snapshots]
-        facts = {"pid": pid, "world_size": answer["size"], "restarts": answer["restarts"]}
+        facts = {"pid": pid, "world_size": answer.size, "restarts": answer.restarts}
         waiting = [
             {"rank": s.rank, "pid": s.process.pid, "ready": s.is_ready, "location": s.location}
             for s in standbys
         ]
         return json.dumps({**facts, "ranks": rows, "standbys": waiting})
     by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
-    lines = [f"job {pid}: {answer['size']} ranks, {answer['restarts']} restarts"]
+    lines = [f"job {pid}: {answer.size} ranks, {answer.restarts} restarts"]
     for members in render.grouped(snapshots, lambda s: str((s.state, s.stack))).values():
         first, alike = by_rank[members[0]], [by_rank[member] for member in members]
         state = first.state
@@ -141,7 +143,7 @@ def _ranks(pid: int, as_json: bool) -> str:
         last = f"; last collective: {', '.join(lasts[:3])}" if lasts else ""
         lines.append(f"{rank_sets.name(members)}: {state}{place.rstrip()}{last}")
         lines += render.indent(first.stack)
-    if missing := set(range(answer["size"])) - by_rank.keys():
+    if missing := set(range(answer.size)) - by_rank.keys():
         lines.append(f"{rank_sets.name(missing)}: no answer from their machine")
     return "\n".join([*lines, *_standbys(standbys)])
 

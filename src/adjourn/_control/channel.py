@@ -1,16 +1,21 @@
-"""JSON messages over a Unix socket, between the processes of one job on one machine."""
+"""Typed messages over a Unix socket, between the processes of one job on one machine."""
 
 import contextlib
-import json
 import os
 import socket
+import struct
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
+from adjourn._model import codec
+from adjourn._model.codec import Message
+from adjourn._os import debug
 from adjourn._os.errors import suppress_system_errors
 
-Message = dict[str, Any]
+_MAX_MESSAGE_BYTES = 1 << 26  # the status of thousands of ranks is some megabytes
+_MACOS_SOL_LOCAL, _MACOS_LOCAL_PEERPID = 0, 2
 
 
 @contextlib.contextmanager
@@ -27,14 +32,17 @@ def short_path(path: str) -> Iterator[str]:
 
 
 class Channel:
-    def __init__(self, connection: socket.socket) -> None:
+    """One line of JSON for each message. A line that is none of the `expected` kinds is dropped."""
+
+    def __init__(self, connection: socket.socket, expected: Any) -> None:
         connection.settimeout(None)
         self.socket = connection
+        self._expected = expected
         self._sending = threading.RLock()
         self._unread = bytearray()
 
     @classmethod
-    def connect(cls, path: str) -> "Channel":
+    def connect(cls, path: str, expected: Any) -> "Channel":
         connection = socket.socket(socket.AF_UNIX)
         try:
             with short_path(path) as name:
@@ -42,12 +50,21 @@ class Channel:
         except OSError:
             connection.close()
             raise
-        return cls(connection)
+        return cls(connection, expected)
 
-    def send(self, type: str, **fields: Any) -> None:
-        """If the other end has gone, the reader finds out."""
-        line = json.dumps({"type": type, **fields}).encode() + b"\n"
-        with self._sending, suppress_system_errors():
+    def peer_pid(self) -> int:
+        """From the kernel. A process in another pid namespace knows itself by another number."""
+        if sys.platform == "linux":
+            credentials = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            return int(struct.unpack("iII", credentials)[0])
+        try:
+            return self.socket.getsockopt(_MACOS_SOL_LOCAL, _MACOS_LOCAL_PEERPID)
+        except OSError:  # it has exited
+            return 0
+
+    def send(self, message: Message) -> None:
+        line = codec.encode_message(message).encode() + b"\n"
+        with self._sending, suppress_system_errors():  # if the peer has gone, the reader finds out
             self.socket.sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
 
     def read(self) -> list[Message] | None:
@@ -56,22 +73,27 @@ class Channel:
             data = self.socket.recv(1 << 16)
         except OSError:
             return None
-        if not data:
+        if not data or len(self._unread) > _MAX_MESSAGE_BYTES:
             return None
         self._unread += data
+        if b"\n" not in data:
+            return []
         *lines, self._unread = self._unread.split(b"\n")
-        try:
-            return [json.loads(line) for line in lines]
-        except ValueError:
-            return None
+        messages = []
+        for line in map(bytes, lines):
+            if message := codec.decode_message(self._expected, line, _MAX_MESSAGE_BYTES):
+                messages.append(message)
+            else:
+                debug.log("dropped a stray message: %.200r", line)
+        return messages
 
     def __iter__(self) -> Iterator[Message]:
         while (messages := self.read()) is not None:
             yield from messages
 
     def hang_up(self) -> None:
-        """End the conversation, even if forked processes hold copies of the socket."""
-        with contextlib.suppress(OSError):
+        """End the connection, even if forked processes hold copies of the socket."""
+        with contextlib.suppress(OSError):  # it has ended already
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:

@@ -1,181 +1,153 @@
 """The store keys through which the ranks of one generation, or the launchers of one attempt, talk.
 
-    verdict            the first cause, or success; set once
-    log/N              events in one order; each listener blocks on the next
-    length             no more than the length of the log
-    answers/N          snapshots that answer the probe in log/N
-    departed, stopped  snapshots of ranks that have left, and of those that the verdict stopped
+    outcome     the first cause, or success; set once
+    log/N       entries in one order; each reader blocks on the next
+    length      no more than the length of the log
+    answers/N   snapshots that answer the probe in log/N
+    finished    snapshots of the ranks that will issue no more collectives
+    stopped     snapshots of the ranks that the outcome has stopped
 
-A list is a key that is appended to, with a counter beside it. Values are JSON.
+Values are JSON.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from datetime import timedelta
 
-from torch.distributed import DistStoreError, HashStore, PrefixStore, Store
-
-from adjourn._model import codec, event
-from adjourn._model.event import Event
+from adjourn._control.store_client import StoreClient
+from adjourn._model import codec
+from adjourn._model.codec import Message
+from adjourn._model.entries import NO_GENERATION, GroupEntry, LauncherEntry, Outcome, RankFinished
 from adjourn._model.snapshot import FINISHED, UNKNOWN, Snapshot
-from adjourn._os.threads import poll
-from adjourn._torch import stores
+from adjourn._os.threads import never, poll
 
-_LONGEST_WAIT = timedelta(days=20)  # the store counts milliseconds in 32 bits
-_MAX_LIST_BYTES = 1 << 27
-_EXITED = "adjourn/exited"
+_EXITED = "exited"  # of all generations: the ranks that the launchers have seen exit with status 0
 
 
-def _event(data: bytes) -> Event:
-    return codec.decode(Event, data) or Event("unreadable")
+def _entry(data: bytes) -> Message | None:
+    return codec.decode_message(GroupEntry | LauncherEntry, data)
 
 
-class Board:
-    def __init__(self, store: Store, name: str, size: int, generation: int = -1) -> None:
-        self._root = store
-        self._prefix = f"adjourn/{name}"
-        self.store = PrefixStore(self._prefix, store)
-        self.spare_connections: list[Store] = []
+class StoreLog:
+    def __init__(
+        self, root: StoreClient, name: str, size: int, generation: int = NO_GENERATION
+    ) -> None:
+        self._root = root
+        self.store = root.within(name)
         self.size = size
         self.generation = generation
+        self.cursor = 0  # the first slot that `follow` has not given yet
 
     @classmethod
-    def of_generation(cls, store: Store, generation: int, size: int) -> "Board":
+    def of_generation(cls, root: StoreClient, generation: int, size: int) -> "StoreLog":
         """On a launcher's store, where generations are simply counted."""
-        return cls(store, str(generation), size, generation)
+        return cls(root, str(generation), size, generation)
 
-    def close(self) -> None:
-        """Drop the connection now, and not whenever the collector finds whoever holds us."""
-        self.store = self._root = HashStore()
-        self.spare_connections = []
-
-    def settle(self, key: str, value: str) -> bytes:
-        """Set a key unless it is set already, and give what it holds."""
-        return self.store.compare_set(key, "", value)
-
-    def peek(self, key: str) -> bytes | None:
-        return self.store.get(key) if self.store.check([key]) else None
-
-    def count(self, key: str) -> int:
-        return self.store.add(f"{key}/count", 0)
-
-    def enlist(self, key: str, lines: Iterable[str]) -> int:
-        """Add to a list, and give its new length."""
-        lines = list(lines)
-        self.store.append(key, "".join(f"{line}\n" for line in lines))
-        return self.store.add(f"{key}/count", len(lines))
-
-    def listed(self, key: str) -> list[bytes]:
-        return (self.peek(key) or b"")[:_MAX_LIST_BYTES].splitlines()
-
-    def numbers(self, key: str) -> list[int]:
-        return [int(line) for line in self.listed(key) if line.isdigit() and len(line) < 19]
-
-    def snapshots(self, key: str) -> dict[int, Snapshot]:
-        decoded = (codec.decode(Snapshot, line) for line in self.listed(key))
-        return {s.rank: s for s in decoded if s is not None and 0 <= s.rank < self.size}
+    def with_timeout(self, seconds: float) -> "StoreLog":
+        view = copy.copy(self)
+        view._root, view.store = self._root.with_timeout(seconds), self.store.with_timeout(seconds)
+        return view
 
     def post(
         self,
-        entry: Event,
+        entry: Message,
         start: int | None = None,
-        unless: Callable[[Event], object] | None = None,
+        unless: Callable[[Message | None], bool] | None = None,
     ) -> int | None:
-        """Append to the log and give the slot, or None if `unless` likes an entry after `start`."""
-        text = codec.encode(entry)
-        slot = self.store.add("length", 0) if start is None else start
-        while (found := self.settle(f"log/{slot}", text)) != text.encode():
-            if unless and unless(_event(found)):
+        """Append an entry and give its slot, or None if `unless` holds for one after `start`."""
+        text = codec.encode_message(entry)
+        slot = _number(self.store.get("length")) if start is None else start
+        while (found := self.store.set_once(f"log/{slot}", text)) != text.encode():
+            if unless and unless(_entry(found)):
                 return None
             slot += 1
-        self.store.set("length", str(slot + 1))
+        self.store.set({"length": str(slot + 1)})
         return slot
 
-    def follow(self) -> Iterator[tuple[int, Event]]:
-        """Every event from the first, over a connection of its own. Raises if the store dies."""
-        spares, slot = self.spare_connections, 0
-        store = spares.pop() if spares else stores.another(self._root)
+    def follow(self) -> Iterator[tuple[int, Message | None]]:
+        """Every entry, with its slot. One that cannot be read is None."""
         while True:
-            key = f"{self._prefix}/log/{slot}"
-            try:
-                store.wait([key], _LONGEST_WAIT)
-                found = store.get(key)
-            except DistStoreError:
-                continue
-            except RuntimeError:
-                # Firewalls drop idle connections. That is no reason to end a job.
-                if not stores.is_reachable(store):
-                    raise
-                store = stores.another(self._root)
-                continue
-            try:
-                yield slot, _event(found)
-            except GeneratorExit:
-                spares.append(store)
-                raise
-            slot += 1
+            slot = self.cursor
+            entry = _entry(self.store.wait_for(f"log/{slot}"))
+            self.cursor = slot + 1
+            yield slot, entry
 
-    def verdict(self) -> Event | None:
-        found = self.peek("verdict")
-        return _event(found) if found else None
+    def outcome(self) -> Outcome | None:
+        return codec.decode(Outcome, self.store.get("outcome") or b"")
 
-    def decide(self, verdict: Event, start: int | None = None) -> Event:
-        """Propose a verdict, and give the one that came first."""
-        first = codec.decode(Event, self.settle("verdict", codec.encode(verdict))) or verdict
+    def decide(self, outcome: Outcome, start: int | None = None) -> Outcome:
+        """Propose an outcome, and give the one that came first."""
+        stored = self.store.set_once("outcome", codec.encode(outcome))
+        first = codec.decode(Outcome, stored) or outcome
         # Losers post too, in case the winner died between the two steps.
-        self.post(first, start, unless=lambda other: other.type == event.VERDICT)
+        self.post(first, start, unless=lambda other: isinstance(other, Outcome))
         return first
 
-    def departed(self) -> dict[int, Snapshot]:
-        """Those who have left, in order, with the processes that exited without a word."""
-        found = self.snapshots("departed")
-        if self.generation >= 0 and self._root.check([_EXITED]):
-            for line in self._root.get(_EXITED)[:_MAX_LIST_BYTES].splitlines():
-                snapshot = codec.decode(Snapshot, line)
-                if snapshot and 0 <= snapshot.rank < self.size:
-                    # Here `known_until` counts generations. If it joined ours, we know nothing.
-                    known = UNKNOWN if snapshot.known_until > self.generation else 0
-                    snapshot = replace(snapshot, known_from=known, known_until=known)
-                    found.setdefault(snapshot.rank, snapshot)
+    def add_snapshots(self, name: str, snapshots: Iterable[Snapshot]) -> None:
+        self.store.join(name, {snapshot.rank: codec.encode(snapshot) for snapshot in snapshots})
+
+    def snapshots(self, name: str) -> dict[int, Snapshot]:
+        return self._decoded(self.store.members(name))
+
+    def _decoded(self, members: dict[int, bytes]) -> dict[int, Snapshot]:
+        decoded = (codec.decode(Snapshot, line) for line in members.values())
+        return {s.rank: s for s in decoded if s is not None and 0 <= s.rank < self.size}
+
+    def finished(self) -> dict[int, Snapshot]:
+        """The ranks that have finished, in order, and those that exited without saying so."""
+        found = self.snapshots("finished")
+        if self.generation != NO_GENERATION:
+            for rank, snapshot in self._decoded(self._root.members(_EXITED)).items():
+                # Here `known_until` counts generations. If it joined ours, we know nothing.
+                known = UNKNOWN if snapshot.known_until > self.generation else 0
+                found.setdefault(rank, replace(snapshot, known_from=known, known_until=known))
         return found
 
     def gather(
-        self, slot: int, seconds: float, is_moot: Callable[[], bool] = bool
+        self, slot: int, seconds: float, is_moot: Callable[[], bool] = never
     ) -> dict[int, Snapshot]:
         """The answers to a probe, once all are in, the time is up or they no longer matter."""
-        key = f"answers/{slot}"
+        name = f"answers/{slot}"
         found: dict[int, Snapshot] = {}
         total = -1
 
         def complete() -> bool:
             nonlocal found, total
-            before, total = total, self.count(key) + self.count("departed")
+            before, total = total, self.store.count(name) + self.store.count("finished")
             if total >= self.size and total != before:
                 found = read()
             return len(found) == self.size
 
         def read() -> dict[int, Snapshot]:
-            answers, gone = self.snapshots(key), self.departed()
+            answers, gone = self.snapshots(name), self.finished()
             return gone | {rank: answer for rank, answer in answers.items() if rank not in gone}
 
         if not poll(lambda: complete() or is_moot(), seconds):
             found = read()
-        for spent in key, f"{key}/count":
-            self.store.delete_key(spent)
+        self.store.delete_list(name)
         return found
 
 
-def next_generation(store: Store, rank: int) -> int:
+def _number(data: bytes | None) -> int:
+    return int(data) if data and data.isdigit() else 0
+
+
+def next_generation(root: StoreClient, rank: int) -> int:
     """Counted in the store, because one rank may be several programs that run in turn."""
-    return store.add(f"adjourn/opened/{rank}", 1) - 1
+    opened = root.get(f"opened/{rank}") or b""
+    generation = _number(opened)
+    root.set_once(f"opened/{rank}", str(generation + 1), replacing=opened.decode())
+    return generation
 
 
-def announce_exit(store: Store, size: int, rank: int, host: str, pid: int, orderly: bool) -> None:
+def announce_exit(root: StoreClient, size: int, exited: Snapshot, closed_cleanly: bool) -> None:
     """For the launcher: a rank has exited with status 0, and others may be waiting for it."""
-    opened = store.add(f"adjourn/opened/{rank}", 0)
-    record = Snapshot(rank, FINISHED, host, pid, known_until=opened)
-    store.append(_EXITED, codec.encode(record) + "\n")
-    for generation in range(opened if orderly else max(opened - 1, 0), opened + 1):
-        board = Board.of_generation(store, generation, size)
-        if board.verdict() is None:
-            board.post(Event(event.NUDGE, number=rank))
+    opened = _number(root.get(f"opened/{exited.rank}"))
+    record = replace(exited, state=FINISHED, known_until=opened)
+    root.join(_EXITED, {exited.rank: codec.encode(record)})
+    # Its peers may be opening the next group, or still be in one that it never closed.
+    generations = [opened] if closed_cleanly or opened == 0 else [opened - 1, opened]
+    for generation in generations:
+        log = StoreLog.of_generation(root, generation, size)
+        if log.outcome() is None:
+            log.post(RankFinished(exited.rank))

@@ -1,16 +1,22 @@
-"""Getting a rank out of whatever collective, or creation of a group, it is blocked in."""
+"""The thread that gets a rank out of the collective, or the `new_group`, that it is blocked in."""
 
 import contextlib
+import threading
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from adjourn._control.connections import StoreError
+from adjourn._control.store_log import StoreLog
+from adjourn._group.deadline import CloseDeadline
+from adjourn._group.owned_groups import OwnedGroups
+from adjourn._group.signals import async_raise
+from adjourn._group.state_machine import StateMachine
 from adjourn._model.cause import Cause
-from adjourn._os.threads import Task, bounded, poll
-from adjourn._torch import world
-from adjourn._torch.backends import gloo
-
-if TYPE_CHECKING:
-    from adjourn._group.guard import Guard
+from adjourn._model.state import Phase
+from adjourn._os import threads
+from adjourn._os.threads import Task, poll
+from adjourn._torch import backends, world
+from adjourn._torch.wait_detector import WaitDetector
 
 _BORROWED_SECONDS = 0.25
 _PEER_SECONDS = 0.25
@@ -18,85 +24,131 @@ _TRAFFIC_SECONDS = 2.0
 _UNWAKEABLE_SECONDS = 1.0
 
 
-def run(guard: "Guard", cause: Cause) -> None:
-    """Abort the guard's groups, and any that appear later, until the rank tears down."""
-    expected = guard.board.size
-    if cause.kind in ("signal", "exit", "left", "lost"):
-        expected -= len(cause.ranks)
-    if expected > 1 and cause.kind not in ("signal", "lost") and world.has_gloo():
-        with contextlib.suppress(TimeoutError, RuntimeError):
-            bounded(lambda: _let_traffic_settle(guard, expected), 2 * _TRAFFIC_SECONDS)
-    done: set[Any] = set()
-    stand_ins: list[Task[Any]] | None = None
-    began = woken = time.monotonic()
-    while True:
-        last_round = guard.tearing_down
-        victims = guard.own_groups()
-        # A borrowed group is broken only if nothing else gets the rank out of it.
-        if guard.borrowed and not last_round and _has_waited(guard, began, _BORROWED_SECONDS):
-            victims += guard.groups_in_wait()
-        if victims := [group for group in dict.fromkeys(victims) if group not in done]:
-            done.update(victims)
-            world.wake(victims)
-            world.abort(victims, guard.gpu)
-            woken = time.monotonic()
-        if last_round:
-            return
-        if guard.observer.owner in guard.tracker.creating:
-            if stand_ins is None:
-                with contextlib.suppress(RuntimeError):
-                    stand_ins = _release_creation(guard, cause, expected)
-        elif done and _has_waited(guard, woken, _UNWAKEABLE_SECONDS) and _is_lost_in_gloo(guard):
-            guard.ending.deadline.set(0)
-        poll(lambda: guard.tearing_down, 0.05, 0.002)
+class Aborter:
+    def __init__(
+        self,
+        log: StoreLog,
+        machine: StateMachine,
+        groups: OwnedGroups,
+        detector: WaitDetector,
+        deadline: CloseDeadline,
+    ) -> None:
+        self._store, self._size = log.store.with_timeout(_TRAFFIC_SECONDS), log.size
+        self._machine, self._groups = machine, groups
+        self._detector, self._deadline = detector, deadline
+        self._go = threading.Event()
+        self._is_wanted = False
+        self.used_dummies = False  # a group was completed by dummy members, and is useless
+        # Started now, because the failure may be that no more threads can be started.
+        on_error = threads.warn("the abort", "a blocked rank is ended at its deadline")
+        self._thread = threads.background(self._run, on_error)
 
+    def start(self) -> None:
+        self._is_wanted = True
+        self._go.set()
 
-def _has_waited(guard: "Guard", since: float, seconds: float) -> bool:
-    return min(guard.observer.pulse(), time.monotonic() - since) > seconds
+    def wait(self) -> None:
+        """Until its last round. If that hangs, the deadline ends the process."""
+        self._thread.wait(None)
 
+    def close(self, seconds: float) -> None:
+        self._go.set()
+        self._thread.wait(seconds)
 
-def _let_traffic_settle(guard: "Guard", expected: int) -> None:
-    """Gloo never fails a send that is under way when its connection closes: it waits for good.
+    def _run(self) -> None:
+        self._go.wait()
+        if self._is_wanted and (cause := self._machine.state.cause):
+            self._deadline.wait_out_hold()
+            async_raise.signal_main_thread()  # so that the exception is pending before a wait ends
+            self._abort(cause)
 
-    So all ranks close at a moment when nothing moves. If any had to wait for that, there is a
-    second round, since each may have been quiet at a different time.
-    """
-    store, due = guard.board.store, time.monotonic() + _TRAFFIC_SECONDS
+    def _is_tearing_down(self) -> bool:
+        return self._machine.state.phase >= Phase.TEARING_DOWN
 
-    def all_have(key: str, seconds: float) -> bool:
-        return poll(lambda: store.add(key, 0) >= expected, seconds, 0.001 + expected / 20_000)
-
-    for key in "quiet/1", "quiet/2":
-        if not gloo.is_quiet():
-            store.add(f"{key}/busy", 1)
-            poll(gloo.is_quiet, due - time.monotonic(), 0.002)
-        store.add(key, 1)
-        if not all_have(key, _PEER_SECONDS):
-            if not store.add(f"{key}/busy", 0) or not all_have(key, due - time.monotonic()):
+    def _abort(self, cause: Cause) -> None:
+        """Abort the guard's groups, and any that appear later, until the rank tears down."""
+        survivors = self._size
+        if cause.kind in ("signal", "exit", "left", "lost"):
+            survivors -= len(cause.ranks)
+        if survivors > 1 and cause.kind not in ("signal", "lost"):
+            with contextlib.suppress(StoreError):  # then we abort without the others
+                self._wait_for_quiet(survivors)
+        done: set[Any] = set()
+        dummies: list[Task[Any]] | None = None
+        began = woken = time.monotonic()
+        while True:
+            is_last_round = self._is_tearing_down()
+            victims = self._groups.all()
+            # A borrowed group is broken only if nothing else gets the rank out of it.
+            is_borrowed = not self._machine.state.policy.owns_world
+            if is_borrowed and not is_last_round and self._has_waited(began, _BORROWED_SECONDS):
+                victims += self._groups_in_wait()
+            if victims := [group for group in dict.fromkeys(victims) if group not in done]:
+                done.update(victims)
+                world.wake(victims)
+                world.abort(victims, self._groups.gpu)
+                woken = time.monotonic()
+            if is_last_round:
                 return
-        if not store.add(f"{key}/busy", 0):
+            if self._detector.creation():
+                if dummies is None:
+                    with contextlib.suppress(RuntimeError):  # no store or thread; next round again
+                        dummies = self._release_creation(cause, survivors)
+            elif done and self._has_waited(woken, _UNWAKEABLE_SECONDS) and self._is_stranded():
+                self._deadline.expire()
+            poll(self._is_tearing_down, 0.05, 0.002)
+
+    def _has_waited(self, since: float, seconds: float) -> bool:
+        return min(self._detector.seconds_waited(), time.monotonic() - since) > seconds
+
+    def _groups_in_wait(self) -> list[Any]:
+        names = {op.group for op in self._detector.snapshot().ops if op.awaited}
+        return [group for group, name in world.groups().items() if name in names or not names]
+
+    def _wait_for_quiet(self, survivors: int) -> None:
+        """Let all ranks abort at a moment when no data moves.
+
+        If any had to wait for that, there is a second round, since each may have been quiet at a
+        different time.
+        """
+        if not any(backend.aborts_only_when_quiet for backend in world.backends_in_use()):
             return
+        store, rank, due = self._store, self._detector.rank, time.monotonic() + _TRAFFIC_SECONDS
+        for name in "quiet/1", "quiet/2":
+            busy = f"{name}/busy"
+            if not _is_quiet():
+                store.join(busy, {rank: ""})
+                poll(_is_quiet, due - time.monotonic(), 0.002)
+            all_are_quiet = store.barrier(name, rank, survivors, _PEER_SECONDS)
+            if not store.count(busy):
+                return
+            if not (all_are_quiet or store.wait_for_count(name, survivors, due - time.monotonic())):
+                return
+
+    def _is_stranded(self) -> bool:
+        """Its connections are closed and it still waits, so the deadline would only be sat out."""
+        ops = self._detector.snapshot().ops
+        return bool(ops) and not any(op.on_device for op in ops) and _is_quiet()
+
+    def _release_creation(self, cause: Cause, survivors: int) -> list[Task[Any]]:
+        """The groups in the tasks must be kept until the real constructor has returned."""
+        # A rank that knows the outcome creates no more groups. So once all have said that they
+        # know it, a real rank and its dummy member never both join.
+        self._store.wait_for_count("stopped", survivors, 0.5)
+        creation = self._detector.creation()
+        able = [b for b in backends.KNOWN if creation and b.can_release_creation(creation.backend)]
+        if creation is None or not able:
+            return []
+        self.used_dummies = True
+        tasks = able[0].release_creation(creation.store, creation.name, creation.size)
+        # After a mismatch the store holds another group's addresses, and no dummy helps.
+        seconds = 0.3 if cause.kind == "mismatch" else 3.0
+        if not poll(lambda: self._detector.creation() is None, seconds):
+            self._deadline.expire()
+        for task in tasks:
+            task.wait(1.0)
+        return tasks
 
 
-def _is_lost_in_gloo(guard: "Guard") -> bool:
-    """Its connections are closed and it still waits, so the deadline would only be waited out."""
-    ops = guard.observer.snapshot().ops
-    return bool(ops) and not any(op.on_device for op in ops) and gloo.is_quiet()
-
-
-def _release_creation(guard: "Guard", cause: Cause, expected: int) -> list[Task[Any]]:
-    """The groups in the tasks must be kept until the real constructor has returned."""
-    creating, owner = guard.tracker.creating, guard.observer.owner
-    # A rank that has heard the verdict creates nothing more, so nobody comes twice.
-    poll(lambda: guard.board.count("stopped") >= expected, 0.5)
-    creation = creating.get(owner)
-    if creation is None or not creation.uses_gloo:
-        return []
-    guard.ending.stood_in = True
-    tasks = gloo.stand_in(creation.store, creation.name, creation.size)
-    # After a mismatch the store holds another group's addresses, and no stand-in helps.
-    if not poll(lambda: owner not in creating, 0.3 if cause.kind == "mismatch" else 3.0):
-        guard.ending.deadline.set(0)
-    for task in tasks:
-        task.wait(1.0)
-    return tasks
+def _is_quiet() -> bool:
+    return all(backend.is_quiet() for backend in world.backends_in_use())

@@ -4,14 +4,16 @@ import contextlib
 import math
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from adjourn._control.messages import Holding
 from adjourn._group import process
+from adjourn._group.hooks import Hooks
 from adjourn._group.signals import async_raise
 from adjourn._model.cause import AdjournError, Cause
+from adjourn._model.state import Phase
 
 if TYPE_CHECKING:
     import torch
@@ -43,17 +45,15 @@ class Group:
     ) -> None:
         self._guard = guard
         self._nested = nested
-        self._hooks: list[Callable[[], object]] = [] if nested else guard.hooks
+        self._hooks = Hooks(guard.rank, guard.launcher) if nested else guard.hooks
         self._closed = False
-        self._before = sys.exc_info()[1]
+        self._earlier_error = sys.exc_info()[1]
         self.rank: int = guard.rank
-        self.local_rank: int = guard.meeting.local_rank
-        self.world_size: int = guard.meeting.size
+        self.local_rank: int = guard.connection.local_rank
+        self.world_size: int = guard.connection.size
         self.is_main: bool = guard.rank == 0
-        self.device: torch.device = guard.device
-        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-        earlier = guard.link.orders.attempt if guard.link else int(restarts.isdigit() and restarts)
-        self.attempt: int = earlier + retries
+        self.device: torch.device = guard.groups.device
+        self.attempt: int = _attempts_before_this_process(guard) + retries
         self.last_cause: Cause | None = last_cause
 
     def __repr__(self) -> str:
@@ -62,7 +62,7 @@ class Group:
 
     @property
     def _is_closed(self) -> bool:
-        return self._closed or self._guard.tearing_down
+        return self._closed or self._guard.state.phase >= Phase.TEARING_DOWN
 
     def _require_open(self, method: str) -> None:
         if self._is_closed:
@@ -73,13 +73,16 @@ class Group:
         self._require_open("on_close")
         if not callable(hook):
             raise TypeError(f"on_close takes the function to call later, not {hook!r}")
-        self._hooks.append(hook)
+        self._hooks.add(hook)
         return hook
 
     def should_stop(self) -> bool:
         """True at the same call on every rank, once SIGTERM or SIGUSR1 has reached any."""
         self._require_open("should_stop")
-        return self._guard.stop.should_stop()
+        answer = self._guard.preemption.should_stop()
+        if answer is None:
+            raise self._guard.exception()
+        return answer
 
     @contextlib.contextmanager
     def uninterrupted(self, timeout: float = HOLD_SECONDS) -> Iterator[None]:
@@ -87,33 +90,31 @@ class Group:
         self._require_open("uninterrupted")
         check_seconds(timeout=timeout)
         guard, hold = self._guard, async_raise.hold
+        is_outermost = not hold.bound
         with contextlib.ExitStack() as stack:
-            stack.enter_context(guard.signals.others_held_back())
-            if guard.link:
-                send = guard.link.send
-                stack.callback(lambda: send("hold", seconds=hold.bound))
-                send("hold", seconds=max(hold.bound, timeout))
-            with hold.changed:
-                if guard.ending.cause and not hold.bound:
-                    raise guard.ending.error()
-                stack.enter_context(hold.taken(timeout))
+            stack.enter_context(guard.handlers.others_held_back(timeout))
+            if launcher := guard.launcher:
+                stack.callback(lambda: launcher.send(Holding(hold.bound)))
+                launcher.send(Holding(max(hold.bound, timeout)))
+            # The hold first, and then the check. Whoever learns of a cause does the reverse, so
+            # either the abort waits for this block, or the block does not start.
+            stack.enter_context(hold.taken(timeout))
+            if is_outermost and guard.state.cause:
+                raise guard.exception()
             yield
-        guard.signals.raise_deferred()
-        if guard.ending.cause and not hold.bound:
-            raise guard.ending.error()
+        guard.handlers.raise_deferred()
+        guard.raise_if_failed()
 
     @async_raise.protected
     def close(self) -> None:
         """End the group as leaving its `with` block would. Closing twice does nothing."""
         error = sys.exc_info()[1]
-        self.__exit__(None, None if error is self._before else error, None)
+        self.__exit__(None, None if error is self._earlier_error else error, None)
 
     @async_raise.protected
     def __enter__(self) -> "Group":
         self._require_open("__enter__")
-        ending = self._guard.ending
-        # If a peer has failed already, the block still gets a moment to enter its `try`.
-        ending.reachable_at = min(ending.reachable_at, time.monotonic() + 0.02 * bool(ending.cause))
+        self._guard.enter()
         return self
 
     @async_raise.protected
@@ -123,53 +124,60 @@ class Group:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        outcome = self._close(error)
+        failure = self._close(error)
         try:
-            if outcome is not None and outcome is not error:
-                raise outcome from outcome.__cause__
+            if failure is not None and failure is not error:
+                raise failure from failure.__cause__
         finally:
-            del outcome, error  # a cycle through this frame would keep the user's model alive
+            del failure, error  # a cycle through this frame would keep the user's model alive
 
     def _close(self, error: BaseException | None) -> BaseException | None:
-        from adjourn._group import exits
+        from adjourn._group import exit_hooks
 
         guard = self._guard
-        if self._closed or guard.closing:
+        if self._closed or guard.state.is_closing:
             return error
-        self._before = None
+        self._earlier_error = None
         if self._nested:
-            guard.run_hooks(self._hooks)
+            self._hooks.run()
             self._closed = True
             return error
         try:
             return guard.close(error)
         finally:
-            exits.closed(guard)
+            exit_hooks.closed(guard)
+
+
+def _attempts_before_this_process(guard: "Guard") -> int:
+    if guard.launcher:
+        return guard.launcher.config.attempt
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    return int(restarts) if restarts.isdigit() else 0
 
 
 def innermost_block() -> "Guard | None":
     """The library's open guard, after closing any whose world somebody else has destroyed."""
     guard = process.guards[-1] if process.guards else None
-    if guard is None or guard.for_script:
+    if guard is None or guard.state.policy.for_script:
         return None
-    if guard.world_is_gone and not guard.closing:
+    if guard.groups.world_is_gone and not guard.state.is_closing:
         Group(guard).close()
         return innermost_block()
     return guard
 
 
-def start(guard: "Guard", arguments: dict[str, Any]) -> BaseException | None:
+def start(guard: "Guard") -> BaseException | None:
     """Init under a new guard. If that fails, close it and give what should be raised."""
-    from adjourn._group import exits
+    from adjourn._group import exit_hooks
 
-    exits.opened()
+    exit_hooks.opened()
     try:
-        guard.init(arguments)
+        guard.init()
     except BaseException as error:
         return guard.close(error)
     finally:
-        if guard.closing:
-            exits.closed(guard)
+        if guard.state.is_closing:
+            exit_hooks.closed(guard)
     return None
 
 
@@ -183,19 +191,17 @@ def process_group(
     borrowed, and left alive. `close_timeout` (10 s) bounds the ending once its outcome is known.
     `hang_timeout` makes a wait for other ranks fail after that many seconds.
     """
-    from adjourn._group.guard import open_guard
     from adjourn._torch import world
 
     check_seconds(close_timeout=close_timeout, hang_timeout=hang_timeout)
     arguments = world.init_arguments(*args, **kwargs)
     if outer := innermost_block():
         return Group(outer, outer.retries, nested=True)
-    guard = open_guard(arguments, close_timeout, hang_timeout)
-    if error := start(guard, arguments):
+    guard = process.open_guard(arguments, close_timeout, hang_timeout)
+    if error := start(guard):
         try:
             raise error from error.__cause__
         finally:
             del error
-    # Until `with` has taken over, an exception would leave the group open.
-    guard.ending.reachable_at = time.monotonic() + 0.1
+    guard.enter()  # no `with` need follow
     return Group(guard)

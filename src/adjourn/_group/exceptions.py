@@ -3,12 +3,10 @@
 import os
 import signal
 import socket
-import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 
-from adjourn._group import process
 from adjourn._model import cause as causes
 from adjourn._model.cause import Cause, PeerFailed
 from adjourn._model.render import shorten
@@ -17,6 +15,8 @@ from adjourn._torch import errors
 
 _MAX_MESSAGE = 2000
 _MAX_TRACEBACK = 30_000
+
+destroyed_at = ""  # the line that closed the last group, for the error of a call after that
 
 
 class Terminated(SystemExit):
@@ -29,11 +29,6 @@ class Terminated(SystemExit):
 
 def for_signal(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else Terminated(number)
-
-
-def in_flight(thread: int) -> BaseException | None:
-    found = sys._current_exceptions().get(thread)
-    return found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -50,7 +45,7 @@ def is_failure(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, GeneratorExit)
 
 
-def is_echo(error: BaseException | None, before: BaseException | None = None) -> bool:
+def is_secondary(error: BaseException | None, before: BaseException | None = None) -> bool:
     """Whether another rank's failure led to this. What was in flight `before` does not count."""
     for link in chain(error):
         if link is before:
@@ -65,21 +60,21 @@ def is_interrupt(error: BaseException | None) -> bool:
 
 
 def own(error: BaseException | None, before: BaseException | None = None) -> BaseException | None:
-    """The rank's own failure, which echoes may since have covered."""
+    """The rank's own failure, which secondary errors may since have covered."""
     for link in chain(error):
         if link is before:
             break
-        if not is_echo(link, before):
+        if not is_secondary(link, before):
             return link if is_failure(link) else None
     return None
 
 
-def mark_told(error: BaseException, cause: Cause) -> None:
+def mark_reported(error: BaseException, cause: Cause) -> None:
     """The error leaves a block whose cause has been printed, so it need not be again."""
     vars(error)["_adjourn_cause"] = cause
 
 
-def told(error: BaseException) -> Cause | None:
+def reported_cause(error: BaseException) -> Cause | None:
     found: Cause | None = vars(error).get("_adjourn_cause")
     return error.cause if isinstance(error, PeerFailed) else found
 
@@ -114,11 +109,11 @@ def _traceback(error: BaseException) -> str:
         summary = traceback.TracebackException.from_exception(error)
         stack = summary.stack
         while stack and frames.owner_of(stack[0].filename) in (frames.OURS, frames.PYTHON):
-            del stack[0]  # what started the script is none of the user's business
+            del stack[0]  # the frames that started the script
         text = "".join(shorten(part, 2 * _MAX_MESSAGE) for part in summary.format())
     except Exception:
         text = f"{type(error).__name__}: {_text(error)}"
     text = shorten(text, _MAX_TRACEBACK).rstrip()
-    if process.destroyed_at and errors.is_missing_group(error):
-        text += f"\nThe process group was destroyed at {process.destroyed_at}."
+    if destroyed_at and errors.is_missing_group(error):
+        text += f"\nThe process group was destroyed at {destroyed_at}."
     return text

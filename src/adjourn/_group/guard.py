@@ -1,306 +1,292 @@
-"""The one guard around the life of a process group, for the library and the launcher alike."""
+"""The guard around the life of one process group, for the library and the launcher alike.
+
+`_model/state.py` decides what happens. This file puts the parts together, feeds the state machine
+the events of the user's own thread, and carries out its actions.
+"""
 
 import contextlib
-import sys
-import traceback
-from collections.abc import Callable
-from dataclasses import replace
+import threading
 from typing import Any
 
-import torch
-
-from adjourn._group import exceptions, process, teardown
+from adjourn._control.messages import GroupOpened
+from adjourn._group import exceptions
+from adjourn._group.abort import Aborter
+from adjourn._group.agreement import Agreement
 from adjourn._group.connect import store as stores
-from adjourn._group.connect.store import Meeting
-from adjourn._group.ending import STORE_SECONDS, AttemptResult
-from adjourn._group.monitor.snapshots import Witness
-from adjourn._group.monitor.watchdog import Watcher, store_lost
+from adjourn._group.deadline import CloseDeadline
+from adjourn._group.hooks import Hooks
+from adjourn._group.launcher_client import OpenGroup
+from adjourn._group.monitor.snapshots import Snapshots
+from adjourn._group.monitor.watchdog import Watchdog
+from adjourn._group.owned_groups import OwnedGroups
 from adjourn._group.signals import async_raise
-from adjourn._group.signals.handlers import Signals
-from adjourn._group.signals.preemption import Stop
-from adjourn._model import codec, event
+from adjourn._group.signals.handlers import Handlers
+from adjourn._group.signals.preemption import Preemption
+from adjourn._group.state_machine import StateMachine
+from adjourn._group.teardown import Teardown
+from adjourn._model import state as states
 from adjourn._model.cause import PeerFailed
-from adjourn._model.event import Event
-from adjourn._os import console, frames
-from adjourn._os.threads import bounded, poll
+from adjourn._model.entries import Outcome
+from adjourn._model.state import Action, Exit, Phase, Policy, State
+from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
+from adjourn._os import frames, internals
+from adjourn._os.mailbox import Mailbox
 from adjourn._torch import devices, world
 from adjourn._torch.group_tracker import GroupTracker
 from adjourn._torch.wait_detector import WaitDetector
 
-DEFAULT_CLOSE_TIMEOUT = 10.0
-
 
 class Guard:
-    """`for_script` marks the guard behind an unchanged script's own init and destroy.
-
-    There, an exception that passes by may yet be handled, so only an uncaught one is a failure,
-    and that ends the processes. Nor does destroy wait for the other ranks.
-    """
-
     def __init__(
         self,
-        met: Meeting,
+        arguments: dict[str, Any],
         close_timeout: float | None,
         hang_timeout: float | None,
         for_script: bool,
     ) -> None:
-        self.meeting, self.rank, self.board, self.link = met, met.rank, met.board, met.link
-        orders = met.link and met.link.orders
-        self.close_timeout = close_timeout or (
-            orders.close_timeout if orders else DEFAULT_CLOSE_TIMEOUT
-        )
-        self.hang_timeout = hang_timeout or (orders.hang_timeout if orders else None)
-        # A pause of the store's machine is for the launchers to judge.
-        self.store_timeout = self.close_timeout + (orders.node_timeout if orders else 0)
-        self.for_script = for_script
-        self.borrowed = met.store is None
-        self.device = torch.device("cpu")
-        self.gpu: torch.device | None = None
-        self.opened_at = frames.here()
-        self.hooks: list[Callable[[], object]] = []
-        self.closing = self.tearing_down = self.released = self.hands_off = False
-        self.retries = 0
+        """Connect to the other ranks and start watching. `init` has yet to be called."""
+        world.free_closed(wait=False)
+        self._arguments = arguments
+        self.connection, self._torch_store = stores.connect(arguments, close_timeout, hang_timeout)
+        self.rank, self.launcher = self.connection.rank, self.connection.launcher
+        self.retries = 0  # how many groups came before this one in a retry loop
         self.will_reopen = False
-        self._older = set(world.groups())
-        self._world = world.default()
-        self._exits = contextlib.ExitStack()
-        self._exits.enter_context(async_raise.installed())
-        self.tracker = GroupTracker(self.rank, self._refuse_after_failure)
-        self.observer = WaitDetector(self.rank, self.tracker, fresh=not self.borrowed)
-        self.witness = Witness(self)
-        self.ending = AttemptResult(self)
-        self.signals = Signals(self)
-        self.stop = Stop(self)
-        self.watcher = Watcher(self)
-        process.guards.append(self)
-        process.has_opened = True
-        if not for_script:
-            self.signals.install()
-        if self.link:
-            self.link.send("opened", generation=self.board.generation, seconds=self.close_timeout)
-            if self.link.cause:
-                self.ending.propose(self.link.cause)
+        self._opened_by = frames.positions(internals.frame(1))
+        self._import_depth = frames.import_depth(internals.frame(1))
+        self._error: BaseException | None = None  # the one that closing began with, or has met
+        self._too_late_to_raise = threading.Event()
+        policy = Policy(for_script, self._torch_store is not None, self.connection.serves_store)
+        self._machine = StateMachine(State(policy), self._perform)
+        self.cleanup = contextlib.ExitStack()
+        try:
+            self._build_parts()
+        except BaseException:
+            self.cleanup.close()
+            raise
 
-    def init(self, arguments: dict[str, Any]) -> None:
-        """Torch's own init, on this generation's keys."""
-        if self.borrowed:
-            self.device = devices.of_world()
-        else:
-            if not self.for_script:
-                arguments = self._bound(arguments)
-            place = {
-                "store": self.meeting.store,
-                "rank": self.rank,
-                "world_size": self.meeting.size,
-            }
-            world.init({**arguments, **place, "init_method": None})
-            self._world = world.default()
-            world.keep_backends([self._world])
-            process.destroyed_at = ""
-            if self.ending.stood_in:
-                raise self.ending.error()
-        self.meeting = replace(self.meeting, store=None)
-        world.let_go()
-        self.gpu = self.device if self.device.type == "cuda" else None
-
-    def _bound(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        backend = arguments.get("backend") or devices.default_backend(arguments.get("device_id"))
-        self.device = devices.bind(backend, arguments.get("device_id"), self.meeting.local_rank)
-        device_id = None if self.device.type == "cpu" else self.device
-        return {**arguments, "backend": backend, "device_id": device_id}
-
-    def _refuse_after_failure(self) -> None:
-        if self.ending.cause and not async_raise.hold.bound:
-            raise self.ending.error()
+    def _build_parts(self) -> None:
+        """Each part's clean-up is registered with it. They run in reverse when the guard closes."""
+        connection, machine, cleanup = self.connection, self._machine, self.cleanup
+        cleanup.enter_context(async_raise.installed())
+        launcher_scope = cleanup.enter_context(contextlib.ExitStack())
+        self.groups = groups = OwnedGroups()
+        self.hooks = Hooks(self.rank, self.launcher)
+        self._tracker = GroupTracker(self.rank, self.raise_if_failed)
+        cleanup.callback(self._tracker.close)
+        self._detector = detector = WaitDetector(self.rank, self._tracker, self._owns_world)
+        self.snapshots = snapshots = Snapshots(detector, groups)
+        self.deadline = deadline = CloseDeadline(connection, machine, snapshots, self.hooks)
+        cleanup.callback(deadline.cancel)
+        self.agreement = agreement = Agreement(connection, machine, snapshots)
+        cleanup.callback(lambda: agreement.finish_report(self._seconds_for_threads()))
+        self._aborter = aborter = Aborter(connection.log, machine, groups, detector, deadline)
+        cleanup.callback(lambda: aborter.close(self._seconds_for_threads()))
+        cleanup.callback(self._too_late_to_raise.set)
+        seconds = connection.timeouts.close
+        self._teardown = Teardown(seconds, machine, groups, detector, deadline, aborter)
+        self._mailbox = mailbox = Mailbox()
+        self.preemption = preemption = Preemption(connection, agreement, mailbox)
+        self.handlers = Handlers(connection, machine, agreement, snapshots, preemption, mailbox)
+        self.watchdog = Watchdog(
+            connection, machine, agreement, snapshots, mailbox, self.handlers, preemption
+        )
+        cleanup.callback(lambda: self.watchdog.close(self._seconds_for_threads() / 2))
+        cleanup.callback(self.handlers.restore)
+        self.watchdog.start()
+        if not self.state.policy.for_script:
+            self.handlers.install()
+        if self.launcher:
+            group = OpenGroup(
+                GroupOpened(connection.log.generation, seconds),
+                lambda device_stacks: snapshots.full(True, device_stacks),
+                lambda cause: machine.dispatch(states.OutcomeKnown(Outcome(cause, fatal=True))),
+            )
+            launcher_scope.enter_context(self.launcher.watching(group))
+            if self.launcher.cause:
+                agreement.propose(self.launcher.cause)
 
     @property
-    def world_is_gone(self) -> bool:
-        return self._world is not None and self._world is not world.default()
+    def state(self) -> State:
+        return self._machine.state
 
-    def own_groups(self) -> list[Any]:
-        """What is ours to end. If a framework destroyed our world, a later one is not."""
-        if self.hands_off or self.world_is_gone:
-            return []
-        return [group for group in world.groups() if group not in self._older]
+    @property
+    def _owns_world(self) -> bool:
+        return self.state.policy.owns_world
 
-    def own_subgroups(self) -> list[Any]:
-        return [group for group in self.own_groups() if group is not self._world]
+    def _seconds_for_threads(self) -> float:
+        return min(
+            self.deadline.remaining(STORE_AFTER_FAILURE_SECONDS), STORE_AFTER_FAILURE_SECONDS
+        )
 
-    def groups_in_wait(self) -> list[Any]:
-        names = {op.group for op in self.observer.snapshot().ops if op.awaited}
-        return [group for group, name in world.groups().items() if name in names or not names]
-
-    def fail(self, error: BaseException) -> None:
-        """Record the failure. The verdict, whoever's it is, then starts the abort."""
-        if self.ending.verdict:
-            return
-        self.witness.note_failure(error)
-        if cause := self.witness.explain(error):
-            self.ending.propose(cause)
-
-    def announce(self, text: str) -> None:
-        """Tell the user, through every launcher if there are any."""
-        if self.link:
-            self.link.pass_on(Event(event.NOTICE, self.rank, text=text))
+    def init(self) -> None:
+        """Torch's own init, on this generation's keys."""
+        arguments, self._arguments = self._arguments, {}
+        store, self._torch_store = self._torch_store, None
+        if self._owns_world:
+            if not self.state.policy.for_script:
+                arguments = self.groups.bind_device(arguments, self.connection.local_rank)
+            place = {"store": store, "rank": self.rank, "world_size": self.connection.size}
+            self.groups.create_world({**arguments, **place, "init_method": None})
+            if self._aborter.used_dummies:
+                raise self.exception()
         else:
-            console.say(text)
+            self.groups.borrow_world()
+        world.free_closed()
+        self._machine.dispatch(states.InitReturned())
 
-    def run_hooks(self, hooks: list[Callable[[], object]]) -> None:
-        while hooks:
+    def enter(self) -> None:
+        """From now on a failure is raised in the user's code."""
+        self._machine.dispatch(states.BlockEntered())
+
+    def exception(self) -> BaseException:
+        """What this rank raises for the cause."""
+        cause, number = self.state.cause, self.state.signal
+        assert cause
+        shutdown = self.launcher and self.launcher.shutdown
+        if shutdown and not shutdown.forwarded:
+            number = shutdown.signal
+        if number is not None and (cause.kind == "interrupt" or shutdown):
+            return exceptions.for_signal(number)
+        return PeerFailed(cause)
+
+    def raise_if_failed(self) -> None:
+        if self.state.cause and not async_raise.hold.bound:
+            raise self.exception()
+
+    @async_raise.protected
+    def close(
+        self, error: BaseException | None, exit: Exit = Exit.END_OF_BLOCK
+    ) -> BaseException | None:
+        """Destroy the groups after success, or abort them after a failure.
+
+        `error` is the exception in flight. Gives the one that should be in flight afterwards.
+        """
+        if self.state.is_closing:
+            return error
+        is_older = exit is Exit.DESTROY_CALL and error is self.snapshots.earlier_error
+        has_error = exceptions.is_failure(error) and not is_older
+        self._error = error if has_error else None
+        try:
+            self._machine.dispatch(states.CloseRequested(exit, has_error))
+            while self.state.phase < Phase.TEARING_DOWN:
+                self._machine.dispatch(states.StepDone())
+            error = self._error or error
+        finally:
+            self._error = None
             try:
-                hooks.pop()()
-            except BaseException as error:
-                trace = "".join(traceback.format_exception(error, chain=False))
-                console.say(f"an on_close hook of rank {self.rank} raised; closing goes on")
-                console.go_on(trace.splitlines())
+                with self.cleanup:
+                    self._machine.dispatch(states.TeardownOver())
+            finally:
+                self._machine.dispatch(states.Released())
+        if exit is Exit.END_OF_BLOCK:
+            return self._exception_for_block(error)
+        return self.exception() if self.state.cause and not self.state.has_error else error
 
-    @async_raise.protected
-    def close(self, error: BaseException | None) -> BaseException | None:
-        """End the group, on the way that all ranks take. Gives what should be raised now."""
-        if self.closing:
-            return error
-        self.closing = True
-        try:
-            if error is not None and exceptions.is_failure(error):
-                self.fail(error)
-            self.run_hooks(self.hooks)
-            if not self.ending.verdict:
-                error = self._finish() or error
-            teardown.run(self)
-        finally:
-            self._release()
-        error = self._outcome(error)
-        if error is not None and self.ending.cause:
-            exceptions.mark_told(error, self.ending.cause)
-        return error
-
-    def _finish(self) -> BaseException | None:
-        try:
-            if world.has_nccl():
-                devices.drain(self.gpu or devices.current())
-        except RuntimeError as error:
-            self.fail(error)
-            return error
-        self.depart()
-        if not self.for_script:
-            self.ending.wait(self.ending.decided)
-        return None
-
-    def depart(self, error: BaseException | None = None) -> None:
-        """Say that this rank will issue nothing more. The last to say so declares success."""
-        line = codec.encode(self.witness.note_departure(error))
-        try:
-            count = bounded(lambda: self.board.enlist("departed", [line]), self.store_timeout)
-        except (TimeoutError, RuntimeError):
-            if not self.for_script:
-                self.ending.begin_alone(store_lost("it does not answer"))
-            return
-        if count == self.board.size:
-            self.ending.propose(None)
-        else:
-            self.watcher.departed()
-
-    @async_raise.protected
-    def script_destroys(self, error: BaseException | None) -> None:
-        """The script's own destroy. With an exception in flight, its peers may never come."""
-        self.closing = True
-        failing = error is not self.witness.before and exceptions.is_failure(error)
-        try:
-            if not self.ending.verdict and world.has_nccl():
-                devices.drain(devices.current())
-            if not self.ending.verdict:
-                self.depart(error if failing else None)
-            teardown.run(self, failing)
-        finally:
-            self._release()
-        # From an exit hook, an exception would only be printed.
-        if self.ending.cause and not failing and not (self.link and self.link.script_over):
-            raise self.ending.error()
-
-    def _release(self) -> None:
-        self.tearing_down = True
-        try:
-            self.tracker.close()
-            self.hands_off = True
-            self._world, self._older = None, set()
-            self.meeting = replace(self.meeting, store=None)
-            if not (self.ending.verdict and self.ending.verdict.fatal):
-                world.let_go(wait=not (self.will_reopen and self.ending.cause))
-            if self.ending.verdict:
-                self._sign_off(0 if self.ending.cause else self.ending.deadline.remaining() / 2)
-        finally:
-            self._stop_watching()
-
-    def leave_open(self) -> None:
-        """At exit: let the peers finish, and stop our threads, without touching a device."""
-        self.closing = self.hands_off = True
-        if (uncaught := getattr(sys, "last_value", None)) and not console.is_interactive():
-            self.fail(uncaught)
-        if not self.ending.verdict:
-            self.depart()
-        if self.meeting.hosts_store:
-            self.ending.wait(self.ending.decided)
-        self._sign_off(STORE_SECONDS)
-        self._stop_watching()
-
-    def _sign_off(self, seconds: float) -> None:
-        """The process that serves the store stays until the others are done with it."""
-
-        def sign() -> None:
-            self.board.store.add("closed", 1)
-            if self.meeting.hosts_store:
-                poll(lambda: self.board.store.add("closed", 0) >= self.board.size, seconds)
-
-        if not self.link:
-            with contextlib.suppress(TimeoutError, RuntimeError):
-                bounded(sign, seconds + 0.5)
-
-    def _stop_watching(self) -> None:
-        self.signals.restore()
-        self.watcher.close(min(self.ending.deadline.remaining(STORE_SECONDS) / 2, STORE_SECONDS))
-        self.ending.finish()
-        self._exits.close()
-        self.released = True
-        process.guards.remove(self)
-        if self.link and process.guards:
-            outer = process.guards[-1]
-            self.link.send("opened", generation=outer.board.generation, seconds=outer.close_timeout)
-
-    def _outcome(self, error: BaseException | None) -> BaseException | None:
-        if exceptions.is_interrupt(error):
-            return error
-        cause = self.ending.cause
-        own = exceptions.own(error, self.witness.before)
+    def _exception_for_block(self, error: BaseException | None) -> BaseException | None:
+        state, cause = self.state, self.state.cause
+        own = exceptions.own(error, self.snapshots.earlier_error)
         if cause and cause.kind in ("exception", "exit") and self.rank in cause.ranks:
             own = own or error  # even a broken connection, if nobody else was to blame
         elif own is not error:
             own = None  # it was being handled when the peer's failure struck
-        if (
-            self.signals.deferred
-            and self.signals.ending_signal
-            and not (own or self.witness.broken)
-        ):
-            return exceptions.for_signal(self.signals.ending_signal)
-        if cause is None or own is not None:
-            return own or error
-        return error if isinstance(error, PeerFailed) else self.ending.error()
+        if exceptions.is_interrupt(error):
+            pass
+        elif own:
+            error = own
+        elif state.signal_is_deferred and state.signal and not self.snapshots.has_broken:
+            error = exceptions.for_signal(state.signal)
+        elif cause and not isinstance(error, PeerFailed):
+            error = self.exception()
+        if error is not None and cause:
+            exceptions.mark_reported(error, cause)
+        return error
 
-    def disown(self) -> None:
-        """In a forked child, where a signal must not be taken for the parent's."""
-        self.closing = self.released = True
-        self.tracker.close()
-        self.signals.restore()
+    def on_fork(self) -> None:
+        """In the child, where a signal must not be taken for the parent's."""
+        self._machine.reset_lock()
+        self._machine.dispatch(states.Forked())
 
+    def _perform(self, action: Action) -> None:
+        outcome, error = self.state.outcome, self._error
+        match action:
+            case Action.ARM_DEADLINE:
+                self.deadline.arm()
+            case Action.REPORT_CAUSE if outcome:
+                self.agreement.report(outcome)
+            case Action.RAISE_CAUSE:
+                self._raise_cause()
+            case Action.START_ABORT:
+                self._aborter.start()
+            case Action.RAISE_SIGNAL if self.state.signal:
+                raise exceptions.for_signal(self.state.signal)
+            case Action.WAKE_WATCHDOG:
+                self._mailbox.wake()
+            case Action.PROPOSE_ERROR if error:
+                self.agreement.propose_error(error)
+            case Action.RUN_HOOKS:
+                self.hooks.run()
+            case Action.WAIT_FOR_DEVICE:
+                self._wait_for_device()
+            case Action.ANNOUNCE_FINISH:
+                if self.agreement.announce_finish(error):
+                    self.watchdog.tell_waiting_peers_soon()
+            case Action.WAIT_FOR_OUTCOME:
+                self.agreement.wait(self._machine.decided)
+            case Action.DESTROY:
+                self._teardown.destroy()
+            case Action.FINISH_ABORT:
+                self._teardown.finish_abort()
+            case Action.ABORT_ALONE:
+                self._teardown.abort_alone()
+            case Action.FREE_GROUPS:
+                self._free_groups()
+            case Action.LEAVE_STORE:
+                self._leave_store()
+            case Action.DISOWN_GROUPS:
+                self.groups.disown()
+            case Action.REMOVE_HANDLERS:
+                self._tracker.close()
+                self.handlers.restore()
 
-@async_raise.protected
-def open_guard(
-    arguments: dict[str, Any],
-    close_timeout: float | None = None,
-    hang_timeout: float | None = None,
-    for_script: bool = False,
-) -> Guard:
-    """A guard that is watching, but whose `init` has yet to be called."""
-    world.let_go(wait=False)
-    if world.default() is None:
-        return Guard(stores.for_new_group(arguments), close_timeout, hang_timeout, for_script)
-    return Guard(stores.for_borrowed_group(), close_timeout, hang_timeout, for_script)
+    def _raise_cause(self) -> None:
+        if self._detector.owner != threading.main_thread().ident:
+            return
+        shutdown = self.launcher and self.launcher.shutdown
+        if self.state.policy.for_script and shutdown and shutdown.forwarded:
+            # The script handles the signal itself, and may be saving its work just now. We leave
+            # it alone, unless it is blocked or an abort could hand it garbage.
+            on_device = any(backend.runs_on_device for backend in world.backends_in_use())
+            if not (on_device or self._detector.seems_blocked()):
+                return
+        assert self.state.cause
+        request = async_raise.Request(
+            self.exception,
+            async_raise.patience(self.state.cause, self.rank, self.connection.timeouts),
+            self._too_late_to_raise,
+            self._import_depth,
+            async_raise.has_taken_result(self._opened_by),
+        )
+        async_raise.submit(request)
+
+    def _wait_for_device(self) -> None:
+        try:
+            for backend in world.backends_in_use():
+                backend.drain(self.groups.gpu or devices.current())
+        except RuntimeError as error:
+            self._error = error
+            self._machine.dispatch(states.DeviceFailed())
+
+    def _free_groups(self) -> None:
+        outcome, cause = self.state.outcome, self.state.cause
+        self._tracker.close()
+        self.groups.drop_references()
+        if not (outcome and outcome.fatal):  # then the process is about to end
+            world.free_closed(wait=not (self.will_reopen and cause))
+
+    def _leave_store(self) -> None:
+        if self.state.exit is Exit.INTERPRETER_EXIT:
+            self.agreement.leave_store(STORE_AFTER_FAILURE_SECONDS)
+        elif self.state.cause:
+            self.agreement.leave_store(0)
+        elif self.state.outcome:
+            self.agreement.leave_store(self.deadline.remaining() / 2)

@@ -2,202 +2,184 @@
 
 import contextlib
 import faulthandler
-import math
+import functools
 import os
-import signal
 import socket
-import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from adjourn._control.channel import Channel, Message
-from adjourn._group import exceptions, process
+from adjourn._control import messages, variables
+from adjourn._control.channel import Channel
+from adjourn._control.variables import RankConfig
+from adjourn._group import exceptions
 from adjourn._group.signals import async_raise
-from adjourn._model import codec, event
+from adjourn._model import codec
 from adjourn._model.cause import Cause, PeerFailed
-from adjourn._model.event import Event
+from adjourn._model.codec import Message
+from adjourn._model.entries import Outcome
 from adjourn._model.snapshot import Snapshot
-from adjourn._os import frames
-from adjourn._os.threads import Task
+from adjourn._os import debug, frames, threads
 from adjourn._torch import waits
 
-JOB_VARIABLE = "ADJOURN_JOB"
-RANK_VARIABLE = "ADJOURN_RANK"
-STANDBY_VARIABLE = "ADJOURN_STANDBY"
-SOCKET_NAME = "control"
 _WELCOME_SECONDS = 600.0  # the launcher answers nobody until it has imported torch
-# Makes a rank write its stack without the GIL. Without real-time signals we do without.
-STACK_SIGNAL: int | None = signal.SIGRTMAX - 2 if hasattr(signal, "SIGRTMAX") else None
-
-
-def stack_file(folder: str, pid: int) -> str:
-    return os.path.join(folder, f"stack.{pid}")
 
 
 @dataclass(frozen=True)
-class RankConfig:
-    """What the launcher tells a rank, in `ADJOURN_RANK`."""
+class Shutdown:
+    """The launcher has had a signal."""
 
-    rank: int
-    size: int
-    host: str  # of this attempt's store
-    port: int
-    run_id: str
-    attempt: int
-    close_timeout: float
-    hang_timeout: float | None = None
-    node_timeout: float = 0.0
-    may_restart: bool = False
-
-
-@dataclass(frozen=True)
-class Stopping:
-    """The launcher was told to stop."""
-
-    number: int
+    signal: int
     since: float
     due: float
     forwarded: bool  # the signal itself comes too, because the script has a handler for it
 
 
+@dataclass(frozen=True, eq=False)
+class OpenGroup:
+    """What the launcher may want of a guard."""
+
+    opened: messages.GroupOpened
+    snapshot: Callable[[bool], Snapshot]  # takes `device_stacks`
+    end: Callable[[Cause], object]
+
+
 class LauncherClient:
-    def __init__(self, folder: str, orders: RankConfig) -> None:
-        self.orders = orders
+    def __init__(self, folder: str, config: RankConfig) -> None:
+        self.config = config
         self.cause: Cause | None = None
         self.ended = threading.Event()
-        self._welcomed = threading.Event()
-        self.stopping: Stopping | None = None
-        self.runs_script = False  # our bootstrap is beneath the script, and sees to the exit
+        self.shutdown: Shutdown | None = None
+        self.runs_script = False  # `_launch/script/run.py` is beneath the script, and will exit
         self.exits_quickly = False  # without interpreter shutdown, even after success
-        self._request: async_raise.Request | None = None
-        self.script_over = False
-        self._lock = threading.Lock()
-        self._channel = Channel.connect(os.path.join(folder, SOCKET_NAME))
+        self.script_is_over = threading.Event()
+        self.stack_descriptor = -1
+        self._welcomed = threading.Event()
+        self._groups: list[OpenGroup] = []  # outermost first
+        self._channel = Channel.connect(variables.socket_path(folder), messages.ToRank)
         self.send = self._channel.send
-        self.dump_file = -1
-        dumps = self._prepare_dumps(folder)
-        main = threading.main_thread().ident
-        place = {"rank": orders.rank, "attempt": orders.attempt}
-        self.send("hello", **place, pid=os.getpid(), thread=main, dumps=dumps)
-        Task(self._listen)
+        main_thread = threading.main_thread().ident or 0
+        stack_file = self._open_stack_file(folder)
+        self.send(messages.Hello(config.rank, config.attempt, main_thread, stack_file))
+        self._on_error = threads.warn("the connection to the launcher", "a request was lost")
+        threads.background(self._listen, self._on_error)
 
-    def _prepare_dumps(self, folder: str) -> bool:
-        with contextlib.suppress(OSError):
-            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-            self.dump_file = file = os.open(stack_file(folder, os.getpid()), flags, 0o600)
-            if not faulthandler.is_enabled():
-                faulthandler.enable(file)
-            if STACK_SIGNAL is not None:
-                faulthandler.register(STACK_SIGNAL, file)
-                return True
-        return False
+    def _open_stack_file(self, folder: str) -> str:
+        """Its name is not our pid, which may be 1 in every rank's own pid namespace."""
+        name = f"stack.{os.urandom(8).hex()}"
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        try:
+            self.stack_descriptor = os.open(os.path.join(folder, name), flags, 0o600)
+        except OSError as error:
+            debug.log("a crash will have no stack: %s", error)
+            return ""
+        if not faulthandler.is_enabled():
+            faulthandler.enable(self.stack_descriptor)
+        if variables.STACK_SIGNAL is not None:
+            faulthandler.register(variables.STACK_SIGNAL, self.stack_descriptor)
+        return name
 
-    def pass_on(self, entry: Event) -> None:
-        self.send("event", event=codec.encode(entry))
+    @contextlib.contextmanager
+    def watching(self, group: OpenGroup) -> Iterator[None]:
+        self._groups.append(group)
+        self.send(group.opened)
+        try:
+            yield
+        finally:
+            self._groups.remove(group)
+            if self._groups:
+                self.send(self._groups[-1].opened)
 
-    def fail(self, cause: Cause, generation: int = -1) -> None:
+    def fail(self, cause: Cause) -> None:
         """End the attempt, and wait to hear that the launcher knows why before we exit."""
-        self.pass_on(Event(event.VERDICT, self.orders.rank, cause, True, generation))
+        self.send(Outcome(cause, self.config.rank, fatal=True))
         self._welcomed.wait(_WELCOME_SECONDS)
-        self.ended.wait(self.orders.close_timeout)
-
-    def script_is_over(self) -> None:
-        with self._lock:
-            self.script_over = True
-            if self._request:
-                self._request.withdrawn.set()
+        self.ended.wait(self.config.timeouts.close)
 
     def _listen(self) -> None:
         for message in self._channel:
-            with contextlib.suppress(Exception):  # no error of ours may deafen the rank
-                getattr(self, f"_on_{message['type']}")(message)
+            debug.log("from the launcher: %.300r", message)
+            threads.call_reporting(functools.partial(self._handle, message), self._on_error)
         # This is how other machines hear of it at once. Here, the keeper is about to end us.
-        self._end(
-            Cause(
-                "lost",
-                (self.orders.rank,),
-                f"lost rank {self.orders.rank}: its launcher was killed",
-            )
-        )
+        rank = self.config.rank
+        self._end(Cause("lost", (rank,), f"lost rank {rank}: its launcher was killed"))
 
-    def _on_welcome(self, message: Message) -> None:
-        self._welcomed.set()
+    def _handle(self, message: Message) -> None:
+        match message:
+            case messages.Welcome():
+                self._welcomed.set()
+            case messages.SnapshotRequest(number, device_stacks):
+                self.send(messages.SnapshotReply(number, self._snapshot(device_stacks)))
+            case messages.Stop(number, seconds, forwarded):
+                now = time.monotonic()
+                self.shutdown = Shutdown(number, now, now + seconds, forwarded)
+            case messages.End(cause):
+                self._end(cause)
 
-    def _on_look(self, message: Message) -> None:
-        if process.guards:
-            snapshot = process.guards[-1].witness.snapshot(
-                exact=True, device_stacks=message["thorough"]
-            )
-        else:
-            stack = frames.of_frame(sys._current_frames().get(threading.main_thread().ident or 0))
-            blank = Snapshot(self.orders.rank, host=socket.gethostname(), pid=os.getpid())
-            snapshot = waits.placed(blank, stack)
-        self.send("snapshot", number=message["number"], snapshot=codec.encode(snapshot))
+    def _snapshot(self, device_stacks: bool) -> Snapshot:
+        if groups := self._groups.copy():
+            return groups[-1].snapshot(device_stacks)
+        blank = Snapshot(self.config.rank, host=socket.gethostname(), pid=os.getpid())
+        return waits.placed(blank, frames.of_thread(threading.main_thread().ident))
 
-    def _on_stop(self, message: Message) -> None:
-        now = time.monotonic()
-        self.stopping = Stopping(
-            message["number"], now, now + message["seconds"], message["forwarded"]
-        )
-
-    def _on_end(self, message: Message) -> None:
-        self._end(codec.decode(Cause, message["cause"]))
-
-    def _end(self, cause: Cause | None) -> None:
-        if cause is None or self.cause is not None:
+    def _end(self, cause: Cause) -> None:
+        if self.cause is not None:
             return
         self.cause = cause
-        with self._lock:
-            on_its_own = self.stopping is not None and self.stopping.forwarded
-            if self.runs_script and not self.script_over and not on_its_own:
-                blamed = cause.kind == "exception" and self.orders.rank in cause.ranks
-                patience = math.inf if blamed else self.orders.close_timeout / 2
-                self._request = async_raise.Request(self.error, patience, imports=1 << 30)
-        for guard in process.guards.copy():
-            guard.ending.begin(Event(event.VERDICT, cause=cause, fatal=True))
-        if self._request:
-            async_raise.submit(self._request)
-        self.ended.set()
-        self._welcomed.set()
+        try:
+            for group in self._groups.copy():
+                group.end(cause)
+            handles_signal = self.shutdown is not None and self.shutdown.forwarded
+            if self.runs_script and not handles_signal:
+                # The process is ending, so no import needs to be left whole.
+                patience = async_raise.patience(cause, self.config.rank, self.config.timeouts)
+                async_raise.submit(
+                    async_raise.Request(self._exception, patience, self.script_is_over)
+                )
+        finally:
+            self.ended.set()
+            self._welcomed.set()
 
-    def error(self) -> BaseException:
+    def _exception(self) -> BaseException:
         assert self.cause
-        return (
-            exceptions.for_signal(self.stopping.number) if self.stopping else PeerFailed(self.cause)
-        )
+        if self.shutdown:
+            return exceptions.for_signal(self.shutdown.signal)
+        return PeerFailed(self.cause)
+
+    def close_in_child(self) -> None:
+        self._channel.close()
 
 
-_link: LauncherClient | None = None
-_forked = False
+_client: LauncherClient | None = None
+_is_forked = False
 instead_of_connecting: Callable[[], None] | None = None  # in a standby, which is no rank yet
 
 
 def find() -> LauncherClient | None:
-    """The link, made on first use. A child of a rank that is a job of its own has none."""
+    """The client, made on first use. A child of a rank that is a job of its own has none."""
     if instead_of_connecting:
         instead_of_connecting()
-    elif _link is None and not _forked:
-        orders = codec.decode(RankConfig, os.environ.get(RANK_VARIABLE, ""))
+    elif _client is None and not _is_forked:
+        config = codec.decode(RankConfig, os.environ.get(variables.RANK_VARIABLE, ""))
         names = "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"
         seen = [os.environ.get(name) for name in names]
-        if orders and seen == [str(orders.rank), str(orders.size), orders.run_id]:
-            connect(os.environ.get(JOB_VARIABLE, ""), orders)
-    return _link
+        if config and seen == [str(config.rank), str(config.size), config.run_id]:
+            connect(os.environ.get(variables.JOB_VARIABLE, ""), config)
+    return _client
 
 
-def connect(folder: str, orders: RankConfig) -> None:
-    global _link
+def connect(folder: str, config: RankConfig) -> None:
+    global _client
     with contextlib.suppress(OSError):  # the launcher has gone
-        _link = LauncherClient(folder, orders)
+        _client = LauncherClient(folder, config)
 
 
-def _disown() -> None:
-    global _link, _forked
-    if _link is not None:
-        _link._channel.close()
-        _link, _forked = None, True
+def _on_fork() -> None:
+    global _client, _is_forked
+    if _client is not None:
+        _client.close_in_child()
+        _client, _is_forked = None, True
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_on_fork)

@@ -1,28 +1,48 @@
-"""What this process knows of its own groups. Imports no torch."""
+"""What is global to a rank: its open guards, and what a fork does to them. Imports no torch."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from adjourn._group.signals import async_raise
 
 if TYPE_CHECKING:
     from adjourn._group.guard import Guard
 
 guards: list["Guard"] = []  # those that are open, outermost first
 last_script_guard: "Guard | None" = None
-destroyed_at = ""
 has_opened = False
+# A failure that a retry loop has swallowed, while the program might leave that loop.
+swallowed_error: BaseException | None = None
 
 # A forked child has copies of the groups but none of their threads. It must neither use nor
-# free them, so they are parked here.
+# free them, so they are kept here.
 _inherited: list["Guard | None"] = []
 
 
-def _disown() -> None:
-    global last_script_guard
+@async_raise.protected
+def open_guard(
+    arguments: dict[str, Any],
+    close_timeout: float | None = None,
+    hang_timeout: float | None = None,
+    for_script: bool = False,
+) -> "Guard":
+    from adjourn._group.guard import Guard
+
+    global has_opened
+    guard = Guard(arguments, close_timeout, hang_timeout, for_script)
+    has_opened = True
+    guards.append(guard)
+    guard.cleanup.callback(guards.remove, guard)
+    return guard
+
+
+def _on_fork() -> None:
+    global last_script_guard, swallowed_error
     for guard in reversed(guards):
-        guard.disown()
+        guard.on_fork()
     _inherited.extend([*guards, last_script_guard])
     guards.clear()
-    last_script_guard = None
+    last_script_guard = swallowed_error = None
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_on_fork)

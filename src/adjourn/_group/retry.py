@@ -1,37 +1,43 @@
 """`attempts()`: a fresh group after a failure, in the same processes."""
 
+import contextlib
 import gc
+import math
 import os
-import sys
+import threading
 import weakref
 from collections.abc import Generator, Iterator
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from adjourn._control.connections import StoreError
 from adjourn._group import api, exceptions, process
 from adjourn._group.api import Group
 from adjourn._group.signals import async_raise
 from adjourn._model import rank_sets
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
-from adjourn._os import console
-from adjourn._os.threads import Task, poll
+from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
+from adjourn._os import console, frames, internals, loops
+from adjourn._os.frames import Position
 
 if TYPE_CHECKING:
     from adjourn._group.guard import Guard
 
 Kinds = type[BaseException] | tuple[type[BaseException], ...]
 
-_YES, _NO = "yes", "no"
-
 
 class Attempt:
     """One turn of the loop. `with attempt as group:` runs it."""
 
-    def __init__(self, guard: "Guard", on: Kinds, is_last: bool, last_cause: Cause | None) -> None:
-        self._guard, self._on, self._is_last = guard, on, is_last
-        self._last_cause = last_cause
+    def __init__(
+        self, guard: "Guard", on: Kinds, last_cause: Cause | None, loop: list[Position]
+    ) -> None:
+        self._guard, self._on, self._last_cause, self._loop = guard, on, last_cause, loop
         self._group: Group | None = None
-        self._error: BaseException | None = None  # swallowed, until we know that all come back
+        self._swallowed: BaseException | None = None  # until all ranks are back for the retry
+        self._loop_was_dropped = False
+        self._settled = threading.Event()  # the swallowed failure has been retried or raised
+        self._watching = contextlib.ExitStack()
 
     @async_raise.protected
     def __enter__(self) -> Group:
@@ -48,138 +54,147 @@ class Attempt:
         trace: TracebackType | None,
     ) -> bool:
         assert self._group is not None
-        was_open = not self._guard.closing
-        outcome = self._group._close(error)
+        was_open = not self._guard.state.is_closing
+        failure = self._group._close(error)
         try:
             # If the block called close() itself, what that raised is still this attempt's.
-            if outcome is not None and (was_open or exceptions.told(outcome)):
-                if self._will_retry(outcome):
-                    return True
-                if outcome is not error:
-                    raise outcome from outcome.__cause__
+            if failure is None or not (was_open or exceptions.reported_cause(failure)):
+                return False
+            paths = loops.paths(self._loop, internals.frame(1))
+            # A rank whose own block ran to its end takes the attempt for a success. If it could
+            # act on that by leaving the loop, it must get the exception instead of a retry.
+            is_leaving = paths and (not paths.may_continue or (paths.may_leave and error is None))
+            if self._swallow(failure, is_able=not is_leaving):
+                if paths is None or paths.may_leave:
+                    self._raise_if_loop_is_left()
+                return True
+            if failure is not error:
+                raise failure from failure.__cause__
             return False
         finally:
-            del outcome, error
+            del failure, error  # a cycle through this frame would keep the user's model alive
 
-    def _will_retry(self, error: BaseException) -> bool:
-        from adjourn._group.signals.preemption import Stop
+    def _swallow(self, error: BaseException, is_able: bool = True) -> bool:
+        """Vote on a retry. If all ranks want one, keep the error until all are back for it."""
         from adjourn._torch import devices
 
-        guard, verdict = self._guard, self._guard.ending.verdict
-        cause = guard.ending.cause
-        if (
-            not verdict
-            or not cause
-            or self._is_last
-            or verdict.fatal
-            or cause.kind in ("interrupt", "lost")
-        ):
+        guard, state = self._guard, self._guard.state
+        outcome, cause = state.outcome, state.cause
+        if not (outcome and cause and guard.will_reopen):
+            return False
+        if outcome.fatal or cause.kind in ("interrupt", "lost"):
             return False
         # Whether another rank's exception is covered is for that rank to say.
-        covered = isinstance(error, self._on) or (
-            isinstance(error, PeerFailed) and cause.kind == "exception"
+        is_peers = isinstance(error, PeerFailed) and cause.kind == "exception"
+        is_stopping = (
+            guard.preemption.is_requested or state.signal or exceptions.is_interrupt(error)
         )
-        stopping = guard.stop.heard or Stop.requested or guard.signals.ending_signal
-        willing = covered and not stopping and not exceptions.is_interrupt(error)
-        if willing and devices.is_poisoned():
+        is_willing = is_able and (is_peers or isinstance(error, self._on)) and not is_stopping
+        if is_willing and devices.has_sticky_error():
             console.say(
-                f"rank {guard.rank}'s CUDA context is broken, and only a new process mends that"
+                f"rank {guard.rank}'s CUDA context is broken, and only a new process fixes that"
             )
-            willing = False
-        if not self._agree("retry", willing, guard.close_timeout + 1.5):
+            is_willing = False
+        # A rank that is not here by the time that it would be killed will never come.
+        if not self._vote("retry", is_willing, guard.connection.timeouts.kill):
             return False
-        self._error = error
+        self._swallowed = error
         return True
 
-    def _agree(self, question: str, willing: bool, seconds: float) -> bool:
-        """Yes if every rank says yes in time. The first no, or the first to give up, settles it."""
-        guard, board = self._guard, self._guard.board
-        key = f"{question}/answer"
-
-        def settled() -> bool:
-            return board.store.check([key]) or bool(guard.link and guard.link.cause)
-
-        def vote() -> bool:
-            if not willing:
-                board.settle(key, _NO)
-            elif board.enlist(question, [str(guard.rank)]) == board.size:
-                board.settle(key, _YES)
-            elif not poll(settled, 0.05, 0.001) and not poll(settled, seconds):
-                held.append(max(board.numbers("holds"), default=0))
-                poll(settled, held[0])
-            mine = f"{_NO} {guard.rank}"
-            answer = board.settle(key, mine).decode(errors="replace")
-            if answer == mine and not (guard.link and guard.link.cause):
-                missing = set(range(board.size)) - set(board.numbers(question))
-                console.say(f"no retry in the process: {rank_sets.name(missing)} did not come back")
-            return answer == _YES
-
-        held: list[int] = []  # for how much longer a rank may be in `uninterrupted()`
+    def _vote(self, question: str, is_yes: bool, seconds: float) -> bool:
+        guard, log = self._guard, self._guard.connection.log
+        store = log.store.with_timeout(seconds + STORE_AFTER_FAILURE_SECONDS)
         try:
-            task = Task(vote)
-            return task.result(0 if task.wait(seconds + 2) else sum(held))
-        except (TimeoutError, RuntimeError):
+            vote = store.vote(
+                question,
+                guard.rank,
+                log.size,
+                is_yes,
+                seconds,
+                extra_seconds=lambda: max(store.numbers("holds"), default=0),
+                is_moot=lambda: bool(guard.launcher and guard.launcher.cause),
+            )
+        except StoreError:
             return False
+        if vote.missing:
+            missing = rank_sets.name(vote.missing)
+            console.say(f"no retry in the process: {missing} did not come back")
+        return vote.passed
+
+    def _take_swallowed(self) -> BaseException | None:
+        self._settled.set()
+        self._watching.close()
+        error, self._swallowed = self._swallowed, None
+        return error
 
     def _rejoin(self, seconds: float) -> None:
         """Code after the `with` may take any time, and may leave the loop."""
-        error, self._error = self._error, None
+        error = self._take_swallowed()
         try:
-            if error is not None and not self._agree("rejoin", True, seconds):
+            if error is not None and not self._vote("rejoin", True, seconds):
                 raise error
         finally:
             del error
 
-    def _left_loop(self, caller: FrameType | None) -> None:
-        """`break` or `return` went ahead after we swallowed a failure. That is no success."""
-        error, self._error = self._error, None
-        if not self._guard.closing:
+    def _raise_if_loop_is_left(self) -> None:
+        """Code after the `with` may yet leave the loop. The failure must not be lost then."""
+
+        def has_left(frame: FrameType | None) -> bool:
+            if self._loop_was_dropped:
+                return True
+            paths = loops.paths(self._loop, frame)
+            return not paths.may_continue if paths else was_known
+
+        def give_up() -> BaseException:
+            self._vote("rejoin", False, 0)
+            error = self._take_swallowed()
+            assert error
+            return error
+
+        was_known = loops.paths(self._loop, internals.frame(1)) is not None
+        process.swallowed_error = self._swallowed
+        self._watching.callback(setattr, process, "swallowed_error", None)
+        self._watching.enter_context(async_raise.installed())
+        async_raise.submit(async_raise.Request(give_up, math.inf, self._settled, None, has_left))
+
+    def _on_loop_dropped(self) -> None:
+        self._loop_was_dropped = True
+        if not self._guard.state.is_closing:
             Group(self._guard).close()
-        if error is not None:
-            self._agree("rejoin", False, 0)
-            _raise_at_next_step(caller, error)
-
-
-def _raise_at_next_step(frame: FrameType | None, error: BaseException) -> None:
-    """A generator that is being discarded cannot raise in its caller, but a trace function can."""
-
-    def tracer(frame: FrameType, what: str, argument: Any) -> Any:
-        if what != "exception":
-            raise error  # which also switches tracing off again
-        sys.settrace(None)
-
-    if frame is not None and not sys.is_finalizing():
-        frame.f_trace, frame.f_trace_opcodes = tracer, True
-        sys.settrace(lambda *_: None)
+        if self._swallowed is not None:
+            self._vote("rejoin", False, 0)
 
 
 class _Leaks:
     """Frees the groups of past attempts, and says so once if the program keeps one."""
 
     def __init__(self) -> None:
-        self._seen: list[weakref.ref[Any]] = []
-        self._warned = False
+        self._held_before: list[weakref.ref[Any]] = []
+        self._has_warned = False
+
+    def _is_old(self, held: list[weakref.ref[Any]]) -> bool:
+        """The newest group gets one attempt's grace: variables such as `model` still hold it."""
+        return any(group is before for group in held for before in self._held_before)
 
     def check(self) -> None:
         from adjourn._torch import world
 
         world.clear_caches()
-        held = world.let_go(wait=False)
-        # A full collection takes longer than the whole retry, so it is the last resort. The
-        # newest group gets one attempt's grace: variables such as `model` still refer to it.
-        for generation in (0, 1, 2) if not self._warned else (1,):
-            overdue = [group for group in held if any(group is seen for seen in self._seen)]
-            if overdue if generation == 2 else held:
-                gc.collect(generation)
-                held = world.let_go(wait=False)
-        if not self._warned and any(group is seen for group in held for seen in self._seen):
-            self._warned = True
-            if os.environ.get("LOCAL_RANK", "0") == "0":
+        held = world.free_closed(wait=False)
+        for young_generation in 0, 1:
+            if held:
+                gc.collect(young_generation)
+                held = world.free_closed(wait=False)
+        if self._is_old(held) and not self._has_warned:
+            gc.collect()  # the last resort, since it takes longer than the whole retry
+            held = world.free_closed(wait=False)
+            self._has_warned = self._is_old(held)
+            if self._has_warned and os.environ.get("LOCAL_RANK", "0") == "0":
                 console.say(
                     "warning: something still holds the group of an earlier attempt, with its "
                     "threads. Build DDP models, meshes and subgroups inside the `with` block."
                 )
-        self._seen = held
+        self._held_before = held
 
 
 def attempts(
@@ -227,44 +242,45 @@ def _loop(
     hang_timeout: float | None,
     arguments: dict[str, Any],
 ) -> Generator[Attempt, None, None]:
-    from adjourn._group.guard import open_guard
-    from adjourn._torch import devices, world
+    from adjourn._torch import backends, world
 
-    timeout = (
-        arguments.get("timeout") or world.default_timeout(arguments.get("backend"))
-    ).total_seconds()
-    leaks, cause, polled = _Leaks(), None, False
-    with devices.retry_settings():
+    timeout = arguments.get("timeout") or world.default_timeout(arguments.get("backend"))
+    seconds = timeout.total_seconds()
+    leaks, cause, is_polled = _Leaks(), None, False
+    with contextlib.ExitStack() as settings:
+        for backend in backends.KNOWN:
+            settings.enter_context(backend.retry_settings())
         for index in range(n):
             _refuse_borrowing()
-            guard = open_guard(arguments, close_timeout, hang_timeout)
-            guard.retries, guard.stop.polled = index, polled
-            guard.will_reopen = index < n - 1
-            attempt = Attempt(guard, on, index == n - 1, cause)
+            guard = process.open_guard(arguments, close_timeout, hang_timeout)
+            guard.retries, guard.will_reopen = index, index < n - 1
+            guard.preemption.is_polled = is_polled
+            attempt = Attempt(guard, on, cause, frames.positions(internals.frame().f_back))
             if index and guard.rank == 0:
-                guard.announce(f"retrying in the same processes (attempt {index + 1} of {n})")
-            if error := api.start(guard, arguments):
-                if not attempt._will_retry(error):
+                guard.agreement.notify(
+                    f"retrying in the same processes (attempt {index + 1} of {n})"
+                )
+            if error := api.start(guard):
+                if not attempt._swallow(error):
                     raise error
                 del error
             else:
-                # With its error handling off, NCCL's watchdog no longer enforces the timeout.
-                if world.has_nccl() and os.environ.get(devices.ERROR_HANDLING) == "0":
-                    guard.hang_timeout = guard.hang_timeout or timeout
+                if not all(backend.enforces_timeout() for backend in world.backends_in_use()):
+                    guard.watchdog.hang_timeout = guard.connection.timeouts.hang or seconds
                 try:
                     yield attempt
                 except GeneratorExit:
-                    attempt._left_loop(sys._getframe().f_back)
+                    attempt._on_loop_dropped()
                     raise
                 if attempt._group is None:
                     _not_entered(guard)
-            if attempt._error is None:
+            if attempt._swallowed is None:
                 if index:
                     leaks.check()
-                    world.let_go()
+                    world.free_closed()
                 return
-            attempt._rejoin(timeout)
-            cause, polled = guard.ending.cause, guard.stop.polled
+            attempt._rejoin(seconds)
+            cause, is_polled = guard.state.cause, guard.preemption.is_polled
             world.reset_frameworks()
             leaks.check()
 

@@ -2,16 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from adjourn._model.program import Program
 from adjourn._model.restart_policy import Policy
-
-SCRIPT, MODULE, EXECUTABLE = "script", "module", "executable"
-
-
-@dataclass(frozen=True)
-class Program:
-    kind: str
-    target: str
-    arguments: tuple[str, ...] = ()
+from adjourn._model.timeouts import Timeouts
 
 
 @dataclass(frozen=True)
@@ -55,7 +48,7 @@ class Job:
     role: str = "default"
     signals: tuple[int, ...] = ()
     shutdown_timeout: float = 30.0
-    close_timeout: float = 10.0
+    close_timeout: float = Timeouts.close
     hang_timeout: float | None = None
     report: str | None = None
     restart_policy: Policy = field(default_factory=Policy)
@@ -65,3 +58,8 @@ class Job:
     virtual_local_rank: bool = False
     numa_binding: str | None = None
     for_caller: bool = False  # spawn(): the cause is raised rather than printed
+
+    @property
+    def timeouts(self) -> Timeouts:
+        node = self.rendezvous.node_timeout if self.rendezvous.max_nodes > 1 else 0.0
+        return Timeouts(self.close_timeout, self.hang_timeout, node)

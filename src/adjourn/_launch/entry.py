@@ -28,8 +28,8 @@ def main() -> None:
         module = importlib.import_module(_SERVERS[kind])
         module.main(socket.socket(fileno=int(target)), *arguments)
     else:
-        from adjourn._launch.config import Program
         from adjourn._launch.script import run as script
+        from adjourn._model.program import Program
 
         script.run(Program(kind, target, tuple(arguments)), sys.modules.keys() - plain)
 

@@ -1,4 +1,4 @@
-"""This user's jobs, living and dead, with their processes. Only looks."""
+"""This user's jobs, living and dead, with their processes. It changes nothing."""
 
 import contextlib
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ def _member(
     process: Process, gpu: dict[int, int] | None, standby: registry.Standby | None
 ) -> Member:
     name, memory = "?", 0
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error):  # it has exited
         details = psutil.Process(process.pid)
         name, memory = details.name(), details.memory_info().rss
     return Member(process, name, memory, None if gpu is None else gpu.get(process.pid, 0), standby)
@@ -42,7 +42,7 @@ def is_alive(folder: str, record: Record | None) -> bool:
     return registry.is_locked(folder) or (record is not None and record.launcher.is_alive())
 
 
-def take() -> list[Entry]:
+def find_all() -> list[Entry]:
     folders = registry.folders()
     gpu = nvml.memory_by_pid() if folders else None
     entries = []

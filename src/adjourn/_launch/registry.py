@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from adjourn._group.launcher_client import JOB_VARIABLE
+from adjourn._control.variables import JOB_VARIABLE
 from adjourn._model import codec
 from adjourn._model.cause import UsageError
 from adjourn._os import files, processes
@@ -48,6 +48,7 @@ class Standby:
 
 def root() -> str:
     """Not under TMPDIR or XDG_RUNTIME_DIR: a job and a login shell often disagree about those."""
+    processes.require_own_proc()
     base = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
     path = os.environ.get("ADJOURN_RUNTIME_DIR") or os.path.join(base, f"adjourn-{os.getuid()}")
     advice = "Set ADJOURN_RUNTIME_DIR to a folder that only you can use."
@@ -135,11 +136,18 @@ def _marks(process: psutil.Process) -> set[str | None]:
     """The folders of the jobs that the process belongs to."""
     marks = {process.environ().get(JOB_VARIABLE)}
     for entry in os.scandir(f"/proc/{process.pid}/fd") if processes.LINUX else ():
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # it has been closed since
             folder, name = os.path.split(os.readlink(entry.path).removesuffix(" (deleted)"))
             if name == _MARK:
                 marks.add(folder)
     return marks
+
+
+def is_marked(folder: str, process: Process) -> bool:
+    try:
+        return folder in _marks(psutil.Process(process.pid)) and process.is_alive()
+    except (psutil.Error, OSError):
+        return False
 
 
 def members_of_each(folders: list[str]) -> dict[str, list[Process]]:
@@ -147,7 +155,7 @@ def members_of_each(folders: list[str]) -> dict[str, list[Process]]:
     marks: dict[Process, set[str | None]] = {}
     children: dict[int, list[Process]] = collections.defaultdict(list)
     for pid in psutil.pids() if folders else ():
-        with contextlib.suppress(psutil.Error, OSError):
+        with contextlib.suppress(psutil.Error, OSError):  # it has exited, or is not ours to read
             # Identified first: if the pid changes hands while we look, it is then not alive.
             identity, process = Process.find(pid), psutil.Process(pid)
             if identity and pid != os.getpid() and process.uids().real == os.getuid():
@@ -164,6 +172,9 @@ def members_of_each(folders: list[str]) -> dict[str, list[Process]]:
 
 
 def still_there(folder: str, known: set[Process]) -> list[Process]:
-    """The job's processes. `known` collects them, since an heir loses its proof with its parent."""
+    """The job's processes.
+
+    `known` collects them, since an unmarked child cannot be traced once its parent has exited.
+    """
     known.update(members_of_each([folder])[folder])
     return [process for process in known if process.is_alive()]

@@ -69,8 +69,8 @@ def awaited(snapshots: Snapshots, size: int) -> list[int]:
     return sorted(needed.union(silent(snapshots, size))) or sorted(busy) or sorted(waiting)
 
 
-def waiting_picture(snapshots: Snapshots, size: int) -> list[str]:
-    lines = render.picture(snapshots.values())
+def waiting_positions(snapshots: Snapshots, size: int) -> list[str]:
+    lines = render.positions(snapshots.values())
     if missing := silent(snapshots, size):
         lines.append(f"{rank_sets.name(missing)}: {SILENT}")
     return lines
@@ -79,7 +79,7 @@ def waiting_picture(snapshots: Snapshots, size: int) -> list[str]:
 def long_wait(snapshots: Snapshots, size: int, seconds: float) -> Cause:
     """The account of a wait: a stall if the user set a limit, and otherwise only a notice."""
     absent = awaited(snapshots, size)
-    lines = waiting_picture(snapshots, size)
+    lines = waiting_positions(snapshots, size)
     first = snapshots.get(absent[0]) if absent else None
     message = f"waited {seconds:.0f} s for {rank_sets.name(absent)}"
     if first is None:

@@ -12,7 +12,7 @@ class Cause:
 
     `kind` is one of exception, exit, signal, left, mismatch, stall, lost and interrupt.
     `ranks` are those at fault, `location` is `file.py:LINE`, `status` is what the launcher
-    exits with, and `detail` holds a traceback or a picture of where the ranks stood.
+    exits with, and `detail` holds a traceback or a list of where the ranks were.
     """
 
     kind: str
@@ -23,6 +23,11 @@ class Cause:
     pid: int | None = None
     status: int = 1
     detail: str = ""
+
+    @property
+    def exit_code(self) -> int:
+        """A process keeps only the low byte of its status, and a failure must never give 0."""
+        return self.status % 256 or 1
 
     @property
     def headline(self) -> str:

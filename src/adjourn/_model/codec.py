@@ -6,11 +6,21 @@ import json
 import math
 import types
 import typing
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 T = TypeVar("T")
 
 MAX_RECORD_BYTES = 1 << 20
+_MALFORMED = ValueError, TypeError, LookupError, RecursionError, OverflowError
+
+
+class Message:
+    """A record that travels with the name of its type, so that a reader can expect several."""
+
+    TYPE: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.TYPE = vars(cls).get("TYPE", cls.__name__)
 
 
 def encode(record: Any) -> str:
@@ -24,8 +34,28 @@ def decode(kind: type[T], text: str | bytes) -> T | None:
         return None
     try:
         return typing.cast(T, _build(kind, json.loads(text)))
-    except (ValueError, TypeError, RecursionError, OverflowError):
+    except _MALFORMED:
         return None
+
+
+def encode_message(message: Message) -> str:
+    return encode({"type": message.TYPE, **_changed_fields(message)})
+
+
+def decode_message(expected: Any, text: bytes, limit: int = MAX_RECORD_BYTES) -> Message | None:
+    """As `decode`. `expected` is a kind of message, or a union of them."""
+    if len(text) > limit:
+        return None
+    try:
+        value = json.loads(text)
+        return typing.cast(Message, _build(_by_type(expected)[value["type"]], value))
+    except _MALFORMED:
+        return None
+
+
+@functools.cache
+def _by_type(expected: Any) -> dict[str, type]:
+    return {kind.TYPE: kind for kind in typing.get_args(expected) or [expected]}
 
 
 def _changed_fields(record: Any) -> dict[str, Any]:

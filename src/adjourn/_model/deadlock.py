@@ -184,7 +184,7 @@ class WaitGraph:
         if not stuck:
             return None
         creating = any(slot.number == 0 for rank in stuck for slot in self.awaited[rank])
-        camps = render.grouped((self.snapshots[rank] for rank in stuck), render.standing)
+        camps = render.grouped((self.snapshots[rank] for rank in stuck), render.position)
         return _Flaw("groups" if creating else "circle", _minority(camps.values()))
 
     def needed_by(self, waiters: Iterable[int]) -> set[int]:
@@ -238,7 +238,7 @@ def _cause(flaw: _Flaw, graph: WaitGraph) -> Cause:
     def standing(snapshot: Snapshot) -> str:
         op = graph.filled[flaw.slot].get(snapshot.rank) if flaw.slot else None
         known = snapshot.groups.get(flaw.slot.group) if flaw.slot else None
-        text = render.standing(snapshot)
+        text = render.position(snapshot)
         if op and flaw.reason == "tensors":
             return f"{text} with {op.shape}"
         if known and flaw.reason == "groups":
@@ -255,6 +255,6 @@ def _cause(flaw: _Flaw, graph: WaitGraph) -> Cause:
         "circle": "deadlock: the ranks wait for each other in a circle",
     }[flaw.reason]
     first = blamed[0]
-    detail = "\n".join([*render.picture(snapshots.values(), standing), FIXES[flaw.reason]])
+    detail = "\n".join([*render.positions(snapshots.values(), standing), FIXES[flaw.reason]])
     location = first.location or None
     return Cause("mismatch", flaw.blamed, message, location, first.host, first.pid, detail=detail)

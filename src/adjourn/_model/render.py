@@ -1,4 +1,4 @@
-"""The words in which a cause, and the state of the ranks, are told."""
+"""The text of failure messages: the cause, and where the ranks were."""
 
 import re
 from collections import defaultdict
@@ -42,17 +42,19 @@ def _lines(groups: dict[str, list[int]], line: Callable[[list[int], str], str]) 
     lines = [line(members, key) for key, members in groups.items() if key not in hidden]
     if hidden:
         count = sum(len(groups[key]) for key in hidden)
-        lines.append(f"{count} more ranks stand in {len(hidden)} other places")
+        lines.append(f"{count} more ranks are in {len(hidden)} other places")
     return lines
 
 
-def standing(snapshot: Snapshot) -> str:
+def position(snapshot: Snapshot) -> str:
     if snapshot.state in (RUNNING, FINISHED):
         return f"{snapshot.state} {snapshot.place}".strip()
     return snapshot.place or snapshot.state
 
 
-def picture(snapshots: Iterable[Snapshot], key: Callable[[Snapshot], str] = standing) -> list[str]:
+def positions(
+    snapshots: Iterable[Snapshot], key: Callable[[Snapshot], str] = position
+) -> list[str]:
     """A line for each place: `ranks 0-6: all_reduce at train.py:58`."""
     return _lines(
         grouped(snapshots, key), lambda members, text: f"{rank_sets.name(members)}: {text}"
@@ -62,7 +64,7 @@ def picture(snapshots: Iterable[Snapshot], key: Callable[[Snapshot], str] = stan
 def stopped(cause: Cause, snapshots: Iterable[Snapshot]) -> list[str]:
     """Where the cause found the other ranks. Their own errors are only counted."""
     if cause.kind in ("mismatch", "stall"):
-        return []  # its detail is that picture already
+        return []  # its detail says that already
 
     def key(snapshot: Snapshot) -> str:
         if snapshot.error:
@@ -73,15 +75,16 @@ def stopped(cause: Cause, snapshots: Iterable[Snapshot]) -> list[str]:
             )
         if snapshot.state == FINISHED:
             return "had finished"
-        return f"WAS stopped {'in ' if snapshot.call else ''}{snapshot.place}".strip()
+        return f"stopped {'in ' if snapshot.call else ''}{snapshot.place}".strip()
 
     def line(members: list[int], text: str) -> str:
-        verb = "was" if len(members) == 1 else "were"
-        return f"{rank_sets.name(members)} {text.replace('WAS', verb, 1)}"
+        if text.startswith("stopped"):
+            text = f"{'was' if len(members) == 1 else 'were'} {text}"
+        return f"{rank_sets.name(members)} {text}"
 
     blamed = set(cause.ranks if cause.kind != "interrupt" else ())
     return _lines(grouped((s for s in snapshots if s.rank not in blamed), key), line)
 
 
-def tell(cause: Cause, after: Iterable[str] = ()) -> str:
+def failure(cause: Cause, after: Iterable[str] = ()) -> str:
     return "\n".join([cause.headline, *indent([*cause.detail.splitlines(), *after])])

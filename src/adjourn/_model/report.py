@@ -1,7 +1,7 @@
 """The outcome of a job, as `--report` stores it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from adjourn._model.cause import Cause
@@ -15,10 +15,15 @@ class AttemptResult:
 
     cause: Cause | None
     in_process: bool = False  # the processes outlived it
+    hook_failures: tuple[Cause, ...] = ()  # of these processes; only in their last result
 
 
 def results(
-    handled: Sequence[Cause], last: Cause | None, interrupt: Cause | None, interrupt_first: bool
+    handled: Sequence[Cause],
+    last: Cause | None,
+    interrupt: Cause | None,
+    interrupt_first: bool,
+    hook_failures: Sequence[Cause] = (),
 ) -> list[AttemptResult]:
     """The attempts of one set of processes: their groups' failures, and then their own end."""
     # If the processes ended of their group's last failure, the two are one attempt.
@@ -26,24 +31,28 @@ def results(
     found = [AttemptResult(each, in_process=True) for each in earlier if each.kind != "interrupt"]
     if interrupt is None or (last and last.kind != "interrupt" and not interrupt_first):
         found.append(AttemptResult(last))
-    return [*found, AttemptResult(interrupt)] if interrupt else found
+    if interrupt:
+        found.append(AttemptResult(interrupt))
+    found[-1] = replace(found[-1], hook_failures=tuple(hook_failures))
+    return found
 
 
 def exit_code(results: Sequence[AttemptResult]) -> int:
     cause = results[-1].cause
-    return (cause.status % 256 or 1) if cause else 0
+    return cause.exit_code if cause else 0
 
 
 def report(results: Sequence[AttemptResult]) -> dict[str, Any]:
     cause = results[-1].cause
     outcome = "ok" if not cause else "interrupted" if cause.kind == "interrupt" else "failed"
+    hook_errors = [asdict(each) for result in results for each in result.hook_failures]
     return {
         "format": FORMAT,
         "outcome": outcome,
         "exit_code": exit_code(results),
         "attempts": [
-            {"cause": ending.cause and asdict(ending.cause)}
-            | ({"in_process": True} if ending.in_process else {})
-            for ending in results
+            {"cause": result.cause and asdict(result.cause)}
+            | ({"in_process": True} if result.in_process else {})
+            for result in results
         ],
-    }
+    } | ({"hook_errors": hook_errors} if hook_errors else {})

@@ -5,11 +5,18 @@ import os
 import sys
 
 from adjourn._model.render import printable
+from adjourn._os import debug
+
+
+def _ignore_broken_streams() -> contextlib.suppress:
+    """The script may have closed them, or set them to None. That never ends a job."""
+    return contextlib.suppress(OSError, ValueError, AttributeError)
 
 
 def say(text: str) -> None:
-    """Print `adjourn: text`. A closed or full stream never ends a job."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
+    """Print `adjourn: text`."""
+    debug.log("printed: %s", text)
+    with _ignore_broken_streams():
         colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
         name = "\x1b[1;35madjourn:\x1b[0m" if colour else "adjourn:"
         sys.stderr.write(f"{name} {printable(text)}\n")
@@ -18,14 +25,14 @@ def say(text: str) -> None:
 
 def go_on(lines: list[str]) -> None:
     """Continue what `say` began."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
+    with _ignore_broken_streams():
         sys.stderr.write("".join(f"  {printable(line)}\n" for line in lines))
         sys.stderr.flush()
 
 
 def flush() -> None:
     for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(OSError, ValueError, AttributeError):
+        with _ignore_broken_streams():
             stream.flush()
 
 

@@ -1,4 +1,4 @@
-"""The last resort of a rank: leaving the process when an ending takes too long."""
+"""Ending this process when closing takes too long."""
 
 import contextlib
 import faulthandler
@@ -7,58 +7,59 @@ import threading
 import time
 from collections.abc import Callable
 
-from adjourn._os import console
-from adjourn._os.threads import Task
-
-LAST_WORDS_SECONDS = 1.0
+from adjourn._model.timeouts import FINAL_CLEANUP_SECONDS
+from adjourn._os import console, threads
 
 
 class Deadline:
-    """Once set, and unless cancelled, calls `last_words` and exits with the status it returns.
+    """Once set, and unless cancelled, calls `clean_up` and exits with the status that it returns.
 
     An interactive interpreter is never exited: there, only `remaining` has an effect.
     """
 
-    def __init__(self, last_words: Callable[[], int]) -> None:
-        self._last_words = last_words
+    def __init__(self, clean_up: Callable[[], int]) -> None:
+        self._clean_up = clean_up
         self._changed = threading.Condition()
         self._due: float | None = None
         self._cancelled = False
-        self._exits = not console.is_interactive()
+        self._thread = None
+        if not console.is_interactive():
+            # Started now, because the failure may be that no more threads can be started.
+            on_error = threads.warn("the deadline", "a stuck rank may not end itself")
+            self._thread = threads.background(self._watch, on_error)
 
     def set(self, seconds: float) -> None:
         with self._changed:
             if self._cancelled:
                 return
-            first, self._due = self._due is None, time.monotonic() + seconds
+            self._due = time.monotonic() + seconds
             self._changed.notify()
-            if not self._exits:
-                return
-            # A Python thread never runs while the GIL is held. This timer is native.
-            with contextlib.suppress(OSError, RuntimeError):
-                faulthandler.dump_traceback_later(seconds + LAST_WORDS_SECONDS, exit=True, file=2)
-            if first:
-                Task(self._watch)
+            if self._thread:
+                # A Python thread never runs while the GIL is held. This timer is native.
+                with contextlib.suppress(OSError, RuntimeError):  # no stderr, or no thread for it
+                    native_seconds = seconds + FINAL_CLEANUP_SECONDS
+                    faulthandler.dump_traceback_later(native_seconds, exit=True, file=2)
 
     def remaining(self, default: float = 0.0) -> float:
         return default if self._due is None else max(self._due - time.monotonic(), 0)
 
     def cancel(self) -> None:
         with self._changed:
-            if self._due is not None and self._exits and not self._cancelled:
+            if self._due is not None and self._thread and not self._cancelled:
                 faulthandler.cancel_dump_traceback_later()
             self._cancelled = True
             self._changed.notify()
+        if self._thread:
+            self._thread.wait(FINAL_CLEANUP_SECONDS)
 
     def _watch(self) -> None:
         with self._changed:
-            while not self._cancelled and self.remaining():
-                self._changed.wait(self.remaining())
+            while not self._cancelled and (self._due is None or self.remaining()):
+                self._changed.wait(None if self._due is None else self.remaining())
             if self._cancelled:
                 return
             status = 1
             try:
-                status = self._last_words()
-                console.flush()
+                status = self._clean_up()
             finally:
                 os._exit(status)

@@ -1,4 +1,4 @@
-"""Files that are never seen half written."""
+"""Writing files whole, and finding the ones that this process has open."""
 
 import contextlib
 import fcntl
@@ -12,13 +12,51 @@ import uuid
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+from adjourn._os import debug, internals
+
+
+def write_output(path: str, text: str) -> None:
+    """Write to a path that the user has named, which may be a stream such as /dev/stdout."""
+    try:
+        found = os.stat(path)
+    except FileNotFoundError:
+        return write_atomically(path, text)
+    # Replacing the file that stdout is redirected to would lose the job's whole log.
+    descriptor = next((fd for fd, each in _open_files() if _writes_to(fd, each, found)), None)
+    if descriptor is None and stat.S_ISREG(found.st_mode):
+        return write_atomically(path, text)
+    target = path if descriptor is None else descriptor
+    with open(target, "w", encoding="utf-8", closefd=descriptor is None) as stream:
+        stream.write(text)
+
+
+def _open_files() -> Iterator[tuple[int, os.stat_result]]:
+    for descriptor in sorted(map(int, os.listdir("/dev/fd"))):
+        try:
+            found = os.fstat(descriptor)
+        except OSError:  # the listing's own, which is closed by now
+            continue
+        yield descriptor, found
+
+
+def _is_read_only(descriptor: int) -> bool:
+    try:
+        return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+    except OSError:  # another thread has closed it
+        return True
+
+
+def _writes_to(descriptor: int, opened: os.stat_result, file: os.stat_result) -> bool:
+    return os.path.samestat(opened, file) and not _is_read_only(descriptor)
+
+
+def copies_of(descriptor: int) -> list[int]:
+    """Every descriptor that is open on the same file, itself included."""
+    file = os.fstat(descriptor)
+    return [other for other, found in _open_files() if os.path.samestat(found, file)]
+
 
 def write_atomically(path: str, text: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            with open(path, "w", encoding="utf-8") as stream:  # /dev/stdout, or a pipe
-                stream.write(text)
-            return
     path = os.path.realpath(path)
     draft = f"{path}.{uuid.uuid4().hex[:8]}.tmp"
     try:
@@ -26,21 +64,21 @@ def write_atomically(path: str, text: str) -> None:
             file.write(text)
         os.replace(draft, path)
     finally:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):  # it has been renamed
             os.unlink(draft)
 
 
 def has_open_for_writing(apart_from: Collection[int]) -> bool:
     """Whether any other descriptor writes to a file, or to a pipe that leads out of the process."""
     writes, reads = set(), set()
-    for descriptor in set(map(int, os.listdir("/dev/fd"))).difference(apart_from):
-        with contextlib.suppress(OSError):  # the listing's own, which is closed by now
-            found = os.fstat(descriptor)
-            is_pipe, identity = stat.S_ISFIFO(found.st_mode), (found.st_dev, found.st_ino)
-            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-                reads.update([identity] if is_pipe else [])  # gloo wakes itself through one
-            elif is_pipe or stat.S_ISREG(found.st_mode):
-                writes.add(identity)
+    for descriptor, found in _open_files():
+        is_pipe, identity = stat.S_ISFIFO(found.st_mode), (found.st_dev, found.st_ino)
+        if descriptor in apart_from or not (is_pipe or stat.S_ISREG(found.st_mode)):
+            continue
+        if not _is_read_only(descriptor):
+            writes.add(identity)
+        elif is_pipe:  # gloo wakes itself through one
+            reads.add(identity)
     return bool(writes - reads)
 
 
@@ -61,10 +99,14 @@ def close_unclosed(objects: Sequence[Any] | None = None) -> None:
     found = itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
     files = [file for file in found if id(file) not in standard]
     # Wrappers go first, so that a compressor still has a file for its trailer.
-    files.sort(key=lambda f: (not isinstance(f, io.TextIOBase), type(f).__module__ == "_io"))
+    files.sort(key=lambda f: (not isinstance(f, io.TextIOBase), internals.is_native_file(f)))
     for file in files:
-        with contextlib.suppress(Exception):
+        try:
             if type(file).__module__ in ("gzip", "bz2", "lzma"):
                 file.close()
             else:
                 file.flush()
+        except ValueError:
+            pass  # it is closed already
+        except Exception:  # any class can be a file, and one that fails must not stop the rest
+            debug.log("could not flush a %s", type(file), exc_info=True)

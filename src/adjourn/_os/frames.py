@@ -7,8 +7,10 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
+
+from adjourn._os import internals
 
 USER, FRAMEWORK, TORCH, PYTHON, OURS = "user", "framework", "torch", "python", "ours"
 
@@ -33,6 +35,13 @@ class Frame(NamedTuple):
 
     def __str__(self) -> str:
         return f"{installed_name(self.file) or self.file}:{self.line} in {self.function}"
+
+
+class Position(NamedTuple):
+    """One instruction."""
+
+    code: CodeType
+    offset: int
 
 
 Stack = Sequence[Frame]  # outermost first
@@ -83,7 +92,20 @@ def of_traceback(trace: TracebackType | None) -> Stack:
 
 
 def here() -> Stack:
-    return of_frame(sys._getframe(1))
+    return of_frame(internals.frame(1))
+
+
+def of_thread(thread: int | None) -> Stack:
+    return of_frame(internals.frames_by_thread().get(thread or 0))
+
+
+def positions(frame: FrameType | None) -> list[Position]:
+    """Innermost first. Unlike frames, these keep none of the user's objects alive."""
+    return [Position(each.f_code, each.f_lasti) for each in outwards(frame)]
+
+
+def import_depth(frame: FrameType | None) -> int:
+    return sum(map(internals.is_import, outwards(frame)))
 
 
 def innermost(stack: Stack, *owners: str) -> Frame | None:

@@ -45,9 +45,14 @@ def address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
-def accepts(host: str, port: int, seconds: float = 2.0) -> bool:
+def knock(host: str, port: int) -> None:
+    """Connect and hang up. Raises OSError unless something listens there."""
+    socket.create_connection((host.strip("[]"), port), timeout=2.0).close()
+
+
+def accepts(host: str, port: int) -> bool:
     try:
-        socket.create_connection((host.strip("[]"), port), seconds).close()
+        knock(host, port)
     except OSError:
         return False
     return True

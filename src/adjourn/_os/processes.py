@@ -10,11 +10,21 @@ from dataclasses import dataclass
 
 import psutil
 
-from adjourn._os.threads import poll
+from adjourn._model.cause import UsageError
+from adjourn._os.threads import never, poll
 
 LINUX = sys.platform == "linux"
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_SECONDS = 10.0
+
+
+def require_own_proc() -> None:
+    """We know processes from /proc. Under another namespace's, each pid would name a stranger."""
+    if LINUX and os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":
+        raise UsageError(
+            "/proc is missing or belongs to another pid namespace, so adjourn cannot tell its own "
+            "processes from others. Mount this namespace's, as `unshare --mount-proc` does."
+        )
 
 
 def _state_and_start(pid: int) -> tuple[bool, int] | None:
@@ -25,8 +35,9 @@ def _state_and_start(pid: int) -> tuple[bool, int] | None:
             return process.status() != psutil.STATUS_ZOMBIE, int(process.create_time() * 1000)
         with open(f"/proc/{pid}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()
+        state, threads, start = fields[0], int(fields[17]), int(fields[19])
         # The first thread is a zombie while the others still hold the memory and the GPU.
-        return fields[0] not in (b"Z", b"X") or int(fields[17]) > 1, int(fields[19])
+        return state not in (b"Z", b"X") or threads > 1, start
     except (OSError, IndexError, ValueError, psutil.Error):
         return None
 
@@ -50,7 +61,7 @@ class Process:
             handle = os.pidfd_open(self.pid)
         except (AttributeError, OSError):
             handle = None
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # gone, or setuid
             if not self.is_alive():
                 pass
             elif handle is None:
@@ -67,7 +78,8 @@ class Process:
                 masks = [line.split()[1] for line in file if line[:6] in (b"SigCgt", b"SigIgn")]
         except OSError:
             return True
-        return not masks or any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+        bit = 1 << (number - 1)
+        return not masks or any(int(mask, 16) & bit for mask in masks)
 
 
 def descendants(pid: int) -> list[Process]:
@@ -79,6 +91,15 @@ def descendants(pid: int) -> list[Process]:
     return [process for process in found if process and process.is_alive()]
 
 
+def descends_from(process: Process, ancestor: Process) -> bool:
+    try:
+        parents = psutil.Process(process.pid).parents()
+    except psutil.Error:
+        return False
+    is_below = any(parent.pid == ancestor.pid for parent in parents)
+    return is_below and process.is_alive() and ancestor.is_alive()
+
+
 def adopt_orphans() -> None:
     """Make orphaned descendants our children, so that `setsid` hides none of them."""
     if LINUX:
@@ -86,7 +107,7 @@ def adopt_orphans() -> None:
 
 
 def end_all(
-    find: Callable[[], Iterable[Process]], grace: float, hurry: Callable[[], object] = bool
+    find: Callable[[], Iterable[Process]], grace: float, hurry: Callable[[], object] = never
 ) -> list[Process]:
     """Ask everything that `find` gives to end, then kill it. Gives what survived even that.
 
@@ -118,7 +139,7 @@ def end_all(
 def reap() -> list[tuple[int, int]]:
     """Collect every child that has ended: its pid, and its status or minus its signal."""
     ended = []
-    with contextlib.suppress(ChildProcessError):
+    with contextlib.suppress(ChildProcessError):  # no child is left
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
             ended.append((child[0], os.waitstatus_to_exitcode(child[1])))
     return ended

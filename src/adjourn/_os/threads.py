@@ -1,7 +1,5 @@
-"""Threads that the user's program neither sees nor waits for, and waits that end."""
+"""Threads that the user's program neither sees nor waits for, and whose errors are never lost."""
 
-import _thread
-import contextlib
 import ctypes
 import functools
 import os
@@ -12,34 +10,57 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from adjourn._model import render
+from adjourn._os import console, debug, internals
+
 T = TypeVar("T")
+OnError = Callable[[BaseException], object]
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 _LEFT_TO_MAIN = signal.valid_signals() - _FAULTS
 
 ours: set[int] = set()
+_reported: set[str] = set()
+
+
+class ThreadStartError(RuntimeError):
+    """The process is out of threads or memory, or Python 3.12 is running its exit hooks."""
 
 
 class Task(Generic[T]):
-    """Runs `function` at once, on a thread that `threading.enumerate()` does not list."""
+    """Runs `function` at once, on a new thread. Whoever starts it collects the `result`.
 
-    def __init__(self, function: Callable[[], T]) -> None:
+    For a thread whose result nobody collects, use `background`. With `or_inline`, the function runs
+    on the calling thread if no other can be started.
+    """
+
+    def __init__(self, function: Callable[[], T], or_inline: bool = False) -> None:
         self._done = threading.Event()
-        self._outcome: list[T] = []
+        self._result: list[T] = []
         self._error: BaseException | None = None
-        _thread.start_new_thread(self._run, ([function],))
+        try:
+            internals.start_unlisted_thread(self._run, [function])
+        except RuntimeError as error:
+            if _came_from_signal_handler(error):
+                raise
+            debug.log("cannot start a thread for %s: %s", function, error)
+            if not or_inline:
+                raise ThreadStartError(error) from None
+            self._result.append(function())
+            self._done.set()
 
     def _run(self, function: list[Callable[[], T]]) -> None:
-        ours.add(_thread.get_ident())
-        signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_MAIN)
         try:
+            ours.add(threading.get_ident())
+            signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_MAIN)
             # Popped, so that native objects in the closure are freed before anyone is told
             # that we are done: freeing them during interpreter shutdown aborts the process.
-            self._outcome.append(function.pop()())
+            self._result.append(function.pop()())
         except BaseException as error:
-            # The store's errors are expected, and their frames would keep its connection open.
+            debug.log("a task raised", exc_info=True)
+            # Torch's errors are expected, and their frames would keep its connections open.
             self._error = error.with_traceback(None) if isinstance(error, RuntimeError) else error
-        ours.discard(_thread.get_ident())
+        ours.discard(threading.get_ident())
         self._done.set()
 
     def wait(self, seconds: float | None) -> bool:
@@ -50,35 +71,77 @@ class Task(Generic[T]):
             raise TimeoutError(f"no answer in {seconds:g} s")
         if self._error is not None:
             raise self._error
-        return self._outcome[0]
+        return self._result[0]
+
+
+def _came_from_signal_handler(error: BaseException) -> bool:
+    """The script's handlers run between any two of our instructions, and may raise anything."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    return trace is not None and trace.tb_frame.f_code.co_filename != internals.__file__
+
+
+def describe(name: str, error: BaseException) -> str:
+    text = render.shorten(str(error).partition("\n")[0], 200)
+    return f"internal error in {name} ({type(error).__name__}: {text})"
+
+
+def warn(name: str, consequence: str) -> OnError:
+    """For the error of a thread that the job can do without. It is printed once for each name."""
+
+    def on_error(error: BaseException) -> None:
+        if name not in _reported:
+            _reported.add(name)
+            console.say(
+                f"warning: {describe(name, error)}, so {consequence}. "
+                f"Please report it, with the log that {debug.VARIABLE}=FILE writes."
+            )
+
+    return on_error
+
+
+def call_reporting(function: Callable[[], object], on_error: OnError) -> None:
+    try:
+        function()
+    except BaseException as error:
+        debug.log("a background thread raised", exc_info=True)
+        on_error(error)
+
+
+def background(
+    function: Callable[[], object], on_error: OnError, or_inline: bool = False
+) -> Task[None]:
+    """A thread whose result nobody collects. `on_error` must `warn`, or fail the job."""
+    return Task(functools.partial(call_reporting, function, on_error), or_inline)
 
 
 class Worker:
-    """Does errands one after another, so that whoever hands them over never blocks."""
+    """Runs callbacks one after another, so that whoever hands them over never blocks."""
 
-    def __init__(self) -> None:
-        self._errands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self.add = self._errands.put
-        self._task = Task(self._work)
+    def __init__(self, on_error: OnError) -> None:
+        self._callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self.add = self._callbacks.put
+        self._task = Task(functools.partial(self._work, on_error))
 
-    def _work(self) -> None:
-        while errand := self._errands.get():
-            with contextlib.suppress(RuntimeError, OSError):  # the store has gone
-                errand()
+    def _work(self, on_error: OnError) -> None:
+        while callback := self._callbacks.get():
+            call_reporting(callback, on_error)
+            del callback  # or all that it refers to would live until the next one
 
     def finish(self, seconds: float) -> None:
-        self._errands.put(None)
-        with contextlib.suppress(TimeoutError):
-            self._task.result(seconds)
+        """End the thread after the callbacks that it has been given, and wait `seconds` for it."""
+        self._callbacks.put(None)
+        self._task.wait(seconds)
 
 
 def bounded(function: Callable[[], T], seconds: float) -> T:
-    """Call something that may never return, such as a request to a frozen store."""
-    try:
-        task = Task(function)
-    except RuntimeError:
-        return function()  # Python 3.12 starts no threads from an exit hook
-    return task.result(seconds)
+    """Call something that may never return. Raises TimeoutError after `seconds`."""
+    return Task(function, or_inline=True).result(seconds)
+
+
+def never() -> bool:
+    return False
 
 
 def poll(ready: Callable[[], object], seconds: float, longest_pause: float = 0.05) -> bool:
@@ -94,10 +157,22 @@ def poll(ready: Callable[[], object], seconds: float, longest_pause: float = 0.0
     return True
 
 
-def is_runnable(native_id: int) -> bool:
+def in_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def id_in_proc() -> int:
+    """The calling thread's folder in /proc, which may belong to another pid namespace."""
+    try:
+        return int(os.path.basename(os.readlink("/proc/thread-self")))
+    except OSError:
+        return threading.get_native_id()
+
+
+def is_runnable(thread: int) -> bool:
     """Whether a thread is computing or waiting for a core. Known on Linux alone."""
     try:
-        with open(f"/proc/self/task/{native_id}/stat", "rb") as file:
+        with open(f"/proc/self/task/{thread}/stat", "rb") as file:
             return file.read().rpartition(b")")[2].split()[0] != b"S"
     except (OSError, IndexError):
         return False
@@ -105,12 +180,12 @@ def is_runnable(native_id: int) -> bool:
 
 def signal_thread(native_id: int, number: int) -> None:
     """Signal a thread of this process that Python did not start, if the C library can."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).tgkill(os.getpid(), native_id, number)
+    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
+        tgkill(os.getpid(), native_id, number)
 
 
 def cpu_clock() -> Callable[[], float]:
     """The calling thread's CPU time, for other threads to read. On macOS, the process's."""
     if not hasattr(time, "pthread_getcpuclockid"):
         return time.process_time
-    return functools.partial(time.clock_gettime, time.pthread_getcpuclockid(_thread.get_ident()))
+    return functools.partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))

@@ -1,6 +1,8 @@
 """Importing `torch._dynamo` ahead of the first optimizer, which would spend seconds on it."""
 
 import contextlib
+import linecache
+import logging
 import os
 import re
 import sys
@@ -11,6 +13,7 @@ from typing import Any
 from adjourn._torch import gpu_context
 
 MODULE = "torch._dynamo"
+_USES_COMPILER = re.compile(r"optim|compile|[pP]arallel|fsdp|distributed\.tensor|checkpoint")
 
 _initial_environment = dict(os.environ)
 
@@ -27,10 +30,16 @@ class Setting:
         differing = dict(dict(os.environ).items() ^ _initial_environment.items())
         cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         # `dictConfig` switches off the loggers that exist by then.
-        loggers = sys.modules["logging"].root.manager.loggerDict.copy()
+        loggers = logging.root.manager.loggerDict.copy()
         disabled = any(getattr(logger, "disabled", False) for logger in loggers.values())
         rest = repr((os.getcwd(), sys.path, cpus, disabled))
         return cls({name: os.environ.get(name) for name in differing}, rest)
+
+
+def worth_preloading(file: str) -> list[str]:
+    """What the fork server should import beside torch, for the code in this file."""
+    source = "".join(linecache.getlines(file))
+    return [MODULE] if not source or _USES_COMPILER.search(source) else []
 
 
 def load() -> None:

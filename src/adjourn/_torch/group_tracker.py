@@ -1,12 +1,12 @@
 """Which groups a rank has made, where, and which it is making now.
 
-Torch keeps no such record, so while a guard is open we stand around the one private function
-that builds groups. Collectives are never wrapped.
+Torch keeps no such record, so while a guard is open we wrap the one private function that
+builds groups. Collectives are never wrapped.
 """
 
-import _thread
 import functools
 import inspect
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from adjourn._torch import missing, world
 
 _HELPER = "_new_process_group_helper"
 _REMEMBERED = 64  # destroyed groups
-_PILE = 20  # live groups with the same members, from the same line
+_LEAK_COUNT = 20  # live groups with the same members, from the same line
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Creation:
     name: str
     size: int
     store: Any
-    uses_gloo: bool
+    backend: str  # as it was passed to torch
 
 
 class GroupTracker:
@@ -37,7 +37,7 @@ class GroupTracker:
         self._rank = rank
         self._before_creation = before_creation
         self._made: dict[str, Membership] = {}
-        self._piles: dict[tuple[Any, ...], set[str]] = defaultdict(set)
+        self._alike: dict[tuple[Any, ...], set[str]] = defaultdict(set)
         self.creating: dict[int, Creation] = {}  # by thread
         self.known_from = self.known_until = world.count()
         self._helper: Any = getattr(world.c10d, _HELPER, None)
@@ -65,7 +65,7 @@ class GroupTracker:
                     self._before_creation()
                 return self._helper(*args, **kwargs)
             finally:
-                self.creating.pop(_thread.get_ident(), None)
+                self.creating.pop(threading.get_ident(), None)
 
         return create
 
@@ -79,24 +79,28 @@ class GroupTracker:
         if self._rank in members:
             stack = frames.here()
             self._made[name] = Membership(rank_sets.pack(members), location=frames.location(stack))
-            uses_gloo = "gloo" in backend or backend == "undefined"
-            self.creating[_thread.get_ident()] = Creation(name, size, store, uses_gloo)
-            self._tidy(name, stack, speaker=self._rank == min(members))
+            self.creating[threading.get_ident()] = Creation(name, size, store, backend)
+            live = {*world.groups().values(), name}
+            self._forget_old(live)
+            self._check_for_leak(name, stack, live, should_warn=self._rank == min(members))
         if name.isdigit() and len(name) < 10:
             self.known_until = int(name) + 1
 
-    def _tidy(self, name: str, stack: frames.Stack, speaker: bool) -> None:
-        live = {*world.groups().values(), name}
+    def _forget_old(self, live: set[str]) -> None:
         for old in [old for old in self._made if old not in live][:-_REMEMBERED]:
             self.known_from = max(self.known_from, int(old) + 1 if old.isdigit() else 1)
             del self._made[old]
-        pile = self._piles[self._made[name].members, tuple(stack)]
-        pile &= live
-        pile.add(name)
-        if len(pile) >= _PILE and speaker and not GroupTracker.warned:
+
+    def _check_for_leak(
+        self, name: str, stack: frames.Stack, live: set[str], should_warn: bool
+    ) -> None:
+        alike = self._alike[self._made[name].members, tuple(stack)]
+        alike &= live
+        alike.add(name)
+        if len(alike) >= _LEAK_COUNT and should_warn and not GroupTracker.warned:
             GroupTracker.warned = True
             console.say(
-                f"warning: {len(pile)} groups made at {frames.location(stack)} are still alive, "
+                f"warning: {len(alike)} groups made at {frames.location(stack)} are still alive, "
                 "each with its own connections and threads. Make the group once, or call "
                 "destroy_process_group(group) when you are done with it."
             )

@@ -6,11 +6,11 @@ import gc
 import os
 import sys
 import tempfile
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from adjourn._model.cause import UsageError
+from adjourn._os import internals
 from adjourn._torch import patch
 
 
@@ -54,13 +54,13 @@ def refresh() -> None:
 
 def skip_operator_cleanup() -> None:
     """Before `os._exit`: torch's exit hook unregisters its operators, a third of a restart."""
-    for finalizer, entry in list(vars(weakref.finalize)["_registry"].items()):
-        if getattr(entry.func, "__module__", "") == "torch.library":
+    for finalizer, function in internals.finalizers():
+        if getattr(function, "__module__", "") == "torch.library":
             finalizer.atexit = False
 
 
 def count_devices(kind: str) -> int:
-    """Counted in a child, because asking the driver would spoil this process for forking."""
+    """Counted in a child, since a fork of a process that has asked the driver can use no GPU."""
     import torch
 
     reader, writer = os.pipe()

@@ -8,7 +8,6 @@ from datetime import timedelta
 from torch.distributed import PrefixStore, Store, TCPStore
 
 from adjourn._os import network
-from adjourn._torch import lookups
 
 
 def serve(listener: socket.socket, shared: bool = False) -> Store:
@@ -18,21 +17,19 @@ def serve(listener: socket.socket, shared: bool = False) -> Store:
     """
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": network.LOOPBACK, "::": "::1"}.get(host, host)
-    with lookups.skipped_for(listener.getsockname()[0]):
-        return TCPStore(
-            host,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            multi_tenant=shared,
-            master_listen_fd=os.dup(listener.fileno()),
-        )
+    return TCPStore(
+        host,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=shared,
+        master_listen_fd=os.dup(listener.fileno()),
+    )
 
 
 def connect(host: str, port: int, timeout: timedelta = timedelta(minutes=5)) -> Store:
     host = network.LOOPBACK if host == "localhost" else host.strip("[]")
-    with lookups.skipped_for(host):
-        return TCPStore(host, port, is_master=False, timeout=timeout)
+    return TCPStore(host, port, is_master=False, timeout=timeout)
 
 
 def another(store: Store) -> Store:
@@ -42,20 +39,16 @@ def another(store: Store) -> Store:
     except (AttributeError, NotImplementedError):
         return store
     except RuntimeError:
-        if _tcp(store):
+        if address(store):
             raise
         return store  # a store written in Python need not have `clone`
 
 
-def is_reachable(store: Store) -> bool:
-    tcp = _tcp(store)
-    return tcp is not None and network.accepts(tcp.host, tcp.port)
-
-
-def _tcp(store: Store) -> TCPStore | None:
+def address(store: Store) -> tuple[str, int] | None:
+    """Of its server, if it is a TCPStore."""
     while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return store if isinstance(store, TCPStore) else None
+    return (store.host, store.port) if isinstance(store, TCPStore) else None
 
 
 def leak(stores: object) -> None:

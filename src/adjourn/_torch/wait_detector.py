@@ -1,10 +1,8 @@
 """Watching the thread that owns a group: whether it waits for other ranks, and for what."""
 
-import _thread
 import contextlib
 import os
 import socket
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -12,34 +10,34 @@ from dataclasses import replace
 from typing import Any
 
 from adjourn._model.snapshot import RUNNING, WAITING, Membership, Op, Snapshot
-from adjourn._os import frames, threads
+from adjourn._model.timeouts import STUCK_SECONDS
+from adjourn._os import debug, frames, internals, threads
 from adjourn._torch import devices, flight_recorder, missing, waits, world
-from adjourn._torch.backends import gloo
 from adjourn._torch.flight_recorder import Reading
-from adjourn._torch.group_tracker import GroupTracker
+from adjourn._torch.group_tracker import Creation, GroupTracker
 
-STUCK_SECONDS = 0.75
 _IDLE_SHARE = 0.1
 
 Counts = dict[tuple[str, bool], int]  # by group name, and whether it is the GPU backend
 
 
 @contextlib.contextmanager
-def _or_go_blind() -> Iterator[None]:
+def _without_diagnosis_on_error() -> Iterator[None]:
     """Around torch's private interfaces. If one has changed, the job runs on without diagnosis."""
     try:
         yield
     except (AttributeError, LookupError, TypeError, ValueError):
+        debug.log("the flight recorder cannot be read", exc_info=True)
         missing.warn("flight recorder", "deadlocks go undiagnosed")
 
 
 def _counts(live: dict[Any, str]) -> Counts:
     return {
-        (name, not gloo.is_gloo(backend)): backend._get_sequence_number_for_group()
+        (name, backend.runs_on_device): native._get_sequence_number_for_group()
         for group, name in live.items()
-        for backend in world.backends(group)
-        if (gloo.is_gloo(backend) or devices.is_nccl(backend))
-        and hasattr(backend, "_get_sequence_number_for_group")
+        for backend, natives in world.by_backend([group]).items()
+        for native in natives
+        if hasattr(native, "_get_sequence_number_for_group")
     }
 
 
@@ -47,13 +45,14 @@ class WaitDetector:
     """Made on the owning thread, and asked from any."""
 
     def __init__(self, rank: int, tracker: GroupTracker, fresh: bool) -> None:
-        self.owner = _thread.get_ident()
-        self._native_id = _thread.get_native_id()
+        self.rank = rank
+        self.owner = threading.get_ident()
+        self._native_id = threads.id_in_proc()
         self._cpu_clock = threads.cpu_clock()
         self._blank = Snapshot(rank, host=socket.gethostname(), pid=os.getpid())
         self._tracker = tracker
         self._earlier: dict[bool, frozenset[str]] = {}
-        with _or_go_blind():
+        with _without_diagnosis_on_error():
             for on_device in False, True:
                 known = frozenset(flight_recorder.status(on_device))
                 self._earlier[on_device] = known if fresh else frozenset()
@@ -67,18 +66,18 @@ class WaitDetector:
         self._kind: str | None = None
         self._destroyed: dict[str, int | None] = {}
 
-    def pulse(self) -> float:
+    def seconds_waited(self) -> float:
         """For how long the owner seems to have been waiting. Cheap enough for a healthy rank."""
         with self._lock:
             now = time.monotonic()
             # Not our own frame, which would hold itself, and with it every caller's variables.
-            own_call = self.owner == _thread.get_ident()
-            frame = None if own_call else sys._current_frames().get(self.owner)
+            own_call = self.owner == threading.get_ident()
+            frame = None if own_call else internals.frames_by_thread().get(self.owner)
             if frame is None:
                 self._kind, self._device_behind, self.since = None, False, now
                 return 0.0
             counts, cpu = _counts(world.groups()), self._cpu_clock()
-            creation = self._tracker.creating.get(self.owner)
+            creation = self.creation()
             kind = waits.UNRECORDED if creation else waits.kind(frame)
             mark = frame.f_code, frame.f_lasti, counts, self._tracker.known_until
             # Without counters, only the CPU clock tells a loop of collectives from a single one.
@@ -106,25 +105,27 @@ class WaitDetector:
             self._device_status = status
             self._device_behind = any(map(flight_recorder.is_behind, status.values()))
 
+    def creation(self) -> Creation | None:
+        """The group that the owner is making just now."""
+        return self._tracker.creating.get(self.owner)
+
     def seems_blocked(self) -> bool:
-        self.pulse()
+        self.seconds_waited()
         return self._kind is not None or self._device_behind
 
-    def glance(self, stack: frames.Stack | None = None) -> Snapshot:
+    def locate(self, stack: frames.Stack | None = None) -> Snapshot:
         """Only where the owner is."""
-        return waits.placed(
-            self._blank, stack or frames.of_frame(sys._current_frames().get(self.owner))
-        )
+        return waits.placed(self._blank, stack or frames.of_thread(self.owner))
 
     def snapshot(self, exact: bool = False, device_stacks: bool = False) -> Snapshot:
         """A full dump holds the GIL for some 30 ms, so a running rank skips it unless `exact`."""
-        with _or_go_blind():
+        with _without_diagnosis_on_error():
             return self._snapshot(exact, device_stacks)
-        return self.glance()
+        return self.locate()
 
     def _snapshot(self, exact: bool, device_stacks: bool) -> Snapshot:
         with self._lock:
-            waited, since = self.pulse(), self.since
+            waited, since = self.seconds_waited(), self.since
             known_until = self._tracker.known_until
             live = world.groups()
             table, counts = self._tracker.table(live), _counts(live)
@@ -138,7 +139,7 @@ class WaitDetector:
                     name: flight_recorder.issued(reading, name, None) for name in destroyed
                 }
             snapshot = replace(
-                self.glance(),
+                self.locate(),
                 last=self._last(reading),
                 groups={
                     n: self._membership(n, known, counts, reading) for n, known in table.items()
@@ -150,7 +151,7 @@ class WaitDetector:
                 snapshot = self._on_host(snapshot, reading, counts)
             if self._device_behind:
                 snapshot = self._on_device(snapshot, device_stacks)
-            self.pulse()
+            self.seconds_waited()
             if self.since != since and not self._device_behind:
                 return replace(snapshot, state=RUNNING, ops=(), pinned=False)  # it has moved on
             return replace(snapshot, waited=waited if snapshot.state == WAITING else 0.0)
@@ -178,12 +179,12 @@ class WaitDetector:
             flight_recorder.as_op(entry, every or (self._kind == waits.NEWEST and entry is newest))
             for entry in reading.pending
         ]
-        if creation := self._tracker.creating.get(self.owner):
+        if creation := self.creation():
             ops.append(Op(creation.name, 0, "new_group"))
         if not ops and (self._kind == waits.ANY or (self._kind == waits.HANDLE and not sends)):
             return snapshot
-        others = sys._current_frames()
-        for ident in self.owner, _thread.get_ident(), *threads.ours.copy():
+        others = internals.frames_by_thread()
+        for ident in self.owner, threading.get_ident(), *threads.ours.copy():
             others.pop(ident, None)
         unsure = (
             threads.is_runnable(self._native_id)
@@ -209,6 +210,6 @@ class WaitDetector:
         return replace(snapshot, state=WAITING, call=call, last=last, ops=ops, pinned=False)
 
     def has_pending(self) -> bool:
-        with _or_go_blind():
+        with _without_diagnosis_on_error():
             return bool(flight_recorder.read(False, self._earlier[False]).pending)
         return False

@@ -1,4 +1,4 @@
-"""Torch's registry of process groups: opening, destroying, aborting and letting go."""
+"""Torch's registry of process groups: opening, destroying, aborting and freeing."""
 
 import contextlib
 import inspect
@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d
 
+from adjourn._os import debug
 from adjourn._os.threads import Task, poll
-from adjourn._torch import devices, missing, patch, stores
-from adjourn._torch.backends import gloo
+from adjourn._torch import backends, devices, missing, patch, stores
+from adjourn._torch.backends.base import Backend
 
 c10d: Any = distributed_c10d
 ProcessGroup = Any
@@ -91,38 +92,47 @@ def members(group: ProcessGroup) -> Collection[int]:
     return list(_registry().pg_group_ranks.get(group, ()))
 
 
-def backends(group: ProcessGroup) -> list[Any]:
+def natives(group: ProcessGroup) -> list[Any]:
+    """Torch's backend objects behind a group."""
     found = []
     with contextlib.suppress(RuntimeError, AttributeError):  # a group written in Python has none
         for device in group._device_types:
-            backend = group._get_backend(device)
-            backend = getattr(backend, "wrapped_pg", backend)
-            if backend not in found:
-                found.append(backend)
+            native = group._get_backend(device)
+            native = getattr(native, "wrapped_pg", native)
+            if native not in found:
+                found.append(native)
     return found
 
 
-def has_nccl() -> bool:
-    return any(devices.is_nccl(backend) for group in groups() for backend in backends(group))
+def by_backend(some_groups: Iterable[ProcessGroup]) -> dict[Backend, list[Any]]:
+    """The backend objects of these groups, as far as they are of a kind that we know."""
+    every = [native for group in some_groups for native in natives(group)]
+    found = {backend: list(filter(backend.includes, every)) for backend in backends.KNOWN}
+    return {backend: own for backend, own in found.items() if own}
 
 
-def has_gloo() -> bool:
-    return any(gloo.is_gloo(backend) for group in groups() for backend in backends(group))
+def backends_in_use() -> list[Backend]:
+    return list(by_backend(groups()))
 
 
 def abort(victims: Collection[ProcessGroup], device: torch.device | None) -> None:
     """End the groups' work, from any thread. They stay registered for `finally` blocks."""
-    with devices.together([backend for group in victims for backend in backends(group)], device):
+    devices.make_current(device)
+    with contextlib.ExitStack() as stack:
+        for backend, own in by_backend(victims).items():
+            stack.enter_context(backend.aborting(own))
         for group in victims:
-            with contextlib.suppress(Exception):  # one that fails must not save the others
+            try:
                 group.abort()
+            except Exception:  # the other groups must still be aborted
+                debug.log("the abort of a group raised", exc_info=True)
 
 
 def wake(victims: Iterable[ProcessGroup]) -> None:
     global _has_woken
     _has_woken = True
-    if found := [each for group in victims for each in backends(group) if gloo.is_gloo(each)]:
-        gloo.wake(found)
+    for backend, own in by_backend(victims).items():
+        backend.wake(own)
 
 
 def destroy(victims: Collection[ProcessGroup]) -> None:
@@ -146,10 +156,10 @@ def forget(victims: Collection[ProcessGroup]) -> None:
 
 
 def keep_backends(victims: Iterable[ProcessGroup]) -> None:
-    _closed.extend((weakref.ref(group), backends(group)) for group in victims)
+    _closed.extend((weakref.ref(group), natives(group)) for group in victims)
 
 
-def let_go(wait: bool = True) -> list[weakref.ref[ProcessGroup]]:
+def free_closed(wait: bool = True) -> list[weakref.ref[ProcessGroup]]:
     """Free the closed groups that nothing else holds. Gives those that remain.
 
     Gloo's destructor mostly sleeps, so a caller in a hurry leaves the `wait` to a later call.
@@ -161,7 +171,7 @@ def let_go(wait: bool = True) -> list[weakref.ref[ProcessGroup]]:
     for kept in filter(None, unheld):
         if _has_woken:
             # On another thread, since the destructor waits for a send that a wake has stranded.
-            _freeing.append(Task(kept.clear))
+            _freeing.append(Task(kept.clear, or_inline=True))
         else:
             kept.clear()
     while wait and _freeing:
@@ -190,15 +200,17 @@ def _unpin() -> None:
 def clear_caches() -> None:
     """Forget what torch and frameworks remember of the meshes of an earlier world."""
     if api := sys.modules.get("torch.distributed.tensor._api"):
-        with contextlib.suppress(AttributeError):
+        with contextlib.suppress(AttributeError):  # these names differ between versions
             propagator = api.DTensor._op_dispatcher.sharding_propagator
             propagator.propagate_op_sharding.cache_clear()
-        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", bool)()
+        if clear := getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", None):
+            clear()
     for module in filter(None, map(sys.modules.get, _MESH_CACHES)):
         getattr(module, "_planner_cache", {}).clear()
         for thing in list(vars(module).values()):
             for cached in vars(thing).values() if isinstance(thing, type) else [thing]:
-                getattr(getattr(cached, "__func__", cached), "cache_clear", bool)()
+                if clear := getattr(getattr(cached, "__func__", cached), "cache_clear", None):
+                    clear()
 
 
 def reset_frameworks() -> None:

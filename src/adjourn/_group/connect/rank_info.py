@@ -26,7 +26,7 @@ _MPI_JOB_NAMES = "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_KVSNAME"
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int
     size: int
     local_rank: int
@@ -98,7 +98,7 @@ def _from(environment: Mapping[str, str], name: str) -> int | None:
     return _number(name, environment[name]) if environment.get(name) else None
 
 
-def locate(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> Place:
+def locate(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> RankInfo:
     environment = {**environment, **from_scheduler(environment)}
     url = urlparse(arguments.get("init_method") or "env://")
     query = parse_qs(url.query)
@@ -124,4 +124,4 @@ def locate(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> Plac
     else:
         host, port = environment.get("MASTER_ADDR"), _from(environment, "MASTER_PORT")
     scheme = "" if arguments.get("store") is not None else url.scheme
-    return Place(rank, size, rank if local_rank is None else local_rank, scheme, host, port)
+    return RankInfo(rank, size, rank if local_rank is None else local_rank, scheme, host, port)

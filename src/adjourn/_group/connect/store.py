@@ -1,154 +1,171 @@
-"""Finding the other ranks, and agreeing on store keys that no earlier group has used."""
+"""Reaching the store, and agreeing with the other ranks on keys that no earlier group has used."""
 
 import errno
 import os
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from adjourn._control import store_log as boards
-from adjourn._control.store_log import Board
-from adjourn._group import launcher_client as links
-from adjourn._group.connect.rank_info import Place, locate
+from adjourn._control import store_log
+from adjourn._control.store_client import StoreClient
+from adjourn._control.store_log import StoreLog
+from adjourn._group import launcher_client
+from adjourn._group.connect.rank_info import RankInfo, locate
+from adjourn._group.launcher_client import LauncherClient
 from adjourn._model.cause import AdjournError
+from adjourn._model.timeouts import Timeouts
 from adjourn._os import network
 from adjourn._os.threads import poll
 from adjourn._torch import stores, world
 
+Address = tuple[str, int]
+
 # A store that this process serves lives as long as it does: with a new one for each group, a
 # fast peer would connect to the last.
 _served: dict[int, dist.Store] = {}
-# Connections are kept too: torchrun's store stalls on a reverse DNS lookup for each new one.
-_connections: dict[tuple[str, int], "_Connections"] = {}
+# Connections are kept too, since each new one costs a reverse DNS lookup, which can stall.
+_for_torch: dict[Address, dist.Store] = {}
+_clients: dict[Address, StoreClient] = {}
 _last_name = ""
 
 
 @dataclass(frozen=True)
-class _Connections:
-    for_torch: dist.Store
-    for_board: dist.Store
-    for_listeners: list[dist.Store]
+class Connection:
+    """This rank's place in one group, and its ways to the other ranks and to the launcher."""
 
-    @classmethod
-    def to(cls, host: str, port: int) -> "_Connections":
-        if (host, port) not in _connections:
-            _connections[host, port] = cls.like(stores.connect(host, port))
-        return _connections[host, port]
-
-    @classmethod
-    def like(cls, store: dist.Store) -> "_Connections":
-        return cls(store, stores.another(store), [])
-
-
-@dataclass(frozen=True)
-class Meeting:
     rank: int
     size: int
     local_rank: int
-    board: Board
-    link: links.LauncherClient | None
-    store: dist.Store | None = None  # for torch; None when the group exists already
-    hosts_store: bool = False  # possibly: the others may need this process to stay
+    log: StoreLog
+    timeouts: Timeouts
+    launcher: LauncherClient | None
+    serves_store: bool  # possibly: the others may need this process to stay
+
+    def close(self) -> None:
+        """Drop the connection now, and not whenever the collector finds whoever holds us."""
+        if all(self.log.store.connections is not kept.connections for kept in _clients.values()):
+            self.log.store.close(seconds=0.1)
 
 
-def for_new_group(arguments: dict[str, Any]) -> Meeting:
+def connect(
+    arguments: dict[str, Any], close_timeout: float | None, hang_timeout: float | None
+) -> tuple[Connection, dist.Store | None]:
+    """Also gives the store for torch's init, or None if the default group exists already."""
+    is_new = world.default() is None
+    if is_new:
+        info, timeout = _rank_and_timeout(arguments)
+        backend = str(arguments.get("backend")).lower()
+    else:
+        info = locate({"rank": dist.get_rank(), "world_size": dist.get_world_size()}, os.environ)
+        backend, timeout = dist.get_backend(), world.default_timeout(None)
+    launcher = None if is_new and backend == "fake" else _launcher_for(info.size)
+    timeouts = launcher.config.timeouts if launcher else Timeouts()
+    timeouts = replace(
+        timeouts, close=close_timeout or timeouts.close, hang=hang_timeout or timeouts.hang
+    )
+    # A fake group's other ranks are pretended, and an MPI group has no store to talk through.
+    if not launcher and (backend == "fake" or (backend == "mpi" and not is_new)):
+        log = StoreLog(StoreClient.over(dist.HashStore(), timeouts.store), "alone", 1)
+        connection = Connection(info.rank, info.size, info.local_rank, log, timeouts, None, False)
+        return connection, (arguments.get("store") or dist.HashStore()) if is_new else None
+
+    address, store = None, world.default_store() if not is_new else None
+    if is_new:
+        address, store = _reach(info, arguments, launcher, timeout)
+    if launcher:
+        address = launcher.config.host, launcher.config.port
+    client = _client(address, store, timeout.total_seconds())
+    if launcher:
+        generation = store_log.next_generation(client, launcher.config.rank)
+        log = StoreLog.of_generation(client.with_timeout(timeouts.store), generation, info.size)
+        name = f"{launcher.config.attempt}.{generation}"
+    else:
+        name = _agree_on_name(client.within("naming"), info.rank, info.size, timeout)
+        log = StoreLog(client.with_timeout(timeouts.store), name, info.size)
+    serves = not launcher and (address[1] in _served if address else info.rank == 0)
+    connection = Connection(info.rank, info.size, info.local_rank, log, timeouts, launcher, serves)
+    return connection, dist.PrefixStore(f"adjourn/{name}/group", store) if is_new else None
+
+
+def _rank_and_timeout(arguments: dict[str, Any]) -> tuple[RankInfo, timedelta]:
     if arguments.get("store") is not None and arguments.get("init_method") is not None:
         raise AdjournError("pass either store= or init_method=, not both.")
-    place = locate(arguments, os.environ)
+    info = locate(arguments, os.environ)
     timeout = arguments.get("timeout") or world.default_timeout(arguments.get("backend"))
     if not isinstance(timeout, timedelta):
         raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
-    if str(arguments.get("backend")).lower() == "fake":  # its other ranks are pretended
-        store = arguments.get("store") or dist.HashStore()
-        return Meeting(place.rank, place.size, place.local_rank, _alone(), None, store)
-    link = _link_for(place.size)
-    agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    over_tcp = place.scheme in ("env", "tcp")
-    hosts = place.rank == 0
-    if link and agent_hosts and over_tcp:
+    return info, timeout
+
+
+def _launcher_for(size: int) -> LauncherClient | None:
+    launcher = launcher_client.find()
+    return launcher if launcher and launcher.config.size == size else None
+
+
+def _reach(
+    info: RankInfo, arguments: dict[str, Any], launcher: LauncherClient | None, timeout: timedelta
+) -> tuple[Address | None, dist.Store]:
+    """The store that the arguments mean, with its address if we keep connections to it."""
+    if not info.scheme:
+        return None, arguments["store"]
+    agent_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    is_tcp, address = info.scheme in ("env", "tcp"), None
+    if launcher and agent_serves and is_tcp:
         # Whatever port the script names, the launcher's store is the one that is listening.
-        connections = _Connections.to(link.orders.host, link.orders.port)
-    elif place.size == 1 and place.scheme == "env":
-        connections = _Connections.like(dist.HashStore())
-    elif over_tcp:
-        connections = _over_tcp(place, agent_hosts, timeout)
-        hosts = place.port in _served
-    elif place.scheme:
+        address = launcher.config.host, launcher.config.port
+    elif info.size == 1 and info.scheme == "env":
+        store = dist.HashStore()
+    elif is_tcp:
+        address = _wait_for_server(info, agent_serves, timeout)
+    else:
         method = arguments["init_method"]
-        numbers = (-1, -1) if "rank=" in method else (place.rank, place.size)
-        connections = _Connections.like(next(dist.rendezvous(method, *numbers, timeout=timeout))[0])
-    else:
-        connections = _Connections.like(arguments["store"])
-    if place.scheme:
-        connections.for_torch.set_timeout(timeout)
-    board, name = _board(connections, link, place.rank, place.size, timeout)
-    store = dist.PrefixStore(f"adjourn/{name}/group", connections.for_torch)
-    return Meeting(place.rank, place.size, place.local_rank, board, link, store, hosts and not link)
+        numbers = (-1, -1) if "rank=" in method else (info.rank, info.size)
+        store = next(dist.rendezvous(method, *numbers, timeout=timeout))[0]
+    if address:
+        store = _for_torch[address] = _live_connection(address, timeout)
+    store.set_timeout(timeout)
+    return address, store
 
 
-def for_borrowed_group() -> Meeting:
-    rank, size = dist.get_rank(), dist.get_world_size()
-    local_rank = locate({"rank": rank, "world_size": size}, os.environ).local_rank
-    link = _link_for(size)
-    if dist.get_backend() in ("fake", "mpi") and not link:  # these have no store to talk through
-        return Meeting(rank, size, local_rank, _alone(), None)
-    board, _ = _board(
-        _Connections.like(world.default_store()), link, rank, size, world.default_timeout(None)
-    )
-    return Meeting(rank, size, local_rank, board, link, hosts_store=rank == 0 and not link)
+def _live_connection(address: Address, timeout: timedelta) -> dist.Store:
+    """The last group's may have been dropped while it was idle."""
+    if address not in _for_torch:
+        return stores.connect(*address)
+    client = StoreClient.over(_for_torch[address], timeout.total_seconds())
+    try:
+        return client.live_store()
+    finally:
+        client.close()
 
 
-def _alone() -> Board:
-    return Board(dist.HashStore(), "alone", 1)
+def _client(address: Address | None, store: dist.Store, seconds: float) -> StoreClient:
+    if address is None:
+        return StoreClient.over(stores.another(store), seconds)
+    if address not in _clients:
+        _clients[address] = StoreClient.over(stores.connect(*address), seconds)
+    return _clients[address].with_timeout(seconds)
 
 
-def _link_for(size: int) -> links.LauncherClient | None:
-    link = links.find()
-    return link if link and link.orders.size == size else None
-
-
-def _board(
-    connections: _Connections,
-    link: links.LauncherClient | None,
-    rank: int,
-    size: int,
-    timeout: timedelta,
-) -> tuple[Board, str]:
-    if link:
-        connections = _Connections.to(link.orders.host, link.orders.port)
-        generation = boards.next_generation(connections.for_board, link.orders.rank)
-        board = Board.of_generation(connections.for_board, generation, size)
-        name = f"{link.orders.attempt}.{generation}"
-    else:
-        store = dist.PrefixStore("adjourn/meeting", connections.for_board)
-        name = _agree_on_name(store, rank, size, timeout)
-        board = Board(connections.for_board, name, size)
-    board.spare_connections = connections.for_listeners
-    return board, name
-
-
-def _over_tcp(place: Place, agent_hosts: bool, timeout: timedelta) -> _Connections:
-    host, port = place.host, place.port
+def _wait_for_server(info: RankInfo, agent_serves: bool, timeout: timedelta) -> Address:
+    """Rank 0 starts it, unless a launcher has."""
+    host, port = info.host, info.port
     if not host or port is None:
         raise AdjournError(
-            f"a world of {place.size} needs MASTER_ADDR and MASTER_PORT. Start the script with "
+            f"a world of {info.size} needs MASTER_ADDR and MASTER_PORT. Start the script with "
             "`adjourn run`, or set both."
         )
-    if (host, port) in _connections:
-        return _connections[host, port]
-    if (
-        place.rank == 0
-        and port not in _served
-        and not (agent_hosts and network.accepts(host, port))
-    ):
-        _served[port] = _serve(host, port, place.size)
+    if (host, port) in _for_torch:
+        return host, port
+    if info.rank == 0 and port not in _served:
+        if not (agent_serves and network.accepts(host, port)):
+            _served[port] = _serve(host, port, info.size)
     # A client that comes before its server backs off for more than half a second.
     _wait(lambda: network.accepts(host, port), timeout, f"no store is listening at {host}:{port}")
-    return _Connections.to(host, port)
+    return host, port
 
 
 def _serve(host: str, port: int, size: int) -> dist.Store:
@@ -173,7 +190,7 @@ def _wait(ready: Callable[[], object], timeout: timedelta, complaint: str) -> No
         )
 
 
-def _agree_on_name(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
+def _agree_on_name(store: StoreClient, rank: int, size: int, timeout: timedelta) -> str:
     """The store may hold the keys of dead processes, as it does after torchrun restarts.
 
     No counter survives that, so each rank takes a ticket and the living rank 0 answers it.
@@ -182,34 +199,33 @@ def _agree_on_name(store: dist.Store, rank: int, size: int, timeout: timedelta) 
     if rank == 0:
         name = uuid.uuid4().hex[:12]
 
-        def all_answered() -> bool:
-            first, last = store.add("answered", 0), store.add("tickets", 0)
+        def all_have_joined() -> bool:
+            first, last = int(store.get("answered") or 0), store.count("tickets")
             if last > first:
-                tickets = [f"ticket/{number}" for number in range(first + 1, last + 1)]
-                store.multi_set(tickets, [name] * len(tickets))
-                store.set("answered", str(last))
-            return store.add(f"joined/{name}", 0) >= size - 1
+                answers = {f"ticket/{number}": name for number in range(first + 1, last + 1)}
+                store.set({**answers, "answered": str(last)})
+            return store.is_complete(f"joined/{name}", size - 1)
 
-        _wait(all_answered, timeout, "not every rank has come")
+        _wait(all_have_joined, timeout, "not every rank has joined")
         return name
     ticket = name = ""
 
-    def answered() -> bool:
+    def has_name() -> bool:
         nonlocal ticket, name
-        ticket = ticket or f"ticket/{store.add('tickets', 1)}"
-        if not store.check([ticket]):
+        ticket = ticket or f"ticket/{store.take_number('tickets')}"
+        if (answer := store.get(ticket)) is None:
             return False
-        name, ticket = store.get(ticket)[:32].decode(errors="replace"), ""
-        return name != _last_name  # or rank 0 is still seeing others into the group that we left
+        name, ticket = answer[:32].decode(errors="replace"), ""
+        return name != _last_name  # or rank 0 is still admitting others to the group that we left
 
-    _wait(answered, timeout, "rank 0 has not come")
-    store.add(f"joined/{name}", 1)
+    _wait(has_name, timeout, "rank 0 has not joined")
+    store.join(f"joined/{name}", {rank: ""})
     _last_name = name
     return name
 
 
 def _never_free_in_child() -> None:
-    for inherited in _served, _connections:
+    for inherited in _served, _for_torch, _clients:
         stores.leak(inherited.copy())
         inherited.clear()
 

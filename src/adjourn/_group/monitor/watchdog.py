@@ -1,191 +1,196 @@
-"""The threads beside an open group: one blocks on the store, one keeps time and reacts."""
+"""Two threads beside an open group: the reader blocks on the log, and the watchdog keeps time."""
 
-import collections
-import contextlib
 import functools
 import math
-import select
-import socket
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from adjourn._control.connections import StoreError
+from adjourn._group.agreement import Agreement
+from adjourn._group.connect.store import Connection
 from adjourn._group.monitor import probe
-from adjourn._model import blame, codec, event, render
-from adjourn._model.cause import Cause
-from adjourn._model.event import Event
+from adjourn._group.monitor.snapshots import Snapshots
+from adjourn._group.signals.handlers import Handlers
+from adjourn._group.signals.preemption import Preemption
+from adjourn._group.state_machine import StateMachine
+from adjourn._model import blame, entries, render, timeouts
+from adjourn._model.codec import Message
+from adjourn._model.entries import Outcome, Probe, RankFinished
 from adjourn._model.snapshot import WAITING
-from adjourn._os.threads import Task
-from adjourn._torch.wait_detector import STUCK_SECONDS
+from adjourn._model.state import OutcomeKnown
+from adjourn._model.timeouts import STUCK_SECONDS
+from adjourn._os import threads
+from adjourn._os.mailbox import Mailbox
 
-if TYPE_CHECKING:
-    from adjourn._group.guard import Guard
-
-TICK_SECONDS = 0.25
-NOTICE_SECONDS = 60.0
-_PING_SECONDS = 120.0  # or a firewall would forget the connection that closing needs
+_TICK_SECONDS = 0.25
 _PROBE_GAP_SECONDS = 0.75  # however many ranks start to wait, all are asked no more often
 
 
-def store_lost(why: str) -> Cause:
-    return Cause("lost", (), f"lost the store: {why}")
-
-
-class Watcher:
-    def __init__(self, guard: "Guard") -> None:
-        self._guard = guard
-        self._board = guard.board
-        self.cursor = 0  # the first slot of the log that this rank has not seen
-        self._doorbell, self.bell = socket.socketpair()
-        self.bell.setblocking(False)
-        self._errands: collections.deque[Callable[[], object]] = collections.deque()
-        self._listening = self._watching = True
-        self._inquiry: Task[None] | None = None
-        self._inquiry_began = self._last_probe = -math.inf
+class Watchdog:
+    def __init__(
+        self,
+        connection: Connection,
+        machine: StateMachine,
+        agreement: Agreement,
+        snapshots: Snapshots,
+        mailbox: Mailbox,
+        handlers: Handlers,
+        preemption: Preemption,
+    ) -> None:
+        self._rank, self._followed = connection.rank, connection.log
+        self._log = connection.log.with_timeout(connection.timeouts.store_while_running)
+        self._machine, self._agreement, self._snapshots = machine, agreement, snapshots
+        self._mailbox, self._handlers, self._preemption = mailbox, handlers, preemption
+        self.hang_timeout = connection.timeouts.hang or math.inf
+        self._is_reading = self._is_watching = True
+        self._reader: threads.Task[None] | None = None
+        self._watcher: threads.Task[None] | None = None
+        self._prober: threads.Task[None] | None = None
+        self._last_probe_at = -math.inf
         self._waited = 0.0
-        self._look_at, self._notice_at = STUCK_SECONDS, NOTICE_SECONDS
-        self._nudge_at = math.inf
-        self._ping_at = time.monotonic() + _PING_SECONDS
-        self._listener = Task(self._listen)
-        self._watch_task = Task(self._watch)
+        # These two are lengths of this rank's wait.
+        self._probe_after, self._notice_after = STUCK_SECONDS, timeouts.NOTICE_SECONDS
+        self._tell_peers_at = math.inf
 
-    def soon(self, errand: Callable[[], object]) -> None:
-        """Have the watcher do something. Safe in a signal handler."""
-        self._errands.append(errand)
-        with contextlib.suppress(OSError):
-            self.bell.send(b"\0")
+    def start(self) -> None:
+        self._watcher = threads.background(self._watch, self._on_error)
+        self._reader = threads.background(self._read, self._on_reader_error)
 
-    def departed(self) -> None:
-        """Unless the others are right behind us, those who wait for us must look again."""
-        self._nudge_at = time.monotonic() + 0.05 + self._board.size / 2000
-        self.soon(bool)
+    def tell_waiting_peers_soon(self) -> None:
+        """This rank has finished. Usually the others are right behind it, so we wait a moment."""
+        self._tell_peers_at = time.monotonic() + 0.05 + self._log.size / 2000
+        self._mailbox.wake()
 
     def close(self, seconds: float) -> None:
         """A thread that returns from the store during interpreter shutdown aborts the process."""
         due = time.monotonic() + seconds
-        if self._nudge_at < math.inf:
-            self._listener.wait(self._nudge_at - time.monotonic())
-        self._listening = False
-        self.soon(self._leave)
-        for task in filter(None, (self._watch_task, self._listener, self._inquiry)):
-            task.wait(due - time.monotonic())
+        if self._reader and self._tell_peers_at < math.inf:
+            self._reader.wait(self._tell_peers_at - time.monotonic())
+        self._is_reading = False
+        self._mailbox.put(self._stop)
+        for thread in filter(None, (self._watcher, self._reader, self._prober)):
+            thread.wait(due - time.monotonic())
 
-    def _leave(self) -> None:
-        self._watching = False
-        if not self._listener.wait(0) and not self._guard.ending.verdict:
-            self._nudge()
+    def _stop(self) -> None:
+        self._is_watching = False
+        if self._reader and not self._reader.wait(0) and not self._machine.state.outcome:
+            self._tell_peers()  # any new entry wakes our reader too
 
-    def _nudge(self) -> None:
-        self._nudge_at = math.inf
-        # Any event wakes our listener, and either kind makes the waiters look again.
-        nudge = Event(event.NUDGE, self._guard.rank)
-        self._board.post(nudge, self.cursor, lambda e: e.type in (event.NUDGE, event.VERDICT))
+    def _tell_peers(self) -> None:
+        self._tell_peers_at = math.inf
+        self._log.post(
+            RankFinished(self._rank),
+            self._followed.cursor,
+            unless=lambda other: isinstance(other, (RankFinished, Outcome)),
+        )
 
-    def _listen(self) -> None:
-        try:
-            for slot, entry in self._board.follow():
-                self.cursor = slot + 1
-                if entry.type == event.VERDICT:
-                    self._guard.ending.begin(entry)
-                    return
-                self.soon(functools.partial(self._on_event, slot, entry))
-                if not self._listening:
-                    return
-        except RuntimeError:
-            if self._listening:
-                lost = store_lost("the process that served it has gone")
-                self._guard.ending.begin_alone(lost)
+    def _on_error(self, error: BaseException) -> None:
+        """An error in our own diagnosis must never end the job."""
+        if not isinstance(error, StoreError):
+            threads.warn("the watchdog", "a deadlock may go undiagnosed")(error)
+        elif self._is_reading:
+            self._agreement.fail_without_store(error)
+
+    def _on_reader_error(self, error: BaseException) -> None:
+        if isinstance(error, StoreError):
+            self._on_error(error)
+        else:
+            threads.warn("the reader of the store", "this rank may hear of a failure late")(error)
+
+    def _read(self) -> None:
+        for slot, entry in self._followed.follow():
+            if isinstance(entry, Outcome):
+                self._machine.dispatch(OutcomeKnown(entry))
+                return
+            self._mailbox.put(functools.partial(self._on_entry, slot, entry))
+            if not self._is_reading:
+                return
 
     def _watch(self) -> None:
-        doorbell = select.poll()
-        doorbell.register(self._doorbell, select.POLLIN)
-        while self._watching:
-            pause = min(TICK_SECONDS, max(self._nudge_at - time.monotonic(), 0))
-            if doorbell.poll(pause * 1000):
-                for number in self._doorbell.recv(4096).replace(b"\0", b""):
-                    self._errands.append(functools.partial(self._guard.signals.arrived, number))
-            self._errands.append(self._tick)
-            while self._errands:
-                # An error in our own diagnosis must never end the job.
-                with contextlib.suppress(Exception):
-                    self._errands.popleft()()
-        self._doorbell.close()
-        self.bell.close()
+        callbacks = self._mailbox.callbacks
+        while self._is_watching:
+            pause = min(_TICK_SECONDS, max(self._tell_peers_at - time.monotonic(), 0))
+            for number in self._mailbox.wait(pause):
+                callbacks.append(functools.partial(self._handlers.on_arrival, number))
+            callbacks.append(self._tick)
+            while callbacks:
+                threads.call_reporting(callbacks.popleft(), self._on_error)
+        self._mailbox.close()
 
-    def _on_event(self, slot: int, entry: Event) -> None:
-        if entry.type == event.PROBE:
-            self._answer(slot, entry)
-        elif entry.type == event.NUDGE:
-            self._look_at = STUCK_SECONDS
-        else:
-            self._guard.stop.on_event(entry)
+    def _on_entry(self, slot: int, entry: Message | None) -> None:
+        match entry:
+            case Probe(purpose):
+                self._answer(slot, purpose)
+            case RankFinished():
+                self._probe_after = STUCK_SECONDS
+            case entries.StopRequest():
+                self._preemption.send_call_count()
+            case entries.StopAt(call):
+                self._preemption.stop_at(call)
 
-    def _answer(self, slot: int, probe: Event) -> None:
-        self._last_probe = time.monotonic()
-        self._note_wait()
-        if probe.number == event.LONG_WAIT and self._waited:
-            self._notice_at = 3 * max(self._waited, NOTICE_SECONDS)
-        if self._guard.witness.departed_at is None:
-            snapshot = self._guard.witness.snapshot(device_stacks=probe.number != event.FIRST_LOOK)
+    def _answer(self, slot: int, purpose: str) -> None:
+        self._last_probe_at = time.monotonic()
+        self._measure_wait()
+        if purpose == entries.LONG_WAIT_PROBE and self._waited:
+            self._notice_after = 3 * max(self._waited, timeouts.NOTICE_SECONDS)
+        if self._snapshots.finished_at is None:
+            snapshot = self._snapshots.full(device_stacks=purpose != entries.FIRST_PROBE)
             if snapshot.state == WAITING or self._waited >= STUCK_SECONDS:
-                self._look_at = max(2 * self._waited, 2 * STUCK_SECONDS)
-            self._board.enlist(f"answers/{slot}", [codec.encode(snapshot)])
+                self._probe_after = 2 * max(self._waited, STUCK_SECONDS)
+            self._log.add_snapshots(f"answers/{slot}", [snapshot])
 
-    def _note_wait(self) -> None:
-        departed_at = self._guard.witness.departed_at
-        if departed_at is None:
-            waited = self._guard.observer.pulse()
+    def _measure_wait(self) -> None:
+        finished_at = self._snapshots.finished_at
+        if finished_at is None:
+            waited = self._snapshots.seconds_waited()
+        elif self._machine.state.policy.for_script:
+            waited = 0.0  # its destroy does not wait for the other ranks
         else:
-            waited = 0.0 if self._guard.for_script else time.monotonic() - departed_at
+            waited = time.monotonic() - finished_at
         if waited < self._waited or not waited:
-            self._look_at, self._notice_at = STUCK_SECONDS, NOTICE_SECONDS
+            self._probe_after, self._notice_after = STUCK_SECONDS, timeouts.NOTICE_SECONDS
         self._waited = waited
 
     def _tick(self) -> None:
-        guard, now = self._guard, time.monotonic()
-        if guard.ending.verdict or not self._watching:
+        now = time.monotonic()
+        if self._machine.state.outcome or not self._is_watching:
+            self._tell_peers_at = math.inf
             return
-        if now >= self._nudge_at:
-            self._nudge()
-        if now >= self._ping_at:
-            self._ping_at = now + _PING_SECONDS
-            Task(guard.ending.look_for_verdict)
-        self._note_wait()
-        guard.signals.tick()
-        limit = guard.hang_timeout or math.inf
-        if self._inquiry and not self._inquiry.wait(0):
-            if now > self._inquiry_began + limit + guard.store_timeout:
-                guard.ending.begin_alone(store_lost("it does not answer"))
-        elif now < self._last_probe + _PROBE_GAP_SECONDS:
-            pass
-        elif (
-            self._waited >= self._look_at
-            and guard.witness.departed_at is None
-            and self._waited < limit
-        ):
-            self._inquire(self._find_deadlock)
-        elif self._waited >= min(limit, self._notice_at):
-            self._inquire(functools.partial(self._tell_of_wait, limit))
+        if now >= self._tell_peers_at:
+            self._tell_peers()
+        self._measure_wait()
+        self._handlers.tick()
+        is_probing = self._prober is not None and not self._prober.wait(0)
+        if is_probing or now < self._last_probe_at + _PROBE_GAP_SECONDS:
+            return
+        has_finished = self._snapshots.finished_at is not None
+        if self._probe_after <= self._waited < self.hang_timeout and not has_finished:
+            self._start_probe(self._find_deadlock)
+        elif self._waited >= min(self.hang_timeout, self._notice_after):
+            self._start_probe(self._report_long_wait)
 
-    def _inquire(self, inquiry: Callable[..., None]) -> None:
-        self._inquiry_began = self._last_probe = time.monotonic()
-        self._inquiry = Task(functools.partial(inquiry, self.cursor))
+    def _start_probe(self, function: Callable[[int], None]) -> None:
+        """On a thread of its own, since this one has to answer the probe too."""
+        self._last_probe_at = time.monotonic()
+        run = functools.partial(function, self._followed.cursor)
+        self._prober = threads.background(run, self._on_error)
 
     def _find_deadlock(self, cursor: int) -> None:
-        guard = self._guard
-        if cause := probe.find_deadlock(self._board, guard.rank, cursor, guard.ending.decided):
-            guard.ending.propose(cause)
+        if cause := probe.find_deadlock(self._log, self._rank, cursor, self._machine.decided):
+            self._agreement.propose(cause)
 
-    def _tell_of_wait(self, limit: float, cursor: int) -> None:
-        guard, waited = self._guard, self._waited
-        snapshots = probe.survey(self._board, guard.rank, event.LONG_WAIT, cursor)
+    def _report_long_wait(self, cursor: int) -> None:
+        waited = self._waited
+        snapshots = probe.collect(self._log, self._rank, entries.LONG_WAIT_PROBE, cursor)
         if snapshots is None or self._waited < waited:
             return
-        if guard.witness.departed_at is None and snapshots[guard.rank].state != WAITING:
+        mine = snapshots.get(self._rank)
+        if self._snapshots.finished_at is None and not (mine and mine.state == WAITING):
             return  # a long call into native code, with no collective pending
-        cause = blame.long_wait(snapshots, self._board.size, waited)
-        if waited >= limit:
-            guard.ending.propose(replace(cause, message=f"stall: {cause.message}"))
-            return
-        guard.announce(render.tell(replace(cause, message=f"no failure yet: {cause.message}")))
+        cause = blame.long_wait(snapshots, self._log.size, waited)
+        if waited >= self.hang_timeout:
+            self._agreement.propose(replace(cause, message=f"stall: {cause.message}"))
+        else:
+            notice = replace(cause, message=f"no failure yet: {cause.message}")
+            self._agreement.notify(render.failure(notice))

@@ -12,14 +12,16 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from adjourn._group import exceptions
-from adjourn._os import frames
-from adjourn._os.threads import Task
+from adjourn._model.cause import Cause
+from adjourn._model.timeouts import Timeouts
+from adjourn._os import frames, threads
+from adjourn._os.frames import Position
 from adjourn._torch import errors
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,19 +41,11 @@ def is_protected(frame: FrameType | None) -> bool:
     return any(each.f_code in _protected for each in frames.outwards(frame))
 
 
-def import_depth(frame: FrameType | None) -> int:
-    return sum(each.f_code.co_name == "_find_and_load" for each in frames.outwards(frame))
-
-
-def in_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
-
-
 class Hold:
-    """The time for which `uninterrupted()` keeps results away from the process."""
+    """The time for which `uninterrupted()` keeps signals and failures away from the process."""
 
     def __init__(self) -> None:
-        self.changed = threading.Condition(threading.RLock())
+        self._changed = threading.Condition(threading.RLock())
         self._bounds: list[float] = []
 
     @contextlib.contextmanager
@@ -60,9 +54,9 @@ class Hold:
         try:
             yield
         finally:
-            with self.changed:
+            with self._changed:
                 self._bounds.remove(seconds)
-                self.changed.notify_all()
+                self._changed.notify_all()
 
     @property
     def bound(self) -> float:
@@ -73,23 +67,48 @@ class Hold:
         return max(since + self.bound - time.monotonic(), 0.0)
 
     def wait(self, since: float) -> None:
-        with self.changed:
+        with self._changed:
             while self.remaining(since):
-                self.changed.wait(self.remaining(since))
+                self._changed.wait(self.remaining(since))
 
 
 hold = Hold()
+
+
+def _anywhere(frame: FrameType | None) -> bool:
+    return True
 
 
 @dataclass(eq=False)
 class Request:
     make_error: Callable[[], BaseException]
     patience: float  # how long to wait for an import, or for another exception's handler
+    withdrawn: threading.Event
+    import_depth: int | None = None  # imports deeper than this are left to finish; None for none
+    is_ready: Callable[[FrameType | None], bool] = _anywhere
     since: float = field(default_factory=time.monotonic)
-    imports: int = 0  # those that were already under way when the block began
-    ready: Callable[[], bool] = lambda: True
     raised_at: float = -math.inf
-    withdrawn: threading.Event = field(default_factory=threading.Event)
+
+
+def patience(cause: Cause, rank: int, timeouts: Timeouts) -> float:
+    """The rank that has raised is on its way out already, and its handlers are never cut short."""
+    has_raised = cause.kind == "exception" and rank in cause.ranks
+    return math.inf if has_raised else timeouts.before_forced_raise
+
+
+def has_taken_result(callers: Collection[Position]) -> Callable[[FrameType | None], bool]:
+    """For `is_ready`: whether the program has moved on from the call that opened a group.
+
+    An exception between that call's return and the start of `with` would leave the group open.
+    """
+
+    def is_ready(frame: FrameType | None) -> bool:
+        return frame is None or not (
+            Position(frame.f_code, frame.f_lasti) in callers
+            or frame.f_code is contextlib.ExitStack.enter_context.__code__
+        )
+
+    return is_ready
 
 
 _requests: list[Request] = []
@@ -97,39 +116,42 @@ _requests: list[Request] = []
 
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
-    if not in_main_thread():
+    if not threads.in_main_thread():
         yield
         return
     before = signal.signal(signal.SIGURG, _handle)
     try:
         yield
     finally:
-        if in_main_thread() and signal.getsignal(signal.SIGURG) is _handle:
+        if threads.in_main_thread() and signal.getsignal(signal.SIGURG) is _handle:
             signal.signal(signal.SIGURG, before or signal.SIG_DFL)
 
 
 def submit(request: Request) -> None:
     """On return the signal is pending, so the caller may wake the main thread."""
     _requests.append(request)
-    kick()
+    signal_main_thread()
 
-    def insist() -> None:
+    def repeat() -> None:
         while not request.withdrawn.wait(0.01 if time.monotonic() < request.since + 0.2 else 0.1):
-            kick()
+            signal_main_thread()
         _requests.remove(request)
 
-    Task(insist)
+    on_error = threads.warn("stopping the main thread", "it may run until its deadline")
+    with contextlib.suppress(threads.ThreadStartError):  # then one signal and the deadline must do
+        threads.background(repeat, on_error)
 
 
-def kick() -> None:
+def signal_main_thread() -> None:
     main = threading.main_thread().ident
-    if main is not None and signal.getsignal(signal.SIGURG) is _handle:
+    is_wanted = any(not request.withdrawn.is_set() for request in _requests.copy())
+    if is_wanted and main is not None and signal.getsignal(signal.SIGURG) is _handle:
         signal.pthread_kill(main, signal.SIGURG)
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
-    request = next((r for r in _requests.copy() if not r.withdrawn.is_set()), None)
-    if request is not None and _is_good_moment(request, frame):
+    standing = (each for each in _requests.copy() if not each.withdrawn.is_set())
+    if request := next((each for each in standing if _is_good_moment(each, frame)), None):
         for each in _requests.copy():
             each.raised_at = time.monotonic()
         if any(each.f_code.co_name == "__del__" for each in frames.outwards(frame)):
@@ -144,7 +166,7 @@ def _mute_next_unraisable() -> None:
     def hook(unraisable: Any) -> None:
         sys.unraisablehook = before
         if not (
-            exceptions.is_echo(unraisable.exc_value)
+            exceptions.is_secondary(unraisable.exc_value)
             or exceptions.is_interrupt(unraisable.exc_value)
         ):
             before(unraisable)
@@ -156,17 +178,18 @@ def _is_good_moment(request: Request, frame: FrameType | None) -> bool:
     now = time.monotonic()
     if now < request.raised_at + _AGAIN_SECONDS or hold.remaining(request.since):
         return False
-    if is_protected(frame) or not request.ready():
+    if is_protected(frame) or not request.is_ready(frame):
         return False
     patient = now < request.since + request.patience
     error = sys.exc_info()[1]
     if error is None:
         # A module that is cut off halfway often cannot be imported again.
-        return not (patient and import_depth(frame) > request.imports)
+        depth = request.import_depth
+        return not (patient and depth is not None and frames.import_depth(frame) > depth)
     if errors.is_broken_connection(error) and error.__traceback__:
         # Still inside torch, it can become PeerFailed before the user's code sees it.
         return frames.owner_of(error.__traceback__.tb_frame.f_code.co_filename) == frames.TORCH
-    if exceptions.is_echo(error) or not isinstance(error, Exception):
+    if exceptions.is_secondary(error) or not isinstance(error, Exception):
         return False  # it is on its way out already: leave its `finally` blocks alone
     return not patient
 

@@ -1,23 +1,29 @@
 """Ctrl-C, SIGTERM and SIGUSR1 while a group is open.
 
-A Python handler cannot run while the main thread is blocked in a collective, so the watcher
-hears of signals too, through the wakeup descriptor, and ends the wait.
+A Python handler cannot run while the main thread is blocked in a collective. So the watchdog hears
+of signals too, through the wakeup descriptor, and ends the wait.
 """
 
 import contextlib
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from adjourn._group import exceptions
+from adjourn._group.agreement import Agreement
+from adjourn._group.connect.store import Connection
+from adjourn._group.monitor.snapshots import Snapshots
 from adjourn._group.signals import async_raise
+from adjourn._group.signals.preemption import Preemption
+from adjourn._group.state_machine import StateMachine
 from adjourn._model import cause as causes
-
-if TYPE_CHECKING:
-    from adjourn._group.guard import Guard
+from adjourn._model.state import HoldEnded, Phase, SignalArrived, SignalHandled
+from adjourn._os import threads
+from adjourn._os.mailbox import Mailbox
 
 _DEFAULTS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
@@ -27,21 +33,29 @@ _DEFAULTS: dict[int, Any] = {
 _BLOCKED_SECONDS = 0.3
 
 
-class Signals:
-    def __init__(self, guard: "Guard") -> None:
-        self._guard = guard
+class Handlers:
+    def __init__(
+        self,
+        connection: Connection,
+        machine: StateMachine,
+        agreement: Agreement,
+        snapshots: Snapshots,
+        preemption: Preemption,
+        mailbox: Mailbox,
+    ) -> None:
+        self._rank, self._launcher = connection.rank, connection.launcher
+        self._machine, self._agreement, self._snapshots = machine, agreement, snapshots
+        self._preemption, self._wakeup = preemption, mailbox.descriptor
         self._replaced: list[int] = []
         self._has_wakeup = False
-        self._arrivals = self._handlings = 0
+        self._arrivals = self._handlings = 0  # if these differ, the main thread is blocked
         self._arrived_at = 0.0
-        self.ending_signal: int | None = None  # the last one that must end the block
-        self.deferred = False  # and its exception has yet to be raised
 
     def install(self) -> None:
         """Take only what the program has left alone."""
-        if not async_raise.in_main_thread():
+        if not threads.in_main_thread():
             return
-        before = signal.set_wakeup_fd(self._guard.watcher.bell.fileno(), warn_on_full_buffer=False)
+        before = signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
         self._has_wakeup = before == -1
         if not self._has_wakeup:
             signal.set_wakeup_fd(before)
@@ -51,11 +65,11 @@ class Signals:
                 self._replaced.append(number)
 
     def restore(self) -> None:
-        if not async_raise.in_main_thread():
+        if not threads.in_main_thread():
             return
         if self._has_wakeup:
             self._has_wakeup = False
-            if (found := signal.set_wakeup_fd(-1)) != self._guard.watcher.bell.fileno():
+            if (found := signal.set_wakeup_fd(-1)) != self._wakeup:
                 signal.set_wakeup_fd(found)
         while self._replaced:
             if self._is_ours(number := self._replaced.pop()):
@@ -65,86 +79,97 @@ class Signals:
         return bool(signal.getsignal(number) == self._handle)
 
     def _ends_block(self, number: int) -> bool:
-        return number == signal.SIGINT or not self._guard.stop.polled
+        """Otherwise it only makes `should_stop()` true."""
+        is_for_should_stop = self._preemption.is_polled and number != signal.SIGINT
+        return self._is_ours(number) and not is_for_should_stop
 
     @async_raise.protected
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        guard = self._guard
-        if guard.released:  # closed from another thread, which cannot restore handlers
+        state = self._machine.state
+        if state.phase is Phase.CLOSED:  # by another thread, which cannot restore handlers
             raise exceptions.for_signal(number)
-        if not self._is_ours(number):
-            guard.stop.request(number)  # a framework's handler has called the one before it
-            return
-        if not self._ends_block(number):
-            guard.stop.request(number)
-            return
+        if not self._ends_block(number):  # also if a framework's handler has called this one
+            return self._preemption.request(number)
         self._handlings += 1
-        again = self.deferred and number == self.ending_signal == signal.SIGINT
-        ending = guard.ending.cause or exceptions.is_interrupt(sys.exc_info()[1])
-        if ending and number != signal.SIGINT:
-            return  # torchrun's answer to the failure, or a launcher's copy of the scheduler's
-        self.ending_signal = number
-        if not again and (async_raise.hold.bound or async_raise.is_protected(frame)):
-            if not self.deferred:
-                self.deferred, self._arrived_at = True, time.monotonic()
-            guard.watcher.soon(bool)
-            return
-        self.deferred = False
-        raise exceptions.for_signal(number)
+        if not state.signal_is_deferred:
+            self._arrived_at = time.monotonic()
+        can_raise = not (async_raise.hold.bound or async_raise.is_protected(frame))
+        is_unwinding = exceptions.is_interrupt(sys.exc_info()[1])
+        self._machine.dispatch(SignalHandled(number, can_raise, is_unwinding))
 
-    def arrived(self, number: int) -> None:
-        """On the watcher: a signal has come, whether or not its handler could run."""
+    def on_arrival(self, number: int) -> None:
+        """On the watchdog: a signal has come, whether or not its handler could run."""
         if number not in _DEFAULTS:
             return
-        if self._is_ours(number) and self._ends_block(number):
+        if self._ends_block(number):
             self._arrivals += 1
-            if self._arrivals > self._handlings and not self.deferred:
-                self.ending_signal, self._arrived_at = number, time.monotonic()
+            if self._arrivals > self._handlings and not self._machine.state.signal_is_deferred:
+                self._arrived_at = time.monotonic()
+                self._machine.dispatch(SignalArrived(number))
         elif number != signal.SIGINT:
-            self._guard.stop.request(number)
+            self._preemption.request(number)
 
     def tick(self) -> None:
-        """On the watcher: end the block for a signal that the main thread cannot act on."""
-        guard, number = self._guard, self.ending_signal
-        blocked = self._arrivals > self._handlings
-        overdue = blocked and time.monotonic() > self._arrived_at + _BLOCKED_SECONDS
-        if guard.for_script:
-            number, overdue = signal.SIGINT, self._ctrl_c_is_blocked()
-        if number is None or guard.witness.broken or async_raise.hold.remaining(self._arrived_at):
+        """On the watchdog: end the block for a signal that the main thread cannot act on."""
+        state = self._machine.state
+        number, is_blocked = state.signal, self._arrivals > self._handlings
+        is_overdue = is_blocked and time.monotonic() > self._arrived_at + _BLOCKED_SECONDS
+        if state.policy.for_script:
+            number, is_overdue = signal.SIGINT, self._ctrl_c_is_blocked()
+        if number is None or not (is_overdue or state.signal_is_deferred):
             return
-        if overdue or self.deferred:
-            cause = causes.interrupted(number, guard.rank)
-            guard.ending.propose(guard.witness.cause_here(cause.kind, cause.message, cause.status))
+        if not self._snapshots.has_broken and not async_raise.hold.remaining(self._arrived_at):
+            cause = causes.interrupted(number, self._rank)
+            here = self._snapshots.cause_here(cause.kind, cause.message, cause.status)
+            self._agreement.propose(here)
 
     def _ctrl_c_is_blocked(self) -> bool:
         """For an unchanged script, whose handlers we leave alone: the launcher tells us."""
-        guard = self._guard
-        stopping = guard.link and guard.link.stopping
-        if not stopping or stopping.number != signal.SIGINT:
+        shutdown = self._launcher and self._launcher.shutdown
+        if not shutdown or shutdown.signal != signal.SIGINT:
             return False
         if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
             return False
-        age = time.monotonic() - stopping.since
-        return guard.observer.pulse() > age > _BLOCKED_SECONDS
+        age = time.monotonic() - shutdown.since
+        return self._snapshots.seconds_waited() > age > _BLOCKED_SECONDS
 
     def raise_deferred(self) -> None:
-        if self.deferred and self.ending_signal is not None and not async_raise.hold.bound:
-            self.deferred = False
-            raise exceptions.for_signal(self.ending_signal)
+        if self._machine.state.signal_is_deferred and not async_raise.hold.bound:
+            self._machine.dispatch(HoldEnded())
 
     @contextlib.contextmanager
-    def others_held_back(self) -> Iterator[None]:
-        """Record the signals that the program handles itself, and pass them on afterwards."""
-        numbers = [*_DEFAULTS, signal.SIGHUP] if async_raise.in_main_thread() else []
+    def others_held_back(self, seconds: float) -> Iterator[None]:
+        """Delay the signals that are not ours to handle: to the block's end, or by `seconds`."""
+        numbers = [*_DEFAULTS, signal.SIGHUP] if threads.in_main_thread() else []
         handlers: dict[int, Any] = {n: signal.getsignal(n) for n in numbers if not self._is_ours(n)}
         handlers = {n: h for n, h in handlers.items() if h not in (None, signal.SIG_IGN)}
-        came: dict[int, None] = {}
-        for number in handlers:
-            signal.signal(number, lambda number, _: came.setdefault(number))
+        delayed: dict[int, bool] = {}  # whoever pops a number delivers it, so that happens once
+        overdue: set[int] = set()
+        ended, main_thread = threading.Event(), threading.get_ident()
+
+        def deliver_late(number: int) -> None:
+            if not ended.wait(seconds) and delayed.pop(number, False):
+                overdue.add(number)
+                signal.pthread_kill(main_thread, number)
+
+        def delay(number: int, frame: FrameType | None) -> None:
+            if number in overdue:
+                signal.signal(number, handlers.pop(number))
+                signal.raise_signal(number)
+            elif number not in delayed:
+                delayed[number] = True
+                on_error = threads.warn("uninterrupted()", "a signal waits for its end")
+                with contextlib.suppress(threads.ThreadStartError):  # so it waits for the end
+                    threads.background(lambda: deliver_late(number), on_error)
+
+        for number in list(handlers):
+            signal.signal(number, delay)
         try:
             yield
         finally:
-            for number, handler in handlers.items():
+            ended.set()
+            for number, handler in list(handlers.items()):
                 signal.signal(number, handler)
-            for number in came:
-                signal.raise_signal(number)
+            for number in list(delayed):
+                if delayed.pop(number, False):
+                    signal.raise_signal(number)

@@ -1,28 +1,48 @@
-"""One attempt, from the start of its ranks until they have gone and the verdict is in."""
+"""The event loop of one attempt, from the start of its ranks until they have gone."""
 
+import functools
 import math
 import signal
 import time
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from adjourn._control.channel import Message
+from adjourn._control import messages
+from adjourn._control.channel import Channel
 from adjourn._launch.agent.failure_printer import FailurePrinter
 from adjourn._launch.agent.peers import Peers
 from adjourn._launch.agent.shutdown import Shutdown
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.agent.workers import Rank
 from adjourn._launch.config import Job
-from adjourn._launch.event_queue import EventQueue
+from adjourn._launch.event_queue import (
+    Disconnected,
+    Event,
+    EventQueue,
+    NodeLost,
+    NodeWaiting,
+    Signal,
+)
 from adjourn._launch.nodes.assignment import Assignment
-from adjourn._model import codec, event, rank_sets, report
+from adjourn._model import codec, entries, rank_sets, report
 from adjourn._model.cause import Cause
-from adjourn._model.event import Event
+from adjourn._model.codec import Message
+from adjourn._model.entries import NO_GENERATION, LauncherSignal, Outcome
 from adjourn._model.report import AttemptResult
 from adjourn._model.restart_policy import Signature
+from adjourn._model.snapshot import Snapshot
+from adjourn._os import threads
 from adjourn._os.processes import Process
-from adjourn._os.threads import Task
 
 _UNKILLABLE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class _Callback:
+    """From one of an attempt's threads. The queue outlives the attempt, so it says whose it is."""
+
+    attempt: "Attempt"
+    run: Callable[[], object]
 
 
 class Attempt:
@@ -36,40 +56,43 @@ class Attempt:
         starter: Starter,
         printed: set[Signature],
     ) -> None:
-        self._job, self._assignment, self._events, self._starter = job, assignment, events, starter
-        self._ranks = starter.ranks
+        self._job, self._assignment = job, assignment
+        self._events, self._starter, self._ranks = events, starter, starter.ranks
         self._printer = FailurePrinter(assignment, self._ranks, job.for_caller, printed)
-        self._peers = Peers(assignment, self._ranks, lambda entry: self._put("logged", entry=entry))
         self._shutdown = Shutdown(self._ranks, self._printer, job.shutdown_timeout)
+        self._peers = Peers(
+            assignment, self._ranks, events, functools.partial(self._in_loop, self._on_entry)
+        )
         self._handled: list[Cause] = []  # failures of groups, which the processes may outlive
-        self._verdict: Event | None = None
+        self._outcome: Outcome | None = None
         self._give_up_at = math.inf
-        self.seconds_of_work = 0.0  # until the verdict
+        self.seconds_of_work = 0.0  # until the outcome
 
     def run(self) -> list[AttemptResult]:
         try:
             while not self._is_over():
                 due = min(self._give_up_at, self._starter.due, *(rank.due for rank in self._ranks))
-                if message := self._events.get(due - time.monotonic()):
-                    self._handle(message)
+                if event := self._events.get(due - time.monotonic()):
+                    self._handle(event)
                 self._kill_overdue()
                 self._starter.tick()
         finally:
             signals = len(self._events.signals)
             impatient = self._events.signals.count(signal.SIGINT) > 1
             self._starter.sweep(
-                self._verdict.cause if self._verdict else None,
+                self._outcome.cause if self._outcome else None,
                 hurry=lambda: impatient or len(self._events.signals) > signals,
             )
             self._printer.finish()
             self._peers.close()
-        last = self._verdict.cause if self._verdict else Cause("lost", (), "no verdict was reached")
-        told = self._printer.told
+        last = self._outcome.cause if self._outcome else Cause("lost", (), "no outcome was reached")
+        completed = self._printer.completed
         return report.results(
-            [told.get(cause, cause) for cause in self._handled],
-            last and told.get(last, last),
+            [completed.get(cause, cause) for cause in self._handled],
+            last and completed.get(last, last),
             self._shutdown.cause,
             self._shutdown.came_first,
+            self._peers.hook_failures,
         )
 
     def _is_over(self) -> bool:
@@ -77,9 +100,9 @@ class Attempt:
             return True
         if not all(rank.gone for rank in self._ranks):
             return False
-        if not self._verdict:
+        if not self._outcome:
             self._peers.say_done()
-        return self._verdict is not None
+        return self._outcome is not None
 
     def _give_up_in(self, seconds: float) -> None:
         self._give_up_at = min(self._give_up_at, time.monotonic() + seconds)
@@ -92,77 +115,87 @@ class Attempt:
             waited = time.monotonic() - late[0].stopped_at
             names = rank_sets.name(rank.number for rank in late)
             self._printer.say(f"{names} did not stop in {waited:.0f} s, and had to be killed")
-        if {rank.killed for rank in self._ranks if not rank.gone} == {True}:
+        remaining = [rank for rank in self._ranks if not rank.gone]
+        if remaining and all(rank.killed for rank in remaining):
             self._give_up_in(_UNKILLABLE_SECONDS)
 
-    def _put(self, kind: str, **fields: object) -> None:
-        """From other threads. The events outlives us, so the message says whose it is."""
-        self._events.put(kind, attempt=self, **fields)
+    def _in_loop(self, function: Callable[..., object], *arguments: object) -> None:
+        """For other threads: have the event loop make this call."""
+        self._events.put(_Callback(self, functools.partial(function, *arguments)))
 
-    def _handle(self, message: Message) -> None:
-        kind, channel = message["type"], message.get("from")
-        if loss := self._starter.notice(message):
+    def _handle(self, event: Event) -> None:
+        message, channel = event
+        if isinstance(message, messages.FromParent) and not self._starter.is_parent(channel):
+            return  # anyone could claim that a rank has exited, or name a pid for us to kill
+        if loss := self._starter.notice(event):
             self._propose(Cause("lost", (), loss, host=self._assignment.own_host))
             self._give_up_in(1.0)  # nobody may be left to report the exits, so the sweep takes over
-        ours = message.get("attempt") is self or message.get("round") == self._assignment.round
-        if kind == "signal":
-            self._on_signal(message["number"])
-        elif kind == "logged" and ours:
-            self._on_logged(message["entry"])
-        elif kind == "looked" and ours:
-            self._shutdown.go_ahead(message["snapshots"])
-        elif kind == "lost" and ours and message["of_store"]:  # nobody is left to agree with
-            self._on_logged(Event(event.VERDICT, -1, message["cause"], True))
-        elif kind == "lost" and ours:
-            self._propose(message["cause"])
-        elif kind == "joining" and ours and self._shutdown.number is None:
-            text = "another node has come"
-            self._peers.post(Event(event.SIGNAL, number=signal.SIGTERM, text=text))
-        elif kind == "status":
-            Task(lambda: self._answer_status(message))
-        elif kind == "started" and (rank := self._ranks.by_key.get(message["key"])):
-            self._on_started(rank, message)
-        elif kind == "exited" and (rank := self._ranks.with_pid(message["pid"])):
-            self._on_exit(rank, message["pid"], message["code"])
-        elif kind == "hello" and message.get("attempt") == self._assignment.attempts:
-            if rank := self._ranks.greet(message):
-                self._note_startup(rank, message)
-                self._catch_up(rank)
-        elif channel and (rank := self._ranks.on(channel)):
-            self._from_rank(rank, message)
-        if kind == "closed" and channel:
+        match message:
+            case Signal(number):
+                self._on_signal(number)
+            case _Callback(attempt, run) if attempt is self:
+                run()
+            case NodeLost(round, cause, is_cut_off) if round == self._assignment.round:
+                if is_cut_off:
+                    self._on_entry(Outcome(cause, fatal=True))
+                else:
+                    self._propose(cause)
+            case NodeWaiting(round) if round == self._assignment.round:
+                if self._shutdown.number is None:
+                    self._peers.post(LauncherSignal(signal.SIGTERM, "another node has joined"))
+            case messages.StatusRequest() if channel:
+                self._in_background(functools.partial(self._answer_status, channel))
+            case messages.Started(key, pid, start_time) if key in self._ranks.by_key:
+                self._on_started(self._ranks.by_key[key], Process(pid, start_time))
+            case messages.StartFailed(key, reason) if key in self._ranks.by_key:
+                failed = self._ranks.by_key[key]
+                failed.gone = True
+                self._propose(Cause("exit", (failed.number,), f"could not be started: {reason}"))
+            case messages.Exited(pid, code) if rank := self._ranks.with_pid(pid):
+                self._on_exit(rank, pid, code)
+            case messages.Hello() if channel and message.attempt == self._assignment.attempts:
+                if rank := self._ranks.greet(message, channel, self._starter.is_member):
+                    self._starter.note(rank, message)
+                    self._catch_up(rank)
+            case _ if channel and (rank := self._ranks.on(channel)):
+                self._from_rank(rank, message)
+        if isinstance(message, Disconnected) and channel:
             channel.close()
 
-    def _on_logged(self, entry: Event) -> None:
-        if entry.type == event.VERDICT and not self._verdict:
-            self._verdict = entry
-            self.seconds_of_work = self._starter.startup.seconds_of_work()
-            if entry.cause:
-                self._tell(entry.cause, entry.generation)
-                self._starter.cancel()
-                for rank in self._ranks:
-                    rank.end(entry.cause)
-        elif entry.type == event.FAILURE and entry.cause and not self._verdict:
-            self._handled.append(entry.cause)
-            self._tell(entry.cause, entry.generation)
-        elif entry.type == event.NOTICE:
-            self._printer.say(entry.text)
-        elif entry.type in (event.STOP, event.SIGNAL) and entry.number in signal.valid_signals():
-            self._shutdown.hear(entry, before_verdict=self._verdict is None)
-            if entry.type == event.SIGNAL and self._shutdown.number is None:
-                self._begin_shutdown(entry.number)
+    def _on_entry(self, entry: Message) -> None:
+        """From the launchers' log, so every launcher sees these in the same order."""
+        match entry:
+            case Outcome(cause) if not self._outcome:
+                self._outcome = entry
+                self.seconds_of_work = self._starter.startup.seconds_of_work()
+                if cause:
+                    self._print(cause, entry.generation)
+                    self._starter.cancel()
+                    for rank in self._ranks:
+                        rank.end(cause)
+            case entries.GroupFailure(cause, generation) if not self._outcome:
+                self._handled.append(cause)
+                self._print(cause, generation)
+            case entries.Notice(text):
+                self._printer.say(text)
+            case entries.StopRequest() | LauncherSignal() if entry.signal in signal.valid_signals():
+                self._shutdown.hear(entry, before_outcome=self._outcome is None)
+                if isinstance(entry, LauncherSignal) and self._shutdown.number is None:
+                    self._begin_shutdown(entry.signal)
 
-    def _propose(self, cause: Cause, generation: int = -1, follows: bool = False) -> None:
-        if not self._verdict:
-            self._peers.propose(cause, generation, follows)
+    def _propose(
+        self, cause: Cause, generation: int = NO_GENERATION, may_be_secondary: bool = False
+    ) -> None:
+        if not self._outcome:
+            self._peers.propose(cause, generation, may_be_secondary)
 
-    def _tell(self, cause: Cause, generation: int) -> None:
+    def _print(self, cause: Cause, generation: int) -> None:
         if not self._shutdown.explains(cause):
-            self._printer.tell(cause, generation)
+            self._printer.print_failure(cause, generation)
 
     def _on_signal(self, number: int) -> None:
         if self._shutdown.number is None:
-            self._peers.post(Event(event.SIGNAL, number=number))
+            self._peers.post(LauncherSignal(number))
             self._begin_shutdown(number)
         elif number == signal.SIGINT:
             self._give_up_in(2.0)
@@ -177,63 +210,57 @@ class Attempt:
         self._give_up_in(self._job.shutdown_timeout + 3600)
         self._starter.cancel()
 
-        def look_first() -> None:
-            snapshots = []
+        def probe_first() -> None:
+            snapshots: list[Snapshot] = []
             try:
-                snapshots = self._peers.survey(thorough=False)
+                snapshots = self._peers.probe(with_stacks=False)
             finally:
-                self._put("looked", snapshots=snapshots)
+                self._in_loop(self._shutdown.go_ahead, snapshots)
 
-        Task(look_first)
+        self._in_background(probe_first)
 
-    def _answer_status(self, message: Message) -> None:
-        assignment, snapshots = (
-            self._assignment,
-            list(map(codec.encode, self._peers.survey(thorough=True))),
-        )
-        message["from"].send(
-            "status", restarts=assignment.restarts, size=assignment.size, ranks=snapshots
-        )
+    @staticmethod
+    def _in_background(probe: Callable[[], None]) -> None:
+        """The answers to a probe arrive through this loop. Inline, it only goes without them."""
+        on_error = threads.warn("a probe of the ranks", "their positions are not shown")
+        threads.background(probe, on_error, or_inline=True)
+
+    def _answer_status(self, channel: Channel) -> None:
+        snapshots = tuple(map(codec.encode, self._peers.probe(with_stacks=True)))
+        assignment = self._assignment
+        channel.send(messages.StatusReply(assignment.restarts, assignment.size, snapshots))
 
     def _catch_up(self, rank: Rank) -> None:
-        """For a rank that has come too late to hear what the others were told."""
+        """For a rank that has connected too late to hear what the others were told."""
         rank.stopped_at = math.inf
         self._shutdown.pass_on([rank])
-        if self._verdict and self._verdict.cause:
-            rank.end(self._verdict.cause)
+        if self._outcome and self._outcome.cause:
+            rank.end(self._outcome.cause)
 
-    def _on_started(self, rank: Rank, message: Message) -> None:
-        if "error" in message:
-            rank.gone = True
-            complaint = f"could not be started: {message['error']}"
-            self._propose(Cause("exit", (rank.number,), complaint))
-            return
-        rank.process = Process(message["pid"], message["start"])
-        self._note_startup(rank, message)
+    def _on_started(self, rank: Rank, process: Process) -> None:
+        rank.process = process
+        self._starter.note_start(rank)
         if rank.killed:
             rank.kill()
         elif not rank.channel:
             self._catch_up(rank)
 
-    def _note_startup(self, rank: Rank, message: Message) -> None:
-        self._starter.startup.note(rank.number - self._assignment.first_rank, message)
-
-    def _from_rank(self, rank: Rank, message: Message) -> None:
+    def _from_rank(self, rank: Rank, message: object) -> None:
         rank.note(message)
-        self._note_startup(rank, message)
-        if message["type"] == "closed" and self._verdict and rank.linked != rank.process:
-            rank.signal_tree(signal.SIGTERM)  # the wrapper would go on to its next command
-        elif message["type"] == "event" and (entry := codec.decode(Event, message["event"])):
-            if entry.type != event.VERDICT:
-                self._peers.post(entry)
-            elif not (entry.cause and entry.fatal):
-                self._peers.post(replace(entry, type=event.FAILURE))
-            else:
-                self._propose(entry.cause, rank.generation, entry.cause.kind == "exit")
+        self._starter.note(rank, message)
+        match message:
+            case Disconnected() if self._outcome and rank.connected != rank.process:
+                rank.signal_tree(signal.SIGTERM)  # the wrapper would go on to its next command
+            case Outcome(Cause() as cause, fatal=True):
+                self._propose(cause, rank.generation, may_be_secondary=cause.kind == "exit")
+            case Outcome(Cause() as cause):
+                self._peers.post(entries.GroupFailure(cause, message.generation))
+            case entries.Notice() | entries.StopRequest() | entries.HookFailure():
+                self._peers.post(message)
 
     def _on_exit(self, rank: Rank, pid: int, code: int) -> None:
         rank.gone = True
-        if self._verdict:
+        if self._outcome:
             return
         if code == 0:
             self._peers.announce_exit(rank, pid)

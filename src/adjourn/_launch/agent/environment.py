@@ -3,8 +3,9 @@
 import os
 import signal
 from collections.abc import Mapping
+from dataclasses import replace
 
-from adjourn._group import launcher_client
+from adjourn._control import variables
 from adjourn._launch.config import Job
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._model import codec
@@ -38,16 +39,14 @@ def own_gpu(local_rank: int) -> str:
 
 def for_rank(job: Job, assignment: Assignment, local_rank: int, folder: str) -> dict[str, str]:
     rank = assignment.first_rank + local_rank
-    orders = launcher_client.RankConfig(
+    config = variables.RankConfig(
         rank,
         assignment.size,
         assignment.host,
         assignment.port,
         job.rendezvous.run_id,
         assignment.attempts,
-        job.close_timeout,
-        job.hang_timeout,
-        job.rendezvous.node_timeout if len(assignment.nodes) > 1 else 0.0,
+        job.timeouts if len(assignment.nodes) > 1 else replace(job.timeouts, node=0.0),
         assignment.max_restarts > 0 or job.rendezvous.max_nodes > 1,
     )
     values = {
@@ -66,8 +65,8 @@ def for_rank(job: Job, assignment: Assignment, local_rank: int, folder: str) -> 
         "TORCHELASTIC_MAX_RESTARTS": assignment.max_restarts,
         "TORCHELASTIC_RUN_ID": job.rendezvous.run_id,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        launcher_client.JOB_VARIABLE: folder,
-        launcher_client.RANK_VARIABLE: codec.encode(orders),
+        variables.JOB_VARIABLE: folder,
+        variables.RANK_VARIABLE: codec.encode(config),
     }
     if job.virtual_local_rank:
         values |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": own_gpu(local_rank)}

@@ -6,17 +6,19 @@ import threading
 from collections.abc import Iterable
 from dataclasses import replace
 
-from adjourn._control.store_log import Board
+from adjourn._control.connections import StoreError
+from adjourn._control.store_log import StoreLog
 from adjourn._launch.agent.workers import Rank
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._model import blame, deadlock, render
 from adjourn._model.cause import Cause
+from adjourn._model.entries import NO_GENERATION
 from adjourn._model.restart_policy import Signature, signature
 from adjourn._model.snapshot import WAITING, Snapshot
-from adjourn._os import console
-from adjourn._os.threads import Worker, bounded, poll
+from adjourn._os import console, threads
+from adjourn._os.threads import poll
 
-_ROLL_CALL_SECONDS = 0.7
+_STOPPED_SECONDS = 0.7
 _HANG_SECONDS = 1.0
 
 
@@ -31,19 +33,19 @@ class FailurePrinter:
         """`printed` collects the failures that have been shown in full, over the whole job."""
         self._assignment, self._for_caller, self._printed = assignment, for_caller, printed
         self._ranks = {rank.number: rank for rank in ranks}
-        self._worker = Worker()
+        self._worker = threads.Worker(threads.warn("the failure message", "it is not printed"))
         self._ranks_gone = threading.Event()
         self._last: tuple[Cause, int] | None = None
-        self.told: dict[Cause, Cause] = {}  # with what we have learned of each since
+        self.completed: dict[Cause, Cause] = {}  # with what we have learned of each since
 
     def say(self, text: str) -> None:
         self._worker.add(lambda: console.say(text))
 
-    def tell(self, cause: Cause, generation: int) -> None:
+    def print_failure(self, cause: Cause, generation: int) -> None:
         if self._last == (cause, generation):
             return
         self._last = cause, generation
-        self.told.setdefault(cause, cause)
+        self.completed.setdefault(cause, cause)
         needs_stack = cause.kind == "stall" and cause.location is None
         if signature(cause) in self._printed and not needs_stack and not self._for_caller:
             first_line = str(cause).partition("\n")[0]
@@ -56,13 +58,13 @@ class FailurePrinter:
         ]
         starts = [rank.request_stack() for rank in silent]
         for rank in silent:
-            if rank.linked:
-                rank.linked.send(signal.SIGCONT)
+            if rank.connected:
+                rank.connected.send(signal.SIGCONT)
         self._worker.add(
-            lambda: self._tell(cause, generation, list(zip(silent, starts, strict=True)))
+            lambda: self._print(cause, generation, list(zip(silent, starts, strict=True)))
         )
 
-    def _tell(self, cause: Cause, generation: int, silent: list[tuple[Rank, int]]) -> None:
+    def _print(self, cause: Cause, generation: int, silent: list[tuple[Rank, int | None]]) -> None:
         full = cause
         for rank, start in silent:
             snapshot = rank.silent_snapshot(start, 0.5)
@@ -74,51 +76,59 @@ class FailurePrinter:
                     f"rank {rank.number}'s stack:",
                     *render.indent(snapshot.stack),
                 ]
-                where = {"location": snapshot.location, "detail": "\n".join(lines)}
-                full = replace(cause, host=socket.gethostname(), pid=snapshot.pid, **where)  # type: ignore[arg-type]
+                full = replace(
+                    cause,
+                    location=snapshot.location,
+                    host=socket.gethostname(),
+                    pid=snapshot.pid,
+                    detail="\n".join(lines),
+                )
         if len(self._assignment.nodes) == 1:  # or the nodes' reports would differ
-            self.told[cause] = full
+            self.completed[cause] = full
         try:
-            others = bounded(lambda: self._roll_call(cause, generation), 2 * _ROLL_CALL_SECONDS)
-        except (TimeoutError, RuntimeError):
+            others = self._stopped_ranks(cause, generation)
+        except StoreError:
             others = []
         lines = render.stopped(cause, others)
         if self._for_caller:
-            self.told[cause] = replace(full, detail="\n".join(filter(None, [full.detail, *lines])))
+            self.completed[cause] = replace(
+                full, detail="\n".join(filter(None, [full.detail, *lines]))
+            )
         else:
-            console.say(render.tell(full, lines))
+            console.say(render.failure(full, lines))
 
-    def _roll_call(self, cause: Cause, generation: int) -> list[Snapshot]:
-        if generation < 0 or cause.kind in ("mismatch", "stall"):
+    def _stopped_ranks(self, cause: Cause, generation: int) -> list[Snapshot]:
+        if generation == NO_GENERATION or cause.kind in ("mismatch", "stall"):
             return []
-        board = Board.of_generation(self._assignment.store, generation, self._assignment.size)
+        store = self._assignment.store.with_timeout(_STOPPED_SECONDS)
+        log = StoreLog.of_generation(store, generation, self._assignment.size)
         dead = len(cause.ranks) if cause.kind in ("signal", "lost") else 0
 
         def answers() -> dict[int, Snapshot]:
-            return board.snapshots("stopped") | board.snapshots("departed")
+            return log.snapshots("stopped") | log.snapshots("finished")
 
         def complete() -> bool:
             if self._ranks_gone.is_set() and len(self._assignment.nodes) == 1:
                 return True
             # The counts are cheap, but a rank may be in both lists.
-            enough = board.count("stopped") + board.count("departed") + dead >= board.size
-            return enough and len(answers()) + dead >= board.size
+            enough = log.store.count("stopped") + log.store.count("finished") + dead >= log.size
+            return enough and len(answers()) + dead >= log.size
 
-        poll(complete, _ROLL_CALL_SECONDS, 0.01)
+        poll(complete, _STOPPED_SECONDS, 0.01)
         return list(answers().values())
 
-    def tell_of_signal(self, cause: Cause, snapshots: list[Snapshot]) -> None:
-        """One line, and the picture too if the signal has found the job hanging."""
+    def print_signal(self, cause: Cause, snapshots: list[Snapshot]) -> None:
+        """One line, and where the ranks are too if the signal has found the job hanging."""
         by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
         line = cause.headline + "; stopping the ranks"
         if cause.status == 128 + signal.SIGINT:
             line += " (Ctrl-C again kills them)"
-        picture: Iterable[str] = ()
+        positions: Iterable[str] = ()
         if proof := deadlock.diagnose(by_rank):
-            picture = render.tell(proof.cause).splitlines()
+            positions = render.failure(proof.cause).splitlines()
         elif any(s.state == WAITING and s.waited >= _HANG_SECONDS for s in snapshots):
-            picture = blame.waiting_picture(by_rank, self._assignment.size)
-        self.say("\n".join([line, *render.indent(picture)]))
+            positions = blame.waiting_positions(by_rank, self._assignment.size)
+        self.say("\n".join([line, *render.indent(positions)]))
 
     def finish(self) -> None:
         self._ranks_gone.set()

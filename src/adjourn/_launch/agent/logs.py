@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from adjourn._launch.agent.log_layout import Environments, Layout, Places
 from adjourn._launch.config import Job, LogOptions
 from adjourn._model.cause import Cause, UsageError
-from adjourn._os import console
+from adjourn._os import console, threads
 from adjourn._os.threads import Task
 
 _LONGEST_LINE = 1 << 16
@@ -47,10 +47,11 @@ class _Copy:
             os.close(self._file)
 
     def _write(self, lines: list[bytes]) -> None:
+        # A console that has gone, or a full disk, must not stop the other copy or the job.
         with contextlib.suppress(OSError), open(self._descriptor, "wb", closefd=False) as stream:
             stream.writelines(self._prefix + line for line in lines)
         if kept := [line for line in lines if any(text in line for text in self._filters)]:
-            with contextlib.suppress(OSError), open(self._kept_in, "ab") as file:
+            with contextlib.suppress(OSError), open(self._kept_in, "ab") as file:  # as above
                 file.writelines(self._prefix + line for line in kept)
 
 
@@ -109,7 +110,10 @@ class Logs:
             int(environments[local]["RANK"]): path for local, path in places.stderrs.items()
         }
         self._over.clear()
-        self._task = Task(lambda: self._follow(copies)) if copies else None
+        self._task = None
+        if copies:
+            on_error = threads.warn("--tee", "the ranks' output is only in their log files")
+            self._task = threads.background(lambda: self._follow(copies), on_error)
         return _by_rank(places)
 
     def _copies(self, places: Places, environments: Environments) -> list[_Copy]:
@@ -144,7 +148,7 @@ class Logs:
         self._over.set()
         if self._task:
             self._task.wait(10)
-        # The traceback was told on the console, but whoever reads this file expects it too.
         if cause and cause.kind == "exception" and (path := self._stderrs.get(cause.ranks[0])):
+            # Whoever reads this file expects the traceback. The console has it in any case.
             with contextlib.suppress(OSError), open(path, "a", errors="backslashreplace") as file:
                 file.write(cause.detail + "\n")

@@ -1,4 +1,4 @@
-"""The launcher: prepare once, run attempts until one stands, and report."""
+"""The launcher: prepare once, run attempts until one is final, and report."""
 
 import contextlib
 import importlib.util
@@ -7,29 +7,32 @@ import json
 import os
 import signal
 import sys
+import traceback
 from dataclasses import replace
 
 from adjourn._launch import registry
 from adjourn._launch.agent import environment
+from adjourn._launch.agent.attempt import Attempt
 from adjourn._launch.agent.logs import Logs
 from adjourn._launch.agent.starter import Starter
-from adjourn._launch.config import EXECUTABLE, Job
+from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue
-from adjourn._launch.nodes.assignment import NoAssignment, SingleNode
+from adjourn._launch.nodes.assignment import Membership, NoAssignment
 from adjourn._launch.nodes.multi_node import MultiNode
+from adjourn._launch.nodes.single_node import SingleNode
 from adjourn._launch.script import command as commands
-from adjourn._launch.spawn.api import worth_preloading
 from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model import cause as causes
-from adjourn._model import report
-from adjourn._model.cause import UsageError
+from adjourn._model import render, report
+from adjourn._model.cause import Cause, UsageError
+from adjourn._model.program import EXECUTABLE
 from adjourn._model.report import AttemptResult
 from adjourn._model.restart_policy import Signature
-from adjourn._os import console, files
+from adjourn._os import console, debug, files, threads
 from adjourn._torch import compiler, preload
 
 
-def _be_like_a_rank() -> None:
+def _set_up_as_for_a_rank() -> None:
     """Forked ranks descend from this process, and torchrun starts its ranks with `python -u`."""
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
@@ -79,13 +82,36 @@ def _settle_start_method(job: Job) -> Job:
 
 
 def run(job: Job) -> int:
-    """In the ranks that are forked from here, this ends by SystemExit: so no `finally` yet."""
-    _be_like_a_rank()
+    """Gives the exit status. The report is written however the job ends."""
+    launcher = os.getpid()
+    results: list[AttemptResult] = []
+    try:
+        _run(job, results)
+    except Exception as error:
+        if os.getpid() != launcher:  # forked ranks, and their own children, leave through here
+            raise
+        results.append(AttemptResult(_own_failure(error)))
+    return _conclude(job, results)
+
+
+def _own_failure(error: Exception) -> Cause:
+    if isinstance(error, UsageError):
+        console.say(f"error: {error}")
+        return Cause("lost", (), f"the launcher could not go on: {error}", status=2)
+    detail = "".join(traceback.format_exception(error)).rstrip()
+    cause = Cause("lost", (), threads.describe("the launcher", error), detail=detail)
+    advice = f"Please report it, with the log that {debug.VARIABLE}=FILE writes."
+    console.say(render.failure(cause, [advice]))
+    return cause
+
+
+def _run(job: Job, results: list[AttemptResult]) -> None:
+    """Forked ranks leave this by SystemExit, so there is no `finally` before the keeper's start."""
+    _set_up_as_for_a_rank()
     job = _settle_start_method(job)
     events = EventQueue({*job.signals, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
-    membership = (
-        SingleNode(job, events) if job.rendezvous.max_nodes == 1 else MultiNode(job, events)
-    )
+    kind = SingleNode if job.rendezvous.max_nodes == 1 else MultiNode
+    membership: Membership = kind(job, events)
     registry.root()
     processes = _count("cpu") if job.processes == "cpu" else job.processes
     added = environment.for_job(job, processes != 1, os.environ)
@@ -103,30 +129,30 @@ def run(job: Job) -> int:
 
     folder = registry.create()
     sockets = [*membership.sockets, events.bind(folder)]
-    pool = KeeperClient(job, folder, events)
+    keeper = KeeperClient(job, folder, events)
     if job.fork_server:
-        pool.preload(
-            [compiler.MODULE] if job.max_restarts else worth_preloading(job.program.target)
+        keeper.preload(
+            [compiler.MODULE] if job.max_restarts else compiler.worth_preloading(job.program.target)
         )
-    pool.start_keeper(fork_without=sockets if inheritable else None)
+    keeper.start_keeper(fork_without=sockets if inheritable else None)
     try:
         events.serve()
-        with contextlib.closing(Starter(job, folder, pool)) as starter:
-            results = _run_attempts(job, processes, membership, Logs(job, folder), events, starter)
+        with contextlib.closing(Starter(job, folder, keeper)) as starter:
+            logs = Logs(job, folder)
+            _run_attempts(job, processes, membership, logs, events, starter, results)
     finally:
-        pool.close()
-    return _conclude(job, results)
+        keeper.close()
 
 
 def _run_attempts(
     job: Job,
     processes: int,
-    membership: SingleNode | MultiNode,
+    membership: Membership,
     logs: Logs,
     events: EventQueue,
     starter: Starter,
-) -> list[AttemptResult]:
-    results: list[AttemptResult] = []
+    results: list[AttemptResult],
+) -> None:
     printed: set[Signature] = set()
     try:
         if job.rendezvous.max_nodes > 1:
@@ -136,8 +162,6 @@ def _run_attempts(
             starter.start(assignment, None if job.cold else membership.following(assignment), logs)
             if not results:
                 preload.load()  # while the ranks import it too
-            from adjourn._launch.agent.attempt import Attempt
-
             assignment = membership.with_store(assignment)
             attempt = Attempt(job, assignment, events, starter, printed)
             new = attempt.run()
@@ -155,14 +179,13 @@ def _run_attempts(
     if events.signals and (not results or (last and last.kind != "interrupt")):
         results.append(AttemptResult(causes.interrupted(events.signals[0])))
         console.say(causes.interrupted(events.signals[0]).headline)
-    return results
 
 
 def _conclude(job: Job, results: list[AttemptResult]) -> int:
     if job.report:
         text = json.dumps(report.report(results), indent=2) + "\n"
         try:
-            files.write_atomically(job.report, text)
+            files.write_output(job.report, text)
         except OSError as error:
             console.say(
                 f"cannot write the report to {job.report} ({error.strerror}). Here it is:\n{text}"

@@ -1,6 +1,6 @@
-"""What the launchers of one attempt say to each other, through a log in its store.
+"""Agreeing with the other launchers on the outcome of one attempt, through a log in its store.
 
-The store may be on a node that has frozen, so only `survey` and `close` wait, and not for long.
+The store may be on a node that has frozen, so only `probe` and `close` wait, and not for long.
 """
 
 import contextlib
@@ -8,92 +8,116 @@ import functools
 import time
 from collections.abc import Callable
 
-from adjourn._control import store_log as boards
-from adjourn._control.store_log import Board
+from adjourn._control import store_log
+from adjourn._control.connections import StoreError, StoreTimeout
+from adjourn._control.store_log import StoreLog
 from adjourn._launch.agent.workers import Rank, Ranks
+from adjourn._launch.event_queue import EventQueue, NodeLost
 from adjourn._launch.nodes.assignment import Assignment
-from adjourn._model import codec, event
+from adjourn._model import entries
 from adjourn._model.cause import Cause
-from adjourn._model.event import Event
+from adjourn._model.codec import Message
+from adjourn._model.entries import NO_GENERATION, HookFailure, LauncherDone, Outcome, Probe
 from adjourn._model.snapshot import Snapshot
-from adjourn._os.threads import Task, Worker
+from adjourn._os import threads
 
-_OVER = "over"
+_PROBE_SECONDS = 0.6
+_MAX_HOOK_FAILURES = 100
 
 
 class Peers:
     def __init__(
-        self, assignment: Assignment, ranks: Ranks, on_entry: Callable[[Event], None]
+        self,
+        assignment: Assignment,
+        ranks: Ranks,
+        events: EventQueue,
+        on_entry: Callable[[Message], None],
     ) -> None:
-        self._assignment, self._ranks = assignment, ranks
-        self._board = Board(assignment.store, "launchers", assignment.size)
-        self._courier = Worker()
-        self._done_sent = False
-        self._follower = Task(functools.partial(self._follow, on_entry))
+        self._assignment, self._ranks, self._events = assignment, ranks, events
+        self._store = assignment.store
+        self._log = StoreLog(self._store, "launchers", assignment.size)
+        self._has_said_done = self._is_closed = False
+        self.hook_failures: list[Cause] = []
+        self._writer = threads.Worker(self._on_error)
+        self._reader = threads.background(functools.partial(self._read, on_entry), self._on_error)
 
-    def _follow(self, on_entry: Callable[[Event], None]) -> None:
-        with contextlib.suppress(RuntimeError):
-            for slot, entry in self._board.follow():
-                if entry.type == _OVER and entry.number == self._assignment.node_rank:
+    def _on_error(self, error: BaseException) -> None:
+        """Without the log no outcome can be reached, so the attempt would never end."""
+        if self._is_closed:
+            return
+        if not isinstance(error, StoreError):
+            self._events.fail(error)
+            return
+        why = (
+            "its store does not answer" if isinstance(error, StoreTimeout) else "its store has gone"
+        )
+        cause = self._assignment.loss((0,), why)
+        self._events.put(NodeLost(self._assignment.round, cause, is_cut_off=True))
+
+    def _read(self, on_entry: Callable[[Message], None]) -> None:
+        for slot, entry in self._log.follow():
+            match entry:
+                case LauncherDone(self._assignment.node_rank):
                     return
-                if entry.type == event.PROBE:
-                    Task(functools.partial(self._answer, slot, entry.number != event.FIRST_LOOK))
-                else:
+                case Probe(purpose):
+                    answer = functools.partial(self._answer, slot, purpose != entries.FIRST_PROBE)
+                    on_error = threads.warn("a probe of the ranks", "their positions are not shown")
+                    threads.background(answer, on_error, or_inline=True)
+                # Collected here, since a hook may fail after the event loop has seen the outcome.
+                case HookFailure(cause) if len(self.hook_failures) < _MAX_HOOK_FAILURES:
+                    self.hook_failures.append(cause)
+                case Message():
                     on_entry(entry)
 
-    def post(self, entry: Event) -> None:
-        self._courier.add(lambda: self._board.post(entry))
+    def post(self, entry: Message) -> None:
+        self._writer.add(lambda: self._log.post(entry))
 
     def say_done(self) -> None:
         """This node's ranks have all gone. The last node to say so declares success."""
+        node_rank, nodes = self._assignment.node_rank, len(self._assignment.nodes)
 
         def say() -> None:
-            if self._board.store.add("done", 1) == len(self._assignment.nodes):
-                self._board.decide(Event(event.VERDICT))
+            if self._log.store.join_as_last("done", node_rank, nodes):
+                self._log.decide(Outcome())
 
-        if not self._done_sent:
-            self._done_sent = True
-            self._courier.add(say)
+        if not self._has_said_done:
+            self._has_said_done = True
+            self._writer.add(say)
 
-    def propose(self, cause: Cause, generation: int = -1, follows: bool = False) -> None:
-        """`follows`: this death is what one expects after a failure of the rank's group."""
+    def propose(self, cause: Cause, generation: int, may_be_secondary: bool) -> None:
+        """`may_be_secondary`: ranks end like this after another failure of their group."""
 
         def decide() -> None:
-            board = Board.of_generation(self._assignment.store, generation, self._assignment.size)
-            earlier = board.verdict()
-            first = earlier.cause if earlier and (earlier.fatal or follows) else None
+            group = StoreLog.of_generation(self._store, generation, self._log.size).outcome()
+            first = group.cause if group and (group.fatal or may_be_secondary) else None
             named = self._assignment.with_hosts(first or cause)
-            self._board.decide(Event(event.VERDICT, -1, named, True, generation))
+            self._log.decide(Outcome(named, fatal=True, generation=generation))
 
-        if generation < 0:
+        if generation == NO_GENERATION:
             generation = max(rank.generation for rank in self._ranks)
-        self._courier.add(decide)
+        self._writer.add(decide)
 
     def announce_exit(self, rank: Rank, pid: int) -> None:
-        where = (
-            self._assignment.store,
-            self._assignment.size,
-            rank.number,
-            self._assignment.own_host,
-            pid,
-        )
-        self._courier.add(functools.partial(boards.announce_exit, *where, rank.orderly))
+        exited = Snapshot(rank.number, host=self._assignment.own_host, pid=pid)
+        arguments = self._store, self._log.size, exited, rank.closed_cleanly
+        self._writer.add(functools.partial(store_log.announce_exit, *arguments))
 
-    def survey(self, thorough: bool) -> list[Snapshot]:
-        """Where the ranks of all nodes stand, or of this one if the store does not answer."""
+    def probe(self, with_stacks: bool) -> list[Snapshot]:
+        """Where the ranks of all nodes are, or those of this one if the store does not answer."""
         if len(self._assignment.nodes) > 1:
-            purpose = event.SECOND_LOOK if thorough else event.FIRST_LOOK
-            unique = f"{self._assignment.node_rank}.{time.monotonic_ns()}"
-            probe = Event(event.PROBE, number=purpose, text=unique)
-            asking = Task(lambda: self._board.gather(self._board.post(probe) or 0, 0.6))
-            with contextlib.suppress(TimeoutError, RuntimeError):
-                return list(asking.result(0.8).values())
-        return self._ranks.survey(thorough)
+            purpose = entries.SECOND_PROBE if with_stacks else entries.FIRST_PROBE
+            probe = Probe(purpose, f"{self._assignment.node_rank}.{time.monotonic_ns()}")
+            log = self._log.with_timeout(_PROBE_SECONDS)
+            with contextlib.suppress(StoreError):  # so we show this node's ranks alone
+                return list(log.gather(log.post(probe) or 0, _PROBE_SECONDS).values())
+        return self._ranks.probe(with_stacks)
 
-    def _answer(self, slot: int, thorough: bool) -> None:
-        self._board.enlist(f"answers/{slot}", map(codec.encode, self._ranks.survey(thorough)))
+    def _answer(self, slot: int, with_stacks: bool) -> None:
+        with contextlib.suppress(StoreError):  # the node that has asked does without us
+            self._log.add_snapshots(f"answers/{slot}", self._ranks.probe(with_stacks))
 
     def close(self) -> None:
-        self.post(Event(_OVER, number=self._assignment.node_rank))
-        self._courier.finish(1.0)
-        self._follower.wait(1.0)
+        self._is_closed = True
+        self.post(LauncherDone(self._assignment.node_rank))
+        self._writer.finish(1.0)
+        self._reader.wait(1.0)

@@ -6,9 +6,8 @@ from dataclasses import replace
 from adjourn._launch.agent.failure_printer import FailurePrinter
 from adjourn._launch.agent.workers import Rank, Ranks
 from adjourn._model import cause as causes
-from adjourn._model import event
 from adjourn._model.cause import Cause
-from adjourn._model.event import Event
+from adjourn._model.entries import LauncherSignal, StopRequest
 from adjourn._model.snapshot import Snapshot
 
 
@@ -25,13 +24,16 @@ class Shutdown:
         """What all launchers have read, or our own signal if the store never heard of it."""
         return self._agreed or (causes.interrupted(self.number) if self.number else None)
 
-    def hear(self, entry: Event, before_verdict: bool) -> None:
+    def hear(self, entry: StopRequest | LauncherSignal, before_outcome: bool) -> None:
         if self._agreed:
             return
-        cause = causes.interrupted(entry.number, entry.sender if entry.sender >= 0 else None)
-        self._agreed = replace(cause, message=entry.text or cause.message)
-        self.came_first = before_verdict
-        if entry.type == event.STOP and self.number is None:
+        self.came_first = before_outcome
+        if isinstance(entry, LauncherSignal):
+            cause = causes.interrupted(entry.signal)
+            self._agreed = replace(cause, message=entry.reason or cause.message)
+            return
+        self._agreed = causes.interrupted(entry.signal, entry.rank)
+        if self.number is None:
             self._printer.say(f"{self._agreed.headline}; the ranks will stop together")
 
     def explains(self, cause: Cause) -> bool:
@@ -40,7 +42,7 @@ class Shutdown:
     def go_ahead(self, snapshots: list[Snapshot]) -> None:
         """The ranks are left alone until we have seen where the signal found them."""
         assert self.cause
-        self._printer.tell_of_signal(self.cause, snapshots)
+        self._printer.print_signal(self.cause, snapshots)
         self._under_way = True
         self.pass_on(self._ranks)
 

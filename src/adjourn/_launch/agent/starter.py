@@ -8,22 +8,22 @@ import os
 import time
 from collections.abc import Callable
 
-from adjourn._control.channel import Message
+from adjourn._control.messages import RankSpec
 from adjourn._launch.agent import environment
 from adjourn._launch.agent.logs import Outputs
 from adjourn._launch.agent.standbys.fallbacks import Fallbacks
 from adjourn._launch.agent.standbys.pool import Standbys
 from adjourn._launch.agent.standbys.scheduler import Scheduler
 from adjourn._launch.agent.standbys.startup import Startup
-from adjourn._launch.agent.workers import Ranks
+from adjourn._launch.agent.workers import Rank, Ranks
 from adjourn._launch.config import Job
+from adjourn._launch.event_queue import Event
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._launch.script import command as commands
-from adjourn._launch.start.keeper_client import KeeperClient, RankSpec
+from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model.cause import Cause
-from adjourn._os import console, throttle
+from adjourn._os import console, threads, throttle
 from adjourn._os.processes import Process
-from adjourn._os.threads import Worker
 from adjourn._torch import numa
 
 _FILES_NAMED = 5
@@ -31,43 +31,45 @@ _PATIENCE_SECONDS = 5.0  # for a standby at its turn, beyond twice what a new ra
 
 
 class Starter:
-    def __init__(self, job: Job, folder: str, pool: KeeperClient) -> None:
-        self._job, self._folder, self._keeper = job, folder, pool
-        self._printer = Worker()  # a console that nobody reads must not hold up the launcher
+    def __init__(self, job: Job, folder: str, keeper: KeeperClient) -> None:
+        self._job, self._folder, self._keeper = job, folder, keeper
+        self.is_parent, self.is_member = keeper.is_parent, keeper.is_member
+        # A console that nobody reads must not hold up the launcher.
+        self._printer = threads.Worker(threads.warn("a notice", "it is not printed"))
         self._fallbacks = Fallbacks(lambda text: self._printer.add(lambda: console.say(text)))
-        self._standbys = Standbys(job.signals, folder, pool, self._fallbacks)
+        self._standbys = Standbys(folder, keeper, self._fallbacks)
         self._scheduler: Scheduler | None = None
-        self._next_orders: list[RankSpec] = []
+        self._next_specs: list[RankSpec] = []
         self._unreleased: dict[str, RankSpec] = {}  # by the rank's key
         self._has_replaced = False
         self._release_by = math.inf
         self.startup = Startup()
-        self.ranks = Ranks((), folder, job.close_timeout)
+        self.ranks = Ranks((), folder, job.timeouts)
         self.due = math.inf  # when `tick` wants to be called
 
     def start(self, assignment: Assignment, following: Assignment | None, logs: Outputs) -> None:
         """`following` is the attempt that a restart would bring, if standbys are wanted for it."""
-        self._logs = logs
+        self._logs, self._first_rank = logs, assignment.first_rank
         changed = self.startup.begin(assignment.processes)
-        self._tell_of_changes(changed)
+        self._print_changes(changed)
         self._fallbacks.begin_attempt(bool(changed))
         self.ranks = Ranks(
-            assignment.ranks_of(assignment.node_rank), self._folder, self._job.close_timeout
+            assignment.ranks_of(assignment.node_rank), self._folder, self._job.timeouts
         )
-        orders = self._orders(assignment, logs.begin)
-        self._next_orders = self._orders(following, logs.plan) if following else []
+        specs = self._specs(assignment, logs.begin)
+        self._next_specs = self._specs(following, logs.plan) if following else []
         self._standbys.dismiss(
             each
             for each in self._standbys
-            if not any(map(each.fits, orders)) or (changed and not each.is_paused)
+            if not any(map(each.fits, specs)) or (changed and not each.is_paused)
         )
-        self._unreleased = dict(zip(self.ranks.by_key, orders, strict=True))
+        self._unreleased = dict(zip(self.ranks.by_key, specs, strict=True))
         self._has_replaced = False
         self._release_by = time.monotonic() + 2 * self.startup.longest + _PATIENCE_SECONDS
         self.due = time.monotonic() + throttle.INTERVAL_SECONDS
         self._release_together()
 
-    def _tell_of_changes(self, paths: list[str]) -> None:
+    def _print_changes(self, paths: list[str]) -> None:
         if paths:
             near = [os.path.relpath(path) for path in paths[:_FILES_NAMED]]
             names = [min(pair, key=len) for pair in zip(near, paths, strict=False)]
@@ -77,16 +79,16 @@ class Starter:
                 "this one runs the code that is on disk now"
             )
 
-    def _orders(
+    def _specs(
         self,
         assignment: Assignment,
         lay_out: Callable[[dict[int, dict[str, str]]], dict[int, tuple[str, str]]],
     ) -> list[RankSpec]:
         job, indexes = self._job, range(assignment.processes)
         variables = {n: environment.for_rank(job, assignment, n, self._folder) for n in indexes}
-        outputs, command = lay_out(variables), commands.for_rank(job.program)
+        outputs, command = lay_out(variables), tuple(commands.for_rank(job.program))
         cpus = [numa.cpus(n, job.numa_binding) if job.numa_binding else [] for n in indexes]
-        return [RankSpec(n, command, variables[n], outputs[n], cpus[n]) for n in indexes]
+        return [RankSpec(n, command, variables[n], outputs[n], tuple(cpus[n])) for n in indexes]
 
     def _release_together(self) -> None:
         """Release no standby before all are ready, or it could time out waiting for its peers."""
@@ -100,31 +102,37 @@ class Starter:
             return
         if (peer := next(iter(self._standbys), None)) and not self._has_replaced:
             self._has_replaced = True
-            for order in self._unreleased.values():
-                if not self._standbys.get(order.local_rank):
-                    self._standbys.start(order, peer.route)
+            for spec in self._unreleased.values():
+                if not self._standbys.get(spec.local_rank):
+                    self._standbys.start(spec, peer.route)
         if all(each.is_checked for each in self._standbys):
             self._release()
 
     def _release(self) -> None:
-        orders, self._unreleased = self._unreleased, {}
-        for key, order in orders.items():
-            if self._standbys.get(order.local_rank):
-                self.ranks.by_key[key].process = self._standbys.release(order)
-                self.startup.note(order.local_rank, {"type": "started"})
+        specs, self._unreleased = self._unreleased, {}
+        for key, spec in specs.items():
+            if self._standbys.get(spec.local_rank):
+                self.ranks.by_key[key].process = self._standbys.release(spec)
+                self.note_start(self.ranks.by_key[key])
             else:
-                self._keeper.start(key, order)
-        if self._next_orders:
+                self._keeper.start(key, spec)
+        if self._next_specs:
             self._scheduler = Scheduler(
-                self._next_orders, self.ranks, self.startup, self._standbys, self._fallbacks
+                self._next_specs, self.ranks, self.startup, self._standbys, self._fallbacks
             )
 
-    def notice(self, message: Message) -> str | None:
+    def note_start(self, rank: Rank) -> None:
+        self.startup.ranks[rank.number - self._first_rank].started_at = time.monotonic()
+
+    def note(self, rank: Rank, message: object) -> None:
+        self.startup.note(rank.number - self._first_rank, message)
+
+    def notice(self, event: Event) -> str | None:
         """Keep track of our own processes. Gives the reason if the ranks cannot be relied on."""
-        if loss := self._keeper.notice(message):
+        if loss := self._keeper.notice(event):
             self._standbys.dismiss(self._standbys)
             return loss
-        self._standbys.notice(message)
+        self._standbys.notice(event)
         if self._unreleased:
             self._release_together()
         return None

@@ -1,65 +1,69 @@
-"""The ranks of one attempt on this machine: who they are, how to stop them, where they stand."""
+"""The ranks of one attempt on this machine: stopping them, and reading their stacks."""
 
-import contextlib
 import itertools
 import math
 import os
 import signal
 import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from adjourn._control.channel import Channel, Message
-from adjourn._group import launcher_client
-from adjourn._model import blame, codec
+from adjourn._control import messages
+from adjourn._control.channel import Channel
+from adjourn._control.variables import STACK_SIGNAL
+from adjourn._launch.event_queue import Disconnected
+from adjourn._model import blame
 from adjourn._model.cause import Cause, died, interrupted
+from adjourn._model.entries import NO_GENERATION
 from adjourn._model.snapshot import FINISHED, Snapshot
+from adjourn._model.timeouts import Timeouts
 from adjourn._os import frames, processes
 from adjourn._os.processes import Process
 from adjourn._os.threads import poll
 from adjourn._torch import waits
 
 _ANSWER_SECONDS = 0.3
+_ANSWERS_KEPT = 8  # for probes that run side by side
 _numbers = itertools.count()
 
 
 @dataclass
 class Rank:
     number: int
-    folder: str
-    close_timeout: float
+    timeouts: Timeouts
     process: Process | None = None  # the one that we started
-    linked: Process | None = None  # the one that talks to us: the same, or one under a wrapper
+    connected: Process | None = None  # the one that talks to us: the same, or one under a wrapper
     channel: Channel | None = None
-    thread: int = 0
-    dumps: bool = False
-    generation: int = -1
-    hold: float = 0.0
-    orderly: bool = False  # it has left its groups, and said so to its peers
+    main_thread: int = 0
+    stack_file: str = ""
+    generation: int = NO_GENERATION
+    hold: float = 0.0  # the bound of its `uninterrupted()` block
+    closed_cleanly: bool = False
     gone: bool = False
     killed: bool = False
     stopped_at: float = math.inf
-    allowed: float = 0.0
+    allowed: float = 0.0  # seconds from `stopped_at` until it is killed
     answers: dict[int, Snapshot] = field(default_factory=dict)
 
     @property
     def due(self) -> float:
         return math.inf if self.gone or self.killed else self.stopped_at + self.allowed + self.hold
 
-    def note(self, message: Message) -> None:
+    def note(self, message: object) -> None:
         """Keep what the rank says of itself."""
-        kind = message["type"]
-        if kind == "opened":
-            self.generation, self.close_timeout = message["generation"], message["seconds"]
-        elif kind == "orderly":
-            self.orderly = True
-        elif kind == "hold":
-            self._set_hold(message["seconds"])
-        elif kind == "snapshot" and (snapshot := codec.decode(Snapshot, message["snapshot"])):
-            self.answers = {**dict(list(self.answers.items())[-8:]), message["number"]: snapshot}
-        elif kind == "closed":
-            self.channel = None
+        match message:
+            case messages.GroupOpened(generation, close_timeout):
+                self.generation, self.timeouts = generation, Timeouts(close_timeout)
+            case messages.ClosedCleanly():
+                self.closed_cleanly = True
+            case messages.Holding(seconds):
+                self._set_hold(seconds)
+            case messages.SnapshotReply(request, snapshot):
+                recent = list(self.answers.items())[-_ANSWERS_KEPT:]
+                self.answers = {**dict(recent), request: snapshot}
+            case Disconnected():
+                self.channel = None
 
     def _set_hold(self, seconds: float) -> None:
         if self.hold and not seconds and self.stopped_at < math.inf:
@@ -78,40 +82,39 @@ class Rank:
     def end(self, cause: Cause) -> None:
         """Not by SIGTERM where we can help it: a script's handler may try to reach the dead."""
         asked = self.stopped_at < math.inf
-        self.allow(self.close_timeout + 1.5)  # the rank's own deadline comes first, and says more
+        self.allow(self.timeouts.kill)
         if self.channel:
-            self.channel.send("end", cause=codec.encode(cause))
+            self.channel.send(messages.End(cause))
         elif not asked:
             self.signal_tree(signal.SIGTERM)
 
     def stop(self, number: int, seconds: float) -> None:
         """Pass on a signal. If it would kill the rank outright, raise an exception instead."""
-        if not (self.channel and self.linked):
+        if not (self.channel and self.connected):
             self.allow(seconds)
             self.signal_tree(number)
             return
-        forwarded = self.linked.catches(number)
-        self.allow(seconds if forwarded else min(seconds, self.close_timeout + 1.5))
-        self.channel.send("stop", number=number, seconds=seconds, forwarded=forwarded)
+        forwarded = self.connected.catches(number)
+        self.allow(seconds if forwarded else min(seconds, self.timeouts.kill))
+        self.channel.send(messages.Stop(number, seconds, forwarded))
         if forwarded:
-            self.linked.send(number)
+            self.connected.send(number)
         else:
             self.end(interrupted(number))
 
     def kill(self) -> None:
         self.killed = True
-        for process in filter(None, (self.process, self.linked)):
+        for process in filter(None, (self.process, self.connected)):
             process.send(signal.SIGKILL)
 
     def _dumped(self, start: int = 0) -> frames.Stack:
-        assert self.linked
-        with (
-            contextlib.suppress(OSError),
-            open(launcher_client.stack_file(self.folder, self.linked.pid), "rb") as file,
-        ):
-            file.seek(start)
-            return frames.from_fault_dump(file.read(1 << 20).decode(errors="replace"), self.thread)
-        return []
+        try:
+            with open(self.stack_file, "rb") as file:
+                file.seek(start)
+                text = file.read(1 << 20).decode(errors="replace")
+        except OSError:
+            return []
+        return frames.from_fault_dump(text, self.main_thread)
 
     def death(self, code: int) -> Cause:
         cause = died(
@@ -124,7 +127,7 @@ class Rank:
             signal.SIGILL,
             signal.SIGABRT,
         )
-        if crashed and self.linked and (stack := self._dumped()):
+        if crashed and self.connected and (stack := self._dumped()):
             lines = list(frames.shown(stack))
             if code == -signal.SIGABRT and waits.call(stack):
                 lines.append("gloo aborts like this when ranks pass tensors of different sizes.")
@@ -135,24 +138,24 @@ class Rank:
             )
         return cause
 
-    def request_stack(self) -> int:
+    def request_stack(self) -> int | None:
         """Have the stack written by a handler that needs no GIL. Gives where it will start."""
-        if not (self.linked and self.dumps and launcher_client.STACK_SIGNAL):
-            return 0
+        if not (self.connected and self.stack_file and STACK_SIGNAL):
+            return None
         try:
-            start = os.path.getsize(launcher_client.stack_file(self.folder, self.linked.pid))
+            start = os.path.getsize(self.stack_file)
         except OSError:
-            return 0
-        if self.linked.catches(
-            launcher_client.STACK_SIGNAL
-        ):  # no longer, once the interpreter shuts down
-            self.linked.send(launcher_client.STACK_SIGNAL)
+            return None
+        if self.connected.catches(STACK_SIGNAL):  # no longer, once the interpreter shuts down
+            self.connected.send(STACK_SIGNAL)
         return start
 
-    def silent_snapshot(self, start: int, seconds: float) -> Snapshot:
-        pid = self.linked or self.process
-        blank = Snapshot(self.number, blame.SILENT, socket.gethostname(), pid.pid if pid else None)
-        if not (self.linked and self.dumps):
+    def silent_snapshot(self, start: int | None, seconds: float) -> Snapshot:
+        """For a rank that does not answer. `start` is what `request_stack` gave."""
+        process = self.connected or self.process
+        pid = process.pid if process else None
+        blank = Snapshot(self.number, blame.SILENT, socket.gethostname(), pid)
+        if start is None:
             return blank
         seen: list[frames.Stack] = [[]]
 
@@ -165,9 +168,10 @@ class Rank:
 
 
 class Ranks:
-    def __init__(self, numbers: Iterable[int], folder: str, close_timeout: float) -> None:
-        # A key is never used twice, since a late word about the last attempt's ranks may come.
-        self.by_key = {str(next(_numbers)): Rank(n, folder, close_timeout) for n in numbers}
+    def __init__(self, numbers: Iterable[int], folder: str, timeouts: Timeouts) -> None:
+        self._folder = folder
+        # A key is never used twice, since a late message about the last attempt's ranks may come.
+        self.by_key = {str(next(_numbers)): Rank(n, timeouts) for n in numbers}
 
     def __iter__(self) -> Iterator[Rank]:
         return iter(self.by_key.values())
@@ -178,37 +182,45 @@ class Ranks:
     def with_pid(self, pid: int) -> Rank | None:
         return next((r for r in self if r.process and r.process.pid == pid and not r.gone), None)
 
-    def greet(self, hello: Message) -> Rank | None:
-        process = Process.find(hello["pid"])
-        rank = next((rank for rank in self if rank.number == hello["rank"]), None)
-        if rank and rank.process and rank.process.pid == hello["pid"]:
-            process = rank.process  # it may have exited while the launcher imported torch
-        elif not (rank and process and process.is_alive()):
+    def greet(
+        self, hello: messages.Hello, channel: Channel, is_member: Callable[[Process], bool]
+    ) -> Rank | None:
+        """Accept the sender as that rank. We are going to signal it, so it must be the job's."""
+        rank = next((rank for rank in self if rank.number == hello.rank), None)
+        if rank is None:
             return None
+        pid, process = channel.peer_pid(), rank.process
+        if not (process and process.pid == pid):  # which may have exited while we imported torch
+            process = Process.find(pid)
+            if not (process and is_member(process)):
+                return None
         # A helper that the rank has started inherits its environment, but not its place.
-        if rank.linked and rank.linked != process and rank.linked.is_alive():
+        if rank.connected and rank.connected != process and rank.connected.is_alive():
             return None
-        rank.channel, rank.linked = hello["from"], process
-        rank.thread, rank.dumps = hello["thread"], hello["dumps"]
-        hello["from"].send("welcome")
+        rank.channel, rank.connected, rank.main_thread = channel, process, hello.main_thread
+        if name := os.path.basename(hello.stack_file):
+            rank.stack_file = os.path.join(self._folder, name)
+        channel.send(messages.Welcome())
         return rank
 
-    def survey(self, thorough: bool) -> list[Snapshot]:
-        """Where each rank stands. Blocks, so it runs beside the loop that receives the answers."""
+    def probe(self, with_stacks: bool) -> list[Snapshot]:
+        """Where each rank is. Blocks, so it runs beside the loop that receives the answers."""
         number = next(_numbers)
-        asked = [rank for rank in self if rank.channel and not rank.gone]
-        for rank in asked:
-            assert rank.channel
-            rank.channel.send("look", number=number, thorough=thorough)
+        asked = []
+        for rank in self:
+            if (channel := rank.channel) and not rank.gone:
+                channel.send(messages.SnapshotRequest(number, with_stacks))
+                asked.append(rank)
         poll(lambda: all(number in rank.answers for rank in asked), _ANSWER_SECONDS, 0.005)
         answers = {rank.number: rank.answers.pop(number, None) for rank in self}
-        starts = {r.number: r.request_stack() for r in asked if thorough and not answers[r.number]}
+        silent = [rank for rank in asked if with_stacks and not answers[rank.number]]
+        starts = {rank.number: rank.request_stack() for rank in silent}
         due = time.monotonic() + 0.1
 
         def snapshot(rank: Rank) -> Snapshot:
             if rank.gone:
                 return Snapshot(rank.number, FINISHED)
-            start = starts.get(rank.number, 1 << 40)
+            start = starts.get(rank.number)
             return answers[rank.number] or rank.silent_snapshot(start, due - time.monotonic())
 
         return [snapshot(rank) for rank in self]

@@ -1,18 +1,18 @@
-"""Who takes part in an attempt. One machine needs no rendezvous; `nodes.py` serves many."""
+"""Which nodes take part in an attempt, and which ranks each holds."""
 
 import errno
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Protocol
 
+from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Job
-from adjourn._launch.event_queue import EventQueue
-from adjourn._model import next_attempt, rank_sets, restart_policy
+from adjourn._model import rank_sets, restart_policy
 from adjourn._model.cause import Cause, UsageError
 from adjourn._model.restart_policy import History, Policy
+from adjourn._model.timeouts import Timeouts
 from adjourn._os import console, network
-from adjourn._os.threads import poll
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,21 @@ class Assignment:
     attempts: int  # those before this one, in processes or not
     host: str
     port: int
-    store: Any
+    client: StoreClient | None = None  # until `connected`
     round: int = 0
     history: History = field(default_factory=History)
+
+    @property
+    def store(self) -> StoreClient:
+        assert self.client
+        return self.client
+
+    def connected(self, timeouts: Timeouts) -> "Assignment":
+        """With a new client of the store."""
+        from adjourn._torch import stores
+
+        store = stores.connect(self.host, self.port)
+        return replace(self, client=StoreClient.over(store, timeouts.launcher_store))
 
     @property
     def max_restarts(self) -> int:
@@ -147,6 +159,25 @@ class Assignment:
         return self._in_role(self.nodes)
 
 
+class Membership(Protocol):
+    """Gives this node its assignment for one attempt after another."""
+
+    sockets: list[socket.socket]  # that it listens on, for a forked child to close
+
+    def first(self, processes: int) -> Assignment: ...
+
+    def with_store(self, assignment: Assignment) -> Assignment:
+        """Connected. On one node this is called late, so that no rank waits for torch's import."""
+
+    def following(self, assignment: Assignment) -> Assignment | None:
+        """What a restart would bring, for the standbys."""
+
+    def next(
+        self, assignment: Assignment, cause: Cause | None, attempts: int, seconds: float
+    ) -> Assignment | None:
+        """After an attempt that has worked for `seconds`. None ends the job."""
+
+
 def own_node(job: Job, processes: int) -> Node:
     host = socket.gethostname()
     return Node(host, processes, job.role, job.max_restarts, policy=job.restart_policy)
@@ -163,45 +194,3 @@ def listen(host: str, port: int, for_other_nodes: bool = False) -> socket.socket
         raise UsageError(
             f"cannot listen on {host}: {reason}. Give an address of this machine."
         ) from None
-
-
-class SingleNode:
-    def __init__(self, job: Job, events: EventQueue) -> None:
-        self._job, self._events = job, events
-        self._host = job.rendezvous.host or network.LOOPBACK
-        self.sockets = [listen(self._host, job.rendezvous.port)]
-        self._server: Any = None
-
-    def first(self, processes: int) -> Assignment:
-        """A assignment comes without its store. Ranks that connect early wait in the socket's backlog."""
-        self._server = None
-        port = self.sockets[0].getsockname()[1]
-        return Assignment((own_node(self._job, processes),), 0, 0, 0, self._host, port, None)
-
-    def with_store(self, assignment: Assignment) -> Assignment:
-        from adjourn._torch import stores
-
-        self._server = stores.serve(self.sockets[0])
-        return replace(assignment, store=stores.connect(assignment.host, assignment.port))
-
-    def following(self, assignment: Assignment) -> Assignment | None:
-        return assignment.following(assignment.host, assignment.port)
-
-    def next(
-        self, assignment: Assignment, cause: Cause | None, attempts: int, seconds: float
-    ) -> Assignment | None:
-        """`seconds` is for how long the attempt has worked."""
-        assignment = assignment.after(cause, seconds)
-        facts = next_attempt.Facts(
-            cause, assignment.restarts_left, leaving=bool(self._events.signals)
-        )
-        if next_attempt.after(facts) == next_attempt.STOP:
-            if not facts.leaving:
-                assignment.say_why_no_restart(cause)
-            return None
-        assignment.say_restarting()
-        if poll(lambda: self._events.signals, assignment.history.wait):
-            return None
-        # Only we hold the server, so it is surely gone before a rank of the next attempt connects.
-        self._server = None
-        return replace(assignment, restarts=assignment.restarts + 1, attempts=attempts, store=None)

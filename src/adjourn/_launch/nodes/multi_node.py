@@ -5,27 +5,28 @@ attempt, and a fresh one for each later attempt, on a port that standbys know in
 nodes stay the same, restarts are agreed there, and elastic with its one-second polls is not asked.
 """
 
-import contextlib
 import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from adjourn._control.connections import StoreError
+from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Job
-from adjourn._launch.event_queue import EventQueue
-from adjourn._launch.nodes import assignment
-from adjourn._launch.nodes.assignment import Assignment, NoAssignment, Node
+from adjourn._launch.event_queue import EventQueue, NodeWaiting
+from adjourn._launch.nodes.assignment import Assignment, NoAssignment, Node, listen, own_node
+from adjourn._launch.nodes.heartbeat import Heartbeat
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
 from adjourn._model import cause as causes
 from adjourn._model import codec, next_attempt
 from adjourn._model.cause import Cause
 from adjourn._model.next_attempt import Facts
 from adjourn._model.restart_policy import History
-from adjourn._os import console
-from adjourn._os.threads import Task, bounded, poll
+from adjourn._os import console, debug, threads
+from adjourn._os.threads import poll
 
-_FAREWELL_SECONDS = 3.0
+_LEAVE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,23 @@ class _Address:
 
 
 @dataclass(frozen=True)
-class _Parting:
+class _NodeStatus:
     """What a node tells the others between two attempts."""
 
     signal: int  # that has asked it to stop, or 0
     seconds: float  # for which the attempt has worked
     joining: bool  # another node waits to join
+
+
+@dataclass(frozen=True, eq=False)
+class _Round:
+    first: Assignment  # its store is the round's
+    heartbeat: Heartbeat
+    for_restarts: _Address
+
+    @property
+    def store(self) -> StoreClient:
+        return self.first.store.within("round")
 
 
 def _address(record: bytes) -> _Address:
@@ -57,51 +69,47 @@ class MultiNode:
         self.sockets = [self._rendezvous.listener] if self._rendezvous.listener else []
         self._servers: dict[str, Any] = {}
         self._listener: socket.socket | None = None
-        self._for_restarts = _Address("", 0)
-        self._round: Any = None
-        self._rounds = 0
-        self._heartbeat: Any = None
+        self._round: _Round
+        self._rounds_over = 0
 
     def first(self, processes: int) -> Assignment:
-        return self._form(assignment.own_node(self._job, processes))
+        return self._form(own_node(self._job, processes))
 
     def with_store(self, assignment: Assignment) -> Assignment:
         return assignment  # the nodes could not have agreed on it without one
 
     def following(self, assignment: Assignment) -> Assignment | None:
-        return assignment.following(self._for_restarts.host, self._for_restarts.port)
+        return assignment.following(self._round.for_restarts.host, self._round.for_restarts.port)
 
     def _form(self, me: Node) -> Assignment:
-        from adjourn._control.store_log import Board
-        from adjourn._launch.nodes.heartbeat import Heartbeat
-
-        def meet() -> Assignment:
-            commons, number, nodes = self._rendezvous.meet(me)
-            self._servers.clear()
-            if number == 0:
-                commons.set("adjourn/store", codec.encode(self._serve_round()))
-                commons.set("adjourn/restarts", codec.encode(self._listen_for_restarts()))
-            restarts, attempts = max(n.restarts for n in nodes), max(n.attempts for n in nodes)
-            self._rounds += 1
-            history = History(refunded=max(node.refunded for node in nodes))
-            assignment = Assignment(
-                nodes, number, restarts, attempts, "", 0, None, self._rounds, history
-            )
-            assignment = self._at(assignment, _address(commons.get("adjourn/store")))
-            self._for_restarts = _address(commons.get("adjourn/restarts"))
-            self._round = Board(assignment.store, "round", len(nodes))
-            self._heartbeat = Heartbeat(
-                assignment, self._job.rendezvous.node_timeout, self._on_loss
-            )
-            return assignment
-
-        assignment = self._rendezvous.wait(meet)
+        self._round = self._rendezvous.wait(lambda: self._meet(me))
+        assignment = self._round.first
         if assignment.node_rank == 0 and len(assignment.nodes) < self._job.rendezvous.max_nodes:
-            Task(self._watch_for_newcomers)
+            on_error = threads.warn("the watch for new nodes", "they wait for the next rendezvous")
+            threads.background(lambda: self._watch_for_new_nodes(assignment), on_error)
         return assignment
 
-    def _on_loss(self, cause: Cause, of_store: bool) -> None:
-        self._events.put("lost", cause=cause, of_store=of_store, round=self._rounds)
+    def _meet(self, me: Node) -> _Round:
+        with self._rendezvous.meet(me) as (number, nodes, read, write):
+            self._servers.clear()
+            if number == 0:
+                write("store", codec.encode(self._serve_round()))
+                write("restarts", codec.encode(self._listen_for_restarts()))
+            address, for_restarts = _address(read("store")), _address(read("restarts"))
+        assignment = Assignment(
+            nodes,
+            number,
+            restarts=max(node.restarts for node in nodes),
+            attempts=max(node.attempts for node in nodes),
+            host=address.host,
+            port=address.port,
+            round=self._rounds_over,
+            history=History(refunded=max(node.refunded for node in nodes)),
+        )
+        timeouts = self._job.timeouts
+        first = assignment.connected(timeouts)
+        heartbeat = Heartbeat(first, assignment.connected(timeouts).store, timeouts, self._events)
+        return _Round(first, heartbeat, for_restarts)
 
     def _serve_round(self) -> _Address:
         from adjourn._torch import stores
@@ -110,7 +118,7 @@ class MultiNode:
         if self._rendezvous.is_static and options.host:
             return _Address(options.host, options.port)  # so MASTER_PORT is the one that was given
         host = self._rendezvous.own_address
-        with assignment.listen(host, 0, for_other_nodes=True) as listener:
+        with listen(host, 0, for_other_nodes=True) as listener:
             self._servers["round"] = stores.serve(listener)
             return _Address(host, listener.getsockname()[1])
 
@@ -118,65 +126,69 @@ class MultiNode:
         if self._listener:
             self._listener.close()
         host = self._rendezvous.own_address
-        self._listener = assignment.listen(host, 0, for_other_nodes=True)
+        self._listener = listen(host, 0, for_other_nodes=True)
         return _Address(host, self._listener.getsockname()[1])
 
-    @staticmethod
-    def _at(assignment: Assignment, address: _Address) -> Assignment:
-        from adjourn._torch import stores
+    def _watch_for_new_nodes(self, first: Assignment) -> None:
+        store = self._round.store
 
-        store = stores.connect(address.host, address.port)
-        return replace(assignment, host=address.host, port=address.port, store=store)
+        def is_over() -> bool:
+            return self._rounds_over > first.round
 
-    def _watch_for_newcomers(self) -> None:
-        board = self._round
-        while not poll(lambda: board is not self._round, 1.0, 0.25):
-            if self._rendezvous.handler.num_nodes_waiting() and board is self._round:
-                board.store.set("joining", "yes")
-                self._events.put("joining", round=self._rounds)
+        try:
+            while not poll(is_over, 1.0, 0.25):
+                if self._rendezvous.handler.num_nodes_waiting() and not is_over():
+                    store.set({"joining": "yes"})
+                    self._events.put(NodeWaiting(first.round))
+        except Exception:
+            if not is_over():  # or the rendezvous has been closed under us
+                raise
 
     def _until(self, ready: Callable[[], object]) -> bool:
-        """Wait on the round's store until a node is lost. The store itself may be that node."""
+        """Wait on the round's store. False if a node is lost, or a signal comes, first."""
+        heartbeat, signals = self._round.heartbeat, len(self._events.signals)
 
-        def wait() -> None:
-            with contextlib.suppress(RuntimeError):
-                poll(lambda: heartbeat.lost or ready(), float("inf"), 0.01)
-                return
-            poll(lambda: heartbeat.lost, self._job.rendezvous.node_timeout)
-
-        heartbeat, signals = self._heartbeat, len(self._events.signals)
-        task = Task(wait)
-        while not task.wait(0.05) and not heartbeat.lost and len(self._events.signals) == signals:
-            pass
-        return task.wait(0) and not heartbeat.lost
-
-    def _exchange(self, key: str, seconds: float) -> list[_Parting] | None:
-        """Every node's word, once all have come here. None if one has been lost instead."""
-        board = self._round
-        found: list[_Parting] = []
-        signal = self._events.signals[0] if self._events.signals else 0
-
-        def all_have_come() -> bool:
-            if not found:
-                joining = board.peek("joining") is not None
-                found.append(mine := _Parting(signal, seconds, joining))
-                board.enlist(key, [codec.encode(mine)])
-            if board.count(key) < board.size:
+        def wait() -> bool:
+            try:
+                return poll(lambda: heartbeat.lost or ready(), float("inf"), 0.01)
+            except StoreError:  # the heartbeat is about to name the loss
+                poll(lambda: heartbeat.lost, self._job.timeouts.node)
                 return False
-            found[:] = filter(None, (codec.decode(_Parting, line) for line in board.listed(key)))
+
+        task = threads.Task(wait)
+        while not task.wait(0.05):
+            if heartbeat.lost or len(self._events.signals) > signals:
+                return False
+        return task.result(0) and not heartbeat.lost
+
+    def _exchange(self, name: str, seconds: float) -> list[_NodeStatus] | None:
+        """Every node's status, once all have given theirs. None if one has been lost instead."""
+        store, first = self._round.store, self._round.first
+        signal = self._events.signals[0] if self._events.signals else 0
+        found: list[_NodeStatus] = []
+
+        def give_ours() -> bool:
+            ours = _NodeStatus(signal, seconds, store.get("joining") is not None)
+            store.join(name, {first.node_rank: codec.encode(ours)})
             return True
 
-        return found if self._until(all_have_come) else None
+        def has_all() -> bool:
+            if store.is_complete(name, len(first.nodes)):
+                decoded = (codec.decode(_NodeStatus, text) for text in store.members(name).values())
+                found.extend(filter(None, decoded))
+            return bool(found)
 
-    def _wait_together(self, key: str, seconds: float) -> None:
+        return found if self._until(give_ours) and self._until(has_all) else None
+
+    def _wait_together(self, name: str, seconds: float) -> None:
         """A signal to any launcher ends the wait of all."""
-        board, due = self._round, time.monotonic() + seconds
-        self._until(lambda: self._events.signals or time.monotonic() >= due or board.peek(key))
+        store, due = self._round.store, time.monotonic() + seconds
+        self._until(lambda: self._events.signals or time.monotonic() >= due or store.get(name))
         if self._events.signals:
-            self._until(lambda: board.settle(key, "interrupted"))
+            self._until(lambda: store.set_once(name, "interrupted"))
 
     def _facts(
-        self, assignment: Assignment, cause: Cause | None, words: list[_Parting] | None
+        self, assignment: Assignment, cause: Cause | None, statuses: list[_NodeStatus] | None
     ) -> Facts:
         facts = Facts(
             cause,
@@ -185,96 +197,101 @@ class MultiNode:
             self._job.rendezvous.min_nodes,
             not self._rendezvous.is_static,
         )
-        if words is None:
+        if statuses is None:
             leaving = 1 if self._events.signals else 0
-            return replace(facts, leaving=leaving, lost=len(self._heartbeat.lost) or 1)
-        leaving = sum(word.signal != 0 for word in words)
-        return replace(facts, leaving=leaving, joining=any(word.joining for word in words))
+            return replace(facts, leaving=leaving, lost=max(len(self._round.heartbeat.lost), 1))
+        leaving = sum(1 for status in statuses if status.signal)
+        return replace(facts, leaving=leaving, joining=any(status.joining for status in statuses))
 
     def next(
         self, assignment: Assignment, cause: Cause | None, attempts: int, seconds: float
     ) -> Assignment | None:
-        """`seconds` is for how long the attempt has worked on this node."""
-        worst = next_attempt.after(self._facts(assignment.after(cause, seconds), cause, None))
-        hopeless = cause and cause.kind == "lost" and cause.ranks and worst == next_attempt.STOP
-        # No node starts again while a process of the last attempt is left on any other.
-        words = None if hopeless else self._exchange(f"parted/{attempts}", seconds)
-        assignment = assignment.after(
-            cause, min(word.seconds for word in words) if words else seconds
-        )
-        facts = self._facts(assignment, cause, words)
+        if assignment.client is not self._round.first.client:
+            assignment.store.close()
+        after_loss = next_attempt.after(self._facts(assignment.after(cause, seconds), cause, None))
+        is_loss = cause is not None and cause.kind == "lost" and bool(cause.ranks)
+        statuses = None
+        if not (is_loss and after_loss == next_attempt.STOP):
+            # No node starts again while a process of the last attempt is left on any other.
+            statuses = self._exchange(f"finished/{attempts}", seconds)
+        shortest = min(status.seconds for status in statuses) if statuses else seconds
+        assignment = assignment.after(cause, shortest)
+        facts = self._facts(assignment, cause, statuses)
         if would_restart := next_attempt.after(facts) == next_attempt.RESTART:
             assignment.say_restarting()
         if would_restart and assignment.history.wait:
             self._wait_together(f"waiting/{attempts}", assignment.history.wait)
-            words = self._exchange(f"waited/{attempts}", seconds)
-            facts = self._facts(assignment, cause, words)
+            statuses = self._exchange(f"waited/{attempts}", seconds)
+            facts = self._facts(assignment, cause, statuses)
         step = next_attempt.after(facts)
         if step == next_attempt.RESTART:
-            return self._restart(
-                replace(assignment, restarts=assignment.restarts + 1, attempts=attempts)
-            )
-        loss = self._heartbeat.cause
-        self._part(assignment, job_is_over=step == next_attempt.STOP)
-        if step == next_attempt.STOP:
-            if loss and next_attempt.after(replace(facts, lost=0)) != step and cause != loss:
-                raise NoAssignment(loss)
-            if would_restart and words and facts.leaving:  # so that all exit with one status
-                raise NoAssignment(causes.interrupted(max(word.signal for word in words)))
-            if not facts.leaving:
-                assignment.say_why_no_restart(cause)
-            return None
+            restarts = assignment.restarts + 1
+            return self._restart(replace(assignment, restarts=restarts, attempts=attempts))
+        loss = self._round.heartbeat.cause
+        self._leave_round(job_is_over=step == next_attempt.STOP)
+        if step != next_attempt.STOP:
+            return self._form_again(assignment, attempts, step == next_attempt.REPLACE)
+        if loss and next_attempt.after(replace(facts, lost=0)) != step and cause != loss:
+            raise NoAssignment(loss)
+        if would_restart and statuses and facts.leaving:  # so that all exit with one status
+            raise NoAssignment(causes.interrupted(max(status.signal for status in statuses)))
+        if not facts.leaving:
+            assignment.say_why_no_restart(cause)
+        return None
+
+    def _form_again(self, last: Assignment, attempts: int, is_restart: bool) -> Assignment | None:
         if self._events.signals or not self._rendezvous.answers():
             return None
-        assignment = replace(
-            assignment, restarts=assignment.restarts + (step == next_attempt.REPLACE)
-        )
-        used = f"{assignment.restarts_used} of {assignment.max_restarts} restarts used"
+        if is_restart:
+            last = replace(last, restarts=last.restarts + 1)
+        used = f"{last.restarts_used} of {last.max_restarts} restarts used"
         console.say(f"meeting the other nodes again ({used})")
-        past = {
-            "restarts": assignment.restarts,
-            "attempts": attempts,
-            "refunded": assignment.history.refunded,
-        }
-        assignment = self._form(replace(assignment.nodes[assignment.node_rank], **past))  # type: ignore[arg-type]
+        me = last.nodes[last.node_rank]
+        assignment = self._form(
+            replace(me, restarts=last.restarts, attempts=attempts, refunded=last.history.refunded)
+        )
         console.say(f"going on with {assignment.size} ranks on {len(assignment.nodes)} node(s)")
         return assignment
 
     def _restart(self, assignment: Assignment) -> Assignment:
         from adjourn._torch import stores
 
-        board, key = self._round, f"store/{assignment.attempts}"
-        assignments: list[Assignment] = []
+        store, name = self._round.store, f"store/{assignment.attempts}"
+        address = self._round.for_restarts
+        assignment = replace(assignment, host=address.host, port=address.port)
 
-        def seated() -> bool:
+        def connect() -> bool:
+            nonlocal assignment
             if assignment.node_rank == 0 and self._listener:
                 self._servers.pop("attempt", None)  # gone before the next one takes its port
                 self._servers["attempt"] = stores.serve(self._listener)
-                board.store.set(key, "served")
-            if board.peek(key):
-                assignments.append(self._at(assignment, self._for_restarts))
-            return bool(assignments)
+                store.set({name: "served"})
+            elif not store.get(name):
+                return False
+            assignment = assignment.connected(self._job.timeouts)
+            return True
 
-        if not self._until(seated) or not assignments:
-            raise NoAssignment(self._heartbeat.cause or assignment.loss((0,), "its store has gone"))
-        return assignments[0]
+        if not self._until(connect):
+            loss = self._round.heartbeat.cause
+            raise NoAssignment(loss or assignment.loss((0,), "its store has gone"))
+        return assignment
 
-    def _part(self, assignment: Assignment, job_is_over: bool) -> None:
+    def _leave_round(self, job_is_over: bool) -> None:
         """Whoever serves a store stays until the others have read what they need."""
-        board, lost = self._round, self._heartbeat.lost
-        self._heartbeat.stop()
-        self._round = None
+        store, first, heartbeat = self._round.store, self._round.first, self._round.heartbeat
+        heartbeat.stop()
+        self._rounds_over += 1
+        is_server = first.node_rank == 0 or self._rendezvous.server
 
-        def part() -> None:
-            if job_is_over and assignment.node_rank == 0:
-                self._rendezvous.handler.shutdown()  # sends waiting spare nodes home
-            board.store.add("farewell", 1)
-            if assignment.node_rank == 0 or self._rendezvous.server:
-                poll(
-                    lambda: board.store.add("farewell", 0) >= board.size - len(lost),
-                    _FAREWELL_SECONDS,
-                )
+        def leave() -> None:
+            if job_is_over and first.node_rank == 0:
+                self._rendezvous.close()
+            remaining = len(first.nodes) - len(heartbeat.lost)
+            store.barrier("left", first.node_rank, remaining, _LEAVE_SECONDS if is_server else 0)
 
-        if 0 not in lost:
-            with contextlib.suppress(Exception):
-                bounded(part, _FAREWELL_SECONDS + 1)
+        try:
+            if 0 not in heartbeat.lost:
+                threads.bounded(leave, _LEAVE_SECONDS + 1)
+        except (TimeoutError, StoreError) as error:
+            debug.log("left the round without the other nodes: %s", error)
+        store.close()

@@ -1,19 +1,22 @@
-"""Bringing the nodes together for one round, through torch elastic, and saying who has come."""
+"""One round of torch elastic's rendezvous, and telling the user who has joined so far."""
 
 import contextlib
+import functools
 import socket
+import threading
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
+from adjourn._control.connections import StoreError
+from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Rendezvous
 from adjourn._launch.event_queue import EventQueue
-from adjourn._launch.nodes import assignment
-from adjourn._launch.nodes.assignment import NoAssignment, Node
+from adjourn._launch.nodes.assignment import NoAssignment, Node, listen
 from adjourn._model import cause as causes
 from adjourn._model import codec, render
 from adjourn._model.cause import Cause, UsageError
-from adjourn._os import console, network
+from adjourn._os import console, debug, network, threads
 from adjourn._os.threads import Task, bounded, poll
 from adjourn._torch import rendezvous
 
@@ -24,6 +27,13 @@ _JOIN_SECONDS = 600.0
 _MAX_NAMES = 8
 
 
+class Meeting(NamedTuple):
+    node_rank: int
+    nodes: tuple[Node, ...]
+    read: Callable[[str], bytes]  # waits for another node to `write`
+    write: Callable[[str, str], None]
+
+
 class ElasticRendezvous:
     def __init__(self, options: Rendezvous, events: EventQueue) -> None:
         self._options, self._events = options, events
@@ -31,7 +41,7 @@ class ElasticRendezvous:
         self.listener = self._listen()
         self.handler: Any = None
         self.server: Any = None
-        self._doorway: Any = None  # our own client of the endpoint's store
+        self._endpoint: StoreClient | None = None
         self._said = ""
         given = options.settings.get("timeout" if self.is_static else "join_timeout", "")
         self._seconds = float(given) if given.isdigit() else _JOIN_SECONDS
@@ -42,11 +52,12 @@ class ElasticRendezvous:
         if options.host is None:
             return None
         chosen = options.settings.get("is_host", "").lower()
-        if options.node_rank == 0 if self.is_static else chosen in ("1", "true", "t", "yes", "y"):
-            return assignment.listen(options.host, options.port, for_other_nodes=True)
+        is_chosen = chosen in ("1", "true", "t", "yes", "y")
+        is_host = options.node_rank == 0 if self.is_static else is_chosen
+        if is_host:
+            return listen(options.host, options.port, for_other_nodes=True)
         if not self.is_static and not chosen:
-            # Whoever can bind the address first is the host.
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # whoever can bind the address first is the host
                 network.listen(options.host, 0).close()
                 return network.listen(options.host, options.port, for_other_nodes=True)
         return None
@@ -83,29 +94,42 @@ class ElasticRendezvous:
                 Cause("lost", (), f"the rendezvous failed: {reason} {self._said}".strip())
             ) from None
 
-    def meet(self, me: Node) -> tuple[Any, int, tuple[Node, ...]]:
-        """The store of the new round, this node's number, and all the nodes."""
-        first = self.handler is None
-        if first:
-            self._open_doorway()
-        met: list[bool] = []
-        if first and self._doorway:
-            Task(lambda: self._tell_who_has_come(me, met))
+    @contextlib.contextmanager
+    def meet(self, me: Node) -> Iterator[Meeting]:
+        """One round. The meeting's keys are in elastic's own store, and last for the block."""
+        from adjourn._torch import stores
+
+        if self.handler is None:
+            self._reach_endpoint()
+        has_met = threading.Event()
+        if self.handler is None and self._endpoint:
+            on_error = threads.warn("the list of nodes", "it is not shown")
+            show = functools.partial(self._show_who_has_joined, self._endpoint, me, has_met)
+            threads.background(show, on_error)
         try:
             self.handler = self.handler or self._make_handler()
             info = self.handler.next_rendezvous()
         finally:
-            met.append(True)
-        info.store.set(f"adjourn/node/{info.rank}", codec.encode(me))
-        found = [
-            codec.decode(Node, info.store.get(f"adjourn/node/{n}")) for n in range(info.world_size)
-        ]
-        nodes = tuple(node for node in found if node and 0 < node.processes <= 4096)
-        if len(nodes) < len(found):
-            raise RuntimeError("another node sent a record that makes no sense.")
-        return info.store, info.rank, nodes
+            has_met.set()
+        seconds = info.store.timeout.total_seconds()
+        with contextlib.closing(StoreClient.over(stores.another(info.store), seconds)) as store:
 
-    def _open_doorway(self) -> None:
+            def write(name: str, value: str) -> None:
+                store.set({name: value})
+
+            def read(name: str) -> bytes:
+                if not poll(lambda: store.get(name), seconds, 0.01):
+                    raise RuntimeError(f"another node has been silent for {seconds:g} s.")
+                return store.get(name) or b""
+
+            write(f"node/{info.rank}", codec.encode(me))
+            found = [codec.decode(Node, read(f"node/{n}")) for n in range(info.world_size)]
+            nodes = tuple(node for node in found if node and 0 < node.processes <= 4096)
+            if len(nodes) < len(found):
+                raise RuntimeError("another node sent a record that makes no sense.")
+            yield Meeting(info.rank, nodes, read, write)
+
+    def _reach_endpoint(self) -> None:
         from adjourn._torch import stores
 
         host, port = self._options.host, self._options.port
@@ -121,9 +145,9 @@ class ElasticRendezvous:
             console.say(f"waiting for the rendezvous at {host}:{port}")
             if not poll(lambda: network.accepts(host, port), self._seconds, 0.25):
                 raise RuntimeError(f"nobody listens at {host}:{port}. Is the first node running?")
-        self._doorway = stores.connect(host, port)
+        self._endpoint = StoreClient.over(stores.connect(host, port), self._seconds)
         number = self._options.node_rank
-        if self.is_static and self._doorway.add(f"adjourn/claims/{number}", 1) > 1:
+        if self.is_static and not self._endpoint.claim(f"claims/{number}"):
             raise UsageError(f"--node-rank={number} is taken. Give each node a number of its own.")
 
     def _make_handler(self) -> Any:
@@ -142,23 +166,32 @@ class ElasticRendezvous:
             options.backend, endpoint, options.run_id, nodes, options.local_addr, settings
         )
 
-    def _tell_who_has_come(self, me: Node, met: list[bool]) -> None:
-        options, key = self._options, f"adjourn/came/{self._options.run_id}"
+    def _show_who_has_joined(self, store: StoreClient, me: Node, has_met: threading.Event) -> None:
+        options, key = self._options, f"joined/{self._options.run_id}"
         name = f"node {options.node_rank} on {me.host}" if self.is_static else me.host
-        self._doorway.append(key, f"{name}\n")
         wanted = " to ".join(map(str, sorted({options.min_nodes, options.max_nodes})))
-        while not poll(lambda: met, _QUIET_SECONDS):
-            names = self._doorway.get(key)[: 1 << 20].decode(errors="replace").splitlines()
-            shown = ", ".join(name[:64] for name in names[-_MAX_NAMES:])
-            earlier = "..., " if len(names) > _MAX_NAMES else ""
-            text = f"{len(names)} of {wanted} nodes have come: {earlier}{shown}"
-            if text != self._said:
-                self._said = text
-                console.say(f"waiting; {text}")
+        with contextlib.suppress(StoreError):  # the rendezvous fails too, and says why
+            store.join(key, {store.take_number(f"{key}/numbers"): name})
+            while not has_met.wait(_QUIET_SECONDS):
+                names = [each[:64].decode(errors="replace") for each in store.members(key).values()]
+                earlier = "..., " if len(names) > _MAX_NAMES else ""
+                shown = earlier + ", ".join(names[-_MAX_NAMES:])
+                text = f"{len(names)} of {wanted} nodes have joined: {shown}"
+                if text != self._said:
+                    self._said = text
+                    console.say(f"waiting; {text}")
 
     def answers(self) -> bool:
         try:
             bounded(self.handler.num_nodes_waiting, 5.0)
-        except Exception:
+        except Exception:  # each backend has errors of its own
+            debug.log("the rendezvous does not answer", exc_info=True)
             return False
         return True
+
+    def close(self) -> None:
+        """Tell the nodes that are waiting to join that the job is over."""
+        try:
+            self.handler.shutdown()
+        except Exception:  # as above; they find out when the endpoint goes
+            debug.log("cannot close the rendezvous", exc_info=True)

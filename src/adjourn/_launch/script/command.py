@@ -5,7 +5,7 @@ import shutil
 import sys
 from dataclasses import replace
 
-from adjourn._launch.config import EXECUTABLE, SCRIPT, Program
+from adjourn._model.program import EXECUTABLE, SCRIPT, Program
 from adjourn._os import frames
 
 ENTRY = os.path.join(frames.PACKAGE, "_launch", "entry.py")

@@ -2,13 +2,16 @@
 
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from adjourn._group import launcher_client as links
-from adjourn._group import process
+from adjourn._group import launcher_client, process
 from adjourn._group.signals import async_raise
 from adjourn._model.cause import AdjournError
+from adjourn._model.state import Exit
 from adjourn._torch import patch
+
+if TYPE_CHECKING:
+    from adjourn._group.guard import Guard
 
 
 def install() -> None:
@@ -19,30 +22,40 @@ def _spans_job(arguments: dict[str, Any]) -> bool:
     """A group of other processes than the job's, or a pretended one, is not ours to guard."""
     from adjourn._group.connect.rank_info import locate
 
-    link = links.find()
-    if link is None or str(arguments.get("backend")).lower() in ("fake", "mpi"):
+    launcher = launcher_client.find()
+    if launcher is None or str(arguments.get("backend")).lower() in ("fake", "mpi"):
         return False
     if arguments.get("store") is not None and arguments.get("init_method") is not None:
         return False
     try:
-        return locate(arguments, os.environ).size == link.orders.size
+        return locate(arguments, os.environ).size == launcher.config.size
     except (AdjournError, ValueError):
         return False  # torch has an error of its own for this
 
 
 @async_raise.protected
 def _guarded_init(arguments: dict[str, Any]) -> None:
-    from adjourn._group.guard import open_guard
-
     if process.last_script_guard:
-        process.last_script_guard.board.close()
-    guard = process.last_script_guard = open_guard(arguments, for_script=True)
+        process.last_script_guard.connection.close()
+    guard = process.last_script_guard = process.open_guard(arguments, for_script=True)
     try:
-        guard.init(arguments)
+        guard.init()
     except BaseException as error:
-        guard.script_destroys(error)
+        _close(guard, error)
         raise
-    guard.ending.reachable_at = 0.0
+    guard.enter()
+
+
+@async_raise.protected
+def _close(guard: "Guard", in_flight: BaseException | None) -> None:
+    error = guard.close(in_flight, Exit.DESTROY_CALL)
+    # From an exit hook, an exception would only be printed.
+    in_exit_hook = guard.launcher and guard.launcher.script_is_over.is_set()
+    try:
+        if error is not None and error is not in_flight and not in_exit_hook:
+            raise error
+    finally:
+        del error, in_flight  # a cycle through this frame would keep the user's model alive
 
 
 def _init(*args: Any, **kwargs: Any) -> None:
@@ -50,8 +63,8 @@ def _init(*args: Any, **kwargs: Any) -> None:
 
     arguments = world.init_arguments(*args, **kwargs)
     for guard in process.guards[-1:]:
-        if guard.for_script and guard.world_is_gone:  # it was aborted behind our back
-            guard.script_destroys(None)
+        if guard.state.policy.for_script and guard.groups.world_is_gone:  # by torch's own abort
+            _close(guard, None)
     if world.default() is None and not process.guards and _spans_job(arguments):
         _guarded_init(arguments)
     else:
@@ -63,7 +76,8 @@ def _destroy(group: Any = None) -> None:
 
     guard = process.guards[-1] if process.guards else None
     whole = group is None or group == world.default()
-    if guard and guard.for_script and whole and not guard.closing and not guard.world_is_gone:
-        guard.script_destroys(sys.exc_info()[1])
+    is_scripts = guard and guard.state.policy.for_script and not guard.groups.world_is_gone
+    if guard and is_scripts and whole and not guard.state.is_closing:
+        _close(guard, sys.exc_info()[1])
     else:
         patch.original("destroy_process_group")(group)

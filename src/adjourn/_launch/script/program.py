@@ -5,13 +5,13 @@ import importlib.machinery
 import os
 import pkgutil
 import re
-import runpy
 import sys
 import types
 from collections.abc import Callable, Collection
 from typing import Any
 
-from adjourn._launch.config import MODULE, Program
+from adjourn._model.program import MODULE, Program
+from adjourn._os import internals
 
 
 def _is_archive(program: Program) -> bool:
@@ -40,7 +40,7 @@ def own_package(program: Program) -> str | None:
     return found[1] if found else None
 
 
-def set_stage(program: Program, preloaded: Collection[str]) -> None:
+def set_up_interpreter(program: Program, preloaded: Collection[str]) -> None:
     """`sys.path`, `sys.argv` and `__main__`, as Python would have set them."""
     if _is_archive(program) or not getattr(sys.flags, "safe_path", False):
         sys.path.insert(0, _first_path(program))
@@ -67,11 +67,10 @@ def set_stage(program: Program, preloaded: Collection[str]) -> None:
 
 def execute(program: Program, read: Callable[[str], bytes]) -> None:
     main: Any = sys.modules["__main__"]
-    run_as_main = vars(runpy)["_run_module_as_main"]
     if program.kind == MODULE:
-        run_as_main(program.target)
+        internals.run_module_as_main(program.target)
     elif _is_archive(program):
-        run_as_main("__main__", alter_argv=False)
+        internals.run_module_as_main("__main__", alter_argv=False)
     else:
         path = os.path.join(os.getcwd(), program.target)
         machinery = importlib.machinery

@@ -6,9 +6,9 @@ import contextlib
 import io
 import linecache
 import marshal
+import math
 import os
 import pickle
-import re
 import select
 import signal
 import socket
@@ -16,28 +16,30 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from adjourn._control.channel import Channel
+from adjourn._control.messages import Call, CallEnded
 from adjourn._launch.script import command as commands
-from adjourn._model import codec, render
+from adjourn._model import render
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
+from adjourn._os import debug, processes
 from adjourn._torch import compiler
 
 T = TypeVar("T")
 
 CALL, STREAMS = "call", ("stdout", "stderr")
-_USES_COMPILER = re.compile(r"optim|compile|[pP]arallel|fsdp|distributed\.tensor|checkpoint")
 _STOP_SECONDS = 20.0
 
 
 class RanksFailed(PeerFailed):
-    """In the caller, where nobody has printed the account."""
+    """In the caller, where nobody has printed the failure message."""
 
     def __str__(self) -> str:
-        return render.printable(render.tell(self.cause))
+        return render.printable(render.failure(self.cause))
 
 
 class _Output:
@@ -68,19 +70,20 @@ class _Launcher:
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        self.channel = Channel(ours)
+        self.channel = Channel(ours, CallEnded)
 
-    def wait(self, output: _Output, seconds: float | None = None) -> Cause | None:
+    def wait(self, output: _Output, seconds: float = math.inf) -> Cause | None:
         """Until the call has ended, or for about `seconds`."""
         poller = select.poll()
         poller.register(self.channel.socket, select.POLLIN)
-        for _ in range(sys.maxsize if seconds is None else int(seconds * 20)):
+        due = time.monotonic() + seconds
+        while time.monotonic() < due:
             ready = poller.poll(50)
             output.copy()
             if ready and (messages := self.channel.read()) is None:
                 break
-            if ready and messages:
-                return codec.decode(Cause, messages[0]["cause"])
+            if ready and messages and isinstance(messages[0], CallEnded):
+                return messages[0].cause
         return Cause("lost", (), "the launcher behind spawn() has ended")
 
     def close(self) -> None:
@@ -101,6 +104,7 @@ def warm_up() -> _Launcher:
     if _launcher and _launcher.process.poll() is not None:
         _close()
     if _launcher is None:
+        processes.require_own_proc()
         _launcher = _Launcher()
         atexit.register(_close)
     return _launcher
@@ -114,7 +118,7 @@ def _close() -> None:
         launcher.close()
 
 
-def _disown() -> None:
+def _on_fork() -> None:
     global _launcher, _one_at_a_time
     if _launcher:
         _launcher.channel.close()
@@ -122,7 +126,7 @@ def _disown() -> None:
     _launcher, _one_at_a_time = None, threading.Lock()
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_on_fork)
 
 
 def pickled(thing: object, what: str) -> bytes:
@@ -141,12 +145,6 @@ def pickled(thing: object, what: str) -> bytes:
         raise AdjournError(f"{what} cannot be sent to another process: {error}") from error
 
 
-def worth_preloading(file: str) -> list[str]:
-    """What the fork server should import beside torch, for the code in this file."""
-    source = "".join(linecache.getlines(file))
-    return [compiler.MODULE] if not source or _USES_COMPILER.search(source) else []
-
-
 def spawn(fn: Callable[..., T], nprocs: int, args: Sequence[Any] = (), **options: Any) -> list[T]:
     """Call `fn(rank, *args)` on `nprocs` ranks, inside an open group, and give their results.
 
@@ -157,7 +155,7 @@ def spawn(fn: Callable[..., T], nprocs: int, args: Sequence[Any] = (), **options
         raise TypeError(f"spawn() takes the function to call, not {fn!r}")
     file = getattr(getattr(fn, "__code__", None), "co_filename", "")
     work = pickled((fn, tuple(args), options), "the function, or one of its arguments,")
-    return call(work, nprocs, worth_preloading(file))
+    return call(work, nprocs, compiler.worth_preloading(file))
 
 
 def call(work: bytes, nprocs: int, modules: Iterable[str]) -> list[Any]:
@@ -177,7 +175,7 @@ def call(work: bytes, nprocs: int, modules: Iterable[str]) -> list[Any]:
             pickle.dump((os.getcwd(), sys.path, changes, cells, work), file)
         output = _Output(folder, stack)
         try:
-            launcher.channel.send("call", folder=folder, ranks=nprocs, modules=list(modules))
+            launcher.channel.send(Call(folder, nprocs, tuple(modules)))
             cause = launcher.wait(output)
         except BaseException:
             try:
@@ -189,8 +187,10 @@ def call(work: bytes, nprocs: int, modules: Iterable[str]) -> list[Any]:
         if cause is None:
             return [_load(folder, f"result.{rank}") for rank in range(nprocs)]
         error = None
-        with contextlib.suppress(Exception):  # not every exception survives the journey
+        try:
             error = _load(folder, f"error.{cause.ranks[0]}") if cause.kind == "exception" else None
+        except Exception:  # unpickling runs the class's own code; the cause has the traceback
+            debug.log("cannot unpickle the rank's exception", exc_info=True)
         if isinstance(error, Exception):
             raise error from RanksFailed(cause)
         raise RanksFailed(cause)

@@ -6,23 +6,24 @@ import signal
 import socket
 from typing import NoReturn
 
-from adjourn._control.channel import Channel, Message
+from adjourn._control.channel import Channel
+from adjourn._control.messages import Call, CallEnded
+from adjourn._control.variables import CALL_VARIABLE
 from adjourn._launch import registry
 from adjourn._launch.agent import environment
+from adjourn._launch.agent.attempt import Attempt
 from adjourn._launch.agent.log_layout import Environments
 from adjourn._launch.agent.starter import Starter
-from adjourn._launch.config import MODULE, Job, Program, Rendezvous
-from adjourn._launch.event_queue import EventQueue
-from adjourn._launch.nodes.assignment import SingleNode
+from adjourn._launch.config import Job, Rendezvous
+from adjourn._launch.event_queue import EventQueue, Signal
+from adjourn._launch.nodes.single_node import SingleNode
 from adjourn._launch.spawn import api as spawn
 from adjourn._launch.start.keeper_client import KeeperClient
-from adjourn._model import codec
 from adjourn._model.cause import Cause
-from adjourn._os import processes
-from adjourn._os.threads import Task
+from adjourn._model.codec import Message
+from adjourn._model.program import MODULE, Program
+from adjourn._os import processes, threads
 from adjourn._torch import preload
-
-FOLDER_VARIABLE = "ADJOURN_CALL"
 
 
 class _ToCaller:
@@ -34,7 +35,7 @@ class _ToCaller:
 
     def plan(self, environments: Environments) -> dict[int, tuple[str, str]]:
         for variables in environments.values():
-            variables[FOLDER_VARIABLE] = self._folder
+            variables[CALL_VARIABLE] = self._folder
         return dict.fromkeys(environments, (self.stdout, self.stderr))
 
     def begin(self, environments: Environments) -> dict[int, tuple[str, str]]:
@@ -62,39 +63,41 @@ def main(connection: socket.socket) -> NoReturn:
     os.environ.update(environment.for_job(job, True, os.environ))
     preload.load()
     folder = registry.create()
-    pool = KeeperClient(job, folder, events)
-    pool.start_keeper([connection, events.bind(folder)])
+    keeper = KeeperClient(job, folder, events)
+    keeper.start_keeper([connection, events.bind(folder)])
     try:
         events.serve()
-        _serve(job, Channel(connection), folder, events, pool)
+        _serve(job, Channel(connection, Call), folder, events, keeper)
     finally:
-        pool.close()
+        keeper.close()
     os._exit(0)
 
 
-def _serve(job: Job, caller: Channel, folder: str, events: EventQueue, pool: KeeperClient) -> None:
-    from adjourn._launch.agent.attempt import Attempt
-
+def _serve(
+    job: Job, caller: Channel, folder: str, events: EventQueue, keeper: KeeperClient
+) -> None:
     calls: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
 
     def listen() -> None:
-        for message in caller:
-            calls.put(message)
-        calls.put(None)
+        try:
+            for message in caller:
+                calls.put(message)
+        finally:
+            calls.put(None)
         for _ in range(2):  # as two Ctrl-Cs would: nobody is left to wait for
-            events.put("signal", number=signal.SIGINT)
+            events.put(Signal(signal.SIGINT))
 
-    Task(listen)
-    membership, starter = SingleNode(job, events), Starter(job, folder, pool)
+    threads.background(listen, events.fail)
+    membership, starter = SingleNode(job, events), Starter(job, folder, keeper)
     while not events.signals:
         try:
             call = calls.get(timeout=0.5)
         except queue.Empty:
             continue
-        if call is None:
+        if not isinstance(call, Call):
             return
-        pool.preload(["cloudpickle", *call["modules"]])
-        assignment = membership.first(call["ranks"])
-        starter.start(assignment, None, _ToCaller(call["folder"]))
+        keeper.preload(["cloudpickle", *call.modules])
+        assignment = membership.first(call.ranks)
+        starter.start(assignment, None, _ToCaller(call.folder))
         results = Attempt(job, membership.with_store(assignment), events, starter, set()).run()
-        caller.send("done", cause=codec.encode(results[-1].cause))
+        caller.send(CallEnded(results[-1].cause))

@@ -4,7 +4,6 @@ Fixtures are set up in pytest's own process, and their values are sent to the ra
 """
 
 import ast
-import contextlib
 import functools
 import inspect
 import marshal
@@ -17,6 +16,8 @@ from typing import Any
 import pytest
 
 from adjourn._launch.spawn import api as spawn
+from adjourn._os import debug
+from adjourn._torch import compiler
 
 
 class _Outcome(Exception):
@@ -63,7 +64,7 @@ def pytest_pyfunc_call(pyfuncitem: Any) -> bool | None:
     names = [*(item.cls.__qualname__.split(".") if item.cls else ()), item.originalname]
     test = _rewritten(path), path, module.__name__, module.__package__, names, state, values
     verbosity = item.config.getoption("verbose", 0)
-    modules = [__name__, *spawn.worth_preloading(path)]
+    modules = [__name__, *compiler.worth_preloading(path)]
     try:
         spawn.call(spawn.pickled((_run, (verbosity, *test), options), "the test"), count, modules)
     except _Outcome as outcome:
@@ -80,7 +81,7 @@ def _explain_comparison(verbosity: int, operator: str, left: object, right: obje
     """Pytest's own diff. It needs a Config, which is slow to make, so we do that only now."""
     from _pytest.config import _prepareconfig
 
-    with contextlib.suppress(Exception):
+    try:
         os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         os.environ.pop("PYTEST_ADDOPTS", None)
         flags = [
@@ -98,6 +99,8 @@ def _explain_comparison(verbosity: int, operator: str, left: object, right: obje
         hook = config.hook.pytest_assertrepr_compare
         for lines in hook(config=config, op=operator, left=left, right=right):
             return "\n~".join(line.replace("\n", "\\n") for line in lines).replace("%", "%%")
+    except Exception:  # these are pytest's private names; without them there is just no diff
+        debug.log("cannot explain a comparison", exc_info=True)
     return None
 
 

@@ -6,10 +6,11 @@ import os
 import pickle
 import sys
 
-from adjourn._group import launcher_client as links
+from adjourn._control.variables import CALL_VARIABLE
+from adjourn._group import launcher_client
 from adjourn._group.api import process_group
 from adjourn._launch.spawn import api as spawn
-from adjourn._launch.spawn.launcher import FOLDER_VARIABLE
+from adjourn._model.cause import AdjournError
 
 _SET_BY_LAUNCHER = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "ADJOURN_")
 
@@ -21,9 +22,9 @@ def _write(folder: str, name: str, thing: object) -> None:
 
 
 def main() -> None:
-    link, folder = links.find(), os.environ[FOLDER_VARIABLE]
-    assert link
-    link.exits_quickly = True
+    launcher, folder = launcher_client.find(), os.environ[CALL_VARIABLE]
+    assert launcher
+    launcher.exits_quickly = True
     for stream in sys.stdout, sys.stderr:  # whole lines, since all ranks append to one file
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     with open(os.path.join(folder, spawn.CALL), "rb") as file:
@@ -42,7 +43,7 @@ def main() -> None:
         with process_group(**options) as group:
             _write(folder, "result", function(group.rank, *arguments))
     except Exception as error:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(AdjournError, OSError):  # the caller still gets the cause
             _write(folder, "error", error)
         raise
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from types import FrameType
 
 from adjourn._group import process
-from adjourn._group.signals import async_raise
 from adjourn._model.cause import AdjournError
+from adjourn._os import internals, threads
 
 on_first_call: Callable[[FrameType], None] | None = None  # set under `adjourn run`
 
@@ -24,6 +24,6 @@ def standby() -> None:
             "adjourn.standby() was called after a process group had been opened, and a group "
             "cannot be opened ahead of a restart. Move the call above init_process_group()."
         )
-    if on_first_call and async_raise.in_main_thread():
+    if on_first_call and threads.in_main_thread():
         callback, on_first_call = on_first_call, None
-        callback(sys._getframe(1))
+        callback(internals.frame(1))

@@ -3,21 +3,19 @@ is loaded. The launcher needs all three to prepare a restart.
 """
 
 import collections
+import contextlib
 import importlib.machinery
 import os
-import sys
 import threading
 import time
 from collections.abc import Mapping
 from typing import Any
 
+from adjourn._control import messages
 from adjourn._group.launcher_client import LauncherClient
-from adjourn._group.signals import async_raise
-from adjourn._model import codec
-from adjourn._os import frames, sources
+from adjourn._os import frames, internals, sources, threads
 from adjourn._os.errors import suppress_system_errors
 from adjourn._os.sources import Stamp
-from adjourn._os.threads import Task
 from adjourn._torch import compiler
 
 _SAMPLE_SECONDS = 0.05
@@ -29,7 +27,7 @@ class Imports:
         """`own_package` holds the program itself, so it is the user's even if it is installed."""
         self._own_package = own_package
         self._pid = os.getpid()
-        self._link: LauncherClient | None = None
+        self._launcher: LauncherClient | None = None
         self._is_timing = False
         self.libraries: list[Stamp] | None = None  # a standby has these collected too
 
@@ -52,16 +50,16 @@ class Imports:
 
         loader_class.path_stats = path_stats
 
-    def report_to(self, link: LauncherClient) -> None:
-        if link.orders.may_restart:
-            self._link, self.libraries = link, None
+    def report_to(self, launcher: LauncherClient) -> None:
+        if launcher.config.may_restart:
+            self._launcher, self.libraries = launcher, None
             for stamp in list(sources.stamps.values()):
-                link.send("source", stamp=codec.encode(stamp))
+                launcher.send(messages.SourceRead(stamp))
 
     def read(self, path: str) -> bytes:
         text = sources.read(path)
-        if self._link:
-            self._link.send("source", stamp=codec.encode(sources.stamps[path]))
+        if self._launcher:
+            self._launcher.send(messages.SourceRead(sources.stamps[path]))
         return text
 
     def _on_load(self, name: str, path: str) -> None:
@@ -72,19 +70,17 @@ class Imports:
                 self.read(path)
             elif owner == frames.FRAMEWORK and self.libraries is not None:
                 self.libraries.append(Stamp.of(path))
-            if self._link and name == compiler.MODULE:
-                self._link.send("compiler", setting=codec.encode(compiler.Setting.now()))
-        if self._link and not self._is_timing and async_raise.in_main_thread():
+            if self._launcher and name == compiler.MODULE:
+                self._launcher.send(messages.CompilerImported(compiler.Setting.now()))
+        if self._launcher and not self._is_timing and threads.in_main_thread():
             self._is_timing = True
-            try:
-                Task(self._time)
-            except RuntimeError as error:
-                if "new thread" not in str(error):  # without one, imports only go untimed
-                    raise
+            on_error = threads.warn("timing the imports", "standbys may start late or not at all")
+            with contextlib.suppress(threads.ThreadStartError):  # the imports only go untimed
+                threads.background(self._time, on_error)
 
     def _time(self) -> None:
         """Sample the main thread for as long as it imports."""
-        assert self._link
+        assert self._launcher
         seconds: dict[str, float] = collections.defaultdict(float)
         began = last = time.monotonic()
         while last < began + _LONGEST_IMPORT_SECONDS:
@@ -92,18 +88,18 @@ class Imports:
             if (module := _being_imported()) is None:
                 break
             if not seconds:
-                self._link.send("importing")
+                self._launcher.send(messages.ImportsBegan())
             now = time.monotonic()
             seconds[module] += now - last
             last = now
         self._is_timing = False
         if seconds:
-            self._link.send("imported", seconds=seconds)
+            self._launcher.send(messages.ImportsEnded(seconds))
 
 
 def _being_imported() -> str | None:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    if not async_raise.import_depth(frame):
+    frame = internals.frames_by_thread().get(threading.main_thread().ident or 0)
+    if not frames.import_depth(frame):
         return None
     modules = (each for each in frames.outwards(frame) if each.f_code.co_name == "<module>")
     return next((str(each.f_globals.get("__name__")) for each in modules), "__main__")

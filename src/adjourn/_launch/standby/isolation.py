@@ -6,15 +6,7 @@ import signal
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-
-def _copies_of(descriptor: int) -> list[int]:
-    """It and its duplicates: a library may have made one as it was imported."""
-    found = []
-    for other in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):  # the listing's own, which is closed by now
-            if os.path.sameopenfile(descriptor, other):
-                found.append(other)
-    return found
+from adjourn._os import files
 
 
 class Streams:
@@ -23,22 +15,23 @@ class Streams:
     def __init__(self, consoles: Sequence[int]) -> None:
         """`consoles` are the descriptors that it moved aside."""
         self._real = dict(enumerate(consoles, start=1))
-        self._stand_ins = {number: os.dup(number) for number in self._real}
+        self._substitutes = {number: os.dup(number) for number in self._real}
         self._silent_input: tuple[int, ...] = ()
         for descriptor in consoles:
             os.set_inheritable(descriptor, False)
         if not os.path.samestat(os.fstat(0), os.stat(os.devnull)):
             # A read from this blocks. The end of a file, or an error, could mislead the script.
             self._silent_input = os.openpty()[::-1] if os.isatty(0) else os.pipe()
-            self._real[0], self._stand_ins[0] = os.dup(0), self._silent_input[0]
+            self._real[0], self._substitutes[0] = os.dup(0), self._silent_input[0]
             os.dup2(self._silent_input[0], 0)
 
     def restore(self, outputs: Sequence[str]) -> None:
         """`outputs` are the rank's log files, or empty for the console."""
         for number, path in enumerate(outputs, start=1):
             redirect(self._real[number], path)
-        ours = {*self._real.values(), *self._stand_ins.values(), *self._silent_input}
-        copies = {number: _copies_of(each) for number, each in self._stand_ins.items()}
+        ours = {*self._real.values(), *self._substitutes.values(), *self._silent_input}
+        # A library may have duplicated a stream as it was imported.
+        copies = {number: files.copies_of(each) for number, each in self._substitutes.items()}
         for number, real in self._real.items():
             for descriptor in set(copies[number]) - ours:
                 os.dup2(real, descriptor, os.get_inheritable(descriptor))

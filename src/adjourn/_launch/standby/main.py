@@ -10,36 +10,24 @@ import importlib
 import os
 import queue
 import sys
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import FrameType
 from typing import NoReturn
 
-from adjourn._control.channel import Channel, Message
-from adjourn._group import launcher_client as links
+from adjourn._control import messages, variables
+from adjourn._control.channel import Channel
+from adjourn._control.messages import GaveUp
+from adjourn._control.variables import StandbyConfig
+from adjourn._group import launcher_client
 from adjourn._launch.standby import isolation, pause_point
 from adjourn._launch.standby.import_watcher import Imports
-from adjourn._launch.standby.pause_point import Caller, PausePoint
+from adjourn._launch.standby.pause_point import PausePoint
 from adjourn._model import codec
-from adjourn._os import frames, sources
-from adjourn._os.threads import Task
+from adjourn._model.codec import Message
+from adjourn._os import frames, internals, sources, threads
 from adjourn._torch import compiler, gpu_context
 
-# Why a standby has given up.
-FAILED, OPENED_GPU, COMPILER_SHOWS, STALE = "failed", "gpu", "compiler", "stale"
-
 _IMPORTABLE = (".py", ".so", ".dist-info")
-
-
-@dataclass(frozen=True)
-class Config:
-    """What the launcher and the keeper tell a standby, in `ADJOURN_STANDBY`."""
-
-    key: str
-    signals: tuple[int, ...]  # those that stop a job
-    route: tuple[Caller, ...] = ()
-    consoles: tuple[int, ...] = ()
 
 
 def _importable(folder: str) -> set[str]:
@@ -51,11 +39,13 @@ def _importable(folder: str) -> set[str]:
 
 
 class Standby:
-    def __init__(self, config: Config, imports: Imports, on_release: Callable[[], object]) -> None:
+    def __init__(
+        self, config: StandbyConfig, imports: Imports, on_release: Callable[[], object]
+    ) -> None:
         self._config, self._imports, self._on_release = config, imports, on_release
-        self._folder = os.environ[links.JOB_VARIABLE]
-        self._channel = Channel.connect(os.path.join(self._folder, links.SOCKET_NAME))
-        self._channel.send("standby", key=config.key)
+        self._folder = os.environ[variables.JOB_VARIABLE]
+        self._channel = Channel.connect(variables.socket_path(self._folder), messages.ToStandby)
+        self._channel.send(messages.StandbyHello(config.key))
         self._requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._streams = isolation.Streams(config.consoles)
         self._handlers = isolation.Handlers(config.signals)
@@ -63,9 +53,9 @@ class Standby:
         self._listings: dict[str, set[str]] = {}
         self.is_waiting = True
         imports.libraries = []
-        links.instead_of_connecting = lambda: self._fail("it opens a process group")
-        os.register_at_fork(after_in_child=self._disown)
-        Task(self._listen)
+        launcher_client.instead_of_connecting = lambda: self._fail("it opens a process group")
+        os.register_at_fork(after_in_child=self._on_fork)
+        threads.background(self._listen, lambda error: self._fail(threads.describe("it", error)))
 
     def start(self) -> None:
         """Call this just before the script."""
@@ -94,42 +84,41 @@ class Standby:
         except BaseException as raised:  # from a timer's signal handler, for one
             self._fail(pause_point.describe(raised))
         self.is_waiting = False
-        self._streams.restore(release["outputs"])
+        self._streams.restore(release.outputs)
         self._handlers.restore()
-        os.environ[links.RANK_VARIABLE] = release["orders"]
-        links.instead_of_connecting = None
-        if orders := codec.decode(links.RankConfig, release["orders"]):
-            links.connect(self._folder, orders)
+        os.environ[variables.RANK_VARIABLE] = release.config
+        launcher_client.instead_of_connecting = None
+        if config := codec.decode(variables.RankConfig, release.config):
+            launcher_client.connect(self._folder, config)
         self._on_release()
 
-    def _wait(self, frame: FrameType | None) -> Message:
+    def _wait(self, frame: FrameType | None) -> messages.Release:
         if "torch.distributed" in sys.modules:
             with contextlib.suppress(ImportError):  # we may be in the middle of torch's import
-                importlib.import_module("adjourn._group.exits")  # the guard, and all that it needs
+                importlib.import_module("adjourn._group.exit_hooks")  # and so the whole guard
         self._say_paused(frame)
-        while (request := self._requests.get())["type"] != "release":
-            if request["type"] == "check":
-                self._check(frame)
-                self._channel.send("checked")
-            elif setting := codec.decode(compiler.Setting, request["setting"]):
-                source = b"".join(sources.texts.values())
-                # A `.env` file that the script has yet to read may set anything by then.
-                may_load = self._config.route or b"dotenv" not in source
-                if may_load and not compiler.load_early(setting, source):
-                    self._give_up(COMPILER_SHOWS, "")
-                self._say_paused(frame)
-        return request
+        while True:
+            match request := self._requests.get():
+                case messages.Release():
+                    return request
+                case messages.Check():
+                    self._check(frame)
+                    self._channel.send(messages.Checked())
+                case messages.ImportCompiler(setting):
+                    source = b"".join(sources.texts.values())
+                    # A `.env` file that the script has yet to read may set anything by then.
+                    may_load = self._config.route or b"dotenv" not in source
+                    if may_load and not compiler.load_early(setting, source):
+                        self._give_up(GaveUp.COMPILER_SHOWS, "")
+                    self._say_paused(frame)
 
     def _say_paused(self, frame: FrameType | None) -> None:
         self._list_folders()
         self._check(frame)
         gc.collect()  # or a full collection could fall into the first step
-        self._channel.send(
-            "paused",
-            location=pause_point.users_line(frame),
-            modules=list(sys.modules.copy()),
-            mentions_call=any(b"standby(" in text for text in sources.texts.values()),
-        )
+        mentions_call = any(b"standby(" in text for text in sources.texts.values())
+        location, modules = pause_point.users_line(frame), tuple(sys.modules.copy())
+        self._channel.send(messages.Paused(location, modules, mentions_call))
 
     def _list_folders(self) -> None:
         for folder in map(str, sys.path):
@@ -143,13 +132,13 @@ class Standby:
         if any(stamp.has_changed() for stamp in stamps) or any(
             _importable(folder) != names for folder, names in self._listings.items()
         ):
-            self._give_up(STALE, "")
+            self._give_up(GaveUp.STALE, "")
 
     def _listen(self) -> None:
         with contextlib.closing(self._channel):
             for request in self._channel:
                 self._requests.put(request)
-                if request["type"] == "release":
+                if isinstance(request, messages.Release):
                     return
         _exit()
 
@@ -161,30 +150,28 @@ class Standby:
             if each.f_code.co_name == "<module>":
                 who = f"the import of {each.f_globals.get('__name__')} at {who}"
                 break
-        self._give_up(OPENED_GPU, f"{who} opens a CUDA context")
+        self._give_up(GaveUp.OPENED_GPU, f"{who} opens a CUDA context")
 
     def _fail(self, reason: str) -> NoReturn:
-        self._give_up(FAILED, reason)
+        self._give_up(GaveUp.FAILED, reason)
 
     def _give_up(self, kind: str, reason: str) -> NoReturn:
-        self._channel.send("gave_up", kind=kind, reason=reason)
+        self._channel.send(GaveUp(kind, reason))
         _exit()
 
-    def _disown(self) -> None:
+    def _on_fork(self) -> None:
         """A process that the script forks is not a standby."""
         if self.is_waiting:
             self.is_waiting = False
             self._point.stop()
             self._handlers.restore()
             self._channel.close()
-            links.instead_of_connecting = lambda: None
+            launcher_client.instead_of_connecting = lambda: None
 
 
 def _exit() -> NoReturn:
     """Of all that Python does at exit, only remove the temporary folders."""
     try:
-        for finalizer, entry in list(vars(weakref.finalize)["_registry"].items()):
-            if getattr(entry.func, "__qualname__", "") == "TemporaryDirectory._cleanup":
-                finalizer()
+        internals.remove_temporary_folders()
     finally:
         os._exit(0)

@@ -7,29 +7,19 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn
 
+from adjourn._control.variables import Caller
 from adjourn._group import exceptions
 from adjourn._launch.standby import safe_statements
-from adjourn._os import frames, sources
+from adjourn._os import debug, frames, internals, sources
 from adjourn._torch import gpu_context
 
 # These are judged as part of the statement that holds them.
 _COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 
 Tracer = Callable[[FrameType, str, Any], Any]
-
-
-@dataclass(frozen=True)
-class Caller:
-    """One of the user's frames on a rank's way to `adjourn.standby()`."""
-
-    file: str
-    checksum: int | None
-    first_line: int  # of the function
-    line: int
 
 
 def callers(frame: FrameType | None) -> tuple[Caller, ...]:
@@ -96,7 +86,7 @@ class PausePoint:
             self._on_route.clear()
             sys.settrace(None)
             sys.gettrace = self._gettrace
-            for frame in frames.outwards(sys._getframe()):
+            for frame in frames.outwards(internals.frame()):
                 frame.f_trace = None
             _statements.cache_clear()
 
@@ -137,6 +127,7 @@ class PausePoint:
                 )
                 judged = statements
             except Exception:  # an error of ours must not be raised in the script
+                debug.log("cannot judge %s:%s", file, frame.f_lineno, exc_info=True)
                 safe = False
             if not safe:
                 self._pause(frame)

@@ -1,17 +1,22 @@
-"""What the keeper and the fork server share: taking orders, starting ranks, reporting exits."""
+"""The fork-and-reap loop of the keeper and the fork server."""
 
 import os
 import select
 import signal
 from collections.abc import Generator
 
-from adjourn._control.channel import Channel, Message
+from adjourn._control import messages
+from adjourn._control.channel import Channel
 from adjourn._launch.standby import isolation
+from adjourn._model.codec import Message
 from adjourn._os import processes
 
 
-def orders(channel: Channel) -> Generator[Message, None, None]:
-    """The launcher's messages until it has gone. A forked child closes this to leave no trace."""
+def requests(channel: Channel) -> Generator[Message, None, None]:
+    """The launcher's messages until it has gone. Meanwhile, it is told of each child's exit.
+
+    A forked child closes this generator, which undoes all that it has set up.
+    """
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -22,14 +27,14 @@ def orders(channel: Channel) -> Generator[Message, None, None]:
     try:
         while True:
             for pid, code in processes.reap():
-                channel.send("exited", pid=pid, code=code)
+                channel.send(messages.Exited(pid, code))
             ready = dict(poller.poll())
             if woken in ready:
                 os.read(woken, 4096)
             if channel.socket.fileno() in ready:
-                if (messages := channel.read()) is None:
+                if (received := channel.read()) is None:
                     return
-                yield from messages
+                yield from received
     finally:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -38,27 +43,27 @@ def orders(channel: Channel) -> Generator[Message, None, None]:
         channel.close()
 
 
-def fork(channel: Channel, order: Message) -> bool:
-    """Start the process that the order asks for, and be True in it."""
+def fork(channel: Channel, key: str) -> bool:
+    """Fork, and tell the launcher. Gives True in the child."""
     try:
         pid = os.fork()
     except OSError as error:
-        channel.send("started", key=order["key"], error=error.strerror)
+        channel.send(messages.StartFailed(key, str(error.strerror)))
         return False
     if pid == 0:
         os.setsid()
         return True
     child = processes.Process.find(pid)  # it stays a zombie until we reap it
-    channel.send("started", key=order["key"], pid=pid, start=child.start if child else 0)
+    channel.send(messages.Started(key, pid, child.start if child else 0))
     return False
 
 
-def become_rank(order: Message) -> None:
-    for number in order["signals"]:
+def become_rank(request: messages.StartRank) -> None:
+    for number in request.default_signals:
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    os.environ.update(order["environment"])
-    for descriptor, path in enumerate(order["outputs"], start=1):
+    os.environ.update(request.spec.environment)
+    for descriptor, path in enumerate(request.spec.outputs, start=1):
         isolation.redirect(descriptor, path)
-    if order["cpus"]:
-        os.sched_setaffinity(0, order["cpus"])
+    if request.spec.cpus:
+        os.sched_setaffinity(0, request.spec.cpus)

@@ -4,32 +4,30 @@ import contextlib
 import importlib
 import os
 import sys
+from collections.abc import Iterable
 from typing import NoReturn
 
-from adjourn._control.channel import Channel, Message
-from adjourn._group import launcher_client as links
-from adjourn._launch.config import Program
+from adjourn._control import variables
+from adjourn._control.channel import Channel
+from adjourn._control.messages import ForkServerReady, StartForkServer, StartRank
 from adjourn._launch.script import run as script
 from adjourn._launch.start import children
-from adjourn._model import codec
 from adjourn._torch import compiler, preload
 
 
-def main(folder: str, order: Message) -> NoReturn:
-    program = codec.decode(Program, order["program"])
-    assert program
+def main(folder: str, request: StartForkServer) -> NoReturn:
     preload.load()
-    import adjourn._group.exits  # noqa: F401  (the guard, and all that it needs)
+    import adjourn._group.exit_hooks  # noqa: F401  (the guard, and all that it needs)
 
-    _load(order["modules"])
-    channel = Channel.connect(os.path.join(folder, links.SOCKET_NAME))
-    channel.send("ready")
+    _load(request.modules)
+    channel = Channel.connect(variables.socket_path(folder), StartRank)
+    channel.send(ForkServerReady())
     children.become_rank(_next_rank(channel))
     preload.refresh()
-    script.run(program)
+    script.run(request.program)
 
 
-def _load(modules: list[str]) -> None:
+def _load(modules: Iterable[str]) -> None:
     with preload.frozen():
         for name in set(modules).difference(sys.modules):
             if name == compiler.MODULE:
@@ -38,11 +36,12 @@ def _load(modules: list[str]) -> None:
                 importlib.import_module(name)
 
 
-def _next_rank(channel: Channel) -> Message:
-    """Fork ranks until the launcher has gone. Returns in each of them, with its order."""
-    with contextlib.closing(children.orders(channel)) as incoming:
-        for order in incoming:
-            _load(order["modules"])
-            if children.fork(channel, order):
-                return order
+def _next_rank(channel: Channel) -> StartRank:
+    """Fork ranks until the launcher has gone. Returns in each of them, with its request."""
+    with contextlib.closing(children.requests(channel)) as requests:
+        for request in requests:
+            assert isinstance(request, StartRank)
+            _load(request.modules)
+            if children.fork(channel, request.key):
+                return request
     os._exit(0)

@@ -1,4 +1,4 @@
-"""The launcher's handle on the keeper and the fork server: starting processes, and sweeping up."""
+"""In the launcher: asking the keeper or the fork server for processes, and ending what is left."""
 
 import contextlib
 import functools
@@ -8,31 +8,21 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
 
-from adjourn._control.channel import Channel, Message
+from adjourn._control import messages
+from adjourn._control.channel import Channel
+from adjourn._control.messages import RankSpec
+from adjourn._control.variables import StandbyConfig
 from adjourn._launch import registry
 from adjourn._launch.config import Job
-from adjourn._launch.event_queue import EventQueue
+from adjourn._launch.event_queue import Disconnected, Event, EventQueue
 from adjourn._launch.script import command as commands
 from adjourn._launch.start import keeper
-from adjourn._model import codec
 from adjourn._os import console, processes
 from adjourn._os.processes import Process
 from adjourn._os.threads import poll
 
 _FORK_SERVER = "fork_server"
-
-
-@dataclass(frozen=True)
-class RankSpec:
-    """How to start one rank."""
-
-    local_rank: int
-    command: list[str]
-    environment: dict[str, str]  # beyond the launcher's own
-    outputs: tuple[str, str]  # files for stdout and stderr, or empty for the console
-    cpus: list[int]  # empty for all
 
 
 def _is_reaped(pid: int) -> bool:
@@ -42,6 +32,7 @@ def _is_reaped(pid: int) -> bool:
 class KeeperClient:
     def __init__(self, job: Job, folder: str, events: EventQueue) -> None:
         self._job, self._folder, self._events = job, folder, events
+        self.signals = (*keeper.IGNORED_SIGNALS, *job.signals)  # all that may stop a job
         self._forks = job.fork_server
         self._environment = dict(os.environ)  # before the rendezvous adds its own settings
         self._keeper: Process | None = None
@@ -49,7 +40,8 @@ class KeeperClient:
         self._server: Process | None = None
         self._to_server: Channel | None = None
         self._server_asked = False
-        self._modules: list[str] = []
+        self._ready: dict[int, Channel] = {}  # by pid
+        self._modules: tuple[str, ...] = ()
         self._unsent: dict[str, RankSpec] = {}  # these wait for the fork server
         self._unconfirmed: set[str] = set()
 
@@ -68,7 +60,7 @@ class KeeperClient:
                 inherited.close()
             keeper.main(theirs, self._folder)
         theirs.close()
-        self._keeper, self._to_keeper = Process.find(pid), Channel(ours)
+        self._keeper, self._to_keeper = Process.find(pid), Channel(ours, messages.FromParent)
         self._server = self._to_server = None
         self._server_asked = False
         self._events.attach(self._to_keeper)
@@ -77,14 +69,12 @@ class KeeperClient:
     def _ask_for_server(self) -> None:
         if self._forks and not self._server_asked and self._to_keeper:
             self._server_asked = True
-            program = codec.encode(self._job.program)
-            self._to_keeper.send(
-                "fork_server", key=_FORK_SERVER, program=program, modules=self._modules
-            )
+            request = messages.StartForkServer(_FORK_SERVER, self._job.program, self._modules)
+            self._to_keeper.send(request)
 
     def preload(self, modules: Iterable[str]) -> None:
         """Have the fork server import these too, before it next forks."""
-        self._modules = list(modules)
+        self._modules = tuple(modules)
 
     def _do_without_server(self, reason: str) -> None:
         if self._forks:
@@ -92,61 +82,76 @@ class KeeperClient:
             console.say(f"starting new interpreters, since the fork server {reason}")
             self._dispatch()
 
-    def start(self, key: str, order: RankSpec) -> None:
+    def start(self, key: str, spec: RankSpec) -> None:
         if self._keeper is None or not self._keeper.is_alive():
             self.start_keeper()
-        self._unsent[key] = order
+        self._unsent[key] = spec
         self._dispatch()
 
-    def start_standby(self, key: str, order: RankSpec, config: str) -> None:
+    def start_standby(self, key: str, spec: RankSpec, config: StandbyConfig) -> None:
         if self._to_keeper:
-            self._send(self._to_keeper, key, order, standby=config)
-
-    def _send(self, parent: Channel, key: str, order: RankSpec, **more: object) -> None:
-        signals = [*keeper.SHRUGGED_OFF, *self._job.signals]
-        parent.send("rank", key=key, signals=signals, **asdict(order), **more)
+            self._to_keeper.send(messages.StartRank(key, spec, self.signals, standby=config))
 
     def _dispatch(self) -> None:
         self._ask_for_server()
         if parent := self._to_server if self._forks else self._to_keeper:
-            for key, order in self._unsent.items():
-                self._send(parent, key, order, modules=self._modules)
+            for key, spec in self._unsent.items():
+                parent.send(messages.StartRank(key, spec, self.signals, self._modules))
             self._unconfirmed.update(self.cancel())
 
     def cancel(self) -> list[str]:
-        """Drop the orders that still wait for the fork server, and give their keys."""
+        """Drop the requests that still wait for the fork server, and give their keys."""
         keys, self._unsent = list(self._unsent), {}
         return keys
 
-    def notice(self, message: Message) -> str | None:
+    def is_parent(self, channel: Channel | None) -> bool:
+        """Whether this is the keeper or the fork server, which alone know of starts and exits."""
+        return channel is not None and channel in (self._to_keeper, self._to_server)
+
+    def is_member(self, process: Process) -> bool:
+        if self._keeper and processes.descends_from(process, self._keeper):
+            return True
+        return registry.is_marked(self._folder, process)
+
+    def notice(self, event: Event) -> str | None:
         """Keep track of our own processes. Gives the reason if the ranks cannot be relied on."""
-        kind, channel = message["type"], message.get("from")
-        if kind == "started" and message["key"] != _FORK_SERVER:
-            self._unconfirmed.discard(message["key"])
-        elif kind == "started" and "pid" in message:
-            self._server = Process(message["pid"], message["start"])
-        elif kind == "started":
-            self._do_without_server(f"could not be started: {message['error']}")
-        elif kind == "ready":
-            self._to_server = channel
-            self._dispatch()
-        elif kind == "closed" and channel is self._to_keeper:
-            if self._keeper:
-                with contextlib.suppress(ChildProcessError):
-                    poll(functools.partial(_is_reaped, self._keeper.pid), 1.0)
-            self._keeper = self._to_keeper = None
-            return "the keeper process was killed"
-        elif kind == "closed" and channel is self._to_server:
-            # Its ranks pass to the keeper, and run on. The next attempt gets a new fork server.
-            self._server = self._to_server = None
-            self._server_asked = False
-            if self._unconfirmed:
-                return "the fork server was killed while it started the ranks"
-        elif kind == "exited" and self._server and message["pid"] == self._server.pid:
-            if self._to_server is None:
-                self._server = None
-                self._do_without_server(f"ended with status {message['code']}")
+        message, channel = event
+        match message:
+            case messages.Started(key, pid, start_time) if key == _FORK_SERVER:
+                self._server = Process(pid, start_time)
+                self._connect_server()
+            case messages.ForkServerReady() if channel:
+                self._ready[channel.peer_pid()] = channel
+                self._connect_server()
+            case messages.StartFailed(key, reason) if key == _FORK_SERVER:
+                self._do_without_server(f"could not be started: {reason}")
+            case messages.Started(key) | messages.StartFailed(key):
+                self._unconfirmed.discard(key)
+            case Disconnected() if channel is self._to_keeper:
+                if self._keeper:
+                    with contextlib.suppress(ChildProcessError):  # `subprocess` has reaped it
+                        poll(functools.partial(_is_reaped, self._keeper.pid), 1.0)
+                self._keeper = self._to_keeper = None
+                return "the keeper process was killed"
+            case Disconnected() if channel is self._to_server:
+                # Its ranks pass to the keeper, and run on. The next attempt gets a new fork server.
+                self._server = self._to_server = None
+                self._server_asked = False
+                if self._unconfirmed:
+                    return "the fork server was killed while it started the ranks"
+            case Disconnected():
+                self._ready = {pid: each for pid, each in self._ready.items() if each != channel}
+            case messages.Exited(pid, code) if self._server and pid == self._server.pid:
+                if self._to_server is None:
+                    self._server = None
+                    self._do_without_server(f"ended with status {code}")
         return None
+
+    def _connect_server(self) -> None:
+        """Once the keeper has told us its pid, and that process has said that it is ready."""
+        if self._server and self._server.pid in self._ready:
+            self._to_server = self._ready.pop(self._server.pid)
+            self._dispatch()
 
     def processes(self, known: set[Process] | None = None) -> list[Process]:
         """All of the job's, but the launcher and the keeper."""
@@ -183,11 +188,11 @@ class KeeperClient:
             poll(lambda: not kept or Process.find(server.pid) != server, 1.0, 0.005)
         if kept and self._to_keeper:
             if self._job.keep_children:
-                self._to_keeper.send("dismiss")
+                self._to_keeper.send(messages.Detach())
             self._to_keeper.hang_up()
             kept.send(signal.SIGCONT)
             if not poll(lambda: not kept.is_alive(), 2 * keeper.GRACE_SECONDS, 0.005):
                 kept.send(signal.SIGKILL)
-            with contextlib.suppress(ChildProcessError):
+            with contextlib.suppress(ChildProcessError):  # `subprocess` has reaped it
                 os.waitpid(kept.pid, os.WNOHANG)
         registry.remove(self._folder)

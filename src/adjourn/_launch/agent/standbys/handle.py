@@ -6,19 +6,22 @@ from dataclasses import dataclass, field, replace
 
 import psutil
 
-from adjourn._control.channel import Channel, Message
-from adjourn._group.launcher_client import RANK_VARIABLE
+from adjourn._control import messages
+from adjourn._control.channel import Channel
+from adjourn._control.messages import RankSpec
+from adjourn._control.variables import RANK_VARIABLE, Caller
 from adjourn._launch.agent.standbys.held_output import HeldOutput
-from adjourn._launch.standby.pause_point import Caller
-from adjourn._launch.start.keeper_client import RankSpec
+from adjourn._launch.event_queue import Event
+from adjourn._model.codec import Message
 from adjourn._os import memory, processes
 from adjourn._os.processes import Process
+from adjourn._torch.compiler import Setting
 
 
 @dataclass(eq=False)
 class StandbyHandle:
     key: str
-    order: RankSpec
+    spec: RankSpec
     route: tuple[Caller, ...]
     output: HeldOutput
     process: Process | None = None
@@ -30,41 +33,44 @@ class StandbyHandle:
     mentions_call: bool = False  # `adjourn.standby()` stands somewhere in its source
     children: list[Process] = field(default_factory=list)
     is_checked: bool = False  # at its turn, it has found itself fit to be a rank
-    _requests: set[str] = field(default_factory=set)
+    _requests: set[type] = field(default_factory=set)
 
     @property
     def rank(self) -> int:
-        return int(self.order.environment["RANK"])
+        return int(self.spec.environment["RANK"])
 
-    def is_subject_of(self, message: Message) -> bool:
-        if message["type"] in ("started", "standby"):
-            return bool(message.get("key") == self.key)
-        if message["type"] == "exited":
-            return self.process is not None and message["pid"] == self.process.pid
-        return self.channel is not None and message.get("from") is self.channel
+    def is_subject_of(self, event: Event) -> bool:
+        match event.message:
+            case messages.Started(key) | messages.StartFailed(key):
+                return key == self.key
+            case messages.StandbyHello(key):
+                return key == self.key and self.channel is None
+            case messages.Exited(pid):
+                return self.process is not None and pid == self.process.pid
+        return self.channel is not None and event.channel is self.channel
 
-    def fits(self, order: RankSpec) -> bool:
+    def fits(self, spec: RankSpec) -> bool:
         """Our own variable counts attempts in the process too, so it is set again at release."""
-        ours = {RANK_VARIABLE: self.order.environment[RANK_VARIABLE]}
-        return self.order == replace(order, environment=order.environment | ours)
+        ours = {RANK_VARIABLE: self.spec.environment[RANK_VARIABLE]}
+        return self.spec == replace(spec, environment=spec.environment | ours)
 
-    def _request_once(self, kind: str, **fields: object) -> bool:
-        if not (self.is_paused and self.channel) or kind in self._requests:
+    def _request_once(self, request: Message) -> bool:
+        if not (self.is_paused and self.channel) or type(request) in self._requests:
             return False
-        self._requests.add(kind)
-        self.channel.send(kind, **fields)
+        self._requests.add(type(request))
+        self.channel.send(request)
         return True
 
-    def import_compiler(self, setting: str) -> None:
-        if self._request_once("import_compiler", setting=setting):
+    def import_compiler(self, setting: Setting) -> None:
+        if self._request_once(messages.ImportCompiler(setting)):
             self.is_paused = False
 
     def forget_check(self) -> None:
         self.is_checked = False
-        self._requests.discard("check")
+        self._requests.discard(messages.Check)
 
     def ask_to_check(self) -> None:
-        if self._request_once("check") and self.process:
+        if self._request_once(messages.Check()) and self.process:
             self.process.send(signal.SIGCONT)
 
     def children_among(self, candidates: list[Process]) -> list[Process]:
@@ -76,12 +82,12 @@ class StandbyHandle:
     def _marks(self, process: Process) -> bool:
         with contextlib.suppress(psutil.Error):  # it has exited
             found = psutil.Process(process.pid).environ().get(RANK_VARIABLE)
-            return self.process is not None and found == self.order.environment[RANK_VARIABLE]
+            return self.process is not None and found == self.spec.environment[RANK_VARIABLE]
         return False
 
     def has_reached_the_store(self) -> bool:
         """That store is the running attempt's, and will be gone when the standby's turn comes."""
-        port = int(self.order.environment["MASTER_PORT"])
+        port = int(self.spec.environment["MASTER_PORT"])
         with contextlib.suppress(psutil.Error):  # it has exited
             sockets = (
                 psutil.Process(self.process.pid).net_connections("tcp") if self.process else []
@@ -89,15 +95,15 @@ class StandbyHandle:
             return any(each.raddr and each.raddr.port == port for each in sockets)
         return False
 
-    def release(self, order: RankSpec) -> Process:
-        """Make it the rank that `order` describes."""
+    def release(self, spec: RankSpec) -> Process:
+        """Make it the rank that `spec` describes."""
         assert self.process and self.channel
         for process in self.process, *self.children:
             memory.undo_kill_first(process)
         self.output.pass_on()
         if self.children:
             self.output.follow()
-        self.channel.send("release", orders=order.environment[RANK_VARIABLE], outputs=order.outputs)
+        self.channel.send(messages.Release(spec.environment[RANK_VARIABLE], spec.outputs))
         return self.process
 
     def ask_to_exit(self) -> None:

@@ -9,6 +9,7 @@ import threading
 import tty
 from collections.abc import Sequence
 
+from adjourn._os import threads
 from adjourn._os.threads import Task
 
 _PIPES = stat.S_IFIFO, stat.S_IFSOCK
@@ -16,7 +17,7 @@ _LIMIT_BYTES = 16 << 20
 
 
 class _Stream:
-    """Stands in for a terminal, a pipe or a file, and is of the same kind.
+    """Takes the place of a terminal, a pipe or a file, and is of the same kind.
 
     Libraries ask `isatty()` and `seekable()` as they are imported, and remember the answer.
     """
@@ -38,7 +39,7 @@ class _Stream:
         os.set_blocking(self._reader, False)
 
     def collect(self) -> None:
-        with contextlib.suppress(BlockingIOError):
+        with contextlib.suppress(BlockingIOError):  # that is all for now
             while len(self.held) <= _LIMIT_BYTES and (data := os.read(self._reader, 1 << 16)):
                 self.held += data
 
@@ -59,7 +60,7 @@ class _Stream:
         if self._terminal is not None:
             os.close(self._terminal)
         else:
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError):  # the job's folder was removed
                 os.unlink(self.path)
 
 
@@ -95,7 +96,9 @@ class HeldOutput:
                 self.pass_on()
             self.pass_on()
 
-        self._follower = Task(copy)
+        self._follower = threads.background(
+            copy, threads.warn("copying output", "some may be lost")
+        )
 
     def close(self) -> None:
         self._closing.set()

@@ -8,17 +8,17 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from adjourn._control.channel import Message
+from adjourn._control import messages
+from adjourn._control.messages import GaveUp, RankSpec
+from adjourn._control.variables import Caller, StandbyConfig
 from adjourn._launch import registry
 from adjourn._launch.agent.standbys import fallbacks
 from adjourn._launch.agent.standbys.fallbacks import Fallbacks
 from adjourn._launch.agent.standbys.handle import StandbyHandle
 from adjourn._launch.agent.standbys.held_output import HeldOutput
-from adjourn._launch.standby import main as standby
-from adjourn._launch.standby.pause_point import Caller
+from adjourn._launch.event_queue import Disconnected, Event
 from adjourn._launch.start import keeper
-from adjourn._launch.start.keeper_client import KeeperClient, RankSpec
-from adjourn._model import codec
+from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model.cause import died
 from adjourn._os import memory, processes
 from adjourn._os.processes import Process
@@ -29,11 +29,9 @@ _EXIT_SECONDS = 1.0
 
 
 class Standbys:
-    def __init__(
-        self, signals: Iterable[int], folder: str, pool: KeeperClient, fallen: Fallbacks
-    ) -> None:
-        self._signals = (*keeper.SHRUGGED_OFF, *signals)
-        self._folder, self._keeper, self._fallbacks = folder, pool, fallen
+    def __init__(self, folder: str, client: KeeperClient, given_up: Fallbacks) -> None:
+        self._signals = client.signals
+        self._folder, self._keeper, self._fallbacks = folder, client, given_up
         self._by_rank: dict[int, StandbyHandle] = {}  # by local rank
         self._released: list[HeldOutput] = []
         self._numbers = itertools.count()
@@ -46,61 +44,63 @@ class Standbys:
     def get(self, local_rank: int) -> StandbyHandle | None:
         return self._by_rank.get(local_rank)
 
-    def start(self, order: RankSpec, route: tuple[Caller, ...]) -> None:
+    def start(self, spec: RankSpec, route: tuple[Caller, ...]) -> None:
         if not self._fallbacks.allow(fallbacks.STANDBYS):
             return
         key = f"{_KEY}{next(self._numbers)}"
         try:
-            output = HeldOutput(os.path.join(self._folder, key), order.outputs)
+            output = HeldOutput(os.path.join(self._folder, key), spec.outputs)
         except OSError as error:
             return self.drop_all(f"their output cannot be kept ({error.strerror})")
-        self._by_rank[order.local_rank] = StandbyHandle(key, order, route, output)
-        config = codec.encode(standby.Config(key, self._signals, route))
-        self._keeper.start_standby(key, replace(order, outputs=output.paths), config)
+        self._by_rank[spec.local_rank] = StandbyHandle(key, spec, route, output)
+        config = StandbyConfig(key, self._signals, route)
+        self._keeper.start_standby(key, replace(spec, outputs=output.paths), config)
 
-    def notice(self, message: Message) -> None:
-        kind, channel = message["type"], message.get("from")
-        each = next((each for each in self if each.is_subject_of(message)), None)
+    def notice(self, event: Event) -> None:
+        message, channel = event
+        each = next((each for each in self if each.is_subject_of(event)), None)
         if each is None:
-            if kind == "standby" and channel:  # it was dismissed while it started
-                channel.hang_up()
-        elif kind == "started" and "pid" in message:
-            each.process = Process(message["pid"], message["start"])
-            memory.kill_first(each.process)
-        elif kind == "started":
-            self.drop_all(f"one could not be started ({message['error']})")
-        elif kind == "standby":
-            each.channel = channel
-        elif kind == "paused":
-            self._on_paused(each, message)
-        elif kind == "checked":
-            each.is_checked = True
-        elif kind == "gave_up":
-            self._on_gave_up(each, message["kind"], message["reason"])
-        elif kind == "exited":
-            each.exit_code, each.is_checked = message["code"], False
-        elif kind == "closed":
-            each.channel, each.is_checked = None, False
-        # The keeper's word of the exit may overtake the standby's own last message.
-        if each and each.exit_code is not None and each.channel is None and each in self:
+            if isinstance(message, messages.StandbyHello) and channel:
+                channel.hang_up()  # it was dismissed while it started
+            return
+        match message:
+            case messages.Started(_, pid, start_time):
+                each.process = Process(pid, start_time)
+                memory.kill_first(each.process)
+            case messages.StartFailed(_, reason):
+                self.drop_all(f"one could not be started ({reason})")
+            case messages.StandbyHello():
+                each.channel = channel
+            case messages.Paused():
+                self._on_paused(each, message)
+            case messages.Checked():
+                each.is_checked = True
+            case GaveUp(kind, reason):
+                self._on_gave_up(each, kind, reason)
+            case messages.Exited(_, code):
+                each.exit_code, each.is_checked = code, False
+            case Disconnected():
+                each.channel, each.is_checked = None, False
+        # The keeper's message about the exit may overtake the standby's own last message.
+        if each.exit_code is not None and each.channel is None and each in self:
             self._on_death(each, each.exit_code)
 
-    def _on_paused(self, each: StandbyHandle, message: Message) -> None:
-        each.is_paused, each.location = True, message["location"]
-        each.modules, each.mentions_call = frozenset(message["modules"]), message["mentions_call"]
+    def _on_paused(self, each: StandbyHandle, message: messages.Paused) -> None:
+        each.is_paused, each.location = True, message.location
+        each.modules, each.mentions_call = frozenset(message.modules), message.mentions_call
         each.children = each.children_among(self._keeper.processes())
         if each.has_reached_the_store():
             self.drop(each, "it connects to the job's store")
 
     def _on_gave_up(self, each: StandbyHandle, kind: str, reason: str) -> None:
-        if kind == standby.COMPILER_SHOWS:
+        if kind == GaveUp.COMPILER_SHOWS:
             self._fallbacks.drop(fallbacks.COMPILER, reason, for_job=True)
-        elif kind != standby.STALE:
-            self.drop(each, reason, for_job=kind == standby.OPENED_GPU)
+        elif kind != GaveUp.STALE:
+            self.drop(each, reason, for_job=kind == GaveUp.OPENED_GPU)
         self.dismiss([each])
 
     def _on_death(self, each: StandbyHandle, code: int) -> None:
-        self.dead.add(each.order.local_rank)
+        self.dead.add(each.spec.local_rank)
         self.dismiss([each])
         if -code not in self._signals:  # or the whole job is being stopped
             what = died(each.rank, code, "", 0).message
@@ -128,7 +128,7 @@ class Standbys:
         children = [child for each in victims for child in each.children_among(everything)]
         own = [each.process for each in victims if each.process]
         for each in victims:
-            del self._by_rank[each.order.local_rank]
+            del self._by_rank[each.spec.local_rank]
             each.ask_to_exit()
         poll(lambda: not any(map(Process.is_alive, own)), seconds, 0.005)
         processes.end_all(lambda: filter(Process.is_alive, own), grace=0)
@@ -136,10 +136,10 @@ class Standbys:
         for each in victims:
             each.output.close()
 
-    def release(self, order: RankSpec) -> Process:
-        each = self._by_rank.pop(order.local_rank)
+    def release(self, spec: RankSpec) -> Process:
+        each = self._by_rank.pop(spec.local_rank)
         self._released.append(each.output)
-        return each.release(order)
+        return each.release(spec)
 
     def close_released(self) -> None:
         """Their attempt is over."""

@@ -3,14 +3,14 @@
 import collections
 from collections.abc import Iterable
 
+from adjourn._control.messages import RankSpec
+from adjourn._control.variables import Caller
 from adjourn._launch.agent.standbys import fallbacks
 from adjourn._launch.agent.standbys.fallbacks import Fallbacks
 from adjourn._launch.agent.standbys.handle import StandbyHandle
 from adjourn._launch.agent.standbys.pool import Standbys
 from adjourn._launch.agent.standbys.startup import Startup
 from adjourn._launch.agent.workers import Ranks
-from adjourn._launch.standby.pause_point import Caller
-from adjourn._launch.start.keeper_client import RankSpec
 from adjourn._os import memory, throttle
 
 _IDLE_SECONDS = 0.5
@@ -27,27 +27,27 @@ def memory_suffices(limits: Iterable[memory.Limit], held: int, more: int) -> boo
 class Scheduler:
     def __init__(
         self,
-        orders: list[RankSpec],
+        specs: list[RankSpec],
         ranks: Ranks,
         startup: Startup,
         standbys: Standbys,
-        fallen: Fallbacks,
+        given_up: Fallbacks,
     ) -> None:
-        """`orders` are for the next attempt, and `ranks` are those of this one."""
-        self._orders, self._ranks, self._startup = orders, list(ranks), startup
-        self._standbys, self._fallbacks = standbys, fallen
+        """`specs` are for the next attempt, and `ranks` are those of this one."""
+        self._specs, self._ranks, self._startup = specs, list(ranks), startup
+        self._standbys, self._fallbacks = standbys, given_up
         self._throttle = throttle.Throttle()
         self._starts: collections.Counter[int] = collections.Counter()
         standbys.dead.clear()
 
     def tick(self) -> float:
         """Gives the seconds until the next call."""
-        self._mind_memory(0)
+        self._check_memory(0)
         if self._startup.is_over():
             self._start_missing()
             for each in self._standbys:
                 self._offer_compiler(each)
-                self._tell_of_repeated_imports(each)
+                self._report_repeated_imports(each)
         loading = [each for each in self._standbys if not each.is_paused]
         self._throttle.adjust(
             [each.process for each in loading if each.process],
@@ -66,39 +66,39 @@ class Scheduler:
     def _start_missing(self) -> None:
         # Their ranks have reached `adjourn.standby()` since they were started.
         self._standbys.dismiss(
-            each for each in self._standbys if not each.route and self._route(each.order.local_rank)
+            each for each in self._standbys if not each.route and self._route(each.spec.local_rank)
         )
         missing = [
-            order
-            for order in self._orders
-            if not self._standbys.get(order.local_rank)
-            and order.local_rank not in self._standbys.dead
-            and self._starts[order.local_rank] < _STARTS_AT_MOST
+            spec
+            for spec in self._specs
+            if not self._standbys.get(spec.local_rank)
+            and spec.local_rank not in self._standbys.dead
+            and self._starts[spec.local_rank] < _STARTS_AT_MOST
         ]
         if missing and self._fallbacks.allow(fallbacks.STANDBYS):
-            self._mind_memory(sum(self._expected_size(order.local_rank) for order in missing))
-            for order in missing:
-                self._starts[order.local_rank] += 1
-                self._standbys.start(order, self._route(order.local_rank))
+            self._check_memory(sum(self._expected_size(spec.local_rank) for spec in missing))
+            for spec in missing:
+                self._starts[spec.local_rank] += 1
+                self._standbys.start(spec, self._route(spec.local_rank))
 
     def _expected_size(self, local_rank: int) -> int:
         process = self._ranks[local_rank].process
         size = memory.private(process) if process else 0
         return size if self._route(local_rank) else min(size, _IMPORTS_AT_MOST_BYTES)
 
-    def _mind_memory(self, more: int) -> None:
+    def _check_memory(self, more: int) -> None:
         held = sum(memory.private(each.process) for each in self._standbys if each.process)
         if (held or more) and not memory_suffices(memory.limits(), held, more):
             needed = (held + more) >> 20
             self._standbys.drop_all(f"too little memory is left for them (about {needed} MiB)")
 
     def _offer_compiler(self, each: StandbyHandle) -> None:
-        setting = self._startup.ranks[each.order.local_rank].compiler
+        setting = self._startup.ranks[each.spec.local_rank].compiler
         if setting and each.is_paused and self._fallbacks.allow(fallbacks.COMPILER):
             each.import_compiler(setting)
 
-    def _tell_of_repeated_imports(self, each: StandbyHandle) -> None:
-        rank = self._startup.ranks[each.order.local_rank]
+    def _report_repeated_imports(self, each: StandbyHandle) -> None:
+        rank = self._startup.ranks[each.spec.local_rank]
         may_get_further = each.mentions_call and not each.route and not rank.has_opened
         if not each.is_paused or may_get_further:
             return

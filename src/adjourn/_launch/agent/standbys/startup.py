@@ -6,10 +6,10 @@ import os
 import time
 from dataclasses import dataclass, field
 
-from adjourn._control.channel import Message
-from adjourn._launch.standby.pause_point import Caller
-from adjourn._model import codec
+from adjourn._control import messages
+from adjourn._control.variables import Caller
 from adjourn._os.sources import Stamp
+from adjourn._torch.compiler import Setting
 
 _AFTER_INIT_SECONDS = 0.5  # for the first step
 _WITHOUT_GROUP_SECONDS = 2.0
@@ -17,7 +17,7 @@ _WITHOUT_GROUP_SECONDS = 2.0
 
 @dataclass
 class RankStartup:
-    compiler: str = ""  # the encoded circumstances in which it imported torch's compiler
+    compiler: Setting | None = None  # the circumstances in which it imported torch's compiler
     route: tuple[Caller, ...] = ()  # to `adjourn.standby()`
     import_seconds: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     importing_since: float | None = None
@@ -44,31 +44,29 @@ class Startup:
             del self._files[path]
         # A rank that was a standby has the compiler already, and so tells nothing new of it.
         known = [] if changed else [rank.compiler for rank in self.ranks]
-        self.ranks = [RankStartup(compiler) for compiler in (known + [""] * count)[:count]]
+        self.ranks = [RankStartup(compiler) for compiler in (known + [None] * count)[:count]]
         return [path for path in changed if os.path.exists(path)]
 
-    def note(self, local_rank: int, message: Message) -> None:
-        rank, kind, now = self.ranks[local_rank], message["type"], time.monotonic()
-        if kind == "started":
-            rank.started_at = now
-        elif kind == "hello":
-            rank.busy_until = now
-        elif kind == "opened" and not rank.has_opened:
-            rank.has_opened, rank.busy_until = True, now
-        elif kind == "importing":
-            rank.importing_since = now
-        elif kind == "imported":
-            rank.importing_since, rank.busy_until = None, now
-            for module, seconds in message["seconds"].items():
-                rank.import_seconds[module] += seconds
-        elif kind == "compiler":
-            rank.compiler = message["setting"]
-        elif kind == "standby_call":
-            # After a long set-up this is the first sign of life, and the start is not over yet.
-            self._is_over, rank.busy_until = False, now
-            rank.route = tuple(filter(None, (codec.decode(Caller, c) for c in message["route"])))
-        elif kind == "source" and (stamp := codec.decode(Stamp, message["stamp"])):
-            self._files.setdefault(stamp.path, stamp)
+    def note(self, local_rank: int, message: object) -> None:
+        rank, now = self.ranks[local_rank], time.monotonic()
+        match message:
+            case messages.Hello():
+                rank.busy_until = now
+            case messages.GroupOpened() if not rank.has_opened:
+                rank.has_opened, rank.busy_until = True, now
+            case messages.ImportsBegan():
+                rank.importing_since = now
+            case messages.ImportsEnded(seconds_by_module):
+                rank.importing_since, rank.busy_until = None, now
+                for module, seconds in seconds_by_module.items():
+                    rank.import_seconds[module] += seconds
+            case messages.CompilerImported(setting):
+                rank.compiler = setting
+            case messages.ReachedStandbyCall(route):
+                # After a long set-up this is the first sign of life, and the start is not over yet.
+                self._is_over, rank.busy_until, rank.route = False, now, route
+            case messages.SourceRead(stamp):
+                self._files.setdefault(stamp.path, stamp)
 
     def is_over(self) -> bool:
         """Whether the attempt is under way."""

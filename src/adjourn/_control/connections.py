@@ -1,0 +1,217 @@
+"""Requests to a c10d store that end by a deadline, and that survive a dropped connection.
+
+Torch's client blocks for good on a frozen server or a connection that a firewall has forgotten,
+and cannot be interrupted. So each connection has a thread that makes its requests, and the caller
+waits for that thread. A request may be sent twice, so it must be safe to repeat.
+"""
+
+import functools
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+from adjourn._model import timeouts
+from adjourn._os import debug, network, threads
+
+T = TypeVar("T")
+Store = Any  # torch's; a launcher that has yet to import torch imports this module
+
+_IDENTITY = "adjourn/store-id"
+_LONGEST_WAIT = timedelta(days=20)  # the store counts milliseconds in 32 bits
+_TRIES = 4  # for errors; silence is bounded by the timeout
+
+
+class StoreError(RuntimeError):
+    pass
+
+
+class StoreTimeout(StoreError):
+    def __init__(self) -> None:
+        super().__init__("it does not answer")
+
+
+class StoreGone(StoreError):
+    def __init__(self) -> None:
+        super().__init__("the process that served it has gone")
+
+
+class _Answer(NamedTuple):
+    source: "_Connection"
+    value: Any = None
+    error: BaseException | None = None
+
+
+class _Connection:
+    def __init__(self, connect: Callable[["_Connection"], Store]) -> None:
+        self._connect = connect
+        self.store: Store = None  # until the first request has connected
+        self.is_closed = False
+        self._worker = threads.Worker(threads.warn("a store connection", "a request is lost"))
+
+    def submit(
+        self, request: Callable[[Store], Any], answers: "queue.SimpleQueue[_Answer]"
+    ) -> None:
+        def run() -> None:
+            try:
+                if self.store is None:
+                    self.store = self._connect(self)
+                answers.put(_Answer(self, request(self.store)))
+            except Exception as error:
+                debug.log("a store request failed: %.300r", error)
+                # Without its traceback, whose frames would keep the connection open.
+                answers.put(_Answer(self, error=error.with_traceback(None)))
+
+        self._worker.add(run)
+
+    def close(self, seconds: float = 0.0) -> None:
+        self.is_closed = True
+        self._worker.add(functools.partial(setattr, self, "store", None))
+        self._worker.finish(seconds)
+
+
+class Connections:
+    """One connection for requests, and one more for each thread that waits for a key."""
+
+    def __init__(self, store: Store) -> None:
+        """`store` becomes ours: nobody else may use that connection."""
+        from adjourn._torch import stores
+
+        self._original = store
+        self._address = stores.address(store)
+        self._clone = stores.another
+        self._identity: bytes | None = None
+        self._lock = threading.RLock()
+        self._main = _Connection(functools.partial(self._connect, is_first=True))
+        self._idle: list[_Connection] = []
+
+    def request(self, request: Callable[[Store], T], timeout: float) -> T:
+        pause = timeouts.before_reconnecting(timeout)
+        answers: queue.SimpleQueue[_Answer] = queue.SimpleQueue()
+        asked, waited, errors = None, 0.0, 0
+        while waited < timeout:
+            with self._lock:
+                if self._original is None:
+                    raise StoreGone
+                if asked is not self._main:
+                    asked = self._main
+                    asked.submit(request, answers)
+            try:
+                answer = answers.get(timeout=min(pause, timeout - waited))
+            except queue.Empty:
+                # Counted in steps, so that time for which this process was paused counts as one.
+                waited += pause
+                # If it is only slow, its answer is still taken when it comes.
+                if self._address and asked.store is not None:
+                    self._replace(asked)
+                continue
+            if answer.error is None:
+                return answer.value
+            errors += 1
+            self._raise_unless_dropped(answer.error, errors)
+            self._replace(answer.source)
+        raise StoreTimeout
+
+    def wait_for(self, key: str, look: Callable[[], bytes | None]) -> bytes:
+        """Block until the key is set.
+
+        A wait sends nothing, and one that times out makes torch print warnings. So `look` asks for
+        the key now and then. That keeps the main connection alive, and gets the key if the waiting
+        connection was dropped without a word.
+        """
+
+        def wait(store: Store) -> bytes:
+            store.wait([key], _LONGEST_WAIT)
+            return store.get(key)
+
+        while True:
+            with self._lock:
+                connection = self._idle.pop() if self._idle else self._open()
+            answers: queue.SimpleQueue[_Answer] = queue.SimpleQueue()
+            connection.submit(wait, answers)
+            try:
+                answer = self._first_answer(answers, look)
+            except StoreError:
+                connection.close()
+                raise
+            with self._lock:
+                if answer.source is connection and not answer.error and self._original is not None:
+                    self._idle.append(connection)
+                else:
+                    connection.close()
+            if answer.error is None:
+                return answer.value
+            if type(answer.error).__name__ != "DistStoreError":  # the longest wait is over
+                self._raise_unless_dropped(answer.error, errors=1)
+
+    def _first_answer(
+        self, answers: "queue.SimpleQueue[_Answer]", look: Callable[[], bytes | None]
+    ) -> _Answer:
+        while True:
+            try:
+                return answers.get(timeout=timeouts.KEEP_ALIVE_SECONDS)
+            except queue.Empty:
+                if (value := look()) is not None and answers.empty():
+                    return _Answer(self._main, value)
+
+    def close(self, seconds: float) -> None:
+        """Waits up to `seconds` for each thread: one that is freeing a store aborts an exit."""
+        with self._lock:
+            connections, self._idle = [self._main, *self._idle], []
+            self._original = None
+        for connection in connections:
+            connection.close(seconds)
+
+    def _raise_unless_dropped(self, error: BaseException, errors: int) -> None:
+        if isinstance(error, StoreError) or not isinstance(error, RuntimeError):
+            raise error
+        if not self._address or errors >= _TRIES:
+            raise StoreError(str(error).partition("\n")[0]) from None
+
+    def _open(self) -> _Connection:
+        if self._original is None:
+            raise StoreGone
+        try:
+            return _Connection(self._connect)
+        except threads.ThreadStartError as error:
+            raise StoreError(f"cannot connect to it again ({error})") from None
+
+    def _replace(self, connection: _Connection) -> None:
+        with self._lock:
+            if connection is self._main:  # or another thread has done it
+                debug.log("connecting to the store at %s again", self._address)
+                self._main = self._open()
+                connection.close()
+
+    def _connect(self, connection: _Connection, is_first: bool = False) -> Store:
+        """On the connection's own thread."""
+        original = self._original
+        if original is None:
+            raise StoreGone
+        if not self._address:
+            return original if is_first else self._clone(original)
+        if not is_first:
+            self._wait_until_reachable(connection, *self._address)
+        store = original if is_first else self._clone(original)
+        # The next attempt's store has the same port, and must not get this attempt's requests.
+        identity = store.compare_set(_IDENTITY, "", os.urandom(8).hex())
+        if self._identity not in (None, identity):
+            raise StoreGone
+        self._identity = identity
+        return store
+
+    def _wait_until_reachable(self, connection: _Connection, host: str, port: int) -> None:
+        """Torch would try for minutes. A refusal is final, but an outage may end."""
+        while self._original is not None:
+            if connection.is_closed:
+                raise RuntimeError("this connection has been replaced")
+            try:
+                return network.knock(host, port)
+            except ConnectionRefusedError:
+                break
+            except OSError:
+                time.sleep(0.2)
+        raise StoreGone

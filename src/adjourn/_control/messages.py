@@ -1,0 +1,262 @@
+"""Every message on a job's sockets. The unions at the end say who may be sent which."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from adjourn._control.variables import Caller, StandbyConfig
+from adjourn._model.cause import Cause
+from adjourn._model.codec import Message
+from adjourn._model.entries import HookFailure, Notice, Outcome, StopRequest
+from adjourn._model.program import Program
+from adjourn._model.snapshot import Snapshot
+from adjourn._os.sources import Stamp
+from adjourn._torch.compiler import Setting
+
+# From a rank to its launcher
+
+
+@dataclass(frozen=True)
+class Hello(Message):
+    rank: int
+    attempt: int
+    main_thread: int
+    stack_file: str  # in the job's folder; empty if it could not be made
+
+
+@dataclass(frozen=True)
+class GroupOpened(Message):
+    """This is now the rank's innermost group."""
+
+    generation: int
+    close_timeout: float
+
+
+@dataclass(frozen=True)
+class Holding(Message):
+    seconds: float  # the bound of `uninterrupted()`, or 0 once the rank has left it
+
+
+@dataclass(frozen=True)
+class ClosedCleanly(Message):
+    """The rank has closed its groups, and its peers know that it has finished."""
+
+
+@dataclass(frozen=True)
+class SnapshotReply(Message):
+    request: int
+    snapshot: Snapshot
+
+
+@dataclass(frozen=True)
+class ImportsBegan(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class ImportsEnded(Message):
+    seconds: dict[str, float]  # by module
+
+
+@dataclass(frozen=True)
+class SourceRead(Message):
+    stamp: Stamp
+
+
+@dataclass(frozen=True)
+class CompilerImported(Message):
+    setting: Setting
+
+
+@dataclass(frozen=True)
+class ReachedStandbyCall(Message):
+    route: tuple[Caller, ...]
+
+
+# From the launcher to a rank
+
+
+@dataclass(frozen=True)
+class Welcome(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class SnapshotRequest(Message):
+    number: int
+    device_stacks: bool
+
+
+@dataclass(frozen=True)
+class Stop(Message):
+    """The launcher has had a signal."""
+
+    signal: int
+    seconds: float  # until SIGKILL
+    forwarded: bool  # the signal itself comes too, because the script has a handler for it
+
+
+@dataclass(frozen=True)
+class End(Message):
+    cause: Cause
+
+
+# Between the launcher and a standby
+
+
+@dataclass(frozen=True)
+class StandbyHello(Message):
+    key: str
+
+
+@dataclass(frozen=True)
+class Paused(Message):
+    location: str
+    modules: tuple[str, ...]
+    mentions_call: bool  # `adjourn.standby()` stands somewhere in its source
+
+
+@dataclass(frozen=True)
+class ImportCompiler(Message):
+    setting: Setting  # what the running rank had at that import
+
+
+@dataclass(frozen=True)
+class Check(Message):
+    """Its turn has come. It answers with `Checked` or `GaveUp`."""
+
+
+@dataclass(frozen=True)
+class Checked(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class GaveUp(Message):
+    FAILED: ClassVar[str] = "failed"
+    OPENED_GPU: ClassVar[str] = "gpu"
+    COMPILER_SHOWS: ClassVar[str] = "compiler"  # the script could tell that it was imported early
+    STALE: ClassVar[str] = "stale"  # a file has changed
+
+    kind: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Release(Message):
+    config: str  # the new value of `ADJOURN_RANK`
+    outputs: tuple[str, ...]
+
+
+# Between the launcher and the keeper or the fork server
+
+
+@dataclass(frozen=True)
+class RankSpec:
+    """How to start one rank."""
+
+    local_rank: int
+    command: tuple[str, ...]
+    environment: dict[str, str]  # beyond the launcher's own
+    outputs: tuple[str, ...]  # files for stdout and stderr, or empty for the console
+    cpus: tuple[int, ...]  # empty for all
+
+
+@dataclass(frozen=True)
+class StartRank(Message):
+    key: str
+    spec: RankSpec
+    default_signals: tuple[int, ...]  # whose handlers to reset
+    modules: tuple[str, ...] = ()  # for the fork server to import first
+    standby: StandbyConfig | None = None
+
+
+@dataclass(frozen=True)
+class StartForkServer(Message):
+    key: str
+    program: Program
+    modules: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Detach(Message):
+    """The keeper exits, and leaves its descendants running."""
+
+
+@dataclass(frozen=True)
+class ForkServerReady(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Started(Message):
+    key: str
+    pid: int
+    start_time: int
+
+
+@dataclass(frozen=True)
+class StartFailed(Message):
+    key: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Exited(Message):
+    pid: int
+    code: int  # negative for a signal
+
+
+# Between `spawn()` and its launcher
+
+
+@dataclass(frozen=True)
+class Call(Message):
+    folder: str
+    ranks: int
+    modules: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class CallEnded(Message):
+    cause: Cause | None = None
+
+
+# Between `adjourn status` and a launcher. A job may outlive an upgrade, so these two never change.
+
+
+@dataclass(frozen=True)
+class StatusRequest(Message):
+    TYPE = "status"
+
+
+@dataclass(frozen=True)
+class StatusReply(Message):
+    TYPE = "status"
+
+    restarts: int
+    size: int
+    ranks: tuple[str, ...]  # encoded snapshots
+
+
+FromRank = (
+    Hello
+    | GroupOpened
+    | Holding
+    | ClosedCleanly
+    | SnapshotReply
+    | ImportsBegan
+    | ImportsEnded
+    | SourceRead
+    | CompilerImported
+    | ReachedStandbyCall
+    | Outcome
+    | Notice
+    | StopRequest
+    | HookFailure
+)
+FromStandby = StandbyHello | Paused | Checked | GaveUp
+FromParent = Started | StartFailed | Exited  # the keeper or the fork server
+ToLauncher = FromRank | FromStandby | FromParent | ForkServerReady | StatusRequest
+ToRank = Welcome | SnapshotRequest | Stop | End
+ToStandby = ImportCompiler | Check | Release
+ToKeeper = StartRank | StartForkServer | Detach

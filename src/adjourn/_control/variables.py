@@ -1,0 +1,53 @@
+"""What a process of a job is told in its environment, and where it finds the launcher."""
+
+import os
+import signal
+from dataclasses import dataclass
+
+from adjourn._model.timeouts import Timeouts
+
+JOB_VARIABLE = "ADJOURN_JOB"  # the job's folder
+RANK_VARIABLE = "ADJOURN_RANK"
+STANDBY_VARIABLE = "ADJOURN_STANDBY"
+CALL_VARIABLE = "ADJOURN_CALL"  # the folder of one call of `spawn()`
+
+# Makes a rank write its stack without the GIL. Without real-time signals we do without.
+STACK_SIGNAL: int | None = signal.SIGRTMAX - 2 if hasattr(signal, "SIGRTMAX") else None
+
+
+def socket_path(folder: str) -> str:
+    return os.path.join(folder, "control")
+
+
+@dataclass(frozen=True)
+class RankConfig:
+    """In `ADJOURN_RANK`."""
+
+    rank: int
+    size: int
+    host: str  # of this attempt's store
+    port: int
+    run_id: str
+    attempt: int
+    timeouts: Timeouts
+    may_restart: bool = False
+
+
+@dataclass(frozen=True)
+class Caller:
+    """One of the user's frames on a rank's way to `adjourn.standby()`."""
+
+    file: str
+    checksum: int | None
+    first_line: int  # of the function
+    line: int
+
+
+@dataclass(frozen=True)
+class StandbyConfig:
+    """In `ADJOURN_STANDBY`."""
+
+    key: str
+    signals: tuple[int, ...]  # those that stop a job
+    route: tuple[Caller, ...] = ()
+    consoles: tuple[int, ...] = ()  # the descriptors to which the keeper moved stdout and stderr

@@ -1,0 +1,154 @@
+"""How the ranks of a group come to one outcome, and how its cause is reported once."""
+
+import contextlib
+import math
+import threading
+
+from adjourn._control.connections import StoreError
+from adjourn._group import exceptions
+from adjourn._group.connect.store import Connection
+from adjourn._group.monitor import probe
+from adjourn._group.monitor.snapshots import Snapshots
+from adjourn._group.signals import async_raise
+from adjourn._group.state_machine import StateMachine
+from adjourn._model import codec, render
+from adjourn._model.cause import Cause, PeerFailed
+from adjourn._model.entries import LAUNCHER, Notice, Outcome
+from adjourn._model.snapshot import Snapshot
+from adjourn._model.state import OutcomeKnown, Phase
+from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
+from adjourn._os import console, debug, threads
+
+_STOPPED_SECONDS = 1.0  # for the other ranks to say where the failure has found them
+# How long a peer may be silent after a connection has broken. A launcher knows if it has died.
+_SILENCE_SECONDS, _SILENCE_WITH_LAUNCHER_SECONDS = 0.8, 5.0
+
+
+class Agreement:
+    def __init__(self, connection: Connection, machine: StateMachine, snapshots: Snapshots) -> None:
+        self._connection, self._machine, self._snapshots = connection, machine, snapshots
+        self._rank, self._launcher, self._log = connection.rank, connection.launcher, connection.log
+        self._hurried_log = connection.log.with_timeout(STORE_AFTER_FAILURE_SECONDS)
+        self._reporter: threads.Task[None] | None = None
+
+    def _outcome(self, cause: Cause | None) -> Outcome:
+        is_fatal = self._machine.state.policy.for_script and cause is not None
+        return Outcome(cause, self._rank, is_fatal, self._log.generation)
+
+    def propose(self, cause: Cause | None) -> None:
+        """Put a cause, or success, to the other ranks. Whatever came first is the outcome."""
+        log = self._hurried_log if cause else self._log
+        try:
+            outcome = log.decide(self._outcome(cause), self._log.cursor)
+        except StoreError as error:
+            outcome = self._outcome(cause or _lost_store(error))
+        self._machine.dispatch(OutcomeKnown(outcome))
+
+    def fail_without_store(self, error: StoreError) -> None:
+        self._machine.dispatch(OutcomeKnown(self._outcome(_lost_store(error))))
+
+    def propose_error(self, error: BaseException) -> None:
+        if self._machine.state.outcome is None:
+            self._snapshots.note_failure(error)
+            if cause := self.explain(error):
+                self.propose(cause)
+
+    def explain(self, error: BaseException) -> Cause | None:
+        """The cause behind an exception of this rank, or None if another rank has named it."""
+        if own := exceptions.own(error, self._snapshots.earlier_error):
+            return self._snapshots.own_cause or exceptions.describe(own, self._rank)
+        if isinstance(error, PeerFailed):
+            return error.cause
+        named, silence = self._machine.decided, _SILENCE_SECONDS
+        if self._launcher:
+            silence = _SILENCE_WITH_LAUNCHER_SECONDS
+            if self._machine.state.phase is Phase.CLOSED:
+                named = self._launcher.ended
+        log, cause = self._log.with_timeout(silence + STORE_AFTER_FAILURE_SECONDS), None
+        with contextlib.suppress(StoreError):  # then this rank's own error is all that we know
+            cause = probe.explain_broken_connection(log, self._snapshots.last(), silence, named)
+        return None if named.is_set() else cause or exceptions.describe(error, self._rank)
+
+    def announce_finish(self, error: BaseException | None) -> bool:
+        """Say that this rank will issue nothing more. True if others have yet to say so."""
+        text = codec.encode(self._snapshots.note_finish(error))
+        try:
+            is_last = self._log.store.join_as_last("finished", self._rank, self._log.size, text)
+        except StoreError as store_error:
+            if not self._machine.state.policy.for_script:  # whose destroy needs no store
+                self.fail_without_store(store_error)
+            return False
+        if is_last:
+            self.propose(None)
+        return not is_last
+
+    def wait(self, ready: threading.Event) -> None:
+        """Until `ready` or the outcome: as long as live peers need, but not for a dead store."""
+        while not ready.wait(1.0) and self._machine.state.outcome is None:
+            try:
+                if outcome := self._log.outcome():
+                    self._machine.dispatch(OutcomeKnown(outcome))
+            except StoreError as error:
+                self.fail_without_store(error)
+
+    def notify(self, text: str) -> None:
+        """Tell the user, through every launcher if there are any."""
+        if self._launcher:
+            self._launcher.send(Notice(text))
+        else:
+            console.say(text)
+
+    def report(self, outcome: Outcome) -> None:
+        """The rank that proposed the cause has it printed. Each says where the cause found it."""
+        assert outcome.cause
+        if outcome.sender == self._rank and self._launcher:
+            self._launcher.send(outcome)
+        elif outcome.sender == self._rank:
+            console.say(render.failure(outcome.cause))
+        here = self._snapshots.brief()
+        self._reporter = threads.background(
+            lambda: self._report_stopped(outcome, here),
+            threads.warn("the failure message", "it may leave out where the ranks were"),
+            or_inline=True,
+        )
+
+    def _report_stopped(self, outcome: Outcome, here: Snapshot) -> None:
+        log = self._hurried_log
+        prints = outcome.sender == self._rank and not self._launcher
+        try:
+            if held := async_raise.hold.bound:
+                log.store.join("holds", {self._rank: str(math.ceil(held))})
+            log.add_snapshots("stopped", [here])
+            if outcome.sender == LAUNCHER:
+                log.decide(outcome, self._log.cursor)  # or the ranks' readers would stay blocked
+            if prints or self._connection.serves_store:
+                log.store.wait_for_count("stopped", log.size, _STOPPED_SECONDS)
+            if prints and outcome.cause:
+                console.go_on(render.stopped(outcome.cause, log.snapshots("stopped").values()))
+        except StoreError as error:
+            debug.log("cannot say where the ranks were stopped: %s", error)
+
+    def finish_report(self, seconds: float) -> None:
+        if self._reporter:
+            self._reporter.wait(seconds)
+
+    def leave_store(self, seconds: float) -> None:
+        """The process that serves the store stays up to `seconds` until the others have left."""
+        if self._launcher:
+            return
+        store = self._log.store.with_timeout(seconds + 0.5)
+        with contextlib.suppress(StoreError):  # its server has not waited for us
+            if self._connection.serves_store:
+                store.barrier("closed", self._rank, self._log.size, seconds)
+            else:
+                store.join("closed", {self._rank: ""})
+
+    def wait_for_stopped_peers(self, seconds: float) -> None:
+        """The first rank to exit has torchrun signal the others, or takes the store with it."""
+        store = self._log.store.with_timeout(seconds)
+        with contextlib.suppress(StoreError):  # so one of them has exited already
+            threads.poll(lambda: store.count("closed") >= store.count("stopped"), seconds)
+
+
+def _lost_store(error: StoreError) -> Cause:
+    return Cause("lost", (), f"lost the store: {error}")

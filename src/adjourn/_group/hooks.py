@@ -1,0 +1,28 @@
+"""The functions that `Group.on_close` has been given."""
+
+import traceback
+from collections.abc import Callable
+
+from adjourn._group import exceptions
+from adjourn._group.launcher_client import LauncherClient
+from adjourn._model.entries import HookFailure
+from adjourn._os import console
+
+
+class Hooks:
+    def __init__(self, rank: int, launcher: LauncherClient | None) -> None:
+        self._rank, self._launcher = rank, launcher
+        self._functions: list[Callable[[], object]] = []
+        self.add = self._functions.append
+
+    def run(self) -> None:
+        """Last in, first out. Each runs once, even if the deadline's thread takes over."""
+        while self._functions:
+            try:
+                self._functions.pop()()
+            except BaseException as error:
+                if self._launcher:
+                    self._launcher.send(HookFailure(exceptions.describe(error, self._rank)))
+                trace = "".join(traceback.format_exception(error, chain=False))
+                console.say(f"an on_close hook of rank {self._rank} raised; closing goes on")
+                console.go_on(trace.splitlines())

@@ -1,0 +1,56 @@
+"""The torch groups that a guard may end: the world if it made that, and all that came after."""
+
+from typing import Any
+
+import torch
+
+from adjourn._group import exceptions
+from adjourn._torch import devices, world
+
+
+class OwnedGroups:
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self._older = set(world.groups())
+        self._world = world.default()
+        self._is_disowned = False
+
+    def borrow_world(self) -> None:
+        self.device = devices.of_world()
+
+    def bind_device(self, arguments: dict[str, Any], local_rank: int) -> dict[str, Any]:
+        """Gives the arguments for init, with the backend and the device filled in."""
+        backend = arguments.get("backend") or devices.default_backend(arguments.get("device_id"))
+        self.device = devices.bind(backend, arguments.get("device_id"), local_rank)
+        device_id = None if self.device.type == "cpu" else self.device
+        return {**arguments, "backend": backend, "device_id": device_id}
+
+    def create_world(self, arguments: dict[str, Any]) -> None:
+        world.init(arguments)
+        self._world = world.default()
+        world.keep_backends([self._world])
+        exceptions.destroyed_at = ""
+
+    @property
+    def gpu(self) -> torch.device | None:
+        return self.device if self.device.type == "cuda" else None
+
+    @property
+    def world_is_gone(self) -> bool:
+        """Somebody else, such as a framework, has destroyed it."""
+        return self._world is not None and self._world is not world.default()
+
+    def all(self) -> list[Any]:
+        if self._is_disowned or self.world_is_gone:  # a later world is not ours
+            return []
+        return [group for group in world.groups() if group not in self._older]
+
+    def subgroups(self) -> list[Any]:
+        return [group for group in self.all() if group is not self._world]
+
+    def disown(self) -> None:
+        self._is_disowned = True
+
+    def drop_references(self) -> None:
+        self.disown()
+        self._world, self._older = None, set()

@@ -1,0 +1,59 @@
+"""Membership on one machine, which needs no rendezvous."""
+
+from dataclasses import replace
+from typing import Any
+
+from adjourn._launch.config import Job
+from adjourn._launch.event_queue import EventQueue
+from adjourn._launch.nodes.assignment import Assignment, listen, own_node
+from adjourn._model import next_attempt
+from adjourn._model.cause import Cause
+from adjourn._os import network
+from adjourn._os.threads import poll
+
+
+class SingleNode:
+    def __init__(self, job: Job, events: EventQueue) -> None:
+        self._job, self._events = job, events
+        self._host = job.rendezvous.host or network.LOOPBACK
+        self.sockets = [listen(self._host, job.rendezvous.port)]
+        self._server: Any = None
+        self._current: Assignment | None = None
+
+    def first(self, processes: int) -> Assignment:
+        self._close_store()
+        port = self.sockets[0].getsockname()[1]
+        return Assignment((own_node(self._job, processes),), 0, 0, 0, self._host, port)
+
+    def with_store(self, assignment: Assignment) -> Assignment:
+        """Ranks that have connected before this wait in the socket's backlog."""
+        from adjourn._torch import stores
+
+        self._server = stores.serve(self.sockets[0])
+        self._current = assignment.connected(self._job.timeouts)
+        return self._current
+
+    def _close_store(self) -> None:
+        """Only we hold the server, so it is gone before a rank of the next attempt connects."""
+        if self._current:
+            self._current.store.close()
+        self._server = self._current = None
+
+    def following(self, assignment: Assignment) -> Assignment | None:
+        return assignment.following(assignment.host, assignment.port)
+
+    def next(
+        self, assignment: Assignment, cause: Cause | None, attempts: int, seconds: float
+    ) -> Assignment | None:
+        assignment = assignment.after(cause, seconds)
+        leaving = 1 if self._events.signals else 0
+        facts = next_attempt.Facts(cause, assignment.restarts_left, leaving=leaving)
+        if next_attempt.after(facts) == next_attempt.STOP:
+            if not leaving:
+                assignment.say_why_no_restart(cause)
+            return None
+        assignment.say_restarting()
+        if poll(lambda: self._events.signals, assignment.history.wait):
+            return None
+        self._close_store()
+        return replace(assignment, restarts=assignment.restarts + 1, attempts=attempts, client=None)

@@ -1,0 +1,100 @@
+"""The entries of a log that all ranks of a group, or all launchers of a job, read in one order."""
+
+from dataclasses import dataclass
+
+from adjourn._model.cause import Cause
+from adjourn._model.codec import Message
+
+LAUNCHER = -1  # in place of a rank
+NO_GENERATION = -1
+
+# Why a probe is made.
+FIRST_PROBE = "first"  # a rank seems stuck
+SECOND_PROBE = "second"  # to confirm a deadlock, with the stacks of the GPU's collectives
+LONG_WAIT_PROBE = "long wait"
+
+
+@dataclass(frozen=True)
+class Outcome(Message):
+    """How a group or an attempt has ended. The first one that reaches the store stands."""
+
+    cause: Cause | None = None  # None for success
+    sender: int = LAUNCHER
+    fatal: bool = False  # the processes end, and not just their group
+    generation: int = NO_GENERATION
+
+
+@dataclass(frozen=True)
+class Probe(Message):
+    """Asks every rank for a snapshot."""
+
+    purpose: str
+    token: str  # makes it differ from every other probe
+
+
+@dataclass(frozen=True)
+class RankFinished(Message):
+    """Ranks that are waiting should probe again, since they may be waiting for this one."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class StopRequest(Message):
+    """A signal has reached a rank that calls `should_stop()`."""
+
+    rank: int
+    signal: int
+
+
+@dataclass(frozen=True)
+class StopAt(Message):
+    call: int  # the first at which `should_stop()` is true
+
+
+@dataclass(frozen=True)
+class Notice(Message):
+    text: str  # for the user
+
+
+@dataclass(frozen=True)
+class GroupFailure(Message):
+    """A group has failed, and its processes may go on."""
+
+    cause: Cause
+    generation: int
+
+
+@dataclass(frozen=True)
+class HookFailure(Message):
+    """An `on_close` hook has raised. That does not change the outcome."""
+
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class LauncherSignal(Message):
+    """A signal has reached a launcher, so all of them stop their ranks."""
+
+    signal: int
+    reason: str = ""  # replaces the usual message
+
+
+@dataclass(frozen=True)
+class LauncherDone(Message):
+    """Wakes that launcher's own reader of the log, so that it can end."""
+
+    node_rank: int
+
+
+GroupEntry = Outcome | Probe | RankFinished | StopRequest | StopAt
+LauncherEntry = (
+    Outcome
+    | Probe
+    | StopRequest
+    | Notice
+    | GroupFailure
+    | HookFailure
+    | LauncherSignal
+    | LauncherDone
+)

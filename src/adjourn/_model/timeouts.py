@@ -1,0 +1,54 @@
+"""Every duration that another one depends on, in seconds."""
+
+import math
+from dataclasses import dataclass
+
+STUCK_SECONDS = 0.75  # a rank that has waited this long probes for a deadlock
+NOTICE_SECONDS = 60.0  # and after this long, it tells the user
+FINAL_CLEANUP_SECONDS = 1.0  # for the hooks and files of a rank that has missed its deadline
+STORE_AFTER_FAILURE_SECONDS = 2.0  # then a failing rank goes on without the store
+KEEP_ALIVE_SECONDS = 10.0  # far below the time after which firewalls drop an idle connection
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """What the user has chosen, and what follows from it."""
+
+    close: float = 10.0  # from the outcome until a rank ends its own process
+    hang: float | None = None
+    node: float = 0.0  # of silence until a node is lost; 0 on a single node
+
+    @property
+    def before_forced_raise(self) -> float:
+        """A rank that is in an import or an `except` block gets half of its time to leave it."""
+        return self.close / 2
+
+    @property
+    def kill(self) -> float:
+        """Until the launcher's SIGKILL. The rank's own deadline says more, so it comes first."""
+        return self.close + FINAL_CLEANUP_SECONDS + 0.5
+
+    @property
+    def store(self) -> float:
+        """For a request. A pause of the store's node is for the launchers' heartbeat to judge."""
+        return self.close + self.node
+
+    @property
+    def launcher_store(self) -> float:
+        """The heartbeat judges first, and names the node. A single node's store is our own."""
+        return 2 * self.node if self.node else math.inf
+
+    @property
+    def store_while_running(self) -> float:
+        """Training needs no store, so its silence fails a job only under a hang timeout."""
+        return (self.hang or math.inf) + self.store
+
+    @property
+    def heartbeat(self) -> float:
+        return min(self.node / 10, 1.0)
+
+
+def before_reconnecting(request_timeout: float) -> float:
+    """How long a request goes unanswered before it is sent again, on a new connection."""
+    third = request_timeout / 3
+    return min(max(third, 1.0), 5.0, request_timeout)

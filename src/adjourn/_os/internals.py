@@ -1,0 +1,61 @@
+"""Every use of the standard library's private names. Check these against each new Python."""
+
+import _thread
+import atexit
+import runpy
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+frame = sys._getframe
+frames_by_thread = sys._current_frames
+run_exit_hooks = atexit._run_exitfuncs
+
+
+def start_unlisted_thread(function: Callable[..., object], *arguments: object) -> None:
+    """Unlike a `threading.Thread`, it is not in `threading.enumerate()`."""
+    _thread.start_new_thread(function, arguments)
+
+
+def unlist_thread() -> None:
+    """Undo `threading.current_thread()`, which lists a thread that it does not know."""
+    if isinstance(threading.current_thread(), vars(threading)["_DummyThread"]):
+        vars(threading)["_active"].pop(threading.get_ident(), None)
+
+
+def exception_in_flight(thread: int) -> BaseException | None:
+    found = sys._current_exceptions().get(thread)
+    return found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+
+
+def join_threads() -> None:
+    """Wait for the program's threads, as the interpreter does before it runs the exit hooks."""
+    vars(threading)["_shutdown"]()
+
+
+def is_import(candidate: FrameType) -> bool:
+    return candidate.f_code.co_name == "_find_and_load"
+
+
+def is_native_file(file: object) -> bool:
+    return type(file).__module__ == "_io"
+
+
+def run_module_as_main(name: str, alter_argv: bool = True) -> None:
+    """What `python -m` calls. The public `run_module` would use a temporary `__main__`."""
+    vars(runpy)["_run_module_as_main"](name, alter_argv)
+
+
+def finalizers() -> list[tuple[Any, Callable[..., object]]]:
+    """Each pending `weakref.finalize`, with its function."""
+    registry = vars(weakref.finalize)["_registry"]
+    return [(finalizer, entry.func) for finalizer, entry in list(registry.items())]
+
+
+def remove_temporary_folders() -> None:
+    for finalizer, function in finalizers():
+        if getattr(function, "__qualname__", "") == "TemporaryDirectory._cleanup":
+            finalizer()
