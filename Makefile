@@ -29,12 +29,11 @@ test-all: $(VENV)/installed
 	$(BIN)/pytest -n 4 -m ""
 
 test-frameworks: $(VENV)/installed
-	$(BIN)/pytest -n 2 -m "" tests/test_frameworks.py
+	$(BIN)/pytest -n 2 -m "" tests/jobs/test_frameworks.py
 
 # The oldest and the newest of torch and Python. Each pair downloads some gigabytes.
-CORE := tests/test_cases.py tests/test_library.py tests/test_teardown.py tests/test_attempts.py \
-	tests/test_hangs.py tests/test_preemption.py tests/test_new_interpreters.py tests/test_flags.py tests/test_spawn.py \
-	tests/test_standbys.py tests/test_standby_call.py tests/test_pause_point.py
+CORE := tests/unit tests/jobs/group tests/jobs/test_cases.py tests/jobs/cli/test_flags.py \
+	$(addprefix tests/jobs/launch/test_,new_interpreters.py spawn.py standbys.py standby_call.py)
 test-versions:
 	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=torch==2.9.0 EXTRAS=dev ARGS="-m '' $(CORE)"
 	$(MAKE) test VENV=.venv-newest PYTHON=python3.13 TORCH=torch==2.16.0 EXTRAS=dev ARGS="-m '' $(CORE)"

@@ -1,5 +1,3 @@
-import collections
-
 import pytest
 from harness import Bench
 
@@ -29,15 +27,13 @@ def both(request, run):
 
 @pytest.fixture(params=["adjourn", pytest.param("torchrun", marks=pytest.mark.slow)])
 def launcher(request, run):
-    """As `both`, but torchrun, which imports torch for every rank, is left to `make test-all`."""
+    """As `both`, but torchrun, which imports torch for every rank, is left to `make test-slow`."""
     return getattr(run, request.param)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    seen = collections.Counter()
     for item in items:
-        if (every := item.get_closest_marker("every")) and not item.get_closest_marker("slow"):
-            if seen[item.function] % every.args[0]:
-                item.add_marker("slow")
-            seen[item.function] += 1
+        quick = item.get_closest_marker("quick")
+        if quick and not any(name in item.callspec.id for name in quick.args):
+            item.add_marker("slow")

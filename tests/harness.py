@@ -25,7 +25,7 @@ SECONDS = int(os.environ.get("TEST_SECONDS", 180))  # far more than any job need
 # Torch 2.9 prints this in pieces, so one rank's last number can end up on a line of its own.
 GLOO_GREETING = re.compile(r"^.*(\[Gloo\] Rank|connected peer ranks).*\n(\d*\n)*", re.MULTILINE)
 
-# For its log, torch looks up the name of each store that it connects to, and a lost query costs 5 s.
+# Torch looks up the name of each store that it connects to, and a lost query costs 5 s.
 # With this setting the first lookup fails at once. Torch then warns, and makes no more.
 os.environ.setdefault("RES_OPTIONS", "attempts:0")
 LOOKUP_WARNING = re.compile(r"\[W[^\]]*\] \[c10d\] The hostname of the client socket .*\n")
@@ -133,7 +133,7 @@ class Job:
         code = self.process.returncode
         assert code == status or (status is None and code != 0), f"status {code}:\n{self.output}"
         if code < 0:  # it had no chance to clean up, so its keeper is doing that now
-            until(lambda: not self.processes(), "the keeper's sweep")
+            until(lambda: not self.processes(), "the keeper's clean-up")
         assert self.processes() == [], self.output
         return self
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-FIXES = {
+ADVICE = {
     "ADJ001": "Call destroy_process_group() on every rank after the work, "
     "or use `with adjourn.process_group():`.",
     "ADJ002": "Destroy it on every rank that opened it.",
@@ -56,5 +56,5 @@ class Finding:
     fix: tuple[Insertion, ...] = ()
 
     @property
-    def mend(self) -> str:
-        return FIXES[self.code]
+    def advice(self) -> str:
+        return ADVICE[self.code]

@@ -17,7 +17,7 @@ def _printable(text: str) -> str:
 
 def _sentence(finding: Finding) -> str:
     cell = f"in cell {finding.cell}, " if finding.cell else ""
-    return f"{finding.code} {cell}{finding.message} {finding.mend}"
+    return f"{finding.code} {cell}{finding.message} {finding.advice}"
 
 
 def _line(item: Finding | Problem, text: str) -> str:
@@ -41,7 +41,7 @@ def as_json(findings: list[Finding]) -> list[str]:
             "column": each.column,
             "code": each.code,
             "message": each.message,
-            "mend": each.mend,
+            "mend": each.advice,  # the released name of this field
             "fixable": bool(each.fix),
         }
         for each in findings

@@ -120,7 +120,7 @@ class Connections:
 
         A wait sends nothing, and one that times out makes torch print warnings. So `look` asks for
         the key now and then. That keeps the main connection alive, and gets the key if the waiting
-        connection was dropped without a word.
+        connection was dropped silently.
         """
 
         def wait(store: Store) -> bytes:

@@ -188,7 +188,7 @@ def process_group(
     """Open a process group now. End it with `with`, or with `close()`.
 
     Takes the arguments of `torch.distributed.init_process_group`. A group that exists already is
-    borrowed, and left alive. `close_timeout` (10 s) bounds the ending once its outcome is known.
+    borrowed, and left alive. `close_timeout` (10 s) bounds closing once the outcome is known.
     `hang_timeout` makes a wait for other ranks fail after that many seconds.
     """
     from adjourn._torch import world

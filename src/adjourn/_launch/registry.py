@@ -156,7 +156,7 @@ def members_of_each(folders: list[str]) -> dict[str, list[Process]]:
     children: dict[int, list[Process]] = collections.defaultdict(list)
     for pid in psutil.pids() if folders else ():
         with contextlib.suppress(psutil.Error, OSError):  # it has exited, or is not ours to read
-            # Identified first: if the pid changes hands while we look, it is then not alive.
+            # Identified first: if the pid is reused while we look, it is then not alive.
             identity, process = Process.find(pid), psutil.Process(pid)
             if identity and pid != os.getpid() and process.uids().real == os.getuid():
                 children[process.ppid()].append(identity)

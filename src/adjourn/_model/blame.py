@@ -77,7 +77,7 @@ def waiting_positions(snapshots: Snapshots, size: int) -> list[str]:
 
 
 def long_wait(snapshots: Snapshots, size: int, seconds: float) -> Cause:
-    """The account of a wait: a stall if the user set a limit, and otherwise only a notice."""
+    """A stall if the user set a limit, and otherwise only a notice."""
     absent = awaited(snapshots, size)
     lines = waiting_positions(snapshots, size)
     first = snapshots.get(absent[0]) if absent else None

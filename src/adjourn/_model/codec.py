@@ -1,4 +1,4 @@
-"""JSON for frozen records. Whatever is decoded may have come from a stranger."""
+"""JSON for frozen records. Whatever is decoded is checked, since anyone can write to a store."""
 
 import dataclasses
 import functools

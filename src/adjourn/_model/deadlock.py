@@ -18,7 +18,7 @@ Snapshots = Mapping[int, Snapshot]
 # These can complete on one rank before every member has issued them.
 _ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
 
-FIXES = {
+ADVICE = {
     "operations": "Likely cause: a collective under a rank condition, or uneven inputs. Every "
     "rank must make the same calls in the same order (see torch.distributed.algorithms.Join).",
     "tensors": "Likely cause: a size or dtype that depends on the rank's data. Pad or cast to "
@@ -48,8 +48,8 @@ class _Slot:
 
 
 @dataclass(frozen=True)
-class _Flaw:
-    reason: str  # a key of FIXES
+class _Conflict:
+    reason: str  # a key of ADVICE
     blamed: tuple[int, ...]
     slot: _Slot | None = None
 
@@ -63,20 +63,20 @@ class Proof:
 def diagnose(snapshots: Snapshots) -> Proof | None:
     """The deadlock that the snapshots prove, if any."""
     graph = WaitGraph(snapshots)
-    flaw = graph.hopeless_wait() or graph.circle()
-    if flaw is None:
+    conflict = graph.impossible_wait() or graph.circle()
+    if conflict is None:
         return None
-    coming = graph.absent(flaw.slot) if flaw.slot else ()
+    coming = graph.absent(conflict.slot) if conflict.slot else ()
     complete = all(snapshots[rank].state in (WAITING, FINISHED) for rank in coming)
-    return Proof(_cause(flaw, graph), complete)
+    return Proof(_cause(conflict, graph), complete)
 
 
-def _minority(camps: Iterable[list[int]]) -> tuple[int, ...]:
-    """Everyone outside the largest camp, or everyone if there is no such camp."""
-    ordered = sorted(camps, key=len)
+def _minority(sides: Iterable[list[int]]) -> tuple[int, ...]:
+    """Everyone outside the largest side, or everyone in a tie."""
+    ordered = sorted(sides, key=len)
     if len(ordered) > 1 and len(ordered[-1]) > len(ordered[-2]):
         ordered.pop()
-    return tuple(sorted(rank for camp in ordered for rank in camp))
+    return tuple(sorted(rank for side in ordered for rank in side))
 
 
 def _serial(group: str) -> int | None:
@@ -92,7 +92,7 @@ class WaitGraph:
         self.filled: dict[_Slot, dict[int, Op]] = defaultdict(dict)
         self.awaited: dict[int, list[_Slot]] = defaultdict(list)
         self._absent: dict[_Slot, frozenset[int]] = {}
-        self._flaws: dict[_Slot, _Flaw | None] = {}
+        self._conflicts: dict[_Slot, _Conflict | None] = {}
         for rank, snapshot in sorted(snapshots.items()):
             for op in snapshot.ops:
                 known = snapshot.groups.get(op.group)
@@ -100,10 +100,10 @@ class WaitGraph:
                 self.filled[slot][rank] = op
                 if op.awaited and snapshot.state == WAITING:
                     self.awaited[rank].append(slot)
-        self._clashes: dict[tuple[str, str, bool], _Flaw] = {}
+        self._mismatches: dict[tuple[str, str, bool], _Conflict] = {}
         for slot in sorted(self.filled, key=lambda slot: slot.number):
-            if flaw := self._clash(slot):
-                self._clashes.setdefault(slot.sequence, flaw)
+            if conflict := self._mismatch(slot):
+                self._mismatches.setdefault(slot.sequence, conflict)
 
     def _members(self, slot: _Slot) -> list[Snapshot]:
         return [self.snapshots[r] for r in rank_sets.unpack(slot.members) if r in self.snapshots]
@@ -115,53 +115,57 @@ class WaitGraph:
             self._absent[slot] = frozenset(m.rank for m in members if _lacks(m, slot))
         return self._absent[slot]
 
-    def _clash(self, slot: _Slot) -> _Flaw | None:
+    def _mismatch(self, slot: _Slot) -> _Conflict | None:
         ops = self.filled[slot]
         for reason, key in ("operations", "name"), ("tensors", "payload"):
-            camps = defaultdict(list)
+            sides = defaultdict(list)
             for rank, op in ops.items():
                 if getattr(op, key):
-                    camps[getattr(op, key)].append(rank)
-            if len(camps) > 1:
-                return _Flaw(reason, _minority(camps.values()), slot)
+                    sides[getattr(op, key)].append(rank)
+            if len(sides) > 1:
+                return _Conflict(reason, _minority(sides.values()), slot)
         return None
 
-    def _other_group(self, slot: _Slot) -> _Flaw | None:
+    def _other_group(self, slot: _Slot) -> _Conflict | None:
         """Members for whom this name means another group."""
         serial = _serial(slot.group)
-        camps = defaultdict(list)
+        sides = defaultdict(list)
         for member in self._members(slot):
             if known := member.groups.get(slot.group):
-                camps[known.members].append(member.rank)
+                sides[known.members].append(member.rank)
             elif slot.number == 0 and serial is not None:
                 if member.known_from <= serial < member.known_until:
-                    camps[""].append(member.rank)
-        return _Flaw("groups", _minority(camps.values()), slot) if len(camps) > 1 else None
+                    sides[""].append(member.rank)
+        return _Conflict("groups", _minority(sides.values()), slot) if len(sides) > 1 else None
 
-    def _deserted(self, slot: _Slot) -> _Flaw | None:
+    def _left_by_member(self, slot: _Slot) -> _Conflict | None:
         gone = [rank for rank in self.absent(slot) if _has_left(self.snapshots[rank], slot.group)]
-        return _Flaw("left", tuple(sorted(gone)), slot) if gone else None
+        return _Conflict("left", tuple(sorted(gone)), slot) if gone else None
 
-    def flaw(self, slot: _Slot) -> _Flaw | None:
+    def conflict(self, slot: _Slot) -> _Conflict | None:
         """Why the slot can never complete, whatever the ranks do next."""
-        if slot not in self._flaws:
-            clash = self._clashes.get(slot.sequence)
-            if clash and clash.slot and clash.slot.number > slot.number:
-                clash = None
-            self._flaws[slot] = self._other_group(slot) or clash or self._deserted(slot)
-        return self._flaws[slot]
+        if slot not in self._conflicts:
+            mismatch = self._mismatches.get(slot.sequence)
+            if mismatch and mismatch.slot and mismatch.slot.number > slot.number:
+                mismatch = None
+            self._conflicts[slot] = (
+                self._other_group(slot) or mismatch or self._left_by_member(slot)
+            )
+        return self._conflicts[slot]
 
-    def hopeless_wait(self) -> _Flaw | None:
+    def impossible_wait(self) -> _Conflict | None:
         found = []
         for slots in self.awaited.values():
-            flaws = [self.flaw(slot) for slot in slots]
+            conflicts = [self.conflict(slot) for slot in slots]
             # A host waits for just one of these, and we cannot see which. A device runs them all.
-            if all(flaws):
-                found += flaws
+            if all(conflicts):
+                found += conflicts
             else:
-                found += [self.flaw(slot) for slot in slots if slot.on_device]
-        order = list(FIXES)
-        return min(filter(None, found), key=lambda flaw: order.index(flaw.reason), default=None)
+                found += [self.conflict(slot) for slot in slots if slot.on_device]
+        order = list(ADVICE)
+        return min(
+            filter(None, found), key=lambda conflict: order.index(conflict.reason), default=None
+        )
 
     def _held_by(self, slot: _Slot, stuck: set[int]) -> bool:
         absent = self.absent(slot)
@@ -169,7 +173,7 @@ class WaitGraph:
             return len(absent) == len(rank_sets.unpack(slot.members)) - 1 and absent <= stuck
         return not absent.isdisjoint(stuck)
 
-    def circle(self) -> _Flaw | None:
+    def circle(self) -> _Conflict | None:
         stuck = {rank for rank in self.awaited if self.snapshots[rank].pinned}
         while True:
             slots = {slot for rank in stuck for slot in self.awaited[rank]}
@@ -184,8 +188,8 @@ class WaitGraph:
         if not stuck:
             return None
         creating = any(slot.number == 0 for rank in stuck for slot in self.awaited[rank])
-        camps = render.grouped((self.snapshots[rank] for rank in stuck), render.position)
-        return _Flaw("groups" if creating else "circle", _minority(camps.values()))
+        sides = render.grouped((self.snapshots[rank] for rank in stuck), render.position)
+        return _Conflict("groups" if creating else "circle", _minority(sides.values()))
 
     def needed_by(self, waiters: Iterable[int]) -> set[int]:
         slots = {slot for rank in waiters for slot in self.awaited.get(rank, ())}
@@ -213,14 +217,14 @@ def left(leavers: list[Snapshot], after: Iterable[str] = ()) -> Cause:
     first = leavers[0]
     message = f"while others still needed {'it' if len(leavers) == 1 else 'them'}"
     blamed = tuple(sorted(snapshot.rank for snapshot in leavers))
-    detail = "\n".join([*after, FIXES["left"]])
+    detail = "\n".join([*after, ADVICE["left"]])
     location = first.location or None
     return Cause("left", blamed, message, location, first.host, first.pid, detail=detail)
 
 
-def _cause(flaw: _Flaw, graph: WaitGraph) -> Cause:
+def _cause(conflict: _Conflict, graph: WaitGraph) -> Cause:
     snapshots = graph.snapshots
-    blamed = [snapshots[rank] for rank in flaw.blamed]
+    blamed = [snapshots[rank] for rank in conflict.blamed]
     stuck = [snapshots[rank] for rank in graph.awaited]
     suspects = blamed + stuck
     failed = [snapshot for snapshot in suspects if snapshot.error]
@@ -230,18 +234,18 @@ def _cause(flaw: _Flaw, graph: WaitGraph) -> Cause:
         assert first.error
         if first.state != WAITING:
             return first.error
-        lines = [first.error.detail, f"It then waited in {first.place}.", FIXES["handler"]]
+        lines = [first.error.detail, f"It then waited in {first.place}.", ADVICE["handler"]]
         return replace(first.error, detail="\n".join(filter(None, lines)))
-    if flaw.reason == "left":
+    if conflict.reason == "left":
         return left(blamed)
 
-    def standing(snapshot: Snapshot) -> str:
-        op = graph.filled[flaw.slot].get(snapshot.rank) if flaw.slot else None
-        known = snapshot.groups.get(flaw.slot.group) if flaw.slot else None
+    def position(snapshot: Snapshot) -> str:
+        op = graph.filled[conflict.slot].get(snapshot.rank) if conflict.slot else None
+        known = snapshot.groups.get(conflict.slot.group) if conflict.slot else None
         text = render.position(snapshot)
-        if op and flaw.reason == "tensors":
+        if op and conflict.reason == "tensors":
             return f"{text} with {op.shape}"
-        if known and flaw.reason == "groups":
+        if known and conflict.reason == "groups":
             members = rank_sets.name(rank_sets.unpack(known.members))
             return f"{text}; its new_group at {known.location} asked for {members}"
         if op and op.name and op.name not in snapshot.call:
@@ -253,8 +257,10 @@ def _cause(flaw: _Flaw, graph: WaitGraph) -> Cause:
         "tensors": "deadlock: the ranks passed different tensors to one collective",
         "groups": "deadlock: the ranks made different new_group calls",
         "circle": "deadlock: the ranks wait for each other in a circle",
-    }[flaw.reason]
+    }[conflict.reason]
     first = blamed[0]
-    detail = "\n".join([*render.positions(snapshots.values(), standing), FIXES[flaw.reason]])
+    detail = "\n".join([*render.positions(snapshots.values(), position), ADVICE[conflict.reason]])
     location = first.location or None
-    return Cause("mismatch", flaw.blamed, message, location, first.host, first.pid, detail=detail)
+    return Cause(
+        "mismatch", conflict.blamed, message, location, first.host, first.pid, detail=detail
+    )

@@ -139,7 +139,7 @@ def as_op(entry: Entry, awaited: bool, on_device: bool = False) -> Op:
 
 
 def device_ops(reading: Reading) -> list[Op]:
-    """The oldest unfinished collectives of each group, which is where the device stands."""
+    """The oldest unfinished collectives of each group, which is where the device is."""
     by_group: dict[str, dict[int, Op]] = {}
     for entry in reading.pending:
         # Batched sends can move one rank's count and not another's, so such groups prove nothing.

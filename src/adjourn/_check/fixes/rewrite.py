@@ -50,4 +50,4 @@ def write(source: Source, new: bytes) -> None:
             shutil.copymode(path, draft)
             os.replace(draft, path)
     except OSError as error:
-        raise Unreadable(f"cannot write: {error.strerror}. Mend that, or use --diff.") from error
+        raise Unreadable(f"cannot write: {error.strerror}. Fix that, or use --diff.") from error

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from adjourn._check.findings import FIXES, CheckError
+from adjourn._check.findings import ADVICE, CheckError
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -23,10 +23,10 @@ def expand(prefixes: Iterable[str], origin: str) -> frozenset[str]:
     for prefix in prefixes:
         wanted = prefix.strip().upper()
         matching = [
-            code for code in FIXES if wanted and (wanted == "ALL" or code.startswith(wanted))
+            code for code in ADVICE if wanted and (wanted == "ALL" or code.startswith(wanted))
         ]
         if not matching:
-            raise CheckError(f"{origin}: unknown rule {prefix!r}. Choose from {', '.join(FIXES)}.")
+            raise CheckError(f"{origin}: unknown rule {prefix!r}. Choose from {', '.join(ADVICE)}.")
         codes.update(matching)
     return frozenset(codes)
 
@@ -34,7 +34,7 @@ def expand(prefixes: Iterable[str], origin: str) -> frozenset[str]:
 @dataclass(frozen=True)
 class Table:
     folder: Path = Path("/")
-    select: frozenset[str] = frozenset(FIXES)
+    select: frozenset[str] = frozenset(ADVICE)
     ignore: frozenset[str] = frozenset()
     exclude: GitIgnoreSpec = field(default_factory=lambda: GitIgnoreSpec.from_lines([]))
 
@@ -43,7 +43,7 @@ def _read(path: Path) -> Table | None:
     try:
         tools = tomllib.loads(path.read_text("utf-8-sig")).get("tool")
     except (OSError, ValueError, RecursionError) as error:
-        raise CheckError(f"cannot read {path}: {error}. Mend that file.") from error
+        raise CheckError(f"cannot read {path}: {error}. Fix that file.") from error
     table = tools.get("adjourn") if isinstance(tools, dict) else None
     if table is None:
         return None

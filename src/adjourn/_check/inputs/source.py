@@ -52,18 +52,19 @@ class Source:
         except (RecursionError, MemoryError) as error:
             raise Unreadable(TOO_DEEP) from error
         except ValueError as error:
-            raise Unreadable(f"cannot parse: {error}. Mend the file, or exclude it.") from error
+            raise Unreadable(f"cannot parse: {error}. Fix the file, or exclude it.") from error
 
     def _explain(self, error: SyntaxError) -> Unreadable:
         cell, line = self.cell_and_line(error.lineno or 1)
         reason = f"cannot parse{f' cell {cell}' if cell else ''}: {error.msg}"
-        return Unreadable(f"{reason}. Mend the file, or exclude it.", line, error.offset or 1)
+        return Unreadable(f"{reason}. Fix the file, or exclude it.", line, error.offset or 1)
 
     def tree(self) -> ast.Module:
         return self._parsed[0]
 
     def validate(self) -> None:
         """Raise what `tree` would, in half the time: `symtable` builds no Python objects."""
+        # After any of these, the full parse below decides, and words the error.
         with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -125,7 +126,7 @@ def read(path: Path) -> Source:
         _check_size(path.stat().st_size, limit)
         data = path.read_bytes()
     except OSError as error:
-        raise Unreadable(f"cannot read: {error.strerror}. Mend that, or exclude it.") from error
+        raise Unreadable(f"cannot read: {error.strerror}. Fix that, or exclude it.") from error
     if path.suffix != ".ipynb":
         return Source(path, *_decode(data))
     cells = notebook.cells(data)

@@ -35,7 +35,7 @@ def _start(sources: list[Source], stack: contextlib.ExitStack) -> Callable[[], l
     """A share whose worker cannot start, or dies, is done in this process after all."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     stack.enter_context(ours)
-    with theirs, contextlib.suppress(OSError, ValueError):
+    with theirs, contextlib.suppress(OSError, ValueError):  # no fork: we do the work ourselves
         worker = multiprocessing.get_context("fork").Process(
             target=_work, args=(sources, theirs, ours)
         )

@@ -23,7 +23,7 @@ def _patterns(path: Path) -> list[str]:
     if not os.path.isfile(path):
         return []
     patterns = []
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # as in git, an unreadable file ignores nothing
         for line in path.read_text("utf-8-sig", "surrogateescape").splitlines():
             with contextlib.suppress(ValueError):  # git passes over a malformed pattern too
                 GitIgnoreSpec.from_lines([line])
@@ -66,7 +66,7 @@ def _below(root: Path, settings: Settings, problems: list[Problem]) -> Iterator[
                 entries = [(Path(each), each.is_dir(follow_symlinks=False)) for each in listing]
         except OSError as error:
             problems.append(
-                Problem(folder, 1, 1, f"cannot list: {error.strerror}. Mend that, or exclude it.")
+                Problem(folder, 1, 1, f"cannot list: {error.strerror}. Fix that, or exclude it.")
             )
             continue
         rules, table = rules + _rules(folder), settings.table(folder)

@@ -79,7 +79,7 @@ class Attempt:
         finally:
             signals = len(self._events.signals)
             impatient = self._events.signals.count(signal.SIGINT) > 1
-            self._starter.sweep(
+            self._starter.clean_up(
                 self._outcome.cause if self._outcome else None,
                 hurry=lambda: impatient or len(self._events.signals) > signals,
             )
@@ -129,7 +129,9 @@ class Attempt:
             return  # anyone could claim that a rank has exited, or name a pid for us to kill
         if loss := self._starter.notice(event):
             self._propose(Cause("lost", (), loss, host=self._assignment.own_host))
-            self._give_up_in(1.0)  # nobody may be left to report the exits, so the sweep takes over
+            self._give_up_in(
+                1.0
+            )  # nobody may be left to report the exits, so `clean_up` ends the ranks
         match message:
             case Signal(number):
                 self._on_signal(number)

@@ -82,13 +82,15 @@ def _settle_start_method(job: Job) -> Job:
 
 
 def run(job: Job) -> int:
-    """Gives the exit status. The report is written however the job ends."""
+    """Gives the exit status. Once a job runs, the report is written however it ends."""
     launcher = os.getpid()
     results: list[AttemptResult] = []
     try:
         _run(job, results)
     except Exception as error:
         if os.getpid() != launcher:  # forked ranks, and their own children, leave through here
+            raise
+        if isinstance(error, UsageError) and not results:  # no job has run
             raise
         results.append(AttemptResult(_own_failure(error)))
     return _conclude(job, results)

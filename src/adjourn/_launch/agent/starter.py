@@ -161,11 +161,11 @@ class Starter:
             self._scheduler.stop()
             self._scheduler = None
 
-    def sweep(self, cause: Cause | None, hurry: Callable[[], object]) -> None:
+    def clean_up(self, cause: Cause | None, hurry: Callable[[], object]) -> None:
         """End what the attempt has left, but not the standbys."""
         self.cancel()
         started: list[Process] = [rank.process for rank in self.ranks if rank.process]
-        self._keeper.sweep(started, self._standbys.without_ours, hurry)
+        self._keeper.clean_up(started, self._standbys.without_ours, hurry)
         self._standbys.close_released()
         self._logs.end(cause)
 

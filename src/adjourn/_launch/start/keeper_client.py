@@ -160,7 +160,7 @@ class KeeperClient:
         found = registry.still_there(self._folder, set() if known is None else known)
         return [process for process in found if process != self._keeper]
 
-    def sweep(
+    def clean_up(
         self,
         ranks: list[Process],
         without_standbys: Callable[[list[Process]], list[Process]],

@@ -1,0 +1,119 @@
+"""A connection to the store that is dropped costs nothing."""
+
+import contextlib
+import ctypes
+import os
+import socket
+import sys
+
+import psutil
+import pytest
+from harness import until
+from node_jobs import all_end_alike, static
+
+SOURCE = """
+    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    for turn in adjourn.attempts(2, on=KeyError):
+        with turn as group:
+            dist.barrier()
+            say("READY", attempt, os.environ["MASTER_PORT"])
+            while not os.path.exists(f"go{attempt}"):
+                time.sleep(0.01)
+            order = open(f"go{attempt}").read()
+            assert rank == 0 or order != "fail", "bad batch"
+            if rank == 1 and order == "retry" and not group.last_cause:
+                raise KeyError
+            dist.barrier()
+"""
+PIDFD_GETFD = 438
+
+
+def connections(jobs, ports):
+    """The clients' ends, of launchers and ranks alike."""
+    found = []
+    for process in (process for job in jobs for process in job.processes()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sockets = process.net_connections("tcp")
+            found += [
+                (process.pid, each.fd, each.laddr.port)
+                for each in sockets
+                if each.status == psutil.CONN_ESTABLISHED and each.raddr.port in ports
+            ]
+    return sorted(found)
+
+
+def drop(pid, descriptor, port):
+    """Through a copy of the descriptor, so that no other connection can be hit."""
+    handle = os.pidfd_open(pid)
+    copy = ctypes.CDLL(None).syscall(PIDFD_GETFD, handle, descriptor, 0)
+    os.close(handle)
+    if copy < 0:
+        pytest.skip("this machine does not let a process copy its children's descriptors")
+    with socket.socket(fileno=copy) as connection:
+        assert connection.getsockname()[1] == port
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def ready(jobs, attempt):
+    """Gives the port of that attempt's store."""
+    for job in jobs:
+        job.wait_for(f"READY {attempt}")
+    return int(next(line for line in jobs[0].lines if f"READY {attempt}" in line).split()[-1])
+
+
+def go(run, attempt, order=""):
+    (run.folder / "order").write_text(order)
+    (run.folder / "order").rename(run.folder / f"go{attempt}")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs pidfd_getfd")
+@pytest.mark.parametrize("then", ["finish", "retry", "fail"])
+@pytest.mark.quick("fail")
+def test_each_connection_is_dropped_in_turn(run, then):
+    jobs = static(run, SOURCE, "--max-restarts=1", "--node-timeout=10")
+    ports = set()
+    for attempt in range(2 if then == "fail" else 1):
+        ports.add(ready(jobs, attempt))
+        # A launcher has one for requests, the log and the heartbeat, and a rank has torch's too.
+        until(lambda: len(connections(jobs, ports)) >= 12, "the connections")
+        for each in connections(jobs, ports):
+            drop(*each)
+        go(run, attempt, "" if attempt else then)
+    causes = [entry["cause"] for entry in all_end_alike(jobs, 0)["attempts"]]
+    assert [cause["ranks"] for cause in causes[:-1]] == ([] if then == "finish" else [[1]])
+    for job in jobs:
+        job.never_says("internal error")
+
+
+@pytest.mark.slow
+def test_the_heartbeat_outlives_an_error_while_it_reconnects(run):
+    run.write(
+        """
+        import os, sys
+        from adjourn._cli import main
+        from adjourn._torch import stores
+        another, failed = stores.another, []
+        def flaky(store):
+            if os.path.exists("dropped") and len(failed) < 2:
+                failed.append(1)
+                open("failed", "w").close()
+                raise RuntimeError("Connection reset by peer")
+            return another(store)
+        stores.another = flaky
+        sys.exit(main(sys.argv[2:]))
+        """,
+        "flaky.py",
+        prelude="",
+    )
+    source = "say('READY 0', os.environ['MASTER_PORT'])\nwhile not os.path.exists('go0'): time.sleep(0.01)"
+    jobs = static(run, source, "--node-timeout=4", before=[(), (sys.executable, "flaky.py")])
+    ports = {ready(jobs, 0)}
+    until(lambda: len(connections(jobs[1:], ports)) >= 4, "the connections")
+    (run.folder / "dropped").touch()
+    for each in connections(jobs[1:], ports):
+        drop(*each)
+    until((run.folder / "failed").exists, "the failed reconnection")
+    with pytest.raises(AssertionError, match="gave up"):
+        until(lambda: jobs[0].process.poll() is not None, "a loss that must not come", 6)
+    go(run, 0)
+    all_end_alike(jobs, 0)

@@ -1,0 +1,68 @@
+"""`--report` is written however the job ends, and harms no other output."""
+
+import json
+import sys
+
+import pytest
+from harness import BIN
+
+
+@pytest.mark.parametrize(
+    ("report", "redirect"),
+    [("/dev/stdout", ">"), ("/dev/stdout", ">>"), ("/dev/fd/1", "| cat >"), ("log", ">")],
+)
+def test_a_report_to_stdout_joins_the_log(run, report, redirect):
+    command = f"{BIN}/adjourn run --report {report} --no-python echo during"
+    run.start("sh", "-c", f"(echo before; {command}; echo after) {redirect} log").ends(0)
+    before, during, *lines, after = (run.folder / "log").read_text().splitlines()
+    assert (before, during, after) == ("before", "during", "after")
+    assert json.loads("".join(lines))["outcome"] == "ok"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "assignment.Assignment.say_restarting = fault",
+        "channel.Channel.read = after_restart(channel.Channel.read)",
+        "store_log.StoreLog.decide = after_restart(store_log.StoreLog.decide)",
+    ],
+    ids=["main thread", "socket thread", "store thread"],
+)
+@pytest.mark.quick("socket")
+def test_an_error_in_the_launcher_is_a_cause(run, fault):
+    launcher = f"""
+        import os, sys
+        from adjourn._cli import main
+        from adjourn._control import channel, store_log
+        from adjourn._launch.nodes import assignment
+        pid = os.getpid()
+        def fault(*_):
+            raise ZeroDivisionError("our own bug")
+        def after_restart(function):
+            return lambda *a: (fault if os.getpid() == pid and os.path.exists("1") else function)(*a)
+        {fault}
+        sys.exit(main(sys.argv[2:]))
+    """
+    before = sys.executable, run.write(launcher, "launch.py", prelude="")
+    script = "touch $TORCHELASTIC_RESTART_COUNT; sleep 600 & sleep 0.5; exit 5"
+    job = run.launch("--max-restarts=1", "--no-python", "sh", "-c", script, before=before).ends(1)
+    job.says("internal error in the launcher (ZeroDivisionError: our own bug)", "Traceback")
+    first, last = (entry["cause"] for entry in job.report["attempts"])
+    assert (first["status"], job.report["outcome"]) == (5, "failed")
+    assert "our own bug" in last["message"] and "launch.py" in last["detail"]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_hook_that_raised_is_in_the_report(run, fails):
+    job = run.adjourn(
+        f"""
+        with adjourn.process_group() as group:
+            group.on_close(lambda: 1 / (rank != 1))
+            dist.barrier()
+            assert rank == 1 or not {fails}, "bad batch"
+            time.sleep(600 * {fails})
+        """
+    ).ends(1 if fails else 0)
+    (error,) = job.report["hook_errors"]
+    assert (error["ranks"], error["location"]) == ([1], "train.py:3")
+    assert error["message"].startswith("ZeroDivisionError") and len(job.report["attempts"]) == 1

@@ -1,0 +1,116 @@
+"""`adjourn.standby()`."""
+
+import signal
+
+import pytest
+from harness import until
+from standby_jobs import TAIL, fail, pids, start
+
+
+def at_the_call(run, job, location):
+    """The standby, once it has run as far as the call."""
+
+    def found():
+        return [each for each in run.standbys(job) if each.is_ready and each.location == location]
+
+    return until(found, lambda: f"a standby at {location} beside:\n{job.output}")
+
+
+def test_all_above_the_call_runs_ahead(fresh):
+    fresh.write(
+        "from adjourn import standby as ready\ndef prepare():\n    ready()", "helpers.py", ""
+    )
+    source = """
+        import helpers, multiprocessing, subprocess
+        def main():
+            global pool, child
+            open(f"loaded{ATTEMPT}", "x").close()
+            print("loading for", ATTEMPT, "in a debugger:", bool(sys.gettrace()))
+            pool = multiprocessing.get_context("fork").Pool(1)
+            child = subprocess.Popen(["sh", "-c", "read line; echo child says $line"], stdin=subprocess.PIPE)
+            helpers.prepare()
+            open(f"below{ATTEMPT}", "x").close()
+        main()
+        child.communicate(f"{ATTEMPT} {pool.apply(abs, [-3])}\\n".encode())
+    """
+    job = start(fresh, source)
+    standbys = at_the_call(fresh, job, "helpers.py:3")
+    assert (fresh.folder / "loaded1").exists() and not (fresh.folder / "below1").exists()
+    job.never_says("loading for 1")
+    assert fail(fresh, job) == pids(standbys)
+    job.says("loading for 1 in a debugger: False", "child says 1 3").never_says("will repeat")
+
+
+@pytest.mark.parametrize(
+    ("above", "call", "reason"),
+    [
+        ("pass", "if ATTEMPT == '0': adjourn.standby()", "did not reach that call"),
+        (
+            "assert ATTEMPT == '0' or os.path.exists('fail')",
+            "adjourn.standby()",
+            "train.py:4 raised AssertionError",
+        ),
+    ],
+)
+@pytest.mark.quick("did not reach")
+def test_a_standby_that_misses_the_call_goes_no_further(fresh, above, call, reason):
+    source = f"""
+        import adjourn
+        try:
+            {above}
+            {call}
+            open(f"trained{{ATTEMPT}}", "w")
+        finally:
+            open(f"saved{{ATTEMPT}}", "w")
+    """
+    job = start(fresh, source).wait_for("repeat the code above adjourn.standby()").says(reason)
+    standbys = fresh.ready_standbys(job, 1)
+    assert not [*fresh.folder.glob("trained1"), *fresh.folder.glob("saved1")]
+    assert fail(fresh, job) == pids(standbys)
+
+
+@pytest.mark.slow
+def test_a_call_that_no_rank_makes_moves_nothing(fresh):
+    source = (
+        "import adjourn\nopen(f'started{ATTEMPT}', 'w')\nif 'FAST' in os.environ: adjourn.standby()"
+    )
+    job = start(fresh, source)
+    assert fresh.ready_standbys(job, 1)[0].location == "train.py:3"
+    assert not (fresh.folder / "started1").exists()
+    fail(fresh, job)
+
+
+@pytest.mark.parametrize("turn", ["before", "after"])
+@pytest.mark.quick("before")
+def test_a_handler_that_saves_runs_only_in_a_rank(fresh, turn):
+    source = """
+        import adjourn, signal
+        signal.signal(signal.SIGTERM, lambda *_: (open(f"saved{ATTEMPT}", "w"), os._exit(0)))
+        assert callable(signal.getsignal(signal.SIGTERM))
+        adjourn.standby()
+    """
+    job = start(fresh, source, tail=TAIL + "time.sleep(600)")
+    (standby,) = at_the_call(fresh, job, "train.py:5")
+    if turn == "after":
+        (fresh.folder / "fail").touch()
+        job.wait_for(f"attempt 1 in {standby.process.pid}")
+    else:  # as a scheduler would, which signals every process
+        standby.process.send(signal.SIGTERM)
+    job.send(signal.SIGTERM).ends(143)
+    saved = [path.name for path in fresh.folder.glob("saved*")]
+    assert saved == ["saved0" if turn == "before" else "saved1"]
+
+
+@pytest.mark.parametrize(
+    "under", ["adjourn", "python", pytest.param("torchrun", marks=pytest.mark.slow)]
+)
+def test_it_returns_at_once_and_refuses_to_follow_a_group(run, under):
+    source = """
+        say("returned", adjourn.standby())
+        with adjourn.process_group() if "RANK" not in os.environ else torch.no_grad():
+            dist.is_initialized() or dist.init_process_group("gloo")
+            adjourn.standby()
+    """
+    getattr(run, under)(source).ends(1).says(
+        "returned None", "Move the call above init_process_group()"
+    )

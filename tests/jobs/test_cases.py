@@ -1,0 +1,58 @@
+"""Faults that users of PyTorch have reported, and correct jobs that must be left alone."""
+
+import shutil
+import signal
+import sys
+import time
+
+import pytest
+import tomli
+from harness import TESTS, free_port
+
+CASES = tomli.loads((TESTS / "cases" / "expected.toml").read_text())
+
+
+# The other groups are not about how ranks start, so `make test` may run them on the fork server.
+STARTING = "fresh", "restart"
+VARIANTS = [
+    *((name, "forkserver") for name, case in CASES.items() if case["group"] not in STARTING),
+    *(
+        pytest.param(name, "spawn", marks=[] if case["group"] == "fresh" else pytest.mark.slow)
+        for name, case in CASES.items()
+    ),
+]
+VARIANTS.remove(("behaves_like_a_fresh_process", "forkserver"))
+
+
+@pytest.mark.parametrize(("name", "start_method"), VARIANTS)
+def test_case(run, name, start_method):
+    case, run.start_method = CASES[name], start_method
+    script = shutil.copy(TESTS / "cases" / f"{name}.py", run.folder)
+    command = [*case.get("flags", []), script, *case.get("args", [])]
+    env = {"SPARE_PORT": str(free_port()), "PYTHONPATH": str(TESTS / "cases" / "site-packages")}
+    env |= case.get("env", {})
+    if case.get("launcher") == "python":
+        job = run.start(sys.executable, *command, env=env)
+    else:
+        job = run.launch(*command, ranks=case.get("ranks", 2), env=env)
+    for index, signal_name in enumerate(case.get("send", [])):
+        job.wait_for("READY")
+        time.sleep(1.0 if index else 0.3)  # the case prescribes these moments
+        job.send(signal.Signals[signal_name])
+    job.ends(case["exit"]).says(*case.get("says", [])).never_says(*case.get("never", []))
+    if "blames" in case:
+        assert job.cause["ranks"] == case["blames"], job.output
+    if case["exit"] == 0 and "blames" not in case:
+        assert job.report == {
+            "format": 1,
+            "outcome": "ok",
+            "exit_code": 0,
+            "attempts": [{"cause": None}],
+        }
+    assert job.output.count("Traceback") <= 1, job.output
+
+
+def test_on_the_fork_server_a_script_can_tell_that_torch_was_imported_before_it(run):
+    run.start_method = "forkserver"
+    script = shutil.copy(TESTS / "cases" / "setup_before_import.py", run.folder)
+    run.launch(script, ranks=1).ends(0).says("False")

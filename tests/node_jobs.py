@@ -1,0 +1,31 @@
+"""Jobs of several launchers."""
+
+from harness import free_port
+
+
+def static(run, source, *flags, ranks=(1, 1), host="127.0.0.1", before=None, **options):
+    name, port = run.write(source), free_port()
+    common = [f"--nnodes={len(ranks)}", f"--master-addr={host}", f"--master-port={port}", *flags]
+    return [
+        run.launch(
+            *common,
+            f"--node-rank={node}",
+            name,
+            ranks=count,
+            before=before[node] if before else (),
+            **options,
+        )
+        for node, count in enumerate(ranks)
+    ]
+
+
+def c10d(run, name, port, nodes, *flags):
+    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=7"]
+    return run.launch(f"--nnodes={nodes}", *rendezvous, *flags, name, ranks=1)
+
+
+def all_end_alike(jobs, status):
+    for job in jobs:
+        job.ends(status)
+    assert all(job.report == jobs[0].report for job in jobs)
+    return jobs[0].report

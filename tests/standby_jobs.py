@@ -1,0 +1,33 @@
+"""Jobs that fail once, when the test says so."""
+
+import re
+import textwrap
+
+# Most scripts here import no torch, which would only add seconds.
+HEAD = "import os, sys, time; ATTEMPT = os.environ['TORCHELASTIC_RESTART_COUNT']\n"
+
+TAIL = """
+os.write(1, f"attempt {ATTEMPT} in {os.getpid()}\\n".encode())
+while ATTEMPT == "0":
+    assert not os.path.exists("fail")
+    time.sleep(0.02)
+"""
+
+
+def start(run, source="", *flags, library=None, ranks=1, tail=TAIL, env=None, **options):
+    """Line N of `source` is line N + 1 of train.py. The first attempt runs until `fail()`."""
+    if library is not None:
+        run.write(library, "site-packages/library.py", prelude=HEAD)
+    name = run.write(textwrap.dedent(source).rstrip() + tail, prelude=HEAD)
+    env = {"PYTHONPATH": str(run.folder / "site-packages"), **(env or {})}
+    return run.launch("--max-restarts=1", *flags, name, ranks=ranks, env=env, **options)
+
+
+def fail(run, job, status=0):
+    """Gives the pids of the second attempt."""
+    (run.folder / "fail").touch()
+    return {int(pid) for pid in re.findall(r"attempt 1 in (\d+)", job.ends(status).output)}
+
+
+def pids(standbys):
+    return {each.process.pid for each in standbys}
