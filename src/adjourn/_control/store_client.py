@@ -158,17 +158,26 @@ class StoreClient:
         def is_decided() -> bool:
             return self.get(key) is not None or is_moot()
 
-        if not is_yes:
-            self.set_once(key, _NO)
-        elif self.join_as_last(name, member, size):
-            self.set_once(key, _YES)
-        elif not poll(is_decided, 0.05, 0.001) and not poll(is_decided, seconds):
+        if not is_yes or self.join_as_last(name, member, size):
+            return Vote(self.set_once(key, _YES if is_yes else _NO) == _YES.encode())
+        if result := self._get_soon(key):
+            return Vote(result == _YES.encode())
+        if not poll(is_decided, seconds):
             poll(is_decided, extra_seconds())
         gave_up = f"{_NO} {member}"
-        result = self.set_once(key, gave_up).decode(errors="replace")
-        if result == gave_up and not is_moot():
+        result = self.set_once(key, gave_up)
+        if result == gave_up.encode() and not is_moot():
             return Vote(False, frozenset(range(size)).difference(self.members(name)))
-        return Vote(result == _YES)
+        return Vote(result == _YES.encode())
+
+    def _get_soon(self, name: str) -> bytes | None:
+        """Poll briefly on the connection's own thread. On busy cores, each switch costs time."""
+        key = self._key(name)
+
+        def get(store: Store) -> bytes | None:
+            return store.get(key) if poll(lambda: store.check([key]), 0.05, 0.001) else None
+
+        return self._request(get)
 
 
 def _is_number(text: bytes) -> bool:

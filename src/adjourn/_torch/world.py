@@ -1,12 +1,13 @@
 """Torch's registry of process groups: opening, destroying, aborting and freeing."""
 
 import contextlib
+import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from datetime import timedelta
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -190,11 +191,10 @@ def never_free() -> None:
 def _unpin() -> None:
     closed = {id(group()) for group, _ in _closed}
     for module in filter(None, map(sys.modules.get, _PINNING_MODULES)):
-        for thing in list(vars(module).values()):
-            for function in vars(thing).values() if isinstance(thing, type) else [thing]:
-                if inspect.isfunction(function) and function.__defaults__:
-                    defaults = function.__defaults__
-                    function.__defaults__ = tuple(None if id(d) in closed else d for d in defaults)
+        for function in _members(module):
+            if inspect.isfunction(function) and function.__defaults__:
+                defaults = function.__defaults__
+                function.__defaults__ = tuple(None if id(d) in closed else d for d in defaults)
 
 
 def clear_caches() -> None:
@@ -207,10 +207,20 @@ def clear_caches() -> None:
             clear()
     for module in filter(None, map(sys.modules.get, _MESH_CACHES)):
         getattr(module, "_planner_cache", {}).clear()
-        for thing in list(vars(module).values()):
-            for cached in vars(thing).values() if isinstance(thing, type) else [thing]:
-                if clear := getattr(getattr(cached, "__func__", cached), "cache_clear", None):
-                    clear()
+        for function in _cached_functions(module):
+            function.cache_clear()
+
+
+@functools.cache  # or each retry would repeat the search
+def _cached_functions(module: ModuleType) -> list[Any]:
+    functions = (getattr(member, "__func__", member) for member in _members(module))
+    return [function for function in functions if getattr(function, "cache_clear", None)]
+
+
+def _members(module: ModuleType) -> Iterator[Any]:
+    """What a module holds, with the attributes of its classes in place of the classes."""
+    for thing in list(vars(module).values()):
+        yield from vars(thing).values() if isinstance(thing, type) else [thing]
 
 
 def reset_frameworks() -> None:

@@ -99,7 +99,8 @@ def _from(environment: Mapping[str, str], name: str) -> int | None:
 
 
 def locate(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> RankInfo:
-    environment = {**environment, **from_scheduler(environment)}
+    if scheduled := from_scheduler(environment):
+        environment = {**environment, **scheduled}
     url = urlparse(arguments.get("init_method") or "env://")
     query = parse_qs(url.query)
 
