@@ -22,11 +22,17 @@ class Deadline:
         self._changed = threading.Condition()
         self._due: float | None = None
         self._cancelled = False
-        self._thread = None
+        self._wait_is_over = threading.Event()
+        self._threads: list[threads.Task[None]] = []
         if not console.is_interactive():
             # Started now, because the failure may be that no more threads can be started.
             on_error = threads.warn("the deadline", "a stuck rank may not end itself")
-            self._thread = threads.background(self._watch, on_error)
+            try:
+                for function in self._watch, self._limit_clean_up:
+                    self._threads.append(threads.background(function, on_error))
+            except BaseException:
+                self.cancel()
+                raise
 
     def set(self, seconds: float) -> None:
         with self._changed:
@@ -34,7 +40,7 @@ class Deadline:
                 return
             self._due = time.monotonic() + seconds
             self._changed.notify()
-            if self._thread:
+            if self._threads:
                 # A Python thread never runs while the GIL is held. This timer is native.
                 with contextlib.suppress(OSError, RuntimeError):  # no stderr, or no thread for it
                     native_seconds = seconds + FINAL_CLEANUP_SECONDS
@@ -45,12 +51,13 @@ class Deadline:
 
     def cancel(self) -> None:
         with self._changed:
-            if self._due is not None and self._thread and not self._cancelled:
+            if self._due is not None and self._threads and not self._cancelled:
                 faulthandler.cancel_dump_traceback_later()
             self._cancelled = True
             self._changed.notify()
-        if self._thread:
-            self._thread.wait(FINAL_CLEANUP_SECONDS)
+        self._wait_is_over.set()
+        for thread in self._threads:
+            thread.wait(FINAL_CLEANUP_SECONDS)
 
     def _watch(self) -> None:
         with self._changed:
@@ -58,8 +65,16 @@ class Deadline:
                 self._changed.wait(None if self._due is None else self.remaining())
             if self._cancelled:
                 return
+            self._wait_is_over.set()
             status = 1
             try:
                 status = self._clean_up()
             finally:
                 os._exit(status)
+
+    def _limit_clean_up(self) -> None:
+        """In a process that can start no thread, nothing else would end a clean-up that blocks."""
+        self._wait_is_over.wait()
+        if not self._cancelled:
+            time.sleep(FINAL_CLEANUP_SECONDS)
+            os._exit(1)

@@ -68,11 +68,12 @@ def test_a_debug_log_that_cannot_be_written_costs_one_line(fresh):
 
 NO_THREADS = """
     import resource, threading, psutil
-    def leak_threads():
+    def run_out_of_threads():
         size = psutil.Process().memory_info().vms
         resource.setrlimit(resource.RLIMIT_AS, (size + (200 << 20), resource.RLIM_INFINITY))
-        while True:
-            threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
+        # No stack of this size fits, so a thread that ends makes no room for another.
+        threading.stack_size(1 << 30)
+        threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
 """
 
 
@@ -81,7 +82,7 @@ def test_a_rank_that_cannot_start_a_thread_still_fails_in_order(run):
     with adjourn.process_group() as group:
         group.on_close(lambda: say("hook", rank))
         dist.barrier()
-        leak_threads() if rank == 1 else dist.barrier()
+        run_out_of_threads() if rank == 1 else dist.barrier()
     """
     job = run.adjourn(NO_THREADS + source, env={"MALLOC_ARENA_MAX": "1"}).ends(1)
     job.says("can't start new thread", "hook 0", "hook 1").never_says("did not stop")
@@ -93,7 +94,7 @@ def test_a_rank_that_cannot_start_a_thread_still_has_its_deadline(run):
     with adjourn.process_group(close_timeout=1) as group:
         group.on_close(lambda: time.sleep(600))
         group.on_close(lambda: time.sleep(600))
-        leak_threads()
+        run_out_of_threads()
     """
     job = run.python(NO_THREADS + source, env={"MALLOC_ARENA_MAX": "1"}).ends(1)
     job.says("can't start new thread", "did not finish closing")
