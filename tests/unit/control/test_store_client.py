@@ -14,6 +14,7 @@ from adjourn._control.store_client import StoreClient, Vote
 from adjourn._control.store_log import StoreLog
 from adjourn._model import timeouts
 from adjourn._model.entries import Notice, Outcome
+from adjourn._os import threads
 from adjourn._torch import stores
 
 
@@ -74,8 +75,10 @@ class Proxy:
 def proxy(monkeypatch):
     monkeypatch.setattr(timeouts, "KEEP_ALIVE_SECONDS", 0.2)
     monkeypatch.setattr(timeouts, "before_reconnecting", lambda timeout: min(timeout, 0.5))
+    before = threads.ours.copy()
     with contextlib.closing(Proxy()) as made:
         yield made
+    until(lambda: threads.ours <= before, "the threads of the connections to end")
 
 
 def conversation(store):
