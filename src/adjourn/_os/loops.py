@@ -47,6 +47,8 @@ def _paths(code: CodeType, head_offset: int, offset: int) -> Paths | None:
         return sum(each.offset <= offset for each in instructions) - 1
 
     head = index_at(head_offset)
+    while instructions[head].opname == "EXTENDED_ARG":  # Python 3.10 points at the prefix
+        head += 1
     if instructions[head].opname != "FOR_ITER":
         return None
     # An outer loop comes here too, but through this instruction, which makes a new iterator.
