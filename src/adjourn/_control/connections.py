@@ -193,9 +193,7 @@ class Connections:
             raise StoreGone
         if not self._address:
             return original if is_first else self._clone(original)
-        if not is_first:
-            self._wait_until_reachable(connection, *self._address)
-        store = original if is_first else self._clone(original)
+        store = original if is_first else self._connect_again(connection, original, *self._address)
         # The next attempt's store has the same port, and must not get this attempt's requests.
         identity = store.compare_set(_IDENTITY, "", os.urandom(8).hex())
         if self._identity not in (None, identity):
@@ -203,8 +201,20 @@ class Connections:
         self._identity = identity
         return store
 
+    def _connect_again(
+        self, connection: _Connection, original: Store, host: str, port: int
+    ) -> Store:
+        """Torch tries for minutes if the server has gone, so we check before it and beside it."""
+        self._wait_until_reachable(connection, host, port)
+        cloning = threads.Task(functools.partial(self._clone, original), or_inline=True)
+        pause = 0.25
+        while not cloning.wait(pause):
+            self._wait_until_reachable(connection, host, port)
+            pause = min(2 * pause, timeouts.KEEP_ALIVE_SECONDS)
+        return cloning.result(0)
+
     def _wait_until_reachable(self, connection: _Connection, host: str, port: int) -> None:
-        """Torch would try for minutes. A refusal is final, but an outage may end."""
+        """A refusal is final, but an outage may end."""
         while self._original is not None:
             if connection.is_closed:
                 raise RuntimeError("this connection has been replaced")

@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 
-from adjourn._control.connections import StoreError
+from adjourn._control.connections import StoreError, StoreGone
 from adjourn._group import exceptions
 from adjourn._group.connect.store import Connection
 from adjourn._group.monitor import probe
@@ -65,8 +65,12 @@ class Agreement:
             if self._machine.state.phase is Phase.CLOSED:
                 named = self._launcher.ended
         log, cause = self._log.with_timeout(silence + STORE_AFTER_FAILURE_SECONDS), None
-        with contextlib.suppress(StoreError):  # then this rank's own error is all that we know
+        try:
             cause = probe.explain_broken_connection(log, self._snapshots.last(), silence, named)
+        except StoreError as store_error:
+            # The reader is about to say the same. Otherwise our own error is all that we know.
+            if isinstance(store_error, StoreGone) and self._machine.state.phase is not Phase.CLOSED:
+                cause = _lost_store(store_error)
         return None if named.is_set() else cause or exceptions.describe(error, self._rank)
 
     def announce_finish(self, error: BaseException | None) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 from harness import SECONDS, until
@@ -14,7 +15,7 @@ from adjourn._control.store_client import StoreClient, Vote
 from adjourn._control.store_log import StoreLog
 from adjourn._model import timeouts
 from adjourn._model.entries import Notice, Outcome
-from adjourn._os import threads
+from adjourn._os import network, threads
 from adjourn._torch import stores
 
 
@@ -32,7 +33,9 @@ class Proxy:
             self.server, self.target = stores.serve(listener), listener.getsockname()
 
     def client(self, timeout=SECONDS):
-        client = StoreClient.over(stores.connect(*self.listener.getsockname()), timeout)
+        # Torch tries to connect for this long, and the fixture waits until it has given up.
+        store = stores.connect(*self.listener.getsockname(), timedelta(seconds=10))
+        client = StoreClient.over(store, timeout)
         client.get("anything")
         return client
 
@@ -152,6 +155,16 @@ def test_a_store_that_has_gone(proxy, fate):
             with pytest.raises(StoreGone):
                 operation()
         assert not proxy.server.check(["adjourn/key"])
+
+
+def test_a_store_that_goes_while_we_connect_again(proxy, monkeypatch):
+    """A killed process loses its connections a moment before its listening socket."""
+    knock = network.knock
+    monkeypatch.setattr(network, "knock", lambda *address: (knock(*address), proxy.close()))
+    with contextlib.closing(proxy.client(timeout=8)) as store:
+        proxy.reset()
+        with pytest.raises(StoreGone):
+            store.get("key")
 
 
 def test_a_vote_passes_only_if_all_say_yes(proxy):
