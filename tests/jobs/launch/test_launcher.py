@@ -137,6 +137,23 @@ def test_the_first_cause_and_its_status(run, when, fault, status, kind, text):
     assert (job.report["outcome"], job.report["exit_code"]) == ("failed", status)
 
 
+def test_a_failure_that_comes_just_after_the_script_has_ended(run):
+    source = """
+        def slow_getpid(getpid=os.getpid):  # the first call that adjourn makes after the script
+            os.getpid = getpid
+            open("over", "w").close()
+            adjourn._group.launcher_client.find().ended.wait(60)
+            return getpid()
+        if rank == 1:
+            os.getpid = slow_getpid
+        else:
+            while not os.path.exists("over"):
+                time.sleep(0.01)
+            raise ValueError("bad config")
+    """
+    assert run.adjourn(source).ends(1).output.count("Traceback") == 1
+
+
 def test_the_same_error_on_every_rank_is_told_once(run):
     job = run.adjourn("raise ValueError('bad config')", "--max-restarts=2", ranks=4).ends(1)
     assert (job.output.count("Traceback"), len(job.report["attempts"])) == (1, 3)

@@ -28,17 +28,26 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _AGAIN_SECONDS = 1.0  # an `except Exception` may have swallowed it
 
-_protected: set[CodeType] = set()
+_is_protected: dict[CodeType, bool] = {}
 
 
 def protected(function: F) -> F:
     """Nothing is thrown into this function, from its first instruction on, or into its callees."""
-    _protected.add(function.__code__)
+    _is_protected[function.__code__] = True
+    return function
+
+
+def interruptible(function: F) -> F:
+    """For a function that runs the user's code: the protection of its callers ends here."""
+    _is_protected[function.__code__] = False
     return function
 
 
 def is_protected(frame: FrameType | None) -> bool:
-    return any(each.f_code in _protected for each in frames.outwards(frame))
+    for each in frames.outwards(frame):
+        if each.f_code in _is_protected:
+            return _is_protected[each.f_code]
+    return False
 
 
 class Hold:

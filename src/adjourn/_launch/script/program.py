@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable, Collection
 from typing import Any
 
+from adjourn._group.signals import async_raise
 from adjourn._model.program import MODULE, Program
 from adjourn._os import internals
 
@@ -65,6 +66,7 @@ def set_up_interpreter(program: Program, preloaded: Collection[str]) -> None:
         sys.modules["__mp_main__"] = main
 
 
+@async_raise.interruptible
 def execute(program: Program, read: Callable[[str], bytes]) -> None:
     main: Any = sys.modules["__main__"]
     if program.kind == MODULE:

@@ -130,6 +130,7 @@ def _on_standby_call(standby: Standby | None, frame: types.FrameType) -> None:
         launcher.send(messages.ReachedStandbyCall(pause_point.callers(frame)))
 
 
+@async_raise.protected
 def run(program: Program, preloaded: Collection[str] = ()) -> NoReturn:
     """`preloaded` names the modules that a plain interpreter would not have imported."""
     pid, imports = os.getpid(), Imports(programs.own_package(program))
