@@ -18,6 +18,8 @@ import psutil
 from adjourn._launch import registry
 
 BIN = Path(sys.executable).parent
+# `make test-gpu` runs from the source, with nothing installed.
+ADJOURN = [BIN / "adjourn"] if (BIN / "adjourn").exists() else [sys.executable, "-m", "adjourn"]
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 SECONDS = int(os.environ.get("TEST_SECONDS", 180))  # far more than any job needs on busy cores
@@ -175,7 +177,7 @@ class Bench:
         return self.jobs[-1]
 
     def command(self, *arguments, **options):
-        return self.start(BIN / "adjourn", *arguments, **options)
+        return self.start(*ADJOURN, *arguments, **options)
 
     def launch(self, *arguments, ranks=2, before=(), **options):
         report = self.folder / f"report-{len(self.jobs)}.json"
@@ -183,7 +185,7 @@ class Bench:
         if self.start_method != "spawn" and "--no-python" not in arguments:
             flags += ["--start-method", self.start_method]
         return self.start(
-            *before, BIN / "adjourn", "run", *flags, *arguments, report=report, **options
+            *before, *ADJOURN, "run", *flags, *arguments, report=report, **options
         )
 
     def adjourn(self, source, *flags, **options):

@@ -1,21 +1,25 @@
 """The thread that gets a rank out of the collective, or the `new_group`, that it is blocked in."""
 
 import contextlib
+import math
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from adjourn._control.connections import StoreError
-from adjourn._control.store_log import StoreLog
+from adjourn._group.connect.store import Connection
 from adjourn._group.deadline import CloseDeadline
+from adjourn._group.device.before_abort import BeforeAbort
 from adjourn._group.owned_groups import OwnedGroups
 from adjourn._group.signals import async_raise
 from adjourn._group.state_machine import StateMachine
 from adjourn._model.cause import Cause
 from adjourn._model.state import Phase
-from adjourn._os import threads
+from adjourn._os import frames, internals, threads
 from adjourn._os.threads import Task, poll
-from adjourn._torch import backends, world
+from adjourn._torch import backends, devices, endings, waits, world
+from adjourn._torch.host_reads import Wait, wait_in
 from adjourn._torch.wait_detector import WaitDetector
 
 _BORROWED_SECONDS = 0.25
@@ -27,17 +31,27 @@ _UNWAKEABLE_SECONDS = 1.0
 class Aborter:
     def __init__(
         self,
-        log: StoreLog,
+        connection: Connection,
         machine: StateMachine,
         groups: OwnedGroups,
         detector: WaitDetector,
         deadline: CloseDeadline,
+        may_retry: Callable[[], bool],
     ) -> None:
+        log, self._launcher, self._timeouts = (
+            connection.log,
+            connection.launcher,
+            connection.timeouts,
+        )
         self._store, self._size = log.store.with_timeout(_TRAFFIC_SECONDS), log.size
         self._machine, self._groups = machine, groups
         self._detector, self._deadline = detector, deadline
+        self._may_retry = may_retry
+        self._device = BeforeAbort(detector, self._is_ending)
+        self._tasks: list[Task[None]] = []  # the aborts of groups on a device
         self._go = threading.Event()
         self._is_wanted = False
+        self._owner_at: tuple[list[frames.Position], float] = [], math.inf  # and since when
         self.used_dummies = False  # a group was completed by dummy members, and is useless
         # Started now, because the failure may be that no more threads can be started.
         on_error = threads.warn("the abort", "a blocked rank is ended at its deadline")
@@ -50,17 +64,30 @@ class Aborter:
     def wait(self) -> None:
         """Until its last round. If that hangs, the deadline ends the process."""
         self._thread.wait(None)
+        due = time.monotonic() + _UNWAKEABLE_SECONDS
+
+        def is_over() -> bool:
+            is_moot = self._is_ending() and time.monotonic() > due  # the exit releases it all
+            return is_moot or all(task.wait(0) for task in self._tasks)
+
+        poll(is_over, math.inf, 0.01)
 
     def close(self, seconds: float) -> None:
         self._go.set()
         self._thread.wait(seconds)
+        self._device.close()
 
     def _run(self) -> None:
         self._go.wait()
         if self._is_wanted and (cause := self._machine.state.cause):
-            self._deadline.wait_out_hold()
+            self._deadline.wait_out_hold(lambda: self._device.waits_for_blamed_rank(cause))
             async_raise.signal_main_thread()  # so that the exception is pending before a wait ends
             self._abort(cause)
+
+    def _is_ending(self) -> bool:
+        """Whether it is certain that this process will not go on."""
+        outcome = self._machine.state.outcome
+        return bool((outcome and outcome.fatal) or (self._launcher and self._launcher.cause))
 
     def _is_tearing_down(self) -> bool:
         return self._machine.state.phase >= Phase.TEARING_DOWN
@@ -73,6 +100,9 @@ class Aborter:
         if survivors > 1 and cause.kind not in ("signal", "lost"):
             with contextlib.suppress(StoreError):  # then we abort without the others
                 self._wait_for_quiet(survivors)
+        on_device = bool(world.on_device(world.groups()))
+        if on_device and not self._prepare_device(cause):
+            return
         done: set[Any] = set()
         dummies: list[Task[Any]] | None = None
         began = woken = time.monotonic()
@@ -83,20 +113,50 @@ class Aborter:
             is_borrowed = not self._machine.state.policy.owns_world
             if is_borrowed and not is_last_round and self._has_waited(began, _BORROWED_SECONDS):
                 victims += self._groups_in_wait()
+            if is_borrowed and self._device.fence:  # any stuck kernel would block our own aborts
+                victims += [group for group in world.groups() if world.on_device([group])]
             if victims := [group for group in dict.fromkeys(victims) if group not in done]:
                 done.update(victims)
                 world.wake(victims)
-                world.abort(victims, self._groups.gpu)
+                self._tasks += endings.abort(victims)
                 woken = time.monotonic()
             if is_last_round:
                 return
-            if self._detector.creation():
+            creation = self._detector.creation()
+            if on_device or (creation and devices.type_for(creation.backend)):
+                self._end_if_blocked_on_device()
+            if creation:
                 if dummies is None:
                     with contextlib.suppress(RuntimeError):  # no store or thread; next round again
                         dummies = self._release_creation(cause, survivors)
             elif done and self._has_waited(woken, _UNWAKEABLE_SECONDS) and self._is_stranded():
                 self._deadline.expire()
             poll(self._is_tearing_down, 0.05, 0.002)
+
+    def _prepare_device(self, cause: Cause) -> bool:
+        """False if the stream must stay blocked, since a thread might get its data unawares."""
+        self._device.prepare(cause, self._timeouts.for_device)
+        while not (self._device.stop_readers() or self._may_retry()):
+            if self._is_tearing_down() and self._is_ending():
+                return False
+            self._end_if_blocked_on_device()
+            time.sleep(0.1)
+        return True
+
+    def _end_if_blocked_on_device(self) -> None:
+        """NCCL's init ignores an abort, and an abort can itself be stuck behind a kernel."""
+        frame = internals.frames_by_thread().get(self._detector.owner)
+        position, now = frames.positions(frame)[:1], time.monotonic()
+        if position != self._owner_at[0] or self._is_tearing_down():
+            self._owner_at = position, now
+        if self._device.has_drained:
+            is_in_call = bool(self._detector.creation()) or waits.kind(frame) in waits.COLLECTIVES
+            seconds = self._timeouts.for_device if self._may_retry() else _UNWAKEABLE_SECONDS
+        else:  # the device may only be slow, and a retry is worth the wait
+            is_in_call = frame is not None and wait_in(frame) is not Wait.OTHER
+            seconds = math.inf if self._may_retry() else self._timeouts.for_device
+        if is_in_call and now > self._owner_at[1] + seconds:
+            self._deadline.expire(is_in_device_call=True)
 
     def _has_waited(self, since: float, seconds: float) -> bool:
         return min(self._detector.seconds_waited(), time.monotonic() - since) > seconds
@@ -137,7 +197,7 @@ class Aborter:
         self._store.wait_for_count("stopped", survivors, 0.5)
         creation = self._detector.creation()
         able = [b for b in backends.KNOWN if creation and b.can_release_creation(creation.backend)]
-        if creation is None or not able:
+        if creation is None or creation.store is None or not able:
             return []
         self.used_dummies = True
         tasks = able[0].release_creation(creation.store, creation.name, creation.size)

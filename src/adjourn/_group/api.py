@@ -68,6 +68,11 @@ class Group:
         if self._is_closed:
             raise AdjournError(f"{method}() was called after close. Call it inside the block.")
 
+    @property
+    def failed(self) -> bool:
+        """Whether this attempt is known to have failed, on any rank. For hooks that save."""
+        return self._guard.state.cause is not None
+
     def on_close(self, hook: Hook) -> Hook:
         """Call `hook()` on every way out, last in first out, while the group still exists."""
         self._require_open("on_close")
@@ -86,11 +91,19 @@ class Group:
 
     @contextlib.contextmanager
     def uninterrupted(self, timeout: float = HOLD_SECONDS) -> Iterator[None]:
-        """Hold back signals and peers' failures until the block ends, or for `timeout` seconds."""
+        """Hold back signals and peers' failures until the block ends, or for `timeout` seconds.
+
+        It first waits for the GPU, so that what the block keeps has really been computed.
+        """
+        from adjourn._group.device import drain
+
         self._require_open("uninterrupted")
         check_seconds(timeout=timeout)
         guard, hold = self._guard, async_raise.hold
         is_outermost = not hold.bound
+        if is_outermost:
+            guard.raise_if_failed()
+            drain.current_streams()
         with contextlib.ExitStack() as stack:
             stack.enter_context(guard.handlers.others_held_back(timeout))
             if launcher := guard.launcher:

@@ -14,6 +14,7 @@ from adjourn._group.abort import Aborter
 from adjourn._group.agreement import Agreement
 from adjourn._group.connect import store as stores
 from adjourn._group.deadline import CloseDeadline
+from adjourn._group.device import drain, fence
 from adjourn._group.hooks import Hooks
 from adjourn._group.launcher_client import OpenGroup
 from adjourn._group.monitor.snapshots import Snapshots
@@ -31,7 +32,7 @@ from adjourn._model.state import Action, Exit, Phase, Policy, State
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
 from adjourn._os import frames, internals
 from adjourn._os.mailbox import Mailbox
-from adjourn._torch import devices, world
+from adjourn._torch import endings, world
 from adjourn._torch.group_tracker import GroupTracker
 from adjourn._torch.wait_detector import WaitDetector
 
@@ -46,6 +47,7 @@ class Guard:
     ) -> None:
         """Connect to the other ranks and start watching. `init` has yet to be called."""
         world.free_closed(wait=False)
+        fence.lift()
         self._arguments = arguments
         self.connection, self._torch_store = stores.connect(arguments, close_timeout, hang_timeout)
         self.rank, self.launcher = self.connection.rank, self.connection.launcher
@@ -73,13 +75,16 @@ class Guard:
         self.hooks = Hooks(self.rank, self.launcher)
         self._tracker = GroupTracker(self.rank, self.raise_if_failed)
         cleanup.callback(self._tracker.close)
+        cleanup.enter_context(endings.watching_destroy())
         self._detector = detector = WaitDetector(self.rank, self._tracker, self._owns_world)
         self.snapshots = snapshots = Snapshots(detector, groups)
         self.deadline = deadline = CloseDeadline(connection, machine, snapshots, self.hooks)
         cleanup.callback(deadline.cancel)
         self.agreement = agreement = Agreement(connection, machine, snapshots)
         cleanup.callback(lambda: agreement.finish_report(self._seconds_for_threads()))
-        self._aborter = aborter = Aborter(connection.log, machine, groups, detector, deadline)
+        self._aborter = aborter = Aborter(
+            connection, machine, groups, detector, deadline, lambda: self.will_reopen
+        )
         cleanup.callback(lambda: aborter.close(self._seconds_for_threads()))
         cleanup.callback(self._too_late_to_raise.set)
         seconds = connection.timeouts.close
@@ -254,9 +259,8 @@ class Guard:
         shutdown = self.launcher and self.launcher.shutdown
         if self.state.policy.for_script and shutdown and shutdown.forwarded:
             # The script handles the signal itself, and may be saving its work just now. We leave
-            # it alone, unless it is blocked or an abort could hand it garbage.
-            on_device = any(backend.runs_on_device for backend in world.backends_in_use())
-            if not (on_device or self._detector.seems_blocked()):
+            # it alone, unless it is blocked.
+            if not self._detector.seems_blocked():
                 return
         assert self.state.cause
         request = async_raise.Request(
@@ -270,8 +274,7 @@ class Guard:
 
     def _wait_for_device(self) -> None:
         try:
-            for backend in world.backends_in_use():
-                backend.drain(self.groups.gpu or devices.current())
+            drain.all_streams(self._detector, lambda: self.state.cause is not None)
         except RuntimeError as error:
             self._error = error
             self._machine.dispatch(states.DeviceFailed())

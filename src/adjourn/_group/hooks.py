@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from adjourn._group import exceptions
 from adjourn._group.launcher_client import LauncherClient
+from adjourn._group.signals import async_raise
 from adjourn._model.entries import HookFailure
 from adjourn._os import console
 
@@ -15,6 +16,7 @@ class Hooks:
         self._functions: list[Callable[[], object]] = []
         self.add = self._functions.append
 
+    @async_raise.runs_hooks
     def run(self) -> None:
         """Last in, first out. Each runs once, even if the deadline's thread takes over."""
         while self._functions:

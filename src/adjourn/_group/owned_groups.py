@@ -22,7 +22,8 @@ class OwnedGroups:
         """Gives the arguments for init, with the backend and the device filled in."""
         backend = arguments.get("backend") or devices.default_backend(arguments.get("device_id"))
         self.device = devices.bind(backend, arguments.get("device_id"), local_rank)
-        device_id = None if self.device.type == "cpu" else self.device
+        is_lazy = self.device.type == "cpu" or arguments.get("device_id", self.device) is None
+        device_id = None if is_lazy else self.device
         return {**arguments, "backend": backend, "device_id": device_id}
 
     def create_world(self, arguments: dict[str, Any]) -> None:
@@ -30,10 +31,6 @@ class OwnedGroups:
         self._world = world.default()
         world.keep_backends([self._world])
         exceptions.destroyed_at = ""
-
-    @property
-    def gpu(self) -> torch.device | None:
-        return self.device if self.device.type == "cuda" else None
 
     @property
     def world_is_gone(self) -> bool:

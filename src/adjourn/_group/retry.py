@@ -90,9 +90,9 @@ class Attempt:
             guard.preemption.is_requested or state.signal or exceptions.is_interrupt(error)
         )
         is_willing = is_able and (is_peers or isinstance(error, self._on)) and not is_stopping
-        if is_willing and devices.has_sticky_error():
+        if is_willing and devices.sticky_error():
             console.say(
-                f"rank {guard.rank}'s CUDA context is broken, and only a new process fixes that"
+                f"rank {guard.rank}'s GPU context is broken, and only a new process fixes that"
             )
             is_willing = False
         # A rank that is not here by the time that it would be killed will never come.
@@ -265,8 +265,6 @@ def _loop(
                     raise error
                 del error
             else:
-                if not all(backend.enforces_timeout() for backend in world.backends_in_use()):
-                    guard.watchdog.hang_timeout = guard.connection.timeouts.hang or seconds
                 try:
                     yield attempt
                 except GeneratorExit:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable
 
 from adjourn._group import exceptions
@@ -10,8 +11,10 @@ from adjourn._group.deadline import CloseDeadline
 from adjourn._group.owned_groups import OwnedGroups
 from adjourn._group.state_machine import StateMachine
 from adjourn._os import console, frames, threads
-from adjourn._torch import devices, world
+from adjourn._torch import endings, world
 from adjourn._torch.wait_detector import WaitDetector
+
+_AFTER_FAILURE_SECONDS = 1.0  # for a destroy that was under way when a peer failed
 
 
 class Teardown:
@@ -27,25 +30,16 @@ class Teardown:
         self._seconds, self._machine, self._groups = close_timeout, machine, groups
         self._detector, self._deadline, self._aborter = detector, deadline, aborter
         self._owns_world = machine.state.policy.owns_world
-        self.destroy = functools.partial(self._run, self._destroy)
-        self.finish_abort = functools.partial(self._run, self._finish_abort)
-        self.abort_alone = functools.partial(self._run, self._abort_alone)
+        self.finish_abort = functools.partial(self._abort, self._aborter.wait)
+        self.abort_alone = functools.partial(self._abort, self._abort_and_wait)
 
-    def _run(self, way: Callable[[], None]) -> None:
+    def _begin(self) -> None:
         if self._owns_world:
             exceptions.destroyed_at = frames.location(frames.here())
         world.keep_backends(self._groups.subgroups())
-        if not console.is_interactive():
-            return way()
-        # No deadline ends an interactive interpreter, so we leave a stuck teardown behind.
-        on_error = threads.warn("the teardown", "a group may be left open")
-        if not threads.background(way, on_error, or_inline=True).wait(self._seconds):
-            console.say(f"closing took more than {self._seconds:g} s, and was given up")
-            if self._owns_world and self._groups.all():
-                world.forget(self._groups.all())
 
-    def _destroy(self) -> None:
-        """After success."""
+    def destroy(self) -> None:
+        """After success, which nothing here may undo."""
 
         def is_late() -> bool:
             return self._deadline.remaining(self._seconds) < self._seconds / 2
@@ -54,17 +48,47 @@ class Teardown:
             # Gloo's threads must not be left to finish their work during interpreter shutdown.
             threads.poll(lambda: is_late() or not self._detector.has_pending(), math.inf, 0.2)
             if self._machine.state.cause:  # a script's destroy has not waited for the outcome
-                return self._finish_abort()
+                return self.finish_abort()
             if is_late():
                 world.wake(self._groups.all())
-        world.destroy(self._groups.all())
+        self._begin()
+        if all(map(world.is_only_gloo, self._groups.all())):
+            endings.destroy(self._groups.all())
+        else:
+            self._destroy_or_give_up()
 
-    def _finish_abort(self) -> None:
-        """After a failure that all ranks know of."""
-        self._aborter.wait()
-        world.forget(self._groups.all())
+    def _destroy_or_give_up(self) -> None:
+        """Once the outcome is known, each group gets `close_timeout`, however many there are."""
+        destroy, since = endings.BackgroundDestroy(self._groups.all()), time.monotonic()
+        try:
+            while not destroy.task.wait(0.05):
+                state, now = self._machine.state, time.monotonic()
+                since = max(since, destroy.last_progress) if state.outcome else now
+                if now > since + (_AFTER_FAILURE_SECONDS if state.cause else self._seconds):
+                    break
+        finally:
+            destroy.close()
+        if destroy.task.wait(0):
+            return destroy.task.result(0)
+        if not self._machine.state.cause:
+            console.say(
+                f"warning: rank {self._detector.rank} has finished, but a group's destroy took "
+                f"more than {self._seconds:g} s and was given up. A live CUDA graph, or a send or "
+                "receive with no partner, can block it."
+            )
+        endings.leave_behind(self._groups.all())
 
-    def _abort_alone(self) -> None:
+    def _abort(self, wait: Callable[[], None]) -> None:
+        self._begin()
+        if not console.is_interactive():
+            wait()
+        else:  # no deadline ends an interactive interpreter, so we leave a stuck abort behind
+            on_error = threads.warn("the teardown", "a group may be left open")
+            if not threads.background(wait, on_error, or_inline=True).wait(self._seconds):
+                console.say(f"closing took more than {self._seconds:g} s, and was given up")
+        endings.forget(self._groups.all())
+
+    def _abort_and_wait(self) -> None:
         """With an exception in flight that the script may yet handle."""
-        world.abort(self._groups.all(), devices.current())
-        world.forget(self._groups.all())
+        for task in endings.abort(self._groups.all()):
+            task.wait(None)

@@ -68,6 +68,10 @@ def diagnose(snapshots: Snapshots) -> Proof | None:
         return None
     coming = graph.absent(conflict.slot) if conflict.slot else ()
     complete = all(snapshots[rank].state in (WAITING, FINISHED) for rank in coming)
+    if not complete and conflict.slot and conflict.slot.on_device:
+        # Numbers on a device can be offset, and then a late member would end the wait.
+        if conflict.reason in ("operations", "tensors"):
+            return None
     return Proof(_cause(conflict, graph), complete)
 
 

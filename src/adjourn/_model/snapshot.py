@@ -24,6 +24,10 @@ class Op:
     awaited: bool = True  # the rank may be waiting for this one
     on_device: bool = False  # queued on a GPU, so the host may be anywhere by now
 
+    def unnumbered(self) -> "Op":
+        """For a wait whose number means nothing to other ranks, and so proves nothing."""
+        return Op("", -1, "", awaited=self.awaited, on_device=self.on_device)
+
 
 @dataclass(frozen=True)
 class Membership:

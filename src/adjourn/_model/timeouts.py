@@ -24,6 +24,11 @@ class Timeouts:
         return self.close / 2
 
     @property
+    def for_device(self) -> float:
+        """After a failure: for its queued work to finish, and again for an abort to get through."""
+        return self.close * 0.3
+
+    @property
     def kill(self) -> float:
         """Until the launcher's SIGKILL. The rank's own deadline says more, so it comes first."""
         return self.close + FINAL_CLEANUP_SECONDS + 0.5

@@ -21,7 +21,7 @@ class Deadline:
         self._clean_up = clean_up
         self._changed = threading.Condition()
         self._due: float | None = None
-        self._cancelled = False
+        self._cancelled = self._ends_process = False
         self._wait_is_over = threading.Event()
         self._threads: list[threads.Task[None]] = []
         if not console.is_interactive():
@@ -34,13 +34,15 @@ class Deadline:
                 self.cancel()
                 raise
 
-    def set(self, seconds: float) -> None:
+    def set(self, seconds: float, ends_process: bool = True) -> None:
+        """Without `ends_process`, only `remaining` has an effect."""
         with self._changed:
             if self._cancelled:
                 return
             self._due = time.monotonic() + seconds
+            self._ends_process = ends_process
             self._changed.notify()
-            if self._threads:
+            if self._threads and ends_process:
                 # A Python thread never runs while the GIL is held. This timer is native.
                 with contextlib.suppress(OSError, RuntimeError):  # no stderr, or no thread for it
                     native_seconds = seconds + FINAL_CLEANUP_SECONDS
@@ -51,7 +53,7 @@ class Deadline:
 
     def cancel(self) -> None:
         with self._changed:
-            if self._due is not None and self._threads and not self._cancelled:
+            if self._ends_process and self._threads and not self._cancelled:
                 faulthandler.cancel_dump_traceback_later()
             self._cancelled = True
             self._changed.notify()
@@ -61,8 +63,8 @@ class Deadline:
 
     def _watch(self) -> None:
         with self._changed:
-            while not self._cancelled and (self._due is None or self.remaining()):
-                self._changed.wait(None if self._due is None else self.remaining())
+            while not self._cancelled and (not self._ends_process or self.remaining()):
+                self._changed.wait(self.remaining() if self._ends_process else None)
             if self._cancelled:
                 return
             self._wait_is_over.set()

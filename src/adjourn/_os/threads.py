@@ -184,6 +184,11 @@ def signal_thread(native_id: int, number: int) -> None:
         tgkill(os.getpid(), native_id, number)
 
 
+def raise_in(thread: int, kind: type[BaseException]) -> None:
+    """It is raised as soon as the thread's native call returns, before the result is used."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind))
+
+
 def cpu_clock() -> Callable[[], float]:
     """The calling thread's CPU time, for other threads to read. On macOS, the process's."""
     if not hasattr(time, "pthread_getcpuclockid"):

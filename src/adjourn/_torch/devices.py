@@ -1,6 +1,7 @@
-"""Choosing a backend and a device for a rank, and binding the rank to it."""
+"""Choosing a rank's backend and device, and waiting for the devices that it has used."""
 
 import contextlib
+import functools
 import os
 from typing import Any
 
@@ -8,27 +9,44 @@ import torch
 import torch.distributed as dist
 
 from adjourn._model.cause import AdjournError
+from adjourn._torch import gpu_context
 
-_DEVICE_OF_BACKEND = {"nccl": "cuda", "xccl": "xpu"}
+_HOST_BACKENDS = "gloo", "mpi", "fake"
+_VISIBLE_DEVICES = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
+)
 
 
 def default_backend(device: Any) -> str:
-    wanted = torch.device(device).type if isinstance(device, (str, torch.device)) else None
-    for backend, kind in _DEVICE_OF_BACKEND.items():
-        is_built = getattr(dist, f"is_{backend}_available", None)
-        built = is_built is not None and is_built()
-        if wanted in (None, kind) and built and getattr(torch, kind).is_available():
-            return backend
-    return dist.Backend.default_device_backend_map.get(wanted or "cpu", "gloo")
+    if not isinstance(device, (str, torch.device)):
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    backend = dist.Backend.default_device_backend_map.get(torch.device(device).type, "gloo")
+    return backend if dist.is_backend_available(backend) else "gloo"
 
 
-def _device_type(backend: str) -> str | None:
-    return next((kind for name, kind in _DEVICE_OF_BACKEND.items() if name in backend), None)
+def type_for(backend: str) -> str | None:
+    """The kind of accelerator for `nccl`, `cpu:gloo,xpu:xccl` and the like. None for the CPU."""
+    if backend == dist.Backend.UNDEFINED:
+        backend = default_backend(None)
+    for part in backend.lower().split(","):
+        given, _, name = part.rpartition(":")
+        kinds = [given] if given else dist.Backend.backend_capability.get(name, [])
+        if name in _HOST_BACKENDS:
+            continue
+        if kinds and "cpu" not in kinds:
+            return kinds[0]
+        accelerator = torch.accelerator.current_accelerator()
+        if accelerator and accelerator.type in kinds and torch.accelerator.is_available():
+            return accelerator.type
+    return None
 
 
 def bind(backend: str, given: Any, local_rank: int) -> torch.device:
     """Make this rank's device the current one, so that no rank opens a context on GPU 0."""
-    kind = _device_type(backend)
+    kind = type_for(backend)
     if given is not None and not isinstance(given, int):
         device = torch.device(given)
     elif kind is None:
@@ -41,10 +59,10 @@ def bind(backend: str, given: Any, local_rank: int) -> torch.device:
 
 
 def _index(kind: str, local_rank: int) -> int:
-    count = getattr(torch, kind).device_count()
+    count = torch.get_device_module(kind).device_count()
     if local_rank < count:
         return local_rank
-    if count == 1 and "CUDA_VISIBLE_DEVICES" in os.environ:
+    if count == 1 and any(name in os.environ for name in _VISIBLE_DEVICES):
         return 0  # the scheduler gave each process a GPU of its own
     raise AdjournError(
         f"local rank {local_rank} needs a {kind} device, but {count} are visible. "
@@ -56,36 +74,62 @@ def of_world() -> torch.device:
     """The device of a group that somebody else made."""
     if bound := getattr(dist.group.WORLD, "bound_device_id", None):
         return torch.device(bound)
-    kind = _device_type(dist.get_backend())
-    return (
-        torch.device(kind, getattr(torch, kind).current_device()) if kind else torch.device("cpu")
-    )
+    if (kind := type_for(dist.get_backend())) is None:
+        return torch.device("cpu")
+    current = torch.device(kind, torch.get_device_module(kind).current_device())
+    opened = used()
+    return opened[0] if opened and current not in opened else current
 
 
-def in_use() -> bool:
-    return bool(torch.cuda.is_initialized())
+def used() -> list[torch.device]:
+    """Those on which this process has a context. A call on any other would open one."""
+    accelerator = torch.accelerator.current_accelerator()
+    module = accelerator and torch.get_device_module(accelerator)
+    if not (hasattr(module, "is_initialized") and module.is_initialized()):
+        return []
+    indices = range(torch.accelerator.device_count())
+    is_used = torch._C._cuda_hasPrimaryContext if module is torch.cuda else module.memory_reserved
+    return [torch.device(accelerator.type, index) for index in indices if is_used(index)]
 
 
-def synchronize(device: torch.device | None) -> None:
-    if device is not None and in_use():
-        torch.cuda.synchronize(device)
-
-
-def current() -> torch.device | None:
-    return torch.device("cuda", torch.cuda.current_device()) if in_use() else None
-
-
-def has_sticky_error() -> bool:
-    """After an illegal access or a device-side assert, every CUDA call fails for good."""
-    try:
-        synchronize(current())
-    except RuntimeError:
-        return True
-    return False
-
-
-def make_current(device: torch.device | None) -> None:
-    """The current device belongs to the thread, so a new thread starts on GPU 0."""
-    if device is not None:
+def adopt_thread() -> None:
+    """For our own threads. Each starts on GPU 0, where many calls would open a context."""
+    for device in used()[:1]:
         with contextlib.suppress(RuntimeError):  # a broken context must not prevent the abort
-            torch.cuda.set_device(device)
+            torch.get_device_module(device).set_device(device)
+
+
+def wait_for_stream(device: torch.device) -> None:
+    """For this thread's current stream, with the GIL released. An abort ends the wait."""
+    module = torch.get_device_module(device)
+    stream = module.current_stream(device)
+    is_capturing = getattr(module, "is_current_stream_capturing", None)
+    # That question is about the current device, and would open a context on it.
+    if not (is_capturing and module.current_device() == device.index and is_capturing()):
+        stream.synchronize()
+
+
+def wait_for_streams() -> None:
+    for device in used():
+        wait_for_stream(device)
+
+
+def synchronize() -> None:
+    """Wait for all queued work. Call it on a thread of ours, whose device it changes."""
+    for device in used():
+        module = torch.get_device_module(device)
+        module.set_device(device)
+        module.synchronize(device)
+
+
+def sticky_error() -> RuntimeError | None:
+    """After an illegal access or a device-side assert, every call fails for good. Never waits."""
+    for device in used():
+        module = torch.get_device_module(device)
+        stream = functools.partial(getattr(module, "default_stream", module.current_stream), device)
+        try:
+            with gpu_context.beside_capture():
+                stream().query()
+        except RuntimeError as error:
+            return error.with_traceback(None)
+    return None

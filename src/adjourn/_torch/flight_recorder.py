@@ -1,10 +1,13 @@
-"""Reading PyTorch's flight recorder, which is one ring buffer for gloo and another for NCCL."""
+"""Reading PyTorch's flight recorder, which has a ring buffer for each kind of backend."""
 
+import contextlib
 import functools
 import math
 import os
 import pickle
 import re
+import sys
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,12 +16,17 @@ import torch
 
 from adjourn._model.snapshot import Op
 from adjourn._os.frames import Frame, Stack
+from adjourn._torch import gpu_context, patch
 
 Entry = dict[str, Any]
+
+GLOO, LEGACY_NCCL = "gloo", "nccl"
+HOOKED = "nccl2", "nccl-lazy"  # since torch 2.16, filled by a hook on the group
 
 _BYTES = {"Bool": 1, "Byte": 1, "Char": 1, "Short": 2, "Half": 2, "BFloat16": 2, "Int": 4}
 _BYTES |= {"Float": 4, "Long": 8, "Double": 8}
 _DEVICE_OPS_KEPT = 8
+_NAMES = {"all_reduce_barrier": "barrier", "allreduce": "all_reduce", "allgather": "all_gather"}
 _SIZE_VARIABLES = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 
 
@@ -34,17 +42,16 @@ class Reading:
 
 
 @functools.cache
-def _dumper(on_device: bool) -> Callable[..., bytes] | None:
+def _dumper(recorder: str) -> Callable[..., bytes] | None:
     native: Any = torch._C._distributed_c10d
-    dump = getattr(native, "_dump_fr_trace", None)
-    if on_device:
-        is_new = (
-            hasattr(native, "ProcessGroupNCCL2") and os.environ.get("TORCH_DIST_USE_NCCL2") != "0"
-        )
-        legacy = getattr(native, "_dump_nccl_trace", None)
-        dump = functools.partial(dump, backend="nccl2") if dump and is_new else legacy  # 2.16
-    elif dump is None:
-        raise AttributeError("torch has no _dump_fr_trace")
+    if recorder == GLOO:
+        dump = native._dump_fr_trace
+    elif recorder == LEGACY_NCCL:
+        dump = getattr(native, "_dump_nccl_trace", None)
+    elif hasattr(native, "FlightRecorderHook") and "backend" in native._dump_fr_trace.__doc__:
+        dump = functools.partial(native._dump_fr_trace, backend=recorder)
+    else:
+        return None
     if dump and not any(name in os.environ for name in _SIZE_VARIABLES):
         # 2.9 records nothing by default. The size is read once, when a recorder is first touched.
         os.environ[_SIZE_VARIABLES[0]] = "2000"
@@ -55,24 +62,52 @@ def _dumper(on_device: bool) -> Callable[..., bytes] | None:
     return dump
 
 
-def _dump(on_device: bool, entries: bool, stacks: bool = False) -> dict[str, Any]:
-    dumper = _dumper(on_device)
+def exists(recorder: str) -> bool:
+    return _dumper(recorder) is not None
+
+
+def _dump(recorder: str, entries: bool, stacks: bool = False) -> dict[str, Any]:
+    dumper = _dumper(recorder)
     # The pickle is made by torch in this process, and is four times as fast as its JSON.
-    return pickle.loads(dumper(entries, stacks, on_device)) if dumper else {}
+    return pickle.loads(dumper(entries, stacks, False)) if dumper else {}
 
 
-def status(on_device: bool) -> dict[str, dict[str, int]]:
+def status(recorder: str) -> dict[str, dict[str, int]]:
     """Counters by group. Unlike the entries, they cost microseconds and no device call."""
-    found = _dump(on_device, entries=False).get("pg_status", {})
+    found = _dump(recorder, entries=False).get("pg_status", {})
     return {key: {name: int(n) for name, n in counters.items()} for key, counters in found.items()}
 
 
 def is_behind(counters: Mapping[str, int]) -> bool:
+    """Only a hint: legacy NCCL mixes the numbers of sends with those of collectives here."""
     return counters["last_enqueued_collective"] != counters["last_completed_collective"]
 
 
-def read(on_device: bool, earlier: frozenset[str], stacks: bool = False) -> Reading:
-    return interpret(_dump(on_device, True, stacks), earlier, on_device)
+def _without_inductor() -> contextlib.AbstractContextManager[None]:
+    """For stacks, torch asks for `torch._inductor`, which would be imported on this thread."""
+    reader = threading.get_ident()
+
+    def get(original: Callable[[str], Any], name: str) -> Any:
+        if threading.get_ident() == reader and f"torch.{name}" not in sys.modules:
+            raise AttributeError(name)
+        return original(name)
+
+    return patch.wrapped(torch, "__getattr__", get)
+
+
+def read(recorder: str, earlier: frozenset[str], stacks: bool = False) -> Reading:
+    if recorder == GLOO:
+        return interpret(_dump(recorder, True), earlier, on_device=False)
+    with gpu_context.beside_capture(), _without_inductor() if stacks else contextlib.nullcontext():
+        return interpret(_dump(recorder, True, stacks), earlier, on_device=True)
+
+
+def _call(entry: Entry) -> tuple[int, int, int]:
+    return entry["pg_id"], entry["collective_seq_id"], entry["p2p_seq_id"]
+
+
+def _closes_batch(entry: Entry) -> bool:
+    return entry["profiling_name"].endswith("coalesced") and not entry.get("input_sizes")
 
 
 def interpret(dump: dict[str, Any], earlier: frozenset[str], on_device: bool) -> Reading:
@@ -81,6 +116,9 @@ def interpret(dump: dict[str, Any], earlier: frozenset[str], on_device: bool) ->
     entries = [entry for entry in everything if str(entry["pg_id"]) not in earlier]
     if not on_device:  # 2.16 records gloo's sends, under the number of the last collective
         entries = [entry for entry in entries if not entry["is_p2p"]]
+    else:  # legacy NCCL never retires the parts of a coalesced call, only the entry that closes it
+        batches = {_call(entry) for entry in entries if _closes_batch(entry)}
+        entries = [e for e in entries if _closes_batch(e) or _call(e) not in batches]
     reading = Reading()
     for entry in entries:
         reading.last[entry["process_group"][0]] = entry
@@ -119,10 +157,9 @@ def used_point_to_point(reading: Reading, sequences: Mapping[str, int]) -> bool:
 
 def operation(entry: Entry) -> str:
     """One name for the variants of a collective that may meet each other."""
-    name = entry["profiling_name"].rpartition(":")[2].lstrip("_")
+    name = entry["profiling_name"].rpartition(":")[2].lstrip("_").lower()
     name = re.sub(r"(_base|_oop|_into_tensor|_tensor|_single|_coalesced)+$", "", name)
-    name = {"all_reduce_barrier": "barrier", "allreduce": "all_reduce"}.get(name, name)
-    return "" if name == "coalesced" else name
+    return "" if name == "coalesced" else _NAMES.get(name, name)
 
 
 def as_op(entry: Entry, awaited: bool, on_device: bool = False) -> Op:
@@ -133,6 +170,8 @@ def as_op(entry: Entry, awaited: bool, on_device: bool = False) -> Op:
         if name in ("all_reduce", "reduce"):
             payload = f"{count} {types[0]}"
         elif name in ("broadcast", "all_gather") and types[0] in _BYTES:
+            if name == "all_gather" and on_device:  # NCCL lets the inputs differ
+                count = sum(map(math.prod, entry.get("output_sizes", [])))
             payload = f"{count * _BYTES[types[0]]} bytes"
     group, number = entry["process_group"][0], entry["collective_seq_id"]
     return Op(group, number, name, shape, payload, awaited, on_device)
@@ -148,8 +187,14 @@ def device_ops(reading: Reading) -> list[Op]:
         op = as_op(entry, awaited=True, on_device=True)
         ops = by_group.setdefault(op.group, {})
         # Several entries with one number are one coalesced call, which ranks may split unevenly.
-        ops[op.number] = Op(op.group, op.number, "", on_device=True) if op.number in ops else op
+        is_batch = op.number in ops or _closes_batch(entry)
+        ops[op.number] = Op(op.group, op.number, "", on_device=True) if is_batch else op
     return [op for ops in by_group.values() for op in list(ops.values())[:_DEVICE_OPS_KEPT]]
+
+
+def is_send_or_receive(entry: Entry) -> bool:
+    """A batch of them counts too, although torch records it as a collective."""
+    return bool(entry["is_p2p"] or (entry["p2p_seq_id"] and not operation(entry)))
 
 
 def stack(entry: Entry) -> Stack:

@@ -4,9 +4,12 @@ import contextlib
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
 from types import CodeType
 
 from adjourn._os import frames
+
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def is_opened_by(code: CodeType) -> bool:
@@ -25,6 +28,20 @@ def is_open() -> bool:
 def driver_has_started() -> bool:
     """It reads `CUDA_VISIBLE_DEVICES` as it starts, and a forked child can then use no GPU."""
     return bool(_devices())
+
+
+@contextlib.contextmanager
+def beside_capture() -> Iterator[None]:
+    """Without this, a query on one thread ruins the capture of a CUDA graph on another."""
+    mode, exchange = ctypes.c_int(_RELAXED), None
+    with contextlib.suppress(OSError, AttributeError):  # this process does not use CUDA
+        exchange = _driver().cuThreadExchangeStreamCaptureMode
+        exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        if exchange:
+            exchange(ctypes.byref(mode))
 
 
 def _driver() -> ctypes.CDLL:

@@ -1,21 +1,24 @@
 """Which groups a rank has made, where, and which it is making now.
 
-Torch keeps no such record, so while a guard is open we wrap the one private function that
-builds groups. Collectives are never wrapped.
+Torch keeps no such record, so while a guard is open we wrap the two functions that build groups,
+and the start of a CUDA graph's capture. Collectives are never wrapped.
 """
 
-import functools
+import contextlib
 import inspect
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import torch
+import torch.distributed as dist
 
 from adjourn._model import rank_sets
 from adjourn._model.snapshot import Membership
 from adjourn._os import console, frames
-from adjourn._torch import missing, world
+from adjourn._torch import backends, host_reads, missing, patch, world
 
 _HELPER = "_new_process_group_helper"
 _REMEMBERED = 64  # destroyed groups
@@ -26,7 +29,7 @@ _LEAK_COUNT = 20  # live groups with the same members, from the same line
 class Creation:
     name: str
     size: int
-    store: Any
+    store: Any  # None for a split
     backend: str  # as it was passed to torch
 
 
@@ -40,46 +43,75 @@ class GroupTracker:
         self._alike: dict[tuple[Any, ...], set[str]] = defaultdict(set)
         self.creating: dict[int, Creation] = {}  # by thread
         self.known_from = self.known_until = world.count()
-        self._helper: Any = getattr(world.c10d, _HELPER, None)
-        self._wrapper = self._helper and self._wrap()
-        self._open = True
-        if self._helper:
-            setattr(world.c10d, _HELPER, self._wrapper)
+        self.has_captured = False  # a CUDA graph, which may hold collectives
+        self._has_device_group = False
+        self._wrappers = contextlib.ExitStack()
+        for group in world.groups():
+            self._on_made(group)
+        self.close = self._wrappers.close
+        for wrapper in (
+            (dist.ProcessGroup, "split_group", self._split),
+            (torch.cuda.CUDAGraph, "capture_begin", self._capture),
+        ):
+            self._wrappers.enter_context(patch.wrapped(*wrapper))
+        if helper := getattr(world.c10d, _HELPER, None):
+            self._signature = inspect.signature(helper)
+            self._wrappers.enter_context(patch.wrapped(world.c10d, _HELPER, self._create))
         else:
             missing.warn(_HELPER, "ranks that wait in new_group are neither named nor woken")
 
-    def close(self) -> None:
-        self._open = False
-        self._before_creation = lambda: None
-        if self._helper and getattr(world.c10d, _HELPER) is self._wrapper:
-            setattr(world.c10d, _HELPER, self._helper)
+    def _capture(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.has_captured = True
+        return original(*args, **kwargs)
 
-    def _wrap(self) -> Callable[..., Any]:
-        signature = inspect.signature(self._helper)
-
-        @functools.wraps(self._helper)
-        def create(*args: Any, **kwargs: Any) -> Any:
-            try:
-                if self._open:
-                    self._enter(signature.bind(*args, **kwargs).arguments)
-                    self._before_creation()
-                return self._helper(*args, **kwargs)
-            finally:
-                self.creating.pop(threading.get_ident(), None)
-
-        return create
-
-    def _enter(self, given: dict[str, Any]) -> None:
+    def _create(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = self._signature.bind(*args, **kwargs).arguments
         try:
             name, size, store = str(given["group_name"]), given["group_size"], given["store"]
             members = given["global_ranks_in_group"] or range(size)
-            backend = str(given["backend"])
-        except KeyError:
-            return  # another version of torch: we learn nothing, and so prove nothing
+            creation = Creation(name, size, store, str(given["backend"]))
+        except KeyError:  # another version of torch: we learn nothing, and so prove nothing
+            self._before_creation()
+            return original(*args, **kwargs)
+        with self._making(creation, members):
+            made = original(*args, **kwargs)
+        self._on_made(made[0])
+        return made
+
+    def _split(self, original: Callable[..., Any], parent: Any, *args: Any, **options: Any) -> Any:
+        """`split_group` goes around the helper. Its first argument holds ranks of the parent."""
+        in_parent, name = list(world.members(parent)), options.get("group_name")
+        ranks = args[0] if args else ()
+        if not (name and ranks and all(rank in range(len(in_parent)) for rank in ranks)):
+            return original(parent, *args, **options)
+        creation = Creation(str(name), len(ranks), None, str(dist.get_backend(parent)))
+        with self._making(creation, [in_parent[rank] for rank in ranks]):
+            return original(parent, *args, **options)
+
+    @contextlib.contextmanager
+    def _making(self, creation: Creation, members: Collection[int]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.creating.pop, threading.get_ident(), None)
+            self._note(creation, members)
+            self._before_creation()
+            for backend in backends.KNOWN:
+                stack.enter_context(backend.creation_settings(creation.backend))
+            yield
+
+    def _on_made(self, group: Any) -> None:
+        for backend, native in world.on_device([group]):
+            if backend.recorder(native) is None:
+                missing.warn_of_backend(type(native).__name__)
+            if not self._has_device_group:
+                self._has_device_group = True
+                self._wrappers.enter_context(host_reads.without_the_gil())
+
+    def _note(self, creation: Creation, members: Collection[int]) -> None:
+        name = creation.name
         if self._rank in members:
             stack = frames.here()
             self._made[name] = Membership(rank_sets.pack(members), location=frames.location(stack))
-            self.creating[threading.get_ident()] = Creation(name, size, store, backend)
+            self.creating[threading.get_ident()] = creation
             live = {*world.groups().values(), name}
             self._forget_old(live)
             self._check_for_leak(name, stack, live, should_warn=self._rank == min(members))

@@ -11,3 +11,12 @@ def warn(what: str, consequence: str) -> None:
     """Once for each machine. The job goes on without the feature."""
     if os.environ.get("LOCAL_RANK", "0") == "0":
         console.say(f"warning: this torch's {what} cannot be used, so {consequence}")
+
+
+@functools.cache
+def warn_of_backend(name: str) -> None:
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        console.say(
+            f"warning: no flight recorder follows {name} as it is set up here, so deadlocks and "
+            "long waits on the device go undiagnosed. Failures are still named."
+        )

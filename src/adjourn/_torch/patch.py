@@ -1,10 +1,11 @@
-"""Putting other functions behind torch's names for init and destroy. Does not import torch."""
+"""Putting other functions behind torch's names. Does not import torch."""
 
+import contextlib
 import functools
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -15,12 +16,36 @@ _originals: dict[str, Callable[..., Any]] = {}
 _replacements: dict[str, Callable[..., Any]] = {}
 
 
+@contextlib.contextmanager
+def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, `owner.name(*args)` calls `around(original, *args)`, if it exists."""
+    function, own = getattr(owner, name, None), vars(owner).get(name)
+    if function is None:
+        yield
+        return
+    active = [around]  # somebody may have wrapped our wrapper by the end, and so keep it
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        for each in active:
+            return each(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    setattr(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        active.clear()
+        if vars(owner).get(name) is wrapper:
+            delattr(owner, name) if own is None else setattr(owner, name, own)
+
+
 def original(name: str) -> Callable[..., Any]:
     return _originals.get(name) or getattr(sys.modules[_C10D], name)
 
 
 def prepare() -> None:
-    """Route the calls through us. If torch is not imported yet, that happens when it is."""
+    """Route init and destroy through us. If torch is not imported yet, that is put off."""
     if _originals:
         return
     if _C10D not in sys.modules:

@@ -51,6 +51,6 @@ def address(store: Store) -> tuple[str, int] | None:
     return (store.host, store.port) if isinstance(store, TCPStore) else None
 
 
-def leak(stores: object) -> None:
-    """In a forked child: freeing a server would wait for a thread that was not copied."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(stores))
+def leak(thing: object) -> None:
+    """For what would block if it were freed, such as a server in a forked child."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))

@@ -10,15 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 from adjourn._model.snapshot import RUNNING, WAITING, Membership, Op, Snapshot
-from adjourn._model.timeouts import STUCK_SECONDS
 from adjourn._os import debug, frames, internals, threads
-from adjourn._torch import devices, flight_recorder, missing, waits, world
-from adjourn._torch.flight_recorder import Reading
+from adjourn._torch import device_queue, devices, flight_recorder, missing, waits, world
+from adjourn._torch.device_queue import Counts, DeviceQueue
+from adjourn._torch.flight_recorder import GLOO, Reading
 from adjourn._torch.group_tracker import Creation, GroupTracker
 
 _IDLE_SHARE = 0.1
-
-Counts = dict[tuple[str, bool], int]  # by group name, and whether it is the GPU backend
 
 
 @contextlib.contextmanager
@@ -31,16 +29,6 @@ def _without_diagnosis_on_error() -> Iterator[None]:
         missing.warn("flight recorder", "deadlocks go undiagnosed")
 
 
-def _counts(live: dict[Any, str]) -> Counts:
-    return {
-        (name, backend.runs_on_device): native._get_sequence_number_for_group()
-        for group, name in live.items()
-        for backend, natives in world.by_backend([group]).items()
-        for native in natives
-        if hasattr(native, "_get_sequence_number_for_group")
-    }
-
-
 class WaitDetector:
     """Made on the owning thread, and asked from any."""
 
@@ -51,17 +39,15 @@ class WaitDetector:
         self._cpu_clock = threads.cpu_clock()
         self._blank = Snapshot(rank, host=socket.gethostname(), pid=os.getpid())
         self._tracker = tracker
-        self._earlier: dict[bool, frozenset[str]] = {}
+        self._earlier: frozenset[str] = frozenset()
+        self.queue = DeviceQueue(fresh=False)
         with _without_diagnosis_on_error():
-            for on_device in False, True:
-                known = frozenset(flight_recorder.status(on_device))
-                self._earlier[on_device] = known if fresh else frozenset()
+            known = frozenset(flight_recorder.status(GLOO))
+            self._earlier, self.queue = known if fresh else frozenset(), DeviceQueue(fresh)
         self._lock = threading.RLock()
-        self._sampled = self.since = self._device_since = time.monotonic()
+        self._sampled = self.since = time.monotonic()
         self._cpu = 0.0
         self._mark: Any = None
-        self._counts: Counts = {}
-        self._device_status: Any = None
         self._device_behind = False
         self._kind: str | None = None
         self._destroyed: dict[str, int | None] = {}
@@ -76,7 +62,7 @@ class WaitDetector:
             if frame is None:
                 self._kind, self._device_behind, self.since = None, False, now
                 return 0.0
-            counts, cpu = _counts(world.groups()), self._cpu_clock()
+            counts, cpu = device_queue.counts(world.groups()), self._cpu_clock()
             creation = self.creation()
             kind = waits.UNRECORDED if creation else waits.kind(frame)
             mark = frame.f_code, frame.f_lasti, counts, self._tracker.known_until
@@ -84,26 +70,12 @@ class WaitDetector:
             allowance = _IDLE_SHARE * (now - self._sampled) if counts or creation else 0
             if mark != self._mark or cpu - self._cpu > allowance:
                 self.since = now
-            self._watch_device(counts, now)
+            self.queue.sample(counts, now)
+            self._device_behind = self.queue.seems_stuck
             self._mark, self._kind, self._cpu, self._sampled = mark, kind, cpu, now
             if self._device_behind:
-                return now - self._device_since
+                return now - self.queue.since
             return now - self.since if kind else 0.0
-
-    def _watch_device(self, counts: Counts, now: float) -> None:
-        self._device_behind = False
-        if counts != self._counts:
-            self._counts, self._device_since, self._device_status = counts, now, None
-        elif now - self._device_since >= STUCK_SECONDS and any(gpu for _, gpu in counts):
-            status = {
-                k: v
-                for k, v in flight_recorder.status(True).items()
-                if k not in self._earlier[True]
-            }
-            if self._device_status not in (None, status):
-                self._device_since = now
-            self._device_status = status
-            self._device_behind = any(map(flight_recorder.is_behind, status.values()))
 
     def creation(self) -> Creation | None:
         """The group that the owner is making just now."""
@@ -128,13 +100,13 @@ class WaitDetector:
             waited, since = self.seconds_waited(), self.since
             known_until = self._tracker.known_until
             live = world.groups()
-            table, counts = self._tracker.table(live), _counts(live)
+            table, counts = self._tracker.table(live), device_queue.counts(live)
             making = {creation.name for creation in list(self._tracker.creating.values())}
             destroyed = table.keys() - live.values() - making
             waiting = self._kind is not None and (waited > 0 or self._kind != waits.ANY)
             reading = Reading()
             if exact or waiting or destroyed != self._destroyed.keys():
-                reading = flight_recorder.read(False, self._earlier[False])
+                reading = flight_recorder.read(GLOO, self._earlier)
                 self._destroyed = {
                     name: flight_recorder.issued(reading, name, None) for name in destroyed
                 }
@@ -151,6 +123,7 @@ class WaitDetector:
                 snapshot = self._on_host(snapshot, reading, counts)
             if self._device_behind:
                 snapshot = self._on_device(snapshot, device_stacks)
+            snapshot = self._without_false_numbers(snapshot, live, counts)
             self.seconds_waited()
             if self.since != since and not self._device_behind:
                 return replace(snapshot, state=RUNNING, ops=(), pinned=False)  # it has moved on
@@ -163,7 +136,22 @@ class WaitDetector:
             return replace(known, issued=self._destroyed[name], destroyed=True)
         if (name, False) in counts:
             known = replace(known, issued=flight_recorder.issued(seen, name, counts[name, False]))
-        return replace(known, queued=counts.get((name, True)))
+        return known if self.uses_graphs else replace(known, queued=counts.get((name, True)))
+
+    @property
+    def uses_graphs(self) -> bool:
+        """A replay issues collectives that no counter and no recorder sees."""
+        return self._tracker.has_captured
+
+    def _without_false_numbers(
+        self, snapshot: Snapshot, live: dict[Any, str], counts: Counts
+    ) -> Snapshot:
+        shared = device_queue.sharing_a_counter(live, counts)
+        ops = (
+            op.unnumbered() if op.group in shared or (op.on_device and self.uses_graphs) else op
+            for op in snapshot.ops
+        )
+        return replace(snapshot, ops=tuple(ops))
 
     @staticmethod
     def _last(reading: Reading) -> str:
@@ -191,14 +179,14 @@ class WaitDetector:
             or waits.could_issue(others)
             or reading.lost_pending
             # With a GPU, backward runs on threads of torch's own.
-            or (self._kind == waits.ANY and devices.in_use())
+            or (self._kind == waits.ANY and bool(devices.used()))
         )
         call = snapshot.call or ("wait" if self._kind == waits.HANDLE else "")
         return replace(snapshot, state=WAITING, call=call, ops=tuple(ops), pinned=not unsure)
 
     def _on_device(self, snapshot: Snapshot, stacks: bool) -> Snapshot:
-        reading = flight_recorder.read(True, self._earlier[True], stacks)
-        if not reading.pending:
+        reading = self.queue.read(stacks)
+        if not (reading and reading.pending):
             return snapshot
         oldest = reading.pending[0]
         if issued_at := flight_recorder.stack(oldest):
@@ -211,5 +199,5 @@ class WaitDetector:
 
     def has_pending(self) -> bool:
         with _without_diagnosis_on_error():
-            return bool(flight_recorder.read(False, self._earlier[False]).pending)
+            return bool(flight_recorder.read(GLOO, self._earlier).pending)
         return False

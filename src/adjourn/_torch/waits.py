@@ -14,6 +14,7 @@ NEWEST = "newest"  # a synchronous collective: the last one that this thread iss
 ANY = "any"  # native code that may be waiting for any pending collective, or computing
 HANDLE = "handle"  # `work.wait()`, where the work is a collective, a send or a receive
 UNRECORDED = "unrecorded"  # a wait for peers that the flight recorder does not see
+COLLECTIVES = NEWEST, UNRECORDED
 
 _C10D = "torch/distributed/distributed_c10d.py"
 _UNRECORDED = {"send", "recv", "monitored_barrier", "_store_based_barrier"}

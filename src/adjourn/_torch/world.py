@@ -1,7 +1,6 @@
-"""Torch's registry of process groups: opening, destroying, aborting and freeing."""
+"""Torch's registry of process groups: opening them, finding their backends, and freeing them."""
 
 import contextlib
-import functools
 import inspect
 import sys
 import weakref
@@ -13,9 +12,8 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d
 
-from adjourn._os import debug
 from adjourn._os.threads import Task, poll
-from adjourn._torch import backends, devices, missing, patch, stores
+from adjourn._torch import backends, missing, patch, stores
 from adjourn._torch.backends.base import Backend
 
 c10d: Any = distributed_c10d
@@ -55,10 +53,10 @@ def init(arguments: dict[str, Any]) -> None:
     finally:
         sys.excepthook = hook  # torch wraps it once more at every init, and never unwraps it
         if default() is None:
-            _registry().group_count = 0  # or the next init would use other keys than its peers
+            registry().group_count = 0  # or the next init would use other keys than its peers
 
 
-def _registry() -> Any:
+def registry() -> Any:
     found = getattr(c10d, "_world", None)
     if all(hasattr(found, name) for name in ("pg_names", "pg_group_ranks", "group_count")):
         return found
@@ -69,7 +67,7 @@ def _registry() -> Any:
 
 def count() -> int:
     """The number that the next group will get as its name."""
-    return int(_registry().group_count)
+    return int(registry().group_count)
 
 
 def default() -> ProcessGroup | None:
@@ -86,11 +84,11 @@ def default_timeout(backend: str | None) -> timedelta:
 
 def groups() -> dict[ProcessGroup, str]:
     """Every live group with its name, in the order in which torch closes them."""
-    return dict(sorted(_registry().pg_names.copy().items(), key=lambda item: item[1], reverse=True))
+    return dict(sorted(registry().pg_names.copy().items(), key=lambda item: item[1], reverse=True))
 
 
 def members(group: ProcessGroup) -> Collection[int]:
-    return list(_registry().pg_group_ranks.get(group, ()))
+    return list(registry().pg_group_ranks.get(group, ()))
 
 
 def natives(group: ProcessGroup) -> list[Any]:
@@ -116,17 +114,15 @@ def backends_in_use() -> list[Backend]:
     return list(by_backend(groups()))
 
 
-def abort(victims: Collection[ProcessGroup], device: torch.device | None) -> None:
-    """End the groups' work, from any thread. They stay registered for `finally` blocks."""
-    devices.make_current(device)
-    with contextlib.ExitStack() as stack:
-        for backend, own in by_backend(victims).items():
-            stack.enter_context(backend.aborting(own))
-        for group in victims:
-            try:
-                group.abort()
-            except Exception:  # the other groups must still be aborted
-                debug.log("the abort of a group raised", exc_info=True)
+def on_device(some_groups: Iterable[ProcessGroup]) -> list[tuple[Backend, Any]]:
+    """The backend objects of these groups that queue their collectives on a device."""
+    found = by_backend(some_groups).items()
+    return [(backend, each) for backend, own in found if backend.runs_on_device for each in own]
+
+
+def is_only_gloo(group: ProcessGroup) -> bool:
+    own = natives(group)
+    return bool(own) and all(map(backends.GLOO.includes, own))
 
 
 def wake(victims: Iterable[ProcessGroup]) -> None:
@@ -134,26 +130,6 @@ def wake(victims: Iterable[ProcessGroup]) -> None:
     _has_woken = True
     for backend, own in by_backend(victims).items():
         backend.wake(own)
-
-
-def destroy(victims: Collection[ProcessGroup]) -> None:
-    function = patch.original("destroy_process_group")
-    for group in [None] if default() in victims else victims:
-        function(group)
-
-
-def forget(victims: Collection[ProcessGroup]) -> None:
-    """Unregister aborted groups, without a second abort and without a shutdown."""
-    unregister = getattr(c10d, "_abort_process_group", None)
-    if unregister is None:
-        missing.warn("_abort_process_group", "aborted groups are destroyed as well")
-        unregister = patch.original("destroy_process_group")
-    if default() in victims:
-        _registry().pg_names.clear()  # torch ends what it finds here, and resets the rest
-        unregister()
-    else:
-        for group in victims:
-            unregister(group)
 
 
 def keep_backends(victims: Iterable[ProcessGroup]) -> None:
@@ -211,7 +187,6 @@ def clear_caches() -> None:
             function.cache_clear()
 
 
-@functools.cache  # or each retry would repeat the search
 def _cached_functions(module: ModuleType) -> list[Any]:
     functions = (getattr(member, "__func__", member) for member in _members(module))
     return [function for function in functions if getattr(function, "cache_clear", None)]

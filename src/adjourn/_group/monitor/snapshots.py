@@ -17,7 +17,7 @@ class Snapshots:
 
     def __init__(self, detector: WaitDetector, groups: OwnedGroups) -> None:
         self._detector, self._groups = detector, groups
-        self.seconds_waited = detector.seconds_waited
+        self.rank, self.seconds_waited = detector.rank, detector.seconds_waited
         self.opened_at = frames.location(frames.here())
         self.earlier_error = sys.exc_info()[1]  # a group may be opened inside an `except` block
         self.finished_at: float | None = None
@@ -32,6 +32,9 @@ class Snapshots:
     @property
     def own_cause(self) -> Cause | None:
         return self._at_failure.error if self._at_failure else None
+
+    def device_seems_stuck(self) -> bool:
+        return self._detector.queue.seems_stuck
 
     def place(self) -> str:
         return self._detector.locate().place or self.opened_at

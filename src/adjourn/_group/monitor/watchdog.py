@@ -9,6 +9,7 @@ from dataclasses import replace
 from adjourn._control.connections import StoreError
 from adjourn._group.agreement import Agreement
 from adjourn._group.connect.store import Connection
+from adjourn._group.device.errors import DeviceErrors
 from adjourn._group.monitor import probe
 from adjourn._group.monitor.snapshots import Snapshots
 from adjourn._group.signals.handlers import Handlers
@@ -42,7 +43,8 @@ class Watchdog:
         self._log = connection.log.with_timeout(connection.timeouts.store_while_running)
         self._machine, self._agreement, self._snapshots = machine, agreement, snapshots
         self._mailbox, self._handlers, self._preemption = mailbox, handlers, preemption
-        self.hang_timeout = connection.timeouts.hang or math.inf
+        self._device_errors = DeviceErrors(self._log, agreement, snapshots)
+        self._hang_timeout = connection.timeouts.hang or math.inf
         self._is_reading = self._is_watching = True
         self._reader: threads.Task[None] | None = None
         self._watcher: threads.Task[None] | None = None
@@ -162,12 +164,16 @@ class Watchdog:
         self._measure_wait()
         self._handlers.tick()
         is_probing = self._prober is not None and not self._prober.wait(0)
-        if is_probing or now < self._last_probe_at + _PROBE_GAP_SECONDS:
-            return
         has_finished = self._snapshots.finished_at is not None
-        if self._probe_after <= self._waited < self.hang_timeout and not has_finished:
+        if is_probing:
+            return
+        if not has_finished and (propose := self._device_errors.find(self._waited)):
+            self._start_probe(lambda cursor: propose())
+        if now < self._last_probe_at + _PROBE_GAP_SECONDS:
+            return
+        if self._probe_after <= self._waited < self._hang_timeout and not has_finished:
             self._start_probe(self._find_deadlock)
-        elif self._waited >= min(self.hang_timeout, self._notice_after):
+        elif self._waited >= min(self._hang_timeout, self._notice_after):
             self._start_probe(self._report_long_wait)
 
     def _start_probe(self, function: Callable[[int], None]) -> None:
@@ -189,7 +195,7 @@ class Watchdog:
         if self._snapshots.finished_at is None and not (mine and mine.state == WAITING):
             return  # a long call into native code, with no collective pending
         cause = blame.long_wait(snapshots, self._log.size, waited)
-        if waited >= self.hang_timeout:
+        if waited >= self._hang_timeout:
             self._agreement.propose(replace(cause, message=f"stall: {cause.message}"))
         else:
             notice = replace(cause, message=f"no failure yet: {cause.message}")

@@ -27,26 +27,36 @@ from adjourn._torch import errors
 F = TypeVar("F", bound=Callable[..., Any])
 
 _AGAIN_SECONDS = 1.0  # an `except Exception` may have swallowed it
+_LOOK_SECONDS = 0.25
 
-_is_protected: dict[CodeType, bool] = {}
+_marks: dict[CodeType, bool] = {}  # True for protected, False for interruptible
+_run_hooks: set[CodeType] = set()
 
 
 def protected(function: F) -> F:
-    """Nothing is thrown into this function, from its first instruction on, or into its callees."""
-    _is_protected[function.__code__] = True
+    """Nothing is thrown into this function, or its callees down to an `interruptible` one."""
+    _marks[function.__code__] = True
     return function
 
 
 def interruptible(function: F) -> F:
     """For a function that runs the user's code: the protection of its callers ends here."""
-    _is_protected[function.__code__] = False
+    _marks[function.__code__] = False
     return function
 
 
-def is_protected(frame: FrameType | None) -> bool:
+def runs_hooks(function: F) -> F:
+    """For a function that runs the user's clean-up, which only `force` interrupts."""
+    _run_hooks.add(function.__code__)
+    return function
+
+
+def is_protected(frame: FrameType | None, from_force: bool = False) -> bool:
     for each in frames.outwards(frame):
-        if each.f_code in _is_protected:
-            return _is_protected[each.f_code]
+        if from_force and each.f_code in _run_hooks:
+            return False
+        if each.f_code in _marks:
+            return _marks[each.f_code]
     return False
 
 
@@ -56,6 +66,7 @@ class Hold:
     def __init__(self) -> None:
         self._changed = threading.Condition(threading.RLock())
         self._bounds: list[float] = []
+        self._is_cut_short = False
 
     @contextlib.contextmanager
     def taken(self, seconds: float) -> Iterator[None]:
@@ -65,6 +76,7 @@ class Hold:
         finally:
             with self._changed:
                 self._bounds.remove(seconds)
+                self._is_cut_short &= bool(self._bounds)
                 self._changed.notify_all()
 
     @property
@@ -73,12 +85,15 @@ class Hold:
 
     def remaining(self, since: float) -> float:
         """For how much longer something that happened at `since` is held back."""
-        return max(since + self.bound - time.monotonic(), 0.0)
+        return 0.0 if self._is_cut_short else max(since + self.bound - time.monotonic(), 0.0)
 
-    def wait(self, since: float) -> None:
-        with self._changed:
-            while self.remaining(since):
-                self._changed.wait(self.remaining(since))
+    def wait(self, since: float, is_doomed: Callable[[], bool]) -> None:
+        """A block that can never end by itself holds nothing back any longer."""
+        while self.remaining(since):
+            is_over = is_doomed()
+            with self._changed:
+                self._is_cut_short = is_over and bool(self._bounds)
+                self._changed.wait(min(self.remaining(since), _LOOK_SECONDS))
 
 
 hold = Hold()
@@ -121,6 +136,7 @@ def has_taken_result(callers: Collection[Position]) -> Callable[[FrameType | Non
 
 
 _requests: list[Request] = []
+_forced: list[tuple[Callable[[], BaseException], threading.Event]] = []
 
 
 @contextlib.contextmanager
@@ -151,21 +167,35 @@ def submit(request: Request) -> None:
         threads.background(repeat, on_error)
 
 
+def force(make_error: Callable[[], BaseException], withdrawn: threading.Event) -> None:
+    """Raise once, when the main thread's present call returns, even in a handler or a hook."""
+    _forced.append((make_error, withdrawn))
+    signal_main_thread()
+
+
+def is_installed() -> bool:
+    return signal.getsignal(signal.SIGURG) is _handle
+
+
 def signal_main_thread() -> None:
     main = threading.main_thread().ident
-    is_wanted = any(not request.withdrawn.is_set() for request in _requests.copy())
-    if is_wanted and main is not None and signal.getsignal(signal.SIGURG) is _handle:
+    is_wanted = _forced or any(not request.withdrawn.is_set() for request in _requests.copy())
+    if is_wanted and main is not None and is_installed():
         signal.pthread_kill(main, signal.SIGURG)
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
     standing = (each for each in _requests.copy() if not each.withdrawn.is_set())
-    if request := next((each for each in standing if _is_good_moment(each, frame)), None):
+    makers = [each.make_error for each in standing if _is_good_moment(each, frame)]
+    if _forced and not is_protected(frame, from_force=True):
+        makers += [make_error for make_error, withdrawn in _forced if not withdrawn.is_set()]
+    _forced.clear()
+    if makers:
         for each in _requests.copy():
             each.raised_at = time.monotonic()
         if any(each.f_code.co_name == "__del__" for each in frames.outwards(frame)):
             _mute_next_unraisable()
-        raise request.make_error()
+        raise makers[0]()
 
 
 def _mute_next_unraisable() -> None:

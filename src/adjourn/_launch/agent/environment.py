@@ -21,7 +21,7 @@ def for_job(job: Job, several: bool, given: Mapping[str, str]) -> dict[str, str]
     options = job.rendezvous
     alone = network.is_loopback(options.host) if options.host else options.max_nodes == 1
     if alone and (interface := network.loopback_interface()):
-        defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+        defaults |= {"GLOO_SOCKET_IFNAME": interface}
     handled = ",".join(signal.Signals(number).name for number in job.signals)
     unset = {name: value for name, value in defaults.items() if name not in given}
     return unset | {"TORCHELASTIC_SIGNALS_TO_HANDLE": handled}

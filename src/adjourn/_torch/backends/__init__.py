@@ -1,7 +1,11 @@
-"""What differs between gloo and NCCL, behind the one interface in `base.py`."""
+"""What differs between backends, behind the one interface in `base.py`."""
 
-from adjourn._torch.backends.base import Backend
+from adjourn._torch.backends.base import BROKEN, TIMEOUT, Backend
 from adjourn._torch.backends.gloo import Gloo
 from adjourn._torch.backends.nccl import Nccl
+from adjourn._torch.backends.other import OtherAccelerator
 
-KNOWN: tuple[Backend, ...] = Gloo(), Nccl()
+__all__ = ["BROKEN", "GLOO", "KNOWN", "TIMEOUT", "Backend"]
+
+GLOO = Gloo()
+KNOWN: tuple[Backend, ...] = GLOO, Nccl(), OtherAccelerator()

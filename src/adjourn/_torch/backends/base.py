@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from adjourn._os.threads import Task
+
+TIMEOUT, BROKEN = "timeout", "broken"
 
 
 class Backend:
@@ -21,8 +21,13 @@ class Backend:
     def includes(self, native: Any) -> bool:
         raise NotImplementedError
 
-    def drain(self, device: torch.device | None) -> None:
-        """Wait for the queued work, in a way that an abort can end."""
+    def recorder(self, native: Any) -> str | None:
+        """The name of the flight recorder that follows its collectives, if any does."""
+        return None
+
+    def failure(self, native: Any) -> str | None:
+        """TIMEOUT or BROKEN, if torch has seen that and will not raise it in the script."""
+        return None
 
     def is_quiet(self) -> bool:
         """Whether this process moves no data just now."""
@@ -31,8 +36,8 @@ class Backend:
     def wake(self, natives: Sequence[Any]) -> None:
         """Make the calls that are blocked in these fail, if `abort()` would not."""
 
-    def aborting(self, natives: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
-        """Around the `abort()` calls of several groups."""
+    def creation_settings(self, backend_argument: str) -> contextlib.AbstractContextManager[None]:
+        """Around the making of a group that was asked for with this backend."""
         return contextlib.nullcontext()
 
     def can_release_creation(self, backend_argument: str) -> bool:
@@ -46,7 +51,3 @@ class Backend:
     def retry_settings(self) -> contextlib.AbstractContextManager[None]:
         """Around a retry loop: keeps torch from ending the process after a failure."""
         return contextlib.nullcontext()
-
-    def enforces_timeout(self) -> bool:
-        """Whether a collective still fails after the group's own timeout."""
-        return True

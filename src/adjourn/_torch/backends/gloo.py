@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from adjourn._os.threads import Task, is_runnable, signal_thread
-from adjourn._torch import stores
+from adjourn._torch import flight_recorder, stores
 from adjourn._torch.backends.base import Backend
 
 _UNUSED_TAG = 0x7AD10000
@@ -26,6 +26,9 @@ class Gloo(Backend):
 
     def includes(self, native: Any) -> bool:
         return isinstance(native, getattr(dist, "ProcessGroupGloo", ()))
+
+    def recorder(self, native: Any) -> str | None:
+        return flight_recorder.GLOO
 
     def is_quiet(self) -> bool:
         """Known on Linux alone."""

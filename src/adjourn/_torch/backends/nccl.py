@@ -1,68 +1,102 @@
-"""NCCL, whose collectives are queued on the GPU."""
+"""NCCL, whose collectives are queued on the GPU. Torch has a legacy backend for it, and `nccl2`."""
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
+from adjourn._torch import flight_recorder
+from adjourn._torch.backends.base import BROKEN, TIMEOUT, Backend
 
-from adjourn._torch import devices
-from adjourn._torch.backends.base import Backend
-
-_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_ERROR_HANDLING, _OLD_ERROR_HANDLING = (
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+    "NCCL_ASYNC_ERROR_HANDLING",
+)
+_DO_NOTHING, _ABORT_AND_EXIT, _ONLY_ABORT, _ONLY_EXIT = "0123"
+_DUMP_ON_TIMEOUT = "TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_FR_DUMP_ON_TIMEOUT"
+_RECORDERS = {"ProcessGroupNCCL2": "nccl2", "ProcessGroupNCCLLazy": "nccl-lazy"}
 
 
 class Nccl(Backend):
     runs_on_device = True
 
+    def __init__(self) -> None:
+        self._is_in_retry_loop = False
+
     def includes(self, native: Any) -> bool:
-        return "nccl" in type(native).__name__.lower()  # 2.16 has two classes
+        return "nccl" in type(native).__name__.lower()
 
-    def drain(self, device: torch.device | None) -> None:
-        """NCCL's shutdown would wait too, but under locks that abort needs."""
-        devices.synchronize(device)
+    def recorder(self, native: Any) -> str | None:
+        name = _RECORDERS.get(type(native).__name__, flight_recorder.LEGACY_NCCL)
+        is_followed = flight_recorder.exists(name) and not _waits_are_blocking()
+        return name if is_followed else None
 
-    @contextlib.contextmanager
-    def aborting(self, natives: Sequence[Any]) -> Iterator[None]:
-        """As one NCCL group call, or each communicator may wait for another."""
-        native = next((each for each in natives if hasattr(each, "_group_start")), None)
-        if native is not None:
-            native._group_start()
-        try:
-            yield
-        finally:
-            if native is not None:
-                native._group_end()
+    def failure(self, native: Any) -> str | None:
+        mode = os.environ.get(_ERROR_HANDLING) or os.environ.get(_OLD_ERROR_HANDLING)
+        is_left_to_script = (
+            (mode in (_DO_NOTHING, _ONLY_ABORT) and not self._is_in_retry_loop)
+            or _waits_are_blocking()
+            or getattr(getattr(native, "options", None), "enable_reconfigure", False)
+        )
+        if is_left_to_script or not hasattr(native, "get_error"):
+            return None
+        return {"SUCCESS": None, "TIMEOUT": TIMEOUT}.get(native.get_error().name, BROKEN)
+
+    def creation_settings(self, backend_argument: str) -> contextlib.AbstractContextManager[None]:
+        """Torch reads these as it makes a group. Our watchdog acts on `failure` in their place."""
+        values = {}
+        if "nccl" in backend_argument.lower() or backend_argument == "undefined":
+            # Otherwise a CUDA error that the legacy watchdog sees first becomes a SIGABRT.
+            if "TORCH_NCCL_RETHROW_CUDA_ERRORS" not in os.environ:
+                values["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"
+            # Otherwise a timeout releases the stream, and the script goes on with garbage.
+            if _error_handling_came_from_launcher():
+                values[_ERROR_HANDLING] = _ONLY_EXIT
+        return _environment(values)
 
     @contextlib.contextmanager
     def retry_settings(self) -> Iterator[None]:
-        before = dict(os.environ)
+        values: dict[str, str] = {}
         # A dump request makes the heartbeat monitor kill the process, and its key has no prefix.
-        wanted = {_ERROR_HANDLING: "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
-        changed = {name: value for name, value in wanted.items() if name not in before}
-        if _error_handling_came_from_launcher():
-            changed[_ERROR_HANDLING] = "0"
-        if "NCCL_ASYNC_ERROR_HANDLING" in before:  # the user's choice, under its older name
-            changed.pop(_ERROR_HANDLING, None)
-        os.environ.update(changed)
+        if not any(name in os.environ for name in _DUMP_ON_TIMEOUT):
+            values |= dict.fromkeys(_DUMP_ON_TIMEOUT, "0")
+        is_users = _ERROR_HANDLING in os.environ or _OLD_ERROR_HANDLING in os.environ
+        if not is_users or _error_handling_came_from_launcher():
+            values[_ERROR_HANDLING] = _DO_NOTHING
+        self._is_in_retry_loop = True
         try:
-            yield
+            with _environment(values):
+                yield
         finally:
-            for name in changed:
-                os.environ.pop(name, None)
-            os.environ.update({name: before[name] for name in changed if name in before})
+            self._is_in_retry_loop = False
 
-    def enforces_timeout(self) -> bool:
-        return os.environ.get(_ERROR_HANDLING) != "0"
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _waits_are_blocking() -> bool:
+    """Then torch runs no watchdog, and raises in the rank that waits."""
+    value = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
+    return value.lower() in ("1", "y", "yes", "t", "true")
 
 
 def _error_handling_came_from_launcher() -> bool:
     """torchrun and `adjourn run` both set it to 1 if the user did not."""
-    if os.environ.get(_ERROR_HANDLING) != "1" or "TORCHELASTIC_RUN_ID" not in os.environ:
+    if os.environ.get(_ERROR_HANDLING) != _ABORT_AND_EXIT or _OLD_ERROR_HANDLING in os.environ:
         return False
     if "ADJOURN_RANK" in os.environ:
         return "ADJOURN_NCCL_DEFAULT" in os.environ
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return False
     import psutil
 
     try:

@@ -1,0 +1,90 @@
+"""How far a rank's devices have got with the collectives that its host has queued."""
+
+import time
+from typing import Any
+
+from adjourn._model.timeouts import STUCK_SECONDS
+from adjourn._os import debug
+from adjourn._torch import flight_recorder, world
+from adjourn._torch.flight_recorder import Reading
+
+Counts = dict[tuple[str, bool], int]  # by group name, and whether it is the device's backend
+
+
+def counts(live: dict[Any, str]) -> Counts:
+    """How many collectives each backend has been given."""
+    found = {}
+    for group, name in live.items():
+        for backend, natives in world.by_backend([group]).items():
+            try:
+                found[name, backend.runs_on_device] = natives[-1]._get_sequence_number_for_group()
+            except (AttributeError, RuntimeError):  # nccl-lazy does not count
+                continue
+    return found
+
+
+def sharing_a_counter(live: dict[Any, str], issued: Counts) -> set[str]:
+    """Groups in which torch 2.16 has numbered gloo's collectives and NCCL's in one sequence.
+
+    If two threads use the halves, as `async_save` does, each rank numbers them differently.
+    """
+    return {
+        name
+        for group, name in live.items()
+        if issued.get((name, False)) and issued.get((name, True)) != 0
+        for backend, native in world.on_device([group])
+        if backend.recorder(native) != flight_recorder.LEGACY_NCCL
+    }
+
+
+def _recorders() -> set[str | None]:
+    return {backend.recorder(native) for backend, native in world.on_device(world.groups())}
+
+
+class DeviceQueue:
+    def __init__(self, fresh: bool) -> None:
+        """If `fresh`, what the recorders hold by now belongs to earlier worlds."""
+        self._earlier = {
+            name: frozenset(flight_recorder.status(name) if fresh else ())
+            for name in (flight_recorder.LEGACY_NCCL, *flight_recorder.HOOKED)
+        }
+        self._counts: Counts = {}
+        self._status: Any = None
+        self.since = time.monotonic()  # when a collective was last queued or completed
+        self.seems_stuck = False
+
+    def status(self) -> dict[tuple[str, str], dict[str, int]]:
+        return {
+            (name, key): counters
+            for name in filter(None, _recorders())
+            for key, counters in flight_recorder.status(name).items()
+            if key not in self._earlier[name]
+        }
+
+    def sample(self, issued: Counts, now: float) -> None:
+        """Calls no device, and reads no recorder while the host goes on issuing collectives."""
+        self.seems_stuck = False
+        if issued != self._counts:
+            self._counts, self.since, self._status = issued, now, None
+        elif now - self.since >= STUCK_SECONDS:
+            status = self.status()
+            if self._status not in (None, status):
+                self.since = now
+            self._status = status
+            self.seems_stuck = any(map(flight_recorder.is_behind, status.values()))
+
+    def read(self, stacks: bool = False) -> Reading | None:
+        """None if the recorders cannot tell what is unfinished."""
+        names, merged = _recorders(), Reading()
+        if None in names:
+            return None
+        for name in filter(None, names):
+            try:
+                reading = flight_recorder.read(name, self._earlier[name], stacks)
+            except RuntimeError:  # the dump queries events, which fails in a broken context
+                debug.log("the flight recorder cannot be dumped", exc_info=True)
+                return None
+            merged.last |= reading.last
+            merged.pending += reading.pending
+        merged.pending.sort(key=lambda entry: entry["time_created_ns"])
+        return merged

@@ -1,0 +1,141 @@
+"""Destroying and aborting groups. Each group gets one or the other, whichever comes first.
+
+NCCL frees a communicator in both, and neither of torch's backends is safe if they overlap.
+"""
+
+import contextlib
+import functools
+import gc
+import threading
+import time
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from adjourn._os import debug
+from adjourn._os.threads import Task
+from adjourn._torch import devices, missing, patch, stores, world
+from adjourn._torch.world import ProcessGroup
+
+# For each group whose end has begun: an event that is set after its abort, or None for a destroy.
+_begun: weakref.WeakKeyDictionary[ProcessGroup, threading.Event | None]
+_begun = weakref.WeakKeyDictionary()
+
+
+def watching_destroy() -> contextlib.AbstractContextManager[None]:
+    """The script, or a framework, may destroy a group at any time."""
+
+    def shutdown(original: Callable[[ProcessGroup], None], group: ProcessGroup) -> None:
+        if aborted := _begun.setdefault(group, None):
+            aborted.wait()
+        else:
+            original(group)
+
+    return patch.wrapped(dist.ProcessGroup, "shutdown", shutdown)
+
+
+def abort(victims: Collection[ProcessGroup]) -> list[Task[None]]:
+    """End the groups' work, from any thread. They stay registered for `finally` blocks.
+
+    NCCL's abort releases its own kernels, and then waits for the whole device, where another
+    group's kernel may be stuck. So each group on a device gets a thread, whose task is returned.
+    """
+    tasks = []
+    for group in victims:
+        done = threading.Event()
+        if _begun.setdefault(group, done) is not done:
+            continue
+        if world.on_device([group]):
+            tasks.append(Task(functools.partial(_abort, group, done), or_inline=True))
+        else:
+            _abort(group, done)
+    return tasks
+
+
+def _abort(group: ProcessGroup, done: threading.Event) -> None:
+    try:
+        if world.on_device([group]):
+            devices.adopt_thread()
+        group.abort()
+    except Exception:  # the other groups must still be aborted
+        debug.log("the abort of a group raised", exc_info=True)
+    finally:
+        done.set()
+
+
+def destroy(victims: Collection[ProcessGroup]) -> None:
+    function = patch.original("destroy_process_group")
+    for group in [None] if world.default() in victims else victims:
+        function(group)
+
+
+class _GivenUp(Exception):
+    """Keeps a destroy that returns late from resetting the registry under a later world."""
+
+
+class BackgroundDestroy:
+    """A destroy that can be left behind. NCCL's waits for every CUDA graph that uses the group."""
+
+    def __init__(self, victims: Collection[ProcessGroup]) -> None:
+        self.last_progress = time.monotonic()
+        self._is_given_up = False
+        self._wrappers = contextlib.ExitStack()
+        self._victims = victims
+        for kind in {type(group) for group in victims}:
+            self._wrappers.enter_context(patch.wrapped(kind, "shutdown", self._shut_down))
+        self.task = Task(self._run, or_inline=True)
+
+    def _run(self) -> None:
+        victims, self._victims = self._victims, ()
+        if world.on_device(victims):
+            devices.synchronize()  # shutdown would wait too, but could no longer be aborted
+        if not self._is_given_up:
+            destroy(victims)
+
+    def _shut_down(self, original: Callable[[ProcessGroup], Any], group: ProcessGroup) -> None:
+        original(group)
+        self.last_progress = time.monotonic()
+        if self._is_given_up:
+            raise _GivenUp
+
+    def close(self) -> None:
+        self._is_given_up = True
+        self._wrappers.close()
+
+
+def leave_behind(victims: Collection[ProcessGroup]) -> None:
+    """For groups whose destroy is blocked. A destructor would wait as well, so none may run.
+
+    Nor may the end of a CUDA graph release that destroy during interpreter shutdown.
+    """
+    graphs = [each for each in gc.get_objects() if issubclass(type(each), torch.cuda.CUDAGraph)]
+    stores.leak([*victims, *graphs])
+    forget(victims)
+
+
+def forget(victims: Collection[ProcessGroup]) -> None:
+    """Unregister groups that have been aborted or given up, with no call that could block."""
+    c10d, names = world.c10d, world.registry().pg_names
+    if not hasattr(c10d, "_abort_process_group"):
+        missing.warn("_abort_process_group", "aborted groups are destroyed as well")
+        return destroy(victims)
+    if world.default() in victims:
+        if release := getattr(c10d, "_release_nvshmem_team_pool_after_abort", None):  # 2.16
+            for name in names.values():
+                release(name)
+        names.clear()  # torch ends what it finds here, and resets the rest
+        victims = [None]
+    with (
+        patch.wrapped(dist.ProcessGroup, "abort", _skipped_on_this_thread()),
+        patch.wrapped(dist.ProcessGroup, "_get_backend", _skipped_on_this_thread()),
+    ):
+        for group in victims:
+            c10d._abort_process_group(group)
+
+
+def _skipped_on_this_thread() -> Callable[..., Any]:
+    thread = threading.get_ident()
+    return lambda original, *args: None if threading.get_ident() == thread else original(*args)

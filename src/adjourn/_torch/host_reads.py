@@ -1,0 +1,141 @@
+"""The calls by which data gets from a device to the host, which are where garbage would be seen."""
+
+import contextlib
+import dis
+import io
+import pickle
+import re
+from collections.abc import Callable
+from enum import Enum, auto
+from types import FrameType
+from typing import Any
+
+import torch
+
+from adjourn._os import frames, internals
+from adjourn._torch import devices, patch
+
+_ALWAYS_TO_HOST = "cpu", "item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"
+_READS = re.compile(
+    r"cpu|to|item|tolist|numpy|copy_|type|bool|int|float|print|format|.*synchronize.*"
+)
+_OTHER_WAITS = re.compile(
+    r"_?(sleep|wait|get|put|join|acquire|accept|select|poll|input|sync|fsync|flush|close"
+    r"|(read|write|recv|send).*)"
+)
+_READING_INSTRUCTIONS = "JUMP_IF", "TO_BOOL", "UNARY_NOT", "FORMAT_"
+
+
+def _is_on_device(thing: Any) -> bool:
+    is_data = isinstance(thing, (torch.Tensor, torch.UntypedStorage))
+    return is_data and thing.device.type not in ("cpu", "meta")
+
+
+def without_the_gil() -> contextlib.AbstractContextManager[None]:
+    """`torch.save`, `torch.load` and pickle wait for the stream with the GIL held.
+
+    That would stop all of our threads. So we make the same wait first, with the GIL released.
+    """
+
+    def copy(original: Callable[..., Any], to: Any, *args: Any, **kwargs: Any) -> Any:
+        on_device = [each for each in (to, *args[:1]) if _is_on_device(each)]
+        if len(on_device) == 1 and not (any(args[1:]) or kwargs.get("non_blocking")):
+            devices.wait_for_stream(on_device[0].device)
+        return original(to, *args, **kwargs)
+
+    return patch.wrapped(torch.UntypedStorage, "copy_", copy)
+
+
+def checked(check: Callable[[], None]) -> contextlib.ExitStack:
+    """Until the result is closed, `check` is called before a device's data reaches the host."""
+
+    def read(original: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_on_device(data):
+            check()
+        return original(data, *args, **kwargs)
+
+    def convert(original: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(data, *args, **kwargs)
+        if _is_on_device(data) and isinstance(result, torch.Tensor) and result.is_cpu:
+            check()
+        return result
+
+    def copy(original: Callable[..., Any], to: Any, *args: Any, **kwargs: Any) -> Any:
+        if to.device.type == "cpu" and any(map(_is_on_device, (*args, *kwargs.values()))):
+            check()
+        return original(to, *args, **kwargs)
+
+    def wait(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A copy to pinned memory may have been queued earlier."""
+        if frames.owner_of(internals.frame(2).f_code.co_filename) != frames.OURS:
+            check()
+        return original(*args, **kwargs)
+
+    def save(original: Callable[..., Any], obj: Any, *args: Any, **kwargs: Any) -> Any:
+        """Before the file is opened, which would empty the last checkpoint of that name."""
+        if _holds_device_data(obj):
+            check()
+        return original(obj, *args, **kwargs)
+
+    wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
+        *((torch.Tensor, name, read) for name in _ALWAYS_TO_HOST),
+        (torch.Tensor, "to", convert),
+        (torch.Tensor, "type", convert),
+        (torch.Tensor, "copy_", copy),
+        (torch.UntypedStorage, "copy_", copy),
+        (torch, "save", save),
+        (torch.accelerator, "synchronize", wait),
+    ]
+    for module in {torch.get_device_module(device) for device in devices.used()}:
+        wrappers += [(each, "synchronize", wait) for each in (module, module.Stream, module.Event)]
+    stack = contextlib.ExitStack()
+    for wrapper in wrappers:
+        stack.enter_context(patch.wrapped(*wrapper))
+    return stack
+
+
+def _holds_device_data(thing: Any) -> bool:
+    found = []
+
+    class Finder(pickle.Pickler):
+        def persistent_id(self, each: Any) -> int | None:
+            if isinstance(each, (torch.Tensor, torch.UntypedStorage)):
+                found.append(_is_on_device(each))
+                return 0
+            return None
+
+    try:
+        Finder(io.BytesIO()).dump(thing)
+    except Exception:  # it needs another pickler, and the copy of a storage is still checked
+        return any(found)
+    return any(found)
+
+
+class Wait(Enum):
+    """What a thread that stays at one instruction may be waiting for."""
+
+    READ = auto()  # a device's data
+    OTHER = auto()
+    UNKNOWN = auto()
+
+
+def wait_in(frame: FrameType) -> Wait:
+    """Judged by the names on the line, since Python does not show which native call is running."""
+    owner = frames.owner_of(frame.f_code.co_filename)
+    is_library = owner == frames.FRAMEWORK and "torch" not in frame.f_globals
+    if is_library or owner in (frames.PYTHON, frames.OURS):
+        return Wait.OTHER
+    offsets = [range(*span) for *span, line in frame.f_code.co_lines() if line == frame.f_lineno]
+    line = [
+        each
+        for each in dis.get_instructions(frame.f_code)
+        if each.offset <= frame.f_lasti and any(each.offset in span for span in offsets)
+    ]
+    names = [each.argval for each in line if each.opcode in dis.hasname]
+    is_test = line and any(part in line[-1].opname for part in _READING_INSTRUCTIONS)
+    is_other = any(map(_OTHER_WAITS.fullmatch, names))
+    # In `sleep(float(text))` the second name is not the call that waits.
+    builtins = {"type", "bool", "int", "float", "print", "format"} if is_other else set()
+    if is_test or any(_READS.fullmatch(name) for name in names if name not in builtins):
+        return Wait.READ
+    return Wait.OTHER if is_other else Wait.UNKNOWN
