@@ -1,4 +1,4 @@
-"""These tests need NCCL: `make test-nccl` runs them on simulated GPUs, `make test-gpu` on real ones."""
+"""`make test-nccl` runs these tests on simulated GPUs, and `make test-gpu` on real ones."""
 
 import os
 

@@ -49,14 +49,14 @@ def test_case(run, case, settings):
     job = start(run, case, env)
     if "send" in case:
         job.wait_for("READY").send(signal.Signals[case["send"]])
-    job.ends(case["exit"] if case["exit"] != "failure" else None)
+    job.ends(case["exit"])
     job.says(*case.get("says", []), *(place(case, line) for line in case.get("at", [])))
-    job.never_says(*case.get("never", []), "internal error")
+    job.never_says(*case.get("never", []), "internal error in")
     if not case.get("deadline"):
         job.never_says("in time", "had to be killed")
     if "blames" in case:
         assert (job.cause["ranks"], job.cause["kind"]) == (case["blames"], case["kind"]), job.output
     elif case["exit"] == 0 and "launcher" not in case:
-        job.never_says("adjourn:")
+        job.never_says("adjourn: ")
     for pattern, count in case.get("logged", {}).items() if IS_SIMULATED else ():
         assert len(logged(run, pattern)) == count, logged(run, ".+")

@@ -6,7 +6,6 @@ import math
 import os
 import pickle
 import re
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -88,7 +87,7 @@ def _without_inductor() -> contextlib.AbstractContextManager[None]:
     reader = threading.get_ident()
 
     def get(original: Callable[[str], Any], name: str) -> Any:
-        if threading.get_ident() == reader and f"torch.{name}" not in sys.modules:
+        if threading.get_ident() == reader:
             raise AttributeError(name)
         return original(name)
 

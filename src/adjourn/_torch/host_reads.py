@@ -5,7 +5,7 @@ import dis
 import io
 import pickle
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from types import FrameType
 from typing import Any
@@ -31,7 +31,14 @@ def _is_on_device(thing: Any) -> bool:
     return is_data and thing.device.type not in ("cpu", "meta")
 
 
-def without_the_gil() -> contextlib.AbstractContextManager[None]:
+def _wrap_all(wrappers: Iterable[tuple[Any, str, Callable[..., Any]]]) -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    for wrapper in wrappers:
+        stack.enter_context(patch.wrapped(*wrapper))
+    return stack
+
+
+def without_the_gil() -> contextlib.ExitStack:
     """`torch.save`, `torch.load` and pickle wait for the stream with the GIL held.
 
     That would stop all of our threads. So we make the same wait first, with the GIL released.
@@ -43,7 +50,13 @@ def without_the_gil() -> contextlib.AbstractContextManager[None]:
             devices.wait_for_stream(on_device[0].device)
         return original(to, *args, **kwargs)
 
-    return patch.wrapped(torch.UntypedStorage, "copy_", copy)
+    def transfer(original: Callable[..., Any], storage: Any, *args: Any) -> Any:
+        if _is_on_device(storage):
+            devices.wait_for_stream(storage.device)
+        return original(storage, *args)
+
+    methods = ("copy_", copy), ("_write_file", transfer), ("_set_from_file", transfer)
+    return _wrap_all((torch.UntypedStorage, name, around) for name, around in methods)
 
 
 def checked(check: Callable[[], None]) -> contextlib.ExitStack:
@@ -83,15 +96,13 @@ def checked(check: Callable[[], None]) -> contextlib.ExitStack:
         (torch.Tensor, "type", convert),
         (torch.Tensor, "copy_", copy),
         (torch.UntypedStorage, "copy_", copy),
+        (torch.UntypedStorage, "_write_file", read),
         (torch, "save", save),
         (torch.accelerator, "synchronize", wait),
     ]
     for module in {torch.get_device_module(device) for device in devices.used()}:
         wrappers += [(each, "synchronize", wait) for each in (module, module.Stream, module.Event)]
-    stack = contextlib.ExitStack()
-    for wrapper in wrappers:
-        stack.enter_context(patch.wrapped(*wrapper))
-    return stack
+    return _wrap_all(wrappers)
 
 
 def _holds_device_data(thing: Any) -> bool:

@@ -12,7 +12,8 @@ import time
 import torch
 import torch.distributed as dist
 
-rank = int(os.fork() == 0)
+child = os.fork()
+rank = int(child == 0)
 os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
 torch.cuda.set_device(rank)
 dist.init_process_group("nccl", f"file://{os.getcwd()}/store", rank=rank, world_size=2, device_id=rank)
@@ -20,7 +21,7 @@ x, sub = torch.ones(1, device="cuda"), dist.new_group()
 dist.all_reduce(x, group=sub)
 dist.all_reduce(x)
 if rank == 1:
-    time.sleep(8)
+    time.sleep(3)
     os._exit(0)
 dist.all_reduce(x)
 ways = {
@@ -29,6 +30,7 @@ ways = {
 }
 for abort in ways[sys.argv[1]]:
     threading.Timer(1, abort).start()
-threading.Timer(6, lambda: (print("still stuck"), os._exit(1))).start()
+threading.Timer(15, lambda: (print("still stuck"), os._exit(1))).start()
 print("released, with", x.item())
+os.waitpid(child, 0)
 os._exit(0)

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 from adjourn._group import exceptions
 from adjourn._model.cause import Cause
 from adjourn._model.timeouts import Timeouts
-from adjourn._os import frames, threads
+from adjourn._os import frames, internals, threads
 from adjourn._os.frames import Position
 from adjourn._torch import errors
 
@@ -136,7 +136,7 @@ def has_taken_result(callers: Collection[Position]) -> Callable[[FrameType | Non
 
 
 _requests: list[Request] = []
-_forced: list[tuple[Callable[[], BaseException], threading.Event]] = []
+_forced: list[tuple[Callable[[], BaseException], Callable[[], bool]]] = []
 
 
 @contextlib.contextmanager
@@ -169,7 +169,13 @@ def submit(request: Request) -> None:
 
 def force(make_error: Callable[[], BaseException], withdrawn: threading.Event) -> None:
     """Raise once, when the main thread's present call returns, even in a handler or a hook."""
-    _forced.append((make_error, withdrawn))
+    handled = id(internals.exception_in_flight(threading.main_thread().ident or 0))
+
+    def is_due() -> bool:
+        """Not if that call has raised by itself, or for a signal: the `finally` blocks must run."""
+        return not withdrawn.is_set() and id(sys.exc_info()[1]) == handled
+
+    _forced.append((make_error, is_due))
     signal_main_thread()
 
 
@@ -188,7 +194,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
     standing = (each for each in _requests.copy() if not each.withdrawn.is_set())
     makers = [each.make_error for each in standing if _is_good_moment(each, frame)]
     if _forced and not is_protected(frame, from_force=True):
-        makers += [make_error for make_error, withdrawn in _forced if not withdrawn.is_set()]
+        makers += [make_error for make_error, is_due in _forced if is_due()]
     _forced.clear()
     if makers:
         for each in _requests.copy():
