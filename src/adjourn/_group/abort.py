@@ -149,13 +149,16 @@ class Aborter:
         position, now = frames.positions(frame)[:1], time.monotonic()
         if position != self._owner_at[0] or self._is_tearing_down():
             self._owner_at = position, now
-        if self._device.has_drained:
-            is_in_call = bool(self._detector.creation()) or waits.kind(frame) in waits.COLLECTIVES
-            seconds = self._timeouts.for_device if self._may_retry() else _UNWAKEABLE_SECONDS
-        else:  # the device may only be slow, and a retry is worth the wait
-            is_in_call = frame is not None and wait_in(frame) is not Wait.OTHER
-            seconds = math.inf if self._may_retry() else self._timeouts.for_device
-        if is_in_call and now > self._owner_at[1] + seconds:
+        kind, may_retry = waits.kind(frame), self._may_retry()
+        if self._device.has_drained and (self._detector.creation() or kind in waits.COLLECTIVES):
+            seconds = self._timeouts.for_device if may_retry else _UNWAKEABLE_SECONDS
+        elif may_retry or frame is None:  # it may only be slow, and a retry is worth the wait
+            return
+        elif kind or (not self._device.has_drained and wait_in(frame) is not Wait.OTHER):
+            seconds = self._timeouts.for_device
+        else:
+            return
+        if now > self._owner_at[1] + seconds:
             self._deadline.expire(is_in_device_call=True)
 
     def _has_waited(self, since: float, seconds: float) -> bool:

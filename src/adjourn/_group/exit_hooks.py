@@ -1,17 +1,14 @@
 """When the interpreter ends with a group still open, or with a failure that has been reported."""
 
 import atexit
-import contextlib
 import os
 import socket
 import sys
 from types import TracebackType
 
-from adjourn._control.connections import StoreError
 from adjourn._group import exceptions, process
 from adjourn._group.guard import Guard
 from adjourn._model.state import Exit
-from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
 from adjourn._os import console
 from adjourn._torch import world
 
@@ -78,11 +75,8 @@ def _at_exit() -> None:
 
 
 def _warn_of_open_group(guard: Guard) -> None:
-    """Once on each machine."""
-    store = guard.connection.log.store.with_timeout(STORE_AFTER_FAILURE_SECONDS)
-    with contextlib.suppress(StoreError):  # the job has failed, which matters more
-        if not guard.groups.world_is_gone and store.claim(f"warned/{socket.gethostname()}"):
-            console.say(
-                f"warning: the process group opened at {guard.snapshots.opened_at} was never "
-                f"closed. Use `with` or call close(): see {DOCS_PAGE}"
-            )
+    if not guard.groups.world_is_gone and guard.connection.is_first_on_host("warned"):
+        console.say(
+            f"warning: the process group opened at {guard.snapshots.opened_at} was never "
+            f"closed. Use `with` or call close(): see {DOCS_PAGE}"
+        )

@@ -88,7 +88,7 @@ class Guard:
         cleanup.callback(lambda: aborter.close(self._seconds_for_threads()))
         cleanup.callback(self._too_late_to_raise.set)
         seconds = connection.timeouts.close
-        self._teardown = Teardown(seconds, machine, groups, detector, deadline, aborter)
+        self._teardown = Teardown(connection, machine, groups, detector, deadline, aborter)
         self._mailbox = mailbox = Mailbox()
         self.preemption = preemption = Preemption(connection, agreement, mailbox)
         self.handlers = Handlers(connection, machine, agreement, snapshots, preemption, mailbox)

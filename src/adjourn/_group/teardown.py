@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from adjourn._group import exceptions
 from adjourn._group.abort import Aborter
+from adjourn._group.connect.store import Connection
 from adjourn._group.deadline import CloseDeadline
 from adjourn._group.owned_groups import OwnedGroups
 from adjourn._group.state_machine import StateMachine
@@ -20,14 +21,15 @@ _AFTER_FAILURE_SECONDS = 1.0  # for a destroy that was under way when a peer fai
 class Teardown:
     def __init__(
         self,
-        close_timeout: float,
+        connection: Connection,
         machine: StateMachine,
         groups: OwnedGroups,
         detector: WaitDetector,
         deadline: CloseDeadline,
         aborter: Aborter,
     ) -> None:
-        self._seconds, self._machine, self._groups = close_timeout, machine, groups
+        self._connection, self._machine, self._groups = connection, machine, groups
+        self._seconds = connection.timeouts.close
         self._detector, self._deadline, self._aborter = detector, deadline, aborter
         self._owns_world = machine.state.policy.owns_world
         self.finish_abort = functools.partial(self._abort, self._aborter.wait)
@@ -70,13 +72,15 @@ class Teardown:
             destroy.close()
         if destroy.task.wait(0):
             return destroy.task.result(0)
-        if not self._machine.state.cause:
+        if not self._machine.state.cause and self._connection.is_first_on_host("gave up"):
             console.say(
                 f"warning: rank {self._detector.rank} has finished, but a group's destroy took "
                 f"more than {self._seconds:g} s and was given up. A live CUDA graph, or a send or "
                 "receive with no partner, can block it."
             )
         endings.leave_behind(self._groups.all())
+        if launcher := self._connection.launcher:
+            launcher.exits_quickly = True  # interpreter shutdown would wait for the device
 
     def _abort(self, wait: Callable[[], None]) -> None:
         self._begin()

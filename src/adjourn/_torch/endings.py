@@ -9,6 +9,7 @@ import gc
 import threading
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -41,29 +42,46 @@ def abort(victims: Collection[ProcessGroup]) -> list[Task[None]]:
     """End the groups' work, from any thread. They stay registered for `finally` blocks.
 
     NCCL's abort releases its own kernels, and then waits for the whole device, where another
-    group's kernel may be stuck. So each group on a device gets a thread, whose task is returned.
+    group's kernel may be stuck. So the groups on a device are aborted side by side, on threads
+    whose tasks are returned.
     """
-    tasks = []
+    batches: dict[Any, list[ProcessGroup]] = defaultdict(list)
     for group in victims:
         done = threading.Event()
         if _begun.setdefault(group, done) is not done:
             continue
-        if world.on_device([group]):
-            tasks.append(Task(functools.partial(_abort, group, done), or_inline=True))
+        if natives := world.on_device([group]):
+            backend, native = natives[0]
+            batches[backend if backend.aborts_together(native) else group].append(group)
         else:
-            _abort(group, done)
-    return tasks
+            _abort(group)
+            done.set()
+    return [
+        Task(functools.partial(_abort_on_device, batch), or_inline=True)
+        for batch in batches.values()
+    ]
 
 
-def _abort(group: ProcessGroup, done: threading.Event) -> None:
+def _abort(group: ProcessGroup) -> None:
     try:
-        if world.on_device([group]):
-            devices.adopt_thread()
         group.abort()
     except Exception:  # the other groups must still be aborted
         debug.log("the abort of a group raised", exc_info=True)
+
+
+def _abort_on_device(batch: list[ProcessGroup]) -> None:
+    natives = world.on_device(batch)
+    backend, first = natives[0]
+    try:
+        devices.adopt_thread()
+        with backend.aborting() if backend.aborts_together(first) else contextlib.nullcontext():
+            for group in batch:
+                _abort(group)
+        for backend, native in natives:
+            backend.after_abort(native)
     finally:
-        done.set()
+        for done in filter(None, map(_begun.get, batch)):
+            done.set()
 
 
 def destroy(victims: Collection[ProcessGroup]) -> None:

@@ -5,7 +5,7 @@ import re
 _BROKEN = re.compile(
     r"gloo.*(Connection (closed|reset) by peer|Connection refused|Read error|Broken pipe"
     r"|[Ss]ocket (unexpectedly )?closed|writev? )|Application timeout caused pair closure"
-    r"|NCCL communicator was aborted|ncclRemoteError|remote process exited",
+    r"|NCCL communicator was aborted|ncclRemoteError|remote process exited|^NCCL operation failed$",
     re.DOTALL,
 )
 _NO_GROUP = re.compile(

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import socket
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,13 +12,14 @@ from typing import Any
 import torch.distributed as dist
 
 from adjourn._control import store_log
+from adjourn._control.connections import StoreError
 from adjourn._control.store_client import StoreClient
 from adjourn._control.store_log import StoreLog
 from adjourn._group import launcher_client
 from adjourn._group.connect.rank_info import RankInfo, locate
 from adjourn._group.launcher_client import LauncherClient
 from adjourn._model.cause import AdjournError
-from adjourn._model.timeouts import Timeouts
+from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS, Timeouts
 from adjourn._os import network
 from adjourn._os.threads import poll
 from adjourn._torch import stores, world
@@ -44,6 +46,14 @@ class Connection:
     timeouts: Timeouts
     launcher: LauncherClient | None
     serves_store: bool  # possibly: the others may need this process to stay
+
+    def is_first_on_host(self, name: str) -> bool:
+        """For a warning that each machine prints once."""
+        store = self.log.store.with_timeout(STORE_AFTER_FAILURE_SECONDS)
+        try:
+            return store.claim(f"{name}/{socket.gethostname()}")
+        except StoreError:  # the job has failed or ended, which matters more
+            return False
 
     def close(self) -> None:
         """Drop the connection now, and not whenever the collector finds whoever holds us."""

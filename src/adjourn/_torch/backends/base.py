@@ -36,6 +36,16 @@ class Backend:
     def wake(self, natives: Sequence[Any]) -> None:
         """Make the calls that are blocked in these fail, if `abort()` would not."""
 
+    def aborts_together(self, native: Any) -> bool:
+        """Whether it must be aborted on one thread with its like, inside `aborting`."""
+        return False
+
+    def aborting(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def after_abort(self, native: Any) -> None:
+        """Finish what `abort()` has left undone."""
+
     def creation_settings(self, backend_argument: str) -> contextlib.AbstractContextManager[None]:
         """Around the making of a group that was asked for with this backend."""
         return contextlib.nullcontext()

@@ -1,6 +1,8 @@
 """NCCL, whose collectives are queued on the GPU. Torch has a legacy backend for it, and `nccl2`."""
 
 import contextlib
+import ctypes
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,6 +16,7 @@ _ERROR_HANDLING, _OLD_ERROR_HANDLING = (
 )
 _DO_NOTHING, _ABORT_AND_EXIT, _ONLY_ABORT, _ONLY_EXIT = "0123"
 _DUMP_ON_TIMEOUT = "TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_FR_DUMP_ON_TIMEOUT"
+_DUMP_WAIT = "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"
 _RECORDERS = {"ProcessGroupNCCL2": "nccl2", "ProcessGroupNCCLLazy": "nccl-lazy"}
 
 
@@ -42,6 +45,28 @@ class Nccl(Backend):
             return None
         return {"SUCCESS": None, "TIMEOUT": TIMEOUT}.get(native.get_error().name, BROKEN)
 
+    def aborts_together(self, native: Any) -> bool:
+        """Nccl2 aborts on the calling thread, under a lock that a group shares with its splits.
+
+        The legacy backend aborts on a thread of its own, which no group call of ours reaches.
+        """
+        return type(native).__name__ in _RECORDERS and _library() is not None
+
+    @contextlib.contextmanager
+    def aborting(self) -> Iterator[None]:
+        """In a group call, NCCL releases the kernels of all before it waits for any."""
+        library = _library()
+        assert library
+        library.ncclGroupStart()
+        try:
+            yield
+        finally:
+            library.ncclGroupEnd()
+
+    def after_abort(self, native: Any) -> None:
+        if type(native).__name__ in _RECORDERS:
+            native.shutdown()  # or its destructor would warn of a leak
+
     def creation_settings(self, backend_argument: str) -> contextlib.AbstractContextManager[None]:
         """Torch reads these as it makes a group. Our watchdog acts on `failure` in their place."""
         values = {}
@@ -63,6 +88,8 @@ class Nccl(Backend):
         is_users = _ERROR_HANDLING in os.environ or _OLD_ERROR_HANDLING in os.environ
         if not is_users or _error_handling_came_from_launcher():
             values[_ERROR_HANDLING] = _DO_NOTHING
+            # After an error the legacy watchdog sleeps for a minute, and blocks every collective.
+            values[_DUMP_WAIT] = os.environ.get(_DUMP_WAIT, "1")
         self._is_in_retry_loop = True
         try:
             with _environment(values):
@@ -81,6 +108,16 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
         for name in values.keys() - before.keys():
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    """The NCCL that torch calls, looked up in the linker's order. Nccl2 has no `_group_start`."""
+    for name in None, "libnccl.so.2", "librccl.so.1":
+        with contextlib.suppress(OSError):  # it is not loaded
+            if hasattr(library := ctypes.CDLL(name, os.RTLD_NOLOAD), "ncclGroupStart"):
+                return library
+    return None
 
 
 def _waits_are_blocking() -> bool:
