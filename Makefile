@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # Pip would take a minute to compile every file. Python caches the few that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-frameworks test-versions lint bench chaos
+.PHONY: demo test test-slow test-all test-frameworks simgpu test-nccl test-gpu test-versions lint bench chaos chaos-nccl
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -31,12 +31,34 @@ test-all: $(VENV)/installed
 test-frameworks: $(VENV)/installed
 	$(BIN)/pytest -n 2 -m "" tests/jobs/test_frameworks.py
 
+# NCCL on simulated GPUs, in an environment of its own with torch's CUDA build.
+NCCL_VENV ?= .venv-nccl
+NCCL_TORCH ?= torch==2.14.1
+NCCL_GIGABYTES := 10
+SIMULATED := SIMGPU_BUILD=$(abspath $(NCCL_VENV))/simgpu tests/simgpu/run $(NCCL_VENV)/bin/python
+
+simgpu:
+	@test -e $(NCCL_VENV)/installed || test $$(df -Pk . | awk 'END { print int($$4 / 2^20) }') -ge $(NCCL_GIGABYTES) \
+	|| { echo "The NCCL tests cannot run: $(NCCL_TORCH) needs $(NCCL_GIGABYTES) GB of free disk. Free some, and run make test-nccl." >&2; exit 1; }
+	$(MAKE) $(NCCL_VENV)/installed VENV=$(NCCL_VENV) TORCH=$(NCCL_TORCH) EXTRAS=dev,frameworks,simgpu
+	$(MAKE) -s -j2 -C tests/simgpu PYTHON=$(abspath $(NCCL_VENV))/bin/python BUILD=$(abspath $(NCCL_VENV))/simgpu
+
+test-nccl: simgpu
+	$(SIMULATED) -m pytest -n 4 tests/nccl $(ARGS)
+
+# The same tests on real GPUs, and some timings. It uses $(PYTHON) as it is, and installs nothing.
+test-gpu: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
+test-gpu:
+	$(PYTHON) benchmarks/gpu.py
+	$(PYTHON) -m pytest tests/nccl $(ARGS)
+
 # The oldest and the newest of torch and Python. Each pair downloads some gigabytes.
 CORE := tests/unit tests/jobs/group tests/jobs/test_cases.py tests/jobs/cli/test_flags.py \
 	$(addprefix tests/jobs/launch/test_,new_interpreters.py spawn.py standbys.py standby_call.py)
 test-versions:
 	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=torch==2.9.0 EXTRAS=dev ARGS="-m '' $(CORE)"
-	$(MAKE) test VENV=.venv-newest PYTHON=python3.13 TORCH=torch==2.16.0 EXTRAS=dev ARGS="-m '' $(CORE)"
+	$(MAKE) test VENV=.venv-newest PYTHON=python3.13 TORCH=torch==2.16.0 EXTRAS=dev,frameworks,simgpu ARGS="-m '' $(CORE)"
+	$(MAKE) test-nccl NCCL_VENV=.venv-newest PYTHON=python3.13 NCCL_TORCH=torch==2.16.0
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -55,3 +77,6 @@ bench: $(VENV)/installed .venv-peers/installed
 
 chaos: $(VENV)/installed
 	$(BIN)/python chaos/storm.py $(ARGS)
+
+chaos-nccl: simgpu
+	$(SIMULATED) chaos/storm.py --backend=nccl --faults=200 --healthy=8 $(ARGS)

@@ -44,7 +44,7 @@ WEIGHTS = {
 
 
 class Job:
-    def __init__(self, folder, steps, restarts, start_method):
+    def __init__(self, folder, steps, restarts, options):
         self.folder = Path(tempfile.mkdtemp(dir=folder))
         (self.folder / "phases").touch()
         self._phases = open(self.folder / "phases")
@@ -52,11 +52,12 @@ class Job:
         self.seen = collections.defaultdict(list)  # (attempt, rank) -> phases
         self.ranks = {}  # (attempt, rank) -> process
         flags = [f"--nproc-per-node={RANKS}", f"--max-restarts={restarts}", "--report=report"]
-        flags += [f"--start-method={start_method}", "--restart-wait=0"]
+        flags += [f"--start-method={options.start_method}", "--restart-wait=0"]
         flags += [f"--hang-timeout={HANG_TIMEOUT}", f"--close-timeout={CLOSE_TIMEOUT}"] * bool(
             restarts
         )
         script = [Path(__file__).with_name("victim.py").resolve(), self.folder, str(steps)]
+        script.append(options.backend)
         env = os.environ | {"STORM": str(self.folder), "TORCH_CPP_LOG_LEVEL": "ERROR"}
         with open(self.folder / "log", "w") as log:
             command = [sys.executable, "-m", "adjourn", "run", *flags, *script]
@@ -108,7 +109,7 @@ class Job:
         causes = [
             entry["cause"] for entry in json.loads((self.folder / "report").read_text())["attempts"]
         ]
-        return causes, torch.load(self.folder / "checkpoint")["net"]
+        return causes, torch.load(self.folder / "checkpoint", map_location="cpu")["net"]
 
 
 def strike(job, attempt, rng):
@@ -152,10 +153,10 @@ def is_gone(process):
         return True
 
 
-def storm(folder, faults, seed, start_method):
-    rng, steps = random.Random(seed), 4 * faults
+def storm(folder, faults, options):
+    rng, steps = random.Random(options.seed), 4 * faults
     job, expected, times = (
-        Job(folder, steps, faults, start_method),
+        Job(folder, steps, faults, options),
         [],
         collections.defaultdict(list),
     )
@@ -178,17 +179,17 @@ def storm(folder, faults, seed, start_method):
         if (cause["kind"], cause["ranks"]) not in right
     ]
     job.check(not wrong, "wrong blame:\n" + "\n".join(wrong))
-    _, calm = Job(folder, steps, 0, start_method).finish()
+    _, calm = Job(folder, steps, 0, options).finish()
     job.check(all(torch.equal(calm[name], weights[name]) for name in calm), "the weights differ")
     for blow, values in sorted(times.items()):
         print(f"{blow:10} {len(values):4} faults, the slowest restart after {max(values):.2f} s")
     print(f"{faults} faults: no hang, no survivor, no wrong blame, and equal weights")
 
 
-def healthy(folder, runs, start_method):
+def healthy(folder, runs, options):
     """Several at a time, so that the cores are always busy."""
     for first in range(0, runs, 4):
-        for job in [Job(folder, 24, 0, start_method) for _ in range(first, min(first + 4, runs))]:
+        for job in [Job(folder, 24, 0, options) for _ in range(first, min(first + 4, runs))]:
             job.finish()
             job.check("adjourn:" not in (job.folder / "log").read_text(), "a false alarm")
     print(f"{runs} healthy runs: no false alarm")
@@ -200,8 +201,9 @@ if __name__ == "__main__":
     parser.add_argument("--healthy", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--start-method", default="forkserver", choices=["forkserver", "spawn"])
+    parser.add_argument("--backend", default="gloo", choices=["gloo", "nccl"])
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if given.faults:
-            storm(scratch, given.faults, given.seed, given.start_method)
-        healthy(scratch, given.healthy, given.start_method)
+            storm(scratch, given.faults, given)
+        healthy(scratch, given.healthy, given)

@@ -61,18 +61,23 @@ class Teardown:
 
     def _destroy_or_give_up(self) -> None:
         """Once the outcome is known, each group gets `close_timeout`, however many there are."""
-        destroy, since = endings.BackgroundDestroy(self._groups.all()), time.monotonic()
+        destroy = endings.BackgroundDestroy(self._groups.all())
+        since = began = time.monotonic()
         try:
             while not destroy.task.wait(0.05):
                 state, now = self._machine.state, time.monotonic()
                 since = max(since, destroy.last_progress) if state.outcome else now
                 if now > since + (_AFTER_FAILURE_SECONDS if state.cause else self._seconds):
                     break
+                # NCCL's destroy can wait for a peer that has not finished, and may be stuck.
+                if not state.outcome and now > began + (self._connection.timeouts.hang or math.inf):
+                    break
         finally:
             destroy.close()
         if destroy.task.wait(0):
             return destroy.task.result(0)
-        if not self._machine.state.cause and self._connection.is_first_on_host("gave up"):
+        has_succeeded = self._machine.state.outcome and not self._machine.state.cause
+        if has_succeeded and self._connection.is_first_on_host("gave up"):
             console.say(
                 f"warning: rank {self._detector.rank} has finished, but a group's destroy took "
                 f"more than {self._seconds:g} s and was given up. A live CUDA graph, or a send or "

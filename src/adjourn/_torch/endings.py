@@ -70,15 +70,12 @@ def _abort(group: ProcessGroup) -> None:
 
 
 def _abort_on_device(batch: list[ProcessGroup]) -> None:
-    natives = world.on_device(batch)
-    backend, first = natives[0]
+    backend, first = world.on_device(batch)[0]
     try:
         devices.adopt_thread()
         with backend.aborting() if backend.aborts_together(first) else contextlib.nullcontext():
             for group in batch:
                 _abort(group)
-        for backend, native in natives:
-            backend.after_abort(native)
     finally:
         for done in filter(None, map(_begun.get, batch)):
             done.set()

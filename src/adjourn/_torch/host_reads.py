@@ -23,7 +23,7 @@ _OTHER_WAITS = re.compile(
     r"_?(sleep|wait|get|put|join|acquire|accept|select|poll|input|sync|fsync|flush|close"
     r"|(read|write|recv|send).*)"
 )
-_READING_INSTRUCTIONS = "_IF_", "TO_BOOL", "UNARY_NOT", "FORMAT_"
+_READING_INSTRUCTIONS = "_IF_", "COMPARE_OP", "TO_BOOL", "UNARY_NOT", "FORMAT_"
 
 
 def _is_on_device(thing: Any) -> bool:

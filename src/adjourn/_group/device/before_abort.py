@@ -41,8 +41,11 @@ class BeforeAbort:
         snapshot = self._detector.snapshot()
         groups = [snapshot.groups.get(op.group) for op in snapshot.ops if op.on_device]
         members = {rank for each in groups if each for rank in rank_sets.unpack(each.members)}
-        is_doomed = not members.isdisjoint(cause.ranks)
-        return is_doomed and _blocked_threads().get(self._detector.owner) not in (None, Wait.OTHER)
+        if members.isdisjoint(cause.ranks):
+            return False
+        wait = _blocked_threads().get(self._detector.owner)
+        is_in_collective = waits.call(frames.of_thread(self._detector.owner))
+        return wait is not None and (wait is not Wait.OTHER or bool(is_in_collective))
 
     def prepare(self, cause: Cause, seconds: float) -> None:
         """Let the work finish that can, for up to `seconds`. If any is left, put up the fence."""

@@ -43,9 +43,6 @@ class Backend:
     def aborting(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def after_abort(self, native: Any) -> None:
-        """Finish what `abort()` has left undone."""
-
     def creation_settings(self, backend_argument: str) -> contextlib.AbstractContextManager[None]:
         """Around the making of a group that was asked for with this backend."""
         return contextlib.nullcontext()

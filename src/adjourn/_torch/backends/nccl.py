@@ -63,10 +63,6 @@ class Nccl(Backend):
         finally:
             library.ncclGroupEnd()
 
-    def after_abort(self, native: Any) -> None:
-        if type(native).__name__ in _RECORDERS:
-            native.shutdown()  # or its destructor would warn of a leak
-
     def creation_settings(self, backend_argument: str) -> contextlib.AbstractContextManager[None]:
         """Torch reads these as it makes a group. Our watchdog acts on `failure` in their place."""
         values = {}
