@@ -12,6 +12,7 @@ import json
 import os
 import random
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -71,6 +72,8 @@ class Job:
     def check(self, holds, complaint):
         if not holds:
             log = (self.folder / "log").read_text(errors="replace")
+            if self.launcher.poll() is None:
+                subprocess.run([sys.executable, "-m", "adjourn", "status", str(self.launcher.pid)])
             sys.exit(f"{log[-4000:]}\nFAILED: {complaint}")
 
     def processes(self):

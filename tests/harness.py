@@ -184,9 +184,7 @@ class Bench:
         flags = ["--nproc-per-node", ranks, "--report", report]
         if self.start_method != "spawn" and "--no-python" not in arguments:
             flags += ["--start-method", self.start_method]
-        return self.start(
-            *before, *ADJOURN, "run", *flags, *arguments, report=report, **options
-        )
+        return self.start(*before, *ADJOURN, "run", *flags, *arguments, report=report, **options)
 
     def adjourn(self, source, *flags, **options):
         return self.launch(*flags, self.write(source), **options)

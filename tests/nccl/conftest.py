@@ -28,3 +28,5 @@ def run(run):
     yield run
     complaints = [line for job in run.jobs for line in job.lines if "simgpu: " in line]
     assert [line for line in complaints if "device-side assert" not in line] == []
+    for job in run.jobs:
+        job.never_says("internal error in")

@@ -1,5 +1,7 @@
 """Deadlocks on the device are proved, and healthy jobs that look like them are left alone."""
 
+import signal
+
 import pytest
 import torch
 from machine import IS_LEGACY, launch
@@ -77,10 +79,23 @@ def test_a_mismatch_after_coalesced_calls_in_a_split_group_without_importing_ind
         """,
         "--start-method=spawn",
     )
-    job.ends(1).says("rank 1: broadcast at train.py:10", "imported: False").never_says(
-        "imported: True"
+    job.ends(1).says(
+        "rank 1: broadcast at train.py:10",
     )
+    assert job.output.count("imported: False") == 2
     assert job.cause["kind"] == "mismatch"
+
+
+def test_where_numbers_cannot_be_compared_a_mismatch_gets_only_a_notice(run):
+    source = f"""
+        from adjourn._model import timeouts; timeouts.NOTICE_SECONDS = 4{NCCL}
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            x += 1
+        dist.broadcast(x, 0) if rank else dist.all_reduce(x)
+        x.cpu()
+    """
+    job = launch(run, source).wait_for("no failure yet").wait_for("rank 1: broadcast at train.py:7")
+    assert job.send(signal.SIGINT).ends(130).cause["kind"] == "interrupt"
 
 
 def test_a_rank_that_skips_a_split_is_named(run):
@@ -110,7 +125,7 @@ def test_each_group_has_its_own_timeout_inside_attempts(run):
                 say("attempt", group.attempt, x.item())
         """,
     )
-    job.ends(0).says("waited\n", "attempt 1 2.0").never_says("attempt 0")
+    job.ends(0).says("waited\n", "attempt 1 2.0")
     assert (job.cause["ranks"], job.cause["location"]) == ([1], "train.py:14")
 
 

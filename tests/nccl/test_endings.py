@@ -85,6 +85,34 @@ def test_a_failure_while_peers_are_in_backward_or_destroy_a_subgroup(run, settin
     ]
 
 
+def test_a_pipeline_with_lazy_communicators_ends_without_garbage(run):
+    """The legacy backend aborts these one by one, so the first can wait behind another's kernel."""
+    launch(
+        run,
+        """
+        torch.cuda.set_device(gpus.mine); dist.init_process_group("nccl")
+        dist.all_reduce(x := torch.ones(1, device="cuda"))
+        dist.send(x, 0) if rank else dist.recv(x, 1)
+        x.item(); time.sleep(0.5 * rank)
+        assert rank == 0, "bad batch"
+        dist.all_reduce(x)
+        say("READ", x.item())
+        """,
+    ).ends(1).says("bad batch").never_says("READ", "in time")
+
+
+def test_a_crash_in_a_collective_gets_no_hint_about_gloo(run):
+    launch(
+        run,
+        """
+        torch.cuda.set_device(gpus.mine); dist.init_process_group("nccl", device_id=gpus.mine)
+        dist.barrier()
+        threading.Timer(0.3, os.abort).start() if rank else time.sleep(60)
+        dist.barrier()
+        """,
+    ).ends(134).says("SIGABRT at train.py:5").never_says("gloo aborts")
+
+
 def test_a_borrowed_world_does_not_block_the_abort_of_a_subgroup(run):
     launch(
         run,
@@ -122,7 +150,7 @@ def test_a_script_that_never_sets_its_device_gets_no_context_on_gpu_0(run, fails
 
 
 def test_device_id_none_opts_out_of_eager_init(run):
-    launch(
+    job = launch(
         run,
         """
         import functools, torch.distributed.distributed_c10d as c10d
@@ -135,7 +163,8 @@ def test_device_id_none_opts_out_of_eager_init(run):
             dist.all_reduce(x := torch.ones(1, device="cuda"))
             say("sum", x.item())
         """,
-    ).ends(0).says("device_id None", "sum 2.0").never_says("device_id cuda")
+    )
+    assert job.ends(0).says("sum 2.0").lines.count("device_id None") == 2
 
 
 def test_two_ranks_share_one_gpu_with_host_ids_of_their_own(run):

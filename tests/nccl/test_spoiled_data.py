@@ -1,7 +1,7 @@
 """Whoever reads from the GPU after an abort gets an exception, never the unreduced tensor."""
 
 import pytest
-from machine import launch
+from machine import launch, require
 
 # Rank 0 goes on below with a collective queued that can never complete.
 DOOMED = """
@@ -17,6 +17,17 @@ OPENED = "\n        torch.cuda.set_device(gpus.mine); dist.init_process_group('n
 
 def indented(source, spaces):
     return source.replace("\n        ", "\n        " + " " * spaces)
+
+
+def test_without_adjourn_an_abort_hands_over_the_unreduced_tensor(run):
+    require(2, simulated=True)
+    source = f"""
+        import gpus, threading; os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"{OPENED.replace("0.5", "60")}
+        threading.Timer(0.5, dist.group.WORLD.abort).start()
+        say("READ", x.item())
+        os._exit(1)
+    """
+    run.torchrun(source).ends(1).says("READ 2.0")
 
 
 def test_no_way_of_reading_works_in_a_handler_and_the_last_checkpoint_stays_whole(run):
@@ -116,9 +127,11 @@ def test_the_gpu_is_usable_again_once_the_failure_has_been_handled(run):
                 say("refused")
         except ValueError:
             pass
-        say("goes on with", torch.full((1,), 7, device=gpus.mine).item(), "cpu" in vars(torch.Tensor))
+        say("goes on with", torch.full((1,), 7, device=gpus.mine).item(), "cpu" in vars(torch.Tensor), "on", rank)
         """,
-    ).ends(0).says("refused", "goes on with 7 False").never_says("READ", "7 True")
+    ).ends(0).says("refused", "goes on with 7 False on 0", "goes on with 7 False on 1").never_says(
+        "READ"
+    )
 
 
 def test_work_that_every_rank_has_queued_is_finished_and_can_be_saved(run):

@@ -1,21 +1,13 @@
-"""Real NCCL. These skip without GPUs, and nothing else in the suite says anything of NCCL."""
+"""New interpreters and standbys, with one GPU."""
 
 import pytest
-import torch
 from standby_jobs import fail, pids, start
 
 from adjourn._os import nvml
 
-GPUS = torch.cuda.device_count() if torch.distributed.is_nccl_available() else 0
-
 pytestmark = pytest.mark.usefixtures("fresh")
 
 
-def needs(count):
-    return pytest.mark.skipif(GPUS < count, reason=f"needs NCCL and {count} GPU(s)")
-
-
-@needs(1)
 def test_one_gpu_is_bound_destroyed_aborted_and_opened_again(run):
     run.adjourn(
         """
@@ -29,10 +21,9 @@ def test_one_gpu_is_bound_destroyed_aborted_and_opened_again(run):
                 assert fails
         """,
         ranks=1,
-    ).ends(0).never_says("destroy_process_group() was not called")
+    ).ends(0).never_says("adjourn: warning")
 
 
-@needs(1)
 def test_a_restart_can_use_the_gpu_and_a_forgotten_destroy_is_done(run):
     run.adjourn(
         """
@@ -42,51 +33,9 @@ def test_a_restart_can_use_the_gpu_and_a_forgotten_destroy_is_done(run):
         """,
         "--max-restarts=1",
         ranks=1,
-    ).ends(0).never_says("destroy_process_group() was not called")
+    ).ends(0).never_says("adjourn: warning")
 
 
-@needs(1)
-def test_without_adjourn_torch_warns_of_a_forgotten_destroy(run):
-    run.torchrun(
-        """
-        dist.init_process_group("nccl", device_id=torch.device("cuda:0"))
-        dist.all_reduce(torch.ones(1, device="cuda"))
-        """,
-        ranks=1,
-    ).ends(0).says("destroy_process_group() was not called")
-
-
-@needs(2)
-def test_a_rank_that_waits_on_the_device_gets_peer_failed_and_no_garbage(launcher):
-    launcher(
-        """
-        with adjourn.process_group() as group:
-            total = torch.ones(1, device=group.device)
-            dist.all_reduce(total)
-            if rank == 1:
-                time.sleep(0.5)
-                raise ValueError("bad batch")
-            dist.all_reduce(total)
-            say("saved", total.item())
-        """
-    ).ends(1).says("failed at train.py:7").never_says("saved", "did not stop")
-
-
-@needs(2)
-def test_a_mismatch_on_the_device_is_diagnosed(run):
-    job = run.adjourn(
-        """
-        with adjourn.process_group() as group:
-            data = torch.ones(1 << 20, device=group.device)
-            dist.all_reduce(data)
-            dist.all_reduce(data) if rank else dist.broadcast(data, 1)
-            data.sum().item()
-        """
-    )
-    assert job.ends(1).says("train.py:5").cause["kind"] == "mismatch"
-
-
-@needs(1)
 def test_a_standby_holds_no_context_and_uses_the_gpu_at_its_turn(run):
     source = """
         import torch, torch.distributed as dist
@@ -99,7 +48,6 @@ def test_a_standby_holds_no_context_and_uses_the_gpu_at_its_turn(run):
     assert fail(run, job) == pids(standbys)
 
 
-@needs(1)
 @pytest.mark.parametrize(
     "library",
     [

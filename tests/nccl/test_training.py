@@ -33,7 +33,10 @@ def test_the_retry_example_resumes_from_a_step_that_was_completed(run):
     example = ROOT / "examples" / "retry.py"
     calm = run.write(example.read_text().replace("- 1, 25)", "- 1, -1)"), prelude="")
     ends = [run.launch(script).ends(0).says("with loss") for script in (calm, example)]
-    assert ends[1].says("going on from step 25 ").lines[-1].split()[-1] == ends[0].lines[-1].split()[-1]
+    assert (
+        ends[1].says("going on from step 25 ").lines[-1].split()[-1]
+        == ends[0].lines[-1].split()[-1]
+    )
 
 
 def test_a_short_storm(run):

@@ -32,6 +32,11 @@ class GroupOpened(Message):
 
 
 @dataclass(frozen=True)
+class UsesDevice(Message):
+    """The rank's world queues its collectives on a device, so gloo's faults are unlikely."""
+
+
+@dataclass(frozen=True)
 class Holding(Message):
     seconds: float  # the bound of `uninterrupted()`, or 0 once the rank has left it
 
@@ -241,6 +246,7 @@ class StatusReply(Message):
 FromRank = (
     Hello
     | GroupOpened
+    | UsesDevice
     | Holding
     | ClosedCleanly
     | SnapshotReply

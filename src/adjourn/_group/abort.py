@@ -207,7 +207,7 @@ class Aborter:
         # After a mismatch the store holds another group's addresses, and no dummy helps.
         seconds = 0.3 if cause.kind == "mismatch" else 3.0
         if not poll(lambda: self._detector.creation() is None, seconds):
-            self._deadline.expire()
+            self._deadline.expire(is_in_device_call=bool(devices.type_for(creation.backend)))
         for task in tasks:
             task.wait(1.0)
         return tasks

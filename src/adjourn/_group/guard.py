@@ -8,7 +8,7 @@ import contextlib
 import threading
 from typing import Any
 
-from adjourn._control.messages import GroupOpened
+from adjourn._control.messages import GroupOpened, UsesDevice
 from adjourn._group import exceptions
 from adjourn._group.abort import Aborter
 from adjourn._group.agreement import Agreement
@@ -136,6 +136,8 @@ class Guard:
                 raise self.exception()
         else:
             self.groups.borrow_world()
+        if self.launcher and world.on_device(world.groups()):
+            self.launcher.send(UsesDevice())
         world.free_closed()
         self._machine.dispatch(states.InitReturned())
 

@@ -26,7 +26,7 @@ class Op:
 
     def unnumbered(self) -> "Op":
         """For a wait whose number means nothing to other ranks, and so proves nothing."""
-        return Op("", -1, "", awaited=self.awaited, on_device=self.on_device)
+        return Op("", UNKNOWN, "", awaited=self.awaited, on_device=self.on_device)
 
 
 @dataclass(frozen=True)

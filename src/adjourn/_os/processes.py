@@ -71,6 +71,13 @@ class Process:
         if handle is not None:
             os.close(handle)
 
+    def is_dumping_core(self) -> bool:
+        try:
+            with open(f"/proc/{self.pid}/status", "rb") as file:
+                return b"CoreDumping:\t1\n" in file
+        except OSError:
+            return False
+
     def catches(self, number: int) -> bool:
         """Whether it handles or ignores the signal. Where we cannot tell, we assume so."""
         try:

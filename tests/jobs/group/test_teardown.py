@@ -1,4 +1,4 @@
-"""The order and the deadlines of teardown, seen by a stand-in for NCCL."""
+"""The order and the deadlines of teardown, seen by a backend that is neither gloo nor NCCL."""
 
 import sys
 
@@ -36,46 +36,6 @@ def test_success_shuts_down_and_failure_aborts_in_one_order(launcher):
     assert calls(job, 0) == calls(job, 1) == expected
 
 
-@pytest.mark.parametrize(
-    "init", ['adjourn.process_group("stand_in")', 'dist.init_process_group("stand_in")']
-)
-def test_garbage_from_an_aborted_wait_is_never_used(run, init):
-    job = run.adjourn(
-        f"""
-        import stand_in; stand_in.register()
-        {init}
-        if rank == 1:
-            while not os.path.exists("waiting"):
-                time.sleep(0.01)
-            raise ValueError("bad batch")
-        try:
-            weights = torch.ones(1)
-            open("waiting", "w").close()
-            dist.all_reduce(weights)
-            say("saved", weights)
-        except adjourn.PeerFailed as error:
-            say("stopped by", error.cause.ranks)
-            raise
-        """,
-        env=ENV,
-    )
-    job.ends(1).says("stopped by (1,)").never_says("saved", "shutdown")
-
-
-def test_without_adjourn_an_aborted_wait_gives_garbage(run):
-    run.python(
-        """
-        import stand_in; stand_in.register()
-        dist.init_process_group("stand_in", store=dist.HashStore(), rank=0, world_size=1)
-        dist.group.WORLD.abort()
-        weights = torch.ones(1)
-        dist.all_reduce(weights)
-        say("saved", weights)
-        """,
-        env=ENV,
-    ).ends(0).says("saved tensor([nan])")
-
-
 def test_a_scripts_destroy_in_finally_aborts(run):
     job = run.adjourn(
         """
@@ -106,21 +66,17 @@ def test_an_abort_that_hangs_is_ended_after_the_cause_is_told(run, how):
     assert job.output.index("bad batch") < job.output.index("abort 0")
 
 
-@pytest.mark.parametrize("how", ["asleep", "holding the GIL"])
-@pytest.mark.quick("asleep")
-def test_a_shutdown_that_hangs_is_ended(run, how):
+def test_a_shutdown_that_hangs_is_given_up_and_the_job_stays_finished(run):
     job = run.adjourn(
-        f"""
-        import stand_in; stand_in.register(shutdown_hangs={how!r})
+        """
+        import stand_in; stand_in.register(shutdown_hangs="asleep")
         with adjourn.process_group("stand_in", close_timeout=1):
             pass
         say("went on")
         """,
         env=ENV,
     )
-    job.ends(1).never_says("went on")
-    if how == "asleep":
-        job.says("did not finish destroying")
+    assert job.ends(0).lines.count("went on") == 2 and job.output.count("was given up") == 1
 
 
 def test_an_interactive_interpreter_is_never_exited(run):

@@ -62,7 +62,7 @@ LIBRARY = """
     SEEN = [os.environ.get("TORCHELASTIC_RESTART_COUNT"), os.getenv("SET_ABOVE_THE_IMPORTS"), repr(sys.gettrace())]
     SEEN += [stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)]
 """
-OURS = "ADJOURN_JOB ADJOURN_RANK ADJOURN_NCCL_DEFAULT GLOO_SOCKET_IFNAME NCCL_SOCKET_IFNAME".split()
+OURS = "ADJOURN_JOB ADJOURN_RANK ADJOURN_NCCL_DEFAULT GLOO_SOCKET_IFNAME".split()
 
 
 def write_probe(run):

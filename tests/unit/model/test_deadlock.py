@@ -215,6 +215,10 @@ def test_the_oldest_unfinished_entry_on_a_device_decides():
         ([nccl(5, "all_reduce"), nccl(6, "broadcast")], [nccl(6, "broadcast")]),  # only behind
         ([nccl(1, "all_reduce")], [nccl(1, "all_reduce", group="1")]),  # the hosts may issue more
         ([nccl(5, "all_gather")], [nccl(5, "_all_gather_base")]),
+        (
+            [nccl(5, "all_gather", size=1, output_sizes=[[1], [2]])],
+            [nccl(5, "all_gather", size=2, output_sizes=[[1], [2]])],
+        ),
         ([nccl(5, "all_to_all", size=1)], [nccl(5, "all_to_all", size=2)]),
         ([nccl(5, "broadcast"), nccl(5, "broadcast", size=1)], [nccl(5, "coalesced")]),
         ([nccl(5, "all_reduce", p2p_seq_id=2)], [nccl(5, "broadcast", p2p_seq_id=1)]),
@@ -223,6 +227,24 @@ def test_the_oldest_unfinished_entry_on_a_device_decides():
 )
 def test_what_a_device_may_yet_finish_is_no_proof(first, second):
     assert diagnose({0: on_gpu(0, *first), 1: on_gpu(1, *second)}) is None
+
+
+def test_a_clash_on_a_device_is_no_proof_until_every_member_has_arrived():
+    clash = {0: on_gpu(0, nccl(5, "all_reduce")), 1: on_gpu(1, nccl(5, "broadcast"))}
+    assert diagnose({**clash, 2: on_gpu(2, queued=4, state=RUNNING)}) is None
+    assert diagnose({**clash, 2: on_gpu(2, nccl(5, "all_reduce"))}).cause.ranks == (1,)
+    unnumbered = replace(clash[1], ops=tuple(op.unnumbered() for op in clash[1].ops))
+    assert diagnose({0: clash[0], 1: unnumbered}) is None
+
+
+def test_the_parts_of_a_finished_coalesced_call_hide_nothing():
+    batches = []
+    for number in range(1, 20):
+        end = nccl(number, "ALLGATHER_coalesced", state="completed", retired=True, input_sizes=[])
+        batches += [nccl(number, "_broadcast_oop"), nccl(number, "_broadcast_oop"), end]
+    assert on_gpu(0, *batches).ops == ()
+    last = {0: nccl(20, "all_reduce"), 1: nccl(20, "broadcast")}
+    assert diagnose({rank: on_gpu(rank, *batches, op) for rank, op in last.items()})
 
 
 def waiting(rank, name, size, error=None):

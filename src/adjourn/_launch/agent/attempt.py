@@ -108,7 +108,7 @@ class Attempt:
         self._give_up_at = min(self._give_up_at, time.monotonic() + seconds)
 
     def _kill_overdue(self) -> None:
-        late = [rank for rank in self._ranks if time.monotonic() >= rank.due]
+        late = [rank for rank in self._ranks if rank.is_overdue()]
         for rank in late:
             rank.kill()
         if late:

@@ -24,6 +24,7 @@ from adjourn._os.threads import poll
 from adjourn._torch import waits
 
 _ANSWER_SECONDS = 0.3
+_CORE_DUMP_SECONDS = 30.0  # as long as torchrun waits before it kills
 _ANSWERS_KEPT = 8  # for probes that run side by side
 _numbers = itertools.count()
 
@@ -39,6 +40,7 @@ class Rank:
     stack_file: str = ""
     generation: int = NO_GENERATION
     hold: float = 0.0  # the bound of its `uninterrupted()` block
+    uses_device: bool = False
     closed_cleanly: bool = False
     gone: bool = False
     killed: bool = False
@@ -55,6 +57,8 @@ class Rank:
         match message:
             case messages.GroupOpened(generation, close_timeout):
                 self.generation, self.timeouts = generation, Timeouts(close_timeout)
+            case messages.UsesDevice():
+                self.uses_device = True
             case messages.ClosedCleanly():
                 self.closed_cleanly = True
             case messages.Holding(seconds):
@@ -73,6 +77,14 @@ class Rank:
     def allow(self, seconds: float) -> None:
         if self.stopped_at == math.inf:
             self.stopped_at, self.allowed = time.monotonic(), seconds
+
+    def is_overdue(self) -> bool:
+        """A rank that is writing a core dump gets more time, since SIGKILL would cut that short."""
+        now = time.monotonic()
+        if now >= self.due and now < self.stopped_at + _CORE_DUMP_SECONDS:
+            if any(each.is_dumping_core() for each in (self.connected, self.process) if each):
+                self.allowed += now - self.due + 0.5
+        return now >= self.due
 
     def signal_tree(self, number: int) -> None:
         if self.process and self.process.is_alive():
@@ -129,7 +141,7 @@ class Rank:
         )
         if crashed and self.connected and (stack := self._dumped()):
             lines = list(frames.shown(stack))
-            if code == -signal.SIGABRT and waits.call(stack):
+            if code == -signal.SIGABRT and waits.call(stack) and not self.uses_device:
                 lines.append("gloo aborts like this when ranks pass tensors of different sizes.")
             return replace(cause, location=frames.location(stack) or None, detail="\n".join(lines))
         if code == -signal.SIGKILL and not self.killed:
