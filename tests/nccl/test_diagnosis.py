@@ -104,6 +104,16 @@ def test_a_rank_that_skips_a_split_is_named(run):
     assert (job.cause["kind"], job.cause["ranks"]) == ("left", [1])
 
 
+def test_a_wait_in_nccls_lazy_init_obeys_the_hang_timeout(run):
+    source = """
+        torch.cuda.set_device(gpus.mine); dist.init_process_group("nccl")
+        time.sleep(600 * rank)
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())
+    """
+    job = launch(run, source, "--hang-timeout=2").ends(1).says("rank 0: DDP at train.py:4")
+    assert (job.cause["kind"], job.cause["ranks"]) == ("stall", [1])
+
+
 def test_each_group_has_its_own_timeout_inside_attempts(run):
     job = launch(
         run,

@@ -1,6 +1,7 @@
 """New interpreters and standbys, with one GPU."""
 
 import pytest
+from machine import IS_SIMULATED, logged
 from standby_jobs import fail, pids, start
 
 from adjourn._os import nvml
@@ -21,7 +22,7 @@ def test_one_gpu_is_bound_destroyed_aborted_and_opened_again(run):
                 assert fails
         """,
         ranks=1,
-    ).ends(0).never_says("adjourn: warning")
+    ).ends(0).says("bad batch")
 
 
 def test_a_restart_can_use_the_gpu_and_a_forgotten_destroy_is_done(run):
@@ -33,7 +34,8 @@ def test_a_restart_can_use_the_gpu_and_a_forgotten_destroy_is_done(run):
         """,
         "--max-restarts=1",
         ranks=1,
-    ).ends(0).never_says("adjourn: warning")
+    ).ends(0).says("restarting (1 of 1)")
+    assert not IS_SIMULATED or logged(run, "(abort|destroy) done") == ["abort", "destroy"]
 
 
 def test_a_standby_holds_no_context_and_uses_the_gpu_at_its_turn(run):

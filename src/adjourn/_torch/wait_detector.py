@@ -169,7 +169,10 @@ class WaitDetector:
         ]
         if creation := self.creation():
             ops.append(Op(creation.name, 0, "new_group"))
-        if not ops and (self._kind == waits.ANY or (self._kind == waits.HANDLE and not sends)):
+        is_connecting = world.on_device(world.groups()) and waits.is_ddp_setup(
+            frames.of_thread(self.owner)
+        )
+        if every and not (ops or is_connecting):
             return snapshot
         others = internals.frames_by_thread()
         for ident in self.owner, threading.get_ident(), *threads.ours.copy():

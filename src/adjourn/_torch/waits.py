@@ -18,6 +18,7 @@ COLLECTIVES = NEWEST, UNRECORDED
 
 _C10D = "torch/distributed/distributed_c10d.py"
 _UNRECORDED = {"send", "recv", "monitored_barrier", "_store_based_barrier"}
+_DDP_SETUP = "_verify_param_shape_across_processes", "_sync_params_and_buffers"
 _MAY_WAIT = (
     "torch/autograd/",
     "torch/nn/parallel/",
@@ -58,6 +59,11 @@ def kind(frame: FrameType | None) -> str | None:
         return ANY
     plain = frames.owner_of(frame.f_code.co_filename) in (frames.PYTHON, frames.OURS)
     return HANDLE if not plain and _calls_wait(frame.f_code, frame.f_lasti) else None
+
+
+def is_ddp_setup(stack: Stack) -> bool:
+    """These are often a group's first collectives, for which NCCL connects on the host."""
+    return bool(stack) and stack[-1].owner == frames.TORCH and stack[-1].function in _DDP_SETUP
 
 
 def call(stack: Stack) -> str:

@@ -175,7 +175,17 @@ def test_a_swallowed_failure_is_still_a_failure(run):
         """,
         "--close-timeout=1",
     )
-    assert job.ends(1).says("adjourn: rank 0 did not stop").cause["ranks"] == [1]
+    job.ends(1).says("adjourn: rank 0 did not stop", "in time, so its process is ended")
+    assert job.cause["ranks"] == [1]
+
+
+def test_an_abort_inside_a_gloo_collective_gets_a_hint(run):
+    source = """
+        import threading; dist.init_process_group("gloo")
+        threading.Timer(0.3, os.abort).start() if rank else time.sleep(60)
+        dist.barrier()
+    """
+    run.adjourn(source).ends(134).says("SIGABRT at train.py:4", "gloo aborts like this")
 
 
 def test_a_script_that_handles_its_own_errors_is_left_alone(run):
