@@ -7,7 +7,8 @@ BIN := $(VENV)/bin
 # Pip would take a minute to compile every file. Python caches the few that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-frameworks simgpu test-nccl test-gpu test-versions lint bench chaos chaos-nccl
+.PHONY: demo test test-slow test-all test-frameworks test-versions lint bench chaos
+.PHONY: room-for-nccl simgpu test-nccl test-gpu chaos-nccl
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -37,9 +38,11 @@ NCCL_TORCH ?= torch==2.14.1
 NCCL_GIGABYTES := 10
 SIMULATED := SIMGPU_BUILD=$(abspath $(NCCL_VENV))/simgpu tests/simgpu/run $(NCCL_VENV)/bin/python
 
-simgpu:
+room-for-nccl:
 	@test -e $(NCCL_VENV)/installed || test $$(df -Pk . | awk 'END { print int($$4 / 2^20) }') -ge $(NCCL_GIGABYTES) \
 	|| { echo "The NCCL tests cannot run: $(NCCL_TORCH) needs $(NCCL_GIGABYTES) GB of free disk. Free some, and run make test-nccl." >&2; exit 1; }
+
+simgpu: room-for-nccl
 	$(MAKE) $(NCCL_VENV)/installed VENV=$(NCCL_VENV) TORCH=$(NCCL_TORCH) EXTRAS=dev,frameworks,simgpu
 	$(MAKE) -s -j2 -C tests/simgpu PYTHON=$(abspath $(NCCL_VENV))/bin/python BUILD=$(abspath $(NCCL_VENV))/simgpu
 

@@ -34,6 +34,10 @@ def at(phase):
 class Storm(BaseException):
     """Not an Exception, which torch would here and there catch and log."""
 
+    def __del__(self):
+        """Python drops one in a destructor, and 3.13 in an import. Then it must go off again."""
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+
 
 def explode(*_):
     raise Storm
@@ -94,9 +98,8 @@ def train(until):
 
 
 signal.signal(signal.SIGUSR2, explode)
-# If it goes off in a destructor, Python drops it. Then it must go off again.
 signal.signal(signal.SIGALRM, explode)
-sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 0.001)
+sys.unraisablehook = lambda _: None
 at("start-up")
 time.sleep(0.01)  # stands for reading a configuration
 while not train(until=int(sys.argv[2])):

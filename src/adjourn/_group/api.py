@@ -103,7 +103,7 @@ class Group:
         is_outermost = not hold.bound
         if is_outermost:
             guard.raise_if_failed()
-            drain.current_streams()
+        drain.current_streams()
         with contextlib.ExitStack() as stack:
             stack.enter_context(guard.handlers.others_held_back(timeout))
             if launcher := guard.launcher:
