@@ -94,7 +94,7 @@ def test_where_numbers_cannot_be_compared_a_mismatch_gets_only_a_notice(run):
         dist.broadcast(x, 0) if rank else dist.all_reduce(x)
         x.cpu()
     """
-    job = launch(run, source).wait_for("no failure yet").wait_for("rank 1: broadcast at train.py:7")
+    job = launch(run, source).wait_for("no failure yet").wait_for("rank 1: broadcast at train.py:8")
     assert job.send(signal.SIGINT).ends(130).cause["kind"] == "interrupt"
 
 

@@ -30,11 +30,13 @@ def test_the_code_after_a_blocked_destroy_runs_and_can_open_a_group(run):
             dist.all_reduce(x := torch.ones(1, device=group.device)); x.item()
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 dist.all_reduce(x)
-        with adjourn.process_group():
+        with adjourn.process_group(close_timeout=1):
             del graph  # which lets the first destroy return
             time.sleep(0.5)
             dist.all_reduce(x)
             say("sum", x.item())
+            with torch.cuda.graph(lives_until_exit := torch.cuda.CUDAGraph()):
+                dist.all_reduce(x)
     """
     run.torchrun(source).ends(0).says("was given up", "sum 4.0")
 
@@ -83,6 +85,27 @@ def test_a_failure_while_peers_are_in_backward_or_destroy_a_subgroup(run, settin
         *[[1]] * 6,
         None,
     ]
+
+
+def test_a_hook_in_backward_that_is_blocked_on_the_device_does_not_prevent_the_abort(run):
+    launch(
+        run,
+        """
+        torch.cuda.set_device(gpus.mine); dist.init_process_group("nccl", device_id=gpus.mine)
+        dist.barrier(); time.sleep(0.5 * rank)
+        assert rank == 0, "bad batch"
+        def communicate(gradient):
+            for _ in range(5000):  # until the launch queue is full
+                dist.all_reduce(gradient)
+        weight = torch.ones(1, device="cuda", requires_grad=True)
+        weight.register_hook(communicate)
+        try:
+            (weight * 2).sum().backward()
+            weight.grad.item()
+        finally:
+            say("finally", rank)
+        """,
+    ).ends(1).says("finally 0").never_says("its process is ended")
 
 
 def test_a_pipeline_with_lazy_communicators_ends_without_garbage(run):

@@ -11,21 +11,21 @@ from adjourn._control.connections import StoreError
 from adjourn._group.connect.store import Connection
 from adjourn._group.deadline import CloseDeadline
 from adjourn._group.device.before_abort import BeforeAbort
+from adjourn._group.device.blocked import BlockedOwner
 from adjourn._group.owned_groups import OwnedGroups
 from adjourn._group.signals import async_raise
 from adjourn._group.state_machine import StateMachine
 from adjourn._model.cause import Cause
 from adjourn._model.state import Phase
-from adjourn._os import frames, internals, threads
+from adjourn._model.timeouts import UNWAKEABLE_SECONDS
+from adjourn._os import threads
 from adjourn._os.threads import Task, poll
-from adjourn._torch import backends, devices, endings, waits, world
-from adjourn._torch.host_reads import Wait, wait_in
+from adjourn._torch import backends, devices, endings, world
 from adjourn._torch.wait_detector import WaitDetector
 
 _BORROWED_SECONDS = 0.25
 _PEER_SECONDS = 0.25
 _TRAFFIC_SECONDS = 2.0
-_UNWAKEABLE_SECONDS = 1.0
 
 
 class Aborter:
@@ -38,20 +38,17 @@ class Aborter:
         deadline: CloseDeadline,
         may_retry: Callable[[], bool],
     ) -> None:
-        log, self._launcher, self._timeouts = (
-            connection.log,
-            connection.launcher,
-            connection.timeouts,
-        )
-        self._store, self._size = log.store.with_timeout(_TRAFFIC_SECONDS), log.size
+        self._launcher, self._timeouts = connection.launcher, connection.timeouts
+        self._store = connection.log.store.with_timeout(_TRAFFIC_SECONDS)
+        self._size = connection.log.size
         self._machine, self._groups = machine, groups
         self._detector, self._deadline = detector, deadline
         self._may_retry = may_retry
         self._device = BeforeAbort(detector, self._is_ending)
+        self._owner = BlockedOwner(detector, connection.timeouts)
         self._tasks: list[Task[None]] = []  # the aborts of groups on a device
         self._go = threading.Event()
         self._is_wanted = False
-        self._owner_at: tuple[list[frames.Position], float] = [], math.inf  # and since when
         self.used_dummies = False  # a group was completed by dummy members, and is useless
         # Started now, because the failure may be that no more threads can be started.
         on_error = threads.warn("the abort", "a blocked rank is ended at its deadline")
@@ -64,7 +61,7 @@ class Aborter:
     def wait(self) -> None:
         """Until its last round. If that hangs, the deadline ends the process."""
         self._thread.wait(None)
-        due = time.monotonic() + _UNWAKEABLE_SECONDS
+        due = time.monotonic() + UNWAKEABLE_SECONDS
 
         def is_over() -> bool:
             is_moot = self._is_ending() and time.monotonic() > due  # the exit releases it all
@@ -129,7 +126,7 @@ class Aborter:
                 if dummies is None:
                     with contextlib.suppress(RuntimeError):  # no store or thread; next round again
                         dummies = self._release_creation(cause, survivors)
-            elif done and self._has_waited(woken, _UNWAKEABLE_SECONDS) and self._is_stranded():
+            elif done and self._has_waited(woken, UNWAKEABLE_SECONDS) and self._is_stranded():
                 self._deadline.expire()
             poll(self._is_tearing_down, 0.05, 0.002)
 
@@ -144,21 +141,7 @@ class Aborter:
         return True
 
     def _end_if_blocked_on_device(self) -> None:
-        """NCCL's init ignores an abort, and an abort can itself be stuck behind a kernel."""
-        frame = internals.frames_by_thread().get(self._detector.owner)
-        position, now = frames.positions(frame)[:1], time.monotonic()
-        if position != self._owner_at[0] or self._is_tearing_down():
-            self._owner_at = position, now
-        kind, may_retry = waits.kind(frame), self._may_retry()
-        if self._device.has_drained and (self._detector.creation() or kind in waits.COLLECTIVES):
-            seconds = self._timeouts.for_device if may_retry else _UNWAKEABLE_SECONDS
-        elif may_retry or frame is None:  # it may only be slow, and a retry is worth the wait
-            return
-        elif kind or (not self._device.has_drained and wait_in(frame) is not Wait.OTHER):
-            seconds = self._timeouts.for_device
-        else:
-            return
-        if now > self._owner_at[1] + seconds:
+        if self._owner.is_hopeless(self._device.has_drained, self._may_retry()):
             self._deadline.expire(is_in_device_call=True)
 
     def _has_waited(self, since: float, seconds: float) -> bool:

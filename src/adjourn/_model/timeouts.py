@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 STUCK_SECONDS = 0.75  # a rank that has waited this long probes for a deadlock
 NOTICE_SECONDS = 60.0  # and after this long, it tells the user
+UNWAKEABLE_SECONDS = 1.0  # a rank that an abort has not woken by then is ended
 FINAL_CLEANUP_SECONDS = 1.0  # for the hooks and files of a rank that has missed its deadline
 STORE_AFTER_FAILURE_SECONDS = 2.0  # then a failing rank goes on without the store
 KEEP_ALIVE_SECONDS = 10.0  # far below the time after which firewalls drop an idle connection

@@ -47,7 +47,7 @@ def _dumper(recorder: str) -> Callable[..., bytes] | None:
         dump = native._dump_fr_trace
     elif recorder == LEGACY_NCCL:
         dump = getattr(native, "_dump_nccl_trace", None)
-    elif hasattr(native, "FlightRecorderHook") and "backend" in native._dump_fr_trace.__doc__:
+    elif "backend:" in str(getattr(native, "_dump_fr_trace", None).__doc__):  # its signature
         dump = functools.partial(native._dump_fr_trace, backend=recorder)
     else:
         return None

@@ -20,7 +20,7 @@ _READS = re.compile(
     r"cpu|to|item|tolist|numpy|copy_|type|bool|int|float|print|format|.*synchronize.*"
 )
 _OTHER_WAITS = re.compile(
-    r"_?(sleep|wait|get|put|join|acquire|accept|select|poll|input|sync|fsync|flush|close"
+    r"_?(sleep|wait|get|put|join|acquire|accept|select|poll|input|sync|fsync|flush|close|pin_memory"
     r"|(read|write|recv|send).*)"
 )
 _READING_INSTRUCTIONS = "_IF_", "COMPARE_OP", "TO_BOOL", "UNARY_NOT", "FORMAT_"

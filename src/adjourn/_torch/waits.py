@@ -79,7 +79,8 @@ def call(stack: Stack) -> str:
         return "backward"
     if names:
         return names[0]
-    return "DDP" if inside and inside[-1][0].startswith(_MAY_WAIT[1]) else ""
+    is_in_ddp = inside and inside[-1][0].startswith(_MAY_WAIT[1])
+    return "DDP" if is_in_ddp or is_ddp_setup(stack) else ""
 
 
 def placed(snapshot: Snapshot, stack: Stack) -> Snapshot:

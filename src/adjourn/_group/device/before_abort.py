@@ -44,8 +44,10 @@ class BeforeAbort:
         if members.isdisjoint(cause.ranks):
             return False
         wait = _blocked_threads().get(self._detector.owner)
-        is_in_collective = waits.call(frames.of_thread(self._detector.owner))
-        return wait is not None and (wait is not Wait.OTHER or bool(is_in_collective))
+        return wait is not None and (wait is not Wait.OTHER or bool(self._owners_call()))
+
+    def _owners_call(self) -> str:
+        return waits.call(frames.of_thread(self._detector.owner))
 
     def prepare(self, cause: Cause, seconds: float) -> None:
         """Let the work finish that can, for up to `seconds`. If any is left, put up the fence."""
@@ -70,8 +72,10 @@ class BeforeAbort:
         """
 
         def is_over() -> bool:
-            in_backward = waits.call(frames.of_thread(self._detector.owner)) == "backward"
-            return not in_backward or self._detector.seconds_waited() > _STUCK_SECONDS
+            return (
+                self._owners_call() != "backward"
+                or self._detector.seconds_waited() > _STUCK_SECONDS
+            )
 
         poll(is_over, due - time.monotonic(), 0.01)
 
@@ -88,8 +92,13 @@ class BeforeAbort:
                 async_raise.force(self.fence.error, self._over)
             elif wait is Wait.READ:
                 threads.raise_in(thread, self.fence.error)
-        blocked.pop(self._detector.owner, None)
-        return Wait.UNKNOWN not in blocked.values()
+        # The owner has its exception pending, and autograd's threads only work for the owner.
+        in_backward = self._owners_call() == "backward"
+        return not any(
+            wait is Wait.UNKNOWN and thread != self._detector.owner
+            for thread, wait in blocked.items()
+            if not in_backward or _is_pythons(thread)
+        )
 
     def close(self) -> None:
         self._over.set()
@@ -102,6 +111,10 @@ def _drain_devices() -> None:
         devices.synchronize()
     except RuntimeError:  # the context is broken, so every read raises anyway
         return
+
+
+def _is_pythons(thread: int) -> bool:
+    return any(frame.file == threading.__file__ for frame in frames.of_thread(thread)[:1])
 
 
 def _blocked_threads() -> dict[int, Wait]:

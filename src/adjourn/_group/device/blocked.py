@@ -1,0 +1,38 @@
+"""Telling when a rank is blocked for good, so that it need not wait for its deadline.
+
+NCCL's init ignores an abort, and an abort can itself be stuck behind a kernel.
+"""
+
+import math
+import time
+
+from adjourn._model.timeouts import UNWAKEABLE_SECONDS, Timeouts
+from adjourn._os import frames, internals
+from adjourn._os.frames import Position
+from adjourn._torch import waits
+from adjourn._torch.host_reads import Wait, wait_in
+from adjourn._torch.wait_detector import WaitDetector
+
+
+class BlockedOwner:
+    def __init__(self, detector: WaitDetector, timeouts: Timeouts) -> None:
+        self._detector, self._timeouts = detector, timeouts
+        self._position: list[Position] = []
+        self._since = math.inf
+
+    def is_hopeless(self, has_drained: bool, may_retry: bool) -> bool:
+        """Ask again and again: it counts how long the owner stays at one instruction."""
+        frame = internals.frames_by_thread().get(self._detector.owner)
+        position, now = frames.positions(frame)[:1], time.monotonic()
+        if position != self._position:
+            self._position, self._since = position, now
+        kind = waits.kind(frame)
+        if has_drained and (self._detector.creation() or kind in waits.COLLECTIVES):
+            seconds = self._timeouts.for_device if may_retry else UNWAKEABLE_SECONDS
+        elif may_retry or frame is None:  # it may only be slow, and a retry is worth the wait
+            return False
+        elif kind or (not has_drained and wait_in(frame) is not Wait.OTHER):
+            seconds = self._timeouts.for_device
+        else:
+            return False
+        return now > self._since + seconds
