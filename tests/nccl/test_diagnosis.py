@@ -110,7 +110,7 @@ def test_a_wait_in_nccls_lazy_init_obeys_the_hang_timeout(run):
         time.sleep(600 * rank)
         torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())
     """
-    job = launch(run, source, "--hang-timeout=2").ends(1).says("rank 0: DDP at train.py:4")
+    job = launch(run, source, "--hang-timeout=2").ends(1).says("for rank 1", "at train.py:4")
     assert (job.cause["kind"], job.cause["ranks"]) == ("stall", [1])
 
 
