@@ -1,5 +1,6 @@
 """Jobs that fail once, when the test says so."""
 
+import os
 import re
 import textwrap
 
@@ -19,7 +20,8 @@ def start(run, source="", *flags, library=None, ranks=1, tail=TAIL, env=None, **
     if library is not None:
         run.write(library, "site-packages/library.py", prelude=HEAD)
     name = run.write(textwrap.dedent(source).rstrip() + tail, prelude=HEAD)
-    env = {"PYTHONPATH": str(run.folder / "site-packages"), **(env or {})}
+    paths = filter(None, [str(run.folder / "site-packages"), os.environ.get("PYTHONPATH")])
+    env = {"PYTHONPATH": os.pathsep.join(paths), **(env or {})}
     return run.launch("--max-restarts=1", *flags, name, ranks=ranks, env=env, **options)
 
 

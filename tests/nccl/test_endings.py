@@ -156,7 +156,7 @@ def test_a_borrowed_world_does_not_block_the_abort_of_a_subgroup(run):
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_script_that_never_sets_its_device_gets_no_context_on_gpu_0(run, fails):
-    require(3, simulated=True)
+    require(3, simulated=True, separate=True)
     launch(
         run,
         f"""
