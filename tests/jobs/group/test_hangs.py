@@ -162,6 +162,34 @@ def test_a_long_wait_is_told_ever_more_rarely(run, launcher):
     assert waits[1] >= 2 * waits[0]
 
 
+@pytest.mark.slow
+def test_a_long_wait_is_told_once_if_two_ranks_ask_about_it(run):
+    job = run.adjourn(
+        """
+        from adjourn._model import timeouts; timeouts.NOTICE_SECONDS = 1.5
+        from adjourn._group.monitor.watchdog import Watchdog
+        start = Watchdog._start_probe
+        def start_in_turn(self, function):  # rank 2 reads rank 1's probe, then sends its own
+            if function == self._report_long_wait and not os.path.exists(f"due{rank}"):
+                seen = self._followed.cursor
+                open(f"due{rank}", "w").close()
+                while not os.path.exists("due2") or rank == 2 and self._followed.cursor == seen:
+                    time.sleep(0.01)
+            start(self, function)
+        Watchdog._start_probe = start_in_turn
+        with adjourn.process_group():
+            while rank == 0 and not os.path.exists("go"):
+                time.sleep(0.01)
+            dist.barrier()
+        """,
+        ranks=3,
+    )
+    job.wait_for("no failure yet", 2)
+    (run.folder / "go").touch()
+    waits = [int(line.split()[5]) for line in job.ends(0).lines if "no failure yet" in line]
+    assert waits[1] >= 2 * waits[0]
+
+
 @pytest.mark.parametrize(
     "stall",
     [

@@ -50,6 +50,9 @@ class Watchdog:
         self._watcher: threads.Task[None] | None = None
         self._prober: threads.Task[None] | None = None
         self._last_probe_at = -math.inf
+        # Our probes look for another rank's from here. The reader's cursor may be past a probe
+        # that the watchdog has yet to answer.
+        self._first_unhandled = connection.log.cursor
         self._waited = 0.0
         # These two are lengths of this rank's wait.
         self._probe_after, self._notice_after = STUCK_SECONDS, timeouts.NOTICE_SECONDS
@@ -121,6 +124,7 @@ class Watchdog:
         self._mailbox.close()
 
     def _on_entry(self, slot: int, entry: Message | None) -> None:
+        self._first_unhandled = slot + 1
         match entry:
             case Probe(purpose):
                 self._answer(slot, purpose)
@@ -179,7 +183,7 @@ class Watchdog:
     def _start_probe(self, function: Callable[[int], None]) -> None:
         """On a thread of its own, since this one has to answer the probe too."""
         self._last_probe_at = time.monotonic()
-        run = functools.partial(function, self._followed.cursor)
+        run = functools.partial(function, self._first_unhandled)
         self._prober = threads.background(run, self._on_error)
 
     def _find_deadlock(self, cursor: int) -> None:
