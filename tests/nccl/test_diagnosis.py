@@ -139,6 +139,29 @@ def test_each_group_has_its_own_timeout_inside_attempts(run):
     assert (job.cause["ranks"], job.cause["location"]) == ([1], "train.py:14")
 
 
+def test_the_import_that_torch_starts_after_a_timeout_does_not_fail_the_retry(run):
+    job = launch(
+        run,
+        """
+        import sys
+        from datetime import timedelta
+        def slow_disk(event, arguments):
+            if event == "import" and arguments[0] == "torch._dynamo.convert_frame":
+                time.sleep(3)
+        sys.addaudithook(slow_disk)
+        for attempt in adjourn.attempts(2, timeout=timedelta(seconds=2)):
+            with attempt as group:
+                x = torch.ones(1, device=group.device)
+                dist.barrier()
+                if group.attempt == 0:
+                    time.sleep(600 * rank)
+                dist.all_reduce(x)
+                say("attempt", group.attempt, x.item())
+        """,
+    )
+    job.ends(0).says("attempt 1 2.0")
+
+
 def test_a_sticky_error_is_named_although_the_script_never_calls_the_gpu_again(run):
     job = launch(
         run,

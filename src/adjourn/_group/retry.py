@@ -277,7 +277,8 @@ def _loop(
                     leaks.check()
                     world.free_closed()
                 return
-            attempt._rejoin(seconds)
+            world.wait_for_inductor()
+            attempt._rejoin(max(seconds, guard.connection.timeouts.kill))
             cause, is_polled = guard.state.cause, guard.preemption.is_polled
             world.reset_frameworks()
             leaks.check()

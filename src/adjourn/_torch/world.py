@@ -1,6 +1,7 @@
 """Torch's registry of process groups: opening them, finding their backends, and freeing them."""
 
 import contextlib
+import importlib
 import inspect
 import sys
 import weakref
@@ -196,6 +197,16 @@ def _members(module: ModuleType) -> Iterator[Any]:
     """What a module holds, with the attributes of its classes in place of the classes."""
     for thing in list(vars(module).values()):
         yield from vars(thing).values() if isinstance(thing, type) else [thing]
+
+
+def wait_for_inductor() -> None:
+    """After a timeout, legacy NCCL imports it on a thread of its own, to print a stack.
+
+    The next init would wait for that import, and use up the timeout of the new group.
+    """
+    if "torch._inductor" in sys.modules:
+        with contextlib.suppress(Exception):  # it is torch's import, and torch ignores its errors
+            importlib.import_module("torch._inductor")
 
 
 def reset_frameworks() -> None:
