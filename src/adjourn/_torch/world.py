@@ -205,7 +205,7 @@ def wait_for_inductor() -> None:
     The next init would wait for that import, and use up the timeout of the new group.
     """
     if "torch._inductor" in sys.modules:
-        with contextlib.suppress(Exception):  # it is torch's import, and torch ignores its errors
+        with contextlib.suppress(ImportError):  # the script has not asked for it
             importlib.import_module("torch._inductor")
 
 

@@ -141,32 +141,32 @@ def test_slow_is_not_stuck(run, name):
     assert job.ends(0).output == ""
 
 
-@pytest.mark.slow
-def test_a_long_wait_is_told_ever_more_rarely(run, launcher):
-    job = launcher(
-        """
+WAIT_FOR_RANK_0 = """
         from adjourn._model import timeouts; timeouts.NOTICE_SECONDS = 1.5
         with adjourn.process_group():
             while rank == 0 and not os.path.exists("go"):
                 time.sleep(0.01)
             dist.barrier()
-        """,
-        ranks=3,
-    )
+"""
+
+
+def ends_after_notices_that_get_rarer(run, job):
     job.wait_for("no failure yet", 2)
     (run.folder / "go").touch()
-    job.ends(0).says(
-        "for rank 0", "ranks 1-2: barrier at train.py:6", "rank 0: running at train.py:"
-    )
-    waits = [int(line.split()[5]) for line in job.lines if "no failure yet" in line]
+    waits = [int(line.split()[5]) for line in job.ends(0).lines if "no failure yet" in line]
     assert waits[1] >= 2 * waits[0]
 
 
 @pytest.mark.slow
+def test_a_long_wait_is_told_ever_more_rarely(run, launcher):
+    job = launcher(WAIT_FOR_RANK_0, ranks=3)
+    ends_after_notices_that_get_rarer(run, job)
+    job.says("for rank 0", "ranks 1-2: barrier at train.py:6", "rank 0: running at train.py:")
+
+
+@pytest.mark.slow
 def test_a_long_wait_is_told_once_if_two_ranks_ask_about_it(run):
-    job = run.adjourn(
-        """
-        from adjourn._model import timeouts; timeouts.NOTICE_SECONDS = 1.5
+    in_turn = """
         from adjourn._group.monitor.watchdog import Watchdog
         start = Watchdog._start_probe
         def start_in_turn(self, function):  # rank 2 reads rank 1's probe, then sends its own
@@ -177,17 +177,8 @@ def test_a_long_wait_is_told_once_if_two_ranks_ask_about_it(run):
                     time.sleep(0.01)
             start(self, function)
         Watchdog._start_probe = start_in_turn
-        with adjourn.process_group():
-            while rank == 0 and not os.path.exists("go"):
-                time.sleep(0.01)
-            dist.barrier()
-        """,
-        ranks=3,
-    )
-    job.wait_for("no failure yet", 2)
-    (run.folder / "go").touch()
-    waits = [int(line.split()[5]) for line in job.ends(0).lines if "no failure yet" in line]
-    assert waits[1] >= 2 * waits[0]
+    """
+    ends_after_notices_that_get_rarer(run, run.adjourn(in_turn + WAIT_FOR_RANK_0, ranks=3))
 
 
 @pytest.mark.parametrize(
