@@ -1,9 +1,11 @@
 """No adjourn. Another thread aborts the world and a subgroup while the device waits in the world.
 
-This shows which way of aborting gets through: torch's own, or one thread for each group.
+The legacy backend needs a thread for each group. Nccl2 needs one NCCL group call: its groups share
+a lock with their splits, so with threads the idle group may take it first and wait for good.
 Right: "released".
 """
 
+import ctypes
 import os
 import sys
 import threading
@@ -24,10 +26,18 @@ if rank == 1:
     time.sleep(3)
     os._exit(0)
 dist.all_reduce(x)
-ways = {
-    "torch": [dist.distributed_c10d._abort_process_group],
-    "threads": [sub.abort, dist.group.WORLD.abort],
-}
+aborts = [sub.abort, dist.group.WORLD.abort]
+
+
+def in_one_group_call():
+    nccl = ctypes.CDLL(None)
+    nccl.ncclGroupStart()
+    for abort in aborts:
+        abort()
+    nccl.ncclGroupEnd()
+
+
+ways = {"threads": aborts, "group_call": [in_one_group_call]}
 for abort in ways[sys.argv[1]]:
     threading.Timer(1, abort).start()
 threading.Timer(15, lambda: (print("still stuck"), os._exit(1))).start()
