@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
@@ -39,9 +40,16 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
+def _exit_status(error: SystemExit) -> int:
+    """As Python's. The code may be any object, even one that cannot be compared."""
+    if isinstance(error.code, int):
+        return int(error.code) % 256 if abs(error.code) <= sys.maxsize else 255
+    return 0 if error.code is None else 1
+
+
 def is_failure(error: BaseException | None) -> bool:
     if isinstance(error, SystemExit):
-        return error.code not in (None, 0)
+        return _exit_status(error) != 0
     return error is not None and not isinstance(error, GeneratorExit)
 
 
@@ -87,7 +95,7 @@ def describe(error: BaseException, rank: int) -> Cause:
     if is_interrupt(error):
         cause = causes.interrupted(getattr(error, "number", signal.SIGINT), rank)
     elif isinstance(error, SystemExit) and isinstance(error.code, int):
-        cause = causes.died(rank, error.code % 256 or 1, host, pid)
+        cause = causes.died(rank, _exit_status(error), host, pid)
     elif isinstance(error, SystemExit):
         cause = Cause("exit", (rank,), "exited with status 1", detail=_text(error.code))
     else:

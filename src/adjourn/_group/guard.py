@@ -30,7 +30,7 @@ from adjourn._model.cause import PeerFailed
 from adjourn._model.entries import Outcome
 from adjourn._model.state import Action, Exit, Phase, Policy, State
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
-from adjourn._os import frames, internals
+from adjourn._os import frames, internals, threads
 from adjourn._os.mailbox import Mailbox
 from adjourn._torch import endings, world
 from adjourn._torch.group_tracker import GroupTracker
@@ -256,7 +256,7 @@ class Guard:
                 self.handlers.restore()
 
     def _raise_cause(self) -> None:
-        if self._detector.owner != threading.main_thread().ident:
+        if self._detector.owner != threads.main_id():
             return
         shutdown = self.launcher and self.launcher.shutdown
         if self.state.policy.for_script and shutdown and shutdown.forwarded:

@@ -59,7 +59,7 @@ class LauncherClient:
         self._groups: list[OpenGroup] = []  # outermost first
         self._channel = Channel.connect(variables.socket_path(folder), messages.ToRank)
         self.send = self._channel.send
-        main_thread = threading.main_thread().ident or 0
+        main_thread = threads.main_id()
         stack_file = self._open_stack_file(folder)
         self.send(messages.Hello(config.rank, config.attempt, main_thread, stack_file))
         self._on_error = threads.warn("the connection to the launcher", "a request was lost")
@@ -121,7 +121,7 @@ class LauncherClient:
         if groups := self._groups.copy():
             return groups[-1].snapshot(device_stacks)
         blank = Snapshot(self.config.rank, host=socket.gethostname(), pid=os.getpid())
-        return waits.placed(blank, frames.of_thread(threading.main_thread().ident))
+        return waits.placed(blank, frames.of_thread(threads.main_id()))
 
     def _end(self, cause: Cause) -> None:
         if self.cause is not None:

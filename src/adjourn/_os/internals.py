@@ -2,12 +2,14 @@
 
 import _thread
 import atexit
+import importlib.util
 import runpy
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
-from types import FrameType
+from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
 frame = sys._getframe
@@ -15,9 +17,28 @@ frames_by_thread = sys._current_frames
 run_exit_hooks = atexit._run_exitfuncs
 
 
+def _unpatched(module: ModuleType) -> Any:
+    """A new instance of a built-in module, which gevent's monkey patch has not reached."""
+    spec: Any = module.__spec__
+    copy = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(copy)
+    return copy
+
+
+_real_thread = _unpatched(_thread)
+thread_id: Callable[[], int] = _real_thread.get_ident
+
+
+def has_green_threads() -> bool:
+    """Whether gevent or eventlet has replaced the standard library's threads or sleeps."""
+    return not all(
+        isinstance(each, BuiltinFunctionType) for each in (_thread.get_ident, time.sleep)
+    )
+
+
 def start_unlisted_thread(function: Callable[..., object], *arguments: object) -> None:
     """Unlike a `threading.Thread`, it is not in `threading.enumerate()`."""
-    _thread.start_new_thread(function, arguments)
+    _real_thread.start_new_thread(function, arguments)
 
 
 def unlist_thread() -> None:

@@ -11,13 +11,18 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from adjourn._model import render
-from adjourn._os import console, debug, internals
+from adjourn._os import clock, console, debug, internals
 
 T = TypeVar("T")
 OnError = Callable[[BaseException], object]
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 _LEFT_TO_MAIN = signal.valid_signals() - _FAULTS
+
+own_id = internals.thread_id
+# Under gevent, `threading` holds the ids of greenlets.
+_main = threading.main_thread().ident or 0
+_main = own_id() if threading.get_ident() == _main else _main
 
 ours: set[int] = set()
 _reported: set[str] = set()
@@ -51,7 +56,7 @@ class Task(Generic[T]):
 
     def _run(self, function: list[Callable[[], T]]) -> None:
         try:
-            ours.add(threading.get_ident())
+            ours.add(own_id())
             signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_MAIN)
             # Popped, so that native objects in the closure are freed before anyone is told
             # that we are done: freeing them during interpreter shutdown aborts the process.
@@ -60,7 +65,7 @@ class Task(Generic[T]):
             debug.log("a task raised", exc_info=True)
             # Torch's errors are expected, and their frames would keep its connections open.
             self._error = error.with_traceback(None) if isinstance(error, RuntimeError) else error
-        ours.discard(threading.get_ident())
+        ours.discard(own_id())
         self._done.set()
 
     def wait(self, seconds: float | None) -> bool:
@@ -146,10 +151,10 @@ def never() -> bool:
 
 def poll(ready: Callable[[], object], seconds: float, longest_pause: float = 0.05) -> bool:
     """Ask ever less often until `ready` says yes or the time is up."""
-    deadline = time.monotonic() + seconds
+    deadline = clock.now() + seconds
     pause = 0.0005
     while not ready():
-        remaining = deadline - time.monotonic()
+        remaining = deadline - clock.now()
         if remaining <= 0:
             return False
         time.sleep(min(pause, remaining))
@@ -157,8 +162,20 @@ def poll(ready: Callable[[], object], seconds: float, longest_pause: float = 0.0
     return True
 
 
+def main_id() -> int:
+    return _main
+
+
 def in_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+    return own_id() == _main
+
+
+def _note_main_thread() -> None:
+    global _main
+    _main = own_id()
+
+
+os.register_at_fork(after_in_child=_note_main_thread)
 
 
 def id_in_proc() -> int:
@@ -193,4 +210,4 @@ def cpu_clock() -> Callable[[], float]:
     """The calling thread's CPU time, for other threads to read. On macOS, the process's."""
     if not hasattr(time, "pthread_getcpuclockid"):
         return time.process_time
-    return functools.partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))
+    return functools.partial(time.clock_gettime, time.pthread_getcpuclockid(own_id()))

@@ -1,10 +1,9 @@
 """How far a rank's devices have got with the collectives that its host has queued."""
 
-import time
 from typing import Any
 
 from adjourn._model.timeouts import STUCK_SECONDS
-from adjourn._os import debug
+from adjourn._os import clock, debug
 from adjourn._torch import flight_recorder, world
 from adjourn._torch.flight_recorder import Reading
 
@@ -50,7 +49,7 @@ class DeviceQueue:
         }
         self._counts: Counts = {}
         self._status: Any = None
-        self.since = time.monotonic()  # when a collective was last queued or completed
+        self.since = clock.now()  # when a collective was last queued or completed
         self.seems_stuck = False
 
     def status(self) -> dict[tuple[str, str], dict[str, int]]:

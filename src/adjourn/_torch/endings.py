@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from adjourn._os import debug
+from adjourn._os import debug, threads
 from adjourn._os.threads import Task
 from adjourn._torch import devices, missing, patch, stores, world
 from adjourn._torch.world import ProcessGroup
@@ -152,5 +152,5 @@ def forget(victims: Collection[ProcessGroup]) -> None:
 
 
 def _skipped_on_this_thread() -> Callable[..., Any]:
-    thread = threading.get_ident()
-    return lambda original, *args: None if threading.get_ident() == thread else original(*args)
+    thread = threads.own_id()
+    return lambda original, *args: None if threads.own_id() == thread else original(*args)

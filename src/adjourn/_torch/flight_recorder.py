@@ -6,7 +6,6 @@ import math
 import os
 import pickle
 import re
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 from adjourn._model.snapshot import Op
+from adjourn._os import threads
 from adjourn._os.frames import Frame, Stack
 from adjourn._torch import gpu_context, patch
 
@@ -84,10 +84,10 @@ def is_behind(counters: Mapping[str, int]) -> bool:
 
 def _without_inductor() -> contextlib.AbstractContextManager[None]:
     """For stacks, torch asks for `torch._inductor`, which would be imported on this thread."""
-    reader = threading.get_ident()
+    reader = threads.own_id()
 
     def get(original: Callable[[str], Any], name: str) -> Any:
-        if threading.get_ident() == reader:
+        if threads.own_id() == reader:
             raise AttributeError(name)
         return original(name)
 

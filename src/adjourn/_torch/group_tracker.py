@@ -6,7 +6,6 @@ and the start of a CUDA graph's capture. Collectives are never wrapped.
 
 import contextlib
 import inspect
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ import torch.distributed as dist
 
 from adjourn._model import rank_sets
 from adjourn._model.snapshot import Membership
-from adjourn._os import console, frames
+from adjourn._os import console, frames, threads
 from adjourn._torch import backends, host_reads, missing, patch, world
 
 _HELPER = "_new_process_group_helper"
@@ -91,7 +90,7 @@ class GroupTracker:
     @contextlib.contextmanager
     def _making(self, creation: Creation, members: Collection[int]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.callback(self.creating.pop, threading.get_ident(), None)
+            stack.callback(self.creating.pop, threads.own_id(), None)
             self._note(creation, members)
             self._before_creation()
             for backend in backends.KNOWN:
@@ -111,7 +110,7 @@ class GroupTracker:
         if self._rank in members:
             stack = frames.here()
             self._made[name] = Membership(rank_sets.pack(members), location=frames.location(stack))
-            self.creating[threading.get_ident()] = creation
+            self.creating[threads.own_id()] = creation
             live = {*world.groups().values(), name}
             self._forget_old(live)
             self._check_for_leak(name, stack, live, should_warn=self._rank == min(members))

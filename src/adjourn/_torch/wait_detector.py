@@ -4,13 +4,12 @@ import contextlib
 import os
 import socket
 import threading
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from adjourn._model.snapshot import RUNNING, WAITING, Membership, Op, Snapshot
-from adjourn._os import debug, frames, internals, threads
+from adjourn._os import clock, debug, frames, internals, threads
 from adjourn._torch import device_queue, devices, flight_recorder, missing, waits, world
 from adjourn._torch.device_queue import Counts, DeviceQueue
 from adjourn._torch.flight_recorder import GLOO, Reading
@@ -34,7 +33,7 @@ class WaitDetector:
 
     def __init__(self, rank: int, tracker: GroupTracker, fresh: bool) -> None:
         self.rank = rank
-        self.owner = threading.get_ident()
+        self.owner = threads.own_id()
         self._native_id = threads.id_in_proc()
         self._cpu_clock = threads.cpu_clock()
         self._blank = Snapshot(rank, host=socket.gethostname(), pid=os.getpid())
@@ -45,7 +44,7 @@ class WaitDetector:
             known = frozenset(flight_recorder.status(GLOO))
             self._earlier, self.queue = known if fresh else frozenset(), DeviceQueue(fresh)
         self._lock = threading.RLock()
-        self._sampled = self.since = time.monotonic()
+        self._sampled = self.since = clock.now()
         self._cpu = 0.0
         self._mark: Any = None
         self._device_behind = False
@@ -55,9 +54,9 @@ class WaitDetector:
     def seconds_waited(self) -> float:
         """For how long the owner seems to have been waiting. Cheap enough for a healthy rank."""
         with self._lock:
-            now = time.monotonic()
+            now = clock.now()
             # Not our own frame, which would hold itself, and with it every caller's variables.
-            own_call = self.owner == threading.get_ident()
+            own_call = self.owner == threads.own_id()
             frame = None if own_call else internals.frames_by_thread().get(self.owner)
             if frame is None:
                 self._kind, self._device_behind, self.since = None, False, now
@@ -175,7 +174,7 @@ class WaitDetector:
         if every and not (ops or is_connecting):
             return snapshot
         others = internals.frames_by_thread()
-        for ident in self.owner, threading.get_ident(), *threads.ours.copy():
+        for ident in self.owner, threads.own_id(), *threads.ours.copy():
             others.pop(ident, None)
         unsure = (
             threads.is_runnable(self._native_id)

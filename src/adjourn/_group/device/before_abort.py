@@ -86,7 +86,7 @@ class BeforeAbort:
         """
         if self.fence is None:
             return True
-        main, blocked = threading.main_thread().ident, _blocked_threads()
+        main, blocked = threads.main_id(), _blocked_threads()
         for thread, wait in blocked.items():
             if wait is Wait.READ and thread == main and async_raise.is_installed():
                 async_raise.force(self.fence.error, self._over)
@@ -123,7 +123,7 @@ def _blocked_threads() -> dict[int, Wait]:
     def sample() -> dict[int, tuple[Position, Wait]]:
         time.sleep(_SAMPLE_SECONDS)
         found = internals.frames_by_thread()
-        for ours in threading.get_ident(), *threads.ours.copy():
+        for ours in threads.own_id(), *threads.ours.copy():
             found.pop(ours, None)
         return {
             thread: (Position(frame.f_code, frame.f_lasti), host_reads.wait_in(frame))

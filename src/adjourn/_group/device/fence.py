@@ -11,7 +11,7 @@ from typing import Any
 
 from adjourn._group import exceptions
 from adjourn._model.cause import Cause, PeerFailed
-from adjourn._os import console
+from adjourn._os import console, threads
 from adjourn._torch import host_reads
 
 _current: "Fence | None" = None
@@ -54,9 +54,9 @@ class Fence:
         older = [thread.ident for thread in self._older_threads if thread.is_alive()]
         uncaught = None if console.is_interactive() else getattr(sys, "last_value", None)
         in_flight = exceptions.chain(sys.exc_info()[1] or uncaught)
-        if threading.get_ident() in older or any(map(exceptions.reported_cause, in_flight)):
+        if threads.own_id() in older or any(map(exceptions.reported_cause, in_flight)):
             raise self.error()
-        if not older and threading.get_ident() == threading.main_thread().ident:
+        if not older and threads.in_main_thread():
             self.close()
 
     def _on_thread_error(self, arguments: Any) -> None:

@@ -1,14 +1,13 @@
 """What a rank can say of itself: where it is, what it has issued, and why it has failed."""
 
 import sys
-import time
 from dataclasses import replace
 
 from adjourn._group import exceptions
 from adjourn._group.owned_groups import OwnedGroups
 from adjourn._model.cause import Cause
 from adjourn._model.snapshot import BROKEN, FINISHED, Snapshot
-from adjourn._os import frames, internals
+from adjourn._os import clock, frames, internals
 from adjourn._torch.wait_detector import WaitDetector
 
 
@@ -62,7 +61,7 @@ class Snapshots:
 
     def note_finish(self, error: BaseException | None) -> Snapshot:
         self._at_finish = replace(self._detector.snapshot(exact=True), ops=())
-        self.finished_at = time.monotonic()
+        self.finished_at = clock.now()
         return self._with_exception(self._at_finish, error)
 
     def note_failure(self, error: BaseException) -> None:

@@ -21,7 +21,7 @@ from adjourn._model.entries import Outcome, Probe, RankFinished
 from adjourn._model.snapshot import WAITING
 from adjourn._model.state import OutcomeKnown
 from adjourn._model.timeouts import STUCK_SECONDS
-from adjourn._os import threads
+from adjourn._os import clock, threads
 from adjourn._os.mailbox import Mailbox
 
 _TICK_SECONDS = 0.25
@@ -153,7 +153,7 @@ class Watchdog:
         elif self._machine.state.policy.for_script:
             waited = 0.0  # its destroy does not wait for the other ranks
         else:
-            waited = time.monotonic() - finished_at
+            waited = clock.now() - finished_at
         if waited < self._waited or not waited:
             self._probe_after, self._notice_after = STUCK_SECONDS, timeouts.NOTICE_SECONDS
         self._waited = waited

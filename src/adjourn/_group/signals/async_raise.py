@@ -1,8 +1,7 @@
 """Raising an exception in the main thread, at a moment when that does no harm.
 
 A thread cannot raise in another without the C API, and that would not end a sleep. So we send
-the main thread a signal, again and again, and its handler decides. The signal is SIGURG, which
-does nothing by default, so one that comes late is harmless. Imports no torch.
+the main thread a signal, again and again, and its handler decides. Imports no torch.
 """
 
 import contextlib
@@ -20,7 +19,7 @@ from typing import Any, TypeVar
 from adjourn._group import exceptions
 from adjourn._model.cause import Cause
 from adjourn._model.timeouts import Timeouts
-from adjourn._os import frames, internals, threads
+from adjourn._os import frames, internals, spare_signal, threads
 from adjourn._os.frames import Position
 from adjourn._torch import errors
 
@@ -139,17 +138,8 @@ _requests: list[Request] = []
 _forced: list[tuple[Callable[[], BaseException], Callable[[], bool]]] = []
 
 
-@contextlib.contextmanager
-def installed() -> Iterator[None]:
-    if not threads.in_main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGURG, _handle)
-    try:
-        yield
-    finally:
-        if threads.in_main_thread() and signal.getsignal(signal.SIGURG) is _handle:
-            signal.signal(signal.SIGURG, before or signal.SIG_DFL)
+def installed() -> contextlib.AbstractContextManager[None]:
+    return spare_signal.handled_by(_handle)
 
 
 def submit(request: Request) -> None:
@@ -169,7 +159,7 @@ def submit(request: Request) -> None:
 
 def force(make_error: Callable[[], BaseException], withdrawn: threading.Event) -> None:
     """Raise once, when the main thread's present call returns, even in a handler or a hook."""
-    handled = id(internals.exception_in_flight(threading.main_thread().ident or 0))
+    handled = id(internals.exception_in_flight(threads.main_id()))
 
     def is_due() -> bool:
         """Not if that call has raised by itself, or for a signal: the `finally` blocks must run."""
@@ -180,14 +170,13 @@ def force(make_error: Callable[[], BaseException], withdrawn: threading.Event) -
 
 
 def is_installed() -> bool:
-    return signal.getsignal(signal.SIGURG) is _handle
+    return spare_signal.current() is not None
 
 
 def signal_main_thread() -> None:
-    main = threading.main_thread().ident
     is_wanted = _forced or any(not request.withdrawn.is_set() for request in _requests.copy())
-    if is_wanted and main is not None and is_installed():
-        signal.pthread_kill(main, signal.SIGURG)
+    if is_wanted and (number := spare_signal.current()):
+        signal.pthread_kill(threads.main_id(), number)
 
 
 def _handle(number: int, frame: FrameType | None) -> None:

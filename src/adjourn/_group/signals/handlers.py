@@ -145,7 +145,7 @@ class Handlers:
         handlers = {n: h for n, h in handlers.items() if h not in (None, signal.SIG_IGN)}
         delayed: dict[int, bool] = {}  # whoever pops a number delivers it, so that happens once
         overdue: set[int] = set()
-        ended, main_thread = threading.Event(), threading.get_ident()
+        ended, main_thread = threading.Event(), threads.own_id()
 
         def deliver_late(number: int) -> None:
             if not ended.wait(seconds) and delayed.pop(number, False):

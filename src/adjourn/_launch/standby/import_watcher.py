@@ -6,7 +6,6 @@ import collections
 import contextlib
 import importlib.machinery
 import os
-import threading
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -98,7 +97,7 @@ class Imports:
 
 
 def _being_imported() -> str | None:
-    frame = internals.frames_by_thread().get(threading.main_thread().ident or 0)
+    frame = internals.frames_by_thread().get(threads.main_id())
     if not frames.import_depth(frame):
         return None
     modules = (each for each in frames.outwards(frame) if each.f_code.co_name == "<module>")

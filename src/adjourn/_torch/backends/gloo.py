@@ -2,7 +2,6 @@
 
 import functools
 import os
-import signal
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from adjourn._os import spare_signal
 from adjourn._os.threads import Task, is_runnable, signal_thread
 from adjourn._torch import flight_recorder, stores
 from adjourn._torch.backends.base import Backend
@@ -45,14 +45,15 @@ class Gloo(Backend):
     def wake(self, natives: Sequence[Any]) -> None:
         """Gloo waits for a turn of its event loop, up to 10 ms, for each connection that it closes.
 
-        A signal makes the loop turn. SIGURG is the one that an open group already uses.
+        A signal makes the loop turn.
         """
         closing = Task(lambda: list(map(_close_connections, natives)), or_inline=True)
         loops, pause = _threads_named(b"gloo_tcp_loop"), 0.0005
         while not closing.wait(pause):
             pause = min(pause * 1.02, 0.1)
-            for loop in loops:
-                signal_thread(loop, signal.SIGURG)
+            if number := spare_signal.current():
+                for loop in loops:
+                    signal_thread(loop, number)
         closing.result(0)
 
     def can_release_creation(self, backend_argument: str) -> bool:
