@@ -40,6 +40,8 @@ def test_case(run, name, start_method):
         time.sleep(1.0 if index else 0.3)  # the case prescribes these moments
         job.send(signal.Signals[signal_name])
     job.ends(case["exit"]).says(*case.get("says", [])).never_says(*case.get("never", []))
+    for file, text in case.get("file_holds", {}).items():
+        assert text in (run.folder / file).read_text()
     if "blames" in case:
         assert job.cause["ranks"] == case["blames"], job.output
     if case["exit"] == 0 and "blames" not in case:

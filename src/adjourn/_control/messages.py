@@ -29,6 +29,7 @@ class GroupOpened(Message):
 
     generation: int
     close_timeout: float
+    is_exact: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class UsesDevice(Message):
 @dataclass(frozen=True)
 class Holding(Message):
     seconds: float  # the bound of `uninterrupted()`, or 0 once the rank has left it
+
+
+@dataclass(frozen=True)
+class CleaningUp(Message):
+    """After a failure, the program's own `finally` blocks or hooks are running."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,7 @@ class Welcome(Message):
 @dataclass(frozen=True)
 class SnapshotRequest(Message):
     number: int
-    device_stacks: bool
+    thorough: bool
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,9 @@ class Stop(Message):
 
     signal: int
     seconds: float  # until SIGKILL
-    forwarded: bool  # the signal itself comes too, because the script has a handler for it
+    # The signal itself comes too, because the script has a handler for it. With None the launcher
+    # cannot tell, and the rank does what it would have done.
+    forwarded: bool | None
 
 
 @dataclass(frozen=True)
@@ -248,6 +256,7 @@ FromRank = (
     | GroupOpened
     | UsesDevice
     | Holding
+    | CleaningUp
     | ClosedCleanly
     | SnapshotReply
     | ImportsBegan

@@ -148,10 +148,11 @@ class StoreClient:
         seconds: float,
         extra_seconds: Callable[[], float],
         is_moot: Callable[[], bool] = never,
+        wait_longer: Callable[[Callable[[], bool]], None] | None = None,
     ) -> Vote:
         """Passes if all say yes in time. The first no, or the first to give up, decides for all.
 
-        `extra_seconds` is asked once, when `seconds` are over.
+        `extra_seconds` is asked once, when `seconds` are over. `wait_longer` comes after those.
         """
         key = f"{name}/result"
 
@@ -162,8 +163,8 @@ class StoreClient:
             return Vote(self.set_once(key, _YES if is_yes else _NO) == _YES.encode())
         if result := self._get_soon(key):
             return Vote(result == _YES.encode())
-        if not poll(is_decided, seconds):
-            poll(is_decided, extra_seconds())
+        if not (poll(is_decided, seconds) or poll(is_decided, extra_seconds())) and wait_longer:
+            wait_longer(is_decided)
         gave_up = f"{_NO} {member}"
         result = self.set_once(key, gave_up)
         if result == gave_up.encode() and not is_moot():

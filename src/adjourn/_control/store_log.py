@@ -6,6 +6,7 @@
     answers/N   snapshots that answer the probe in log/N
     finished    snapshots of the ranks that will issue no more collectives
     stopped     snapshots of the ranks that the outcome has stopped
+    cleaning    a count that rises while some rank's own clean-up runs
 
 Values are JSON.
 """
@@ -21,6 +22,7 @@ from adjourn._model.entries import NO_GENERATION, GroupEntry, LauncherEntry, Out
 from adjourn._model.snapshot import FINISHED, UNKNOWN, Snapshot
 from adjourn._os.threads import never, poll
 
+CLEANING_UP = "cleaning"
 _EXITED = "exited"  # of all generations: the ranks that the launchers have seen exit with status 0
 
 
@@ -36,6 +38,7 @@ class StoreLog:
         self.store = root.within(name)
         self.size = size
         self.generation = generation
+        self.trusts_exits = True  # the group's members are known to be the job's ranks
         self.cursor = 0  # the first slot that `follow` has not given yet
 
     @classmethod
@@ -83,6 +86,11 @@ class StoreLog:
         self.post(first, start, unless=lambda other: isinstance(other, Outcome))
         return first
 
+    def wait_while_peers_clean_up(self, is_over: Callable[[], object]) -> None:
+        seen = 0
+        while (count := self.store.count(CLEANING_UP)) != seen and not poll(is_over, 10.0):
+            seen = count
+
     def add_snapshots(self, name: str, snapshots: Iterable[Snapshot]) -> None:
         self.store.join(name, {snapshot.rank: codec.encode(snapshot) for snapshot in snapshots})
 
@@ -93,10 +101,10 @@ class StoreLog:
         decoded = (codec.decode(Snapshot, line) for line in members.values())
         return {s.rank: s for s in decoded if s is not None and 0 <= s.rank < self.size}
 
-    def finished(self) -> dict[int, Snapshot]:
+    def finished(self, with_all_exits: bool = False) -> dict[int, Snapshot]:
         """The ranks that have finished, in order, and those that exited without saying so."""
         found = self.snapshots("finished")
-        if self.generation != NO_GENERATION:
+        if self.generation != NO_GENERATION and (self.trusts_exits or with_all_exits):
             for rank, snapshot in self._decoded(self._root.members(_EXITED)).items():
                 # Here `known_until` counts generations. If it joined ours, we know nothing.
                 known = UNKNOWN if snapshot.known_until > self.generation else 0
@@ -143,7 +151,7 @@ def next_generation(root: StoreClient, rank: int) -> int:
 def announce_exit(root: StoreClient, size: int, exited: Snapshot, closed_cleanly: bool) -> None:
     """For the launcher: a rank has exited with status 0, and others may be waiting for it."""
     opened = _number(root.get(f"opened/{exited.rank}"))
-    record = replace(exited, state=FINISHED, known_until=opened)
+    record = replace(exited, state=FINISHED, known_until=opened, is_unseen=not closed_cleanly)
     root.join(_EXITED, {exited.rank: codec.encode(record)})
     # Its peers may be opening the next group, or still be in one that it never closed.
     generations = [opened] if closed_cleanly or opened == 0 else [opened - 1, opened]

@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 
-from adjourn._control.connections import StoreError, StoreGone
+from adjourn._control.connections import StoreError, StoreGone, StoreTimeout
 from adjourn._group import exceptions
 from adjourn._group.connect.store import Connection
 from adjourn._group.monitor import probe
@@ -12,13 +12,16 @@ from adjourn._group.monitor.snapshots import Snapshots
 from adjourn._group.signals import async_raise
 from adjourn._group.state_machine import StateMachine
 from adjourn._model import codec, render
-from adjourn._model.cause import Cause, PeerFailed
+from adjourn._model.cause import Cause
 from adjourn._model.entries import LAUNCHER, Notice, Outcome
 from adjourn._model.snapshot import Snapshot
-from adjourn._model.state import OutcomeKnown, Phase
+from adjourn._model.state import Exit, OutcomeKnown, Phase
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
-from adjourn._os import console, debug, threads
+from adjourn._os import console, debug, frames, threads
+from adjourn._torch import errors, stores
 
+# With a bound, since a peer may have been killed, or be waiting for the store to go.
+_SERVER_STAYS_SECONDS = 120.0
 _STOPPED_SECONDS = 1.0  # for the other ranks to say where the failure has found them
 # How long a peer may be silent after a connection has broken. A launcher knows if it has died.
 _SILENCE_SECONDS, _SILENCE_WITH_LAUNCHER_SECONDS = 0.8, 5.0
@@ -29,6 +32,10 @@ class Agreement:
         self._connection, self._machine, self._snapshots = connection, machine, snapshots
         self._rank, self._launcher, self._log = connection.rank, connection.launcher, connection.log
         self._hurried_log = connection.log.with_timeout(STORE_AFTER_FAILURE_SECONDS)
+        is_script = machine.state.policy.for_script
+        self._log_at_finish = (
+            self._log if is_script else self._log.with_timeout(connection.patience)
+        )
         self._reporter: threads.Task[None] | None = None
 
     def _outcome(self, cause: Cause | None) -> Outcome:
@@ -37,10 +44,12 @@ class Agreement:
 
     def propose(self, cause: Cause | None) -> None:
         """Put a cause, or success, to the other ranks. Whatever came first is the outcome."""
-        log = self._hurried_log if cause else self._log
+        log = self._hurried_log if cause else self._log_at_finish
         try:
             outcome = log.decide(self._outcome(cause), self._log.cursor)
         except StoreError as error:
+            if not cause and self._machine.state.policy.for_script:
+                return  # its launcher is stopped, and will judge by the exit statuses
             outcome = self._outcome(cause or _lost_store(error))
         self._machine.dispatch(OutcomeKnown(outcome))
 
@@ -55,9 +64,11 @@ class Agreement:
 
     def explain(self, error: BaseException) -> Cause | None:
         """The cause behind an exception of this rank, or None if another rank has named it."""
+        if deadlock := self._deadlock_behind(error):
+            return deadlock
         if own := exceptions.own(error, self._snapshots.earlier_error):
             return self._snapshots.own_cause or exceptions.describe(own, self._rank)
-        if isinstance(error, PeerFailed):
+        if isinstance(error, exceptions.PEER_FAILURES):
             return error.cause
         named, silence = self._machine.decided, _SILENCE_SECONDS
         if self._launcher:
@@ -73,11 +84,19 @@ class Agreement:
                 cause = _lost_store(store_error)
         return None if named.is_set() else cause or exceptions.describe(error, self._rank)
 
+    def _deadlock_behind(self, error: BaseException) -> Cause | None:
+        if errors.is_timeout(error) or errors.is_broken_connection(error):
+            location = frames.location(frames.of_traceback(error.__traceback__))
+            with contextlib.suppress(StoreError):  # then the error has to speak for itself
+                return probe.explain_timeout(self._hurried_log, self._rank, location)
+        return None
+
     def announce_finish(self, error: BaseException | None) -> bool:
         """Say that this rank will issue nothing more. True if others have yet to say so."""
         text = codec.encode(self._snapshots.note_finish(error))
         try:
-            is_last = self._log.store.join_as_last("finished", self._rank, self._log.size, text)
+            store = self._log_at_finish.store
+            is_last = store.join_as_last("finished", self._rank, self._log.size, text)
         except StoreError as store_error:
             if not self._machine.state.policy.for_script:  # whose destroy needs no store
                 self.fail_without_store(store_error)
@@ -88,12 +107,17 @@ class Agreement:
 
     def wait(self, ready: threading.Event) -> None:
         """Until `ready` or the outcome: as long as live peers need, but not for a dead store."""
+        silence = 0.0
         while not ready.wait(1.0) and self._machine.state.outcome is None:
             try:
                 if outcome := self._log.outcome():
                     self._machine.dispatch(OutcomeKnown(outcome))
             except StoreError as error:
-                self.fail_without_store(error)
+                silence += self._log.store.timeout
+                if not isinstance(error, StoreTimeout) or silence >= self._connection.patience:
+                    self.fail_without_store(error)
+            else:
+                silence = 0.0
 
     def notify(self, text: str) -> None:
         """Tell the user, through every launcher if there are any."""
@@ -136,22 +160,44 @@ class Agreement:
         if self._reporter:
             self._reporter.wait(seconds)
 
-    def leave_store(self, seconds: float) -> None:
-        """The process that serves the store stays up to `seconds` until the others have left."""
+    def leave_store(self) -> None:
+        """After success, the process that serves the store stays until the others have left."""
+        state = self._machine.state
+        seconds = 0 if state.cause else min(self._connection.patience, _SERVER_STAYS_SECONDS)
+        if state.exit is Exit.INTERPRETER_EXIT:
+            seconds = STORE_AFTER_FAILURE_SECONDS
+        elif not state.outcome:
+            return
         if self._launcher:
             return
-        store = self._log.store.with_timeout(seconds + 0.5)
+        store = self._log.store.with_timeout(min(seconds, STORE_AFTER_FAILURE_SECONDS) + 0.5)
         with contextlib.suppress(StoreError):  # its server has not waited for us
             if self._connection.serves_store:
                 store.barrier("closed", self._rank, self._log.size, seconds)
             else:
                 store.join("closed", {self._rank: ""})
 
+    def stay_for_scripts_store(self) -> None:
+        """At the end of a script whose own TCPStore is served by this process."""
+
+        def is_over() -> bool:
+            has_failed = self._launcher and self._launcher.cause
+            return bool(has_failed) or len(self._log.finished(True)) >= self._log.size
+
+        if stores.is_served_here(self._connection.scripts_store):
+            with contextlib.suppress(StoreError):  # we cannot tell, so we leave as under torchrun
+                threads.poll(is_over, _SERVER_STAYS_SECONDS, 0.25)
+
     def wait_for_stopped_peers(self, seconds: float) -> None:
         """The first rank to exit has torchrun signal the others, or takes the store with it."""
         store = self._log.store.with_timeout(seconds)
+
+        def all_have_closed() -> bool:
+            return store.count("closed") >= store.count("stopped")
+
         with contextlib.suppress(StoreError):  # so one of them has exited already
-            threads.poll(lambda: store.count("closed") >= store.count("stopped"), seconds)
+            if not threads.poll(all_have_closed, seconds):
+                self._hurried_log.wait_while_peers_clean_up(all_have_closed)
 
 
 def _lost_store(error: StoreError) -> Cause:

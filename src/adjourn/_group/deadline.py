@@ -1,37 +1,91 @@
 """A rank's deadline for closing, and what it still does when it has missed it."""
 
+import contextlib
+import math
 import time
 from collections.abc import Callable
 
+from adjourn._control.messages import CleaningUp
+from adjourn._control.store_log import CLEANING_UP
 from adjourn._group.connect.store import Connection
 from adjourn._group.hooks import Hooks
 from adjourn._group.monitor.snapshots import Snapshots
 from adjourn._group.signals.async_raise import hold
 from adjourn._group.state_machine import StateMachine
+from adjourn._model import render
 from adjourn._model.state import Phase
 from adjourn._model.timeouts import FINAL_CLEANUP_SECONDS
-from adjourn._os import console, files, threads
+from adjourn._os import clock, console, files, internals, threads
+from adjourn._os.allowance import Allowance
 from adjourn._os.deadline import Deadline
+
+_TELL_PEERS_SECONDS = 2.0
+_FOR_ABORT_SECONDS = 5.0
 
 
 class CloseDeadline:
+    """Made on the thread that opens the group."""
+
     def __init__(
         self, connection: Connection, machine: StateMachine, snapshots: Snapshots, hooks: Hooks
     ) -> None:
         self._rank, self._launcher = connection.rank, connection.launcher
-        self._seconds = connection.timeouts.close
+        self._seconds, self._is_exact = connection.timeouts.close, connection.timeouts.is_exact
+        self._store = connection.log.store.with_timeout(_TELL_PEERS_SECONDS)
         self._machine, self._snapshots, self._hooks = machine, snapshots, hooks
-        self._deadline = Deadline(self._clean_up)
+        self._owner = threads.own_id()
+        self._deadline = Deadline(self._clean_up, self._tick)
         self.remaining, self.cancel = self._deadline.remaining, self._deadline.cancel
-        self._armed_at = 0.0
-        self._was_held = self._is_in_device_call = False
+        self._armed_at = self._told_at = 0.0
+        self._was_held = self._is_in_device_call = self._may_extend = False
+        self._allowance: Allowance | None = None
 
     def arm(self) -> None:
         self._armed_at, self._was_held = time.monotonic(), bool(hold.bound)
-        if self._machine.state.cause:
-            self._deadline.set(hold.bound + self._seconds_after_failure())
-        else:
-            self._deadline.set(self._seconds, ends_process=False)  # the job has succeeded
+        self._told_at, state = self._armed_at, self._machine.state
+        if not (state.outcome and state.cause):
+            return self._deadline.set(self._seconds, ends_process=False)  # the job has succeeded
+        self._deadline.is_watched = bool(self._launcher and state.outcome.fatal)
+        self._allowance = Allowance()
+        if self._launcher and not state.outcome.fatal:
+            self._launcher.writers = self._allowance.writers
+        self._may_extend = not self._is_exact and state.phase < Phase.TEARING_DOWN
+        self._deadline.set(hold.bound + self._seconds_after_failure())
+        self._tick()
+
+    def begin_clean_up(self) -> None:
+        """The program's own `finally` blocks or hooks are running."""
+        if self._allowance and self._may_extend:
+            self._allowance.begin()
+            self._extend(self._allowance)
+            if self._launcher:
+                self._launcher.send(CleaningUp())
+
+    def end_clean_up(self) -> None:
+        """Only our own abort is left, which gets no more time than it would have had."""
+        if self._may_extend:
+            self._may_extend = False
+            usual = self._seconds_after_failure() - (time.monotonic() - self._armed_at)
+            self._deadline.set(max(usual, _FOR_ABORT_SECONDS))
+
+    def _tick(self) -> None:
+        if not (self._allowance and self._may_extend):
+            return
+        if self._allowance.due == -math.inf:
+            runs_hooks = self._machine.state.phase is Phase.RUNNING_HOOKS
+            if runs_hooks or internals.exception_in_flight(self._owner):
+                self.begin_clean_up()
+            return
+        self._allowance.update()
+        self._extend(self._allowance)
+        if time.monotonic() > self._told_at + _TELL_PEERS_SECONDS:
+            self._told_at = time.monotonic()
+            with contextlib.suppress(threads.ThreadStartError):  # then they may not wait for us
+                threads.Task(lambda: self._store.take_number(CLEANING_UP))
+
+    def _extend(self, allowance: Allowance) -> None:
+        if self._may_extend and (seconds := allowance.due - clock.now()) > self.remaining() + 0.1:
+            self._deadline.set(seconds)
 
     def wait_out_hold(self, is_doomed: Callable[[], bool]) -> None:
         """After a failure: wait for `uninterrupted()` to end, and count from then."""
@@ -39,10 +93,11 @@ class CloseDeadline:
             self._deadline.set(hold.remaining(self._armed_at) + self._seconds_after_failure())
             hold.wait(self._armed_at, is_doomed)
             self._deadline.set(self._seconds_after_failure())
+            self._armed_at = time.monotonic()
 
     def expire(self, is_in_device_call: bool = False) -> None:
         """For a rank that nothing can wake."""
-        self._is_in_device_call = is_in_device_call
+        self._is_in_device_call, self._may_extend = is_in_device_call, False
         self._deadline.set(0)
 
     def _seconds_after_failure(self) -> float:
@@ -62,7 +117,11 @@ class CloseDeadline:
             doing = f"is blocked ({place}) where no abort can safely wake it"
         elif state.is_closing:
             doing = f"did not finish closing ({place}) in time"
-        _try(lambda: console.say(f"rank {self._rank} {doing}, so its process is ended"), share=0.1)
+        text = f"rank {self._rank} {doing}, so its process is ended"
+        if self._allowance and not self._is_in_device_call:
+            flag = "--close-timeout" if self._launcher else "close_timeout="
+            text += f". {render.more_time(flag, self._allowance.files())}"
+        _try(lambda: console.say(text), share=0.1)
         _try(self._hooks.run, share=0.5)
         _try(files.close_unclosed, share=0.3)
         _try(console.flush, share=0.1)

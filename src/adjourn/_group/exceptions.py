@@ -1,6 +1,7 @@
 """From exceptions to causes and back. Imports no torch."""
 
 import os
+import re
 import signal
 import socket
 import sys
@@ -11,13 +12,30 @@ from dataclasses import replace
 from adjourn._model import cause as causes
 from adjourn._model.cause import Cause, PeerFailed
 from adjourn._model.render import shorten
-from adjourn._os import frames, sources
-from adjourn._torch import errors
+from adjourn._os import frames, internals, sources, threads
+from adjourn._torch import errors, waits
 
 _MAX_MESSAGE = 2000
 _MAX_TRACEBACK = 30_000
 
 destroyed_at = ""  # the line that closed the last group, for the error of a call after that
+has_used_library = False
+
+_IMPORTS_US = re.compile(rb"\bfrom\s+adjourn\b|\bimport\s[\w\s.,]*?\badjourn\b")
+
+
+class Stopped(SystemExit):
+    """A peer's failure, in a script that does not know of us. No `except Exception` catches it."""
+
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(1)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return str(self.cause)
+
+
+PEER_FAILURES = PeerFailed, Stopped
 
 
 class Terminated(SystemExit):
@@ -30,6 +48,31 @@ class Terminated(SystemExit):
 
 def for_signal(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else Terminated(number)
+
+
+def program_knows_us() -> bool:
+    """Whether it has imported adjourn. `sys.modules` cannot tell, since the launcher has too."""
+    stack = frames.outwards(internals.frames_by_thread().get(threads.main_id()))
+    return (
+        has_used_library
+        or any(map(_IMPORTS_US.search, sources.texts.copy().values()))
+        or any(
+            name in frame.f_globals or name in frame.f_code.co_names
+            for frame in stack
+            if frames.owner_of(frame.f_code.co_filename) == frames.FRAMEWORK
+            and frame.f_globals.get("__name__") != "__main__"
+            for name in ("adjourn", "PeerFailed")
+        )
+    )
+
+
+def for_cause(cause: Cause) -> BaseException:
+    """What to raise on this thread. In a collective it is a RuntimeError, as torch's would be."""
+    error, call = sys.exc_info()[1], waits.call(frames.here())
+    has_broken = error is not None and errors.is_broken_connection(error)
+    if has_broken or (call and not call.startswith(("get_", "is_"))) or program_knows_us():
+        return PeerFailed(cause)
+    return Stopped(cause)
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -58,7 +101,7 @@ def is_secondary(error: BaseException | None, before: BaseException | None = Non
     for link in chain(error):
         if link is before:
             break
-        if isinstance(link, PeerFailed) or errors.is_broken_connection(link):
+        if isinstance(link, PEER_FAILURES) or errors.is_broken_connection(link):
             return True
     return False
 
@@ -84,7 +127,7 @@ def mark_reported(error: BaseException, cause: Cause) -> None:
 
 def reported_cause(error: BaseException) -> Cause | None:
     found: Cause | None = vars(error).get("_adjourn_cause")
-    return error.cause if isinstance(error, PeerFailed) else found
+    return error.cause if isinstance(error, PEER_FAILURES) else found
 
 
 def describe(error: BaseException, rank: int) -> Cause:

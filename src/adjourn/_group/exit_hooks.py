@@ -7,6 +7,7 @@ import sys
 from types import TracebackType
 
 from adjourn._group import exceptions, process
+from adjourn._group.connect import reach
 from adjourn._group.guard import Guard
 from adjourn._model.state import Exit
 from adjourn._os import console
@@ -66,6 +67,7 @@ def _at_exit() -> None:
             guard.close(uncaught, Exit.INTERPRETER_EXIT)
             guard.connection.close()
     world.never_free()
+    reach.forget_if_closed()
     if process.swallowed_error:
         console.say("warning: the retry loop was left although its last attempt had failed")
     if _failed and not _failed.launcher:

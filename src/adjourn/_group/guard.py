@@ -5,11 +5,12 @@ the events of the user's own thread, and carries out its actions.
 """
 
 import contextlib
+import math
 import threading
 from typing import Any
 
 from adjourn._control.messages import GroupOpened, UsesDevice
-from adjourn._group import exceptions
+from adjourn._group import block_error, exceptions
 from adjourn._group.abort import Aborter
 from adjourn._group.agreement import Agreement
 from adjourn._group.connect import store as stores
@@ -26,7 +27,6 @@ from adjourn._group.signals.preemption import Preemption
 from adjourn._group.state_machine import StateMachine
 from adjourn._group.teardown import Teardown
 from adjourn._model import state as states
-from adjourn._model.cause import PeerFailed
 from adjourn._model.entries import Outcome
 from adjourn._model.state import Action, Exit, Phase, Policy, State
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
@@ -49,7 +49,9 @@ class Guard:
         world.free_closed(wait=False)
         fence.lift()
         self._arguments = arguments
-        self.connection, self._torch_store = stores.connect(arguments, close_timeout, hang_timeout)
+        self.connection, self._torch_store = stores.connect(
+            arguments, close_timeout, hang_timeout, for_script
+        )
         self.rank, self.launcher = self.connection.rank, self.connection.launcher
         self.retries = 0  # how many groups came before this one in a retry loop
         self.will_reopen = False
@@ -69,6 +71,7 @@ class Guard:
     def _build_parts(self) -> None:
         """Each part's clean-up is registered with it. They run in reverse when the guard closes."""
         connection, machine, cleanup = self.connection, self._machine, self.cleanup
+        cleanup.callback([self._torch_store].clear)  # we may hold the last reference to its server
         cleanup.enter_context(async_raise.installed())
         launcher_scope = cleanup.enter_context(contextlib.ExitStack())
         self.groups = groups = OwnedGroups()
@@ -87,7 +90,6 @@ class Guard:
         )
         cleanup.callback(lambda: aborter.close(self._seconds_for_threads()))
         cleanup.callback(self._too_late_to_raise.set)
-        seconds = connection.timeouts.close
         self._teardown = Teardown(connection, machine, groups, detector, deadline, aborter)
         self._mailbox = mailbox = Mailbox()
         self.preemption = preemption = Preemption(connection, agreement, mailbox)
@@ -101,9 +103,10 @@ class Guard:
         if not self.state.policy.for_script:
             self.handlers.install()
         if self.launcher:
+            timeouts = connection.timeouts
             group = OpenGroup(
-                GroupOpened(connection.log.generation, seconds),
-                lambda device_stacks: snapshots.full(True, device_stacks),
+                GroupOpened(connection.log.generation, timeouts.close, timeouts.is_exact),
+                lambda thorough: snapshots.full(True, thorough),
                 lambda cause: machine.dispatch(states.OutcomeKnown(Outcome(cause, fatal=True))),
             )
             launcher_scope.enter_context(self.launcher.watching(group))
@@ -119,9 +122,8 @@ class Guard:
         return self.state.policy.owns_world
 
     def _seconds_for_threads(self) -> float:
-        return min(
-            self.deadline.remaining(STORE_AFTER_FAILURE_SECONDS), STORE_AFTER_FAILURE_SECONDS
-        )
+        left = self.deadline.remaining() if self.state.cause else math.inf
+        return min(left, STORE_AFTER_FAILURE_SECONDS)
 
     def init(self) -> None:
         """Torch's own init, on this generation's keys."""
@@ -143,6 +145,7 @@ class Guard:
 
     def enter(self) -> None:
         """From now on a failure is raised in the user's code."""
+        self.snapshots.entered_at = () if self.state.policy.for_script else frames.here()
         self._machine.dispatch(states.BlockEntered())
 
     def exception(self) -> BaseException:
@@ -154,7 +157,7 @@ class Guard:
             number = shutdown.signal
         if number is not None and (cause.kind == "interrupt" or shutdown):
             return exceptions.for_signal(number)
-        return PeerFailed(cause)
+        return exceptions.for_cause(cause)
 
     def raise_if_failed(self) -> None:
         if self.state.cause and not async_raise.hold.bound:
@@ -186,27 +189,8 @@ class Guard:
             finally:
                 self._machine.dispatch(states.Released())
         if exit is Exit.END_OF_BLOCK:
-            return self._exception_for_block(error)
+            return block_error.choose(error, self.state, self.snapshots, self.exception)
         return self.exception() if self.state.cause and not self.state.has_error else error
-
-    def _exception_for_block(self, error: BaseException | None) -> BaseException | None:
-        state, cause = self.state, self.state.cause
-        own = exceptions.own(error, self.snapshots.earlier_error)
-        if cause and cause.kind in ("exception", "exit") and self.rank in cause.ranks:
-            own = own or error  # even a broken connection, if nobody else was to blame
-        elif own is not error:
-            own = None  # it was being handled when the peer's failure struck
-        if exceptions.is_interrupt(error):
-            pass
-        elif own:
-            error = own
-        elif state.signal_is_deferred and state.signal and not self.snapshots.has_broken:
-            error = exceptions.for_signal(state.signal)
-        elif cause and not isinstance(error, PeerFailed):
-            error = self.exception()
-        if error is not None and cause:
-            exceptions.mark_reported(error, cause)
-        return error
 
     def on_fork(self) -> None:
         """In the child, where a signal must not be taken for the parent's."""
@@ -248,7 +232,7 @@ class Guard:
             case Action.FREE_GROUPS:
                 self._free_groups()
             case Action.LEAVE_STORE:
-                self._leave_store()
+                self.agreement.leave_store()
             case Action.DISOWN_GROUPS:
                 self.groups.disown()
             case Action.REMOVE_HANDLERS:
@@ -267,12 +251,12 @@ class Guard:
         assert self.state.cause
         request = async_raise.Request(
             self.exception,
-            async_raise.patience(self.state.cause, self.rank, self.connection.timeouts),
             self._too_late_to_raise,
             self._import_depth,
             async_raise.has_taken_result(self._opened_by),
+            self.deadline.begin_clean_up,
         )
-        async_raise.submit(request)
+        async_raise.submit(request.timed_for(self.state.cause, self.rank, self.connection.timeouts))
 
     def _wait_for_device(self) -> None:
         try:
@@ -287,11 +271,3 @@ class Guard:
         self.groups.drop_references()
         if not (outcome and outcome.fatal):  # then the process is about to end
             world.free_closed(wait=not (self.will_reopen and cause))
-
-    def _leave_store(self) -> None:
-        if self.state.exit is Exit.INTERPRETER_EXIT:
-            self.agreement.leave_store(STORE_AFTER_FAILURE_SECONDS)
-        elif self.state.cause:
-            self.agreement.leave_store(0)
-        elif self.state.outcome:
-            self.agreement.leave_store(self.deadline.remaining() / 2)

@@ -2,8 +2,8 @@
 
 import contextlib
 import faulthandler
-import functools
 import os
+import signal
 import socket
 import threading
 import time
@@ -11,16 +11,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from adjourn._control import messages, variables
-from adjourn._control.channel import Channel
 from adjourn._control.variables import RankConfig
 from adjourn._group import exceptions
+from adjourn._group.launcher_line import Line
 from adjourn._group.signals import async_raise
-from adjourn._model import codec
-from adjourn._model.cause import Cause, PeerFailed
+from adjourn._model import codec, render
+from adjourn._model.cause import Cause, interrupted
 from adjourn._model.codec import Message
-from adjourn._model.entries import Outcome
+from adjourn._model.entries import Notice, Outcome
 from adjourn._model.snapshot import Snapshot
-from adjourn._os import debug, frames, threads
+from adjourn._os import console, debug, descriptors, frames, threads
+from adjourn._os.writers import Writers
 from adjourn._torch import waits
 
 _WELCOME_SECONDS = 600.0  # the launcher answers nobody until it has imported torch
@@ -41,7 +42,7 @@ class OpenGroup:
     """What the launcher may want of a guard."""
 
     opened: messages.GroupOpened
-    snapshot: Callable[[bool], Snapshot]  # takes `device_stacks`
+    snapshot: Callable[[bool], Snapshot]  # takes `thorough`
     end: Callable[[Cause], object]
 
 
@@ -54,23 +55,28 @@ class LauncherClient:
         self.runs_script = False  # `_launch/script/run.py` is beneath the script, and will exit
         self.exits_quickly = False  # without interpreter shutdown, even after success
         self.script_is_over = threading.Event()
+        self.writers: Writers | None = None  # since a group's failure, which may have begun a save
         self.stack_descriptor = -1
         self._welcomed = threading.Event()
         self._groups: list[OpenGroup] = []  # outermost first
-        self._channel = Channel.connect(variables.socket_path(folder), messages.ToRank)
-        self.send = self._channel.send
-        main_thread = threads.main_id()
-        stack_file = self._open_stack_file(folder)
-        self.send(messages.Hello(config.rank, config.attempt, main_thread, stack_file))
-        self._on_error = threads.warn("the connection to the launcher", "a request was lost")
-        threads.background(self._listen, self._on_error)
+        self._folder = folder
+        self._line = Line(folder, self._greeting, self._handle, self._on_hang_up)
+        self.send = self._line.send
+        self._line.connect()
+
+    def _greeting(self) -> list[Message]:
+        stack_file = self._open_stack_file(self._folder)
+        hello = messages.Hello(self.config.rank, self.config.attempt, threads.main_id(), stack_file)
+        return [hello, *(group.opened for group in self._groups[-1:])]
 
     def _open_stack_file(self, folder: str) -> str:
         """Its name is not our pid, which may be 1 in every rank's own pid namespace."""
         name = f"stack.{os.urandom(8).hex()}"
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         try:
-            self.stack_descriptor = os.open(os.path.join(folder, name), flags, 0o600)
+            low = os.open(os.path.join(folder, name), flags, 0o600)
+            self.stack_descriptor = descriptors.high_copy(low)
+            os.close(low)
         except OSError as error:
             debug.log("a crash will have no stack: %s", error)
             return ""
@@ -82,6 +88,7 @@ class LauncherClient:
 
     @contextlib.contextmanager
     def watching(self, group: OpenGroup) -> Iterator[None]:
+        self.writers = None
         self._groups.append(group)
         self.send(group.opened)
         try:
@@ -94,13 +101,12 @@ class LauncherClient:
     def fail(self, cause: Cause) -> None:
         """End the attempt, and wait to hear that the launcher knows why before we exit."""
         self.send(Outcome(cause, self.config.rank, fatal=True))
+        if self._line.is_given_up:
+            return console.say(render.failure(cause))
         self._welcomed.wait(_WELCOME_SECONDS)
         self.ended.wait(self.config.timeouts.close)
 
-    def _listen(self) -> None:
-        for message in self._channel:
-            debug.log("from the launcher: %.300r", message)
-            threads.call_reporting(functools.partial(self._handle, message), self._on_error)
+    def _on_hang_up(self) -> None:
         # This is how other machines hear of it at once. Here, the keeper is about to end us.
         rank = self.config.rank
         self._end(Cause("lost", (rank,), f"lost rank {rank}: its launcher was killed"))
@@ -109,17 +115,25 @@ class LauncherClient:
         match message:
             case messages.Welcome():
                 self._welcomed.set()
-            case messages.SnapshotRequest(number, device_stacks):
-                self.send(messages.SnapshotReply(number, self._snapshot(device_stacks)))
+            case messages.SnapshotRequest(number, thorough):
+                self.send(messages.SnapshotReply(number, self._snapshot(thorough)))
             case messages.Stop(number, seconds, forwarded):
-                now = time.monotonic()
-                self.shutdown = Shutdown(number, now, now + seconds, forwarded)
+                self._stop(number, seconds, forwarded)
             case messages.End(cause):
                 self._end(cause)
 
-    def _snapshot(self, device_stacks: bool) -> Snapshot:
+    def _stop(self, number: int, seconds: float, forwarded: bool | None) -> None:
+        is_handled = signal.getsignal(number) != signal.SIG_DFL if forwarded is None else forwarded
+        now = time.monotonic()
+        self.shutdown = Shutdown(number, now, now + seconds, is_handled)
+        if forwarded is None and is_handled:
+            os.kill(os.getpid(), number)
+        elif forwarded is None:
+            self._end(interrupted(number))
+
+    def _snapshot(self, thorough: bool) -> Snapshot:
         if groups := self._groups.copy():
-            return groups[-1].snapshot(device_stacks)
+            return groups[-1].snapshot(thorough)
         blank = Snapshot(self.config.rank, host=socket.gethostname(), pid=os.getpid())
         return waits.placed(blank, frames.of_thread(threads.main_id()))
 
@@ -132,28 +146,41 @@ class LauncherClient:
                 group.end(cause)
             handles_signal = self.shutdown is not None and self.shutdown.forwarded
             if self.runs_script and not handles_signal:
-                # The process is ending, so no import needs to be left whole.
-                patience = async_raise.patience(cause, self.config.rank, self.config.timeouts)
-                async_raise.submit(
-                    async_raise.Request(self._exception, patience, self.script_is_over)
-                )
+                self._raise_in_script(cause)
         finally:
             self.ended.set()
             self._welcomed.set()
+
+    def _raise_in_script(self, cause: Cause) -> None:
+        """The process is ending, so no import needs to be left whole."""
+        # Under torchrun, the peers of a rank that has left fail only once it has saved and exited.
+        has_left = cause.kind == "left" and self.config.rank in cause.ranks
+        request = async_raise.Request(
+            self._exception,
+            self.script_is_over,
+            on_clean_up=lambda: self.send(messages.CleaningUp()),
+            spares_files=has_left or self.writers is not None,
+            writers=self.writers or Writers(all_are_new=has_left),
+        )
+        if has_left:
+            request.on_clean_up()
+        async_raise.submit(request.timed_for(cause, self.config.rank, self.config.timeouts))
 
     def _exception(self) -> BaseException:
         assert self.cause
         if self.shutdown:
             return exceptions.for_signal(self.shutdown.signal)
-        return PeerFailed(self.cause)
+        return exceptions.for_cause(self.cause)
 
     def close_in_child(self) -> None:
-        self._channel.close()
+        self._line.close()
+        self._line = Line(self._folder, list, self._handle, self._on_hang_up)
+        self.send = self._line.send
 
 
 _client: LauncherClient | None = None
 _is_forked = False
-instead_of_connecting: Callable[[], None] | None = None  # in a standby, which is no rank yet
+instead_of_connecting: Callable[[], object] | None = None  # in a standby, which is no rank yet
 
 
 def find() -> LauncherClient | None:
@@ -173,6 +200,14 @@ def connect(folder: str, config: RankConfig) -> None:
     global _client
     with contextlib.suppress(OSError):  # the launcher has gone
         _client = LauncherClient(folder, config)
+
+
+def step_aside(reason: str) -> None:
+    text = f"note: the guard is off, since {reason}. Deadlocks go undiagnosed."
+    if _client:
+        _client.send(Notice(text, once=True))
+    else:
+        console.say(text)
 
 
 def _on_fork() -> None:

@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from adjourn._group import exceptions
 from adjourn._group.signals import async_raise
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ def open_guard(
     global has_opened
     guard = Guard(arguments, close_timeout, hang_timeout, for_script)
     has_opened = True
+    exceptions.has_used_library |= not for_script
     guards.append(guard)
     guard.cleanup.callback(guards.remove, guard)
     return guard

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import math
 import os
 import threading
 import weakref
@@ -113,6 +112,7 @@ class Attempt:
                 seconds,
                 extra_seconds=lambda: max(store.numbers("holds"), default=0),
                 is_moot=lambda: bool(guard.launcher and guard.launcher.cause),
+                wait_longer=log.wait_while_peers_clean_up,
             )
         except StoreError:
             return False
@@ -155,7 +155,7 @@ class Attempt:
         process.swallowed_error = self._swallowed
         self._watching.callback(setattr, process, "swallowed_error", None)
         self._watching.enter_context(async_raise.installed())
-        async_raise.submit(async_raise.Request(give_up, math.inf, self._settled, None, has_left))
+        async_raise.submit(async_raise.Request(give_up, self._settled, is_ready=has_left))
 
     def _on_loop_dropped(self) -> None:
         self._loop_was_dropped = True

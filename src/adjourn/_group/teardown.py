@@ -1,17 +1,20 @@
 """The three ways in which a guard's groups are taken down."""
 
+import contextlib
 import functools
 import math
-import time
 from collections.abc import Callable
 
+from adjourn._control.connections import StoreError
 from adjourn._group import exceptions
 from adjourn._group.abort import Aborter
 from adjourn._group.connect.store import Connection
 from adjourn._group.deadline import CloseDeadline
 from adjourn._group.owned_groups import OwnedGroups
 from adjourn._group.state_machine import StateMachine
-from adjourn._os import console, frames, threads
+from adjourn._model import deadlock
+from adjourn._model.snapshot import Snapshot
+from adjourn._os import clock, console, frames, threads
 from adjourn._torch import endings, world
 from adjourn._torch.wait_detector import WaitDetector
 
@@ -42,30 +45,45 @@ class Teardown:
 
     def destroy(self) -> None:
         """After success, which nothing here may undo."""
-
-        def is_late() -> bool:
-            return self._deadline.remaining(self._seconds) < self._seconds / 2
-
         if self._owns_world:
-            # Gloo's threads must not be left to finish their work during interpreter shutdown.
-            threads.poll(lambda: is_late() or not self._detector.has_pending(), math.inf, 0.2)
+            self._wait_for_gloo()
             if self._machine.state.cause:  # a script's destroy has not waited for the outcome
                 return self.finish_abort()
-            if is_late():
-                world.wake(self._groups.all())
         self._begin()
         if all(map(world.is_only_gloo, self._groups.all())):
             endings.destroy(self._groups.all())
         else:
             self._destroy_or_give_up()
 
+    def _wait_for_gloo(self) -> None:
+        """Its threads must not be left to finish their work during interpreter shutdown.
+
+        The work may take any time. Only what some member has never issued is cancelled.
+        """
+        finished: dict[int, Snapshot] = {}
+
+        def is_over() -> bool:
+            state, pending = self._machine.state, self._detector.pending()
+            if state.cause or not pending:
+                return True
+            if state.outcome and not finished:
+                with contextlib.suppress(StoreError):  # peers that exit will end the work too
+                    finished.update(self._connection.log.finished())
+            rank = self._detector.rank
+            if rank not in finished or deadlock.can_complete(finished, rank, pending):
+                return False
+            world.wake(self._groups.all())
+            return True
+
+        threads.poll(is_over, math.inf, 0.2)
+
     def _destroy_or_give_up(self) -> None:
         """Once the outcome is known, each group gets `close_timeout`, however many there are."""
         destroy = endings.BackgroundDestroy(self._groups.all())
-        since = began = time.monotonic()
+        since = began = clock.now()
         try:
             while not destroy.task.wait(0.05):
-                state, now = self._machine.state, time.monotonic()
+                state, now = self._machine.state, clock.now()
                 since = max(since, destroy.last_progress) if state.outcome else now
                 if now > since + (_AFTER_FAILURE_SECONDS if state.cause else self._seconds):
                     break
@@ -88,6 +106,7 @@ class Teardown:
             launcher.exits_quickly = True  # interpreter shutdown would wait for the device
 
     def _abort(self, wait: Callable[[], None]) -> None:
+        self._deadline.end_clean_up()
         self._begin()
         if not console.is_interactive():
             wait()

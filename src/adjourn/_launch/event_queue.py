@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from adjourn._control import messages, variables
 from adjourn._control.channel import Channel, short_path
@@ -86,6 +86,15 @@ class EventQueue:
         self._listener.listen(4096)
         return self._listener
 
+    def bind_again(self, folder: str) -> None:
+        """If the socket's file has been removed. The old socket is still served."""
+        if not os.path.exists(variables.socket_path(folder)):
+            self._listen(self.bind(folder))
+
+    def _listen(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        self._selector.register(listener, selectors.EVENT_READ)
+
     @functools.cached_property
     def _selector(self) -> selectors.BaseSelector:
         """Made on first use, so that the forked keeper has no copy of it."""
@@ -97,22 +106,20 @@ class EventQueue:
     def serve(self) -> None:
         """Starts a thread, so it comes after any fork."""
         assert self._listener
-        self._listener.setblocking(False)
-        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._listen(self._listener)
         threads.background(self._read_all, self.fail)
 
     def _read_all(self) -> None:
         while True:
             for key, _ in self._selector.select():
                 if key.data is None:
-                    self._accept()
+                    self._accept(key.fileobj)
                 else:
                     self._read(key.data)
 
-    def _accept(self) -> None:
-        assert self._listener
+    def _accept(self, listener: Any) -> None:
         try:
-            self.attach(Channel(self._listener.accept()[0], messages.ToLauncher))
+            self.attach(Channel(listener.accept()[0], messages.ToLauncher))
         except OSError as error:  # it has hung up, or we are out of descriptors for now
             debug.log("cannot accept a connection: %s", error)
             time.sleep(0.01)

@@ -29,6 +29,9 @@ from adjourn._os.processes import Process
 FORMAT = 1
 _RECORD, _LOCK, _MARK, _STANDBYS = "job.json", "lock", "member", "standbys"
 
+_started = time.time()
+_held: list[int] = []  # the launcher's locks
+
 
 @dataclass(frozen=True)
 class Record:
@@ -51,38 +54,74 @@ def root() -> str:
     processes.require_own_proc()
     base = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
     path = os.environ.get("ADJOURN_RUNTIME_DIR") or os.path.join(base, f"adjourn-{os.getuid()}")
+    if not os.environ.get("ADJOURN_RUNTIME_DIR") and (outer := _uid_outside()) != os.getuid():
+        # Every user who is root in a user namespace would otherwise claim the same folder.
+        if not (os.path.exists(path) and _is_private(path)):
+            path = os.path.join(base, f"adjourn-{outer}")
+    _make_private(path)
+    return os.path.realpath(path)
+
+
+def _uid_outside() -> int:
+    """Of our user namespace."""
+    uid = os.getuid()
+    with contextlib.suppress(OSError), open("/proc/self/uid_map") as file:  # this is not Linux
+        for inner, outer, count in (map(int, line.split()) for line in file):
+            if inner <= uid < inner + count:
+                return outer + uid - inner
+    return uid
+
+
+def _is_private(path: str) -> bool:
+    found = os.lstat(path)
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
+
+
+def _make_private(path: str) -> None:
     advice = "Set ADJOURN_RUNTIME_DIR to a folder that only you can use."
     try:
         os.makedirs(path, mode=0o700, exist_ok=True)
-        found = os.lstat(path)
+        is_private = _is_private(path)
     except OSError as error:
         raise UsageError(f"cannot make {path}: {error.strerror}. {advice}") from None
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+    if not is_private:
         raise UsageError(f"{path} is not private to you. {advice}")
-    return os.path.realpath(path)
 
 
 def create() -> str:
     """Register the calling process as the launcher of a new job, and give the job's folder."""
     folder = os.path.join(root(), uuid.uuid4().hex[:16])
-    me = Process.find(os.getpid())
-    assert me
     try:
-        os.mkdir(folder, 0o700)
-        # Both stay open. The first keeps cleaners of /tmp away; the second is not inherited.
-        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
-        fcntl.lockf(
-            os.open(os.path.join(folder, _LOCK), os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX
-        )
-        record = Record(FORMAT, me, tuple(sys.argv[1:]), time.time())
-        files.write_atomically(os.path.join(folder, _RECORD), codec.encode(record))
-        os.chmod(os.path.join(folder, _RECORD), 0o600)
+        _fill(folder)
     except OSError as error:
         remove(folder)
         raise UsageError(
             f"cannot write in {root()}: {error.strerror}. Set ADJOURN_RUNTIME_DIR."
         ) from None
     return folder
+
+
+def _fill(folder: str) -> None:
+    me = Process.find(os.getpid())
+    assert me
+    os.makedirs(folder, 0o700, exist_ok=True)
+    while _held:
+        os.close(_held.pop())
+    # The first keeps cleaners of /tmp away; the second is not inherited.
+    _held.append(os.open(folder, os.O_RDONLY))
+    fcntl.flock(_held[-1], fcntl.LOCK_SH)
+    _held.append(os.open(os.path.join(folder, _LOCK), os.O_RDWR | os.O_CREAT, 0o600))
+    fcntl.lockf(_held[-1], fcntl.LOCK_EX)
+    record = Record(FORMAT, me, tuple(sys.argv[1:]), _started)
+    files.write_atomically(os.path.join(folder, _RECORD), codec.encode(record))
+    os.chmod(os.path.join(folder, _RECORD), 0o600)
+
+
+def restore(folder: str) -> None:
+    """Put back what a cleaner of temporary files has removed."""
+    if not all(os.path.exists(os.path.join(folder, name)) for name in (_RECORD, _LOCK)):
+        _make_private(os.path.dirname(folder))
+        _fill(folder)
 
 
 def remove(folder: str) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from adjourn._model import deadlock, rank_sets, render
 from adjourn._model.cause import Cause
-from adjourn._model.deadlock import Snapshots
 from adjourn._model.snapshot import BROKEN, FINISHED, RUNNING, WAITING, Snapshot
+from adjourn._model.wait_graph import Snapshots, WaitGraph
 
 SILENT = "no answer (not in the group yet, stopped, or holding the GIL)"
 
@@ -61,7 +61,7 @@ def for_broken_connection(snapshots: Snapshots, size: int, patient: bool) -> Cau
 
 def awaited(snapshots: Snapshots, size: int) -> list[int]:
     """The ranks that others wait for and that wait for nobody themselves."""
-    graph = deadlock.WaitGraph(snapshots)
+    graph = WaitGraph(snapshots)
     busy = [rank for rank, snapshot in snapshots.items() if snapshot.state == RUNNING]
     waiting = [rank for rank, snapshot in snapshots.items() if snapshot.state == WAITING]
     # Sends and receives go unrecorded, so for those the waiter's partner is not known.

@@ -5,18 +5,13 @@ has issued, that it has finished, and that it cannot move before an operation co
 with no snapshot, and a number that the recorder no longer knows, prove nothing.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from adjourn._model import rank_sets, render
 from adjourn._model.cause import Cause
 from adjourn._model.snapshot import FINISHED, WAITING, Op, Snapshot
-
-Snapshots = Mapping[int, Snapshot]
-
-# These can complete on one rank before every member has issued them.
-_ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
+from adjourn._model.wait_graph import Conflict, Slot, Snapshots, WaitGraph
 
 ADVICE = {
     "operations": "Likely cause: a collective under a rank condition, or uneven inputs. Every "
@@ -34,30 +29,25 @@ ADVICE = {
 
 
 @dataclass(frozen=True)
-class _Slot:
-    """One position in one group's sequence, which every member must fill alike."""
-
-    group: str
-    members: str
-    on_device: bool
-    number: int
-
-    @property
-    def sequence(self) -> tuple[str, str, bool]:
-        return self.group, self.members, self.on_device
-
-
-@dataclass(frozen=True)
-class _Conflict:
-    reason: str  # a key of ADVICE
-    blamed: tuple[int, ...]
-    slot: _Slot | None = None
-
-
-@dataclass(frozen=True)
 class Proof:
     cause: Cause
     complete: bool  # false while members that could tip the blame are still on their way
+
+
+def but_for_timeouts(snapshots: Snapshots) -> Proof | None:
+    """What would be proved if no program caught a timeout."""
+    if not any(snapshot.survives_timeout for snapshot in snapshots.values()):
+        return None
+    return diagnose({rank: replace(s, survives_timeout=False) for rank, s in snapshots.items()})
+
+
+def can_complete(snapshots: Snapshots, rank: int, ops: Iterable[Op]) -> bool:
+    """Whether any of a rank's unfinished collectives may, once all ranks have finished."""
+    graph, groups = WaitGraph(snapshots), snapshots[rank].groups
+    slots = (
+        Slot(o.group, groups[o.group].members, False, o.number) for o in ops if o.group in groups
+    )
+    return any(not graph.absent(slot) for slot in slots)
 
 
 def diagnose(snapshots: Snapshots) -> Proof | None:
@@ -75,148 +65,6 @@ def diagnose(snapshots: Snapshots) -> Proof | None:
     return Proof(_cause(conflict, graph), complete)
 
 
-def _minority(sides: Iterable[list[int]]) -> tuple[int, ...]:
-    """Everyone outside the largest side, or everyone in a tie."""
-    ordered = sorted(sides, key=len)
-    if len(ordered) > 1 and len(ordered[-1]) > len(ordered[-2]):
-        ordered.pop()
-    return tuple(sorted(rank for side in ordered for rank in side))
-
-
-def _serial(group: str) -> int | None:
-    """A group's place in the order of creation. Locally synchronised ones have a hash instead."""
-    return int(group) if group.isascii() and group.isdigit() and len(group) < 10 else None
-
-
-class WaitGraph:
-    """Who waits for whom. Each slot is worked out once, however many ranks wait in it."""
-
-    def __init__(self, snapshots: Snapshots) -> None:
-        self.snapshots = snapshots
-        self.filled: dict[_Slot, dict[int, Op]] = defaultdict(dict)
-        self.awaited: dict[int, list[_Slot]] = defaultdict(list)
-        self._absent: dict[_Slot, frozenset[int]] = {}
-        self._conflicts: dict[_Slot, _Conflict | None] = {}
-        for rank, snapshot in sorted(snapshots.items()):
-            for op in snapshot.ops:
-                known = snapshot.groups.get(op.group)
-                slot = _Slot(op.group, known.members if known else "", op.on_device, op.number)
-                self.filled[slot][rank] = op
-                if op.awaited and snapshot.state == WAITING:
-                    self.awaited[rank].append(slot)
-        self._mismatches: dict[tuple[str, str, bool], _Conflict] = {}
-        for slot in sorted(self.filled, key=lambda slot: slot.number):
-            if conflict := self._mismatch(slot):
-                self._mismatches.setdefault(slot.sequence, conflict)
-
-    def _members(self, slot: _Slot) -> list[Snapshot]:
-        return [self.snapshots[r] for r in rank_sets.unpack(slot.members) if r in self.snapshots]
-
-    def absent(self, slot: _Slot) -> frozenset[int]:
-        """The members that are known not to have reached the slot."""
-        if slot not in self._absent:
-            members = self._members(slot)
-            self._absent[slot] = frozenset(m.rank for m in members if _lacks(m, slot))
-        return self._absent[slot]
-
-    def _mismatch(self, slot: _Slot) -> _Conflict | None:
-        ops = self.filled[slot]
-        for reason, key in ("operations", "name"), ("tensors", "payload"):
-            sides = defaultdict(list)
-            for rank, op in ops.items():
-                if getattr(op, key):
-                    sides[getattr(op, key)].append(rank)
-            if len(sides) > 1:
-                return _Conflict(reason, _minority(sides.values()), slot)
-        return None
-
-    def _other_group(self, slot: _Slot) -> _Conflict | None:
-        """Members for whom this name means another group."""
-        serial = _serial(slot.group)
-        sides = defaultdict(list)
-        for member in self._members(slot):
-            if known := member.groups.get(slot.group):
-                sides[known.members].append(member.rank)
-            elif slot.number == 0 and serial is not None:
-                if member.known_from <= serial < member.known_until:
-                    sides[""].append(member.rank)
-        return _Conflict("groups", _minority(sides.values()), slot) if len(sides) > 1 else None
-
-    def _left_by_member(self, slot: _Slot) -> _Conflict | None:
-        gone = [rank for rank in self.absent(slot) if _has_left(self.snapshots[rank], slot.group)]
-        return _Conflict("left", tuple(sorted(gone)), slot) if gone else None
-
-    def conflict(self, slot: _Slot) -> _Conflict | None:
-        """Why the slot can never complete, whatever the ranks do next."""
-        if slot not in self._conflicts:
-            mismatch = self._mismatches.get(slot.sequence)
-            if mismatch and mismatch.slot and mismatch.slot.number > slot.number:
-                mismatch = None
-            self._conflicts[slot] = (
-                self._other_group(slot) or mismatch or self._left_by_member(slot)
-            )
-        return self._conflicts[slot]
-
-    def impossible_wait(self) -> _Conflict | None:
-        found = []
-        for slots in self.awaited.values():
-            conflicts = [self.conflict(slot) for slot in slots]
-            # A host waits for just one of these, and we cannot see which. A device runs them all.
-            if all(conflicts):
-                found += conflicts
-            else:
-                found += [self.conflict(slot) for slot in slots if slot.on_device]
-        order = list(ADVICE)
-        return min(
-            filter(None, found), key=lambda conflict: order.index(conflict.reason), default=None
-        )
-
-    def _held_by(self, slot: _Slot, stuck: set[int]) -> bool:
-        absent = self.absent(slot)
-        if any(op.name in _ROOTED or not op.name for op in self.filled[slot].values()):
-            return len(absent) == len(rank_sets.unpack(slot.members)) - 1 and absent <= stuck
-        return not absent.isdisjoint(stuck)
-
-    def circle(self) -> _Conflict | None:
-        stuck = {rank for rank in self.awaited if self.snapshots[rank].pinned}
-        while True:
-            slots = {slot for rank in stuck for slot in self.awaited[rank]}
-            held = {slot for slot in slots if self._held_by(slot, stuck)}
-            remaining = {rank for rank in stuck if held.issuperset(self.awaited[rank])}
-            if remaining == stuck:
-                break
-            stuck = remaining
-        # Ranks for which nobody waits only queue behind the circle.
-        while (needed := stuck & self.needed_by(stuck)) != stuck:
-            stuck = needed
-        if not stuck:
-            return None
-        creating = any(slot.number == 0 for rank in stuck for slot in self.awaited[rank])
-        sides = render.grouped((self.snapshots[rank] for rank in stuck), render.position)
-        return _Conflict("groups" if creating else "circle", _minority(sides.values()))
-
-    def needed_by(self, waiters: Iterable[int]) -> set[int]:
-        slots = {slot for rank in waiters for slot in self.awaited.get(rank, ())}
-        return {rank for slot in slots for rank in self.absent(slot)}
-
-
-def _lacks(member: Snapshot, slot: _Slot) -> bool:
-    if known := member.groups.get(slot.group):
-        count = known.count(slot.on_device)
-        return count is not None and count < slot.number
-    serial = _serial(slot.group)
-    if serial is None:
-        return member.known_from == 0
-    return serial >= member.known_until
-
-
-def _has_left(member: Snapshot, group: str) -> bool:
-    known = member.groups.get(group)
-    # A hashed name can come back for a later group.
-    destroyed = known is not None and known.destroyed and _serial(group) is not None
-    return member.state == FINISHED or destroyed
-
-
 def left(leavers: list[Snapshot], after: Iterable[str] = ()) -> Cause:
     first = leavers[0]
     message = f"while others still needed {'it' if len(leavers) == 1 else 'them'}"
@@ -226,7 +74,7 @@ def left(leavers: list[Snapshot], after: Iterable[str] = ()) -> Cause:
     return Cause("left", blamed, message, location, first.host, first.pid, detail=detail)
 
 
-def _cause(conflict: _Conflict, graph: WaitGraph) -> Cause:
+def _cause(conflict: Conflict, graph: WaitGraph) -> Cause:
     snapshots = graph.snapshots
     blamed = [snapshots[rank] for rank in conflict.blamed]
     stuck = [snapshots[rank] for rank in graph.awaited]

@@ -40,6 +40,13 @@ class RankFinished(Message):
 
 
 @dataclass(frozen=True)
+class InDebugger(Message):
+    """A rank is at a debugger's prompt, so no wait until now counts as a stall."""
+
+    token: str
+
+
+@dataclass(frozen=True)
 class StopRequest(Message):
     """A signal has reached a rank that calls `should_stop()`."""
 
@@ -55,6 +62,7 @@ class StopAt(Message):
 @dataclass(frozen=True)
 class Notice(Message):
     text: str  # for the user
+    once: bool = False  # however many ranks send it
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,7 @@ class LauncherDone(Message):
     node_rank: int
 
 
-GroupEntry = Outcome | Probe | RankFinished | StopRequest | StopAt
+GroupEntry = Outcome | Probe | RankFinished | InDebugger | StopRequest | StopAt
 LauncherEntry = (
     Outcome
     | Probe

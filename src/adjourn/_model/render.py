@@ -86,5 +86,12 @@ def stopped(cause: Cause, snapshots: Iterable[Snapshot]) -> list[str]:
     return _lines(grouped((s for s in snapshots if s.rank not in blamed), key), line)
 
 
+def more_time(flag: str, files: list[str]) -> str:
+    """What follows the news that a rank was ended before it had stopped by itself."""
+    more = f" and {len(files) - _MAX_LINES} more" if len(files) > _MAX_LINES else ""
+    cut = f"It was writing {', '.join(files[:_MAX_LINES])}{more}, which may be incomplete. "
+    return f"{cut if files else ''}{flag} sets this time."
+
+
 def failure(cause: Cause, after: Iterable[str] = ()) -> str:
     return "\n".join([cause.headline, *indent([*cause.detail.splitlines(), *after])])

@@ -23,6 +23,7 @@ class Op:
     payload: str = ""  # what must be equal on all ranks; empty where it may differ
     awaited: bool = True  # the rank may be waiting for this one
     on_device: bool = False  # queued on a GPU, so the host may be anywhere by now
+    times_out: bool = False  # the program has given it a short timeout
 
     def unnumbered(self) -> "Op":
         """For a wait whose number means nothing to other ranks, and so proves nothing."""
@@ -58,6 +59,10 @@ class Snapshot:
     error: Cause | None = None  # an exception of its own, in flight
     ops: tuple[Op, ...] = ()
     pinned: bool = False  # no thread can issue anything until an awaited op completes
+    # The program may catch torch's error: of a short timeout, or when a peer has left.
+    survives_timeout: bool = False
+    survives_departure: bool = False
+    is_unseen: bool = False  # it has exited, and may have been in the group without a guard
     groups: dict[str, Membership] = field(default_factory=dict)
     # torch numbers groups in the order of creation. `groups` is complete from `known_from` on,
     # and the rank has not yet reached the call that makes number `known_until`.

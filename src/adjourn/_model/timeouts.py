@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 STUCK_SECONDS = 0.75  # a rank that has waited this long probes for a deadlock
 NOTICE_SECONDS = 60.0  # and after this long, it tells the user
+SHORT_TIMEOUT_SECONDS = 600.0  # a group's timeout is short if it is below all of torch's defaults
 UNWAKEABLE_SECONDS = 1.0  # a rank that an abort has not woken by then is ended
 FINAL_CLEANUP_SECONDS = 1.0  # for the hooks and files of a rank that has missed its deadline
+CLEAN_UP_SECONDS = 30.0  # for a rank's own `finally` blocks and hooks, as under torchrun
+LONGEST_SAVE_SECONDS = 600.0  # and up to this while they write a file
 STORE_AFTER_FAILURE_SECONDS = 2.0  # then a failing rank goes on without the store
 KEEP_ALIVE_SECONDS = 10.0  # far below the time after which firewalls drop an idle connection
 
@@ -18,11 +21,17 @@ class Timeouts:
     close: float = 10.0  # from the outcome until a rank ends its own process
     hang: float | None = None
     node: float = 0.0  # of silence until a node is lost; 0 on a single node
+    is_exact: bool = False  # the user has chosen `close`, so no clean-up extends it
 
     @property
     def before_forced_raise(self) -> float:
-        """A rank that is in an import or an `except` block gets half of its time to leave it."""
+        """A rank that is in an import gets half of its time to leave it."""
         return self.close / 2
+
+    @property
+    def for_handler(self) -> float:
+        """For a rank that is in an `except` or `finally` block for an exception of its own."""
+        return self.before_forced_raise if self.is_exact else CLEAN_UP_SECONDS
 
     @property
     def for_device(self) -> float:

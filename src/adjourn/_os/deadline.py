@@ -8,7 +8,9 @@ import time
 from collections.abc import Callable
 
 from adjourn._model.timeouts import FINAL_CLEANUP_SECONDS
-from adjourn._os import console, threads
+from adjourn._os import clock, console, threads
+
+_TICK_SECONDS = 0.25
 
 
 class Deadline:
@@ -17,11 +19,13 @@ class Deadline:
     An interactive interpreter is never exited: there, only `remaining` has an effect.
     """
 
-    def __init__(self, clean_up: Callable[[], int]) -> None:
-        self._clean_up = clean_up
+    def __init__(self, clean_up: Callable[[], int], tick: Callable[[], None]) -> None:
+        """`tick` is called often while the process is due to end, and may `set` a later time."""
+        self._clean_up, self._tick = clean_up, tick
+        self.is_watched = False  # another process kills this one if it holds the GIL for good
         self._changed = threading.Condition()
         self._due: float | None = None
-        self._cancelled = self._ends_process = False
+        self._cancelled = self._ends_process = self._has_timer = False
         self._wait_is_over = threading.Event()
         self._threads: list[threads.Task[None]] = []
         if not console.is_interactive():
@@ -39,21 +43,23 @@ class Deadline:
         with self._changed:
             if self._cancelled:
                 return
-            self._due = time.monotonic() + seconds
+            self._due = clock.now() + seconds
             self._ends_process = ends_process
             self._changed.notify()
-            if self._threads and ends_process:
-                # A Python thread never runs while the GIL is held. This timer is native.
+            if self._threads and ends_process and not self.is_watched:
+                self._has_timer = True
+                # A Python thread never runs while the GIL is held. This timer is native, and
+                # takes the place of any that the script has set.
                 with contextlib.suppress(OSError, RuntimeError):  # no stderr, or no thread for it
                     native_seconds = seconds + FINAL_CLEANUP_SECONDS
                     faulthandler.dump_traceback_later(native_seconds, exit=True, file=2)
 
     def remaining(self, default: float = 0.0) -> float:
-        return default if self._due is None else max(self._due - time.monotonic(), 0)
+        return default if self._due is None else max(self._due - clock.now(), 0)
 
     def cancel(self) -> None:
         with self._changed:
-            if self._ends_process and self._threads and not self._cancelled:
+            if self._has_timer and not self._cancelled:
                 faulthandler.cancel_dump_traceback_later()
             self._cancelled = True
             self._changed.notify()
@@ -64,7 +70,10 @@ class Deadline:
     def _watch(self) -> None:
         with self._changed:
             while not self._cancelled and (not self._ends_process or self.remaining()):
-                self._changed.wait(self.remaining() if self._ends_process else None)
+                seconds = min(self.remaining(), _TICK_SECONDS) if self._ends_process else None
+                self._changed.wait(seconds)
+                if self._ends_process and not self._cancelled:
+                    self._tick()
             if self._cancelled:
                 return
             self._wait_is_over.set()

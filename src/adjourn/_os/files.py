@@ -95,14 +95,14 @@ def close_unclosed(objects: Sequence[Any] | None = None) -> None:
     """
     standard = {id(s) for s in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)}
     objects = gc.get_objects() if objects is None else objects
-    kinds = set(_with_subclasses(io.IOBase.__base__))
+    kinds = {*_with_subclasses(io.IOBase.__base__), internals.TemporaryFile}
     found = itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
     files = [file for file in found if id(file) not in standard]
     # Wrappers go first, so that a compressor still has a file for its trailer.
     files.sort(key=lambda f: (not isinstance(f, io.TextIOBase), internals.is_native_file(f)))
     for file in files:
         try:
-            if type(file).__module__ in ("gzip", "bz2", "lzma"):
+            if type(file).__module__ in ("gzip", "bz2", "lzma", "tempfile"):
                 file.close()
             else:
                 file.flush()

@@ -108,6 +108,17 @@ def import_depth(frame: FrameType | None) -> int:
     return sum(map(internals.is_import, outwards(frame)))
 
 
+def is_in_debugger(frame: FrameType | None) -> bool:
+    """Pdb, and those that are built on it or on `bdb`; and pydevd, of PyCharm and VS Code."""
+    modules = (str(each.f_globals.get("__name__")) for each in outwards(frame) if _is_paused(each))
+    return any(name in ("bdb", "pdb") or "pydevd" in name for name in modules)
+
+
+def _is_paused(frame: FrameType) -> bool:
+    """A program that merely runs under a debugger has that debugger's frames beneath it too."""
+    return frame.f_code.co_name.startswith(("dispatch_", "interaction", "do_wait_suspend"))
+
+
 def innermost(stack: Stack, *owners: str) -> Frame | None:
     return next((frame for frame in reversed(stack) if frame.owner in owners), None)
 

@@ -3,17 +3,20 @@
 import _thread
 import atexit
 import importlib.util
+import inspect
 import runpy
 import sys
+import tempfile
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from types import BuiltinFunctionType, FrameType, ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 frame = sys._getframe
 frames_by_thread = sys._current_frames
+TemporaryFile = tempfile._TemporaryFileWrapper
 run_exit_hooks = atexit._run_exitfuncs
 
 
@@ -31,9 +34,7 @@ thread_id: Callable[[], int] = _real_thread.get_ident
 
 def has_green_threads() -> bool:
     """Whether gevent or eventlet has replaced the standard library's threads or sleeps."""
-    return not all(
-        isinstance(each, BuiltinFunctionType) for each in (_thread.get_ident, time.sleep)
-    )
+    return not all(map(inspect.isbuiltin, (_thread.get_ident, time.sleep)))
 
 
 def start_unlisted_thread(function: Callable[..., object], *arguments: object) -> None:

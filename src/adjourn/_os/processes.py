@@ -78,15 +78,28 @@ class Process:
         except OSError:
             return False
 
-    def catches(self, number: int) -> bool:
-        """Whether it handles or ignores the signal. Where we cannot tell, we assume so."""
+    def name(self) -> str:
+        try:
+            return psutil.Process(self.pid).name()
+        except psutil.Error:
+            return ""
+
+    def state(self) -> str:
+        """The letter that `ps` shows, or nothing where we cannot tell."""
+        try:
+            with open(f"/proc/{self.pid}/stat", "rb") as file:
+                return file.read().rpartition(b") ")[2][:1].decode()
+        except OSError:
+            return ""
+
+    def catches(self, number: int) -> bool | None:
+        """Whether it handles or ignores the signal. None on gVisor and macOS, which do not tell."""
         try:
             with open(f"/proc/{self.pid}/status", "rb") as file:
                 masks = [line.split()[1] for line in file if line[:6] in (b"SigCgt", b"SigIgn")]
         except OSError:
-            return True
-        bit = 1 << (number - 1)
-        return not masks or any(int(mask, 16) & bit for mask in masks)
+            return None
+        return any(int(mask, 16) >> (number - 1) & 1 for mask in masks) if masks else None
 
 
 def descendants(pid: int) -> list[Process]:

@@ -134,10 +134,11 @@ class Worker:
             call_reporting(callback, on_error)
             del callback  # or all that it refers to would live until the next one
 
-    def finish(self, seconds: float) -> None:
+    def finish(self, seconds: float) -> Task[None]:
         """End the thread after the callbacks that it has been given, and wait `seconds` for it."""
         self._callbacks.put(None)
         self._task.wait(seconds)
+        return self._task
 
 
 def bounded(function: Callable[[], T], seconds: float) -> T:

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import gc
 import threading
-import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from adjourn._os import debug, threads
+from adjourn._os import clock, debug, threads
 from adjourn._os.threads import Task
 from adjourn._torch import devices, missing, patch, stores, world
 from adjourn._torch.world import ProcessGroup
@@ -95,7 +94,7 @@ class BackgroundDestroy:
     """A destroy that can be left behind. NCCL's waits for every CUDA graph that uses the group."""
 
     def __init__(self, victims: Collection[ProcessGroup]) -> None:
-        self.last_progress = time.monotonic()
+        self.last_progress = clock.now()
         self._is_given_up = False
         self._wrappers = contextlib.ExitStack()
         self._victims = victims
@@ -112,7 +111,7 @@ class BackgroundDestroy:
 
     def _shut_down(self, original: Callable[[ProcessGroup], Any], group: ProcessGroup) -> None:
         original(group)
-        self.last_progress = time.monotonic()
+        self.last_progress = clock.now()
         if self._is_given_up:
             raise _GivenUp
 

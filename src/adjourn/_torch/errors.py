@@ -8,6 +8,7 @@ _BROKEN = re.compile(
     r"|NCCL communicator was aborted|ncclRemoteError|remote process exited|^NCCL operation failed$",
     re.DOTALL,
 )
+_TIMEOUT = re.compile(r"Timed out waiting|Operation timed out|wait timeout after")
 _NO_GROUP = re.compile(
     "Default process group has not been initialized|Process group cannot be None"
     "|Invalid process group specified|is not registered, please create group"
@@ -23,6 +24,10 @@ def _matches(pattern: re.Pattern[str], error: BaseException) -> bool:
 def is_broken_connection(error: BaseException) -> bool:
     """Whether a peer, or our own abort, closed a connection under a collective."""
     return isinstance(error, RuntimeError) and _matches(_BROKEN, error)
+
+
+def is_timeout(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and _matches(_TIMEOUT, error)
 
 
 def is_missing_group(error: BaseException) -> bool:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from adjourn._model import rank_sets
 from adjourn._model.snapshot import Membership
+from adjourn._model.timeouts import SHORT_TIMEOUT_SECONDS
 from adjourn._os import console, frames, threads
 from adjourn._torch import backends, host_reads, missing, patch, world
 
@@ -30,6 +31,7 @@ class Creation:
     size: int
     store: Any  # None for a split
     backend: str  # as it was passed to torch
+    times_out: bool = False  # soon
 
 
 class GroupTracker:
@@ -68,7 +70,9 @@ class GroupTracker:
         try:
             name, size, store = str(given["group_name"]), given["group_size"], given["store"]
             members = given["global_ranks_in_group"] or range(size)
-            creation = Creation(name, size, store, str(given["backend"]))
+            timeout = given.get("timeout")
+            is_short = bool(timeout and timeout.total_seconds() < SHORT_TIMEOUT_SECONDS)
+            creation = Creation(name, size, store, str(given["backend"]), is_short)
         except KeyError:  # another version of torch: we learn nothing, and so prove nothing
             self._before_creation()
             return original(*args, **kwargs)

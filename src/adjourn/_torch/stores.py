@@ -5,6 +5,7 @@ import os
 import socket
 from datetime import timedelta
 
+import psutil
 from torch.distributed import PrefixStore, Store, TCPStore
 
 from adjourn._os import network
@@ -49,6 +50,15 @@ def address(store: Store) -> tuple[str, int] | None:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
     return (store.host, store.port) if isinstance(store, TCPStore) else None
+
+
+def is_served_here(where: tuple[str, int] | None) -> bool:
+    try:
+        sockets = psutil.Process().net_connections("tcp") if where else []
+    except psutil.Error:  # /proc is another namespace's
+        return False
+    ports = {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
+    return where is not None and where[1] in ports
 
 
 def leak(thing: object) -> None:

@@ -1,6 +1,7 @@
 """Watching the thread that owns a group: whether it waits for other ranks, and for what."""
 
 import contextlib
+import inspect
 import os
 import socket
 import threading
@@ -9,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from adjourn._model.snapshot import RUNNING, WAITING, Membership, Op, Snapshot
-from adjourn._os import clock, debug, frames, internals, threads
+from adjourn._os import clock, debug, frames, internals, statements, threads
 from adjourn._torch import device_queue, devices, flight_recorder, missing, waits, world
 from adjourn._torch.device_queue import Counts, DeviceQueue
 from adjourn._torch.flight_recorder import GLOO, Reading
@@ -88,13 +89,13 @@ class WaitDetector:
         """Only where the owner is."""
         return waits.placed(self._blank, stack or frames.of_thread(self.owner))
 
-    def snapshot(self, exact: bool = False, device_stacks: bool = False) -> Snapshot:
+    def snapshot(self, exact: bool = False, thorough: bool = False) -> Snapshot:
         """A full dump holds the GIL for some 30 ms, so a running rank skips it unless `exact`."""
         with _without_diagnosis_on_error():
-            return self._snapshot(exact, device_stacks)
+            return self._snapshot(exact, thorough)
         return self.locate()
 
-    def _snapshot(self, exact: bool, device_stacks: bool) -> Snapshot:
+    def _snapshot(self, exact: bool, thorough: bool) -> Snapshot:
         with self._lock:
             waited, since = self.seconds_waited(), self.since
             known_until = self._tracker.known_until
@@ -120,8 +121,10 @@ class WaitDetector:
             )
             if waiting:
                 snapshot = self._on_host(snapshot, reading, counts)
+            if thorough and self._kind == waits.HANDLE and snapshot.state == WAITING:
+                snapshot = self._with_handle_checked(snapshot)
             if self._device_behind:
-                snapshot = self._on_device(snapshot, device_stacks)
+                snapshot = self._on_device(snapshot, thorough)
             snapshot = self._without_false_numbers(snapshot, live, counts)
             self.seconds_waited()
             if self.since != since and not self._device_behind:
@@ -167,7 +170,7 @@ class WaitDetector:
             for entry in reading.pending
         ]
         if creation := self.creation():
-            ops.append(Op(creation.name, 0, "new_group"))
+            ops.append(Op(creation.name, 0, "new_group", times_out=creation.times_out))
         is_connecting = world.on_device(world.groups()) and waits.is_ddp_setup(
             frames.of_thread(self.owner)
         )
@@ -186,6 +189,16 @@ class WaitDetector:
         call = snapshot.call or ("wait" if self._kind == waits.HANDLE else "")
         return replace(snapshot, state=WAITING, call=call, ops=tuple(ops), pinned=not unsure)
 
+    def _with_handle_checked(self, snapshot: Snapshot) -> Snapshot:
+        """So far we know only that a method named `wait` is being called."""
+        frame = internals.frames_by_thread().get(self.owner)
+        things = list(statements.waited_on(frame)) if frame else []
+        if things and all(map(world.is_work, things)):
+            return snapshot
+        if things and all(map(inspect.ismodule, things)):  # such as `os`
+            return replace(snapshot, state=RUNNING, call="", ops=(), pinned=False)
+        return replace(snapshot, ops=tuple(replace(op, awaited=False) for op in snapshot.ops))
+
     def _on_device(self, snapshot: Snapshot, stacks: bool) -> Snapshot:
         reading = self.queue.read(stacks)
         if not (reading and reading.pending):
@@ -199,7 +212,9 @@ class WaitDetector:
         last = self._last(reading)
         return replace(snapshot, state=WAITING, call=call, last=last, ops=ops, pinned=False)
 
-    def has_pending(self) -> bool:
+    def pending(self) -> list[Op]:
+        """Gloo's unfinished collectives."""
         with _without_diagnosis_on_error():
-            return bool(flight_recorder.read(GLOO, self._earlier).pending)
-        return False
+            entries = flight_recorder.read(GLOO, self._earlier).pending
+            return [flight_recorder.as_op(entry, awaited=True) for entry in entries]
+        return []

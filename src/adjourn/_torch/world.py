@@ -92,6 +92,12 @@ def members(group: ProcessGroup) -> Collection[int]:
     return list(registry().pg_group_ranks.get(group, ()))
 
 
+def is_work(thing: object) -> bool:
+    """Whether this is a collective's handle, or one of the functions that return one."""
+    is_collective = inspect.isfunction(thing) and thing.__module__ == c10d.__name__
+    return is_collective or issubclass(type(thing), c10d.Work)
+
+
 def natives(group: ProcessGroup) -> list[Any]:
     """Torch's backend objects behind a group."""
     found = []

@@ -20,8 +20,10 @@ _current: "Fence | None" = None
 def _error_class(cause: Cause) -> type[BaseException]:
     """A class, since only that can be raised in another thread."""
 
-    class DeviceDataSpoiled(PeerFailed):
-        __module__, __qualname__ = "adjourn", "PeerFailed"
+    base: Any = PeerFailed if exceptions.program_knows_us() else exceptions.Stopped
+
+    class DeviceDataSpoiled(base):  # type: ignore[misc]
+        __module__, __qualname__ = "adjourn", base.__name__
 
         def __init__(self, *_: object) -> None:
             super().__init__(cause)

@@ -3,19 +3,26 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from adjourn._control.store_log import StoreLog
-from adjourn._model import blame, deadlock
+from adjourn._model import blame, codec, deadlock
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
 from adjourn._model.entries import FIRST_PROBE, LONG_WAIT_PROBE, SECOND_PROBE, Probe
-from adjourn._model.snapshot import BROKEN, WAITING, Snapshot
+from adjourn._model.snapshot import BROKEN, WAITING, Op, Snapshot
 from adjourn._os.threads import never
 
 _BETWEEN_PROBES_SECONDS = 0.25
 _LATE_RANK_SECONDS = 1.0  # for ranks whose arrival may show who is in the minority
 _SETTLE_SECONDS = 0.3
+_SUSPECTED = "suspected"
+
+
+@dataclass(frozen=True)
+class _Suspicion:
+    cause: Cause
+    locations: dict[str, str]  # of the waiting ranks
 
 
 def collect(
@@ -35,6 +42,10 @@ def collect(
     return None if slot is None else log.gather(slot, seconds, is_moot)
 
 
+def _issued(snapshot: Snapshot) -> list[Op]:
+    return [replace(op, awaited=True) for op in snapshot.ops]
+
+
 def find_deadlock(log: StoreLog, rank: int, start: int, over: threading.Event) -> Cause | None:
     """A deadlock counts only if two probes prove the same, with no waiting rank having moved."""
     snapshots = collect(log, rank, FIRST_PROBE, start, over.is_set) or {}
@@ -44,8 +55,11 @@ def find_deadlock(log: StoreLog, rank: int, start: int, over: threading.Event) -
         before, earlier = snapshots, proof.cause
         snapshots = collect(log, rank, SECOND_PROBE, is_moot=over.is_set) or {}
         proof = deadlock.diagnose(snapshots)
+        if proof is None and (suspected := deadlock.but_for_timeouts(snapshots)):
+            places = {str(n): s.location for n, s in snapshots.items() if s.state == WAITING}
+            log.store.set({_SUSPECTED: codec.encode(_Suspicion(suspected.cause, places))})
         steady = all(
-            number in snapshots and snapshots[number].ops == snapshot.ops
+            number in snapshots and _issued(snapshots[number]) == _issued(snapshot)
             for number, snapshot in before.items()
             if snapshot.state == WAITING
         )
@@ -55,6 +69,12 @@ def find_deadlock(log: StoreLog, rank: int, start: int, over: threading.Event) -
         if time.monotonic() > give_up + _LATE_RANK_SECONDS:
             break
     return None
+
+
+def explain_timeout(log: StoreLog, rank: int, location: str | None) -> Cause | None:
+    """The deadlock that was left to the program's own timeout, which it has not got over."""
+    found = codec.decode(_Suspicion, log.store.get(_SUSPECTED) or b"")
+    return found.cause if found and found.locations.get(str(rank)) == location else None
 
 
 def explain_broken_connection(

@@ -7,7 +7,7 @@ from adjourn._group import exceptions
 from adjourn._group.owned_groups import OwnedGroups
 from adjourn._model.cause import Cause
 from adjourn._model.snapshot import BROKEN, FINISHED, Snapshot
-from adjourn._os import clock, frames, internals
+from adjourn._os import clock, frames, internals, statements
 from adjourn._torch.wait_detector import WaitDetector
 
 
@@ -19,6 +19,7 @@ class Snapshots:
         self.rank, self.seconds_waited = detector.rank, detector.seconds_waited
         self.opened_at = frames.location(frames.here())
         self.earlier_error = sys.exc_info()[1]  # a group may be opened inside an `except` block
+        self.entered_at: frames.Stack = ()  # where the library's block began
         self.finished_at: float | None = None
         self._at_finish: Snapshot | None = None
         self._at_failure: Snapshot | None = None
@@ -35,6 +36,9 @@ class Snapshots:
     def device_seems_stuck(self) -> bool:
         return self._detector.queue.seems_stuck
 
+    def is_in_debugger(self) -> bool:
+        return frames.is_in_debugger(internals.frames_by_thread().get(self._detector.owner))
+
     def place(self) -> str:
         return self._detector.locate().place or self.opened_at
 
@@ -47,13 +51,25 @@ class Snapshots:
         error = internals.exception_in_flight(self._detector.owner)
         return self._at_failure or self._with_exception(self._detector.locate(), error)
 
-    def full(self, exact: bool = False, device_stacks: bool = False) -> Snapshot:
+    def full(self, exact: bool = False, thorough: bool = False) -> Snapshot:
+        """Only a `thorough` one can prove a deadlock."""
         error = internals.exception_in_flight(self._detector.owner)
         exact = exact or exceptions.is_secondary(error, self.earlier_error)
-        snapshot = self._detector.snapshot(exact, device_stacks)
+        snapshot = self._detector.snapshot(exact, thorough)
+        if thorough and any(op.awaited and not op.on_device for op in snapshot.ops):
+            snapshot = self._with_escapes(snapshot)
         if self._groups.world_is_gone:
             snapshot = replace(snapshot, state=FINISHED, ops=())
         return self._with_exception(snapshot, error)
+
+    def _with_escapes(self, snapshot: Snapshot) -> Snapshot:
+        """The ways in which torch may end the wait with an error that the program gets over."""
+        is_short = any(op.awaited and op.times_out for op in snapshot.ops)
+        is_script = not self.entered_at  # in a block, a rank that has finished waits for the others
+        stack = frames.of_thread(self._detector.owner)
+        if not ((is_short or is_script) and statements.may_catch(stack, self.entered_at)):
+            return snapshot
+        return replace(snapshot, survives_timeout=is_short, survives_departure=is_script)
 
     def last(self) -> Snapshot:
         """With exact counts of its collectives, also after the groups have been destroyed."""

@@ -40,7 +40,7 @@ class Watchdog:
         preemption: Preemption,
     ) -> None:
         self._rank, self._followed = connection.rank, connection.log
-        self._log = connection.log.with_timeout(connection.timeouts.store_while_running)
+        self._log = connection.log_while_running
         self._machine, self._agreement, self._snapshots = machine, agreement, snapshots
         self._mailbox, self._handlers, self._preemption = mailbox, handlers, preemption
         self._device_errors = DeviceErrors(self._log, agreement, snapshots)
@@ -54,6 +54,7 @@ class Watchdog:
         # that the watchdog has yet to answer.
         self._first_unhandled = connection.log.cursor
         self._waited = 0.0
+        self._debugged_at = -math.inf
         # These two are lengths of this rank's wait.
         self._probe_after, self._notice_after = STUCK_SECONDS, timeouts.NOTICE_SECONDS
         self._tell_peers_at = math.inf
@@ -130,6 +131,8 @@ class Watchdog:
                 self._answer(slot, purpose)
             case RankFinished():
                 self._probe_after = STUCK_SECONDS
+            case entries.InDebugger():
+                self._debugged_at = clock.now()
             case entries.StopRequest():
                 self._preemption.send_call_count()
             case entries.StopAt(call):
@@ -141,7 +144,7 @@ class Watchdog:
         if purpose == entries.LONG_WAIT_PROBE and self._waited:
             self._notice_after = 3 * max(self._waited, timeouts.NOTICE_SECONDS)
         if self._snapshots.finished_at is None:
-            snapshot = self._snapshots.full(device_stacks=purpose != entries.FIRST_PROBE)
+            snapshot = self._snapshots.full(thorough=purpose != entries.FIRST_PROBE)
             if snapshot.state == WAITING or self._waited >= STUCK_SECONDS:
                 self._probe_after = 2 * max(self._waited, STUCK_SECONDS)
             self._log.add_snapshots(f"answers/{slot}", [snapshot])
@@ -167,6 +170,8 @@ class Watchdog:
             self._tell_peers()
         self._measure_wait()
         self._handlers.tick()
+        if self._snapshots.is_in_debugger():
+            self._log.post(entries.InDebugger(f"{self._rank}.{time.monotonic_ns()}"))
         is_probing = self._prober is not None and not self._prober.wait(0)
         has_finished = self._snapshots.finished_at is not None
         if is_probing:
@@ -175,9 +180,10 @@ class Watchdog:
             self._start_probe(lambda cursor: propose())
         if now < self._last_probe_at + _PROBE_GAP_SECONDS:
             return
-        if self._probe_after <= self._waited < self._hang_timeout and not has_finished:
+        stalled = min(self._waited, clock.now() - self._debugged_at)
+        if self._probe_after <= self._waited and stalled < self._hang_timeout and not has_finished:
             self._start_probe(self._find_deadlock)
-        elif self._waited >= min(self._hang_timeout, self._notice_after):
+        elif stalled >= min(self._hang_timeout, self._notice_after):
             self._start_probe(self._report_long_wait)
 
     def _start_probe(self, function: Callable[[int], None]) -> None:
@@ -199,7 +205,7 @@ class Watchdog:
         if self._snapshots.finished_at is None and not (mine and mine.state == WAITING):
             return  # a long call into native code, with no collective pending
         cause = blame.long_wait(snapshots, self._log.size, waited)
-        if waited >= self._hang_timeout:
+        if min(waited, clock.now() - self._debugged_at) >= self._hang_timeout:
             self._agreement.propose(replace(cause, message=f"stall: {cause.message}"))
         else:
             notice = replace(cause, message=f"no failure yet: {cause.message}")

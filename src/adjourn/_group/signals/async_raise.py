@@ -21,6 +21,7 @@ from adjourn._model.cause import Cause
 from adjourn._model.timeouts import Timeouts
 from adjourn._os import frames, internals, spare_signal, threads
 from adjourn._os.frames import Position
+from adjourn._os.writers import Writers
 from adjourn._torch import errors
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -105,18 +106,22 @@ def _anywhere(frame: FrameType | None) -> bool:
 @dataclass(eq=False)
 class Request:
     make_error: Callable[[], BaseException]
-    patience: float  # how long to wait for an import, or for another exception's handler
     withdrawn: threading.Event
     import_depth: int | None = None  # imports deeper than this are left to finish; None for none
     is_ready: Callable[[FrameType | None], bool] = _anywhere
+    on_clean_up: Callable[[], object] = threads.never  # the program's `finally` blocks have begun
+    for_import: float = math.inf  # how long to wait for an import
+    for_handler: float = math.inf  # and for another exception's handler
+    spares_files: bool = False  # even the first exception waits for a file that is being written
+    writers: Writers = field(default_factory=Writers)
     since: float = field(default_factory=time.monotonic)
     raised_at: float = -math.inf
 
-
-def patience(cause: Cause, rank: int, timeouts: Timeouts) -> float:
-    """The rank that has raised is on its way out already, and its handlers are never cut short."""
-    has_raised = cause.kind == "exception" and rank in cause.ranks
-    return math.inf if has_raised else timeouts.before_forced_raise
+    def timed_for(self, cause: Cause, rank: int, timeouts: Timeouts) -> "Request":
+        """The rank that has raised is on its way out, and its handlers are never cut short."""
+        if not (cause.kind == "exception" and rank in cause.ranks):
+            self.for_import, self.for_handler = timeouts.before_forced_raise, timeouts.for_handler
+        return self
 
 
 def has_taken_result(callers: Collection[Position]) -> Callable[[FrameType | None], bool]:
@@ -148,8 +153,12 @@ def submit(request: Request) -> None:
     signal_main_thread()
 
     def repeat() -> None:
+        has_seen_exception = False
         while not request.withdrawn.wait(0.01 if time.monotonic() < request.since + 0.2 else 0.1):
             signal_main_thread()
+            if not has_seen_exception and internals.exception_in_flight(threads.main_id()):
+                has_seen_exception = True
+                request.on_clean_up()
         _requests.remove(request)
 
     on_error = threads.warn("stopping the main thread", "it may run until its deadline")
@@ -187,6 +196,8 @@ def _handle(number: int, frame: FrameType | None) -> None:
     _forced.clear()
     if makers:
         for each in _requests.copy():
+            if each.raised_at == -math.inf and not each.withdrawn.is_set():
+                each.on_clean_up()
             each.raised_at = time.monotonic()
         if any(each.f_code.co_name == "__del__" for each in frames.outwards(frame)):
             _mute_next_unraisable()
@@ -214,18 +225,22 @@ def _is_good_moment(request: Request, frame: FrameType | None) -> bool:
         return False
     if is_protected(frame) or not request.is_ready(frame):
         return False
-    patient = now < request.since + request.patience
     error = sys.exc_info()[1]
     if error is None:
         # A module that is cut off halfway often cannot be imported again.
         depth = request.import_depth
-        return not (patient and depth is not None and frames.import_depth(frame) > depth)
+        if depth is not None and frames.import_depth(frame) > depth:
+            if now < request.since + request.for_import:
+                return False
+        # The program may have caught the first exception, and be saving its work.
+        is_first = request.raised_at == -math.inf and not request.spares_files
+        return is_first or not request.writers.paths(only_new=True)
     if errors.is_broken_connection(error) and error.__traceback__:
         # Still inside torch, it can become PeerFailed before the user's code sees it.
         return frames.owner_of(error.__traceback__.tb_frame.f_code.co_filename) == frames.TORCH
     if exceptions.is_secondary(error) or not isinstance(error, Exception):
         return False  # it is on its way out already: leave its `finally` blocks alone
-    return not patient
+    return now >= request.since + request.for_handler and not request.writers.paths()
 
 
 protected(_handle)

@@ -19,7 +19,7 @@ class Preemption:
     def __init__(self, connection: Connection, agreement: Agreement, mailbox: Mailbox) -> None:
         self._rank, self._launcher = connection.rank, connection.launcher
         self._followed = connection.log
-        self._log = connection.log.with_timeout(connection.timeouts.store_while_running)
+        self._log = connection.log_while_running
         self._agreement, self._mailbox = agreement, mailbox
         self.is_polled = False  # the program calls `should_stop()`
         self._calls = 0

@@ -11,6 +11,7 @@ from adjourn._control import messages
 from adjourn._control.channel import Channel
 from adjourn._launch.agent.failure_printer import FailurePrinter
 from adjourn._launch.agent.peers import Peers
+from adjourn._launch.agent.rank_states import RankStates
 from adjourn._launch.agent.shutdown import Shutdown
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.agent.workers import Rank
@@ -24,17 +25,18 @@ from adjourn._launch.event_queue import (
     Signal,
 )
 from adjourn._launch.nodes.assignment import Assignment
-from adjourn._model import codec, entries, rank_sets, report
+from adjourn._model import codec, entries, report
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
 from adjourn._model.entries import NO_GENERATION, LauncherSignal, Outcome
 from adjourn._model.report import AttemptResult
 from adjourn._model.restart_policy import Signature
 from adjourn._model.snapshot import Snapshot
-from adjourn._os import threads
+from adjourn._os import clock, threads
 from adjourn._os.processes import Process
 
 _UNKILLABLE_SECONDS = 10.0
+_TICK_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Attempt:
         self._peers = Peers(
             assignment, self._ranks, events, functools.partial(self._in_loop, self._on_entry)
         )
+        self._states = RankStates(self._ranks)
         self._handled: list[Cause] = []  # failures of groups, which the processes may outlive
         self._outcome: Outcome | None = None
         self._give_up_at = math.inf
@@ -71,10 +74,12 @@ class Attempt:
     def run(self) -> list[AttemptResult]:
         try:
             while not self._is_over():
-                due = min(self._give_up_at, self._starter.due, *(rank.due for rank in self._ranks))
-                if event := self._events.get(due - time.monotonic()):
+                due = min(self._give_up_at, *(rank.due for rank in self._ranks))
+                seconds = min(due - clock.now(), self._starter.due - time.monotonic())
+                if event := self._events.get(min(seconds, _TICK_SECONDS)):
                     self._handle(event)
                 self._kill_overdue()
+                self._look_at_ranks()
                 self._starter.tick()
         finally:
             signals = len(self._events.signals)
@@ -96,7 +101,7 @@ class Attempt:
         )
 
     def _is_over(self) -> bool:
-        if time.monotonic() >= self._give_up_at:
+        if clock.now() >= self._give_up_at:
             return True
         if not all(rank.gone for rank in self._ranks):
             return False
@@ -105,19 +110,24 @@ class Attempt:
         return self._outcome is not None
 
     def _give_up_in(self, seconds: float) -> None:
-        self._give_up_at = min(self._give_up_at, time.monotonic() + seconds)
+        self._give_up_at = min(self._give_up_at, clock.now() + seconds)
 
     def _kill_overdue(self) -> None:
         late = [rank for rank in self._ranks if rank.is_overdue()]
+        if late:
+            self._printer.print_kill(late)
         for rank in late:
             rank.kill()
-        if late:
-            waited = time.monotonic() - late[0].stopped_at
-            names = rank_sets.name(rank.number for rank in late)
-            self._printer.say(f"{names} did not stop in {waited:.0f} s, and had to be killed")
         remaining = [rank for rank in self._ranks if not rank.gone]
         if remaining and all(rank.killed for rank in remaining):
             self._give_up_in(_UNKILLABLE_SECONDS)
+
+    def _look_at_ranks(self) -> None:
+        is_debugged, stall = self._states.look()
+        if is_debugged and not self._outcome:
+            self._peers.announce_debugger()
+        if stall:
+            self._propose(stall)
 
     def _in_loop(self, function: Callable[..., object], *arguments: object) -> None:
         """For other threads: have the event loop make this call."""
@@ -129,9 +139,7 @@ class Attempt:
             return  # anyone could claim that a rank has exited, or name a pid for us to kill
         if loss := self._starter.notice(event):
             self._propose(Cause("lost", (), loss, host=self._assignment.own_host))
-            self._give_up_in(
-                1.0
-            )  # nobody may be left to report the exits, so `clean_up` ends the ranks
+            self._give_up_in(1.0)  # nobody may report the exits now, so `clean_up` ends the ranks
         match message:
             case Signal(number):
                 self._on_signal(number)
@@ -178,8 +186,8 @@ class Attempt:
             case entries.GroupFailure(cause, generation) if not self._outcome:
                 self._handled.append(cause)
                 self._print(cause, generation)
-            case entries.Notice(text):
-                self._printer.say(text)
+            case entries.Notice(text, once):
+                self._printer.say(text, once)
             case entries.StopRequest() | LauncherSignal() if entry.signal in signal.valid_signals():
                 self._shutdown.hear(entry, before_outcome=self._outcome is None)
                 if isinstance(entry, LauncherSignal) and self._shutdown.number is None:
@@ -209,7 +217,7 @@ class Attempt:
 
     def _begin_shutdown(self, number: int) -> None:
         self._shutdown.number = number
-        self._give_up_in(self._job.shutdown_timeout + 3600)
+        self._give_up_in((self._job.shutdown_timeout or 0) + 3600)
         self._starter.cancel()
 
         def probe_first() -> None:

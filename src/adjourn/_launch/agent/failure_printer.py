@@ -8,14 +8,15 @@ from dataclasses import replace
 
 from adjourn._control.connections import StoreError
 from adjourn._control.store_log import StoreLog
+from adjourn._launch.agent import backlog
 from adjourn._launch.agent.workers import Rank
 from adjourn._launch.nodes.assignment import Assignment
-from adjourn._model import blame, deadlock, render
+from adjourn._model import blame, deadlock, rank_sets, render
 from adjourn._model.cause import Cause
 from adjourn._model.entries import NO_GENERATION
 from adjourn._model.restart_policy import Signature, signature
 from adjourn._model.snapshot import WAITING, Snapshot
-from adjourn._os import console, threads
+from adjourn._os import clock, console, threads
 from adjourn._os.threads import poll
 
 _STOPPED_SECONDS = 0.7
@@ -38,7 +39,11 @@ class FailurePrinter:
         self._last: tuple[Cause, int] | None = None
         self.completed: dict[Cause, Cause] = {}  # with what we have learned of each since
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, once: bool = False) -> None:
+        if once and (text,) in self._printed:
+            return
+        if once:
+            self._printed.add((text,))
         self._worker.add(lambda: console.say(text))
 
     def print_failure(self, cause: Cause, generation: int) -> None:
@@ -117,6 +122,13 @@ class FailurePrinter:
         poll(complete, _STOPPED_SECONDS, 0.01)
         return list(answers().values())
 
+    def print_kill(self, ranks: list[Rank]) -> None:
+        """Call this before the kill, while their files are still open."""
+        names, waited = rank_sets.name(r.number for r in ranks), clock.now() - ranks[0].stopped_at
+        files = [path for rank in ranks if rank.allowance for path in rank.allowance.files()]
+        advice = render.more_time(ranks[0].flag, files)
+        self.say(f"{names} did not stop in {waited:.0f} s, and had to be killed. {advice}")
+
     def print_signal(self, cause: Cause, snapshots: list[Snapshot]) -> None:
         """One line, and where the ranks are too if the signal has found the job hanging."""
         by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
@@ -132,4 +144,4 @@ class FailurePrinter:
 
     def finish(self) -> None:
         self._ranks_gone.set()
-        self._worker.finish(5.0)
+        backlog.add(self._worker.finish(5.0))

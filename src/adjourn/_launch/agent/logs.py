@@ -1,13 +1,17 @@
 """The ranks' output: its files, and copying `--tee` to the console."""
 
 import contextlib
+import functools
 import os
+import select
 import socket
 import string
+import sys
 import tempfile
 import threading
 from typing import Any, Protocol
 
+from adjourn._launch.agent import backlog
 from adjourn._launch.agent.log_layout import Environments, Layout, Places
 from adjourn._launch.config import Job, LogOptions
 from adjourn._model.cause import Cause, UsageError
@@ -25,6 +29,17 @@ class Outputs(Protocol):
     def end(self, cause: Cause | None) -> None: ...
 
 
+def _write_all(descriptor: int, data: bytes) -> None:
+    """Whoever shares the console may have made it non-blocking."""
+    while data:
+        try:
+            piece = data[: data.rfind(b"\n", 0, select.PIPE_BUF) + 1 or select.PIPE_BUF]
+            data = data[os.write(descriptor, piece) :]
+            backlog.note_progress()
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+
+
 class _Copy:
     """Follows one file as it grows."""
 
@@ -35,9 +50,14 @@ class _Copy:
         self._descriptor, self._prefix = descriptor, prefix.encode()
         self._kept_in, self._filters = kept_in, [text.encode() for text in filters]
         self._rest = b""
+        self._position, self._end = 0, sys.maxsize
+
+    def stop_at_present_end(self) -> None:
+        self._end = os.fstat(self._file).st_size
 
     def advance(self, last: bool) -> None:
-        while data := os.read(self._file, _LONGEST_LINE):
+        while data := os.read(self._file, max(min(_LONGEST_LINE, self._end - self._position), 0)):
+            self._position += len(data)
             lines = (self._rest + data).splitlines(keepends=True)
             whole = lines[-1].endswith((b"\n", b"\r")) or len(lines[-1]) >= _LONGEST_LINE
             self._rest = b"" if whole else lines.pop()
@@ -48,11 +68,21 @@ class _Copy:
 
     def _write(self, lines: list[bytes]) -> None:
         # A console that has gone, or a full disk, must not stop the other copy or the job.
-        with contextlib.suppress(OSError), open(self._descriptor, "wb", closefd=False) as stream:
-            stream.writelines(self._prefix + line for line in lines)
+        with contextlib.suppress(OSError):
+            _write_all(self._descriptor, b"".join(self._prefix + line for line in lines))
         if kept := [line for line in lines if any(text in line for text in self._filters)]:
             with contextlib.suppress(OSError), open(self._kept_in, "ab") as file:  # as above
                 file.writelines(self._prefix + line for line in kept)
+
+
+def _follow(copies: list[_Copy], over: threading.Event, earlier: Task[None] | None) -> None:
+    if earlier:
+        earlier.wait(None)
+    last = False
+    while not last:
+        last = over.wait(0.05)
+        for copy in copies:
+            copy.advance(last)
 
 
 def _plug_in(options: LogOptions) -> Any:
@@ -92,6 +122,7 @@ class Logs:
             console.say(f"logs are in {root}")
         self._stderrs: dict[int, str] = {}
         self._over = threading.Event()
+        self._running: list[_Copy] = []
         self._task: Task[None] | None = None
 
     def plan(self, environments: Environments) -> dict[int, tuple[str, str]]:
@@ -109,11 +140,12 @@ class Logs:
         self._stderrs = {
             int(environments[local]["RANK"]): path for local, path in places.stderrs.items()
         }
-        self._over.clear()
-        self._task = None
+        self._over, self._running = threading.Event(), copies.copy()
         if copies:
             on_error = threads.warn("--tee", "the ranks' output is only in their log files")
-            self._task = threads.background(lambda: self._follow(copies), on_error)
+            follow = functools.partial(_follow, copies, self._over, self._task)
+            self._task = threads.background(follow, on_error)
+            backlog.add(self._task)
         return _by_rank(places)
 
     def _copies(self, places: Places, environments: Environments) -> list[_Copy]:
@@ -137,17 +169,12 @@ class Logs:
                 copies.append(_Copy(path, descriptor, prefix, kept_in, filters))
         return copies
 
-    def _follow(self, copies: list[_Copy]) -> None:
-        last = False
-        while not last:
-            last = self._over.wait(0.05)
-            for copy in copies:
-                copy.advance(last)
-
     def end(self, cause: Cause | None) -> None:
+        while self._running:
+            self._running.pop().stop_at_present_end()
         self._over.set()
         if self._task:
-            self._task.wait(10)
+            self._task.wait(1.0)  # so that our next lines follow the ranks', if the reader keeps up
         if cause and cause.kind == "exception" and (path := self._stderrs.get(cause.ranks[0])):
             # Whoever reads this file expects the traceback. The console has it in any case.
             with contextlib.suppress(OSError), open(path, "a", errors="backslashreplace") as file:

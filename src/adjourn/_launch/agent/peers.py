@@ -102,6 +102,11 @@ class Peers:
         arguments = self._store, self._log.size, exited, rank.closed_cleanly
         self._writer.add(functools.partial(store_log.announce_exit, *arguments))
 
+    def announce_debugger(self) -> None:
+        generation = max(rank.generation for rank in self._ranks)
+        log = StoreLog.of_generation(self._store, generation, self._log.size)
+        self._writer.add(lambda: log.post(entries.InDebugger(str(time.monotonic_ns()))))
+
     def probe(self, with_stacks: bool) -> list[Snapshot]:
         """Where the ranks of all nodes are, or those of this one if the store does not answer."""
         if len(self._assignment.nodes) > 1:

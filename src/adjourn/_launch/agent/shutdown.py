@@ -12,7 +12,7 @@ from adjourn._model.snapshot import Snapshot
 
 
 class Shutdown:
-    def __init__(self, ranks: Ranks, printer: FailurePrinter, seconds: float) -> None:
+    def __init__(self, ranks: Ranks, printer: FailurePrinter, seconds: float | None) -> None:
         self._ranks, self._printer, self._seconds = ranks, printer, seconds
         self.number: int | None = None  # of the signal, once this launcher acts on it
         self.came_first = True  # before any failure

@@ -27,6 +27,7 @@ from adjourn._os.processes import Process
 from adjourn._torch import numa
 
 _FILES_NAMED = 5
+_IDLE_SECONDS = 1.0
 _PATIENCE_SECONDS = 5.0  # for a standby at its turn, beyond twice what a new rank has needed
 
 
@@ -50,6 +51,7 @@ class Starter:
     def start(self, assignment: Assignment, following: Assignment | None, logs: Outputs) -> None:
         """`following` is the attempt that a restart would bring, if standbys are wanted for it."""
         self._logs, self._first_rank = logs, assignment.first_rank
+        self._keeper.restore_folder()
         changed = self.startup.begin(assignment.processes)
         self._print_changes(changed)
         self._fallbacks.begin_attempt(bool(changed))
@@ -86,9 +88,15 @@ class Starter:
     ) -> list[RankSpec]:
         job, indexes = self._job, range(assignment.processes)
         variables = {n: environment.for_rank(job, assignment, n, self._folder) for n in indexes}
-        outputs, command = lay_out(variables), tuple(commands.for_rank(job.program))
+        outputs = lay_out(variables)
+        programs = [job.program.for_rank(n) for n in indexes]
         cpus = [numa.cpus(n, job.numa_binding) if job.numa_binding else [] for n in indexes]
-        return [RankSpec(n, command, variables[n], outputs[n], tuple(cpus[n])) for n in indexes]
+        return [
+            RankSpec(
+                n, tuple(commands.for_rank(programs[n])), variables[n], outputs[n], tuple(cpus[n])
+            )
+            for n in indexes
+        ]
 
     def _release_together(self) -> None:
         """Release no standby before all are ready, or it could time out waiting for its peers."""
@@ -109,6 +117,7 @@ class Starter:
             self._release()
 
     def _release(self) -> None:
+        self._keeper.restore_folder()
         specs, self._unreleased = self._unreleased, {}
         for key, spec in specs.items():
             if self._standbys.get(spec.local_rank):
@@ -140,13 +149,14 @@ class Starter:
     def tick(self) -> None:
         if time.monotonic() < self.due:
             return
+        self._keeper.restore_folder()
         for each in self._standbys:
             each.output.collect()
             if each.output.is_full:
                 self._standbys.drop(each, "it prints too much")
         if self._unreleased:
             self._release_together()
-        seconds = throttle.INTERVAL_SECONDS if self._unreleased else math.inf
+        seconds = throttle.INTERVAL_SECONDS if self._unreleased else _IDLE_SECONDS
         self.due = time.monotonic() + (self._scheduler.tick() if self._scheduler else seconds)
         self._standbys.publish()
 

@@ -17,8 +17,9 @@ from adjourn._model import blame
 from adjourn._model.cause import Cause, died, interrupted
 from adjourn._model.entries import NO_GENERATION
 from adjourn._model.snapshot import FINISHED, Snapshot
-from adjourn._model.timeouts import Timeouts
-from adjourn._os import frames, processes
+from adjourn._model.timeouts import CLEAN_UP_SECONDS, Timeouts
+from adjourn._os import clock, frames, processes
+from adjourn._os.allowance import Allowance
 from adjourn._os.processes import Process
 from adjourn._os.threads import poll
 from adjourn._torch import waits
@@ -46,17 +47,30 @@ class Rank:
     killed: bool = False
     stopped_at: float = math.inf
     allowed: float = 0.0  # seconds from `stopped_at` until it is killed
+    is_cleaning_up: bool = False
+    allowance: Allowance | None = None  # from `stopped_at` on
+    flag: str = "--close-timeout"  # that sets `allowed`
+    may_extend: bool = False
     answers: dict[int, Snapshot] = field(default_factory=dict)
 
     @property
     def due(self) -> float:
-        return math.inf if self.gone or self.killed else self.stopped_at + self.allowed + self.hold
+        """On `clock`."""
+        if self.gone or self.killed:
+            return math.inf
+        due = self.stopped_at + self.allowed + self.hold
+        if self.allowance and self.may_extend and not self.timeouts.is_exact:
+            return max(due, self.allowance.due + self.timeouts.kill - self.timeouts.close)
+        return due
 
     def note(self, message: object) -> None:
         """Keep what the rank says of itself."""
         match message:
-            case messages.GroupOpened(generation, close_timeout):
-                self.generation, self.timeouts = generation, Timeouts(close_timeout)
+            case messages.GroupOpened(generation, close_timeout, is_exact):
+                self.generation, self.is_cleaning_up = generation, False
+                self.timeouts = Timeouts(close_timeout, is_exact=is_exact)
+            case messages.CleaningUp():
+                self._begin_clean_up()
             case messages.UsesDevice():
                 self.uses_device = True
             case messages.ClosedCleanly():
@@ -71,16 +85,29 @@ class Rank:
 
     def _set_hold(self, seconds: float) -> None:
         if self.hold and not seconds and self.stopped_at < math.inf:
-            self.allowed += min(time.monotonic() - self.stopped_at, self.hold)
+            self.allowed += min(clock.now() - self.stopped_at, self.hold)
         self.hold = seconds
 
-    def allow(self, seconds: float) -> None:
-        if self.stopped_at == math.inf:
-            self.stopped_at, self.allowed = time.monotonic(), seconds
+    def _begin_clean_up(self) -> None:
+        self.is_cleaning_up = True
+        if self.allowance:
+            self.allowance.begin()
+
+    def _allow(self, seconds: float, flag: str, may_extend: bool) -> None:
+        if self.stopped_at < math.inf:
+            return
+        self.stopped_at, self.allowed = clock.now(), seconds
+        self.flag, self.may_extend = flag, may_extend
+        if process := self.connected or self.process:
+            self.allowance = Allowance(process.pid)
+        if self.is_cleaning_up:
+            self._begin_clean_up()
 
     def is_overdue(self) -> bool:
         """A rank that is writing a core dump gets more time, since SIGKILL would cut that short."""
-        now = time.monotonic()
+        now = clock.now()
+        if self.allowance and not self.gone and now > self.stopped_at + 1:
+            self.allowance.update()
         if now >= self.due and now < self.stopped_at + _CORE_DUMP_SECONDS:
             if any(each.is_dumping_core() for each in (self.connected, self.process) if each):
                 self.allowed += now - self.due + 0.5
@@ -94,24 +121,32 @@ class Rank:
     def end(self, cause: Cause) -> None:
         """Not by SIGTERM where we can help it: a script's handler may try to reach the dead."""
         asked = self.stopped_at < math.inf
-        self.allow(self.timeouts.kill)
+        self._allow(self.timeouts.kill, "--close-timeout", may_extend=True)
         if self.channel:
             self.channel.send(messages.End(cause))
         elif not asked:
+            self._begin_clean_up()  # in a handler, or it ends at once
             self.signal_tree(signal.SIGTERM)
 
-    def stop(self, number: int, seconds: float) -> None:
-        """Pass on a signal. If it would kill the rank outright, raise an exception instead."""
+    def stop(self, number: int, chosen: float | None) -> None:
+        """Pass on a signal. If it would kill the rank outright, raise an exception instead.
+
+        `chosen` is the user's `--shutdown-timeout`.
+        """
+        seconds = CLEAN_UP_SECONDS if chosen is None else chosen
         if not (self.channel and self.connected):
-            self.allow(seconds)
+            self._allow(seconds, "--shutdown-timeout", may_extend=False)
             self.signal_tree(number)
             return
         forwarded = self.connected.catches(number)
-        self.allow(seconds if forwarded else min(seconds, self.timeouts.kill))
+        if forwarded is not False or (chosen is not None and not self.timeouts.is_exact):
+            self._allow(seconds, "--shutdown-timeout", may_extend=False)
+        else:
+            self._allow(min(seconds, self.timeouts.kill), "--close-timeout", may_extend=True)
         self.channel.send(messages.Stop(number, seconds, forwarded))
         if forwarded:
             self.connected.send(number)
-        else:
+        elif forwarded is False:
             self.end(interrupted(number))
 
     def kill(self) -> None:
@@ -158,7 +193,9 @@ class Rank:
             start = os.path.getsize(self.stack_file)
         except OSError:
             return None
-        if self.connected.catches(STACK_SIGNAL):  # no longer, once the interpreter shuts down
+        # The handler is gone once the interpreter shuts down, and after an exec.
+        catches = self.connected.catches(STACK_SIGNAL)
+        if catches or (catches is None and self.channel and not self.closed_cleanly):
             self.connected.send(STACK_SIGNAL)
         return start
 

@@ -4,10 +4,13 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from adjourn._control.connections import StoreError
 from adjourn._group import launcher_client, process
 from adjourn._group.signals import async_raise
 from adjourn._model.cause import AdjournError
 from adjourn._model.state import Exit
+from adjourn._os import internals, network
+from adjourn._os.threads import ThreadStartError
 from adjourn._torch import patch
 
 if TYPE_CHECKING:
@@ -34,16 +37,32 @@ def _spans_job(arguments: dict[str, Any]) -> bool:
 
 
 @async_raise.protected
-def _guarded_init(arguments: dict[str, Any]) -> None:
+def _guarded_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """If the guard has to step aside, gives the arguments for torch's own init."""
+    from adjourn._group.connect.rank_info import locate
+    from adjourn._group.connect.script_store import NotTheJobs
+
+    if internals.has_green_threads():
+        launcher_client.step_aside("gevent or eventlet has replaced Python's threads")
+        return arguments
     if process.last_script_guard:
         process.last_script_guard.connection.close()
-    guard = process.last_script_guard = process.open_guard(arguments, for_script=True)
+    try:
+        guard = process.last_script_guard = process.open_guard(arguments, for_script=True)
+    except NotTheJobs as other:
+        place = locate(arguments, os.environ)
+        numbers = {"rank": place.rank, "world_size": place.size}
+        return {**arguments, **numbers, "store": other.store, "init_method": None}
+    except (StoreError, ThreadStartError) as error:
+        launcher_client.step_aside(f"it could not be set up ({error})")
+        return arguments
     try:
         guard.init()
     except BaseException as error:
         _close(guard, error)
         raise
     guard.enter()
+    return None
 
 
 @async_raise.protected
@@ -65,10 +84,15 @@ def _init(*args: Any, **kwargs: Any) -> None:
     for guard in process.guards[-1:]:
         if guard.state.policy.for_script and guard.groups.world_is_gone:  # by torch's own abort
             _close(guard, None)
+    unguarded: dict[str, Any] | None = arguments
     if world.default() is None and not process.guards and _spans_job(arguments):
-        _guarded_init(arguments)
-    else:
-        patch.original("init_process_group")(*args, **kwargs)
+        unguarded = _guarded_init(arguments)
+    if unguarded is not None:
+        # The launcher chose loopback for the job's own ranks. These members may be anywhere.
+        if os.environ.pop("ADJOURN_GLOO_DEFAULT", None):
+            if os.environ.get("GLOO_SOCKET_IFNAME") == network.loopback_interface():
+                del os.environ["GLOO_SOCKET_IFNAME"]
+        patch.original("init_process_group")(**unguarded)
 
 
 def _destroy(group: Any = None) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import os
 import sys
-import traceback
 import types
 from collections.abc import Collection
 from typing import NoReturn
@@ -14,7 +13,7 @@ from adjourn._control.variables import STANDBY_VARIABLE, StandbyConfig
 from adjourn._group import exceptions, launcher_client, process
 from adjourn._group.launcher_client import LauncherClient
 from adjourn._group.signals import async_raise
-from adjourn._launch.script import patched_init
+from adjourn._launch.script import finalize, patched_init
 from adjourn._launch.script import program as programs
 from adjourn._launch.standby import api as standby_api
 from adjourn._launch.standby import pause_point
@@ -62,16 +61,6 @@ def _call_excepthook(error: BaseException) -> None:
             sys.excepthook(type(error), error, error.__traceback__)
 
 
-def _flush_files(launcher: LauncherClient, error: BaseException | None) -> None:
-    """Searching all objects for files would take a third of a restart, so we avoid it if we can."""
-    if files.has_open_for_writing(apart_from=[0, 1, 2, launcher.stack_descriptor]):
-        return files.close_unclosed()
-    # There may still be a second wrapper around stdout, or one around a socket.
-    trace = traceback.walk_tb(error.__traceback__ if error else None)
-    namespaces = [vars(sys.modules["__main__"]), *(frame.f_locals for frame, _ in trace)]
-    files.close_unclosed([value for names in namespaces for value in list(names.values())])
-
-
 @async_raise.protected
 def _exit(launcher: LauncherClient, error: BaseException | None) -> NoReturn:
     launcher.script_is_over.set()
@@ -83,6 +72,11 @@ def _exit(launcher: LauncherClient, error: BaseException | None) -> NoReturn:
     if not exceptions.is_failure(error):
         _wind_down()
         error = _close_groups(None, scripts_too=True)
+        if error is None and (guard := process.last_script_guard):
+            from adjourn._group.connect import reach
+
+            reach.forget_if_closed()
+            guard.agreement.stay_for_scripts_store()
         if error is None and launcher.cause is None:
             launcher.send(messages.ClosedCleanly())
             if launcher.exits_quickly:
@@ -93,6 +87,7 @@ def _exit(launcher: LauncherClient, error: BaseException | None) -> NoReturn:
             sys.exit(0)
     # Interpreter shutdown would take most of a restart's time, so we do what matters by hand.
     try:
+        launcher.send(messages.CleaningUp())
         if error is not None:
             error = _close_groups(error, scripts_too=False) or error
             try:
@@ -106,18 +101,21 @@ def _exit(launcher: LauncherClient, error: BaseException | None) -> NoReturn:
                 debug.log("the script's excepthook raised", exc_info=True)
         _wind_down()
         _close_groups(error, scripts_too=True)
-        _flush_files(launcher, error)
+        if exceptions.own(error):  # under torchrun, its peers die of SIGTERM with no destructors
+            finalize.run_destructors()
+        finalize.close_files(error, [launcher.stack_descriptor])
         console.flush()
     finally:
         os._exit(launcher.cause.exit_code if launcher.cause else 1)
 
 
-def _join(imports: Imports) -> LauncherClient:
+def _join(imports: Imports) -> LauncherClient | None:
     """From here on, this process is a rank."""
     launcher = launcher_client.find()
     if launcher is None:
-        console.say("the launcher has gone")
-        os._exit(1)
+        launcher_client.step_aside("this rank cannot reach its launcher")
+        launcher_client.instead_of_connecting = threads.never
+        return None
     launcher.runs_script = True
     imports.report_to(launcher)
     return launcher
@@ -157,5 +155,6 @@ def run(program: Program, preloaded: Collection[str] = ()) -> NoReturn:
         if standby and standby.is_waiting:
             standby.finish(error)
         launcher = launcher_client.find()
-        assert launcher
+        if launcher is None:
+            raise error or SystemExit(0)
         _exit(launcher, error)

@@ -22,9 +22,10 @@ def main(folder: str, request: StartForkServer) -> NoReturn:
     _load(request.modules)
     channel = Channel.connect(variables.socket_path(folder), StartRank)
     channel.send(ForkServerReady())
-    children.become_rank(_next_rank(channel))
+    start = _next_rank(channel)
+    children.become_rank(start)
     preload.refresh()
-    script.run(request.program)
+    script.run(request.program.for_rank(start.spec.local_rank))
 
 
 def _load(modules: Iterable[str]) -> None:

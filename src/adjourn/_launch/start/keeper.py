@@ -30,6 +30,15 @@ IGNORED_SIGNALS = (
 )
 
 
+def ends_by_itself(process: processes.Process) -> bool:
+    """Torch's manager of shared memory, which holds no GPU.
+
+    Two seconds after its last client has gone, it removes their files from /dev/shm and exits. A
+    signal would keep it from that.
+    """
+    return process.name() == "torch_shm_manager"
+
+
 def main(connection: socket.socket, folder: str) -> NoReturn:
     os.setsid()
     for number in IGNORED_SIGNALS:
@@ -52,8 +61,14 @@ def main(connection: socket.socket, folder: str) -> NoReturn:
 
                 fork_server.main(folder, request)
     pid = os.getpid()
-    poll(lambda: not processes.descendants(pid), _NOTIFY_SECONDS)
+
+    def others() -> list[processes.Process]:
+        return [each for each in processes.descendants(pid) if not ends_by_itself(each)]
+
+    poll(lambda: not others(), _NOTIFY_SECONDS)
     if processes.LINUX:
+        processes.end_all(others, GRACE_SECONDS)
+        poll(lambda: not processes.descendants(pid), GRACE_SECONDS)
         processes.end_all(lambda: processes.descendants(pid), GRACE_SECONDS)
     else:
         processes.end_all(functools.partial(registry.still_there, folder, set()), GRACE_SECONDS)

@@ -17,8 +17,9 @@ from adjourn._launch import registry
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import Disconnected, Event, EventQueue
 from adjourn._launch.script import command as commands
-from adjourn._launch.start import keeper
-from adjourn._os import console, processes
+from adjourn._launch.start import keeper, suspend
+from adjourn._model.cause import UsageError
+from adjourn._os import console, debug, processes
 from adjourn._os.processes import Process
 from adjourn._os.threads import poll
 
@@ -64,7 +65,16 @@ class KeeperClient:
         self._server = self._to_server = None
         self._server_asked = False
         self._events.attach(self._to_keeper)
+        suspend.pass_on(self.processes)
         self._ask_for_server()
+
+    def restore_folder(self) -> None:
+        """A cleaner of temporary files may remove it at any time, and new ranks need its socket."""
+        try:
+            registry.restore(self._folder)
+            self._events.bind_again(self._folder)
+        except (OSError, UsageError) as error:  # then new ranks run without the guard
+            debug.log("cannot restore %s: %s", self._folder, error)
 
     def _ask_for_server(self) -> None:
         if self._forks and not self._server_asked and self._to_keeper:
@@ -176,7 +186,8 @@ class KeeperClient:
         def leftovers() -> list[Process]:
             if self._job.keep_children:
                 return [rank for rank in ranks if rank.is_alive()]
-            return without_standbys([p for p in self.processes(known) if p != self._server])
+            found = [p for p in self.processes(known) if p != self._server]
+            return without_standbys([p for p in found if not keeper.ends_by_itself(p)])
 
         for process in processes.end_all(leftovers, keeper.GRACE_SECONDS, hurry):
             console.say(f"warning: process {process.pid} is still there after SIGKILL")
@@ -191,7 +202,7 @@ class KeeperClient:
                 self._to_keeper.send(messages.Detach())
             self._to_keeper.hang_up()
             kept.send(signal.SIGCONT)
-            if not poll(lambda: not kept.is_alive(), 2 * keeper.GRACE_SECONDS, 0.005):
+            if not poll(lambda: not kept.is_alive(), 3 * keeper.GRACE_SECONDS, 0.005):
                 kept.send(signal.SIGKILL)
             with contextlib.suppress(ChildProcessError):  # `subprocess` has reaped it
                 os.waitpid(kept.pid, os.WNOHANG)

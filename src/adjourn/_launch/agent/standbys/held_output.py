@@ -9,6 +9,7 @@ import threading
 import tty
 from collections.abc import Sequence
 
+from adjourn._launch.agent import backlog
 from adjourn._os import threads
 from adjourn._os.threads import Task
 
@@ -102,6 +103,7 @@ class HeldOutput:
 
     def close(self) -> None:
         self._closing.set()
-        if not self._follower or self._follower.wait(10):
-            for stream in self._streams:
-                stream.close()
+        if self._follower and not self._follower.wait(10):
+            return backlog.add(self._follower)
+        for stream in self._streams:
+            stream.close()

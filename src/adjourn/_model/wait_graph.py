@@ -1,0 +1,187 @@
+"""Who waits for whom, and which of those waits can never end."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from adjourn._model import rank_sets, render
+from adjourn._model.snapshot import FINISHED, WAITING, Op, Snapshot
+
+Snapshots = Mapping[int, Snapshot]
+
+# These can complete on one rank before every member has issued them.
+_ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
+_REASONS = "operations", "tensors", "groups", "circle", "left"  # the most telling first
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One position in one group's sequence, which every member must fill alike."""
+
+    group: str
+    members: str
+    on_device: bool
+    number: int
+
+    @property
+    def sequence(self) -> tuple[str, str, bool]:
+        return self.group, self.members, self.on_device
+
+
+@dataclass(frozen=True)
+class Conflict:
+    reason: str  # one of `_REASONS`
+    blamed: tuple[int, ...]
+    slot: Slot | None = None
+
+
+def _minority(sides: Iterable[list[int]]) -> tuple[int, ...]:
+    """Everyone outside the largest side, or everyone in a tie."""
+    ordered = sorted(sides, key=len)
+    if len(ordered) > 1 and len(ordered[-1]) > len(ordered[-2]):
+        ordered.pop()
+    return tuple(sorted(rank for side in ordered for rank in side))
+
+
+def _serial(group: str) -> int | None:
+    """A group's place in the order of creation. Locally synchronised ones have a hash instead."""
+    return int(group) if group.isascii() and group.isdigit() and len(group) < 10 else None
+
+
+class WaitGraph:
+    """Each slot is worked out once, however many ranks wait in it."""
+
+    def __init__(self, snapshots: Snapshots) -> None:
+        self.snapshots = snapshots
+        self.filled: dict[Slot, dict[int, Op]] = defaultdict(dict)
+        self.awaited: dict[int, list[Slot]] = defaultdict(list)
+        self._absent: dict[Slot, frozenset[int]] = {}
+        self._conflicts: dict[Slot, Conflict | None] = {}
+        for rank, snapshot in sorted(snapshots.items()):
+            for op in snapshot.ops:
+                known = snapshot.groups.get(op.group)
+                slot = Slot(op.group, known.members if known else "", op.on_device, op.number)
+                self.filled[slot][rank] = op
+                if op.awaited and snapshot.state == WAITING:
+                    self.awaited[rank].append(slot)
+        self._mismatches: dict[tuple[str, str, bool], Conflict] = {}
+        for slot in sorted(self.filled, key=lambda slot: slot.number):
+            if conflict := self._mismatch(slot):
+                self._mismatches.setdefault(slot.sequence, conflict)
+
+    def _members(self, slot: Slot) -> list[Snapshot]:
+        return [self.snapshots[r] for r in rank_sets.unpack(slot.members) if r in self.snapshots]
+
+    def absent(self, slot: Slot) -> frozenset[int]:
+        """The members that are known not to have reached the slot."""
+        if slot not in self._absent:
+            members = self._members(slot)
+            self._absent[slot] = frozenset(m.rank for m in members if _lacks(m, slot))
+        return self._absent[slot]
+
+    def _mismatch(self, slot: Slot) -> Conflict | None:
+        ops = self.filled[slot]
+        for reason, key in ("operations", "name"), ("tensors", "payload"):
+            sides = defaultdict(list)
+            for rank, op in ops.items():
+                if getattr(op, key):
+                    sides[getattr(op, key)].append(rank)
+            if len(sides) > 1:
+                return Conflict(reason, _minority(sides.values()), slot)
+        return None
+
+    def _other_group(self, slot: Slot) -> Conflict | None:
+        """Members for whom this name means another group."""
+        serial = _serial(slot.group)
+        sides = defaultdict(list)
+        for member in self._members(slot):
+            if known := member.groups.get(slot.group):
+                sides[known.members].append(member.rank)
+            elif slot.number == 0 and serial is not None:
+                if member.known_from <= serial < member.known_until:
+                    sides[""].append(member.rank)
+        return Conflict("groups", _minority(sides.values()), slot) if len(sides) > 1 else None
+
+    def _left_by_member(self, slot: Slot) -> Conflict | None:
+        gone = [rank for rank in self.absent(slot) if _has_left(self.snapshots[rank], slot.group)]
+        return Conflict("left", tuple(sorted(gone)), slot) if gone else None
+
+    def conflict(self, slot: Slot) -> Conflict | None:
+        """Why the slot can never complete, whatever the ranks do next."""
+        if slot not in self._conflicts:
+            mismatch = self._mismatches.get(slot.sequence)
+            if mismatch and mismatch.slot and mismatch.slot.number > slot.number:
+                mismatch = None
+            self._conflicts[slot] = (
+                self._other_group(slot) or mismatch or self._left_by_member(slot)
+            )
+        return self._conflicts[slot]
+
+    def _final_conflict(self, rank: int, slot: Slot) -> Conflict | None:
+        """None if torch is going to raise in this rank, and the program may go on from there."""
+        waiter, conflict = self.snapshots[rank], self.conflict(slot)
+        is_left = conflict is not None and conflict.reason == "left"
+        goes_on = waiter.survives_timeout or (is_left and waiter.survives_departure)
+        return None if goes_on else conflict
+
+    def impossible_wait(self) -> Conflict | None:
+        found = []
+        for rank, slots in self.awaited.items():
+            conflicts = [self._final_conflict(rank, slot) for slot in slots]
+            # A host waits for just one of these, and we cannot see which. A device runs them all.
+            if all(conflicts):
+                found += conflicts
+            else:
+                found += [self.conflict(slot) for slot in slots if slot.on_device]
+        return min(
+            filter(None, found), key=lambda conflict: _REASONS.index(conflict.reason), default=None
+        )
+
+    def _held_by(self, slot: Slot, stuck: set[int]) -> bool:
+        absent = self.absent(slot)
+        if any(op.name in _ROOTED or not op.name for op in self.filled[slot].values()):
+            return len(absent) == len(rank_sets.unpack(slot.members)) - 1 and absent <= stuck
+        return not absent.isdisjoint(stuck)
+
+    def circle(self) -> Conflict | None:
+        waiters = (self.snapshots[rank] for rank in self.awaited)
+        stuck = {each.rank for each in waiters if each.pinned and not each.survives_timeout}
+        while True:
+            slots = {slot for rank in stuck for slot in self.awaited[rank]}
+            held = {slot for slot in slots if self._held_by(slot, stuck)}
+            remaining = {rank for rank in stuck if held.issuperset(self.awaited[rank])}
+            if remaining == stuck:
+                break
+            stuck = remaining
+        # Ranks for which nobody waits only queue behind the circle.
+        while (needed := stuck & self.needed_by(stuck)) != stuck:
+            stuck = needed
+        if not stuck:
+            return None
+        creating = any(slot.number == 0 for rank in stuck for slot in self.awaited[rank])
+        sides = render.grouped((self.snapshots[rank] for rank in stuck), render.position)
+        return Conflict("groups" if creating else "circle", _minority(sides.values()))
+
+    def needed_by(self, waiters: Iterable[int]) -> set[int]:
+        slots = {slot for rank in waiters for slot in self.awaited.get(rank, ())}
+        return {rank for slot in slots for rank in self.absent(slot)}
+
+
+def _lacks(member: Snapshot, slot: Slot) -> bool:
+    if known := member.groups.get(slot.group):
+        count = known.count(slot.on_device)
+        return count is not None and count < slot.number
+    # Gloo makes no group without all members. So one that we never saw in it had no guard.
+    if slot.number and member.state == FINISHED and (member.is_unseen or not slot.on_device):
+        return False
+    serial = _serial(slot.group)
+    if serial is None:
+        return member.known_from == 0
+    return serial >= member.known_until
+
+
+def _has_left(member: Snapshot, group: str) -> bool:
+    known = member.groups.get(group)
+    # A hashed name can come back for a later group.
+    destroyed = known is not None and known.destroyed and _serial(group) is not None
+    return member.state == FINISHED or destroyed

@@ -1,0 +1,62 @@
+"""Which files a process is in the middle of writing. Known on Linux alone."""
+
+import contextlib
+import math
+import os
+import re
+import stat
+from typing import NamedTuple
+
+from adjourn._os import clock
+from adjourn._os.errors import suppress_system_errors
+
+_IDLE_SECONDS = 10.0
+
+
+class _File(NamedTuple):
+    path: str
+    modified: int
+    is_log: bool  # it is opened for appending
+
+
+def _open_for_writing(pid: int | str) -> dict[tuple[int, int], _File]:
+    """By device and inode, without the files of standard output and error."""
+    found, consoles, names = {}, [], []
+    with contextlib.suppress(FileNotFoundError, PermissionError):  # it has exited, or is setuid
+        names = os.listdir(f"/proc/{pid}/fd")
+    for name in names:
+        link = f"/proc/{pid}/fd/{name}"
+        with suppress_system_errors():  # it has been closed since
+            if not os.lstat(link).st_mode & stat.S_IWUSR:
+                continue
+            file = os.stat(link)
+            if name in ("1", "2"):
+                consoles.append((file.st_dev, file.st_ino))
+            elif stat.S_ISREG(file.st_mode) and file.st_nlink:
+                with open(f"/proc/{pid}/fdinfo/{name}") as info:
+                    flags = re.search(r"flags:\s*(\d+)", info.read())
+                is_log = bool(flags and int(flags[1], 8) & os.O_APPEND)
+                found[file.st_dev, file.st_ino] = _File(os.readlink(link), file.st_mtime_ns, is_log)
+    return {key: file for key, file in found.items() if key not in consoles}
+
+
+class Writers:
+    """Made at a failure. A file that is opened later counts for as long as it stays open.
+
+    One that was open before may be a log, so it counts only while it changes.
+    """
+
+    def __init__(self, pid: int | str = "self", all_are_new: bool = False) -> None:
+        self._pid = pid
+        found = _open_for_writing(pid).items()
+        self._older = {key: (f, -math.inf) for key, f in found if f.is_log or not all_are_new}
+
+    def paths(self, only_new: bool = False) -> list[str]:
+        now, files, paths = clock.now(), _open_for_writing(self._pid), []
+        self._older = older = {key: seen for key, seen in self._older.items() if key in files}
+        for key, file in files.items():
+            if key in older and file != older[key][0] and not file.is_log:
+                older[key] = file, now
+            if key not in older or (not only_new and now < older[key][1] + _IDLE_SECONDS):
+                paths.append(file.path)
+        return paths

@@ -1,0 +1,17 @@
+"""After a failure, no torch_* file of the loader may stay in /dev/shm."""
+
+import time
+
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+torch.multiprocessing.set_sharing_strategy("file_system")
+batches = iter(torch.utils.data.DataLoader([torch.ones(100_000)] * 64, num_workers=2, prefetch_factor=4))
+batch = next(batches)
+time.sleep(1)
+dist.barrier()
+if rank == 1:
+    raise ValueError("x")
+dist.barrier()
