@@ -1,10 +1,10 @@
 import os
-import time
 
 import pytest
 
 from adjourn._launch.agent.workers import Rank
 from adjourn._model.timeouts import Timeouts
+from adjourn._os import clock
 from adjourn._os.processes import Process
 
 
@@ -14,6 +14,6 @@ from adjourn._os.processes import Process
 def test_a_core_dump_gets_thirty_seconds(monkeypatch, is_dumping, seconds, expected):
     if is_dumping:
         monkeypatch.setattr(Process, "is_dumping_core", lambda self: True)
-    process, stopped_at = Process.find(os.getpid()), time.monotonic() - seconds
+    process, stopped_at = Process.find(os.getpid()), clock.now() - seconds
     rank = Rank(0, Timeouts(), process, stopped_at=stopped_at, allowed=11.5)
     assert rank.is_overdue() == expected
