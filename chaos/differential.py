@@ -1,0 +1,283 @@
+"""Run seeded healthy programs with and without adjourn, and compare status, output and files.
+
+Torch is imported once, and every run is a fork of this process. Ranks exit by a SystemExit that
+passes through the frames of this file, so no `with` or `finally` may enclose a fork.
+"""
+
+import argparse
+import collections
+import contextlib
+import ctypes
+import difflib
+import gc
+import hashlib
+import importlib
+import io
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+from programs import PARTS, Program, generate
+
+Launcher = Callable[[int, str], NoReturn]  # takes the number of ranks and the script
+
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",  # both launchers set it, but too late for our import of torch
+    "GLOO_SOCKET_IFNAME": "lo",
+    "RES_OPTIONS": "attempts:0",  # torch looks up each store's name, and a lost query costs 5 s
+}
+RANK_LINE = re.compile(r"\[(rank \d+)\] (.*)\n")
+GLOO_GREETING = re.compile(r"^.*(\[Gloo\] Rank|connected peer ranks).*\n(\d*\n)*", re.MULTILINE)
+# torchrun's own logs, and a cache that only a process with its own import of torch makes.
+IGNORED_FILES = re.compile(r"tmp/(torchelastic|torchinductor)_")
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int | str
+    output: dict[str, list[str]]  # the lines of each rank
+    files: list[str]
+    survivors: list[str]
+    stderr: str
+
+
+def run_script(script: str) -> NoReturn:
+    """As `python -u script` would, up to and including the interpreter's shutdown."""
+    sys.stdout = io.TextIOWrapper(io.FileIO(1, "w", closefd=False), write_through=True)
+    sys.argv, sys.path[0] = [script], os.path.dirname(script)
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    names = vars(sys.modules["__main__"])
+    names["__file__"] = script
+    exec(compile(Path(script).read_text(), script, "exec"), names)
+    sys.exit()
+
+
+def forked_plain(ranks: int, script: str) -> NoReturn:
+    """What torchrun does for one attempt on one machine."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    for rank in range(ranks):
+        if os.fork() == 0:
+            listener.close()
+            os.setsid()
+            values = dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], rank)
+            values |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"], ranks)
+            values |= {"MASTER_ADDR": host, "MASTER_PORT": port, "ROLE_NAME": "default"}
+            values |= {"GROUP_RANK": 0, "GROUP_WORLD_SIZE": 1, "TORCHELASTIC_RUN_ID": "none"}
+            values |= {"TORCHELASTIC_RESTART_COUNT": 0, "TORCHELASTIC_MAX_RESTARTS": 0}
+            values |= {"TORCHELASTIC_USE_AGENT_STORE": True}
+            os.environ.update({name: str(value) for name, value in values.items()})
+            run_script(script)
+    _store = TCPStore(host, port, None, True, master_listen_fd=listener.detach())
+    for _ in range(ranks):
+        if code := os.waitstatus_to_exitcode(os.wait()[1]):
+            print(f"a rank ended with status {code}", file=sys.stderr, flush=True)
+            os._exit(1)
+    os._exit(0)
+
+
+def flags(ranks: int, script: str) -> list[str]:
+    return ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", script]
+
+
+def forked_adjourn(ranks: int, script: str) -> NoReturn:
+    from adjourn._cli import main
+
+    sys.exit(main(["run", "--start-method=forkserver", *flags(ranks, script)]))
+
+
+def fresh(*command: str) -> Launcher:
+    python = sys.executable
+    return lambda ranks, script: os.execv(python, [python, "-m", *command, *flags(ranks, script)])
+
+
+def enter(folder: Path) -> None:
+    """Give this process the run's own session, folders and output."""
+    os.setsid()
+    os.chdir(folder / "work")
+    os.environ.update(TMPDIR=str(folder / "tmp"), ADJOURN_RUNTIME_DIR=str(folder / "jobs"))
+    tempfile.tempdir = None
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
+    for number, path in enumerate([os.devnull, folder / "stdout", folder / "stderr"]):
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+
+
+def kill_descendants() -> list[str]:
+    """Gives the names of those that were alive."""
+    names = {}
+    while found := psutil.Process().children(recursive=True):
+        for process in found:
+            with contextlib.suppress(psutil.Error):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    names[process.pid] = process.name()
+                process.kill()
+        os.wait()
+    return [f"{name} (pid {pid})" for pid, name in names.items()]
+
+
+def supervise(launcher: Launcher, program: Program, folder: Path, seconds: float) -> NoReturn:
+    """One run. This process is a subreaper, so whatever survives the launcher is its descendant."""
+    for name in "work", "tmp":
+        (folder / name).mkdir(parents=True)
+    (folder / "program.py").write_text(program.source)
+    prctl = ctypes.CDLL(None).prctl
+    prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+    prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGINT))
+    if (pid := os.fork()) == 0:
+        enter(folder)
+        launcher(program.ranks, str(folder / "program.py"))
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM:
+        signal.signal(number, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        status: int | str = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    except KeyboardInterrupt:
+        status = f"still running after {seconds:g} s"
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    (folder / "ending").write_text(json.dumps([status, kill_descendants()]))
+    os._exit(0)
+
+
+def read_result(folder: Path) -> Result:
+    status, survivors = json.loads((folder / "ending").read_text())
+    stdout, stderr = ((folder / name).read_text(errors="replace") for name in ("stdout", "stderr"))
+    output = collections.defaultdict(list)
+    for rank, line in RANK_LINE.findall(stdout):
+        output[rank].append(line)
+    output["no rank"] = GLOO_GREETING.sub("", RANK_LINE.sub("", stdout)).splitlines()
+    files = []
+    for path in [*folder.glob("work/**/*"), *folder.glob("tmp/**/*")]:
+        name = re.sub(r"\w+\.random", "*.random", str(path.relative_to(folder)))
+        if not IGNORED_FILES.match(name):
+            data = path.read_bytes() if path.is_file() else b""
+            files.append(f"{name}, {len(data)} bytes, {hashlib.sha256(data).hexdigest()[:12]}")
+    return Result(status, dict(output), sorted(files), survivors, stderr)
+
+
+def run_all(
+    launcher: Launcher, programs: dict[int, Program], root: Path, options: argparse.Namespace
+) -> Iterator[tuple[int, Result]]:
+    waiting, running = collections.deque(programs), {}
+    while waiting or running:
+        if waiting and len(running) < options.jobs:
+            seed = waiting.popleft()
+            sys.stdout.flush()
+            if (pid := os.fork()) == 0:
+                supervise(launcher, programs[seed], root / str(seed), options.timeout)
+            running[pid] = seed
+        else:
+            seed = running.pop(os.wait()[0])
+            yield seed, read_result(root / str(seed))
+
+
+def _changed(title: str, plain: list[str], guarded: list[str]) -> list[str]:
+    lines = list(difflib.unified_diff(plain, guarded, n=0))[2:]
+    return [f"{title}: {line[0]} {line[1:]}" for line in lines if not line.startswith("@@")]
+
+
+def differences(plain: Result, guarded: Result) -> list[str]:
+    """Lines with `-` are only in the plain run, and those with `+` only under adjourn."""
+    found = _changed("status", [str(plain.status)], [str(guarded.status)])
+    for rank in sorted(plain.output | guarded.output):
+        lines = plain.output.get(rank, []), guarded.output.get(rank, [])
+        found += _changed(f"output of {rank}", *lines)
+    found += _changed("files", plain.files, guarded.files)
+    found += [f"stderr: {line}" for line in guarded.stderr.splitlines() if "adjourn:" in line]
+    return found + [f"survivor: {name}" for name in guarded.survivors]
+
+
+def preload(*modules: str) -> None:
+    gc.disable()
+    for name in modules:
+        importlib.import_module(name)
+    gc.freeze()  # or the collector would copy every page in each fork
+    gc.enable()
+
+
+def compare(programs: dict[int, Program], root: Path, options: argparse.Namespace) -> bool:
+    """All plain runs come first, so that adjourn is not imported in any of them."""
+
+    def show(seed: int, verdict: str, lines: list[str]) -> None:
+        print(f"seed {seed} {verdict}: {', '.join(programs[seed].parts)}", *lines, sep="\n    ")
+
+    started, plain, faulty, different = time.monotonic(), {}, [], []
+    if not options.fresh:
+        has_ddp = any("ddp" in program.parts for program in programs.values())
+        preload("torch.distributed", *["torch._dynamo"] * has_ddp)
+    launcher = fresh("torch.distributed.run") if options.fresh else forked_plain
+    for seed, result in run_all(launcher, programs, root / "plain", options):
+        if result.status == 0 and not result.survivors:
+            plain[seed] = result
+        else:
+            faulty.append(seed)
+            ending = f"status: {result.status}; survivors: {result.survivors}"
+            show(seed, "fails without adjourn", [ending, *result.stderr.splitlines()[-15:]])
+    print(f"{len(programs)} runs without adjourn took {time.monotonic() - started:.0f} s")
+
+    if not options.fresh:
+        preload("adjourn._cli.run", "adjourn._launch.agent.main", "adjourn._group.exit_hooks")
+    launcher = fresh("adjourn", "run") if options.fresh else forked_adjourn
+    healthy = {seed: programs[seed] for seed in sorted(plain)}
+    for seed, result in run_all(launcher, healthy, root / "adjourn", options):
+        if found := differences(plain[seed], result):
+            different.append(seed)
+            show(seed, "differs", found)
+    print(
+        f"{len(programs)} programs in {time.monotonic() - started:.0f} s:",
+        f"{len(plain) - len(different)} clean, {len(different)} differ {sorted(different)},",
+        f"{len(faulty)} fail without adjourn {sorted(faulty)}",
+    )
+    return not different and not faulty
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--first", type=int, default=0, help="the first seed (0)")
+    add("--count", type=int, default=500, help="how many seeds (500)")
+    add("--jobs", type=int, default=10, help="how many runs at once (10)")
+    add("--timeout", type=float, default=120, help="seconds for one run (120)")
+    add("--fresh", action="store_true", help="use the real torchrun and the default adjourn run")
+    add("--only", nargs="+", choices=PARTS, metavar="PART", help="one of these in each program")
+    add("--show", type=int, metavar="SEED", help="print this seed's program, and run nothing")
+    add("--keep", action="store_true", help="keep the runs' folders even if all are clean")
+    options = parser.parse_args()
+    if min(options.count, options.jobs, options.timeout) <= 0:
+        parser.error("--count, --jobs and --timeout must be positive")
+
+    def program(seed: int) -> Program:
+        return generate(seed, options.only and options.only[seed % len(options.only)])
+
+    if options.show is not None:
+        print(program(options.show).source, end="")
+        return 0
+    os.environ.update(ENVIRONMENT)
+    root = Path(tempfile.mkdtemp(prefix="differential-"))
+    seeds = range(options.first, options.first + options.count)
+    is_clean = compare({seed: program(seed) for seed in seeds}, root, options)
+    if is_clean and not options.keep:
+        shutil.rmtree(root)
+    else:
+        print(f"each run's program, output and files are in {root}")
+    return 0 if is_clean else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
