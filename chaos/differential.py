@@ -9,29 +9,23 @@ import collections
 import contextlib
 import ctypes
 import difflib
-import gc
 import hashlib
-import importlib
-import io
 import json
 import os
 import re
 import shutil
 import signal
-import socket
 import sys
 import tempfile
 import time
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
+from launchers import Launcher, forked_adjourn, forked_plain, fresh, preload, shorten_exits
 from programs import PARTS, Program, generate
-
-Launcher = Callable[[int, str], NoReturn]  # takes the number of ranks and the script
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 ENVIRONMENT = {
@@ -52,58 +46,6 @@ class Result:
     files: list[str]
     survivors: list[str]
     stderr: str
-
-
-def run_script(script: str) -> NoReturn:
-    """As `python -u script` would, up to and including the interpreter's shutdown."""
-    sys.stdout = io.TextIOWrapper(io.FileIO(1, "w", closefd=False), write_through=True)
-    sys.argv, sys.path[0] = [script], os.path.dirname(script)
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    names = vars(sys.modules["__main__"])
-    names["__file__"] = script
-    exec(compile(Path(script).read_text(), script, "exec"), names)
-    sys.exit()
-
-
-def forked_plain(ranks: int, script: str) -> NoReturn:
-    """What torchrun does for one attempt on one machine."""
-    from torch.distributed import TCPStore
-
-    listener = socket.create_server(("127.0.0.1", 0))
-    host, port = listener.getsockname()
-    for rank in range(ranks):
-        if os.fork() == 0:
-            listener.close()
-            os.setsid()
-            values = dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], rank)
-            values |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"], ranks)
-            values |= {"MASTER_ADDR": host, "MASTER_PORT": port, "ROLE_NAME": "default"}
-            values |= {"GROUP_RANK": 0, "GROUP_WORLD_SIZE": 1, "TORCHELASTIC_RUN_ID": "none"}
-            values |= {"TORCHELASTIC_RESTART_COUNT": 0, "TORCHELASTIC_MAX_RESTARTS": 0}
-            values |= {"TORCHELASTIC_USE_AGENT_STORE": True}
-            os.environ.update({name: str(value) for name, value in values.items()})
-            run_script(script)
-    _store = TCPStore(host, port, None, True, master_listen_fd=listener.detach())
-    for _ in range(ranks):
-        if code := os.waitstatus_to_exitcode(os.wait()[1]):
-            print(f"a rank ended with status {code}", file=sys.stderr, flush=True)
-            os._exit(1)
-    os._exit(0)
-
-
-def flags(ranks: int, script: str) -> list[str]:
-    return ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", script]
-
-
-def forked_adjourn(ranks: int, script: str) -> NoReturn:
-    from adjourn._cli import main
-
-    sys.exit(main(["run", "--start-method=forkserver", *flags(ranks, script)]))
-
-
-def fresh(*command: str) -> Launcher:
-    python = sys.executable
-    return lambda ranks, script: os.execv(python, [python, "-m", *command, *flags(ranks, script)])
 
 
 def enter(folder: Path) -> None:
@@ -203,14 +145,6 @@ def differences(plain: Result, guarded: Result) -> list[str]:
     return found + [f"survivor: {name}" for name in guarded.survivors]
 
 
-def preload(*modules: str) -> None:
-    gc.disable()
-    for name in modules:
-        importlib.import_module(name)
-    gc.freeze()  # or the collector would copy every page in each fork
-    gc.enable()
-
-
 def compare(programs: dict[int, Program], root: Path, options: argparse.Namespace) -> bool:
     """All plain runs come first, so that adjourn is not imported in any of them."""
 
@@ -221,6 +155,8 @@ def compare(programs: dict[int, Program], root: Path, options: argparse.Namespac
     if not options.fresh:
         has_ddp = any("ddp" in program.parts for program in programs.values())
         preload("torch.distributed", *["torch._dynamo"] * has_ddp)
+        if not options.full_exit:
+            shorten_exits()
     launcher = fresh("torch.distributed.run") if options.fresh else forked_plain
     for seed, result in run_all(launcher, programs, root / "plain", options):
         if result.status == 0 and not result.survivors:
@@ -255,6 +191,7 @@ def main() -> int:
     add("--jobs", type=int, default=10, help="how many runs at once (10)")
     add("--timeout", type=float, default=120, help="seconds for one run (120)")
     add("--fresh", action="store_true", help="use the real torchrun and the default adjourn run")
+    add("--full-exit", action="store_true", help="let forked ranks unload torch too, which is slow")
     add("--only", nargs="+", choices=PARTS, metavar="PART", help="one of these in each program")
     add("--show", type=int, metavar="SEED", help="print this seed's program, and run nothing")
     add("--keep", action="store_true", help="keep the runs' folders even if all are clean")
