@@ -24,15 +24,18 @@ from pathlib import Path
 from typing import NoReturn
 
 import psutil
-from launchers import Launcher, forked_adjourn, forked_plain, fresh, preload, shorten_exits
+from launchers import FORKED, FRESH, Launcher, preload, shorten_exits
 from programs import PARTS, Program, generate
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+LINES = 12  # shown for each seed
+LONGEST_TMPDIR = 32  # multiprocessing makes sockets below it, whose paths are limited to 107 bytes
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",  # both launchers set it, but too late for our import of torch
     "GLOO_SOCKET_IFNAME": "lo",
     "RES_OPTIONS": "attempts:0",  # torch looks up each store's name, and a lost query costs 5 s
 }
+ADJOURN_MODULES = "adjourn._cli.run", "adjourn._launch.agent.main", "adjourn._group.exit_hooks"
 RANK_LINE = re.compile(r"\[(rank \d+)\] (.*)\n")
 GLOO_GREETING = re.compile(r"^.*(\[Gloo\] Rank|connected peer ranks).*\n(\d*\n)*", re.MULTILINE)
 # torchrun's own logs, and a cache that only a process with its own import of torch makes.
@@ -46,6 +49,11 @@ class Result:
     files: list[str]
     survivors: list[str]
     stderr: str
+
+
+def prctl(option: int, value: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(option, ctypes.c_ulong(value)):
+        raise OSError(ctypes.get_errno(), "prctl failed")
 
 
 def enter(folder: Path) -> None:
@@ -79,21 +87,24 @@ def supervise(launcher: Launcher, program: Program, folder: Path, seconds: float
     for name in "work", "tmp":
         (folder / name).mkdir(parents=True)
     (folder / "program.py").write_text(program.source)
-    prctl = ctypes.CDLL(None).prctl
-    prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
-    prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGINT))
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
+    prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
     if (pid := os.fork()) == 0:
         enter(folder)
         launcher(program.ranks, str(folder / "program.py"))
+    child, stops = psutil.Process(pid), []
+
+    def stop(number: int, _: object) -> None:
+        stops.append(f"not finished in {seconds:g} s" if number == signal.SIGALRM else "stopped")
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM:
-        signal.signal(number, signal.default_int_handler)
+        signal.signal(number, stop)
     signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        status: int | str = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    except KeyboardInterrupt:
-        status = f"still running after {seconds:g} s"
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    (folder / "ending").write_text(json.dumps([status, kill_descendants()]))
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    survivors = kill_descendants()
+    (folder / "ending").write_text(json.dumps([stops[0], []] if stops else [status, survivors]))
     os._exit(0)
 
 
@@ -113,20 +124,50 @@ def read_result(folder: Path) -> Result:
     return Result(status, dict(output), sorted(files), survivors, stderr)
 
 
-def run_all(
-    launcher: Launcher, programs: dict[int, Program], root: Path, options: argparse.Namespace
-) -> Iterator[tuple[int, Result]]:
-    waiting, running = collections.deque(programs), {}
+def run_side(
+    side: str, programs: dict[int, Program], root: Path, finished: int, options: argparse.Namespace
+) -> NoReturn:
+    """Run every program on one side, and write its seed to `finished` when it has ended."""
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    launcher = (FRESH if options.fresh else FORKED)[side]
+    # DDP imports the compiler, which takes seconds. Once imported, it doubles the cost of a run.
+    waiting = sorted(programs, key=lambda seed: "ddp" in programs[seed].parts)
+    running: dict[int, int] = {}
     while waiting or running:
-        if waiting and len(running) < options.jobs:
-            seed = waiting.popleft()
-            sys.stdout.flush()
-            if (pid := os.fork()) == 0:
-                supervise(launcher, programs[seed], root / str(seed), options.timeout)
-            running[pid] = seed
-        else:
-            seed = running.pop(os.wait()[0])
-            yield seed, read_result(root / str(seed))
+        if not waiting or len(running) == options.jobs:
+            os.write(finished, b"%d\n" % running.pop(os.wait()[0]))
+            continue
+        seed = waiting.pop(0)
+        if not options.fresh and side == "adjourn":
+            preload(*ADJOURN_MODULES)
+        if not options.fresh and "ddp" in programs[seed].parts:
+            preload("torch._dynamo")
+        if (pid := os.fork()) == 0:
+            os.close(finished)
+            supervise(launcher, programs[seed], root / str(seed) / side, options.timeout)
+        running[pid] = seed
+    os._exit(0)
+
+
+def run_both(
+    programs: dict[int, Program], root: Path, options: argparse.Namespace
+) -> Iterator[tuple[int, Result, Result]]:
+    """Each side has a process of its own, so that adjourn is imported in no plain run."""
+    reader, writer = os.pipe()
+    for side in FORKED:
+        if os.fork() == 0:
+            os.close(reader)
+            run_side(side, programs, root, writer, options)
+    os.close(writer)
+    ended = set()
+    with open(reader) as finished:
+        for seed in map(int, finished):
+            if seed in ended:
+                folder = root / str(seed)
+                yield seed, read_result(folder / "plain"), read_result(folder / "adjourn")
+            ended.add(seed)
+    if any(os.wait()[1] for _ in FORKED):
+        sys.exit("a process that starts the runs has failed")
 
 
 def _changed(title: str, plain: list[str], guarded: list[str]) -> list[str]:
@@ -137,47 +178,38 @@ def _changed(title: str, plain: list[str], guarded: list[str]) -> list[str]:
 def differences(plain: Result, guarded: Result) -> list[str]:
     """Lines with `-` are only in the plain run, and those with `+` only under adjourn."""
     found = _changed("status", [str(plain.status)], [str(guarded.status)])
+    found += [f"stderr: {line}" for line in guarded.stderr.splitlines() if "adjourn:" in line]
+    found += [f"survivor: {name}" for name in guarded.survivors]
     for rank in sorted(plain.output | guarded.output):
         lines = plain.output.get(rank, []), guarded.output.get(rank, [])
         found += _changed(f"output of {rank}", *lines)
-    found += _changed("files", plain.files, guarded.files)
-    found += [f"stderr: {line}" for line in guarded.stderr.splitlines() if "adjourn:" in line]
-    return found + [f"survivor: {name}" for name in guarded.survivors]
+    return found + _changed("files", plain.files, guarded.files)
 
 
 def compare(programs: dict[int, Program], root: Path, options: argparse.Namespace) -> bool:
-    """All plain runs come first, so that adjourn is not imported in any of them."""
-
-    def show(seed: int, verdict: str, lines: list[str]) -> None:
-        print(f"seed {seed} {verdict}: {', '.join(programs[seed].parts)}", *lines, sep="\n    ")
-
-    started, plain, faulty, different = time.monotonic(), {}, [], []
+    started, faulty, different = time.monotonic(), [], []
     if not options.fresh:
-        has_ddp = any("ddp" in program.parts for program in programs.values())
-        preload("torch.distributed", *["torch._dynamo"] * has_ddp)
+        preload("torch.distributed")
         if not options.full_exit:
             shorten_exits()
-    launcher = fresh("torch.distributed.run") if options.fresh else forked_plain
-    for seed, result in run_all(launcher, programs, root / "plain", options):
-        if result.status == 0 and not result.survivors:
-            plain[seed] = result
-        else:
+    for seed, plain, guarded in run_both(programs, root, options):
+        if plain.status != 0 or plain.survivors:
             faulty.append(seed)
-            ending = f"status: {result.status}; survivors: {result.survivors}"
-            show(seed, "fails without adjourn", [ending, *result.stderr.splitlines()[-15:]])
-    print(f"{len(programs)} runs without adjourn took {time.monotonic() - started:.0f} s")
-
-    if not options.fresh:
-        preload("adjourn._cli.run", "adjourn._launch.agent.main", "adjourn._group.exit_hooks")
-    launcher = fresh("adjourn", "run") if options.fresh else forked_adjourn
-    healthy = {seed: programs[seed] for seed in sorted(plain)}
-    for seed, result in run_all(launcher, healthy, root / "adjourn", options):
-        if found := differences(plain[seed], result):
+            ending = f"status: {plain.status}; survivors: {plain.survivors}"
+            verdict, lines = "fails without adjourn", [ending, *plain.stderr.splitlines()[-LINES:]]
+        elif found := differences(plain, guarded):
             different.append(seed)
-            show(seed, "differs", found)
+            verdict, lines = "differs", found[:LINES]
+            if len(found) > LINES:
+                lines.append(f"and {len(found) - LINES} more")
+        else:
+            continue
+        title = f"seed {seed} {verdict}: {', '.join(programs[seed].parts)}"
+        print(title, *lines, sep="\n    ", flush=True)
     print(
         f"{len(programs)} programs in {time.monotonic() - started:.0f} s:",
-        f"{len(plain) - len(different)} clean, {len(different)} differ {sorted(different)},",
+        f"{len(programs) - len(different) - len(faulty)} clean,",
+        f"{len(different)} differ {sorted(different)},",
         f"{len(faulty)} fail without adjourn {sorted(faulty)}",
     )
     return not different and not faulty
@@ -188,7 +220,7 @@ def main() -> int:
     add = parser.add_argument
     add("--first", type=int, default=0, help="the first seed (0)")
     add("--count", type=int, default=500, help="how many seeds (500)")
-    add("--jobs", type=int, default=10, help="how many runs at once (10)")
+    add("--jobs", type=int, default=8, help="how many runs at once on each side (8)")
     add("--timeout", type=float, default=120, help="seconds for one run (120)")
     add("--fresh", action="store_true", help="use the real torchrun and the default adjourn run")
     add("--full-exit", action="store_true", help="let forked ranks unload torch too, which is slow")
@@ -205,6 +237,8 @@ def main() -> int:
     if options.show is not None:
         print(program(options.show).source, end="")
         return 0
+    if len(tempfile.gettempdir()) > LONGEST_TMPDIR:
+        parser.error(f"set TMPDIR to a path of at most {LONGEST_TMPDIR} characters")
     os.environ.update(ENVIRONMENT)
     root = Path(tempfile.mkdtemp(prefix="differential-"))
     seeds = range(options.first, options.first + options.count)

@@ -30,8 +30,8 @@ def preload(*modules: str) -> None:
 def shorten_exits() -> None:
     """Forks still shut the interpreter down, but do not free what has been imported so far.
 
-    Collecting torch's modules and running its C++ static destructors cost each rank over a second,
-    which is most of a run. Exit handlers run in reverse order, so this `_exit` precedes torch's.
+    Collecting torch's modules and running its C++ static destructors would be most of a run.
+    Exit handlers run in reverse order, so this `_exit` precedes torch's.
     """
     gc.unfreeze = lambda: None
     libc = ctypes.CDLL(None)
@@ -88,3 +88,7 @@ def forked_adjourn(ranks: int, script: str) -> NoReturn:
 def fresh(*command: str) -> Launcher:
     python = sys.executable
     return lambda ranks, script: os.execv(python, [python, "-m", *command, *flags(ranks, script)])
+
+
+FORKED: dict[str, Launcher] = {"plain": forked_plain, "adjourn": forked_adjourn}
+FRESH = {"plain": fresh("torch.distributed.run"), "adjourn": fresh("adjourn", "run")}

@@ -5,6 +5,12 @@
 
 # These come before the import of torch.
 OPENINGS = {
+    "fork-before-init": """
+        if rank == $one:
+            if (pid := os.fork()) == 0:
+                sys.exit(<<0|5>>)
+            say(os.waitpid(pid, 0)[1])
+    """,
     "closes-descriptors": """
         if rank in $members:
             os.closerange(3, 1024)
@@ -32,11 +38,11 @@ SETTINGS = {
             yield
     """,
     "alarm": """
-        rang = []
-        signal.signal(signal.SIGALRM, lambda *_: rang.append(1))
+        signal.signal(signal.SIGALRM, lambda *_: say("alarm"))
         signal.alarm(3000)
         yield from range(<<1|2|3>>)
-        say(signal.setitimer(signal.ITIMER_REAL, 0.05)[0] > 2000, until(lambda: rang))
+        say("the alarm is still set:", signal.alarm(0) > 2000)
+        signal.raise_signal(signal.SIGALRM)
     """,
     "wakeup-descriptor": """
         reader, writer = os.pipe2(os.O_NONBLOCK)
@@ -44,13 +50,19 @@ SETTINGS = {
         yield from range(<<1|2|3>>)
         say(signal.set_wakeup_fd(-1) == writer)
     """,
+    # A dump can crash if a thread enters or leaves a Python function meanwhile. So a full pipe
+    # holds it back until the main thread is ready for it.
     "faulthandler-timer": """
-        log = tempfile.TemporaryFile()
+        reader, writer = os.pipe2(os.O_NONBLOCK)
+        filled = os.write(writer, bytes(1 << 21))
+        os.set_blocking(writer, True)
         yield from range(<<0|2>>)
-        faulthandler.dump_traceback_later($seconds, file=log)
+        faulthandler.dump_traceback_later($seconds, file=writer)
         yield
-        say(until(lambda: os.fstat(log.fileno()).st_size))
+        os.read(reader, filled)
+        fired = select.select([reader], [], [], 20)[0]
         faulthandler.cancel_dump_traceback_later()
+        say("the timer has fired:", bool(fired))
     """,
     "chdir": """
         yield from range(<<0|1|2>>)
@@ -65,13 +77,6 @@ SETTINGS = {
     "temporary-folder": """
         yield from range(<<0|1|3>>)
         kept.append(tempfile.<<TemporaryDirectory|NamedTemporaryFile>>(suffix=".random"))
-    """,
-    "fork-before-init": """
-        if rank == $one:
-            if (pid := os.fork()) == 0:
-                sys.exit(<<0|5>>)
-            say(os.waitpid(pid, 0)[1])
-        yield
     """,
     # Torch names such a group after the number of groups, which must be the same in its members.
     "local-synchronization": """

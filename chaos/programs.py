@@ -16,19 +16,19 @@ from steps import STEPS
 
 HEAD = """\
 import atexit, concurrent.futures, contextlib, faulthandler, multiprocessing, os, random
-import signal, socket, subprocess, sys, tempfile, threading, time
+import select, signal, socket, subprocess, sys, tempfile, threading, time
 from datetime import timedelta
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 beside = os.path.dirname(os.path.abspath(__file__))  # files here are not compared
 kept, settings = [], []
+
+def say(*words):
+    sys.stdout.write(f"[rank {rank}] {' '.join(map(str, words))}\\n")
 """
 
 HELPERS = """\
 import torch, torch.distributed as dist
-
-def say(*words):
-    sys.stdout.write(f"[rank {rank}] {' '.join(map(str, words))}\\n")
 
 def value(number=1):
     return torch.tensor([rank + 1.0 + number])
@@ -45,12 +45,6 @@ def error_of(function, *arguments):
         function(*arguments)
     except Exception as error:
         return "RuntimeError" if isinstance(error, RuntimeError) else type(error).__name__
-
-def until(condition):
-    deadline = time.monotonic() + 20
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return bool(condition())
 
 def advance():
     for setting in settings:
@@ -75,7 +69,7 @@ class Program:
 
 def _choose(rng: random.Random) -> list[str]:
     # An exec is rare because it imports torch again, which costs more than all the rest.
-    chances = {"closes-descriptors": 0.08, "execs-itself": 0.02}
+    chances = {"fork-before-init": 0.08, "closes-descriptors": 0.08, "execs-itself": 0.02}
     return [
         *(name for name in OPENINGS if rng.random() < chances[name]),
         *rng.sample(list(SETTINGS), rng.randint(0, 2)),
