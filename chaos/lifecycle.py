@@ -32,6 +32,7 @@ SETTINGS = {
         for stage in range(4):
             if stage == first:
                 signal.signal(number, handler)
+                handled.append(number)
             if stage >= first:
                 signal.raise_signal(number)
                 say(len(calls), signal.getsignal(number) is handler)

@@ -21,7 +21,7 @@ from datetime import timedelta
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 beside = os.path.dirname(os.path.abspath(__file__))  # files here are not compared
-kept, settings = [], []
+kept, settings, handled = [], [], []
 
 def say(*words):
     sys.stdout.write(f"[rank {rank}] {' '.join(map(str, words))}\\n")

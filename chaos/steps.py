@@ -196,7 +196,8 @@ CHILDREN = {
         if rank in $members:
             if (pid := os.fork()) == 0:
                 say("in the child")
-                <<os._exit(0)|os._exit(7)|signal.raise_signal(signal.SIGTERM)>>
+                <<pass|signal.raise_signal(signal.SIGTERM)>>
+                os._exit(<<0|7>>)
             say(os.waitpid(pid, 0)[1])
         say(total())
     """,
@@ -212,7 +213,8 @@ CHILDREN = {
         child = context.Process(target=time.sleep, args=[600], daemon=<<False|True>>)
         child.start()
         say(total())
-        child.<<terminate|kill>>()
+        # The child would inherit a handler of the script's, and survive.
+        child.kill() if signal.SIGTERM in handled else child.<<terminate|terminate|kill>>()
         child.join()
         say(child.exitcode)
     """,
