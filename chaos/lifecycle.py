@@ -193,8 +193,10 @@ ENDINGS = {
         if rank == $one:
             say(error_of(<<dist.barrier|total>>))
         else:
-            <<pass|dist.destroy_process_group()>>
-        pause($other, <<0|$seconds>>)
+            # A reference, such as DDP's, keeps the connections open until the process exits.
+            <<pass|kept.append(dist.group.WORLD)|kept.append(dist.group.WORLD)>>
+            <<pass|dist.destroy_process_group()|dist.destroy_process_group()>>
+        pause($other, <<0|$seconds|$seconds>>)
         finish()
     """,
     "waited-for-after-destroy": """

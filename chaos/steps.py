@@ -95,6 +95,18 @@ THREADS = {
 }
 
 ASYNCHRONOUS = {
+    "future-beside-a-collective": """
+        side, future, x = dist.new_group(), torch.futures.Future(), value()
+        if rank == $one:
+            work = dist.all_reduce(x, group=side, async_op=True)
+            threading.Timer($seconds, future.set_result, ["set"]).start()
+            say(future.wait(), total())
+            work.wait()
+        else:
+            say(total())
+            dist.all_reduce(x, group=side)
+        say(x)
+    """,
     "waited-for-late": """
         x = value($number)
         work = dist.all_reduce(x, async_op=True)
@@ -226,18 +238,14 @@ CHILDREN = {
             dist.all_reduce(batch)
             say(batch)
     """,
-    "other-wait-beside-a-collective": """
+    "child-beside-a-collective": """
         side, x = dist.new_group(), value()
         if rank == $one:
             work = dist.all_reduce(x, group=side, async_op=True)
             child = subprocess.Popen(["sleep", "$seconds"], stdout=subprocess.PIPE)
-            future = torch.futures.Future()
-            timer = threading.Timer($seconds, future.set_result, [None])
-            timer.start()
-            <<os.wait()|os.wait()|future.wait()|future.wait()|child.wait()|child.stdout.read()>>
+            <<os.wait()|os.wait()|child.wait()|child.stdout.read()>>
             say(total())
             work.wait()
-            timer.join()
             child.communicate()
         else:
             say(total())
