@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # Pip would take a minute to compile every file. Python caches the few that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-frameworks test-versions lint bench chaos
+.PHONY: demo test test-slow test-all test-frameworks test-versions lint bench chaos differential
 .PHONY: room-for-nccl simgpu test-nccl test-gpu chaos-nccl
 
 $(VENV)/installed: pyproject.toml
@@ -80,6 +80,9 @@ bench: $(VENV)/installed .venv-peers/installed
 
 chaos: $(VENV)/installed
 	$(BIN)/python chaos/storm.py $(ARGS)
+
+differential: $(VENV)/installed
+	$(BIN)/python chaos/differential.py $(ARGS)
 
 chaos-nccl: simgpu
 	$(SIMULATED) chaos/storm.py --backend=nccl --faults=200 --healthy=8 $(ARGS)

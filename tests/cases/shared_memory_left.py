@@ -1,5 +1,6 @@
 """After a failure, no torch_* file of the loader may stay in /dev/shm."""
 
+import os
 import time
 
 import torch

@@ -5,13 +5,12 @@ import os
 import socket
 import struct
 import sys
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 from adjourn._model import codec
 from adjourn._model.codec import Message
-from adjourn._os import debug
+from adjourn._os import debug, sync
 from adjourn._os.errors import suppress_system_errors
 
 _MAX_MESSAGE_BYTES = 1 << 26  # the status of thousands of ranks is some megabytes
@@ -38,7 +37,7 @@ class Channel:
         connection.settimeout(None)
         self.socket = connection
         self._expected = expected
-        self._sending = threading.RLock()
+        self._sending = sync.RLock()
         self._unread = bytearray()
 
     @classmethod

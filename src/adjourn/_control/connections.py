@@ -5,17 +5,16 @@ and cannot be interrupted. So each connection has a thread that makes its reques
 waits for that thread. A request may be sent twice, so it must be safe to repeat.
 """
 
+import contextlib
 import functools
 import os
 import queue
-import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from adjourn._model import timeouts
-from adjourn._os import debug, network, threads
+from adjourn._os import debug, internals, network, sync, threads
 
 T = TypeVar("T")
 Store = Any  # torch's; a launcher that has yet to import torch imports this module
@@ -39,6 +38,30 @@ class StoreGone(StoreError):
         super().__init__("the process that served it has gone")
 
 
+_calls: set[int] = set()  # the threads that are in a call of torch's client
+_has_stalled = False
+
+
+@contextlib.contextmanager
+def _in_torch() -> Iterator[None]:
+    _calls.add(threads.own_id())
+    try:
+        yield
+    finally:
+        _calls.discard(threads.own_id())
+
+
+def wait_for_late_calls() -> None:
+    """Before interpreter shutdown, during which a thread that leaves torch aborts the process."""
+    if _has_stalled:
+        threads.poll(lambda: not _calls, timeouts.STORE_AFTER_FAILURE_SECONDS)
+
+
+def has_stalled() -> bool:
+    """Whether any request has ever gone unanswered for a while."""
+    return _has_stalled
+
+
 class _Answer(NamedTuple):
     source: "_Connection"
     value: Any = None
@@ -53,13 +76,15 @@ class _Connection:
         self._worker = threads.Worker(threads.warn("a store connection", "a request is lost"))
 
     def submit(
-        self, request: Callable[[Store], Any], answers: "queue.SimpleQueue[_Answer]"
+        self, request: Callable[[Store], Any], answers: "internals.SimpleQueue[_Answer]"
     ) -> None:
         def run() -> None:
             try:
-                if self.store is None:
-                    self.store = self._connect(self)
-                answers.put(_Answer(self, request(self.store)))
+                with _in_torch():
+                    if self.store is None:
+                        self.store = self._connect(self)
+                    value = request(self.store)
+                answers.put(_Answer(self, value))
             except Exception as error:
                 debug.log("a store request failed: %.300r", error)
                 # Without its traceback, whose frames would keep the connection open.
@@ -84,13 +109,14 @@ class Connections:
         self._address = stores.address(store)
         self._clone = stores.another
         self._identity: bytes | None = None
-        self._lock = threading.RLock()
+        self._lock = sync.RLock()
         self._main = _Connection(functools.partial(self._connect, is_first=True))
         self._idle: list[_Connection] = []
 
     def request(self, request: Callable[[Store], T], timeout: float) -> T:
+        global _has_stalled
         pause = timeouts.before_reconnecting(timeout)
-        answers: queue.SimpleQueue[_Answer] = queue.SimpleQueue()
+        answers: internals.SimpleQueue[_Answer] = internals.SimpleQueue()
         asked, waited, errors = None, 0.0, 0
         while waited < timeout:
             with self._lock:
@@ -103,7 +129,7 @@ class Connections:
                 answer = answers.get(timeout=min(pause, timeout - waited))
             except queue.Empty:
                 # Counted in steps, so that time for which this process was paused counts as one.
-                waited += pause
+                waited, _has_stalled = waited + pause, True
                 # If it is only slow, its answer is still taken when it comes.
                 if self._address and asked.store is not None:
                     self._replace(asked)
@@ -130,7 +156,7 @@ class Connections:
         while True:
             with self._lock:
                 connection = self._idle.pop() if self._idle else self._open()
-            answers: queue.SimpleQueue[_Answer] = queue.SimpleQueue()
+            answers: internals.SimpleQueue[_Answer] = internals.SimpleQueue()
             connection.submit(wait, answers)
             try:
                 answer = self._first_answer(answers, look)
@@ -148,7 +174,7 @@ class Connections:
                 self._raise_unless_dropped(answer.error, errors=1)
 
     def _first_answer(
-        self, answers: "queue.SimpleQueue[_Answer]", look: Callable[[], bytes | None]
+        self, answers: "internals.SimpleQueue[_Answer]", look: Callable[[], bytes | None]
     ) -> _Answer:
         while True:
             try:
@@ -206,7 +232,7 @@ class Connections:
     ) -> Store:
         """Torch tries for minutes if the server has gone, so we check before it and beside it."""
         self._wait_until_reachable(connection, host, port)
-        cloning = threads.Task(functools.partial(self._clone, original), or_inline=True)
+        cloning = threads.Task(_in_torch()(lambda: self._clone(original)), or_inline=True)
         pause = 0.25
         while not cloning.wait(pause):
             self._wait_until_reachable(connection, host, port)
@@ -223,5 +249,5 @@ class Connections:
             except ConnectionRefusedError:
                 break
             except OSError:
-                time.sleep(0.2)
+                sync.sleep(0.2)
         raise StoreGone

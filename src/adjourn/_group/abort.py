@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,7 @@ from adjourn._group.state_machine import StateMachine
 from adjourn._model.cause import Cause
 from adjourn._model.state import Phase
 from adjourn._model.timeouts import UNWAKEABLE_SECONDS
-from adjourn._os import threads
+from adjourn._os import sync, threads
 from adjourn._os.threads import Task, poll
 from adjourn._torch import backends, devices, endings, world
 from adjourn._torch.wait_detector import WaitDetector
@@ -47,7 +46,7 @@ class Aborter:
         self._device = BeforeAbort(detector, self._is_ending)
         self._owner = BlockedOwner(detector, connection.timeouts)
         self._tasks: list[Task[None]] = []  # the aborts of groups on a device
-        self._go = threading.Event()
+        self._go = sync.Event()
         self._is_wanted = False
         self.used_dummies = False  # a group was completed by dummy members, and is useless
         # Started now, because the failure may be that no more threads can be started.
@@ -137,7 +136,7 @@ class Aborter:
             if self._is_tearing_down() and self._is_ending():
                 return False
             self._end_if_blocked_on_device()
-            time.sleep(0.1)
+            sync.sleep(0.1)
         return True
 
     def _end_if_blocked_on_device(self) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import threading
 
 from adjourn._control.connections import StoreError, StoreGone, StoreTimeout
 from adjourn._group import exceptions
@@ -17,7 +16,7 @@ from adjourn._model.entries import LAUNCHER, Notice, Outcome
 from adjourn._model.snapshot import Snapshot
 from adjourn._model.state import Exit, OutcomeKnown, Phase
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
-from adjourn._os import console, debug, frames, threads
+from adjourn._os import console, debug, frames, sync, threads
 from adjourn._torch import errors, stores
 
 # With a bound, since a peer may have been killed, or be waiting for the store to go.
@@ -105,7 +104,7 @@ class Agreement:
             self.propose(None)
         return not is_last
 
-    def wait(self, ready: threading.Event) -> None:
+    def wait(self, ready: sync.Event) -> None:
         """Until `ready` or the outcome: as long as live peers need, but not for a dead store."""
         silence = 0.0
         while not ready.wait(1.0) and self._machine.state.outcome is None:

@@ -47,7 +47,7 @@ class CloseDeadline:
             return self._deadline.set(self._seconds, ends_process=False)  # the job has succeeded
         self._deadline.is_watched = bool(self._launcher and state.outcome.fatal)
         self._allowance = Allowance()
-        if self._launcher and not state.outcome.fatal:
+        if self._launcher:
             self._launcher.writers = self._allowance.writers
         self._may_extend = not self._is_exact and state.phase < Phase.TEARING_DOWN
         self._deadline.set(hold.bound + self._seconds_after_failure())

@@ -1,15 +1,18 @@
 """When the interpreter ends with a group still open, or with a failure that has been reported."""
 
 import atexit
+import contextlib
 import os
 import socket
 import sys
 from types import TracebackType
 
+from adjourn._control import connections
 from adjourn._group import exceptions, process
 from adjourn._group.connect import reach
 from adjourn._group.guard import Guard
 from adjourn._model.state import Exit
+from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
 from adjourn._os import console
 from adjourn._torch import world
 
@@ -68,12 +71,25 @@ def _at_exit() -> None:
             guard.connection.close()
     world.never_free()
     reach.forget_if_closed()
+    connections.wait_for_late_calls()
     if process.swallowed_error:
         console.say("warning: the retry loop was left although its last attempt had failed")
     if _failed and not _failed.launcher:
         if _failed.state.cause and _failed.state.cause.kind != "lost":
             _failed.agreement.wait_for_stopped_peers(_failed.deadline.remaining())
         _failed.connection.close()
+
+
+def after_script(guard: Guard) -> None:
+    """Under the launcher, once an unchanged script has succeeded and its group is closed."""
+    reach.forget_if_closed()
+    guard.agreement.stay_for_scripts_store()
+    if connections.has_stalled() or not guard.watchdog.has_stopped():
+        # Our threads may be waiting for a launcher that is stopped, and must end before we do.
+        with contextlib.suppress(connections.StoreError):  # then they have their answer too
+            guard.connection.log_while_running.outcome()
+        guard.watchdog.close(STORE_AFTER_FAILURE_SECONDS)
+        connections.wait_for_late_calls()
 
 
 def _warn_of_open_group(guard: Guard) -> None:

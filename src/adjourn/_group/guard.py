@@ -6,7 +6,6 @@ the events of the user's own thread, and carries out its actions.
 
 import contextlib
 import math
-import threading
 from typing import Any
 
 from adjourn._control.messages import GroupOpened, UsesDevice
@@ -30,7 +29,7 @@ from adjourn._model import state as states
 from adjourn._model.entries import Outcome
 from adjourn._model.state import Action, Exit, Phase, Policy, State
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
-from adjourn._os import frames, internals, threads
+from adjourn._os import frames, internals, sync, threads
 from adjourn._os.mailbox import Mailbox
 from adjourn._torch import endings, world
 from adjourn._torch.group_tracker import GroupTracker
@@ -58,7 +57,7 @@ class Guard:
         self._opened_by = frames.positions(internals.frame(1))
         self._import_depth = frames.import_depth(internals.frame(1))
         self._error: BaseException | None = None  # the one that closing began with, or has met
-        self._too_late_to_raise = threading.Event()
+        self._too_late_to_raise = sync.Event()
         policy = Policy(for_script, self._torch_store is not None, self.connection.serves_store)
         self._machine = StateMachine(State(policy), self._perform)
         self.cleanup = contextlib.ExitStack()

@@ -5,7 +5,6 @@ import faulthandler
 import os
 import signal
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from adjourn._model.cause import Cause, interrupted
 from adjourn._model.codec import Message
 from adjourn._model.entries import Notice, Outcome
 from adjourn._model.snapshot import Snapshot
-from adjourn._os import console, debug, descriptors, frames, threads
+from adjourn._os import console, debug, descriptors, frames, sync, threads
 from adjourn._os.writers import Writers
 from adjourn._torch import waits
 
@@ -50,14 +49,14 @@ class LauncherClient:
     def __init__(self, folder: str, config: RankConfig) -> None:
         self.config = config
         self.cause: Cause | None = None
-        self.ended = threading.Event()
+        self.ended = sync.Event()
         self.shutdown: Shutdown | None = None
         self.runs_script = False  # `_launch/script/run.py` is beneath the script, and will exit
         self.exits_quickly = False  # without interpreter shutdown, even after success
-        self.script_is_over = threading.Event()
+        self.script_is_over = sync.Event()
         self.writers: Writers | None = None  # since a group's failure, which may have begun a save
         self.stack_descriptor = -1
-        self._welcomed = threading.Event()
+        self._welcomed = sync.Event()
         self._groups: list[OpenGroup] = []  # outermost first
         self._folder = folder
         self._line = Line(folder, self._greeting, self._handle, self._on_hang_up)

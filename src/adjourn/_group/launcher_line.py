@@ -2,13 +2,12 @@
 
 import functools
 import socket
-import threading
 from collections.abc import Callable
 
 from adjourn._control import messages, variables
 from adjourn._control.channel import Channel
 from adjourn._model.codec import Message
-from adjourn._os import console, debug, descriptors, threads
+from adjourn._os import console, debug, descriptors, sync, threads
 
 
 class Line:
@@ -22,7 +21,7 @@ class Line:
         self._path = variables.socket_path(folder)
         self._greeting, self._on_message, self._on_hang_up = greeting, on_message, on_hang_up
         self._on_error = threads.warn("the connection to the launcher", "a request was lost")
-        self._lock = threading.RLock()
+        self._lock = sync.RLock()
         self._open: tuple[Channel, descriptors.Watched] | None = None
         self.is_given_up = False
 

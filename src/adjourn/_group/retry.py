@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import threading
 import weakref
 from collections.abc import Generator, Iterator
 from types import FrameType, TracebackType
@@ -16,7 +15,7 @@ from adjourn._group.signals import async_raise
 from adjourn._model import rank_sets
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
-from adjourn._os import console, frames, internals, loops
+from adjourn._os import console, frames, internals, loops, sync
 from adjourn._os.frames import Position
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ class Attempt:
         self._group: Group | None = None
         self._swallowed: BaseException | None = None  # until all ranks are back for the retry
         self._loop_was_dropped = False
-        self._settled = threading.Event()  # the swallowed failure has been retried or raised
+        self._settled = sync.Event()  # the swallowed failure has been retried or raised
         self._watching = contextlib.ExitStack()
 
     @async_raise.protected

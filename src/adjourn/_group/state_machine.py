@@ -1,23 +1,22 @@
 """The one writer of a guard's state. Threads and signal handlers read the state and send events."""
 
 import collections
-import threading
 from collections.abc import Callable
 
 from adjourn._model import state as states
 from adjourn._model.state import Action, Event, State
-from adjourn._os import debug
+from adjourn._os import debug, sync
 
 
 class StateMachine:
     def __init__(self, state: State, perform: Callable[[Action], None]) -> None:
         self._state = state
         self._perform = perform
-        self._lock = threading.RLock()
+        self._lock = sync.RLock()
         self._events: collections.deque[Event] = collections.deque()
         self._is_stepping = False
         # Set once the outcome is known and its actions have been carried out.
-        self.decided = threading.Event()
+        self.decided = sync.Event()
 
     @property
     def state(self) -> State:
@@ -55,4 +54,4 @@ class StateMachine:
 
     def reset_lock(self) -> None:
         """In a forked child, where the thread that may have held it does not exist."""
-        self._lock, self._is_stepping = threading.RLock(), False
+        self._lock, self._is_stepping = sync.RLock(), False

@@ -3,12 +3,10 @@
 import contextlib
 import faulthandler
 import os
-import threading
-import time
 from collections.abc import Callable
 
 from adjourn._model.timeouts import FINAL_CLEANUP_SECONDS
-from adjourn._os import clock, console, threads
+from adjourn._os import clock, console, sync, threads
 
 _TICK_SECONDS = 0.25
 
@@ -23,10 +21,10 @@ class Deadline:
         """`tick` is called often while the process is due to end, and may `set` a later time."""
         self._clean_up, self._tick = clean_up, tick
         self.is_watched = False  # another process kills this one if it holds the GIL for good
-        self._changed = threading.Condition()
+        self._lock, self._changed = sync.RLock(), sync.Event()
         self._due: float | None = None
         self._cancelled = self._ends_process = self._has_timer = False
-        self._wait_is_over = threading.Event()
+        self._wait_is_over = sync.Event()
         self._threads: list[threads.Task[None]] = []
         if not console.is_interactive():
             # Started now, because the failure may be that no more threads can be started.
@@ -40,12 +38,12 @@ class Deadline:
 
     def set(self, seconds: float, ends_process: bool = True) -> None:
         """Without `ends_process`, only `remaining` has an effect."""
-        with self._changed:
+        with self._lock:
             if self._cancelled:
                 return
             self._due = clock.now() + seconds
             self._ends_process = ends_process
-            self._changed.notify()
+            self._changed.set()
             if self._threads and ends_process and not self.is_watched:
                 self._has_timer = True
                 # A Python thread never runs while the GIL is held. This timer is native, and
@@ -58,34 +56,39 @@ class Deadline:
         return default if self._due is None else max(self._due - clock.now(), 0)
 
     def cancel(self) -> None:
-        with self._changed:
+        with self._lock:
             if self._has_timer and not self._cancelled:
                 faulthandler.cancel_dump_traceback_later()
             self._cancelled = True
-            self._changed.notify()
+            self._changed.set()
         self._wait_is_over.set()
         for thread in self._threads:
             thread.wait(FINAL_CLEANUP_SECONDS)
 
     def _watch(self) -> None:
-        with self._changed:
-            while not self._cancelled and (not self._ends_process or self.remaining()):
-                seconds = min(self.remaining(), _TICK_SECONDS) if self._ends_process else None
-                self._changed.wait(seconds)
-                if self._ends_process and not self._cancelled:
+        while True:
+            with self._lock:
+                if self._cancelled:
+                    return
+                if self._ends_process:
                     self._tick()
-            if self._cancelled:
-                return
-            self._wait_is_over.set()
-            status = 1
-            try:
-                status = self._clean_up()
-            finally:
-                os._exit(status)
+                if self._ends_process and not self.remaining():
+                    self._end_process()
+                self._changed = changed = sync.Event()
+                seconds = min(self.remaining(), _TICK_SECONDS) if self._ends_process else None
+            changed.wait(seconds)
+
+    def _end_process(self) -> None:
+        self._wait_is_over.set()
+        status = 1
+        try:
+            status = self._clean_up()
+        finally:
+            os._exit(status)
 
     def _limit_clean_up(self) -> None:
         """In a process that can start no thread, nothing else would end a clean-up that blocks."""
         self._wait_is_over.wait()
         if not self._cancelled:
-            time.sleep(FINAL_CLEANUP_SECONDS)
+            sync.sleep(FINAL_CLEANUP_SECONDS)
             os._exit(1)

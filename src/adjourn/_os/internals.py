@@ -1,5 +1,6 @@
 """Every use of the standard library's private names. Check these against each new Python."""
 
+import _queue
 import _thread
 import atexit
 import importlib.util
@@ -16,11 +17,12 @@ from typing import Any
 
 frame = sys._getframe
 frames_by_thread = sys._current_frames
+SimpleQueue = _queue.SimpleQueue  # gevent replaces the public name
 TemporaryFile = tempfile._TemporaryFileWrapper
 run_exit_hooks = atexit._run_exitfuncs
 
 
-def _unpatched(module: ModuleType) -> Any:
+def unpatched(module: ModuleType) -> Any:
     """A new instance of a built-in module, which gevent's monkey patch has not reached."""
     spec: Any = module.__spec__
     copy = importlib.util.module_from_spec(spec)
@@ -28,8 +30,8 @@ def _unpatched(module: ModuleType) -> Any:
     return copy
 
 
-_real_thread = _unpatched(_thread)
-thread_id: Callable[[], int] = _real_thread.get_ident
+real_thread = unpatched(_thread)
+thread_id: Callable[[], int] = real_thread.get_ident
 
 
 def has_green_threads() -> bool:
@@ -39,7 +41,7 @@ def has_green_threads() -> bool:
 
 def start_unlisted_thread(function: Callable[..., object], *arguments: object) -> None:
     """Unlike a `threading.Thread`, it is not in `threading.enumerate()`."""
-    _real_thread.start_new_thread(function, arguments)
+    real_thread.start_new_thread(function, arguments)
 
 
 def unlist_thread() -> None:

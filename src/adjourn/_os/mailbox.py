@@ -2,9 +2,12 @@
 
 import collections
 import contextlib
+import os
 import select
 import socket
 from collections.abc import Callable
+
+from adjourn._os import sync
 
 
 class Mailbox:
@@ -14,7 +17,7 @@ class Mailbox:
         self._reader, self._writer = socket.socketpair()
         self._writer.setblocking(False)
         self.descriptor = self._writer.fileno()
-        self._poller = select.poll()
+        self._poller = sync.poller()
         self._poller.register(self._reader, select.POLLIN)
         self.callbacks: collections.deque[Callable[[], object]] = collections.deque()
 
@@ -24,11 +27,11 @@ class Mailbox:
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):  # it is full, so the reader will wake; or it is closed
-            self._writer.send(b"\0")
+            os.write(self._writer.fileno(), b"\0")
 
     def wait(self, seconds: float) -> list[int]:
         """Until it is woken. Gives the numbers of the signals that have arrived."""
-        data = self._reader.recv(4096) if self._poller.poll(seconds * 1000) else b""
+        data = os.read(self._reader.fileno(), 4096) if self._poller.poll(seconds * 1000) else b""
         return [number for number in data if number]
 
     def close(self) -> None:

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import queue
 import signal
 import threading
 import time
@@ -11,7 +10,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from adjourn._model import render
-from adjourn._os import clock, console, debug, internals
+from adjourn._os import clock, console, debug, internals, sync
 
 T = TypeVar("T")
 OnError = Callable[[BaseException], object]
@@ -40,7 +39,7 @@ class Task(Generic[T]):
     """
 
     def __init__(self, function: Callable[[], T], or_inline: bool = False) -> None:
-        self._done = threading.Event()
+        self._done = sync.Event()
         self._result: list[T] = []
         self._error: BaseException | None = None
         try:
@@ -125,7 +124,9 @@ class Worker:
     """Runs callbacks one after another, so that whoever hands them over never blocks."""
 
     def __init__(self, on_error: OnError) -> None:
-        self._callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._callbacks: internals.SimpleQueue[Callable[[], object] | None] = (
+            internals.SimpleQueue()
+        )
         self.add = self._callbacks.put
         self._task = Task(functools.partial(self._work, on_error))
 
@@ -158,7 +159,7 @@ def poll(ready: Callable[[], object], seconds: float, longest_pause: float = 0.0
         remaining = deadline - clock.now()
         if remaining <= 0:
             return False
-        time.sleep(min(pause, remaining))
+        sync.sleep(min(pause, remaining))
         pause = min(pause * 1.5, longest_pause)
     return True
 

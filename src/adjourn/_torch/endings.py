@@ -6,7 +6,6 @@ NCCL frees a communicator in both, and neither of torch's backends is safe if th
 import contextlib
 import functools
 import gc
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -15,13 +14,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from adjourn._os import clock, debug, threads
+from adjourn._os import clock, debug, sync, threads
 from adjourn._os.threads import Task
 from adjourn._torch import devices, missing, patch, stores, world
 from adjourn._torch.world import ProcessGroup
 
 # For each group whose end has begun: an event that is set after its abort, or None for a destroy.
-_begun: weakref.WeakKeyDictionary[ProcessGroup, threading.Event | None]
+_begun: weakref.WeakKeyDictionary[ProcessGroup, sync.Event | None]
 _begun = weakref.WeakKeyDictionary()
 
 
@@ -46,7 +45,7 @@ def abort(victims: Collection[ProcessGroup]) -> list[Task[None]]:
     """
     batches: dict[Any, list[ProcessGroup]] = defaultdict(list)
     for group in victims:
-        done = threading.Event()
+        done = sync.Event()
         if _begun.setdefault(group, done) is not done:
             continue
         if natives := world.on_device([group]):

@@ -4,13 +4,12 @@ import contextlib
 import inspect
 import os
 import socket
-import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from adjourn._model.snapshot import RUNNING, WAITING, Membership, Op, Snapshot
-from adjourn._os import clock, debug, frames, internals, statements, threads
+from adjourn._os import clock, debug, frames, internals, statements, sync, threads
 from adjourn._torch import device_queue, devices, flight_recorder, missing, waits, world
 from adjourn._torch.device_queue import Counts, DeviceQueue
 from adjourn._torch.flight_recorder import GLOO, Reading
@@ -44,7 +43,7 @@ class WaitDetector:
         with _without_diagnosis_on_error():
             known = frozenset(flight_recorder.status(GLOO))
             self._earlier, self.queue = known if fresh else frozenset(), DeviceQueue(fresh)
-        self._lock = threading.RLock()
+        self._lock = sync.RLock()
         self._sampled = self.since = clock.now()
         self._cpu = 0.0
         self._mark: Any = None

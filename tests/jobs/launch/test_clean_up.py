@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 
 import pytest
@@ -176,13 +177,13 @@ def test_a_signal_is_judged_by_the_rank_where_the_kernel_shows_no_handlers(run):
 
 def test_shared_memory_is_removed_after_a_failure(run):
     script = shutil.copy(TESTS / "cases" / "shared_memory_left.py", run.folder)
-    (temporary := run.folder / "tmp").mkdir()
-    job = run.launch(script, env={"TMPDIR": str(temporary)}).ends(1)
+    with tempfile.TemporaryDirectory() as temporary:  # short enough for a socket's path
+        job = run.launch(script, env={"TMPDIR": temporary}).ends(1).says("ValueError")
+        assert [name for name in os.listdir(temporary) if name.startswith("torch-shm")] == []
     ours = json.loads(f"[{','.join(line for line in job.lines if line.startswith('['))}]")
     assert len(ours) == 2 and all(len(pids) == 3 for pids in ours), job.output
     prefixes = tuple(f"torch_{pid}_" for pids in ours for pid in pids)
     assert [name for name in os.listdir("/dev/shm") if name.startswith(prefixes)] == []
-    assert list(temporary.glob("torch-shm-*")) == []
 
 
 def test_a_failed_rank_removes_what_its_destructors_would(run):

@@ -40,7 +40,9 @@ def test_who_may_catch_an_error(tmp_path, source, expected):
     found, entered = [], []
 
     def own_frames():
-        return [f for f in frames.here() if f.file.endswith(("script.py", "<string>"))]
+        stack = frames.here()
+        first = next(n for n, frame in enumerate(stack) if frame.file.endswith("script.py"))
+        return [frame for frame in stack[first:] if frame.file != __file__]
 
     def enter():
         entered.extend(own_frames())

@@ -8,7 +8,7 @@ from adjourn._group.device.fence import Fence
 from adjourn._group.signals import async_raise
 from adjourn._model import rank_sets
 from adjourn._model.cause import Cause
-from adjourn._os import frames, internals, threads
+from adjourn._os import frames, internals, sync, threads
 from adjourn._os.frames import Position
 from adjourn._os.threads import Task, poll
 from adjourn._torch import device_queue, devices, host_reads, waits, world
@@ -26,7 +26,7 @@ class BeforeAbort:
     def __init__(self, detector: WaitDetector, is_ending: Callable[[], bool]) -> None:
         self._detector, self._is_ending = detector, is_ending
         self._drain: Task[None] | None = None
-        self._over = threading.Event()
+        self._over = sync.Event()
         self.fence: Fence | None = None  # set if the abort will spoil data
 
     @property
@@ -121,7 +121,7 @@ def _blocked_threads() -> dict[int, Wait]:
     """The program's threads that stay at one instruction."""
 
     def sample() -> dict[int, tuple[Position, Wait]]:
-        time.sleep(_SAMPLE_SECONDS)
+        sync.sleep(_SAMPLE_SECONDS)
         found = internals.frames_by_thread()
         for ours in threads.own_id(), *threads.ours.copy():
             found.pop(ours, None)

@@ -1,6 +1,5 @@
 """Collecting every rank's snapshot, and drawing conclusions. One rank does it for all."""
 
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
 from adjourn._model.entries import FIRST_PROBE, LONG_WAIT_PROBE, SECOND_PROBE, Probe
 from adjourn._model.snapshot import BROKEN, WAITING, Op, Snapshot
+from adjourn._os import sync
 from adjourn._os.threads import never
 
 _BETWEEN_PROBES_SECONDS = 0.25
@@ -46,7 +46,7 @@ def _issued(snapshot: Snapshot) -> list[Op]:
     return [replace(op, awaited=True) for op in snapshot.ops]
 
 
-def find_deadlock(log: StoreLog, rank: int, start: int, over: threading.Event) -> Cause | None:
+def find_deadlock(log: StoreLog, rank: int, start: int, over: sync.Event) -> Cause | None:
     """A deadlock counts only if two probes prove the same, with no waiting rank having moved."""
     snapshots = collect(log, rank, FIRST_PROBE, start, over.is_set) or {}
     proof = deadlock.diagnose(snapshots)
@@ -78,7 +78,7 @@ def explain_timeout(log: StoreLog, rank: int, location: str | None) -> Cause | N
 
 
 def explain_broken_connection(
-    log: StoreLog, me: Snapshot, silence: float, over: threading.Event
+    log: StoreLog, me: Snapshot, silence: float, over: sync.Event
 ) -> Cause | None:
     """Why our connection broke. A rank that gives no answer for `silence` seconds is lost."""
     began = time.monotonic()

@@ -78,6 +78,9 @@ class Watchdog:
         for thread in filter(None, (self._watcher, self._reader, self._prober)):
             thread.wait(due - time.monotonic())
 
+    def has_stopped(self) -> bool:
+        return all(each.wait(0) for each in (self._watcher, self._reader, self._prober) if each)
+
     def _stop(self) -> None:
         self._is_watching = False
         if self._reader and not self._reader.wait(0) and not self._machine.state.outcome:

@@ -9,7 +9,6 @@ import math
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from typing import Any, TypeVar
 from adjourn._group import exceptions
 from adjourn._model.cause import Cause
 from adjourn._model.timeouts import Timeouts
-from adjourn._os import frames, internals, spare_signal, threads
+from adjourn._os import frames, internals, spare_signal, sync, threads
 from adjourn._os.frames import Position
 from adjourn._os.writers import Writers
 from adjourn._torch import errors
@@ -64,7 +63,7 @@ class Hold:
     """The time for which `uninterrupted()` keeps signals and failures away from the process."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition(threading.RLock())
+        self._lock, self._changed = sync.RLock(), sync.Event()
         self._bounds: list[float] = []
         self._is_cut_short = False
 
@@ -74,10 +73,11 @@ class Hold:
         try:
             yield
         finally:
-            with self._changed:
+            with self._lock:
                 self._bounds.remove(seconds)
                 self._is_cut_short &= bool(self._bounds)
-                self._changed.notify_all()
+                changed, self._changed = self._changed, sync.Event()
+            changed.set()
 
     @property
     def bound(self) -> float:
@@ -91,9 +91,9 @@ class Hold:
         """A block that can never end by itself holds nothing back any longer."""
         while self.remaining(since):
             is_over = is_doomed()
-            with self._changed:
-                self._is_cut_short = is_over and bool(self._bounds)
-                self._changed.wait(min(self.remaining(since), _LOOK_SECONDS))
+            with self._lock:
+                self._is_cut_short, changed = is_over and bool(self._bounds), self._changed
+            changed.wait(min(self.remaining(since), _LOOK_SECONDS))
 
 
 hold = Hold()
@@ -106,7 +106,7 @@ def _anywhere(frame: FrameType | None) -> bool:
 @dataclass(eq=False)
 class Request:
     make_error: Callable[[], BaseException]
-    withdrawn: threading.Event
+    withdrawn: sync.Event
     import_depth: int | None = None  # imports deeper than this are left to finish; None for none
     is_ready: Callable[[FrameType | None], bool] = _anywhere
     on_clean_up: Callable[[], object] = threads.never  # the program's `finally` blocks have begun
@@ -166,7 +166,7 @@ def submit(request: Request) -> None:
         threads.background(repeat, on_error)
 
 
-def force(make_error: Callable[[], BaseException], withdrawn: threading.Event) -> None:
+def force(make_error: Callable[[], BaseException], withdrawn: sync.Event) -> None:
     """Raise once, when the main thread's present call returns, even in a handler or a hook."""
     handled = id(internals.exception_in_flight(threads.main_id()))
 

@@ -7,7 +7,6 @@ of signals too, through the wakeup descriptor, and ends the wait.
 import contextlib
 import signal
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
@@ -22,7 +21,7 @@ from adjourn._group.signals.preemption import Preemption
 from adjourn._group.state_machine import StateMachine
 from adjourn._model import cause as causes
 from adjourn._model.state import HoldEnded, Phase, SignalArrived, SignalHandled
-from adjourn._os import threads
+from adjourn._os import sync, threads
 from adjourn._os.mailbox import Mailbox
 
 _DEFAULTS: dict[int, Any] = {
@@ -145,7 +144,7 @@ class Handlers:
         handlers = {n: h for n, h in handlers.items() if h not in (None, signal.SIG_IGN)}
         delayed: dict[int, bool] = {}  # whoever pops a number delivers it, so that happens once
         overdue: set[int] = set()
-        ended, main_thread = threading.Event(), threads.own_id()
+        ended, main_thread = sync.Event(), threads.own_id()
 
         def deliver_late(number: int) -> None:
             if not ended.wait(seconds) and delayed.pop(number, False):

@@ -4,11 +4,10 @@ Each rank counts its calls. When a signal reaches any rank, every watchdog repor
 from then on calls wait for the answer: one more than the highest count.
 """
 
-import threading
-
 from adjourn._group.agreement import Agreement
 from adjourn._group.connect.store import Connection
 from adjourn._model.entries import StopAt, StopRequest
+from adjourn._os import sync
 from adjourn._os.mailbox import Mailbox
 
 # A signal that no `should_stop()` has answered yet. It is kept for the process's next group.
@@ -25,7 +24,7 @@ class Preemption:
         self._calls = 0
         self._has_posted = self._has_sent_count = False
         self._stop_at: int | None = None
-        self._agreed = threading.Event()
+        self._agreed = sync.Event()
 
     @property
     def is_requested(self) -> bool:

@@ -73,10 +73,9 @@ def _exit(launcher: LauncherClient, error: BaseException | None) -> NoReturn:
         _wind_down()
         error = _close_groups(None, scripts_too=True)
         if error is None and (guard := process.last_script_guard):
-            from adjourn._group.connect import reach
+            from adjourn._group import exit_hooks
 
-            reach.forget_if_closed()
-            guard.agreement.stay_for_scripts_store()
+            exit_hooks.after_script(guard)
         if error is None and launcher.cause is None:
             launcher.send(messages.ClosedCleanly())
             if launcher.exits_quickly:

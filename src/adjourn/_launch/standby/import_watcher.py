@@ -12,7 +12,7 @@ from typing import Any
 
 from adjourn._control import messages
 from adjourn._group.launcher_client import LauncherClient
-from adjourn._os import frames, internals, sources, threads
+from adjourn._os import frames, internals, sources, sync, threads
 from adjourn._os.errors import suppress_system_errors
 from adjourn._os.sources import Stamp
 from adjourn._torch import compiler
@@ -83,7 +83,7 @@ class Imports:
         seconds: dict[str, float] = collections.defaultdict(float)
         began = last = time.monotonic()
         while last < began + _LONGEST_IMPORT_SECONDS:
-            time.sleep(_SAMPLE_SECONDS)
+            sync.sleep(_SAMPLE_SECONDS)
             if (module := _being_imported()) is None:
                 break
             if not seconds:

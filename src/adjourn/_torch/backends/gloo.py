@@ -2,7 +2,6 @@
 
 import functools
 import os
-import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from adjourn._os import spare_signal
+from adjourn._os import spare_signal, sync
 from adjourn._os.threads import Task, is_runnable, signal_thread
 from adjourn._torch import flight_recorder, stores
 from adjourn._torch.backends.base import Backend
@@ -38,7 +37,7 @@ class Gloo(Backend):
             return sum(int(_read(each, "schedstat").partition(b" ")[0] or 0) for each in threads)
 
         before = cpu_nanoseconds()
-        time.sleep(0.001)
+        sync.sleep(0.001)
         was_idle = cpu_nanoseconds() - before < _QUIET_NANOSECONDS
         return was_idle and not any(map(is_runnable, threads))
 
