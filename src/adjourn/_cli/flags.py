@@ -1,159 +1,164 @@
 """The flags of `adjourn run`: all of torchrun's, and a few of our own."""
 
 import argparse
-import math
+import functools
 import os
-import re
-import signal
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
+from adjourn._cli import values
 from adjourn._cli.parser import Parser
 from adjourn._model.timeouts import Timeouts
 
 
-def _matching(
-    pattern: str, expected: str, convert: Callable[[str], Any] = str
-) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        if not re.fullmatch(pattern, text.strip(), re.ASCII):
-            raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
-        return convert(text.strip())
+class _Flag(NamedTuple):
+    """Each is also read from PET_<NAME>."""
 
-    return parse
-
-
-def seconds(text: str, least: float = 1e-3) -> float:
-    try:
-        if least <= float(text) < math.inf:
-            return min(float(text), 1e8)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a positive number of seconds, not {text!r}")
+    name: str
+    help: str
+    metavar: str = ""  # empty for a switch
+    read: values.Reader = str
+    default: str | None = None
+    unset: str = "none"  # what the help calls a default that is None or empty
 
 
-def _port(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and int(text) < 1 << 16):
-        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, not {text!r}")
-    return int(text)
-
-
-def _signals(text: str) -> tuple[int, ...]:
-    names = [name.strip() for name in text.split(",") if name.strip()]
-    for name in names:
-        if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP", "SIGCHLD"):
-            raise argparse.ArgumentTypeError(f"{name} is not a signal that can be handled")
-    return tuple(signal.Signals[name] for name in names)
-
-
-def _filters(text: str) -> tuple[str, ...]:
-    return tuple(part.replace("\0", ",") for part in text.replace(",,", "\0").split(",") if part)
-
-
-def _settings(text: str) -> dict[str, str]:
-    return {
-        key.strip(): value.strip() for key, value in (p.split("=", 1) for p in text.split(",") if p)
-    }
-
-
-def _refused(text: str) -> NoReturn:
-    raise argparse.ArgumentTypeError("adjourn has no such feature")
-
-
-_count = _matching(r"\d+", "a whole number", int)
-_positive = _matching(r"[1-9]\d*", "a positive whole number", int)
-_nodes = _matching(r"[1-9]\d*(:[1-9]\d*)?", "N or MIN:MAX")
-_processes = _matching(r"[1-9]\d*|[a-z]+", "a positive number, auto, cpu or gpu")
-_streams = _matching(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", "0 to 3, or a list such as 0:1,1:3")
-_ranks = _matching(r"(\d+(, ?\d+)*)?", "a list such as 0,1")
-_pairs = _matching(r"([^=,]+=[^,]+(,[^=,]+=[^,]+)*)?", "key=value,key=value", _settings)
-
-# name, type (None for a switch), default, help. Each is also read from PET_<NAME>.
-_FLAGS: list[tuple[str, Callable[[str], Any] | None, str | None, str]] = [
-    ("nproc-per-node", _processes, "1", "ranks on this machine: a number, auto, cpu or gpu"),
-    ("max-restarts", _count, "0", "how often to start again after a failure"),
-    ("module", None, None, "run the program as `python -m` does"),
-    ("no-python", None, None, "run the program as a command"),
-    ("run-path", None, None, "run the program as a Python script, even with --no-python"),
-    ("standalone", None, None, "one machine and a free port, which is the default"),
-    ("master-addr", str, None, "the address of node 0"),
-    ("master-port", _port, None, "its port; for one machine, any free one by default"),
-    ("nnodes", _nodes, "1", "the number of machines: N or MIN:MAX"),
-    ("node-rank", _count, "0", "this machine's number, for the static rendezvous"),
-    ("rdzv-backend", str, "static", "static, c10d, or a registered handler"),
-    ("rdzv-endpoint", str, "", "HOST:PORT of the rendezvous"),
-    ("rdzv-id", str, None, "the name of the job"),
-    ("rdzv-conf", _pairs, "", "settings of the rendezvous: key=value,..."),
-    ("local-addr", str, None, "the address at which other machines reach this one"),
-    ("role", str, "default", "the ranks' ROLE_NAME"),
-    ("log-dir", str, None, "where log files go"),
-    ("redirects", _streams, "0", "send stdout (1), stderr (2) or both (3) to files"),
-    ("tee", _streams, "0", "as --redirects, and to the console too"),
-    ("log-line-prefix-template", str, "", "before each tee'd line, such as '${hostname}:${rank} '"),
-    ("local-ranks-filter", _ranks, "", "show the output of these local ranks only"),
-    ("duplicate-stdout-filters", _filters, "", "also keep the tee'd stdout lines with these words"),
-    ("duplicate-stderr-filters", _filters, "", "the same for stderr"),
-    ("logs-specs", str, None, "a torchrun.logs_specs entry point"),
-    ("signals-to-handle", _signals, "SIGTERM,SIGINT,SIGHUP,SIGQUIT", "signals that stop the job"),
-    (
-        "shutdown-timeout",
-        lambda text: seconds(text, 0),
-        None,
-        "seconds from such a signal to SIGKILL (30)",
-    ),
-    ("virtual-local-rank", None, None, "show each rank one GPU, with LOCAL_RANK 0"),
-    (
-        "numa-binding",
-        _matching("node|socket|exclusive|core-complex", "a binding mode"),
-        None,
-        "bind ranks to CPUs near their GPUs",
-    ),
-    ("monitor-interval", seconds, None, "not needed: failures are seen at once"),
-    (
-        "start-method",
-        _matching("spawn|fork|forkserver", "a start method"),
-        None,
-        "spawn starts new interpreters (the default); forkserver forks them from one",
-    ),
-    ("exit-barrier-timeout", seconds, None, "not needed: nodes wait for as long as others live"),
-    ("event-log-handler", _matching("null", "null (see --report)"), None, "refused unless null"),
-    ("print-completion", _refused, None, "refused"),
-    ("report", str, None, "write the outcome to this JSON file"),
-    ("hang-timeout", seconds, None, "fail when a rank has waited this many seconds for others"),
-    (
-        "close-timeout",
-        seconds,
-        f"{Timeouts.close:g}",
-        "seconds from a failure until its ranks are killed",
-    ),
-    ("node-timeout", seconds, "20", "seconds of silence after which a machine is lost"),
-    ("cold", None, None, "start no standbys, so that a restart repeats the imports"),
-    (
-        "restart-wait",
-        lambda text: seconds(text, 0),
-        "2",
-        "seconds before a restart when an error comes again at once; doubles up to 60 (2)",
-    ),
-    ("stop-after-repeats", _positive, None, "give up after this many equal failures in a row"),
-    ("refill-after", seconds, None, "refill --max-restarts once an attempt has run this long"),
-    ("keep-children", None, None, "do not end the processes that ranks leave behind"),
+# fmt: off
+_TORCHRUN = [
+    _Flag("nproc-per-node", "ranks on this machine: a number, auto, cpu or gpu",
+          "N", values.processes, "1"),
+    _Flag("max-restarts", "how often to start again after a failure", "N", values.count, "0"),
+    _Flag("module", "run the program as `python -m` does"),
+    _Flag("no-python", "run the program as a command"),
+    _Flag("run-path", "run the program as a Python script, even with --no-python"),
+    _Flag("standalone", "one machine and a free port, whatever address other flags give"),
+    _Flag("master-addr", "the address of node 0", "HOST", values.host, unset="this machine"),
+    _Flag("master-port", "its port",
+          "PORT", values.port, unset="29500, or for one machine a free one"),
+    _Flag("nnodes", "the number of machines", "N|MIN:MAX", values.nodes, "1"),
+    _Flag("node-rank", "this machine's number, for the static rendezvous", "N", values.count, "0"),
+    _Flag("rdzv-backend", "static, c10d, or a registered handler", "NAME", str, "static"),
+    _Flag("rdzv-endpoint", "where the nodes meet",
+          "HOST[:PORT]", str, "", "--master-addr and --master-port; for c10d, localhost:29400"),
+    _Flag("rdzv-id", "the name of the job", "ID", unset="`none`, or with a free port a random one"),
+    _Flag("rdzv-conf", "settings of the rendezvous", "KEY=VALUE,...", values.pairs, ""),
+    _Flag("local-addr", "the address at which other machines reach this one",
+          "HOST", values.host, unset="the one on the route to the rendezvous"),
+    _Flag("role", "the ranks' ROLE_NAME", "NAME", str, "default"),
+    _Flag("log-dir", "where log files go", "DIR", unset="a temporary folder"),
+    _Flag("redirects", "send stdout (1), stderr (2) or both (3) to files; by local rank, 0:1,1:3",
+          "STREAMS", values.streams, "0"),
+    _Flag("tee", "as --redirects, and to the console too", "STREAMS", values.streams, "0"),
+    _Flag("log-line-prefix-template", "before each tee'd line, such as '${hostname}:${rank} '",
+          "TEMPLATE", str, "", "[${role_name}${local_rank}]:"),
+    _Flag("local-ranks-filter", "show the output of these local ranks only",
+          "RANK,...", values.ranks, "", "all"),
+    _Flag("duplicate-stdout-filters", "also keep the tee'd stdout lines with these words",
+          "TEXT,...", values.filters, ""),
+    _Flag("duplicate-stderr-filters", "the same for stderr", "TEXT,...", values.filters, ""),
+    _Flag("logs-specs", "a torchrun.logs_specs entry point", "NAME", unset="torchrun's layout"),
+    _Flag("signals-to-handle", "signals that stop the job",
+          "SIGNAL,...", values.signals, "SIGTERM,SIGINT,SIGHUP,SIGQUIT"),
+    _Flag("shutdown-timeout", "from such a signal to SIGKILL",
+          "SECONDS", values.seconds_or_zero, unset="30"),
+    _Flag("virtual-local-rank", "show each rank one GPU, with LOCAL_RANK 0"),
+    _Flag("numa-binding", "bind ranks to CPUs near their GPUs: node, socket, exclusive or "
+          "core-complex", "MODE", values.binding),
+    _Flag("monitor-interval", "not needed: failures are seen at once",
+          "SECONDS", values.seconds_or_zero),
+    _Flag("start-method", "spawn starts new interpreters; forkserver forks them from one",
+          "METHOD", values.start_method, unset="spawn"),
+    _Flag("exit-barrier-timeout", "not needed: nodes wait for as long as others live",
+          "SECONDS", values.seconds_or_zero),
+    _Flag("event-log-handler", "refused unless null", "NAME", values.null, unset="null"),
+    _Flag("print-completion", "refused", "SHELL", values.refused),
 ]
+_OURS = [
+    _Flag("report", "write the outcome to this JSON file", "FILE"),
+    _Flag("hang-timeout", "fail when a rank has waited this long for others",
+          "SECONDS", values.seconds, unset="no limit"),
+    _Flag("close-timeout", "from a failure until its ranks are killed",
+          "SECONDS", values.seconds, f"{Timeouts.close:g}"),
+    _Flag("node-timeout", "silence after which a machine is lost", "SECONDS", values.seconds, "20"),
+    _Flag("cold", "start no standbys, so that a restart repeats the imports"),
+    _Flag("restart-wait", "before a restart when an error comes again at once; doubles up to 60",
+          "SECONDS", values.seconds_or_zero, "2"),
+    _Flag("stop-after-repeats", "give up after this many equal failures in a row",
+          "N", values.positive, unset="no limit"),
+    _Flag("refill-after", "refill --max-restarts once an attempt has run this long",
+          "SECONDS", values.seconds, unset="never"),
+    _Flag("keep-children", "do not end the processes that ranks leave behind"),
+]
+# fmt: on
 _SHORT = {"module": "-m", "redirects": "-r", "tee": "-t"}
-# With two spellings, argparse would refuse a script's own `--restart` or `--ref` as ambiguous.
-_ONE_SPELLING = {"restart-wait", "stop-after-repeats", "refill-after"}
+
+
+class _Formatter(argparse.HelpFormatter):
+    def _format_action_invocation(self, action: argparse.Action) -> str:
+        """Each flag once, without its other spelling."""
+        names = ", ".join(name for name in action.option_strings if "_" not in name)
+        return f"{names} {action.metavar or ''}".strip()
+
+
+def _read(flag: _Flag, variable: str, text: str) -> Any:
+    try:
+        return flag.read(text)
+    except argparse.ArgumentTypeError as error:
+        source = f" (from {variable})" if text == os.environ.get(variable) else ""
+        raise argparse.ArgumentTypeError(f"{error}{source}") from None
 
 
 def parser() -> Parser:
-    result = Parser(prog="adjourn run", usage="%(prog)s [flags] program [arguments]")
-    for name, kind, default, text in _FLAGS:
-        key = name.replace("-", "_")
-        given = os.environ.get(f"PET_{key.upper()}")
-        options: dict[str, Any] = {"type": kind, "default": given or default, "metavar": "X"}
-        if kind is None:
-            options = {"action": "store_true", "default": given not in (None, "", "0")}
-        other = None if name in _ONE_SPELLING else f"--{key}"
-        spellings = dict.fromkeys(filter(None, [_SHORT.get(name), f"--{name}", other]))
-        result.add_argument(*spellings, dest=key, help=text, **options)
-    result.add_argument("program")
-    result.add_argument("arguments", nargs=argparse.REMAINDER)
+    result = Parser(
+        prog="adjourn run",
+        usage="%(prog)s [flags] PROGRAM [ARGUMENT ...]",
+        epilog="Each flag can also be spelled with underscores, or set in the environment: "
+        "PET_MAX_RESTARTS=3 for --max-restarts 3.",
+        formatter_class=_Formatter,
+    )
+    for flag in _TORCHRUN + _OURS:
+        key = flag.name.replace("-", "_")
+        given = os.environ.get(variable := f"PET_{key.upper()}")
+        options: dict[str, Any] = {
+            "type": functools.partial(_read, flag, variable),
+            "default": given or flag.default,
+            "metavar": flag.metavar,
+            "help": f"{flag.help} (default: {flag.default or flag.unset})",
+        }
+        if not flag.metavar:
+            is_on = given not in (None, "", "0")
+            options = {"action": "store_true", "default": is_on, "help": flag.help}
+        spellings = filter(None, [_SHORT.get(flag.name), f"--{flag.name}", f"--{key}"])
+        result.add_argument(*dict.fromkeys(spellings), dest=key, **options)
+    add = result.add_argument
+    add("program", metavar="PROGRAM", help="a script; with -m a module, with --no-python a command")
+    add("arguments", metavar="ARGUMENT", nargs="*", default=[], help="passed on to the program")
     return result
+
+
+def _meant_by(name: str) -> _Flag | None:
+    """A flag may be abbreviated, and ours never make one of torchrun's ambiguous."""
+    start = name.removeprefix("--").replace("_", "-")
+    for flags in _TORCHRUN, _OURS:
+        if found := [flag for flag in flags if flag.name.startswith(start)]:
+            return found[0] if len(found) == 1 and not "help".startswith(start) else None
+    return None
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    """Argparse never sees the program's own arguments, or it would refuse some as ambiguous."""
+    ours, rest = [], list(words)
+    while rest and rest[0].startswith("-") and rest[0] != "--":
+        name, equals, value = rest.pop(0).partition("=")
+        if not name.startswith("--"):
+            takes_next = name.lstrip("-m") in ("r", "t")
+        elif flag := _meant_by(name):
+            name, takes_next = f"--{flag.name}", bool(flag.metavar)
+        else:
+            takes_next = False
+        ours.append(name + equals + value)
+        if takes_next and not equals and rest:
+            ours.append(rest.pop(0))
+    if "--" in rest[:2]:  # torchrun drops it before the program, and straight after
+        rest.remove("--")
+    given = parser().parse_args([*ours, "--", *rest[:1]])
+    given.arguments = rest[1:]
+    return given

@@ -16,7 +16,7 @@ class Member:
     process: Process
     name: str
     memory: int
-    gpu_memory: int | None
+    gpu_memory: int | None  # None unless NVML lists it; in a container it may list the host's pids
     standby: registry.Standby | None
 
 
@@ -28,14 +28,12 @@ class Entry:
     members: tuple[Member, ...]
 
 
-def _member(
-    process: Process, gpu: dict[int, int] | None, standby: registry.Standby | None
-) -> Member:
+def _member(process: Process, gpu: dict[int, int], standby: registry.Standby | None) -> Member:
     name, memory = "?", 0
     with contextlib.suppress(psutil.Error):  # it has exited
         details = psutil.Process(process.pid)
         name, memory = details.name(), details.memory_info().rss
-    return Member(process, name, memory, None if gpu is None else gpu.get(process.pid, 0), standby)
+    return Member(process, name, memory, gpu.get(process.pid), standby)
 
 
 def is_alive(folder: str, record: Record | None) -> bool:
@@ -44,7 +42,7 @@ def is_alive(folder: str, record: Record | None) -> bool:
 
 def find_all() -> list[Entry]:
     folders = registry.folders()
-    gpu = nvml.memory_by_pid() if folders else None
+    gpu = (nvml.memory_by_pid() if folders else None) or {}
     entries = []
     for folder, members in registry.members_of_each(folders).items():
         record = registry.read(folder)

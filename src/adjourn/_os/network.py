@@ -6,13 +6,18 @@ import socket
 from typing import Any
 
 LOOPBACK = "127.0.0.1"
+_BACKLOG = 65535
 
 
-def is_loopback(host: str) -> bool:
+def is_loopback_address(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
-        return host == "localhost"
+        return False
+
+
+def is_loopback(host: str) -> bool:
+    return host == "localhost" or is_loopback_address(host)
 
 
 def loopback_interface() -> str | None:
@@ -24,17 +29,44 @@ def _resolve(host: str, port: int) -> Any:
     return min(found, key=lambda entry: entry[0] != socket.AF_INET)
 
 
+def is_not_ours(error: OSError) -> bool:
+    """Of an error from `listen`: the name does not resolve yet, or its address is elsewhere."""
+    elsewhere = errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT
+    return isinstance(error, socket.gaierror) or error.errno in elsewhere
+
+
 def listen(host: str, port: int, for_other_nodes: bool = False) -> socket.socket:
-    """Listen on `host` alone, unless other nodes could not reach us there."""
-    family, *_, address = _resolve(host, port)
-    # Debian maps a machine's own name to 127.0.1.1, and a service's address is not ours at all.
-    if not (for_other_nodes and is_loopback(str(address[0])) and not is_loopback(host)):
-        try:
-            return socket.create_server(address, family=family, backlog=65535)
-        except OSError as error:
-            if not for_other_nodes or error.errno != errno.EADDRNOTAVAIL:
-                raise
-    return socket.create_server(("", port), family=family, backlog=65535)
+    """Listen on `host` alone, unless other nodes could not reach us there.
+
+    They could not if it is a name for loopback: Debian maps a machine's own name to 127.0.1.1, and
+    TorchX gives node 0 `localhost`. Nor can we bind a service's address, or a name that Kubernetes
+    has not published yet.
+    """
+    try:
+        family, *_, address = _resolve(host, port)
+        if not (for_other_nodes and is_loopback(address[0]) and not is_loopback_address(host)):
+            return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except OSError as error:
+        if not (for_other_nodes and is_not_ours(error)) or is_loopback_address(host):
+            raise
+    if socket.has_dualstack_ipv6() and is_ours("::1"):  # containers often turn IPv6 off
+        return socket.create_server(
+            ("", port), family=socket.AF_INET6, backlog=_BACKLOG, dualstack_ipv6=True
+        )
+    return socket.create_server(("", port), backlog=_BACKLOG)
+
+
+def is_ours(host: str) -> bool:
+    """Whether `host` resolves, by now, to an address of this machine."""
+    try:
+        listen(host, 0).close()
+    except OSError:
+        return False
+    return True
+
+
+def is_on_every_interface(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_unspecified
 
 
 def address_towards(host: str) -> str:

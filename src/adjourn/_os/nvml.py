@@ -7,6 +7,7 @@ from adjourn._os.threads import bounded
 
 _MAX_PROCESSES = 1024
 _UNKNOWN = (1 << 64) - 1
+_SECONDS = 5.0  # nvmlInit attaches to every GPU, which is slow without persistence mode
 
 
 class _Usage(ctypes.Structure):
@@ -37,6 +38,6 @@ def _ask() -> dict[int, int] | None:
 def memory_by_pid() -> dict[int, int] | None:
     """None without NVML, or when the driver is too slow to answer."""
     try:
-        return bounded(_ask, 0.5)
+        return bounded(_ask, _SECONDS)
     except (OSError, AttributeError):
         return None

@@ -62,8 +62,11 @@ def _index(kind: str, local_rank: int) -> int:
     count = torch.get_device_module(kind).device_count()
     if local_rank < count:
         return local_rank
-    if count == 1 and any(name in os.environ for name in _VISIBLE_DEVICES):
-        return 0  # the scheduler gave each process a GPU of its own
+    # A launcher shows all its ranks the same devices. A scheduler may show each rank its own, and
+    # without LOCAL_RANK the number here is the global rank.
+    has_own = count == 1 and any(name in os.environ for name in _VISIBLE_DEVICES)
+    if count and (has_own or "LOCAL_WORLD_SIZE" not in os.environ):
+        return local_rank % count
     raise AdjournError(
         f"local rank {local_rank} needs a {kind} device, but {count} are visible. "
         'Start fewer processes on this node, or pass backend="gloo".'

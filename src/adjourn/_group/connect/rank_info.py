@@ -4,10 +4,11 @@ import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlparse
 
 from adjourn._model.cause import AdjournError
+from adjourn._os import ancestors
 from adjourn._os.network import LOOPBACK
 
 _PORTS = range(20000, 29000)  # below the kernel's ephemeral ports, and torch's defaults
@@ -22,6 +23,7 @@ _MPI_NAMES = (
     ),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
+_VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"
 _MPI_JOB_NAMES = "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_KVSNAME"
 
 
@@ -33,6 +35,17 @@ class RankInfo:
     scheme: str  # of the init method; empty if a store was given
     host: str | None
     port: int | None
+    job: str = ""  # the scheduler's name for the job, if the port is derived from it
+
+
+class _Task(NamedTuple):
+    """What mpirun or srun says of this process."""
+
+    rank: str
+    size: str
+    local_rank: str | None
+    host: str  # of rank 0, or empty
+    job: str | None
 
 
 def first_host(hosts: str) -> str:
@@ -51,40 +64,65 @@ def _is_slurm_step(given: Mapping[str, str]) -> bool:
     )
 
 
-def from_scheduler(given: Mapping[str, str]) -> dict[str, str]:
-    """torchrun's variables, as far as mpirun's or srun's tell them."""
-    if given.get("RANK"):
-        return {}
-    hosts = (
-        given.get("SLURM_STEP_NODELIST")
-        or given.get("SLURM_JOB_NODELIST")
-        or given.get("SLURM_NODELIST", "")
-    )
+def _slurm_job(given: Mapping[str, str]) -> str:
+    return f"{given.get('SLURM_JOB_ID')}.{given.get('SLURM_STEP_ID')}"
+
+
+def _slurm_host(given: Mapping[str, str], *preferred: str) -> str:
+    names = *preferred, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"
+    return first_host(next((given[name] for name in names if given.get(name)), ""))
+
+
+def _mpi_job(given: Mapping[str, str], rank_variable: str, one_machine: bool) -> str | None:
+    """The same on all ranks, and different in any other job. MPICH has no variable for it."""
+    if name := next((given[name] for name in _MPI_JOB_NAMES if given.get(name)), None):
+        return name
+    if proxy := ancestors.setter_of(rank_variable):
+        if "--control-port" in proxy.command[:-1]:  # where each machine's proxy reaches mpiexec
+            return proxy.command[proxy.command.index("--control-port") + 1]
+        if one_machine:
+            return f"pid {proxy.pid}"
+    return _slurm_job(given) if "SLURM_JOB_ID" in given else None
+
+
+def _mpi_task(given: Mapping[str, str]) -> _Task | None:
     for rank, size, local_rank, local_size in _MPI_NAMES:
-        if rank in given and size in given:
-            found = [given[rank], given[size], given.get(local_rank) or given.get("SLURM_LOCALID")]
-            one_machine = given.get(local_size) == given[size]
-            hosts = given.get(
-                "SLURM_JOB_NODELIST", hosts
-            )  # the step is mpirun's, without its own node
-            break
-    else:
-        if not _is_slurm_step(given):
-            return {}
-        tasks = given.get("SLURM_STEP_NUM_TASKS") or given["SLURM_NTASKS"]
-        found = [given["SLURM_PROCID"], tasks, given.get("SLURM_LOCALID")]
-        one_machine = given.get("SLURM_STEP_NUM_NODES") == "1"
-    # All ranks must come to the same port, and under mpirun only some have a Slurm step.
-    job = next((given[name] for name in _MPI_JOB_NAMES if name in given), None)
-    job = job or f"{given.get('SLURM_JOB_ID')}.{given.get('SLURM_STEP_ID')}"
-    port = _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
-    found += [LOOPBACK if one_machine else first_host(hosts), str(port)]
-    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"
-    return {
-        name: value
-        for name, value in zip(names, found, strict=True)
-        if value and not given.get(name)
-    }
+        if rank not in given or size not in given:
+            continue
+        if local_rank not in given and _is_slurm_step(given):
+            if given["SLURM_PROCID"] == given[rank]:
+                return None  # `srun --mpi=pmi2` sets these too
+        one_machine = given.get(local_size) == given[size]
+        # A step here is mpirun's own, and leaves out the node that mpirun runs on.
+        host = LOOPBACK if one_machine else _slurm_host(given, "SLURM_JOB_NODELIST")
+        local = given.get(local_rank) or given.get("SLURM_LOCALID")
+        return _Task(given[rank], given[size], local, host, _mpi_job(given, rank, one_machine))
+    return None
+
+
+def _slurm_task(given: Mapping[str, str]) -> _Task | None:
+    if not _is_slurm_step(given):
+        return None
+    if "SLURM_PTY_PORT" in given and ancestors.is_interactive_shell(given.get("SLURM_TASK_PID")):
+        return None  # typed into `srun --pty bash`, so the step's other tasks do not run it
+    size = given.get("SLURM_STEP_NUM_TASKS") or given["SLURM_NTASKS"]
+    host = LOOPBACK if given.get("SLURM_STEP_NUM_NODES") == "1" else _slurm_host(given)
+    return _Task(given["SLURM_PROCID"], size, given.get("SLURM_LOCALID"), host, _slurm_job(given))
+
+
+def _from_scheduler(given: Mapping[str, str]) -> tuple[dict[str, str], str]:
+    """Those of torchrun's variables that are unset and that mpirun or srun tells, and the job."""
+    missing = [name for name in _VARIABLES if not given.get(name)]
+    task = (_mpi_task(given) or _slurm_task(given)) if missing else None
+    if task is None:
+        return {}, ""
+    if given.get("RANK"):
+        if (given["RANK"], given.get("WORLD_SIZE") or task.size) != (task.rank, task.size):
+            return {}, ""  # something inside the task has started ranks of its own
+    job = task.job if task.job and "MASTER_PORT" in missing else ""
+    port = job and str(_PORTS[zlib.crc32(job.encode()) % len(_PORTS)])
+    found = zip(_VARIABLES, (task.rank, task.size, task.local_rank, task.host, port), strict=True)
+    return {name: value for name, value in found if value and name in missing}, job
 
 
 def _number(name: str, value: Any) -> int:
@@ -99,8 +137,8 @@ def _from(environment: Mapping[str, str], name: str) -> int | None:
 
 
 def locate(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> RankInfo:
-    if scheduled := from_scheduler(environment):
-        environment = {**environment, **scheduled}
+    scheduled, job = _from_scheduler(environment)
+    environment = {**environment, **scheduled}
     url = urlparse(arguments.get("init_method") or "env://")
     query = parse_qs(url.query)
 
@@ -125,4 +163,5 @@ def locate(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> Rank
     else:
         host, port = environment.get("MASTER_ADDR"), _from(environment, "MASTER_PORT")
     scheme = "" if arguments.get("store") is not None else url.scheme
-    return RankInfo(rank, size, rank if local_rank is None else local_rank, scheme, host, port)
+    local_rank = rank if local_rank is None else local_rank
+    return RankInfo(rank, size, local_rank, scheme, host, port, job if scheme == "env" else "")

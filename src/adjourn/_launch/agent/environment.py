@@ -6,11 +6,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from adjourn._control import variables
-from adjourn._launch.config import Job
+from adjourn._launch.config import Job, Rendezvous
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._model import codec
 from adjourn._model.cause import UsageError
 from adjourn._os import network
+
+
+def _is_on_one_machine(options: Rendezvous) -> bool:
+    if options.max_nodes == 1:
+        return not options.host or network.is_loopback(options.host)
+    # At `localhost` we listen on every interface, and the other nodes may be anywhere.
+    return network.is_loopback_address(options.host or "")
 
 
 def for_job(job: Job, several: bool, given: Mapping[str, str]) -> dict[str, str]:
@@ -18,23 +25,27 @@ def for_job(job: Job, several: bool, given: Mapping[str, str]) -> dict[str, str]
     defaults = {"OMP_NUM_THREADS": "1"} if several else {}
     if "TORCH_NCCL_ASYNC_ERROR_HANDLING" not in given:
         defaults |= {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "ADJOURN_NCCL_DEFAULT": "1"}
-    options = job.rendezvous
-    alone = network.is_loopback(options.host) if options.host else options.max_nodes == 1
-    if alone and (interface := network.loopback_interface()):
-        defaults |= {"GLOO_SOCKET_IFNAME": interface}
+    if _is_on_one_machine(job.rendezvous) and "GLOO_SOCKET_IFNAME" not in given:
+        if interface := network.loopback_interface():
+            defaults |= {"GLOO_SOCKET_IFNAME": interface, "ADJOURN_GLOO_DEFAULT": "1"}
     handled = ",".join(signal.Signals(number).name for number in job.signals)
     unset = {name: value for name, value in defaults.items() if name not in given}
     return unset | {"TORCHELASTIC_SIGNALS_TO_HANDLE": handled}
 
 
-def own_gpu(local_rank: int) -> str:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [name.strip() for name in visible.split(",")] if visible is not None else None
-    if names is not None and local_rank >= len(names):
+def own_gpu(local_rank: int, given: Mapping[str, str]) -> dict[str, str]:
+    """For --virtual-local-rank. ROCm prefers HIP's variable, and wants the two to agree."""
+    names = ["CUDA_VISIBLE_DEVICES"]
+    if given.get("HIP_VISIBLE_DEVICES"):
+        names.insert(0, "HIP_VISIBLE_DEVICES")
+    if (visible := given.get(names[0])) is None:
+        return {names[0]: str(local_rank)}
+    if local_rank >= len(gpus := visible.split(",")):
         raise UsageError(
-            f"--virtual-local-rank needs a GPU for each rank, but only {visible} are visible"
+            f"--virtual-local-rank needs a GPU for each rank, but {names[0]} is {visible!r}. "
+            "Lower --nproc-per-node."
         )
-    return str(local_rank) if names is None else names[local_rank]
+    return dict.fromkeys(names, gpus[local_rank].strip())
 
 
 def for_rank(job: Job, assignment: Assignment, local_rank: int, folder: str) -> dict[str, str]:
@@ -68,6 +79,8 @@ def for_rank(job: Job, assignment: Assignment, local_rank: int, folder: str) -> 
         variables.JOB_VARIABLE: folder,
         variables.RANK_VARIABLE: codec.encode(config),
     }
+    if job.rendezvous.max_nodes == 1 and job.rendezvous.host and job.rendezvous.port:
+        values["MASTER_ADDR"] = job.rendezvous.host  # also if it does not resolve yet
     if job.virtual_local_rank:
-        values |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": own_gpu(local_rank)}
+        values |= {"LOCAL_RANK": 0, **own_gpu(local_rank, os.environ)}
     return {name: str(value) for name, value in values.items()}

@@ -11,8 +11,9 @@ import traceback
 from dataclasses import replace
 
 from adjourn._launch import registry
-from adjourn._launch.agent import environment
+from adjourn._launch.agent import environment, error_file, file_limit
 from adjourn._launch.agent.attempt import Attempt
+from adjourn._launch.agent.file_timers import FileTimers
 from adjourn._launch.agent.logs import Logs
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job
@@ -111,6 +112,7 @@ def _run(job: Job, results: list[AttemptResult]) -> None:
     """Forked ranks leave this by SystemExit, so there is no `finally` before the keeper's start."""
     _set_up_as_for_a_rank()
     job = _settle_start_method(job)
+    file_limit.check(job, job.processes if isinstance(job.processes, int) else 1)
     events = EventQueue({*job.signals, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
     kind = SingleNode if job.rendezvous.max_nodes == 1 else MultiNode
     membership: Membership = kind(job, events)
@@ -126,11 +128,14 @@ def _run(job: Job, results: list[AttemptResult]) -> None:
         if processes == 1 and "OMP_NUM_THREADS" in added:
             del os.environ["OMP_NUM_THREADS"]
             inheritable = False
+    if not isinstance(job.processes, int):
+        file_limit.check(job, processes)
     if job.virtual_local_rank:
-        environment.own_gpu(processes - 1)
+        environment.own_gpu(processes - 1, os.environ)
 
     folder = registry.create()
     sockets = [*membership.sockets, events.bind(folder)]
+    timers = FileTimers(folder, events)
     keeper = KeeperClient(job, folder, events)
     if job.fork_server:
         keeper.preload(
@@ -138,11 +143,14 @@ def _run(job: Job, results: list[AttemptResult]) -> None:
         )
     keeper.start_keeper(fork_without=sockets if inheritable else None)
     try:
+        file_limit.lift()
         events.serve()
+        timers.listen(keeper.is_member)
         with contextlib.closing(Starter(job, folder, keeper)) as starter:
             logs = Logs(job, folder)
-            _run_attempts(job, processes, membership, logs, events, starter, results)
+            _run_attempts(job, processes, membership, logs, events, starter, timers, results)
     finally:
+        timers.close()
         keeper.close()
 
 
@@ -153,6 +161,7 @@ def _run_attempts(
     logs: Logs,
     events: EventQueue,
     starter: Starter,
+    timers: FileTimers,
     results: list[AttemptResult],
 ) -> None:
     printed: set[Signature] = set()
@@ -165,6 +174,7 @@ def _run_attempts(
             if not results:
                 preload.load()  # while the ranks import it too
             assignment = membership.with_store(assignment)
+            timers.enforce(assignment, starter.ranks)
             attempt = Attempt(job, assignment, events, starter, printed)
             new = attempt.run()
             results += new
@@ -184,6 +194,8 @@ def _run_attempts(
 
 
 def _conclude(job: Job, results: list[AttemptResult]) -> int:
+    if cause := results[-1].cause:
+        error_file.write(cause)
     if job.report:
         text = json.dumps(report.report(results), indent=2) + "\n"
         try:

@@ -191,6 +191,5 @@ def listen(host: str, port: int, for_other_nodes: bool = False) -> socket.socket
             advice = "Choose another." if for_other_nodes else "Leave it out to get a free one."
             raise UsageError(f"port {port} on {host} is in use. {advice}") from None
         reason = (error.strerror or str(error)).partition(" (while")[0]
-        raise UsageError(
-            f"cannot listen on {host}: {reason}. Give an address of this machine."
-        ) from None
+        wanted = "a port above 1023" if error.errno == errno.EACCES else "another address"
+        raise UsageError(f"cannot listen on {host}:{port}: {reason}. Give {wanted}.") from None

@@ -15,9 +15,9 @@ from adjourn._control.connections import StoreError
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue, NodeWaiting
-from adjourn._launch.nodes.assignment import Assignment, NoAssignment, Node, listen, own_node
+from adjourn._launch.nodes.assignment import Assignment, NoAssignment, Node, own_node
 from adjourn._launch.nodes.heartbeat import Heartbeat
-from adjourn._launch.nodes.rendezvous import ElasticRendezvous
+from adjourn._launch.nodes.rendezvous import Address, ElasticRendezvous
 from adjourn._model import cause as causes
 from adjourn._model import codec, next_attempt
 from adjourn._model.cause import Cause
@@ -27,12 +27,6 @@ from adjourn._os import console, debug, threads
 from adjourn._os.threads import poll
 
 _LEAVE_SECONDS = 3.0
-
-
-@dataclass(frozen=True)
-class _Address:
-    host: str
-    port: int
 
 
 @dataclass(frozen=True)
@@ -48,18 +42,11 @@ class _NodeStatus:
 class _Round:
     first: Assignment  # its store is the round's
     heartbeat: Heartbeat
-    for_restarts: _Address
+    for_restarts: tuple[str, int]
 
     @property
     def store(self) -> StoreClient:
         return self.first.store.within("round")
-
-
-def _address(record: bytes) -> _Address:
-    address = codec.decode(_Address, record)
-    if address is None or not 0 < address.port < 1 << 16:
-        raise RuntimeError("node 0 sent an address that makes no sense.")
-    return address
 
 
 class MultiNode:
@@ -79,7 +66,7 @@ class MultiNode:
         return assignment  # the nodes could not have agreed on it without one
 
     def following(self, assignment: Assignment) -> Assignment | None:
-        return assignment.following(self._round.for_restarts.host, self._round.for_restarts.port)
+        return assignment.following(*self._round.for_restarts)
 
     def _form(self, me: Node) -> Assignment:
         self._round = self._rendezvous.wait(lambda: self._meet(me))
@@ -95,14 +82,15 @@ class MultiNode:
             if number == 0:
                 write("store", codec.encode(self._serve_round()))
                 write("restarts", codec.encode(self._listen_for_restarts()))
-            address, for_restarts = _address(read("store")), _address(read("restarts"))
+            host, port = self._rendezvous.locate(read("store"))
+            for_restarts = self._rendezvous.locate(read("restarts"))
         assignment = Assignment(
             nodes,
             number,
             restarts=max(node.restarts for node in nodes),
             attempts=max(node.attempts for node in nodes),
-            host=address.host,
-            port=address.port,
+            host=host,
+            port=port,
             round=self._rounds_over,
             history=History(refunded=max(node.refunded for node in nodes)),
         )
@@ -111,23 +99,21 @@ class MultiNode:
         heartbeat = Heartbeat(first, assignment.connected(timeouts).store, timeouts, self._events)
         return _Round(first, heartbeat, for_restarts)
 
-    def _serve_round(self) -> _Address:
+    def _serve_round(self) -> Address:
         from adjourn._torch import stores
 
-        options = self._job.rendezvous
-        if self._rendezvous.is_static and options.host:
-            return _Address(options.host, options.port)  # so MASTER_PORT is the one that was given
-        host = self._rendezvous.own_address
-        with listen(host, 0, for_other_nodes=True) as listener:
+        if self._rendezvous.is_static:  # so MASTER_PORT is the one that was given
+            return Address(None, self._job.rendezvous.port)
+        listener, address = self._rendezvous.open_port()
+        with listener:
             self._servers["round"] = stores.serve(listener)
-            return _Address(host, listener.getsockname()[1])
+        return address
 
-    def _listen_for_restarts(self) -> _Address:
+    def _listen_for_restarts(self) -> Address:
         if self._listener:
             self._listener.close()
-        host = self._rendezvous.own_address
-        self._listener = listen(host, 0, for_other_nodes=True)
-        return _Address(host, self._listener.getsockname()[1])
+        self._listener, address = self._rendezvous.open_port()
+        return address
 
     def _watch_for_new_nodes(self, first: Assignment) -> None:
         store = self._round.store
@@ -257,8 +243,8 @@ class MultiNode:
         from adjourn._torch import stores
 
         store, name = self._round.store, f"store/{assignment.attempts}"
-        address = self._round.for_restarts
-        assignment = replace(assignment, host=address.host, port=address.port)
+        host, port = self._round.for_restarts
+        assignment = replace(assignment, host=host, port=port)
 
         def connect() -> bool:
             nonlocal assignment

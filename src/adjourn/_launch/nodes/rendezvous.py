@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from adjourn._control.connections import StoreError
@@ -23,8 +24,15 @@ from adjourn._torch import rendezvous
 T = TypeVar("T")
 
 _QUIET_SECONDS = 2.0
-_JOIN_SECONDS = 600.0
+_STATIC_SECONDS, _JOIN_SECONDS = 900, 600  # torchrun's `timeout` and `join_timeout`
 _MAX_NAMES = 8
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str | None  # None: the endpoint's, which each node may know by another name
+    port: int
+    fallback: str | None = None  # a service forwards only the endpoint's own port
 
 
 class Meeting(NamedTuple):
@@ -32,6 +40,10 @@ class Meeting(NamedTuple):
     nodes: tuple[Node, ...]
     read: Callable[[str], bytes]  # waits for another node to `write`
     write: Callable[[str, str], None]
+
+
+def _names_this_machine(host: str) -> bool:
+    return network.is_ours(host) or rendezvous.names_this_machine(host)
 
 
 class ElasticRendezvous:
@@ -44,7 +56,8 @@ class ElasticRendezvous:
         self._endpoint: StoreClient | None = None
         self._said = ""
         given = options.settings.get("timeout" if self.is_static else "join_timeout", "")
-        self._seconds = float(given) if given.isdigit() else _JOIN_SECONDS
+        default = _STATIC_SECONDS if self.is_static else _JOIN_SECONDS
+        self._seconds = float(given if given.isdigit() else default)
 
     def _listen(self) -> socket.socket | None:
         """Torch would listen on every interface, so we open the socket for it."""
@@ -56,21 +69,42 @@ class ElasticRendezvous:
         is_host = options.node_rank == 0 if self.is_static else is_chosen
         if is_host:
             return listen(options.host, options.port, for_other_nodes=True)
-        if not self.is_static and not chosen:
-            with contextlib.suppress(OSError):  # whoever can bind the address first is the host
-                network.listen(options.host, 0).close()
-                return network.listen(options.host, options.port, for_other_nodes=True)
+        return self._volunteer(network.is_ours)
+
+    def _volunteer(self, is_ours: Callable[[str], bool]) -> socket.socket | None:
+        """If no node was chosen, the first that can bind the endpoint's address serves it."""
+        host, settings = self._options.host, self._options.settings
+        if host and not self.is_static and "is_host" not in settings and is_ours(host):
+            with contextlib.suppress(OSError):  # another launcher on this machine was first
+                return network.listen(host, self._options.port, for_other_nodes=True)
         return None
 
-    @property
-    def own_address(self) -> str:
-        """Where the other nodes can reach this one."""
-        options = self._options
-        if options.local_addr:
-            return options.local_addr
-        if options.host and self.listener:
-            return options.host
-        return network.address_towards(options.host) if options.host else socket.getfqdn()
+    def open_port(self) -> tuple[socket.socket, Address]:
+        """Listen on a free port, and say where the other nodes can reach it."""
+        endpoint, host = self._options.host, self._options.local_addr
+        if not host and endpoint:
+            route = network.address_towards(endpoint)
+            if self.listener or network.is_loopback(route):  # the endpoint is on this machine
+                listener = listen(endpoint, 0, for_other_nodes=True)
+                fallback = None
+                if network.is_on_every_interface(listener):
+                    fallback = socket.getfqdn() if network.is_loopback(route) else route
+                return listener, Address(None, listener.getsockname()[1], fallback)
+            host = route
+        host = host or socket.getfqdn()
+        listener = listen(host, 0, for_other_nodes=True)
+        return listener, Address(host, listener.getsockname()[1])
+
+    def locate(self, record: bytes) -> tuple[str, int]:
+        """Where this node reaches an `Address` that node 0 has sent."""
+        address = codec.decode(Address, record)
+        host = address and (address.host or self._options.host)
+        if not (address and host and 0 < address.port < 1 << 16):
+            raise RuntimeError("node 0 sent an address that makes no sense.")
+        if address.fallback and not network.accepts(host, address.port):
+            if network.accepts(address.fallback, address.port):
+                host = address.fallback
+        return host, address.port
 
     def wait(self, work: Callable[[], T]) -> T:
         """Elastic's calls block for minutes, so they run beside a wait that signals can end."""
@@ -135,15 +169,18 @@ class ElasticRendezvous:
         host, port = self._options.host, self._options.port
         if host is None:
             return
-        if self.listener is None and not self.is_static and "is_host" not in self._options.settings:
-            if rendezvous.names_this_machine(host) and not network.accepts(host, port):
-                with contextlib.suppress(OSError):  # the name is ours, though its address is not
-                    self.listener = network.listen(host, port, for_other_nodes=True)
-        if self.listener:
-            self.server = stores.serve(self.listener, shared=True)
-        if not poll(lambda: network.accepts(host, port), _QUIET_SECONDS):
+
+        def is_served() -> bool:
+            if self.listener is None and not network.accepts(host, port):
+                # Asked each time, since a name that resolves late may turn out to be ours.
+                self.listener = self._volunteer(_names_this_machine)
+            if self.listener and not self.server:
+                self.server = stores.serve(self.listener, shared=True)
+            return network.accepts(host, port)
+
+        if not poll(is_served, _QUIET_SECONDS):
             console.say(f"waiting for the rendezvous at {host}:{port}")
-            if not poll(lambda: network.accepts(host, port), self._seconds, 0.25):
+            if not poll(is_served, self._seconds, 0.25):
                 raise RuntimeError(f"nobody listens at {host}:{port}. Is the first node running?")
         self._endpoint = StoreClient.over(stores.connect(host, port), self._seconds)
         number = self._options.node_rank
@@ -152,7 +189,7 @@ class ElasticRendezvous:
 
     def _make_handler(self) -> Any:
         options = self._options
-        settings: dict[str, Any] = {"timeout": int(self._seconds), **options.settings}
+        settings: dict[str, Any] = {"timeout": _STATIC_SECONDS, **options.settings}
         endpoint = options.endpoint
         if self.is_static:
             settings["rank"] = options.node_rank
@@ -177,6 +214,11 @@ class ElasticRendezvous:
                 earlier = "..., " if len(names) > _MAX_NAMES else ""
                 shown = earlier + ", ".join(names[-_MAX_NAMES:])
                 text = f"{len(names)} of {wanted} nodes have joined: {shown}"
+                if self.listener and options.host and network.is_loopback_address(options.host):
+                    text += (
+                        f". Other machines cannot join at {options.host}: for those, give this "
+                        "node `localhost` or its real address."
+                    )
                 if text != self._said:
                     self._said = text
                     console.say(f"waiting; {text}")

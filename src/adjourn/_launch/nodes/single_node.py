@@ -8,15 +8,24 @@ from adjourn._launch.event_queue import EventQueue
 from adjourn._launch.nodes.assignment import Assignment, listen, own_node
 from adjourn._model import next_attempt
 from adjourn._model.cause import Cause
-from adjourn._os import network
+from adjourn._os import console, network
 from adjourn._os.threads import poll
 
 
 class SingleNode:
     def __init__(self, job: Job, events: EventQueue) -> None:
         self._job, self._events = job, events
-        self._host = job.rendezvous.host or network.LOOPBACK
-        self.sockets = [listen(self._host, job.rendezvous.port)]
+        host, port = job.rendezvous.host or network.LOOPBACK, job.rendezvous.port
+        is_ours = network.is_loopback(host) or network.is_ours(host)
+        # A pod's name may resolve later, and a service's address leads here. The job needs neither,
+        # but a script may connect to MASTER_ADDR itself, as it can under torchrun.
+        self._host = host if is_ours else network.LOOPBACK
+        self.sockets = [listen(host if port else self._host, port, bool(port) and not is_ours)]
+        if not is_ours:
+            where = "every interface" if port else "loopback"
+            console.say(
+                f"note: {host} does not resolve to this machine, so the store listens on {where}"
+            )
         self._server: Any = None
         self._current: Assignment | None = None
 

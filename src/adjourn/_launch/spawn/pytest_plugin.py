@@ -11,6 +11,8 @@ import os
 import pickle
 import sys
 import types
+import unittest
+import warnings
 from typing import Any
 
 import pytest
@@ -18,6 +20,8 @@ import pytest
 from adjourn._launch.spawn import api as spawn
 from adjourn._os import debug
 from adjourn._torch import compiler
+
+_EXPECTS_FAILURE = "__unittest_expecting_failure__"
 
 
 class _Outcome(Exception):
@@ -44,6 +48,25 @@ def _rewritten(path: str) -> bytes:
     return marshal.dumps(compile(tree, path, "exec", dont_inherit=True))
 
 
+def _is_unittest(item: Any) -> bool:
+    return issubclass(getattr(item, "cls", None) or object, unittest.TestCase)
+
+
+def pytest_itemcollected(item: Any) -> None:
+    """Pytest hands a TestCase to unittest, and never calls `pytest_pyfunc_call` for it."""
+    if _is_unittest(item) and item.get_closest_marker("ranks"):
+        item.runtest = functools.partial(pytest_pyfunc_call, item)
+        if any(getattr(each, _EXPECTS_FAILURE, False) for each in (item.obj, item.cls)):
+            item.add_marker(pytest.mark.xfail(strict=True))
+
+
+def _instance_state(item: Any) -> dict[str, Any]:
+    """What fixtures have added to the test's instance."""
+    own = vars(item.cls(item.name)) if _is_unittest(item) else {}
+    state = vars(item.instance) if item.instance else {}
+    return {name: value for name, value in state.items() if name not in own}
+
+
 def pytest_pyfunc_call(pyfuncitem: Any) -> bool | None:
     __tracebackhide__ = True
     item, marker = pyfuncitem, pyfuncitem.get_closest_marker("ranks")
@@ -57,16 +80,18 @@ def pytest_pyfunc_call(pyfuncitem: Any) -> bool | None:
         )
     values = {
         name: spawn.pickled(item.funcargs[name], f"the fixture or parameter {name!r}")
-        for name in item._fixtureinfo.argnames
+        for name in (() if _is_unittest(item) else item._fixtureinfo.argnames)
     }
-    state = spawn.pickled(vars(item.instance) if item.instance else None, "the test's instance")
+    state = spawn.pickled(_instance_state(item), "the test's instance")
+    filters = [spawn.pickled(each, "a warning filter") for each in warnings.filters]
     path, module = str(item.path), item.module
     names = [*(item.cls.__qualname__.split(".") if item.cls else ()), item.originalname]
     test = _rewritten(path), path, module.__name__, module.__package__, names, state, values
     verbosity = item.config.getoption("verbose", 0)
     modules = [__name__, *compiler.worth_preloading(path)]
     try:
-        spawn.call(spawn.pickled((_run, (verbosity, *test), options), "the test"), count, modules)
+        work = spawn.pickled((_run, (verbosity, filters, *test), options), "the test")
+        spawn.call(work, count, modules)
     except _Outcome as outcome:
         kind, message = outcome.args
         text = str(outcome.__cause__)
@@ -104,9 +129,20 @@ def _explain_comparison(verbosity: int, operator: str, left: object, right: obje
     return None
 
 
+def _filter_warnings(filters: list[bytes]) -> None:
+    """As in pytest's process, where `-W`, the configuration and the marks have been applied."""
+    warnings.resetwarnings()
+    for each in filters:
+        try:
+            warnings.filters.append(pickle.loads(each))  # type: ignore[attr-defined]
+        except (ImportError, AttributeError):  # then nothing here can raise that category
+            debug.log("cannot load a warning filter", exc_info=True)
+
+
 def _run(
     rank: int,
     verbosity: int,
+    filters: list[bytes],
     code: bytes,
     path: str,
     name: str,
@@ -125,12 +161,18 @@ def _run(
     for part in names[:-1]:
         target = getattr(target, part)
     if len(names) > 1:
-        target = target()
-        vars(target).update(pickle.loads(state) or {})
+        target = target(names[-1]) if issubclass(target, unittest.TestCase) else target()
+        vars(target).update(pickle.loads(state))
+    arguments = {key: pickle.loads(value) for key, value in values.items()}
+    # `debug` lets the first error through at once, before a tearDown could wait for other ranks.
+    is_case = isinstance(target, unittest.TestCase)
+    test = unittest.TestSuite([target]).debug if is_case else getattr(target, names[-1])
     try:
-        getattr(target, names[-1])(**{key: pickle.loads(value) for key, value in values.items()})
-    except pytest.skip.Exception as skipped:
-        raise _Outcome("skip", skipped.msg) from None
+        with warnings.catch_warnings():
+            _filter_warnings(filters)
+            test(**arguments)
+    except (pytest.skip.Exception, unittest.SkipTest) as skipped:
+        raise _Outcome("skip", str(skipped)) from None
     except pytest.xfail.Exception as expected:
         raise _Outcome("xfail", expected.msg) from None
     except pytest.fail.Exception as failed:
