@@ -2,15 +2,20 @@
 #SBATCH --job-name=adjourn
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=2
 #SBATCH --time=10
 #SBATCH --signal=USR1@60
 
 # sbatch --nodes=N examples/slurm.sbatch examples/preemption.py checkpoint.pt 100000
 #
-# One launcher on each node. A minute before the time is up, Slurm sends SIGUSR1 and
-# should_stop() turns true. Raise RANKS_PER_NODE, or set it to `gpu`, to fit your nodes.
+# One launcher on each node. Its ranks share that one task's CPUs and GPUs, so ask for all that they
+# need: `RANKS_PER_NODE=gpu sbatch --gpus-per-node=8 --cpus-per-task=64 ...`. A minute before the
+# time is up, Slurm sends SIGUSR1 and should_stop() turns true.
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+
+# Some versions of srun do not take this over from sbatch.
+export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 
 srun adjourn run \
     --nnodes="$SLURM_JOB_NUM_NODES" \

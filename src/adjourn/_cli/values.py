@@ -45,7 +45,7 @@ def port(text: str) -> int:
 
 def host(text: str) -> str:
     """Without IPv6's brackets. Only the form is checked, since a name may resolve later."""
-    name = text.strip().removeprefix("[").removesuffix("]")
+    name = re.sub(r"^\[(.+)\]$", r"\1", text.strip())
     try:
         if ":" in name or re.fullmatch(r"(\d+\.){3,}\d+", name):
             ipaddress.ip_address(name)

@@ -19,7 +19,14 @@ def test_a_usage_error_is_one_line_and_starts_nothing(run):
             (["--nproc-per-node=nonesuch", name], "nonesuch"),
         ]:
             assert len(run.launch(*arguments).ends(2).says(text).lines) == 1
+    low = run.launch(name, before=["sh", "-c", 'ulimit -n 24 && exec "$@"', "sh"])
+    assert len(low.ends(2).says("limit on open files is 24", "ulimit -n").lines) == 1
     assert not (run.folder / "started").exists()
+
+
+def test_a_low_soft_limit_on_open_files_is_raised(run):
+    before = ["sh", "-c", 'ulimit -Sn 24 && exec "$@"', "sh"]
+    run.adjourn("dist.init_process_group('gloo'); dist.barrier()", before=before).ends(0)
 
 
 @pytest.mark.slow

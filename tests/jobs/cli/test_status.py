@@ -127,6 +127,7 @@ def test_gpu_memory_from_a_stand_in_nvml(run, dead_job):
     subprocess.run(library, input=FAKE_NVML.encode(), check=True, timeout=60)
     env = {"LD_LIBRARY_PATH": str(run.folder), "GPU_PID": str(dead_job.processes()[0].pid)}
     ask(run, "status", env=env).says("GPU 6144 MiB")
+    ask(run, "status", env=env | {"GPU_PID": "1"}).never_says("GPU")
     ask(run, "reap")
 
 

@@ -1,17 +1,15 @@
 """Several launchers, on loopback and in network namespaces of their own."""
 
 import json
-import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
-import uuid
 
 import psutil
 import pytest
 from harness import free_port
+from namespaces import ENVIRONMENT, new_network
 from node_jobs import all_end_alike, c10d, static
 
 TRAIN = """
@@ -89,10 +87,10 @@ def test_retry_status_and_a_common_stop_across_nodes(run):
 @pytest.mark.slow
 def test_waiting_says_who_has_joined_and_a_taken_number_is_refused(run):
     name = run.write(TRAIN)
-    flags = ["--nnodes=3", f"--master-port={free_port()}"]
+    flags = ["--nnodes=3", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     first = run.launch(*flags, name).wait_for("1 of 3 nodes have joined: node 0 on")
     second = run.launch(*flags, "--node-rank=1", name)
-    first.wait_for("2 of 3")
+    first.wait_for("2 of 3").says("Other machines cannot join at 127.0.0.1")
     run.launch(*flags, "--node-rank=1", name).ends(2).says("--node-rank=1 is taken")
     second.send(signal.SIGINT).ends(130)
     first.send(signal.SIGINT).ends(130)
@@ -148,96 +146,17 @@ def test_a_handler_that_someone_else_registered(run):
     run.launch("--rdzv-backend=nonesuch", *flags, name).ends(2).says("nonesuch")
 
 
-class Network:
-    """Hosts in namespaces of their own, joined by a bridge that is in another."""
-
-    def __init__(self):
-        self.prefix = f"adjourn-{uuid.uuid4().hex[:8]}"
-        self.names = []
-
-    def ip(self, name, *words):
-        subprocess.run(["ip", "-n", f"{self.prefix}-{name}", *words], check=True, timeout=30)
-
-    def add(self, name):
-        subprocess.run(
-            ["ip", "netns", "add", f"{self.prefix}-{name}"],
-            check=True,
-            timeout=30,
-            capture_output=True,
-        )
-        self.names.append(name)
-
-    def build(self, hosts):
-        self.add("switch")
-        self.ip("switch", "link", "add", "wire", "up", "type", "bridge")
-        for host in range(hosts):
-            self.add(host)
-            self.ip(
-                "switch",
-                "link",
-                "add",
-                f"port{host}",
-                "type",
-                "veth",
-                "peer",
-                "eth0",
-                "netns",
-                f"{self.prefix}-{host}",
-            )
-            self.ip("switch", "link", "set", f"port{host}", "master", "wire", "up")
-            self.ip(host, "address", "add", f"10.77.0.{host + 1}/24", "dev", "eth0")
-            for device in "eth0", "lo":
-                self.ip(host, "link", "set", device, "up")
-
-    def plug(self, host, on):
-        self.ip(
-            "switch", "link", "set", f"port{host}", *(["master", "wire"] if on else ["nomaster"])
-        )
-
-    def start(self, run, hosts, timeout):
-        self.build(hosts)
-        named = 'hostname "$0" && exec "$@"'
-        before = [
-            [
-                "ip",
-                "netns",
-                "exec",
-                f"{self.prefix}-{host}",
-                "unshare",
-                "--uts",
-                "sh",
-                "-c",
-                named,
-                f"host{host}",
-            ]
-            for host in range(hosts)
-        ]
-        # With no name server in reach, torch's reverse lookups fail at once.
-        env = {"GLOO_SOCKET_IFNAME": "eth0", "TORCH_CPP_LOG_LEVEL": "ERROR"}
-        jobs = static(
-            run,
-            TRAIN,
-            f"--node-timeout={timeout}",
-            ranks=[1] * hosts,
-            host="10.77.0.1",
-            before=before,
-            env=env,
-        )
-        return [job.wait_for("training") for job in jobs]
-
-
 @pytest.fixture
 def network():
-    if os.geteuid() != 0 or not shutil.which("ip"):
-        pytest.skip("network namespaces need root and iproute2")
-    made = Network()
-    try:
-        made.add("probe")
-    except subprocess.CalledProcessError:
-        pytest.skip("this machine does not allow network namespaces")
-    yield made
-    for name in made.names:
-        subprocess.run(["ip", "netns", "delete", f"{made.prefix}-{name}"], check=True, timeout=30)
+    with new_network() as made:
+        yield made
+
+
+def start(run, network, hosts, timeout):
+    network.build(hosts)
+    options = {"host": "10.77.0.1", "before": [*map(network.on, range(hosts))], "env": ENVIRONMENT}
+    jobs = static(run, TRAIN, f"--node-timeout={timeout}", ranks=[1] * hosts, **options)
+    return [job.wait_for("training") for job in jobs]
 
 
 def signal_node(job, number):
@@ -254,7 +173,7 @@ def signal_node(job, number):
     ],
 )
 def test_a_lost_node_is_named_and_nobody_trains_on(run, network, fate, victim):
-    jobs = network.start(run, 3, timeout=4)
+    jobs = start(run, network, 3, timeout=4)
     if fate == "cut off":
         network.plug(victim, False)
     else:
@@ -273,7 +192,7 @@ def test_a_lost_node_is_named_and_nobody_trains_on(run, network, fate, victim):
 
 @pytest.mark.slow
 def test_a_pause_and_a_short_outage_are_no_loss(run, network):
-    jobs = network.start(run, 2, timeout=15)
+    jobs = start(run, network, 2, timeout=15)
     for job in jobs:
         signal_node(job, signal.SIGSTOP)
         time.sleep(2)

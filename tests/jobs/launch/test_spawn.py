@@ -100,7 +100,7 @@ def test_from_a_jupyter_kernel(run):
 
 
 MARKED = """
-    import os, pytest, torch, torch.distributed as dist
+    import os, pytest, unittest, warnings, torch, torch.distributed as dist
     touched = []
 
     @pytest.mark.ranks(3)
@@ -141,6 +141,26 @@ MARKED = """
             self.size = 2
         def test_method(self):
             assert dist.get_world_size() == self.size
+
+    @pytest.mark.ranks(2)
+    class Case(unittest.TestCase):
+        def setUp(self):
+            self.size = dist.get_world_size()
+        def test_passes(self):
+            self.assertEqual(self.size, 2)
+        @unittest.expectedFailure
+        def test_fails_on_one_rank(self):
+            self.assertEqual(dist.get_rank(), 0)
+        def test_skips(self):
+            self.skipTest("nor tomorrow")
+
+    class Careful(UserWarning):
+        pass
+
+    @pytest.mark.ranks(2)
+    @pytest.mark.filterwarnings("error::test_marked.Careful")
+    def test_warns():
+        warnings.warn("mind the step", Careful)
 """
 
 
@@ -151,7 +171,8 @@ def test_the_marker(run, flags):
     job = run.start(
         sys.executable, "-m", "pytest", "-rs", "--strict-markers", "--basetemp=temp", *flags, name
     )
-    job.ends(1).says("3 failed, 3 passed, 1 skipped", "not today", "printed by 1", "DID NOT RAISE")
+    job.ends(1).says("4 failed, 4 passed, 2 skipped, 1 xfailed", "not today", "nor tomorrow")
+    job.says("printed by 1", "DID NOT RAISE", "Careful: mind the step")
     job.says("rank 1 (host", "failed at test_marked.py:18", "At index 1 diff: 1 != 0")
     job.says("rank 1: barrier at test_marked.py:23")
 

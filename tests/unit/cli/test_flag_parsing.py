@@ -4,6 +4,7 @@ import pytest
 
 from adjourn._cli import run as cli
 from adjourn._cli.flags import parser
+from adjourn._launch.agent import environment
 from adjourn._model.cause import UsageError
 
 
@@ -42,6 +43,15 @@ def test_every_spelling_of_every_torchrun_flag_is_known():
         (["--stop-after-repeats=0"], "--stop-after-repeats"),
         (["--refill-after=1h"], "--refill-after"),
         (["--frobnicate"], "--frobnicate"),
+        (["--master-addr=a..b"], "--master-addr"),
+        (["--master-addr=node:29500"], "--master-addr"),
+        (["--local-addr=10.0.0.256"], "--local-addr"),
+        (["--rdzv-endpoint=a b:1"], "--rdzv-endpoint"),
+        (["--rdzv-endpoint=a:70000"], "--rdzv-endpoint"),
+        (["--nnodes=2", "--rdzv-conf=timeout=soon"], "timeout must be a whole number"),
+        (["--log-dir=/proc/x"], "--log-dir"),
+        (["--log-dir=" + "x" * 300], "--log-dir"),
+        (["--report=/proc/x"], "--report"),
     ],
 )
 def test_a_bad_flag_is_refused_by_name(flags, text):
@@ -75,5 +85,58 @@ def test_pet_variables_are_defaults(monkeypatch):
 
 
 def test_our_flags_do_not_claim_the_scripts():
-    arguments = ("--restart", "--ref", "--stop")
-    assert cli.parse([__file__, *arguments])[0].program.arguments == arguments
+    arguments = ("--restart", "--ref", "--stop", "--close", "--r", "--n=1", "-h", "--", "-t")
+    for flags in [], ["--role", ""], ["-t", "3", "--cold"], ["-r3", "--nproc", "2", "--"]:
+        assert cli.parse([*flags, __file__, *arguments])[0].program.arguments == arguments
+
+
+def test_our_flags_do_not_make_an_abbreviation_of_torchruns_ambiguous():
+    job, _ = cli.parse(["--nnode=2", "--node", "1", "--re=3", "--close", "4", __file__])
+    assert (job.rendezvous.node_rank, job.logs.redirects, job.close_timeout) == (1, "3", 4)
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("PET_NNODES", "many")
+    with pytest.raises(UsageError, match="PET_NNODES"):
+        cli.parse([__file__])
+    assert cli.parse(["--nnodes=1", __file__])
+
+
+def test_the_help_names_each_value_and_its_default():
+    for action in parser()._actions:
+        if action.option_strings and action.nargs != 0:
+            assert action.metavar not in (None, "X") and "(default: " in action.help
+    assert "--master-port PORT" in parser().format_help()
+
+
+def test_standalone_takes_a_free_port_and_brackets_are_dropped(monkeypatch):
+    monkeypatch.setenv("PET_MASTER_PORT", "29500")
+    assert cli.parse(["--master-addr=[::1]", __file__])[0].rendezvous.host == "::1"
+    options = cli.parse(["--standalone", "--rdzv-endpoint=a:1", __file__])[0].rendezvous
+    assert (options.host, options.port) == (None, 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_set"),
+    [
+        ([], True),
+        (["--master-addr=localhost"], True),
+        (["--master-addr=gpu01"], False),
+        (["--nnodes=2", "--master-addr=127.0.0.1"], True),
+        (["--nnodes=2", "--master-addr=localhost"], False),
+        (["--nnodes=2"], False),
+    ],
+)
+def test_gloo_gets_loopback_only_if_no_node_can_be_elsewhere(flags, is_set):
+    job, _ = cli.parse([*flags, __file__])
+    added = environment.for_job(job, True, {})
+    assert ("GLOO_SOCKET_IFNAME" in added) == ("ADJOURN_GLOO_DEFAULT" in added) == is_set
+    assert not any(
+        "GLOO" in name for name in environment.for_job(job, True, {"GLOO_SOCKET_IFNAME": "ib0"})
+    )
+
+
+def test_a_virtual_local_rank_maps_hips_devices():
+    assert environment.own_gpu(1, {}) == {"CUDA_VISIBLE_DEVICES": "1"}
+    both = environment.own_gpu(1, {"HIP_VISIBLE_DEVICES": "4,5"})
+    assert both == {"HIP_VISIBLE_DEVICES": "5", "CUDA_VISIBLE_DEVICES": "5"}

@@ -49,3 +49,12 @@ def test_a_rank_with_one_visible_device_takes_it(xpu, monkeypatch, variable):
     monkeypatch.setattr(torch.xpu, "set_device", lambda device: None)
     monkeypatch.setenv(variable, "3")
     assert devices.bind("xccl", None, local_rank=3) == torch.device("xpu:0")
+
+
+def test_only_a_launchers_ranks_are_known_to_share_their_devices(xpu, monkeypatch):
+    monkeypatch.setattr(torch.xpu, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.xpu, "set_device", lambda device: None)
+    assert devices.bind("xccl", None, local_rank=9) == torch.device("xpu:1")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "10")
+    with pytest.raises(RuntimeError, match="local rank 9 needs"):
+        devices.bind("xccl", None, local_rank=9)
