@@ -21,6 +21,14 @@ _SETTINGS = {
         "store_type": ("(?i)tcp|file", "tcp or file"),
     },
 }
+_SET_BY_FLAGS = {
+    "backend": "--rdzv-backend",
+    "endpoint": "--rdzv-endpoint",
+    "run_id": "--rdzv-id",
+    "min_nodes": "--nnodes",
+    "max_nodes": "--nnodes",
+    "local_addr": "--local-addr",
+}
 
 
 def _endpoint(text: str, default_port: int) -> tuple[str, int]:
@@ -54,6 +62,10 @@ def _is_c10d_over_tcp(given: argparse.Namespace) -> bool:
 
 
 def _check_settings(given: argparse.Namespace) -> None:
+    if key := next((key for key in given.rdzv_conf if key in _SET_BY_FLAGS), None):
+        raise UsageError(f"--rdzv-conf cannot set {key}. Use {_SET_BY_FLAGS[key]}.")
+    if not (given.rdzv_id or "").isprintable():
+        raise UsageError(f"--rdzv-id must be printable text, not {given.rdzv_id!r}.")
     for key, (pattern, expected) in _SETTINGS.get(given.rdzv_backend, {}).items():
         if key in given.rdzv_conf and not re.fullmatch(pattern, value := given.rdzv_conf[key]):
             raise UsageError(f"--rdzv-conf: {key} must be {expected}, not {value!r}.")

@@ -49,6 +49,7 @@ def test_every_spelling_of_every_torchrun_flag_is_known():
         (["--rdzv-endpoint=a b:1"], "--rdzv-endpoint"),
         (["--rdzv-endpoint=a:70000"], "--rdzv-endpoint"),
         (["--nnodes=2", "--rdzv-conf=timeout=soon"], "timeout must be a whole number"),
+        (["--nnodes=2", "--rdzv-conf=run_id=7"], "Use --rdzv-id"),
         (["--log-dir=/proc/x"], "--log-dir"),
         (["--log-dir=" + "x" * 300], "--log-dir"),
         (["--report=/proc/x"], "--report"),

@@ -8,8 +8,9 @@ from adjourn._launch.config import Job
 from adjourn._model.cause import UsageError
 from adjourn._model.program import EXECUTABLE
 
-# Measured: 24 for the launcher and its store, and for each rank a socket and three store clients.
+# The launcher and its store hold about 24, and for each rank a socket and three store clients.
 _BASE, _PER_RANK, _PER_STANDBY = 32, 4, 3
+_FOR_RENDEZVOUS = 16
 _SUGGESTED = 4096
 _HIGHEST = 1 << 20
 
@@ -21,7 +22,7 @@ def needed(job: Job, ranks: int) -> int:
         per_rank += _PER_STANDBY
     if job.logs.tee != "0":
         per_rank += 2
-    return _BASE * (2 if job.rendezvous.max_nodes > 1 else 1) + per_rank * ranks
+    return _BASE + (_FOR_RENDEZVOUS if job.rendezvous.max_nodes > 1 else 0) + per_rank * ranks
 
 
 def _raise_to(limit: int) -> int:
