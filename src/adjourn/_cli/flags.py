@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from adjourn._cli import values
 from adjourn._cli.parser import Parser
-from adjourn._model.timeouts import Timeouts
 
 
 class _Flag(NamedTuple):
@@ -76,7 +75,7 @@ _OURS = [
     _Flag("hang-timeout", "fail when a rank has waited this long for others",
           "SECONDS", values.seconds, unset="no limit"),
     _Flag("close-timeout", "from a failure until its ranks are killed",
-          "SECONDS", values.seconds, f"{Timeouts.close:g}"),
+          "SECONDS", values.seconds, unset="10; 30 in a rank's own clean-up; 600 while it saves"),
     _Flag("node-timeout", "silence after which a machine is lost", "SECONDS", values.seconds, "20"),
     _Flag("cold", "start no standbys, so that a restart repeats the imports"),
     _Flag("restart-wait", "before a restart when an error comes again at once; doubles up to 60",

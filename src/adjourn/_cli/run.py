@@ -78,11 +78,12 @@ def _logs(given: argparse.Namespace) -> LogOptions:
     )
 
 
-def _shutdown_timeout(given: argparse.Namespace) -> float:
-    if given.shutdown_timeout is not None:
-        return float(given.shutdown_timeout)
+def _shutdown_timeout(given: argparse.Namespace) -> float | None:
+    text = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+    if given.shutdown_timeout is not None or text is None:
+        return given.shutdown_timeout
     try:
-        return values.seconds(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30"), 0)
+        return values.seconds(text, 0)
     except argparse.ArgumentTypeError as error:
         raise UsageError(f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT: {error}.") from None
 

@@ -21,7 +21,7 @@ Store = Any  # torch's; a launcher that has yet to import torch imports this mod
 
 _IDENTITY = "adjourn/store-id"
 _LONGEST_WAIT = timedelta(days=20)  # the store counts milliseconds in 32 bits
-_TRIES = 4  # for errors; silence is bounded by the timeout
+_TRIES = 4  # for errors in quick succession; silence is bounded by the timeout
 
 
 class StoreError(RuntimeError):
@@ -129,7 +129,7 @@ class Connections:
                 answer = answers.get(timeout=min(pause, timeout - waited))
             except queue.Empty:
                 # Counted in steps, so that time for which this process was paused counts as one.
-                waited, _has_stalled = waited + pause, True
+                waited, errors, _has_stalled = waited + pause, 0, True
                 # If it is only slow, its answer is still taken when it comes.
                 if self._address and asked.store is not None:
                     self._replace(asked)

@@ -31,6 +31,7 @@ class RankConfig:
     attempt: int
     timeouts: Timeouts
     may_restart: bool = False
+    master_addr: str = ""  # as the launcher has set it; it may be another name for `host`
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,8 @@ class Job:
     max_restarts: int = 0
     role: str = "default"
     signals: tuple[int, ...] = ()
-    shutdown_timeout: float = 30.0
-    close_timeout: float = Timeouts.close
+    shutdown_timeout: float | None = None  # None, in both, lets a save take longer
+    close_timeout: float | None = None
     hang_timeout: float | None = None
     report: str | None = None
     restart_policy: Policy = field(default_factory=Policy)
@@ -62,4 +62,5 @@ class Job:
     @property
     def timeouts(self) -> Timeouts:
         node = self.rendezvous.node_timeout if self.rendezvous.max_nodes > 1 else 0.0
-        return Timeouts(self.close_timeout, self.hang_timeout, node)
+        is_exact = self.close_timeout is not None
+        return Timeouts(self.close_timeout or Timeouts.close, self.hang_timeout, node, is_exact)

@@ -49,11 +49,6 @@ class Timeouts:
         return self.close + self.node
 
     @property
-    def launcher_store(self) -> float:
-        """The heartbeat judges first, and names the node. A single node's store is our own."""
-        return 2 * self.node if self.node else math.inf
-
-    @property
     def store_while_running(self) -> float:
         """Training needs no store, so its silence fails a job only under a hang timeout."""
         return (self.hang or math.inf) + self.store

@@ -192,14 +192,15 @@ def test_a_lost_node_is_named_and_nobody_trains_on(run, network, fate, victim):
 
 @pytest.mark.slow
 def test_a_pause_and_a_short_outage_are_no_loss(run, network):
-    jobs = start(run, network, 2, timeout=15)
+    jobs = start(run, network, 2, timeout=16)
     for job in jobs:
         signal_node(job, signal.SIGSTOP)
         time.sleep(2)
         signal_node(job, signal.SIGCONT)
     network.plug(1, False)
-    time.sleep(2)
+    time.sleep(14)  # TCP would not send again until 25 s
     network.plug(1, True)
+    time.sleep(3)
     (run.folder / "finish2").touch()
     all_end_alike(jobs, 0)
 

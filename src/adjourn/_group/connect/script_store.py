@@ -81,11 +81,12 @@ def _means_launchers(
     """If all ranks name one address and nobody listens there, torch would wait in vain."""
     if info.scheme not in ("env", "tcp") or not reach.is_agents_store():
         return False
-    if (info.host, info.port) == (config.host, config.port):
-        return True
     if not info.host or info.port is None:
         return False
     host, port = info.host, info.port
+    are_local = network.is_loopback(host) and network.is_loopback(config.host)
+    if port == config.port and (are_local or host in (config.host, config.master_addr)):
+        return True
     shared.join("addresses", {info.rank: f"{host}:{port}"})
 
     def decided() -> bytes | None:

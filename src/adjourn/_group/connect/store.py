@@ -113,7 +113,9 @@ def connect(
             else (None, world.default_store())
         )
         root = reach.client_for(address, store, seconds)
-        name = naming.agree_on_name(root.within("naming"), info.rank, info.size, timeout)
+        name = naming.agree_on_name(
+            root.within(f"naming/{info.job}"), info.rank, info.size, timeout
+        )
         log, has_own_keys, scripts = StoreLog(root, name, info.size), True, None
         serves = (
             reach.serves(address)

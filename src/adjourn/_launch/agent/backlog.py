@@ -1,7 +1,7 @@
 """Output that the console has yet to take. A slow reader holds up the exit, and not a restart."""
 
 import math
-from collections.abc import Callable
+import signal
 
 from adjourn._os import clock
 from adjourn._os.threads import Task, poll
@@ -21,12 +21,15 @@ def note_progress() -> None:
     _progress_at = clock.now()
 
 
-def wait(has_failed: bool, hurry: Callable[[], object]) -> None:
-    """A job that has failed gives up on a console that takes nothing at all."""
+def wait(has_failed: bool) -> None:
+    """Until a signal comes. A job that has failed gives up on a console that takes nothing."""
     note_progress()
+    signals: list[int] = []
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, lambda number, _: signals.append(number))
 
     def is_over() -> bool:
         is_stalled = has_failed and clock.now() > _progress_at + _STALL_SECONDS
-        return all(each.wait(0) for each in _writers) or is_stalled or bool(hurry())
+        return all(each.wait(0) for each in _writers) or is_stalled or bool(signals)
 
     poll(is_over, math.inf)

@@ -50,6 +50,9 @@ def own_gpu(local_rank: int, given: Mapping[str, str]) -> dict[str, str]:
 
 def for_rank(job: Job, assignment: Assignment, local_rank: int, folder: str) -> dict[str, str]:
     rank = assignment.first_rank + local_rank
+    master_addr = assignment.host
+    if job.rendezvous.max_nodes == 1 and job.rendezvous.host and job.rendezvous.port:
+        master_addr = job.rendezvous.host  # also if it does not resolve yet
     config = variables.RankConfig(
         rank,
         assignment.size,
@@ -59,6 +62,7 @@ def for_rank(job: Job, assignment: Assignment, local_rank: int, folder: str) -> 
         assignment.attempts,
         job.timeouts if len(assignment.nodes) > 1 else replace(job.timeouts, node=0.0),
         assignment.max_restarts > 0 or job.rendezvous.max_nodes > 1,
+        master_addr,
     )
     values = {
         "RANK": rank,
@@ -70,7 +74,7 @@ def for_rank(job: Job, assignment: Assignment, local_rank: int, folder: str) -> 
         "LOCAL_WORLD_SIZE": assignment.processes,
         "GROUP_WORLD_SIZE": len(assignment.nodes),
         "ROLE_WORLD_SIZE": assignment.role_size,
-        "MASTER_ADDR": assignment.host,
+        "MASTER_ADDR": master_addr,
         "MASTER_PORT": assignment.port,
         "TORCHELASTIC_RESTART_COUNT": assignment.restarts,
         "TORCHELASTIC_MAX_RESTARTS": assignment.max_restarts,
@@ -79,8 +83,6 @@ def for_rank(job: Job, assignment: Assignment, local_rank: int, folder: str) -> 
         variables.JOB_VARIABLE: folder,
         variables.RANK_VARIABLE: codec.encode(config),
     }
-    if job.rendezvous.max_nodes == 1 and job.rendezvous.host and job.rendezvous.port:
-        values["MASTER_ADDR"] = job.rendezvous.host  # also if it does not resolve yet
     if job.virtual_local_rank:
         values |= {"LOCAL_RANK": 0, **own_gpu(local_rank, os.environ)}
     return {name: str(value) for name, value in values.items()}

@@ -93,7 +93,10 @@ def _plug_in(options: LogOptions) -> Any:
 
     found = metadata.entry_points(group="torchrun.logs_specs", name=options.specs or "")
     if not found:
-        raise UsageError(f"--logs-specs: no installed package provides {options.specs!r}")
+        raise UsageError(
+            f"--logs-specs: no installed package provides {options.specs!r}. Install it, or leave "
+            "the flag out."
+        )
     return next(iter(found)).load()(
         log_dir=options.folder,
         redirects=Std.from_str(options.redirects),

@@ -11,7 +11,7 @@ import traceback
 from dataclasses import replace
 
 from adjourn._launch import registry
-from adjourn._launch.agent import environment, error_file, file_limit
+from adjourn._launch.agent import backlog, environment, error_file, file_limit
 from adjourn._launch.agent.attempt import Attempt
 from adjourn._launch.agent.file_timers import FileTimers
 from adjourn._launch.agent.logs import Logs
@@ -94,7 +94,9 @@ def run(job: Job) -> int:
         if isinstance(error, UsageError) and not results:  # no job has run
             raise
         results.append(AttemptResult(_own_failure(error)))
-    return _conclude(job, results)
+    status = _conclude(job, results)
+    backlog.wait(has_failed=status != 0)
+    return status
 
 
 def _own_failure(error: Exception) -> Cause:
@@ -151,6 +153,7 @@ def _run(job: Job, results: list[AttemptResult]) -> None:
             _run_attempts(job, processes, membership, logs, events, starter, timers, results)
     finally:
         timers.close()
+        membership.close()
         keeper.close()
 
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from adjourn._control import store_log
-from adjourn._control.connections import StoreError, StoreTimeout
+from adjourn._control.connections import StoreError
 from adjourn._control.store_log import StoreLog
 from adjourn._launch.agent.workers import Rank, Ranks
 from adjourn._launch.event_queue import EventQueue, NodeLost
@@ -48,10 +48,7 @@ class Peers:
         if not isinstance(error, StoreError):
             self._events.fail(error)
             return
-        why = (
-            "its store does not answer" if isinstance(error, StoreTimeout) else "its store has gone"
-        )
-        cause = self._assignment.loss((0,), why)
+        cause = self._assignment.loss((0,), "its store has gone")
         self._events.put(NodeLost(self._assignment.round, cause, is_cut_off=True))
 
     def _read(self, on_entry: Callable[[Message], None]) -> None:

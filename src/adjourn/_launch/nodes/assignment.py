@@ -1,6 +1,7 @@
 """Which nodes take part in an attempt, and which ranks each holds."""
 
 import errno
+import math
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,6 @@ from adjourn._launch.config import Job
 from adjourn._model import rank_sets, restart_policy
 from adjourn._model.cause import Cause, UsageError
 from adjourn._model.restart_policy import History, Policy
-from adjourn._model.timeouts import Timeouts
 from adjourn._os import console, network
 
 
@@ -53,12 +53,12 @@ class Assignment:
         assert self.client
         return self.client
 
-    def connected(self, timeouts: Timeouts) -> "Assignment":
-        """With a new client of the store."""
+    def connected(self) -> "Assignment":
+        """With a new client of the store. Whether its silence is a loss is for the heartbeat."""
         from adjourn._torch import stores
 
         store = stores.connect(self.host, self.port)
-        return replace(self, client=StoreClient.over(store, timeouts.launcher_store))
+        return replace(self, client=StoreClient.over(store, math.inf))
 
     @property
     def max_restarts(self) -> int:
@@ -168,6 +168,8 @@ class Membership(Protocol):
 
     def with_store(self, assignment: Assignment) -> Assignment:
         """Connected. On one node this is called late, so that no rank waits for torch's import."""
+
+    def close(self) -> None: ...
 
     def following(self, assignment: Assignment) -> Assignment | None:
         """What a restart would bring, for the standbys."""

@@ -2,27 +2,38 @@
 
 Every launcher keeps changing a key in node 0's store, and node 0 watches those keys. Any other
 node knows only whether that store answers. If not, it cannot tell who is on the wrong side, so it
-ends its own ranks.
+ends its own ranks. Before a silent node counts as lost, its witness is asked.
 """
 
+import functools
 import threading
 import time
 
 from adjourn._control.connections import StoreError, StoreTimeout
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.event_queue import EventQueue, NodeLost
+from adjourn._launch.nodes import witness
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._model import rank_sets
 from adjourn._model.cause import Cause
 from adjourn._model.timeouts import Timeouts
 from adjourn._os import threads
 
+_ASK_SECONDS = 1.5
+
 
 class Heartbeat:
     def __init__(
-        self, assignment: Assignment, store: StoreClient, timeouts: Timeouts, events: EventQueue
+        self,
+        assignment: Assignment,
+        store: StoreClient,
+        timeouts: Timeouts,
+        events: EventQueue,
+        witnesses: list[tuple[str, int]],
     ) -> None:
         """`store` becomes ours, so that no beat waits behind a large request."""
+        self._witnesses = witnesses  # by node
+        self._excused: set[int] = set()  # once, since the network has only just come back
         self._assignment, self._events = assignment, events
         self._seconds, self._interval = timeouts.node, timeouts.heartbeat
         self._store = store.within("heartbeat").with_timeout(timeouts.node)
@@ -39,11 +50,11 @@ class Heartbeat:
 
     def _run(self) -> None:
         try:
-            while not self._over.wait(self._interval) and not self.lost:
-                if self._assignment.node_rank == 0:
-                    self._watch()
-                else:
+            while not self._over.wait(self._interval):
+                if self._assignment.node_rank != 0:
                     self._beat()
+                elif not self.lost:
+                    self._watch()
         finally:
             self._store.close()
 
@@ -56,8 +67,15 @@ class Heartbeat:
             self._lose((self._assignment.node_rank,), threads.describe("its heartbeat", error))
 
     def _beat(self) -> None:
-        self._store.set({f"beat/{self._assignment.node_rank}": str(time.monotonic_ns())})
-        if listed := self._store.get("lost"):
+        try:
+            self._store.set({f"beat/{self._assignment.node_rank}": str(time.monotonic_ns())})
+            listed = self._store.get("lost")
+        except StoreTimeout:
+            if self._still_there([0]):
+                return
+            raise
+        self._excused.clear()
+        if listed:
             self._lose_silent(rank_sets.unpack(listed[:4096].decode(errors="replace")))
 
     def _watch(self) -> None:
@@ -65,18 +83,36 @@ class Heartbeat:
             beat = self._store.get(f"beat/{node}")
             has_moved = beat != self._beats.get(node)
             self._beats[node] = beat
+            if has_moved:
+                self._excused.discard(node)
             self._silence[node] = 0.0 if has_moved else self._silence[node] + self._interval
-        if max(self._silence.values(), default=0) > self._seconds:
-            # Nodes that failed together are named together, though their last beats differ.
-            silent = tuple(n for n, quiet in self._silence.items() if quiet > self._seconds * 0.7)
+        if max(self._silence.values(), default=0) <= self._seconds:
+            return
+        # Nodes that failed together are named together, though their last beats differ.
+        silent = [node for node, quiet in self._silence.items() if quiet > self._seconds * 0.7]
+        for node in self._still_there(silent):
+            self._silence[node] = 0.0
+            silent.remove(node)
+        if max(self._silence.values()) > self._seconds:
             self._store.set_once("lost", rank_sets.pack(silent))
-            self._lose_silent(silent)
+            self._lose_silent(tuple(silent))
+
+    def _still_there(self, nodes: list[int]) -> list[int]:
+        asks = [functools.partial(witness.ask, *self._witnesses[n], _ASK_SECONDS) for n in nodes]
+        tasks = [threads.Task(ask, or_inline=True) for ask in asks]
+        threads.poll(lambda: all(task.wait(0) for task in tasks), _ASK_SECONDS)
+        answers = {n: task.result(0) for n, task in zip(nodes, tasks, strict=True) if task.wait(0)}
+        running = {node for node in answers if answers[node] == witness.RUNNING} - self._excused
+        self._excused |= running
+        return [node for node in answers if answers[node] == witness.STOPPED or node in running]
 
     def _lose_silent(self, nodes: tuple[int, ...]) -> None:
         known = tuple(node for node in nodes if node < len(self._assignment.nodes))
         self._lose(known, f"no answer for {self._seconds:g} s")
 
     def _lose(self, nodes: tuple[int, ...], why: str) -> None:
-        if nodes and not self.lost and not self._over.is_set():
-            self.cause, self.lost = self._assignment.loss(nodes, why), nodes
+        is_news = not self.lost or (0 in nodes and 0 not in self.lost)
+        if nodes and is_news and not self._over.is_set():
+            self.cause = self.cause or self._assignment.loss(nodes, why)
+            self.lost = (*self.lost, *nodes)
             self._events.put(NodeLost(self._assignment.round, self.cause, is_cut_off=0 in nodes))

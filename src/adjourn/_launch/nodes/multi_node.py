@@ -18,6 +18,7 @@ from adjourn._launch.event_queue import EventQueue, NodeWaiting
 from adjourn._launch.nodes.assignment import Assignment, NoAssignment, Node, own_node
 from adjourn._launch.nodes.heartbeat import Heartbeat
 from adjourn._launch.nodes.rendezvous import Address, ElasticRendezvous
+from adjourn._launch.nodes.witness import Witness
 from adjourn._model import cause as causes
 from adjourn._model import codec, next_attempt
 from adjourn._model.cause import Cause
@@ -56,6 +57,7 @@ class MultiNode:
         self.sockets = [self._rendezvous.listener] if self._rendezvous.listener else []
         self._servers: dict[str, Any] = {}
         self._listener: socket.socket | None = None
+        self._witness: Witness | None = None
         self._round: _Round
         self._rounds_over = 0
 
@@ -82,6 +84,10 @@ class MultiNode:
             if number == 0:
                 write("store", codec.encode(self._serve_round()))
                 write("restarts", codec.encode(self._listen_for_restarts()))
+            write(f"witness/{number}", codec.encode(self._start_witness()))
+            # Node 0 watches all, and the others watch node 0.
+            watched = range(len(nodes) if number == 0 else 1)
+            witnesses = [self._rendezvous.locate(read(f"witness/{n}")) for n in watched]
             host, port = self._rendezvous.locate(read("store"))
             for_restarts = self._rendezvous.locate(read("restarts"))
         assignment = Assignment(
@@ -94,10 +100,20 @@ class MultiNode:
             round=self._rounds_over,
             history=History(refunded=max(node.refunded for node in nodes)),
         )
-        timeouts = self._job.timeouts
-        first = assignment.connected(timeouts)
-        heartbeat = Heartbeat(first, assignment.connected(timeouts).store, timeouts, self._events)
+        first, store = assignment.connected(), assignment.connected().store
+        heartbeat = Heartbeat(first, store, self._job.timeouts, self._events, witnesses)
         return _Round(first, heartbeat, for_restarts)
+
+    def _start_witness(self) -> Address:
+        self.close()
+        listener, address = self._rendezvous.open_port()
+        self._witness = Witness(listener)
+        return address
+
+    def close(self) -> None:
+        if self._witness:
+            self._witness.close()
+            self._witness = None
 
     def _serve_round(self) -> Address:
         from adjourn._torch import stores
@@ -254,7 +270,7 @@ class MultiNode:
                 store.set({name: "served"})
             elif not store.get(name):
                 return False
-            assignment = assignment.connected(self._job.timeouts)
+            assignment = assignment.connected()
             return True
 
         if not self._until(connect):

@@ -30,7 +30,7 @@ class SingleNode:
         self._current: Assignment | None = None
 
     def first(self, processes: int) -> Assignment:
-        self._close_store()
+        self.close()
         port = self.sockets[0].getsockname()[1]
         return Assignment((own_node(self._job, processes),), 0, 0, 0, self._host, port)
 
@@ -39,10 +39,10 @@ class SingleNode:
         from adjourn._torch import stores
 
         self._server = stores.serve(self.sockets[0])
-        self._current = assignment.connected(self._job.timeouts)
+        self._current = assignment.connected()
         return self._current
 
-    def _close_store(self) -> None:
+    def close(self) -> None:
         """Only we hold the server, so it is gone before a rank of the next attempt connects."""
         if self._current:
             self._current.store.close()
@@ -64,5 +64,5 @@ class SingleNode:
         assignment.say_restarting()
         if poll(lambda: self._events.signals, assignment.history.wait):
             return None
-        self._close_store()
+        self.close()
         return replace(assignment, restarts=assignment.restarts + 1, attempts=attempts, client=None)
