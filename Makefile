@@ -24,7 +24,7 @@ test: $(VENV)/installed
 	$(BIN)/pytest -n 4 $(ARGS)
 
 test-slow: $(VENV)/installed
-	$(BIN)/pytest -n 4 -m slow
+	$(BIN)/pytest -n 4 -m "slow and not extra"
 
 test-all: $(VENV)/installed
 	$(BIN)/pytest -n 4 -m ""

@@ -25,9 +25,9 @@ def both(request, run):
     return getattr(run, request.param)
 
 
-@pytest.fixture(params=["adjourn", pytest.param("torchrun", marks=pytest.mark.slow)])
+@pytest.fixture(params=["adjourn", pytest.param("torchrun", marks=pytest.mark.extra)])
 def launcher(request, run):
-    """As `both`, but torchrun, which imports torch for every rank, is left to `make test-slow`."""
+    """As `both`, but torchrun, which imports torch for every rank, is left to `make test-all`."""
     return getattr(run, request.param)
 
 

@@ -12,16 +12,20 @@ from harness import TESTS, free_port
 CASES = tomli.loads((TESTS / "cases" / "expected.toml").read_text())
 
 
-# The other groups are not about how ranks start, so `make test` may run them on the fork server.
-STARTING = "fresh", "restart"
-VARIANTS = [
-    *((name, "forkserver") for name, case in CASES.items() if case["group"] not in STARTING),
-    *(
-        pytest.param(name, "spawn", marks=[] if case["group"] == "fresh" else pytest.mark.slow)
-        for name, case in CASES.items()
-    ),
-]
-VARIANTS.remove(("behaves_like_a_fresh_process", "forkserver"))
+def variants(name, case):
+    """A case that is not about how ranks start runs on the fork server, and otherwise as an extra."""
+    marks = [pytest.mark.slow] if case.get("slow") else []
+    if case["group"] in ("fresh", "restart") or case.get("fresh"):
+        return [
+            pytest.param(name, "spawn", marks=[] if case["group"] == "fresh" else pytest.mark.slow)
+        ]
+    return [
+        pytest.param(name, "forkserver", marks=marks),
+        pytest.param(name, "spawn", marks=pytest.mark.extra),
+    ]
+
+
+VARIANTS = [each for name, case in CASES.items() for each in variants(name, case)]
 
 
 @pytest.mark.parametrize(("name", "start_method"), VARIANTS)

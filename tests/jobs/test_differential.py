@@ -45,6 +45,7 @@ def env():
         yield {"PYTHONPATH": path, "TMPDIR": folder}
 
 
+@pytest.mark.slow
 def test_a_slice_runs_alike_with_and_without_adjourn(run, env):
     """These seeds have most of the parts, and no rank that imports torch a second time."""
     job = run.start(*RUNNER, "--first=128", "--count=16", "--jobs=16", env=env)

@@ -13,7 +13,7 @@ PACKAGES = {
     "lightning": "lightning",
     "fabric": "lightning",
 }
-slow = pytest.mark.slow
+slow, extra = pytest.mark.slow, pytest.mark.extra
 
 
 def require(package):
@@ -48,8 +48,15 @@ def test_a_clean_run(train, form):
 
 
 @slow
-@pytest.mark.parametrize("form", ["unchanged", "block"])
-@pytest.mark.parametrize(("fault", "kind"), [("raises", "exception"), ("returns", "left")])
+@pytest.mark.parametrize(
+    ("form", "fault", "kind"),
+    [
+        ("unchanged", "returns", "left"),
+        ("block", "raises", "exception"),
+        pytest.param("unchanged", "raises", "exception", marks=extra),
+        pytest.param("block", "returns", "left", marks=extra),
+    ],
+)
 def test_one_rank_fails_or_returns_early(train, form, fault, kind):
     job = train(fault, form).ends(1)
     assert (job.cause["kind"], job.cause["ranks"]) == (kind, [1])
@@ -63,8 +70,15 @@ def test_a_retry_in_the_process(train):
 
 
 @slow
-@pytest.mark.parametrize("form", ["unchanged", "block"])
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("form", "number", "status"),
+    [
+        ("unchanged", signal.SIGTERM, 143),
+        ("block", signal.SIGINT, 130),
+        pytest.param("unchanged", signal.SIGINT, 130, marks=extra),
+        pytest.param("block", signal.SIGTERM, 143, marks=extra),
+    ],
+)
 def test_a_signal(train, form, number, status):
     job = train("signal", form).wait_for("READY", 2).send(number).ends(status)
     job.never_says("Traceback", "had to be killed", "did not stop")

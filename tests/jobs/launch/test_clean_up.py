@@ -100,7 +100,7 @@ def test_a_chosen_close_timeout_is_kept_and_the_file_is_named(run, wait):
         """,
         "--close-timeout=2",
     )
-    job.ends(137).says(f"It was writing {run.folder}/last.pt", "--close-timeout sets this time")
+    job.ends(137).says("It was writing", f"{run.folder}/last.pt", "--close-timeout sets this time")
 
 
 def test_a_rank_that_has_left_early_finishes_its_save(run):
@@ -145,6 +145,13 @@ def test_a_script_that_does_not_know_us_gets_a_runtime_error_only_in_a_collectiv
     """
     job = run.launch(run.write(source, prelude=""), ranks=3).ends(137)
     job.says("0 True True", "1 False False rank 2")
+
+
+@pytest.mark.slow
+def test_a_script_that_imports_us_can_catch_a_peers_failure_anywhere(run):
+    source = "import adjourn\n" + (TESTS / "cases" / "peer_failure_swallowed.py").read_text()
+    job = run.launch("--close-timeout=2", run.write(source, prelude=""))
+    job.ends(137).says("BLACKLISTED", "PeerFailed")
 
 
 def test_a_signal_is_judged_by_the_rank_where_the_kernel_shows_no_handlers(run):

@@ -62,7 +62,9 @@ LIBRARY = """
     SEEN = [os.environ.get("TORCHELASTIC_RESTART_COUNT"), os.getenv("SET_ABOVE_THE_IMPORTS"), repr(sys.gettrace())]
     SEEN += [stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)]
 """
-OURS = "ADJOURN_JOB ADJOURN_RANK ADJOURN_NCCL_DEFAULT GLOO_SOCKET_IFNAME".split()
+OURS = (
+    "ADJOURN_JOB ADJOURN_RANK ADJOURN_NCCL_DEFAULT ADJOURN_GLOO_DEFAULT GLOO_SOCKET_IFNAME".split()
+)
 
 
 def write_probe(run):
@@ -73,7 +75,11 @@ def write_probe(run):
 
 
 @pytest.mark.parametrize(
-    ("program", "console"), [(["app/probe.py"], "terminal"), (["-m", "app.probe"], "file")]
+    ("program", "console"),
+    [
+        (["app/probe.py"], "terminal"),
+        pytest.param(["-m", "app.probe"], "file", marks=pytest.mark.extra),
+    ],
 )
 @pytest.mark.quick("terminal")
 def test_the_whole_visible_state_is_torchruns(fresh, program, console):

@@ -88,7 +88,11 @@ def test_repeated_imports_are_named_once_with_the_line_and_the_seconds(fresh):
     [
         ("os.environ['UNRELATED'] = '1'", True),
         ("os.environ['TORCH_COMPILE_' + 'DISABLE'.upper()] = '1'", False),
-        ("if ATTEMPT == '1': os.environ['TORCH_COMPILE_DISABLE'] = '1'", False),
+        pytest.param(
+            "if ATTEMPT == '1': os.environ['TORCH_COMPILE_DISABLE'] = '1'",
+            False,
+            marks=pytest.mark.extra,
+        ),
     ],
 )
 @pytest.mark.slow

@@ -10,6 +10,8 @@ from adjourn._model.snapshot import BROKEN, FINISHED, Snapshot
 from adjourn._os import clock, frames, internals, statements
 from adjourn._torch.wait_detector import WaitDetector
 
+_STILL_SECONDS = 0.2
+
 
 class Snapshots:
     """Made on the thread that opens the group, and asked from any."""
@@ -37,6 +39,9 @@ class Snapshots:
         return self._detector.queue.seems_stuck
 
     def is_in_debugger(self) -> bool:
+        """Only the stack of a thread that stands still is looked at."""
+        if clock.now() - self._detector.since < _STILL_SECONDS:
+            return False
         return frames.is_in_debugger(internals.frames_by_thread().get(self._detector.owner))
 
     def place(self) -> str:
