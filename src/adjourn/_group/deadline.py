@@ -63,10 +63,14 @@ class CloseDeadline:
 
     def end_clean_up(self) -> None:
         """Only our own abort is left, which gets no more time than it would have had."""
+        if not self._allowance:
+            return
+        seconds = self.remaining()
         if self._may_extend:
-            self._may_extend = False
             usual = self._seconds_after_failure() - (time.monotonic() - self._armed_at)
-            self._deadline.set(max(usual, _FOR_ABORT_SECONDS))
+            seconds = max(usual, _FOR_ABORT_SECONDS)
+        self._may_extend = self._deadline.is_watched = False  # the launcher would wait longer
+        self._deadline.set(seconds)
 
     def _tick(self) -> None:
         if not (self._allowance and self._may_extend):

@@ -1,6 +1,5 @@
 """Which files a process is in the middle of writing. Known on Linux alone."""
 
-import contextlib
 import math
 import os
 import re
@@ -22,7 +21,7 @@ class _File(NamedTuple):
 def _open_for_writing(pid: int | str) -> dict[tuple[int, int], _File]:
     """By device and inode, without the files of standard output and error."""
     found, consoles, names = {}, [], []
-    with contextlib.suppress(FileNotFoundError, PermissionError):  # it has exited, or is setuid
+    with suppress_system_errors():  # it has exited or is setuid, or we are out of descriptors
         names = os.listdir(f"/proc/{pid}/fd")
     for name in names:
         link = f"/proc/{pid}/fd/{name}"
