@@ -17,7 +17,7 @@ from adjourn._model.snapshot import Snapshot
 from adjourn._model.state import Exit, OutcomeKnown, Phase
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
 from adjourn._os import console, debug, frames, sync, threads
-from adjourn._torch import errors, stores
+from adjourn._torch import errors, stores, world
 
 # With a bound, since a peer may have been killed, or be waiting for the store to go.
 _SERVER_STAYS_SECONDS = 120.0
@@ -185,7 +185,9 @@ class Agreement:
 
         if stores.is_served_here(self._connection.scripts_store):
             with contextlib.suppress(StoreError):  # we cannot tell, so we leave as under torchrun
-                threads.poll(is_over, _SERVER_STAYS_SECONDS, 0.25)
+                if not threads.poll(is_over, 1.0):
+                    world.wake_closed()  # a peer may count on the error that our exit would give it
+                    threads.poll(is_over, _SERVER_STAYS_SECONDS, 0.25)
 
     def wait_for_stopped_peers(self, seconds: float) -> None:
         """The first rank to exit has torchrun signal the others, or takes the store with it."""

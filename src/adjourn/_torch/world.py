@@ -139,6 +139,11 @@ def wake(victims: Iterable[ProcessGroup]) -> None:
         backend.wake(own)
 
 
+def wake_closed() -> None:
+    """Close the connections of destroyed groups that the program still refers to."""
+    wake(filter(None, [group() for group, _ in _closed]))
+
+
 def keep_backends(victims: Iterable[ProcessGroup]) -> None:
     _closed.extend((weakref.ref(group), natives(group)) for group in victims)
 

@@ -132,12 +132,16 @@ def test_a_rank_that_serves_the_scripts_store_stays_for_its_peers(run):
         f"""
         store = dist.TCPStore("127.0.0.1", {free_port()}, 2, is_master=rank == 1)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+        kept = dist.group.WORLD
         if rank == 0:
-            time.sleep(2)
+            try:
+                dist.barrier()
+            except RuntimeError:
+                time.sleep(1)
             say("count", store.add("count", 1))
         dist.destroy_process_group()
         """
-    ).ends(0).says("count 1")
+    ).ends(0).says("count 1").never_says("adjourn:")
 
 
 @pytest.mark.slow
