@@ -20,6 +20,7 @@ _MAX_TRACEBACK = 30_000
 
 destroyed_at = ""  # the line that closed the last group, for the error of a call after that
 has_used_library = False
+device_wait: frames.Position | None = None  # where a failure found the host behind a collective
 
 _IMPORTS_US = re.compile(rb"\bfrom\s+adjourn\b|\bimport\s[\w\s.,]*?\badjourn\b")
 
@@ -70,7 +71,9 @@ def for_cause(cause: Cause) -> BaseException:
     """What to raise on this thread. In a collective it is a RuntimeError, as torch's would be."""
     error, call = sys.exc_info()[1], waits.call(frames.here())
     has_broken = error is not None and errors.is_broken_connection(error)
-    if has_broken or (call and not call.startswith(("get_", "is_"))) or program_knows_us():
+    is_in_call = bool(call) and not call.startswith(("get_", "is_"))
+    waits_for_device = device_wait in frames.positions(internals.frame())
+    if has_broken or is_in_call or waits_for_device or program_knows_us():
         return PeerFailed(cause)
     return Stopped(cause)
 

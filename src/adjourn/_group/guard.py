@@ -14,7 +14,7 @@ from adjourn._group.abort import Aborter
 from adjourn._group.agreement import Agreement
 from adjourn._group.connect import store as stores
 from adjourn._group.deadline import CloseDeadline
-from adjourn._group.device import drain, fence
+from adjourn._group.device import blocked, drain, fence
 from adjourn._group.hooks import Hooks
 from adjourn._group.launcher_client import OpenGroup
 from adjourn._group.monitor.snapshots import Snapshots
@@ -248,6 +248,8 @@ class Guard:
             if not self._detector.seems_blocked():
                 return
         assert self.state.cause
+        if self.state.policy.for_script:
+            exceptions.device_wait = blocked.wait_for_collective(self._detector)
         request = async_raise.Request(
             self.exception,
             self._too_late_to_raise,

@@ -10,8 +10,19 @@ from adjourn._model.timeouts import UNWAKEABLE_SECONDS, Timeouts
 from adjourn._os import frames, internals
 from adjourn._os.frames import Position
 from adjourn._torch import waits
+from adjourn._torch.flight_recorder import is_behind
 from adjourn._torch.host_reads import Wait, wait_in
 from adjourn._torch.wait_detector import WaitDetector
+
+
+def wait_for_collective(detector: WaitDetector) -> Position | None:
+    """Where the owner seems to wait for a device that has unfinished collectives."""
+    frame = internals.frames_by_thread().get(detector.owner)
+    if frame is None or not any(map(is_behind, detector.queue.status().values())):
+        return None
+    in_torch = frames.owner_of(frame.f_code.co_filename) == frames.TORCH
+    is_wait = wait_in(frame) is Wait.READ or (in_torch and wait_in(frame) is Wait.UNKNOWN)
+    return frames.positions(frame)[0] if is_wait else None
 
 
 class BlockedOwner:
