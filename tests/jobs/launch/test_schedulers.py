@@ -1,11 +1,16 @@
-"""The command lines and variables with which schedulers start torchrun."""
+"""The command lines and variables with which schedulers start torchrun, or the ranks."""
 
+import itertools
 import json
 import sys
+from pathlib import Path
 
 import pytest
+from harness import until
 from namespaces import ENVIRONMENT, new_network
 from node_jobs import all_end_alike
+
+from adjourn._group.connect.rank_info import locate
 
 RESTARTS_ONCE = """
     dist.init_process_group("gloo")
@@ -87,6 +92,37 @@ def test_the_master_is_behind_a_service(run, network):
     ]
     assert len(all_end_alike(jobs, 0)["attempts"]) == 2
     service.kill_all()
+
+
+@pytest.mark.slow
+def test_two_mpi_jobs_that_get_the_same_port_do_not_join_each_other(run, network):
+    name = run.write("""
+        from datetime import timedelta
+        job, seconds, members = os.environ["PMI_KVSNAME"], int(sys.argv[1]), [None, None]
+        with adjourn.process_group("gloo", timeout=timedelta(seconds=seconds)):
+            dist.all_gather_object(members, job)
+        say(*members)
+    """)
+
+    def variables(job, rank):
+        ranks = {"PMI_RANK": str(rank), "MPI_LOCALRANKID": str(rank)}
+        return ENVIRONMENT | ranks | {"PMI_KVSNAME": job, "PMI_SIZE": "2", "MPI_LOCALNRANKS": "2"}
+
+    def start(job, rank, seconds):
+        return run.start(*network.on(0), sys.executable, name, seconds, env=variables(job, rank))
+
+    def port(job):
+        return locate({}, variables(job, 0)).port
+
+    other = next(f"job{n}" for n in itertools.count() if port(f"job{n}") == port("first"))
+    server = start("first", 0, 600)
+    sockets = Path(f"/proc/{server.process.pid}/net/tcp")
+    until(lambda: f":{port('first'):04X} " in sockets.read_text(), "the first job's store")
+    strangers = [start(other, rank, 2) for rank in range(2)]
+    strangers[0].ends(1).says("the port is taken. Set another MASTER_PORT.")
+    strangers[1].ends(1).says("rank 0 has not joined")
+    for job in start("first", 1, 600), server:
+        job.ends(0).says("first first")
 
 
 def test_a_file_timer_expires_and_the_launchers_error_file_says_so(run):
