@@ -58,6 +58,7 @@ def test_case(run, name, start_method):
     assert job.output.count("Traceback") <= 1, job.output
 
 
+@pytest.mark.slow
 def test_on_the_fork_server_a_script_can_tell_that_torch_was_imported_before_it(run):
     run.start_method = "forkserver"
     script = shutil.copy(TESTS / "cases" / "setup_before_import.py", run.folder)

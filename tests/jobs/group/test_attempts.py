@@ -5,6 +5,7 @@ import signal
 import pytest
 
 
+@pytest.mark.quick("adjourn")
 def test_every_kind_of_failure_is_retried_by_all(both):
     job = both(
         """

@@ -134,7 +134,7 @@ SLOW = {
 
 
 @pytest.mark.parametrize("name", SLOW)
-@pytest.mark.quick("different orders", "a receive beside", "Join", "made late")
+@pytest.mark.quick("different orders", "a receive beside", "made late")
 def test_slow_is_not_stuck(run, name):
     start = '\n        SLOW = 3.5; dist.init_process_group("gloo")'
     job = run.adjourn(start + SLOW[name] + "    dist.barrier()", ranks=3)
@@ -190,7 +190,7 @@ def test_a_long_wait_is_told_once_if_two_ranks_ask_about_it(run):
         "os.kill(os.getpid(), signal.SIGSTOP); time.sleep(600)",
     ],
 )
-@pytest.mark.quick("SIGSTOP", "time.sleep(600)")
+@pytest.mark.quick("SIGSTOP")
 def test_a_hang_timeout_names_the_absent_rank_and_restarts(run, stall):
     job = run.adjourn(
         f"""
@@ -212,6 +212,7 @@ def test_a_hang_timeout_names_the_absent_rank_and_restarts(run, stall):
     assert (job.cause["kind"], job.cause["ranks"]) == ("stall", [1])
 
 
+@pytest.mark.slow
 def test_a_hang_timeout_counts_one_wait_and_not_a_loop(run):
     run.torchrun(
         """

@@ -56,6 +56,7 @@ def test_one_cause_one_count_of_restarts_and_one_report(run):
         assert job.output.count("Traceback") == 1
 
 
+@pytest.mark.slow
 def test_retry_status_and_a_common_stop_across_nodes(run):
     name = run.write(
         """

@@ -268,6 +268,7 @@ def test_no_standbys_unless_they_are_wanted(fresh, flag):
     fail(fresh, job, 0 if flag == "--cold" else 1)
 
 
+@pytest.mark.slow
 def test_standbys_on_two_nodes_know_the_next_port_and_follow_a_retry(fresh):
     source = """
         PORT = os.environ["MASTER_PORT"]
