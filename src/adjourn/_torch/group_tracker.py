@@ -98,7 +98,7 @@ class GroupTracker:
             self._note(creation, members)
             self._before_creation()
             for backend in backends.KNOWN:
-                stack.enter_context(backend.creation_settings(creation.backend))
+                stack.enter_context(backend.around_creation(creation.backend))
             yield
 
     def _on_made(self, group: Any) -> None:

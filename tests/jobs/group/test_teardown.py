@@ -103,3 +103,27 @@ def test_an_unclosed_group_is_not_touched_at_exit(run):
     )
     job.ends(0).says("opened at train.py:3", "docs/lifecycle.md").never_says("shutdown", "abort")
     assert job.says("never closed").output.count("never closed") == 1
+
+
+def test_gloos_traffic_is_seen_when_its_threads_have_no_names(run):
+    run.adjourn(
+        """
+        from pathlib import Path
+        from adjourn._os.threads import poll
+        from adjourn._torch.backends import GLOO
+
+        def is_busy_in_a_collective():
+            work = dist.all_gather([torch.empty(1 << 22)], torch.ones(1 << 22), async_op=True)
+            is_quiet = GLOO.is_quiet()
+            work.wait()
+            return not is_quiet
+
+        with adjourn.process_group("gloo"):
+            dist.barrier()
+            for name in Path("/proc/self/task").glob("*/comm"):
+                if "gloo" in name.read_text():
+                    name.write_text("python")
+            assert poll(is_busy_in_a_collective, 30) and poll(GLOO.is_quiet, 30)
+        """,
+        ranks=1,
+    ).ends(0)

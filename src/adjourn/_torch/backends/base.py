@@ -43,7 +43,7 @@ class Backend:
     def aborting(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def creation_settings(self, backend_argument: str) -> contextlib.AbstractContextManager[None]:
+    def around_creation(self, backend_argument: str) -> contextlib.AbstractContextManager[None]:
         """Around the making of a group that was asked for with this backend."""
         return contextlib.nullcontext()
 

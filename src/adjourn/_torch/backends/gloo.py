@@ -1,8 +1,9 @@
 """Gloo, whose own `abort()` does nothing (torch 2.7 to 2.16)."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -23,15 +24,25 @@ _QUIET_NANOSECONDS = 100_000  # of CPU time in a millisecond
 class Gloo(Backend):
     aborts_only_when_quiet = True  # a send that is under way when its connection closes never ends
 
+    def __init__(self) -> None:
+        self._started: set[int] = set()  # the threads that appeared while a group was being made
+
     def includes(self, native: Any) -> bool:
         return isinstance(native, getattr(dist, "ProcessGroupGloo", ()))
 
     def recorder(self, native: Any) -> str | None:
         return flight_recorder.GLOO
 
+    @contextlib.contextmanager
+    def around_creation(self, backend_argument: str) -> Iterator[None]:
+        before = _threads()
+        yield
+        if _may_mean_gloo(backend_argument):
+            self._started = _threads() - (before - self._started)
+
     def is_quiet(self) -> bool:
         """Known on Linux alone."""
-        threads = _threads_named(b"gloo")
+        threads = _threads_named(b"gloo") or self._started  # they have no names in torch 2.9
 
         def cpu_nanoseconds() -> int:
             return sum(int(_read(each, "schedstat").partition(b" ")[0] or 0) for each in threads)
@@ -56,7 +67,7 @@ class Gloo(Backend):
         closing.result(0)
 
     def can_release_creation(self, backend_argument: str) -> bool:
-        return "gloo" in backend_argument or backend_argument == "undefined"
+        return _may_mean_gloo(backend_argument)
 
     def release_creation(self, store: Any, group: str, size: int) -> list[Task[Any]]:
         """The constructor waits for every member. So a dummy joins for each that is missing."""
@@ -74,6 +85,10 @@ class Gloo(Backend):
         return tasks
 
 
+def _may_mean_gloo(backend_argument: str) -> bool:
+    return "gloo" in backend_argument or backend_argument == "undefined"
+
+
 def _read(thread: int, name: str) -> bytes:
     try:
         with open(f"/proc/self/task/{thread}/{name}", "rb", buffering=0) as file:
@@ -82,9 +97,15 @@ def _read(thread: int, name: str) -> bytes:
         return b""  # the thread has ended
 
 
-def _threads_named(name: bytes) -> list[int]:
-    threads = os.listdir("/proc/self/task") if os.path.isdir("/proc/self/task") else []
-    return [thread for thread in map(int, threads) if name in _read(thread, "comm")]
+def _threads() -> set[int]:
+    try:
+        return set(map(int, os.listdir("/proc/self/task")))
+    except OSError:
+        return set()  # not Linux, or no descriptor is free
+
+
+def _threads_named(name: bytes) -> set[int]:
+    return {thread for thread in _threads() if name in _read(thread, "comm")}
 
 
 def _close_connections(native: Any) -> None:

@@ -63,7 +63,7 @@ class Nccl(Backend):
         finally:
             library.ncclGroupEnd()
 
-    def creation_settings(self, backend_argument: str) -> contextlib.AbstractContextManager[None]:
+    def around_creation(self, backend_argument: str) -> contextlib.AbstractContextManager[None]:
         """Torch reads these as it makes a group. Our watchdog acts on `failure` in their place."""
         values = {}
         if "nccl" in backend_argument.lower() or backend_argument == "undefined":
