@@ -18,6 +18,8 @@ UNKNOWN = object()
 @functools.lru_cache(maxsize=32)
 def _nodes_at(file: str, line: int) -> list[Any] | None:
     """Those that span the line, outermost first. None if there is no source."""
+    if file == "<string>":  # Python 3.13.0 gives the text of `python -c` for any such code
+        return None
     try:
         tree = ast.parse(sources.texts.get(file) or "".join(linecache.getlines(file)))
     except (SyntaxError, ValueError, RecursionError):  # it has been edited
