@@ -41,6 +41,12 @@ class Reading:
     lost_pending: bool = False  # some group has unfinished work that is no longer recorded
 
 
+def has_hooks() -> bool:
+    """Since torch 2.16. Then an entry holds its group's timeout, and not that of the call."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
+    return "backend:" in str(dump.__doc__)  # its signature
+
+
 @functools.cache
 def _dumper(recorder: str) -> Callable[..., bytes] | None:
     native: Any = torch._C._distributed_c10d
@@ -48,7 +54,7 @@ def _dumper(recorder: str) -> Callable[..., bytes] | None:
         dump = native._dump_fr_trace
     elif recorder == LEGACY_NCCL:
         dump = getattr(native, "_dump_nccl_trace", None)
-    elif "backend:" in str(getattr(native, "_dump_fr_trace", None).__doc__):  # its signature
+    elif has_hooks():
         dump = functools.partial(native._dump_fr_trace, backend=recorder)
     else:
         return None

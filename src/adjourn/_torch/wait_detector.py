@@ -122,6 +122,8 @@ class WaitDetector:
                 snapshot = self._on_host(snapshot, reading, counts)
             if thorough and self._kind == waits.HANDLE and snapshot.state == WAITING:
                 snapshot = self._with_handle_checked(snapshot)
+            if thorough and flight_recorder.has_hooks():
+                snapshot = self._with_barrier_timeout(snapshot)
             if self._device_behind:
                 snapshot = self._on_device(snapshot, thorough)
             snapshot = self._without_false_numbers(snapshot, live, counts)
@@ -187,6 +189,17 @@ class WaitDetector:
         )
         call = snapshot.call or ("wait" if self._kind == waits.HANDLE else "")
         return replace(snapshot, state=WAITING, call=call, ops=tuple(ops), pinned=not unsure)
+
+    def _with_barrier_timeout(self, snapshot: Snapshot) -> Snapshot:
+        """A barrier is the one collective that takes a timeout of its own."""
+        frame = internals.frames_by_thread().get(self.owner)
+        ops = (
+            replace(op, times_out=True)
+            if op.name == "barrier" and not op.on_device and waits.may_have_short_timeout(frame)
+            else op
+            for op in snapshot.ops
+        )
+        return replace(snapshot, ops=tuple(ops))
 
     def _with_handle_checked(self, snapshot: Snapshot) -> Snapshot:
         """So far we know only that a method named `wait` is being called."""

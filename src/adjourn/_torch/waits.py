@@ -4,9 +4,11 @@ import dis
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
+from datetime import timedelta
 from types import CodeType, FrameType
 
 from adjourn._model.snapshot import Snapshot
+from adjourn._model.timeouts import SHORT_TIMEOUT_SECONDS
 from adjourn._os import frames
 from adjourn._os.frames import Stack
 
@@ -101,3 +103,11 @@ def could_issue(threads: Mapping[int, FrameType]) -> bool:
         ):
             return True
     return False
+
+
+def may_have_short_timeout(frame: FrameType | None) -> bool:
+    """For a wait on a barrier. Only inside torch's `barrier` can the timeout still be seen."""
+    if frame is None or not frame.f_code.co_filename.endswith("distributed_c10d.py"):
+        return True
+    timeout = frame.f_locals.get("timeout")
+    return isinstance(timeout, timedelta) and timeout.total_seconds() < SHORT_TIMEOUT_SECONDS

@@ -14,6 +14,12 @@ def test_a_short_timeout_that_nothing_catches_does_not_delay_the_proof(run):
     run.adjourn(source).ends(1).says("wait for each other in a circle")
 
 
+@pytest.mark.slow
+def test_a_handler_does_not_delay_the_proof_if_no_timeout_is_short(run):
+    source = SHORT.format(1800) + f"try: {CIRCLE}\nexcept RuntimeError: pass"
+    run.adjourn(source).ends(1).says("wait for each other in a circle")
+
+
 def test_a_deadlock_that_was_left_to_a_timeout_is_named_when_that_is_not_caught(run):
     job = run.adjourn(SHORT.format(8) + f"with torch.no_grad(): {CIRCLE}").ends(1)
     assert job.says("wait for each other in a circle").cause["kind"] == "mismatch"
@@ -24,8 +30,9 @@ def test_a_deadlock_that_was_left_to_a_timeout_is_named_when_that_is_not_caught(
     [
         "dist.barrier(dist.new_group(timeout=timedelta(seconds=5)))",
         "dist.barrier(other, timeout=timedelta(seconds=5))",
+        "dist.barrier(other, async_op=True, timeout=timedelta(seconds=5)).wait()",
     ],
-    ids=["in new_group", "of one call"],
+    ids=["in new_group", "of one call", "of an asynchronous call"],
 )
 @pytest.mark.quick("new_group")
 def test_a_timeout_that_is_caught_inside_a_block_ends_the_wait(run, wait):
