@@ -42,7 +42,10 @@ class Reading:
 
 
 def has_hooks() -> bool:
-    """Since torch 2.16. Then an entry holds its group's timeout, and not that of the call."""
+    """Whether hooks on the groups fill the recorders, as they do since torch 2.16.
+
+    An entry then holds its group's timeout, and not that of the call.
+    """
     dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
     return "backend:" in str(dump.__doc__)  # its signature
 

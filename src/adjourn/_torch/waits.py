@@ -106,8 +106,8 @@ def could_issue(threads: Mapping[int, FrameType]) -> bool:
 
 
 def may_have_short_timeout(frame: FrameType | None) -> bool:
-    """For a wait on a barrier. Only inside torch's `barrier` can the timeout still be seen."""
-    if frame is None or not frame.f_code.co_filename.endswith("distributed_c10d.py"):
+    """For a wait on a barrier. True outside torch's `barrier`, where the timeout is unknown."""
+    if frame is None or _name(frame) != _C10D:
         return True
     timeout = frame.f_locals.get("timeout")
     return isinstance(timeout, timedelta) and timeout.total_seconds() < SHORT_TIMEOUT_SECONDS

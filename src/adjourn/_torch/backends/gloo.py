@@ -38,7 +38,8 @@ class Gloo(Backend):
         before = _threads()
         yield
         if _may_mean_gloo(backend_argument):
-            self._started = _threads() - (before - self._started)
+            unrelated = before - self._started
+            self._started = _threads() - unrelated
 
     def is_quiet(self) -> bool:
         """Known on Linux alone."""
