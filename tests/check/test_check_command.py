@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,7 @@ def test_choosing_rules(check, table, flags, codes):
         ("selct = []", [], "unknown key 'selct'"),
         ('select = "ADJ001"', [], "not a list of strings"),
         ("select = [", [], "cannot read"),
+        ('exclude = ["[a-Z]"]', [], "bad character range a-Z"),
     ],
 )
 def test_bad_requests(check, table, flags, cause):
@@ -123,6 +125,15 @@ def test_walking(check):
     assert places(out) == ["local.py:2:1: ADJ001", "sub/keep_gen.py:2:1: ADJ001"]
     assert places(check("sub", "sub/keep_gen.py")[1]) == ["sub/keep_gen.py:2:1: ADJ001"]
     assert len(check("out", "sub/local.py")[1]) == 2
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("pattern", ["[a-Z]", "*.[z-a]*", "[[:alpha:]].x", "[", "!", "x\\"])
+def test_an_odd_pattern_does_not_spoil_the_others(check, pattern):
+    files = {".gitignore": f"{pattern}\nout/\n", "out/a.py": LEAK, "sub/b.py": LEAK}
+    for arguments in ([], ["sub"]):
+        status, out, err = check(*arguments, files={**files, ".git/HEAD": ""})
+        assert (status, places(out), err) == (1, ["sub/b.py:2:1: ADJ001"], [])
 
 
 NEWER = [
@@ -163,6 +174,34 @@ def test_notebooks(check):
     assert check(files={"a.ipynb": notebook(*cells, DESTROY)}) == (0, [], [])
 
 
+@pytest.mark.parametrize("above", ["# set up\n", "#@title Set up\n\n  # more\n", "%%capture\n"])
+def test_lines_above_a_cell_magic(check, above):
+    text = notebook(f"{above}%%shell\napt-get install -y tree", f"{above}%%time\n{LEAK}")
+    status, [line], err = check(files={"a.ipynb": text})
+    assert (status, err) == (1, []) and "ADJ001 in cell 3, " in line
+
+
+OUTPUTS = {
+    "log": lambda: {"text": ["1\n"] * 300_000},
+    "plot": lambda: {"data": {"points": [[0.5, {}]] * 60_000}},
+    "escapes": lambda: {"text": '"outputs": [\\"]}\\' * 100_000},
+}
+
+
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_outputs_take_little_memory(tmp_path, kind):
+    code = 'x = {"outputs": ["\\""]}'
+    cell = {"cell_type": "code", "outputs": [OUTPUTS[kind]()], "source": [code]}
+    size = (tmp_path / "a.ipynb").write_text(json.dumps({"cells": [cell, cell]}))
+    tracemalloc.start()
+    try:
+        text = source.read(tmp_path / "a.ipynb").text
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert text == f"{code}\n{code}\n" and peak < 4 * size
+
+
 BAD_FILES = {
     "syntax.py": ("x = 1\ndef broken(:\n", "syntax.py:2:12: error: cannot parse"),
     "null.py": (b"x = 1\0", "cannot parse"),
@@ -174,6 +213,8 @@ BAD_FILES = {
     "sum.py": ("rank = 1" + "+1" * 200_000, "nested too deeply"),
     "chain.py": ("if rank: pass\n" + "elif x: pass\n" * 250, "nested too deeply"),
     "json.ipynb": ("{", "not a notebook"),
+    "cut.ipynb": ('{"cells": [{"outputs": [{"text": "a', "not a notebook"),
+    "lines.ipynb": (notebook("\n" * 1_000_001), "over 1,000,000 lines"),
     "shape.ipynb": ('{"cells": [1]}', "not a notebook"),
     "cell.ipynb": (notebook("x = 1", "x = = 1"), "cell.ipynb:1:5: error: cannot parse cell 3"),
 }

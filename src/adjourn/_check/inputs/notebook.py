@@ -12,10 +12,28 @@ _ESCAPE = re.compile(r"([ \t]*)(?:(?:[\w., ]+=\s*)?(?:!(?!=)|%[a-zA-Z%])|\?|[\w.
 _BARE_MAGIC = re.compile(r"( *)(?:pip|conda|cd|ls|cat|env|load_ext|matplotlib|run) +[^\s=(]")
 _PYTHON_CELL_MAGICS = ("time", "timeit", "capture", "prun", "debug", "px", "python", "python3")
 
+# As Python objects, a long log or a plot's points take twenty times their size in the file.
+_NOT_CODE = re.compile(rb'"(?:outputs|attachments|widgets)"\s*:\s*(?=[\[{])')
+# The count is bounded because `re` keeps some memory for each repeat of a group.
+_UP_TO_A_BRACKET = re.compile(rb'(?:[^][{}"]*"[^"]*"){0,1000}[^][{}"]*(?:([\[{])|([]}]))?')
+_MAX_VALUES = 1_000_000  # outside the outputs; each line of a cell is one
 
-def _without_magics(lines: list[str]) -> list[str]:
-    first = next((line.strip() for line in lines if line.strip()), "")
-    if first.startswith("%%") and first[2:].split(" ")[0] not in _PYTHON_CELL_MAGICS:
+
+def _is_another_language(lines: list[str]) -> bool:
+    """Colab allows comments, such as `#@title`, above a cell magic."""
+    for line in map(str.strip, lines):
+        if line.startswith("%%"):
+            if line.split()[0][2:] not in _PYTHON_CELL_MAGICS:
+                return True
+        elif line and not line.startswith("#"):
+            break
+    return False
+
+
+def without_magics(cell: str) -> list[str]:
+    """A cell's lines, with IPython's own syntax blanked out."""
+    lines = re.split(r"\r\n|\r|\n", cell)
+    if _is_another_language(lines):
         return [""] * len(lines)
     result: list[str] = []
     start, continued = 0, False
@@ -37,12 +55,38 @@ def _is_python(notebook: Any) -> bool:
     )
 
 
-def cells(data: bytes) -> dict[int, list[str]]:
-    """The lines of each code cell, by the cell's number among all cells."""
+def _end_of_value(masked: bytes, at: int) -> int:
+    """Where the list or object that begins at `at` ends."""
+    depth = 0
+    while (found := _UP_TO_A_BRACKET.match(masked, at)) and found.end() > at:
+        at, depth = found.end(), depth + bool(found[1]) - bool(found[2])
+        if depth == 0:
+            return at
+    raise ValueError("a bracket is never closed")
+
+
+def _without_outputs(data: bytes) -> bytes:
+    # With the escapes overwritten, every quote begins or ends a string.
+    masked = data.replace(rb"\\", b"__").replace(rb"\"", b"__")
+    kept, at = [], 0
+    while found := _NOT_CODE.search(masked, at):
+        kept += [data[at : found.end()], b"null"]
+        at = _end_of_value(masked, found.end())
+    return b"".join([*kept, data[at:]])
+
+
+def cells(data: bytes) -> dict[int, str]:
+    """The text of each code cell, by the cell's number among all cells."""
     try:
+        data = _without_outputs(data)
+        if data.count(b",") > _MAX_VALUES:
+            raise Unreadable(
+                f"has over {_MAX_VALUES:,} lines or values besides its outputs. "
+                "Split it, or exclude it."
+            )
         notebook = json.loads(data)
         return {
-            number: _without_magics(re.split(r"\r\n|\r|\n", "".join(cell["source"])))
+            number: "".join(cell["source"])
             for number, cell in enumerate(notebook["cells"], 1)
             if cell["cell_type"] == "code" and _is_python(notebook)
         }

@@ -1,7 +1,9 @@
 """`[tool.adjourn]` in the nearest pyproject.toml, and the flags that override it."""
 
 import os
+import re
 import sys
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +33,16 @@ def expand(prefixes: Iterable[str], origin: str) -> frozenset[str]:
     return frozenset(codes)
 
 
+def ignore_spec(patterns: list[str]) -> GitIgnoreSpec:
+    """Raises ValueError for a malformed pattern, which pathspec may only notice through `re`."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # `re` warns of `[[` and `--` in a set
+            return GitIgnoreSpec.from_lines(patterns)
+    except re.error as error:
+        raise ValueError(f"invalid pattern: {error.msg}") from error
+
+
 @dataclass(frozen=True)
 class Table:
     folder: Path = Path("/")
@@ -57,7 +69,7 @@ def _read(path: Path) -> Table | None:
         if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
             raise CheckError(f'{path}: {key} is not a list of strings. Write {key} = ["..."].')
     try:
-        exclude = GitIgnoreSpec.from_lines(table.get("exclude", []))
+        exclude = ignore_spec(table.get("exclude", []))
     except ValueError as error:
         raise CheckError(f"{path}: {error}. Write exclude as in a .gitignore file.") from error
     select, ignore = table.get("select", ["ALL"]), table.get("ignore", [])

@@ -81,7 +81,7 @@ class Source:
         """Counted in characters from 1; `ast` counts bytes from 0."""
         return len(self._lines[node.lineno - 1].encode()[: node.col_offset].decode()) + 1
 
-    def is_silenced(self, node: ast.expr, code: str) -> bool:
+    def is_silenced(self, node: ast.expr | ast.stmt, code: str) -> bool:
         """Formatters move a trailing comment to a call's last line, so any of its lines counts."""
         for line in range(node.lineno, (node.end_lineno or node.lineno) + 1):
             for found in _NOQA.finditer(self._comments.get(line, "")):
@@ -129,8 +129,9 @@ def read(path: Path) -> Source:
         raise Unreadable(f"cannot read: {error.strerror}. Fix that, or exclude it.") from error
     if path.suffix != ".ipynb":
         return Source(path, *_decode(data))
-    cells = notebook.cells(data)
+    texts = notebook.cells(data)
+    _check_size(sum(map(len, texts.values())), MAX_CODE_MIB)
+    cells = {number: notebook.without_magics(text) for number, text in texts.items()}
     text = "".join(f"{line}\n" for lines in cells.values() for line in lines)
-    _check_size(len(text), MAX_CODE_MIB)
     places = tuple((cell, at + 1) for cell, lines in cells.items() for at in range(len(lines)))
     return Source(path, text, "utf-8", places)

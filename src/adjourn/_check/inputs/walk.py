@@ -8,7 +8,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from adjourn._check.findings import CheckError, Problem
-from adjourn._check.inputs.settings import Settings
+from adjourn._check.inputs.settings import Settings, ignore_spec
 
 # What ruff passes over by default.
 _SKIPPED = frozenset(
@@ -26,7 +26,7 @@ def _patterns(path: Path) -> list[str]:
     with contextlib.suppress(OSError):  # as in git, an unreadable file ignores nothing
         for line in path.read_text("utf-8-sig", "surrogateescape").splitlines():
             with contextlib.suppress(ValueError):  # git passes over a malformed pattern too
-                GitIgnoreSpec.from_lines([line])
+                ignore_spec([line])
                 patterns.append(line)
     return patterns
 
@@ -36,10 +36,8 @@ def _rules(folder: Path, named: Path | None = None) -> _Rules:
     patterns = [line for name in files for line in _patterns(folder / name)]
     if named:  # a folder that was asked for by name is walked even if it is ignored
         inner = f"{named.relative_to(folder)}/"
-        patterns = [
-            line for line in patterns if not GitIgnoreSpec.from_lines([line]).match_file(inner)
-        ]
-    return [(folder, GitIgnoreSpec.from_lines(patterns))] if patterns else []
+        patterns = [line for line in patterns if not ignore_spec([line]).match_file(inner)]
+    return [(folder, ignore_spec(patterns))] if patterns else []
 
 
 def _inherited(folder: Path) -> _Rules:
