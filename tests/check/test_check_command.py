@@ -116,6 +116,21 @@ def test_noqa(check, ending, status):
     assert check(files={"a.py": f"{IMPORT}dist.init_process_group({ending}\n"})[0] == status
 
 
+EARLY = (
+    f"{IMPORT}def main():\n    dist.init_process_group()\n    if rank == 0 and done:\n"
+    f"        return{{}}\n    dist.barrier()\n    dist.barrier()\n    {DESTROY}"
+)
+
+
+def test_an_early_exit_names_the_call_that_it_skips(check):
+    _, [line], _ = check(files={"a.py": EARLY.format("")})
+    assert line.startswith(
+        "a.py:5:9: ADJ005 `return` makes some ranks skip line 6, where barrier()"
+    )
+    assert places(check("--select=ADJ002")[1]) == ["a.py:5:9: ADJ002"]
+    assert check(files={"a.py": EARLY.format("  # noqa: ADJ005")}) == (0, [], [])
+
+
 def test_walking(check):
     ignored = ["out/a.py", "sub/x_gen.py", ".venv/a.py", "env/a.py", "sub/local.py", "a.txt"]
     files = dict.fromkeys([*ignored, "sub/keep_gen.py", "local.py"], LEAK)

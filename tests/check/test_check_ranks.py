@@ -228,10 +228,10 @@ for step in steps:
     dist.barrier()  # ADJ005
 == break on one rank
 for step in steps:
-    dist.all_reduce(x)  # ADJ005
+    dist.all_reduce(x)
     if rank == 0:
         if converged():
-            break
+            break  # ADJ005
 == break that was agreed
 for step in steps:
     stop = [rank == 0 and converged()]
@@ -275,6 +275,80 @@ def worker(gpu):
     if gpu == 0:
         dist.barrier()  # ADJ005
 torch.multiprocessing.spawn(worker)
+== a rank in an attribute of the arguments
+def set_up(args):
+    args.gpu = int(os.environ["LOCAL_RANK"])
+    args.saves = args.output and args.gpu == 0
+    args.seed = 0
+def train(args):
+    if args.gpu == 0:
+        dist.barrier()  # ADJ005
+    if args.saves:
+        dist.all_reduce(x)  # ADJ005
+    if args.seed == 0 or other.gpu == 0:
+        dist.broadcast(x, 0)
+== a rank that is passed to a constructor
+class Trainer:
+    def __init__(self, gpu_id, epochs):
+        self.gpu_id, self.epochs = gpu_id, epochs
+    def save(self):
+        if self.gpu_id == 0:
+            dist.barrier()  # ADJ005
+        if self.epochs == 0:
+            dist.all_reduce(x)
+def worker(index):
+    Trainer(index, epochs=3).save()
+torch.multiprocessing.spawn(worker)
+== a rank in a record
+context = Context(me=dist.get_rank(), size=dist.get_world_size())
+if context.me == 0:
+    dist.barrier()  # ADJ005
+if context.size > 1:
+    dist.all_reduce(x)
+== a rank among several results
+def whereabouts():
+    if not dist.is_initialized():
+        return 1, 0
+    return dist.get_world_size(), dist.get_rank()
+class Trainer:
+    def __init__(self):
+        self.count, self.me = whereabouts()
+    def save(self):
+        if self.me == 0:
+            dist.barrier()  # ADJ005
+        if self.count > 1:
+            dist.all_reduce(x)
+== a parameter that is only sometimes a rank
+def wait(level):
+    if level == 0:
+        dist.barrier()
+wait(dist.get_rank())
+wait(depth)
+== a helper's mistake is not told again at its call
+def save():
+    if dist.get_rank() == 0:
+        dist.barrier()  # ADJ005
+if rank == 0:
+    save()
+== torch's other paths
+import torch.distributed.nn
+import torch.distributed._functional_collectives as functional
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.nn.functional import all_gather
+if rank == 0:
+    c10d.barrier()  # ADJ005
+    all_gather(x)  # ADJ005
+    all_gather(x, pair)
+    torch.distributed.nn.all_reduce(x)  # ADJ005
+    functional.broadcast(x, 0, dist.group.WORLD)  # ADJ005
+    functional.broadcast(x, 0, mesh)
+    dist._all_gather_base(x, y)  # ADJ005
+== the same collective by two paths
+from torch.distributed.nn import all_reduce
+if rank == 0:
+    all_reduce(x)
+else:
+    dist.all_reduce(x)
 == a test of the failure
 if rank == 0:
     with pytest.raises(RuntimeError):

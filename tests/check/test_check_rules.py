@@ -109,3 +109,50 @@ def test_a_library_that_opens_in_one_file_and_ends_in_another(tmp_path, ends):
     files = {"__init__.py": "", "state.py": state, "runner.py": facade}
     files["demo.py"] = "from kit.runner import Runner\nRunner()"
     expect(tmp_path, {f"src/kit/{name}": text for name, text in files.items()})
+
+
+def test_a_rank_that_another_file_stores(tmp_path):
+    setup = "def set_up(args):\n    args.gpu = dist.get_rank()"
+    main = "import launch\nlaunch.set_up(args)\nif args.gpu == 0:\n    dist.barrier()  # ADJ005"
+    apart = "if args.gpu == 0:\n    dist.barrier()"
+    files = {"launch.py": setup, "main.py": main, "apart.py": apart}
+    expect(tmp_path, {name: PRELUDE + text for name, text in files.items()})
+
+
+def test_a_model_and_a_rank_that_another_file_passes(tmp_path):
+    loop = """
+        class Loop:
+            def __init__(self, net, gpu):
+                self.net, self.gpu = net, gpu
+            def run(self):
+                if self.gpu == 0:
+                    self.net(x)  # ADJ005
+    """
+    main = "from loop import Loop\nLoop(torch.nn.parallel.DistributedDataParallel(net), dist.get_rank()).run()"
+    expect(tmp_path, {"loop.py": loop, "main.py": job(main)})
+
+
+def test_a_decorator_and_a_base_class_from_another_file_hold_the_group(tmp_path):
+    harness = """
+def in_a_job(function):
+    def wrapper():
+        dist.init_process_group()
+        function()
+        dist.destroy_process_group()
+    return wrapper
+class Case:
+    def setUp(self):
+        dist.init_process_group()
+    def tearDown(self):
+        dist.destroy_process_group()
+"""
+    uses = """
+from harness import Case, in_a_job
+@in_a_job
+def sharding():
+    dist.init_device_mesh("cpu", (2,))
+class Sharding(Case):
+    def build(self):
+        dist.init_device_mesh("cpu", (2,))
+"""
+    expect(tmp_path, {"harness.py": PRELUDE + harness, "uses.py": PRELUDE + uses})

@@ -93,6 +93,80 @@ atexit.register(dist.destroy_process_group)
 from utils import cleanup
 dist.init_process_group()
 cleanup()
+== a teardown that is named for the group
+import toolkit
+dist.init_process_group()
+toolkit.cleanup_distributed()
+== teardowns of other things
+import cv2, glfw, pynvml, mlflow, RPi.GPIO as GPIO
+from megatron.core import parallel_state
+dist.init_process_group()  # ADJ001
+cv2.destroyAllWindows()
+glfw.destroy_window(window)
+pynvml.nvmlShutdown()
+mlflow.shutdown()
+GPIO.cleanup()
+parallel_state.destroy_model_parallel()
+window.destroy()
+plot.close_distribution()
+== Accelerate ends the group
+from accelerate import Accelerator
+dist.init_process_group()
+accelerator = Accelerator()
+accelerator.end_training()
+accelerator.end_training()
+dist.barrier()  # ADJ006
+== several ways to open
+def by_slurm():
+    dist.init_process_group(init_method=url)  # ADJ001
+def by_torchrun():
+    if gpus:
+        dist.init_process_group("nccl")
+    else:
+        dist.init_process_group("gloo")
+def set_up():
+    by_slurm() if slurm else by_torchrun()
+== torch's decorator holds the group
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed._tensor.common_dtensor import DTensorTestBase, with_comms
+class TestIt(DTensorTestBase):
+    @with_comms
+    def test_it(self):
+        init_device_mesh("cpu", (2,))
+== torch's base class ends the group
+from torch.testing._internal.common_distributed import MultiProcessTestCase
+class TestIt(MultiProcessTestCase):
+    def test_it(self):
+        dist.init_process_group()
+if __name__ == "__main__":
+    run_tests()
+== a decorator out of sight holds the group
+from testing import distributed_test
+@distributed_test(world_size=2)
+def sharding():
+    dist.init_device_mesh("cpu", (2,))
+sharding()
+== a fixture holds the group
+def test_sharding(group):
+    dist.init_device_mesh("cpu", (2,))
+== a decorator that holds no group
+import hydra
+@hydra.main()
+def main(config):
+    dist.init_device_mesh("cpu", (2,))  # ADJ001
+main()
+== destroy on the way to an error
+def validate():
+    if epochs < 0:
+        dist.destroy_process_group()
+        raise ValueError
+dist.init_process_group()
+if rank == 0:
+    validate()
+if rank == 0 and not found:
+    dist.destroy_process_group()
+    sys.exit(1)
+dist.destroy_process_group()
 == opened again
 dist.init_process_group()
 dist.destroy_process_group()

@@ -17,7 +17,7 @@ from adjourn._check.fixes import add_destroy
 from adjourn._check.inputs import validation
 from adjourn._check.inputs.settings import Settings
 from adjourn._check.inputs.source import TOO_DEEP, Source, read
-from adjourn._check.rules import cleanup, order, rank_conditions, unpaired
+from adjourn._check.rules import cleanup, early_exits, order, rank_conditions, unpaired
 
 # A file needs one of these to break a rule, or else a name from `_telling_names`. Other files
 # are analysed only as far as calls lead into them. Each pattern begins with a literal, which `re`
@@ -35,6 +35,7 @@ _CLUES = (
     *("rank(?<![a-z]rank)(?<!lora_rank)(?![a-z])", "RANK", "SLURM_", "process_(index|zero)"),
     *(r"is_(local_|global_|world_)?(main|master|primary|chief|leader|zero)", "IS_MA"),
     *("main_(process|only)", "master_(process|only)", "_last_process", "on_(main|master|process)"),
+    *(r"accelerator\.", r"fabric\."),
 )
 _EXPECTS_AN_ERROR = re.compile(r"raises|assertRaises\w*")
 _RULES = (unpaired, rank_conditions, cleanup, order)
@@ -89,7 +90,19 @@ def _analyse(effects: Effects, chosen: list[Source], rest: list[Source]) -> list
         helpers = {name for scope in new for name in _telling_names(effects, scope)} - tried
         tried |= helpers
         chosen, rest = _split(rest, [rf"{name}\b(?<!\w{name})" for name in map(re.escape, helpers)])
+        told = {source for scope in new for source in _told_the_rank(effects, scope)}
+        chosen += [each for each in rest if each in told]
+        rest = [each for each in rest if each not in told]
     return scopes
+
+
+def _told_the_rank(effects: Effects, scope: Scope) -> Iterator[Source]:
+    """The files to which this scope passes a rank. They may keep it under any name."""
+    for step in effects.flows[scope].steps:
+        passed = (*step.call.args, *(each.value for each in step.call.keywords))
+        if any(last_name(each).endswith("rank") for each in passed):
+            if callee := effects.names.callee(step.call, scope):
+                yield callee.source
 
 
 def _scopes(effects: Effects, source: Source) -> list[Scope]:
@@ -123,8 +136,11 @@ def _findings(effects: Effects, scopes: list[Scope], settings: Settings) -> list
     for rule in _RULES:
         for report in rule.check(effects, scopes):
             first.setdefault((report.effect.step, report.code), report)
+    wanted = [each for each in first.values() if _is_wanted(effects, each, settings)]
     return [
-        _finding(effects, each) for each in first.values() if _is_wanted(effects, each, settings)
+        _finding(effects, each)
+        for each in early_exits.merged(effects, wanted)
+        if not (each.exit and each.effect.scope.source.is_silenced(each.exit, each.code))
     ]
 
 
@@ -140,12 +156,15 @@ def _is_wanted(effects: Effects, report: Report, settings: Settings) -> bool:
 
 def _finding(effects: Effects, report: Report) -> Finding:
     effect = report.effect
-    source, call = effect.scope.source, effect.step.call
+    source, node = effect.scope.source, report.exit or effect.step.call
     return Finding(
         source.path,
-        *source.cell_and_line(call.lineno),
-        source.column(call),
+        *source.cell_and_line(node.lineno),
+        source.column(node),
         report.code,
-        f"{effect.subject} {report.complaint}",
+        early_exits.message(report, report.exit)
+        if report.exit
+        else f"{effect.subject} {report.complaint}",
         add_destroy.plan(effects, effect) if report.code == "ADJ001" else (),
+        is_at_an_exit=report.exit is not None,
     )

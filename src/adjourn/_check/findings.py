@@ -12,6 +12,7 @@ ADVICE = {
     "ADJ005": "Make the call on every rank, and keep only the local work under the condition.",
     "ADJ006": "Move the call before the destroy, or keep its result from earlier.",
 }
+_AT_AN_EXIT = "Let all ranks leave together, or make the call before any of them leaves."
 
 
 class CheckError(Exception):
@@ -54,7 +55,8 @@ class Finding:
     code: str
     message: str
     fix: tuple[Insertion, ...] = ()
+    is_at_an_exit: bool = False
 
     @property
     def advice(self) -> str:
-        return ADVICE[self.code]
+        return _AT_AN_EXIT if self.is_at_an_exit else ADVICE[self.code]

@@ -8,9 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from adjourn._check.analysis import torch_api
+from adjourn._check.analysis import libraries, torch_api
+from adjourn._check.analysis.correlation import Correlation
 from adjourn._check.analysis.flow import Flows, Guard, Step
 from adjourn._check.analysis.names import Names
+from adjourn._check.analysis.objects import Objects
 from adjourn._check.analysis.ranks import Ranks
 from adjourn._check.analysis.scopes import Assigned, Scope, last_name, words
 from adjourn._check.analysis.torch_api import OPENING, Api, Kind
@@ -34,7 +36,7 @@ class Members(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Effect:
-    """One of torch's calls, as seen from a call in some function: the same one, or a helper's."""
+    """A known call, as seen from a call in some function: the same one, or a helper's."""
 
     api: Api
     scope: Scope
@@ -46,6 +48,7 @@ class Effect:
     certain: bool = True  # it happens whenever the job is distributed
     checked: bool = False  # it is skipped unless the group is open
     ranks: frozenset[int] = EVERYONE
+    inner: "Effect | None" = None  # the same call as the helper sees it
 
     @property
     def is_direct(self) -> bool:
@@ -70,6 +73,7 @@ class Report:
     code: str
     effect: Effect
     complaint: str  # continues the effect's subject
+    exit: ast.stmt | None = None  # the early exit to blame, in place of the call
 
 
 def _flags(test: ast.expr) -> Iterator[ast.expr]:
@@ -90,13 +94,23 @@ def _flags(test: ast.expr) -> Iterator[ast.expr]:
             yield test
 
 
+def _under(api: Api, step: Step, scope: Scope) -> Api:
+    """What a DDP forward becomes where gradients are off."""
+    around = (*step.place.managers, *scope.decorators) if api in libraries.WITHOUT_GRADIENTS else ()
+    is_off = any(last_name(each) in ("no_grad", "inference_mode") for each in around)
+    return libraries.WITHOUT_GRADIENTS[api] if is_off else api
+
+
 class Effects:
     def __init__(self, names: Names) -> None:
         self.names, self.flows = names, Flows()
         self.ranks = Ranks(names, self.flows)
+        self._objects = Objects(names, self.flows, self.ranks.variables)
+        self._correlation = Correlation(self.ranks)
         self.callers: dict[Scope, list[tuple[Scope, Step]]] = defaultdict(list)
         self._known: dict[Scope, list[Effect]] = {}
         # Asked again for every call of a helper.
+        self.reaching = functools.cache(self._reaching)
         self.checks_liveness = functools.cache(self._checks_liveness)
         self.holds_in_any_job = functools.cache(self._holds_in_any_job)
         self._is_an_option = functools.cache(self._tests_an_unknown_flag)
@@ -108,10 +122,20 @@ class Effects:
             self._known[scope] = [each for step in steps for each in self._at(step, scope, depth)]
         return self._known.get(scope, [])
 
-    def reaching(self, effect: Effect) -> frozenset[int]:
+    def _reaching(self, effect: Effect, with_exits: bool = True) -> frozenset[int]:
         """The ranks that make the call in `effect.scope`."""
-        passing = self.ranks.passing(self._guards(effect), effect.scope)
-        return passing & self.ranks.entering(effect.scope)
+        guards = [each for each in self._guards(effect) if not each.exit]
+        guards += self.exits_before(effect) if with_exits else []
+        return self.ranks.passing(guards, effect.scope) & self.ranks.entering(effect.scope)
+
+    def exits_before(self, effect: Effect) -> list[Guard]:
+        """The early exits by which some ranks miss a call."""
+        guards, scope = self._guards(effect), effect.scope
+        exits = [
+            each for each in guards if each.exit and self.ranks.passing([each], scope) < EVERYONE
+        ]
+        others = [each for each in guards if each not in exits]
+        return [each for each in exits if not self._correlation.may_exclude(each, others, scope)]
 
     def _guards(self, effect: Effect) -> list[Guard]:
         """The pretend job's group is open, but `if not is_initialized(): init()` still counts."""
@@ -138,9 +162,11 @@ class Effects:
         return holds and all(any(map(_DISTRIBUTED.search, words(part))) for part in parts)
 
     def _at(self, step: Step, scope: Scope, depth: int) -> list[Effect]:
-        if api := self.names.api(step.call.func, scope):
+        if api := self._objects.api(step.call, scope):
+            group = self._group_of(api, step.call, scope)
+            api = _under(api, step, scope)
             return [
-                Effect(api, scope, step, self._group_of(api, step.call, scope), (scope, step.call))
+                Effect(api, scope, step, group, (scope, step.call), checked=not api.needs_group)
             ]
         callee = self.names.callee(step.call, scope)
         if callee is None:
@@ -176,6 +202,8 @@ class Effects:
         is_optional = any(self._is_an_option(guard, callee) for guard in undecided)
         return replace(
             effect,
+            api=_under(effect.api, step, scope),
+            inner=effect,
             scope=scope,
             step=step,
             group=self._lift_group(effect, step.call, scope),

@@ -15,7 +15,7 @@ class Guard:
 
     test: ast.expr
     holds: bool
-    after_exit: bool = False  # those for whom it came out otherwise have left
+    exit: ast.stmt | None = None  # by which those for whom it came out otherwise have left
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Place:
     loops: tuple[ast.stmt, ...] = ()
     managers: tuple[ast.expr, ...] = ()  # of the `with` blocks around it
     final: ast.Try | None = None  # whose `finally` it is in
-    on_error: bool = False
+    on_error: bool = False  # in an `except`, or in a branch that ends by failing
 
     def given(self, test: ast.expr, holds: bool) -> "Place":
         return replace(self, guards=(*self.guards, Guard(test, holds)))
@@ -59,17 +59,30 @@ def is_exit_call(node: ast.AST) -> bool:
 def _leaves(statement: ast.stmt) -> bool:
     """Whether it leaves in good order. After an error the job is over anyway."""
     value = getattr(statement, "exc", None) or getattr(statement, "value", None)
+    if isinstance(statement, ast.Raise) and getattr(value, "id", "") == "SystemExit":
+        return True
     if isinstance(statement, ast.Expr | ast.Raise) and value and is_exit_call(value):
         return all(getattr(status, "value", 1) in (0, None) for status in value.args)
     return isinstance(statement, ast.Return | ast.Break | ast.Continue)
 
 
-def _staying(guards: tuple[Guard, ...]) -> Guard:
+def _branch(block: list[ast.stmt], place: Place) -> Place:
+    match block[-1:]:
+        case [ast.Raise() as last] if not _leaves(last):
+            return replace(place, on_error=True)
+        case [ast.Expr(ast.Call(args=[ast.Constant(status)]) as call)] if (
+            is_exit_call(call) and status
+        ):
+            return replace(place, on_error=True)
+    return place
+
+
+def _staying(guards: tuple[Guard, ...], statement: ast.stmt) -> Guard:
     """What is true of those who did not take an exit."""
     if len(guards) == 1:
-        return Guard(guards[0].test, not guards[0].holds, after_exit=True)
+        return Guard(guards[0].test, not guards[0].holds, statement)
     tests = [each.test if each.holds else ast.UnaryOp(ast.Not(), each.test) for each in guards]
-    return Guard(ast.BoolOp(ast.And(), tests), False, after_exit=True)
+    return Guard(ast.BoolOp(ast.And(), tests), False, statement)
 
 
 def _case_test(subject: ast.expr, pattern: ast.pattern) -> ast.expr:
@@ -98,15 +111,15 @@ class _Walker:
                 if not own and (found.statement is statement or isinstance(statement, ast.With)):
                     return exits
                 if own and len(exits) <= _MAX_EXITS:
-                    here = replace(here, guards=(*here.guards, _staying(own)))
+                    here = replace(here, guards=(*here.guards, _staying(own, found.statement)))
         return exits[:_MAX_EXITS]
 
     def _statement(self, statement: ast.stmt, place: Place) -> list[Exit]:
         match statement:
             case ast.If(test, body, orelse):
                 self._expression(test, place)
-                taken = self.block(body, place.given(test, True))
-                return taken + self.block(orelse, place.given(test, False))
+                taken = self.block(body, _branch(body, place.given(test, True)))
+                return taken + self.block(orelse, _branch(orelse, place.given(test, False)))
             case ast.For() | ast.AsyncFor() | ast.While():
                 return self._loop(statement, place)
             case ast.With(items, body) | ast.AsyncWith(items, body):
@@ -141,10 +154,11 @@ class _Walker:
 
     def _guard_next_round(self, start: int, found: Exit, own: tuple[Guard, ...]) -> None:
         """Whoever leaves a loop also misses the calls above the exit, on the next round."""
+        staying = _staying(own, found.statement)
         for index, step in enumerate(self.flow.steps[start:], start):
             is_above = step.call.lineno < found.statement.lineno
             if own and is_above and not any(each.test is own[0].test for each in step.place.guards):
-                place = replace(step.place, guards=(*step.place.guards, _staying(own)))
+                place = replace(step.place, guards=(*step.place.guards, staying))
                 self.flow.steps[index] = Step(step.call, place)
 
     def _match(self, statement: ast.Match, place: Place) -> list[Exit]:

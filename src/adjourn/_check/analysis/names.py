@@ -64,6 +64,15 @@ class Names:
             self._lineages[cls] = list(dict.fromkeys([cls, *above]))
         return self._lineages[cls]
 
+    def unseen_bases(self, cls: Scope) -> list[str]:
+        """The dotted names of a class's bases whose source was not given."""
+        bases = [
+            self.resolve(base, each.parent or each)
+            for each in self.lineage(cls)
+            for base in getattr(each.node, "bases", ())
+        ]
+        return [base for base in bases if isinstance(base, str)]
+
     def bindings(self, node: ast.expr, scope: Scope) -> list[Binding]:
         """Every value that a variable or an attribute is given."""
         if isinstance(node, ast.Name):

@@ -1,5 +1,6 @@
 """The files being checked, and which of them an import means. Each is parsed when first needed."""
 
+import functools
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -25,6 +26,7 @@ class Project:
         self._by_name: dict[str, list[Parts]] = defaultdict(list)
         for place in self._places:
             self._by_name[place[-1]].append(place)
+        self.imported_by = functools.cache(self._imported_by)
 
     def load(self, source: Source) -> Scope | None:
         if source not in self._loaded:
@@ -77,7 +79,7 @@ class Project:
             return beside, names[1:]
         return None
 
-    def imported_by(self, module: Scope) -> set[Source]:
+    def _imported_by(self, module: Scope) -> set[Source]:
         """The given files that a module names in its imports."""
         result = set()
         for dotted in module.imports:

@@ -31,6 +31,7 @@ from adjourn._check.analysis.values import (
     same,
     varies,
 )
+from adjourn._check.analysis.variables import Variable, Variables
 
 _MAX_DEPTH = 40
 _MAIN_ONLY = re.compile(
@@ -45,7 +46,10 @@ _OTHER_RANKS = ("len", "dim", "ndim", "ndimension", "matrix_rank")  # of tensors
 class Ranks:
     def __init__(self, names: Names, flows: Flows) -> None:
         self._names, self._flows = names, flows
+        self.variables = Variables(names, flows)
         self._bound: dict[Binding, Values] = {}
+        self._held: dict[Variable, Values] = {}
+        self.entering = functools.cache(self._entering)
         self._passing = functools.cache(self._passing_one)
 
     def passing(self, guards: Iterable[Guard], scope: Scope) -> frozenset[int]:
@@ -53,14 +57,14 @@ class Ranks:
         return EVERYONE.intersection(*(self._passing(guard, scope) for guard in guards))
 
     def _passing_one(self, guard: Guard, scope: Scope) -> set[int]:
-        values = self.of(guard.test, scope, hopeful=guard.after_exit and not guard.holds)
+        values = self.of(guard.test, scope, hopeful=bool(guard.exit) and not guard.holds)
         return {
             rank
             for rank, value in enumerate(values)
             if value is UNKNOWN or bool(value) == guard.holds
         }
 
-    def entering(self, function: Scope) -> frozenset[int]:
+    def _entering(self, function: Scope) -> frozenset[int]:
         """The ranks that a function's decorators let in."""
         for node in function.decorators:
             outer = function.parent or function
@@ -118,7 +122,7 @@ class Ranks:
             case ast.Name(name) if given and name in given:
                 return same(given[name])
             case (ast.Name() | ast.Attribute()) as variable:
-                return self._variable(variable, scope, depth)
+                return self._variable(self.variables.at(variable, scope), depth)
             case ast.NamedExpr(_, value):
                 return of(value)
             case ast.Tuple(items) | ast.List(items) | ast.Set(items):
@@ -142,6 +146,8 @@ class Ranks:
                 return combine(parts, False, False)
             case ast.Subscript(value, key) if last_name(value) == "environ":
                 return environment(key)
+            case ast.Subscript(ast.Call() as call, ast.Constant(int(index))):
+                return self._item(call, index, scope, depth)
             case ast.Call(ast.Name(name), arguments) if name in BUILTINS:
                 return apply(BUILTINS[name], *map(of, arguments))
             case ast.Call() as call:
@@ -162,8 +168,7 @@ class Ranks:
                 right = same((0, 1))
             elif isinstance(kind, ast.Eq | ast.NotEq):
                 # Where a loop gives each rank its turn, all of them come by in the end.
-                bindings = [each for node in nodes for each in self._names.bindings(node, scope)]
-                if not any(getattr(binding, "by_loop", False) for binding in bindings):
+                if not any(self.variables.at(node, scope).is_set_by_a_loop for node in nodes):
                     left, right = RANKS, same(0)
             elif not any(_TOTAL.search(word) for node in nodes for word in words(node)):
                 left, right = (same(2) if side == NOTHING else side for side in (left, right))
@@ -179,27 +184,45 @@ class Ranks:
             return values
         return NOTHING if call.args and name == "rank" else by_name(name)
 
-    def _variable(self, node: ast.expr, scope: Scope, depth: int) -> Values:
-        bindings = self._names.bindings(node, scope)
+    def _item(self, call: ast.Call, index: int, scope: Scope, depth: int) -> Values:
+        """One of the values that a function returns, as in `rank, size = get_dist_info()`."""
+        if not (callee := self._names.callee(call, scope)):
+            return NOTHING
+        rows = [getattr(each, "elts", [])[index:] for each in self._flows[callee].returns]
+        items = [Assigned(row[0] if row else None, callee) for row in rows]
+        return self._agreed(items, callee, depth) or NOTHING
+
+    def _agreed(self, bindings: Iterable[Binding], scope: Scope, depth: int) -> Values | None:
+        """The values of a variable, if each of its bindings depends on the rank."""
+        values = [self._binding(each, scope, depth) for each in bindings if not _is_constant(each)]
+        if not values or not all(map(varies, values)):
+            return None
+        return next((each for each in values if not isinstance(each[0], str)), values[0])
+
+    def _variable(self, variable: Variable, depth: int) -> Values:
+        if variable not in self._held:
+            self._held[variable] = by_name(variable.name)  # ends cycles
+            self._held[variable] = self._held_by(variable, depth)
+        return self._held[variable]
+
+    def _held_by(self, variable: Variable, depth: int) -> Values:
+        name, bindings, scope = variable.name, variable.bindings, variable.scope
         written = [each.value for each in bindings if isinstance(each, Assigned)]
-        if any(getattr(each, "by_loop", False) for each in bindings) or any(
+        if variable.is_set_by_a_loop or any(
             value and last_name(value) in _OTHER_RANKS for value in written
         ):
             return NOTHING
-        # A constant is the stand-in for a run without torchrun, or a first value.
-        computed = [
-            each for each in bindings if not isinstance(getattr(each, "value", None), ast.Constant)
-        ]
-        if len(bindings) == 1 and not computed:
-            is_fixed = last_name(node).isupper() and not _TOTAL.search(last_name(node))
-            return self._binding(bindings[0], scope, depth) if is_fixed else NOTHING
-        owner = scope.owner(node.id) if isinstance(node, ast.Name) else None
-        values = [self._binding(each, owner or scope, depth) for each in computed]
-        if values and all(map(varies, values)):
-            return next((each for each in values if not isinstance(each[0], str)), values[0])
-        if len(bindings) == 1 and values[0] != NOTHING and isinstance(values[0][0], int):
-            return values[0]
-        return by_name(last_name(node))
+        if found := self._agreed(bindings, scope, depth):
+            return found
+        if by_name(name) == NOTHING or bindings:
+            if found := self._agreed(self.variables.stored(variable), scope, depth):
+                return found
+        if len(bindings) != 1:
+            return by_name(name)
+        only = self._binding(bindings[0], scope, depth)
+        if _is_constant(bindings[0]):
+            return only if name.isupper() and not _TOTAL.search(name) else NOTHING
+        return only if only != NOTHING and isinstance(only[0], int) else by_name(name)
 
     def _binding(self, binding: Binding, scope: Scope, depth: int) -> Values:
         if binding not in self._bound:
@@ -215,21 +238,22 @@ class Ranks:
             computed = [each for each in returns if not isinstance(each, ast.Constant)]
             values = [self.of(each, binding, depth=depth) for each in computed]
             return values[0] if values and all(map(varies, values)) else NOTHING
-        is_first = isinstance(binding, ast.arg) and scope.positional[:1] == [binding.arg]
-        return RANKS if is_first and is_spawned(scope, self._flows) else NOTHING
+        if not isinstance(binding, ast.arg):
+            return NOTHING
+        if scope.positional[:1] == [binding.arg] and self.variables.is_spawned(scope):
+            return RANKS
+        if by_name(binding.arg) != NOTHING:
+            return NOTHING  # its name tells enough, and its callers need not be read
+        passed = self.variables.arguments(scope, binding.arg)
+        is_ever_fixed = any(map(_is_constant, passed))
+        return (not is_ever_fixed and self._agreed(passed, scope, depth)) or NOTHING
+
+
+def _is_constant(binding: Binding) -> bool:
+    """A constant is the stand-in for a run without torchrun, or a first value."""
+    return isinstance(binding, Assigned) and isinstance(binding.value, ast.Constant)
 
 
 def _flat(*items: object) -> object:
     """Tuples of tuples could double in size with each assignment."""
     return UNKNOWN if any(isinstance(item, tuple) for item in items) else items
-
-
-def is_spawned(function: Scope, flows: Flows) -> bool:
-    """Whether its file passes it to `spawn`, which calls it with the rank."""
-    return "spawn" in function.source.text and any(
-        last_name(step.call) == "spawn"
-        and function.name
-        in map(last_name, [*step.call.args[:1], *(each.value for each in step.call.keywords)])
-        for scope in function.module.family()
-        for step in flows[scope].steps
-    )

@@ -3,7 +3,7 @@
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from adjourn._check.findings import Unreadable
 from adjourn._check.inputs.source import TOO_DEEP, Source
@@ -24,6 +24,8 @@ class Assigned:
     value: ast.expr | None
     scope: "Scope"
     by_loop: bool = False
+    line: int = 0  # the last of the assignment
+    until: int = 0  # the last line of its block; below that, it may not have run
 
 
 def blocks(statement: ast.AST) -> Iterator[list[ast.stmt]]:
@@ -50,6 +52,14 @@ def words(node: ast.AST) -> list[str]:
     return [word for word in found if word and isinstance(word, str)]
 
 
+def shape(node: ast.AST) -> object:
+    """Equal for expressions that are written alike. `ast.dump` would overflow on a long sum."""
+    return tuple(
+        (type(each), last_name(each), each.value if isinstance(each, ast.Constant) else None)
+        for each in ast.walk(node)
+    )
+
+
 class Scope:
     def __init__(
         self, node: ast.Module | ast.ClassDef | Function, source: Source, parent: "Scope | None"
@@ -63,6 +73,9 @@ class Scope:
         self.children: list[Scope] = []
         self.bindings: dict[str, list[Binding]] = defaultdict(list)
         self.fields: dict[str, list[Binding]] = defaultdict(list)  # a class's `self.x = ...`
+        # In a module: each `args.x = ...`, at any depth, by those two names.
+        self.stores: dict[tuple[str, str], list[Assigned]] = defaultdict(list)
+        self.last_line = (node.body[-1].end_lineno or 0) if node.body else 0
         self.imports: list[str] = []  # in a module: all of them, at any depth
         self.stars: list[str] = []
         self.positional: list[str] = []
@@ -112,25 +125,28 @@ class Scope:
                 self.children.append(Scope(statement, self.source, self))
                 self.bindings[statement.name].append(self.children[-1])
                 continue
-            self._bind_statement(statement)
+            self._bind_statement(statement, block[-1].end_lineno or 0)
             if hasattr(statement, "body") or isinstance(statement, ast.Match):
                 for inner in blocks(statement):
                     self._bind_block(inner, depth + 1)
 
-    def _bind_statement(self, statement: ast.stmt) -> None:
+    def _bind_statement(self, statement: ast.stmt, until: int) -> None:
+        def assigned(value: ast.expr | None, by_loop: bool = False) -> Assigned:
+            return Assigned(value, self, by_loop, (value or statement).end_lineno or 0, until)
+
         match statement:
             case ast.Assign(targets, value):
                 for target in targets:
-                    self._bind(target, value)
+                    self._bind(target, assigned(value))
             case ast.AnnAssign(target, _, value) if value:
-                self._bind(target, value)
+                self._bind(target, assigned(value))
             case ast.AugAssign(target):
-                self._bind(target, None)
+                self._bind(target, assigned(None))
             case ast.For(target) | ast.AsyncFor(target):
-                self._bind(target, None, by_loop=True)
+                self._bind(target, assigned(None, by_loop=True))
             case ast.With(items) | ast.AsyncWith(items):
                 for item in items:
-                    self._bind(item.optional_vars, item.context_expr)
+                    self._bind(item.optional_vars, assigned(item.context_expr))
             case ast.Global(names):
                 self._globals.update(names)
             case ast.Import(aliases):
@@ -150,17 +166,37 @@ class Scope:
             else:
                 self.bindings[alias.asname or alias.name].append(Imported(prefix + alias.name))
 
-    def _bind(self, target: ast.expr | None, value: ast.expr | None, by_loop: bool = False) -> None:
+    def _bind(self, target: ast.expr | None, given: Assigned) -> None:
         match target:
             case ast.Name(name):
                 scope = self.module if name in self._globals else self
-                scope.bindings[name].append(Assigned(value, self, by_loop))
+                scope.bindings[name].append(given)
+                self._bind_fields(name, given)
             case ast.Attribute(ast.Name(name), field) if self.parent and name == self.receiver:
-                self.parent.fields[field].append(Assigned(value, self))
+                self.parent.fields[field].append(given)
+                self._bind_fields(field, given)
+            case ast.Attribute(holder, field):
+                self.module.stores[last_name(holder), field].append(given)
             case ast.Tuple(parts) | ast.List(parts):
-                values = value.elts if isinstance(value, ast.Tuple) else []
                 for index, part in enumerate(parts):
-                    self._bind(part, values[index] if len(values) == len(parts) else None, by_loop)
+                    self._bind(part, replace(given, value=_item(given.value, index, parts)))
+
+    def _bind_fields(self, holder: str, given: Assigned) -> None:
+        """A dataclass or a namespace keeps its keyword arguments as attributes."""
+        if isinstance(given.value, ast.Call) and last_name(given.value)[:1].isupper():
+            for each in given.value.keywords:
+                self.module.stores[holder, each.arg or ""].append(replace(given, value=each.value))
+
+
+def _item(value: ast.expr | None, index: int, targets: list[ast.expr]) -> ast.expr | None:
+    """What one of several targets is given."""
+    if any(isinstance(each, ast.Starred) for each in targets):
+        return None
+    if isinstance(value, ast.Tuple) and len(value.elts) == len(targets):
+        return value.elts[index]
+    if isinstance(value, ast.Call):
+        return ast.Subscript(value, ast.Constant(index), ast.Load())
+    return None
 
 
 Binding = Imported | Assigned | Scope | ast.arg

@@ -19,15 +19,17 @@ class Kind(enum.Enum):
 OPENING = (Kind.OPEN, Kind.MESH, Kind.MANAGED)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Api:
     name: str
     kind: Kind
     group_position: int | None = None
+    operation: str = ""  # calls that come down to the same one can answer each other
+    needs_group: bool = True  # it raises when no group is open
 
 
 def _table(kind: Kind, **positions: int | None) -> dict[str, Api]:
-    return {name: Api(name, kind, position) for name, position in positions.items()}
+    return {name: Api(name, kind, position, name) for name, position in positions.items()}
 
 
 _DISTRIBUTED = {
@@ -41,21 +43,37 @@ _DISTRIBUTED = {
     **_table(Kind.COLLECTIVE, all_gather_into_tensor=2, all_gather_single=2, all_gather_object=2),
     **_table(Kind.COLLECTIVE, all_gather_coalesced=2, gather=3, gather_object=3, scatter=3),
     **_table(Kind.COLLECTIVE, scatter_object_list=3, all_to_all=2, all_to_all_single=4),
+    **_table(Kind.COLLECTIVE, _all_gather_base=2, _reduce_scatter_base=3),
     **_table(Kind.LOCAL, send=2, recv=2, isend=2, irecv=2, send_object_list=2, recv_object_list=2),
     **_table(Kind.LOCAL, batch_isend_irecv=None, get_rank=0, get_world_size=0, get_backend=0),
 }
-_WRAPPER = Api("DistributedDataParallel", Kind.COLLECTIVE, 6)  # its constructor broadcasts
-_CALLS = {
-    **{f"torch.distributed.{name}": api for name, api in _DISTRIBUTED.items()},
-    **{f"torch.distributed.distributed_c10d.{name}": api for name, api in _DISTRIBUTED.items()},
-    **{
-        f"torch.distributed.{module}.init_device_mesh": _DISTRIBUTED["init_device_mesh"]
-        for module in ("device_mesh", "tensor", "_tensor")
-    },
-    "torch.nn.parallel.DistributedDataParallel": _WRAPPER,
-    "torch.nn.parallel.distributed.DistributedDataParallel": _WRAPPER,
-    **{f"adjourn.{name}": Api(name, Kind.MANAGED) for name in ("process_group", "attempts")},
+_DIFFERENTIABLE = {
+    **_table(Kind.COLLECTIVE, broadcast=2, gather=2, scatter=2, reduce=3, reduce_scatter=3),
+    **_table(Kind.COLLECTIVE, all_gather=1, all_to_all=2, all_to_all_single=4, all_reduce=2),
 }
+_FUNCTIONAL = {
+    **_table(Kind.COLLECTIVE, broadcast=2, all_reduce=2, all_reduce_coalesced=2, permute_tensor=2),
+    **_table(Kind.COLLECTIVE, all_gather_tensor=2, all_gather_single=2, all_to_all_single=3),
+    **_table(Kind.COLLECTIVE, reduce_scatter_tensor=3, reduce_scatter_single=3),
+}
+_MESH = {"init_device_mesh": _DISTRIBUTED["init_device_mesh"]}
+_WRAPPER = _table(Kind.COLLECTIVE, DistributedDataParallel=6)  # its constructor broadcasts
+_MODULES = {
+    "torch.distributed": _DISTRIBUTED,
+    "torch.distributed.distributed_c10d": _DISTRIBUTED,
+    "torch.distributed.nn": _DIFFERENTIABLE,
+    "torch.distributed.nn.functional": _DIFFERENTIABLE,
+    "torch.distributed._functional_collectives": _FUNCTIONAL,
+    "torch.distributed.device_mesh": _MESH,
+    "torch.distributed.tensor": _MESH,
+    "torch.distributed.tensor.device_mesh": _MESH,
+    "torch.distributed._tensor": _MESH,
+    "torch.distributed._tensor.device_mesh": _MESH,
+    "torch.nn.parallel": _WRAPPER,
+    "torch.nn.parallel.distributed": _WRAPPER,
+    "adjourn": _table(Kind.MANAGED, process_group=None, attempts=None),
+}
+_CALLS = {f"{path}.{name}": api for path, calls in _MODULES.items() for name, api in calls.items()}
 _PREFIXES = {name.rsplit(".", cut)[0] for name in _CALLS for cut in range(name.count(".") + 1)}
 
 # Names that suggest what a call does when its source is out of sight.

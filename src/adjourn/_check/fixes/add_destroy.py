@@ -5,7 +5,6 @@ import re
 
 from adjourn._check.analysis.effects import Effect, Effects
 from adjourn._check.analysis.flow import is_exit_call
-from adjourn._check.analysis.ranks import is_spawned
 from adjourn._check.analysis.scopes import Function, Imported, Scope, last_name
 from adjourn._check.analysis.torch_api import Kind
 from adjourn._check.findings import Insertion
@@ -80,7 +79,7 @@ def _last_block(effects: Effects, scope: Scope) -> list[ast.stmt]:
         and isinstance(final.func, ast.Name)
         and final.func.id == scope.name
     )
-    return scope.node.body if is_last or is_spawned(scope, effects.flows) else []
+    return scope.node.body if is_last or effects.ranks.variables.is_spawned(scope) else []
 
 
 def _last_work(block: list[ast.stmt]) -> ast.stmt | None:

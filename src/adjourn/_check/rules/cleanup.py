@@ -20,7 +20,7 @@ def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
             kind, statement = effect.api.kind, effect.step.place.final
             if scope.name == "__del__" and kind in (Kind.DESTROY, Kind.COLLECTIVE, Kind.NEW_GROUP):
                 yield Report("ADJ004", effect, _IN_DEL)
-            elif statement and (kind is Kind.DESTROY or effect.api.name.endswith("barrier")):
+            elif statement and (kind is Kind.DESTROY or effect.api.operation.endswith("barrier")):
                 is_harmless = (
                     _only_on_success(effect, statement)
                     or _releases_the_others(effects, effect, statement)
@@ -55,7 +55,9 @@ def _releases_the_others(effects: Effects, effect: Effect, statement: ast.Try) -
     if effect.api.kind is Kind.DESTROY:
         return False
     ranks = effects.reaching(effect) & effect.ranks
-    others = [each for each in effects.of(effect.scope) if each.api is effect.api]
+    others = [
+        each for each in effects.of(effect.scope) if each.api.operation == effect.api.operation
+    ]
     if any(not ranks & effects.reaching(each) & each.ranks for each in others):
         return True
     match statement.body:

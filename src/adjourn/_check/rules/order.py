@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from adjourn._check.analysis import managed
 from adjourn._check.analysis.effects import Effect, Effects, Report
 from adjourn._check.analysis.flow import Step
-from adjourn._check.analysis.scopes import Scope, last_name
+from adjourn._check.analysis.scopes import Scope, last_name, shape
 from adjourn._check.analysis.torch_api import MAY_OPEN, OPENING, Kind, argument
 
 _WORLD = ""  # the key of the default group; a subgroup's is the variable that holds it
@@ -36,14 +36,6 @@ def _rounds(steps: list[Step]) -> Iterator[Step]:
 def _subgroup(effect: Effect) -> str | None:
     node = argument(effect.step.call, effect.api.group_position, "group")
     return node.id if effect.is_direct and isinstance(node, ast.Name) else None
-
-
-def _shape(test: ast.expr) -> object:
-    """Equal for conditions that are written alike. `ast.dump` would overflow on a long sum."""
-    return tuple(
-        (type(node), last_name(node), node.value if isinstance(node, ast.Constant) else None)
-        for node in ast.walk(test)
-    )
 
 
 class _Timeline:
@@ -117,11 +109,11 @@ class _Timeline:
         # On a loop's next round, the same condition may come out another way.
         is_next_round = use.call.lineno <= end.call.lineno and bool(end.place.loops)
         guards = () if is_next_round else use.place.guards
-        passed = {_shape(guard.test): guard.holds for guard in guards}
+        passed = {shape(guard.test): guard.holds for guard in guards}
         return all(
             passed[test] == guard.holds
-            if (test := _shape(guard.test)) in passed
-            else (guard.after_exit and not end.place.loops)
+            if (test := shape(guard.test)) in passed
+            else (bool(guard.exit) and not end.place.loops)
             or self._effects.holds_in_any_job(guard, self._scope)
             for guard in end.place.guards
         )

@@ -5,8 +5,8 @@ so any destroy near it will do. Reach is drawn generously: a mere mention of a f
 """
 
 import ast
+import functools
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -16,10 +16,21 @@ from adjourn._check.analysis.effects import Effect, Effects, Members, Report
 from adjourn._check.analysis.scopes import Function, Scope, last_name
 from adjourn._check.analysis.torch_api import Kind
 
-_ENDS = re.compile(r"destroy_?(process_?group|dist)|end_training|_abort_process_group")
-_MAY_END = re.compile(
-    r"clean_?up|tear_?down|destroy|shut_?down|finali[sz]e|(close|end|stop)_(dist|ddp)"
+_VERB = r"(clean_?up|tear_?down|destroy|shut_?down|finali[sz]e)"
+_GROUP = r"(process_?groups?|dist|distributed|ddp|pg)"
+_ENDS = re.compile(
+    rf"(^|_)(({_VERB}|close|end|stop)_?{_GROUP}|{_GROUP}_{_VERB}|end_training)(_|$)"
+    r"|_abort_process_group"
 )
+# A bare `cleanup` counts only from a module that is named like a project's own helpers.
+_OWN_HELPER = re.compile(
+    rf"(\.[\w.]*|([\w.]*[._])?({_GROUP}|utils?|helpers?|common|comm|misc)(_\w+)?\.)_?{_VERB}"
+)
+_OWNS_THE_GROUP = "torch.testing._internal."  # its test cases destroy the group when they exit
+_MAY_HOLD_A_GROUP = re.compile(
+    r"(?i)torch\.testing\.|comms|dist(ributed)?(?![a-z])|distributedtest|process_?group|multi_?proc"
+)
+_PLAIN_DECORATORS = ("staticmethod", "classmethod", "no_grad", "inference_mode", "record")
 _SUBGROUPS = (Members.ALL, Members.SEVERAL, Members.SUBGROUP)
 
 
@@ -41,15 +52,9 @@ def _own_nodes(scope: Scope) -> Iterator[ast.AST]:
 
 
 def _may_end(target: object, name: str) -> bool:
-    """Whether something whose source was not given is named like a teardown."""
+    """Whether something whose source was not given is named like the end of a process group."""
     if isinstance(target, str):
-        is_foreign = target.partition(".")[0] not in (
-            *sys.stdlib_module_names,
-            "torch",
-            "wandb",
-            "ray",
-        )
-        return is_foreign and bool(_MAY_END.search(target.rpartition(".")[2]) or _ENDS.search(name))
+        return bool(_OWN_HELPER.fullmatch(target) or _ENDS.search(target.rpartition(".")[2]))
     return target is None and bool(_ENDS.search(name))
 
 
@@ -79,6 +84,8 @@ class _Graph:
             )
             if scope.is_class:
                 found.scopes.update(self._names.lineage(scope))
+                bases = self._names.unseen_bases(scope)
+                found.destroys |= any(each.startswith(_OWNS_THE_GROUP) for each in bases)
         return self._mentions[scope]
 
     def _note(self, node: ast.Name | ast.Attribute, scope: Scope, found: _Mentions) -> None:
@@ -91,8 +98,7 @@ class _Graph:
             found.methods.update(self._methods.get(node.attr, ()))
 
     def _is_called_unseen(self, child: Scope, parent: Scope) -> bool:
-        plain = ("staticmethod", "classmethod", "no_grad", "inference_mode", "record")
-        if any(last_name(node) not in plain for node in child.decorators):
+        if any(last_name(node) not in _PLAIN_DECORATORS for node in child.decorators):
             return True
         bases = [last_name(base) for base in getattr(parent.node, "bases", ())]
         return parent.is_class and (child.name.startswith("__") or bool(set(bases) - {"object"}))
@@ -129,6 +135,10 @@ class _Survey:
             and module.source not in imported
             and effects.flows[module].steps
         }
+        self._leaking = {
+            each for each, reach in self.scripts.items() if not self._graph.destroys(reach)
+        }
+        self._is_ended_nearby = functools.cache(self._has_a_destroy_nearby)
 
     def judge(self, opening: Effect) -> Iterator[Effect]:
         """The calls to blame for one direct opening, if it leaks."""
@@ -140,7 +150,7 @@ class _Survey:
             if not self._is_ended_nearby(opening.scope.module):
                 yield opening
             return
-        leaking = [script for script in users if not self._graph.destroys(self.scripts[script])]
+        leaking = [script for script in users if script in self._leaking]
         if leaking == users:
             yield opening
             return
@@ -155,6 +165,8 @@ class _Survey:
     def _finds_it_open(self, mesh: Effect, users: list[Scope]) -> bool:
         if not users and self._project.is_in_package(mesh.scope.source):
             return True  # a library's mesh is nearly always made in its caller's group
+        if self._may_be_wrapped(mesh.scope, is_run_by_a_script=bool(users)):
+            return True
         scopes = {*mesh.scope.module.family()}.union(*(self.scripts[script] for script in users))
         if any(
             each.api.kind in (Kind.OPEN, Kind.MANAGED)
@@ -165,7 +177,31 @@ class _Survey:
         meshes = [each for each in self._effects.of(mesh.scope) if each.api.kind is Kind.MESH]
         return meshes[0] is not mesh and not meshes[0].step.place.guards
 
-    def _is_ended_nearby(self, module: Scope) -> bool:
+    def _may_be_wrapped(self, scope: Scope, is_run_by_a_script: bool) -> bool:
+        """Whether a decorator, a base class or a test fixture may hold a group open around it."""
+        names, cls = self._effects.names, scope.parent if scope.is_method else None
+        decorators = [
+            names.resolve(getattr(node, "func", node), scope.module)
+            for node in (*scope.decorators, *(cls.decorators if cls else ()))
+        ]
+        bases = names.unseen_bases(cls) if cls else []
+        return (
+            any(
+                _MAY_HOLD_A_GROUP.search(each)
+                for each in (*decorators, *bases)
+                if isinstance(each, str)
+            )
+            or (scope.name.startswith("test") and not is_run_by_a_script)
+            or any(
+                effect.api.kind in (Kind.OPEN, Kind.MANAGED)
+                for wrapper in (*decorators, *(names.lineage(cls) if cls else ()))
+                if isinstance(wrapper, Scope)
+                for part in wrapper.family()
+                for effect in self._effects.of(part)
+            )
+        )
+
+    def _has_a_destroy_nearby(self, module: Scope) -> bool:
         importers = [each for each in self._modules if module.source in self._imports[each]]
         linked = {module.source, *self._imports[module]}.union(
             *({each.source, *self._imports[each]} for each in importers)
@@ -204,6 +240,12 @@ def _reopened(effects: Effects, script: Scope) -> Iterator[Effect]:
         yield from (each for each in own if each.origin == run[-1].origin)
 
 
+def _chooser(effects: Effects, scope: Scope) -> Scope:
+    """The function that picks among a file's ways to open the group, as by the launcher."""
+    callers = {each for each, _ in effects.callers.get(scope, ()) if each.module is scope.module}
+    return callers.pop() if len(callers) == 1 else scope
+
+
 def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
     opens = [
         each
@@ -214,5 +256,10 @@ def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
     survey = _Survey(effects, scopes, opens)
     leaks = [leak for opening in opens if opening.is_direct for leak in survey.judge(opening)]
     leaks += [leak for script in survey.scripts for leak in _reopened(effects, script)]
+    first: dict[
+        Scope, Effect
+    ] = {}  # a missing destroy is one mistake, however many ways lead to the init
     for leak in leaks:
+        first.setdefault(_chooser(effects, leak.scope), leak)
+    for leak in first.values():
         yield Report("ADJ001", leak, "opens a process group that is never destroyed.")

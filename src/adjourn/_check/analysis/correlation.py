@@ -1,0 +1,64 @@
+"""Whether the condition of an early exit has to do with the conditions of a later call."""
+
+import ast
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from adjourn._check.analysis.flow import Guard
+from adjourn._check.analysis.ranks import Ranks
+from adjourn._check.analysis.scopes import Scope, shape
+from adjourn._check.analysis.values import NOTHING
+
+_MAX_DEPTH = 6
+_NEGATED: dict[type, type] = {
+    ast.NotEq: ast.Eq,
+    ast.IsNot: ast.Is,
+    ast.NotIn: ast.In,
+    ast.GtE: ast.Lt,
+    ast.LtE: ast.Gt,
+}
+
+
+@dataclass(frozen=True)
+class _Claim:
+    """One part of a condition, such as `not sharded` or `mode == "fsdp"`."""
+
+    subject: object
+    test: object
+    holds: bool
+
+
+class Correlation:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._claims = functools.cache(lambda *given: frozenset(self._parts(*given)))
+
+    def may_exclude(self, leaving: Guard, others: list[Guard], scope: Scope) -> bool:
+        """Whether nobody may have left, given that the other conditions hold.
+
+        After `if not sharded and rank != 0: return`, every rank is there under `if sharded:`.
+        """
+        return any(
+            claim.subject == other.subject and claim != other
+            for claim in self._claims(leaving.test, not leaving.holds, scope)
+            for guard in others
+            for other in self._claims(guard.test, guard.holds, scope)
+        )
+
+    def _parts(self, test: ast.expr, holds: bool, scope: Scope, depth: int = 0) -> Iterator[_Claim]:
+        match test if depth < _MAX_DEPTH else None:
+            case ast.BoolOp(_, values):
+                for value in values:
+                    yield from self._parts(value, holds, scope, depth + 1)
+            case ast.UnaryOp(ast.Not(), operand):
+                yield from self._parts(operand, not holds, scope, depth + 1)
+            case _ if self._ranks.of(test, scope) != NOTHING and not isinstance(test, ast.Name):
+                return  # worked out for each rank, so nothing has to be assumed
+            case ast.Compare(left, [kind], [right]):
+                plain = _NEGATED.get(type(kind), type(kind))
+                yield _Claim(shape(left), (plain, shape(right)), holds == (plain is type(kind)))
+            case _:
+                yield _Claim(shape(test), None, holds)
+                if (meaning := self._ranks.variables.written(test, scope)) and meaning is not test:
+                    yield from self._parts(meaning, holds, scope, depth + 1)

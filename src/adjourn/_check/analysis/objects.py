@@ -1,0 +1,157 @@
+"""Which library object an expression holds, and so which of a library's calls a call is."""
+
+import ast
+import functools
+
+from adjourn._check.analysis import libraries, torch_api
+from adjourn._check.analysis.flow import Flows
+from adjourn._check.analysis.libraries import Type
+from adjourn._check.analysis.names import Instance, Names
+from adjourn._check.analysis.scopes import Assigned, Binding, Scope, last_name, words
+from adjourn._check.analysis.torch_api import Api
+from adjourn._check.analysis.variables import Variable, Variables
+
+_MAX_DEPTH = 16
+_MAX_BINDINGS = 32  # each use of a variable looks through them
+_RETURNS_ITSELF = ("to", "cuda", "cpu", "train", "eval", "float", "half", "clone")
+
+
+class Objects:
+    def __init__(self, names: Names, flows: Flows, variables: Variables) -> None:
+        self._names, self._flows, self._variables = names, flows, variables
+        self._bound: dict[Binding, Type | None] = {}
+        self._inherited = functools.cache(self._library_base)
+        self._mentions = functools.cache(lambda source, word: word in source.text)
+
+    def api(self, call: ast.Call, scope: Scope) -> Api | None:
+        target = self._names.resolve(call.func, scope)
+        if api := torch_api.lookup(target):
+            return api
+        if isinstance(target, str) and (api := libraries.function(target)):
+            is_of_fsdp = bool(call.args) and self._type(call.args[0], scope, 0) is Type.FSDP
+            written = functools.partial(self._variables.written, scope=scope)
+            return api if libraries.communicates(api, call, written, is_of_fsdp) else None
+        if isinstance(call.func, ast.Attribute) and call.func.attr in libraries.METHOD_NAMES:
+            api = libraries.method(self._type(call.func.value, scope, 0), call.func.attr, call)
+            # A method in sight speaks for itself, but torchmetrics wraps a subclass's compute().
+            return api if not isinstance(target, Scope) or api is libraries.COMPUTE else None
+        if target is None and (kind := self._type(call.func, scope, 0)):
+            return libraries.method(kind, "forward", call)
+        return None
+
+    def _type(self, node: ast.expr | None, scope: Scope, depth: int) -> Type | None:
+        match node if depth < _MAX_DEPTH else None:
+            case (ast.Name() | ast.Attribute()) as variable:
+                return self._of_variable(variable, scope, depth + 1)
+            case ast.IfExp(_, first, second) | ast.BoolOp(ast.Or(), [first, second]):
+                return self._type(first, scope, depth + 1) or self._type(second, scope, depth + 1)
+            case ast.Subscript(ast.Call() as call):
+                return self._wrapped(call, scope, depth + 1)
+            case ast.Call() as call:
+                return self._of_call(call, scope, depth + 1)
+        return None
+
+    def _wrapped(self, call: ast.Call, scope: Scope, depth: int) -> Type | None:
+        for kind, methods in libraries.WRAPPERS.items():
+            if isinstance(call.func, ast.Attribute) and call.func.attr in methods:
+                is_for_training = torch_api.argument(call, None, "evaluation_mode") is None
+                if is_for_training and self._type(call.func.value, scope, depth) is kind:
+                    return Type.DDP
+        return None
+
+    def _of_call(self, call: ast.Call, scope: Scope, depth: int) -> Type | None:
+        target = self._names.resolve(call.func, scope)
+        if target == "torch.compile" and call.args:
+            return self._type(call.args[0], scope, depth)
+        if isinstance(target, Scope) and not target.is_class:
+            return self._of_binding(target, scope, depth)
+        if kind := self._class(target):
+            # A metric may be set up in a subclass, in a collection or after it is made.
+            if kind is Type.METRIC and self._may_turn_off_sync(call, scope, target):
+                return Type.LOCAL
+            written = functools.partial(self._variables.written, scope=scope)
+            return libraries.as_made(kind, call, written)
+        if isinstance(call.func, ast.Attribute) and call.func.attr in _RETURNS_ITSELF:
+            return self._type(call.func.value, scope, depth)
+        return self._wrapped(call, scope, depth)
+
+    def _may_turn_off_sync(self, call: ast.Call, scope: Scope, cls: object) -> bool:
+        if isinstance(cls, Scope):
+            lineage = self._names.lineage(cls)
+            return any(self._mentions(each.source, "sync_on_compute") for each in lineage)
+        return self._mentions(scope.source, "sync_on_compute" if call.args else ".sync_on_compute")
+
+    def _class(self, target: object) -> Type | None:
+        if isinstance(target, Scope) and target.is_class:
+            return self._inherited(target)
+        return libraries.class_named(target) if isinstance(target, str) else None
+
+    def _library_base(self, cls: Scope) -> Type | None:
+        return next(filter(None, map(self._class, self._names.unseen_bases(cls))), None)
+
+    def _of_variable(self, node: ast.expr, scope: Scope, depth: int) -> Type | None:
+        if isinstance(node, ast.Name) and node.id == scope.receiver and scope.parent:
+            kind = self._inherited(scope.parent)
+            return kind if kind is not Type.METRIC else None  # its own methods may be in a sync
+        variable = self._variables.at(node, scope)
+        if len(variable.bindings) > _MAX_BINDINGS:
+            return None
+        for binding in _latest_first(variable, node, scope):
+            if kind := self._of_binding(binding, variable.scope, depth):
+                return kind
+        if isinstance(node, ast.Attribute) and any(
+            node.attr == name for _, name in libraries.ATTRIBUTES
+        ):
+            holder = self._type(node.value, scope, depth)
+            if holder and (kind := libraries.ATTRIBUTES.get((holder, node.attr))):
+                return kind
+        kind, word = libraries.USUAL_NAMES.get(variable.name.strip("_"), (None, ""))
+        is_known = isinstance(self._names.resolve(node, scope), Instance | Scope | tuple)
+        return kind if not is_known and self._mentions(scope.source, word) else None
+
+    def _of_binding(self, binding: Binding, scope: Scope, depth: int) -> Type | None:
+        if binding not in self._bound:
+            self._bound[binding] = None  # ends cycles
+            self._bound[binding] = self._given_by(binding, scope, depth + 1)
+        return self._bound[binding]
+
+    def _given_by(self, binding: Binding, scope: Scope, depth: int) -> Type | None:
+        """The object that an assignment, a parameter, or a function's result holds."""
+        if isinstance(binding, Assigned):
+            return self._type(binding.value, binding.scope, depth)
+        if isinstance(binding, Scope):
+            returns = self._flows[binding].returns
+            kinds = {self._type(each, binding, depth) for each in returns}
+        elif isinstance(binding, ast.arg):
+            if kind := self._annotated(binding.annotation, scope.parent or scope):
+                return kind
+            passed = self._variables.arguments(scope, binding.arg)
+            kinds = {self._type(each.value, each.scope, depth) for each in passed}
+        else:
+            return None
+        return kinds.pop() if len(kinds) == 1 else None
+
+    def _annotated(self, node: ast.expr | None, scope: Scope) -> Type | None:
+        match node:
+            case ast.BinOp(inner, ast.BitOr(), ast.Constant(None)):
+                return self._annotated(inner, scope)
+            case ast.Subscript(outer, inner) if last_name(outer) == "Optional":
+                return self._annotated(inner, scope)
+        kind = self._class(self._names.resolve(node, scope))
+        return kind if kind is not Type.METRIC else None  # only its constructor tells if it syncs
+
+
+def _latest_first(variable: Variable, use: ast.expr, scope: Scope) -> list[Binding]:
+    """The bindings that may be in force, as a model is often wrapped under its old name."""
+    local = [each for each in variable.bindings if getattr(each, "scope", None) is scope]
+    later = [each for each in local if isinstance(each, Assigned) and each.line >= use.lineno]
+    order = [each for each in variable.bindings if each not in local]
+    found: list[Binding] = []
+    for binding in reversed(order + [each for each in local if each not in later]):
+        found.append(binding)
+        if isinstance(binding, Assigned) and binding.value:
+            end = use.lineno if binding.scope is scope else binding.scope.last_line
+            unwraps = any(each == "module" or "unwrap" in each for each in words(binding.value))
+            if unwraps or (binding.until >= end and not isinstance(binding.value, ast.Constant)):
+                break
+    return found

@@ -1,0 +1,40 @@
+"""One finding for an early exit, in place of one for each call that it makes some ranks miss."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from adjourn._check.analysis.effects import Effects, Report
+from adjourn._check.analysis.scopes import last_name
+
+
+def merged(effects: Effects, reports: Iterable[Report]) -> Iterator[Report]:
+    by_exit: dict[ast.stmt, list[Report]] = defaultdict(list)
+    for report in reports:
+        if report.exit:
+            by_exit[report.exit].append(report)
+        else:
+            yield report
+    for missed in by_exit.values():
+        first = min(missed, key=_importance)
+        # `if rank != 0: return` marks the rest as one rank's work, so a lone call is to blame.
+        is_stray_call = len(missed) == 1 and len(effects.reaching(first.effect)) == 1
+        yield replace(first, exit=None) if is_stray_call else first
+
+
+def _importance(report: Report) -> tuple[bool, bool, int]:
+    """The call to name is the one in which the other ranks will be found waiting."""
+    line = report.effect.step.call.lineno
+    return report.code != "ADJ005", report.exit is not None and line < report.exit.lineno, line
+
+
+def message(report: Report, statement: ast.stmt) -> str:
+    effect = report.effect
+    if isinstance(statement, ast.Expr):
+        leaving = f"{last_name(statement.value)}()"
+    else:
+        leaving = f"`{type(statement).__name__.lower()}`"
+    line = effect.scope.source.cell_and_line(effect.step.call.lineno)[1]
+    does = "ends the group" if report.code == "ADJ002" else "waits for every rank"
+    return f"{leaving} makes some ranks skip line {line}, where {effect.subject} {does}."
