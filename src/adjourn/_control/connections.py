@@ -113,6 +113,10 @@ class Connections:
         self._main = _Connection(functools.partial(self._connect, is_first=True))
         self._idle: list[_Connection] = []
 
+    @property
+    def port(self) -> int | None:
+        return self._address[1] if self._address else None
+
     def request(self, request: Callable[[Store], T], timeout: float) -> T:
         global _has_stalled
         pause = timeouts.before_reconnecting(timeout)

@@ -8,7 +8,7 @@ from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
 from adjourn._model.entries import HookFailure, Notice, Outcome, StopRequest
 from adjourn._model.program import Program
-from adjourn._model.snapshot import Snapshot
+from adjourn._model.snapshot import Init, Snapshot
 from adjourn._os.sources import Stamp
 from adjourn._torch.compiler import Setting
 
@@ -21,6 +21,7 @@ class Hello(Message):
     attempt: int
     main_thread: int
     stack_file: str  # in the job's folder; empty if it could not be made
+    displaces: bool = False  # a process above it, if that one has no open group
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ class GroupOpened(Message):
 
 
 @dataclass(frozen=True)
-class UsesDevice(Message):
-    """The rank's world queues its collectives on a device, so gloo's faults are unlikely."""
+class InitChanged(Message):
+    init: Init | None  # None once that group is closed
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class ReachedStandbyCall(Message):
 
 @dataclass(frozen=True)
 class Welcome(Message):
-    pass
+    is_refused: bool = False  # another process is that rank
 
 
 @dataclass(frozen=True)
@@ -254,7 +255,7 @@ class StatusReply(Message):
 FromRank = (
     Hello
     | GroupOpened
-    | UsesDevice
+    | InitChanged
     | Holding
     | CleaningUp
     | ClosedCleanly

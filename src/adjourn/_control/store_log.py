@@ -1,6 +1,7 @@
 """The store keys through which the ranks of one generation, or the launchers of one attempt, talk.
 
     outcome     the first cause, or success; set once
+    failure     behind wrappers, the first error that has ended a program; set once
     log/N       entries in one order; each reader blocks on the next
     length      no more than the length of the log
     answers/N   snapshots that answer the probe in log/N
@@ -17,6 +18,7 @@ from dataclasses import replace
 
 from adjourn._control.store_client import StoreClient
 from adjourn._model import codec
+from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
 from adjourn._model.entries import NO_GENERATION, GroupEntry, LauncherEntry, Outcome, RankFinished
 from adjourn._model.snapshot import FINISHED, UNKNOWN, Snapshot
@@ -85,6 +87,12 @@ class StoreLog:
         # Losers post too, in case the winner died between the two steps.
         self.post(first, start, unless=lambda other: isinstance(other, Outcome))
         return first
+
+    def first_failure(self, own: Cause | None = None) -> Cause | None:
+        """Unlike an outcome it stops no rank, since the program's wrapper may get over it."""
+        store = self.store
+        found = store.set_once("failure", codec.encode(own)) if own else store.get("failure")
+        return codec.decode(Cause, found or b"")
 
     def wait_while_peers_clean_up(self, is_over: Callable[[], object]) -> None:
         seen = 0

@@ -4,6 +4,7 @@ import os
 import signal
 from dataclasses import dataclass
 
+from adjourn._model import codec
 from adjourn._model.timeouts import Timeouts
 
 JOB_VARIABLE = "ADJOURN_JOB"  # the job's folder
@@ -32,6 +33,18 @@ class RankConfig:
     timeouts: Timeouts
     may_restart: bool = False
     master_addr: str = ""  # as the launcher has set it; it may be another name for `host`
+
+
+def inherited_config() -> RankConfig | None:
+    """That of the rank which this process is, or is below."""
+    return codec.decode(RankConfig, os.environ.get(RANK_VARIABLE, ""))
+
+
+def own_config() -> RankConfig | None:
+    """The same, unless another launcher below that rank has given this process other numbers."""
+    config = inherited_config()
+    seen = [os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")]
+    return config if config and seen == [str(config.rank), str(config.size), config.run_id] else None
 
 
 @dataclass(frozen=True)

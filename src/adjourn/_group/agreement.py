@@ -25,6 +25,8 @@ _STOPPED_SECONDS = 1.0  # for the other ranks to say where the failure has found
 # How long a peer may be silent after a connection has broken. A launcher knows if it has died.
 _SILENCE_SECONDS, _SILENCE_WITH_LAUNCHER_SECONDS = 0.8, 5.0
 
+_notified: set[str] = set()
+
 
 class Agreement:
     def __init__(self, connection: Connection, machine: StateMachine, snapshots: Snapshots) -> None:
@@ -63,10 +65,11 @@ class Agreement:
 
     def explain(self, error: BaseException) -> Cause | None:
         """The cause behind an exception of this rank, or None if another rank has named it."""
-        if deadlock := self._deadlock_behind(error):
-            return deadlock
-        if own := exceptions.own(error, self._snapshots.earlier_error):
-            return self._snapshots.own_cause or exceptions.describe(own, self._rank)
+        earlier = self._snapshots.earlier_error
+        if cause := self._wait_behind(exceptions.behind_exit(error, earlier)):
+            return cause
+        if own := exceptions.own(error, earlier):
+            return self._snapshots.own_cause or exceptions.describe(own, self._rank, earlier)
         if isinstance(error, exceptions.PEER_FAILURES):
             return error.cause
         named, silence = self._machine.decided, _SILENCE_SECONDS
@@ -83,11 +86,16 @@ class Agreement:
                 cause = _lost_store(store_error)
         return None if named.is_set() else cause or exceptions.describe(error, self._rank)
 
-    def _deadlock_behind(self, error: BaseException) -> Cause | None:
-        if errors.is_timeout(error) or errors.is_broken_connection(error):
-            location = frames.location(frames.of_traceback(error.__traceback__))
-            with contextlib.suppress(StoreError):  # then the error has to speak for itself
-                return probe.explain_timeout(self._hurried_log, self._rank, location)
+    def _wait_behind(self, error: BaseException) -> Cause | None:
+        """The deadlock, or the absent rank, that has led to torch's error."""
+        if not (errors.is_timeout(error) or errors.is_broken_connection(error)):
+            return None
+        log, location = self._hurried_log, frames.location(frames.of_traceback(error.__traceback__))
+        with contextlib.suppress(StoreError):  # then the error has to speak for itself
+            if cause := probe.suspected_deadlock(log, self._rank, location):
+                return cause
+            if (me := self._snapshots.after(error)).timed_out:
+                return probe.explain_timeout(log, me, self._machine.decided)
         return None
 
     def announce_finish(self, error: BaseException | None) -> bool:
@@ -118,12 +126,19 @@ class Agreement:
             else:
                 silence = 0.0
 
-    def notify(self, text: str) -> None:
+    def notify(self, text: str, once: bool = False) -> None:
         """Tell the user, through every launcher if there are any."""
         if self._launcher:
-            self._launcher.send(Notice(text))
+            self._launcher.send(Notice(text, once))
         else:
-            console.say(text)
+            console.announce(text)
+
+    def notify_once(self, name: str, text: str) -> None:
+        """However many ranks call this, in this group and in later ones."""
+        with contextlib.suppress(StoreError):  # the job has failed or ended, which matters more
+            if name not in _notified and self._hurried_log.store.claim(name):
+                self.notify(text, once=True)
+            _notified.add(name)
 
     def report(self, outcome: Outcome) -> None:
         """The rank that proposed the cause has it printed. Each says where the cause found it."""
@@ -131,7 +146,7 @@ class Agreement:
         if outcome.sender == self._rank and self._launcher:
             self._launcher.send(outcome)
         elif outcome.sender == self._rank:
-            console.say(render.failure(outcome.cause))
+            console.announce(render.failure(outcome.cause))
         here = self._snapshots.brief()
         self._reporter = threads.background(
             lambda: self._report_stopped(outcome, here),

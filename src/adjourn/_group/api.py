@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from adjourn._control.messages import Holding
-from adjourn._group import process
+from adjourn._group import launcher_client, process
 from adjourn._group.hooks import Hooks
 from adjourn._group.signals import async_raise
 from adjourn._model.cause import AdjournError, Cause
@@ -204,14 +204,17 @@ def process_group(
     borrowed, and left alive. `close_timeout` (10 s) bounds closing once the outcome is known.
     `hang_timeout` makes a wait for other ranks fail after that many seconds.
     """
+    from adjourn._group.connect import announce
     from adjourn._torch import world
 
     check_seconds(close_timeout=close_timeout, hang_timeout=hang_timeout)
     arguments = world.init_arguments(*args, **kwargs)
     if outer := innermost_block():
         return Group(outer, outer.retries, nested=True)
-    guard = process.open_guard(arguments, close_timeout, hang_timeout)
-    if error := start(guard):
+    with announce.opening(launcher_client.find(), arguments):
+        guard = process.open_guard(arguments, close_timeout, hang_timeout)
+        error = start(guard)
+    if error:
         try:
             raise error from error.__cause__
         finally:

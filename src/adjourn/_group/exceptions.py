@@ -71,7 +71,7 @@ def for_cause(cause: Cause) -> BaseException:
     """What to raise on this thread. In a collective it is a RuntimeError, as torch's would be."""
     error, call = sys.exc_info()[1], waits.call(frames.here())
     has_broken = error is not None and errors.is_broken_connection(error)
-    is_in_call = bool(call) and not call.startswith(("get_", "is_"))
+    is_in_call = waits.is_with_peers(call)
     waits_for_device = device_wait in frames.positions(internals.frame())
     if has_broken or is_in_call or waits_for_device or program_knows_us():
         return PeerFailed(cause)
@@ -128,13 +128,29 @@ def mark_reported(error: BaseException, cause: Cause) -> None:
     vars(error)["_adjourn_cause"] = cause
 
 
+def add_hint(error: BaseException, text: str) -> None:
+    """For our message alone, if the program does not catch the error."""
+    vars(error)["_adjourn_hint"] = text
+
+
 def reported_cause(error: BaseException) -> Cause | None:
-    found: Cause | None = vars(error).get("_adjourn_cause")
+    found: Cause | None = (vars(behind_exit(error)) | vars(error)).get("_adjourn_cause")
     return error.cause if isinstance(error, PEER_FAILURES) else found
 
 
-def describe(error: BaseException, rank: int) -> Cause:
+def behind_exit(error: BaseException, before: BaseException | None = None) -> BaseException:
+    """The exception whose handler has called `sys.exit`, or else `error` itself."""
+    handled = error.__context__
+    is_exit = isinstance(error, SystemExit) and not is_interrupt(error) and is_failure(error)
+    if is_exit and isinstance(handled, Exception) and handled is not before:
+        return error if is_secondary(error, before) else handled
+    return error
+
+
+def describe(error: BaseException, rank: int, before: BaseException | None = None) -> Cause:
     location = frames.location(frames.of_traceback(error.__traceback__)) or None
+    if isinstance(error, SystemExit) and (handled := behind_exit(error, before)) is not error:
+        return _describe_handled(handled, rank, _exit_status(error))
     if isinstance(error, SyntaxError) and error.filename and not location:
         location = frames.Frame(error.filename, error.lineno or 0, "").location
     host, pid = socket.gethostname(), os.getpid()
@@ -148,6 +164,14 @@ def describe(error: BaseException, rank: int) -> Cause:
         message = ": ".join(filter(None, [type(error).__name__, _text(error)]))
         cause = Cause("exception", (rank,), message, detail=_traceback(error))
     return replace(cause, location=location, host=host, pid=pid)
+
+
+def _describe_handled(error: BaseException, rank: int, status: int) -> Cause:
+    """Such a handler has usually printed the traceback, so a short stack will do."""
+    cause, stack = describe(error, rank), frames.of_traceback(error.__traceback__)
+    ending = f"The program caught it, and exited with status {status}."
+    lines = [*frames.shown(stack), cause.message, ending]
+    return replace(cause, status=status, detail="\n".join(lines))
 
 
 def _text(thing: object) -> str:
@@ -170,4 +194,4 @@ def _traceback(error: BaseException) -> str:
     text = shorten(text, _MAX_TRACEBACK).rstrip()
     if destroyed_at and errors.is_missing_group(error):
         text += f"\nThe process group was destroyed at {destroyed_at}."
-    return text
+    return "\n".join(filter(None, [text, vars(error).get("_adjourn_hint")]))

@@ -8,7 +8,7 @@ import contextlib
 import math
 from typing import Any
 
-from adjourn._control.messages import GroupOpened, UsesDevice
+from adjourn._control.messages import GroupOpened
 from adjourn._group import block_error, exceptions
 from adjourn._group.abort import Aborter
 from adjourn._group.agreement import Agreement
@@ -17,6 +17,7 @@ from adjourn._group.deadline import CloseDeadline
 from adjourn._group.device import blocked, drain, fence
 from adjourn._group.hooks import Hooks
 from adjourn._group.launcher_client import OpenGroup
+from adjourn._group.monitor import gloo_abort
 from adjourn._group.monitor.snapshots import Snapshots
 from adjourn._group.monitor.watchdog import Watchdog
 from adjourn._group.owned_groups import OwnedGroups
@@ -75,11 +76,13 @@ class Guard:
         launcher_scope = cleanup.enter_context(contextlib.ExitStack())
         self.groups = groups = OwnedGroups()
         self.hooks = Hooks(self.rank, self.launcher)
-        self._tracker = GroupTracker(self.rank, self.raise_if_failed)
+        self._tracker = GroupTracker(self.rank, self.raise_if_failed, self._explain_abort)
         cleanup.callback(self._tracker.close)
         cleanup.enter_context(endings.watching_destroy())
-        self._detector = detector = WaitDetector(self.rank, self._tracker, self._owns_world)
-        self.snapshots = snapshots = Snapshots(detector, groups)
+        port = connection.log.store.connections.port
+        self._detector = detector = WaitDetector(self.rank, self._tracker, self._owns_world, port)
+        self.snapshots = snapshots = Snapshots(detector, groups, self.launcher)
+        cleanup.enter_context(snapshots.models.watching())
         self.deadline = deadline = CloseDeadline(connection, machine, snapshots, self.hooks)
         cleanup.callback(deadline.cancel)
         self.agreement = agreement = Agreement(connection, machine, snapshots)
@@ -120,6 +123,10 @@ class Guard:
     def _owns_world(self) -> bool:
         return self.state.policy.owns_world
 
+    def _explain_abort(self, thrown: str) -> None:
+        log = self.connection.log
+        gloo_abort.explain(log, self._machine, self.agreement, self.snapshots, thrown)
+
     def _seconds_for_threads(self) -> float:
         left = self.deadline.remaining() if self.state.cause else math.inf
         return min(left, STORE_AFTER_FAILURE_SECONDS)
@@ -137,8 +144,6 @@ class Guard:
                 raise self.exception()
         else:
             self.groups.borrow_world()
-        if self.launcher and world.on_device(world.groups()):
-            self.launcher.send(UsesDevice())
         world.free_closed()
         self._machine.dispatch(states.InitReturned())
 
@@ -218,6 +223,8 @@ class Guard:
             case Action.WAIT_FOR_DEVICE:
                 self._wait_for_device()
             case Action.ANNOUNCE_FINISH:
+                if self.state.exit is not Exit.INTERPRETER_EXIT:  # it may query the device
+                    self.watchdog.warn_of_unreduced_gradients()
                 if self.agreement.announce_finish(error):
                     self.watchdog.tell_waiting_peers_soon()
             case Action.WAIT_FOR_OUTCOME:

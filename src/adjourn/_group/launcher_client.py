@@ -14,12 +14,13 @@ from adjourn._control.variables import RankConfig
 from adjourn._group import exceptions
 from adjourn._group.launcher_line import Line
 from adjourn._group.signals import async_raise
-from adjourn._model import codec, render
+from adjourn._model import render
 from adjourn._model.cause import Cause, interrupted
 from adjourn._model.codec import Message
 from adjourn._model.entries import Notice, Outcome
-from adjourn._model.snapshot import Snapshot
-from adjourn._os import console, debug, descriptors, frames, sync, threads
+from adjourn._model.snapshot import Init, Snapshot
+from adjourn._model.timeouts import UNWAKEABLE_SECONDS
+from adjourn._os import console, debug, descriptors, files, frames, internals, sync, threads
 from adjourn._os.writers import Writers
 from adjourn._torch import waits
 
@@ -46,17 +47,19 @@ class OpenGroup:
 
 
 class LauncherClient:
-    def __init__(self, folder: str, config: RankConfig) -> None:
-        self.config = config
+    def __init__(self, folder: str, config: RankConfig, displaces: bool = False) -> None:
+        self.config, self._displaces = config, displaces
         self.cause: Cause | None = None
         self.ended = sync.Event()
         self.shutdown: Shutdown | None = None
         self.runs_script = False  # `_launch/script/run.py` is beneath the script, and will exit
+        self.is_wrapped = False  # or a wrapper has started it, and `script/wrapped.py` is in place
+        self.init: Init | None = None
         self.exits_quickly = False  # without interpreter shutdown, even after success
         self.script_is_over = sync.Event()
         self.writers: Writers | None = None  # since a group's failure, which may have begun a save
-        self.stack_descriptor = -1
-        self._welcomed = sync.Event()
+        self.stack_descriptor, self.stack_file = -1, ""
+        self._welcomed, self._is_refused = sync.Event(), False
         self._groups: list[OpenGroup] = []  # outermost first
         self._folder = folder
         self._line = Line(folder, self._greeting, self._handle, self._on_hang_up)
@@ -65,15 +68,26 @@ class LauncherClient:
 
     def _greeting(self) -> list[Message]:
         stack_file = self._open_stack_file(self._folder)
-        hello = messages.Hello(self.config.rank, self.config.attempt, threads.main_id(), stack_file)
+        rank, attempt = self.config.rank, self.config.attempt
+        hello = messages.Hello(rank, attempt, threads.main_id(), stack_file, self._displaces)
         return [hello, *(group.opened for group in self._groups[-1:])]
+
+    def is_accepted(self) -> bool:
+        """Whether the launcher takes this process for the rank. Waits for its answer."""
+        return self._welcomed.wait(_WELCOME_SECONDS) and not self._is_refused
+
+    def set_init(self, init: Init | None, unless_closed: bool = False) -> None:
+        if init != self.init and not (unless_closed and self.init is None):
+            self.init = init
+            self.send(messages.InitChanged(init))
 
     def _open_stack_file(self, folder: str) -> str:
         """Its name is not our pid, which may be 1 in every rank's own pid namespace."""
         name = f"stack.{os.urandom(8).hex()}"
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         try:
-            low = os.open(os.path.join(folder, name), flags, 0o600)
+            self.stack_file = os.path.join(folder, name)
+            low = os.open(self.stack_file, flags, 0o600)
             self.stack_descriptor = descriptors.high_copy(low)
             os.close(low)
         except OSError as error:
@@ -101,18 +115,21 @@ class LauncherClient:
         """End the attempt, and wait to hear that the launcher knows why before we exit."""
         self.send(Outcome(cause, self.config.rank, fatal=True))
         if self._line.is_given_up:
-            return console.say(render.failure(cause))
+            return console.announce(render.failure(cause))
         self._welcomed.wait(_WELCOME_SECONDS)
         self.ended.wait(self.config.timeouts.close)
 
     def _on_hang_up(self) -> None:
+        if self._is_refused:
+            return
         # This is how other machines hear of it at once. Here, the keeper is about to end us.
         rank = self.config.rank
         self._end(Cause("lost", (rank,), f"lost rank {rank}: its launcher was killed"))
 
     def _handle(self, message: Message) -> None:
         match message:
-            case messages.Welcome():
+            case messages.Welcome(is_refused):
+                self._is_refused = is_refused
                 self._welcomed.set()
             case messages.SnapshotRequest(number, thorough):
                 self.send(messages.SnapshotReply(number, self._snapshot(thorough)))
@@ -144,11 +161,26 @@ class LauncherClient:
             for group in self._groups.copy():
                 group.end(cause)
             handles_signal = self.shutdown is not None and self.shutdown.forwarded
-            if self.runs_script and not handles_signal:
+            if (self.runs_script or self.is_wrapped) and not handles_signal:
                 self._raise_in_script(cause)
         finally:
             self.ended.set()
             self._welcomed.set()
+        if self.init and self.init.is_opening and not self._groups:
+            self._leave_init(cause)
+
+    def _leave_init(self, cause: Cause) -> None:
+        """Without a guard nothing wakes torch's init, so the launcher's deadline would be sat out."""
+        waiting, writers = self.init, Writers()
+
+        def is_blocked() -> bool:
+            is_handling = internals.exception_in_flight(threads.main_id()) is not None
+            return self.init is waiting and not is_handling and not writers.paths()
+
+        if not threads.poll(lambda: not is_blocked(), UNWAKEABLE_SECONDS):
+            files.close_unclosed()
+            console.flush()
+            os._exit(cause.exit_code)
 
     def _raise_in_script(self, cause: Cause) -> None:
         """The process is ending, so no import needs to be left whole."""
@@ -186,19 +218,40 @@ def find() -> LauncherClient | None:
     """The client, made on first use. A child of a rank that is a job of its own has none."""
     if instead_of_connecting:
         instead_of_connecting()
-    elif _client is None and not _is_forked:
-        config = codec.decode(RankConfig, os.environ.get(variables.RANK_VARIABLE, ""))
-        names = "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"
-        seen = [os.environ.get(name) for name in names]
-        if config and seen == [str(config.rank), str(config.size), config.run_id]:
-            connect(os.environ.get(variables.JOB_VARIABLE, ""), config)
+    elif _client is None and not _is_forked and (config := variables.own_config()):
+        connect(os.environ.get(variables.JOB_VARIABLE, ""), config)
     return _client
 
 
-def connect(folder: str, config: RankConfig) -> None:
+def is_below_rank() -> bool:
+    """Whether something other than the launcher has started this process, and it has no place."""
+    has_place = _client is not None and (_client.runs_script or _client.is_wrapped)
+    return not has_place and instead_of_connecting is None
+
+
+def ask_for_place(config: RankConfig, displaces: bool) -> LauncherClient | None:
+    """With `displaces`, also if a process above this one has the place, but no open group."""
+    global _client
+    is_new = _client is None
+    if is_new:
+        connect(os.environ.get(variables.JOB_VARIABLE, ""), config, displaces)
+    if _client is None or _client.is_accepted():
+        return _client
+    if is_new:
+        _client.close_in_child()
+        _client = None
+    return None
+
+
+def connect(folder: str, config: RankConfig, displaces: bool = False) -> None:
     global _client
     with contextlib.suppress(OSError):  # the launcher has gone
-        _client = LauncherClient(folder, config)
+        _client = LauncherClient(folder, config, displaces)
+
+
+def note_group_closed() -> None:
+    if _client:
+        _client.set_init(None)
 
 
 def step_aside(reason: str) -> None:

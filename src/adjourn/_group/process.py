@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from adjourn._group import exceptions
+from adjourn._group import exceptions, launcher_client
 from adjourn._group.signals import async_raise
 
 if TYPE_CHECKING:
@@ -35,6 +35,8 @@ def open_guard(
     exceptions.has_used_library |= not for_script
     guards.append(guard)
     guard.cleanup.callback(guards.remove, guard)
+    if guard.state.policy.owns_world:
+        guard.cleanup.callback(launcher_client.note_group_closed)
     return guard
 
 

@@ -251,7 +251,8 @@ def _loop(
             settings.enter_context(backend.retry_settings())
         for index in range(n):
             _refuse_borrowing()
-            guard = process.open_guard(arguments, close_timeout, hang_timeout)
+            with announce.opening(launcher_client.find(), arguments):
+                guard = process.open_guard(arguments, close_timeout, hang_timeout)
             guard.retries, guard.will_reopen = index, index < n - 1
             guard.preemption.is_polled = is_polled
             attempt = Attempt(guard, on, cause, frames.positions(internals.frame().f_back))

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
-from adjourn._model import deadlock, rank_sets, render
+from adjourn._model import advice, deadlock, rank_sets, render
 from adjourn._model.cause import Cause
 from adjourn._model.snapshot import BROKEN, FINISHED, RUNNING, WAITING, Snapshot
 from adjourn._model.wait_graph import Snapshots, WaitGraph
@@ -27,6 +28,8 @@ def for_broken_connection(snapshots: Snapshots, size: int, patient: bool) -> Cau
 
     While `patient`, only strong evidence counts, since a launcher may yet report a death.
     """
+    if cause := for_timeout(snapshots, size):  # upon which gloo closes its connections
+        return cause
     gone = [snapshot for snapshot in snapshots.values() if snapshot.state == FINISHED]
     furthest: dict[tuple[str, str, bool], int] = defaultdict(int)
     for snapshot in snapshots.values():
@@ -59,12 +62,35 @@ def for_broken_connection(snapshots: Snapshots, size: int, patient: bool) -> Cau
     return next((snapshot.error for snapshot in snapshots.values() if snapshot.error), None)
 
 
+def for_timeout(snapshots: Snapshots, size: int) -> Cause | None:
+    """The ranks that had not come when the group's own timeout ended another rank's wait."""
+    waiters = {
+        rank: replace(snapshot, state=WAITING, **vars(snapshot.timed_out))
+        for rank, snapshot in snapshots.items()
+        if snapshot.timed_out
+    }
+    if not waiters:
+        return None
+    snapshots = {**snapshots, **waiters}
+    graph, needed = WaitGraph(snapshots), set(waiters)
+    while not needed.issuperset(more := graph.needed_by(needed)):
+        needed |= more
+    absent = [n for n in sorted(needed) if n in snapshots and snapshots[n].state == RUNNING]
+    if not (absent := absent or sorted(graph.unseen_by(needed))):
+        return None
+    first = waiters[min(waiters)]
+    message = f"stall: torch's timeout passed while waiting for {rank_sets.name(absent)}"
+    cause = stall(snapshots, size, absent, message)
+    error = first.error.message.partition("\n")[0] if first.error else ""
+    return replace(cause, detail=f"{cause.detail}\nrank {first.rank}'s error: {error}")
+
+
 def awaited(snapshots: Snapshots, size: int) -> list[int]:
     """The ranks that others wait for and that wait for nobody themselves."""
     graph = WaitGraph(snapshots)
     busy = [rank for rank, snapshot in snapshots.items() if snapshot.state == RUNNING]
     waiting = [rank for rank, snapshot in snapshots.items() if snapshot.state == WAITING]
-    # Sends and receives go unrecorded, so for those the waiter's partner is not known.
+    # For a wait on the handle of an `isend` or an `irecv`, the partner is not known.
     needed = graph.needed_by(waiting).intersection(busy)
     return sorted(needed.union(silent(snapshots, size))) or sorted(busy) or sorted(waiting)
 
@@ -79,14 +105,19 @@ def waiting_positions(snapshots: Snapshots, size: int) -> list[str]:
 def long_wait(snapshots: Snapshots, size: int, seconds: float) -> Cause:
     """A stall if the user set a limit, and otherwise only a notice."""
     absent = awaited(snapshots, size)
+    return stall(snapshots, size, absent, f"waited {seconds:.0f} s for {rank_sets.name(absent)}")
+
+
+def stall(snapshots: Snapshots, size: int, absent: list[int], message: str) -> Cause:
     lines = waiting_positions(snapshots, size)
     first = snapshots.get(absent[0]) if absent else None
-    message = f"waited {seconds:.0f} s for {rank_sets.name(absent)}"
     if first is None:
         return Cause("stall", tuple(absent), message, detail="\n".join(lines))
     if first.error:
         lines.append(f"rank {first.rank} is handling {first.error.message}")
     lines += [f"rank {first.rank}'s stack:", *render.indent(first.stack)]
+    if unused := advice.unused_parameters(list(snapshots.values())):
+        lines.append(unused.text)
     location = first.location or None
     detail = "\n".join(lines)
     return Cause("stall", tuple(absent), message, location, first.host, first.pid, detail=detail)

@@ -8,24 +8,10 @@ with no snapshot, and a number that the recorder no longer knows, prove nothing.
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from adjourn._model import rank_sets, render
+from adjourn._model import advice, rank_sets, render
 from adjourn._model.cause import Cause
 from adjourn._model.snapshot import FINISHED, WAITING, Op, Snapshot
 from adjourn._model.wait_graph import Conflict, Slot, Snapshots, WaitGraph
-
-ADVICE = {
-    "operations": "Likely cause: a collective under a rank condition, or uneven inputs. Every "
-    "rank must make the same calls in the same order (see torch.distributed.algorithms.Join).",
-    "tensors": "Likely cause: a size or dtype that depends on the rank's data. Pad or cast to "
-    "one that all ranks share.",
-    "groups": "Likely cause: new_group under a rank condition. Every rank must make every "
-    "new_group call, in the same order, even for a group that it is not in.",
-    "circle": "Likely cause: groups are used in different orders. Use one order on every rank.",
-    "left": "Likely cause: uneven inputs, or a stop that each rank decides alone. Give all ranks "
-    "the same number of steps, or all_reduce the decision to stop.",
-    "handler": "Likely cause: a collective in a finally or except block, which only the failing "
-    "rank reaches. Move it to the end of the try block.",
-}
 
 
 @dataclass(frozen=True)
@@ -50,6 +36,37 @@ def can_complete(snapshots: Snapshots, rank: int, ops: Iterable[Op]) -> bool:
     return any(not graph.absent(slot) for slot in slots)
 
 
+def _comparable(op: Op) -> Op:
+    sizes = "" if op.name == "all_to_all" else op.shape  # its splits may differ
+    return replace(op, awaited=True, payload=op.payload or sizes)
+
+
+def behind_abort(snapshots: Snapshots, rank: int) -> Proof | None:
+    """The mismatch over which gloo is aborting this rank. Its peers may have completed their call.
+
+    Only the abort makes it a proof: gloo lets some unequal calls pass.
+    """
+    pending = {(op.group, op.number) for op in snapshots[rank].ops if not op.on_device}
+
+    def at_abort(snapshot: Snapshot) -> Snapshot:
+        ops = [
+            _comparable(op)
+            for op in (*snapshot.recent, *snapshot.ops)
+            if (op.group, op.number) in pending and not op.on_device
+        ]
+        if ops and not pending & {(op.group, op.number) for op in snapshot.ops}:
+            snapshot = replace(snapshot, call=ops[0].name, location="", within="", transfer=None)
+        state = WAITING if ops else snapshot.state
+        return replace(snapshot, state=state, ops=tuple(ops), error=None, survives_timeout=False)
+
+    proof = diagnose({number: at_abort(snapshot) for number, snapshot in snapshots.items()})
+    if proof is None or proof.cause.kind != "mismatch":
+        return None
+    message = proof.cause.message.replace("deadlock: ", f"gloo aborted rank {rank}: ")
+    location = proof.cause.location or snapshots[rank].location or None
+    return replace(proof, cause=replace(proof.cause, message=message, location=location))
+
+
 def diagnose(snapshots: Snapshots) -> Proof | None:
     """The deadlock that the snapshots prove, if any."""
     graph = WaitGraph(snapshots)
@@ -65,11 +82,10 @@ def diagnose(snapshots: Snapshots) -> Proof | None:
     return Proof(_cause(conflict, graph), complete)
 
 
-def left(leavers: list[Snapshot], after: Iterable[str] = ()) -> Cause:
+def left(leavers: list[Snapshot], detail: str = advice.USUAL["left"]) -> Cause:
     first = leavers[0]
     message = f"while others still needed {'it' if len(leavers) == 1 else 'them'}"
     blamed = tuple(sorted(snapshot.rank for snapshot in leavers))
-    detail = "\n".join([*after, ADVICE["left"]])
     location = first.location or None
     return Cause("left", blamed, message, location, first.host, first.pid, detail=detail)
 
@@ -86,10 +102,11 @@ def _cause(conflict: Conflict, graph: WaitGraph) -> Cause:
         assert first.error
         if first.state != WAITING:
             return first.error
-        lines = [first.error.detail, f"It then waited in {first.place}.", ADVICE["handler"]]
+        lines = [first.error.detail, f"It then waited in {first.place}.", advice.USUAL["handler"]]
         return replace(first.error, detail="\n".join(filter(None, lines)))
-    if conflict.reason == "left":
-        return left(blamed)
+    likely = advice.for_conflict(conflict, graph)
+    if conflict.reason == "left" and likely.blamed == conflict.blamed:
+        return left(blamed, likely.text)
 
     def position(snapshot: Snapshot) -> str:
         op = graph.filled[conflict.slot].get(snapshot.rank) if conflict.slot else None
@@ -100,19 +117,17 @@ def _cause(conflict: Conflict, graph: WaitGraph) -> Cause:
         if known and conflict.reason == "groups":
             members = rank_sets.name(rank_sets.unpack(known.members))
             return f"{text}; its new_group at {known.location} asked for {members}"
-        if op and op.name and op.name not in snapshot.call:
-            return f"{text}, waiting for {op.name}"
+        if op and op.name and (op.thread or op.name not in snapshot.call):
+            return f"{text}, waiting for {op.name}" + (" of another thread" if op.thread else "")
         return text
 
     message = {
         "operations": "deadlock: the ranks are in different collectives",
         "tensors": "deadlock: the ranks passed different tensors to one collective",
         "groups": "deadlock: the ranks made different new_group calls",
-        "circle": "deadlock: the ranks wait for each other in a circle",
-    }[conflict.reason]
-    first = blamed[0]
-    detail = "\n".join([*render.positions(snapshots.values(), position), ADVICE[conflict.reason]])
+        "left": "deadlock: a rank waits for others that have finished",
+    }.get(conflict.reason, "deadlock: the ranks wait for each other in a circle")
+    first = snapshots[likely.blamed[0]]
+    detail = "\n".join([*render.positions(snapshots.values(), position), likely.text])
     location = first.location or None
-    return Cause(
-        "mismatch", conflict.blamed, message, location, first.host, first.pid, detail=detail
-    )
+    return Cause("mismatch", likely.blamed, message, location, first.host, first.pid, detail=detail)

@@ -12,6 +12,8 @@ NO_GENERATION = -1
 FIRST_PROBE = "first"  # a rank seems stuck
 SECOND_PROBE = "second"  # to confirm a deadlock, with the stacks of the GPU's collectives
 LONG_WAIT_PROBE = "long wait"
+FAILURE_PROBE = "failure"  # with the last collectives of ranks that are running too
+INIT_PROBE = "init"  # among launchers: what each rank has passed to init
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from adjourn._model import rank_sets
 from adjourn._model.cause import Cause
-from adjourn._model.snapshot import FINISHED, RUNNING, Snapshot
+from adjourn._model.snapshot import FINISHED, LOADER, RUNNING, Snapshot
 
 _MAX_LINES = 8
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -47,6 +47,8 @@ def _lines(groups: dict[str, list[int]], line: Callable[[list[int], str], str]) 
 
 
 def position(snapshot: Snapshot) -> str:
+    if snapshot.call == LOADER:
+        return f"waiting for its {snapshot.place}"
     if snapshot.state in (RUNNING, FINISHED):
         return f"{snapshot.state} {snapshot.place}".strip()
     return snapshot.place or snapshot.state

@@ -9,6 +9,8 @@ WAITING = "waiting"  # in a call that returns only when peers do their part
 BROKEN = "broken"  # a connection to a peer failed under it
 FINISHED = "finished"  # it will issue nothing more in this generation
 
+LOADER = "DataLoader"  # in place of a call: it waits for a batch from a worker
+
 UNKNOWN = 1 << 30
 
 
@@ -24,10 +26,52 @@ class Op:
     awaited: bool = True  # the rank may be waiting for this one
     on_device: bool = False  # queued on a GPU, so the host may be anywhere by now
     times_out: bool = False  # the program has given it a short timeout
+    thread: str = ""  # the program's thread that issued it, unless that is the main one
 
     def unnumbered(self) -> "Op":
         """For a wait whose number means nothing to other ranks, and so proves nothing."""
         return Op("", UNKNOWN, "", awaited=self.awaited, on_device=self.on_device)
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A send or a receive that the rank is waiting for."""
+
+    call: str  # "send" or "recv"
+    group: str
+    peer: int | None  # a global rank; None for a receive from any
+    tag: int = 0
+    number: int = 0  # tells it from the next one that is made on the same line
+    shape: str = ""
+    is_blocking: bool = False  # on gloo, so it returns only once the peer has done its part
+    times_out: bool = False  # soon
+
+    def __str__(self) -> str:
+        peer = "any rank" if self.peer is None else f"rank {self.peer}"
+        return f"{self.call} {'to' if self.call == 'send' else 'from'} {peer}"
+
+
+@dataclass(frozen=True)
+class TimedOut:
+    """A wait that torch's timeout has ended."""
+
+    call: str
+    location: str
+    ops: tuple[Op, ...] = ()
+    transfer: Transfer | None = None
+
+
+@dataclass(frozen=True)
+class Init:
+    """What a rank has passed to `init_process_group`, for a group that is still open."""
+
+    rank: int
+    size: int
+    store: str  # equal on the ranks that meet there; empty if we cannot tell
+    location: str = ""
+    is_opening: bool = True  # the call has not returned
+    # A process that the launcher has not started may be going to join on that store.
+    admits_others: bool = True
 
 
 @dataclass(frozen=True)
@@ -58,6 +102,13 @@ class Snapshot:
     last: str = ""  # the last collective that it issued
     error: Cause | None = None  # an exception of its own, in flight
     ops: tuple[Op, ...] = ()
+    recent: tuple[Op, ...] = ()  # its last few on gloo, completed or not
+    transfer: Transfer | None = None
+    moves_data: bool = False  # possibly, for an `isend` or an `irecv` that we cannot see
+    timed_out: TimedOut | None = None  # if that is what `error` says
+    unused: tuple[str, ...] = ()  # the DDP parameters that its last backward has left out
+    forward_alone: bool = False  # in DDP's forward, for evaluation or under a rank condition
+    init: Init | None = None  # only in the launcher's probe of the ranks' inits
     pinned: bool = False  # no thread can issue anything until an awaited op completes
     # The program may catch torch's error: of a short timeout, or when a peer has left.
     survives_timeout: bool = False
@@ -72,5 +123,5 @@ class Snapshot:
     @property
     def place(self) -> str:
         """`all_reduce at train.py:58`, as far as it is known."""
-        parts = [self.call, self.location and f"at {self.location}"]
+        parts = [str(self.transfer or self.call), self.location and f"at {self.location}"]
         return " ".join(filter(None, [*parts, self.within and f"(in {self.within})"]))

@@ -1,17 +1,17 @@
 """Who waits for whom, and which of those waits can never end."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from adjourn._model import rank_sets, render
-from adjourn._model.snapshot import FINISHED, WAITING, Op, Snapshot
+from adjourn._model.snapshot import FINISHED, WAITING, Op, Snapshot, Transfer
 
 Snapshots = Mapping[int, Snapshot]
 
 # These can complete on one rank before every member has issued them.
 _ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
-_REASONS = "operations", "tensors", "groups", "circle", "left"  # the most telling first
+_REASONS = "operations", "tensors", "groups", "left"  # the most telling first
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class Slot:
 
 @dataclass(frozen=True)
 class Conflict:
-    reason: str  # one of `_REASONS`
+    reason: str  # one of `_REASONS`, or "circle" or "transfers"
     blamed: tuple[int, ...]
     slot: Slot | None = None
 
 
-def _minority(sides: Iterable[list[int]]) -> tuple[int, ...]:
+def minority(sides: Iterable[list[int]]) -> tuple[int, ...]:
     """Everyone outside the largest side, or everyone in a tie."""
     ordered = sorted(sides, key=len)
     if len(ordered) > 1 and len(ordered[-1]) > len(ordered[-2]):
@@ -57,6 +57,11 @@ class WaitGraph:
         self.awaited: dict[int, list[Slot]] = defaultdict(list)
         self._absent: dict[Slot, frozenset[int]] = {}
         self._conflicts: dict[Slot, Conflict | None] = {}
+        self.transfers = {
+            rank: snapshot.transfer
+            for rank, snapshot in snapshots.items()
+            if snapshot.transfer and snapshot.state == WAITING
+        }
         for rank, snapshot in sorted(snapshots.items()):
             for op in snapshot.ops:
                 known = snapshot.groups.get(op.group)
@@ -87,7 +92,7 @@ class WaitGraph:
                 if getattr(op, key):
                     sides[getattr(op, key)].append(rank)
             if len(sides) > 1:
-                return Conflict(reason, _minority(sides.values()), slot)
+                return Conflict(reason, minority(sides.values()), slot)
         return None
 
     def _other_group(self, slot: Slot) -> Conflict | None:
@@ -100,7 +105,7 @@ class WaitGraph:
             elif slot.number == 0 and serial is not None:
                 if member.known_from <= serial < member.known_until:
                     sides[""].append(member.rank)
-        return Conflict("groups", _minority(sides.values()), slot) if len(sides) > 1 else None
+        return Conflict("groups", minority(sides.values()), slot) if len(sides) > 1 else None
 
     def _left_by_member(self, slot: Slot) -> Conflict | None:
         gone = [rank for rank in self.absent(slot) if _has_left(self.snapshots[rank], slot.group)]
@@ -144,12 +149,17 @@ class WaitGraph:
         return not absent.isdisjoint(stuck)
 
     def circle(self) -> Conflict | None:
-        waiters = (self.snapshots[rank] for rank in self.awaited)
+        waiters = (self.snapshots[rank] for rank in [*self.awaited, *self.transfers])
         stuck = {each.rank for each in waiters if each.pinned and not each.survives_timeout}
         while True:
-            slots = {slot for rank in stuck for slot in self.awaited[rank]}
+            slots = {slot for rank in stuck for slot in self.awaited.get(rank, ())}
             held = {slot for slot in slots if self._held_by(slot, stuck)}
-            remaining = {rank for rank in stuck if held.issuperset(self.awaited[rank])}
+            remaining = {
+                rank
+                for rank in stuck
+                if held.issuperset(self.awaited.get(rank, ()))
+                and (rank not in self.transfers or self._has_no_partner(rank, stuck))
+            }
             if remaining == stuck:
                 break
             stuck = remaining
@@ -158,13 +168,45 @@ class WaitGraph:
             stuck = needed
         if not stuck:
             return None
-        creating = any(slot.number == 0 for rank in stuck for slot in self.awaited[rank])
+        reason = "circle" if stuck.isdisjoint(self.transfers) else "transfers"
+        if any(slot.number == 0 for rank in stuck for slot in self.awaited.get(rank, ())):
+            reason = "groups"
         sides = render.grouped((self.snapshots[rank] for rank in stuck), render.position)
-        return Conflict("groups" if creating else "circle", _minority(sides.values()))
+        return Conflict(reason, minority(sides.values()))
 
-    def needed_by(self, waiters: Iterable[int]) -> set[int]:
+    def _partners(self, rank: int) -> list[int]:
+        """The ranks of which one must do its part for this rank's send or receive."""
+        transfer = self.transfers[rank]
+        if transfer.peer is not None:
+            return [transfer.peer]
+        known = self.snapshots[rank].groups.get(transfer.group)
+        return [each for each in rank_sets.unpack(known.members if known else "") if each != rank]
+
+    def _has_no_partner(self, rank: int, stuck: set[int]) -> bool:
+        """A partner may have posted its half with `isend` or `irecv`, but then data would move."""
+        mine, partners = self.transfers[rank], self._partners(rank)
+
+        def fits(theirs: Transfer) -> bool:
+            is_opposite = theirs.call != mine.call and theirs.peer in (rank, None)
+            return is_opposite and (theirs.group, theirs.tag) == (mine.group, mine.tag)
+
+        return (
+            mine.is_blocking
+            and bool(partners)
+            and stuck.issuperset(partners)
+            and not any(self.snapshots[each].moves_data for each in (rank, *partners))
+            and not any(fits(self.transfers[each]) for each in partners if each in self.transfers)
+        )
+
+    def needed_by(self, waiters: Collection[int]) -> set[int]:
         slots = {slot for rank in waiters for slot in self.awaited.get(rank, ())}
-        return {rank for slot in slots for rank in self.absent(slot)}
+        partners = (self._partners(rank) for rank in waiters if rank in self.transfers)
+        return set().union(*map(self.absent, slots), *partners)
+
+    def unseen_by(self, waiters: Collection[int]) -> set[int]:
+        """The ranks that these may be waiting for, and that have given no snapshot."""
+        groups = {slot.members for rank in waiters for slot in self.awaited.get(rank, ())}
+        return self.needed_by(waiters).union(*map(rank_sets.unpack, groups)) - set(self.snapshots)
 
 
 def _lacks(member: Snapshot, slot: Slot) -> bool:

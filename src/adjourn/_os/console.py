@@ -13,14 +13,19 @@ def _ignore_broken_streams() -> contextlib.suppress:
     return contextlib.suppress(OSError, ValueError, AttributeError)
 
 
-def say(text: str) -> None:
+def say(text: str, before: str = "") -> None:
     """Print `adjourn: text`."""
     debug.log("printed: %s", text)
     with _ignore_broken_streams():
         colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
         name = "\x1b[1;35madjourn:\x1b[0m" if colour else "adjourn:"
-        sys.stderr.write(f"{name} {printable(text)}\n")
+        sys.stderr.write(f"{before}{name} {printable(text)}\n")
         sys.stderr.flush()
+
+
+def announce(text: str) -> None:
+    """As `say`, while ranks run: one of them may have left a progress bar on the last line."""
+    say(text, before="\n")
 
 
 def go_on(lines: list[str]) -> None:

@@ -17,6 +17,7 @@ USER, FRAMEWORK, TORCH, PYTHON, OURS = "user", "framework", "torch", "python", "
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STDLIB = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
+_STARTS_PROGRAM = os.path.join(PACKAGE, "_launch", "script", "run.py")
 _SHOWN_FRAMES = 12
 
 
@@ -119,34 +120,65 @@ def _is_paused(frame: FrameType) -> bool:
     return frame.f_code.co_name.startswith(("dispatch_", "interaction", "do_wait_suspend"))
 
 
-def innermost(stack: Stack, *owners: str) -> Frame | None:
-    return next((frame for frame in reversed(stack) if frame.owner in owners), None)
+@functools.lru_cache(maxsize=4096)
+def package_of(file: str) -> str | None:
+    """The installed package that holds this file, or that this console script calls."""
+    if name := installed_name(file):
+        return name.partition("/")[0].removesuffix(".py")
+    try:
+        with open(file, errors="replace") as script:
+            text = script.read(4096)
+    except OSError:
+        return None
+    found = re.search(r"^from (\w+)\S* import (\w+)$.*sys\.exit\(\2\b", text, re.M | re.S)
+    return found[1] if found else None
+
+
+def _of_program(stack: Stack) -> Stack:
+    """Without our frames, and without the `adjourn` command beneath a forked rank."""
+    start = next((index for index, f in enumerate(stack) if f.file == _STARTS_PROGRAM), 0)
+    return [f for f in stack[start:] if f.owner != OURS and not f.file.startswith("<frozen")]
+
+
+def users(stack: Stack) -> Stack:
+    """The user's frames. In a program that is itself installed, those of its package."""
+    stack = _of_program(stack)
+    own = [frame for frame in stack if frame.owner == USER]
+    installed = [frame for frame in stack if frame.owner == FRAMEWORK]
+    if not installed or any(frame.file != "<string>" for frame in own):
+        return own
+    package = package_of(installed[0].file)
+    return own + [frame for frame in installed if package_of(frame.file) == package]
+
+
+def _innermost(stack: Stack, *owners: str) -> Frame | None:
+    return next((frame for frame in reversed(_of_program(stack)) if frame.owner in owners), None)
 
 
 def location(stack: Stack) -> str:
-    """The user's innermost line, or a framework's where the user has none."""
-    frame = innermost(stack, USER) or innermost(stack, FRAMEWORK) or innermost(stack, TORCH)
+    """The user's innermost line, or torch's where there is no other."""
+    frame = own[-1] if (own := users(stack)) else _innermost(stack, TORCH)
     return frame.location if frame else ""
 
 
 def within(stack: Stack) -> str:
-    frame = innermost(stack, USER, FRAMEWORK)
-    if frame and frame.owner == FRAMEWORK and innermost(stack, USER):
+    frame = _innermost(stack, USER, FRAMEWORK)
+    if frame and frame not in users(stack):
         return f"{installed_name(frame.file)}:{frame.line}"
     return ""
 
 
 def shown(stack: Stack) -> tuple[str, ...]:
     """The user's frames and the last few of the rest."""
-    frames = [f for f in stack if f.owner != OURS and not f.file.startswith("<frozen")]
-    kept = [frame for frame in frames[:-4] if frame.owner == USER] + frames[-4:]
+    frames, own = _of_program(stack), set(users(stack))
+    kept = [*(frame for frame in frames[:-4] if frame in own), *frames[-4:]]
     return tuple(str(frame) for frame in kept[-_SHOWN_FRAMES:])
 
 
-def from_fault_dump(text: str, thread: int) -> Stack:
-    """One thread's stack, from what `faulthandler` wrote last."""
+def from_fault_dump(text: str, thread: int | None) -> Stack:
+    """One thread's stack, from what `faulthandler` wrote last. None stands for the main thread."""
     for block in reversed(re.split(r"^(?:Current t|T)hread 0x", text, flags=re.MULTILINE)[1:]):
-        if block.lstrip("0").startswith(f"{thread:x}"):
+        if thread is None or block.lstrip("0").startswith(f"{thread:x}"):
             found = re.findall(r'^  File "(.*)", line (\d+) in (.*)$', block, flags=re.MULTILINE)
             return [Frame(file, int(line), function) for file, line, function in reversed(found)]
     return []

@@ -50,6 +50,10 @@ def unlist_thread() -> None:
         vars(threading)["_active"].pop(threading.get_ident(), None)
 
 
+def was_started_by_python(thread: threading.Thread) -> bool:
+    return not isinstance(thread, (vars(threading)["_DummyThread"], vars(threading)["_MainThread"]))
+
+
 def exception_in_flight(thread: int) -> BaseException | None:
     found = sys._current_exceptions().get(thread)
     return found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12

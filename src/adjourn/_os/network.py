@@ -2,7 +2,9 @@
 
 import errno
 import ipaddress
+import os
 import socket
+from pathlib import Path
 from typing import Any
 
 LOOPBACK = "127.0.0.1"
@@ -88,3 +90,18 @@ def accepts(host: str, port: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def is_sending(apart_from_port: int | None) -> bool:
+    """Whether a TCP socket of this process holds data that its peer has not acknowledged."""
+    busy = set()
+    try:
+        for table in Path("/proc/self/net").glob("tcp*"):
+            for fields in map(str.split, table.read_text().splitlines()[1:]):
+                ports = [int(address.rpartition(":")[2], 16) for address in fields[1:3]]
+                if int(fields[4].partition(":")[0], 16) and apart_from_port not in ports:
+                    busy.add(f"socket:[{fields[9]}]")
+        links = map(os.path.realpath, Path("/proc/self/fd").iterdir())
+        return bool(busy) and not busy.isdisjoint(map(os.path.basename, links))
+    except OSError:  # we cannot tell
+        return True

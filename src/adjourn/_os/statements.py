@@ -75,6 +75,16 @@ def may_catch(stack: Stack, entered: Stack = ()) -> bool:
     )
 
 
+def heads(frame: Frame) -> Iterator[str]:
+    """The conditions, context managers and decorators that stand around the frame's line."""
+    for node in _nodes_at(frame.file, frame.line) or ():
+        match node:
+            case ast.If(test):
+                yield ast.unparse(test)
+            case ast.With(parts) | ast.FunctionDef(decorator_list=parts):
+                yield from map(ast.unparse, parts)
+
+
 def _value(node: ast.expr, names: Mapping[str, Any]) -> Any:
     """Runs none of the program's code. For a call, gives the function."""
     match node:

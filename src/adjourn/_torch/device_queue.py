@@ -52,6 +52,10 @@ class DeviceQueue:
         self.since = clock.now()  # when a collective was last queued or completed
         self.seems_stuck = False
 
+    @staticmethod
+    def has_recorders() -> bool:
+        return None not in _recorders()
+
     def status(self) -> dict[tuple[str, str], dict[str, int]]:
         return {
             (name, key): counters
@@ -71,6 +75,10 @@ class DeviceQueue:
                 self.since = now
             self._status = status
             self.seems_stuck = any(map(flight_recorder.is_behind, status.values()))
+
+    def history(self) -> list[flight_recorder.Entry]:
+        names = filter(None, _recorders())
+        return [e for name in names for e in flight_recorder.history(name, self._earlier[name])]
 
     def read(self, stacks: bool = False) -> Reading | None:
         """None if the recorders cannot tell what is unfinished."""

@@ -8,7 +8,8 @@ _BROKEN = re.compile(
     r"|NCCL communicator was aborted|ncclRemoteError|remote process exited|^NCCL operation failed$",
     re.DOTALL,
 )
-_TIMEOUT = re.compile(r"Timed out waiting|Operation timed out|wait timeout after")
+_STORE_TIMEOUT = re.compile("wait timeout after")
+_TIMEOUT = re.compile(f"Timed out waiting|Operation timed out|{_STORE_TIMEOUT.pattern}")
 _NO_GROUP = re.compile(
     "Default process group has not been initialized|Process group cannot be None"
     "|Invalid process group specified|is not registered, please create group"
@@ -28,6 +29,10 @@ def is_broken_connection(error: BaseException) -> bool:
 
 def is_timeout(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and _matches(_TIMEOUT, error)
+
+
+def is_store_timeout(error: BaseException) -> bool:
+    return _matches(_STORE_TIMEOUT, error)
 
 
 def is_missing_group(error: BaseException) -> bool:

@@ -6,6 +6,7 @@ import math
 import os
 import pickle
 import re
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 
 from adjourn._model.snapshot import Op
 from adjourn._model.timeouts import SHORT_TIMEOUT_SECONDS
-from adjourn._os import threads
+from adjourn._os import internals, threads
 from adjourn._os.frames import Frame, Stack
 from adjourn._torch import gpu_context, patch
 
@@ -26,6 +27,7 @@ HOOKED = "nccl2", "nccl-lazy"  # since torch 2.16, filled by a hook on the group
 _BYTES = {"Bool": 1, "Byte": 1, "Char": 1, "Short": 2, "Half": 2, "BFloat16": 2, "Int": 4}
 _BYTES |= {"Float": 4, "Long": 8, "Double": 8}
 _DEVICE_OPS_KEPT = 8
+_RECENT_KEPT = 4
 _NAMES = {"all_reduce_barrier": "barrier", "allreduce": "all_reduce", "allgather": "all_gather"}
 _SIZE_VARIABLES = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 
@@ -36,6 +38,7 @@ class Reading:
 
     last: dict[str, Entry] = field(default_factory=dict)  # by group name
     pending: list[Entry] = field(default_factory=list)  # oldest first
+    recent: list[Entry] = field(default_factory=list)  # the last few, finished or not
     newest_by_thread: dict[str, Entry] = field(default_factory=dict)
     whole: bool = False  # nothing of this generation has been overwritten
     lost_pending: bool = False  # some group has unfinished work that is no longer recorded
@@ -111,6 +114,12 @@ def read(recorder: str, earlier: frozenset[str], stacks: bool = False) -> Readin
         return interpret(_dump(recorder, True, stacks), earlier, on_device=True)
 
 
+def history(recorder: str, earlier: frozenset[str]) -> list[Entry]:
+    with contextlib.nullcontext() if recorder == GLOO else gpu_context.beside_capture():
+        found = _dump(recorder, True).get("entries", [])
+    return [entry for entry in found if str(entry["pg_id"]) not in earlier]
+
+
 def _call(entry: Entry) -> tuple[int, int, int]:
     return entry["pg_id"], entry["collective_seq_id"], entry["p2p_seq_id"]
 
@@ -128,7 +137,7 @@ def interpret(dump: dict[str, Any], earlier: frozenset[str], on_device: bool) ->
     else:  # legacy NCCL never retires the parts of a coalesced call, only the entry that closes it
         batches = {_call(entry) for entry in entries if _closes_batch(entry)}
         entries = [e for e in entries if _closes_batch(e) or _call(e) not in batches]
-    reading = Reading()
+    reading = Reading(recent=entries[-_RECENT_KEPT:])
     for entry in entries:
         reading.last[entry["process_group"][0]] = entry
         reading.newest_by_thread[entry.get("thread_id", "")] = entry
@@ -184,7 +193,15 @@ def as_op(entry: Entry, awaited: bool, on_device: bool = False) -> Op:
             payload = f"{count * _BYTES[types[0]]} bytes"
     group, number = entry["process_group"][0], entry["collective_seq_id"]
     is_short = not on_device and 0 < entry.get("timeout_ms", 0) < 1000 * SHORT_TIMEOUT_SECONDS
-    return Op(group, number, name, shape, payload, awaited, on_device, is_short)
+    return Op(group, number, name, shape, payload, awaited, on_device, is_short, _thread(entry))
+
+
+def _thread(entry: Entry) -> str:
+    """The name of the thread that issued it, if Python started that. Backward's own are not."""
+    for thread in threading.enumerate():
+        if str(thread.ident) == entry.get("thread_id") and internals.was_started_by_python(thread):
+            return thread.name
+    return ""
 
 
 def device_ops(reading: Reading) -> list[Op]:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from adjourn._model import rank_sets
 from adjourn._model.snapshot import Membership
 from adjourn._model.timeouts import SHORT_TIMEOUT_SECONDS
-from adjourn._os import console, frames, threads
+from adjourn._os import console, frames, terminate, threads
 from adjourn._torch import backends, host_reads, missing, patch, world
 
 _HELPER = "_new_process_group_helper"
@@ -37,7 +37,9 @@ class Creation:
 class GroupTracker:
     warned = False
 
-    def __init__(self, rank: int, before_creation: Callable[[], None]) -> None:
+    def __init__(
+        self, rank: int, before_creation: Callable[[], None], before_abort: Callable[[str], None]
+    ) -> None:
         self._rank = rank
         self._before_creation = before_creation
         self._made: dict[str, Membership] = {}
@@ -47,6 +49,9 @@ class GroupTracker:
         self.has_captured = False  # a CUDA graph, which may hold collectives
         self._has_device_group = False
         self._wrappers = contextlib.ExitStack()
+        # NCCL's watchdog aborts the same way, and must never wait for a GIL that a hung call holds.
+        self._without_device = self._wrappers.enter_context(contextlib.ExitStack())
+        self._without_device.enter_context(terminate.calling(before_abort))
         for group in world.groups():
             self._on_made(group)
         self.close = self._wrappers.close
@@ -107,6 +112,7 @@ class GroupTracker:
                 missing.warn_of_backend(type(native).__name__)
             if not self._has_device_group:
                 self._has_device_group = True
+                self._without_device.close()
                 self._wrappers.enter_context(host_reads.without_the_gil())
 
     def _note(self, creation: Creation, members: Collection[int]) -> None:

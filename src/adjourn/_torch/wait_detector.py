@@ -4,13 +4,12 @@ import contextlib
 import inspect
 import os
 import socket
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from adjourn._model.snapshot import RUNNING, WAITING, Membership, Op, Snapshot
-from adjourn._os import clock, debug, frames, internals, statements, sync, threads
-from adjourn._torch import device_queue, devices, flight_recorder, missing, waits, world
+from adjourn._os import clock, frames, internals, statements, sync, threads
+from adjourn._torch import backends, device_queue, devices, flight_recorder, missing, transfers, waits, world
 from adjourn._torch.device_queue import Counts, DeviceQueue
 from adjourn._torch.flight_recorder import GLOO, Reading
 from adjourn._torch.group_tracker import Creation, GroupTracker
@@ -18,21 +17,17 @@ from adjourn._torch.group_tracker import Creation, GroupTracker
 _IDLE_SHARE = 0.1
 
 
-@contextlib.contextmanager
-def _without_diagnosis_on_error() -> Iterator[None]:
-    """Around torch's private interfaces. If one has changed, the job runs on without diagnosis."""
-    try:
-        yield
-    except (AttributeError, LookupError, TypeError, ValueError):
-        debug.log("the flight recorder cannot be read", exc_info=True)
-        missing.warn("flight recorder", "deadlocks go undiagnosed")
+def _without_diagnosis_on_error() -> contextlib.AbstractContextManager[None]:
+    return missing.tolerated("flight recorder", "deadlocks go undiagnosed")
 
 
 class WaitDetector:
     """Made on the owning thread, and asked from any."""
 
-    def __init__(self, rank: int, tracker: GroupTracker, fresh: bool) -> None:
-        self.rank = rank
+    def __init__(
+        self, rank: int, tracker: GroupTracker, fresh: bool, store_port: int | None
+    ) -> None:
+        self.rank, self._store_port = rank, store_port
         self.owner = threads.own_id()
         self._native_id = threads.id_in_proc()
         self._cpu_clock = threads.cpu_clock()
@@ -112,6 +107,7 @@ class WaitDetector:
             snapshot = replace(
                 self.locate(),
                 last=self._last(reading),
+                recent=tuple(flight_recorder.as_op(each, False) for each in reading.recent),
                 groups={
                     n: self._membership(n, known, counts, reading) for n, known in table.items()
                 },
@@ -128,8 +124,8 @@ class WaitDetector:
                 snapshot = self._on_device(snapshot, thorough)
             snapshot = self._without_false_numbers(snapshot, live, counts)
             self.seconds_waited()
-            if self.since != since and not self._device_behind:
-                return replace(snapshot, state=RUNNING, ops=(), pinned=False)  # it has moved on
+            if self.since != since and not self._device_behind:  # it has moved on
+                return replace(snapshot, state=RUNNING, ops=(), transfer=None, pinned=False)
             return replace(snapshot, waited=waited if snapshot.state == WAITING else 0.0)
 
     def _membership(
@@ -178,6 +174,9 @@ class WaitDetector:
         if every and not (ops or is_connecting):
             return snapshot
         others = internals.frames_by_thread()
+        transfer = transfers.in_frame(others.get(self.owner), counts)
+        moves_data = bool(sends or transfer) and backends.GLOO.may_move_data(self._store_port)
+        snapshot = replace(snapshot, transfer=transfer, moves_data=moves_data)
         for ident in self.owner, threads.own_id(), *threads.ours.copy():
             others.pop(ident, None)
         unsure = (
@@ -222,7 +221,12 @@ class WaitDetector:
         ops = (*snapshot.ops, *flight_recorder.device_ops(reading))
         call = flight_recorder.operation(oldest) or snapshot.call
         last = self._last(reading)
+        snapshot = replace(snapshot, transfer=transfers.in_entry(oldest))
         return replace(snapshot, state=WAITING, call=call, last=last, ops=ops, pinned=False)
+
+    def history(self) -> list[flight_recorder.Entry]:
+        """Every collective that the recorders still hold."""
+        return [*flight_recorder.history(GLOO, self._earlier), *self.queue.history()]
 
     def pending(self) -> list[Op]:
         """Gloo's unfinished collectives."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import timedelta
 from types import CodeType, FrameType
 
-from adjourn._model.snapshot import Snapshot
+from adjourn._model.snapshot import LOADER, Snapshot
 from adjourn._model.timeouts import SHORT_TIMEOUT_SECONDS
 from adjourn._os import frames
 from adjourn._os.frames import Stack
@@ -18,8 +18,10 @@ HANDLE = "handle"  # `work.wait()`, where the work is a collective, a send or a 
 UNRECORDED = "unrecorded"  # a wait for peers that the flight recorder does not see
 COLLECTIVES = NEWEST, UNRECORDED
 
+LOADER_WAIT = "torch/utils/data/dataloader.py", "_get_data"
 _C10D = "torch/distributed/distributed_c10d.py"
 _UNRECORDED = {"send", "recv", "monitored_barrier", "_store_based_barrier"}
+_MAKE_GROUP = "init_process_group", "_new_process_group_helper", "_store_based_barrier"
 _DDP_SETUP = "_verify_param_shape_across_processes", "_sync_params_and_buffers"
 _MAY_WAIT = (
     "torch/autograd/",
@@ -41,6 +43,10 @@ def _name(frame: FrameType) -> str:
     return frames.installed_name(frame.f_code.co_filename) or ""
 
 
+def is_c10d(frame: FrameType) -> bool:
+    return _name(frame) == _C10D
+
+
 @functools.lru_cache(maxsize=256)
 def _calls_wait(code: CodeType, offset: int) -> bool:
     """Whether the instruction is `something.wait()`, with no timeout."""
@@ -55,7 +61,7 @@ def kind(frame: FrameType | None) -> str | None:
     """How the innermost frame of a thread may be waiting for other ranks."""
     if frame is None:
         return None
-    if _name(frame) == _C10D:
+    if is_c10d(frame):
         return UNRECORDED if frame.f_code.co_name in _UNRECORDED else NEWEST
     if _name(frame).startswith(_MAY_WAIT):
         return ANY
@@ -68,6 +74,10 @@ def is_ddp_setup(stack: Stack) -> bool:
     return bool(stack) and stack[-1].owner == frames.TORCH and stack[-1].function in _DDP_SETUP
 
 
+def is_making_group(stack: Stack) -> bool:
+    return any(f.owner == frames.TORCH and f.function in _MAKE_GROUP for f in stack)
+
+
 def call(stack: Stack) -> str:
     """The torch function that was called from outside torch, if it involves other ranks."""
     inside = []
@@ -77,12 +87,19 @@ def call(stack: Stack) -> str:
         inside.append((frames.installed_name(frame.file) or "", frame.function))
     inside.reverse()
     names = [function for file, function in inside if file == _C10D and function[0] != "_"]
+    if LOADER_WAIT in inside:
+        return LOADER
     if any(function == "backward" for _, function in inside):
         return "backward"
     if names:
         return names[0]
     is_in_ddp = inside and inside[-1][0].startswith(_MAY_WAIT[1])
     return "DDP" if is_in_ddp or is_ddp_setup(stack) else ""
+
+
+def is_with_peers(name: str) -> bool:
+    """Whether a result of `call` stands for communication."""
+    return name not in ("", LOADER) and not name.startswith(("get_", "is_"))
 
 
 def placed(snapshot: Snapshot, stack: Stack) -> Snapshot:
@@ -107,7 +124,7 @@ def could_issue(threads: Mapping[int, FrameType]) -> bool:
 
 def may_have_short_timeout(frame: FrameType | None) -> bool:
     """For a wait on a barrier. True outside torch's `barrier`, where the timeout is unknown."""
-    if frame is None or _name(frame) != _C10D:
+    if frame is None or not is_c10d(frame):
         return True
     timeout = frame.f_locals.get("timeout")
     return isinstance(timeout, timedelta) and timeout.total_seconds() < SHORT_TIMEOUT_SECONDS

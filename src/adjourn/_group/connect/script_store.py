@@ -75,6 +75,13 @@ def needs_fresh_keys(found: Found, log: StoreLog, root: StoreClient) -> bool:
     return log.store.set_once("fresh keys", str(all_have_guards)) == b"True"
 
 
+def names_launchers(info: RankInfo, config: RankConfig) -> bool:
+    if info.scheme not in ("env", "tcp") or not info.host or info.port != config.port:
+        return False
+    are_local = network.is_loopback(info.host) and network.is_loopback(config.host)
+    return are_local or info.host in (config.host, config.master_addr)
+
+
 def _means_launchers(
     info: RankInfo, config: RankConfig, shared: StoreClient, timeout: timedelta
 ) -> bool:
@@ -84,8 +91,7 @@ def _means_launchers(
     if not info.host or info.port is None:
         return False
     host, port = info.host, info.port
-    are_local = network.is_loopback(host) and network.is_loopback(config.host)
-    if port == config.port and (are_local or host in (config.host, config.master_addr)):
+    if names_launchers(info, config):
         return True
     shared.join("addresses", {info.rank: f"{host}:{port}"})
 

@@ -8,8 +8,8 @@ from adjourn._control.store_log import StoreLog
 from adjourn._model import blame, codec, deadlock
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
-from adjourn._model.entries import FIRST_PROBE, LONG_WAIT_PROBE, SECOND_PROBE, Probe
-from adjourn._model.snapshot import BROKEN, WAITING, Op, Snapshot
+from adjourn._model.entries import FAILURE_PROBE, FIRST_PROBE, LONG_WAIT_PROBE, SECOND_PROBE, Probe
+from adjourn._model.snapshot import BROKEN, WAITING, Op, Snapshot, Transfer
 from adjourn._os import sync
 from adjourn._os.threads import never
 
@@ -38,12 +38,12 @@ def collect(
         return start is not None and isinstance(other, Probe) and other.purpose == purpose
 
     slot = log.post(Probe(purpose, f"{rank}.{time.monotonic_ns()}"), start, unless=is_same)
-    seconds = (2.0 if purpose == LONG_WAIT_PROBE else 0.5) + log.size / 1000
+    seconds = {LONG_WAIT_PROBE: 2.0, FAILURE_PROBE: 1.5}.get(purpose, 0.5) + log.size / 1000
     return None if slot is None else log.gather(slot, seconds, is_moot)
 
 
-def _issued(snapshot: Snapshot) -> list[Op]:
-    return [replace(op, awaited=True) for op in snapshot.ops]
+def _issued(snapshot: Snapshot) -> list[Op | Transfer | None]:
+    return [snapshot.transfer, *(replace(op, awaited=True) for op in snapshot.ops)]
 
 
 def find_deadlock(log: StoreLog, rank: int, start: int, over: sync.Event) -> Cause | None:
@@ -71,10 +71,27 @@ def find_deadlock(log: StoreLog, rank: int, start: int, over: sync.Event) -> Cau
     return None
 
 
-def explain_timeout(log: StoreLog, rank: int, location: str | None) -> Cause | None:
+def suspected_deadlock(log: StoreLog, rank: int, location: str | None) -> Cause | None:
     """The deadlock that was left to the program's own timeout, which it has not got over."""
     found = codec.decode(_Suspicion, log.store.get(_SUSPECTED) or b"")
     return found.cause if found and found.locations.get(str(rank)) == location else None
+
+
+def explain_timeout(log: StoreLog, me: Snapshot, over: sync.Event) -> Cause | None:
+    """Who was absent when torch ended this rank's wait."""
+    snapshots = collect(log, me.rank, FAILURE_PROBE, is_moot=over.is_set) or {}
+    return blame.for_timeout({**snapshots, me.rank: me}, log.size)
+
+
+def explain_abort(log: StoreLog, me: Snapshot, over: sync.Event) -> Cause | None:
+    """The mismatch over which gloo is about to abort this process."""
+    give_up = time.monotonic() + _LATE_RANK_SECONDS
+    while True:
+        snapshots = collect(log, me.rank, FAILURE_PROBE, is_moot=over.is_set) or {}
+        proof = deadlock.behind_abort({**snapshots, me.rank: me}, me.rank)
+        is_final = proof is None or proof.complete or time.monotonic() > give_up
+        if is_final or over.wait(_BETWEEN_PROBES_SECONDS):
+            return proof.cause if proof else None
 
 
 def explain_broken_connection(

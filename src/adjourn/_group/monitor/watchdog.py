@@ -147,7 +147,9 @@ class Watchdog:
         if purpose == entries.LONG_WAIT_PROBE and self._waited:
             self._notice_after = 3 * max(self._waited, timeouts.NOTICE_SECONDS)
         if self._snapshots.finished_at is None:
-            snapshot = self._snapshots.full(thorough=purpose != entries.FIRST_PROBE)
+            snapshot = self._snapshots.full(
+                purpose == entries.FAILURE_PROBE, thorough=purpose != entries.FIRST_PROBE
+            )
             if snapshot.state == WAITING or self._waited >= STUCK_SECONDS:
                 self._probe_after = 2 * max(self._waited, STUCK_SECONDS)
             self._log.add_snapshots(f"answers/{slot}", [snapshot])
@@ -173,6 +175,7 @@ class Watchdog:
             self._tell_peers()
         self._measure_wait()
         self._handlers.tick()
+        self.warn_of_unreduced_gradients()
         if self._snapshots.is_in_debugger():
             self._log.post(entries.InDebugger(f"{self._rank}.{time.monotonic_ns()}"))
         is_probing = self._prober is not None and not self._prober.wait(0)
@@ -188,6 +191,15 @@ class Watchdog:
             self._start_probe(self._find_deadlock)
         elif stalled >= min(self._hang_timeout, self._notice_after):
             self._start_probe(self._report_long_wait)
+
+    def warn_of_unreduced_gradients(self) -> None:
+        if location := self._snapshots.find_unreduced():
+            self._agreement.notify_once(
+                "unreduced",
+                f"warning: the DDP model from {location} is being trained, but no gradient has "
+                "been reduced, so its replicas drift apart. Compute the loss with model(...), "
+                "not model.module(...), and outside no_sync().",
+            )
 
     def _start_probe(self, function: Callable[[int], None]) -> None:
         """On a thread of its own, since this one has to answer the probe too."""

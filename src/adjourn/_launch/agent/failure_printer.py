@@ -44,7 +44,7 @@ class FailurePrinter:
             return
         if once:
             self._printed.add((text,))
-        self._worker.add(lambda: console.say(text))
+        self._worker.add(lambda: console.announce(text))
 
     def print_failure(self, cause: Cause, generation: int) -> None:
         if self._last == (cause, generation):
@@ -100,7 +100,7 @@ class FailurePrinter:
                 full, detail="\n".join(filter(None, [full.detail, *lines]))
             )
         else:
-            console.say(render.failure(full, lines))
+            console.announce(render.failure(full, lines))
 
     def _stopped_ranks(self, cause: Cause, generation: int) -> list[Snapshot]:
         if generation == NO_GENERATION or cause.kind in ("mismatch", "stall"):

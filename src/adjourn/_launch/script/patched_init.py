@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from adjourn._control.connections import StoreError
 from adjourn._group import launcher_client, process
+from adjourn._group.connect.rank_info import RankInfo, locate
 from adjourn._group.signals import async_raise
+from adjourn._launch.script import wrapped
 from adjourn._model.cause import AdjournError
 from adjourn._model.state import Exit
 from adjourn._os import internals, network
@@ -21,25 +23,28 @@ def install() -> None:
     patch.replace({"init_process_group": _init, "destroy_process_group": _destroy})
 
 
-def _spans_job(arguments: dict[str, Any]) -> bool:
-    """A group of other processes than the job's, or a pretended one, is not ours to guard."""
-    from adjourn._group.connect.rank_info import locate
+def install_below_rank() -> None:
+    """Called as torch is imported, in any process that has a rank's environment."""
+    if launcher_client.is_below_rank():
+        install()
+        wrapped.watch_exit()
 
-    launcher = launcher_client.find()
-    if launcher is None or str(arguments.get("backend")).lower() in ("fake", "mpi"):
-        return False
+
+def _locate(arguments: dict[str, Any]) -> RankInfo | None:
+    """None for a pretended group, and where torch has an error of its own for the arguments."""
+    if str(arguments.get("backend")).lower() in ("fake", "mpi"):
+        return None
     if arguments.get("store") is not None and arguments.get("init_method") is not None:
-        return False
+        return None
     try:
-        return locate(arguments, os.environ).size == launcher.config.size
+        return locate(arguments, os.environ)
     except (AdjournError, ValueError):
-        return False  # torch has an error of its own for this
+        return None
 
 
 @async_raise.protected
 def _guarded_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
     """If the guard has to step aside, gives the arguments for torch's own init."""
-    from adjourn._group.connect.rank_info import locate
     from adjourn._group.connect.script_store import NotTheJobs
 
     if internals.has_green_threads():
@@ -78,21 +83,34 @@ def _close(guard: "Guard", in_flight: BaseException | None) -> None:
 
 
 def _init(*args: Any, **kwargs: Any) -> None:
+    from adjourn._group.connect import announce
     from adjourn._torch import world
 
     arguments = world.init_arguments(*args, **kwargs)
     for guard in process.guards[-1:]:
         if guard.state.policy.for_script and guard.groups.world_is_gone:  # by torch's own abort
             _close(guard, None)
-    unguarded: dict[str, Any] | None = arguments
-    if world.default() is None and not process.guards and _spans_job(arguments):
-        unguarded = _guarded_init(arguments)
-    if unguarded is not None:
-        # The launcher chose loopback for the job's own ranks. These members may be anywhere.
-        if os.environ.pop("ADJOURN_GLOO_DEFAULT", None):
-            if os.environ.get("GLOO_SOCKET_IFNAME") == network.loopback_interface():
-                del os.environ["GLOO_SOCKET_IFNAME"]
-        patch.original("init_process_group")(**unguarded)
+    info = _locate(arguments) if world.default() is None and not process.guards else None
+    if not launcher_client.is_below_rank():
+        launcher = launcher_client.find()
+    elif info is None:
+        return _unguarded_init(arguments)
+    elif (launcher := wrapped.take_place(info)) is None:
+        with wrapped.as_own_rank(info):
+            return _unguarded_init(arguments)
+    # A group with other members than the job's ranks is not ours to guard.
+    spans_job = info and launcher and info.size == launcher.config.size
+    with announce.opening(launcher, arguments):
+        if (unguarded := _guarded_init(arguments) if spans_job else arguments) is not None:
+            _unguarded_init(unguarded)
+
+
+def _unguarded_init(arguments: dict[str, Any]) -> None:
+    # The launcher chose loopback for the job's own ranks. These members may be anywhere.
+    if os.environ.pop("ADJOURN_GLOO_DEFAULT", None):
+        if os.environ.get("GLOO_SOCKET_IFNAME") == network.loopback_interface():
+            del os.environ["GLOO_SOCKET_IFNAME"]
+    patch.original("init_process_group")(**arguments)
 
 
 def _destroy(group: Any = None) -> None:
@@ -105,3 +123,5 @@ def _destroy(group: Any = None) -> None:
         _close(guard, sys.exc_info()[1])
     else:
         patch.original("destroy_process_group")(group)
+        if whole:
+            launcher_client.note_group_closed()

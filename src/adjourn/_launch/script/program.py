@@ -4,7 +4,6 @@ import builtins
 import importlib.machinery
 import os
 import pkgutil
-import re
 import sys
 import types
 from collections.abc import Callable, Collection
@@ -12,7 +11,7 @@ from typing import Any
 
 from adjourn._group.signals import async_raise
 from adjourn._model.program import MODULE, Program
-from adjourn._os import internals
+from adjourn._os import frames, internals
 
 
 def _is_archive(program: Program) -> bool:
@@ -35,10 +34,7 @@ def own_package(program: Program) -> str | None:
         return program.target.partition(".")[0]
     if program.target.endswith(".py") or not os.path.isfile(program.target):
         return None
-    with open(program.target, errors="replace") as file:
-        text = file.read(4096)
-    found = re.search(r"^from (\w+)\S* import (\w+)$.*sys\.exit\(\2\b", text, re.M | re.S)
-    return found[1] if found else None
+    return frames.package_of(program.target)
 
 
 def set_up_interpreter(program: Program, preloaded: Collection[str]) -> None:

@@ -33,6 +33,10 @@ class Backend:
         """Whether this process moves no data just now."""
         return True
 
+    def may_move_data(self, store_port: int | None) -> bool:
+        """False only if it is certain that nothing of this process is on its way to a peer."""
+        return True
+
     def wake(self, natives: Sequence[Any]) -> None:
         """Make the calls that are blocked in these fail, if `abort()` would not."""
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from adjourn._os import spare_signal, sync
+from adjourn._os import network, spare_signal, sync
 from adjourn._os.threads import Task, is_runnable, signal_thread
 from adjourn._torch import flight_recorder, stores
 from adjourn._torch.backends.base import Backend
@@ -52,6 +52,13 @@ class Gloo(Backend):
         sync.sleep(0.001)
         was_idle = cpu_nanoseconds() - before < _QUIET_NANOSECONDS
         return was_idle and not any(map(is_runnable, threads))
+
+    def may_move_data(self, store_port: int | None) -> bool:
+        """A slow link leaves the threads idle, but then the peer has yet to acknowledge data."""
+        is_tcp = os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP").startswith("TCP")
+        if not (is_tcp and os.path.exists("/proc/self/schedstat")):  # gVisor reports no queues
+            return True
+        return not self.is_quiet() or network.is_sending(store_port) or not self.is_quiet()
 
     def wake(self, natives: Sequence[Any]) -> None:
         """Gloo waits for a turn of its event loop, up to 10 ms, for each connection that it closes.

@@ -1,0 +1,104 @@
+"""Telling the launcher what a rank passes to init. Only it can compare that with the other ranks'."""
+
+import contextlib
+import linecache
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlparse
+
+from adjourn._control.variables import RankConfig
+from adjourn._group import exceptions
+from adjourn._group.connect import reach, script_store
+from adjourn._group.connect.rank_info import RankInfo, locate
+from adjourn._group.launcher_client import LauncherClient
+from adjourn._model.cause import AdjournError
+from adjourn._model.snapshot import Init
+from adjourn._os import frames, internals, network, sources, sync, threads
+from adjourn._torch import waits, world
+from adjourn._torch.device_queue import DeviceQueue
+
+_SETS_PORT = re.compile(r"""setdefault\(\s*.MASTER_PORT|MASTER_PORT.\]\s*=[^=]""")
+_LOOK_SECONDS = 0.5
+
+
+@contextlib.contextmanager
+def opening(launcher: LauncherClient | None, arguments: dict[str, Any]) -> Iterator[None]:
+    """Around all that an init waits for. Whoever closes the group calls `note_group_closed`."""
+    is_real = str(arguments.get("backend")).lower() not in ("fake", "mpi")
+    if launcher is None or not is_real or world.default() is not None:
+        yield
+        return
+    config, init = launcher.config, _describe(arguments, launcher.config)
+    is_odd = init is not None and (init.rank, init.size) != (config.rank, config.size)
+    queue = DeviceQueue(fresh=True) if is_odd else None
+    launcher.set_init(init)
+    try:
+        yield
+    except BaseException as error:
+        launcher.set_init(None)
+        if arguments.get("world_size", -1) not in (-1, None, config.size):
+            passed = f"world_size={arguments['world_size']}"
+            exceptions.add_hint(error, f"It passed {passed}, but {config.size} ranks were started.")
+        raise
+    if init and launcher.init:
+        launcher.set_init(init := replace(init, is_opening=False))
+        if queue and init.size > 1 and world.on_device(world.groups()):
+            on_error = threads.warn("watching the first collective", "its wait is not explained")
+            with contextlib.suppress(threads.ThreadStartError):  # as in that warning
+                threads.background(lambda: _watch_first_collective(launcher, init, queue), on_error)
+
+
+def _describe(arguments: dict[str, Any], config: RankConfig) -> Init | None:
+    try:
+        info = locate(arguments, os.environ)
+    except (AdjournError, ValueError):
+        return None  # init has an error of its own for this
+    stack, store, admits_others = frames.here(), _store(info, arguments, config), True
+    if info.size > config.size and info.scheme in ("env", "tcp") and not _has_other_threads():
+        if script_store.names_launchers(info, config):
+            admits_others = _reads_port(stack)
+        elif info.host and info.port and reach.is_agents_store():  # then no rank serves there
+            admits_others = not network.is_ours(info.host) or network.accepts(info.host, info.port)
+    return Init(info.rank, info.size, store, frames.location(stack), admits_others=admits_others)
+
+
+def _store(info: RankInfo, arguments: dict[str, Any], config: RankConfig) -> str:
+    node = f" on node {os.environ.get('GROUP_RANK')}"
+    if info.scheme == "file":
+        return urlparse(arguments["init_method"]).path + node
+    if info.scheme not in ("env", "tcp") or not info.host:
+        return ""
+    if script_store.names_launchers(info, config):
+        return "the launcher"
+    return f"{info.host}:{info.port}{node if network.is_loopback(info.host) else ''}"
+
+
+def _has_other_threads() -> bool:
+    """One of them may yet start a process that joins."""
+    ours = {threads.own_id(), *threads.ours.copy()}
+    return waits.could_issue({n: f for n, f in internals.frames_by_thread().items() if n not in ours})
+
+
+def _reads_port(stack: frames.Stack) -> bool:
+    """If it does, the program may have told another process where the launcher's store is."""
+    texts = [text.decode(errors="replace") for text in sources.texts.copy().values()]
+    texts += ["".join(linecache.getlines(frame.file)) for frame in frames.users(stack)]
+    return any("MASTER_PORT" in _SETS_PORT.sub("", text) for text in texts)
+
+
+def _watch_first_collective(launcher: LauncherClient, opened: Init, queue: DeviceQueue) -> None:
+    """NCCL's init returns at once. The ranks meet in their first collective, before its record."""
+    connecting = replace(opened, is_opening=True)
+
+    def is_same_group() -> bool:
+        return launcher.init is opened or launcher.init is connecting
+
+    while is_same_group() and queue.has_recorders() and not queue.status():
+        is_in_call = waits.is_with_peers(waits.call(frames.of_thread(threads.main_id())))
+        launcher.set_init(connecting if is_in_call else opened, unless_closed=True)
+        sync.sleep(_LOOK_SECONDS)
+    if is_same_group():
+        launcher.set_init(opened, unless_closed=True)

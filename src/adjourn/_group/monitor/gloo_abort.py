@@ -1,0 +1,49 @@
+"""Naming the mismatch over which gloo aborts this process, while its recorder can still be read.
+
+Gloo throws on its own thread when a message is larger than the buffer that awaits it.
+"""
+
+from dataclasses import replace
+
+from adjourn._control.store_log import StoreLog
+from adjourn._group.agreement import Agreement
+from adjourn._group.monitor import probe
+from adjourn._group.monitor.snapshots import Snapshots
+from adjourn._group.state_machine import StateMachine
+from adjourn._model import advice, render
+from adjourn._model.cause import Cause
+from adjourn._model.snapshot import Snapshot
+from adjourn._os import threads
+
+_EXCEPTION = "N4gloo13EnforceNotMetE"
+_SECONDS = 4.0
+
+
+def explain(
+    log: StoreLog, machine: StateMachine, agreement: Agreement, snapshots: Snapshots, thrown: str
+) -> None:
+    def propose() -> None:
+        # The message may have come before the main thread has begun to wait for it.
+        threads.poll(snapshots.seconds_waited, 0.5)
+        me = snapshots.full(exact=True, thorough=True)
+        if cause := probe.explain_abort(log, me, machine.decided) or _of_receive(me):
+            agreement.propose(cause)
+
+    if thrown == _EXCEPTION and machine.state.outcome is None:
+        on_error = threads.warn("explaining an abort", "only the signal is reported")
+        threads.background(propose, on_error).wait(_SECONDS)
+    agreement.finish_report(1.0)
+
+
+def _of_receive(me: Snapshot) -> Cause | None:
+    """Where no two sizes can be compared. Gloo's own message has both, in bytes."""
+    if me.transfer and me.transfer.call == "recv":
+        shape = me.transfer.shape
+    elif me.ops:
+        shape = me.ops[0].shape
+    else:
+        return None
+    message = f"gloo aborted rank {me.rank}: a peer sent more than it had room for"
+    line = f"rank {me.rank}: {render.position(me)}" + (f" with {shape}" if shape else "")
+    cause = Cause("mismatch", (me.rank,), message, me.location or None, me.host, me.pid)
+    return replace(cause, detail=f"{line}\n{advice.USUAL['tensors']}")

@@ -1,0 +1,63 @@
+"""A last call before C++ aborts the process over an exception that no thread has caught.
+
+It runs as the C++ library's terminate handler, on the thread that has thrown. That is no signal
+handler, so it may run Python. Known for GNU's library alone, which torch uses on Linux.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterator
+
+from adjourn._os import threads
+
+_Handler = ctypes.CFUNCTYPE(None)
+_callbacks: list[Callable[[str], None]] = []
+_earlier: list[int] = []
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    try:
+        library = ctypes.CDLL("libstdc++.so.6", os.RTLD_NOLOAD)
+    except OSError:
+        return None
+    library.__cxa_current_exception_type.restype = ctypes.POINTER(ctypes.c_char_p)
+    return library
+
+
+def _set_handler(library: ctypes.CDLL, handler: int | None) -> int:
+    set_terminate = library["_ZSt13set_terminatePFvvE"]
+    set_terminate.restype = ctypes.c_void_p
+    return set_terminate(ctypes.c_void_p(handler))
+
+
+@_Handler
+def _on_terminate() -> None:
+    library = _library()
+    assert library
+    type_info = library.__cxa_current_exception_type()  # a virtual table, and then the name
+    name = type_info[1].decode() if type_info else ""
+    for callback in _callbacks[-1:]:
+        on_error = threads.warn("explaining an abort", "only the signal is reported")
+        threads.call_reporting(functools.partial(callback, name), on_error)
+    _Handler(_earlier[0])()
+
+
+@contextlib.contextmanager
+def calling(callback: Callable[[str], None]) -> Iterator[None]:
+    """`callback` gets the mangled name of the exception's type. Then the process aborts as usual."""
+    ours = ctypes.cast(_on_terminate, ctypes.c_void_p).value
+    if (library := _library()) is None:
+        yield
+        return
+    before = _set_handler(library, ours)
+    _earlier[:] = _earlier or [before]
+    _callbacks.append(callback)
+    try:
+        yield
+    finally:
+        _callbacks.remove(callback)
+        if (current := _set_handler(library, before)) != ours:
+            _set_handler(library, current)  # another library has set its own since
