@@ -77,6 +77,7 @@ class Job:
         self._report = report
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "PET_"))}
         ours = {"TEST_MARK": self.mark, "ADJOURN_RUNTIME_DIR": str(folder / "jobs")}
+        ours["PATH"] = os.pathsep.join([str(BIN), os.environ["PATH"]])  # for a wrapper's `python`
         with open(self._log, "wb") as log:
             options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, **options}
             self.process = subprocess.Popen(

@@ -48,6 +48,8 @@ def test_case(run, name, start_method):
         assert text in (run.folder / file).read_text()
     if "blames" in case:
         assert job.cause["ranks"] == case["blames"], job.output
+    if "cause_says" in case:
+        assert case["cause_says"] in job.cause["message"], job.output
     if case["exit"] == 0 and "blames" not in case:
         assert job.report == {
             "format": 1,
@@ -55,7 +57,7 @@ def test_case(run, name, start_method):
             "exit_code": 0,
             "attempts": [{"cause": None}],
         }
-    assert job.output.count("Traceback") <= 1, job.output
+    assert case.get("prints_tracebacks") or job.output.count("Traceback") <= 1, job.output
 
 
 @pytest.mark.slow

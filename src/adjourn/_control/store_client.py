@@ -63,6 +63,10 @@ class StoreClient:
         key = self._key(name)
         return self._request(lambda store: store.get(key) if store.check([key]) else None)
 
+    def has_foreign(self, key: str) -> bool:
+        """For a key outside our prefix."""
+        return self._request(lambda store: store.check([key]))
+
     def wait_for(self, name: str) -> bytes:
         """Has no deadline, but raises if the store has gone."""
 

@@ -44,7 +44,9 @@ def own_config() -> RankConfig | None:
     """The same, unless another launcher below that rank has given this process other numbers."""
     config = inherited_config()
     seen = [os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")]
-    return config if config and seen == [str(config.rank), str(config.size), config.run_id] else None
+    return (
+        config if config and seen == [str(config.rank), str(config.size), config.run_id] else None
+    )
 
 
 @dataclass(frozen=True)

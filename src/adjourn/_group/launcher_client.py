@@ -170,7 +170,7 @@ class LauncherClient:
             self._leave_init(cause)
 
     def _leave_init(self, cause: Cause) -> None:
-        """Without a guard nothing wakes torch's init, so the launcher's deadline would be sat out."""
+        """Without a guard nothing wakes torch's init, and the rank would wait to be killed."""
         waiting, writers = self.init, Writers()
 
         def is_blocked() -> bool:

@@ -1,16 +1,14 @@
 """`attempts()`: a fresh group after a failure, in the same processes."""
 
 import contextlib
-import gc
-import os
-import weakref
 from collections.abc import Generator, Iterator
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from adjourn._control.connections import StoreError
-from adjourn._group import api, exceptions, process
+from adjourn._group import api, exceptions, launcher_client, process
 from adjourn._group.api import Group
+from adjourn._group.leaks import Leaks
 from adjourn._group.signals import async_raise
 from adjourn._model import rank_sets
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
@@ -164,38 +162,6 @@ class Attempt:
             self._vote("rejoin", False, 0)
 
 
-class _Leaks:
-    """Frees the groups of past attempts, and says so once if the program keeps one."""
-
-    def __init__(self) -> None:
-        self._held_before: list[weakref.ref[Any]] = []
-        self._has_warned = False
-
-    def _is_old(self, held: list[weakref.ref[Any]]) -> bool:
-        """The newest group gets one attempt's grace: variables such as `model` still hold it."""
-        return any(group is before for group in held for before in self._held_before)
-
-    def check(self) -> None:
-        from adjourn._torch import world
-
-        world.clear_caches()
-        held = world.free_closed(wait=False)
-        for young_generation in 0, 1:
-            if held:
-                gc.collect(young_generation)
-                held = world.free_closed(wait=False)
-        if self._is_old(held) and not self._has_warned:
-            gc.collect()  # the last resort, since it takes longer than the whole retry
-            held = world.free_closed(wait=False)
-            self._has_warned = self._is_old(held)
-            if self._has_warned and os.environ.get("LOCAL_RANK", "0") == "0":
-                console.say(
-                    "warning: something still holds the group of an earlier attempt, with its "
-                    "threads. Build DDP models, meshes and subgroups inside the `with` block."
-                )
-        self._held_before = held
-
-
 def attempts(
     n: int,
     on: Kinds = Exception,
@@ -241,11 +207,12 @@ def _loop(
     hang_timeout: float | None,
     arguments: dict[str, Any],
 ) -> Generator[Attempt, None, None]:
+    from adjourn._group.connect import announce
     from adjourn._torch import backends, world
 
     timeout = arguments.get("timeout") or world.default_timeout(arguments.get("backend"))
     seconds = timeout.total_seconds()
-    leaks, cause, is_polled = _Leaks(), None, False
+    leaks, cause, is_polled = Leaks(), None, False
     with contextlib.ExitStack() as settings:
         for backend in backends.KNOWN:
             settings.enter_context(backend.retry_settings())
@@ -253,14 +220,14 @@ def _loop(
             _refuse_borrowing()
             with announce.opening(launcher_client.find(), arguments):
                 guard = process.open_guard(arguments, close_timeout, hang_timeout)
-            guard.retries, guard.will_reopen = index, index < n - 1
-            guard.preemption.is_polled = is_polled
-            attempt = Attempt(guard, on, cause, frames.positions(internals.frame().f_back))
-            if index and guard.rank == 0:
-                guard.agreement.notify(
-                    f"retrying in the same processes (attempt {index + 1} of {n})"
-                )
-            if error := api.start(guard):
+                guard.retries, guard.will_reopen = index, index < n - 1
+                guard.preemption.is_polled = is_polled
+                attempt = Attempt(guard, on, cause, frames.positions(internals.frame().f_back))
+                if index and guard.rank == 0:
+                    text = f"retrying in the same processes (attempt {index + 1} of {n})"
+                    guard.agreement.notify(text)
+                error = api.start(guard)
+            if error:
                 if not attempt._swallow(error):
                     raise error
                 del error

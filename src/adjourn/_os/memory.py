@@ -21,7 +21,7 @@ class Limit:
 def limits(root: Path = Path("/")) -> list[Limit]:
     machine = psutil.virtual_memory()
     found = [Limit(machine.total, machine.available)]
-    for folder in _cgroups(root):
+    for folder in cgroups(root):
         for limit, usage, prefix in (
             ("memory.max", "memory.current", ""),
             ("memory.high", "memory.current", ""),
@@ -34,10 +34,10 @@ def limits(root: Path = Path("/")) -> list[Limit]:
     return found
 
 
-def _cgroups(root: Path) -> Iterator[Path]:
-    """Our cgroup and its ancestors. A container sees its own cgroup as the top one."""
+def cgroups(root: Path, pid: int | str = "self") -> Iterator[Path]:
+    """Its cgroup and its ancestors. A container sees its own cgroup as the top one."""
     try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
+        lines = (root / f"proc/{pid}/cgroup").read_text().splitlines()
     except OSError:
         return
     for _, controllers, path in (line.split(":", 2) for line in lines):

@@ -33,7 +33,6 @@ def _set_handler(library: ctypes.CDLL, handler: int | None) -> int:
     return set_terminate(ctypes.c_void_p(handler))
 
 
-@_Handler
 def _on_terminate() -> None:
     library = _library()
     assert library
@@ -45,10 +44,13 @@ def _on_terminate() -> None:
     _Handler(_earlier[0])()
 
 
+_HANDLER = _Handler(_on_terminate)
+
+
 @contextlib.contextmanager
 def calling(callback: Callable[[str], None]) -> Iterator[None]:
-    """`callback` gets the mangled name of the exception's type. Then the process aborts as usual."""
-    ours = ctypes.cast(_on_terminate, ctypes.c_void_p).value
+    """`callback` gets the mangled name of the exception's type. Then the process aborts."""
+    ours = ctypes.cast(_HANDLER, ctypes.c_void_p).value
     if (library := _library()) is None:
         yield
         return

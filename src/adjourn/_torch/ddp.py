@@ -62,7 +62,9 @@ class Models:
         if model.process_group.size() > 1:
             last = list(_trained(model).values())[-_WATCHED_PARAMETERS:]
             versions = [(weakref.ref(parameter), parameter._version) for parameter in last]
-            self._unproven[id(model)] = _Unproven(reference, frames.location(frames.here()), versions)
+            self._unproven[id(model)] = _Unproven(
+                reference, frames.location(frames.here()), versions
+            )
 
     def unused_parameters(self) -> tuple[str, ...]:
         """Those that a backward has left without a gradient. Not for a rank that is in backward."""
@@ -87,7 +89,7 @@ class Models:
                 continue
             alive = ((each(), first) for each, first in versions)
             changed = [p for p, first in alive if p is not None and p._version >= first + _UPDATES]
-            if changed and self._unproven.pop(key, None):
+            if changed and self._unproven.pop(key, None) is not None:
                 if not _may_be_reduced(model, recorded()) and _is_optimized(changed[0]):
                     return location
         return None

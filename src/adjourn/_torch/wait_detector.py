@@ -9,7 +9,16 @@ from typing import Any
 
 from adjourn._model.snapshot import RUNNING, WAITING, Membership, Op, Snapshot
 from adjourn._os import clock, frames, internals, statements, sync, threads
-from adjourn._torch import backends, device_queue, devices, flight_recorder, missing, transfers, waits, world
+from adjourn._torch import (
+    backends,
+    device_queue,
+    devices,
+    flight_recorder,
+    missing,
+    transfers,
+    waits,
+    world,
+)
 from adjourn._torch.device_queue import Counts, DeviceQueue
 from adjourn._torch.flight_recorder import GLOO, Reading
 from adjourn._torch.group_tracker import Creation, GroupTracker

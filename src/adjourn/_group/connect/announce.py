@@ -1,4 +1,4 @@
-"""Telling the launcher what a rank passes to init. Only it can compare that with the other ranks'."""
+"""Telling the launcher what a rank passes to init. Only it can compare that across ranks."""
 
 import contextlib
 import linecache
@@ -79,7 +79,9 @@ def _store(info: RankInfo, arguments: dict[str, Any], config: RankConfig) -> str
 def _has_other_threads() -> bool:
     """One of them may yet start a process that joins."""
     ours = {threads.own_id(), *threads.ours.copy()}
-    return waits.could_issue({n: f for n, f in internals.frames_by_thread().items() if n not in ours})
+    return waits.could_issue(
+        {n: f for n, f in internals.frames_by_thread().items() if n not in ours}
+    )
 
 
 def _reads_port(stack: frames.Stack) -> bool:

@@ -9,12 +9,15 @@ from dataclasses import dataclass
 
 from adjourn._control import messages
 from adjourn._control.channel import Channel
+from adjourn._launch.agent.deaths import Deaths
 from adjourn._launch.agent.failure_printer import FailurePrinter
+from adjourn._launch.agent.init_watch import InitWatch
 from adjourn._launch.agent.peers import Peers
+from adjourn._launch.agent.rank import Rank
 from adjourn._launch.agent.rank_states import RankStates
 from adjourn._launch.agent.shutdown import Shutdown
 from adjourn._launch.agent.starter import Starter
-from adjourn._launch.agent.workers import Rank
+from adjourn._launch.agent.unwatched import Unwatched
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import (
     Disconnected,
@@ -60,12 +63,15 @@ class Attempt:
     ) -> None:
         self._job, self._assignment = job, assignment
         self._events, self._starter, self._ranks = events, starter, starter.ranks
-        self._printer = FailurePrinter(assignment, self._ranks, job.for_caller, printed)
+        self._deaths = deaths = Deaths(self._ranks)
+        self._printer = FailurePrinter(assignment, self._ranks, job.for_caller, printed, deaths)
         self._shutdown = Shutdown(self._ranks, self._printer, job.shutdown_timeout)
         self._peers = Peers(
             assignment, self._ranks, events, functools.partial(self._in_loop, self._on_entry)
         )
         self._states = RankStates(self._ranks)
+        self._inits = InitWatch(self._ranks, assignment.size, self._peers, job.hang_timeout)
+        self._unwatched = Unwatched(self._ranks, self._peers)
         self._handled: list[Cause] = []  # failures of groups, which the processes may outlive
         self._outcome: Outcome | None = None
         self._give_up_at = math.inf
@@ -124,10 +130,15 @@ class Attempt:
 
     def _look_at_ranks(self) -> None:
         is_debugged, stall = self._states.look()
-        if is_debugged and not self._outcome:
+        if self._outcome:
+            return
+        if is_debugged:
             self._peers.announce_debugger()
         if stall:
             self._propose(stall)
+        self._deaths.look()
+        self._inits.look(is_debugged)
+        self._unwatched.look()
 
     def _in_loop(self, function: Callable[..., object], *arguments: object) -> None:
         """For other threads: have the event loop make this call."""
@@ -163,10 +174,13 @@ class Attempt:
                 self._propose(Cause("exit", (failed.number,), f"could not be started: {reason}"))
             case messages.Exited(pid, code) if rank := self._ranks.with_pid(pid):
                 self._on_exit(rank, pid, code)
-            case messages.Hello() if channel and message.attempt == self._assignment.attempts:
-                if rank := self._ranks.greet(message, channel, self._starter.is_member):
-                    self._starter.note(rank, message)
+            case messages.Hello() if channel:
+                self._on_hello(message, channel)
+            case Disconnected() if channel and (rank := self._ranks.on(channel)):
+                if rank.disconnect(channel):
                     self._catch_up(rank)
+                elif self._outcome and rank.connected != rank.process and not rank.channel:
+                    rank.signal_tree(signal.SIGTERM)  # the wrapper would go on to its next command
             case _ if channel and (rank := self._ranks.on(channel)):
                 self._from_rank(rank, message)
         if isinstance(message, Disconnected) and channel:
@@ -223,7 +237,7 @@ class Attempt:
         def probe_first() -> None:
             snapshots: list[Snapshot] = []
             try:
-                snapshots = self._peers.probe(with_stacks=False)
+                snapshots = self._peers.probe(entries.FIRST_PROBE)
             finally:
                 self._in_loop(self._shutdown.go_ahead, snapshots)
 
@@ -236,7 +250,7 @@ class Attempt:
         threads.background(probe, on_error, or_inline=True)
 
     def _answer_status(self, channel: Channel) -> None:
-        snapshots = tuple(map(codec.encode, self._peers.probe(with_stacks=True)))
+        snapshots = tuple(map(codec.encode, self._peers.probe(entries.SECOND_PROBE)))
         assignment = self._assignment
         channel.send(messages.StatusReply(assignment.restarts, assignment.size, snapshots))
 
@@ -246,6 +260,14 @@ class Attempt:
         self._shutdown.pass_on([rank])
         if self._outcome and self._outcome.cause:
             rank.end(self._outcome.cause)
+
+    def _on_hello(self, hello: messages.Hello, channel: Channel) -> None:
+        is_current = hello.attempt == self._assignment.attempts
+        rank = self._ranks.greet(hello, channel, self._starter.is_member) if is_current else None
+        channel.send(messages.Welcome(is_refused=rank is None))
+        if rank:
+            self._starter.note(rank, hello)
+            self._catch_up(rank)
 
     def _on_started(self, rank: Rank, process: Process) -> None:
         rank.process = process
@@ -259,8 +281,6 @@ class Attempt:
         rank.note(message)
         self._starter.note(rank, message)
         match message:
-            case Disconnected() if self._outcome and rank.connected != rank.process:
-                rank.signal_tree(signal.SIGTERM)  # the wrapper would go on to its next command
             case Outcome(Cause() as cause, fatal=True):
                 self._propose(cause, rank.generation, may_be_secondary=cause.kind == "exit")
             case Outcome(Cause() as cause):
@@ -272,7 +292,11 @@ class Attempt:
         rank.gone = True
         if self._outcome:
             return
+        self._unwatched.look(at_once=not rank.has_called_init)
         if code == 0:
             self._peers.announce_exit(rank, pid)
         else:
-            self._propose(rank.death(code), rank.generation, code > 0 or rank.killed)
+            cause = self._deaths.of_rank(rank, code)
+            # Gloo aborts over a mismatch, which the rank has named by then.
+            is_named = cause.kind == "exit" or cause.status == 128 + signal.SIGABRT
+            self._propose(cause, rank.generation, is_named or rank.killed)

@@ -9,7 +9,8 @@ from dataclasses import replace
 from adjourn._control.connections import StoreError
 from adjourn._control.store_log import StoreLog
 from adjourn._launch.agent import backlog
-from adjourn._launch.agent.workers import Rank
+from adjourn._launch.agent.deaths import Deaths
+from adjourn._launch.agent.rank import Rank
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._model import blame, deadlock, rank_sets, render
 from adjourn._model.cause import Cause
@@ -30,10 +31,11 @@ class FailurePrinter:
         ranks: Iterable[Rank],
         for_caller: bool,
         printed: set[Signature],
+        deaths: Deaths,
     ) -> None:
         """`printed` collects the failures that have been shown in full, over the whole job."""
         self._assignment, self._for_caller, self._printed = assignment, for_caller, printed
-        self._ranks = {rank.number: rank for rank in ranks}
+        self._ranks, self._deaths = {rank.number: rank for rank in ranks}, deaths
         self._worker = threads.Worker(threads.warn("the failure message", "it is not printed"))
         self._ranks_gone = threading.Event()
         self._last: tuple[Cause, int] | None = None
@@ -65,12 +67,12 @@ class FailurePrinter:
         for rank in silent:
             if rank.connected:
                 rank.connected.send(signal.SIGCONT)
-        self._worker.add(
-            lambda: self._print(cause, generation, list(zip(silent, starts, strict=True)))
-        )
+        full, stacks = self._deaths.with_hint(cause), list(zip(silent, starts, strict=True))
+        self._worker.add(lambda: self._print(cause, full, generation, stacks))
 
-    def _print(self, cause: Cause, generation: int, silent: list[tuple[Rank, int | None]]) -> None:
-        full = cause
+    def _print(
+        self, cause: Cause, full: Cause, generation: int, silent: list[tuple[Rank, int | None]]
+    ) -> None:
         for rank, start in silent:
             snapshot = rank.silent_snapshot(start, 0.5)
             if not rank.hold:

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from adjourn._control import store_log
 from adjourn._control.connections import StoreError
 from adjourn._control.store_log import StoreLog
-from adjourn._launch.agent.workers import Rank, Ranks
+from adjourn._launch.agent.rank import Rank
+from adjourn._launch.agent.ranks import Ranks
 from adjourn._launch.event_queue import EventQueue, NodeLost
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._model import entries
@@ -57,7 +58,7 @@ class Peers:
                 case LauncherDone(self._assignment.node_rank):
                     return
                 case Probe(purpose):
-                    answer = functools.partial(self._answer, slot, purpose != entries.FIRST_PROBE)
+                    answer = functools.partial(self._answer, slot, purpose)
                     on_error = threads.warn("a probe of the ranks", "their positions are not shown")
                     threads.background(answer, on_error, or_inline=True)
                 # Collected here, since a hook may fail after the event loop has seen the outcome.
@@ -68,6 +69,25 @@ class Peers:
 
     def post(self, entry: Message) -> None:
         self._writer.add(lambda: self._log.post(entry))
+
+    def post_if_stored(self, keys: list[str], entry: Message, unless: Callable[[], bool]) -> None:
+        """Once an attempt, if one of these keys of torch's is in the store."""
+
+        def post() -> None:
+            if any(map(self._store.has_foreign, keys)) and not unless():
+                if self._log.store.claim(type(entry).__name__):
+                    self._log.post(entry)
+
+        self._writer.add(post)
+
+    def take_turn(self) -> bool:
+        """True for one launcher in each second, so that they do not all probe at once."""
+        if len(self._assignment.nodes) == 1:
+            return True
+        try:
+            return self._log.with_timeout(_PROBE_SECONDS).store.claim(f"turn/{int(time.time())}")
+        except StoreError:
+            return False
 
     def say_done(self) -> None:
         """This node's ranks have all gone. The last node to say so declares success."""
@@ -81,12 +101,16 @@ class Peers:
             self._has_said_done = True
             self._writer.add(say)
 
-    def propose(self, cause: Cause, generation: int, may_be_secondary: bool) -> None:
+    def propose(
+        self, cause: Cause, generation: int = NO_GENERATION, may_be_secondary: bool = False
+    ) -> None:
         """`may_be_secondary`: ranks end like this after another failure of their group."""
 
         def decide() -> None:
-            group = StoreLog.of_generation(self._store, generation, self._log.size).outcome()
+            log = StoreLog.of_generation(self._store, generation, self._log.size)
+            group = log.outcome()
             first = group.cause if group and (group.fatal or may_be_secondary) else None
+            first = (log.first_failure() if may_be_secondary else None) or first
             named = self._assignment.with_hosts(first or cause)
             self._log.decide(Outcome(named, fatal=True, generation=generation))
 
@@ -104,19 +128,18 @@ class Peers:
         log = StoreLog.of_generation(self._store, generation, self._log.size)
         self._writer.add(lambda: log.post(entries.InDebugger(str(time.monotonic_ns()))))
 
-    def probe(self, with_stacks: bool) -> list[Snapshot]:
+    def probe(self, purpose: str) -> list[Snapshot]:
         """Where the ranks of all nodes are, or those of this one if the store does not answer."""
         if len(self._assignment.nodes) > 1:
-            purpose = entries.SECOND_PROBE if with_stacks else entries.FIRST_PROBE
             probe = Probe(purpose, f"{self._assignment.node_rank}.{time.monotonic_ns()}")
             log = self._log.with_timeout(_PROBE_SECONDS)
             with contextlib.suppress(StoreError):  # so we show this node's ranks alone
                 return list(log.gather(log.post(probe) or 0, _PROBE_SECONDS).values())
-        return self._ranks.probe(with_stacks)
+        return self._ranks.probe(purpose)
 
-    def _answer(self, slot: int, with_stacks: bool) -> None:
+    def _answer(self, slot: int, purpose: str) -> None:
         with contextlib.suppress(StoreError):  # the node that has asked does without us
-            self._log.add_snapshots(f"answers/{slot}", self._ranks.probe(with_stacks))
+            self._log.add_snapshots(f"answers/{slot}", self._ranks.probe(purpose))
 
     def close(self) -> None:
         self._is_closed = True

@@ -3,7 +3,7 @@
 import os
 import socket
 
-from adjourn._launch.agent.workers import Ranks
+from adjourn._launch.agent.ranks import Ranks
 from adjourn._model.cause import Cause
 from adjourn._os import clock
 

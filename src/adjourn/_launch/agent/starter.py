@@ -11,18 +11,19 @@ from collections.abc import Callable
 from adjourn._control.messages import RankSpec
 from adjourn._launch.agent import environment
 from adjourn._launch.agent.logs import Outputs
+from adjourn._launch.agent.rank import Rank
+from adjourn._launch.agent.ranks import Ranks
 from adjourn._launch.agent.standbys.fallbacks import Fallbacks
 from adjourn._launch.agent.standbys.pool import Standbys
 from adjourn._launch.agent.standbys.scheduler import Scheduler
 from adjourn._launch.agent.standbys.startup import Startup
-from adjourn._launch.agent.workers import Rank, Ranks
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import Event
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._launch.script import command as commands
 from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model.cause import Cause
-from adjourn._os import console, threads, throttle
+from adjourn._os import console, processes, threads, throttle
 from adjourn._os.processes import Process
 from adjourn._torch import numa
 
@@ -55,9 +56,8 @@ class Starter:
         changed = self.startup.begin(assignment.processes)
         self._print_changes(changed)
         self._fallbacks.begin_attempt(bool(changed))
-        self.ranks = Ranks(
-            assignment.ranks_of(assignment.node_rank), self._folder, self._job.timeouts
-        )
+        numbers = assignment.ranks_of(assignment.node_rank)
+        self.ranks = Ranks(numbers, self._folder, self._job.timeouts, self._others_may_join)
         specs = self._specs(assignment, logs.begin)
         self._next_specs = self._specs(following, logs.plan) if following else []
         self._standbys.dismiss(
@@ -70,6 +70,14 @@ class Starter:
         self._release_by = time.monotonic() + 2 * self.startup.longest + _PATIENCE_SECONDS
         self.due = time.monotonic() + throttle.INTERVAL_SECONDS
         self._release_together()
+
+    def _others_may_join(self) -> bool:
+        """Anyone may know a port that the user has chosen, and a rank's children inherit ours."""
+        if self._job.rendezvous.port and self._job.rendezvous.backend == "static":
+            return True
+        held = [rank.connected for rank in self.ranks if rank.connected]
+        others = set(self._standbys.without_ours(self._keeper.of_programs(set()))).difference(held)
+        return not all(any(processes.descends_from(h, each) for h in held) for each in others)
 
     def _print_changes(self, paths: list[str]) -> None:
         if paths:

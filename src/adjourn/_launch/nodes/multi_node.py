@@ -53,7 +53,7 @@ class _Round:
 class MultiNode:
     def __init__(self, job: Job, events: EventQueue) -> None:
         self._job, self._events = job, events
-        self._rendezvous = ElasticRendezvous(job.rendezvous, events)
+        self._rendezvous = ElasticRendezvous(job, events)
         self.sockets = [self._rendezvous.listener] if self._rendezvous.listener else []
         self._servers: dict[str, Any] = {}
         self._listener: socket.socket | None = None

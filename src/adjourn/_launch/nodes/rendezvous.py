@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from adjourn._control.connections import StoreError
 from adjourn._control.store_client import StoreClient
-from adjourn._launch.config import Rendezvous
+from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue
 from adjourn._launch.nodes.assignment import NoAssignment, Node, listen
+from adjourn._launch.nodes.node_ranks import NodeRank
 from adjourn._model import cause as causes
 from adjourn._model import codec, render
 from adjourn._model.cause import Cause, UsageError
@@ -47,8 +48,9 @@ def _names_this_machine(host: str) -> bool:
 
 
 class ElasticRendezvous:
-    def __init__(self, options: Rendezvous, events: EventQueue) -> None:
-        self._options, self._events = options, events
+    def __init__(self, job: Job, events: EventQueue) -> None:
+        options = self._options = job.rendezvous
+        self._events, self._node_rank = events, NodeRank(job)
         self.is_static = options.backend == "static"
         self.listener = self._listen()
         self.handler: Any = None
@@ -67,9 +69,13 @@ class ElasticRendezvous:
         chosen = options.settings.get("is_host", "").lower()
         is_chosen = chosen in ("1", "true", "t", "yes", "y")
         is_host = options.node_rank == 0 if self.is_static else is_chosen
-        if is_host:
+        if not is_host:
+            return self._volunteer(network.is_ours)
+        try:
             return listen(options.host, options.port, for_other_nodes=True)
-        return self._volunteer(network.is_ours)
+        except UsageError as error:
+            is_taken = self.is_static and network.accepts(options.host, options.port)
+            raise UsageError((is_taken and self._node_rank.dispute_endpoint()) or error) from None
 
     def _volunteer(self, is_ours: Callable[[str], bool]) -> socket.socket | None:
         """If no node was chosen, the first that can bind the endpoint's address serves it."""
@@ -112,6 +118,8 @@ class ElasticRendezvous:
         while not task.wait(0.05):
             if self._events.signals:
                 raise NoAssignment(causes.interrupted(self._events.signals[0]))
+            if self._node_rank.conflict:
+                raise UsageError(self._node_rank.conflict)
             if time.monotonic() > began + 2 * self._seconds:
                 raise NoAssignment(Cause("lost", (), "the rendezvous does not answer"))
         try:
@@ -131,10 +139,24 @@ class ElasticRendezvous:
     @contextlib.contextmanager
     def meet(self, me: Node) -> Iterator[Meeting]:
         """One round. The meeting's keys are in elastic's own store, and last for the block."""
-        from adjourn._torch import stores
-
         if self.handler is None:
             self._reach_endpoint()
+        has_formed = threading.Event()
+        if self.is_static and self._endpoint:
+            on_error = threads.warn("the watch on --node-rank", "a second use goes unnoticed")
+            watch = functools.partial(self._node_rank.watch, self._endpoint, has_formed)
+            threads.background(watch, on_error)
+        try:
+            with self._join(me) as meeting:
+                has_formed.set()
+                yield meeting
+        finally:
+            has_formed.set()
+
+    @contextlib.contextmanager
+    def _join(self, me: Node) -> Iterator[Meeting]:
+        from adjourn._torch import stores
+
         has_met = threading.Event()
         if self.handler is None and self._endpoint:
             on_error = threads.warn("the list of nodes", "it is not shown")
@@ -183,9 +205,8 @@ class ElasticRendezvous:
             if not poll(is_served, self._seconds, 0.25):
                 raise RuntimeError(f"nobody listens at {host}:{port}. Is the first node running?")
         self._endpoint = StoreClient.over(stores.connect(host, port), self._seconds)
-        number = self._options.node_rank
-        if self.is_static and not self._endpoint.claim(f"claims/{number}"):
-            raise UsageError(f"--node-rank={number} is taken. Give each node a number of its own.")
+        if self.is_static and (error := self._node_rank.claim(self._endpoint)):
+            raise UsageError(error)
 
     def _make_handler(self) -> Any:
         options = self._options

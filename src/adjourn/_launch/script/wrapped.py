@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
-from adjourn._control import variables
+from adjourn._control import messages, variables
 from adjourn._control.connections import StoreError
 from adjourn._group import exceptions, launcher_client, process
 from adjourn._group.connect.rank_info import RankInfo
@@ -143,6 +143,7 @@ def _at_exit() -> None:
     from adjourn._torch import world
 
     _launcher.script_is_over.set()
+    _launcher.send(messages.CleaningUp())
     if guard.snapshots.uncaught is None and not console.is_interactive():
         errors = filter(None, [_last_exit, getattr(sys, "last_value", None)])
         _report(next(filter(_has_ended_program, errors), None))

@@ -170,6 +170,11 @@ class KeeperClient:
         found = registry.still_there(self._folder, set() if known is None else known)
         return [process for process in found if process != self._keeper]
 
+    def of_programs(self, known: set[Process]) -> list[Process]:
+        """The ranks, the standbys, and what they have started."""
+        found = self.processes(known)
+        return [each for each in found if each != self._server and not keeper.ends_by_itself(each)]
+
     def clean_up(
         self,
         ranks: list[Process],
@@ -186,8 +191,7 @@ class KeeperClient:
         def leftovers() -> list[Process]:
             if self._job.keep_children:
                 return [rank for rank in ranks if rank.is_alive()]
-            found = [p for p in self.processes(known) if p != self._server]
-            return without_standbys([p for p in found if not keeper.ends_by_itself(p)])
+            return without_standbys(self.of_programs(known))
 
         for process in processes.end_all(leftovers, keeper.GRACE_SECONDS, hurry):
             console.say(f"warning: process {process.pid} is still there after SIGKILL")

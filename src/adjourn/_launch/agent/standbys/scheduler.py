@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 from adjourn._control.messages import RankSpec
 from adjourn._control.variables import Caller
+from adjourn._launch.agent.ranks import Ranks
 from adjourn._launch.agent.standbys import fallbacks
 from adjourn._launch.agent.standbys.fallbacks import Fallbacks
 from adjourn._launch.agent.standbys.handle import StandbyHandle
 from adjourn._launch.agent.standbys.pool import Standbys
 from adjourn._launch.agent.standbys.startup import Startup
-from adjourn._launch.agent.workers import Ranks
 from adjourn._os import memory, throttle
 
 _IDLE_SECONDS = 0.5

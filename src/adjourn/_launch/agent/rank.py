@@ -1,33 +1,35 @@
-"""The ranks of one attempt on this machine: stopping them, and reading their stacks."""
+"""One rank of an attempt on this machine: stopping it, and reading its stack."""
 
-import itertools
 import math
-import os
 import signal
 import socket
-import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from adjourn._control import messages
 from adjourn._control.channel import Channel
 from adjourn._control.variables import STACK_SIGNAL
-from adjourn._launch.event_queue import Disconnected
 from adjourn._model import blame
-from adjourn._model.cause import Cause, died, interrupted
+from adjourn._model.cause import Cause, interrupted
 from adjourn._model.entries import NO_GENERATION
-from adjourn._model.snapshot import FINISHED, Snapshot
+from adjourn._model.snapshot import Init, Snapshot
 from adjourn._model.timeouts import CLEAN_UP_SECONDS, Timeouts
-from adjourn._os import clock, frames, processes
+from adjourn._os import clock, processes, stack_file
 from adjourn._os.allowance import Allowance
 from adjourn._os.processes import Process
-from adjourn._os.threads import poll
 from adjourn._torch import waits
 
-_ANSWER_SECONDS = 0.3
 _CORE_DUMP_SECONDS = 30.0  # as long as torchrun waits before it kills
 _ANSWERS_KEPT = 8  # for probes that run side by side
-_numbers = itertools.count()
+
+
+class Holder(NamedTuple):
+    """A process that is the rank for us."""
+
+    channel: Channel | None
+    process: Process
+    main_thread: int
+    stack_file: str
 
 
 @dataclass
@@ -41,7 +43,11 @@ class Rank:
     stack_file: str = ""
     generation: int = NO_GENERATION
     hold: float = 0.0  # the bound of its `uninterrupted()` block
-    uses_device: bool = False
+    displaced: list[Holder] = field(default_factory=list)  # each by a process below it
+    init: Init | None = None
+    init_since: float = 0.0  # on `clock`
+    is_guarded: bool = False  # in that init
+    has_called_init: bool = False
     closed_cleanly: bool = False
     gone: bool = False
     killed: bool = False
@@ -68,11 +74,12 @@ class Rank:
         match message:
             case messages.GroupOpened(generation, close_timeout, is_exact):
                 self.generation, self.is_cleaning_up = generation, False
-                self.timeouts = Timeouts(close_timeout, is_exact=is_exact)
+                self.timeouts, self.is_guarded = Timeouts(close_timeout, is_exact=is_exact), True
             case messages.CleaningUp():
                 self._begin_clean_up()
-            case messages.UsesDevice():
-                self.uses_device = True
+            case messages.InitChanged(init):
+                self.is_guarded &= init is not None and not init.is_opening
+                self.init, self.init_since, self.has_called_init = init, clock.now(), True
             case messages.ClosedCleanly():
                 self.closed_cleanly = True
             case messages.Holding(seconds):
@@ -80,8 +87,23 @@ class Rank:
             case messages.SnapshotReply(request, snapshot):
                 recent = list(self.answers.items())[-_ANSWERS_KEPT:]
                 self.answers = {**dict(recent), request: snapshot}
-            case Disconnected():
-                self.channel = None
+
+    @property
+    def is_in_init(self) -> bool:
+        return self.init is not None and self.init.is_opening and not self.gone
+
+    def give_to(self, holder: Holder) -> None:
+        self.channel, self.connected, self.main_thread, self.stack_file = holder
+
+    def disconnect(self, channel: Channel) -> bool:
+        """True if the process that was displaced is the rank again."""
+        self.displaced = [holder for holder in self.displaced if holder.channel is not channel]
+        if channel is not self.channel:
+            return False
+        self.channel = self.init = None
+        if self.displaced:
+            self.give_to(self.displaced.pop())
+        return self.channel is not None
 
     def _set_hold(self, seconds: float) -> None:
         if self.hold and not seconds and self.stopped_at < math.inf:
@@ -150,48 +172,15 @@ class Rank:
             self.end(interrupted(number))
 
     def kill(self) -> None:
-        self.killed = True
-        for process in filter(None, (self.process, self.connected)):
+        self.killed, above = True, [holder.process for holder in self.displaced]
+        for process in filter(None, (self.process, self.connected, *above)):
             process.send(signal.SIGKILL)
-
-    def _dumped(self, start: int = 0) -> frames.Stack:
-        try:
-            with open(self.stack_file, "rb") as file:
-                file.seek(start)
-                text = file.read(1 << 20).decode(errors="replace")
-        except OSError:
-            return []
-        return frames.from_fault_dump(text, self.main_thread)
-
-    def death(self, code: int) -> Cause:
-        cause = died(
-            self.number, code, socket.gethostname(), self.process.pid if self.process else 0
-        )
-        crashed = -code in (
-            signal.SIGSEGV,
-            signal.SIGBUS,
-            signal.SIGFPE,
-            signal.SIGILL,
-            signal.SIGABRT,
-        )
-        if crashed and self.connected and (stack := self._dumped()):
-            lines = list(frames.shown(stack))
-            if code == -signal.SIGABRT and waits.call(stack) and not self.uses_device:
-                lines.append("gloo aborts like this when ranks pass tensors of different sizes.")
-            return replace(cause, location=frames.location(stack) or None, detail="\n".join(lines))
-        if code == -signal.SIGKILL and not self.killed:
-            return replace(
-                cause, detail="If nobody sent that, the kernel may have run out of memory."
-            )
-        return cause
 
     def request_stack(self) -> int | None:
         """Have the stack written by a handler that needs no GIL. Gives where it will start."""
         if not (self.connected and self.stack_file and STACK_SIGNAL):
             return None
-        try:
-            start = os.path.getsize(self.stack_file)
-        except OSError:
+        if (start := stack_file.size(self.stack_file)) is None:
             return None
         # The handler is gone once the interpreter shuts down, and after an exec.
         catches = self.connected.catches(STACK_SIGNAL)
@@ -206,70 +195,5 @@ class Rank:
         blank = Snapshot(self.number, blame.SILENT, socket.gethostname(), pid)
         if start is None:
             return blank
-        seen: list[frames.Stack] = [[]]
-
-        def settled() -> bool:
-            seen.append(self._dumped(start))
-            return bool(seen[-1]) and seen[-1] == seen[-2]
-
-        poll(settled, seconds, 0.01)
-        return waits.placed(blank, seen[-1])
-
-
-class Ranks:
-    def __init__(self, numbers: Iterable[int], folder: str, timeouts: Timeouts) -> None:
-        self._folder = folder
-        # A key is never used twice, since a late message about the last attempt's ranks may come.
-        self.by_key = {str(next(_numbers)): Rank(n, timeouts) for n in numbers}
-
-    def __iter__(self) -> Iterator[Rank]:
-        return iter(self.by_key.values())
-
-    def on(self, channel: Channel) -> Rank | None:
-        return next((rank for rank in self if rank.channel is channel), None)
-
-    def with_pid(self, pid: int) -> Rank | None:
-        return next((r for r in self if r.process and r.process.pid == pid and not r.gone), None)
-
-    def greet(
-        self, hello: messages.Hello, channel: Channel, is_member: Callable[[Process], bool]
-    ) -> Rank | None:
-        """Accept the sender as that rank. We are going to signal it, so it must be the job's."""
-        rank = next((rank for rank in self if rank.number == hello.rank), None)
-        if rank is None:
-            return None
-        pid, process = channel.peer_pid(), rank.process
-        if not (process and process.pid == pid):  # which may have exited while we imported torch
-            process = Process.find(pid)
-            if not (process and is_member(process)):
-                return None
-        # A helper that the rank has started inherits its environment, but not its place.
-        if rank.connected and rank.connected != process and rank.connected.is_alive():
-            return None
-        rank.channel, rank.connected, rank.main_thread = channel, process, hello.main_thread
-        if name := os.path.basename(hello.stack_file):
-            rank.stack_file = os.path.join(self._folder, name)
-        channel.send(messages.Welcome())
-        return rank
-
-    def probe(self, with_stacks: bool) -> list[Snapshot]:
-        """Where each rank is. Blocks, so it runs beside the loop that receives the answers."""
-        number = next(_numbers)
-        asked = []
-        for rank in self:
-            if (channel := rank.channel) and not rank.gone:
-                channel.send(messages.SnapshotRequest(number, with_stacks))
-                asked.append(rank)
-        poll(lambda: all(number in rank.answers for rank in asked), _ANSWER_SECONDS, 0.005)
-        answers = {rank.number: rank.answers.pop(number, None) for rank in self}
-        silent = [rank for rank in asked if with_stacks and not answers[rank.number]]
-        starts = {rank.number: rank.request_stack() for rank in silent}
-        due = time.monotonic() + 0.1
-
-        def snapshot(rank: Rank) -> Snapshot:
-            if rank.gone:
-                return Snapshot(rank.number, FINISHED)
-            start = starts.get(rank.number)
-            return answers[rank.number] or rank.silent_snapshot(start, due - time.monotonic())
-
-        return [snapshot(rank) for rank in self]
+        stack = stack_file.wait_for(self.stack_file, self.main_thread, start, seconds)
+        return waits.placed(blank, stack)
