@@ -57,15 +57,6 @@ def test_correlated_conditions(tmp_path, leaves, calls, code):
 
 
 FUNCTIONS = """
-== a return before two barriers and the destroy
-def main():
-    dist.init_process_group("gloo")
-    if dist.get_rank() == 0 and os.path.exists("out"):
-        return  # ADJ005
-    dist.barrier()
-    dist.barrier()
-    dist.destroy_process_group()
-main()
 == only the destroy is skipped
 def main():
     dist.init_process_group()

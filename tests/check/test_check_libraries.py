@@ -90,6 +90,20 @@ net, optimizer = accelerator.prepare(net, optimizer)
 if accelerator.is_main_process:
     net(x)  # ADJ005
     accelerator.unwrap_model(net)(x)
+== quoted and declared types
+from accelerate import Accelerator
+def quoted(engine: "Accelerator"):
+    if engine.is_main_process:
+        engine.gather(x)  # ADJ005
+class Loop:
+    engine: Accelerator
+    def run(self):
+        if self.engine.is_main_process:
+            self.engine.gather(x)  # ADJ005
+== while the others wait outside
+with accelerator.main_process_first():
+    accelerator.gather(x)  # ADJ005
+    accelerator.wait_for_everyone()
 == in finally
 try:
     train()
@@ -133,6 +147,14 @@ class Saver(pl.Callback):
     def on_train_end(self, trainer, pl_module):
         trainer.save_checkpoint("path")  # ADJ005
         pl_module.log("a", x, sync_dist=True)  # ADJ005
+== a hook that only rank 0 runs
+import lightning as L
+class Data(L.LightningDataModule):
+    def prepare_data(self):
+        self.trainer.strategy.barrier()  # ADJ005
+class Other:
+    def prepare_data(self):
+        self.fabric.barrier()
 == trainers
 from lightning import Trainer
 trainer = Trainer(devices=4)
@@ -153,6 +175,7 @@ class Loop:
             self.runner.all_reduce(x)  # ADJ005
             self.runner.save("path", state)  # ADJ005
             self.fabric.load("path")  # ADJ005
+            self.runner.setup_module(net)  # ADJ005
             self.runner.load_raw("path", net)
             self.runner.log("a", x)
 """
@@ -172,6 +195,25 @@ if rank == 0:
     accuracy.compute()  # ADJ005
     both.compute()  # ADJ005
     rouge.compute()
+== metrics in containers
+from torchmetrics import MeanMetric
+named = torch.nn.ModuleDict({"loss": MeanMetric()})
+listed = [MeanMetric() for _ in heads]
+if rank == 0:
+    named["loss"].compute()  # ADJ005
+    for name, metric in named.items():
+        metric.compute()  # ADJ005
+    for each in listed:
+        each.compute()  # ADJ005
+== a metric that syncs at each step
+from torchmetrics import MeanMetric
+mean = MeanMetric(dist_sync_on_step=True)
+if rank == 0:
+    mean(x)  # ADJ005
+== sharded tensors and optimizers
+if rank == 0:
+    weight.full_tensor()  # ADJ005
+    optimizer.consolidate_state_dict()  # ADJ005
 == metrics that do not sync
 from torchmetrics import MeanMetric, MetricCollection
 mean = MeanMetric(sync_on_compute=False)
@@ -281,6 +323,13 @@ for epoch in epochs:
     if rank == 0:
         with torch.no_grad():
             net(x)
+== uneven inputs under join
+net = DDP(net)
+with net.join():
+    for x in batches:
+        if rank == 0 and x.is_last:
+            break
+        net(x).backward()
 == evaluation without buffers
 net = DDP(net, broadcast_buffers=False)
 if rank == 0:

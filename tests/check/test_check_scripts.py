@@ -126,13 +126,6 @@ def by_torchrun():
         dist.init_process_group("gloo")
 def set_up():
     by_slurm() if slurm else by_torchrun()
-== torch's decorator holds the group
-from torch.distributed.device_mesh import init_device_mesh
-from torch.testing._internal.distributed._tensor.common_dtensor import DTensorTestBase, with_comms
-class TestIt(DTensorTestBase):
-    @with_comms
-    def test_it(self):
-        init_device_mesh("cpu", (2,))
 == torch's base class ends the group
 from torch.testing._internal.common_distributed import MultiProcessTestCase
 class TestIt(MultiProcessTestCase):

@@ -35,7 +35,7 @@ _CLUES = (
     *("rank(?<![a-z]rank)(?<!lora_rank)(?![a-z])", "RANK", "SLURM_", "process_(index|zero)"),
     *(r"is_(local_|global_|world_)?(main|master|primary|chief|leader|zero)", "IS_MA"),
     *("main_(process|only)", "master_(process|only)", "_last_process", "on_(main|master|process)"),
-    *(r"accelerator\.", r"fabric\."),
+    *(r"accelerator\.", r"fabric\.", "process_first", "def prepare_data"),
 )
 _EXPECTS_AN_ERROR = re.compile(r"raises|assertRaises\w*")
 _RULES = (unpaired, rank_conditions, cleanup, order)
@@ -136,7 +136,8 @@ def _findings(effects: Effects, scopes: list[Scope], settings: Settings) -> list
     for rule in _RULES:
         for report in rule.check(effects, scopes):
             first.setdefault((report.effect.step, report.code), report)
-    wanted = [each for each in first.values() if _is_wanted(effects, each, settings)]
+    coverage = managed.Coverage(effects)
+    wanted = [each for each in first.values() if _is_wanted(coverage, each, settings)]
     return [
         _finding(effects, each)
         for each in early_exits.merged(effects, wanted)
@@ -144,13 +145,13 @@ def _findings(effects: Effects, scopes: list[Scope], settings: Settings) -> list
     ]
 
 
-def _is_wanted(effects: Effects, report: Report, settings: Settings) -> bool:
+def _is_wanted(coverage: managed.Coverage, report: Report, settings: Settings) -> bool:
     scope, step = report.effect.scope, report.effect.step
     return (
         report.code in settings.codes(scope.source.path)
         and not scope.source.is_silenced(step.call, report.code)
         and not any(_EXPECTS_AN_ERROR.fullmatch(last_name(each)) for each in step.place.managers)
-        and not managed.covers(effects, scope, step)
+        and not coverage.includes(scope, step)
     )
 
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from adjourn._check.analysis.flow import Guard
 from adjourn._check.analysis.ranks import Ranks
-from adjourn._check.analysis.scopes import Scope, shape
+from adjourn._check.analysis.scopes import Assigned, Scope, shape
 from adjourn._check.analysis.values import NOTHING
 
 _MAX_DEPTH = 6
+_MAX_BINDINGS = 32
 _NEGATED: dict[type, type] = {
     ast.NotEq: ast.Eq,
     ast.IsNot: ast.Is,
@@ -39,11 +40,27 @@ class Correlation:
 
         After `if not sharded and rank != 0: return`, every rank is there under `if sharded:`.
         """
-        return any(
+        return any(self._is_set_on_the_way(leaving, each, scope) for each in others) or any(
             claim.subject == other.subject and claim != other
             for claim in self._claims(leaving.test, not leaving.holds, scope)
             for guard in others
             for other in self._claims(guard.test, guard.holds, scope)
+        )
+
+    def _is_set_on_the_way(self, leaving: Guard, later: Guard, scope: Scope) -> bool:
+        """Whether the branch that holds the exit also turns off the switch of the later call."""
+        test, holds = later.test, later.holds
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            test, holds = test.operand, not holds
+        if not leaving.exit or not isinstance(test, ast.Name | ast.Attribute):
+            return False
+        return any(
+            isinstance(each, Assigned)
+            and each.scope is scope
+            and each.line < leaving.exit.lineno <= each.until < test.lineno
+            and isinstance(each.value, ast.Constant)
+            and bool(each.value.value) != holds
+            for each in self._ranks.variables.at(test, scope).bindings[:_MAX_BINDINGS]
         )
 
     def _parts(self, test: ast.expr, holds: bool, scope: Scope, depth: int = 0) -> Iterator[_Claim]:

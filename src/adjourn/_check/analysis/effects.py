@@ -94,13 +94,6 @@ def _flags(test: ast.expr) -> Iterator[ast.expr]:
             yield test
 
 
-def _under(api: Api, step: Step, scope: Scope) -> Api:
-    """What a DDP forward becomes where gradients are off."""
-    around = (*step.place.managers, *scope.decorators) if api in libraries.WITHOUT_GRADIENTS else ()
-    is_off = any(last_name(each) in ("no_grad", "inference_mode") for each in around)
-    return libraries.WITHOUT_GRADIENTS[api] if is_off else api
-
-
 class Effects:
     def __init__(self, names: Names) -> None:
         self.names, self.flows = names, Flows()
@@ -126,7 +119,15 @@ class Effects:
         """The ranks that make the call in `effect.scope`."""
         guards = [each for each in self._guards(effect) if not each.exit]
         guards += self.exits_before(effect) if with_exits else []
-        return self.ranks.passing(guards, effect.scope) & self.ranks.entering(effect.scope)
+        ranks = self.ranks.passing(guards, effect.scope) & self.ranks.entering(effect.scope)
+        is_first = any(
+            last_name(each) in libraries.RANK_0_FIRST for each in effect.step.place.managers
+        )
+        # A barrier in there pairs with the block's own, and the counts come out even.
+        is_alone = (
+            is_first and effect.api.kind is Kind.COLLECTIVE and effect.api.operation != "barrier"
+        )
+        return ranks & {0} if is_alone else ranks
 
     def exits_before(self, effect: Effect) -> list[Guard]:
         """The early exits by which some ranks miss a call."""
@@ -164,7 +165,7 @@ class Effects:
     def _at(self, step: Step, scope: Scope, depth: int) -> list[Effect]:
         if api := self._objects.api(step.call, scope):
             group = self._group_of(api, step.call, scope)
-            api = _under(api, step, scope)
+            api = libraries.inside(api, (*step.place.managers, *scope.decorators))
             return [
                 Effect(api, scope, step, group, (scope, step.call), checked=not api.needs_group)
             ]
@@ -202,7 +203,7 @@ class Effects:
         is_optional = any(self._is_an_option(guard, callee) for guard in undecided)
         return replace(
             effect,
-            api=_under(effect.api, step, scope),
+            api=libraries.inside(effect.api, (*step.place.managers, *scope.decorators)),
             inner=effect,
             scope=scope,
             step=step,

@@ -25,6 +25,7 @@ class Place:
     managers: tuple[ast.expr, ...] = ()  # of the `with` blocks around it
     final: ast.Try | None = None  # whose `finally` it is in
     on_error: bool = False  # in an `except`, or in a branch that ends by failing
+    may_fail: bool = False  # it is alone in a `try` with an `except`, or in a `suppress`
 
     def given(self, test: ast.expr, holds: bool) -> "Place":
         return replace(self, guards=(*self.guards, Guard(test, holds)))
@@ -126,7 +127,8 @@ class _Walker:
                 for item in items:
                     self._expression(item.context_expr, place)
                 managers = (*place.managers, *(item.context_expr for item in items))
-                return self.block(body, replace(place, managers=managers))
+                may_fail = len(body) == 1 and last_name(managers[-1]) == "suppress"
+                return self.block(body, replace(place, managers=managers, may_fail=may_fail))
             case ast.Match():
                 return self._match(statement, place)
         if hasattr(statement, "finalbody"):  # `try`, with `except` or `except*`
@@ -173,7 +175,7 @@ class _Walker:
 
     def _try(self, statement: ast.Try, place: Place) -> list[Exit]:
         body, *handlers, orelse, final = blocks(statement)
-        exits = self.block(body, place)
+        exits = self.block(body, replace(place, may_fail=len(body) == 1 and bool(handlers)))
         for handler in handlers:
             self.block(handler, replace(place, on_error=True))
         exits += self.block(orelse, place)

@@ -7,7 +7,7 @@ Each entry was read from the source of torch 2.13, accelerate 1.16, lightning 2.
 import ast
 import enum
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from adjourn._check.analysis.scopes import last_name, words
@@ -25,7 +25,8 @@ class Type(enum.Enum):
     LIGHTNING_MODULE = enum.auto()
     DATA_MODULE = enum.auto()
     STRATEGY = enum.auto()
-    METRIC = enum.auto()
+    METRIC = enum.auto()  # or a list, a dict or a collection of them
+    STEP_METRIC = enum.auto()  # made with dist_sync_on_step=True
     DDP = enum.auto()
     DDP_WITHOUT_BUFFERS = enum.auto()  # made with broadcast_buffers=False
     FSDP = enum.auto()
@@ -49,10 +50,8 @@ def _destroy(name: str, group: int | None = None) -> dict[str, Api]:
 FORWARD = Api("DistributedDataParallel.forward", Kind.COLLECTIVE, operation="forward")
 INFERENCE = replace(FORWARD)
 _FORWARD_WITHOUT_BUFFERS = replace(FORWARD)
-WITHOUT_GRADIENTS = {
-    FORWARD: INFERENCE,
-    _FORWARD_WITHOUT_BUFFERS: replace(FORWARD, kind=Kind.LOCAL, needs_group=False),
-}
+_LOCAL_FORWARD = replace(FORWARD, kind=Kind.LOCAL, needs_group=False)
+_WITHOUT_SYNC = {FORWARD: INFERENCE, _FORWARD_WITHOUT_BUFFERS: _LOCAL_FORWARD}
 COMPUTE = Api("compute", Kind.COLLECTIVE, operation="all_gather", needs_group=False)
 
 _STATE = {
@@ -75,7 +74,11 @@ _METHODS = {
     Type.STATE: _STATE,
     Type.ACCELERATOR: _ACCELERATOR,
     Type.SHARDING_ACCELERATOR: _ACCELERATOR | _calls("barrier", "save_state", "load_state"),
-    Type.FABRIC: _optional(_LIGHTNING | _calls("barrier", "save", "load", "rank_zero_first")),
+    Type.FABRIC: _optional(
+        _LIGHTNING
+        | _calls("barrier", "save", "load", "rank_zero_first")
+        | _calls("DistributedDataParallel", "setup", "setup_module")
+    ),
     Type.STRATEGY: _optional(
         _LIGHTNING
         | _calls("all_reduce", "reduce", group=1)
@@ -88,6 +91,7 @@ _METHODS = {
         _calls("all_gather", "all_gather", group=1) | _calls("all_reduce", "log", "log_dict")
     ),
     Type.METRIC: {"compute": COMPUTE, **_optional(_calls("all_gather", "sync", group=1))},
+    Type.STEP_METRIC: {"compute": COMPUTE, **_optional(_calls("all_gather", "forward", "sync"))},
     Type.DDP: {"forward": FORWARD},
     Type.DDP_WITHOUT_BUFFERS: {"forward": _FORWARD_WITHOUT_BUFFERS},
     Type.FSDP: {
@@ -95,9 +99,15 @@ _METHODS = {
         **_calls("all_reduce", "clip_grad_norm_"),
     },
 }
-METHOD_NAMES = frozenset(name for methods in _METHODS.values() for name in methods)
 # No other library uses these names, so they need no known object.
-_ONLY_ACCELERATE = ("wait_for_everyone", "gather_for_metrics", "pad_across_processes")
+_OF_ANY_OBJECT = {
+    **_calls("barrier", "wait_for_everyone"),
+    **_calls("all_gather", "gather_for_metrics", "pad_across_processes", "full_tensor"),
+    **_calls("broadcast_object_list", "consolidate_state_dict"),
+}
+METHOD_NAMES = frozenset(_OF_ANY_OBJECT).union(*_METHODS.values())
+# The other ranks wait in a barrier while rank 0 is inside one of these.
+RANK_0_FIRST = ("main_process_first", "local_main_process_first", "rank_zero_first")
 
 _ACCELERATE_FUNCTIONS = {
     **_calls("barrier", "wait_for_everyone"),
@@ -183,6 +193,15 @@ def _is_on(call: ast.expr | None, keyword: str) -> bool:
     return isinstance(given, ast.Constant) and given.value is True
 
 
+def inside(api: Api, around: Iterable[ast.expr]) -> Api:
+    """What a DDP forward becomes under these context managers and decorators."""
+    names = set(map(last_name, around)) if api.operation == FORWARD.operation else set()
+    if names & {"join", "Join", "join_uneven_inputs"}:  # ranks that are done answer the others
+        return _LOCAL_FORWARD
+    is_off = names & {"no_grad", "inference_mode", "no_sync"}
+    return _WITHOUT_SYNC.get(api, api) if is_off else api
+
+
 def class_named(dotted: str) -> Type | None:
     return next((each for path, each in _CLASSES.items() if re.fullmatch(path, dotted)), None)
 
@@ -201,7 +220,9 @@ def as_made(kind: Type, call: ast.Call, written: Written) -> Type:
         return Type.LOCAL if is_one and is_one_node else kind
     if kind is Type.METRIC:
         is_local = _may_be(call, "sync_on_compute", False) or given.keys() & _METRIC_OPTIONS
-        return Type.LOCAL if is_local else kind
+        if is_local:
+            return Type.LOCAL
+        return Type.STEP_METRIC if _is_on(call, "dist_sync_on_step") else kind
     if kind in (Type.DDP, Type.FSDP):
         if given.keys() & {"process_group", "device_mesh"} or "NO_SHARD" in words(call):
             return Type.LOCAL  # which ranks take part is not known
@@ -212,7 +233,7 @@ def as_made(kind: Type, call: ast.Call, written: Written) -> Type:
 
 def method(kind: Type | None, name: str, call: ast.Call) -> Api | None:
     if kind is None:
-        return _ACCELERATOR[name] if name in _ONLY_ACCELERATE else None
+        return _OF_ANY_OBJECT.get(name)
     if name in ("log", "log_dict"):
         has_group = argument(call, None, "sync_dist_group") is not None
         if not _is_on(call, "sync_dist") or _may_be(call, "rank_zero_only", True) or has_group:

@@ -1,6 +1,8 @@
 """Which calls run in a group that `adjourn.process_group()` opened, and that it will end."""
 
 import ast
+import functools
+from collections.abc import Iterator
 
 from adjourn._check.analysis.effects import Effects
 from adjourn._check.analysis.flow import Step
@@ -29,31 +31,38 @@ def closes(names: Names, call: ast.Call, scope: Scope) -> bool:
     return False
 
 
-def covers(effects: Effects, scope: Scope, step: Step) -> bool:
-    """Whether every known way to a call passes through such a group."""
-    stack, seen, is_covered = [(scope, step)], {(scope, step)}, False
-    while stack:
-        scope, step = stack.pop()
-        if _is_inside(effects, scope, step):
-            is_covered = True
-        elif callers := effects.callers.get(scope):
-            stack += [each for each in callers if each not in seen]
-            seen.update(callers)
-        else:
-            return False
-    return is_covered
+class Coverage:
+    def __init__(self, effects: Effects) -> None:
+        self._effects = effects
+        self._inside = functools.cache(lambda scope: set(self._steps_inside(scope)))
+        self._is_entered_inside = functools.cache(self._has_only_callers_inside)
 
+    def includes(self, scope: Scope, step: Step) -> bool:
+        """Whether every known way to a call passes through such a group."""
+        return step in self._inside(scope) or self._is_entered_inside(scope)
 
-def _is_inside(effects: Effects, scope: Scope, step: Step) -> bool:
-    if "adjourn" not in scope.source.text:
-        return False
-    if any(is_managed(effects.names, node, scope) for node in step.place.managers):
-        return True
-    steps, is_open = effects.flows[scope].steps, False
-    blocks = {node for each in steps for node in each.place.managers}
-    for each in steps[: steps.index(step)]:
-        if each.call not in blocks and is_managed(effects.names, each.call, scope):
-            is_open = True
-        elif closes(effects.names, each.call, scope):
-            is_open = False
-    return is_open
+    def _has_only_callers_inside(self, function: Scope) -> bool:
+        stack, seen, is_covered = [function], {function}, False
+        while stack:
+            if not (callers := self._effects.callers.get(stack.pop())):
+                return False
+            for scope, step in callers:
+                if step in self._inside(scope):
+                    is_covered = True
+                elif scope not in seen:
+                    seen.add(scope)
+                    stack.append(scope)
+        return is_covered
+
+    def _steps_inside(self, scope: Scope) -> Iterator[Step]:
+        if not scope.source.mentions("adjourn"):
+            return
+        names, steps, is_open = self._effects.names, self._effects.flows[scope].steps, False
+        blocks = {node for each in steps for node in each.place.managers}
+        for step in steps:
+            if is_open or any(is_managed(names, node, scope) for node in step.place.managers):
+                yield step
+            if step.call not in blocks and is_managed(names, step.call, scope):
+                is_open = True
+            elif closes(names, step.call, scope):
+                is_open = False

@@ -21,7 +21,6 @@ class Objects:
         self._names, self._flows, self._variables = names, flows, variables
         self._bound: dict[Binding, Type | None] = {}
         self._inherited = functools.cache(self._library_base)
-        self._mentions = functools.cache(lambda source, word: word in source.text)
 
     def api(self, call: ast.Call, scope: Scope) -> Api | None:
         target = self._names.resolve(call.func, scope)
@@ -47,9 +46,21 @@ class Objects:
                 return self._type(first, scope, depth + 1) or self._type(second, scope, depth + 1)
             case ast.Subscript(ast.Call() as call):
                 return self._wrapped(call, scope, depth + 1)
+            case ast.Subscript(inner) | ast.ListComp(inner) | ast.DictComp(_, inner):
+                return self._metric(inner, scope, depth + 1)
+            case ast.List([inner, *_]) | ast.Dict(_, [inner, *_]):
+                return self._metric(inner, scope, depth + 1)
+            case ast.Call(function, [inner]) if last_name(function) in ("ModuleList", "ModuleDict"):
+                return self._metric(inner, scope, depth + 1)
+            case ast.Call(ast.Attribute(inner, "items" | "values")):
+                return self._metric(inner, scope, depth + 1)
             case ast.Call() as call:
                 return self._of_call(call, scope, depth + 1)
         return None
+
+    def _metric(self, node: ast.expr, scope: Scope, depth: int) -> Type | None:
+        """Only metrics are followed into containers and out again."""
+        return Type.METRIC if self._type(node, scope, depth) is Type.METRIC else None
 
     def _wrapped(self, call: ast.Call, scope: Scope, depth: int) -> Type | None:
         for kind, methods in libraries.WRAPPERS.items():
@@ -78,8 +89,8 @@ class Objects:
     def _may_turn_off_sync(self, call: ast.Call, scope: Scope, cls: object) -> bool:
         if isinstance(cls, Scope):
             lineage = self._names.lineage(cls)
-            return any(self._mentions(each.source, "sync_on_compute") for each in lineage)
-        return self._mentions(scope.source, "sync_on_compute" if call.args else ".sync_on_compute")
+            return any(each.source.mentions("sync_on_compute") for each in lineage)
+        return scope.source.mentions("sync_on_compute" if call.args else ".sync_on_compute")
 
     def _class(self, target: object) -> Type | None:
         if isinstance(target, Scope) and target.is_class:
@@ -105,9 +116,17 @@ class Objects:
             holder = self._type(node.value, scope, depth)
             if holder and (kind := libraries.ATTRIBUTES.get((holder, node.attr))):
                 return kind
+        if isinstance(node, ast.Attribute) and (kind := self._declared(node, scope)):
+            return kind
         kind, word = libraries.USUAL_NAMES.get(variable.name.strip("_"), (None, ""))
         is_known = isinstance(self._names.resolve(node, scope), Instance | Scope | tuple)
-        return kind if not is_known and self._mentions(scope.source, word) else None
+        return kind if not is_known and scope.source.mentions(word) else None
+
+    def _declared(self, node: ast.Attribute, scope: Scope) -> Type | None:
+        holder = self._names.resolve(node.value, scope)
+        lineage = self._names.lineage(holder.of) if isinstance(holder, Instance) else []
+        kinds = (self._annotated(each.declared.get(node.attr), each) for each in lineage)
+        return next(filter(None, kinds), None)
 
     def _of_binding(self, binding: Binding, scope: Scope, depth: int) -> Type | None:
         if binding not in self._bound:
@@ -117,6 +136,8 @@ class Objects:
 
     def _given_by(self, binding: Binding, scope: Scope, depth: int) -> Type | None:
         """The object that an assignment, a parameter, or a function's result holds."""
+        if isinstance(binding, Assigned) and binding.over:
+            return self._metric(binding.over, binding.scope, depth)
         if isinstance(binding, Assigned):
             return self._type(binding.value, binding.scope, depth)
         if isinstance(binding, Scope):
@@ -133,6 +154,11 @@ class Objects:
 
     def _annotated(self, node: ast.expr | None, scope: Scope) -> Type | None:
         match node:
+            case ast.Constant(str(quoted)):
+                first, *rest = quoted.split(".")[:_MAX_DEPTH]
+                node = ast.Name(first, ast.Load())
+                for name in rest:
+                    node = ast.Attribute(node, name, ast.Load())
             case ast.BinOp(inner, ast.BitOr(), ast.Constant(None)):
                 return self._annotated(inner, scope)
             case ast.Subscript(outer, inner) if last_name(outer) == "Optional":

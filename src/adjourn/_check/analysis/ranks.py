@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from adjourn._check.analysis import libraries
 from adjourn._check.analysis.flow import Flows, Guard
 from adjourn._check.analysis.names import Names
 from adjourn._check.analysis.scopes import Assigned, Binding, Scope, last_name, words
@@ -49,6 +50,7 @@ class Ranks:
         self.variables = Variables(names, flows)
         self._bound: dict[Binding, Values] = {}
         self._held: dict[Variable, Values] = {}
+        self._brought: dict[object, Values] = {}  # attributes, by their object and their name
         self.entering = functools.cache(self._entering)
         self._passing = functools.cache(self._passing_one)
 
@@ -66,6 +68,9 @@ class Ranks:
 
     def _entering(self, function: Scope) -> frozenset[int]:
         """The ranks that a function's decorators let in."""
+        if function.name == "prepare_data" and function.parent:  # Lightning calls it on rank 0
+            if any(map(libraries.class_named, self._names.unseen_bases(function.parent))):
+                return frozenset({0})
         for node in function.decorators:
             outer = function.parent or function
             decorator = self._names.resolve(
@@ -121,8 +126,12 @@ class Ranks:
                 return same(value)
             case ast.Name(name) if given and name in given:
                 return same(given[name])
-            case (ast.Name() | ast.Attribute()) as variable:
+            case ast.Name() as variable:
                 return self._variable(self.variables.at(variable, scope), depth)
+            case ast.Attribute() as attribute:
+                return self._attribute(attribute, scope, depth)
+            case ast.Call(ast.Name("getattr"), [holder, ast.Constant(str(name)), *_]):
+                return of(ast.Attribute(holder, name, ast.Load()))
             case ast.NamedExpr(_, value):
                 return of(value)
             case ast.Tuple(items) | ast.List(items) | ast.Set(items):
@@ -144,8 +153,10 @@ class Ranks:
                 pairs = zip([left, *rest], kinds, rest, strict=False)
                 parts = [self._compare(of(a), kind, of(b), (a, b), scope) for a, kind, b in pairs]
                 return combine(parts, False, False)
-            case ast.Subscript(value, key) if last_name(value) == "environ":
-                return environment(key)
+            case ast.Subscript(value, entry) if last_name(value) == "environ":
+                return environment(entry)
+            case ast.Subscript(_, ast.Constant(str(key))):
+                return by_name(key)
             case ast.Subscript(ast.Call() as call, ast.Constant(int(index))):
                 return self._item(call, index, scope, depth)
             case ast.Call(ast.Name(name), arguments) if name in BUILTINS:
@@ -198,6 +209,19 @@ class Ranks:
         if not values or not all(map(varies, values)):
             return None
         return next((each for each in values if not isinstance(each[0], str)), values[0])
+
+    def _attribute(self, node: ast.Attribute, scope: Scope, depth: int) -> Values:
+        variable = self.variables.at(node, scope)
+        values = self._variable(variable, depth)
+        if values != NOTHING or variable.bindings:
+            return values
+        is_named = isinstance(node.value, ast.Name | ast.Attribute)
+        key = (self.variables.at(node.value, scope) if is_named else node.value, node.attr)
+        if key not in self._brought:
+            self._brought[key] = NOTHING  # ends cycles
+            sources = self.variables.sources(node.value, node.attr, scope)
+            self._brought[key] = self._agreed(sources, scope, depth) or NOTHING
+        return self._brought[key]
 
     def _variable(self, variable: Variable, depth: int) -> Values:
         if variable not in self._held:

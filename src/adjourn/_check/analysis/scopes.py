@@ -23,7 +23,7 @@ class Assigned:
 
     value: ast.expr | None
     scope: "Scope"
-    by_loop: bool = False
+    over: ast.expr | None = None  # what the loop goes through, for its target
     line: int = 0  # the last of the assignment
     until: int = 0  # the last line of its block; below that, it may not have run
 
@@ -73,6 +73,7 @@ class Scope:
         self.children: list[Scope] = []
         self.bindings: dict[str, list[Binding]] = defaultdict(list)
         self.fields: dict[str, list[Binding]] = defaultdict(list)  # a class's `self.x = ...`
+        self.declared: dict[str, ast.expr] = {}  # a class's `x: int`, with no value
         # In a module: each `args.x = ...`, at any depth, by those two names.
         self.stores: dict[tuple[str, str], list[Assigned]] = defaultdict(list)
         self.last_line = (node.body[-1].end_lineno or 0) if node.body else 0
@@ -131,8 +132,8 @@ class Scope:
                     self._bind_block(inner, depth + 1)
 
     def _bind_statement(self, statement: ast.stmt, until: int) -> None:
-        def assigned(value: ast.expr | None, by_loop: bool = False) -> Assigned:
-            return Assigned(value, self, by_loop, (value or statement).end_lineno or 0, until)
+        def assigned(value: ast.expr | None, over: ast.expr | None = None) -> Assigned:
+            return Assigned(value, self, over, (value or over or statement).end_lineno or 0, until)
 
         match statement:
             case ast.Assign(targets, value):
@@ -140,10 +141,12 @@ class Scope:
                     self._bind(target, assigned(value))
             case ast.AnnAssign(target, _, value) if value:
                 self._bind(target, assigned(value))
+            case ast.AnnAssign(ast.Name(name), annotation) if self.is_class:
+                self.declared[name] = annotation
             case ast.AugAssign(target):
                 self._bind(target, assigned(None))
-            case ast.For(target) | ast.AsyncFor(target):
-                self._bind(target, assigned(None, by_loop=True))
+            case ast.For(target, iterable) | ast.AsyncFor(target, iterable):
+                self._bind(target, assigned(None, over=iterable))
             case ast.With(items) | ast.AsyncWith(items):
                 for item in items:
                     self._bind(item.optional_vars, assigned(item.context_expr))

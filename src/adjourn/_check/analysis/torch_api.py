@@ -37,6 +37,7 @@ _DISTRIBUTED = {
     **_table(Kind.MESH, init_device_mesh=None),
     **_table(Kind.DESTROY, destroy_process_group=0),
     **_table(Kind.NEW_GROUP, new_group=None, new_subgroups=1, new_subgroups_by_enumeration=None),
+    **_table(Kind.NEW_GROUP, split_group=0),
     **_table(Kind.COLLECTIVE, barrier=0, monitored_barrier=0, broadcast=2, broadcast_object_list=2),
     **_table(Kind.COLLECTIVE, all_reduce=2, all_reduce_coalesced=2, reduce=3, reduce_scatter=3),
     **_table(Kind.COLLECTIVE, reduce_scatter_tensor=3, reduce_scatter_single=3, all_gather=2),

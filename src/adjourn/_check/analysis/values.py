@@ -23,7 +23,8 @@ _BY_NAME = {
     r"|is_(global|world_process|local_process)_zero": _MAIN,
     r"is_last_(process|rank)": _MAIN[::-1],
     r"(get_)?world_size|num_processes": (SIZE,) * SIZE,
-    r"is_initialized|is_available|is_dist_avail_and_initialized": (True,) * SIZE,
+    r"is_initialized|is_available|is_dist_avail_and_initialized"
+    r"|(is_|multiprocessing_)?distributed": (True,) * SIZE,
 }
 _RANK_VARIABLE = re.compile(
     r"(LOCAL_|GROUP_|NODE_|PMI_|OMPI_COMM_WORLD_(LOCAL_)?)?RANK|SLURM_(PROC|LOCAL)ID"

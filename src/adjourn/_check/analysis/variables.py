@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from adjourn._check.analysis.flow import Flows
 from adjourn._check.analysis.names import Names
 from adjourn._check.analysis.scopes import Assigned, Binding, Scope, last_name
+from adjourn._check.analysis.torch_api import argument
 from adjourn._check.inputs.source import Source
 
 _MAX_NEIGHBOURS = 16  # more would have us parse a whole library to learn one value
+_MAX_BINDINGS = 32
 _IMPORT = re.compile(r"\n[ \t]*(?:from|import) ([^\n]*)")
 _Site = tuple[Scope, ast.Call]
 
@@ -27,7 +29,7 @@ class Variable:
 
     @functools.cached_property
     def is_set_by_a_loop(self) -> bool:
-        return any(isinstance(each, Assigned) and each.by_loop for each in self.bindings)
+        return any(isinstance(each, Assigned) and each.over for each in self.bindings)
 
 
 class Variables:
@@ -71,6 +73,29 @@ class Variables:
             each for module in (variable.scope, *others) if module for each in module.stores[key]
         ]
 
+    def sources(self, holder: ast.expr, name: str, scope: Scope) -> list[Assigned]:
+        """An attribute as it is read wherever its object came from: a caller, or a function."""
+        origins: list[Assigned] = []
+        if not isinstance(holder, ast.Call):
+            variable = self.at(holder, scope)
+            for each in variable.bindings[:_MAX_BINDINGS]:
+                if isinstance(each, ast.arg) and each.arg != variable.scope.receiver:
+                    origins += self.arguments(variable.scope, each.arg)
+                elif isinstance(each, Assigned):
+                    origins.append(each)
+        elif isinstance(callee := self._names.resolve(holder.func, scope), Scope):
+            if callee.is_class:  # a dataclass or a named tuple
+                position = list(callee.declared).index(name) if name in callee.declared else None
+                return [Assigned(argument(holder, position, name), scope)]
+            origins += [Assigned(each, callee) for each in self._flows[callee].returns]
+        elif last_name(holder)[:1].isupper():
+            return [Assigned(argument(holder, None, name), scope)]
+        return [
+            Assigned(ast.Attribute(each.value, name, ast.Load()), each.scope)
+            for each in origins
+            if not isinstance(each.value, ast.Constant | None)
+        ]
+
     def arguments(self, function: Scope, name: str) -> list[Assigned]:
         """What each call in sight passes for a parameter."""
         called_as = {function.name}
@@ -92,7 +117,7 @@ class Variables:
 
     def is_spawned(self, function: Scope) -> bool:
         """Whether its file passes it to `spawn`, which calls it with the rank."""
-        return "spawn" in function.source.text and any(
+        return function.source.mentions("spawn") and any(
             last_name(each) == function.name
             for _, call in self._calls(function.module).get("spawn", ())
             for each in (*call.args[:1], *(keyword.value for keyword in call.keywords))

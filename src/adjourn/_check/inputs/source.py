@@ -8,7 +8,7 @@ import symtable
 import sys
 import tokenize
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -26,6 +26,7 @@ class Source:
     saved: str  # decoded, with the file's own line ends
     encoding: str
     cell_lines: tuple[tuple[int, int], ...] = ()  # in a notebook, each line's cell and place in it
+    _mentioned: dict[str, bool] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def text(self) -> str:
@@ -71,6 +72,12 @@ class Source:
                 symtable.symtable(self.text, "<checked>", "exec")
             return
         self.tree()
+
+    def mentions(self, word: str) -> bool:
+        """Remembered, as it is asked for each function or call of the file."""
+        if word not in self._mentioned:
+            self._mentioned[word] = word in self.text
+        return self._mentioned[word]
 
     def cell_and_line(self, line: int) -> tuple[int, int]:
         if not self.cell_lines:

@@ -1,7 +1,9 @@
 """ADJ003 and ADJ004: calls in places that one rank may reach long before the others."""
 
 import ast
+import functools
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
 from adjourn._check.analysis.effects import Effect, Effects, Report
@@ -16,22 +18,18 @@ _IN_FINALLY = "is in `finally`, where one rank's error can deadlock it."
 
 def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
     for scope in scopes:
+        excuses = _Excuses(effects, scope)
         for effect in effects.of(scope):
             kind, statement = effect.api.kind, effect.step.place.final
             if scope.name == "__del__" and kind in (Kind.DESTROY, Kind.COLLECTIVE, Kind.NEW_GROUP):
                 yield Report("ADJ004", effect, _IN_DEL)
             elif statement and (kind is Kind.DESTROY or effect.api.operation.endswith("barrier")):
-                is_harmless = (
-                    _only_on_success(effect, statement)
-                    or _releases_the_others(effects, effect, statement)
-                    or _has_no_peers(effects, scope)
-                )
-                if not is_harmless:
+                if not excuses.cover(effect, statement):
                     yield Report("ADJ003", effect, _IN_FINALLY)
 
 
-def _only_on_success(effect: Effect, statement: ast.Try) -> bool:
-    """Success is told by testing the exception, or something that the `try` sets."""
+def _success(statement: ast.Try) -> tuple[set[str], set[ast.AST]]:
+    """The names that tell of success, and the nodes of the `finally` that may test them."""
     parts = [*statement.body, *statement.handlers, *statement.orelse]
     nodes = [node for part in parts for node in ast.walk(part)]
     signs = {last_name(node) for node in nodes if isinstance(getattr(node, "ctx", 0), ast.Store)}
@@ -43,34 +41,61 @@ def _only_on_success(effect: Effect, statement: ast.Try) -> bool:
         if isinstance(node, ast.Assign) and signs.intersection(words(node.value))
         for target in ast.walk(node.targets[0])
     }
-    guards = effect.step.place.guards
-    tests = [each.test for each in guards if final.intersection(ast.walk(each.test))]
-    if not effect.likely:
-        tests.append(effect.step.call)  # as in `cleanup(succeeded)`
-    return any(signs.intersection(words(test)) for test in tests)
+    return signs, final
 
 
-def _releases_the_others(effects: Effects, effect: Effect, statement: ast.Try) -> bool:
-    """In "rank 0 first" the others already wait at a barrier, and `finally` lets them go."""
-    if effect.api.kind is Kind.DESTROY:
+class _Excuses:
+    """What makes a call in one function's `finally` harmless."""
+
+    def __init__(self, effects: Effects, scope: Scope) -> None:
+        self._effects, self._scope = effects, scope
+        self._successes: dict[ast.Try, tuple[set[str], set[ast.AST]]] = {}
+
+    def cover(self, effect: Effect, statement: ast.Try) -> bool:
+        return (
+            self._only_on_success(effect, statement)
+            or self._releases_the_others(effect, statement)
+            or self._has_no_peers
+        )
+
+    def _only_on_success(self, effect: Effect, statement: ast.Try) -> bool:
+        """Success is told by testing the exception, or something that the `try` sets."""
+        if statement not in self._successes:
+            self._successes[statement] = _success(statement)
+        signs, final = self._successes[statement]
+        guards = effect.step.place.guards
+        tests = [each.test for each in guards if final.intersection(ast.walk(each.test))]
+        if not effect.likely:
+            tests.append(effect.step.call)  # as in `cleanup(succeeded)`
+        return any(signs.intersection(words(test)) for test in tests)
+
+    def _releases_the_others(self, effect: Effect, statement: ast.Try) -> bool:
+        """In "rank 0 first" the others already wait at a barrier, and `finally` lets them go."""
+        if effect.api.kind is Kind.DESTROY:
+            return False
+        ranks = self._effects.reaching(effect) & effect.ranks
+        if any(not ranks & others for others in self._callers[effect.api.operation]):
+            return True
+        match statement.body:
+            case [ast.If(test, _, [])]:
+                is_by_rank = any("rank" in word for word in words(test))
+                return is_by_rank or varies(self._effects.ranks.of(test, self._scope))
         return False
-    ranks = effects.reaching(effect) & effect.ranks
-    others = [
-        each for each in effects.of(effect.scope) if each.api.operation == effect.api.operation
-    ]
-    if any(not ranks & effects.reaching(each) & each.ranks for each in others):
-        return True
-    match statement.body:
-        case [ast.If(test, _, [])]:
-            is_by_rank = any("rank" in word for word in words(test))
-            return is_by_rank or varies(effects.ranks.of(test, effect.scope))
-    return False
 
+    @functools.cached_property
+    def _callers(self) -> dict[str, set[frozenset[int]]]:
+        """By operation, each set of ranks that makes it."""
+        found = defaultdict(set)
+        for each in self._effects.of(self._scope):
+            found[each.api.operation].add(self._effects.reaching(each) & each.ranks)
+        return found
 
-def _has_no_peers(effects: Effects, scope: Scope) -> bool:
-    calls = [each.origin[1] for each in effects.of(scope) if each.api.kind is Kind.OPEN]
-    return bool(calls) and all(
-        _ONE_PROCESS.match(str(getattr(argument(call, 0, "backend"), "value", "")))
-        or getattr(argument(call, 3, "world_size"), "value", None) == 1
-        for call in calls
-    )
+    @functools.cached_property
+    def _has_no_peers(self) -> bool:
+        effects = self._effects.of(self._scope)
+        calls = [each.origin[1] for each in effects if each.api.kind is Kind.OPEN]
+        return bool(calls) and all(
+            _ONE_PROCESS.match(str(getattr(argument(call, 0, "backend"), "value", "")))
+            or getattr(argument(call, 3, "world_size"), "value", None) == 1
+            for call in calls
+        )

@@ -1,6 +1,7 @@
 """ADJ006: use of the group after it has been destroyed."""
 
 import ast
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ from adjourn._check.analysis.scopes import Scope, last_name, shape
 from adjourn._check.analysis.torch_api import MAY_OPEN, OPENING, Kind, argument
 
 _WORLD = ""  # the key of the default group; a subgroup's is the variable that holds it
+_MAX_ENDS = 32  # the latest destroys that each use is compared with
 
 
 def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
@@ -45,8 +47,9 @@ class _Timeline:
         self._by_step: dict[Step, list[Effect]] = defaultdict(list)
         for effect in effects.of(scope):
             self._by_step[effect.step].append(effect)
+        self._shape = functools.cache(shape)
         # adjourn leaves alone a group that it found open.
-        self._adjourn_owns = "init_process_group" not in scope.source.text
+        self._adjourn_owns = not scope.source.mentions("init_process_group")
 
     def misuses(self) -> Iterator[Report]:
         block: Step | None = None  # the last step inside `with adjourn.process_group()`
@@ -93,11 +96,13 @@ class _Timeline:
 
     def _end_before(self, use: Effect) -> Step | None:
         guards, subgroup = use.step.place.guards, _subgroup(use)
-        ends = self._ended[subgroup] if subgroup else []
+        if use.api.kind is Kind.DESTROY and use.step.place.may_fail:
+            return None
+        ends = self._ended[subgroup][-_MAX_ENDS:] if subgroup else []
         if not use.checked and not any(
             self._effects.checks_liveness(each, self._scope) for each in guards
         ):
-            ends = ends + self._ended[_WORLD]
+            ends += self._ended[_WORLD][-_MAX_ENDS:]
         # Within one helper, the helper's own check has the last word.
         ends = [end for end in ends if end is not use.step or use.is_direct]
         return next((end for end in ends if use.likely and self._precedes(end, use.step)), None)
@@ -109,10 +114,10 @@ class _Timeline:
         # On a loop's next round, the same condition may come out another way.
         is_next_round = use.call.lineno <= end.call.lineno and bool(end.place.loops)
         guards = () if is_next_round else use.place.guards
-        passed = {shape(guard.test): guard.holds for guard in guards}
+        passed = {self._shape(guard.test): guard.holds for guard in guards}
         return all(
             passed[test] == guard.holds
-            if (test := shape(guard.test)) in passed
+            if (test := self._shape(guard.test)) in passed
             else (bool(guard.exit) and not end.place.loops)
             or self._effects.holds_in_any_job(guard, self._scope)
             for guard in end.place.guards

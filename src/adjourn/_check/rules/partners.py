@@ -24,6 +24,7 @@ def unanswered(effects: Effects, scope: Scope, partial: Reach) -> Reach:
     unseen = _unseen_calls(effects, scope)
     harmless = {
         *_destroys_before_another(effects, scope, partial),
+        *_answered_in_the_other_branch(effects, scope, partial),
         *_inferences_between_steps(effects, scope),
         *_cached_metrics(effects, scope),
     }
@@ -96,6 +97,25 @@ def _destroys_before_another(effects: Effects, scope: Scope, partial: Reach) -> 
             yield effect
         if effect.ends_the_world:
             later |= effects.reaching(effect)
+
+
+def _answered_in_the_other_branch(
+    effects: Effects, scope: Scope, partial: Reach
+) -> Iterator[Effect]:
+    """With `if rank == 0 and stale:`, any rank may be in the `else`, and make the same call."""
+    branches = {
+        (guard.test, guard.holds, effect.api.operation)
+        for effect in effects.of(scope)
+        if effect not in partial
+        for guard in effect.step.place.guards
+    }
+    for effect, ranks in partial.items():
+        if any(
+            (guard.test, not guard.holds, effect.api.operation) in branches
+            and effects.ranks.passing([guard], scope) == ranks
+            for guard in effect.step.place.guards
+        ):
+            yield effect
 
 
 def _inferences_between_steps(effects: Effects, scope: Scope) -> Iterator[Effect]:

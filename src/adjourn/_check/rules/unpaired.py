@@ -138,6 +138,7 @@ class _Survey:
         self._leaking = {
             each for each, reach in self.scripts.items() if not self._graph.destroys(reach)
         }
+        self._has_an_init = functools.cache(self._opens_explicitly)
         self._is_ended_nearby = functools.cache(self._has_a_destroy_nearby)
 
     def judge(self, opening: Effect) -> Iterator[Effect]:
@@ -167,15 +168,18 @@ class _Survey:
             return True  # a library's mesh is nearly always made in its caller's group
         if self._may_be_wrapped(mesh.scope, is_run_by_a_script=bool(users)):
             return True
-        scopes = {*mesh.scope.module.family()}.union(*(self.scripts[script] for script in users))
-        if any(
+        if self._has_an_init(mesh.scope.module, *users):
+            return True
+        first = next(each for each in self._effects.of(mesh.scope) if each.api.kind is Kind.MESH)
+        return first is not mesh and not first.step.place.guards
+
+    def _opens_explicitly(self, module: Scope, *users: Scope) -> bool:
+        scopes = {*module.family()}.union(*(self.scripts[script] for script in users))
+        return any(
             each.api.kind in (Kind.OPEN, Kind.MANAGED)
             for scope in scopes
             for each in self._effects.of(scope)
-        ):
-            return True
-        meshes = [each for each in self._effects.of(mesh.scope) if each.api.kind is Kind.MESH]
-        return meshes[0] is not mesh and not meshes[0].step.place.guards
+        )
 
     def _may_be_wrapped(self, scope: Scope, is_run_by_a_script: bool) -> bool:
         """Whether a decorator, a base class or a test fixture may hold a group open around it."""
@@ -240,12 +244,6 @@ def _reopened(effects: Effects, script: Scope) -> Iterator[Effect]:
         yield from (each for each in own if each.origin == run[-1].origin)
 
 
-def _chooser(effects: Effects, scope: Scope) -> Scope:
-    """The function that picks among a file's ways to open the group, as by the launcher."""
-    callers = {each for each, _ in effects.callers.get(scope, ()) if each.module is scope.module}
-    return callers.pop() if len(callers) == 1 else scope
-
-
 def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
     opens = [
         each
@@ -256,10 +254,9 @@ def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
     survey = _Survey(effects, scopes, opens)
     leaks = [leak for opening in opens if opening.is_direct for leak in survey.judge(opening)]
     leaks += [leak for script in survey.scripts for leak in _reopened(effects, script)]
-    first: dict[
-        Scope, Effect
-    ] = {}  # a missing destroy is one mistake, however many ways lead to the init
+    # A file that never destroys has one mistake, however many ways it has to open the group.
+    first: dict[Scope, Effect] = {}
     for leak in leaks:
-        first.setdefault(_chooser(effects, leak.scope), leak)
+        first.setdefault(leak.scope.module, leak)
     for leak in first.values():
         yield Report("ADJ001", leak, "opens a process group that is never destroyed.")
