@@ -29,8 +29,14 @@ test-slow: $(VENV)/installed
 test-all: $(VENV)/installed
 	$(BIN)/pytest -n 4 -m ""
 
-test-frameworks: $(VENV)/installed
-	$(BIN)/pytest -n 2 -m "" tests/jobs/test_frameworks.py
+test-frameworks: $(VENV)/installed $(VENV)/deepspeed
+	$(BIN)/pytest -n 2 -m "" tests/jobs/test_frameworks.py tests/jobs/test_recipes.py
+
+# In a folder of its own, since the other frameworks import it wherever they find it.
+$(VENV)/deepspeed: | $(VENV)/installed
+	$(BIN)/pip install --quiet --target $@.new einops hjson msgpack ninja py-cpuinfo pydantic
+	$(BIN)/pip install --quiet --target $@.new --upgrade --no-deps deepspeed
+	mv $@.new $@
 
 # NCCL on simulated GPUs, in an environment of its own with torch's CUDA build.
 NCCL_VENV ?= .venv-nccl

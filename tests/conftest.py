@@ -1,3 +1,7 @@
+import re
+import uuid
+from pathlib import Path
+
 import pytest
 from harness import Bench
 
@@ -29,6 +33,19 @@ def both(request, run):
 def launcher(request, run):
     """As `both`, but torchrun, which imports torch for every rank, is left to `make test-all`."""
     return getattr(run, request.param)
+
+
+@pytest.fixture
+def cgroup():
+    """A memory cgroup below our own, in version 1 of the interface."""
+    own = re.search(r"^\d+:memory:/(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
+    folder = Path("/sys/fs/cgroup/memory", own[1] if own else "none", f"adjourn-{uuid.uuid4().hex}")
+    try:
+        folder.mkdir()
+    except OSError:
+        pytest.skip("needs root and a version 1 memory cgroup")
+    yield folder
+    folder.rmdir()
 
 
 @pytest.hookimpl(tryfirst=True)

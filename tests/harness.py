@@ -96,7 +96,8 @@ class Job:
 
     @property
     def lines(self):
-        return self.output.splitlines()
+        """Without the empty one that ends a progress bar before each failure message."""
+        return re.sub(r"^\n(?=adjourn: )", "", self.output, flags=re.MULTILINE).splitlines()
 
     @property
     def report(self):

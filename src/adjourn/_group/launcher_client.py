@@ -146,6 +146,8 @@ class LauncherClient:
             os.kill(os.getpid(), number)
         elif forwarded is None:
             self._end(interrupted(number))
+        if signal.getsignal(number) is signal.default_int_handler:
+            self._leave_init(interrupted(number))
 
     def _snapshot(self, thorough: bool) -> Snapshot:
         if groups := self._groups.copy():
@@ -166,11 +168,12 @@ class LauncherClient:
         finally:
             self.ended.set()
             self._welcomed.set()
-        if self.init and self.init.is_opening and not self._groups:
-            self._leave_init(cause)
+        self._leave_init(cause)
 
     def _leave_init(self, cause: Cause) -> None:
         """Without a guard nothing wakes torch's init, and the rank would wait to be killed."""
+        if self._groups or not (self.init and self.init.is_opening):
+            return
         waiting, writers = self.init, Writers()
 
         def is_blocked() -> bool:

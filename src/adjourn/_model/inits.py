@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from adjourn._model import blame, rank_sets, render
 from adjourn._model.cause import Cause
-from adjourn._model.snapshot import FINISHED, Init, Snapshot
+from adjourn._model.snapshot import FINISHED, LAUNCHERS_STORE, Init, Snapshot
 from adjourn._model.wait_graph import Snapshots
 
 _ADVICE = (
@@ -33,11 +33,18 @@ def find_mistake(snapshots: Snapshots, size: int) -> Mistake | None:
         if found := _one_number_twice(inits):
             return Mistake(_cause(snapshots, *found), is_proved=True)
         if len(inits) + gone == size and (found := _numbers_missing(inits, size)):
-            # Whoever has number 0 may be serving the store, and could have told anyone of it.
-            has_first = any(init.rank == 0 for init in inits.values())
-            is_closed = has_first and not any(init.admits_others for init in inits.values())
-            return Mistake(_cause(snapshots, *found), is_closed)
+            return Mistake(_cause(snapshots, *found), _is_closed(list(inits.values()), size))
     return None
+
+
+def _is_closed(inits: list[Init], size: int) -> bool:
+    """Whether nobody else can join. On any store but the launcher's, number 0 may be the server."""
+    telling = [init for init in inits if init.size > size]
+    if inits[0].store != LAUNCHERS_STORE:
+        if not (first := [init for init in inits if init.rank == 0]):
+            return False
+        telling += first
+    return not any(init.admits_others for init in telling)
 
 
 def _one_number_twice(inits: dict[int, Init]) -> tuple[list[int], str] | None:

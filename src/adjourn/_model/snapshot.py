@@ -11,6 +11,7 @@ FINISHED = "finished"  # it will issue nothing more in this generation
 
 LOADER = "DataLoader"  # in place of a call: it waits for a batch from a worker
 
+LAUNCHERS_STORE = "the launcher"
 UNKNOWN = 1 << 30
 
 

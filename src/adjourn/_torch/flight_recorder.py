@@ -41,6 +41,7 @@ class Reading:
     recent: list[Entry] = field(default_factory=list)  # the last few, finished or not
     newest_by_thread: dict[str, Entry] = field(default_factory=dict)
     whole: bool = False  # nothing of this generation has been overwritten
+    is_empty: bool = False  # and no setting has turned it off
     lost_pending: bool = False  # some group has unfinished work that is no longer recorded
 
 
@@ -149,6 +150,7 @@ def interpret(dump: dict[str, Any], earlier: frozenset[str], on_device: bool) ->
     ]
     if not on_device and everything:
         reading.whole = everything[0]["record_id"] == 0 or str(everything[0]["pg_id"]) in earlier
+    reading.is_empty = not everything and "0" not in map(os.environ.get, _SIZE_VARIABLES)
     seen = earlier | {str(entry["pg_id"]) for entry in entries}
     reading.lost_pending = not on_device and any(
         is_behind(counters)

@@ -110,6 +110,8 @@ class WaitDetector:
             reading = Reading()
             if exact or waiting or destroyed != self._destroyed.keys():
                 reading = flight_recorder.read(GLOO, self._earlier)
+                # Gloo's own count would take this rank's sends and receives for collectives.
+                reading.whole |= reading.is_empty and self._kind == waits.UNRECORDED
                 self._destroyed = {
                     name: flight_recorder.issued(reading, name, None) for name in destroyed
                 }

@@ -179,13 +179,13 @@ def test_a_swallowed_failure_is_still_a_failure(run):
     assert job.cause["ranks"] == [1]
 
 
-def test_an_abort_inside_a_gloo_collective_gets_a_hint(run):
+def test_an_abort_inside_a_gloo_collective_is_not_put_down_to_sizes(run):
     source = """
         import threading; dist.init_process_group("gloo")
         threading.Timer(0.3, os.abort).start() if rank else time.sleep(60)
         dist.barrier()
     """
-    run.adjourn(source).ends(134).says("SIGABRT at train.py:4", "gloo aborts like this")
+    run.adjourn(source).ends(134).says("SIGABRT at train.py:4").never_says("Likely cause")
 
 
 def test_a_script_that_handles_its_own_errors_is_left_alone(run):

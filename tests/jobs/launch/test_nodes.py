@@ -86,15 +86,39 @@ def test_retry_status_and_a_common_stop_across_nodes(run):
 
 
 @pytest.mark.slow
-def test_waiting_says_who_has_joined_and_a_taken_number_is_refused(run):
+def test_waiting_says_who_has_joined_and_a_number_that_is_taken_twice_fails_all(run):
     name = run.write(TRAIN)
     flags = ["--nnodes=3", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     first = run.launch(*flags, name).wait_for("1 of 3 nodes have joined: node 0 on")
     second = run.launch(*flags, "--node-rank=1", name)
     first.wait_for("2 of 3").says("Other machines cannot join at 127.0.0.1")
-    run.launch(*flags, "--node-rank=1", name).ends(2).says("--node-rank=1 is taken")
-    second.send(signal.SIGINT).ends(130)
-    first.send(signal.SIGINT).ends(130)
+    other_job = run.launch(*flags, "--node-rank=1", run.write(TRAIN, "other.py"))
+    other_job.ends(2).says("--node-rank=1 is taken")
+    assert first.process.poll() is None and second.process.poll() is None
+    third = run.launch(*flags, "--node-rank=1", name)
+    for job in first, second, third:
+        job.ends(2).says("--node-rank=1 is taken twice", f"(pid {third.process.pid})")
+
+
+@pytest.mark.slow
+def test_two_launchers_that_are_both_node_0(run):
+    flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    first = run.launch(*flags, name := run.write(TRAIN)).wait_for("1 of 2")
+    for job in run.launch(*flags, name), first:
+        job.ends(2).says("--node-rank=0 is taken twice", "from 0 to 1")
+
+
+@pytest.mark.slow
+def test_a_launcher_with_a_taken_number_does_not_disturb_a_running_job(run):
+    flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    name = run.write(TRAIN)
+    nodes = [run.launch(*flags, f"--node-rank={n}", name, ranks=1) for n in range(2)]
+    nodes[0].wait_for("training at size 2")
+    for job in [run.launch(*flags, f"--node-rank={n}", name, ranks=1) for n in range(2)]:
+        job.ends(2).says("is taken twice")
+    (run.folder / "finish2").touch()
+    for job in nodes:
+        job.ends(0)
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import uuid
 from pathlib import Path
 
 import psutil
@@ -298,19 +297,6 @@ def test_standbys_for_another_world_size_are_not_used(fresh):
     start(fresh, source, *flags, tail="").ends(0)
     first.ends(0).says("size 2")
     assert not standby.process.is_alive()
-
-
-@pytest.fixture
-def cgroup():
-    """A memory cgroup below our own, in version 1 of the interface."""
-    own = re.search(r"^\d+:memory:/(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
-    folder = Path("/sys/fs/cgroup/memory", own[1] if own else "none", f"adjourn-{uuid.uuid4().hex}")
-    try:
-        folder.mkdir()
-    except OSError:
-        pytest.skip("needs root and a version 1 memory cgroup")
-    yield folder
-    folder.rmdir()
 
 
 @pytest.mark.parametrize("when", ["later", "from the start"])

@@ -47,7 +47,8 @@ def test_stray_messages_change_nothing(run):
     strays += [{"type": "Hello", "rank": 0, "attempt": 0, "main_thread": 1, "stack_file": ""}]
     strays += [{"type": "Outcome", "cause": cause, "fatal": True}]
     with send(run, *strays, {"type": "status"}) as connection:
-        assert json.loads(connection.makefile().readline())["size"] == 2  # so all have been read
+        answers = map(json.loads, connection.makefile())
+        assert next(answers)["is_refused"] and next(answers)["size"] == 2  # so all have been read
     (run.folder / "finish").touch()
     assert job.ends(0).report["attempts"] == [{"cause": None}]
 
@@ -63,12 +64,11 @@ def test_a_process_outside_the_job_is_never_taken_for_a_rank(run):
         connection = socket.socket(socket.AF_UNIX)
         connection.connect("control")
         connection.sendall(b'{"type":"Hello","rank":0,"attempt":0,"main_thread":1,"stack_file":""}\\n')
-        connection.sendall(b'{"type":"status"}\\n')
-        print(connection.recv(20), flush=True)
+        print(connection.makefile().readline(), flush=True)
         time.sleep(600)
     """
     stranger = run.start(sys.executable, run.write(source, "stranger.py", prelude=""))
-    stranger.wait_for('{"type":"status"')
+    stranger.wait_for('"is_refused":true')
     (run.folder / "fail").touch()
     job.ends(5)
     assert stranger.process.poll() is None

@@ -15,7 +15,7 @@ from adjourn._group.connect import reach, script_store
 from adjourn._group.connect.rank_info import RankInfo, locate
 from adjourn._group.launcher_client import LauncherClient
 from adjourn._model.cause import AdjournError
-from adjourn._model.snapshot import Init
+from adjourn._model.snapshot import LAUNCHERS_STORE, Init
 from adjourn._os import frames, internals, network, sources, sync, threads
 from adjourn._torch import waits, world
 from adjourn._torch.device_queue import DeviceQueue
@@ -72,7 +72,7 @@ def _store(info: RankInfo, arguments: dict[str, Any], config: RankConfig) -> str
     if info.scheme not in ("env", "tcp") or not info.host:
         return ""
     if script_store.names_launchers(info, config):
-        return "the launcher"
+        return LAUNCHERS_STORE
     return f"{info.host}:{info.port}{node if network.is_loopback(info.host) else ''}"
 
 

@@ -59,11 +59,12 @@ class Attempt:
         assignment: Assignment,
         events: EventQueue,
         starter: Starter,
+        deaths: Deaths,
         printed: set[Signature],
     ) -> None:
         self._job, self._assignment = job, assignment
         self._events, self._starter, self._ranks = events, starter, starter.ranks
-        self._deaths = deaths = Deaths(self._ranks)
+        self._deaths = deaths
         self._printer = FailurePrinter(assignment, self._ranks, job.for_caller, printed, deaths)
         self._shutdown = Shutdown(self._ranks, self._printer, job.shutdown_timeout)
         self._peers = Peers(

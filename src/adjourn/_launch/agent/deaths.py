@@ -40,22 +40,24 @@ class Deaths:
         self._ranks = ranks
         self._kills: dict[Path | None, int] = {}
         self._killed_at: dict[Path | None, float] = {}
-        self._cgroups: dict[int, Path | None] = {}
         self._looked_at = self._full_at = -math.inf
-        self._own_cgroup = shortages.cgroup_of(os.getpid())
+        # All that each rank was seen in, since an exiting process seems to be in the top one.
+        own = shortages.cgroup_of(os.getpid())
+        self._cgroups = {rank.number: {own} for rank in ranks}
+        self._read_counters()
 
     def look(self) -> None:
         """Call this often."""
         if clock.now() < self._looked_at + _INTERVAL_SECONDS:
             return
         for rank in self._ranks:
-            if (process := rank.connected or rank.process) and process.is_alive():
-                self._cgroups[rank.number] = shortages.cgroup_of(process.pid)
+            if (process := rank.connected or rank.process) and not rank.gone:
+                self._cgroups[rank.number].update(filter(None, [shortages.cgroup_of(process.pid)]))
         self._read_counters()
 
     def _read_counters(self) -> None:
         now = self._looked_at = clock.now()
-        for cgroup in {self._own_cgroup, *self._cgroups.values()}:
+        for cgroup in set().union(*self._cgroups.values()):
             if (kills := shortages.kills(cgroup)) is not None:
                 if kills > self._kills.get(cgroup, kills):
                     self._killed_at[cgroup] = now
@@ -81,9 +83,8 @@ class Deaths:
 
     def with_hint(self, cause: Cause) -> Cause:
         """For torch's error that a DataLoader's worker has died."""
-        if cause.kind != "exception" or not any(r.number in cause.ranks for r in self._ranks):
-            return cause
-        if not (found := _WORKER_DIED.search(cause.message)):
+        found = _WORKER_DIED.search(cause.detail) if cause.kind == "exception" else None
+        if not (found and cause.ranks and cause.ranks[0] in self._cgroups):
             return cause
         self._read_counters()
         lines = []
@@ -94,9 +95,11 @@ class Deaths:
         return replace(cause, detail="\n".join([cause.detail, *lines]))
 
     def _out_of_memory(self, rank: int, victim: str) -> list[str]:
-        cgroup = self._cgroups.get(rank, self._own_cgroup)
-        if clock.now() > self._killed_at.get(cgroup, -math.inf) + _KILL_SECONDS:
+        since = clock.now() - _KILL_SECONDS
+        hit = [each for each in self._cgroups[rank] if self._killed_at.get(each, since) > since]
+        if not hit:
             return []
+        cgroup = max(hit, key=lambda each: len(str(each)))  # the innermost
         used, place = shortages.usage(cgroup), "its cgroup" if cgroup else "this machine"
         figures = [f"oom_kill of {place} has risen to {self._kills[cgroup]}"]
         figures += [f"the {'machine has' if used.is_machines else 'limit is'} {_mib(used.limit)}"]

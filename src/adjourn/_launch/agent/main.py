@@ -13,6 +13,7 @@ from dataclasses import replace
 from adjourn._launch import registry
 from adjourn._launch.agent import backlog, environment, error_file, file_limit
 from adjourn._launch.agent.attempt import Attempt
+from adjourn._launch.agent.deaths import Deaths
 from adjourn._launch.agent.file_timers import FileTimers
 from adjourn._launch.agent.logs import Logs
 from adjourn._launch.agent.starter import Starter
@@ -174,11 +175,12 @@ def _run_attempts(
         assignment = None if events.signals else membership.first(processes)
         while assignment:
             starter.start(assignment, None if job.cold else membership.following(assignment), logs)
+            deaths = Deaths(starter.ranks)
             if not results:
                 preload.load()  # while the ranks import it too
             assignment = membership.with_store(assignment)
             timers.enforce(assignment, starter.ranks)
-            attempt = Attempt(job, assignment, events, starter, printed)
+            attempt = Attempt(job, assignment, events, starter, deaths, printed)
             new = attempt.run()
             results += new
             attempts = assignment.attempts + len(new)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from adjourn._control import store_log
 from adjourn._control.connections import StoreError
+from adjourn._control.store_client import StoreClient
 from adjourn._control.store_log import StoreLog
 from adjourn._launch.agent.rank import Rank
 from adjourn._launch.agent.ranks import Ranks
@@ -70,15 +71,9 @@ class Peers:
     def post(self, entry: Message) -> None:
         self._writer.add(lambda: self._log.post(entry))
 
-    def post_if_stored(self, keys: list[str], entry: Message, unless: Callable[[], bool]) -> None:
-        """Once an attempt, if one of these keys of torch's is in the store."""
-
-        def post() -> None:
-            if any(map(self._store.has_foreign, keys)) and not unless():
-                if self._log.store.claim(type(entry).__name__):
-                    self._log.post(entry)
-
-        self._writer.add(post)
+    def post_if(self, holds: Callable[[StoreClient], bool], entry: Message) -> None:
+        """`holds` may wait for the store."""
+        self._writer.add(lambda: holds(self._store) and self._log.post(entry))
 
     def take_turn(self) -> bool:
         """True for one launcher in each second, so that they do not all probe at once."""

@@ -1,8 +1,11 @@
 """Noticing a group that was opened without us, as by an interpreter that lacks adjourn."""
 
+import functools
 import time
 from collections.abc import Iterable
 
+from adjourn._control import store_log
+from adjourn._control.store_client import StoreClient
 from adjourn._launch.agent.peers import Peers
 from adjourn._launch.agent.rank import Rank
 from adjourn._model.entries import Notice
@@ -13,11 +16,6 @@ _NOTE = (
     "adjourn. Deadlocks go undiagnosed. Install adjourn for that Python, and leave "
     "TORCH_DEVICE_BACKEND_AUTOLOAD unset."
 )
-
-
-def _keys(rank: int) -> list[str]:
-    """What torch writes to the store for that rank of a default group, on gloo and on NCCL."""
-    return [f"default_pg/0//cpu//0/{rank}", *(["default_pg/0//cuda//0"] if rank == 0 else [])]
 
 
 class Unwatched:
@@ -33,5 +31,13 @@ class Unwatched:
             return
         self._due = now + min((now - self._began) / 4, _LONGEST_PAUSE_SECONDS)
         if rank := next((rank for rank in self._ranks if not rank.has_called_init), None):
-            notice = Notice(_NOTE, once=True)
-            self._peers.post_if_stored(_keys(rank.number), notice, lambda: rank.has_called_init)
+            holds = functools.partial(self._has_joined_unseen, rank)
+            self._peers.post_if(holds, Notice(_NOTE, once=True))
+
+    def _has_joined_unseen(self, rank: Rank, store: StoreClient) -> bool:
+        """Torch writes these keys for a default group, on gloo and on NCCL."""
+        keys = [f"default_pg/0//cpu//0/{rank.number}"]
+        keys += ["default_pg/0//cuda//0"] if rank.number == 0 else []
+        if not any(map(store.has_foreign, keys)) or rank.has_called_init:
+            return False
+        return not store_log.count_opened(store, rank.number) and store.claim("unwatched")

@@ -8,8 +8,6 @@ only through the rank's exit status, since a wrapper may get over it.
 import atexit
 import contextlib
 import functools
-import multiprocessing
-import multiprocessing.util
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -37,6 +35,8 @@ _last_exit: SystemExit | None = None
 
 def take_place(info: RankInfo) -> LauncherClient | None:
     """None if that group is not the job's, or if another process is this rank."""
+    import multiprocessing
+
     from adjourn._group.connect.script_store import names_launchers
 
     global _launcher
@@ -54,7 +54,9 @@ def take_place(info: RankInfo) -> LauncherClient | None:
         if sys.excepthook is sys.__excepthook__:
             sys.excepthook = _on_uncaught
         if multiprocessing.parent_process():  # which catches every exception of its target
-            multiprocessing.util.Finalize(None, lambda: _report(sys.exc_info()[1]), exitpriority=0)
+            from multiprocessing.util import Finalize  # its import registers an exit hook
+
+            Finalize(None, lambda: _report(sys.exc_info()[1]), exitpriority=0)
     return _launcher
 
 

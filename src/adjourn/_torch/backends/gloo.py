@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from adjourn._os import network, spare_signal, sync
-from adjourn._os.threads import Task, is_runnable, signal_thread
+from adjourn._os.threads import Task, is_runnable, poll, signal_thread
 from adjourn._torch import flight_recorder, stores
 from adjourn._torch.backends.base import Backend
 
@@ -58,7 +58,11 @@ class Gloo(Backend):
         is_tcp = os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP").startswith("TCP")
         if not (is_tcp and os.path.exists("/proc/self/schedstat")):  # gVisor reports no queues
             return True
-        return not self.is_quiet() or network.is_sending(store_port) or not self.is_quiet()
+
+        def is_still() -> bool:
+            return self.is_quiet() and not network.is_sending(store_port) and self.is_quiet()
+
+        return not poll(is_still, 0.05, 0.002)  # an idle event loop wakes up every 10 ms
 
     def wake(self, natives: Sequence[Any]) -> None:
         """Gloo waits for a turn of its event loop, up to 10 ms, for each connection that it closes.

@@ -1,0 +1,133 @@
+"""Faults that look alike, each with the hint that fits it and no other."""
+
+import textwrap
+
+import pytest
+
+slow = pytest.mark.slow
+MODEL = """
+    from torch import nn
+    dist.init_process_group('gloo')
+    net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    model = nn.parallel.DistributedDataParallel(net)
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.randn(8, 4)
+    def step(forward=model):
+        optimizer.zero_grad(); forward(x).sum().backward(); optimizer.step()
+"""
+
+
+def with_model(source):
+    return textwrap.dedent(MODEL) + textwrap.dedent(source).lstrip("\n")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "call", "blamed"),
+    [
+        (3, "dist.all_reduce(torch.ones(800 if rank == 1 else 400))", [1]),
+        (3, "dist.all_reduce(torch.ones(400 if rank == 0 else 800))", [0]),
+        (2, "dist.broadcast(torch.ones(400 if rank else 800), 0)", [0, 1]),
+    ],
+    ids=["larger", "smaller", "tie"],
+)
+@pytest.mark.quick("smaller")
+def test_sizes_over_which_gloo_aborts(launcher, ranks, call, blamed):
+    source = f"with adjourn.process_group('gloo'):\n    {call}\n    dist.barrier()"
+    job = launcher(source, ranks=ranks).ends(1).says("[800]", "[400]", "train.py:3")
+    job.never_says("find_unused_parameters")
+    if launcher.__name__ == "adjourn":
+        assert job.cause["ranks"] == blamed
+
+
+def test_ddps_forward_on_one_rank(run):
+    source = """
+        step(); step()
+        if rank == 0:
+            with torch.no_grad(): model.eval(); model(x); model(x); model.train()
+        dist.barrier()
+    """
+    job = run.adjourn(with_model(source)).ends(1).says("model.module(")
+    assert job.cause["ranks"] == [0]
+
+
+@slow
+def test_uneven_inputs_are_not_put_down_to_ddps_forward_or_to_unused_parameters(run):
+    job = run.adjourn(with_model("for _ in range(3 + rank): step()\ndist.barrier()")).ends(1)
+    job.says("rank condition, or uneven inputs").never_says(
+        "model.module(", "find_unused_parameters"
+    )
+
+
+SYNCHRONISED = {
+    "plainly": "for _ in range(20): step(); time.sleep(0.05)",
+    "by hand": """
+        for _ in range(20):
+            optimizer.zero_grad(); net(x).sum().backward()
+            for each in net.parameters(): dist.all_reduce(each.grad)
+            optimizer.step(); time.sleep(0.05)
+    """,
+    "accumulating": """
+        with model.no_sync():
+            for _ in range(20): model(x).sum().backward(); time.sleep(0.05)
+        step()
+    """,
+    "moving average": """
+        average = nn.parallel.DistributedDataParallel(nn.Linear(40, 40))
+        for _ in range(20):
+            step(); time.sleep(0.05)
+            with torch.no_grad(): average.module.weight.mul_(0.9)
+    """,
+}
+
+
+@pytest.mark.parametrize("name", SYNCHRONISED)
+@pytest.mark.quick("by hand")
+def test_no_warning_where_the_replicas_stay_equal(run, name):
+    run.adjourn(with_model(SYNCHRONISED[name])).ends(0).never_says("adjourn:")
+
+
+@slow
+def test_the_warning_of_unreduced_gradients_comes_once_and_while_the_job_runs(run):
+    source = "while not os.path.exists('enough'): step(net); time.sleep(0.01)"
+    job = run.adjourn(with_model(source)).wait_for("no gradient has been reduced")
+    (run.folder / "enough").touch()
+    assert job.ends(0).says("from train.py:5").output.count("adjourn:") == 1
+
+
+@slow
+def test_a_loaders_worker_shows_its_own_stack(run):
+    source = """
+        class Data(list):
+            def __getitem__(self, index):
+                return time.sleep(600) if rank else 0
+        dist.init_process_group('gloo')
+        for batch in torch.utils.data.DataLoader(Data([0]), num_workers=1): dist.barrier()
+    """
+    job = run.adjourn(source, "--hang-timeout=2").ends(1)
+    job.says("rank 1: waiting for its DataLoader at train.py:6", "train.py:4 in __getitem__")
+
+
+@slow
+@pytest.mark.parametrize("ending", ["sys.exit(3)", "raise SystemExit(3)", "exit(3)"])
+def test_an_exit_in_a_handler_keeps_its_status(run, ending):
+    source = f"""
+        dist.init_process_group('gloo')
+        try:
+            if rank: raise KeyError('lr')
+        except KeyError: {ending}
+        finally: rank and dist.destroy_process_group()
+        dist.barrier()
+    """
+    job = run.adjourn(source).ends(3).says("rank 1 (host", "failed at train.py:4", "KeyError")
+    assert job.cause["kind"] == "exception"
+
+
+def test_a_program_that_is_installed_is_the_users_code(run):
+    source = """
+        def main():
+            dist.init_process_group('gloo')
+            dist.barrier() if rank else dist.all_reduce(torch.ones(1))
+        main()
+    """
+    run.write(source, "site-packages/trainer/__main__.py")
+    job = run.launch("-m", "trainer", env={"PYTHONPATH": "site-packages"}).ends(1)
+    job.says("rank 1: barrier at __main__.py:4\n")
