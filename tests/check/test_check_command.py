@@ -187,6 +187,7 @@ def test_notebooks(check):
     assert (status, err) == (1, []) and line.startswith("a.ipynb:3:1: ADJ001 in cell 4, ")
     assert Path("a.ipynb").read_text() == text
     assert check(files={"a.ipynb": notebook(*cells, DESTROY)}) == (0, [], [])
+    assert check("b.IPYNB", files={"b.IPYNB": notebook(LEAK)})[0] == 1
 
 
 @pytest.mark.parametrize("above", ["# set up\n", "#@title Set up\n\n  # more\n", "%%capture\n"])

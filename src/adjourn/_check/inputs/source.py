@@ -126,7 +126,7 @@ def _check_size(size: int, mebibytes: int) -> None:
 
 
 def read(path: Path) -> Source:
-    limit = MAX_NOTEBOOK_MIB if path.suffix == ".ipynb" else MAX_CODE_MIB
+    limit = MAX_NOTEBOOK_MIB if path.suffix.lower() == ".ipynb" else MAX_CODE_MIB
     try:
         if not path.is_file():  # opening a pipe would block
             raise Unreadable("not a regular file. Remove it, or exclude it.")
@@ -134,7 +134,7 @@ def read(path: Path) -> Source:
         data = path.read_bytes()
     except OSError as error:
         raise Unreadable(f"cannot read: {error.strerror}. Fix that, or exclude it.") from error
-    if path.suffix != ".ipynb":
+    if path.suffix.lower() != ".ipynb":
         return Source(path, *_decode(data))
     texts = notebook.cells(data)
     _check_size(sum(map(len, texts.values())), MAX_CODE_MIB)
