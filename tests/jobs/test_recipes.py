@@ -68,7 +68,7 @@ def deepspeed():
 
 
 WITH_DEEPSPEED = """
-    import deepspeed
+    import deepspeed; deepspeed.ops.__compatible_ops__.clear()  # or it compiles for minutes
     deepspeed.init_distributed('gloo')
     net = torch.nn.Linear(4, 4)
     engine, *_ = deepspeed.initialize(model=net, optimizer=torch.optim.SGD(net.parameters(), 0.1), config={'train_batch_size': 2})

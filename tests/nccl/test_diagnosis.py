@@ -114,6 +114,25 @@ def test_a_wait_in_nccls_lazy_init_obeys_the_hang_timeout(run):
     assert (job.cause["kind"], job.cause["ranks"]) == ("stall", [1])
 
 
+def test_a_wrong_world_size_is_named_at_the_first_collective(run):
+    source = """
+        torch.cuda.set_device(gpus.mine); dist.init_process_group("nccl", rank=rank, world_size=3)
+        dist.all_reduce(x := torch.ones(1, device="cuda")); x.cpu()
+    """
+    job = launch(run, source).ends(1).says("passed world_size=3 to init, but 2 ranks were started")
+    job.never_says("had to be killed")
+
+
+def test_a_receive_names_the_rank_that_it_waits_for(run):
+    source = f"""{NCCL}
+        dist.recv(x, 0) if rank == 2 else rank or dist.send(x, 2); x.cpu()
+        dist.recv(x, 0) if rank == 2 else time.sleep(600)
+        x.cpu()
+    """
+    job = launch(run, source, "--hang-timeout=4", ranks=3).ends(1).says("rank 2: recv from rank 0")
+    assert job.cause["ranks"] == [0]
+
+
 def test_each_group_has_its_own_timeout_inside_attempts(run):
     job = launch(
         run,

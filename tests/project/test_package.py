@@ -130,6 +130,7 @@ def test_the_wheel_runs_outside_the_checkout(run):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     run.start(*pip, "--target=site", ROOT).ends(0)
     assert (run.folder / "site" / "adjourn" / "py.typed").exists()
+    assert (run.folder / "site" / "_adjourn_on_torch_import.py").exists()
     name = run.write("with adjourn.process_group(): say(adjourn.__file__)")
     command = [run.folder / "site" / "bin" / "adjourn", "run", "--cold", name]
     run.start(*command, env={"PYTHONPATH": "site"}).ends(0).says(str(run.folder / "site"))

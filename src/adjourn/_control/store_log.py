@@ -156,14 +156,9 @@ def next_generation(root: StoreClient, rank: int) -> int:
     return generation
 
 
-def count_opened(root: StoreClient, rank: int) -> int:
-    """The groups that a guard has opened with that rank."""
-    return _number(root.get(f"opened/{rank}"))
-
-
 def announce_exit(root: StoreClient, size: int, exited: Snapshot, closed_cleanly: bool) -> None:
     """For the launcher: a rank has exited with status 0, and others may be waiting for it."""
-    opened = count_opened(root, exited.rank)
+    opened = _number(root.get(f"opened/{exited.rank}"))
     record = replace(exited, state=FINISHED, known_until=opened, is_unseen=not closed_cleanly)
     root.join(_EXITED, {exited.rank: codec.encode(record)})
     # Its peers may be opening the next group, or still be in one that it never closed.

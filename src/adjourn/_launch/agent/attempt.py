@@ -11,13 +11,11 @@ from adjourn._control import messages
 from adjourn._control.channel import Channel
 from adjourn._launch.agent.deaths import Deaths
 from adjourn._launch.agent.failure_printer import FailurePrinter
-from adjourn._launch.agent.init_watch import InitWatch
 from adjourn._launch.agent.peers import Peers
 from adjourn._launch.agent.rank import Rank
-from adjourn._launch.agent.rank_states import RankStates
 from adjourn._launch.agent.shutdown import Shutdown
 from adjourn._launch.agent.starter import Starter
-from adjourn._launch.agent.unwatched import Unwatched
+from adjourn._launch.agent.watch import Watch
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import (
     Disconnected,
@@ -64,15 +62,12 @@ class Attempt:
     ) -> None:
         self._job, self._assignment = job, assignment
         self._events, self._starter, self._ranks = events, starter, starter.ranks
-        self._deaths = deaths
         self._printer = FailurePrinter(assignment, self._ranks, job.for_caller, printed, deaths)
         self._shutdown = Shutdown(self._ranks, self._printer, job.shutdown_timeout)
         self._peers = Peers(
             assignment, self._ranks, events, functools.partial(self._in_loop, self._on_entry)
         )
-        self._states = RankStates(self._ranks)
-        self._inits = InitWatch(self._ranks, assignment.size, self._peers, job.hang_timeout)
-        self._unwatched = Unwatched(self._ranks, self._peers)
+        self._watch = Watch(self._ranks, assignment.size, self._peers, deaths, job.hang_timeout)
         self._handled: list[Cause] = []  # failures of groups, which the processes may outlive
         self._outcome: Outcome | None = None
         self._give_up_at = math.inf
@@ -86,7 +81,8 @@ class Attempt:
                 if event := self._events.get(min(seconds, _TICK_SECONDS)):
                     self._handle(event)
                 self._kill_overdue()
-                self._look_at_ranks()
+                if not self._outcome:
+                    self._watch.look()
                 self._starter.tick()
         finally:
             signals = len(self._events.signals)
@@ -128,18 +124,6 @@ class Attempt:
         remaining = [rank for rank in self._ranks if not rank.gone]
         if remaining and all(rank.killed for rank in remaining):
             self._give_up_in(_UNKILLABLE_SECONDS)
-
-    def _look_at_ranks(self) -> None:
-        is_debugged, stall = self._states.look()
-        if self._outcome:
-            return
-        if is_debugged:
-            self._peers.announce_debugger()
-        if stall:
-            self._propose(stall)
-        self._deaths.look()
-        self._inits.look(is_debugged)
-        self._unwatched.look()
 
     def _in_loop(self, function: Callable[..., object], *arguments: object) -> None:
         """For other threads: have the event loop make this call."""
@@ -293,11 +277,11 @@ class Attempt:
         rank.gone = True
         if self._outcome:
             return
-        self._unwatched.look(at_once=not rank.has_called_init)
+        self._watch.unwatched.look(at_once=True)
         if code == 0:
             self._peers.announce_exit(rank, pid)
         else:
-            cause = self._deaths.of_rank(rank, code)
+            cause = self._watch.deaths.of_rank(rank, code)
             # Gloo aborts over a mismatch, which the rank has named by then.
             is_named = cause.kind == "exit" or cause.status == 128 + signal.SIGABRT
             self._propose(cause, rank.generation, is_named or rank.killed)

@@ -1,10 +1,8 @@
 """Noticing a group that was opened without us, as by an interpreter that lacks adjourn."""
 
-import functools
 import time
 from collections.abc import Iterable
 
-from adjourn._control import store_log
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.agent.peers import Peers
 from adjourn._launch.agent.rank import Rank
@@ -19,25 +17,24 @@ _NOTE = (
 
 
 class Unwatched:
-    def __init__(self, ranks: Iterable[Rank], peers: Peers) -> None:
-        self._ranks, self._peers = ranks, peers
+    def __init__(self, ranks: Iterable[Rank], size: int, peers: Peers) -> None:
+        self._ranks, self._size, self._peers = ranks, size, peers
         self._began = time.monotonic()
         self._due = self._began + 1
 
-    def look(self, at_once: bool = False) -> None:
-        """Call this often. It asks the store ever more rarely, until all ranks have called init."""
-        now = time.monotonic()
-        if now < self._due and not at_once:
-            return
-        self._due = now + min((now - self._began) / 4, _LONGEST_PAUSE_SECONDS)
-        if rank := next((rank for rank in self._ranks if not rank.has_called_init), None):
-            holds = functools.partial(self._has_joined_unseen, rank)
-            self._peers.post_if(holds, Notice(_NOTE, once=True))
+    def _has_seen_init(self) -> bool:
+        return any(rank.has_called_init for rank in self._ranks)
 
-    def _has_joined_unseen(self, rank: Rank, store: StoreClient) -> bool:
-        """Torch writes these keys for a default group, on gloo and on NCCL."""
-        keys = [f"default_pg/0//cpu//0/{rank.number}"]
-        keys += ["default_pg/0//cuda//0"] if rank.number == 0 else []
-        if not any(map(store.has_foreign, keys)) or rank.has_called_init:
-            return False
-        return not store_log.count_opened(store, rank.number) and store.claim("unwatched")
+    def look(self, at_once: bool = False) -> None:
+        """Call this often. It asks the store ever more rarely, until a rank calls init."""
+        now = time.monotonic()
+        has_first = any(rank.number == 0 for rank in self._ranks)  # one node speaks for all
+        if (at_once or now >= self._due) and has_first and not self._has_seen_init():
+            self._due = now + min((now - self._began) / 4, _LONGEST_PAUSE_SECONDS)
+            self._peers.post_if(self._is_open_unseen, Notice(_NOTE, once=True))
+
+    def _is_open_unseen(self, store: StoreClient) -> bool:
+        """Torch writes these keys for a default group: each rank on gloo, and rank 0 on NCCL."""
+        on_gloo = (f"default_pg/0//cpu//0/{rank}" for rank in range(self._size))
+        is_open = all(map(store.has_foreign, on_gloo)) or store.has_foreign("default_pg/0//cuda//0")
+        return is_open and not self._has_seen_init()

@@ -12,6 +12,7 @@ from adjourn._control.variables import CALL_VARIABLE
 from adjourn._launch import registry
 from adjourn._launch.agent import environment
 from adjourn._launch.agent.attempt import Attempt
+from adjourn._launch.agent.deaths import Deaths
 from adjourn._launch.agent.log_layout import Environments
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job, Rendezvous
@@ -99,5 +100,6 @@ def _serve(
         keeper.preload(["cloudpickle", *call.modules])
         assignment = membership.first(call.ranks)
         starter.start(assignment, None, _ToCaller(call.folder))
-        results = Attempt(job, membership.with_store(assignment), events, starter, set()).run()
+        assignment, deaths = membership.with_store(assignment), Deaths(starter.ranks)
+        results = Attempt(job, assignment, events, starter, deaths, set()).run()
         caller.send(CallEnded(results[-1].cause))
