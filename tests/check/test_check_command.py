@@ -197,6 +197,12 @@ def test_lines_above_a_cell_magic(check, above):
     assert (status, err) == (1, []) and "ADJ001 in cell 3, " in line
 
 
+def test_an_indented_cell(check):
+    text = notebook(" !tts --text a \\\n   --out b", f"\n  {IMPORT}  dist.init_process_group()")
+    status, [line], err = check(files={"a.ipynb": text})
+    assert (status, err) == (1, []) and line.startswith("a.ipynb:3:1: ADJ001 in cell 3, ")
+
+
 OUTPUTS = {
     "log": lambda: {"text": ["1\n"] * 300_000},
     "plot": lambda: {"data": {"points": [[0.5, {}]] * 60_000}},

@@ -35,6 +35,10 @@ def without_magics(cell: str) -> list[str]:
     lines = re.split(r"\r\n|\r|\n", cell)
     if _is_another_language(lines):
         return [""] * len(lines)
+    # IPython takes the first line's indent off every line.
+    first = next((line for line in lines if line.strip()), "")
+    indent = first[: len(first) - len(first.lstrip())]
+    lines = [line.removeprefix(indent) for line in lines]
     result: list[str] = []
     start, continued = 0, False
     for line in lines:
