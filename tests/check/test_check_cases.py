@@ -81,6 +81,9 @@ try:
     dist.destroy_process_group()
 except AssertionError:
     pass
+== a fake group needs no destroy
+import torch.distributed as dist
+dist.init_process_group("fake", rank=0, world_size=8, store=store)
 == one finding for a file with two ways to open
 import torch.distributed as dist
 def by_slurm():

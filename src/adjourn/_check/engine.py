@@ -87,9 +87,9 @@ def _analyse(effects: Effects, chosen: list[Source], rest: list[Source]) -> list
     while chosen:
         new = [scope for source in chosen for scope in _scopes(effects, source)]
         scopes += new
-        helpers = {name for scope in new for name in _telling_names(effects, scope)} - tried
+        helpers = {each for scope in new for each in _telling_names(effects, scope)} - tried
         tried |= helpers
-        chosen, rest = _split(rest, [rf"{name}\b(?<!\w{name})" for name in map(re.escape, helpers)])
+        chosen, rest = _split(rest, helpers)
         told = {source for scope in new for source in _told_the_rank(effects, scope)}
         chosen += [each for each in rest if each in told]
         rest = [each for each in rest if each not in told]
@@ -119,16 +119,23 @@ def _scopes(effects: Effects, source: Source) -> list[Scope]:
 
 
 def _telling_names(effects: Effects, scope: Scope) -> Iterator[str]:
-    """The names by which other files may open or end a group, or learn their rank, from here."""
+    """Patterns for the names by which other files may open or end a group, or learn their rank."""
     # A method that only may open a group, such as `from_pretrained`, is named in every file.
     kinds = {each.api.kind for each in effects.of(scope) if each.likely or not scope.is_method}
     is_nested = scope.parent not in (None, scope.module) and not scope.is_method
     if kinds & {Kind.OPEN, Kind.DESTROY} and not is_nested:
-        is_special = scope.is_method and scope.name.startswith("__")
-        owner = scope.parent if scope.parent and is_special else scope
-        yield owner.name or scope.source.path.stem
+        if not scope.is_method or not scope.parent:
+            yield _word(scope.name or scope.source.path.stem)
+        elif scope.name.startswith("__"):
+            yield _word(scope.parent.name)
+        else:  # a plain word, such as `end`, is in most files
+            yield rf"\.{scope.name}\(" if scope.name.isalpha() else _word(scope.name)
     if scope is scope.module:
-        yield from effects.ranks.telling_names(scope)
+        yield from map(_word, effects.ranks.telling_names(scope))
+
+
+def _word(name: str) -> str:
+    return rf"{re.escape(name)}\b(?<!\w{re.escape(name)})"
 
 
 def _findings(effects: Effects, scopes: list[Scope], settings: Settings) -> list[Finding]:

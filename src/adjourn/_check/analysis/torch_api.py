@@ -93,6 +93,12 @@ def is_known(dotted: str) -> bool:
     return dotted in _PREFIXES
 
 
+def is_pretend(opening: ast.Call) -> bool:
+    """Whether an init names a backend for tests, which has no other process behind it."""
+    backend = str(getattr(argument(opening, 0, "backend"), "value", ""))
+    return backend.startswith(("fake", "threaded", "mock"))
+
+
 def argument(call: ast.Call, position: int | None, *keywords: str) -> ast.expr | None:
     """What a call passes for a parameter: None if nothing, the starred part if that may hold it."""
     for keyword in call.keywords:

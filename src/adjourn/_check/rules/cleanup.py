@@ -2,16 +2,14 @@
 
 import ast
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 from adjourn._check.analysis.effects import Effect, Effects, Report
 from adjourn._check.analysis.scopes import Scope, last_name, words
-from adjourn._check.analysis.torch_api import Kind, argument
+from adjourn._check.analysis.torch_api import Kind, argument, is_pretend
 from adjourn._check.analysis.values import varies
 
-_ONE_PROCESS = re.compile(r"fake|threaded|mock")  # backends for tests, with no peer to wait for
 _IN_DEL = "is in __del__, which each rank runs at its own time."
 _IN_FINALLY = "is in `finally`, where one rank's error can deadlock it."
 
@@ -95,7 +93,6 @@ class _Excuses:
         effects = self._effects.of(self._scope)
         calls = [each.origin[1] for each in effects if each.api.kind is Kind.OPEN]
         return bool(calls) and all(
-            _ONE_PROCESS.match(str(getattr(argument(call, 0, "backend"), "value", "")))
-            or getattr(argument(call, 3, "world_size"), "value", None) == 1
+            is_pretend(call) or getattr(argument(call, 3, "world_size"), "value", None) == 1
             for call in calls
         )

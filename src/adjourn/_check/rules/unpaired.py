@@ -257,6 +257,7 @@ def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
     # A file that never destroys has one mistake, however many ways it has to open the group.
     first: dict[Scope, Effect] = {}
     for leak in leaks:
-        first.setdefault(leak.scope.module, leak)
+        if not torch_api.is_pretend(leak.origin[1]):
+            first.setdefault(leak.scope.module, leak)
     for leak in first.values():
         yield Report("ADJ001", leak, "opens a process group that is never destroyed.")
