@@ -63,7 +63,7 @@ test-gpu:
 
 # The oldest and the newest of torch and Python. Each pair downloads some gigabytes.
 CORE := tests/unit tests/jobs/group tests/jobs/test_cases.py tests/jobs/cli/test_flags.py \
-	$(addprefix tests/jobs/launch/test_,new_interpreters.py spawn.py standbys.py standby_call.py)
+	$(addprefix tests/jobs/launch/test_,new_interpreters.py spawn.py standbys.py standby_call.py wrappers.py)
 test-versions:
 	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=torch==2.9.0 EXTRAS=dev ARGS="-m '' $(CORE)"
 	$(MAKE) test VENV=.venv-newest PYTHON=python3.13 TORCH=torch==2.16.0 EXTRAS=dev,frameworks,simgpu ARGS="-m '' $(CORE)"

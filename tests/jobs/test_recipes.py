@@ -9,10 +9,9 @@ from harness import BIN, free_port
 
 pytestmark = pytest.mark.slow
 
-DEADLOCK = """
-    dist.init_process_group('gloo')
-    dist.barrier() if rank else dist.all_reduce(torch.ones(1))
-"""
+DEADLOCK = (
+    "dist.init_process_group('gloo')\ndist.barrier() if rank else dist.all_reduce(torch.ones(1))"
+)
 FAILS_ONCE = """
     dist.init_process_group('gloo'); dist.barrier()
     if rank and not os.path.exists('failed'): open('failed', 'w').close(); 1 / 0

@@ -132,7 +132,9 @@ def main(arguments: list[str]) -> int:
         _run(arguments)
     except UsageError as error:
         error_file.write(Cause("lost", (), str(error), status=2))
-        raise
+        console.say(f"error: {error}")
+        console.flush()
+        os._exit(2)  # in interpreter shutdown, a thread that returns from the store would abort
 
 
 def _run(arguments: list[str]) -> NoReturn:

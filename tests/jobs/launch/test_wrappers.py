@@ -76,6 +76,17 @@ def test_ctrl_c_runs_the_programs_clean_up(run):
 
 
 @slow
+def test_a_wrappers_trap_gets_the_signal_too(run):
+    source = """
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(say('saved')))
+        dist.init_process_group('gloo'); say('READY'); time.sleep(600)
+    """
+    line = "trap 'echo trapped' TERM; python train.py & wait; wait"
+    job = behind(run, line, source).wait_for("READY", 2).send(signal.SIGTERM).ends(143)
+    assert [job.output.count(text) for text in ("saved", "trapped")] == [2, 2]
+
+
+@slow
 def test_a_wrapper_that_is_itself_python(run):
     run.write(DEADLOCK)
     wrapper = "import subprocess, sys; subprocess.run([sys.executable, 'train.py'], check=True)"

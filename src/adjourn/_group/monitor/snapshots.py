@@ -9,7 +9,7 @@ from adjourn._group.launcher_client import LauncherClient
 from adjourn._group.monitor import evidence
 from adjourn._group.owned_groups import OwnedGroups
 from adjourn._model.cause import Cause
-from adjourn._model.snapshot import BROKEN, FINISHED, Op, Snapshot, Transfer
+from adjourn._model.snapshot import BROKEN, FINISHED, RUNNING, Op, Snapshot, Transfer
 from adjourn._os import clock, frames, internals, statements, threads
 from adjourn._torch import ddp, errors, missing
 from adjourn._torch.wait_detector import WaitDetector
@@ -75,6 +75,13 @@ class Snapshots:
         if self._groups.world_is_gone:
             snapshot = replace(snapshot, state=FINISHED, ops=(), transfer=None)
         return self._with_exception(snapshot, error)
+
+    def for_failure(self) -> Snapshot:
+        """As `full`. A rank that has failed too, and is asking why, is still where that was."""
+        snapshot, failed = self.full(exact=True, thorough=True), self._at_failure
+        if failed is None or snapshot.state != RUNNING or snapshot.error:
+            return snapshot
+        return replace(failed, groups=snapshot.groups, recent=snapshot.recent)
 
     def _with_escapes(self, snapshot: Snapshot) -> Snapshot:
         """The ways in which torch may end the wait with an error that the program gets over."""

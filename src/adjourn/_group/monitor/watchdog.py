@@ -147,9 +147,10 @@ class Watchdog:
         if purpose == entries.LONG_WAIT_PROBE and self._waited:
             self._notice_after = 3 * max(self._waited, timeouts.NOTICE_SECONDS)
         if self._snapshots.finished_at is None:
-            snapshot = self._snapshots.full(
-                purpose == entries.FAILURE_PROBE, thorough=purpose != entries.FIRST_PROBE
-            )
+            if purpose == entries.FAILURE_PROBE:
+                snapshot = self._snapshots.for_failure()
+            else:
+                snapshot = self._snapshots.full(thorough=purpose != entries.FIRST_PROBE)
             if snapshot.state == WAITING or self._waited >= STUCK_SECONDS:
                 self._probe_after = 2 * max(self._waited, STUCK_SECONDS)
             self._log.add_snapshots(f"answers/{slot}", [snapshot])

@@ -170,6 +170,18 @@ class Rank:
             self.connected.send(number)
         elif forwarded is False:
             self.end(interrupted(number))
+        # A wrapper that the signal would kill must outlive the program's clean-up.
+        for wrapper in self._wrappers() if number != signal.SIGINT else ():
+            if wrapper.catches(number):
+                wrapper.send(number)
+
+    def _wrappers(self) -> list[Process]:
+        """Those above the program that do not talk to us."""
+        if not (self.process and self.connected) or self.process == self.connected:
+            return []
+        tree = {self.process, *processes.descendants(self.process.pid)}
+        tree -= {holder.process for holder in self.displaced}
+        return [each for each in tree if processes.descends_from(self.connected, each)]
 
     def kill(self) -> None:
         self.killed, above = True, [holder.process for holder in self.displaced]
