@@ -32,6 +32,7 @@ def test_uv_run_behind_the_launcher(run):
     job.says("rank 1: barrier at train.py:3")
 
 
+@pytest.mark.extra
 def test_uv_run_before_the_launcher(run):
     require("uv")
     job = run.start(*UV, "adjourn", "run", "--nproc-per-node=2", run.write(DEADLOCK))
@@ -51,6 +52,7 @@ def test_accelerate_launch_behind_the_launcher(run):
     job.says("deadlock", "at train.py:4", "at train.py:5").never_says("had to be killed")
 
 
+@pytest.mark.extra
 def test_a_launcher_behind_the_launcher_gets_restarts(run):
     """As `accelerate launch --multi_gpu` is, which calls torchrun's code."""
     inner = "torchrun", "--nproc-per-node=2", "--master-port", free_port()
@@ -108,6 +110,7 @@ def test_hydra(run):
     assert job.cause["ranks"] == [1] and "bad batch" in job.cause["message"]
 
 
+@pytest.mark.extra
 def test_debugpy(fresh):
     require("debugpy")
     line = (

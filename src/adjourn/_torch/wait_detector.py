@@ -193,7 +193,7 @@ class WaitDetector:
         unsure = (
             threads.is_runnable(self._native_id)
             or waits.could_issue(others)
-            or reading.lost_pending
+            or (reading.lost_pending and not transfer)
             # With a GPU, backward runs on threads of torch's own.
             or (self._kind == waits.ANY and bool(devices.used()))
         )

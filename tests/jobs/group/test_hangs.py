@@ -236,16 +236,16 @@ def test_a_signal_shows_a_hang_that_has_no_proof(run, number, status):
         """
         import threading
         dist.init_process_group("gloo")
-        threading.Timer(2, say, ["READY"]).start()
+        threading.Thread(target=lambda: (time.sleep(2), say("READY"), time.sleep(600)), daemon=True).start()
         try:
-            dist.irecv(torch.ones(1), 1 - rank).wait()
+            dist.recv(torch.ones(1), 1 - rank)
         finally:
             say("finally", rank)
         """,
         "--shutdown-timeout=600",
     )
     job.wait_for("READY", 2).send(number).ends(status)
-    job.says("ranks 0-1: wait at train.py:6", "finally 0", "finally 1")
+    job.says("rank 0: recv from rank 1 at train.py:6", "finally 0", "finally 1")
 
 
 def test_an_error_in_the_diagnosis_never_ends_the_job(run):

@@ -25,7 +25,7 @@ def chosen_port():
         ("dist.init_process_group('gloo', rank=rank, world_size=3 + (rank == 1))", [1], "rank 1 passed world_size=4 to init, but 3 ranks"),
         ("adjourn.process_group('gloo', rank=rank, world_size=8)", [0, 1, 2], "world_size=8 to init, but 3 ranks"),
         ("next(adjourn.attempts(2, backend='gloo', rank=0, world_size=3))", [1, 2], "ranks 0-2 each passed rank=0"),
-        ("dist.init_process_group('gloo', 'tcp://127.0.0.1:' + os.environ['PORT'], rank=rank, world_size=4)", [0, 1, 2], "world_size=4"),
+        ("os.environ['MASTER_PORT'] = os.environ['PORT']; dist.init_process_group('gloo', rank=rank, world_size=4)", [0, 1, 2], "world_size=4"),
         ("dist.init_process_group('gloo', 'file://' + os.path.abspath('f'), rank=0, world_size=3)", [1, 2], "each passed rank=0"),
     ],
     ids=["one number twice", "one size", "library", "attempts", "own address", "file"],

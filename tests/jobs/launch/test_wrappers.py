@@ -64,6 +64,16 @@ def test_an_exit_in_a_handler(run):
 
 
 @slow
+def test_an_exit_that_the_program_catches_is_no_failure(run):
+    source = """
+        dist.init_process_group('gloo')
+        try: sys.exit(rank)
+        except SystemExit: dist.barrier()
+    """
+    behind(run, "python train.py; exit $?", source).ends(0).never_says("adjourn:")
+
+
+@slow
 def test_ctrl_c_runs_the_programs_clean_up(run):
     source = """
         dist.init_process_group('gloo')

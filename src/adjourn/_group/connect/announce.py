@@ -9,6 +9,8 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import urlparse
 
+import torch
+
 from adjourn._control.variables import RankConfig
 from adjourn._group import exceptions
 from adjourn._group.connect import reach, script_store
@@ -60,9 +62,16 @@ def _describe(arguments: dict[str, Any], config: RankConfig) -> Init | None:
     if info.size > config.size and info.scheme in ("env", "tcp") and not _has_other_threads():
         if script_store.names_launchers(info, config):
             admits_others = _reads_port(stack)
-        elif info.host and info.port and reach.is_agents_store():  # then no rank serves there
+        elif info.host and info.port and _no_rank_serves(info):
             admits_others = not network.is_ours(info.host) or network.accepts(info.host, info.port)
     return Init(info.rank, info.size, store, frames.location(stack), admits_others=admits_others)
+
+
+def _no_rank_serves(info: RankInfo) -> bool:
+    """Torch takes any address for the launcher's. Since 2.14, only the one in the environment."""
+    named = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    is_named = named == (info.host, str(info.port))
+    return reach.is_agents_store() and (is_named or torch.__version__ < "2.14")
 
 
 def _store(info: RankInfo, arguments: dict[str, Any], config: RankConfig) -> str:

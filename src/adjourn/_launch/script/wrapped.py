@@ -103,9 +103,12 @@ def _note_exit(original: Callable[..., Any], *args: Any) -> None:
 
 
 def _has_ended_program(error: BaseException) -> bool:
-    """As opposed to being caught: the outermost frame has stopped where the error has left it."""
-    trace = error.__traceback__
-    return bool(trace and not trace.tb_frame.f_back and trace.tb_frame.f_lasti == trace.tb_lasti)
+    """As opposed to being caught: the last frame that it reached has stopped where it left."""
+    if (trace := error.__traceback__) is None:
+        return False
+    # Python 3.10 adds frames to the error's traceback only when a handler sees it.
+    is_unseen = trace.tb_frame.f_code is _note_exit.__code__
+    return is_unseen or trace.tb_frame.f_lasti == trace.tb_lasti
 
 
 @async_raise.protected
