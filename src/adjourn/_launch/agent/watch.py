@@ -6,6 +6,7 @@ from adjourn._launch.agent.peers import Peers
 from adjourn._launch.agent.rank_states import RankStates
 from adjourn._launch.agent.ranks import Ranks
 from adjourn._launch.agent.unwatched import Unwatched
+from adjourn._os import threads
 
 
 class Watch:
@@ -15,6 +16,7 @@ class Watch:
         self._peers, self._states, self.deaths = peers, RankStates(ranks), deaths
         self._inits = InitWatch(ranks, size, peers, hang_timeout)
         self.unwatched = Unwatched(ranks, size, peers)
+        self._on_error = threads.warn("the watch on memory", "a kill for memory is not named")
 
     def look(self) -> None:
         """Call this often, until the attempt has an outcome."""
@@ -23,6 +25,6 @@ class Watch:
             self._peers.announce_debugger()
         if stall:
             self._peers.propose(stall)
-        self.deaths.look()
+        threads.call_reporting(self.deaths.look, self._on_error)
         self._inits.look(is_debugged)
         self.unwatched.look()
