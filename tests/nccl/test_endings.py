@@ -133,7 +133,7 @@ def test_a_crash_in_a_collective_gets_no_hint_about_gloo(run):
         threading.Timer(0.3, os.abort).start() if rank else time.sleep(60)
         dist.barrier()
         """,
-    ).ends(134).says("SIGABRT at train.py:5").never_says("gloo aborts")
+    ).ends(134).says("SIGABRT at train.py:5").never_says("gloo aborted")
 
 
 def test_a_borrowed_world_does_not_block_the_abort_of_a_subgroup(run):

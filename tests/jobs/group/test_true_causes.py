@@ -32,7 +32,11 @@ def with_model(source):
 @pytest.mark.quick("smaller")
 def test_sizes_over_which_gloo_aborts(launcher, ranks, call, blamed):
     source = f"with adjourn.process_group('gloo'):\n    {call}\n    dist.barrier()"
-    job = launcher(source, ranks=ranks).ends(1).says("[800]", "[400]", "train.py:3")
+    job = (
+        launcher(source, ranks=ranks)
+        .ends(1)
+        .says("gloo aborted rank", "[800]", "[400]", "train.py:3")
+    )
     job.never_says("find_unused_parameters")
     if launcher.__name__ == "adjourn":
         assert job.cause["ranks"] == blamed
