@@ -16,6 +16,11 @@ CALL_VARIABLE = "ADJOURN_CALL"  # the folder of one call of `spawn()`
 STACK_SIGNAL: int | None = signal.SIGRTMAX - 2 if hasattr(signal, "SIGRTMAX") else None
 
 
+def loaded_path(folder: str) -> str:
+    """Exists once a process below a rank has loaded adjourn, and has opened a group without it."""
+    return os.path.join(folder, "loaded")
+
+
 def socket_path(folder: str) -> str:
     return os.path.join(folder, "control")
 

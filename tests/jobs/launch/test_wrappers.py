@@ -124,6 +124,20 @@ def test_ranks_without_adjourn_are_said_once_not_to_be_watched(run):
     assert job.says("these ranks are not watched").output.count("adjourn:") == 1
 
 
+@slow
+def test_a_wrong_world_size_is_explained(run):
+    source = "dist.init_process_group('gloo', rank=rank, world_size=3)"
+    job = behind(run, "python train.py; exit $?", source, "--hang-timeout=3").ends(1)
+    job.says("world_size=3 to init, but 2 ranks were started").never_says("not watched")
+
+
+@slow
+def test_gevent_turns_the_guard_off(run):
+    source = "dist.init_process_group('gloo'); dist.barrier()"
+    job = behind(run, "python -m gevent.monkey train.py; exit $?", source).ends(0)
+    assert job.says("the guard is off").output.count("adjourn:") == 1
+
+
 def test_a_program_without_a_group_gets_no_note(run):
     run.launch("--no-python", "true").ends(0).never_says("not watched")
 
@@ -148,6 +162,7 @@ def test_a_script_that_starts_its_own_ranks_gets_restarts(fresh, address, method
     source, env = SPAWNS.format(address, method), {"PORT": str(free_port())}
     job = fresh.adjourn(source, "--max-restarts=1", ranks=1, env=env).ends(0)
     assert [job.output.count(text) for text in ("trained", "ranks of its own")] == [2, 1]
+    assert job.output.count("not watched") == 1
 
 
 def test_importing_torch_outside_a_job_imports_nothing_of_adjourn(run):

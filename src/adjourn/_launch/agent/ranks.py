@@ -29,7 +29,7 @@ class Ranks:
         others_may_join: Callable[[], bool] = never,
     ) -> None:
         """`others_may_join`: whether a process that is no rank may know where the store is."""
-        self._folder, self._others_may_join = folder, others_may_join
+        self.folder, self._others_may_join = folder, others_may_join
         # A key is never used twice, since a late message about the last attempt's ranks may come.
         self.by_key = {str(next(_numbers)): Rank(n, timeouts) for n in numbers}
 
@@ -63,7 +63,7 @@ class Ranks:
                 return None
             rank.displaced.append(Holder(rank.channel, above, rank.main_thread, rank.stack_file))
         name = os.path.basename(hello.stack_file)
-        path = name and os.path.join(self._folder, name)
+        path = name and os.path.join(self.folder, name)
         rank.give_to(Holder(channel, process, hello.main_thread, path))
         return rank
 

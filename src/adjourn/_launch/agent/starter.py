@@ -23,7 +23,7 @@ from adjourn._launch.nodes.assignment import Assignment
 from adjourn._launch.script import command as commands
 from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model.cause import Cause
-from adjourn._os import console, processes, threads, throttle
+from adjourn._os import console, threads, throttle
 from adjourn._os.processes import Process
 from adjourn._torch import numa
 
@@ -72,12 +72,11 @@ class Starter:
         self._release_together()
 
     def _others_may_join(self) -> bool:
-        """Anyone may know a port that the user has chosen, and a rank's children inherit ours."""
+        """Anyone may know a port that the user has chosen. Wrappers and children know ours."""
         if self._job.rendezvous.port and self._job.rendezvous.backend == "static":
             return True
-        held = [rank.connected for rank in self.ranks if rank.connected]
-        others = set(self._standbys.without_ours(self._keeper.of_programs(set()))).difference(held)
-        return not all(any(processes.descends_from(h, each) for h in held) for each in others)
+        running = self._standbys.without_ours(self._keeper.of_programs(set()))
+        return not {rank.connected for rank in self.ranks}.issuperset(running)
 
     def _print_changes(self, paths: list[str]) -> None:
         if paths:

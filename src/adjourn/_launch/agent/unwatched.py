@@ -1,11 +1,12 @@
 """Noticing a group that was opened without us, as by an interpreter that lacks adjourn."""
 
+import os
 import time
-from collections.abc import Iterable
 
+from adjourn._control import variables
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.agent.peers import Peers
-from adjourn._launch.agent.rank import Rank
+from adjourn._launch.agent.ranks import Ranks
 from adjourn._model.entries import Notice
 
 _LONGEST_PAUSE_SECONDS = 10.0
@@ -17,13 +18,14 @@ _NOTE = (
 
 
 class Unwatched:
-    def __init__(self, ranks: Iterable[Rank], size: int, peers: Peers) -> None:
+    def __init__(self, ranks: Ranks, size: int, peers: Peers) -> None:
         self._ranks, self._size, self._peers = ranks, size, peers
         self._began = time.monotonic()
         self._due = self._began + 1
 
     def _has_seen_init(self) -> bool:
-        return any(rank.has_called_init for rank in self._ranks)
+        has_called = any(rank.has_called_init for rank in self._ranks)
+        return has_called or os.path.exists(variables.loaded_path(self._ranks.folder))
 
     def look(self, at_once: bool = False) -> None:
         """Call this often. It asks the store ever more rarely, until a rank calls init."""

@@ -18,6 +18,8 @@ from adjourn._torch import patch
 if TYPE_CHECKING:
     from adjourn._group.guard import Guard
 
+_GREEN_THREADS = "gevent or eventlet has replaced Python's threads"
+
 
 def install() -> None:
     patch.replace({"init_process_group": _init, "destroy_process_group": _destroy})
@@ -48,7 +50,7 @@ def _guarded_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
     from adjourn._group.connect.script_store import NotTheJobs
 
     if internals.has_green_threads():
-        launcher_client.step_aside("gevent or eventlet has replaced Python's threads")
+        launcher_client.step_aside(_GREEN_THREADS)
         return arguments
     if process.last_script_guard:
         process.last_script_guard.connection.close()
@@ -94,6 +96,11 @@ def _init(*args: Any, **kwargs: Any) -> None:
     if not launcher_client.is_below_rank():
         launcher = launcher_client.find()
     elif info is None:
+        return _unguarded_init(arguments)
+    elif internals.has_green_threads():  # since before our import, so no thread of ours would work
+        wrapped.note_loaded()
+        if info.rank == 0:
+            launcher_client.step_aside(_GREEN_THREADS)
         return _unguarded_init(arguments)
     elif (launcher := wrapped.take_place(info)) is None:
         with wrapped.as_own_rank(info):

@@ -11,6 +11,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -41,10 +42,14 @@ def take_place(info: RankInfo) -> LauncherClient | None:
 
     global _launcher
     config = variables.own_config()
-    if config is None or info.size != config.size:
+    if config is None:
         return None
     is_plain = info.rank == config.rank and names_launchers(info, config)
-    if multiprocessing.parent_process() and not is_plain:
+    if multiprocessing.parent_process():
+        is_jobs = is_plain and info.size == config.size
+    else:  # a size that is too large may be a mistake, which the launcher has to hear of
+        is_jobs = info.size == config.size or (is_plain and info.size > config.size)
+    if not is_jobs:
         return None
     if _launcher := launcher_client.ask_for_place(config, displaces=is_plain):
         _launcher.is_wrapped = True
@@ -60,6 +65,12 @@ def take_place(info: RankInfo) -> LauncherClient | None:
     return _launcher
 
 
+def note_loaded() -> None:
+    """For a group that we leave unguarded, so that the launcher does not ask to install adjourn."""
+    with contextlib.suppress(KeyError, OSError):  # the folder is out of this process's reach
+        Path(variables.loaded_path(os.environ[variables.JOB_VARIABLE])).touch()
+
+
 @contextlib.contextmanager
 def as_own_rank(info: RankInfo) -> Iterator[None]:
     """Around the init of a rank that the script has started.
@@ -68,6 +79,7 @@ def as_own_rank(info: RankInfo) -> Iterator[None]:
     of the script's own nobody does, so the first of these ranks must, as without a launcher.
     """
     config = variables.inherited_config()
+    note_loaded()
     is_first = info.rank == 0 and info.scheme in ("env", "tcp")
     if not (config and is_first and info.host and info.port):
         yield
