@@ -143,7 +143,7 @@ class Agreement:
     def report(self, outcome: Outcome) -> None:
         """The rank that proposed the cause has it printed. Each says where the cause found it."""
         assert outcome.cause
-        if outcome.sender == self._rank and self._launcher:
+        if outcome.sender == self._rank and self._launcher and not self._launcher.is_refused:
             self._launcher.send(outcome)
         elif outcome.sender == self._rank:
             console.announce(render.failure(outcome.cause))

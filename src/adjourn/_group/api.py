@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from adjourn._control.messages import Holding
-from adjourn._group import launcher_client, process
+from adjourn._group import process
 from adjourn._group.hooks import Hooks
 from adjourn._group.signals import async_raise
 from adjourn._model.cause import AdjournError, Cause
@@ -211,7 +211,7 @@ def process_group(
     arguments = world.init_arguments(*args, **kwargs)
     if outer := innermost_block():
         return Group(outer, outer.retries, nested=True)
-    with announce.opening(launcher_client.find(), arguments):
+    with announce.for_library(arguments):
         guard = process.open_guard(arguments, close_timeout, hang_timeout)
         error = start(guard)
     if error:

@@ -59,7 +59,7 @@ class LauncherClient:
         self.script_is_over = sync.Event()
         self.writers: Writers | None = None  # since a group's failure, which may have begun a save
         self.stack_descriptor, self.stack_file = -1, ""
-        self._welcomed, self._is_refused = sync.Event(), False
+        self._welcomed, self.is_refused = sync.Event(), False
         self._groups: list[OpenGroup] = []  # outermost first
         self._folder = folder
         self._line = Line(folder, self._greeting, self._handle, self._on_hang_up)
@@ -74,7 +74,7 @@ class LauncherClient:
 
     def is_accepted(self) -> bool:
         """Whether the launcher takes this process for the rank. Waits for its answer."""
-        return self._welcomed.wait(_WELCOME_SECONDS) and not self._is_refused
+        return self._welcomed.wait(_WELCOME_SECONDS) and not self.is_refused
 
     def set_init(self, init: Init | None, unless_closed: bool = False) -> None:
         if init != self.init and not (unless_closed and self.init is None):
@@ -120,7 +120,7 @@ class LauncherClient:
         self.ended.wait(self.config.timeouts.close)
 
     def _on_hang_up(self) -> None:
-        if self._is_refused:
+        if self.is_refused:
             return
         # This is how other machines hear of it at once. Here, the keeper is about to end us.
         rank = self.config.rank
@@ -129,7 +129,7 @@ class LauncherClient:
     def _handle(self, message: Message) -> None:
         match message:
             case messages.Welcome(is_refused):
-                self._is_refused = is_refused
+                self.is_refused = is_refused
                 self._welcomed.set()
             case messages.SnapshotRequest(number, thorough):
                 self.send(messages.SnapshotReply(number, self._snapshot(thorough)))
@@ -217,12 +217,12 @@ _is_forked = False
 instead_of_connecting: Callable[[], object] | None = None  # in a standby, which is no rank yet
 
 
-def find() -> LauncherClient | None:
+def find(displaces: bool = False) -> LauncherClient | None:
     """The client, made on first use. A child of a rank that is a job of its own has none."""
     if instead_of_connecting:
         instead_of_connecting()
     elif _client is None and not _is_forked and (config := variables.own_config()):
-        connect(os.environ.get(variables.JOB_VARIABLE, ""), config)
+        connect(os.environ.get(variables.JOB_VARIABLE, ""), config, displaces)
     return _client
 
 

@@ -6,7 +6,7 @@ from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from adjourn._control.connections import StoreError
-from adjourn._group import api, exceptions, launcher_client, process
+from adjourn._group import api, exceptions, process
 from adjourn._group.api import Group
 from adjourn._group.leaks import Leaks
 from adjourn._group.signals import async_raise
@@ -218,7 +218,7 @@ def _loop(
             settings.enter_context(backend.retry_settings())
         for index in range(n):
             _refuse_borrowing()
-            with announce.opening(launcher_client.find(), arguments):
+            with announce.for_library(arguments):
                 guard = process.open_guard(arguments, close_timeout, hang_timeout)
                 guard.retries, guard.will_reopen = index, index < n - 1
                 guard.preemption.is_polled = is_polled

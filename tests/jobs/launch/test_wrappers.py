@@ -97,8 +97,9 @@ def test_a_wrappers_trap_gets_the_signal_too(run):
 
 
 @slow
-def test_a_wrapper_that_is_itself_python(run):
-    run.write(DEADLOCK)
+@pytest.mark.parametrize("opening", ["dist.init_process_group", "adjourn.process_group"])
+def test_a_wrapper_that_is_itself_python(run, opening):
+    run.write(DEADLOCK.replace("dist.init_process_group", opening))
     wrapper = "import subprocess, sys; subprocess.run([sys.executable, 'train.py'], check=True)"
     job = run.launch(run.write(wrapper, "wrapper.py", prelude="")).ends(1)
     job.says("rank 1: barrier at train.py:3").never_says("had to be killed")

@@ -11,8 +11,9 @@ from urllib.parse import urlparse
 
 import torch
 
+from adjourn._control import variables
 from adjourn._control.variables import RankConfig
-from adjourn._group import exceptions
+from adjourn._group import exceptions, launcher_client
 from adjourn._group.connect import reach, script_store
 from adjourn._group.connect.rank_info import RankInfo, locate
 from adjourn._group.launcher_client import LauncherClient
@@ -24,6 +25,21 @@ from adjourn._torch.device_queue import DeviceQueue
 
 _SETS_PORT = re.compile(r"""setdefault\(\s*.MASTER_PORT|MASTER_PORT.\]\s*=[^=]""")
 _LOOK_SECONDS = 0.5
+
+
+def is_plain(info: RankInfo, config: RankConfig) -> bool:
+    """Whether it passes the launcher's own rank and store."""
+    return info.rank == config.rank and script_store.names_launchers(info, config)
+
+
+def for_library(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """As `opening`. Below a wrapper that is Python, the job's group brings the rank's place."""
+    config, is_jobs = variables.own_config(), False
+    if config and launcher_client.is_below_rank():
+        with contextlib.suppress(AdjournError, ValueError):  # init has an error of its own for this
+            info = locate(arguments, os.environ)
+            is_jobs = is_plain(info, config) and info.size == config.size
+    return opening(launcher_client.find(displaces=is_jobs), arguments)
 
 
 @contextlib.contextmanager

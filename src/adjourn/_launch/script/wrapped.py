@@ -38,13 +38,13 @@ def take_place(info: RankInfo) -> LauncherClient | None:
     """None if that group is not the job's, or if another process is this rank."""
     import multiprocessing
 
-    from adjourn._group.connect.script_store import names_launchers
+    from adjourn._group.connect import announce
 
     global _launcher
     config = variables.own_config()
     if config is None:
         return None
-    is_plain = info.rank == config.rank and names_launchers(info, config)
+    is_plain = announce.is_plain(info, config)
     if multiprocessing.parent_process():
         is_jobs = is_plain and info.size == config.size
     else:  # a size that is too large may be a mistake, which the launcher has to hear of
