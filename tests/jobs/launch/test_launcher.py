@@ -166,10 +166,11 @@ def test_a_swallowed_failure_is_still_a_failure(run):
         """
         dist.init_process_group("gloo")
         if rank == 1:
+            while not os.path.exists("trying"): time.sleep(0.01)
             raise ValueError("bad batch")
         while True:
             try:
-                time.sleep(600)
+                os.makedirs("trying", exist_ok=True); time.sleep(600)
             except BaseException:
                 pass
         """,
