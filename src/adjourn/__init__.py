@@ -2,6 +2,7 @@
 
 from adjourn._group.api import Group, process_group
 from adjourn._group.retry import attempts
+from adjourn._keep.api import State, keep
 from adjourn._launch.spawn.api import spawn
 from adjourn._launch.standby.api import standby
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
@@ -11,7 +12,9 @@ __all__ = [
     "Cause",
     "Group",
     "PeerFailed",
+    "State",
     "attempts",
+    "keep",
     "process_group",
     "spawn",
     "standby",

@@ -13,7 +13,17 @@ import adjourn
 SOURCE = ROOT / "src" / "adjourn"
 # Imports point down each list.
 LAYERS = {
-    "adjourn": ["_cli", "_check", "_launch", "_group", "_control", "_torch", "_os", "_model"],
+    "adjourn": [
+        "_cli",
+        "_check",
+        "_launch",
+        "_keep",
+        "_group",
+        "_control",
+        "_torch",
+        "_os",
+        "_model",
+    ],
     "adjourn._launch": [
         "entry",
         "spawn",
@@ -105,7 +115,9 @@ def test_the_public_names():
         "Cause",
         "Group",
         "PeerFailed",
+        "State",
         "attempts",
+        "keep",
         "process_group",
         "spawn",
         "standby",

@@ -84,6 +84,25 @@ class ReachedStandbyCall(Message):
     route: tuple[Caller, ...]
 
 
+# From `keep()` to the launcher, on a connection of its own. `folder` is the one it was given.
+
+
+@dataclass(frozen=True)
+class OpenSlot(Message):
+    folder: str
+    name: str
+
+
+@dataclass(frozen=True)
+class ListSlots(Message):
+    folder: str
+
+
+@dataclass(frozen=True)
+class FreeSlots(Message):
+    folder: str
+
+
 # From the launcher to a rank
 
 
@@ -272,7 +291,8 @@ FromRank = (
 )
 FromStandby = StandbyHello | Paused | Checked | GaveUp
 FromParent = Started | StartFailed | Exited  # the keeper or the fork server
-ToLauncher = FromRank | FromStandby | FromParent | ForkServerReady | StatusRequest
+KeepRequest = OpenSlot | ListSlots | FreeSlots
+ToLauncher = FromRank | FromStandby | FromParent | KeepRequest | ForkServerReady | StatusRequest
 ToRank = Welcome | SnapshotRequest | Stop | End
 ToStandby = ImportCompiler | Check | Release
 ToKeeper = StartRank | StartForkServer | Detach

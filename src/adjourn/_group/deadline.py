@@ -82,6 +82,15 @@ class CloseDeadline:
             return
         self._allowance.update()
         self._extend(self._allowance)
+        self._tell_peers()
+
+    def grant(self, seconds: float) -> None:
+        """For work of our own that is making progress."""
+        if self._allowance:
+            self._deadline.set(max(seconds, self.remaining()))
+            self._tell_peers()
+
+    def _tell_peers(self) -> None:
         if time.monotonic() > self._told_at + _TELL_PEERS_SECONDS:
             self._told_at = time.monotonic()
             with contextlib.suppress(threads.ThreadStartError):  # then they may not wait for us

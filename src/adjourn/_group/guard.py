@@ -9,7 +9,7 @@ import math
 from typing import Any
 
 from adjourn._control.messages import GroupOpened
-from adjourn._group import block_error, exceptions
+from adjourn._group import block_error, events, exceptions
 from adjourn._group.abort import Aborter
 from adjourn._group.agreement import Agreement
 from adjourn._group.connect import store as stores
@@ -120,6 +120,12 @@ class Guard:
         return self._machine.state
 
     @property
+    def is_stopping(self) -> bool:
+        """After a failure, or a request to stop."""
+        shutdown = self.launcher and self.launcher.shutdown
+        return bool(self.state.cause or self.preemption.is_requested or shutdown)
+
+    @property
     def _owns_world(self) -> bool:
         return self.state.policy.owns_world
 
@@ -181,10 +187,15 @@ class Guard:
         has_error = exceptions.is_failure(error) and not is_older
         self._error = error if has_error else None
         try:
+            events.closing(self)
             self._machine.dispatch(states.CloseRequested(exit, has_error))
             while self.state.phase < Phase.TEARING_DOWN:
                 self._machine.dispatch(states.StepDone())
             error = self._error or error
+            if self.state.has_error or self.is_stopping:
+                may_call_device = exit is not Exit.INTERPRETER_EXIT
+                cause, grant = self.state.cause, self.deadline.grant
+                events.ending(events.Ending(self, cause, self._error, may_call_device, grant))
         finally:
             self._error = None
             try:
@@ -205,6 +216,7 @@ class Guard:
         outcome, error = self.state.outcome, self._error
         match action:
             case Action.ARM_DEADLINE:
+                events.cause_known(self.state.cause)
                 self.deadline.arm()
             case Action.REPORT_CAUSE if outcome:
                 self.agreement.report(outcome)

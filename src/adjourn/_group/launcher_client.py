@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from adjourn._control import messages, variables
 from adjourn._control.variables import RankConfig
-from adjourn._group import exceptions
+from adjourn._group import events, exceptions
 from adjourn._group.launcher_line import Line
 from adjourn._group.signals import async_raise
 from adjourn._model import render
@@ -160,6 +160,7 @@ class LauncherClient:
             return
         self.cause = cause
         try:
+            events.cause_known(cause)
             for group in self._groups.copy():
                 group.end(cause)
             handles_signal = self.shutdown is not None and self.shutdown.forwarded

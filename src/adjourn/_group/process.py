@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from adjourn._group import exceptions, launcher_client
+from adjourn._group import events, exceptions, launcher_client
 from adjourn._group.signals import async_raise
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ swallowed_error: BaseException | None = None
 
 # A forked child has copies of the groups but none of their threads. It must neither use nor
 # free them, so they are kept here.
-_inherited: list["Guard | None"] = []
+_inherited: list[object] = []
 
 
 @async_raise.protected
@@ -44,9 +44,9 @@ def _on_fork() -> None:
     global last_script_guard, swallowed_error
     for guard in reversed(guards):
         guard.on_fork()
-    _inherited.extend([*guards, last_script_guard])
+    _inherited.extend([*guards, last_script_guard, events.listener])
     guards.clear()
-    last_script_guard = swallowed_error = None
+    last_script_guard = swallowed_error = events.listener = None
 
 
 os.register_at_fork(after_in_child=_on_fork)

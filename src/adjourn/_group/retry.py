@@ -78,7 +78,7 @@ class Attempt:
         outcome, cause = state.outcome, state.cause
         if not (outcome and cause and guard.will_reopen):
             return False
-        if outcome.fatal or cause.kind in ("interrupt", "lost"):
+        if outcome.fatal or cause.kind in ("interrupt", "lost", "repeat"):
             return False
         # Whether another rank's exception is covered is for that rank to say.
         is_peers = isinstance(error, PeerFailed) and cause.kind == "exception"

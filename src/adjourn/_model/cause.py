@@ -10,7 +10,7 @@ from adjourn._model import rank_sets
 class Cause:
     """The first thing that went wrong in an attempt.
 
-    `kind` is one of exception, exit, signal, left, mismatch, stall, lost and interrupt.
+    `kind` is one of exception, exit, signal, left, mismatch, stall, lost, interrupt and repeat.
     `ranks` are those at fault, `location` is `file.py:LINE`, `status` is what the launcher
     exits with, and `detail` holds a traceback or a list of where the ranks were.
     """

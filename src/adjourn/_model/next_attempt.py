@@ -23,7 +23,7 @@ class Facts:
 
 
 def after(facts: Facts) -> str:
-    if facts.cause is None:
+    if facts.cause is None or facts.cause.kind == "repeat":
         return STOP
     gone = facts.leaving + facts.lost
     if facts.can_reform and (gone or facts.joining) and facts.nodes - gone >= facts.min_nodes:

@@ -73,7 +73,8 @@ def has_open_for_writing(apart_from: Collection[int]) -> bool:
     writes, reads = set(), set()
     for descriptor, found in _open_files():
         is_pipe, identity = stat.S_ISFIFO(found.st_mode), (found.st_dev, found.st_ino)
-        if descriptor in apart_from or not (is_pipe or stat.S_ISREG(found.st_mode)):
+        is_file = stat.S_ISREG(found.st_mode) and found.st_nlink  # nobody could open it later
+        if descriptor in apart_from or not (is_pipe or is_file):
             continue
         if not _is_read_only(descriptor):
             writes.add(identity)

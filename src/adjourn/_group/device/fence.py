@@ -4,9 +4,10 @@ An abort ends the unfinished collectives without an error, and the stream goes o
 their unreduced tensors. While the fence is up, a read from the device raises instead.
 """
 
+import contextlib
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from adjourn._group import exceptions
@@ -15,6 +16,7 @@ from adjourn._os import console, threads
 from adjourn._torch import host_reads
 
 _current: "Fence | None" = None
+_passing: set[int] = set()  # threads
 
 
 def _error_class(cause: Cause) -> type[BaseException]:
@@ -51,6 +53,8 @@ class Fence:
         self._older_threads = [thread for thread in threading.enumerate() if thread is not me]
 
     def _check(self) -> None:
+        if threads.own_id() in _passing:
+            return
         if self._older_threads is None or self._is_ending():
             raise self.error()
         older = [thread.ident for thread in self._older_threads if thread.is_alive()]
@@ -72,6 +76,22 @@ class Fence:
         self._wrappers.close()
         if threading.excepthook == self._on_thread_error:
             threading.excepthook = self._thread_hook
+
+
+def raise_if_up() -> None:
+    """After a wait for the device: an abort may have ended it."""
+    if _current:
+        raise _current.error()
+
+
+@contextlib.contextmanager
+def passing() -> Iterator[None]:
+    """For this thread's reads of data that is known to be sound."""
+    _passing.add(threads.own_id())
+    try:
+        yield
+    finally:
+        _passing.discard(threads.own_id())
 
 
 def lift() -> None:

@@ -8,7 +8,6 @@ import contextlib
 import signal
 import sys
 import time
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -16,12 +15,12 @@ from adjourn._group import exceptions
 from adjourn._group.agreement import Agreement
 from adjourn._group.connect.store import Connection
 from adjourn._group.monitor.snapshots import Snapshots
-from adjourn._group.signals import async_raise
+from adjourn._group.signals import async_raise, delay
 from adjourn._group.signals.preemption import Preemption
 from adjourn._group.state_machine import StateMachine
 from adjourn._model import cause as causes
 from adjourn._model.state import HoldEnded, Phase, SignalArrived, SignalHandled
-from adjourn._os import sync, threads
+from adjourn._os import threads
 from adjourn._os.mailbox import Mailbox
 
 _DEFAULTS: dict[int, Any] = {
@@ -71,16 +70,16 @@ class Handlers:
             if (found := signal.set_wakeup_fd(-1)) != self._wakeup:
                 signal.set_wakeup_fd(found)
         while self._replaced:
-            if self._is_ours(number := self._replaced.pop()):
+            if self.is_ours(number := self._replaced.pop()):
                 signal.signal(number, _DEFAULTS[number])
 
-    def _is_ours(self, number: int) -> bool:
+    def is_ours(self, number: int) -> bool:
         return bool(signal.getsignal(number) == self._handle)
 
     def _ends_block(self, number: int) -> bool:
         """Otherwise it only makes `should_stop()` true."""
         is_for_should_stop = self._preemption.is_polled and number != signal.SIGINT
-        return self._is_ours(number) and not is_for_should_stop
+        return self.is_ours(number) and not is_for_should_stop
 
     @async_raise.protected
     def _handle(self, number: int, frame: FrameType | None) -> None:
@@ -136,39 +135,6 @@ class Handlers:
         if self._machine.state.signal_is_deferred and not async_raise.hold.bound:
             self._machine.dispatch(HoldEnded())
 
-    @contextlib.contextmanager
-    def others_held_back(self, seconds: float) -> Iterator[None]:
-        """Delay the signals that are not ours to handle: to the block's end, or by `seconds`."""
-        numbers = [*_DEFAULTS, signal.SIGHUP] if threads.in_main_thread() else []
-        handlers: dict[int, Any] = {n: signal.getsignal(n) for n in numbers if not self._is_ours(n)}
-        handlers = {n: h for n, h in handlers.items() if h not in (None, signal.SIG_IGN)}
-        delayed: dict[int, bool] = {}  # whoever pops a number delivers it, so that happens once
-        overdue: set[int] = set()
-        ended, main_thread = sync.Event(), threads.own_id()
-
-        def deliver_late(number: int) -> None:
-            if not ended.wait(seconds) and delayed.pop(number, False):
-                overdue.add(number)
-                signal.pthread_kill(main_thread, number)
-
-        def delay(number: int, frame: FrameType | None) -> None:
-            if number in overdue:
-                signal.signal(number, handlers.pop(number))
-                signal.raise_signal(number)
-            elif number not in delayed:
-                delayed[number] = True
-                on_error = threads.warn("uninterrupted()", "a signal waits for its end")
-                with contextlib.suppress(threads.ThreadStartError):  # so it waits for the end
-                    threads.background(lambda: deliver_late(number), on_error)
-
-        for number in list(handlers):
-            signal.signal(number, delay)
-        try:
-            yield
-        finally:
-            ended.set()
-            for number, handler in list(handlers.items()):
-                signal.signal(number, handler)
-            for number in list(delayed):
-                if delayed.pop(number, False):
-                    signal.raise_signal(number)
+    def others_held_back(self, seconds: float) -> contextlib.AbstractContextManager[None]:
+        """Delay the signals that are not ours to handle."""
+        return delay.held_back([n for n in delay.STOPPING if not self.is_ours(n)], seconds)

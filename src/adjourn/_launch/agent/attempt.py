@@ -11,6 +11,7 @@ from adjourn._control import messages
 from adjourn._control.channel import Channel
 from adjourn._launch.agent.deaths import Deaths
 from adjourn._launch.agent.failure_printer import FailurePrinter
+from adjourn._launch.agent.kept_state import KeptState
 from adjourn._launch.agent.peers import Peers
 from adjourn._launch.agent.rank import Rank
 from adjourn._launch.agent.shutdown import Shutdown
@@ -59,8 +60,9 @@ class Attempt:
         starter: Starter,
         deaths: Deaths,
         printed: set[Signature],
+        kept: KeptState,
     ) -> None:
-        self._job, self._assignment = job, assignment
+        self._job, self._assignment, self._kept = job, assignment, kept
         self._events, self._starter, self._ranks = events, starter, starter.ranks
         self._printer = FailurePrinter(assignment, self._ranks, job.for_caller, printed, deaths)
         self._shutdown = Shutdown(self._ranks, self._printer, job.shutdown_timeout)
@@ -159,6 +161,11 @@ class Attempt:
                 self._propose(Cause("exit", (failed.number,), f"could not be started: {reason}"))
             case messages.Exited(pid, code) if rank := self._ranks.with_pid(pid):
                 self._on_exit(rank, pid, code)
+            case messages.OpenSlot() | messages.ListSlots() | messages.FreeSlots() if channel:
+                sender = Process.find(channel.peer_pid())
+                self._kept.answer(
+                    message, channel, bool(sender and self._starter.is_member(sender))
+                )
             case messages.Hello() if channel:
                 self._on_hello(message, channel)
             case Disconnected() if channel and (rank := self._ranks.on(channel)):

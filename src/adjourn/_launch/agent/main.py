@@ -15,6 +15,7 @@ from adjourn._launch.agent import backlog, environment, error_file, file_limit
 from adjourn._launch.agent.attempt import Attempt
 from adjourn._launch.agent.deaths import Deaths
 from adjourn._launch.agent.file_timers import FileTimers
+from adjourn._launch.agent.kept_state import KeptState
 from adjourn._launch.agent.logs import Logs
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job
@@ -169,6 +170,7 @@ def _run_attempts(
     results: list[AttemptResult],
 ) -> None:
     printed: set[Signature] = set()
+    kept = KeptState()
     try:
         if job.rendezvous.max_nodes > 1:
             preload.load()  # for the rendezvous
@@ -180,7 +182,7 @@ def _run_attempts(
                 preload.load()  # while the ranks import it too
             assignment = membership.with_store(assignment)
             timers.enforce(assignment, starter.ranks)
-            attempt = Attempt(job, assignment, events, starter, deaths, printed)
+            attempt = Attempt(job, assignment, events, starter, deaths, printed, kept)
             new = attempt.run()
             results += new
             attempts = assignment.attempts + len(new)
@@ -196,6 +198,9 @@ def _run_attempts(
     if events.signals and (not results or (last and last.kind != "interrupt")):
         results.append(AttemptResult(causes.interrupted(events.signals[0])))
         console.say(causes.interrupted(events.signals[0]).headline)
+    if results[-1].cause:
+        ctrl_c = max(events.signals.count(signal.SIGINT), 1)
+        kept.write_folders(is_hurried=lambda: events.signals.count(signal.SIGINT) > ctrl_c)
 
 
 def _conclude(job: Job, results: list[AttemptResult]) -> int:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from adjourn._control import messages
 from adjourn._control.variables import STANDBY_VARIABLE, StandbyConfig
-from adjourn._group import exceptions, launcher_client, process
+from adjourn._group import events, exceptions, launcher_client, process
 from adjourn._group.launcher_client import LauncherClient
 from adjourn._group.signals import async_raise
 from adjourn._launch.script import finalize, patched_init
@@ -64,6 +64,7 @@ def _call_excepthook(error: BaseException) -> None:
 @async_raise.protected
 def _exit(launcher: LauncherClient, error: BaseException | None) -> NoReturn:
     launcher.script_is_over.set()
+    events.closing(None)
     if not exceptions.is_failure(error):
         error = process.swallowed_error or error
     process.swallowed_error = None
@@ -77,6 +78,8 @@ def _exit(launcher: LauncherClient, error: BaseException | None) -> NoReturn:
 
             exit_hooks.after_script(guard)
         if error is None and launcher.cause is None:
+            if launcher.shutdown:
+                events.ending(events.Ending(None))
             launcher.send(messages.ClosedCleanly())
             if launcher.exits_quickly:
                 files.close_unclosed()
@@ -100,6 +103,7 @@ def _exit(launcher: LauncherClient, error: BaseException | None) -> NoReturn:
                 debug.log("the script's excepthook raised", exc_info=True)
         _wind_down()
         _close_groups(error, scripts_too=True)
+        events.ending(events.Ending(None, launcher.cause, error))
         if exceptions.own(error):  # under torchrun, its peers die of SIGTERM with no destructors
             finalize.run_destructors()
         finalize.close_files(error, [launcher.stack_descriptor])

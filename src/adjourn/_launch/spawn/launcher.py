@@ -1,5 +1,6 @@
 """The launcher behind `spawn()`: one attempt for each call, until its caller has gone."""
 
+import contextlib
 import os
 import queue
 import signal
@@ -13,6 +14,7 @@ from adjourn._launch import registry
 from adjourn._launch.agent import environment
 from adjourn._launch.agent.attempt import Attempt
 from adjourn._launch.agent.deaths import Deaths
+from adjourn._launch.agent.kept_state import KeptState
 from adjourn._launch.agent.log_layout import Environments
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job, Rendezvous
@@ -101,5 +103,8 @@ def _serve(
         assignment = membership.first(call.ranks)
         starter.start(assignment, None, _ToCaller(call.folder))
         assignment, deaths = membership.with_store(assignment), Deaths(starter.ranks)
-        results = Attempt(job, assignment, events, starter, deaths, set()).run()
+        with contextlib.closing(KeptState()) as kept:
+            results = Attempt(job, assignment, events, starter, deaths, set(), kept).run()
+            if results[-1].cause:
+                kept.write_folders(is_hurried=lambda: len(events.signals) > 1)
         caller.send(CallEnded(results[-1].cause))

@@ -1,0 +1,155 @@
+"""Seeded kills and exceptions at random moments, in a job that uses `keep()`.
+
+No committed step may be lost, or one for each fault with snapshots. In the end every rank's
+parameters and buffers must equal those of a run without `keep()`, bit for bit.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+FRAMEWORKS = "lightning", "trainer", "accelerate"
+FORMS = "ddp", "accumulate", "fsdp2", "ddp-gpu", "fsdp2-gpu", *FRAMEWORKS
+SILENCE_SECONDS = 180
+
+
+class Storm:
+    def __init__(self, options, folder):
+        self.options, self.folder, self.launchers = options, folder, []
+        self.random = random.Random(options.seed)
+        self.losses = sorted(self.random.sample(range(options.faults), options.lost_nodes))
+        name = options.form if options.form in FRAMEWORKS else "job"
+        self.script = [Path(__file__).with_name(f"kept_{name}.py").absolute(), options.form]
+
+    def launch(self, *words):
+        options = self.options
+        settings = {"KEPT_SEED": options.seed, "KEPT_FAULTS": options.faults}
+        settings |= {"KEPT_NODE_LOSSES": self.losses, "PYTHONWARNINGS": "ignore"}
+        command = [sys.executable, "-m", "adjourn", "run", "--start-method", options.start_method]
+        with open(self.folder / "output", "a") as output:
+            launcher = subprocess.Popen(
+                [str(word) for word in (*command, *words)],
+                cwd=self.folder,
+                env=os.environ | {name: str(value) for name, value in settings.items()},
+                stdout=output,
+                stderr=output,
+            )
+        self.launchers.append(launcher)
+        return launcher
+
+    def events(self):
+        path = self.folder / "steps.log"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return list(map(json.loads, lines))
+
+    def wait(self, is_over):
+        output, size, since = self.folder / "output", 0, time.monotonic()
+        while not is_over():
+            if output.stat().st_size != size:
+                size, since = output.stat().st_size, time.monotonic()
+            self.require(time.monotonic() < since + SILENCE_SECONDS, "the job hangs")
+            time.sleep(0.02)
+
+    def require(self, condition, complaint):
+        if not condition:
+            sys.exit(f"{(self.folder / 'output').read_text()[-6000:]}\nFAILED: {complaint}")
+
+    def finish(self, *launchers):
+        self.wait(lambda: all(each.poll() is not None for each in launchers))
+        self.require(not any(each.returncode for each in launchers), "the job has failed")
+
+    def run_on_one_node(self, flags):
+        self.finish(self.launch("--nproc-per-node", self.options.ranks, *flags, *self.script))
+
+    def run_on_two_nodes(self, flags):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            endpoint = f"127.0.0.1:{listener.getsockname()[1]}"
+        flags += ["--nnodes=2", "--nproc-per-node", self.options.ranks // 2, "--node-timeout=4"]
+        flags += ["--rdzv-backend=c10d", "--rdzv-endpoint", endpoint, "--rdzv-id=1"]
+        settings = "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=4,is_host="
+        first = self.launch(*flags, f"{settings}1", *self.script)
+        second = self.launch(*flags, f"{settings}0", *self.script)
+        for attempt in self.losses:
+
+            def is_training(attempt=attempt):
+                self.require(first.poll() is None, "the job has ended early")
+                commits = [e for e in self.events() if e[:2] == [attempt, "committed"]]
+                return len(commits) > 2 * self.options.ranks
+
+            self.wait(is_training)
+            time.sleep(self.random.uniform(0, 0.1))
+            kill_tree(second)
+            second = self.launch(*flags, f"{settings}0", *self.script)
+        self.finish(first, second)
+
+    def judge(self):
+        """Gives the committed steps that were lost."""
+        events, lost = self.events(), 0
+        allowed = 1 if "fsdp2" in self.options.form else 0
+        for attempt, step in {a: step for a, event, step in events if event == "resumed"}.items():
+            earlier = [(a, step) for a, event, step in events if a < attempt]
+            missing = max(earlier, default=(0, 0))[1] - step
+            self.require(missing <= allowed, f"attempt {attempt} has lost {missing} steps")
+            lost += max(missing, 0)
+        self.require(events[-1][0] == self.options.faults, f"{events[-1][0]} restarts")
+        ranks = self.options.ranks
+        self.finish(self.launch("--nproc-per-node", ranks, *self.script, events[-1][2]))
+        for rank in range(ranks):
+            kept, calm = (torch.load(self.folder / f"{n}-{rank}.pt") for n in ("kept", "reference"))
+            differing = [name for name in calm if not torch.equal(kept[name], calm[name])]
+            self.require(calm and not differing, f"rank {rank} differs in {differing}")
+        self.require("not exact" not in (self.folder / "output").read_text(), "it says: not exact")
+        return lost
+
+
+def kill_tree(launcher):
+    """As when a machine loses power. Psutil knows each process by its pid and start time."""
+    if launcher.poll() is None:
+        top = psutil.Process(launcher.pid)
+        processes = [top, *top.children(recursive=True)]
+        for step in psutil.Process.suspend, psutil.Process.kill:
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    step(process)
+    launcher.wait()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("form", choices=FORMS, nargs="?", default="ddp")
+    parser.add_argument("--faults", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ranks", type=int, default=3)
+    parser.add_argument("--lost-nodes", type=int, default=0, help="of the faults, on two nodes")
+    parser.add_argument("--start-method", default="forkserver")
+    parser.add_argument("--folder", type=Path, help="a new one for the logs, which then stay")
+    options = parser.parse_args()
+    options.ranks += options.ranks % 2 if options.lost_nodes else 0
+    with tempfile.TemporaryDirectory() as temporary:
+        if options.folder:
+            options.folder.mkdir()
+        storm = Storm(options, options.folder or Path(temporary))
+        flags = ["--max-restarts", options.faults, "--restart-wait=0"]
+        try:
+            (storm.run_on_two_nodes if options.lost_nodes else storm.run_on_one_node)(flags)
+            lost = storm.judge()
+        finally:
+            for launcher in storm.launchers:
+                kill_tree(launcher)
+        steps = storm.events()[-1][2]
+    print(f"{options.faults} faults in {steps} steps: {lost} committed steps lost, weights equal")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`keep()`: the training state, held across a restart. Importing this imports no torch."""

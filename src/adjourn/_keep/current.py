@@ -1,0 +1,108 @@
+"""The one state that a process keeps at a time, and the memory that outlasts it."""
+
+import contextlib
+import os
+from dataclasses import replace
+
+from adjourn._control import variables
+from adjourn._group import events, exceptions
+from adjourn._keep import setup, unguarded
+from adjourn._keep.ending import Ending
+from adjourn._keep.job import Job
+from adjourn._keep.memory import LaunchersMemory, Memory
+from adjourn._model.cause import AdjournError, Cause
+
+# The folders of the calls so far, but for those whose attempt has failed. Empty for none.
+_calls: list[str] = []
+_memory: tuple[tuple[str, int], Memory] | None = None  # with its folder and the call's number
+
+
+def _memory_for(folder: str, number: int, job: Job) -> Memory:
+    """Only a first call gets the launcher's, since a restart may skip one and renumber the rest."""
+    global _memory
+    if _memory and _memory[0] == (folder, number):
+        return _memory[1]
+    job_folder = os.environ.get(variables.JOB_VARIABLE, "")
+    is_shared = job.launcher and job_folder and not number
+    _memory = (folder, number), LaunchersMemory(job_folder, folder) if is_shared else Memory()
+    return _memory[1]
+
+
+class Current:
+    """Making this ends the state before it, and restores the new one."""
+
+    def __init__(self, options: setup.Options) -> None:
+        exceptions.has_used_library = True
+        self._job = job = Job()
+        if isinstance(events.listener, Current):
+            events.listener.close()
+        number, earlier = _calls.count(options.folder), _memory and _memory[1]
+        memory = _memory_for(options.folder, number, job)
+        if number and (options.folder or (job.launcher and job.launcher.config.may_restart)):
+            job.say_once(
+                "a restart will not restore this state, since the script has called keep() before. "
+                "Give each call a folder= of its own."
+            )
+        self._ending: Ending | None = setup.start(
+            replace(options, folder="") if number else options, memory, job
+        )
+        self.step = self._ending.steps.committed.step
+        if earlier and earlier is not memory:  # every rank has left it by now
+            if isinstance(earlier, LaunchersMemory):
+                earlier.free()
+            earlier.close()
+        self._number = len(_calls)
+        _calls.append(options.folder)
+        self._watching = contextlib.ExitStack()
+        if not (job.launcher and job.launcher.runs_script):
+            takes_sigterm = bool(options.folder) and not job.launcher
+            self._watching.enter_context(unguarded.watching(job.is_stopping, takes_sigterm))
+        events.listener = self
+
+    def commit(self) -> None:
+        if self._ending is None:
+            raise AdjournError(
+                "commit() was called on a state that has ended, by a failure or by a later keep(). "
+                "Call keep() again, once, with all objects."
+            )
+        steps = self._ending.steps
+        try:
+            steps.commit()
+        finally:
+            self.step = steps.committed.step
+        for guard in self._job.guards:
+            if not guard.state.is_closing:
+                guard.handlers.raise_deferred()
+
+    def _is_ours(self, guard: object) -> bool:
+        return guard is None or guard in self._job.guards
+
+    def on_cause(self, cause: Cause) -> None:
+        if ending := self._ending:
+            ending.on_cause(cause)
+
+    def on_closing(self, guard: object) -> None:
+        if self._ending and self._is_ours(guard):
+            self._ending.on_closing()
+
+    def on_ending(self, facts: events.Ending) -> None:
+        if (ending := self._ending) and self._is_ours(facts.guard):
+            try:
+                ending.on_closing()
+                ending.save(facts)
+            finally:
+                del _calls[self._number :]
+                self.close()
+
+    def on_dropped(self) -> None:
+        """The script has let go of its state, and may want the model's memory back."""
+        if not self._job.is_stopping():
+            self.close()
+
+    def close(self) -> None:
+        ending, self._ending = self._ending, None
+        if events.listener is self:
+            events.listener = None
+        self._watching.close()
+        if ending:
+            ending.close()

@@ -1,0 +1,145 @@
+"""What a rank does with its state when the attempt fails: the guard's events, answered."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from adjourn._control.messages import Holding
+from adjourn._group import events, exceptions
+from adjourn._group.device import fence
+from adjourn._group.signals import async_raise, delay
+from adjourn._keep import choice, folder, update
+from adjourn._keep.choice import Failure
+from adjourn._keep.entries import COMMIT, FAILURE, Refused
+from adjourn._keep.job import Job
+from adjourn._keep.memory import Memory
+from adjourn._keep.peers import Peers
+from adjourn._keep.steps import Steps
+from adjourn._keep.writer import Writer
+from adjourn._model import codec
+from adjourn._model.cause import Cause
+from adjourn._model.timeouts import LONGEST_SAVE_SECONDS
+from adjourn._os import console, debug, frames
+
+_LOOK_SECONDS = 1.0  # for the launcher to list its slots
+_GRANTED_SECONDS = 15.0  # after each sign of progress
+
+
+@dataclass
+class Ending:
+    job: Job
+    memory: Memory
+    peers: Peers
+    steps: Steps
+    writer: Writer
+    folder: str
+    is_sharded: bool
+    last_failure: Failure | None
+    next_failure: Failure  # but for its step and error
+
+    def on_cause(self, cause: Cause) -> None:
+        """If a rank that has failed is a commit ahead, this one gets the time to catch up."""
+        steps = self.steps
+        if cause.ranks and self.peers.rank not in cause.ranks and not self.is_sharded:
+            try:
+                held = self.memory.entries(_LOOK_SECONDS)
+            except OSError as error:
+                return debug.log("cannot tell how far the other ranks are: %s", error)
+            theirs = [e.label for e in held if e.rank in cause.ranks and e.kind == COMMIT]
+            is_elsewhere = self.peers.holders[cause.ranks[0] % self.peers.size] != self.peers.holder
+            with steps.update.lock:
+                is_behind = any(label > steps.committed.label for label in theirs)
+                may_be_behind = is_elsewhere and not theirs and steps.backward.has_run
+                if (is_behind or may_be_behind) and not self.job.is_closing:
+                    steps.update.hold()
+        if steps.update.is_held and self.job.launcher:
+            self.job.launcher.send(Holding(max(async_raise.hold.bound, update.HOLD_SECONDS)))
+
+    def on_closing(self) -> None:
+        with self.steps.update.lock:
+            self.job.is_closing = True
+        self.steps.update.release()
+
+    @async_raise.protected
+    def save(self, facts: events.Ending) -> None:
+        with delay.held_back(update.handled_signals(), LONGEST_SAVE_SECONDS):
+            progress = self._asking_for_time(facts.grant)
+            if self.peers.server:
+                self.peers.server.drain()
+            try:
+                self._note_failure(facts.error)
+                if self._is_wanted(facts):
+                    self._save_state(facts, progress)
+            except (Refused, OSError, RuntimeError) as error:
+                self._say_unsaved(str(error).partition("\n")[0])
+            if self.folder and not self.memory.is_launchers:
+                folder.write_and_say(self.folder, self.memory, console.say, progress)
+            if self.job.launcher:
+                self.job.launcher.send(Holding(0))
+
+    def _asking_for_time(self, grant: Callable[[float], object]) -> Callable[[], None]:
+        began, asked = time.monotonic(), [0.0]
+
+        def progress() -> None:
+            if (now := time.monotonic()) > asked[0] + 1:
+                asked[0] = now
+                grant(_GRANTED_SECONDS)
+                if self.job.launcher:
+                    self.job.launcher.send(Holding(now - began + _GRANTED_SECONDS))
+
+        progress()
+        return progress
+
+    def _is_wanted(self, facts: events.Ending) -> bool:
+        """Not if nothing could use the copy, which may take seconds to make."""
+        cause, launcher = facts.cause, self.job.launcher
+        if self.is_sharded and cause and cause.kind in ("signal", "lost"):
+            return False  # a shard is missing, and this one would replace a snapshot
+        if self.folder:
+            return True
+        is_interrupted = exceptions.is_interrupt(facts.error) or bool(
+            launcher and launcher.shutdown
+        )
+        if is_interrupted and self.peers.mirrors is None:
+            return False
+        may_retry = facts.guard is not None and not self.job.is_unchanged_script
+        return may_retry or bool(launcher and launcher.config.may_restart)
+
+    def _save_state(self, facts: events.Ending, progress: Callable[[], None]) -> None:
+        reason = self.steps.why_unfit()
+        if reason is None and self.job.uses_device and not facts.may_call_device:
+            reason = "the program has ended with its group open. Use adjourn.process_group()"
+        if reason is None:
+            cause = facts.cause
+            is_blamed = cause and cause.kind == "exception" and self.peers.rank in cause.ranks
+            with fence.passing():
+                self.writer.save(
+                    self.steps.committed._replace(is_suspect=bool(is_blamed)), progress
+                )
+        elif reason:
+            self._say_unsaved(reason)
+
+    def _say_unsaved(self, reason: str) -> None:
+        self.job.warn(f"a rank's state is not saved, since {reason}")
+
+    def _note_failure(self, error: BaseException | None) -> None:
+        """An outage of a disk or of the network is not the state's fault."""
+        own = exceptions.own(error)
+        own = own and exceptions.behind_exit(own)
+        if not isinstance(own, Exception) or any(
+            isinstance(e, OSError) for e in exceptions.chain(own)
+        ):
+            return
+        where = frames.location(frames.of_traceback(own.__traceback__))
+        committed = self.steps.committed
+        new = replace(
+            self.next_failure, step=committed.step, error=f"{type(own).__name__} at {where}"
+        )
+        record = codec.encode(choice.after_failure(self.last_failure, new))
+        self.memory.put(committed._replace(kind=FAILURE, run=new.run), record.encode())
+
+    def close(self) -> None:
+        """Calls no device, and waits for nothing."""
+        if self.peers.server:
+            self.peers.server.hang_up()
+        self.steps.close()

@@ -1,0 +1,187 @@
+"""Moving slots between ranks that share no memory. All that is moved has a checksum.
+
+This uses sockets, since a collective would wait for the receiver's main thread, and since a
+receive that stays posted would look like a deadlock.
+"""
+
+import contextlib
+import hmac
+import socket
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+
+from adjourn._keep import entries
+from adjourn._keep.entries import HEADER_BYTES, SHARD, Entry, Refused
+from adjourn._keep.memory import Memory
+from adjourn._keep.slots import CHUNK_BYTES, Slot
+from adjourn._os import debug, network, threads
+from adjourn._os.errors import suppress_system_errors
+
+_PUT, _GET = b"P", b"G"
+_YES, _NO = b"Y", b"N"
+_REQUEST = struct.Struct(f"<c{HEADER_BYTES}sqq")  # with a start and a length
+_CHECKSUM = struct.Struct("<I")
+_CONNECT_SECONDS, _LOOK_SECONDS = 10.0, 0.1
+_DRAIN_SECONDS = 2.0
+
+
+class _Stream:
+    """Waits for as long as a collective with that peer would, or until `is_moot`."""
+
+    def __init__(self, connection: socket.socket, is_moot: Callable[[], bool] | None) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(_LOOK_SECONDS if is_moot else None)
+        self.socket, self._is_moot = connection, is_moot or threads.never
+        self._checksum = 0
+
+    def _move(self, call: Callable[[memoryview], int], view: memoryview) -> None:
+        while view:
+            try:
+                count = call(view)
+            except TimeoutError as error:
+                if error.errno or error.args != ("timed out",) or self._is_moot():
+                    raise
+                continue
+            if not count:
+                raise ConnectionResetError("the other rank has hung up")
+            view = view[count:]
+
+    def send(self, data: bytes | memoryview) -> None:
+        self._checksum = zlib.crc32(data, self._checksum)
+        self._move(lambda view: self.socket.send(view, socket.MSG_NOSIGNAL), memoryview(data))
+
+    def receive_into(self, view: memoryview) -> None:
+        self._move(self.socket.recv_into, view)
+        self._checksum = zlib.crc32(view, self._checksum)
+
+    def receive(self, length: int) -> bytes:
+        data = bytearray(length)
+        self.receive_into(memoryview(data))
+        return bytes(data)
+
+    def send_last(self, data: bytes = b"") -> None:
+        """With the checksum of all that has passed either way since the last one."""
+        self.send(data + _CHECKSUM.pack(zlib.crc32(data, self._checksum)))
+        self._checksum = 0
+
+    def verify(self) -> None:
+        expected = _CHECKSUM.pack(self._checksum)
+        if self.receive(_CHECKSUM.size) != expected:
+            raise Refused("it was damaged on its way from another node")
+        self._checksum = 0
+
+    def send_from(self, slot: Slot, start: int, length: int) -> None:
+        for offset, view in _chunks(start, length):
+            slot.read_into(offset, view)
+            self.send(view)
+        self.send_last()
+
+
+def _chunks(start: int, length: int) -> Iterator[tuple[int, memoryview]]:
+    buffer = memoryview(bytearray(min(length, CHUNK_BYTES)))
+    for offset in range(0, length, CHUNK_BYTES):
+        yield start + offset, buffer[: length - offset]
+
+
+class Server:
+    """Takes other ranks' slots into `memory`, and gives them out, to whoever knows the token."""
+
+    def __init__(self, memory: Memory, host: str, token: bytes, say: Callable[[str], None]) -> None:
+        self._memory, self._token, self._say = memory, token, say
+        self._listener = network.listen(host, 0, for_other_nodes=True)
+        self.port = self._listener.getsockname()[1]
+        self._served: dict[socket.socket, threads.Task[None]] = {}
+        self._on_error = threads.warn("keep()'s server", "a second copy may be missing")
+        self._accepting = threads.background(self._accept, self._on_error)
+
+    def _accept(self) -> None:
+        with self._listener, suppress_system_errors():  # `hang_up` ends it
+            while True:
+                self._start(self._listener.accept()[0])
+
+    def _start(self, connection: socket.socket) -> None:
+        self._served = {each: task for each, task in self._served.items() if not task.wait(0)}
+        task = threads.background(lambda: self._serve(connection), self._on_error)
+        self._served = {**self._served, connection: task}
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection:
+            try:
+                stream = _Stream(connection, None)
+                connection.settimeout(_CONNECT_SECONDS)
+                if hmac.compare_digest(stream.receive(len(self._token)), self._token):
+                    connection.settimeout(None)
+                    while True:
+                        self._answer(stream)
+            except Refused as reason:
+                self._say(f"a second copy of the state is missing, since {reason}")
+            except OSError as error:
+                debug.log("a connection for kept state has ended: %s", error)
+
+    def _answer(self, stream: _Stream) -> None:
+        verb, header, start, length = _REQUEST.unpack(stream.receive(_REQUEST.size))
+        stream.verify()
+        (entry,) = entries.unpack(header)
+        if verb == _GET:
+            slot = self._memory.find(entry)
+            stream.send(_YES if slot else _NO)
+            if slot:
+                stream.send_from(slot, start, length)
+            return
+        slot = self._memory.slot_for(entry)
+        with slot.writing(entry):
+            for offset, view in _chunks(0, entry.length):
+                stream.receive_into(view)
+                slot.write(offset, view)
+            stream.verify()
+        if entry.kind == SHARD:
+            stream.send_last(_YES)
+
+    def hang_up(self) -> None:
+        """What has arrived by now is still read."""
+        for each in self._listener, *self._served:
+            with contextlib.suppress(OSError):  # it is closed already
+                each.shutdown(socket.SHUT_RD)
+
+    def drain(self) -> None:
+        self.hang_up()
+        tasks = self._accepting, *self._served.values()
+        threads.poll(lambda: all(task.wait(0) for task in tasks), _DRAIN_SECONDS)
+
+
+class Client:
+    """For one thread at a time. After an error it is closed."""
+
+    def __init__(self, address: tuple[str, int], token: bytes, is_moot: Callable[[], bool]) -> None:
+        self._stream = _Stream(socket.create_connection(address, _CONNECT_SECONDS), is_moot)
+        self.close = self._stream.socket.close
+        self._stream.send(token)
+
+    @contextlib.contextmanager
+    def _request(self, verb: bytes, entry: Entry, start: int, length: int) -> Iterator[_Stream]:
+        try:
+            self._stream.send_last(_REQUEST.pack(verb, entry.pack(), start, length))
+            yield self._stream
+        except BaseException:
+            self.close()
+            raise
+
+    def put_note(self, entry: Entry, data: bytes) -> None:
+        """Returns once the note has left, and waits for no answer."""
+        with self._request(_PUT, entry, 0, 0) as stream:
+            stream.send_last(data)
+
+    def put_shard(self, entry: Entry, slot: Slot) -> None:
+        """Returns once the other node has all of it."""
+        with self._request(_PUT, entry, 0, 0) as stream:
+            stream.send_from(slot, 0, entry.length)
+            stream.receive(len(_YES))
+            stream.verify()
+
+    def read_into(self, entry: Entry, start: int, view: memoryview) -> None:
+        with self._request(_GET, entry, start, len(view)) as stream:
+            if stream.receive(len(_YES)) != _YES:
+                raise Refused("the node that had it has it no longer")
+            stream.receive_into(view)
+            stream.verify()

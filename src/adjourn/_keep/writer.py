@@ -1,0 +1,100 @@
+"""Putting one rank's notes and copies into memory, here and on the rank that mirrors them."""
+
+import contextlib
+from collections.abc import Callable
+
+from adjourn._keep import copies, transfer
+from adjourn._keep.entries import NOTES, PINNED, SHARD, WEIGHTS, Entry
+from adjourn._keep.large import Large
+from adjourn._keep.memory import Memory
+from adjourn._keep.peers import Peers
+from adjourn._os import debug, threads
+from adjourn._os.errors import is_from_signal_handler
+
+_FOR_SOUND_PEER_SECONDS = 1.0
+
+
+class Writer:
+    def __init__(self, memory: Memory, peers: Peers, large: Large, is_sharded: bool) -> None:
+        self._memory, self._peers, self._large = memory, peers, large
+        self._is_sharded = is_sharded
+        self._for_notes: transfer.Client | None = None
+        self._for_shards: transfer.Client | None = None
+        self._sending: threads.Task[None] | None = None
+        # Now, so that no step waits for a launcher that is paused.
+        for kind in NOTES:
+            memory.pair(kind, peers.rank)
+        memory.pair(*self._copy_place)
+
+    @property
+    def _copy_place(self) -> tuple[str, int]:
+        return (SHARD, self._peers.rank) if self._is_sharded else (WEIGHTS, 0)
+
+    def _copy_entry(self, note: Entry) -> Entry:
+        kind, rank = self._copy_place
+        return note._replace(kind=kind, rank=rank)
+
+    def connect(self, is_moot: Callable[[], bool]) -> None:
+        if self._peers.mirrors:
+            mirror = self._peers.mirrors[self._peers.rank]
+            self._for_notes = self._peers.connect(mirror, is_moot)
+            if self._is_sharded:
+                self._for_shards = self._peers.connect(mirror, is_moot)
+
+    def note(self, entry: Entry, data: bytes) -> None:
+        entry = self._memory.put(entry, data)
+        if self._for_notes:
+            try:
+                self._for_notes.put_note(entry, data)
+            except OSError as error:  # that rank has finished or failed, or has said why not
+                self._for_notes = None
+                if is_from_signal_handler(error):
+                    raise
+
+    def pin(self, note: Entry, data: bytes) -> None:
+        self.note(note._replace(kind=PINNED), data)
+
+    def snapshot(self, note: Entry) -> None:
+        """Of the committed state. A shard goes on to its mirror in the background."""
+        entry = self._copy_entry(note)
+        if not (self._is_sharded or self._peers.rank == self._peers.holder):
+            return
+        if not (slot := self._memory.find(entry)):
+            slot = self._memory.slot_for(entry)
+            copies.write(slot, entry, self._large.contents())
+        if (client := self._for_shards) and (written := slot.entry()):
+            self._sending = threads.Task(lambda: client.put_shard(written, slot), or_inline=True)
+
+    def wait_for_mirror(self) -> None:
+        sending, self._sending = self._sending, None
+        if sending and sending.wait(None):
+            try:
+                sending.result(0)
+            except OSError as error:  # as for a note
+                debug.log("the mirror has gone: %s", error)
+                self._for_shards = None
+
+    def save(self, note: Entry, progress: Callable[[], None]) -> None:
+        """After a failure. The ranks of a node take turns, and only a newer state is written."""
+        memory, entry = self._memory, self._copy_entry(note)
+
+        def is_saved() -> bool:
+            held = filter(None, (slot.entry() for slot in memory.pair(entry.kind, entry.rank)))
+            return any(each.label >= entry.label for each in held)
+
+        def has_turn() -> bool:
+            progress()
+            return memory.take_turn()
+
+        with contextlib.ExitStack() as stack:
+            if not self._is_sharded:
+                if entry.is_suspect and self._peers.holders.count(self._peers.holder) > 1:
+                    threads.poll(is_saved, _FOR_SOUND_PEER_SECONDS, 0.005)
+                threads.poll(has_turn, float("inf"), 0.005)
+                stack.callback(memory.end_turn)
+            if not is_saved():
+                copies.write(memory.slot_for(entry), entry, self._large.contents(), progress)
+
+    def close(self) -> None:
+        for client in filter(None, [self._for_notes, self._for_shards]):
+            client.close()
