@@ -28,12 +28,26 @@ def _memory_for(folder: str, number: int, job: Job) -> Memory:
     return _memory[1]
 
 
+def _count_call(folder: str, job: Job) -> None:
+    """A retry makes the calls of a failed attempt again."""
+    count, guard = len(_calls), job.guards[-1] if job.guards else None
+    _calls.append(folder)
+
+    def forget_if_failed() -> None:
+        if guard and (guard.state.cause or guard.state.has_error):
+            del _calls[count:]
+
+    if guard:
+        guard.cleanup.callback(forget_if_failed)
+
+
 class Current:
     """Making this ends the state before it, and restores the new one."""
 
     def __init__(self, options: setup.Options) -> None:
         exceptions.has_used_library = True
         self._job = job = Job()
+        self._pid = os.getpid()
         if isinstance(events.listener, Current):
             events.listener.close()
         number, earlier = _calls.count(options.folder), _memory and _memory[1]
@@ -51,8 +65,7 @@ class Current:
             if isinstance(earlier, LaunchersMemory):
                 earlier.free()
             earlier.close()
-        self._number = len(_calls)
-        _calls.append(options.folder)
+        _count_call(options.folder, job)
         self._watching = contextlib.ExitStack()
         if not (job.launcher and job.launcher.runs_script):
             takes_sigterm = bool(options.folder) and not job.launcher
@@ -91,12 +104,11 @@ class Current:
                 ending.on_closing()
                 ending.save(facts)
             finally:
-                del _calls[self._number :]
                 self.close()
 
     def on_dropped(self) -> None:
         """The script has let go of its state, and may want the model's memory back."""
-        if not self._job.is_stopping():
+        if os.getpid() == self._pid and not self._job.is_stopping():
             self.close()
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from adjourn._control.messages import Holding
 from adjourn._group import events, exceptions
 from adjourn._group.device import fence
 from adjourn._group.signals import async_raise, delay
-from adjourn._keep import choice, folder, update
+from adjourn._keep import choice, update
 from adjourn._keep.choice import Failure
 from adjourn._keep.entries import COMMIT, FAILURE, Refused
 from adjourn._keep.job import Job
@@ -73,6 +73,8 @@ class Ending:
             except (Refused, OSError, RuntimeError) as error:
                 self._say_unsaved(str(error).partition("\n")[0])
             if self.folder and not self.memory.is_launchers:
+                from adjourn._keep import folder
+
                 folder.write_and_say(self.folder, self.memory, console.say, progress)
             if self.job.launcher:
                 self.job.launcher.send(Holding(0))

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from adjourn._keep import choice, copies, stored
+from adjourn._keep import choice, copies, stock_view, stored
 from adjourn._keep.choice import FOLDER, Candidate, Found
 from adjourn._keep.entries import COPIES, NOTES, WEIGHTS, Entry, Refused
 from adjourn._keep.memory import Memory
@@ -50,8 +50,6 @@ def _items(memory: Memory, entry: Entry) -> Iterator[tuple[str, bytes]]:
 
 def write(folder: str, memory: Memory, progress: Callable[[], None]) -> Candidate | None:
     """Gives the newest whole state in the folder, if this call has added to it."""
-    from adjourn._keep import stock_view
-
     os.makedirs(folder, exist_ok=True)
     held = sorted(memory.entries(), key=lambda entry: entry.label, reverse=True)
     written = set()

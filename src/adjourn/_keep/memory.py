@@ -1,20 +1,22 @@
 """The slots of one kept state on one node: the launcher's, or else this process's own."""
 
+import contextlib
 import errno
 import fcntl
+import math
 import os
 import socket
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from adjourn._control import messages, variables
 from adjourn._control.channel import Channel
 from adjourn._keep import entries, slots
 from adjourn._keep.entries import Entry, Label
 from adjourn._keep.slots import Slot
-from adjourn._os import sync
+from adjourn._os import sync, threads
 
-_LOCK = "lock"
+LOCK = "lock"
 
 
 class Memory:
@@ -60,21 +62,31 @@ class Memory:
             slot.write(0, data)
         return entry
 
-    def discard(self, is_unwanted: Callable[[Entry], bool]) -> None:
-        for entry in filter(is_unwanted, self.entries()):
-            if slot := self.find(entry):
-                slot.clear()
+    def discard(self, entry: Entry, frees_memory: bool) -> None:
+        """`frees_memory` is only for a slot that no process has mapped."""
+        if slot := self.find(entry):
+            slot.clear()
+            if frees_memory:
+                os.ftruncate(slot.descriptor, 0)
 
-    def take_turn(self) -> bool:
+    @contextlib.contextmanager
+    def turn(self, while_waiting: Callable[[], object] = threads.never) -> Iterator[None]:
         """Among the ranks that share this memory. The turn of a rank that dies is over."""
-        try:
-            fcntl.lockf(self.slot(_LOCK).descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
+        slot = self.slot(LOCK)
 
-    def end_turn(self) -> None:
-        fcntl.lockf(self.slot(_LOCK).descriptor, fcntl.LOCK_UN)
+        def has_lock() -> bool:
+            while_waiting()
+            try:
+                fcntl.lockf(slot.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                return False
+            return True
+
+        try:
+            threads.poll(has_lock, math.inf, 0.005)
+            yield
+        finally:
+            fcntl.lockf(slot.descriptor, fcntl.LOCK_UN)
 
     def close(self) -> None:
         """Frees the memory, unless another process holds it."""

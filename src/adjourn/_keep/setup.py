@@ -9,11 +9,10 @@ import torch
 
 from adjourn._group import exceptions, process
 from adjourn._keep import choice, large, notes, pickling, restore, slots
-from adjourn._keep import folder as folders
 from adjourn._keep.backward import Backward
 from adjourn._keep.choice import Failure
 from adjourn._keep.ending import Ending
-from adjourn._keep.entries import COMMIT, FAILURE, Entry, Label
+from adjourn._keep.entries import COMMIT, FAILURE, SHARD, Entry, Label
 from adjourn._keep.job import Job
 from adjourn._keep.large import Large
 from adjourn._keep.memory import Memory
@@ -41,7 +40,9 @@ class Options:
 def start(options: Options, memory: Memory, job: Job) -> Ending:
     modules, optimizers = options.of_type(torch.nn.Module), options.of_type(torch.optim.Optimizer)
     if options.folder:
-        folders.prepare(options.folder)
+        from adjourn._keep import folder  # which imports DCP, and that takes a second
+
+        folder.prepare(options.folder)
     tensors = Large(modules, optimizers)
     small = notes.Notes(options.objects, tensors.devices, is_fresh=options.step == 0)
     needs_ddp = job.size > 1 and not tensors.has_shards
@@ -79,7 +80,7 @@ def start(options: Options, memory: Memory, job: Job) -> Ending:
         label = Label(run, restored.state.label.step if restored else options.step)
         if restored and restored.state.size == peers.size:
             label = restored.state.label
-        _forget_later(memory, peers, restored)
+        _discard_unused(memory, peers, restored)
         writer = Writer(memory, peers, tensors, is_sharded)
         on_error.callback(writer.close)
         first = Entry(COMMIT, peers.rank, peers.size, *label)
@@ -91,7 +92,7 @@ def start(options: Options, memory: Memory, job: Job) -> Ending:
             steps.is_off = True
             job.say_once(f"the state is not kept, and training goes on: {lack}")
         else:
-            _begin(steps, writer, options, job, is_sharded, restored)
+            _begin(steps, writer, peers, options, job, is_sharded, restored)
         on_error.pop_all()
     restored_at = label.step if restored else None
     history = inventory.failure, Failure(run, label.step, "", restored_at)
@@ -137,17 +138,23 @@ def _replay(backward: Backward, note: Note) -> list[str]:
     return backward.replay(pickling.loads(note[notes.ORDER]) if notes.ORDER in note else [])
 
 
-def _forget_later(memory: Memory, peers: Peers, restored: restore.Restored | None) -> None:
-    """What was not taken would otherwise be the last to be overwritten."""
+def _discard_unused(memory: Memory, peers: Peers, restored: restore.Restored | None) -> None:
+    """Newer states that were refused, and the shards of ranks that are now on other nodes."""
     taken = restored.state.label if restored else Label(-1, -1)
     if peers.rank == peers.holder:
-        memory.discard(lambda entry: entry.kind != FAILURE and entry.label > taken)
+        here = {rank for rank, holder in enumerate(peers.holders) if holder == peers.holder}
+        here |= {rank for rank, mirror in enumerate(peers.mirrors or ()) if mirror in here}
+        for entry in memory.entries():
+            has_moved = entry.kind == SHARD and entry.rank not in here and entry.label != taken
+            if has_moved or (entry.kind != FAILURE and entry.label > taken):
+                memory.discard(entry, frees_memory=has_moved)
     peers.gather(None)  # nobody writes before that
 
 
 def _begin(
     steps: Steps,
     writer: Writer,
+    peers: Peers,
     options: Options,
     job: Job,
     is_sharded: bool,
@@ -158,6 +165,8 @@ def _begin(
             writer.connect(job.has_failed)
         except OSError as error:
             job.warn(f"a lost node loses its state, since another cannot be reached ({error})")
+    elif peers.server:
+        peers.server.hang_up()
     if is_sharded and not options.every:
         job.say_once(
             "each rank has a state of its own, which is lost if the rank is killed. "

@@ -91,6 +91,9 @@ class Steps:
     @async_raise.protected
     def commit(self) -> None:
         update = self.update
+        if self.is_off:
+            self._advance(self._next(COMMIT))
+            return update.release()
         had_collectives = update.has_had_collectives()
         if had_collectives or not update.is_open:
             update.wait_for_gradients()
@@ -102,7 +105,7 @@ class Steps:
         try:
             update.protect()
             entry, data = self._next(COMMIT), b""
-            if not (self.is_off or self._spoiled_by):
+            if not self._spoiled_by:
                 with self._never_failing():
                     entry, data = self._write_note(entry)
             self._advance(entry)

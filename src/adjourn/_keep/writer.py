@@ -6,7 +6,7 @@ from collections.abc import Callable
 from adjourn._keep import copies, transfer
 from adjourn._keep.entries import NOTES, PINNED, SHARD, WEIGHTS, Entry
 from adjourn._keep.large import Large
-from adjourn._keep.memory import Memory
+from adjourn._keep.memory import LOCK, Memory
 from adjourn._keep.peers import Peers
 from adjourn._os import debug, threads
 from adjourn._os.errors import is_from_signal_handler
@@ -25,6 +25,7 @@ class Writer:
         for kind in NOTES:
             memory.pair(kind, peers.rank)
         memory.pair(*self._copy_place)
+        memory.slot(LOCK)
 
     @property
     def _copy_place(self) -> tuple[str, int]:
@@ -59,9 +60,10 @@ class Writer:
         entry = self._copy_entry(note)
         if not (self._is_sharded or self._peers.rank == self._peers.holder):
             return
-        if not (slot := self._memory.find(entry)):
-            slot = self._memory.slot_for(entry)
-            copies.write(slot, entry, self._large.contents())
+        with self._turn(threads.never):
+            if not (slot := self._memory.find(entry)):
+                slot = self._memory.slot_for(entry)
+                copies.write(slot, entry, self._large.contents())
         if (client := self._for_shards) and (written := slot.entry()):
             self._sending = threads.Task(lambda: client.put_shard(written, slot), or_inline=True)
 
@@ -82,18 +84,15 @@ class Writer:
             held = filter(None, (slot.entry() for slot in memory.pair(entry.kind, entry.rank)))
             return any(each.label >= entry.label for each in held)
 
-        def has_turn() -> bool:
-            progress()
-            return memory.take_turn()
-
-        with contextlib.ExitStack() as stack:
-            if not self._is_sharded:
-                if entry.is_suspect and self._peers.holders.count(self._peers.holder) > 1:
-                    threads.poll(is_saved, _FOR_SOUND_PEER_SECONDS, 0.005)
-                threads.poll(has_turn, float("inf"), 0.005)
-                stack.callback(memory.end_turn)
+        has_peers_here = not self._is_sharded and self._peers.holders.count(self._peers.holder) > 1
+        if entry.is_suspect and has_peers_here:
+            threads.poll(is_saved, _FOR_SOUND_PEER_SECONDS, 0.005)
+        with self._turn(progress):
             if not is_saved():
                 copies.write(memory.slot_for(entry), entry, self._large.contents(), progress)
+
+    def _turn(self, while_waiting: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._is_sharded else self._memory.turn(while_waiting)
 
     def close(self) -> None:
         for client in filter(None, [self._for_notes, self._for_shards]):

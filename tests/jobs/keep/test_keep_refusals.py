@@ -1,0 +1,168 @@
+"""The states that `keep()` will not use, and what it says of them."""
+
+import resource
+
+import pytest
+from kept_jobs import ends_equal, launch, lines_of_keep
+
+
+def test_changed_settings_and_shapes_are_named(run):
+    source = """
+        dist.init_process_group("gloo")
+        objects = build(**[{}, {"lr": 0.5}, {"width": 8}][attempt])
+        state = adjourn.keep(**objects)
+        say("rate", round(objects["optimizer"].param_groups[0]["lr"], 5))
+        train(objects, state, 2 * attempt + 2)
+        if attempt < 2:
+            kill() if rank else dist.barrier()
+        check(objects, 6, width=8)
+        dist.destroy_process_group()
+    """
+    job = ends_equal(launch(run, source, restarts=2)).says("rate 0.0081")
+    first, second = lines_of_keep(job)
+    assert first.endswith("changed settings: optimizer's lr was 0.01 and is now 0.5")
+    assert second.startswith(
+        "resuming at step 0 from the script's own state; 4 committed steps are"
+    )
+    assert "step 4 is refused: model.0.weight was float32 [16, 4] and is float32 [8, 4]" in second
+
+
+SPOILED = {
+    "half updated": ('if moment == "updated" and step == 5: dist.barrier(); kill() if rank else dist.barrier()', "no newer copy is whole"),
+    "changed after commit": ('if (moment, step) == ("committed", 4): next(objects["model"].parameters()).detach().add_(1); dist.barrier(); kill() if rank else dist.barrier()', "its parameters have changed since commit()"),
+    "unreduced": ('if (moment, step) == ("reduced", 3): next(objects["model"].parameters()).grad.fill_(rank)\n                if (moment, step) == ("start", 4): kill() if rank else dist.barrier()', "step 4 is refused: the ranks' parameters had come to differ"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", SPOILED)
+@pytest.mark.quick("half")
+def test_a_spoiled_state_gives_way_to_an_older_copy(run, name):
+    source = f"""
+        dist.init_process_group("gloo")
+        objects = build()
+        state = adjourn.keep(**objects, every=3)
+        def at(moment, step):
+            if not attempt:
+                {SPOILED[name][0]}
+        train(objects, state, 7, at)
+        check(objects, 7)
+        dist.destroy_process_group()
+    """
+    ends_equal(launch(run, source)).says("resuming at step 3 from memory", SPOILED[name][1])
+
+
+@pytest.mark.slow
+def test_an_update_after_a_failed_backward_is_not_kept(run):
+    source = """
+        dist.init_process_group("gloo")
+        objects = build()
+        state = adjourn.keep(**objects, every=2)
+        train(objects, state, 3)
+        if not attempt:
+            loss = objects["model"](torch.randn(8, 4)).sum()
+            dist.barrier()
+            try:
+                kill() if rank else loss.backward()
+            except Exception:
+                objects["optimizer"].step()
+                state.commit()
+                raise
+        check(objects, 3)
+        dist.destroy_process_group()
+    """
+    ends_equal(launch(run, source)).says("resuming at step 2 from memory")
+
+
+@pytest.mark.parametrize("is_cured", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_step_that_fails_again_falls_back_once(run, is_cured):
+    source = f"""
+        dist.init_process_group("gloo")
+        objects = build()
+        state = adjourn.keep(**objects, every=3)
+        def at(moment, step):
+            if (moment, step, rank) == ("start", 5, 1) and not ({is_cured} and attempt == 2):
+                raise ValueError("bad step")
+        train(objects, state, 7, at)
+        check(objects, 7)
+        dist.destroy_process_group()
+    """
+    job = launch(run, source, restarts=9)
+    if is_cured:
+        ends_equal(job)
+    else:
+        job.ends(65).says("giving up: step 5 has failed 3 times with ValueError at train.py:7")
+        assert [each["cause"]["kind"] for each in job.report["attempts"]] == ["exception"] * 3 + [
+            "repeat"
+        ]
+    first, second = lines_of_keep(job)
+    assert first == "resuming at step 5 from memory; no step is lost"
+    assert second.startswith("resuming at step 3") and "step 5 has failed again" in second
+
+
+@pytest.mark.slow
+def test_an_outage_is_not_held_against_the_state(run):
+    source = """
+        dist.init_process_group("gloo")
+        objects = build()
+        state = adjourn.keep(**objects)
+        train(objects, state, 3)
+        open("missing") if attempt < 4 and rank else dist.barrier()
+        dist.destroy_process_group()
+    """
+    lines = lines_of_keep(launch(run, source, restarts=4).ends(0))
+    assert lines == ["resuming at step 3 from memory; no step is lost"] * 4
+
+
+NO_ROOM = """
+    dist.init_process_group("gloo")
+    objects = build(width=1000)
+    state = adjourn.keep(**objects, every=1, big=nn.Embedding.from_pretrained(torch.empty({}, 1000)))
+    train(objects, state, 3)
+    check(objects, 3, width=1000)
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_a_limit_on_file_size_is_said_at_once_and_training_goes_on(run):
+    limit = "prlimit", f"--fsize=100000:{resource.getrlimit(resource.RLIMIT_FSIZE)[1]}"
+    job = ends_equal(launch(run, NO_ROOM.format(100).replace("empty", "zeros"), before=limit))
+    (line,) = lines_of_keep(job)
+    assert "not kept, and training goes on" in line and "`ulimit -f` allows 0.10 MB" in line
+
+
+@pytest.mark.slow
+def test_a_lack_of_memory_is_said_at_once_and_training_goes_on(cgroup, run):
+    (cgroup / "memory.limit_in_bytes").write_text(str(2 << 30))
+    enter = "sh", "-c", f'echo $$ > {cgroup}/cgroup.procs; exec "$@"', "-"
+    (line,) = lines_of_keep(ends_equal(launch(run, NO_ROOM.format(300_000), before=enter)))
+    assert "not kept, and training goes on: the copies take 2,400 MB of memory" in line
+
+
+def test_mistakes_get_an_error_or_one_warning(run):
+    source = """
+        def refused(**arguments):
+            try:
+                adjourn.keep(**arguments)
+            except (TypeError, ValueError, adjourn.AdjournError) as error:
+                say(error)
+        refused(model=nn.Linear(1, 1))
+        dist.init_process_group("gloo")
+        objects = build()
+        refused()
+        refused(loader=torch.utils.data.DataLoader([1]))
+        refused(**objects, every=0)
+        refused(**objects, step=rank)
+        refused(**objects, folder="/proc/nowhere")
+        class Odd:
+            state_dict, load_state_dict = (lambda self: {"f": lambda: 1}), print
+        state = adjourn.keep(**objects, odd=Odd())
+        train(objects, state, 3, lambda moment, step: moment == "updated" and dist.barrier())
+        check(objects, 3)
+        dist.destroy_process_group()
+    """
+    job = ends_equal(launch(run, source, restarts=0))
+    job.says("needs the process group", "needs what to keep", "Use torchdata's StatefulDataLoader")
+    job.says("at least 1, not 0", "the same step= and every=", "cannot write in /proc/nowhere")
+    for warning in "a collective runs between optimizer.step()", "odd is not kept":
+        assert job.output.count(warning) == 1, job.output

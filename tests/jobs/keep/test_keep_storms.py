@@ -1,0 +1,55 @@
+"""A slice of each storm of `chaos/kept.py`, and nodes that have addresses of their own."""
+
+import sys
+
+import pytest
+from harness import ROOT
+from kept_jobs import ends_equal, toy_script
+from namespaces import ENVIRONMENT, new_network
+from node_jobs import static
+
+STORMS = {
+    "ddp": "ddp --faults=12",
+    "accumulate": "accumulate --faults=8",
+    "fsdp2": "fsdp2 --faults=6",
+    "lost node": "ddp --faults=4 --lost-nodes=1",
+    "lost node of fsdp2": "fsdp2 --faults=3 --lost-nodes=1",
+}
+
+
+@pytest.mark.parametrize("name", STORMS)
+@pytest.mark.quick("ddp")
+def test_a_storm(run, name):
+    job = run.start(sys.executable, ROOT / "chaos" / "kept.py", *STORMS[name].split())
+    job.ends(0, seconds=400).says("weights equal")
+
+
+@pytest.mark.slow
+def test_a_node_whose_ranks_all_died_fetches_the_state_over_the_network(run):
+    source = """
+        from toy import *
+        dist.init_process_group("gloo")
+        objects = build()
+        state = adjourn.keep(**objects)
+        def at(moment, step):
+            if (moment, step, rank) == ("committed", 3 + 2 * attempt, attempt):
+                kill()
+        train(objects, state, 8, at)
+        check(objects, 8)
+        dist.destroy_process_group()
+    """
+    toy_script(run, "")
+    with new_network() as network:
+        network.build(2)
+        # Debian maps a machine's own name to loopback.
+        for host, address in enumerate(["127.0.1.1", "10.77.0.1"]):
+            (run.folder / f"hosts{host}").write_text(
+                f"127.0.0.1 localhost\n{address} host0\n10.77.0.2 host1\n"
+            )
+        before = [network.on(host, run.folder / f"hosts{host}") for host in range(2)]
+        for job in static(
+            run, source, "--max-restarts=2", host="host0", before=before, env=ENVIRONMENT
+        ):
+            ends_equal(job, ranks=1).says(
+                "step 4 from another node's memory and memory; no step is lost", "step 6 from"
+            )

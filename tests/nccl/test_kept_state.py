@@ -1,0 +1,54 @@
+"""`keep()` where the host runs ahead of the device, and an abort releases unreduced gradients."""
+
+import sys
+
+import pytest
+from harness import ROOT
+from kept_jobs import ends_equal, launch
+from machine import ASSUMPTIONS, require
+
+AHEAD = """
+    toy.device = torch.device("cuda", rank)
+    torch.cuda.set_device(rank)
+    def work(attempt):
+        objects = build(broadcast_buffers=False)
+        state = adjourn.keep(**objects)
+        def at(moment, step):
+            if (attempt, moment, step, rank) == (0, "start", 4, 1):
+                time.sleep(1)  # so that rank 0 has queued all of this step that it can
+                {fault}
+        train(objects, state, 7, at)
+        check(objects, 7, broadcast_buffers=False)
+"""
+RESTART = """
+    dist.init_process_group("nccl")
+    work(attempt)
+    dist.destroy_process_group()
+"""
+RETRY = """
+    for each in adjourn.attempts(2, backend="nccl"):
+        with each as group:
+            work(group.attempt)
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "form", "settings"),
+    [
+        ("kill()", RESTART, {}),
+        ("kill()", RESTART, ASSUMPTIONS["harsher"]),
+        ("raise ValueError", RETRY, ASSUMPTIONS["milder"]),
+    ],
+    ids=["kill", "kill, harsher", "retry, milder"],
+)
+def test_an_update_behind_a_stuck_all_reduce_never_runs(run, fault, form, settings):
+    require(2, separate=True)
+    job = launch(run, AHEAD.format(fault=fault) + form, env=settings)
+    ends_equal(job).says("resuming at step 4 from memory; no step is lost")
+
+
+@pytest.mark.parametrize("form", ["ddp-gpu", "fsdp2-gpu"])
+def test_a_storm_with_kept_state(run, form):
+    require(3, separate=True)
+    job = run.start(sys.executable, ROOT / "chaos" / "kept.py", form, "--faults=6")
+    job.ends(0, seconds=400).says("weights equal")

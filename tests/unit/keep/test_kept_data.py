@@ -1,0 +1,202 @@
+"""Copies and notes on their way through memory, sockets and files."""
+
+import collections
+import contextlib
+import os
+import pickle
+import random
+import shutil
+import socket
+
+import numpy
+import pytest
+import torch
+from harness import TESTS, until
+
+import adjourn
+from adjourn._keep import copies, folder, pickling, stored, transfer, trees
+from adjourn._keep.entries import COMMIT, SHARD, WEIGHTS, Entry, Refused
+from adjourn._keep.memory import Memory
+from adjourn._os import threads
+
+
+@pytest.fixture
+def memory():
+    with contextlib.closing(Memory()) as made:
+        yield made
+
+
+def test_plain_state_comes_back_as_it_was():
+    state = {
+        "tensors": [torch.randn(2, 3).t().bfloat16(), torch.empty(0, 2), torch.tensor(True)],
+        "numpy": (numpy.arange(4, dtype="uint32").reshape(2, 2), numpy.float32(0.5)),
+        "python": [
+            collections.Counter("aab"),
+            collections.deque([1], 3),
+            {1},
+            range(3),
+            torch.int8,
+        ],
+    }
+    loaded = pickling.loads(pickling.dumps(state))
+    assert trees.equal(loaded, state) and repr(loaded) == repr(state)
+
+
+@pytest.mark.parametrize("function", [os.mkdir, eval, getattr, shutil.rmtree, torch.load])
+def test_a_pickle_cannot_call_what_the_own_state_does_not_hold(function, tmp_path):
+    class Call:
+        def __reduce__(self):
+            return function, (str(tmp_path / "made"),)
+
+    with pytest.raises(Refused, match="add_safe_globals"):
+        pickling.loads(pickle.dumps(Call()), own_state=lambda: {"f": os.mkdir})
+    assert not os.listdir(tmp_path)
+
+
+def test_a_step_is_finished_from_a_peers_notes():
+    own = {"position": 7, "groups": [{"lr": 1.0}], "seen": 1}
+    before = {"position": 3, "groups": [{"lr": 1.0}], "seen": 1}
+    after = {"position": 3, "groups": [{"lr": 0.5}], "seen": 2}
+    assert trees.finish_step(own, before, after) == (after | {"position": 7}, True)
+    assert trees.finish_step(own, before, after | {"position": 4}) == (
+        after | {"position": 7},
+        False,
+    )
+
+
+@pytest.mark.parametrize("progress", [None, threads.never], ids=["snapshot", "save"])
+def test_a_copy_that_is_cut_short_leaves_the_newest_whole_one(memory, progress):
+    def write(step, tensors):
+        entry = Entry(WEIGHTS, 0, 1, 1, step)
+        return copies.write(
+            memory.slot_for(entry), entry, copies.Contents(tensors, {}, {}), progress
+        )
+
+    tensors = {"a": torch.randn(5, 3).t(), "b": torch.arange(3).half(), "c": torch.empty(0)}
+    write(1, {"a": torch.zeros(1)})
+    entry = write(2, tensors)
+    with pytest.raises(NotImplementedError):
+        write(3, {"a": torch.ones(9), "b": torch.empty(3, device="meta")})
+    assert memory.entries() == [entry]
+    copy = copies.SlotCopy(entry, memory.find(entry).read_into)
+    for name, tensor in tensors.items():
+        copies.load(name, loaded := torch.full_like(tensor, 9), [copy])
+        assert torch.equal(loaded, tensor)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_tensor_is_put_together_from_any_sharding(seed):
+    draw, whole = random.Random(seed), torch.randn(7, 5)
+
+    class Shard:
+        def __init__(self, rows, columns):
+            self.part = whole[slice(*rows), slice(*columns)]
+            offsets, sizes = (rows[0], columns[0]), tuple(self.part.shape)
+            piece = copies.Piece("w", "torch.float32", (7, 5), offsets, sizes, "cpu")
+            self.table = copies.Table({"w": piece}, {}, {})
+
+        def read(self, piece, into):
+            into.copy_(self.part)
+
+    row, column = draw.randint(1, 6), draw.randint(1, 4)
+    shards = [Shard(r, c) for r in [(0, row), (row, 7)] for c in [(0, column), (column, 5)]]
+    copies.load("w", loaded := torch.zeros(7, 5), draw.sample(shards * 2, 8))
+    assert torch.equal(loaded, whole)
+    with pytest.raises(Refused, match="lacks a part of w"):
+        copies.load("w", loaded, shards[1:] * 2)
+
+
+@pytest.fixture
+def served(memory):
+    said = []
+    server = transfer.Server(memory, "127.0.0.1", b"token", said.append)
+    yield (
+        lambda token=b"token": transfer.Client(("127.0.0.1", server.port), token, threads.never),
+        said,
+    )
+    server.drain()
+
+
+def test_what_crosses_is_checked_both_ways(memory, served, monkeypatch):
+    (connect, said), data = served, os.urandom(9_000_000)
+    with contextlib.closing(Memory()) as own, contextlib.closing(connect()) as client:
+        entry = own.put(Entry(SHARD, 1, 2, 1, 1), data)
+        client.put_shard(entry, own.find(entry))
+        client.read_into(entry, 5, view := memoryview(bytearray(len(data) - 5)))
+        assert view == data[5:]
+        receive = socket.socket.recv_into
+
+        def flipping(connection, view):
+            count = receive(connection, view)
+            view[0] ^= count > 1000
+            return count
+
+        monkeypatch.setattr(socket.socket, "recv_into", flipping)
+        with pytest.raises(Refused, match="damaged on its way"):
+            client.read_into(entry, 0, view)
+        later = own.put(entry._replace(step=2), data)
+        with pytest.raises(ConnectionError):
+            connect().put_shard(later, own.find(later))
+    assert until(lambda: said, "the warning") and memory.entries() == [entry]
+
+
+def test_a_stranger_gets_nothing(memory, served):
+    entry = memory.put(Entry(COMMIT, 0, 1, 1, 1), b"secret")
+    with pytest.raises(ConnectionError):
+        served[0](b"guess").read_into(entry, 0, memoryview(bytearray(6)))
+
+
+@pytest.fixture
+def sample(tmp_path):
+    """Step 3 of a linear layer with BatchNorm, in format 1."""
+    return shutil.copytree(TESTS / "formats" / "kept-folder-1", tmp_path / "kept")
+
+
+def resume(path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    with torch.random.fork_rng(devices=[]):
+        return adjourn.keep(model=model, optimizer=optimizer, folder=path).step, model, optimizer
+
+
+def test_format_1_is_resumed_from(sample):
+    step, model, optimizer = resume(sample)
+    assert (step, model[1].num_batches_tracked.item()) == (3, 3)
+    assert model[1].bias.tolist() == [-8.5, -8.5]
+    assert optimizer.state[model[1].bias]["momentum_buffer"].tolist() == [7.0, 7.0]
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped", "empty"])
+def test_a_damaged_file_is_named_and_nothing_of_it_is_used(sample, damage, capfd):
+    (path,) = sample.glob("*weights*")
+    data, middle = path.read_bytes(), stored.File(path).items["model.1.bias"].start + 100
+    flipped = data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
+    path.write_bytes({"cut": data[:-100], "flipped": flipped, "empty": b""}[damage])
+    step, model, _ = resume(sample)
+    assert (step, model[1].bias.tolist()) == (0, [0, 0])
+    assert f"{path} is damaged" in capfd.readouterr().err
+
+
+def test_a_later_format_and_a_strangers_checkpoint_are_left_alone(sample):
+    (path,) = sample.glob("*weights*")
+    path.write_bytes(path.read_bytes().replace(b'{"format": 1', b'{"format": 2'))
+    with pytest.raises(adjourn.AdjournError, match=r"has format 2.*Upgrade adjourn"):
+        resume(sample)
+    for each in stored.paths(str(sample)):
+        each.unlink()
+    with pytest.raises(adjourn.AdjournError, match="a folder= of its own"):
+        resume(sample)
+
+
+def test_a_full_disk_leaves_the_folder_as_it_was(sample, memory, monkeypatch):
+    entry, said = Entry(WEIGHTS, 0, 1, 1 << 62, 9), []
+    copies.write(memory.slot_for(entry), entry, copies.Contents({"m.w": torch.ones(2)}, {}, {}))
+    before = {path: path.read_bytes() for path in sample.iterdir()}
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    folder.write_and_say(str(sample), memory, said.append)
+    assert "No space left" in said[0]
+    assert before == {path: path.read_bytes() for path in sample.iterdir()}
