@@ -14,10 +14,12 @@ kill = lambda: os.kill(os.getpid(), signal.SIGKILL)
 
 def build(width=16, lr=0.01, shard=False, **ddp):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Linear(width, 3)).to(device)
+    model = nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Linear(width, 3))
+    model.to(device)
     if shard:
         from torch.distributed.fsdp import fully_shard
-        fully_shard(model, mesh=dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),)))
+        mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
+        fully_shard(model, mesh=mesh)
     elif dist.is_initialized():
         model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4, **ddp)
     torch.manual_seed(rank)

@@ -10,7 +10,8 @@ EXAMPLES = ROOT / "examples"
 @pytest.mark.slow
 def test_the_demo(run):
     job = run.start(sys.executable, EXAMPLES / "demo.py").ends(0)
-    job.says("killed by SIGKILL", "restarting (1 of 1)", "resuming after step 100", "bit for bit")
+    job.says("killed by SIGKILL", "restarting (1 of 1)", "bit for bit")
+    job.says("resuming at step 130 from memory; no step is lost")
 
 
 def test_retry(run):

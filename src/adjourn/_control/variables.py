@@ -38,6 +38,7 @@ class RankConfig:
     timeouts: Timeouts
     may_restart: bool = False
     master_addr: str = ""  # as the launcher has set it; it may be another name for `host`
+    may_resize: bool = False  # a request to stop may be followed by another attempt
 
 
 def inherited_config() -> RankConfig | None:

@@ -1,5 +1,6 @@
 """What a rank does with its state when the attempt fails: the guard's events, answered."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -58,7 +59,9 @@ class Ending:
     def on_closing(self) -> None:
         with self.steps.update.lock:
             self.job.is_closing = True
-        self.steps.update.release()
+        # A signal that was held back would only cut the closing short.
+        with contextlib.suppress(KeyboardInterrupt, SystemExit):
+            self.steps.update.release()
 
     @async_raise.protected
     def save(self, facts: events.Ending) -> None:
@@ -99,11 +102,8 @@ class Ending:
             return False  # a shard is missing, and this one would replace a snapshot
         if self.folder:
             return True
-        is_interrupted = exceptions.is_interrupt(facts.error) or bool(
-            launcher and launcher.shutdown
-        )
-        if is_interrupted and self.peers.mirrors is None:
-            return False
+        if exceptions.is_interrupt(facts.error) or (launcher and launcher.shutdown):
+            return bool(launcher and launcher.config.may_resize)
         may_retry = facts.guard is not None and not self.job.is_unchanged_script
         return may_retry or bool(launcher and launcher.config.may_restart)
 

@@ -74,16 +74,24 @@ def write(folder: str, memory: Memory, progress: Callable[[], None]) -> Candidat
             add(entry)
         if of_label[0].kind == WEIGHTS or any(each.label >= label for each in _whole(folder)):
             break
+    whole = _whole(folder)
+    if not (whole and whole[0].label in written):
+        return None
+    _publish(folder, whole)
+    return whole[0]
+
+
+def _publish(folder: str, whole: list[Candidate]) -> None:
+    """If another node has completed a newer state meanwhile, we may have replaced its metadata."""
     newest = None
-    # If another node has completed a newer state meanwhile, we may have replaced its metadata.
-    while (whole := _whole(folder)) and whole[0].label != newest:
+    while whole[0].label != newest:
         newest = whole[0].label
         stock_view.publish(folder, whole[0])
-    kept = {each.label for each in whole[:_STATES_KEPT]}
+        whole = _whole(folder) or whole
+    kept = [each.label for each in whole[:_STATES_KEPT]]
     for path, label in stored.paths(folder).items():
-        if newest and label < newest and label not in kept:
+        if label < kept[0] and label not in kept:
             path.unlink(missing_ok=True)
-    return whole[0] if newest in written else None
 
 
 def write_and_say(

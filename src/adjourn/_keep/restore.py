@@ -158,7 +158,9 @@ def summary(
     lost = max(commits).step - step if commits else 0
     if not (restored or refusals or lost > 0):
         return None
-    origins = " and ".join(restored.origins) if restored else "the script's own state"
+    origins = (
+        " and ".join(sorted(restored.origins, key=len)) if restored else "the script's own state"
+    )
     parts = [f"resuming at step {step} from {origins}"]
     if lost > 0:
         parts.append(f"{lost} committed {'step is' if lost == 1 else 'steps are'} repeated")

@@ -50,8 +50,7 @@ def start(options: Options, memory: Memory, job: Job) -> Ending:
     facts = {
         "arguments": [options.step, options.every],
         "fingerprint": tensors.fingerprint(),
-        "is_sharded": tensors.has_shards
-        or (bool(options.every) and _may_diverge(tensors, models, job)),
+        "is_sharded": tensors.has_shards or _may_diverge(tensors, models, job, options.every),
         "bytes": tensors.expected_bytes(),
     }
     peers = Peers(memory, tensors.devices, facts)
@@ -81,7 +80,7 @@ def start(options: Options, memory: Memory, job: Job) -> Ending:
         if restored and restored.state.size == peers.size:
             label = restored.state.label
         _discard_unused(memory, peers, restored)
-        writer = Writer(memory, peers, tensors, is_sharded)
+        writer = Writer(memory, peers, tensors, is_sharded, job.warn)
         on_error.callback(writer.close)
         first = Entry(COMMIT, peers.rank, peers.size, *label)
         first = first._replace(checked_at=label.step, fingerprint=tensors.fingerprint())
@@ -99,11 +98,16 @@ def start(options: Options, memory: Memory, job: Job) -> Ending:
     return Ending(job, memory, peers, steps, writer, options.folder, is_sharded, *history)
 
 
-def _may_diverge(tensors: Large, models: list[Any], job: Job) -> bool:
-    """Only DDP over all ranks proves that parameters which start equal stay so."""
+def _may_diverge(tensors: Large, models: list[Any], job: Job, every: int | None) -> bool:
+    """Only DDP over all ranks proves that parameters which start equal stay so.
+
+    With no DDP and no snapshots, the script is taken to reduce them itself. A restore checks that.
+    """
+    if job.size == 1 or not (models or every):
+        return False
     spanning = (each for each in models if each.process_group.size() == job.size)
     reduced = {id(p) for model in spanning for p in reducer.reduced_parameters(model)}
-    return job.size > 1 and not reduced.issuperset(map(id, tensors.trained))
+    return not reduced.issuperset(map(id, tensors.trained))
 
 
 def _shortage(peers: Peers, is_sharded: bool, held: list[Entry]) -> str | None:
@@ -173,7 +177,9 @@ def _begin(
             "Pass every=N for snapshots."
         )
     if restored:
-        steps.resume(pickling.dumps(restored.note), is_sharded and bool(options.every))
+        is_resized = restored.state.size != peers.size
+        takes_snapshot = is_resized or (is_sharded and bool(options.every))
+        steps.resume(pickling.dumps(restored.note), takes_snapshot)
     optimizers = options.of_type(torch.optim.Optimizer).values()
     inner = [each if large.is_zero(each) else large.inner_optimizer(each) for each in optimizers]
     steps.update.watch(inner, steps.on_update)

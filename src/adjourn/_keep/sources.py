@@ -16,7 +16,7 @@ from adjourn._model.cause import AdjournError
 T = TypeVar("T")
 Note = dict[str, bytes]
 
-THIS_NODE, OTHER_NODE = "memory", "another node's memory"
+OWN, PEERS = "memory", "a peer's memory"
 
 
 class Sources:
@@ -81,7 +81,7 @@ class Sources:
             self.origins.add(self._folder)
         else:
             copy = copies.SlotCopy(found.entry, self._reader(found))
-            self.origins.add(THIS_NODE if found.holder == self._peers.holder else OTHER_NODE)
+            self.origins.add(OWN if found.holder == self._peers.holder else PEERS)
         return copy
 
     def copies(self) -> Iterator[Copy]:

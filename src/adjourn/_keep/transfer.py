@@ -23,11 +23,11 @@ _YES, _NO = b"Y", b"N"
 _REQUEST = struct.Struct(f"<c{HEADER_BYTES}sqq")  # with a start and a length
 _CHECKSUM = struct.Struct("<I")
 _CONNECT_SECONDS, _LOOK_SECONDS = 10.0, 0.1
-_DRAIN_SECONDS = 2.0
+_DRAIN_SECONDS, _SILENCE_SECONDS = 2.0, 60.0
 
 
 class _Stream:
-    """Waits for as long as a collective with that peer would, or until `is_moot`."""
+    """With `is_moot`, a wait ends when that holds, or after a long silence."""
 
     def __init__(self, connection: socket.socket, is_moot: Callable[[], bool] | None) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -36,16 +36,19 @@ class _Stream:
         self._checksum = 0
 
     def _move(self, call: Callable[[memoryview], int], view: memoryview) -> None:
+        silence = 0.0  # not by the clock, which goes on while the job is paused
         while view:
             try:
                 count = call(view)
             except TimeoutError as error:
                 if error.errno or error.args != ("timed out",) or self._is_moot():
                     raise
+                if (silence := silence + _LOOK_SECONDS) > _SILENCE_SECONDS:
+                    raise Refused(f"the other rank was silent for {silence:.0f} s") from None
                 continue
             if not count:
                 raise ConnectionResetError("the other rank has hung up")
-            view = view[count:]
+            view, silence = view[count:], 0.0
 
     def send(self, data: bytes | memoryview) -> None:
         self._checksum = zlib.crc32(data, self._checksum)

@@ -1,10 +1,10 @@
 """Putting one rank's notes and copies into memory, here and on the rank that mirrors them."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from adjourn._keep import copies, transfer
-from adjourn._keep.entries import NOTES, PINNED, SHARD, WEIGHTS, Entry
+from adjourn._keep.entries import NOTES, PINNED, SHARD, WEIGHTS, Entry, Refused
 from adjourn._keep.large import Large
 from adjourn._keep.memory import LOCK, Memory
 from adjourn._keep.peers import Peers
@@ -15,9 +15,16 @@ _FOR_SOUND_PEER_SECONDS = 1.0
 
 
 class Writer:
-    def __init__(self, memory: Memory, peers: Peers, large: Large, is_sharded: bool) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        peers: Peers,
+        large: Large,
+        is_sharded: bool,
+        warn: Callable[[str], None],
+    ) -> None:
         self._memory, self._peers, self._large = memory, peers, large
-        self._is_sharded = is_sharded
+        self._is_sharded, self._warn = is_sharded, warn
         self._for_notes: transfer.Client | None = None
         self._for_shards: transfer.Client | None = None
         self._sending: threads.Task[None] | None = None
@@ -45,12 +52,21 @@ class Writer:
     def note(self, entry: Entry, data: bytes) -> None:
         entry = self._memory.put(entry, data)
         if self._for_notes:
-            try:
+            with self._mirroring():
                 self._for_notes.put_note(entry, data)
-            except OSError as error:  # that rank has finished or failed, or has said why not
-                self._for_notes = None
-                if is_from_signal_handler(error):
-                    raise
+
+    @contextlib.contextmanager
+    def _mirroring(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, Refused) as error:
+            self.close()
+            if is_from_signal_handler(error):
+                raise
+            if isinstance(error, Refused):
+                self._warn(f"a second copy of the state is no longer made, since {error}")
+            else:  # that rank has finished or failed, or has said why it takes no more
+                debug.log("the mirror has gone: %s", error)
 
     def pin(self, note: Entry, data: bytes) -> None:
         self.note(note._replace(kind=PINNED), data)
@@ -70,11 +86,8 @@ class Writer:
     def wait_for_mirror(self) -> None:
         sending, self._sending = self._sending, None
         if sending and sending.wait(None):
-            try:
+            with self._mirroring():
                 sending.result(0)
-            except OSError as error:  # as for a note
-                debug.log("the mirror has gone: %s", error)
-                self._for_shards = None
 
     def save(self, note: Entry, progress: Callable[[], None]) -> None:
         """After a failure. The ranks of a node take turns, and only a newer state is written."""
@@ -97,3 +110,4 @@ class Writer:
     def close(self) -> None:
         for client in filter(None, [self._for_notes, self._for_shards]):
             client.close()
+        self._for_notes = self._for_shards = None

@@ -40,7 +40,7 @@ def changes_layout(model: Any) -> bool:
 
 def replay(model: Any, order: list[int]) -> None:
     """Reduce zeros in that order, after which the buckets are as a first step leaves them."""
-    parameters = reduced_parameters(model)
+    parameters, are_sparse = model._build_params_for_reducer()
     gradients = [parameter.grad for parameter in parameters]
 
     def mark_ready(gradient: Any) -> None:
@@ -49,8 +49,9 @@ def replay(model: Any, order: list[int]) -> None:
 
     # The reducer finishes its work at the end of a backward, so there has to be one.
     with torch.enable_grad():
-        for parameter in parameters:
-            parameter.grad = torch.zeros_like(parameter)
+        for parameter, is_sparse in zip(parameters, are_sparse, strict=True):
+            zeros = torch.zeros_like(parameter)
+            parameter.grad = zeros.to_sparse(1) if is_sparse else zeros
         trigger = torch.zeros((), requires_grad=True, device=parameters[0].device)
         trigger.register_hook(mark_ready)
         model.reducer.prepare_for_forward()

@@ -37,6 +37,39 @@ def test_a_kill_at_each_moment_of_a_step_loses_nothing(run, unused):
     assert [lines[n].split()[3] for n in (0, 1, 4)] == ["1", "2", "8"]
 
 
+@pytest.mark.slow
+def test_the_buckets_of_each_kind_of_ddp_are_laid_out_as_before(run):
+    source = """
+        def work(options, group, stop=None):
+            torch.manual_seed(0)
+            sparse = options.get("sparse", False)
+            net = nn.Sequential(nn.Embedding(9, 50, sparse=sparse), nn.Linear(50, 50), nn.Linear(50, 7))
+            model = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=1e-3, **{} if sparse else options)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            torch.manual_seed(rank)
+            state = stop and adjourn.keep(model=model, optimizer=optimizer)
+            for step in range(state.step if state else 0, 5):
+                if state and step == stop and not group.attempt:
+                    dist.barrier()
+                    raise ValueError
+                optimizer.zero_grad()
+                model(torch.randint(9, (4,))).square().mean().backward()
+                optimizer.step()
+                state and state.commit()
+            return list(model.parameters())
+        for options in {"gradient_as_bucket_view": True}, {"sparse": True}, {"static_graph": True}:
+            for each in adjourn.attempts(2, backend="gloo"):
+                with each as group:
+                    is_equal = all(map(torch.equal, work(options, group, stop=2), work(options, group)))
+                    assert is_equal or "static_graph" in options
+    """
+    lines = lines_of_keep(launch(run, source, ranks=3, restarts=0).ends(0))
+    inexact = ["", "", "; not exact: DDP adds the first gradients in another order"]
+    assert [line.partition("; no step is lost")[1:] for line in lines] == [
+        ("; no step is lost", each) for each in inexact
+    ]
+
+
 def test_a_scaler_a_generator_an_average_and_any_state_dict(run):
     source = """
         import dataclasses, numpy

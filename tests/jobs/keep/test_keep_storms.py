@@ -1,12 +1,13 @@
 """A slice of each storm of `chaos/kept.py`, and nodes that have addresses of their own."""
 
+import signal
 import sys
 
 import pytest
-from harness import ROOT
-from kept_jobs import ends_equal, toy_script
+from harness import ROOT, free_port
+from kept_jobs import ends_equal, lines_of_keep, toy_script
 from namespaces import ENVIRONMENT, new_network
-from node_jobs import static
+from node_jobs import c10d, static
 
 STORMS = {
     "ddp": "ddp --faults=12",
@@ -51,5 +52,26 @@ def test_a_node_whose_ranks_all_died_fetches_the_state_over_the_network(run):
             run, source, "--max-restarts=2", host="host0", before=before, env=ENVIRONMENT
         ):
             ends_equal(job, ranks=1).says(
-                "step 4 from another node's memory and memory; no step is lost", "step 6 from"
+                "step 4 from memory and a peer's memory; no step is lost", "step 6 from"
             )
+
+
+@pytest.mark.parametrize("shard", [False, pytest.param(True, marks=pytest.mark.extra)])
+@pytest.mark.slow
+def test_a_job_that_grows_and_shrinks_keeps_its_state(run, shard):
+    source = f"""
+        dist.init_process_group("gloo")
+        objects = build(shard={shard})
+        state = adjourn.keep(**objects, every={1 if shard else None})
+        first, size = state.step, dist.get_world_size()
+        last = first + 2 if first and size == 1 else 10**6
+        train(objects, state, last, lambda *now: now == ("start", first + 2) and say("TRAINING", size))
+        dist.destroy_process_group()
+    """
+    name, port = toy_script(run, source), free_port()
+    flags = "--rdzv-conf=last_call_timeout=1,keep_alive_interval=1", "--node-timeout=3"
+    first = c10d(run, name, port, "1:2", *flags).wait_for("TRAINING 1")
+    c10d(run, name, port, "1:2", *flags).wait_for("TRAINING 2").send(signal.SIGKILL).ends(-9)
+    grown, shrunk = lines_of_keep(first.ends(0))
+    assert "a peer's memory" in grown and "not exact: the world size was 1" in grown
+    assert "the world size was 2" in shrunk and (shard or "no step is lost" in shrunk)
