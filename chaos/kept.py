@@ -19,7 +19,21 @@ from pathlib import Path
 import psutil
 import torch
 
-FRAMEWORKS = "lightning", "trainer", "accelerate"
+# What the launcher imports for its fork server, since that would be most of a restart.
+FRAMEWORKS = {
+    "lightning": ["lightning", "torchdata.stateful_dataloader"],
+    "trainer": ["transformers.trainer"],
+    "accelerate": ["accelerate", "torchdata.stateful_dataloader"],
+}
+PRELOADING = """
+import sys
+sys.path.append({folder!r})
+import launchers
+launchers.preload(*{modules!r})
+launchers.shorten_exits()
+from adjourn._cli import main
+sys.exit(main(sys.argv[1:]))
+"""
 FORMS = "ddp", "accumulate", "fsdp2", "ddp-gpu", "fsdp2-gpu", *FRAMEWORKS
 SILENCE_SECONDS = 180
 
@@ -36,7 +50,12 @@ class Storm:
         options = self.options
         settings = {"KEPT_SEED": options.seed, "KEPT_FAULTS": options.faults}
         settings |= {"KEPT_NODE_LOSSES": self.losses, "PYTHONWARNINGS": "ignore"}
-        command = [sys.executable, "-m", "adjourn", "run", "--start-method", options.start_method]
+        program = "-m", "adjourn"
+        if options.form in FRAMEWORKS and options.start_method == "forkserver":
+            folder, modules = str(self.script[0].parent), FRAMEWORKS[options.form]
+            program = "-c", PRELOADING.format(folder=folder, modules=modules)
+            settings["OMP_NUM_THREADS"] = 1  # the launcher would set it too late
+        command = [sys.executable, *program, "run", "--start-method", options.start_method]
         with open(self.folder / "output", "a") as output:
             launcher = subprocess.Popen(
                 [str(word) for word in (*command, *words)],

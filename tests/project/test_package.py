@@ -17,6 +17,8 @@ LAYERS = {
         "_cli",
         "_check",
         "_launch",
+        "lightning",
+        "transformers",
         "_keep",
         "_group",
         "_control",
@@ -122,7 +124,8 @@ def test_the_public_names():
         "spawn",
         "standby",
     ]
-    assert {name for name in vars(adjourn) if name[0] not in "_@"} <= set(adjourn.__all__)
+    public = {name for name in vars(adjourn) if name[0] not in "_@"}
+    assert public - {"lightning", "transformers"} <= set(adjourn.__all__)
     assert issubclass(adjourn.PeerFailed, adjourn.AdjournError)
 
 
