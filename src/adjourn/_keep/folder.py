@@ -2,34 +2,14 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from adjourn._keep import choice, copies, stock_view, stored
 from adjourn._keep.choice import FOLDER, Candidate, Found
 from adjourn._keep.entries import COPIES, NOTES, WEIGHTS, Entry, Refused
 from adjourn._keep.memory import Memory
-from adjourn._model.cause import AdjournError
 
 _STATES_KEPT = 2
-
-
-def prepare(folder: str) -> None:
-    """Now, since a folder that cannot be written would otherwise show when it is too late."""
-    try:
-        os.makedirs(folder, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        is_foreign = Path(folder, ".metadata").exists() and not stored.paths(folder)
-    except OSError as error:
-        raise AdjournError(
-            f"keep() cannot write in {folder}: {error.strerror}. Give another folder=."
-        ) from None
-    if is_foreign:
-        raise AdjournError(
-            f"keep(): {folder} holds a checkpoint that keep() has not written. "
-            "Give it a folder= of its own."
-        )
 
 
 def _whole(folder: str) -> list[Candidate]:

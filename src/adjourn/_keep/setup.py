@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from adjourn._group import exceptions, process
-from adjourn._keep import choice, large, notes, pickling, restore, slots
+from adjourn._keep import choice, large, notes, pickling, restore, slots, stored
 from adjourn._keep.backward import Backward
 from adjourn._keep.choice import Failure
 from adjourn._keep.ending import Ending
@@ -40,9 +41,10 @@ class Options:
 def start(options: Options, memory: Memory, job: Job) -> Ending:
     modules, optimizers = options.of_type(torch.nn.Module), options.of_type(torch.optim.Optimizer)
     if options.folder:
-        from adjourn._keep import folder  # which imports DCP, and that takes a second
-
-        folder.prepare(options.folder)
+        stored.prepare(options.folder)
+    if options.folder and not memory.is_launchers:
+        # Now, and not at the failure: it takes a second, and would change Ctrl-C's exit status.
+        importlib.import_module("adjourn._keep.folder")
     tensors = Large(modules, optimizers)
     small = notes.Notes(options.objects, tensors.devices, is_fresh=options.step == 0)
     needs_ddp = job.size > 1 and not tensors.has_shards

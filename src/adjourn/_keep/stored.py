@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -36,6 +37,23 @@ def paths(folder: str) -> dict[Path, Label]:
     """Ours, and drafts of ours."""
     found = filter(None, map(_NAME.fullmatch, sorted(os.listdir(folder))))
     return {Path(folder, each[0]): Label(int(each[1]), int(each[2])) for each in found}
+
+
+def prepare(folder: str) -> None:
+    """Now, since a folder that cannot be written would otherwise show when it is too late."""
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        is_foreign = Path(folder, ".metadata").exists() and not paths(folder)
+    except OSError as error:
+        raise AdjournError(
+            f"keep() cannot write in {folder}: {error.strerror}. Give another folder=."
+        ) from None
+    if is_foreign:
+        raise AdjournError(
+            f"keep(): {folder} holds a checkpoint that keep() has not written. "
+            "Give it a folder= of its own."
+        )
 
 
 def saved(thing: Any) -> bytes:
