@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # Pip would take a minute to compile every file. Python caches the few that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-frameworks test-versions lint bench chaos differential
+.PHONY: demo test test-slow test-all test-frameworks test-versions lint bench bench-keep chaos differential
 .PHONY: room-for-nccl simgpu test-nccl test-gpu chaos-nccl
 
 $(VENV)/installed: pyproject.toml
@@ -78,11 +78,15 @@ lint: $(VENV)/installed
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --no-compile "$(TORCH)" numpy
 	.venv-peers/bin/pip install --quiet nvidia-resiliency-ext==0.4.1 torchft==0.2.0 opentelemetry-sdk==1.39.1
+	.venv-peers/bin/pip install --quiet transformers==5.27.1 dlrover==0.6.1 grpcio==1.86.1
 	touch $@
 
 bench: $(VENV)/installed .venv-peers/installed
 	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-keep: $(VENV)/installed .venv-peers/installed
+	$(BIN)/python benchmarks/keep.py $(ARGS)
 
 chaos: $(VENV)/installed
 	$(BIN)/python chaos/storm.py $(ARGS)

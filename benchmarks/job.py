@@ -15,6 +15,12 @@ def note(event, attempt, value=None):
         file.write(f"{event} {attempt} {time.monotonic() if value is None else value}\n")
 
 
+def faults_so_far():
+    """The number of this attempt. Torchrun's own count of restarts differs from node to node."""
+    with open(os.environ["BENCH_EVENTS"]) as events:
+        return events.read().count("fault")
+
+
 def make_net():
     return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8))
 
@@ -61,9 +67,7 @@ def main(mode):
             raise RuntimeError("injected fault")
         while True:
             torch.randn(64, 64).square().sum()
-    # Torchrun counts restarts on each node apart, so the faults so far are counted instead.
-    with open(os.environ["BENCH_EVENTS"]) as events:
-        train(events.read().count("fault"), mode=mode)
+    train(faults_so_far(), mode=mode)
     if mode in ("idle", "steady"):  # until the benchmark has looked at us
         note("ready", 0, os.getpid())
         seen = torch.zeros(1)

@@ -1,8 +1,10 @@
 """Running one benchmark job, and reading its times."""
 
 import contextlib
+import json
 import os
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -12,6 +14,8 @@ import psutil
 
 HERE = Path(__file__).resolve().parent
 BIN = Path(sys.executable).parent
+PEERS = HERE.parent / ".venv-peers" / "bin"
+ADJOURN = [BIN / "adjourn", "run", "--restart-wait=0"]  # the same fault comes again and again
 LIMIT_SECONDS = 300  # for any one wait
 QUIET_SECONDS = 2.5
 
@@ -19,6 +23,16 @@ QUIET_SECONDS = 2.5
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def heading(*columns):
+    print()
+    row(*columns)
+    print(f"{'|---' * len(columns)}|")
 
 
 class Run:
@@ -72,8 +86,12 @@ class Run:
         rows = (line.split() for line in self._events.read_text().splitlines())
         return [(int(row[1]), float(row[2])) for row in rows if row[0] == name]
 
+    def values(self, name, attempt=None):
+        """The times or values of that name, from one attempt or from all."""
+        return [value for number, value in self.events(name) if attempt in (None, number)]
+
     def last(self, name, attempt):
-        return max(moment for number, moment in self.events(name) if number == attempt)
+        return max(self.values(name, attempt))
 
     def wait_for(self, name, count):
         due = time.monotonic() + LIMIT_SECONDS
@@ -99,13 +117,23 @@ class Run:
                 return
         raise RuntimeError("the job never went quiet")
 
+    def standbys_are_ready(self):
+        command = [BIN / "adjourn", "status", str(self.launchers[0].pid), "--json"]
+        answer = subprocess.run(command, capture_output=True, check=True, timeout=60)
+        standbys = json.loads(answer.stdout)["standbys"]
+        return bool(standbys) and all(each["ready"] for each in standbys)
+
+    def allow_fault(self, attempt):
+        """Ends the job's `wait_until_settled`."""
+        self._events.with_suffix(f".settled{attempt}").touch()
+
     def settled_recoveries(self, ranks=4, pause=0):
         """As `recoveries`, with each fault held back until the job has gone quiet."""
         for attempt in range(self._faults):
             self.wait_for("step", ranks * (attempt + 1))
             time.sleep(pause)
             self.wait_until_quiet()
-            self._events.with_suffix(f".settled{attempt}").touch()
+            self.allow_fault(attempt)
         return self.recoveries()
 
     def finish(self, succeeds=True):

@@ -4,7 +4,6 @@ Peers other than torchrun are used if `.venv-peers` exists, as `make bench` sees
 """
 
 import itertools
-import json
 import statistics
 import subprocess
 import sys
@@ -13,10 +12,8 @@ import time
 from pathlib import Path
 
 import psutil
-from measure import BIN, HERE, Run, free_port
+from measure import ADJOURN, BIN, HERE, PEERS, Run, free_port
 
-PEERS = HERE.parent / ".venv-peers" / "bin"
-ADJOURN = [BIN / "adjourn", "run", "--restart-wait=0"]  # the same fault comes again and again
 FORKING = "adjourn, fork server"
 LAUNCHERS = {
     "adjourn": ADJOURN,
@@ -182,17 +179,10 @@ def nodes():
 
 def slowdown():
     """Four ranks that keep every core busy, while their standbys load and afterwards."""
-
-    def are_ready(run):
-        command = [BIN / "adjourn", "status", str(run.launchers[0].pid), "--json"]
-        answer = subprocess.run(command, capture_output=True, check=True, timeout=60)
-        standbys = json.loads(answer.stdout)["standbys"]
-        return standbys and all(each["ready"] for each in standbys)
-
     with launch("adjourn", "steady", restarts=1) as run:
         run.wait_for("ready", 4)
         began = time.monotonic()
-        while not are_ready(run) and time.monotonic() < began + 900:
+        while not run.standbys_are_ready() and time.monotonic() < began + 900:
             time.sleep(20)
         ready = time.monotonic()
         time.sleep(60)
@@ -254,6 +244,11 @@ def scale():
     subprocess.run([sys.executable, HERE / "scale.py"], check=True, timeout=600)
 
 
+def keep():
+    print(flush=True)
+    subprocess.run([sys.executable, HERE / "keep.py"], check=True, timeout=1800)
+
+
 def plot(rows, path):
     from matplotlib import pyplot
 
@@ -270,7 +265,7 @@ def plot(rows, path):
 
 
 TABLE = restart, killed, lightning, transformers, setup, nodes, teardown, start_one, start, memory
-OTHERS = slowdown, growth, overhead, marker, scale
+OTHERS = slowdown, growth, overhead, marker, scale, keep
 
 if __name__ == "__main__":
     print(

@@ -1,0 +1,39 @@
+"""What `adjourn.keep()` saves at a fault, and what it costs. Name parts to run only those.
+
+torchft and DLRover are used if `.venv-peers` exists, as `make bench-keep` sees to.
+"""
+
+import argparse
+
+import psutil
+from keep_costs import copies, failure, step
+from keep_recovery import CONTENDERS, recovery
+
+PARTS = {part.__name__: part for part in (recovery, step, copies, failure)}
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    add("--under", nargs="+", choices=CONTENDERS, help="recovery: only these contenders")
+    add("--rounds", type=int, default=1, help="recovery: kills for each contender, in turns")
+    add("--lost", type=int, default=25, help="recovery: steps from the checkpoint to the kill")
+    add("--tiny", action="store_true", help="recovery: a tiny untrained model, for a trial")
+    add("--mmap", action="store_true", help="recovery: all load the checkpoint with mmap=True")
+    add("--steps", type=int, default=300, help="step: timed steps for each copy of a model")
+    add("--megabytes", nargs="+", type=int, default=[100, 1000], help="copies, failure: the state")
+    add("--faults", type=int, default=3, help="copies, failure: kills in each job")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no part is named {', '.join(unknown)}; choose from {', '.join(PARTS)}")
+    if min(options.rounds, options.lost, options.steps, options.faults, *options.megabytes) < 1:
+        parser.error("counts and sizes must be at least 1")
+    return options
+
+
+if __name__ == "__main__":
+    options = parse()
+    print(f"{psutil.cpu_count()} cores", flush=True)
+    for name in options.parts or PARTS:
+        PARTS[name](options)

@@ -1,0 +1,88 @@
+"""What `keep()` costs: in a healthy step, for a snapshot, for a restore, and at a failure."""
+
+from statistics import median
+
+from measure import ADJOURN, HERE, PEERS, Run, heading, row
+
+MODELS = {"small": "two linear layers", "batchnorm": "53 BatchNorm layers"}
+KINDS = {"weights": "weights only", "adamw": "weights and AdamW"}
+COPIES = {
+    "snapshot": "Snapshot",
+    "pieces": "For comparison: memcpy in pieces of 4 MB",
+    "new": "Snapshot into new pages",
+    "remapped": "The first two snapshots after a restart",
+    "restore": "Restore",
+    "start": "`keep()` with nothing to restore",
+}
+
+
+def launch(script, *arguments, ranks, faults=0):
+    """From the fork server, so that no standby loads beside what is timed."""
+    flags = "--standalone", "--local-addr=127.0.0.1", "--start-method=forkserver"
+    sizes = f"--nproc-per-node={ranks}", f"--max-restarts={faults}"
+    return Run([*ADJOURN, *flags, *sizes, HERE / script, *arguments], faults=faults)
+
+
+def milliseconds(seconds, digits=1):
+    return f"{1000 * seconds:.{digits}f}"
+
+
+def step(options):
+    heading("Model", "Ranks", "A step (ms)", "`keep()` adds (ms)", "A second plain copy adds (ms)")
+    for model, title in MODELS.items():
+        for ranks in 1, 2:
+            with launch("keep_step_job.py", model, options.steps, ranks=ranks) as run:
+                run.finish()
+                plain = run.values("plain")
+                added = [
+                    median(new - old for new, old in zip(run.values(name), plain, strict=True))
+                    for name in ("kept", "control")
+                ]
+            row(title, ranks, *(milliseconds(each, 2) for each in (median(plain), *added)))
+
+
+def report_copies(run, megabytes, kind, under):
+    for name, title in COPIES.items():
+        if times := run.values(name):
+            memcpys = run.values(f"{name}.memcpy")
+            ratios = [ours / memcpy for ours, memcpy in zip(times, memcpys, strict=True)]
+            spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else "one run"
+            medians = milliseconds(median(times)), milliseconds(median(memcpys))
+            row(megabytes, KINDS[kind], under, title, *medians, f"{median(ratios):.2f}x", spread)
+
+
+def copies(options):
+    heading("MB", "State", "Under", "Copy", "Time (ms)", "memcpy (ms)", "Multiple", "Range")
+    for megabytes in options.megabytes:
+        for kind in KINDS:
+            with launch("keep_copy_job.py", megabytes, kind, ranks=1, faults=options.faults) as run:
+                run.finish()
+                if run.values("checksum.before") != run.values("checksum.after")[1:]:
+                    raise RuntimeError("keep() did not restore the state of the last commit")
+                report_copies(run, megabytes, kind, "adjourn")
+        if PEERS.exists():
+            with Run([PEERS / "python", HERE / "keep_dlrover.py", megabytes]) as run:
+                run.finish()
+                report_copies(run, megabytes, "adamw", "DLRover")
+
+
+def restarts(megabytes, mode, faults):
+    """For each kill: the time until a new rank starts, and that of a memcpy just before it."""
+    with launch("keep_failure_job.py", megabytes, mode, ranks=2, faults=faults) as run:
+        run.finish()
+        if any(run.values("lost")):
+            raise RuntimeError("keep() lost a committed step")
+        kills = run.events("fault")
+        return [min(run.values("started", n + 1)) - kill for n, kill in kills], run.values("memcpy")
+
+
+def failure(options):
+    """The save is seen from outside, as the time by which it delays the restart."""
+    columns = "Kill to restart (ms)", "Without `keep()` (ms)", "The save (ms)", "memcpy (ms)"
+    heading("MB", "Kill", *columns, "Multiple")
+    for megabytes in options.megabytes:
+        plain = median(restarts(megabytes, "plain", options.faults)[0])
+        kills = zip(*restarts(megabytes, "keep", options.faults), strict=True)
+        for number, (kept, memcpy) in enumerate(kills, 1):
+            times = map(milliseconds, (kept, plain, kept - plain, memcpy))
+            row(megabytes, number, *times, f"{(kept - plain) / memcpy:.1f}x")

@@ -1,0 +1,118 @@
+"""From a kill until training is past the step where it died, under each contender."""
+
+import itertools
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from measure import ADJOURN, BIN, HERE, LIMIT_SECONDS, PEERS, Run, heading, row
+
+INTERVAL = 50  # steps between checkpoints
+CONTENDERS = {
+    "torchrun": "torchrun",
+    "adjourn": "adjourn alone",
+    "keep": "adjourn, `standby()` and `keep()`",
+    "torchft": "torchft",
+}
+PHASES = "Start-up", "Group and DDP", "Checkpoint", "Restore", "Repeated steps", "The step itself"
+# Restarts are left after the kill, so new standbys load during the recovery, as in a real job.
+FLAGS = "--standalone", "--local-addr=127.0.0.1", "--max-restarts=3"
+
+
+def launch(contender, env):
+    if contender == "torchft":
+        command = [PEERS / "torchrun", *FLAGS, "--nproc-per-node=1", HERE / "keep_torchft.py"]
+        return Run([*command, 0], [*command, 1], env=env)
+    launcher = [BIN / "torchrun"] if contender == "torchrun" else ADJOURN
+    env = {**env, "BENCH_KEEP": "1" if contender == "keep" else ""}
+    return Run([*launcher, *FLAGS, "--nproc-per-node=2", HERE / "keep_job.py"], env=env)
+
+
+def wait_for_standbys(run):
+    due = time.monotonic() + LIMIT_SECONDS
+    while not run.standbys_are_ready():
+        if time.monotonic() > due:
+            raise RuntimeError("the standbys never got ready")
+        time.sleep(1)
+
+
+def kill_once(contender, env, fatal):
+    """Each phase ends when the slowest rank is through it, so the phases add up to the total."""
+    with launch(contender, env) as run:
+        run.wait_for("held", 2)
+        if contender in ("adjourn", "keep"):
+            wait_for_standbys(run)
+        run.wait_until_quiet()
+        run.allow_fault(0)
+        run.finish()
+        if len(run.values("built", 1)) > 2:
+            raise RuntimeError(f"{contender} restarted more than once")
+        ends = "built", "wrapped", "loaded", "restored", f"began{fatal}", f"ended{fatal}"
+        moments = [run.last("fault", 0), *(run.last(name, 1) for name in ends)]
+        steps = [run.last(f"ended{n}", 0) - run.last(f"began{n}", 0) for n in range(1, fatal)]
+        return {
+            "total": moments[-1] - moments[0],
+            "phases": [end - start for start, end in itertools.pairwise(moments)],
+            "repeated": fatal - int(run.last("first", 1)),
+            "step": statistics.median(steps),
+            "weights": run.values("weights"),
+        }
+
+
+def report(results):
+    totals = {name: [kill["total"] for kill in kills] for name, kills in results.items()}
+    heading("Under", "Kill to past the step (s)", "torchrun takes", *PHASES, "A healthy step")
+    for name, kills in results.items():
+        median = statistics.median(totals[name])
+        total = f"{median:.2f}"
+        if len(kills) > 1:
+            total += f" ({min(totals[name]):.2f} to {max(totals[name]):.2f})"
+        ratio = (
+            f"{statistics.median(totals['torchrun']) / median:.1f}x" if "torchrun" in totals else ""
+        )
+        phases = zip(*(kill["phases"] for kill in kills), strict=True)
+        cells = [f"{statistics.median(values):.2f}" for values in phases]
+        cells[PHASES.index("Repeated steps")] += f" ({max(k['repeated'] for k in kills)} steps)"
+        step = statistics.median(kill["step"] for kill in kills)
+        row(CONTENDERS[name], total, ratio, *cells, f"{step:.2f}")
+
+
+def check_weights(results):
+    checksums = {
+        name: {f"{int(value):08x}" for kill in kills for value in kill["weights"]}
+        for name, kills in results.items()
+    }
+    if len(set.union(*checksums.values())) != 1:
+        sys.exit(f"The final weights differ. Their CRC-32 under each contender: {checksums}")
+    print(f"\nThe final weights are equal on all ranks of: {', '.join(results)}", flush=True)
+
+
+def recovery(options):
+    if options.lost >= INTERVAL:
+        sys.exit(f"--lost must be below {INTERVAL}, the number of steps between checkpoints.")
+    names = options.under or [name for name in CONTENDERS if name != "torchft" or PEERS.exists()]
+    results = {name: [] for name in names}
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint = Path(folder, "checkpoint.pt")
+        env = {
+            "BENCH_CHECKPOINT": str(checkpoint),
+            "BENCH_INTERVAL": str(INTERVAL),
+            "BENCH_LOST": str(options.lost),
+            "BENCH_TINY": "1" if options.tiny else "",
+            "BENCH_MMAP": "1" if options.mmap else "",
+            "TMPDIR": folder,  # torchrun leaves its log folders behind
+        }
+        with Run([sys.executable, HERE / "keep_training.py"], env=env) as run:
+            run.finish()
+        print(
+            f"\n{'A tiny model' if options.tiny else 'distilgpt2'} on 2 ranks, with a checkpoint of"
+            f" {checkpoint.stat().st_size / 1e6:.0f} MB. Rank 1 is killed {options.lost} steps after it.",
+            flush=True,
+        )
+        for _ in range(options.rounds):  # in turns, since a machine's speed drifts
+            for name, kills in results.items():
+                kills.append(kill_once(name, env, fatal=1 + options.lost))
+    report(results)
+    check_weights(results)
