@@ -139,7 +139,7 @@ class _Fit:
         for name, get, is_shared in (
             ("loop", self._get_loop, True),
             ("callbacks", self._get_callbacks, True),
-            ("metrics", self._get_metrics, False),
+            ("metrics", self._get_metrics, True),
             ("data", self._get_data, False),
         ):
             objects[name] = Part(get, functools.partial(self._kept.__setitem__, name), is_shared)

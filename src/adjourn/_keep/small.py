@@ -50,7 +50,8 @@ def part_of(thing: Any) -> Part:
         return _accelerates_loader(thing)
     if isinstance(thing, DataLoader):
         return Part(thing.state_dict, lambda state: _set_position(thing, state), is_shared=False)
-    is_torchs = isinstance(thing, torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler)
+    inner = thing.scheduler if type(thing).__name__ == "AcceleratedScheduler" else thing
+    is_torchs = isinstance(inner, torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler)
     return Part(thing.state_dict, thing.load_state_dict, is_shared=is_torchs or None)
 
 
