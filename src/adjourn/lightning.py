@@ -264,8 +264,11 @@ class _Fit:
         if "data" in self._kept:
             self._set_data(self._kept["data"], fetcher)
         else:  # another world size, so the rest of this epoch comes from its start
-            fetcher.fetched += inner.batch_progress.current.ready
-            fetcher.done = fetcher.length is not None and fetcher.fetched >= fetcher.length
+            batches, length = inner.batch_progress, fetcher.length
+            if length and (batches.is_last_batch or batches.current.ready >= length):
+                batches.current.increment_by(length - batches.current.ready)  # so it validates
+                batches.is_last_batch = True
+            fetcher.fetched += batches.current.ready
         set_again()
         # What Lightning does for a batch after the commit.
         trainer._logger_connector.on_batch_start(None)
