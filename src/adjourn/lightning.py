@@ -19,7 +19,8 @@ from unittest.mock import patch
 from adjourn._keep import small
 from adjourn._keep.api import State, keep
 from adjourn._keep.job import Job
-from adjourn._keep.small import Part
+from adjourn._keep.loaders import Position
+from adjourn._keep.part import Part
 from adjourn._model.cause import AdjournError
 
 if "lightning" in sys.modules or (
@@ -94,7 +95,7 @@ class _Fit:
         if "deepspeed" in type(trainer.strategy).__name__.lower():
             raise AdjournError("Keep cannot keep DeepSpeed's state. Use Lightning's checkpoints.")
         self._trainer, self._callback, self._loop = trainer, callback, trainer.fit_loop
-        self._position = small.Position([])
+        self._position = Position([])
         self._state: State | None = None
         self._kept: dict[str, Any] = {}
         self._metrics: dict[str, Any] = {}  # as they were before this batch

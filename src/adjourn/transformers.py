@@ -15,7 +15,8 @@ from unittest.mock import patch
 from adjourn._keep import pickling, small
 from adjourn._keep.api import State, keep
 from adjourn._keep.entries import Refused
-from adjourn._keep.small import Part
+from adjourn._keep.loaders import Position
+from adjourn._keep.part import Part
 from adjourn._model.cause import AdjournError
 
 __all__ = ["train"]
@@ -88,7 +89,7 @@ class _Run:
 
     def prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer, (model, loader) = self._trainer, prepare(*args, **kwargs)
-        self._position = small.Position([loader])
+        self._position = Position([loader])
         objects = {"model": model, "optimizer": trainer.optimizer}
         objects |= {"scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
         for name, get, is_shared in (

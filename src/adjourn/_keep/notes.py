@@ -8,6 +8,8 @@ import torch
 
 from adjourn._keep import pickling, small, trees
 from adjourn._keep.entries import BACKWARD, Refused
+from adjourn._keep.generators import Generators
+from adjourn._keep.part import Part
 from adjourn._keep.sources import Note, Sources
 from adjourn._model import render
 from adjourn._model.cause import AdjournError
@@ -27,10 +29,10 @@ class Recovered(NamedTuple):
 
 class Notes:
     def __init__(self, objects: dict[str, Any], devices: set[Any], is_fresh: bool) -> None:
-        self._generators = small.Generators(devices)
+        self._generators = Generators(devices)
         self._parts = {name: small.part_of(thing) for name, thing in objects.items()}
         # Last, since loading another object may draw numbers.
-        self._parts[small.RANDOM] = small.Part(self._generators.get, self._generators.set, False)
+        self._parts[small.RANDOM] = Part(self._generators.get, self._generators.set, False)
         self.has_scaler = any(isinstance(each, torch.amp.GradScaler) for each in objects.values())
         self._settings = small.settings(objects, is_fresh)
         self.constants: Note = {SETTINGS: pickling.dumps(self._settings)}

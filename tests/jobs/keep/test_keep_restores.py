@@ -297,3 +297,30 @@ def test_a_long_save_outlasts_the_close_timeout(run):
     """
     job = launch(run, source, "--close-timeout=1").ends(0)
     job.says("resuming at step 3 from memory").never_says("had to be killed", "in time")
+
+
+@pytest.mark.slow
+def test_a_loader_resumes_inside_an_epoch_and_at_its_end(run):
+    source = """
+        from torchdata.stateful_dataloader import StatefulDataLoader
+        def work(options, stop=None, fails=False):
+            objects = build()
+            loader = StatefulDataLoader(range(8), 2, shuffle=True, **options())
+            state = stop and adjourn.keep(**objects, loader=loader)
+            seen = []
+            while (state.step if state else len(seen)) < 12:
+                for batch in loader:
+                    seen.append((batch.tolist(), torch.rand(1).item()))
+                    if state:
+                        objects["optimizer"].step()
+                        state.commit()
+                        assert not (fails and state.step == stop)
+            return seen
+        for options in dict, lambda: {"generator": torch.Generator().manual_seed(1)}, lambda: {"num_workers": 2}:
+            for stop in 4, 5:
+                for each in adjourn.attempts(2, backend="gloo"):
+                    with each as group:
+                        seen = work(options, stop, fails=not group.attempt)
+                        say("equal" if seen == work(options)[stop:] else "DIFFERENT")
+    """
+    ends_equal(launch(run, source, ranks=1, restarts=0), ranks=6)
