@@ -1,8 +1,10 @@
 """Writing a rank's tensors to a slot, and reading a copy back into tensors."""
 
+import contextlib
 import ctypes
 import math
 import mmap
+import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
@@ -12,12 +14,14 @@ import torch
 from adjourn._keep import pickling
 from adjourn._keep.entries import Entry, Refused
 from adjourn._keep.slots import Slot
+from adjourn._os import threads
 from adjourn._torch import sharding
 
 ReadInto = Callable[[int, memoryview], None]
 
 _ALIGNMENT, _LENGTH_BYTES = 64, 8
 _HUGE_PAGE_BYTES = 1 << 21
+_MOST_THREADS, _BYTES_FOR_A_THREAD = 8, 1 << 24
 
 
 class Piece(NamedTuple):
@@ -89,6 +93,7 @@ def write(
 
 class Copy(Protocol):
     table: Table
+    is_local: bool  # in this node's memory
 
     def read(self, piece: Piece, into: Any) -> None:
         """`into` is contiguous, and on the CPU."""
@@ -103,7 +108,8 @@ def read_bytes(read_into: ReadInto, start: int, length: int) -> bytes:
 class SlotCopy:
     """In a slot of this node or of another."""
 
-    def __init__(self, entry: Entry, read_into: ReadInto) -> None:
+    def __init__(self, entry: Entry, read_into: ReadInto, is_local: bool = True) -> None:
+        self.is_local = is_local
         self._read_into, end = read_into, entry.length - _LENGTH_BYTES
         length = int.from_bytes(read_bytes(read_into, end, _LENGTH_BYTES), "little")
         if length > end:
@@ -134,6 +140,34 @@ def overlap(wanted: Piece, piece: Piece) -> list[range]:
     """For each dimension, the indices into the whole tensor that both have."""
     spans = zip(wanted.offsets, wanted.sizes, piece.offsets, piece.sizes, strict=True)
     return [range(max(a, b), min(a + m, b + n)) for a, m, b, n in spans]
+
+
+def load_all(tensors: dict[str, Any], first: Copy, every: Callable[[], Iterable[Copy]]) -> None:
+    """What goes straight from this node's memory into a tensor is read by several threads."""
+    reads = []
+    for name, tensor in tensors.items():
+        piece, local = first.table.pieces.get(name), sharding.local(tensor)
+        is_direct = first.is_local and local.is_cpu and local.is_contiguous()
+        if piece and is_direct and (piece.offsets, piece.sizes) == sharding.chunk(tensor):
+            reads.append((piece, local))
+        else:
+            load(name, tensor, every())
+    reads.sort(key=lambda read: read[1].nbytes)
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):  # all are taken
+            while True:
+                first.read(*reads.pop())
+
+    worthwhile = sum(local.nbytes for _, local in reads) // _BYTES_FOR_A_THREAD
+    count = min(len(os.sched_getaffinity(0)), _MOST_THREADS, worthwhile)
+    helpers = [threads.Task(work, or_inline=True) for _ in range(count - 1)]
+    try:
+        work()
+    finally:
+        reads.clear()
+        for helper in helpers:
+            helper.result(None)
 
 
 def load(name: str, tensor: Any, copies: Iterable[Copy]) -> None:

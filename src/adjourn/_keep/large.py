@@ -156,10 +156,12 @@ class Large:
 
     def load(self, first: Copy, every: Callable[[], Iterable[Copy]]) -> Callable[[], None]:
         """Overwrites the parameters. The optimizers get their state when the result is called."""
-        for name, parameter in self.parameters.items():
-            copies.load(name, parameter, every())
+        targets, existing = dict(self.parameters), self.contents().tensors
+        states = {
+            name: self._new_state(name, first, existing, targets) for name in self._optimizers
+        }
+        copies.load_all(targets, first, every)
         torch.autograd.graph.increment_version(list(self.parameters.values()))
-        states = {name: self._read_state(name, first, every) for name in self._optimizers}
 
         def finish() -> None:
             for name, optimizer in self._optimizers.items():
@@ -167,7 +169,10 @@ class Large:
 
         return finish
 
-    def _read_state(self, name: str, first: Copy, every: Callable[[], Iterable[Copy]]) -> Any:
+    def _new_state(
+        self, name: str, first: Copy, existing: dict[str, Any], targets: dict[str, Any]
+    ) -> Any:
+        """Its tensors are yet to be filled, and are added to `targets`."""
         optimizer = self._optimizers[name]
         tree = pickling.loads(first.table.optimizers[name], self.contents)
         numbers = {key: n for n, key in self._keys_of(optimizer).items()}
@@ -177,8 +182,12 @@ class Large:
             def fill(path: str, leaf: Any) -> Any:
                 if not (type(leaf) is tuple and leaf[:1] == (TENSOR,)):
                     return leaf
-                tensor = _new_tensor(first.table.pieces[leaf[1]], parameter)
-                copies.load(leaf[1], tensor, every())
+                piece, tensor = first.table.pieces[leaf[1]], existing.get(leaf[1])
+                # New pages cost more than the copy. Scalars may be shared among parameters.
+                fits = tensor is not None and copies.piece_of(leaf[1], tensor, piece.start) == piece
+                if not (fits and piece.shape):
+                    tensor = _new_tensor(piece, parameter)
+                targets[leaf[1]] = tensor
                 return tensor
 
             return trees.map_leaves(part, "", fill)

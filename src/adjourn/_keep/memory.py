@@ -57,9 +57,7 @@ class Memory:
 
     def put(self, entry: Entry, data: bytes) -> Entry:
         entry = entry._replace(length=len(data))
-        slot = self.slot_for(entry)
-        with slot.writing(entry):
-            slot.write(0, data)
+        self.slot_for(entry).put(entry, data)
         return entry
 
     def discard(self, entry: Entry, frees_memory: bool) -> None:

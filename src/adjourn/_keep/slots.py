@@ -61,6 +61,16 @@ class Slot:
     def entry(self) -> Entry | None:
         return next(iter(entries.unpack(os.pread(self.descriptor, HEADER_BYTES, 0))), None)
 
+    def put(self, entry: Entry, data: bytes) -> None:
+        """As `writing` and `write`, with no system call once the slot has had as much."""
+        if self._mapping is None or len(self._mapping) < HEADER_BYTES + len(data):
+            self.mapped(len(data) + mmap.PAGESIZE)
+        mapping, header = self._mapping, entry.pack()
+        assert mapping is not None
+        mapping[0] = 0  # one byte of its kind, since a kill can come between any two
+        mapping[1 : HEADER_BYTES + len(data)] = header[1:] + data
+        mapping[0] = header[0]
+
     def clear(self) -> None:
         os.pwrite(self.descriptor, bytes(HEADER_BYTES), 0)
 

@@ -1,6 +1,7 @@
 """The small part of the script's objects, which a rank notes twice a step."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -71,7 +72,7 @@ class _Packed(NamedTuple):
 
 
 class _Buffers:
-    """A module's persistent buffers and extra state. One copy gathers the buffers of a device."""
+    """A module's persistent buffers and extra state. A few calls gather all buffers."""
 
     def __init__(self, module: Any) -> None:
         self._places: dict[str, tuple[Any, str]] = {}
@@ -83,47 +84,37 @@ class _Buffers:
                     self._places[prefix + name] = owner, name
             if type(owner).get_extra_state is not torch.nn.Module.get_extra_state:
                 self._extras[f"{prefix}_extra_state"] = owner
-        self._has_shards = any(map(sharding.is_distributed, module.buffers()))
-        self._forms: list[Any] | None = None
-        self._stages: list[tuple[Any, list[Any], list[int]]] = []
-        self._layout = b""
+        self._live: list[Any] = []
+        self._groups: list[tuple[Callable[[Any], Any], list[Any]]] = []
+        self._layout, self._length = pickling.dumps([]), 0
 
     def get(self) -> dict[str, Any]:
         live = [owner._buffers[name] for owner, name in self._places.values()]
-        if self._has_shards:
-            live = list(map(sharding.local, live))
-        forms = [each if each is None else (each.shape, each.dtype) for each in live]
-        if forms != self._forms:
-            with torch.inference_mode(False):
-                self._lay_out(live)
-            self._forms = forms
-        data = []
-        with torch.no_grad():
-            for stage, views, indices in self._stages:
-                torch._foreach_copy_(views, [live[index] for index in indices])
-                on_cpu = stage.cpu()
-                data.append(bytes(pickling.bytes_of(on_cpu)))
+        is_same = len(live) == len(self._live) and all(map(operator.is_, live, self._live))
+        data = self._gather() if is_same else None
+        if data is None or len(data) != self._length:  # one was replaced, or resized
+            self._lay_out(live)
+            data = self._gather()
         extras = {name: owner.get_extra_state() for name, owner in self._extras.items()}
-        return {"buffers": _Packed(b"".join(data), self._layout), "extras": extras}
+        return {"buffers": _Packed(data, self._layout), "extras": extras}
+
+    def _gather(self) -> bytes:
+        joined = [join(buffers).cpu() for join, buffers in self._groups]
+        return b"".join(map(pickling.bytes_of, joined))
 
     def _lay_out(self, live: list[Any]) -> None:
-        groups: dict[tuple[Any, Any], list[int]] = {}
-        for index, each in enumerate(live):
+        groups: dict[tuple[Any, Any, int], dict[str, Any]] = {}
+        for name, each in zip(self._places, live, strict=True):
             if each is not None:
-                groups.setdefault((each.device, each.dtype), []).append(index)
-        names, layout, start, self._stages = list(self._places), [], 0, []
-        for (device, dtype), indices in groups.items():
-            shapes = [live[index].shape for index in indices]
-            counts = [shape.numel() for shape in shapes]
-            stage = torch.empty(sum(counts), dtype=dtype, device=device)
-            views = [part.view(s) for part, s in zip(stage.split(counts), shapes, strict=True)]
-            self._stages.append((stage, views, indices))
-            for index, view in zip(indices, views, strict=True):
-                layout.append(
-                    (names[index], start, start + view.nbytes, str(dtype), (*view.shape,))
-                )
-                start += view.nbytes
-        self._layout = pickling.dumps(layout)
+                key = each.device, each.dtype, min(each.dim(), 2)
+                groups.setdefault(key, {})[name] = sharding.local(each)
+        joins = torch.stack, torch.cat, lambda some: torch.cat([each.flatten() for each in some])
+        self._groups = [(joins[key[2]], list(group.values())) for key, group in groups.items()]
+        layout, end = [], 0
+        for name, each in (item for group in groups.values() for item in group.items()):
+            layout.append((name, end, end + each.nbytes, str(each.dtype), tuple(each.shape)))
+            end += each.nbytes
+        self._live, self._layout, self._length = live, pickling.dumps(layout), end
 
     def set(self, state: dict[str, Any]) -> None:
         for key in self._places.keys() & state["buffers"].keys():

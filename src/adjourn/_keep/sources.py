@@ -80,8 +80,9 @@ class Sources:
                 copy: Copy = stored.FileCopy(file)
             self.origins.add(self._folder)
         else:
-            copy = copies.SlotCopy(found.entry, self._reader(found))
-            self.origins.add(OWN if found.holder == self._peers.holder else PEERS)
+            is_local = found.holder == self._peers.holder
+            copy = copies.SlotCopy(found.entry, self._reader(found), is_local)
+            self.origins.add(OWN if is_local else PEERS)
         return copy
 
     def copies(self) -> Iterator[Copy]:

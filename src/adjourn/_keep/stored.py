@@ -125,6 +125,8 @@ class File:
 
 
 class FileCopy:
+    is_local = False
+
     def __init__(self, file: File) -> None:
         self._file = file
         self.table = Table.decode(file.read(TABLE))

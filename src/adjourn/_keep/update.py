@@ -4,7 +4,6 @@ Failures and signals are held back meanwhile, so that some rank always has a who
 """
 
 import contextlib
-import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -14,15 +13,16 @@ from adjourn._group import process
 from adjourn._group.device import fence
 from adjourn._group.signals import async_raise, delay
 from adjourn._model.cause import AdjournError
-from adjourn._os import sync
+from adjourn._os import internals, sync
 from adjourn._torch import device_queue, devices, world
 
 HOLD_SECONDS = 10.0
+_UPDATES_LOOKED_AT = 10
 
 
 def handled_signals() -> list[int]:
     """The guard's own handlers respect a hold. A signal with no handler is left to its default."""
-    numbers = [number for number in delay.STOPPING if callable(signal.getsignal(number))]
+    numbers = [number for number in delay.STOPPING if callable(internals.get_handler(number))]
     return [n for n in numbers if not any(guard.handlers.is_ours(n) for guard in process.guards)]
 
 
@@ -33,6 +33,7 @@ class Update:
         self._hold, self._delay = contextlib.ExitStack(), contextlib.ExitStack()
         self._hooks = contextlib.ExitStack()
         self.is_held = self.is_open = False
+        self._updates = 0
         self._issued: Any = None  # collectives, when the update began
 
     def watch(self, optimizers: list[Any], on_begin: Callable[[], None]) -> None:
@@ -42,6 +43,7 @@ class Update:
                 self.wait_for_gradients()
                 self.protect()
                 on_begin()
+                self._updates += 1
                 self.is_open, self._issued = True, self._collectives()
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -62,9 +64,10 @@ class Update:
         for optimizer in optimizers:
             self._hooks.callback(optimizer.register_step_pre_hook(before_step).remove)
 
-    @staticmethod
-    def _collectives() -> Any:
-        return device_queue.counts(world.groups())
+    def _collectives(self) -> Any:
+        """On the CPU they only earn a warning, so counting them in the first steps will do."""
+        is_counting = self._devices or self._updates <= _UPDATES_LOOKED_AT
+        return device_queue.counts(world.groups()) if is_counting else None
 
     def has_had_collectives(self) -> bool:
         return self.is_open and self._issued != self._collectives()

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from adjourn._keep import copies, transfer
-from adjourn._keep.entries import NOTES, PINNED, SHARD, WEIGHTS, Entry, Refused
+from adjourn._keep.entries import NOTES, PINNED, SHARD, WEIGHTS, Entry, Label, Refused
 from adjourn._keep.large import Large
 from adjourn._keep.memory import LOCK, Memory
 from adjourn._keep.peers import Peers
+from adjourn._keep.slots import Slot
 from adjourn._os import debug, threads
 from adjourn._os.errors import is_from_signal_handler
 
@@ -28,9 +29,9 @@ class Writer:
         self._for_notes: transfer.Client | None = None
         self._for_shards: transfer.Client | None = None
         self._sending: threads.Task[None] | None = None
+        self._last_notes: dict[str, tuple[Label, Slot]] = {}
         # Now, so that no step waits for a launcher that is paused.
-        for kind in NOTES:
-            memory.pair(kind, peers.rank)
+        self._pairs = {kind: memory.pair(kind, peers.rank) for kind in NOTES}
         memory.pair(*self._copy_place)
         memory.slot(LOCK)
 
@@ -50,7 +51,16 @@ class Writer:
                 self._for_shards = self._peers.connect(mirror, is_moot)
 
     def note(self, entry: Entry, data: bytes) -> None:
-        entry = self._memory.put(entry, data)
+        entry = entry._replace(length=len(data))
+        # Only this rank writes its notes, so it looks at their headers just once.
+        label, slot = self._last_notes.get(entry.kind, (None, None))
+        if slot is None:
+            slot = self._memory.slot_for(entry)
+        elif label != entry.label:
+            first, second = self._pairs[entry.kind]
+            slot = second if slot is first else first
+        slot.put(entry, data)
+        self._last_notes[entry.kind] = entry.label, slot
         if self._for_notes:
             with self._mirroring():
                 self._for_notes.put_note(entry, data)

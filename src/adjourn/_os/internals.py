@@ -1,6 +1,7 @@
 """Every use of the standard library's private names. Check these against each new Python."""
 
 import _queue
+import _signal  # type: ignore[import-not-found]
 import _thread
 import atexit
 import importlib.util
@@ -19,6 +20,8 @@ frame = sys._getframe
 frames_by_thread = sys._current_frames
 SimpleQueue = _queue.SimpleQueue  # gevent replaces the public name
 TemporaryFile = tempfile._TemporaryFileWrapper
+# The public ones try to make an enum of each handler, and take ten times as long.
+get_handler, set_handler = _signal.getsignal, _signal.signal
 run_exit_hooks = atexit._run_exitfuncs
 
 

@@ -13,6 +13,9 @@ from adjourn._model.cause import UsageError
 from adjourn._os import internals
 from adjourn._torch import patch
 
+# Importing these brings in the whole guard, and all of `keep()`.
+OURS = "adjourn._group.exit_hooks", "adjourn._keep.current"
+
 
 @contextlib.contextmanager
 def frozen() -> Iterator[None]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from adjourn._os import sync, threads
+from adjourn._os import internals, sync, threads
 
 STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP
 
@@ -14,7 +14,7 @@ STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP
 @contextlib.contextmanager
 def held_back(numbers: Iterable[int], seconds: float) -> Iterator[None]:
     """To the block's end, or by `seconds`. Only the main thread can do this."""
-    found = {n: signal.getsignal(n) for n in numbers} if threads.in_main_thread() else {}
+    found = {n: internals.get_handler(n) for n in numbers} if threads.in_main_thread() else {}
     handlers: dict[int, Any] = {n: h for n, h in found.items() if h not in (None, signal.SIG_IGN)}
     delayed: dict[int, bool] = {}  # whoever pops a number delivers it, so that happens once
     overdue: set[int] = set()
@@ -29,7 +29,7 @@ def held_back(numbers: Iterable[int], seconds: float) -> Iterator[None]:
         if ended.is_set() and callable(handler := found[number]):
             handler(number, frame)  # a handler that was installed in the block has called ours
         elif number in overdue:
-            signal.signal(number, handlers.pop(number))
+            internals.set_handler(number, handlers.pop(number))
             signal.raise_signal(number)
         elif number not in delayed:
             delayed[number] = True
@@ -38,14 +38,14 @@ def held_back(numbers: Iterable[int], seconds: float) -> Iterator[None]:
                 threads.background(lambda: deliver_late(number), on_error)
 
     for number in list(handlers):
-        signal.signal(number, delay)
+        internals.set_handler(number, delay)
     try:
         yield
     finally:
         ended.set()
         for number, handler in list(handlers.items()):
-            if signal.getsignal(number) is delay and threads.in_main_thread():
-                signal.signal(number, handler)
+            if internals.get_handler(number) is delay and threads.in_main_thread():
+                internals.set_handler(number, handler)
         for number in list(delayed):
             if delayed.pop(number, False):
                 signal.raise_signal(number)

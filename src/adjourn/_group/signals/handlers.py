@@ -20,7 +20,7 @@ from adjourn._group.signals.preemption import Preemption
 from adjourn._group.state_machine import StateMachine
 from adjourn._model import cause as causes
 from adjourn._model.state import HoldEnded, Phase, SignalArrived, SignalHandled
-from adjourn._os import threads
+from adjourn._os import internals, threads
 from adjourn._os.mailbox import Mailbox
 
 _DEFAULTS: dict[int, Any] = {
@@ -74,7 +74,7 @@ class Handlers:
                 signal.signal(number, _DEFAULTS[number])
 
     def is_ours(self, number: int) -> bool:
-        return bool(signal.getsignal(number) == self._handle)
+        return bool(internals.get_handler(number) == self._handle)
 
     def _ends_block(self, number: int) -> bool:
         """Otherwise it only makes `should_stop()` true."""

@@ -25,7 +25,7 @@ from adjourn._launch.standby.pause_point import PausePoint
 from adjourn._model import codec
 from adjourn._model.codec import Message
 from adjourn._os import frames, internals, sources, threads
-from adjourn._torch import compiler, gpu_context
+from adjourn._torch import compiler, gpu_context, preload
 
 _IMPORTABLE = (".py", ".so", ".dist-info")
 
@@ -95,7 +95,8 @@ class Standby:
     def _wait(self, frame: FrameType | None) -> messages.Release:
         if "torch.distributed" in sys.modules:
             with contextlib.suppress(ImportError):  # we may be in the middle of torch's import
-                importlib.import_module("adjourn._group.exit_hooks")  # and so the whole guard
+                for name in preload.OURS:
+                    importlib.import_module(name)
         self._say_paused(frame)
         while True:
             match request := self._requests.get():

@@ -17,9 +17,7 @@ from adjourn._torch import compiler, preload
 
 def main(folder: str, request: StartForkServer) -> NoReturn:
     preload.load()
-    import adjourn._group.exit_hooks  # noqa: F401  (the guard, and all that it needs)
-
-    _load(request.modules)
+    _load([*preload.OURS, *request.modules])
     channel = Channel.connect(variables.socket_path(folder), StartRank)
     channel.send(ForkServerReady())
     start = _next_rank(channel)
@@ -30,7 +28,7 @@ def main(folder: str, request: StartForkServer) -> NoReturn:
 
 def _load(modules: Iterable[str]) -> None:
     with preload.frozen():
-        for name in set(modules).difference(sys.modules):
+        for name in [each for each in modules if each not in sys.modules]:
             if name == compiler.MODULE:
                 compiler.load()
             else:
