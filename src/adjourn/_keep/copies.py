@@ -76,19 +76,33 @@ def write(
         end += math.ceil(piece.length / _ALIGNMENT) * _ALIGNMENT
     table = Table(pieces, contents.aliases, contents.optimizers).encode()
     entry = entry._replace(length=end + len(table) + _LENGTH_BYTES)
-    with slot.writing(entry), torch.no_grad():
-        mapped = None if progress else slot.mapped(entry.length)
-        for piece in filter(lambda piece: piece.length, pieces.values()):
-            local = sharding.local(contents.tensors[piece.name])
-            if progress:
+    parts = [(p, sharding.local(contents.tensors[p.name]).detach()) for p in pieces.values()]
+    parts = [(piece, local) for piece, local in parts if local.numel()]
+    with slot.writing(entry):
+        if progress:
+            for piece, local in parts:
                 plain = local.cpu().contiguous()
                 slot.write(piece.start, pickling.bytes_of(plain))
                 progress()
-            else:
-                place = {"count": local.numel(), "offset": piece.start}
-                torch.frombuffer(mapped, dtype=local.dtype, **place).view(local.shape).copy_(local)
+        else:
+            _copy_to(slot.mapped(entry.length), parts)
         slot.write(end, table + len(table).to_bytes(_LENGTH_BYTES, "little"))
     return entry
+
+
+def _copy_to(mapped: memoryview, parts: list[tuple[Piece, Any]]) -> None:
+    def copy_bytes(piece: Piece, local: Any) -> None:
+        start = ctypes.byref(ctypes.c_char.from_buffer(mapped, piece.start))
+        ctypes.memmove(start, local.data_ptr(), local.nbytes)
+
+    plain = []
+    for piece, local in parts:
+        if local.is_cpu and local.is_contiguous() and local.data_ptr():
+            plain.append((piece, local))
+        else:  # on this thread, whose stream has the update
+            place = {"count": local.numel(), "offset": piece.start}
+            torch.frombuffer(mapped, dtype=local.dtype, **place).view(local.shape).copy_(local)
+    _in_parallel(copy_bytes, plain)
 
 
 class Copy(Protocol):
@@ -152,20 +166,25 @@ def load_all(tensors: dict[str, Any], first: Copy, every: Callable[[], Iterable[
             reads.append((piece, local))
         else:
             load(name, tensor, every())
-    reads.sort(key=lambda read: read[1].nbytes)
+    _in_parallel(first.read, reads)
 
-    def work() -> None:
+
+def _in_parallel(function: Callable[[Piece, Any], object], work: list[tuple[Piece, Any]]) -> None:
+    """One core cannot use all of the memory's bandwidth. The largest tensors go first."""
+    work = sorted(work, key=lambda each: each[1].nbytes)
+
+    def take_until_done() -> None:
         with contextlib.suppress(IndexError):  # all are taken
             while True:
-                first.read(*reads.pop())
+                function(*work.pop())
 
-    worthwhile = sum(local.nbytes for _, local in reads) // _BYTES_FOR_A_THREAD
+    worthwhile = sum(tensor.nbytes for _, tensor in work) // _BYTES_FOR_A_THREAD
     count = min(len(os.sched_getaffinity(0)), _MOST_THREADS, worthwhile)
-    helpers = [threads.Task(work, or_inline=True) for _ in range(count - 1)]
+    helpers = [threads.Task(take_until_done, or_inline=True) for _ in range(count - 1)]
     try:
-        work()
+        take_until_done()
     finally:
-        reads.clear()
+        work.clear()
         for helper in helpers:
             helper.result(None)
 

@@ -19,6 +19,8 @@ Name = tuple[str, str]
 
 def bytes_of(tensor: Any) -> memoryview:
     """The memory of a contiguous tensor on the CPU, which must outlive the view."""
+    if tensor.nbytes and not tensor.data_ptr():
+        raise Refused(f"a {type(tensor).__name__} has no memory of its own to read")
     return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 

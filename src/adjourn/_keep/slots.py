@@ -100,7 +100,7 @@ class Slot:
         length += HEADER_BYTES
         if self._mapping is None or len(self._mapping) < length:
             os.posix_fallocate(self.descriptor, 0, length)
-            self._mapping = mmap.mmap(self.descriptor, length)
+            self._mapping = mmap.mmap(self.descriptor, length, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         return memoryview(self._mapping)[HEADER_BYTES:]
 
     def close(self) -> None:

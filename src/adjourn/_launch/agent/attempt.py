@@ -162,10 +162,7 @@ class Attempt:
             case messages.Exited(pid, code) if rank := self._ranks.with_pid(pid):
                 self._on_exit(rank, pid, code)
             case messages.OpenSlot() | messages.ListSlots() | messages.FreeSlots() if channel:
-                sender = Process.find(channel.peer_pid())
-                self._kept.answer(
-                    message, channel, bool(sender and self._starter.is_member(sender))
-                )
+                self._kept.answer(message, channel, self._starter.is_member)
             case messages.Hello() if channel:
                 self._on_hello(message, channel)
             case Disconnected() if channel and (rank := self._ranks.on(channel)):

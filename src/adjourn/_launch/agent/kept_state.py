@@ -4,6 +4,7 @@ import collections
 import functools
 import os
 import socket
+import weakref
 from collections.abc import Callable
 
 from adjourn._control import messages
@@ -12,17 +13,24 @@ from adjourn._keep import slots
 from adjourn._keep.memory import Memory
 from adjourn._os import console, debug, threads
 from adjourn._os.errors import suppress_system_errors
+from adjourn._os.processes import Process
 
 
 class KeptState:
     def __init__(self) -> None:
         self._by_folder: dict[str, Memory] = collections.defaultdict(Memory)
+        self._members: weakref.WeakSet[Channel] = weakref.WeakSet()
 
-    def answer(self, request: messages.KeepRequest, channel: Channel, is_member: bool) -> None:
+    def answer(
+        self, request: messages.KeepRequest, channel: Channel, is_member: Callable[[Process], bool]
+    ) -> None:
         """Every answer is one byte, with a descriptor unless the request has failed."""
+        if channel not in self._members:
+            if (sender := Process.find(channel.peer_pid())) and is_member(sender):
+                self._members.add(channel)
         opened = []
         try:
-            if is_member:
+            if channel in self._members:
                 opened.append(self._open(request))
         except OSError as error:
             debug.log("cannot answer %s: %s", request, error)
