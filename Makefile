@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-all test-frameworks test-versions lint bench bench-keep chaos differential
-.PHONY: room-for-nccl simgpu test-nccl test-gpu chaos-nccl
+.PHONY: room-for-nccl simgpu test-nccl test-gpu chaos-nccl chaos-keep
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -62,7 +62,7 @@ test-gpu:
 	$(PYTHON) -m pytest tests/nccl $(ARGS)
 
 # The oldest and the newest of torch and Python. Each pair downloads some gigabytes.
-CORE := tests/unit tests/jobs/group tests/jobs/test_cases.py tests/jobs/cli/test_flags.py \
+CORE := tests/unit tests/jobs/group tests/jobs/keep tests/jobs/test_cases.py tests/jobs/cli/test_flags.py \
 	$(addprefix tests/jobs/launch/test_,new_interpreters.py spawn.py standbys.py standby_call.py wrappers.py)
 test-versions:
 	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=torch==2.9.0 EXTRAS=dev ARGS="-m '' $(CORE)"
@@ -93,6 +93,9 @@ chaos: $(VENV)/installed
 
 differential: $(VENV)/installed
 	$(BIN)/python chaos/differential.py $(ARGS)
+
+chaos-keep: $(VENV)/installed
+	$(BIN)/python chaos/kept.py $(ARGS)
 
 chaos-nccl: simgpu
 	$(SIMULATED) chaos/storm.py --backend=nccl --faults=200 --healthy=8 $(ARGS)

@@ -19,6 +19,7 @@ def parse():
     add("--under", nargs="+", choices=CONTENDERS, help="recovery: only these contenders")
     add("--rounds", type=int, default=1, help="recovery: kills for each contender, in turns")
     add("--lost", type=int, default=25, help="recovery: steps from the checkpoint to the kill")
+    add("--tokens", type=int, default=256, help="recovery: in each rank's batch")
     add("--tiny", action="store_true", help="recovery: a tiny untrained model, for a trial")
     add("--mmap", action="store_true", help="recovery: all load the checkpoint with mmap=True")
     add("--steps", type=int, default=300, help="step: timed steps for each copy of a model")
@@ -27,7 +28,8 @@ def parse():
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(unknown)}; choose from {', '.join(PARTS)}")
-    if min(options.rounds, options.lost, options.steps, options.faults, *options.megabytes) < 1:
+    counts = options.rounds, options.lost, options.tokens, options.steps, options.faults
+    if min(*counts, *options.megabytes) < 1:
         parser.error("counts and sizes must be at least 1")
     return options
 

@@ -100,6 +100,7 @@ def recovery(options):
             "BENCH_CHECKPOINT": str(checkpoint),
             "BENCH_INTERVAL": str(INTERVAL),
             "BENCH_LOST": str(options.lost),
+            "BENCH_TOKENS": str(options.tokens),
             "BENCH_TINY": "1" if options.tiny else "",
             "BENCH_MMAP": "1" if options.mmap else "",
             "TMPDIR": folder,  # torchrun leaves its log folders behind
@@ -107,7 +108,8 @@ def recovery(options):
         with Run([sys.executable, HERE / "keep_training.py"], env=env) as run:
             run.finish()
         print(
-            f"\n{'A tiny model' if options.tiny else 'distilgpt2'} on 2 ranks, with a checkpoint of"
+            f"\n{'A tiny model' if options.tiny else 'distilgpt2'} on 2 ranks, with"
+            f" {options.tokens} tokens a rank in each step and a checkpoint of"
             f" {checkpoint.stat().st_size / 1e6:.0f} MB. Rank 1 is killed {options.lost} steps after it.",
             flush=True,
         )

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 MODEL = "distilbert/distilgpt2"
 INTERVAL = int(os.environ["BENCH_INTERVAL"])
-BATCH = 1, 16  # sequences and tokens, for each rank
+BATCH = 1, int(os.environ["BENCH_TOKENS"])  # sequences and tokens, for each rank
 CHECKPOINT = os.environ["BENCH_CHECKPOINT"]
 FATAL_STEP = 1 + int(os.environ["BENCH_LOST"])
 STEPS = FATAL_STEP + 2  # with one more step, a wrongly restored schedule shows in the weights

@@ -108,18 +108,16 @@ class Ending:
         return may_retry or bool(launcher and launcher.config.may_restart)
 
     def _save_state(self, facts: events.Ending, progress: Callable[[], None]) -> None:
-        reason = self.steps.why_unfit()
-        if reason is None and self.job.uses_device and not facts.may_call_device:
-            reason = "the program has ended with its group open. Use adjourn.process_group()"
-        if reason is None:
-            cause = facts.cause
-            is_blamed = cause and cause.kind == "exception" and self.peers.rank in cause.ranks
-            with fence.passing():
-                self.writer.save(
-                    self.steps.committed._replace(is_suspect=bool(is_blamed)), progress
-                )
-        elif reason:
-            self._say_unsaved(reason)
+        if self.job.uses_device and not facts.may_call_device:
+            advice = "Use adjourn.process_group()"
+            return self._say_unsaved(f"the program has ended with its group open. {advice}")
+        cause = facts.cause
+        is_blamed = bool(cause and cause.kind == "exception" and self.peers.rank in cause.ranks)
+        with fence.passing():
+            if (reason := self.steps.why_unfit()) is None:
+                self.writer.save(self.steps.committed._replace(is_suspect=is_blamed), progress)
+            elif reason:
+                self._say_unsaved(reason)
 
     def _say_unsaved(self, reason: str) -> None:
         self.job.warn(f"a rank's state is not saved, since {reason}")
@@ -128,9 +126,8 @@ class Ending:
         """An outage of a disk or of the network is not the state's fault."""
         own = exceptions.own(error)
         own = own and exceptions.behind_exit(own)
-        if not isinstance(own, Exception) or any(
-            isinstance(e, OSError) for e in exceptions.chain(own)
-        ):
+        is_outage = any(isinstance(each, OSError) for each in exceptions.chain(own))
+        if is_outage or not isinstance(own, Exception):
             return
         where = frames.location(frames.of_traceback(own.__traceback__))
         committed = self.steps.committed

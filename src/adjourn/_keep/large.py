@@ -86,11 +86,19 @@ class Large:
         """Torch counts each tensor's changes in place."""
         return list(map(_version, self.parameters.values()))
 
+    def sample(self) -> list[Any]:
+        """Of the first and the last trained parameter, since torch counts no change through `.data`.
+
+        That is how most moving averages are swapped into a model for an evaluation.
+        """
+        ends = map(sharding.local, self.trained[:1] + self.trained[-1:])
+        return [_sampled(each).clone() for each in ends]
+
     def fingerprint(self) -> float:
         """Of a sample of the parameters that are not sharded."""
         by_device: dict[Any, list[Any]] = {}
         for each in self._plain:
-            sample = each.detach().flatten()[:: each.numel() // _SAMPLES + 1]
+            sample = _sampled(each)
             by_device.setdefault(each.device, []).append(
                 sample.abs() if each.is_complex() else sample
             )
@@ -203,6 +211,10 @@ class Large:
 
 class Changed(Refused):
     """The script's objects are not those that were kept."""
+
+
+def _sampled(tensor: Any) -> Any:
+    return tensor.detach().flatten()[:: tensor.numel() // _SAMPLES + 1]
 
 
 def _form(piece: Piece) -> str:

@@ -14,7 +14,7 @@ from adjourn._group import process
 from adjourn._group.device import fence
 from adjourn._keep import choice, pickling, transfer
 from adjourn._keep.memory import Memory
-from adjourn._os import network
+from adjourn._os import network, threads
 from adjourn._torch import devices
 
 
@@ -87,7 +87,11 @@ class Peers:
         is_one_machine = all(map(network.is_loopback, self._addresses))
         if network.is_loopback(host) and not is_one_machine:
             host = "localhost"  # so that it listens wherever the other nodes reach the store
-        self.server = transfer.Server(self._memory, host, self._token, say)
+        try:
+            self.server = transfer.Server(self._memory, host, self._token, say)
+        except (OSError, threads.ThreadStartError) as error:
+            say(f"a rank cannot exchange state with other nodes ({error})")
+            return 0
         return int(self.server.port)
 
     def connect(self, rank: int, is_moot: Callable[[], bool]) -> transfer.Client:

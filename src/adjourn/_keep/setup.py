@@ -178,10 +178,9 @@ def _begin(
             "each rank has a state of its own, which is lost if the rank is killed. "
             "Pass every=N for snapshots."
         )
-    if restored:
-        is_resized = restored.state.size != peers.size
-        takes_snapshot = is_resized or (is_sharded and bool(options.every))
-        steps.resume(pickling.dumps(restored.note), takes_snapshot)
+    is_resized = restored is not None and restored.state.size != peers.size
+    takes_snapshot = is_resized or (is_sharded and bool(options.every))
+    steps.begin(pickling.dumps(restored.note) if restored else None, takes_snapshot)
     optimizers = options.of_type(torch.optim.Optimizer).values()
     inner = [each if large.is_zero(each) else large.inner_optimizer(each) for each in optimizers]
     steps.update.watch(inner, steps.on_update)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from adjourn._group.signals import async_raise
-from adjourn._keep import notes, pickling
+from adjourn._keep import notes, pickling, trees
 from adjourn._keep.backward import Backward
 from adjourn._keep.entries import BACKWARD, COMMIT, Entry, Refused
 from adjourn._keep.large import Large
@@ -36,17 +37,20 @@ class Steps:
         self.update = Update(large.devices)
         self.committed, self._first_step = start, start.step
         self._versions = large.versions()
+        self._sample: list[Any] = []
         self._has_state = False  # that is worth saving
         self._sees_updates, self._has_seen_optimizer = True, False
         self._spoiled_by = ""
         self.is_off = False
 
-    def resume(self, note: bytes, takes_snapshot: bool) -> None:
-        """After a restore. What a lost node held is written and sent again."""
+    def begin(self, restored_note: bytes | None, takes_snapshot: bool) -> None:
+        """After a restore, what a lost node held is written and sent again."""
         with self._never_failing():
-            self._has_state = True
-            self._writer.pin(self.committed, note)
-            if takes_snapshot:
+            self._writer.open()
+            if restored_note:
+                self._has_state, self._sample = True, self._large.sample()
+                self._writer.pin(self.committed, restored_note)
+            if restored_note and takes_snapshot:
                 self._writer.snapshot(self.committed)
                 self._writer.wait_for_mirror()
 
@@ -123,6 +127,7 @@ class Steps:
         is_accumulating = self.backward.has_run and not self.update.is_open
         is_accumulating &= not self._notes.has_scaler and self._versions == self._large.versions()
         self._note_order()
+        self._sample = self._large.sample()
         data = self._notes.make(self._warn, "commit() came before an update" * is_accumulating)
         self.update.raise_if_aborted()
         self._writer.note(entry, data)
@@ -151,9 +156,12 @@ class Steps:
             return ""
         if not self._sees_updates:
             return "its updates cannot be seen. Pass the optimizer to keep(), or every=N"
-        if self._versions != self._large.versions():
+        if self._spoiled_by:
+            return self._spoiled_by
+        is_same = self._versions == self._large.versions()
+        if not (is_same and trees.equal(self._sample, self._large.sample())):
             return "its parameters have changed since commit()"
-        return self._spoiled_by or None
+        return None
 
     def close(self) -> None:
         self.backward.close()

@@ -30,10 +30,13 @@ class Writer:
         self._for_shards: transfer.Client | None = None
         self._sending: threads.Task[None] | None = None
         self._last_notes: dict[str, tuple[Label, Slot]] = {}
-        # Now, so that no step waits for a launcher that is paused.
-        self._pairs = {kind: memory.pair(kind, peers.rank) for kind in NOTES}
-        memory.pair(*self._copy_place)
-        memory.slot(LOCK)
+        self._pairs: dict[str, list[Slot]] = {}
+
+    def open(self) -> None:
+        """Before the first step, so that none waits for a launcher that is paused."""
+        self._pairs = {kind: self._memory.pair(kind, self._peers.rank) for kind in NOTES}
+        self._memory.pair(*self._copy_place)
+        self._memory.slot(LOCK)
 
     @property
     def _copy_place(self) -> tuple[str, int]:

@@ -30,6 +30,7 @@ def test_changed_settings_and_shapes_are_named(run):
 SPOILED = {
     "half updated": ('if moment == "updated" and step == 5: dist.barrier(); kill() if rank else dist.barrier()', "no newer copy is whole"),
     "changed after commit": ('if (moment, step) == ("committed", 4): next(objects["model"].parameters()).detach().add_(1); dist.barrier(); kill() if rank else dist.barrier()', "its parameters have changed since commit()"),
+    "swapped through data": ('if (moment, step) == ("committed", 4): [p.data.mul_(2) for p in objects["model"].parameters()]; dist.barrier(); kill() if rank else dist.barrier()', "its parameters have changed since commit()"),
     "unreduced": ('if (moment, step) == ("reduced", 3): next(objects["model"].parameters()).grad.fill_(rank)\n                if (moment, step) == ("start", 4): kill() if rank else dist.barrier()', "step 4 is refused: the ranks' parameters had come to differ"),
 }  # fmt: skip
 
