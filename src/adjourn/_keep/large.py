@@ -87,7 +87,7 @@ class Large:
         return list(map(_version, self.parameters.values()))
 
     def sample(self) -> list[Any]:
-        """Of the first and the last trained parameter, since torch counts no change through `.data`.
+        """Of the first and last trained parameter, since torch counts no change through `.data`.
 
         That is how most moving averages are swapped into a model for an evaluation.
         """
