@@ -50,7 +50,7 @@ WITH_STOCK = JOB.replace("    objects = build(", "{stock}    objects = build(", 
     ("number", "shard"),
     [
         (signal.SIGTERM, False),
-        (signal.SIGINT, False),
+        pytest.param(signal.SIGINT, False, marks=pytest.mark.extra),
         pytest.param(signal.SIGTERM, True, marks=pytest.mark.extra),
     ],
     ids=["preempted", "ctrl-c", "fsdp2"],
@@ -116,7 +116,7 @@ def test_should_stop_saves_although_the_function_has_returned(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("shard", [pytest.param(False, marks=pytest.mark.extra), True])
 def test_another_world_size(run, shard):
     source = f"""
         from torchdata.stateful_dataloader import StatefulDataLoader

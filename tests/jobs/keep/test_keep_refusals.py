@@ -6,6 +6,7 @@ import pytest
 from kept_jobs import ends_equal, launch, lines_of_keep
 
 
+@pytest.mark.slow
 def test_changed_settings_and_shapes_are_named(run):
     source = """
         dist.init_process_group("gloo")
@@ -74,7 +75,7 @@ def test_an_update_after_a_failed_backward_is_not_kept(run):
     ends_equal(launch(run, source)).says("resuming at step 2 from memory")
 
 
-@pytest.mark.parametrize("is_cured", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_cured", [False, pytest.param(True, marks=pytest.mark.extra)])
 def test_a_step_that_fails_again_falls_back_once(run, is_cured):
     source = f"""
         dist.init_process_group("gloo")
@@ -100,7 +101,7 @@ def test_a_step_that_fails_again_falls_back_once(run, is_cured):
     assert second.startswith("resuming at step 3") and "step 5 has failed again" in second
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_an_outage_is_not_held_against_the_state(run):
     source = """
         dist.init_process_group("gloo")
@@ -124,7 +125,7 @@ NO_ROOM = """
 """
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_a_limit_on_file_size_is_said_at_once_and_training_goes_on(run):
     limit = "prlimit", f"--fsize=100000:{resource.getrlimit(resource.RLIMIT_FSIZE)[1]}"
     job = ends_equal(launch(run, NO_ROOM.format(100).replace("empty", "zeros"), before=limit))

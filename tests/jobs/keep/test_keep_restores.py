@@ -70,6 +70,7 @@ def test_the_buckets_of_each_kind_of_ddp_are_laid_out_as_before(run):
     ]
 
 
+@pytest.mark.slow
 def test_a_scaler_a_generator_an_average_and_any_state_dict(run):
     source = """
         import dataclasses, numpy
@@ -141,8 +142,7 @@ def test_snapshots_outlive_all_ranks_and_a_newer_checkpoint_wins(run):
     job.says("resuming at step 6 from memory; 1 committed step is repeated")
 
 
-@pytest.mark.parametrize("how", ["adjourn", "torchrun"])
-@pytest.mark.quick("adjourn")
+@pytest.mark.parametrize("how", ["adjourn", pytest.param("torchrun", marks=pytest.mark.extra)])
 def test_in_attempts_a_half_updated_rank_takes_a_peers_state(run, how):
     name = toy_script(
         run,
@@ -172,7 +172,9 @@ def test_in_attempts_a_half_updated_rank_takes_a_peers_state(run, how):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", ["finally", "afterwards", "behind a wrapper"])
+@pytest.mark.parametrize(
+    "ending", ["finally", "afterwards", pytest.param("behind a wrapper", marks=pytest.mark.extra)]
+)
 def test_the_state_is_saved_however_the_script_ends_its_group(run, ending):
     name = toy_script(
         run,

@@ -16,9 +16,12 @@ STORMS = {
     "lost node": "ddp --faults=4 --lost-nodes=1",
     "lost node of fsdp2": "fsdp2 --faults=3 --lost-nodes=1",
 }
+EXTRA = "accumulate", "lost node of fsdp2"
 
 
-@pytest.mark.parametrize("name", STORMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.extra] * (n in EXTRA)) for n in STORMS]
+)
 @pytest.mark.quick("ddp")
 def test_a_storm(run, name):
     job = run.start(sys.executable, ROOT / "chaos" / "kept.py", *STORMS[name].split())
