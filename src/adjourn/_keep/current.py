@@ -12,8 +12,8 @@ from adjourn._keep.job import Job
 from adjourn._keep.memory import LaunchersMemory, Memory
 from adjourn._model.cause import AdjournError, Cause
 
-# The folders of the calls so far, but for those whose attempt has failed. Empty for none.
-_calls: list[str] = []
+_calls: list[str] = []  # the folder of each so far, or an empty text
+_before_failure: int | None = None  # how many came before the attempt that has just failed
 _memory: tuple[tuple[str, int], Memory] | None = None  # with its folder and the call's number
 
 
@@ -28,17 +28,26 @@ def _memory_for(folder: str, number: int, job: Job) -> Memory:
     return _memory[1]
 
 
+def _number_of_call(folder: str, job: Job) -> int:
+    """A retry in `attempts()` makes the failed attempt's calls again. Any other call is new."""
+    global _before_failure
+    if _before_failure is not None and any(guard.retries for guard in job.guards):
+        del _calls[_before_failure:]
+    _before_failure = None
+    return _calls.count(folder)
+
+
 def _count_call(folder: str, job: Job) -> None:
-    """A retry makes the calls of a failed attempt again."""
-    count, guard = len(_calls), job.guards[-1] if job.guards else None
+    count = len(_calls)
     _calls.append(folder)
 
-    def forget_if_failed() -> None:
-        if guard and (guard.state.cause or guard.state.has_error):
-            del _calls[count:]
+    def note_failure() -> None:
+        global _before_failure
+        if job.may_retry and job.has_failed():
+            _before_failure = count  # the guard runs its earliest callback last
 
-    if guard:
-        guard.cleanup.callback(forget_if_failed)
+    if job.guards:
+        job.guards[0].cleanup.callback(note_failure)
 
 
 class Current:
@@ -50,7 +59,7 @@ class Current:
         self._pid = os.getpid()
         if isinstance(events.listener, Current):
             events.listener.close()
-        number, earlier = _calls.count(options.folder), _memory and _memory[1]
+        number, earlier = _number_of_call(options.folder, job), _memory and _memory[1]
         memory = _memory_for(options.folder, number, job)
         if number and (options.folder or (job.launcher and job.launcher.config.may_restart)):
             job.say_once(

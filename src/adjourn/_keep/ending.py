@@ -104,8 +104,7 @@ class Ending:
             return True
         if exceptions.is_interrupt(facts.error) or (launcher and launcher.shutdown):
             return bool(launcher and launcher.config.may_resize)
-        may_retry = facts.guard is not None and not self.job.is_unchanged_script
-        return may_retry or bool(launcher and launcher.config.may_restart)
+        return self.job.may_retry or bool(launcher and launcher.config.may_restart)
 
     def _save_state(self, facts: events.Ending, progress: Callable[[], None]) -> None:
         if self.job.uses_device and not facts.may_call_device:

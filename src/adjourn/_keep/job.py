@@ -16,7 +16,7 @@ class Job:
         if world.default() is None and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
             raise AdjournError("keep() needs the process group. Call it after the group's init.")
         self.guards = process.guards.copy()
-        self.is_unchanged_script = all(guard.state.policy.for_script for guard in self.guards)
+        self.may_retry = any(guard.will_reopen for guard in self.guards)
         found = launcher_client.find()
         is_its_rank = found and (found.config.rank, found.config.size) == (self.rank, self.size)
         self.launcher = found if is_its_rank and found and found.is_accepted() else None

@@ -169,7 +169,7 @@ def test_a_damaged_state_gives_way_and_a_changed_script_is_stopped(run):
     job.says("resuming at step 2 from", f"step 4 is refused: {newer} is damaged", "equal")
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_two_nodes_write_one_sharded_state(run):
     toy_script(run, "")
     source = "from toy import *\nif True:" + JOB.format(shard=True)

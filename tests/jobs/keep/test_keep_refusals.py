@@ -165,6 +165,11 @@ def test_mistakes_get_an_error_or_one_warning(run):
     """
     job = ends_equal(launch(run, source, restarts=0))
     job.says("needs the process group", "needs what to keep", "Use torchdata's StatefulDataLoader")
-    job.says("at least 1, not 0", "the same step= and every=", "cannot write in /proc/nowhere")
+    job.says(
+        "warning: keep(): odd",
+        "at least 1, not 0",
+        "the same step= and every=",
+        "cannot write in /proc/nowhere",
+    )
     for warning in "a collective runs between optimizer.step()", "odd is not kept":
         assert job.output.count(warning) == 1, job.output

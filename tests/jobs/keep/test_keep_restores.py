@@ -37,7 +37,7 @@ def test_a_kill_at_each_moment_of_a_step_loses_nothing(run, unused):
     assert [lines[n].split()[3] for n in (0, 1, 4)] == ["1", "2", "8"]
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_the_buckets_of_each_kind_of_ddp_are_laid_out_as_before(run):
     source = """
         def work(options, group, stop=None):
@@ -202,6 +202,7 @@ def test_the_state_is_saved_however_the_script_ends_its_group(run, ending):
 @pytest.mark.slow
 def test_a_retry_never_gives_one_phase_the_state_of_another(run):
     source = """
+        import contextlib
         for each in adjourn.attempts(2, backend="gloo"):
             with each as group:
                 for steps in 2, 5:
@@ -211,6 +212,12 @@ def test_a_retry_never_gives_one_phase_the_state_of_another(run):
                     train(objects, state, steps)
                 assert group.attempt or rank, "in the second phase"
                 check(objects, 5)
+        for trial in range(2):  # which is no retry, though the first fails
+            with contextlib.suppress(ValueError, adjourn.PeerFailed), adjourn.process_group("gloo"):
+                state = adjourn.keep(**(objects := build()), every=1)
+                assert state.step == 0
+                train(objects, state, 2)
+                raise ValueError
     """
     ends_equal(launch(run, source)).says("Give each call a folder= of its own")
 
@@ -301,7 +308,7 @@ def test_a_long_save_outlasts_the_close_timeout(run):
     job.says("resuming at step 3 from memory").never_says("had to be killed", "in time")
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_a_loader_resumes_inside_an_epoch_and_at_its_end(run):
     source = """
         from torchdata.stateful_dataloader import StatefulDataLoader

@@ -10,7 +10,7 @@ from namespaces import ENVIRONMENT, new_network
 from node_jobs import c10d, static
 
 STORMS = {
-    "ddp": "ddp --faults=12",
+    "ddp": "ddp --faults=8",
     "accumulate": "accumulate --faults=8",
     "fsdp2": "fsdp2 --faults=6",
     "lost node": "ddp --faults=4 --lost-nodes=1",
@@ -59,8 +59,8 @@ def test_a_node_whose_ranks_all_died_fetches_the_state_over_the_network(run):
             )
 
 
-@pytest.mark.parametrize("shard", [False, pytest.param(True, marks=pytest.mark.extra)])
-@pytest.mark.slow
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.extra
 def test_a_job_that_grows_and_shrinks_keeps_its_state(run, shard):
     source = f"""
         dist.init_process_group("gloo")

@@ -1,5 +1,6 @@
 """`spawn()` and the pytest marker."""
 
+import re
 import signal
 import sys
 
@@ -43,7 +44,11 @@ def test_results_failures_and_a_warm_second_call(run):
     job.ends(0).says(
         "hello from 2 None", "hello from 1 changed", "rank 1 (host", "failed at train.py:12"
     )
-    job.says("ranks 0, 2 were stopped", "ranks 1-2: barrier at train.py:15").never_says("adjourn: ")
+    job.says("ranks 1-2: barrier at train.py:15").never_says("adjourn: ")
+    # Rank 1 may leave the first barrier, and fail, while one of the others is still in it.
+    assert re.search(
+        r"ranks 0, 2 were stopped|rank 0 was stopped.*\n +rank 2 was stopped", job.output
+    )
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
