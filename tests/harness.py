@@ -1,8 +1,10 @@
 """Real jobs for tests. Every wait is bounded, and every job ends with a search for survivors."""
 
 import contextlib
+import itertools
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -40,9 +42,17 @@ PRELUDE = (
 )
 
 
+# The kernel gives ports from 32768 on to any process, so one of those may be taken before a job
+# binds it. Each of pytest's workers has a range of its own below that.
+_FIRST_PORT = 10_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 19)
+_PORTS = itertools.cycle(random.sample(range(_FIRST_PORT, _FIRST_PORT + 1000), 1000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in itertools.islice(_PORTS, 1000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def until(condition, what, seconds=SECONDS):
