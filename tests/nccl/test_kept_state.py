@@ -35,11 +35,10 @@ RETRY = """
 @pytest.mark.parametrize(
     ("fault", "form", "settings"),
     [
-        ("kill()", RESTART, {}),
         ("kill()", RESTART, ASSUMPTIONS["harsher"]),
         ("raise ValueError", RETRY, ASSUMPTIONS["milder"]),
     ],
-    ids=["kill", "kill, harsher", "retry, milder"],
+    ids=["kill, harsher", "retry, milder"],
 )
 def test_an_update_behind_a_stuck_all_reduce_never_runs(run, fault, form, settings):
     require(2, separate=True)

@@ -77,7 +77,7 @@ def test_under_plain_python(run, number):
     ends_equal(run.start(sys.executable, name), ranks=1).says("resuming at step")
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_under_torchrun_a_killed_ranks_notes_are_with_its_peer(run):
     name = toy_script(
         run,
@@ -97,7 +97,7 @@ def test_under_torchrun_a_killed_ranks_notes_are_with_its_peer(run):
     job.says("resuming at step")
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_should_stop_saves_although_the_function_has_returned(run):
     source = """
         def main(group):

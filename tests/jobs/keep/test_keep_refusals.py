@@ -53,7 +53,7 @@ def test_a_spoiled_state_gives_way_to_an_older_copy(run, name):
     ends_equal(launch(run, source)).says("resuming at step 3 from memory", SPOILED[name][1])
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_an_update_after_a_failed_backward_is_not_kept(run):
     source = """
         dist.init_process_group("gloo")

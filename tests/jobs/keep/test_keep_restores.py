@@ -116,7 +116,7 @@ def test_a_scaler_a_generator_an_average_and_any_state_dict(run):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_snapshots_outlive_all_ranks_and_a_newer_checkpoint_wins(run):
     source = """
         dist.init_process_group("gloo")
@@ -226,11 +226,11 @@ def test_a_retry_never_gives_one_phase_the_state_of_another(run):
     "form",
     [
         "tensor parallel",
-        pytest.param("zero", marks=pytest.mark.extra),
-        pytest.param("stages", marks=pytest.mark.extra),
+        "zero",
+        "stages",
     ],
 )
-@pytest.mark.slow
+@pytest.mark.extra
 def test_other_state_that_is_not_replicated(run, form):
     source = f"""
         from torch.distributed.optim import ZeroRedundancyOptimizer
