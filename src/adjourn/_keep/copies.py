@@ -1,6 +1,5 @@
 """Writing a rank's tensors to a slot, and reading a copy back into tensors."""
 
-import contextlib
 import ctypes
 import math
 import mmap
@@ -174,9 +173,12 @@ def _in_parallel(function: Callable[[Piece, Any], object], work: list[tuple[Piec
     work = sorted(work, key=lambda each: each[1].nbytes)
 
     def take_until_done() -> None:
-        with contextlib.suppress(IndexError):  # all are taken
-            while True:
-                function(*work.pop())
+        while True:
+            try:
+                piece, tensor = work.pop()
+            except IndexError:  # all are taken
+                return
+            function(piece, tensor)
 
     worthwhile = sum(tensor.nbytes for _, tensor in work) // _BYTES_FOR_A_THREAD
     count = min(len(os.sched_getaffinity(0)), _MOST_THREADS, worthwhile)
