@@ -28,7 +28,7 @@ def tolerating_changes() -> contextlib.AbstractContextManager[None]:
     return missing.tolerated("DDP state", "faults of DDP models get a general message or none")
 
 
-def _trained(model: Any) -> dict[str, Any]:
+def trained(model: Any) -> dict[str, Any]:
     """In the order in which DDP numbers them."""
     named = model.module.named_parameters()
     return {n: p for n, p in named if p.requires_grad and n not in model.parameters_to_ignore}
@@ -60,7 +60,7 @@ class Models:
         reference = weakref.ref(model)
         self._all = [*(each for each in self._all if each() is not None), reference]
         if model.process_group.size() > 1:
-            last = list(_trained(model).values())[-_WATCHED_PARAMETERS:]
+            last = list(trained(model).values())[-_WATCHED_PARAMETERS:]
             versions = [(weakref.ref(parameter), parameter._version) for parameter in last]
             self._unproven[id(model)] = _Unproven(
                 reference, frames.location(frames.here()), versions
@@ -75,7 +75,7 @@ class Models:
                 continue
             except RuntimeError as error:
                 if found := re.search(r"did not receive grad for rank \d+: (.+)", str(error)):
-                    names = dict(enumerate(_trained(model)))
+                    names = dict(enumerate(trained(model)))
                     words = found[1].replace(",", " ").split()  # names, in torch's debug mode
                     return tuple(names.get(int(w), w) if w.isdigit() else w for w in words[:8])
         return ()
@@ -97,7 +97,7 @@ class Models:
 
 def _may_be_reduced(model: Any, entries: list[Entry]) -> bool:
     """By DDP or by hand. A recorder that is off, and a hook that compresses, prove nothing."""
-    largest = max(parameter.numel() for parameter in _trained(model).values())
+    largest = max(parameter.numel() for parameter in trained(model).values())
     sums = (entry for entry in entries if "reduce" in flight_recorder.operation(entry))
     sizes = (sum(map(math.prod, entry.get("input_sizes", []))) for entry in sums)
     return not entries or bool(model._comm_hooks) or any(size >= largest for size in sizes)

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from adjourn._torch import ddp
+
 
 def reduced_parameters(model: Any) -> list[Any]:
     """In the order in which the reducer numbers them."""
-    named = model.module.named_parameters()
-    return [p for name, p in named if p.requires_grad and name not in model.parameters_to_ignore]
+    return list(ddp.trained(model).values())
 
 
 def models_of(modules: list[Any], parameters: list[Any]) -> list[Any]:
