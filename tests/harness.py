@@ -34,6 +34,8 @@ GLOO_GREETING = re.compile(r"^.*(\[Gloo\] Rank|connected peer ranks).*\n(\d*\n)*
 os.environ.setdefault("RES_OPTIONS", "attempts:0")
 LOOKUP_WARNING = re.compile(r"\[W[^\]]*\] \[c10d\] The hostname of the client socket .*\n")
 
+CONSOLE_TIME = re.compile(r" \[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\]$", re.MULTILINE)
+
 # One line, so that line N of a test's source is line N + 1 of train.py.
 PRELUDE = (
     "import os, signal, sys, time, torch, torch.distributed as dist, adjourn; "
@@ -101,6 +103,11 @@ class Job:
 
     @property
     def output(self):
+        """Without the times that end some of our lines."""
+        return CONSOLE_TIME.sub("", self.timed_output)
+
+    @property
+    def timed_output(self):
         text = self._log.read_bytes().decode(errors="replace")
         return GLOO_GREETING.sub("", LOOKUP_WARNING.sub("", text))
 
@@ -111,6 +118,15 @@ class Job:
 
     @property
     def report(self):
+        """Without its times."""
+
+        def untimed(fields):
+            return {key: value for key, value in fields if key not in ("started", "ended")}
+
+        return json.loads(self._report.read_text(), object_pairs_hook=untimed)
+
+    @property
+    def timed_report(self):
         return json.loads(self._report.read_text())
 
     @property

@@ -16,6 +16,7 @@ LAYERS = {
     "adjourn": [
         "_cli",
         "_check",
+        "_report",
         "_launch",
         "lightning",
         "transformers",
@@ -31,6 +32,7 @@ LAYERS = {
         "spawn",
         "agent",
         "nodes",
+        "reporting",
         "start",
         "script",
         "standby",

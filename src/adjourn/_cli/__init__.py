@@ -10,6 +10,7 @@ from adjourn._os import console
 _COMMANDS = {
     "run": "run a script on several ranks, as torchrun does",
     "status": "list your jobs and what dead ones left, or look into one job",
+    "report": "tell what has happened to a job, and where its time went",
     "reap": "end the processes that your dead jobs left",
     "check": "find lifecycle mistakes in source, without running it",
 }

@@ -67,13 +67,21 @@ _TORCHRUN = [
           "METHOD", values.start_method, unset="spawn"),
     _Flag("exit-barrier-timeout", "not needed: nodes wait for as long as others live",
           "SECONDS", values.seconds_or_zero),
-    _Flag("event-log-handler", "refused unless null", "NAME", values.null, unset="null"),
+    _Flag("event-log-handler", "send the events to this handler of torch elastic's too, such as "
+          "console", "NAME", str, "null"),
     _Flag("print-completion", "refused", "SHELL", values.refused),
 ]
 _OURS = [
     _Flag("report", "write the outcome to this JSON file", "FILE"),
     _Flag("hang-timeout", "fail when a rank has waited this long for others",
           "SECONDS", values.seconds, unset="no limit"),
+    _Flag("progress-timeout", "fail when no rank has completed a collective for this long",
+          "SECONDS", values.seconds, unset="no limit"),
+    _Flag("events", "append a line of JSON for each thing that happens",
+          "FILE", unset="events.jsonl under --log-dir, if that is given"),
+    _Flag("on-failure", "a shell command, which gets each failure as JSON on its standard input",
+          "COMMAND"),
+    _Flag("metrics", "keep the job's counters in this text file, for Prometheus", "FILE"),
     _Flag("close-timeout", "from a failure until its ranks are killed",
           "SECONDS", values.seconds, unset="10; 30 in a rank's own clean-up; 600 while it saves"),
     _Flag("node-timeout", "silence after which a machine is lost", "SECONDS", values.seconds, "20"),

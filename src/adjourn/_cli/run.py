@@ -11,9 +11,10 @@ from typing import NoReturn
 
 from adjourn._cli import flags, rendezvous_flags, values
 from adjourn._launch.agent import error_file
-from adjourn._launch.config import Job, LogOptions
+from adjourn._launch.config import Job, LogOptions, Reporting
 from adjourn._launch.script import command as commands
 from adjourn._model.cause import Cause, UsageError
+from adjourn._model.events import FILE_NAME
 from adjourn._model.program import EXECUTABLE, MODULE, SCRIPT, Program
 from adjourn._model.restart_policy import Policy
 from adjourn._os import console
@@ -54,6 +55,28 @@ def _check_writable(flag: str, path: str, folder: str) -> None:
         raise UsageError(
             f"{flag}: cannot write to {path!r} ({error.strerror}). Choose another place."
         ) from None
+
+
+def _check_outputs(given: argparse.Namespace) -> None:
+    flags_by_file: dict[str, str] = {}
+    for name in "report", "events", "metrics":
+        if not (path := getattr(given, name)):
+            continue
+        if os.path.isdir(path):
+            raise UsageError(f"--{name}: {path} is a folder. Name a file.")
+        if not os.path.exists(path):
+            _check_writable(f"--{name}", path, os.path.dirname(os.path.abspath(path)))
+        other = flags_by_file.setdefault(os.path.realpath(path), name)
+        if other != name and not path.startswith("/dev/"):
+            raise UsageError(f"--{other} and --{name} both name {path}. Give each its own file.")
+
+
+def _reporting(given: argparse.Namespace) -> Reporting:
+    events = given.events
+    if events is None and given.log_dir and given.log_dir != os.devnull:
+        events = os.path.join(given.log_dir, FILE_NAME)
+    handler = None if given.event_log_handler == "null" else given.event_log_handler
+    return Reporting(events and os.path.abspath(events), given.metrics, handler, given.on_failure)
 
 
 def _logs(given: argparse.Namespace) -> LogOptions:
@@ -104,20 +127,16 @@ def parse(arguments: list[str]) -> tuple[Job, list[str]]:
         notes.append(
             "--stop-after-repeats and --refill-after have no effect without --max-restarts"
         )
-    if given.report:
-        if os.path.isdir(given.report):
-            raise UsageError(f"--report: {given.report} is a folder. Name a file.")
-        if not os.path.exists(given.report):
-            folder = os.path.dirname(os.path.abspath(given.report))
-            _check_writable("--report", given.report, folder)
+    _check_outputs(given)
     same_name = ["max_restarts", "role", "close_timeout", "hang_timeout", "report", "cold"]
-    same_name += ["keep_children", "virtual_local_rank", "numa_binding"]
+    same_name += ["keep_children", "virtual_local_rank", "numa_binding", "progress_timeout"]
     processes = given.nproc_per_node
     job = Job(
         program=_program(given),
         processes=int(processes) if processes.isdigit() else processes,
         rendezvous=rendezvous_flags.settle(given, notes),
         logs=_logs(given),
+        reporting=_reporting(given),
         signals=given.signals_to_handle,
         shutdown_timeout=_shutdown_timeout(given),
         restart_policy=Policy(given.restart_wait, given.stop_after_repeats, given.refill_after),

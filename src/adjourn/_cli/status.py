@@ -20,6 +20,7 @@ from adjourn._os import console
 from adjourn._os.memory import private as private_memory
 
 _ANSWER_SECONDS = 3.0
+_EXACT_SHARES = 16  # for more ranks, the shares are rounded so that they fit on a few lines
 
 
 def memory(members: Sequence[Member]) -> str:
@@ -119,12 +120,25 @@ def _ask(pid: int) -> tuple[StatusReply, list[registry.Standby]]:
     raise UsageError(f"{pid} is not the launcher of a job of yours. `adjourn status` lists them.")
 
 
+def _wait_shares(snapshots: Sequence[Snapshot]) -> list[str]:
+    step = 1 if len(snapshots) <= _EXACT_SHARES else 10
+    by_percent = collections.defaultdict(list)
+    for each in snapshots:
+        if each.wait_share is not None:
+            by_percent[round(100 * each.wait_share / step) * step].append(each.rank)
+    lines = [f"{n:3}%  {rank_sets.name(ranks)}" for n, ranks in sorted(by_percent.items())]
+    return ["recent time spent waiting for other ranks:", *render.indent(lines)] if lines else []
+
+
 def _ranks(pid: int, as_json: bool) -> str:
     answer, standbys = _ask(pid)
     snapshots = [s for s in (codec.decode(Snapshot, text) for text in answer.ranks) if s]
     if as_json:
         names = "rank", "host", "pid", "state", "call", "location", "waited", "last", "stack"
-        rows = [{name: getattr(snapshot, name) for name in names} for snapshot in snapshots]
+        rows = [
+            {name: getattr(snapshot, name) for name in (*names, "wait_share")}
+            for snapshot in snapshots
+        ]
         facts = {"pid": pid, "world_size": answer.size, "restarts": answer.restarts}
         waiting = [
             {"rank": s.rank, "pid": s.process.pid, "ready": s.is_ready, "location": s.location}
@@ -145,7 +159,7 @@ def _ranks(pid: int, as_json: bool) -> str:
         lines += render.indent(first.stack)
     if missing := set(range(answer.size)) - by_rank.keys():
         lines.append(f"{rank_sets.name(missing)}: no answer from their machine")
-    return "\n".join([*lines, *_standbys(standbys)])
+    return "\n".join([*lines, *_wait_shares(snapshots), *_standbys(standbys)])
 
 
 def main(arguments: list[str]) -> int:

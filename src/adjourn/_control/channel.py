@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import socket
 import struct
 import sys
@@ -65,6 +66,12 @@ class Channel:
         line = codec.encode_message(message).encode() + b"\n"
         with self._sending, suppress_system_errors():  # if the peer has gone, the reader finds out
             self.socket.sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
+
+    def has_room(self) -> bool:
+        """Whether a short message can be sent without a wait."""
+        poller = sync.poller()
+        poller.register(self.socket, select.POLLOUT)
+        return bool(poller.poll(0))
 
     def read(self) -> list[Message] | None:
         """Block for one read. Gives the messages that it completed, or None at the end."""

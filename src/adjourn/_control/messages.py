@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from adjourn._control.variables import Caller, StandbyConfig
+from adjourn._model.activity import Activity, StepsReply, StepsRequest
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
-from adjourn._model.entries import HookFailure, Notice, Outcome, StopRequest
+from adjourn._model.entries import HookFailure, Notice, Outcome, Restore, StopRequest
 from adjourn._model.program import Program
 from adjourn._model.snapshot import Init, Snapshot
 from adjourn._os.sources import Stamp
@@ -286,6 +287,9 @@ FromRank = (
     | ReachedStandbyCall
     | Outcome
     | Notice
+    | Restore
+    | Activity
+    | StepsReply
     | StopRequest
     | HookFailure
 )
@@ -293,6 +297,6 @@ FromStandby = StandbyHello | Paused | Checked | GaveUp
 FromParent = Started | StartFailed | Exited  # the keeper or the fork server
 KeepRequest = OpenSlot | ListSlots | FreeSlots
 ToLauncher = FromRank | FromStandby | FromParent | KeepRequest | ForkServerReady | StatusRequest
-ToRank = Welcome | SnapshotRequest | Stop | End
+ToRank = Welcome | SnapshotRequest | StepsRequest | Stop | End
 ToStandby = ImportCompiler | Check | Release
 ToKeeper = StartRank | StartForkServer | Detach

@@ -6,6 +6,7 @@ the events of the user's own thread, and carries out its actions.
 
 import contextlib
 import math
+from dataclasses import replace
 from typing import Any
 
 from adjourn._control.messages import GroupOpened
@@ -18,6 +19,7 @@ from adjourn._group.device import blocked, drain, fence
 from adjourn._group.hooks import Hooks
 from adjourn._group.launcher_client import OpenGroup
 from adjourn._group.monitor import gloo_abort
+from adjourn._group.monitor.activity import ActivityReporter
 from adjourn._group.monitor.snapshots import Snapshots
 from adjourn._group.monitor.watchdog import Watchdog
 from adjourn._group.owned_groups import OwnedGroups
@@ -28,6 +30,7 @@ from adjourn._group.state_machine import StateMachine
 from adjourn._group.teardown import Teardown
 from adjourn._model import state as states
 from adjourn._model.entries import Outcome
+from adjourn._model.snapshot import Snapshot
 from adjourn._model.state import Action, Exit, Phase, Policy, State
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
 from adjourn._os import frames, internals, sync, threads
@@ -79,7 +82,7 @@ class Guard:
         self._tracker = GroupTracker(self.rank, self.raise_if_failed, self._explain_abort)
         cleanup.callback(self._tracker.close)
         cleanup.enter_context(endings.watching_destroy())
-        port = connection.log.store.connections.port
+        log, port = connection.log, connection.log.store.connections.port
         self._detector = detector = WaitDetector(self.rank, self._tracker, self._owns_world, port)
         self.snapshots = snapshots = Snapshots(detector, groups, self.launcher)
         cleanup.enter_context(snapshots.models.watching())
@@ -96,8 +99,9 @@ class Guard:
         self._mailbox = mailbox = Mailbox()
         self.preemption = preemption = Preemption(connection, agreement, mailbox)
         self.handlers = Handlers(connection, machine, agreement, snapshots, preemption, mailbox)
+        activity = self._activity = ActivityReporter(self.launcher, log.generation, detector)
         self.watchdog = Watchdog(
-            connection, machine, agreement, snapshots, mailbox, self.handlers, preemption
+            connection, machine, agreement, snapshots, mailbox, self.handlers, preemption, activity
         )
         cleanup.callback(lambda: self.watchdog.close(self._seconds_for_threads() / 2))
         cleanup.callback(self.handlers.restore)
@@ -107,13 +111,18 @@ class Guard:
         if self.launcher:
             timeouts = connection.timeouts
             group = OpenGroup(
-                GroupOpened(connection.log.generation, timeouts.close, timeouts.is_exact),
-                lambda thorough: snapshots.full(True, thorough),
+                GroupOpened(log.generation, timeouts.close, timeouts.is_exact),
+                self._snapshot_for_launcher,
+                activity.examine_steps,
                 lambda cause: machine.dispatch(states.OutcomeKnown(Outcome(cause, fatal=True))),
             )
             launcher_scope.enter_context(self.launcher.watching(group))
             if self.launcher.cause:
                 agreement.propose(self.launcher.cause)
+
+    def _snapshot_for_launcher(self, thorough: bool) -> Snapshot:
+        snapshot = self.snapshots.full(True, thorough)
+        return replace(snapshot, idle=None if self.state.outcome else self._activity.measure_idle())
 
     @property
     def state(self) -> State:
@@ -152,6 +161,7 @@ class Guard:
             self.groups.borrow_world()
         world.free_closed()
         self._machine.dispatch(states.InitReturned())
+        self._activity.open()
 
     def enter(self) -> None:
         """From now on a failure is raised in the user's code."""
@@ -188,6 +198,7 @@ class Guard:
         self._error = error if has_error else None
         try:
             events.closing(self)
+            self._activity.close()
             self._machine.dispatch(states.CloseRequested(exit, has_error))
             while self.state.phase < Phase.TEARING_DOWN:
                 self._machine.dispatch(states.StepDone())

@@ -15,6 +15,7 @@ from adjourn._group import events, exceptions
 from adjourn._group.launcher_line import Line
 from adjourn._group.signals import async_raise
 from adjourn._model import render
+from adjourn._model.activity import StepsReply, StepsRequest
 from adjourn._model.cause import Cause, interrupted
 from adjourn._model.codec import Message
 from adjourn._model.entries import Notice, Outcome
@@ -43,6 +44,7 @@ class OpenGroup:
 
     opened: messages.GroupOpened
     snapshot: Callable[[bool], Snapshot]  # takes `thorough`
+    examine_steps: Callable[[float], StepsReply]
     end: Callable[[Cause], object]
 
 
@@ -63,7 +65,7 @@ class LauncherClient:
         self._groups: list[OpenGroup] = []  # outermost first
         self._folder = folder
         self._line = Line(folder, self._greeting, self._handle, self._on_hang_up)
-        self.send = self._line.send
+        self.send, self.offer = self._line.send, self._line.offer
         self._line.connect()
 
     def _greeting(self) -> list[Message]:
@@ -133,6 +135,9 @@ class LauncherClient:
                 self._welcomed.set()
             case messages.SnapshotRequest(number, thorough):
                 self.send(messages.SnapshotReply(number, self._snapshot(thorough)))
+            case StepsRequest(seconds):
+                for group in self._groups[-1:]:
+                    self.send(group.examine_steps(seconds))
             case messages.Stop(number, seconds, forwarded):
                 self._stop(number, seconds, forwarded)
             case messages.End(cause):
@@ -210,7 +215,7 @@ class LauncherClient:
     def close_in_child(self) -> None:
         self._line.close()
         self._line = Line(self._folder, list, self._handle, self._on_hang_up)
-        self.send = self._line.send
+        self.send, self.offer = self._line.send, self._line.offer
 
 
 _client: LauncherClient | None = None

@@ -38,6 +38,11 @@ class Line:
         if channel := self._channel():
             channel.send(message)
 
+    def offer(self, message: Message) -> None:
+        """Drops the message if the launcher has long read none, as when it is stopped."""
+        if (channel := self._channel()) and channel.has_room():
+            channel.send(message)
+
     def _channel(self) -> Channel | None:
         with self._lock:
             if self._open and self._open[1].is_lost():

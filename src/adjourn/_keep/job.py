@@ -5,7 +5,7 @@ import os
 from adjourn._group import launcher_client, process
 from adjourn._keep import peers
 from adjourn._model.cause import AdjournError
-from adjourn._model.entries import Notice
+from adjourn._model.entries import Notice, Restore
 from adjourn._os import console
 from adjourn._torch import devices, world
 
@@ -36,6 +36,12 @@ class Job:
         """For what all ranks know."""
         if self.rank == 0:
             self._say(f"keep(): {text}", once=False)
+
+    def say_restored(self, text: str, step: int) -> None:
+        if self.launcher and self.rank == 0:
+            self.launcher.send(Restore(f"keep(): {text}", step))
+        else:
+            self.say_once(text)
 
     def warn(self, text: str) -> None:
         if text not in self._warned:

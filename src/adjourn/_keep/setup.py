@@ -88,7 +88,7 @@ def start(options: Options, memory: Memory, job: Job) -> Ending:
         first = first._replace(checked_at=label.step, fingerprint=tensors.fingerprint())
         steps = Steps(tensors, small, backward, writer, job.warn, first, run, options.every)
         if line := restore.summary(restored, inventory, restoring.refusals, label.step):
-            job.say_once(line)
+            job.say_restored(line, label.step)
         if lack := next(filter(None, shortages), None):
             steps.is_off = True
             job.say_once(f"the state is not kept, and training goes on: {lack}")

@@ -24,6 +24,14 @@ class LogOptions:
 
 
 @dataclass(frozen=True)
+class Reporting:
+    events: str | None = None  # an absolute path
+    metrics: str | None = None
+    handler: str | None = None  # of torch elastic's events
+    on_failure: str | None = None
+
+
+@dataclass(frozen=True)
 class Rendezvous:
     backend: str = "static"
     host: str | None = None
@@ -50,7 +58,9 @@ class Job:
     shutdown_timeout: float | None = None  # None, in both, lets a save take longer
     close_timeout: float | None = None
     hang_timeout: float | None = None
+    progress_timeout: float | None = None
     report: str | None = None
+    reporting: Reporting = Reporting()
     restart_policy: Policy = field(default_factory=Policy)
     cold: bool = False  # no standbys
     fork_server: bool = False

@@ -1,4 +1,4 @@
-"""The first code of a new interpreter: `python -u entry.py keeper|spawner|script|module ...`.
+"""The first code of a new interpreter: `python -u entry.py KIND TARGET ...`.
 
 It is run by its path, so that it also works in an interpreter where adjourn is not installed.
 """
@@ -7,7 +7,11 @@ import importlib.util
 import os
 import sys
 
-_SERVERS = {"keeper": "adjourn._launch.start.keeper", "spawner": "adjourn._launch.spawn.launcher"}
+_SERVERS = {
+    "keeper": "adjourn._launch.start.keeper",
+    "spawner": "adjourn._launch.spawn.launcher",
+    "alert": "adjourn._launch.start.alert",
+}
 
 
 def main() -> None:

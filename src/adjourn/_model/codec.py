@@ -28,9 +28,9 @@ def encode(record: Any) -> str:
     return json.dumps(record, default=_changed_fields, separators=(",", ":"))
 
 
-def decode(kind: type[T], text: str | bytes) -> T | None:
+def decode(kind: type[T], text: str | bytes, limit: int = MAX_RECORD_BYTES) -> T | None:
     """The record in `text`, or None if it is too long, malformed or of another shape."""
-    if len(text) > MAX_RECORD_BYTES:
+    if len(text) > limit:
         return None
     try:
         return typing.cast(T, _build(kind, json.loads(text)))

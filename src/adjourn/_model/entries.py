@@ -68,6 +68,23 @@ class Notice(Message):
 
 
 @dataclass(frozen=True)
+class Restore(Message):
+    """`keep()` has set the state."""
+
+    text: str
+    step: int
+
+
+@dataclass(frozen=True)
+class Straggler(Message):
+    text: str
+    ranks: tuple[int, ...]
+    hosts: tuple[str, ...]
+    lost_share: float  # of the job's time
+    place: str
+
+
+@dataclass(frozen=True)
 class GroupFailure(Message):
     """A group has failed, and its processes may go on."""
 
@@ -103,6 +120,8 @@ LauncherEntry = (
     | Probe
     | StopRequest
     | Notice
+    | Restore
+    | Straggler
     | GroupFailure
     | HookFailure
     | LauncherSignal

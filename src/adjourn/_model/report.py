@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from adjourn._model import events
 from adjourn._model.cause import Cause
 
 FORMAT = 1
@@ -16,6 +17,8 @@ class AttemptResult:
     cause: Cause | None
     in_process: bool = False  # the processes outlived it
     hook_failures: tuple[Cause, ...] = ()  # of these processes; only in their last result
+    started: float | None = None
+    ended: float | None = None
 
 
 def results(
@@ -37,22 +40,41 @@ def results(
     return found
 
 
+def with_times(
+    results: Sequence[AttemptResult], started: float, ends: Sequence[float]
+) -> list[AttemptResult]:
+    """Each began when the one before it ended. The last of `ends` serves for any further ones."""
+    times = [started, *ends, *[ends[-1]] * len(results)]
+    return [replace(each, started=times[n], ended=times[n + 1]) for n, each in enumerate(results)]
+
+
+def outcome(cause: Cause | None) -> str:
+    return "ok" if not cause else "interrupted" if cause.kind == "interrupt" else "failed"
+
+
+def _times(started: float | None, ended: float | None) -> dict[str, str]:
+    known = {"started": started, "ended": ended}
+    return {name: events.iso_time(at) for name, at in known.items() if at is not None}
+
+
 def exit_code(results: Sequence[AttemptResult]) -> int:
     cause = results[-1].cause
     return cause.exit_code if cause else 0
 
 
-def report(results: Sequence[AttemptResult]) -> dict[str, Any]:
-    cause = results[-1].cause
-    outcome = "ok" if not cause else "interrupted" if cause.kind == "interrupt" else "failed"
+def report(
+    results: Sequence[AttemptResult], started: float | None = None, ended: float | None = None
+) -> dict[str, Any]:
     hook_errors = [asdict(each) for result in results for each in result.hook_failures]
     return {
         "format": FORMAT,
-        "outcome": outcome,
+        "outcome": outcome(results[-1].cause),
         "exit_code": exit_code(results),
+        **_times(started, ended),
         "attempts": [
             {"cause": result.cause and asdict(result.cause)}
             | ({"in_process": True} if result.in_process else {})
+            | _times(result.started, result.ended)
             for result in results
         ],
     } | ({"hook_errors": hook_errors} if hook_errors else {})

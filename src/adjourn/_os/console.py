@@ -3,9 +3,14 @@
 import contextlib
 import os
 import sys
+import time
+from collections.abc import Callable
 
 from adjourn._model.render import printable
 from adjourn._os import debug
+
+# In a launcher, the event log. It knows of the lines that have a time in another way.
+on_say: Callable[[str], object] | None = None
 
 
 def _ignore_broken_streams() -> contextlib.suppress:
@@ -13,8 +18,22 @@ def _ignore_broken_streams() -> contextlib.suppress:
     return contextlib.suppress(OSError, ValueError, AttributeError)
 
 
-def say(text: str, before: str = "") -> None:
+def say(text: str) -> None:
     """Print `adjourn: text`."""
+    if on_say:
+        on_say(text)
+    _print(text)
+
+
+def say_with_time(text: str, at: float, before: str = "") -> None:
+    """The time ends the first line, so that the line starts as any other of ours does."""
+    first, newline, rest = text.partition("\n")
+    _print(
+        f"{first} [{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(at))}]{newline}{rest}", before
+    )
+
+
+def _print(text: str, before: str = "") -> None:
     debug.log("printed: %s", text)
     with _ignore_broken_streams():
         colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
@@ -23,9 +42,9 @@ def say(text: str, before: str = "") -> None:
         sys.stderr.flush()
 
 
-def announce(text: str) -> None:
-    """As `say`, while ranks run: one of them may have left a progress bar on the last line."""
-    say(text, before="\n")
+def announce(text: str, at: float | None = None) -> None:
+    """While ranks run: one of them may have left a progress bar on the last line."""
+    say_with_time(text, at or time.time(), before="\n")
 
 
 def go_on(lines: list[str]) -> None:

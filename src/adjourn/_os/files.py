@@ -17,17 +17,39 @@ from adjourn._os import debug, internals
 
 def write_output(path: str, text: str) -> None:
     """Write to a path that the user has named, which may be a stream such as /dev/stdout."""
+    if (target := _stream(path)) is None:
+        return write_atomically(path, text)
+    with open(target, "w", encoding="utf-8", closefd=target == path) as stream:
+        stream.write(text)
+
+
+def append_line(path: str, line: str) -> None:
+    """The file is opened each time, so that it may be moved away, or read on another machine."""
+    data = f"{line}\n".encode()
+    if (target := _stream(path)) is not None:
+        with open(target, "ab", closefd=target == path) as stream:
+            stream.write(data)
+        return
+    with open(path, "a+b") as file:
+        # On NFS, appends from two machines overwrite each other unless they take a lock.
+        with contextlib.suppress(OSError):  # the file system has no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        size = os.fstat(file.fileno()).st_size
+        is_cut = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        file.write(b"\n" + data if is_cut else data)
+
+
+def _stream(path: str) -> int | str | None:
+    """What to write to in place of opening a file of our own there, if anything."""
     try:
         found = os.stat(path)
     except FileNotFoundError:
-        return write_atomically(path, text)
+        return None
     # Replacing the file that stdout is redirected to would lose the job's whole log.
     descriptor = next((fd for fd, each in _open_files() if _writes_to(fd, each, found)), None)
-    if descriptor is None and stat.S_ISREG(found.st_mode):
-        return write_atomically(path, text)
-    target = path if descriptor is None else descriptor
-    with open(target, "w", encoding="utf-8", closefd=descriptor is None) as stream:
-        stream.write(text)
+    if descriptor is not None:
+        return descriptor
+    return None if stat.S_ISREG(found.st_mode) else path
 
 
 def _open_files() -> Iterator[tuple[int, os.stat_result]]:

@@ -197,6 +197,15 @@ def is_runnable(thread: int) -> bool:
         return False
 
 
+def seconds_without_core(thread: int) -> float:
+    """For how long in all a thread has been ready to run, and has not run. Known on Linux alone."""
+    try:
+        with open(f"/proc/self/task/{thread}/schedstat", "rb", buffering=0) as file:
+            return int(file.read(256).split()[1]) / 1e9
+    except (OSError, IndexError):
+        return 0.0
+
+
 def signal_thread(native_id: int, number: int) -> None:
     """Signal a thread of this process that Python did not start, if the C library can."""
     if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):

@@ -8,6 +8,7 @@ from adjourn._torch import flight_recorder, world
 from adjourn._torch.flight_recorder import Reading
 
 Counts = dict[tuple[str, bool], int]  # by group name, and whether it is the device's backend
+Status = dict[tuple[str, str], dict[str, int]]  # by recorder and group id
 
 
 def counts(live: dict[Any, str]) -> Counts:
@@ -49,6 +50,7 @@ class DeviceQueue:
         }
         self._counts: Counts = {}
         self._status: Any = None
+        self._recent_recorders: set[str | None] = set()
         self.since = clock.now()  # when a collective was last queued or completed
         self.seems_stuck = False
 
@@ -56,10 +58,17 @@ class DeviceQueue:
     def has_recorders() -> bool:
         return None not in _recorders()
 
-    def status(self) -> dict[tuple[str, str], dict[str, int]]:
+    def status(self) -> Status:
+        return self._status_in(_recorders())
+
+    def recent_status(self) -> Status:
+        """Cheaper, since it goes by the backends that `sample` has last seen."""
+        return self._status_in(self._recent_recorders)
+
+    def _status_in(self, recorders: set[str | None]) -> Status:
         return {
             (name, key): counters
-            for name in filter(None, _recorders())
+            for name in filter(None, recorders)
             for key, counters in flight_recorder.status(name).items()
             if key not in self._earlier[name]
         }
@@ -67,6 +76,8 @@ class DeviceQueue:
     def sample(self, issued: Counts, now: float) -> None:
         """Calls no device, and reads no recorder while the host goes on issuing collectives."""
         self.seems_stuck = False
+        if issued.keys() != self._counts.keys():
+            self._recent_recorders = _recorders()
         if issued != self._counts:
             self._counts, self.since, self._status = issued, now, None
         elif now - self.since >= STUCK_SECONDS:

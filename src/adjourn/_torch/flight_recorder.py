@@ -96,6 +96,16 @@ def is_behind(counters: Mapping[str, int]) -> bool:
     return counters["last_enqueued_collective"] != counters["last_completed_collective"]
 
 
+def knows_starts(counters: Mapping[str, int]) -> bool:
+    """Only legacy NCCL does, and only with TORCH_NCCL_ENABLE_TIMING."""
+    return counters["last_started_collective"] >= 0
+
+
+def is_in_collective(counters: Mapping[str, int]) -> bool:
+    """Whether the device was when torch's watchdog last looked, which it does every 0.1 s."""
+    return counters["last_started_collective"] > counters["last_completed_collective"]
+
+
 def _without_inductor() -> contextlib.AbstractContextManager[None]:
     """For stacks, torch asks for `torch._inductor`, which would be imported on this thread."""
     reader = threads.own_id()

@@ -51,6 +51,7 @@ class WaitDetector:
         self._sampled = self.since = clock.now()
         self._cpu = 0.0
         self._mark: Any = None
+        self.counts: Counts = {}  # as of the last `seconds_waited` from another thread
         self._device_behind = False
         self._kind: str | None = None
         self._destroyed: dict[str, int | None] = {}
@@ -73,6 +74,7 @@ class WaitDetector:
             allowance = _IDLE_SHARE * (now - self._sampled) if counts or creation else 0
             if mark != self._mark or cpu - self._cpu > allowance:
                 self.since = now
+            self.counts = counts
             self.queue.sample(counts, now)
             self._device_behind = self.queue.seems_stuck
             self._mark, self._kind, self._cpu, self._sampled = mark, kind, cpu, now
@@ -237,7 +239,14 @@ class WaitDetector:
 
     def history(self) -> list[flight_recorder.Entry]:
         """Every collective that the recorders still hold."""
-        return [*flight_recorder.history(GLOO, self._earlier), *self.queue.history()]
+        return [*self.gloo_history(), *self.queue.history()]
+
+    def gloo_history(self) -> list[flight_recorder.Entry]:
+        return flight_recorder.history(GLOO, self._earlier)
+
+    def gloo_status(self) -> list[dict[str, int]]:
+        found = flight_recorder.status(GLOO).items()
+        return [counters for key, counters in found if key not in self._earlier]
 
     def pending(self) -> list[Op]:
         """Gloo's unfinished collectives."""

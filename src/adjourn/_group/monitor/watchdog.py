@@ -11,6 +11,7 @@ from adjourn._group.agreement import Agreement
 from adjourn._group.connect.store import Connection
 from adjourn._group.device.errors import DeviceErrors
 from adjourn._group.monitor import probe
+from adjourn._group.monitor.activity import ActivityReporter
 from adjourn._group.monitor.snapshots import Snapshots
 from adjourn._group.signals.handlers import Handlers
 from adjourn._group.signals.preemption import Preemption
@@ -25,6 +26,8 @@ from adjourn._os import clock, threads
 from adjourn._os.mailbox import Mailbox
 
 _TICK_SECONDS = 0.25
+# While samples wake us, every second one brings a tick, or every fourth if the rank is not waiting.
+_TICK_AFTER_SECONDS, _RARE_TICK_AFTER_SECONDS = 0.18, 0.43
 _PROBE_GAP_SECONDS = 0.75  # however many ranks start to wait, all are asked no more often
 
 
@@ -38,7 +41,9 @@ class Watchdog:
         mailbox: Mailbox,
         handlers: Handlers,
         preemption: Preemption,
+        activity: ActivityReporter,
     ) -> None:
+        self._activity = activity
         self._rank, self._followed = connection.rank, connection.log
         self._log = connection.log_while_running
         self._machine, self._agreement, self._snapshots = machine, agreement, snapshots
@@ -118,11 +123,18 @@ class Watchdog:
 
     def _watch(self) -> None:
         callbacks = self._mailbox.callbacks
+        ticked_at = -math.inf
         while self._is_watching:
-            pause = min(_TICK_SECONDS, max(self._tell_peers_at - time.monotonic(), 0))
-            for number in self._mailbox.wait(pause):
+            due = min(self._tell_peers_at, self._activity.sample_at)
+            for number in self._mailbox.wait(min(_TICK_SECONDS, max(due - time.monotonic(), 0))):
                 callbacks.append(functools.partial(self._handlers.on_arrival, number))
-            callbacks.append(self._tick)
+            now = time.monotonic()
+            if is_sample := now >= self._activity.sample_at:
+                self._activity.sample()
+            pause = _TICK_AFTER_SECONDS if self._waited else _RARE_TICK_AFTER_SECONDS
+            if callbacks or not is_sample or now >= ticked_at + pause:
+                ticked_at = now
+                callbacks.append(self._tick)
             while callbacks:
                 threads.call_reporting(callbacks.popleft(), self._on_error)
         self._mailbox.close()
@@ -136,6 +148,7 @@ class Watchdog:
                 self._probe_after = STUCK_SECONDS
             case entries.InDebugger():
                 self._debugged_at = clock.now()
+                self._activity.note_debugger()
             case entries.StopRequest():
                 self._preemption.send_call_count()
             case entries.StopAt(call):
@@ -175,6 +188,7 @@ class Watchdog:
         if now >= self._tell_peers_at:
             self._tell_peers()
         self._measure_wait()
+        self._activity.tick()
         self._handlers.tick()
         self.warn_of_unreduced_gradients()
         if self._snapshots.is_in_debugger():

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from adjourn._control import messages
 from adjourn._control.channel import Channel
+from adjourn._launch.agent.across_attempts import AcrossAttempts
+from adjourn._launch.agent.attempt_log import AttemptLog
 from adjourn._launch.agent.deaths import Deaths
 from adjourn._launch.agent.failure_printer import FailurePrinter
-from adjourn._launch.agent.kept_state import KeptState
 from adjourn._launch.agent.peers import Peers
 from adjourn._launch.agent.rank import Rank
 from adjourn._launch.agent.shutdown import Shutdown
@@ -32,7 +33,6 @@ from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
 from adjourn._model.entries import NO_GENERATION, LauncherSignal, Outcome
 from adjourn._model.report import AttemptResult
-from adjourn._model.restart_policy import Signature
 from adjourn._model.snapshot import Snapshot
 from adjourn._os import clock, threads
 from adjourn._os.processes import Process
@@ -59,19 +59,22 @@ class Attempt:
         events: EventQueue,
         starter: Starter,
         deaths: Deaths,
-        printed: set[Signature],
-        kept: KeptState,
+        carried: AcrossAttempts,
     ) -> None:
-        self._job, self._assignment, self._kept = job, assignment, kept
+        self._job, self._assignment, self._kept = job, assignment, carried.kept
         self._events, self._starter, self._ranks = events, starter, starter.ranks
-        self._printer = FailurePrinter(assignment, self._ranks, job.for_caller, printed, deaths)
+        ranks, log = self._ranks, AttemptLog(carried.log, assignment, self._ranks)
+        self._printer = FailurePrinter(
+            assignment, ranks, job.for_caller, carried.printed, deaths, log
+        )
         self._shutdown = Shutdown(self._ranks, self._printer, job.shutdown_timeout)
         self._peers = Peers(
             assignment, self._ranks, events, functools.partial(self._in_loop, self._on_entry)
         )
-        self._watch = Watch(self._ranks, assignment.size, self._peers, deaths, job.hang_timeout)
+        self._watch = Watch(job, assignment, ranks, self._peers, deaths, log, carried.stragglers)
         self._handled: list[Cause] = []  # failures of groups, which the processes may outlive
         self._outcome: Outcome | None = None
+        self.ends: list[float] = []  # the times of those failures, and of the outcome
         self._give_up_at = math.inf
         self.seconds_of_work = 0.0  # until the outcome
 
@@ -84,7 +87,7 @@ class Attempt:
                     self._handle(event)
                 self._kill_overdue()
                 if not self._outcome:
-                    self._watch.look()
+                    self._watch.look(is_stopping=self._shutdown.cause is not None)
                 self._starter.tick()
         finally:
             signals = len(self._events.signals)
@@ -180,6 +183,7 @@ class Attempt:
         match entry:
             case Outcome(cause) if not self._outcome:
                 self._outcome = entry
+                self.ends.append(time.time())
                 self.seconds_of_work = self._starter.startup.seconds_of_work()
                 if cause:
                     self._print(cause, entry.generation)
@@ -188,9 +192,10 @@ class Attempt:
                         rank.end(cause)
             case entries.GroupFailure(cause, generation) if not self._outcome:
                 self._handled.append(cause)
+                self.ends.append(time.time())
                 self._print(cause, generation)
-            case entries.Notice(text, once):
-                self._printer.say(text, once)
+            case entries.Notice() | entries.Restore() | entries.Straggler():
+                self._printer.print_news(entry)
             case entries.StopRequest() | LauncherSignal() if entry.signal in signal.valid_signals():
                 self._shutdown.hear(entry, before_outcome=self._outcome is None)
                 if isinstance(entry, LauncherSignal) and self._shutdown.number is None:
@@ -274,7 +279,9 @@ class Attempt:
                 self._propose(cause, rank.generation, may_be_secondary=cause.kind == "exit")
             case Outcome(Cause() as cause):
                 self._peers.post(entries.GroupFailure(cause, message.generation))
-            case entries.Notice() | entries.StopRequest() | entries.HookFailure():
+            case (
+                entries.Notice() | entries.Restore() | entries.StopRequest() | entries.HookFailure()
+            ):
                 self._peers.post(message)
 
     def _on_exit(self, rank: Rank, pid: int, code: int) -> None:

@@ -21,12 +21,17 @@ def note_progress() -> None:
     _progress_at = clock.now()
 
 
-def wait(has_failed: bool) -> None:
-    """Until a signal comes. A job that has failed gives up on a console that takes nothing."""
-    note_progress()
+def catch_signals() -> list[int]:
+    """Those that come from now on are added to the list."""
     signals: list[int] = []
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda number, _: signals.append(number))
+    return signals
+
+
+def wait(signals: list[int], has_failed: bool) -> None:
+    """Until a signal comes. A job that has failed gives up on a console that takes nothing."""
+    note_progress()
 
     def is_over() -> bool:
         is_stalled = has_failed and clock.now() > _progress_at + _STALL_SECONDS

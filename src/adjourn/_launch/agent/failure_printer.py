@@ -3,18 +3,20 @@
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from adjourn._control.connections import StoreError
 from adjourn._control.store_log import StoreLog
 from adjourn._launch.agent import backlog
+from adjourn._launch.agent.attempt_log import AttemptLog
 from adjourn._launch.agent.deaths import Deaths
 from adjourn._launch.agent.rank import Rank
 from adjourn._launch.nodes.assignment import Assignment
-from adjourn._model import blame, deadlock, rank_sets, render
+from adjourn._model import blame, deadlock, events, rank_sets, render
 from adjourn._model.cause import Cause
-from adjourn._model.entries import NO_GENERATION
+from adjourn._model.entries import NO_GENERATION, Notice, Restore, Straggler
 from adjourn._model.restart_policy import Signature, signature
 from adjourn._model.snapshot import WAITING, Snapshot
 from adjourn._os import clock, console, threads
@@ -32,31 +34,45 @@ class FailurePrinter:
         for_caller: bool,
         printed: set[Signature],
         deaths: Deaths,
+        log: AttemptLog,
     ) -> None:
         """`printed` collects the failures that have been shown in full, over the whole job."""
         self._assignment, self._for_caller, self._printed = assignment, for_caller, printed
         self._ranks, self._deaths = {rank.number: rank for rank in ranks}, deaths
+        self._log = log
         self._worker = threads.Worker(threads.warn("the failure message", "it is not printed"))
         self._ranks_gone = threading.Event()
         self._last: tuple[Cause, int] | None = None
         self.completed: dict[Cause, Cause] = {}  # with what we have learned of each since
 
-    def say(self, text: str, once: bool = False) -> None:
+    def say(
+        self, text: str, once: bool = False, event: str = events.NOTICE, **fields: object
+    ) -> None:
         if once and (text,) in self._printed:
             return
         if once:
             self._printed.add((text,))
-        self._worker.add(lambda: console.announce(text))
+        self._log.add(event, text, at := time.time(), **fields)
+        self._worker.add(lambda: console.announce(text, at))
+
+    def print_news(self, entry: Notice | Restore | Straggler) -> None:
+        if isinstance(entry, Notice):
+            self.say(entry.text, entry.once)
+        else:
+            event = events.RESTORE if isinstance(entry, Restore) else events.STRAGGLER
+            self.say(event=event, **asdict(entry))
 
     def print_failure(self, cause: Cause, generation: int) -> None:
         if self._last == (cause, generation):
             return
         self._last = cause, generation
         self.completed.setdefault(cause, cause)
+        full = self._deaths.with_hint(cause)
+        at = self._log.add_cause(full, generation)
         needs_stack = cause.kind == "stall" and cause.location is None
         if signature(cause) in self._printed and not needs_stack and not self._for_caller:
             first_line = str(cause).partition("\n")[0]
-            self.say(f"{first_line}, as before")
+            self._worker.add(lambda: console.announce(f"{first_line}, as before", at))
             return
         self._printed.add(signature(cause))
         # A rank that did not answer cannot end itself. We get its stack, and then kill it.
@@ -67,11 +83,16 @@ class FailurePrinter:
         for rank in silent:
             if rank.connected:
                 rank.connected.send(signal.SIGCONT)
-        full, stacks = self._deaths.with_hint(cause), list(zip(silent, starts, strict=True))
-        self._worker.add(lambda: self._print(cause, full, generation, stacks))
+        stacks = list(zip(silent, starts, strict=True))
+        self._worker.add(lambda: self._print(cause, full, generation, stacks, at))
 
     def _print(
-        self, cause: Cause, full: Cause, generation: int, silent: list[tuple[Rank, int | None]]
+        self,
+        cause: Cause,
+        full: Cause,
+        generation: int,
+        silent: list[tuple[Rank, int | None]],
+        at: float,
     ) -> None:
         for rank, start in silent:
             snapshot = rank.silent_snapshot(start, 0.5)
@@ -102,7 +123,7 @@ class FailurePrinter:
                 full, detail="\n".join(filter(None, [full.detail, *lines]))
             )
         else:
-            console.announce(render.failure(full, lines))
+            console.announce(render.failure(full, lines), at)
 
     def _stopped_ranks(self, cause: Cause, generation: int) -> list[Snapshot]:
         if generation == NO_GENERATION or cause.kind in ("mismatch", "stall"):
@@ -142,7 +163,7 @@ class FailurePrinter:
             positions = render.failure(proof.cause).splitlines()
         elif any(s.state == WAITING and s.waited >= _HANG_SECONDS for s in snapshots):
             positions = blame.waiting_positions(by_rank, self._assignment.size)
-        self.say("\n".join([line, *render.indent(positions)]))
+        self.say("\n".join([line, *render.indent(positions)]), event=events.INTERRUPT)
 
     def finish(self) -> None:
         self._ranks_gone.set()

@@ -3,19 +3,18 @@
 import contextlib
 import importlib.util
 import io
-import json
 import os
 import signal
 import sys
-import traceback
+import time
 from dataclasses import replace
 
 from adjourn._launch import registry
-from adjourn._launch.agent import backlog, environment, error_file, file_limit
+from adjourn._launch.agent import attempt_log, conclusion, environment, file_limit
+from adjourn._launch.agent.across_attempts import AcrossAttempts
 from adjourn._launch.agent.attempt import Attempt
 from adjourn._launch.agent.deaths import Deaths
 from adjourn._launch.agent.file_timers import FileTimers
-from adjourn._launch.agent.kept_state import KeptState
 from adjourn._launch.agent.logs import Logs
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job
@@ -23,16 +22,16 @@ from adjourn._launch.event_queue import EventQueue
 from adjourn._launch.nodes.assignment import Membership, NoAssignment
 from adjourn._launch.nodes.multi_node import MultiNode
 from adjourn._launch.nodes.single_node import SingleNode
+from adjourn._launch.reporting.event_log import EventLog
 from adjourn._launch.script import command as commands
 from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model import cause as causes
-from adjourn._model import render, report
-from adjourn._model.cause import Cause, UsageError
+from adjourn._model import report
+from adjourn._model.cause import UsageError
 from adjourn._model.program import EXECUTABLE
 from adjourn._model.report import AttemptResult
-from adjourn._model.restart_policy import Signature
-from adjourn._os import console, debug, files, threads
-from adjourn._torch import compiler, preload
+from adjourn._os import console
+from adjourn._torch import compiler, elastic_events, preload
 
 
 def _set_up_as_for_a_rank() -> None:
@@ -86,46 +85,44 @@ def _settle_start_method(job: Job) -> Job:
 
 def run(job: Job) -> int:
     """Gives the exit status. Once a job runs, the report is written however it ends."""
-    launcher = os.getpid()
+    launcher, log = os.getpid(), EventLog(job)
     results: list[AttemptResult] = []
     try:
-        _run(job, results)
+        _run(job, log, results)
     except Exception as error:
         if os.getpid() != launcher:  # forked ranks, and their own children, leave through here
             raise
         if isinstance(error, UsageError) and not results:  # no job has run
+            conclusion.refuse(log, error)
             raise
-        results.append(AttemptResult(_own_failure(error)))
-    status = _conclude(job, results)
-    backlog.wait(has_failed=status != 0)
-    return status
+        results.append(conclusion.own_failure(log, error))
+    conclusion.write_report(job, log, results)
+    conclusion.end(log, results[-1].cause)
+    return report.exit_code(results)
 
 
-def _own_failure(error: Exception) -> Cause:
-    if isinstance(error, UsageError):
-        console.say(f"error: {error}")
-        return Cause("lost", (), f"the launcher could not go on: {error}", status=2)
-    detail = "".join(traceback.format_exception(error)).rstrip()
-    cause = Cause("lost", (), threads.describe("the launcher", error), detail=detail)
-    advice = f"Please report it, with the log that {debug.VARIABLE}=FILE writes."
-    console.say(render.failure(cause, [advice]))
-    return cause
+def _check_handler(name: str | None) -> None:
+    if name:
+        preload.load()
+    if name and not elastic_events.has_handler(name):
+        raise UsageError(f"--event-log-handler: torch has none named {name!r}. Try console.")
 
 
-def _run(job: Job, results: list[AttemptResult]) -> None:
+def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
     """Forked ranks leave this by SystemExit, so there is no `finally` before the keeper's start."""
     _set_up_as_for_a_rank()
     job = _settle_start_method(job)
     file_limit.check(job, job.processes if isinstance(job.processes, int) else 1)
     events = EventQueue({*job.signals, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
     kind = SingleNode if job.rendezvous.max_nodes == 1 else MultiNode
-    membership: Membership = kind(job, events)
+    membership: Membership = kind(job, events, log)
     registry.root()
     processes = _count("cpu") if job.processes == "cpu" else job.processes
     added = environment.for_job(job, processes != 1, os.environ)
     os.environ.update(added)
     if job.fork_server or isinstance(processes, str) or not importlib.util.find_spec("torch"):
         preload.load()
+    _check_handler(job.reporting.handler)
     inheritable = True
     if isinstance(processes, str):
         processes = _count(processes)
@@ -148,11 +145,12 @@ def _run(job: Job, results: list[AttemptResult]) -> None:
     keeper.start_keeper(fork_without=sockets if inheritable else None)
     try:
         file_limit.lift()
+        log.open()
         events.serve()
         timers.listen(keeper.is_member)
         with contextlib.closing(Starter(job, folder, keeper)) as starter:
             logs = Logs(job, folder)
-            _run_attempts(job, processes, membership, logs, events, starter, timers, results)
+            _run_attempts(job, processes, membership, logs, events, starter, timers, log, results)
     finally:
         timers.close()
         membership.close()
@@ -167,51 +165,43 @@ def _run_attempts(
     events: EventQueue,
     starter: Starter,
     timers: FileTimers,
+    log: EventLog,
     results: list[AttemptResult],
 ) -> None:
-    printed: set[Signature] = set()
-    kept = KeptState()
+    carried, previous = AcrossAttempts(log), None
     try:
         if job.rendezvous.max_nodes > 1:
             preload.load()  # for the rendezvous
         assignment = None if events.signals else membership.first(processes)
         while assignment:
+            started = time.time()
+            attempt_log.add_attempt(log, assignment, previous)
             starter.start(assignment, None if job.cold else membership.following(assignment), logs)
             deaths = Deaths(starter.ranks)
             if not results:
                 preload.load()  # while the ranks import it too
             assignment = membership.with_store(assignment)
             timers.enforce(assignment, starter.ranks)
-            attempt = Attempt(job, assignment, events, starter, deaths, printed, kept)
-            new = attempt.run()
-            results += new
+            attempt = Attempt(job, assignment, events, starter, deaths, carried)
+            new, previous = attempt.run(), assignment
+            results += report.with_times(new, started, [*attempt.ends, time.time()])
             attempts = assignment.attempts + len(new)
             assignment = membership.next(
                 assignment, new[-1].cause, attempts, attempt.seconds_of_work
             )
     except NoAssignment as refusal:
-        results.append(AttemptResult(refusal.cause))
-        console.say(
-            refusal.cause.headline if refusal.cause else "the job has ended without this node"
-        )
+        if refusal.cause:
+            # A node's loss is known to all. A rendezvous that fails may be this node's matter.
+            shared = previous if refusal.cause.ranks else None
+            results.append(conclusion.between_attempts(log, refusal.cause, shared))
+        else:
+            results.append(AttemptResult(None, ended=time.time()))
+            console.say("the job has ended without this node")
     last = results[-1].cause if results else None
     if events.signals and (not results or (last and last.kind != "interrupt")):
-        results.append(AttemptResult(causes.interrupted(events.signals[0])))
-        console.say(causes.interrupted(events.signals[0]).headline)
+        results.append(
+            conclusion.between_attempts(log, causes.interrupted(events.signals[0]), None)
+        )
     if results[-1].cause:
         ctrl_c = max(events.signals.count(signal.SIGINT), 1)
-        kept.write_folders(is_hurried=lambda: events.signals.count(signal.SIGINT) > ctrl_c)
-
-
-def _conclude(job: Job, results: list[AttemptResult]) -> int:
-    if cause := results[-1].cause:
-        error_file.write(cause)
-    if job.report:
-        text = json.dumps(report.report(results), indent=2) + "\n"
-        try:
-            files.write_output(job.report, text)
-        except OSError as error:
-            console.say(
-                f"cannot write the report to {job.report} ({error.strerror}). Here it is:\n{text}"
-            )
-    return report.exit_code(results)
+        carried.kept.write_folders(is_hurried=lambda: events.signals.count(signal.SIGINT) > ctrl_c)

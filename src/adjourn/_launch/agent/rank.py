@@ -9,7 +9,9 @@ from typing import NamedTuple
 from adjourn._control import messages
 from adjourn._control.channel import Channel
 from adjourn._control.variables import STACK_SIGNAL
+from adjourn._launch.agent.rank_activity import RankActivity
 from adjourn._model import blame
+from adjourn._model.activity import Activity, StepsReply
 from adjourn._model.cause import Cause, interrupted
 from adjourn._model.entries import NO_GENERATION
 from adjourn._model.snapshot import Init, Snapshot
@@ -58,6 +60,7 @@ class Rank:
     flag: str = "--close-timeout"  # that sets `allowed`
     may_extend: bool = False
     answers: dict[int, Snapshot] = field(default_factory=dict)
+    activity: RankActivity = field(default_factory=RankActivity)
 
     @property
     def due(self) -> float:
@@ -82,6 +85,10 @@ class Rank:
                 self.init, self.init_since, self.has_called_init = init, clock.now(), True
             case messages.ClosedCleanly():
                 self.closed_cleanly = True
+            case Activity() if message.generation == self.generation:  # of its innermost group
+                self.activity.note(message)
+            case StepsReply():
+                self.activity.steps = message
             case messages.Holding(seconds):
                 self._set_hold(seconds)
             case messages.SnapshotReply(request, snapshot):

@@ -10,6 +10,7 @@ from adjourn._control import messages
 from adjourn._control.channel import Channel
 from adjourn._launch.agent.rank import Holder, Rank
 from adjourn._model import entries
+from adjourn._model.activity import REPORT_SECONDS
 from adjourn._model.snapshot import FINISHED, WAITING, Snapshot
 from adjourn._model.timeouts import Timeouts
 from adjourn._os import clock, processes
@@ -44,6 +45,11 @@ class Ranks:
 
     def with_pid(self, pid: int) -> Rank | None:
         return next((r for r in self if r.process and r.process.pid == pid and not r.gone), None)
+
+    def idle(self, benefit: float = REPORT_SECONDS + 0.5) -> float | None:
+        """Seconds since any completed a collective. None unless one has an open group."""
+        known = (rank.activity.idle(benefit) for rank in self if rank.channel and not rank.gone)
+        return min((seconds for seconds in known if seconds is not None), default=None)
 
     def greet(
         self, hello: messages.Hello, channel: Channel, is_member: Callable[[Process], bool]
@@ -90,7 +96,7 @@ class Ranks:
             if rank.is_in_init and not rank.is_guarded:  # so it cannot tell that it waits
                 found = replace(found, state=WAITING, waited=clock.now() - rank.init_since)
             if purpose != entries.INIT_PROBE:
-                return found
+                return replace(found, wait_share=rank.activity.wait_share)
             if (init := rank.init) and others_may_join:
                 init = replace(init, admits_others=True)
             return replace(found, rank=rank.number, init=init)

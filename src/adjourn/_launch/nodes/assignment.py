@@ -1,6 +1,8 @@
 """Which nodes take part in an attempt, and which ranks each holds."""
 
+import bisect
 import errno
+import itertools
 import math
 import socket
 from collections.abc import Sequence
@@ -9,10 +11,11 @@ from typing import Protocol
 
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Job
-from adjourn._model import rank_sets, restart_policy
+from adjourn._launch.reporting.event_log import EventLog
+from adjourn._model import events, rank_sets, restart_policy
 from adjourn._model.cause import Cause, UsageError
 from adjourn._model.restart_policy import History, Policy
-from adjourn._os import console, network
+from adjourn._os import network
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Node:
     attempts: int = 0
     refunded: int = 0
     policy: Policy = field(default_factory=Policy)
+    has_alerts: bool = False
 
 
 class NoAssignment(Exception):
@@ -89,15 +93,15 @@ class Assignment:
             self, restarts=self.restarts + 1, attempts=self.attempts + 1, host=host, port=port
         )
 
-    def say_restarting(self) -> None:
+    def say_restarting(self, log: EventLog) -> None:
         text = f"restarting ({self.restarts_used + 1} of {self.max_restarts})"
         if self.history.wait:
             text += (
                 f" after a wait of {self.history.wait:g} s: the same error has come again at once"
             )
-        console.say(text)
+        log.say(events.RESTART, text, wait=self.history.wait)
 
-    def say_why_no_restart(self, cause: Cause | None) -> None:
+    def say_why_no_restart(self, cause: Cause | None, log: EventLog) -> None:
         if (
             not cause
             or cause.kind == "interrupt"
@@ -106,10 +110,10 @@ class Assignment:
         ):
             return
         if self.restarts_used >= self.max_restarts:
-            console.say(f"giving up: the restarts are used up (--max-restarts={self.max_restarts})")
+            reason = f"the restarts are used up (--max-restarts={self.max_restarts})"
         else:
-            count = self.history.repeats
-            console.say(f"giving up: {count} equal failures in a row (--stop-after-repeats)")
+            reason = f"{self.history.repeats} equal failures in a row (--stop-after-repeats)"
+        log.say(events.GIVE_UP, f"giving up: {reason}")
 
     def loss(self, nodes: Sequence[int], why: str) -> Cause:
         blamed = tuple(rank for node in nodes for rank in self.ranks_of(node))
@@ -122,10 +126,21 @@ class Assignment:
         """Ranks can only say which of them have gone silent. We know their machines."""
         if cause.kind != "lost" or cause.host or len(self.nodes) == 1:
             return cause
-        nodes = [
-            n for n in range(len(self.nodes)) if any(r in self.ranks_of(n) for r in cause.ranks)
-        ]
+        nodes = self._nodes_of(cause.ranks)
         return self.loss(nodes, cause.message.partition(": ")[2]) if nodes else cause
+
+    def _nodes_of(self, ranks: Sequence[int]) -> list[int]:
+        ends = list(itertools.accumulate(node.processes for node in self.nodes))
+        return sorted({bisect.bisect(ends, rank) for rank in ranks if 0 <= rank < ends[-1]})
+
+    def hosts_of(self, ranks: Sequence[int]) -> list[str]:
+        return list(dict.fromkeys(self.nodes[n].host for n in self._nodes_of(ranks)))
+
+    def is_ours_to_alert(self, cause: Cause) -> bool:
+        """That is for the first node that has `--on-failure`, and has not been lost."""
+        able = [number for number, node in enumerate(self.nodes) if node.has_alerts]
+        lost = self._nodes_of(cause.ranks) if cause.kind == "lost" else []
+        return self.node_rank in ([number for number in able if number not in lost] or able)[:1]
 
     @property
     def own_host(self) -> str:
@@ -181,8 +196,8 @@ class Membership(Protocol):
 
 
 def own_node(job: Job, processes: int) -> Node:
-    host = socket.gethostname()
-    return Node(host, processes, job.role, job.max_restarts, policy=job.restart_policy)
+    node = Node(socket.gethostname(), processes, job.role, job.max_restarts)
+    return replace(node, policy=job.restart_policy, has_alerts=bool(job.reporting.on_failure))
 
 
 def listen(host: str, port: int, for_other_nodes: bool = False) -> socket.socket:

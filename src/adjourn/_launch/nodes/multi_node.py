@@ -19,12 +19,14 @@ from adjourn._launch.nodes.assignment import Assignment, NoAssignment, Node, own
 from adjourn._launch.nodes.heartbeat import Heartbeat
 from adjourn._launch.nodes.rendezvous import Address, ElasticRendezvous
 from adjourn._launch.nodes.witness import Witness
+from adjourn._launch.reporting.event_log import EventLog
 from adjourn._model import cause as causes
 from adjourn._model import codec, next_attempt
 from adjourn._model.cause import Cause
+from adjourn._model.events import NOTICE, RESTART
 from adjourn._model.next_attempt import Facts
 from adjourn._model.restart_policy import History
-from adjourn._os import console, debug, threads
+from adjourn._os import debug, threads
 from adjourn._os.threads import poll
 
 _LEAVE_SECONDS = 3.0
@@ -51,8 +53,8 @@ class _Round:
 
 
 class MultiNode:
-    def __init__(self, job: Job, events: EventQueue) -> None:
-        self._job, self._events = job, events
+    def __init__(self, job: Job, events: EventQueue, log: EventLog) -> None:
+        self._job, self._events, self._log = job, events, log
         self._rendezvous = ElasticRendezvous(job, events)
         self.sockets = [self._rendezvous.listener] if self._rendezvous.listener else []
         self._servers: dict[str, Any] = {}
@@ -220,7 +222,7 @@ class MultiNode:
         assignment = assignment.after(cause, shortest)
         facts = self._facts(assignment, cause, statuses)
         if would_restart := next_attempt.after(facts) == next_attempt.RESTART:
-            assignment.say_restarting()
+            assignment.say_restarting(self._log)
         if would_restart and assignment.history.wait:
             self._wait_together(f"waiting/{attempts}", assignment.history.wait)
             statuses = self._exchange(f"waited/{attempts}", seconds)
@@ -238,7 +240,7 @@ class MultiNode:
         if would_restart and statuses and facts.leaving:  # so that all exit with one status
             raise NoAssignment(causes.interrupted(max(status.signal for status in statuses)))
         if not facts.leaving:
-            assignment.say_why_no_restart(cause)
+            assignment.say_why_no_restart(cause, self._log)
         return None
 
     def _form_again(self, last: Assignment, attempts: int, is_restart: bool) -> Assignment | None:
@@ -247,12 +249,13 @@ class MultiNode:
         if is_restart:
             last = replace(last, restarts=last.restarts + 1)
         used = f"{last.restarts_used} of {last.max_restarts} restarts used"
-        console.say(f"meeting the other nodes again ({used})")
+        self._log.say(RESTART, f"meeting the other nodes again ({used})", wait=0.0)
         me = last.nodes[last.node_rank]
         assignment = self._form(
             replace(me, restarts=last.restarts, attempts=attempts, refunded=last.history.refunded)
         )
-        console.say(f"going on with {assignment.size} ranks on {len(assignment.nodes)} node(s)")
+        size, nodes = assignment.size, len(assignment.nodes)
+        self._log.say(NOTICE, f"going on with {size} ranks on {nodes} node(s)")
         return assignment
 
     def _restart(self, assignment: Assignment) -> Assignment:

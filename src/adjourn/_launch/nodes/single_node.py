@@ -6,6 +6,7 @@ from typing import Any
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue
 from adjourn._launch.nodes.assignment import Assignment, listen, own_node
+from adjourn._launch.reporting.event_log import EventLog
 from adjourn._model import next_attempt
 from adjourn._model.cause import Cause
 from adjourn._os import console, network
@@ -13,8 +14,8 @@ from adjourn._os.threads import poll
 
 
 class SingleNode:
-    def __init__(self, job: Job, events: EventQueue) -> None:
-        self._job, self._events = job, events
+    def __init__(self, job: Job, events: EventQueue, log: EventLog) -> None:
+        self._job, self._events, self._log = job, events, log
         host, port = job.rendezvous.host or network.LOOPBACK, job.rendezvous.port
         is_ours = network.is_loopback(host) or network.is_ours(host)
         # A pod's name may resolve later, and a service's address leads here. The job needs neither,
@@ -59,9 +60,9 @@ class SingleNode:
         facts = next_attempt.Facts(cause, assignment.restarts_left, leaving=leaving)
         if next_attempt.after(facts) == next_attempt.STOP:
             if not leaving:
-                assignment.say_why_no_restart(cause)
+                assignment.say_why_no_restart(cause, self._log)
             return None
-        assignment.say_restarting()
+        assignment.say_restarting(self._log)
         if poll(lambda: self._events.signals, assignment.history.wait):
             return None
         self.close()

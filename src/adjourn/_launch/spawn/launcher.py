@@ -12,6 +12,7 @@ from adjourn._control.messages import Call, CallEnded
 from adjourn._control.variables import CALL_VARIABLE
 from adjourn._launch import registry
 from adjourn._launch.agent import environment
+from adjourn._launch.agent.across_attempts import AcrossAttempts
 from adjourn._launch.agent.attempt import Attempt
 from adjourn._launch.agent.deaths import Deaths
 from adjourn._launch.agent.kept_state import KeptState
@@ -20,6 +21,7 @@ from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job, Rendezvous
 from adjourn._launch.event_queue import EventQueue, Signal
 from adjourn._launch.nodes.single_node import SingleNode
+from adjourn._launch.reporting.event_log import EventLog
 from adjourn._launch.spawn import api as spawn
 from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model.cause import Cause
@@ -91,7 +93,8 @@ def _serve(
             events.put(Signal(signal.SIGINT))
 
     threads.background(listen, events.fail)
-    membership, starter = SingleNode(job, events), Starter(job, folder, keeper)
+    log = EventLog(job)
+    membership, starter = SingleNode(job, events, log), Starter(job, folder, keeper)
     while not events.signals:
         try:
             call = calls.get(timeout=0.5)
@@ -104,7 +107,9 @@ def _serve(
         starter.start(assignment, None, _ToCaller(call.folder))
         assignment, deaths = membership.with_store(assignment), Deaths(starter.ranks)
         with contextlib.closing(KeptState()) as kept:
-            results = Attempt(job, assignment, events, starter, deaths, set(), kept).run()
+            results = Attempt(
+                job, assignment, events, starter, deaths, AcrossAttempts(log, kept)
+            ).run()
             if results[-1].cause:
                 kept.write_folders(is_hurried=lambda: len(events.signals) > 1)
         caller.send(CallEnded(results[-1].cause))

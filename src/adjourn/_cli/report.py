@@ -1,0 +1,82 @@
+"""`adjourn report`: the story of a job, for a terminal, a browser or a program."""
+
+import json
+import os
+import shutil
+import sys
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+from adjourn._cli.parser import Parser
+from adjourn._model import events
+from adjourn._model.cause import UsageError
+from adjourn._os import files
+from adjourn._report import page, reading, story, terminal, timeline
+from adjourn._report.story import Story
+
+_NARROWEST, _WIDEST = 40, 100
+
+
+def _as_json(told: Story) -> dict[str, Any]:
+    seconds, whole = timeline.seconds_by_phase(told.spans), timeline.total(told.spans)
+    repeats = {id(each): len(alike) for alike in told.repeats(by_rank=False) for each in alike}
+    return {
+        "outcome": told.outcome,
+        "exit_code": told.exit_code,
+        "started": told.started,
+        "ended": told.ended,
+        "runs": len(told.run_starts) or 1,
+        "attempts": told.attempts,
+        "seconds": {phase: round(each, 3) for phase, each in seconds.items() if whole},
+        "shares": {phase: round(each / whole, 4) for phase, each in seconds.items() if whole},
+        "failures": [
+            {
+                "time": each.at,
+                "attempt": each.attempt,
+                "hosts": each.hosts,
+                "alike": repeats[id(each)],
+                "cause": asdict(each.cause),
+            }
+            for each in told.failures
+        ],
+        "repeated_hosts": told.repeated_hosts(),
+        "other_events": [
+            {"time": each.at, "event": each.event, "text": each.text}
+            for each in sorted([*told.stragglers, *told.changes], key=lambda event: event.at)
+        ],
+        "timeline": [asdict(span) for span in told.spans],
+        "notes": told.notes,
+    }
+
+
+def _write_page(told: Story, source: str, path: str) -> None:
+    if os.path.exists(path) and os.path.samefile(source, path):
+        raise UsageError(f"--html: {path} is the file that is being read. Name another.")
+    try:
+        files.write_output(path, page.text(told))
+    except OSError as error:
+        raise UsageError(
+            f"--html: cannot write to {path} ({error.strerror}). Choose another place."
+        ) from None
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser(prog="adjourn report")
+    parser.add_argument("file", metavar="FILE", help="of --events or --report, or a --log-dir")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--html", metavar="PAGE", help="also write one HTML page to this file")
+    given = parser.parse_args(arguments)
+    source = given.file
+    if os.path.isdir(source):
+        source = os.path.join(source, events.FILE_NAME)
+    told = story.tell(reading.read(source))
+    if given.html:
+        _write_page(told, source, given.html)
+    if given.json:
+        print(json.dumps(_as_json(told), default=datetime.isoformat))
+    else:
+        width = min(max(shutil.get_terminal_size().columns, _NARROWEST), _WIDEST)
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        print(terminal.text(told, width))
+    return 0

@@ -1,0 +1,126 @@
+"""Telling the launcher of this rank's progress, and of where its time goes."""
+
+import collections
+import math
+import random
+import time
+from collections.abc import Callable
+
+from adjourn._group.launcher_client import LauncherClient
+from adjourn._model.activity import REPORT_SECONDS, Activity, StepsReply, Tally
+from adjourn._os import errors, threads
+from adjourn._torch.progress import Progress
+from adjourn._torch.sampler import Sampler
+from adjourn._torch.wait_detector import WaitDetector
+
+# Between two samples. It varies, so that they do not keep falling on one part of a step.
+_PAUSE_SECONDS = 0.09, 0.16
+_on_error = threads.warn("the watch on progress", "stragglers and hangs of all ranks go unnoticed")
+
+
+class ActivityReporter:
+    """Made on the thread that owns the group. It does nothing without a launcher."""
+
+    def __init__(
+        self, launcher: LauncherClient | None, generation: int, detector: WaitDetector
+    ) -> None:
+        self._launcher, self._generation, self._detector = launcher, generation, detector
+        self._progress, self._sampler = Progress(detector), Sampler(detector)
+        self._cpu_clock, self._random = threads.cpu_clock(), random.Random()
+        self._is_open = False
+        self._last = Tally()  # the clocks and the count of collectives at the last message
+        self._places: collections.Counter[str] = collections.Counter()
+        self._waiting = 0
+        self.sample_at = math.inf
+
+    def _try(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except Exception as error:
+            if threads.in_main_thread() and errors.is_from_signal_handler(error):
+                raise
+            self._is_open, self.sample_at = False, math.inf
+            _on_error(error)
+
+    def open(self) -> None:
+        """Init has returned."""
+        if self._launcher:
+            self._progress = Progress(self._detector)
+            self._is_open = True
+            self._try(self._report)
+
+    def close(self) -> None:
+        """Calls no device."""
+
+        def report_last() -> None:
+            self._progress.look_for_first_step(self._detector.gloo_history)
+            self._send(None, Tally())
+
+        if self._is_open:
+            self._is_open, self.sample_at = False, math.inf
+            self._try(report_last)
+
+    def tick(self) -> None:
+        """On the watchdog, just after the detector has looked."""
+        if self._is_open:
+            self._try(self._update)
+
+    def sample(self) -> None:
+        """On the watchdog, once `sample_at` has come."""
+        self.sample_at = math.inf
+        if self._is_open:
+            self._try(self._sample)
+
+    def note_debugger(self) -> None:
+        self._progress.excuse()
+
+    def measure_idle(self) -> float | None:
+        """Just after a snapshot. It does not rely on the watchdog, which may wait for the store."""
+        if self._is_open:
+            self._try(self._progress.update)
+        return self._progress.idle if self._is_open else None
+
+    def examine_steps(self, seconds: float) -> StepsReply:
+        replies = [StepsReply()]
+        if self._is_open:
+            self._try(lambda: replies.append(self._progress.examine_steps(seconds)))
+        return replies[-1]
+
+    def _update(self) -> None:
+        self._progress.update()
+        is_first_step = self._progress.has_stepped and self.sample_at == math.inf
+        if is_first_step:
+            self.sample_at = time.monotonic()
+        if is_first_step or time.monotonic() >= self._last.seconds + REPORT_SECONDS:
+            self._report()
+
+    def _sample(self) -> None:
+        self.sample_at = time.monotonic() + self._random.uniform(*_PAUSE_SECONDS)
+        if sample := self._sampler.take():
+            self._waiting += sample.is_waiting
+            self._places[sample.place] += 1
+
+    def _report(self) -> None:
+        last, places, waiting = self._last, self._places, self._waiting
+        self._places, self._waiting = collections.Counter(), 0
+        self._last = now = Tally(
+            time.monotonic(),
+            collectives=self._progress.collectives,
+            on_core=self._cpu_clock(),
+            for_core=threads.seconds_without_core(self._sampler.native_id),
+        )
+        tally = Tally(
+            now.seconds - last.seconds,
+            places.total(),
+            waiting,
+            now.collectives - last.collectives,
+            now.on_core - last.on_core,
+            now.for_core - last.for_core,
+            {place: count for place, count in places.items() if place},
+        )
+        self._send(self._progress.idle, tally if tally.samples else Tally())
+
+    def _send(self, idle: float | None, tally: Tally) -> None:
+        assert self._launcher
+        known = self._progress.has_stepped, self._progress.is_uncounted
+        self._launcher.offer(Activity(self._generation, idle, *known, tally))

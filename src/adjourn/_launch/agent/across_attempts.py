@@ -1,0 +1,15 @@
+"""What a launcher carries from one attempt to the next."""
+
+from dataclasses import dataclass, field
+
+from adjourn._launch.agent.kept_state import KeptState
+from adjourn._launch.reporting.event_log import EventLog
+from adjourn._model.restart_policy import Signature
+
+
+@dataclass(frozen=True)
+class AcrossAttempts:
+    log: EventLog
+    kept: KeptState = field(default_factory=KeptState)
+    printed: set[Signature] = field(default_factory=set)  # what is shown in full only once
+    stragglers: set[tuple[int, str]] = field(default_factory=set)  # each rank with its host

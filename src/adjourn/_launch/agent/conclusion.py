@@ -1,0 +1,72 @@
+"""The launcher's last words: its own failure, the report, the end of the event log."""
+
+import json
+import time
+import traceback
+from collections.abc import Sequence
+
+from adjourn._launch.agent import attempt_log, backlog, error_file
+from adjourn._launch.config import Job
+from adjourn._launch.nodes.assignment import Assignment
+from adjourn._launch.reporting.event_log import EventLog
+from adjourn._model import events, render, report
+from adjourn._model.cause import Cause, UsageError
+from adjourn._model.report import AttemptResult
+from adjourn._os import console, debug, files, threads
+
+
+def between_attempts(
+    log: EventLog, cause: Cause, last: Assignment | None, *after: str
+) -> AttemptResult:
+    """Tell of a cause that has ended the job while no attempt was running."""
+    at = attempt_log.add_cause(log, cause, last)
+    console.say_with_time(render.failure(cause, after), at)
+    return AttemptResult(cause, ended=at)
+
+
+def _of_usage(error: UsageError) -> Cause:
+    return Cause("lost", (), f"the launcher could not go on: {error}", status=2)
+
+
+def refuse(log: EventLog, error: UsageError) -> None:
+    """For a job that cannot start. Nobody may be watching, as when it has waited in a queue."""
+    log.open()
+    attempt_log.add_cause(log, cause := _of_usage(error), None)
+    end(log, cause)
+
+
+def own_failure(log: EventLog, error: Exception) -> AttemptResult:
+    log.open()
+    if isinstance(error, UsageError):
+        cause = _of_usage(error)
+        at = attempt_log.add_cause(log, cause, None)
+        console.say_with_time(f"error: {error}", at)
+        return AttemptResult(cause, ended=at)
+    detail = "".join(traceback.format_exception(error)).rstrip()
+    cause = Cause("lost", (), threads.describe("the launcher", error), detail=detail)
+    advice = f"Please report it, with the log that {debug.VARIABLE}=FILE writes."
+    return between_attempts(log, cause, None, advice)
+
+
+def write_report(job: Job, log: EventLog, results: Sequence[AttemptResult]) -> None:
+    if cause := results[-1].cause:
+        error_file.write(cause)
+    if job.report:
+        text = json.dumps(report.report(results, log.started, time.time()), indent=2) + "\n"
+        try:
+            files.write_output(job.report, text)
+        except OSError as error:
+            console.say(
+                f"cannot write the report to {job.report} ({error.strerror}). Here it is:\n{text}"
+            )
+
+
+def end(log: EventLog, cause: Cause | None) -> None:
+    """Then wait for what is still on its way out, until a signal comes."""
+    outcome, status = report.outcome(cause), cause.exit_code if cause else 0
+    text = f"the job has ended: {outcome}, with status {status}"
+    log.add(events.END, text, outcome=outcome, exit_code=status)
+    signals = backlog.catch_signals()
+    log.alerts.wait(is_hurried=lambda: signals)
+    log.close()
+    backlog.wait(signals, has_failed=status != 0)

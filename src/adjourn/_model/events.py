@@ -1,0 +1,27 @@
+"""The event log's format: one JSON object for each line. docs/unattended.md lists the fields."""
+
+from datetime import datetime
+
+FORMAT = 1
+FILE_NAME = "events.jsonl"  # under --log-dir
+
+START = "start"
+ATTEMPT = "attempt"
+FIRST_STEP = "first_step"
+PROGRESS = "progress"
+HANG = "hang"
+FAILURE = "failure"
+INTERRUPT = "interrupt"
+RESTART = "restart"
+GIVE_UP = "give_up"
+RESTORE = "restore"
+STRAGGLER = "straggler"
+NODE_JOINED = "node_joined"
+NODE_LEFT = "node_left"
+NOTICE = "notice"
+END = "end"
+
+
+def iso_time(at: float) -> str:
+    """Local time, with its offset from UTC."""
+    return datetime.fromtimestamp(at).astimezone().isoformat(timespec="milliseconds")

@@ -1,0 +1,1 @@
+"""`adjourn report`: what happened to a job, and where its time went. Imports no torch."""

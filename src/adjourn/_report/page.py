@@ -1,0 +1,124 @@
+"""A story as one HTML page, which loads nothing and runs no script."""
+
+import html
+from collections.abc import Iterable, Iterator
+
+from adjourn._model import render
+from adjourn._report import timeline, words
+from adjourn._report.story import Failure, Story
+
+# Okabe and Ito's, which people who are colour-blind can tell apart.
+_COLOURS = dict(zip(timeline.PHASES, ["#999999", "#009e73", "#d55e00", "#e69f00"], strict=True))
+_MARGIN, _WIDTH = 10, 880
+
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<style>
+body { font: 15px system-ui, sans-serif; max-width: 900px; margin: 2em auto; padding: 0 1em; }
+h1 { font-size: 1.4em; } h2 { font-size: 1.1em; }
+table { border-collapse: collapse; width: 100%; }
+th, td { text-align: left; vertical-align: top; padding: 4px 12px 4px 0; }
+td { border-top: 1px solid #ddd; }
+td:not(:last-child) { white-space: nowrap; }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; }
+</style>"""
+
+
+def _escaped(text: str) -> str:
+    return html.escape(render.printable(text))
+
+
+def _shapes(story: Story) -> Iterator[str]:
+    left, whole = float(_MARGIN), timeline.total(story.spans)
+    for span in story.spans:
+        width = _WIDTH * span.seconds / whole
+        label = f"{span.phase} from {words.moment(story, span.start)}"
+        yield (
+            f'<rect x="{left:.2f}" y="24" width="{max(width, 1):.2f}" height="36" '
+            f'fill="{_COLOURS[span.phase]}"><title>{label}, for {words.duration(span.seconds)}'
+            "</title></rect>"
+        )
+        left += width
+    for at in story.run_starts[1:]:
+        x = _MARGIN + _WIDTH * timeline.position(story.spans, at)
+        label = f"a new run at {words.moment(story, at)}"
+        yield f'<path d="M{x:.2f} 18v48" stroke="black"><title>{label}</title></path>'
+    for each in story.failures:
+        if each.at:
+            x = _MARGIN + _WIDTH * timeline.position(story.spans, each.at)
+            label = _escaped(words.one_line(f"{words.moment(story, each.at)} {each.cause}"))
+            yield f'<path d="M{x:.2f} 22l-6 -12h12z"><title>{label}</title></path>'
+
+
+def _labels(story: Story) -> Iterator[str]:
+    yield f'<text x="{_MARGIN}" y="80">{words.moment(story, story.started)}</text>'
+    end = words.moment(story, story.ended)
+    yield f'<text x="{_MARGIN + _WIDTH}" y="80" text-anchor="end">{end}</text>'
+    for number, (phase, time, share) in enumerate(words.shares(story)):
+        x = _MARGIN + 200 * number
+        yield f'<rect x="{x}" y="98" width="12" height="12" fill="{_COLOURS[phase]}"/>'
+        yield f'<text x="{x + 18}" y="109">{phase} {share} ({time})</text>'
+    yield '<path d="M836 110l-6 -12h12z"/><text x="848" y="109">failure</text>'
+
+
+def picture(story: Story) -> str:
+    return "\n".join(
+        [
+            '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 900 120" role="img" '
+            'font-family="sans-serif" font-size="12"><title>Timeline</title>',
+            '<rect width="900" height="120" fill="white"/>',
+            *_shapes(story),
+            *_labels(story),
+            "</svg>",
+        ]
+    )
+
+
+def _table(heading: str, names: list[str], rows: Iterable[list[str]]) -> Iterator[str]:
+    """The cells are HTML already."""
+    if lines := ["".join(f"<td>{cell}</td>" for cell in row) for row in rows]:
+        yield f"<h2>{heading}</h2><table><tr>{''.join(f'<th>{name}</th>' for name in names)}</tr>"
+        yield from (f"<tr>{line}</tr>" for line in lines)
+        yield "</table>"
+
+
+def _failure_rows(story: Story, alike: list[Failure]) -> Iterator[list[str]]:
+    for number, each in enumerate(alike, 1):
+        what = _escaped(words.one_line(each.what))
+        if each.cause.detail:
+            detail = f"<pre>{_escaped(each.cause.detail)}</pre>"
+            what = f"<details><summary>{what}</summary>{detail}</details>"
+        where = words.ranks([each]), _escaped(words.some(each.hosts))
+        repeat = f"{number} of {len(alike)}" if len(alike) > 1 else ""
+        yield [words.moment(story, each.at), *where, repeat, what]
+
+
+def text(story: Story) -> str:
+    title = _escaped(words.title(story))
+    rows = {
+        id(failure): row
+        for alike in story.repeats(by_rank=False)
+        for failure, row in zip(alike, _failure_rows(story, alike), strict=True)
+    }
+    others = sorted([*story.stragglers, *story.changes], key=lambda event: event.at)
+    lines = words.period(story), words.repeated_hosts(story), *story.notes
+    parts = [
+        _HEAD,
+        f"<title>{title}</title><h1>{title}</h1>",
+        *(f"<p>{_escaped(line)}</p>" for line in lines if line),
+        picture(story) if story.spans else "",
+        *_table(
+            "Failures",
+            ["Time", "Rank", "Host", "Repeat", "Cause"],
+            (rows[id(failure)] for failure in story.failures),
+        ),
+        *_table(
+            "Other events",
+            ["Time", "Event"],
+            ([words.moment(story, e.at), _escaped(e.text).replace("\n", "<br>")] for e in others),
+        ),
+    ]
+    return "\n".join(parts) + "\n</html>\n"

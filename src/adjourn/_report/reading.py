@@ -1,0 +1,96 @@
+"""Reading an event log, which may be growing or damaged, or a file that `--report` has written."""
+
+import json
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from adjourn._model import codec, events, report
+from adjourn._model.cause import Cause, UsageError
+
+
+@dataclass(frozen=True)
+class Event:
+    """The fields that we use, of all kinds of event."""
+
+    time: str
+    event: str
+    text: str = ""
+    attempt: int | None = None
+    run_id: str = ""
+    launcher: str = ""
+    command: tuple[str, ...] = ()
+    world_size: int | None = None
+    cause: Cause | None = None
+    hosts: tuple[str, ...] = ()
+    idle: float | None = None
+    outcome: str | None = None
+    exit_code: int | None = None
+
+    @property
+    def at(self) -> datetime:
+        return datetime.fromisoformat(self.time)
+
+
+@dataclass(frozen=True)
+class Log:
+    events: list[Event] = field(default_factory=list)
+    skipped: int = 0  # lines that are no event
+
+
+@dataclass(frozen=True)
+class ReportedAttempt:
+    cause: Cause | None
+    ended: str | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    outcome: str
+    exit_code: int
+    attempts: tuple[ReportedAttempt, ...]
+    started: str | None = None
+    ended: str | None = None
+
+
+@dataclass(frozen=True)
+class _Version:
+    format: int
+
+
+def parse_time(text: str | None) -> datetime | None:
+    """None unless it has an offset, and a year in which any arithmetic works."""
+    try:
+        at = datetime.fromisoformat(text or "")
+    except ValueError:
+        return None
+    return at if at.tzinfo and 1970 <= at.year < 9000 else None
+
+
+def _check_version(path: str, text: str, known: int) -> None:
+    if (found := codec.decode(_Version, text, len(text))) and found.format > known:
+        raise UsageError(
+            f"{path} has format {found.format}, which is newer than this adjourn. Upgrade it."
+        )
+
+
+def read(path: str) -> Log | Report:
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. Check the name.") from None
+    text = data.decode(json.detect_encoding(data), "replace")
+    if stored := codec.decode(Report, text, len(text)):
+        _check_version(path, text, report.FORMAT)
+        return stored
+    # After a crash of its machine, a file may have zeros where its last lines were.
+    lines = [line for line in text.replace("\0", "\n").split("\n") if line.strip()]
+    decoded = [codec.decode(Event, line, len(line)) for line in lines]
+    found = [event for event in decoded if event and parse_time(event.time)]
+    for line, event in zip(lines, decoded, strict=True):
+        if event is None or event.event == events.START:
+            _check_version(path, line, events.FORMAT)
+    if not found:
+        problem = "is neither an event log nor a report" if lines else "is empty"
+        raise UsageError(f"{path} {problem}. Name a file that --events or --report has written.")
+    return Log(found, len(lines) - len(found))

@@ -1,0 +1,57 @@
+"""Sorting a log's events into runs. A requeued job has several, and each has several launchers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from adjourn._model import events
+from adjourn._report.reading import Event
+
+
+@dataclass
+class _Run:
+    launchers: list[list[Event]]
+    last: Event
+
+
+def _by_launcher(log: Iterable[Event]) -> list[list[Event]]:
+    """In the order of their starts. In a container, a pid comes again at every start."""
+    found: list[list[Event]] = []
+    latest: dict[str, list[Event]] = {}
+    for event in log:
+        if event.event == events.START or event.launcher not in latest:
+            latest[event.launcher] = []
+            found.append(latest[event.launcher])
+        latest[event.launcher].append(event)
+    return sorted(found, key=lambda own: own[0].at)
+
+
+def _told_once(run: _Run) -> list[Event]:
+    """Every launcher tells of a failure. The first to tell of a thing speaks for all."""
+    tellers: dict[object, str] = {}
+    kept = []
+    for event in sorted((e for own in run.launchers for e in own), key=lambda event: event.at):
+        is_periodic = event.event in (events.PROGRESS, events.HANG)
+        thing = event.attempt, "" if is_periodic else (event.event, event.text)
+        if tellers.setdefault(thing, event.launcher) == event.launcher:
+            kept.append(event)
+    # The launcher of a node that has left early ends long before the job does.
+    last = run.last if run.last.event == events.END else None
+    return [*(event for event in kept if event.event != events.END), *filter(None, [last])]
+
+
+def split(log: Iterable[Event]) -> tuple[list[list[Event]], int]:
+    """The runs in order, and how many are left out since another job ran at the same time."""
+    runs: list[_Run] = []
+    latest: dict[str, _Run] = {}  # by the job's id
+    for own in _by_launcher(log):
+        run = latest.get(own[0].run_id)
+        if run is None or run.last.at < own[0].at:
+            run = latest[own[0].run_id] = _Run([], own[-1])
+            runs.append(run)
+        run.launchers.append(own)
+        run.last = max(run.last, own[-1], key=lambda event: event.at)
+    apart: list[list[Event]] = []
+    for run in reversed(runs):
+        if not apart or run.last.at <= apart[-1][0].at:
+            apart.append(_told_once(run))
+    return apart[::-1], len(runs) - len(apart)

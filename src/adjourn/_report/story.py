@@ -1,0 +1,112 @@
+"""What a log or a report tells of a job, before it is put into any form."""
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from adjourn._model import events, restart_policy
+from adjourn._model.cause import Cause
+from adjourn._report import runs, timeline
+from adjourn._report.reading import Event, Log, Report, parse_time
+from adjourn._report.timeline import Span
+
+
+@dataclass(frozen=True)
+class Failure:
+    at: datetime | None
+    attempt: int | None
+    cause: Cause
+    hosts: tuple[str, ...]
+
+    @property
+    def what(self) -> str:
+        """One line, without the rank and the host."""
+        first_line = self.cause.message.partition("\n")[0]
+        return f"{first_line} at {self.cause.location}" if self.cause.location else first_line
+
+
+@dataclass(frozen=True)
+class Story:
+    outcome: str | None  # None if the log has no end
+    exit_code: int | None
+    attempts: int
+    failures: list[Failure]
+    started: datetime | None = None
+    ended: datetime | None = None
+    command: tuple[str, ...] = ()
+    world_size: int | None = None
+    run_starts: list[datetime] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    stragglers: list[Event] = field(default_factory=list)
+    changes: list[Event] = field(default_factory=list)  # restores, nodes, signals, giving up
+    notes: list[str] = field(default_factory=list)  # on the file itself
+
+    def repeats(self, by_rank: bool = True) -> list[list[Failure]]:
+        """The failures that differ only in their numbers, in the order of their first."""
+        groups = collections.defaultdict(list)
+        for each in self.failures:
+            what = restart_policy.signature(replace(each.cause, detail=""))
+            groups[what, by_rank and (each.cause.ranks, each.hosts)].append(each)
+        return list(groups.values())
+
+    def repeated_hosts(self) -> dict[str, int]:
+        """A failure of several hosts at once says nothing of any of them."""
+        counts = collections.Counter(f.hosts[0] for f in self.failures if len(f.hosts) == 1)
+        return {host: count for host, count in counts.most_common() if count > 1}
+
+
+_CHANGES = events.RESTORE, events.NODE_JOINED, events.NODE_LEFT, events.INTERRUPT, events.GIVE_UP
+
+
+def _of_report(report: Report) -> Story:
+    failures = [
+        Failure(parse_time(each.ended), number, cause, (cause.host,) if cause.host else ())
+        for number, each in enumerate(report.attempts)
+        if (cause := each.cause) and cause.kind != "interrupt"
+    ]
+    return Story(
+        report.outcome,
+        report.exit_code,
+        len(report.attempts),
+        failures,
+        parse_time(report.started),
+        parse_time(report.ended),
+        notes=["A report does not say where the time went. The log of --events does."],
+    )
+
+
+def _of_log(log: Log) -> Story:
+    found, left_out = runs.split(log.events)
+    every = [event for run in found for event in run]
+
+    def named(*names: str) -> Sequence[Event]:
+        return [event for event in every if event.event in names]
+
+    last, attempts = every[-1], named(events.ATTEMPT)
+    has_ended = last.event == events.END
+    notes = {
+        "The log has no end: the job is still running, or its launcher was killed.": not has_ended,
+        "No step was seen, so no time counts as training.": not named(events.FIRST_STEP),
+        f"{log.skipped} line(s) could not be read, and are left out.": log.skipped,
+        f"{left_out} run(s) of other jobs at the same time are left out.": left_out,
+    }
+    return Story(
+        last.outcome if has_ended else None,
+        last.exit_code if has_ended else None,
+        len(attempts),
+        [Failure(e.at, e.attempt, e.cause, e.hosts) for e in named(events.FAILURE) if e.cause],
+        every[0].at,
+        last.at,
+        found[-1][0].command,
+        attempts[-1].world_size if attempts else None,
+        [run[0].at for run in found],
+        [span for run in found for span in timeline.spans(run)],
+        [*named(events.STRAGGLER)],
+        [*named(*_CHANGES)],
+        [text for text, holds in notes.items() if holds],
+    )
+
+
+def tell(stored: Log | Report) -> Story:
+    return _of_log(stored) if isinstance(stored, Log) else _of_report(stored)

@@ -1,0 +1,91 @@
+"""A story on one screen."""
+
+import collections
+import textwrap
+from collections.abc import Iterator
+
+from adjourn._model import events, render
+from adjourn._report import timeline, words
+from adjourn._report.story import Failure, Story
+
+_MARKS = dict(zip(timeline.PHASES, ".=!~", strict=True))
+_FAILURES_SHOWN = 6
+_STRAGGLERS_SHOWN = 2
+_CAUSE_LIMIT = 160
+
+
+def _bar(story: Story, width: int) -> str:
+    """Each column has the phase that fills most of it."""
+    columns: list[dict[str, float]] = [collections.defaultdict(float) for _ in range(width)]
+    left, whole = 0.0, timeline.total(story.spans)
+    for span in story.spans:
+        right = left + span.seconds / whole * width
+        for number in range(int(left), min(int(right) + 1, width)):
+            columns[number][span.phase] += min(right, number + 1) - max(left, number)
+        left = right
+    return "".join(_MARKS[max(column, key=column.__getitem__)] for column in columns)
+
+
+def _timeline(story: Story, width: int) -> Iterator[str]:
+    above = [" "] * width
+    marks = [(at, "|") for at in story.run_starts[1:]] + [(each.at, "x") for each in story.failures]
+    for at, mark in marks:
+        if at:
+            above[min(int(timeline.position(story.spans, at) * width), width - 1)] = mark
+    if marks:
+        yield "".join(above).rstrip()
+    yield _bar(story, width)
+    first, last = (words.moment(story, at) for at in (story.started, story.ended))
+    yield first + last.rjust(width - len(first))
+    others = ["x failure" * bool(story.failures), "| new run" * (len(story.run_starts) > 1), "", ""]
+    for (phase, time, share), other in zip(words.shares(story), others, strict=True):
+        yield f"{_MARKS[phase]} {phase:11}{time:>12}{share:>8}      {other}".rstrip()
+
+
+def _row(story: Story, alike: list[Failure]) -> list[str]:
+    what = words.one_line(alike[0].what, _CAUSE_LIMIT)
+    if len(alike) > 1:
+        last = alike[-1].at and f", last at {words.moment(story, alike[-1].at)}"
+        what += f" ({len(alike)} times{last or ''})"
+    when = words.moment(story, alike[0].at) or f"attempt {alike[0].attempt}"
+    return [when, words.ranks(alike), words.some(h for each in alike for h in each.hosts), what]
+
+
+def _failures(story: Story) -> Iterator[str]:
+    groups = story.repeats()
+    if len(groups) > _FAILURES_SHOWN:
+        groups = story.repeats(by_rank=False)
+    newest = sorted(groups, key=lambda alike: story.failures.index(alike[-1]))[-_FAILURES_SHOWN:]
+    rows = [_row(story, alike) for alike in groups if alike in newest]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    if hidden := len(story.failures) - sum(map(len, newest)):
+        yield f"{words.count(hidden, 'earlier failure')}, which --json and --html list"
+    for row in rows:
+        yield "  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True) if n).rstrip()
+    yield from filter(None, [words.repeated_hosts(story)])
+
+
+def _others(story: Story, width: int) -> Iterator[str]:
+    for event in story.stragglers[-_STRAGGLERS_SHOWN:]:
+        first, _, rest = event.text.partition("\n")
+        yield f"{words.moment(story, event.at)}  {words.one_line(first)}"
+        yield from render.indent(textwrap.wrap(words.one_line(rest), width - 2))
+    by_name = collections.defaultdict(list)
+    for event in story.changes:
+        by_name[events.NODE_LEFT if event.event == events.NODE_JOINED else event.event].append(
+            event
+        )
+    for *earlier, last in by_name.values():
+        more = f" (and {len(earlier)} earlier)" if earlier else ""
+        text = words.one_line(last.text.partition("\n")[0], _CAUSE_LIMIT)
+        yield f"{words.moment(story, last.at)}  {text}{more}"
+
+
+def text(story: Story, width: int) -> str:
+    parts = (
+        [words.title(story), *filter(None, [words.period(story)])],
+        [*_timeline(story, width)] if story.spans else [],
+        [*_failures(story), *_others(story, width)],
+        story.notes,
+    )
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)

@@ -1,0 +1,82 @@
+"""The phrases that the terminal and the page share. Each is one line."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from adjourn._model import rank_sets, render
+from adjourn._report import timeline
+from adjourn._report.story import Failure, Story
+
+_OUTCOMES = {"ok": "succeeded", "interrupted": "was interrupted", None: "has not ended"}
+_HOSTS_NAMED = 3
+
+
+def one_line(text: str, limit: int = 400) -> str:
+    return render.shorten(render.printable(" ".join(text.split())), limit)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days} d {hours} h"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {rest} s"
+
+
+def moment(story: Story, at: datetime | None) -> str:
+    """With its date if the job has run on several days."""
+    if at is None:
+        return ""
+    is_one_day = story.started and story.ended and story.started.date() == story.ended.date()
+    return f"{at:%H:%M:%S}" if is_one_day else f"{at:%m-%d %H:%M:%S}"
+
+
+def title(story: Story) -> str:
+    outcome = _OUTCOMES.get(story.outcome, f"failed with status {story.exit_code}")
+    counts = f"{count(story.attempts, 'attempt')}, {count(len(story.failures), 'failure')}"
+    name = one_line(shlex.join(story.command), 60) or "The job"
+    return f"{name} {outcome}: {counts}"
+
+
+def period(story: Story) -> str:
+    if not (story.started and story.ended):
+        return ""
+    whole = (story.ended - story.started).total_seconds()
+    parts = [f"From {story.started:%Y-%m-%d %H:%M:%S %z}", f"for {duration(whole)}"]
+    if story.world_size:
+        parts.append(f"on {count(story.world_size, 'rank')}")
+    if len(story.run_starts) > 1:
+        between = duration(max(whole - timeline.total(story.spans), 0))
+        parts.append(f"in {len(story.run_starts)} runs with {between} between them")
+    return ", ".join(parts)
+
+
+def shares(story: Story) -> list[tuple[str, str, str]]:
+    """Each phase, with its time and its share."""
+    whole = timeline.total(story.spans)
+    by_phase = timeline.seconds_by_phase(story.spans).items()
+    return [(phase, duration(seconds), f"{seconds / whole:.1%}") for phase, seconds in by_phase]
+
+
+def ranks(failures: Sequence[Failure]) -> str:
+    blamed = {rank for each in failures for rank in each.cause.ranks}
+    return rank_sets.name(blamed) if blamed else ""
+
+
+def some(names: Iterable[str]) -> str:
+    unique = [one_line(name, 80) for name in dict.fromkeys(names)]
+    more = f" and {len(unique) - _HOSTS_NAMED} more" if len(unique) > _HOSTS_NAMED else ""
+    return ", ".join(unique[:_HOSTS_NAMED]) + more
+
+
+def repeated_hosts(story: Story) -> str:
+    found = some(f"{host} ({times} times)" for host, times in story.repeated_hosts().items())
+    return found and f"Hosts that failed more than once: {found}"
