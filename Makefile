@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-all test-frameworks test-versions lint bench bench-keep chaos differential
-.PHONY: room-for-nccl simgpu test-nccl test-gpu chaos-nccl chaos-keep
+.PHONY: room-for-nccl simgpu test-nccl test-gpu chaos-nccl chaos-keep chaos-stragglers
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -96,6 +96,9 @@ differential: $(VENV)/installed
 
 chaos-keep: $(VENV)/installed
 	$(BIN)/python chaos/kept.py $(ARGS)
+
+chaos-stragglers: $(VENV)/installed
+	$(BIN)/python chaos/stragglers.py $(ARGS)
 
 chaos-nccl: simgpu
 	$(SIMULATED) chaos/storm.py --backend=nccl --faults=200 --healthy=8 $(ARGS)

@@ -207,23 +207,9 @@ def growth():
 
 
 def overhead():
-    """A step has nothing added to it, so the whole cost is the CPU time of our threads."""
-
-    def seconds(pid):
-        tasks = list(Path(f"/proc/{pid}/task").iterdir())
-        spent = {task: int((task / "schedstat").read_text().split()[0]) / 1e9 for task in tasks}
-        ours = [t for t in tasks if t.name != str(pid) and "gloo" not in (t / "comm").read_text()]
-        return sum(spent[task] for task in ours), sum(spent.values())
-
-    with launch("adjourn", "steady", ranks=2) as run:
-        run.wait_for("ready", 2)
-        pid = int(run.events("ready")[0][1])
-        before = seconds(pid)
-        time.sleep(20)
-        ours, everything = (new - old for new, old in zip(seconds(pid), before, strict=True))
-        run.finish()
-    print(
-        f"\nadjourn's threads in a training rank: {ours / 20:.2%} of a core, {ours / everything:.2%} of the rank's CPU time"
+    print(flush=True)
+    subprocess.run(
+        [*ADJOURN, "run", "--nproc-per-node=2", HERE / "watch.py"], check=True, timeout=300
     )
 
 

@@ -15,7 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from adjourn._control.store_client import StoreClient
 from adjourn._control.store_log import StoreLog
 from adjourn._group.monitor import probe
-from adjourn._model import codec, render, timeouts
+from adjourn._launch.agent import node_summaries
+from adjourn._model import codec, render, stragglers, timeouts
+from adjourn._model.activity import Tally
 from adjourn._model.cause import Cause
 from adjourn._model.deadlock import diagnose
 from adjourn._model.entries import FIRST_PROBE, SECOND_PROBE, Outcome, Probe
@@ -25,6 +27,7 @@ from adjourn._torch import stores
 timeouts.KEEP_ALIVE_SECONDS = 3600  # its requests would be counted with the protocol's
 
 RANKS_A_PROCESS = 32
+RANKS_A_NODE = 8
 REPEATS = 9
 FORK = multiprocessing.get_context("fork")
 
@@ -113,6 +116,27 @@ def generation(log, name, pipes, act):
     return max(heard) - began, before, statistics.median_low(map(len, requests)), cause
 
 
+def summaries(size, address):
+    """One round of the nodes' summaries: the requests for each rank, and node 0's seconds."""
+    store, requests = connect(address, [])
+    store, nodes = store.within(f"summaries.{size}"), []
+    for first in range(0, size, RANKS_A_NODE):
+        tallies = {
+            rank: [Tally(2, 16, 0 if rank == size - 3 else 4, 40, places={"train.py:58": 12})] * 22
+            for rank in range(first, first + RANKS_A_NODE)
+        }
+        nodes.append(stragglers.summarize(0.0, tallies))
+    requests.clear()
+    for number, summary in enumerate(nodes[1:], 1):
+        node_summaries.give(store, number, summary)
+    began = time.monotonic()
+    suspect = stragglers.find([nodes[0], *node_summaries.take(store).values()])
+    assert suspect.ranks == (size - 3,), suspect
+    cells = f"{len(requests) / size:.2f} | {time.monotonic() - began:.3f} s"
+    store.close(1)
+    return cells
+
+
 def row(size, address):
     pipes, hosts = [], []
     for first in range(0, size, RANKS_A_PROCESS):
@@ -133,7 +157,8 @@ def row(size, address):
         process.join()
     store.close(1)
     lines = len(render.failure(runs[-1][3]).splitlines())
-    return f"| {size} | {', '.join(requests)} | {seconds[1]:.3f} s | {seconds[2]:.3f} s | {lines} |"
+    times = f"{seconds[1]:.3f} s | {seconds[2]:.3f} s"
+    return f"| {size} | {', '.join(requests)} | {times} | {lines} | {summaries(size, address)} |"
 
 
 def serve(listener):
@@ -148,8 +173,8 @@ if __name__ == "__main__":
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
     FORK.Process(target=serve, args=(listener,), daemon=True).start()
     print(
-        "| Simulated ranks | Requests a rank: healthy, close, failure, deadlock | Failure known to all | Deadlock named to all | Lines in the message |"
+        "| Simulated ranks | Requests a rank: healthy, close, failure, deadlock | Failure known to all | Deadlock named to all | Lines in the message | Summaries: requests a rank | Straggler found |"
     )
-    print("|---|---|---|---|---|")
+    print("|---|---|---|---|---|---|---|")
     for size in 64, 512, 4096:
         print(row(size, listener.getsockname()), flush=True)

@@ -67,6 +67,11 @@ def until(condition, what, seconds=SECONDS):
     return value
 
 
+def events_in(path):
+    """The whole lines of an event log, which may not exist yet."""
+    return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
+
+
 def is_alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

@@ -9,6 +9,7 @@ from adjourn._launch import registry
 from adjourn._model import codec, report
 from adjourn._model.cause import Cause
 from adjourn._os.processes import Process
+from adjourn._report import reading, story, timeline
 
 
 def test_job_record_1(tmp_path):
@@ -16,6 +17,14 @@ def test_job_record_1(tmp_path):
     record = registry.read(tmp_path)
     assert (record.format, record.launcher) == (1, Process(6284, 560106))
     assert record.command[-1] == "train.py" and registry.read_standbys(tmp_path) == []
+
+
+def test_event_log_1():
+    log = reading.read(TESTS / "formats" / "events-1.jsonl")
+    told = story.tell(log)
+    assert (log.skipped, told.outcome, told.attempts, len(told.stragglers)) == (0, "ok", 4, 1)
+    assert [failure.cause.kind for failure in told.failures] == ["signal", "stall", "signal"]
+    assert all(timeline.seconds_by_phase(told.spans).values())
 
 
 def test_report_1():

@@ -4,7 +4,7 @@ import collections
 import textwrap
 from collections.abc import Iterator
 
-from adjourn._model import events, render
+from adjourn._model import render
 from adjourn._report import timeline, words
 from adjourn._report.story import Failure, Story
 
@@ -65,27 +65,30 @@ def _failures(story: Story) -> Iterator[str]:
     yield from filter(None, [words.repeated_hosts(story)])
 
 
-def _others(story: Story, width: int) -> Iterator[str]:
+def _changes(story: Story) -> Iterator[str]:
+    """The last of each kind."""
+    by_kind = collections.defaultdict(list)
+    for event in story.changes:
+        by_kind[event.event].append(event)
+    for *earlier, last in sorted(by_kind.values(), key=lambda alike: alike[-1].at):
+        more = f" (and {len(earlier)} earlier)" if earlier else ""
+        text = words.one_line(last.text.partition("\n")[0], _CAUSE_LIMIT)
+        yield f"{words.moment(story, last.at)}  {text}{more}"
+
+
+def _stragglers(story: Story, width: int) -> Iterator[str]:
     for event in story.stragglers[-_STRAGGLERS_SHOWN:]:
         first, _, rest = event.text.partition("\n")
         yield f"{words.moment(story, event.at)}  {words.one_line(first)}"
         yield from render.indent(textwrap.wrap(words.one_line(rest), width - 2))
-    by_name = collections.defaultdict(list)
-    for event in story.changes:
-        by_name[events.NODE_LEFT if event.event == events.NODE_JOINED else event.event].append(
-            event
-        )
-    for *earlier, last in by_name.values():
-        more = f" (and {len(earlier)} earlier)" if earlier else ""
-        text = words.one_line(last.text.partition("\n")[0], _CAUSE_LIMIT)
-        yield f"{words.moment(story, last.at)}  {text}{more}"
 
 
 def text(story: Story, width: int) -> str:
     parts = (
         [words.title(story), *filter(None, [words.period(story)])],
         [*_timeline(story, width)] if story.spans else [],
-        [*_failures(story), *_others(story, width)],
+        [*_failures(story)],
+        [*_changes(story), *_stragglers(story, width)],
         story.notes,
     )
     return "\n\n".join("\n".join(lines) for lines in parts if lines)

@@ -24,15 +24,18 @@ class ProgressWatch:
         self._task: threads.Task[None] | None = None
         self._may_warn = timeout is not None
 
-    def look(self, idle: float | None, has_stepped: bool) -> None:
+    def look(self, idle: float | None, has_stepped: bool, is_debugged: bool) -> None:
         """Call this often, until the attempt has an outcome."""
+        if is_debugged:
+            self._counts_from = clock.now()
         if self._may_warn and any(rank.activity.last.is_uncounted for rank in self._ranks):
             self._may_warn = False
             self._peers.post(entries.Notice(_UNCOUNTED, once=True))
         if idle is None or (self._task and not self._task.wait(0)):
             return
         limit = min(self._timeout, self._notice_after if has_stepped else math.inf)
-        if min(idle, clock.now() - self._counts_from) >= limit:
+        idle = min(idle, clock.now() - self._counts_from)
+        if idle >= limit:
             on_error = threads.warn("the watch on progress", "a hang of all ranks goes unnoticed")
             self._task = threads.background(lambda: self._examine(idle, limit), on_error)
 

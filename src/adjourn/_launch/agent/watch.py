@@ -50,14 +50,14 @@ class Watch:
         self._inits.look(is_debugged)
         self.unwatched.look()
         if not is_stopping:
-            threads.call_reporting(self._look_at_progress, _on_progress_error)
+            threads.call_reporting(lambda: self._look_at_progress(is_debugged), _on_progress_error)
 
-    def _look_at_progress(self) -> None:
+    def _look_at_progress(self, is_debugged: bool) -> None:
         self._log.look()
         if is_renewed := self._summaries.renew():
             self._log.measure()
         if self._compares:
-            self._progress.look(self._summaries.idle(), self._log.has_stepped)
+            self._progress.look(self._summaries.idle(), self._log.has_stepped, is_debugged)
             self._stragglers.look()
             if is_renewed:
                 self._stragglers.compare(self._summaries.of_all())

@@ -1,0 +1,91 @@
+"""Count the balanced jobs in which a straggler is named, and time the naming of real ones."""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from pathlib import Path
+
+JOB = Path(__file__).parent / "straggler_job.py"
+BALANCED = "code", "compute", "uneven", "loader", "fsdp", "saver", "pipeline"
+SLOW = {
+    "cpu": ["code", "compute", "uneven", "loader", "fsdp", "code --from-second=60"],
+    "cuda": ["code", "gpu", "loader", "gpu --from-second=60"],
+}
+START_SECONDS = 300
+
+
+def read(log: Path) -> dict[str, dict]:
+    """The first event of each kind."""
+    lines = log.read_text().split("\n")[:-1] if log.exists() else []
+    return {event["event"]: event for event in map(json.loads, reversed(lines))}
+
+
+def train(arguments: list[str], ranks: int, seconds: float) -> tuple[dict, float] | None:
+    """The straggler that was named within `seconds` of the first step, and after how many."""
+    with tempfile.TemporaryDirectory() as name:
+        log, output = Path(name, "events"), Path(name, "output")
+        flags = [f"--nproc-per-node={ranks}", f"--events={log}", "--start-method=forkserver"]
+        command = [sys.executable, "-m", "adjourn", "run", *flags, JOB, *arguments]
+        with output.open("w") as file:
+            job = subprocess.Popen(command, cwd=name, stdout=file, stderr=file)
+        try:
+            for event, limit in ("first_step", START_SECONDS), ("straggler", seconds):
+                due = time.monotonic() + limit
+                while event not in read(log) and time.monotonic() < due and job.poll() is None:
+                    time.sleep(0.5)
+            Path(name, "stop").touch()
+            status, events = job.wait(START_SECONDS), read(log)
+        finally:
+            job.kill()
+        assert status == 0 and "first_step" in events, output.read_text()
+    if found := events.get("straggler"):
+        first, named = (datetime.fromisoformat(e["time"]) for e in (events["first_step"], found))
+        return found, (named - first).total_seconds()
+    return None
+
+
+def balanced(seed: int, device: str, seconds: float) -> bool:
+    form, ranks = BALANCED[seed % len(BALANCED)], random.Random(seed).choice([2, 3, 4])
+    named = train([form, f"--device={device}"], ranks, seconds)
+    print(f"{seed}: {form} on {ranks} ranks: {named[0]['text'] if named else 'nobody'}", flush=True)
+    return named is None
+
+
+def slow(case: str, ranks: int, device: str) -> bool:
+    onset = float(case.partition("=")[2] or 0)
+    named = train([*case.split(), "--slow=1", f"--device={device}"], ranks, onset + 90)
+    if named is None:
+        print(f"| {case} | {ranks} | nobody | | |", flush=True)
+        return False
+    event, seconds = named[0], named[1] - onset
+    cells = case, ranks, f"{event['ranks']} after {seconds:.0f} s", event["lost_share"]
+    print(f"| {' | '.join(map(str, cells))} | {event['place']} |", flush=True)
+    return event["ranks"] == [1] and seconds < 60
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=SLOW, default="cpu")
+    parser.add_argument("--balanced", type=int, default=100, help="how many jobs")
+    parser.add_argument("--seconds", type=float, default=60, help="for which each of them trains")
+    parser.add_argument("--at-once", type=int, default=4 * (os.cpu_count() or 1))
+    parser.add_argument("--ranks", type=int, nargs="*", default=[2, 4], help="with a slow one")
+    given = parser.parse_args()
+    found = [slow(case, n, given.device) for case in SLOW[given.device] for n in given.ranks]
+    with ThreadPoolExecutor(given.at_once) as pool:
+        seeds = range(given.balanced)
+        clean = list(pool.map(lambda seed: balanced(seed, given.device, given.seconds), seeds))
+    print(f"{sum(found)} of {len(found)} stragglers were named within a minute")
+    print(f"{sum(clean)} of {len(clean)} balanced jobs named nobody")
+    return 0 if all(found + clean) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
