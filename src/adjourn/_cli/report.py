@@ -5,7 +5,6 @@ import os
 import shutil
 import sys
 from dataclasses import asdict
-from datetime import datetime
 from typing import Any
 
 from adjourn._cli.parser import Parser
@@ -74,7 +73,7 @@ def main(arguments: list[str]) -> int:
     if given.html:
         _write_page(told, source, given.html)
     if given.json:
-        print(json.dumps(_as_json(told), default=datetime.isoformat))
+        print(json.dumps(_as_json(told), default=lambda at: at.isoformat("T", "milliseconds")))
     else:
         width = min(max(shutil.get_terminal_size().columns, _NARROWEST), _WIDEST)
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

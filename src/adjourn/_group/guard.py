@@ -99,7 +99,7 @@ class Guard:
         self._mailbox = mailbox = Mailbox()
         self.preemption = preemption = Preemption(connection, agreement, mailbox)
         self.handlers = Handlers(connection, machine, agreement, snapshots, preemption, mailbox)
-        activity = self._activity = ActivityReporter(self.launcher, log.generation, detector)
+        activity = self.activity = ActivityReporter(self.launcher, log.generation, detector)
         self.watchdog = Watchdog(
             connection, machine, agreement, snapshots, mailbox, self.handlers, preemption, activity
         )
@@ -122,7 +122,7 @@ class Guard:
 
     def _snapshot_for_launcher(self, thorough: bool) -> Snapshot:
         snapshot = self.snapshots.full(True, thorough)
-        return replace(snapshot, idle=None if self.state.outcome else self._activity.measure_idle())
+        return replace(snapshot, idle=None if self.state.outcome else self.activity.measure_idle())
 
     @property
     def state(self) -> State:
@@ -161,7 +161,7 @@ class Guard:
             self.groups.borrow_world()
         world.free_closed()
         self._machine.dispatch(states.InitReturned())
-        self._activity.open()
+        self.activity.open()
 
     def enter(self) -> None:
         """From now on a failure is raised in the user's code."""
@@ -198,7 +198,7 @@ class Guard:
         self._error = error if has_error else None
         try:
             events.closing(self)
-            self._activity.close()
+            self.activity.close()
             self._machine.dispatch(states.CloseRequested(exit, has_error))
             while self.state.phase < Phase.TEARING_DOWN:
                 self._machine.dispatch(states.StepDone())

@@ -88,6 +88,7 @@ def _stands_out(worst: RankShares, usual: RankShares, ranks: Sequence[RankShares
     noise = math.sqrt(share * (1 - share) / samples * (1 + 1 / (len(ranks) - 1)))
     deviations = (abs(each.waiting - usual.waiting) for each in ranks)
     spread = _DEVIATIONS_FOR_MEDIAN * statistics.median_low(deviations)
+    spread *= 1 - 1 / math.sqrt(len(ranks))  # among few ranks, it is often too high by chance
     enough = math.sqrt(_SQUARED_DEVIATIONS + 2 * math.log(len(ranks)))
     return usual.waiting - worst.waiting > enough * max(noise, spread)
 

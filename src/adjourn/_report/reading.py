@@ -79,12 +79,12 @@ def read(path: str) -> Log | Report:
             data = file.read()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the name.") from None
-    text = data.decode(json.detect_encoding(data), "replace")
+    # After a crash of its machine, a file may have zeros where its last lines were.
+    text = data.decode(json.detect_encoding(data), "replace").replace("\0", "\n")
     if stored := codec.decode(Report, text, len(text)):
         _check_version(path, text, report.FORMAT)
         return stored
-    # After a crash of its machine, a file may have zeros where its last lines were.
-    lines = [line for line in text.replace("\0", "\n").split("\n") if line.strip()]
+    lines = [line for line in text.split("\n") if line.strip()]
     decoded = [codec.decode(Event, line, len(line)) for line in lines]
     found = [event for event in decoded if event and parse_time(event.time)]
     for line, event in zip(lines, decoded, strict=True):

@@ -1,7 +1,6 @@
 """How far a rank has got, from torch's counters and the flight recorder."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 from adjourn._model import steps
@@ -17,10 +16,9 @@ _MOST_BEFORE_A_STEP = 50  # collectives, for a program whose steps reduce nothin
 _MOST_TRANSFERS = 20  # in a program that is no pipeline
 
 
-def _is_finished_reduction(entry: Entry) -> bool:
+def _is_reduction(entry: Entry) -> bool:
     """Barriers, and the broadcasts with which DDP begins, are no step."""
-    is_finished = entry["retired"] or entry["state"] == "completed"
-    return is_finished and flight_recorder.operation(entry) in _REDUCTIONS
+    return flight_recorder.operation(entry) in _REDUCTIONS
 
 
 class Progress:
@@ -56,14 +54,20 @@ class Progress:
             self.is_uncounted = self._detector.uses_graphs or bool(uncounted)
         if has_moved:
             self._moved_at = now
-            if self.collectives:
-                self.look_for_first_step(self._detector.history)
+            self._look_for_first_step()
 
-    def look_for_first_step(self, history: Callable[[], list[Entry]]) -> None:
+    def _look_for_first_step(self) -> None:
         self.has_stepped |= self.collectives >= _MOST_BEFORE_A_STEP
-        if not self.has_stepped:
+        if self.collectives and not self.has_stepped:
             with contextlib.suppress(RuntimeError):  # the dump fails in a broken GPU context
-                self.has_stepped |= any(map(_is_finished_reduction, history()))
+                found = filter(_is_reduction, self._detector.history())
+                self.has_stepped |= any(e["retired"] or e["state"] == "completed" for e in found)
+
+    def look_last(self) -> None:
+        """For steps since the last `update`. Calls no device, and gloo retires an entry late."""
+        self.has_stepped = self.has_stepped or any(
+            map(_is_reduction, self._detector.gloo_history())
+        )
 
     def examine_steps(self, seconds: float) -> StepsReply:
         """Holds the GIL for some 50 ms."""

@@ -85,10 +85,10 @@ for retry in adjourn.attempts(2):
         train(objects, adjourn.keep(**objects), 5, at)
 """
     run.adjourn(TOY + source, "--events=log").ends(0)
-    events = [event for event in events_in(run.folder / "log") if event["event"] != "first_step"]
-    assert names(events) == ["start", "attempt", "failure", "attempt", "restore", "end"]
-    assert [events[3][key] for key in ("attempt", "in_process")] == [1, True]
-    assert events[4]["step"] == 3
+    events = [event for event in events_in(run.folder / "log") if event["event"] != "notice"]
+    assert names(events)[2:] == ["first_step", "failure", "attempt", "restore", "first_step", "end"]
+    assert [events[4][key] for key in ("attempt", "in_process")] == [1, True]
+    assert events[5]["step"] == 3
 
 
 def test_the_log_outlives_a_killed_launcher_and_the_next_run_goes_on_in_it(run):

@@ -91,12 +91,14 @@ def test_without_the_flag_there_are_notices_that_get_rarer(run):
     for _ in range(60):
         time.sleep(0.05)
         dist.all_reduce(torch.ones(1))
+    say("woke up")
     """
     run.write(SOON, "site/sitecustomize.py", prelude="")
     job = run.adjourn(STEPS + source, "--events=log", env={"PYTHONPATH": "site"})
     job.wait_for("no failure yet: no rank has completed a collective", 2)
     (run.folder / "go").touch()
     waits = [int(line.split()[-2]) for line in job.ends(0).lines if "no failure yet: no" in line]
+    job.says("woke up")
     assert waits[1] >= 2 * waits[0]
     names = [event["event"] for event in events_in(run.folder / "log")]
     assert "progress" in names[names.index("hang") :]

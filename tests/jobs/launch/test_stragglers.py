@@ -21,8 +21,9 @@ def stop(run, *jobs):
 def test_a_rank_on_another_node_is_named_once_and_status_shows_the_waits(run):
     flags = "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     program = JOB, "code", "--slow=2", "--by=1"
+    env = {"OMP_NUM_THREADS": "1"}  # which a node of one rank would not get
     jobs = [
-        run.launch(*flags, f"--node-rank={n}", f"--events=log{n}", *program, ranks=2 - n)
+        run.launch(*flags, f"--node-rank={n}", f"--events=log{n}", *program, ranks=2 - n, env=env)
         for n in range(2)
     ]
     jobs[1].wait_for("straggler: the others keep waiting for rank 2 (host")

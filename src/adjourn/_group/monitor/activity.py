@@ -50,10 +50,10 @@ class ActivityReporter:
             self._try(self._report)
 
     def close(self) -> None:
-        """Calls no device."""
+        """Call this before telling of a failure, which may closely follow the first step."""
 
         def report_last() -> None:
-            self._progress.look_for_first_step(self._detector.gloo_history)
+            self._progress.look_last()
             self._send(None, Tally())
 
         if self._is_open:

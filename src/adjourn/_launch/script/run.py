@@ -44,6 +44,7 @@ def _report(launcher: LauncherClient, error: BaseException) -> None:
     cause = exceptions.reported_cause(error)
     if cause is None and guard is not None:
         if not guard.state.is_closing:
+            guard.activity.close()
             guard.agreement.propose_error(error)
         cause = guard.state.cause or guard.agreement.explain(error)
     elif cause is None:
