@@ -49,7 +49,7 @@ def test_output_that_is_not_utf8_passes_through_tee(run):
 
 
 @pytest.mark.parametrize("flags", ["", "--tee=3 --log-dir=logs"])
-@pytest.mark.quick("--tee")
+@pytest.mark.slow
 def test_a_reader_that_goes_away(run, flags):
     name = run.write("dist.init_process_group('gloo')\nfor line in range(50_000): print(line)")
     command = (
@@ -87,6 +87,7 @@ def test_a_full_disk_loses_neither_the_cause_nor_the_report(run):
     )
 
 
+@pytest.mark.slow
 def test_with_the_documented_setting_the_name_server_is_not_asked(run):
     if subprocess.run("unshare --mount --net ip link", shell=True, capture_output=True).returncode:
         pytest.skip("a private network needs root and iproute2")

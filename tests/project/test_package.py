@@ -143,6 +143,7 @@ def test_importing_changes_nothing(run):
     run.start(sys.executable, run.write(source, prelude="")).ends(0)
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_outside_the_checkout(run):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     run.start(*pip, "--target=site", ROOT).ends(0)

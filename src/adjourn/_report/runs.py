@@ -21,7 +21,9 @@ def _by_launcher(log: Iterable[Event]) -> list[list[Event]]:
         if event.event == events.START or event.launcher not in latest:
             latest[event.launcher] = []
             found.append(latest[event.launcher])
-        latest[event.launcher].append(event)
+        own = latest[event.launcher]
+        if not (own and own[-1].event == events.END):  # a warning about its last alert may follow
+            own.append(event)
     return sorted(found, key=lambda own: own[0].at)
 
 

@@ -49,27 +49,25 @@ class Sampler:
         self._reads: dict[Position, bool | None] = {}
 
     def take(self) -> Sample | None:
+        status = [*self._detector.queue.recent_status().values()]
         frame = internals.frames_by_thread().get(self._detector.owner)
         if frame is None:
             return None
-        kind = waits.kind(frame)
+        kind, place = waits.kind(frame), _place(frame)
+        is_read = bool(status) and not kind and self._waits_for_device(frame)
+        del frame  # before we release the GIL, or the program's variables could outlive their call
         # Backward computes and waits in one native call.
         is_blocked = bool(kind) and not (kind == waits.ANY and threads.is_runnable(self.native_id))
-        if status := self._detector.queue.recent_status():
-            return self._with_device(frame, is_blocked, [*status.values()])
-        return Sample(True, "") if is_blocked else Sample(False, _place(frame))
-
-    def _with_device(
-        self, frame: FrameType, is_blocked: bool, groups: list[dict[str, int]]
-    ) -> Sample:
-        if is_blocked and any(map(flight_recorder.is_behind, self._detector.gloo_status())):
+        if is_blocked and (not status or self._waits_on_gloo()):
             return Sample(True, "")
-        place = _place(frame)
-        if place not in (IN_LOADER, SAVING) and (is_blocked or self._waits_for_device(frame)):
+        if (is_blocked or is_read) and place not in (IN_LOADER, SAVING):
             place = ON_DEVICE
-        if any(map(flight_recorder.knows_starts, groups)):
-            return Sample(any(map(flight_recorder.is_in_collective, groups)), place)
+        if any(map(flight_recorder.knows_starts, status)):
+            return Sample(any(map(flight_recorder.is_in_collective, status)), place)
         return Sample(place == ON_DEVICE, place)  # which includes the device's own work
+
+    def _waits_on_gloo(self) -> bool:
+        return any(map(flight_recorder.is_behind, self._detector.gloo_status()))
 
     def _waits_for_device(self, frame: FrameType) -> bool:
         """Reading the bytecode takes milliseconds, so it is left until a place comes again."""

@@ -20,6 +20,7 @@ def test_a_handler_does_not_delay_the_proof_if_no_timeout_is_short(run):
     run.adjourn(source).ends(1).says("wait for each other in a circle")
 
 
+@pytest.mark.slow
 def test_a_deadlock_that_was_left_to_a_timeout_is_named_when_that_is_not_caught(run):
     job = run.adjourn(SHORT.format(8) + f"with torch.no_grad(): {CIRCLE}").ends(1)
     assert job.says("wait for each other in a circle").cause["kind"] == "mismatch"

@@ -190,7 +190,7 @@ def test_a_long_wait_is_told_once_if_two_ranks_ask_about_it(run):
         "os.kill(os.getpid(), signal.SIGSTOP); time.sleep(600)",
     ],
 )
-@pytest.mark.quick("SIGSTOP")
+@pytest.mark.slow
 def test_a_hang_timeout_names_the_absent_rank_and_restarts(run, stall):
     job = run.adjourn(
         f"""
@@ -248,6 +248,7 @@ def test_a_signal_shows_a_hang_that_has_no_proof(run, number, status):
     job.says("rank 0: recv from rank 1 at train.py:6", "finally 0", "finally 1")
 
 
+@pytest.mark.slow
 def test_an_error_in_the_diagnosis_never_ends_the_job(run):
     run.adjourn(
         """

@@ -93,6 +93,7 @@ def test_an_interactive_interpreter_is_never_exited(run):
     run.start(sys.executable, "-i", name, env=ENV).ends(0).says("given up", "still here")
 
 
+@pytest.mark.slow
 def test_an_unclosed_group_is_not_touched_at_exit(run):
     job = run.torchrun(
         """

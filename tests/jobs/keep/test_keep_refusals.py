@@ -76,6 +76,7 @@ def test_an_update_after_a_failed_backward_is_not_kept(run):
 
 
 @pytest.mark.parametrize("is_cured", [False, pytest.param(True, marks=pytest.mark.extra)])
+@pytest.mark.slow
 def test_a_step_that_fails_again_falls_back_once(run, is_cured):
     source = f"""
         dist.init_process_group("gloo")

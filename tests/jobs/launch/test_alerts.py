@@ -51,7 +51,8 @@ def test_a_failure_that_ends_a_group_and_then_its_processes_is_one_alert(run):
 
 def test_a_command_that_fails_costs_one_line(run):
     command = r"printf 'first\nlast \033[2J\n' >&2; exit 3"
-    job = run.adjourn("sys.exit(7)", "--on-failure", command, ranks=1).ends(7)
+    job = run.adjourn("sys.exit(7)", "--events=log", "--on-failure", command, ranks=1).ends(7)
+    run.command("report", "log").ends(0).says("train.py failed with status 7")
     line = r"adjourn: warning: the --on-failure command exited with status 3: last \x1b[2J"
     assert job.lines[1:] == [line]
 

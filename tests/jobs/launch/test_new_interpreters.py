@@ -180,6 +180,7 @@ def test_threads_exit_hooks_and_open_files_come_before_the_end(run, fails):
         assert gzip.decompress((run.folder / "packed1").read_bytes()) == b"kept"
 
 
+@pytest.mark.slow
 def test_forked_ranks_have_their_own_seeds_on_every_attempt(run):
     job = run.adjourn(
         """

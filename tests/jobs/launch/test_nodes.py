@@ -197,6 +197,7 @@ def signal_node(job, number):
         for case in [("killed", 2), ("frozen", 0), ("cut off", 0)]
     ],
 )
+@pytest.mark.slow
 def test_a_lost_node_is_named_and_nobody_trains_on(run, network, fate, victim):
     jobs = start(run, network, 3, timeout=4)
     if fate == "cut off":

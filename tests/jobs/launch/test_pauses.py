@@ -28,6 +28,7 @@ def ranks_of(job, count=2):
     return [psutil.Process(int(line.split()[1])) for line in job.lines if line.startswith("READY")]
 
 
+@pytest.mark.slow
 def test_a_suspended_job_has_not_waited(run):
     job = run.adjourn(WAITS, "--hang-timeout=6").wait_for("READY", 2)
     time.sleep(0.6)  # so that rank 1's wait has been noticed
@@ -77,7 +78,7 @@ def test_ranks_finish_while_their_launcher_is_stopped(run, opener):
 @pytest.mark.parametrize(
     ("node", "number"), [(0, signal.SIGSTOP), (1, signal.SIGTSTP)], ids=["server", "other"]
 )
-@pytest.mark.quick("server")
+@pytest.mark.slow
 def test_a_node_whose_launcher_is_stopped_is_not_lost(run, node, number):
     jobs = static(run, WAITS, "--node-timeout=3")
     for job in jobs:
@@ -89,6 +90,7 @@ def test_a_node_whose_launcher_is_stopped_is_not_lost(run, node, number):
     all_end_alike(jobs, 0)
 
 
+@pytest.mark.slow
 def test_a_debuggers_prompt_is_no_stall(run):
     job = run.adjourn(
         """

@@ -42,6 +42,7 @@ def test_stopping_after_equal_failures(run):
     assert len(job.report["attempts"]) == 4 and "2 equal failures in a row" in job.lines[-1]
 
 
+@pytest.mark.slow
 def test_a_healthy_stretch_refills_the_budget(run):
     source = f"time.sleep(6 if os.environ['TORCHELASTIC_RESTART_COUNT'] == '1' else 0)\n{FAILS}"
     job = run.adjourn(source, "--max-restarts=1", "--refill-after=5", ranks=1).ends(1)

@@ -52,6 +52,7 @@ def kubeflow(nodes, node, master):
 
 
 @pytest.mark.parametrize("backend", ["c10d", pytest.param("static", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_torchx_on_aws_batch_gives_node_0_localhost(run, network, backend):
     name, jobs = run.write(RESTARTS_ONCE), []
     for node, host in enumerate(["localhost", "10.77.0.1"]):
@@ -63,6 +64,7 @@ def test_torchx_on_aws_batch_gives_node_0_localhost(run, network, backend):
     jobs[1].says("[0]:trained with 10.77.0.1 None")
 
 
+@pytest.mark.slow
 def test_kubeflows_master_name_resolves_late(run, network):
     name, hosts, master = run.write(RESTARTS_ONCE), run.folder / "hosts", "job-node-0-0.job"
     hosts.write_text("127.0.0.1 localhost\n")

@@ -29,6 +29,7 @@ def test_descriptors_that_the_script_closes_and_reuses_stay_its_own(run):
     assert [path.read_bytes() for path in run.folder.glob("*.bin")] == [b""] * 4
 
 
+@pytest.mark.slow
 def test_the_exit_status_is_pythons_for_any_object(run):
     run.adjourn(
         'dist.init_process_group("gloo"); sys.exit([256, False, None][rank])', ranks=3
@@ -85,6 +86,7 @@ def test_the_library_under_gevent(run):
         job.ends(0).says("sum 2.0")
 
 
+@pytest.mark.slow
 def test_each_rank_may_pair_with_a_process_that_is_not_the_jobs(run):
     """The groups have the job's size, and each store is served by the other process, late."""
     ports = free_port(), free_port()
@@ -114,6 +116,7 @@ def test_each_rank_may_pair_with_a_process_that_is_not_the_jobs(run):
     assert job.ends(0).lines == others.ends(0).lines == ["sum 2.0"] * 2
 
 
+@pytest.mark.slow
 def test_a_file_store_that_a_failed_attempt_has_left_does_not_block_the_restart(run):
     run.adjourn(
         f"""
@@ -127,6 +130,7 @@ def test_a_file_store_that_a_failed_attempt_has_left_does_not_block_the_restart(
     ).ends(0).says("sum 2.0")
 
 
+@pytest.mark.slow
 def test_a_rank_that_serves_the_scripts_store_stays_for_its_peers(run):
     run.adjourn(
         f"""

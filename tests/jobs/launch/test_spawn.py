@@ -170,7 +170,7 @@ MARKED = """
 
 
 @pytest.mark.parametrize("flags", [[], ["-n2"]])
-@pytest.mark.quick("flags0")
+@pytest.mark.slow
 def test_the_marker(run, flags):
     name = run.write(MARKED, "test_marked.py", prelude="")
     job = run.start(

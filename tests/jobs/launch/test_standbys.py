@@ -197,7 +197,7 @@ def test_a_bad_standby_costs_only_time(fresh, fate):
         ),
     ],
 )
-@pytest.mark.quick("port in use", "_initialized")
+@pytest.mark.slow
 def test_an_import_that_a_standby_cannot_make(fresh, library, reason):
     source = "try:\n    import library\nexcept Exception:\n    open('handled', 'w')"
     job = start(fresh, source, library=library).wait_for("there are no standbys").says(reason)
@@ -257,7 +257,7 @@ def test_no_standby_outlives_the_job_or_runs_exit_hooks(fresh, way):
 
 
 @pytest.mark.parametrize("flag", ["--cold", "--max-restarts=0"])
-@pytest.mark.quick("--cold")
+@pytest.mark.slow
 def test_no_standbys_unless_they_are_wanted(fresh, flag):
     job = start(
         fresh, "import library\ntime.sleep(5)", flag, library="open(f'imported{ATTEMPT}', 'w')"
@@ -300,7 +300,7 @@ def test_standbys_for_another_world_size_are_not_used(fresh):
 
 
 @pytest.mark.parametrize("when", ["later", "from the start"])
-@pytest.mark.quick("later")
+@pytest.mark.slow
 def test_standbys_give_way_when_memory_is_short(cgroup, fresh, when):
     (cgroup / "memory.limit_in_bytes").write_text(f"{1400 if when == 'later' else 700}M")
     before = ["sh", "-c", f'echo $$ > {cgroup}/cgroup.procs && exec "$@"', "sh"]

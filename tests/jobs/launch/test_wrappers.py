@@ -25,6 +25,7 @@ def behind(run, line, source, *flags, **options):
     return run.launch(*flags, "--no-python", "sh", "run.sh", **options)
 
 
+@pytest.mark.slow
 def test_an_exception_is_named_once_and_the_job_restarts(run):
     job = behind(run, "set -e; python train.py; echo after", RAISES, "--max-restarts=1").ends(0)
     assert (job.cause["ranks"], job.cause["location"]) == ([1], "train.py:3")

@@ -98,13 +98,16 @@ class AttemptLog:
             self.add(events.FIRST_STEP, "the first step is done")
 
     def _note_progress(self, age: float) -> None:
-        idle = self._ranks.idle() or 0.0
-        was_hanging, self._is_hanging = self._is_hanging, idle >= timeouts.NOTICE_SECONDS
+        idle, was_hanging = self._ranks.idle(), self._is_hanging
+        self._is_hanging = idle is not None and idle >= timeouts.NOTICE_SECONDS
         if age >= self._progress_at or was_hanging != self._is_hanging:
             pause = min(max(_PAUSE_SHARE * age, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
             self._progress_at = age + pause
             event = events.HANG if self._is_hanging else events.PROGRESS
-            self.add(event, f"the last collective was {idle:.0f} s ago", idle=round(idle, 1))
+            text = (
+                "no group is open" if idle is None else f"the last collective was {idle:.0f} s ago"
+            )
+            self.add(event, text, idle=idle and round(idle, 1))
 
     def measure(self) -> None:
         shares = {rank.number: rank.activity.wait_share for rank in self._ranks}
