@@ -4,8 +4,10 @@ straggler_job.py FORM [--device cuda] [--slow RANK,...] [--by 0.3] [--from-secon
 """
 
 import argparse
+import itertools
 import os
 import random
+import statistics
 import time
 
 import torch
@@ -13,12 +15,13 @@ import torch.distributed as dist
 from torch import nn
 
 STEP_SECONDS = 0.05
+HEALTHY_STEPS = 30
 
 
 def extra():
-    """By what share this rank's step is longer."""
+    """The seconds that this rank adds to a step."""
     is_slow = str(rank) in given.slow.split(",") and time.monotonic() > began + given.from_second
-    return given.by if is_slow else 0.0
+    return given.by * healthy_seconds if is_slow else 0.0
 
 
 def forward_and_backward(model):
@@ -28,32 +31,35 @@ def forward_and_backward(model):
 def code(step):
     time.sleep(STEP_SECONDS)
     if extra():
-        time.sleep(STEP_SECONDS * extra())  # the slow line
+        time.sleep(extra())  # the slow line
     forward_and_backward(model)
 
 
 def compute(step):
     x = torch.ones(200, 200)
-    for _ in range(round(100 * (1 + extra()))):
+    for _ in range(100):
+        x @ x
+    until = time.monotonic() + extra()
+    while time.monotonic() < until:
         x @ x
     forward_and_backward(model)
 
 
 def uneven(step):
     """As with sequences of different lengths."""
-    time.sleep(STEP_SECONDS * random.uniform(0.5, 1.5) * (1 + extra()))
+    time.sleep(STEP_SECONDS * random.uniform(0.5, 1.5) + extra())
     forward_and_backward(model)
 
 
 def gpu(step):
-    torch.cuda._sleep(int(1e9 * STEP_SECONDS * (1 + extra())))
+    torch.cuda._sleep(int(1e9 * (STEP_SECONDS + extra())))
     forward_and_backward(model)
 
 
 class Data(torch.utils.data.IterableDataset):
     def __iter__(self):
         while True:
-            time.sleep(STEP_SECONDS * (1 + extra()) if extra() else STEP_SECONDS / 2)
+            time.sleep(healthy_seconds + extra() if extra() else STEP_SECONDS / 2)
             yield 0
 
 
@@ -106,14 +112,21 @@ if given.form == "fsdp":
         fully_shard(module, mesh=mesh)
 else:
     model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.03)
-began = time.monotonic()
-if given.form == "loader":
-    batches = iter(torch.utils.data.DataLoader(Data(), num_workers=1))
+began, healthy_seconds, batches = time.monotonic(), 0.0, itertools.repeat(0)
 
-for step in range(10**9):
+times = []
+for step in itertools.count():
+    if step == HEALTHY_STEPS:
+        healthy_seconds = statistics.median(b - a for a, b in itertools.pairwise(times))
+        if given.form == "loader":
+            batches = iter(torch.utils.data.DataLoader(Data(), num_workers=1))
+    times.append(time.monotonic())
     FORMS[given.form](step)
     stop = torch.tensor(float(os.path.exists("stop")), device=device)
     dist.all_reduce(stop)
     if stop.item():
         break
+if rank == 0 and healthy_seconds:
+    last = statistics.median(b - a for a, b in itertools.pairwise(times[-100:]))
+    print(f"the last steps took {last / healthy_seconds - 1:.0%} longer")
 dist.destroy_process_group()

@@ -77,6 +77,8 @@ def find(nodes: Sequence[NodeSummary], ignored: Collection[int] = ()) -> Suspect
     own, others = (next(node for node in nodes if each in node.ranks) for each in (worst, usual))
     places = own.slowest_places if own.ranks[0] == worst else {}
     place = _place(places, others.usual_places, gap)
+    if usual.newer - worst.newer > 2 * (usual.older - worst.older):  # it has begun in the window
+        return Suspect(worst.rank, tuple(alike), worst.newer, usual.newer, place)
     return Suspect(worst.rank, tuple(alike), worst.waiting, usual.waiting, place)
 
 

@@ -46,6 +46,12 @@ def test_a_rank_that_makes_steps_30_percent_longer_is_named():
         assert find(ranks, per_node, ignored=[slow]) is None, seed
 
 
+def test_a_delay_that_has_just_begun_is_told_at_its_full_cost():
+    chance = random.Random(0)
+    suspect = find([tallies(chance, 0.0), tallies(chance, [0.0] * 8 + [0.5] * 14)])
+    assert suspect.gap == pytest.approx(0.5, abs=0.08)
+
+
 def test_the_ranks_of_a_slow_node_are_named_together():
     chance = random.Random(0)
     suspect = find([tallies(chance, 0.02 if 8 <= rank < 16 else 0.5) for rank in range(32)])
