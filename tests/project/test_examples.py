@@ -14,6 +14,13 @@ def test_the_demo(run):
     job.says("resuming at step 130 from memory; no step is lost")
 
 
+@pytest.mark.extra
+def test_a_bad_night(run):
+    flags = "--max-restarts=3", "--progress-timeout=10", "--log-dir=logs"
+    run.launch(*flags, EXAMPLES / "bad_night.py", ranks=3).ends(0, seconds=400)
+    run.command("report", "logs").ends(0).says("4 attempts, 3 failures", "resuming at step 950")
+
+
 def test_retry(run):
     job = run.launch(EXAMPLES / "retry.py", ranks=3).ends(0)
     job.says("a passing fault", "finished on attempt 1 with loss 0.0000").never_says("warning")

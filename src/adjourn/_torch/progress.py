@@ -32,7 +32,8 @@ class Progress:
 
     @property
     def idle(self) -> float:
-        return 0.0 if self.is_uncounted else clock.now() - self._moved_at
+        is_unknown = self.is_uncounted or self._detector.uses_graphs
+        return 0.0 if is_unknown else clock.now() - self._moved_at
 
     def excuse(self) -> None:
         """No time until now counts as idle."""

@@ -58,14 +58,18 @@ def test_a_command_that_fails_costs_one_line(run):
 
 
 @pytest.mark.parametrize(
-    "number", [signal.SIGKILL, pytest.param(None, marks=pytest.mark.slow, id="in time")]
+    "number",
+    [signal.SIGKILL, signal.SIGINT, pytest.param(None, marks=pytest.mark.slow, id="in time")],
 )
 def test_a_command_that_hangs_is_ended_with_all_that_it_has_started(run, number):
     command = "trap '' TERM; setsid sleep 600 & touch started; sleep 600"
-    job = run.adjourn("sys.exit(7)", "--on-failure", command, ranks=1)
+    job = run.adjourn("sys.exit(7)", "--on-failure", command, "--events=log", ranks=1)
     until((run.folder / "started").exists, "the command")
-    if number:
+    until(lambda: events_in(run.folder / "log")[-1]["event"] == "end", "the job's end")
+    if number == signal.SIGKILL:
         job.send(number).ends(-number)
+    elif number:
+        job.send(number).ends(7).says("cut short for 1 failure")
     else:
         job.ends(7).says("the --on-failure command was ended after 20 s")
 

@@ -65,8 +65,8 @@ def end(log: EventLog, cause: Cause | None) -> None:
     """Then wait for what is still on its way out, until a signal comes."""
     outcome, status = report.outcome(cause), cause.exit_code if cause else 0
     text = f"the job has ended: {outcome}, with status {status}"
-    log.add(events.END, text, outcome=outcome, exit_code=status)
     signals = backlog.catch_signals()
+    log.add(events.END, text, outcome=outcome, exit_code=status)
     log.alerts.wait(is_hurried=lambda: signals)
     log.close()
     backlog.wait(signals, has_failed=status != 0)

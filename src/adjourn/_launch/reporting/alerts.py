@@ -1,5 +1,6 @@
 """`--on-failure`: running the user's command beside the job."""
 
+import contextlib
 import functools
 import json
 import socket
@@ -11,6 +12,7 @@ from collections.abc import Callable, Mapping
 from adjourn._launch.script.command import ENTRY
 from adjourn._launch.start import alert
 from adjourn._os import console, threads
+from adjourn._os.errors import suppress_system_errors
 
 _AT_ONCE = 8
 
@@ -20,6 +22,8 @@ class Alerts:
         self._command = command
         self._turns = threading.Semaphore(_AT_ONCE)
         self._tasks: list[threads.Task[None]] = []
+        self._supervisors: set[socket.socket] = set()
+        self._is_over = False
 
     def send(self, event: Mapping[str, object]) -> None:
         if self._command:
@@ -36,16 +40,17 @@ class Alerts:
     def _run(self, command: str, event: str) -> None:
         with self._turns:
             try:
-                problem = self._supervised(command, event)
+                problem = "" if self._is_over else self._supervised(command, event)
             except OSError as error:
                 problem = f"cannot be started: {error.strerror}"
-        if problem:
+        if problem and not self._is_over:
             console.say(f"warning: the --on-failure command {problem}")
 
-    @staticmethod
-    def _supervised(command: str, event: str) -> str:
+    def _supervised(self, command: str, event: str) -> str:
         ours, theirs = socket.socketpair()
-        with ours:
+        self._supervisors.add(ours)
+        with ours, contextlib.ExitStack() as stack:
+            stack.callback(self._supervisors.discard, ours)
             with theirs:
                 supervisor = subprocess.Popen(
                     [sys.executable, ENTRY, "alert", str(theirs.fileno()), command],
@@ -59,7 +64,12 @@ class Alerts:
         return problem or (f"lost its supervisor, with status {status}" if status else "")
 
     def wait(self, is_hurried: Callable[[], object]) -> None:
-        """Before the launcher exits, which ends the commands that are still running."""
+        """Before the launcher exits. Commands that are still running then are ended."""
         threads.poll(lambda: not self._unfinished() or is_hurried(), alert.LIMIT_SECONDS + 5)
         if count := len(self._unfinished()):
+            self._is_over = True
             console.say(f"warning: the --on-failure command is cut short for {count} failure(s)")
+            for connection in self._supervisors.copy():
+                with suppress_system_errors():  # it has ended meanwhile
+                    connection.shutdown(socket.SHUT_WR)
+            threads.poll(lambda: not self._unfinished(), alert.GRACE_SECONDS + 2)

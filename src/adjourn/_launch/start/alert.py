@@ -1,5 +1,5 @@
 """The parent of one `--on-failure` command. It ends all that the command has started, once their
-time is up or the launcher has gone.
+time is up or the launcher has hung up.
 
 The launcher sends the event as one line, and is answered with what has gone wrong, if anything.
 """
@@ -21,7 +21,7 @@ from adjourn._os.errors import suppress_system_errors
 from adjourn._os.threads import poll
 
 LIMIT_SECONDS = 20.0
-_GRACE_SECONDS = 1.0
+GRACE_SECONDS = 1.0
 _TAIL_BYTES = 4096
 
 
@@ -53,12 +53,14 @@ def _run(command: str, event: bytes, launcher: socket.socket) -> str:
         return f"cannot be started: {error.strerror}"
     running = functools.partial(processes.descendants, os.getpid())
 
+    hang_up = select.poll()
+    hang_up.register(launcher, select.POLLIN)
+
     def is_over() -> bool:
-        has_hung_up = bool(select.select([launcher], [], [], 0)[0])
-        return has_hung_up or (shell.poll() is not None and not running())
+        return bool(hang_up.poll(0)) or (shell.poll() is not None and not running())
 
     is_in_time = poll(is_over, LIMIT_SECONDS)
-    processes.end_all(running, _GRACE_SECONDS)
+    processes.end_all(running, GRACE_SECONDS)
     start = max(os.fstat(stderr).st_size - _TAIL_BYTES, 0)
     lines = os.pread(stderr, _TAIL_BYTES, start).decode(errors="replace").strip().splitlines()
     if not is_in_time:
