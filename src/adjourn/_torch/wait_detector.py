@@ -43,10 +43,11 @@ class WaitDetector:
         self._blank = Snapshot(rank, host=socket.gethostname(), pid=os.getpid())
         self._tracker = tracker
         self._earlier: frozenset[str] = frozenset()
-        self.queue = DeviceQueue(fresh=False)
+        self.queue, self.has_recorder = DeviceQueue(fresh=False), False
         with _without_diagnosis_on_error():
             known = frozenset(flight_recorder.status(GLOO))
             self._earlier, self.queue = known if fresh else frozenset(), DeviceQueue(fresh)
+            self.has_recorder = True
         self._lock = sync.RLock()
         self._sampled = self.since = clock.now()
         self._cpu = 0.0

@@ -44,7 +44,7 @@ class ActivityReporter:
 
     def open(self) -> None:
         """Init has returned."""
-        if self._launcher:
+        if self._launcher and self._detector.has_recorder:
             self._progress = Progress(self._detector)
             self._is_open = True
             self._try(self._report)
