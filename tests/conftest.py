@@ -51,6 +51,7 @@ def cgroup():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        quick = item.get_closest_marker("quick")
-        if quick and not any(name in item.callspec.id for name in quick.args):
-            item.add_marker("slow")
+        for chooser, others in ("quick", "slow"), ("in_ci", "extra"):
+            chosen = item.get_closest_marker(chooser)
+            if chosen and not any(name in item.callspec.id for name in chosen.args):
+                item.add_marker(others)

@@ -31,6 +31,7 @@ def train(request, run):
 
 
 @slow
+@pytest.mark.in_ci("lightning")
 def test_standbys_resume_from_the_frameworks_checkpoint(fresh, train):
     job = train("raises_when_told", "unchanged", "--max-restarts=1").wait_for("READY")
     standbys = fresh.ready_standbys(job, 2)
@@ -43,6 +44,7 @@ def test_standbys_resume_from_the_frameworks_checkpoint(fresh, train):
 
 @slow
 @pytest.mark.parametrize("form", ["unchanged", "block"])
+@pytest.mark.in_ci("accelerate", "lightning-unchanged", "transformers-unchanged")
 def test_a_clean_run(train, form):
     train("none", form).ends(0).says("rank 1 trained steps 0 to 7").never_says("adjourn:")
 
@@ -57,6 +59,9 @@ def test_a_clean_run(train, form):
         pytest.param("block", "returns", "left", marks=extra),
     ],
 )
+@pytest.mark.in_ci(
+    "transformers-unchanged", "lightning-block", "fabric-unchanged", "accelerate-block"
+)
 def test_one_rank_fails_or_returns_early(train, form, fault, kind):
     job = train(fault, form).ends(1)
     assert (job.cause["kind"], job.cause["ranks"]) == (kind, [1])
@@ -64,6 +69,7 @@ def test_one_rank_fails_or_returns_early(train, form, fault, kind):
 
 
 @slow
+@pytest.mark.in_ci("accelerate", "lightning")
 def test_a_retry_in_the_process(train):
     job = train("raises", "attempts").ends(0).says("rank 0 trained steps 3 to 7")
     assert job.cause["ranks"] == [1]

@@ -50,6 +50,7 @@ def test_output_that_is_not_utf8_passes_through_tee(run):
 
 @pytest.mark.parametrize("flags", ["", "--tee=3 --log-dir=logs"])
 @pytest.mark.slow
+@pytest.mark.in_ci("--tee")
 def test_a_reader_that_goes_away(run, flags):
     name = run.write("dist.init_process_group('gloo')\nfor line in range(50_000): print(line)")
     command = (

@@ -36,6 +36,7 @@ def test_preemption(run):
 
 @pytest.mark.parametrize("name", ["basic", "checkpoints", "split_model", "launched"])
 @pytest.mark.slow
+@pytest.mark.in_ci("basic", "launched")
 def test_the_ddp_walk_through(run, name):
     path = EXAMPLES / "ddp" / f"{name}.py"
     job = run.launch(path) if name == "launched" else run.start(sys.executable, path)

@@ -191,6 +191,7 @@ def test_a_long_wait_is_told_once_if_two_ranks_ask_about_it(run):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.in_ci("SIGSTOP", "PyDLL")
 def test_a_hang_timeout_names_the_absent_rank_and_restarts(run, stall):
     job = run.adjourn(
         f"""

@@ -85,6 +85,7 @@ SYNCHRONISED = {
 
 @pytest.mark.parametrize("name", SYNCHRONISED)
 @pytest.mark.quick("by hand")
+@pytest.mark.in_ci("by hand")
 def test_no_warning_where_the_replicas_stay_equal(run, name):
     run.adjourn(with_model(SYNCHRONISED[name])).ends(0).never_says("adjourn:")
 

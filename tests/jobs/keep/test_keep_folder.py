@@ -56,6 +56,7 @@ WITH_STOCK = JOB.replace("    objects = build(", "{stock}    objects = build(", 
     ids=["preempted", "ctrl-c", "fsdp2"],
 )
 @pytest.mark.slow
+@pytest.mark.in_ci("preempted")
 def test_a_stopped_job_is_resumed_by_the_next(run, number, shard):
     first = launch(run, JOB.format(shard=shard), restarts=0).wait_for("TRAINING", 2)
     (saved,) = lines_of_keep(first.send(number).ends(128 + number))

@@ -175,6 +175,7 @@ def test_in_attempts_a_half_updated_rank_takes_a_peers_state(run, how):
 @pytest.mark.parametrize(
     "ending", ["finally", "afterwards", pytest.param("behind a wrapper", marks=pytest.mark.extra)]
 )
+@pytest.mark.in_ci("finally")
 def test_the_state_is_saved_however_the_script_ends_its_group(run, ending):
     name = toy_script(
         run,

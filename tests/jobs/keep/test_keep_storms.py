@@ -23,6 +23,7 @@ EXTRA = "accumulate", "lost node of fsdp2"
     "name", [pytest.param(n, marks=[pytest.mark.extra] * (n in EXTRA)) for n in STORMS]
 )
 @pytest.mark.quick("ddp")
+@pytest.mark.in_ci("ddp", "lost")
 def test_a_storm(run, name):
     job = run.start(sys.executable, ROOT / "chaos" / "kept.py", *STORMS[name].split())
     job.ends(0, seconds=400).says("weights equal")

@@ -44,6 +44,7 @@ def test_importing_adjourn_imports_no_framework(run):
         ),
     ],
 )
+@pytest.mark.in_ci("lightning", "trainer")
 def test_a_storm_loses_no_step_and_changes_no_bit(run, form, variant, ranks):
     require(PACKAGES[form])
     command = sys.executable, ROOT / "chaos" / "kept.py", form, "--faults=6", "--ranks", ranks

@@ -69,6 +69,7 @@ def go(run, attempt, order=""):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs pidfd_getfd")
 @pytest.mark.parametrize("then", ["finish", "retry", "fail"])
 @pytest.mark.slow
+@pytest.mark.in_ci("fail")
 def test_each_connection_is_dropped_in_turn(run, then):
     jobs = static(run, SOURCE, "--max-restarts=1", "--node-timeout=10")
     ports = set()

@@ -118,6 +118,7 @@ def test_barriers_and_the_start_of_ddp_are_no_step(run):
 
 
 @pytest.mark.parametrize("target", ["/dev/full", pytest.param("fifo", marks=pytest.mark.slow)])
+@pytest.mark.in_ci("full")
 def test_a_log_that_takes_nothing_costs_one_warning(run, target):
     os.mkfifo(run.folder / "fifo")
     job = run.adjourn(FAILS_TWICE, "--max-restarts=2", "--restart-wait=0", f"--events={target}")

@@ -198,6 +198,7 @@ def signal_node(job, number):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.in_ci("killed-0", "frozen-2", "cut off-2")
 def test_a_lost_node_is_named_and_nobody_trains_on(run, network, fate, victim):
     jobs = start(run, network, 3, timeout=4)
     if fate == "cut off":

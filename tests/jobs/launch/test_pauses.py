@@ -79,6 +79,7 @@ def test_ranks_finish_while_their_launcher_is_stopped(run, opener):
     ("node", "number"), [(0, signal.SIGSTOP), (1, signal.SIGTSTP)], ids=["server", "other"]
 )
 @pytest.mark.slow
+@pytest.mark.in_ci("server")
 def test_a_node_whose_launcher_is_stopped_is_not_lost(run, node, number):
     jobs = static(run, WAITS, "--node-timeout=3")
     for job in jobs:

@@ -39,6 +39,7 @@ def test_a_restart_recovers_and_each_place_has_its_stack(run):
     ids=["one rank", "holding the GIL"],
 )
 @pytest.mark.quick("GIL")
+@pytest.mark.in_ci("GIL")
 def test_a_hang_before_the_first_collective(run, hang, blamed, line):
     job = run.adjourn(f'dist.init_process_group("gloo")\n{hang}', "--progress-timeout=2").ends(1)
     assert (job.cause["ranks"], job.cause["location"]) == (blamed, f"train.py:{line}")

@@ -53,6 +53,7 @@ def kubeflow(nodes, node, master):
 
 @pytest.mark.parametrize("backend", ["c10d", pytest.param("static", marks=pytest.mark.slow)])
 @pytest.mark.slow
+@pytest.mark.in_ci("c10d")
 def test_torchx_on_aws_batch_gives_node_0_localhost(run, network, backend):
     name, jobs = run.write(RESTARTS_ONCE), []
     for node, host in enumerate(["localhost", "10.77.0.1"]):

@@ -171,6 +171,7 @@ MARKED = """
 
 @pytest.mark.parametrize("flags", [[], ["-n2"]])
 @pytest.mark.slow
+@pytest.mark.in_ci("flags0")
 def test_the_marker(run, flags):
     name = run.write(MARKED, "test_marked.py", prelude="")
     job = run.start(

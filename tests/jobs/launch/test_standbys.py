@@ -95,6 +95,7 @@ def test_repeated_imports_are_named_once_with_the_line_and_the_seconds(fresh):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.in_ci("True")
 def test_the_compiler_is_imported_early_only_where_the_script_cannot_tell(fresh, later, early):
     source = f"""
         import torch
@@ -198,6 +199,7 @@ def test_a_bad_standby_costs_only_time(fresh, fate):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.in_ci("port in use", "_initialized")
 def test_an_import_that_a_standby_cannot_make(fresh, library, reason):
     source = "try:\n    import library\nexcept Exception:\n    open('handled', 'w')"
     job = start(fresh, source, library=library).wait_for("there are no standbys").says(reason)
@@ -258,6 +260,7 @@ def test_no_standby_outlives_the_job_or_runs_exit_hooks(fresh, way):
 
 @pytest.mark.parametrize("flag", ["--cold", "--max-restarts=0"])
 @pytest.mark.slow
+@pytest.mark.in_ci("--cold")
 def test_no_standbys_unless_they_are_wanted(fresh, flag):
     job = start(
         fresh, "import library\ntime.sleep(5)", flag, library="open(f'imported{ATTEMPT}', 'w')"
@@ -301,6 +304,7 @@ def test_standbys_for_another_world_size_are_not_used(fresh):
 
 @pytest.mark.parametrize("when", ["later", "from the start"])
 @pytest.mark.slow
+@pytest.mark.in_ci("later")
 def test_standbys_give_way_when_memory_is_short(cgroup, fresh, when):
     (cgroup / "memory.limit_in_bytes").write_text(f"{1400 if when == 'later' else 700}M")
     before = ["sh", "-c", f'echo $$ > {cgroup}/cgroup.procs && exec "$@"', "sh"]

@@ -160,6 +160,7 @@ SPAWNS = """
     [("None", "spawn"), ("'tcp://127.0.0.1:' + os.environ['PORT']", "fork")],
     ids=["the launcher's address", "its own address"],
 )
+@pytest.mark.in_ci("launcher's")
 def test_a_script_that_starts_its_own_ranks_gets_restarts(fresh, address, method):
     source, env = SPAWNS.format(address, method), {"PORT": str(free_port())}
     job = fresh.adjourn(source, "--max-restarts=1", ranks=1, env=env).ends(0)
