@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from harness import Bench
+from namespaces import new_network
 
 
 @pytest.fixture
@@ -33,6 +34,12 @@ def both(request, run):
 def launcher(request, run):
     """As `both`, but torchrun, which imports torch for every rank, is left to `make test-all`."""
     return getattr(run, request.param)
+
+
+@pytest.fixture
+def network():
+    with new_network() as made:
+        yield made
 
 
 @pytest.fixture

@@ -1,5 +1,9 @@
 """Jobs of several launchers."""
 
+import contextlib
+import signal
+
+import psutil
 from harness import free_port
 
 
@@ -22,6 +26,17 @@ def static(run, source, *flags, ranks=(1, 1), host="127.0.0.1", before=None, **o
 def c10d(run, name, port, nodes, *flags):
     rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=7"]
     return run.launch(f"--nnodes={nodes}", *rendezvous, *flags, name, ranks=1)
+
+
+def signal_node(job, number):
+    for process in job.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def kill_node(job):
+    signal_node(job, signal.SIGSTOP)
+    job.kill_all()
 
 
 def all_end_alike(jobs, status):

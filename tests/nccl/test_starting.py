@@ -46,7 +46,7 @@ def test_a_standby_holds_no_context_and_uses_the_gpu_at_its_turn(run):
     """
     job = start(run, source)
     standbys = run.ready_standbys(job, 1)
-    assert not (nvml.memory_by_pid() or {}).get(standbys[0].process.pid)
+    assert not nvml.memory_by_pid().get(standbys[0].process.pid)
     assert fail(run, job) == pids(standbys)
 
 

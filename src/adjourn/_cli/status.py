@@ -19,7 +19,7 @@ from adjourn._model.snapshot import WAITING, Snapshot
 from adjourn._os import console
 from adjourn._os.memory import private as private_memory
 
-_ANSWER_SECONDS = 3.0
+_ANSWER_SECONDS = 4.0
 _EXACT_SHARES = 16  # for more ranks, the shares are rounded so that they fit on a few lines
 
 
@@ -46,6 +46,7 @@ def _as_json(entry: Entry) -> dict[str, Any]:
         "pid": entry.record.launcher.pid,
         "command": entry.record.command,
         "started": entry.record.started,
+        "spare": registry.is_spare(entry.folder),
         "processes": [
             {
                 "pid": m.process.pid,
@@ -59,7 +60,7 @@ def _as_json(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _standbys(standbys: Sequence[registry.Standby]) -> list[str]:
+def _standbys(standbys: Sequence[registry.Standby], is_spare: bool) -> list[str]:
     """A line for each state that some are in."""
     by_state = collections.defaultdict(list)
     for each in standbys:
@@ -68,7 +69,7 @@ def _standbys(standbys: Sequence[registry.Standby]) -> list[str]:
     lines = []
     for state, alike in by_state.items():
         size = sum(private_memory(each.process) for each in alike) >> 20
-        who = rank_sets.name(each.rank for each in alike)
+        who = ("local " if is_spare else "") + rank_sets.name(each.rank for each in alike)
         lines.append(f"standby{'s' if len(alike) > 1 else ''} for {who}: {state}, {size} MiB")
     return lines
 
@@ -90,11 +91,13 @@ def _listing(as_json: bool) -> str:
     lines = []
     for entry in running + dead:
         assert entry.record
+        is_spare = registry.is_spare(entry.folder)
         state = f"running for {_duration(time.time() - entry.record.started)}"
+        state += ", a spare node" if is_spare else ""
         size = f"{len(entry.members)} processes, {memory(entry.members)}"
         lines.append(f"job {entry.record.launcher.pid}: {state if entry.alive else 'dead'}, {size}")
         lines.append(f"  {command(entry)}")
-        lines += render.indent(_standbys([m.standby for m in entry.members if m.standby]))
+        lines += render.indent(_standbys([m.standby for m in entry.members if m.standby], is_spare))
         for member in () if entry.alive else entry.members:
             lines.append(f"  left {member.process.pid} ({member.name}): {memory([member])}")
     if dead:
@@ -102,10 +105,13 @@ def _listing(as_json: bool) -> str:
     return "\n".join(lines) or "No jobs are running, and nothing is left over."
 
 
-def _ask(pid: int) -> tuple[StatusReply, list[registry.Standby]]:
+def _ask(pid: int) -> tuple[StatusReply | None, list[registry.Standby]]:
+    """A spare node has no ranks to ask."""
     for folder in registry.folders():
         record = registry.read(folder)
         if record and record.launcher.pid == pid and job_list.is_alive(folder, record):
+            if registry.is_spare(folder):
+                return None, registry.read_standbys(folder)
             try:
                 channel = Channel.connect(variables.socket_path(folder), StatusReply)
                 channel.socket.settimeout(_ANSWER_SECONDS)
@@ -131,7 +137,8 @@ def _wait_shares(snapshots: Sequence[Snapshot]) -> list[str]:
 
 
 def _ranks(pid: int, as_json: bool) -> str:
-    answer, standbys = _ask(pid)
+    reply, standbys = _ask(pid)
+    answer, is_spare = reply or StatusReply(0, 0, ()), reply is None
     snapshots = [s for s in (codec.decode(Snapshot, text) for text in answer.ranks) if s]
     if as_json:
         names = "rank", "host", "pid", "state", "call", "location", "waited", "last", "stack"
@@ -140,11 +147,14 @@ def _ranks(pid: int, as_json: bool) -> str:
             for snapshot in snapshots
         ]
         facts = {"pid": pid, "world_size": answer.size, "restarts": answer.restarts}
+        spares = {"spare": is_spare, "spares": answer.spares}
         waiting = [
             {"rank": s.rank, "pid": s.process.pid, "ready": s.is_ready, "location": s.location}
             for s in standbys
         ]
-        return json.dumps({**facts, "ranks": rows, "standbys": waiting})
+        return json.dumps({**facts, "ranks": rows, "standbys": waiting, **spares})
+    if is_spare:
+        return "\n".join([f"job {pid}: a spare node", *_standbys(standbys, is_spare)])
     by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
     lines = [f"job {pid}: {answer.size} ranks, {answer.restarts} restarts"]
     for members in render.grouped(snapshots, lambda s: str((s.state, s.stack))).values():
@@ -159,7 +169,8 @@ def _ranks(pid: int, as_json: bool) -> str:
         lines += render.indent(first.stack)
     if missing := set(range(answer.size)) - by_rank.keys():
         lines.append(f"{rank_sets.name(missing)}: no answer from their machine")
-    return "\n".join([*lines, *_wait_shares(snapshots), *_standbys(standbys)])
+    lines += [*_wait_shares(snapshots), *_standbys(standbys, is_spare)]
+    return "\n".join([*lines, *(f"spare node on {host}" for host in answer.spares)])
 
 
 def main(arguments: list[str]) -> int:

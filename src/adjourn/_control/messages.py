@@ -158,6 +158,8 @@ class ImportCompiler(Message):
 class Check(Message):
     """Its turn has come. It answers with `Checked` or `GaveUp`."""
 
+    late: dict[str, str]  # the values of those variables that could change
+
 
 @dataclass(frozen=True)
 class Checked(Message):
@@ -179,6 +181,7 @@ class GaveUp(Message):
 class Release(Message):
     config: str  # the new value of `ADJOURN_RANK`
     outputs: tuple[str, ...]
+    late: dict[str, str]
 
 
 # Between the launcher and the keeper or the fork server
@@ -193,6 +196,7 @@ class RankSpec:
     environment: dict[str, str]  # beyond the launcher's own
     outputs: tuple[str, ...]  # files for stdout and stderr, or empty for the console
     cpus: tuple[int, ...]  # empty for all
+    late: tuple[str, ...] = ()  # of a standby: the variables that may change until its turn
 
 
 @dataclass(frozen=True)
@@ -255,7 +259,7 @@ class CallEnded(Message):
     cause: Cause | None = None
 
 
-# Between `adjourn status` and a launcher. A job may outlive an upgrade, so these two never change.
+# Between `adjourn status` and a launcher. A job may outlive an upgrade, so no field may go.
 
 
 @dataclass(frozen=True)
@@ -270,6 +274,7 @@ class StatusReply(Message):
     restarts: int
     size: int
     ranks: tuple[str, ...]  # encoded snapshots
+    spares: tuple[str, ...] = ()  # their hosts
 
 
 FromRank = (

@@ -12,6 +12,8 @@ RANK_VARIABLE = "ADJOURN_RANK"
 STANDBY_VARIABLE = "ADJOURN_STANDBY"
 CALL_VARIABLE = "ADJOURN_CALL"  # the folder of one call of `spawn()`
 
+UNKNOWN = "not-known-on-a-spare-node"  # the value of RANK and its like, until the spare's turn
+
 # Makes a rank write its stack without the GIL. Without real-time signals we do without.
 STACK_SIGNAL: int | None = signal.SIGRTMAX - 2 if hasattr(signal, "SIGRTMAX") else None
 
@@ -72,4 +74,5 @@ class StandbyConfig:
     key: str
     signals: tuple[int, ...]  # those that stop a job
     route: tuple[Caller, ...] = ()
+    late: tuple[str, ...] = ()  # the variables that may change until its turn
     consoles: tuple[int, ...] = ()  # the descriptors to which the keeper moved stdout and stderr

@@ -59,6 +59,7 @@ class Job:
     close_timeout: float | None = None
     hang_timeout: float | None = None
     progress_timeout: float | None = None
+    health_check: str | None = None
     report: str | None = None
     reporting: Reporting = Reporting()
     restart_policy: Policy = field(default_factory=Policy)

@@ -42,7 +42,7 @@ def is_alive(folder: str, record: Record | None) -> bool:
 
 def find_all() -> list[Entry]:
     folders = registry.folders()
-    gpu = (nvml.memory_by_pid() if folders else None) or {}
+    gpu = nvml.memory_by_pid() if folders else {}
     entries = []
     for folder, members in registry.members_of_each(folders).items():
         record = registry.read(folder)

@@ -17,6 +17,7 @@ import time
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -27,7 +28,7 @@ from adjourn._os import files, processes
 from adjourn._os.processes import Process
 
 FORMAT = 1
-_RECORD, _LOCK, _MARK, _STANDBYS = "job.json", "lock", "member", "standbys"
+_RECORD, _LOCK, _MARK, _STANDBYS, _SPARE = "job.json", "lock", "member", "standbys", "spare"
 
 _started = time.time()
 _held: list[int] = []  # the launcher's locks
@@ -130,6 +131,16 @@ def remove(folder: str) -> None:
 
 def mark_as_member(folder: str) -> None:
     os.open(os.path.join(folder, _MARK), os.O_RDONLY | os.O_CREAT, 0o600)
+
+
+def mark_as_spare(folder: str, is_spare: bool) -> None:
+    with contextlib.suppress(OSError):  # only `adjourn status` would miss it
+        path = Path(folder, _SPARE)
+        path.touch() if is_spare else path.unlink()
+
+
+def is_spare(folder: str) -> bool:
+    return Path(folder, _SPARE).exists()
 
 
 def folders() -> list[str]:

@@ -18,6 +18,8 @@ RESTORE = "restore"
 STRAGGLER = "straggler"
 NODE_JOINED = "node_joined"
 NODE_LEFT = "node_left"
+NODE_UNFIT = "node_unfit"
+SPARE = "spare"
 NOTICE = "notice"
 END = "end"
 

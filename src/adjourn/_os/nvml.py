@@ -1,43 +1,70 @@
-"""GPU memory by process, from the driver's own library, which opens no CUDA context."""
+"""What NVIDIA's driver says of its GPUs. NVML opens no CUDA context. nvidia-ml-py is optional."""
 
 import collections
-import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
+from adjourn._os import debug
 from adjourn._os.threads import bounded
 
-_MAX_PROCESSES = 1024
-_UNKNOWN = (1 << 64) - 1
+T = TypeVar("T")
+
 _SECONDS = 5.0  # nvmlInit attaches to every GPU, which is slow without persistence mode
 
 
-class _Usage(ctypes.Structure):
-    _fields_ = (
-        ("pid", ctypes.c_uint),
-        ("bytes", ctypes.c_ulonglong),
-        ("gpu_instance", ctypes.c_uint),
-        ("compute_instance", ctypes.c_uint),
-    )
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str = ""
+    is_lost: bool = False  # it has fallen off the bus, or needs a reset
+    uncorrected_errors: int = 0  # of its memory, since the driver was loaded
+    memory_by_pid: dict[int, int] = field(default_factory=dict)
 
 
-def _ask() -> dict[int, int] | None:
-    library = ctypes.CDLL("libnvidia-ml.so.1")
-    devices = ctypes.c_uint()
-    if library.nvmlInit_v2() or library.nvmlDeviceGetCount_v2(ctypes.byref(devices)):
-        return None
-    used: collections.Counter[int] = collections.Counter()
-    for index in range(devices.value):
-        handle, count = ctypes.c_void_p(), ctypes.c_uint(_MAX_PROCESSES)
-        usages = (_Usage * _MAX_PROCESSES)()
-        if library.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)):
-            continue
-        if not library.nvmlDeviceGetComputeRunningProcesses_v2(handle, ctypes.byref(count), usages):
-            used.update({u.pid: u.bytes for u in usages[: count.value] if u.bytes != _UNKNOWN})
-    return dict(used)
+def _describe(nvml: Any, index: int) -> Gpu:
+    codes = set()
+
+    def ask(question: Callable[[], T]) -> T | None:
+        try:
+            return question()
+        except nvml.NVMLError as error:  # most often, this GPU or driver cannot tell
+            codes.add(error.value)
+            return None
+
+    def handle() -> object:
+        return nvml.nvmlDeviceGetHandleByIndex(index)
+
+    counter = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
+    uuid = ask(lambda: nvml.nvmlDeviceGetUUID(handle())) or ""
+    errors = ask(lambda: nvml.nvmlDeviceGetTotalEccErrors(handle(), *counter)) or 0
+    users = ask(lambda: nvml.nvmlDeviceGetComputeRunningProcesses(handle())) or []
+    is_lost = bool(codes & {nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED})
+    memory = {user.pid: user.usedGpuMemory for user in users if user.usedGpuMemory}
+    return Gpu(index, uuid, is_lost, errors, memory)
 
 
-def memory_by_pid() -> dict[int, int] | None:
+def _ask() -> list[Gpu]:
+    import pynvml
+
+    pynvml.nvmlInit()
+    try:
+        return [_describe(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())]
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def gpus() -> list[Gpu] | None:
     """None without NVML, or when the driver is too slow to answer."""
     try:
         return bounded(_ask, _SECONDS)
-    except (OSError, AttributeError):
+    except Exception as error:  # without the package, its errors have no class to name
+        debug.log("NVML does not answer: %r", error)
         return None
+
+
+def memory_by_pid() -> dict[int, int]:
+    used: collections.Counter[int] = collections.Counter()
+    for gpu in gpus() or ():
+        used.update(gpu.memory_by_pid)
+    return dict(used)

@@ -56,7 +56,8 @@ class Story:
         return {host: count for host, count in counts.most_common() if count > 1}
 
 
-_CHANGES = events.RESTORE, events.NODE_JOINED, events.NODE_LEFT, events.INTERRUPT, events.GIVE_UP
+_NODE_CHANGES = events.NODE_JOINED, events.NODE_LEFT, events.NODE_UNFIT
+_CHANGES = events.RESTORE, events.INTERRUPT, events.GIVE_UP, *_NODE_CHANGES
 
 
 def _of_report(report: Report) -> Story:

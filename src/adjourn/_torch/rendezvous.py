@@ -2,6 +2,8 @@
 
 import os
 import socket
+from collections.abc import Collection
+from datetime import datetime, timezone
 from typing import Any
 
 
@@ -29,6 +31,61 @@ def handler(
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     parameters = RendezvousParameters(backend, endpoint, run_id, *nodes, local_addr, **settings)
     return registry.get_rendezvous_handler(parameters)
+
+
+def is_timeout(error: BaseException) -> bool:
+    return type(error).__name__ == "RendezvousTimeoutError"
+
+
+class Participants:
+    """Who takes part, in the state that elastic's dynamic handlers share: c10d and etcd-v2.
+
+    Elastic cannot give one node's place to another, so we edit that state by its own protocol.
+    """
+
+    def __init__(self, handler: Any) -> None:
+        self._node, self._theirs = handler._this_node, handler._state_holder
+        self.store, self.own_name = handler._store, repr(self._node)
+
+    @classmethod
+    def of(cls, handler: Any) -> "Participants | None":
+        try:
+            return cls(handler)
+        except AttributeError:
+            return None
+
+    def _read(self) -> Any:
+        """Into a holder of our own, since the handler's threads use theirs."""
+        holder = type(self._theirs)(self._theirs._backend, self._theirs._settings, cache_duration=0)
+        holder.sync()
+        return holder
+
+    def run_without_us(self) -> bool:
+        state = self._read().state
+        return bool(state.complete and not state.closed and self._node not in state.participants)
+
+    def have_closed(self) -> bool:
+        return bool(self._read().state.closed)
+
+    def keep_only(self, names: Collection[str], own_rank: int | None = None) -> bool:
+        """With `own_rank` this node becomes one of them, and its `next_rendezvous` returns."""
+        while True:
+            holder = self._read()
+            state = holder.state
+            kept = {node: rank for node, rank in state.participants.items() if repr(node) in names}
+            if own_rank is not None:
+                kept[self._node] = own_rank
+                state.last_heartbeats[self._node] = datetime.now(timezone.utc)
+                state.wait_list.discard(self._node)
+                state.redundancy_list.discard(self._node)
+            if not (state.complete and kept):
+                return False
+            for node in state.participants.keys() - kept.keys():
+                del state.last_heartbeats[node]
+            state.participants = kept
+            holder.mark_dirty()
+            if holder.sync():
+                return True
 
 
 def is_closed(error: BaseException) -> bool:

@@ -9,8 +9,8 @@ import time
 import psutil
 import pytest
 from harness import free_port
-from namespaces import ENVIRONMENT, new_network
-from node_jobs import all_end_alike, c10d, static
+from namespaces import ENVIRONMENT
+from node_jobs import all_end_alike, c10d, signal_node, static
 
 TRAIN = """
     dist.init_process_group("gloo")
@@ -171,22 +171,11 @@ def test_a_handler_that_someone_else_registered(run):
     run.launch("--rdzv-backend=nonesuch", *flags, name).ends(2).says("nonesuch")
 
 
-@pytest.fixture
-def network():
-    with new_network() as made:
-        yield made
-
-
 def start(run, network, hosts, timeout):
     network.build(hosts)
     options = {"host": "10.77.0.1", "before": [*map(network.on, range(hosts))], "env": ENVIRONMENT}
     jobs = static(run, TRAIN, f"--node-timeout={timeout}", ranks=[1] * hosts, **options)
     return [job.wait_for("training") for job in jobs]
-
-
-def signal_node(job, number):
-    for process in job.processes():
-        process.send_signal(number)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,8 @@ class ActivityReporter:
             if threads.in_main_thread() and errors.is_from_signal_handler(error):
                 raise
             self._is_open, self.sample_at = False, math.inf
+            if self._launcher:  # or `--progress-timeout` would go on timing this rank
+                self._launcher.offer(Activity(self._generation, idle=None))
             _on_error(error)
 
     def open(self) -> None:

@@ -1,5 +1,6 @@
 """What a launcher carries from one attempt to the next."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from adjourn._launch.agent.kept_state import KeptState
@@ -11,5 +12,6 @@ from adjourn._model.restart_policy import Signature
 class AcrossAttempts:
     log: EventLog
     kept: KeptState = field(default_factory=KeptState)
+    spares: Callable[[], list[str]] = list  # their hosts
     printed: set[Signature] = field(default_factory=set)  # what is shown in full only once
     stragglers: set[tuple[int, str]] = field(default_factory=set)  # each rank with its host

@@ -61,7 +61,7 @@ class Attempt:
         deaths: Deaths,
         carried: AcrossAttempts,
     ) -> None:
-        self._job, self._assignment, self._kept = job, assignment, carried.kept
+        self._job, self._assignment, self._carried = job, assignment, carried
         self._events, self._starter, self._ranks = events, starter, starter.ranks
         ranks, log = self._ranks, AttemptLog(carried.log, assignment, self._ranks)
         self._printer = FailurePrinter(
@@ -165,7 +165,7 @@ class Attempt:
             case messages.Exited(pid, code) if rank := self._ranks.with_pid(pid):
                 self._on_exit(rank, pid, code)
             case messages.OpenSlot() | messages.ListSlots() | messages.FreeSlots() if channel:
-                self._kept.answer(message, channel, self._starter.is_member)
+                self._carried.kept.answer(message, channel, self._starter.is_member)
             case messages.Hello() if channel:
                 self._on_hello(message, channel)
             case Disconnected() if channel and (rank := self._ranks.on(channel)):
@@ -245,8 +245,8 @@ class Attempt:
 
     def _answer_status(self, channel: Channel) -> None:
         snapshots = tuple(map(codec.encode, self._peers.probe(entries.SECOND_PROBE)))
-        assignment = self._assignment
-        channel.send(messages.StatusReply(assignment.restarts, assignment.size, snapshots))
+        now, spares = self._assignment, tuple(self._carried.spares())
+        channel.send(messages.StatusReply(now.restarts, now.size, snapshots, spares))
 
     def _catch_up(self, rank: Rank) -> None:
         """For a rank that has connected too late to hear what the others were told."""

@@ -1,6 +1,5 @@
 """The events of one set of processes: its attempts, their progress and their failures."""
 
-import collections
 import time
 from dataclasses import asdict
 
@@ -20,12 +19,11 @@ _TEXT_LIMIT = 500
 
 def add_attempt(log: EventLog, assignment: Assignment, last: Assignment | None) -> None:
     before, now = (
-        collections.Counter(node.host for node in (each or assignment).nodes)
-        for each in (last, assignment)
+        {n.id: n.host for n in (each or assignment).nodes} for each in (last, assignment)
     )
-    for host in (before - now).elements():
+    for host in (before[node] for node in before if node not in now):
         log.add(events.NODE_LEFT, f"the node on {host} has left", host=host)
-    for host in (now - before).elements():
+    for host in (now[node] for node in now if node not in before):
         log.add(events.NODE_JOINED, f"a node on {host} has joined", host=host)
     _begin(log, assignment, assignment.attempts, in_process=False)
 

@@ -12,6 +12,12 @@ from adjourn._model import codec
 from adjourn._model.cause import UsageError
 from adjourn._os import network
 
+OF_NODE_0 = "MASTER_ADDR", "MASTER_PORT"
+UNKNOWN_TO_SPARE = (
+    *OF_NODE_0,
+    *("RANK", "GROUP_RANK", "ROLE_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"),
+)
+
 
 def _is_on_one_machine(options: Rendezvous) -> bool:
     if options.max_nodes == 1:

@@ -6,26 +6,24 @@ import io
 import os
 import signal
 import sys
-import time
 from dataclasses import replace
 
 from adjourn._launch import registry
-from adjourn._launch.agent import attempt_log, conclusion, environment, file_limit
-from adjourn._launch.agent.across_attempts import AcrossAttempts
-from adjourn._launch.agent.attempt import Attempt
-from adjourn._launch.agent.deaths import Deaths
+from adjourn._launch.agent import conclusion, environment, file_limit
+from adjourn._launch.agent.attempts import Attempts
 from adjourn._launch.agent.file_timers import FileTimers
 from adjourn._launch.agent.logs import Logs
+from adjourn._launch.agent.standing_by import StandingBy
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue
-from adjourn._launch.nodes.assignment import Membership, NoAssignment
+from adjourn._launch.nodes.assignment import Membership
+from adjourn._launch.nodes.health import Health
 from adjourn._launch.nodes.multi_node import MultiNode
 from adjourn._launch.nodes.single_node import SingleNode
 from adjourn._launch.reporting.event_log import EventLog
 from adjourn._launch.script import command as commands
 from adjourn._launch.start.keeper_client import KeeperClient
-from adjourn._model import cause as causes
 from adjourn._model import report
 from adjourn._model.cause import UsageError
 from adjourn._model.program import EXECUTABLE
@@ -114,8 +112,8 @@ def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
     job = _settle_start_method(job)
     file_limit.check(job, job.processes if isinstance(job.processes, int) else 1)
     events = EventQueue({*job.signals, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
-    kind = SingleNode if job.rendezvous.max_nodes == 1 else MultiNode
-    membership: Membership = kind(job, events, log)
+    kind, health = SingleNode if job.rendezvous.max_nodes == 1 else MultiNode, Health(job)
+    membership: Membership = kind(job, events, log, health)
     registry.root()
     processes = _count("cpu") if job.processes == "cpu" else job.processes
     added = environment.for_job(job, processes != 1, os.environ)
@@ -148,60 +146,15 @@ def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
         log.open()
         events.serve()
         timers.listen(keeper.is_member)
+        health.begin()
         with contextlib.closing(Starter(job, folder, keeper)) as starter:
             logs = Logs(job, folder)
-            _run_attempts(job, processes, membership, logs, events, starter, timers, log, results)
+            if isinstance(membership, MultiNode):
+                membership.forming.own_ranks = StandingBy(job, folder, events, starter, logs)
+            attempts = Attempts(job, events, membership, health, starter, logs, timers, log)
+            attempts.run(processes, results)
     finally:
+        health.cancel()
         timers.close()
         membership.close()
         keeper.close()
-
-
-def _run_attempts(
-    job: Job,
-    processes: int,
-    membership: Membership,
-    logs: Logs,
-    events: EventQueue,
-    starter: Starter,
-    timers: FileTimers,
-    log: EventLog,
-    results: list[AttemptResult],
-) -> None:
-    carried, previous = AcrossAttempts(log), None
-    try:
-        if job.rendezvous.max_nodes > 1:
-            preload.load()  # for the rendezvous
-        assignment = None if events.signals else membership.first(processes)
-        while assignment:
-            started = time.time()
-            attempt_log.add_attempt(log, assignment, previous)
-            starter.start(assignment, None if job.cold else membership.following(assignment), logs)
-            deaths = Deaths(starter.ranks)
-            if not results:
-                preload.load()  # while the ranks import it too
-            assignment = membership.with_store(assignment)
-            timers.enforce(assignment, starter.ranks)
-            attempt = Attempt(job, assignment, events, starter, deaths, carried)
-            new, previous = attempt.run(), assignment
-            results += report.with_times(new, started, [*attempt.ends, time.time()])
-            attempts = assignment.attempts + len(new)
-            assignment = membership.next(
-                assignment, new[-1].cause, attempts, attempt.seconds_of_work
-            )
-    except NoAssignment as refusal:
-        if refusal.cause:
-            # A node's loss is known to all. A rendezvous that fails may be this node's matter.
-            shared = previous if refusal.cause.ranks else None
-            results.append(conclusion.between_attempts(log, refusal.cause, shared))
-        else:
-            results.append(AttemptResult(None, ended=time.time()))
-            console.say("the job has ended without this node")
-    last = results[-1].cause if results else None
-    if events.signals and (not results or (last and last.kind != "interrupt")):
-        results.append(
-            conclusion.between_attempts(log, causes.interrupted(events.signals[0]), None)
-        )
-    if results[-1].cause:
-        ctrl_c = max(events.signals.count(signal.SIGINT), 1)
-        carried.kept.write_folders(is_hurried=lambda: events.signals.count(signal.SIGINT) > ctrl_c)

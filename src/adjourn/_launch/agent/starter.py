@@ -7,8 +7,10 @@ import math
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from adjourn._control.messages import RankSpec
+from adjourn._control.variables import UNKNOWN
 from adjourn._launch.agent import environment
 from adjourn._launch.agent.logs import Outputs
 from adjourn._launch.agent.rank import Rank
@@ -51,6 +53,7 @@ class Starter:
 
     def start(self, assignment: Assignment, following: Assignment | None, logs: Outputs) -> None:
         """`following` is the attempt that a restart would bring, if standbys are wanted for it."""
+        self.cancel()  # of a spare's preparations
         self._logs, self._first_rank = logs, assignment.first_rank
         self._keeper.restore_folder()
         changed = self.startup.begin(assignment.processes)
@@ -59,7 +62,9 @@ class Starter:
         numbers = assignment.ranks_of(assignment.node_rank)
         self.ranks = Ranks(numbers, self._folder, self._job.timeouts, self._others_may_join)
         specs = self._specs(assignment, logs.begin)
-        self._next_specs = self._specs(following, logs.plan) if following else []
+        late = environment.OF_NODE_0 if self._job.rendezvous.backend != "static" else ()
+        planned = self._specs(following, logs.plan) if following else []
+        self._next_specs = [replace(spec, late=late) for spec in planned]
         self._standbys.dismiss(
             each
             for each in self._standbys
@@ -70,6 +75,19 @@ class Starter:
         self._release_by = time.monotonic() + 2 * self.startup.longest + _PATIENCE_SECONDS
         self.due = time.monotonic() + throttle.INTERVAL_SECONDS
         self._release_together()
+
+    def start_as_spare(self, guess: Assignment, logs: Outputs) -> None:
+        """Start standbys for a place in the job that is not known yet."""
+        self.dismiss_standbys()
+        self.startup.begin_as_spare(guess.processes)
+        self.ranks = Ranks(range(guess.processes), self._folder, self._job.timeouts)
+        unknown = dict.fromkeys(late := environment.UNKNOWN_TO_SPARE, UNKNOWN)
+        self._next_specs = [
+            replace(spec, environment=spec.environment | unknown, late=late)
+            for spec in self._specs(guess, logs.plan)
+        ]
+        self._schedule_standbys()
+        self.due = time.monotonic()
 
     def _others_may_join(self) -> bool:
         """Anyone may know a port that the user has chosen. Wrappers and children know ours."""
@@ -107,8 +125,12 @@ class Starter:
 
     def _release_together(self) -> None:
         """Release no standby before all are ready, or it could time out waiting for its peers."""
-        for each in self._standbys:
-            each.ask_to_check()
+        for spec in self._unreleased.values():
+            standby = self._standbys.get(spec.local_rank)
+            if standby and standby.fits(spec):
+                standby.ask_to_check(spec)
+            elif standby:
+                self._standbys.dismiss([standby])
         if time.monotonic() >= self._release_by:
             for each in self._standbys:
                 if not each.is_checked:
@@ -132,6 +154,9 @@ class Starter:
                 self.note_start(self.ranks.by_key[key])
             else:
                 self._keeper.start(key, spec)
+        self._schedule_standbys()
+
+    def _schedule_standbys(self) -> None:
         if self._next_specs:
             self._scheduler = Scheduler(
                 self._next_specs, self.ranks, self.startup, self._standbys, self._fallbacks
@@ -185,6 +210,11 @@ class Starter:
         self._keeper.clean_up(started, self._standbys.without_ours, hurry)
         self._standbys.close_released()
         self._logs.end(cause)
+
+    def dismiss_standbys(self) -> None:
+        self.cancel()
+        self._standbys.dismiss(self._standbys)
+        self._standbys.publish()
 
     def close(self) -> None:
         self._standbys.dismiss(self._standbys)

@@ -4,6 +4,7 @@ import bisect
 import errno
 import itertools
 import math
+import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,13 @@ from adjourn._os import network
 
 
 @dataclass(frozen=True)
+class Address:
+    host: str | None  # None: the endpoint's, which each node may know by another name
+    port: int
+    fallback: str | None = None  # a service forwards only the endpoint's own port
+
+
+@dataclass(frozen=True)
 class Node:
     host: str
     processes: int
@@ -29,13 +37,38 @@ class Node:
     refunded: int = 0
     policy: Policy = field(default_factory=Policy)
     has_alerts: bool = False
+    id: str = ""  # of its launcher
+    elastic_name: str = ""
+    witness: Address | None = None
+    seat: int | None = None  # the node rank that it has had so far
+
+    @property
+    def shape(self) -> tuple[str, int]:
+        """A spare can take the place of a node that has the same."""
+        return self.role, self.processes
+
+
+@dataclass(frozen=True)
+class Roster:
+    """The nodes of one round, by node rank."""
+
+    token: str  # no other round has it
+    nodes: tuple[Node, ...]
+
+    def rank_of(self, node: Node) -> int | None:
+        return next((rank for rank, each in enumerate(self.nodes) if each.id == node.id), None)
 
 
 class NoAssignment(Exception):
-    """No further attempt can be formed. With no cause, the job was finished without this node."""
+    """No further attempt can be formed."""
 
-    def __init__(self, cause: Cause | None) -> None:
+    def __init__(self, cause: Cause | None, goes_on: bool = False) -> None:
         self.cause = cause
+        self.goes_on = goes_on  # the job does, without this node
+
+
+class EndedWithoutUs(NoAssignment):
+    """The job has ended, of this cause or with none, while this node was waiting to take part."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +148,13 @@ class Assignment:
             reason = f"{self.history.repeats} equal failures in a row (--stop-after-repeats)"
         log.say(events.GIVE_UP, f"giving up: {reason}")
 
+    def say_unfit(self, node: int, problem: str, is_excluded: bool, log: EventLog) -> None:
+        host = self.nodes[node].host
+        text = f"node {node} on {host} is left out: {problem}"
+        if not is_excluded:
+            text = f"warning: node {node} on {host} is needed, so it stays, though {problem}"
+        log.say(events.NODE_UNFIT, text, host=host, reason=problem, excluded=is_excluded)
+
     def loss(self, nodes: Sequence[int], why: str) -> Cause:
         blamed = tuple(rank for node in nodes for rank in self.ranks_of(node))
         names = ", ".join(f"{node} on {self.nodes[node].host}" for node in nodes[:4])
@@ -126,20 +166,20 @@ class Assignment:
         """Ranks can only say which of them have gone silent. We know their machines."""
         if cause.kind != "lost" or cause.host or len(self.nodes) == 1:
             return cause
-        nodes = self._nodes_of(cause.ranks)
+        nodes = self.nodes_of(cause.ranks)
         return self.loss(nodes, cause.message.partition(": ")[2]) if nodes else cause
 
-    def _nodes_of(self, ranks: Sequence[int]) -> list[int]:
+    def nodes_of(self, ranks: Sequence[int]) -> list[int]:
         ends = list(itertools.accumulate(node.processes for node in self.nodes))
         return sorted({bisect.bisect(ends, rank) for rank in ranks if 0 <= rank < ends[-1]})
 
     def hosts_of(self, ranks: Sequence[int]) -> list[str]:
-        return list(dict.fromkeys(self.nodes[n].host for n in self._nodes_of(ranks)))
+        return list(dict.fromkeys(self.nodes[n].host for n in self.nodes_of(ranks)))
 
     def is_ours_to_alert(self, cause: Cause) -> bool:
         """That is for the first node that has `--on-failure`, and has not been lost."""
         able = [number for number, node in enumerate(self.nodes) if node.has_alerts]
-        lost = self._nodes_of(cause.ranks) if cause.kind == "lost" else []
+        lost = self.nodes_of(cause.ranks) if cause.kind == "lost" else []
         return self.node_rank in ([number for number in able if number not in lost] or able)[:1]
 
     @property
@@ -186,6 +226,9 @@ class Membership(Protocol):
 
     def close(self) -> None: ...
 
+    def spares(self) -> list[str]:
+        """Their hosts. Any thread may ask."""
+
     def following(self, assignment: Assignment) -> Assignment | None:
         """What a restart would bring, for the standbys."""
 
@@ -197,7 +240,12 @@ class Membership(Protocol):
 
 def own_node(job: Job, processes: int) -> Node:
     node = Node(socket.gethostname(), processes, job.role, job.max_restarts)
-    return replace(node, policy=job.restart_policy, has_alerts=bool(job.reporting.on_failure))
+    return replace(
+        node,
+        policy=job.restart_policy,
+        has_alerts=bool(job.reporting.on_failure),
+        id=os.urandom(8).hex(),
+    )
 
 
 def listen(host: str, port: int, for_other_nodes: bool = False) -> socket.socket:

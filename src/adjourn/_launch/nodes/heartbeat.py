@@ -2,24 +2,34 @@
 
 Every launcher keeps changing a key in node 0's store, and node 0 watches those keys. Any other
 node knows only whether that store answers. If not, it cannot tell who is on the wrong side, so it
-ends its own ranks. Before a silent node counts as lost, its witness is asked.
+ends its own ranks. Before a silent node counts as lost, its witness is asked. A launcher that has
+died is not waited for.
 """
 
+import contextlib
 import functools
 import threading
 import time
+from dataclasses import dataclass
 
 from adjourn._control.connections import StoreError, StoreTimeout
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.event_queue import EventQueue, NodeLost
-from adjourn._launch.nodes import witness
+from adjourn._launch.nodes import liveness, witness
 from adjourn._launch.nodes.assignment import Assignment
-from adjourn._model import rank_sets
+from adjourn._launch.nodes.liveness import ASK_SECONDS
+from adjourn._model import codec
 from adjourn._model.cause import Cause
 from adjourn._model.timeouts import Timeouts
 from adjourn._os import threads
 
-_ASK_SECONDS = 1.5
+LEFT = "round/left"  # the list of nodes that are done with the round
+
+
+@dataclass(frozen=True)
+class _Loss:
+    nodes: tuple[int, ...]
+    why: str
 
 
 class Heartbeat:
@@ -44,6 +54,9 @@ class Heartbeat:
         self.lost: tuple[int, ...] = ()
         self.cause: Cause | None = None
         threads.background(self._run, self._on_error)
+        if assignment.node_rank == 0:
+            on_error = threads.warn("the watch for dead nodes", "each takes --node-timeout")
+            threads.background(self._watch_for_deaths, on_error)
 
     def stop(self) -> None:
         self._over.set()
@@ -60,11 +73,31 @@ class Heartbeat:
 
     def _on_error(self, error: BaseException) -> None:
         if isinstance(error, StoreTimeout):
-            self._lose_silent((0,))
+            self._lose((0,), self._no_answer)
         elif isinstance(error, StoreError):
-            self._lose((0,), "its store has gone")
+            self.note_store_gone()
         else:  # the others are about to miss this node's beats
             self._lose((self._assignment.node_rank,), threads.describe("its heartbeat", error))
+
+    @property
+    def _no_answer(self) -> str:
+        return f"no answer for {self._seconds:g} s"
+
+    def note_store_gone(self) -> None:
+        self._lose((0,), "its store has gone")
+
+    def look_now(self) -> bool:
+        """Whether a node is lost, without waiting for the next beat."""
+        if not self.lost:
+            self._hear(self._assignment.store.within("heartbeat").get("lost"))
+        return bool(self.lost)
+
+    def _watch_for_deaths(self) -> None:
+        others = dict(enumerate(self._witnesses[1:], start=1))
+        with contextlib.suppress(StoreError):  # the round is over
+            for node in liveness.deaths(others, lambda: bool(self._over.is_set() or self.lost)):
+                if node not in self._assignment.store.members(LEFT):
+                    self._announce(_Loss((node,), "its launcher has gone"))
 
     def _beat(self) -> None:
         try:
@@ -75,8 +108,7 @@ class Heartbeat:
                 return
             raise
         self._excused.clear()
-        if listed:
-            self._lose_silent(rank_sets.unpack(listed[:4096].decode(errors="replace")))
+        self._hear(listed)
 
     def _watch(self) -> None:
         for node in self._silence:
@@ -94,21 +126,24 @@ class Heartbeat:
             self._silence[node] = 0.0
             silent.remove(node)
         if max(self._silence.values()) > self._seconds:
-            self._store.set_once("lost", rank_sets.pack(silent))
-            self._lose_silent(tuple(silent))
+            self._announce(_Loss(tuple(silent), self._no_answer))
 
     def _still_there(self, nodes: list[int]) -> list[int]:
-        asks = [functools.partial(witness.ask, *self._witnesses[n], _ASK_SECONDS) for n in nodes]
+        asks = [functools.partial(witness.ask, *self._witnesses[n], ASK_SECONDS) for n in nodes]
         tasks = [threads.Task(ask, or_inline=True) for ask in asks]
-        threads.poll(lambda: all(task.wait(0) for task in tasks), _ASK_SECONDS)
+        threads.poll(lambda: all(task.wait(0) for task in tasks), ASK_SECONDS)
         answers = {n: task.result(0) for n, task in zip(nodes, tasks, strict=True) if task.wait(0)}
         running = {node for node in answers if answers[node] == witness.RUNNING} - self._excused
         self._excused |= running
         return [node for node in answers if answers[node] == witness.STOPPED or node in running]
 
-    def _lose_silent(self, nodes: tuple[int, ...]) -> None:
-        known = tuple(node for node in nodes if node < len(self._assignment.nodes))
-        self._lose(known, f"no answer for {self._seconds:g} s")
+    def _announce(self, loss: _Loss) -> None:
+        self._hear(self._store.set_once("lost", codec.encode(loss)))
+
+    def _hear(self, record: bytes | None) -> None:
+        if record and (loss := codec.decode(_Loss, record)):
+            known = range(len(self._assignment.nodes))
+            self._lose(tuple(node for node in loss.nodes if node in known), loss.why)
 
     def _lose(self, nodes: tuple[int, ...], why: str) -> None:
         is_news = not self.lost or (0 in nodes and 0 not in self.lost)

@@ -1,22 +1,29 @@
-"""One round of torch elastic's rendezvous, and telling the user who has joined so far."""
+"""Torch elastic's rendezvous, and telling the user who has joined so far."""
 
 import contextlib
 import functools
+import os
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from adjourn._control.connections import StoreError
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue
-from adjourn._launch.nodes.assignment import NoAssignment, Node, listen
+from adjourn._launch.nodes.assignment import (
+    Address,
+    EndedWithoutUs,
+    NoAssignment,
+    Node,
+    Roster,
+    listen,
+)
 from adjourn._launch.nodes.node_ranks import NodeRank
 from adjourn._model import cause as causes
-from adjourn._model import codec, render
+from adjourn._model import codec, render, seating
 from adjourn._model.cause import Cause, UsageError
 from adjourn._os import console, debug, network, threads
 from adjourn._os.threads import Task, bounded, poll
@@ -26,21 +33,8 @@ T = TypeVar("T")
 
 _QUIET_SECONDS = 2.0
 _STATIC_SECONDS, _JOIN_SECONDS = 900, 600  # torchrun's `timeout` and `join_timeout`
+_ANSWER_SECONDS = 5.0
 _MAX_NAMES = 8
-
-
-@dataclass(frozen=True)
-class Address:
-    host: str | None  # None: the endpoint's, which each node may know by another name
-    port: int
-    fallback: str | None = None  # a service forwards only the endpoint's own port
-
-
-class Meeting(NamedTuple):
-    node_rank: int
-    nodes: tuple[Node, ...]
-    read: Callable[[str], bytes]  # waits for another node to `write`
-    write: Callable[[str, str], None]
 
 
 def _names_this_machine(host: str) -> bool:
@@ -55,11 +49,16 @@ class ElasticRendezvous:
         self.listener = self._listen()
         self.handler: Any = None
         self.server: Any = None
+        self.participants: rendezvous.Participants | None = None
+        self.store: StoreClient | None = None  # with `participants`; it outlasts the rounds
+        self._joining: Task[Any] | None = None
+        self._is_placed = False  # by us, so `_joining` is about to end
+        self.is_quiet = threading.Event()  # about who has joined
         self._endpoint: StoreClient | None = None
-        self._said = ""
+        self._has_formed, self._said = threading.Event(), ""
         given = options.settings.get("timeout" if self.is_static else "join_timeout", "")
         default = _STATIC_SECONDS if self.is_static else _JOIN_SECONDS
-        self._seconds = float(given if given.isdigit() else default)
+        self.seconds = float(given if given.isdigit() else default)
 
     def _listen(self) -> socket.socket | None:
         """Torch would listen on every interface, so we open the socket for it."""
@@ -101,26 +100,31 @@ class ElasticRendezvous:
         listener = listen(host, 0, for_other_nodes=True)
         return listener, Address(host, listener.getsockname()[1])
 
-    def locate(self, record: bytes) -> tuple[str, int]:
-        """Where this node reaches an `Address` that node 0 has sent."""
-        address = codec.decode(Address, record)
+    def locate(self, address: Address | None) -> tuple[str, int]:
+        """Where this node reaches an address that another has sent."""
         host = address and (address.host or self._options.host)
         if not (address and host and 0 < address.port < 1 << 16):
-            raise RuntimeError("node 0 sent an address that makes no sense.")
+            raise RuntimeError("another node sent an address that makes no sense.")
         if address.fallback and not network.accepts(host, address.port):
             if network.accepts(address.fallback, address.port):
                 host = address.fallback
         return host, address.port
 
-    def wait(self, work: Callable[[], T]) -> T:
-        """Elastic's calls block for minutes, so they run beside a wait that signals can end."""
-        task, began = Task(work), time.monotonic()
-        while not task.wait(0.05):
+    def wait(self, work: Callable[[], T], stand_by: Callable[[], bool] = threads.never) -> T:
+        """Elastic's calls block for minutes, so they run beside a wait that signals can end.
+
+        `stand_by` is a spare's work on this thread. While it says True, the wait has no limit.
+        """
+        task, began, pause = Task(work), time.monotonic(), 0.05
+        while not task.wait(pause):
+            pause = 0.05
+            if stand_by():
+                began, pause = time.monotonic(), 0
             if self._events.signals:
                 raise NoAssignment(causes.interrupted(self._events.signals[0]))
             if self._node_rank.conflict:
                 raise UsageError(self._node_rank.conflict)
-            if time.monotonic() > began + 2 * self._seconds:
+            if time.monotonic() > began + 2 * self.seconds:
                 raise NoAssignment(Cause("lost", (), "the rendezvous does not answer"))
         try:
             return task.result(0)
@@ -130,60 +134,71 @@ class ElasticRendezvous:
             raise UsageError(f"the rendezvous refused its settings: {error}") from None
         except Exception as error:
             if rendezvous.is_closed(error):
-                raise NoAssignment(None) from None
+                raise EndedWithoutUs(None) from None
             reason = render.shorten(str(error).partition("\n")[0], 300)
             raise NoAssignment(
                 Cause("lost", (), f"the rendezvous failed: {reason} {self._said}".strip())
             ) from None
 
-    @contextlib.contextmanager
-    def meet(self, me: Node) -> Iterator[Meeting]:
-        """One round. The meeting's keys are in elastic's own store, and last for the block."""
-        if self.handler is None:
-            self._reach_endpoint()
-        has_formed = threading.Event()
-        if self.is_static and self._endpoint:
-            on_error = threads.warn("the watch on --node-rank", "a second use goes unnoticed")
-            watch = functools.partial(self._node_rank.watch, self._endpoint, has_formed)
-            threads.background(watch, on_error)
-        try:
-            with self._join(me) as meeting:
-                has_formed.set()
-                yield meeting
-        finally:
-            has_formed.set()
-
-    @contextlib.contextmanager
-    def _join(self, me: Node) -> Iterator[Meeting]:
+    def connect(self) -> None:
         from adjourn._torch import stores
 
-        has_met = threading.Event()
-        if self.handler is None and self._endpoint:
+        self._reach_endpoint()
+        self.handler = self._make_handler()
+        self.participants = rendezvous.Participants.of(self.handler)
+        if self.participants:
+            shared = self._endpoint or StoreClient.over(stores.another(self.participants.store), 0)
+            own = shared.within(f"job/{self._options.run_id}")
+            self.store = own.with_timeout(max(self._options.node_timeout, _ANSWER_SECONDS))
+
+    def join(self, me: Node) -> Task[Any]:
+        """Ask for a place in the next round. `meeting` takes the answer."""
+        if self._joining and self._is_placed:
+            self._joining.wait(None)
+        if self._joining and not self._joining.wait(0):
+            return self._joining
+        if self._joining is None and self._endpoint:
             on_error = threads.warn("the list of nodes", "it is not shown")
-            show = functools.partial(self._show_who_has_joined, self._endpoint, me, has_met)
+            show = functools.partial(self._show_who_has_joined, self._endpoint, me)
             threads.background(show, on_error)
-        try:
-            self.handler = self.handler or self._make_handler()
-            info = self.handler.next_rendezvous()
-        finally:
-            has_met.set()
+        if self.is_static and self._endpoint:
+            on_error = threads.warn("the watch on --node-rank", "a second use goes unnoticed")
+            watch = functools.partial(self._node_rank.watch, self._endpoint, self._has_formed)
+            threads.background(watch, on_error)
+        self._joining, self._is_placed = Task(self.handler.next_rendezvous), False
+        return self._joining
+
+    def take_place(self, roster: Roster, node_rank: int) -> None:
+        """For a spare. Elastic would otherwise give that place to the next node that comes."""
+        assert self.participants
+        names = {node.elastic_name for node in roster.nodes}
+        self._is_placed = self.participants.keep_only(names, node_rank)
+
+    @contextlib.contextmanager
+    def meeting(self, me: Node) -> Iterator[tuple[Roster, StoreClient]]:
+        """The nodes that elastic has brought together, and their store, for the block."""
+        from adjourn._torch import stores
+
+        assert self._joining
+        info = self._joining.result(None)
+        self.is_quiet.set()
         seconds = info.store.timeout.total_seconds()
         with contextlib.closing(StoreClient.over(stores.another(info.store), seconds)) as store:
-
-            def write(name: str, value: str) -> None:
-                store.set({name: value})
 
             def read(name: str) -> bytes:
                 if not poll(lambda: store.get(name), seconds, 0.01):
                     raise RuntimeError(f"another node has been silent for {seconds:g} s.")
                 return store.get(name) or b""
 
-            write(f"node/{info.rank}", codec.encode(me))
+            token = {"token": os.urandom(8).hex()} if info.rank == 0 else {}
+            store.set({**token, f"node/{info.rank}": codec.encode(me)})
             found = [codec.decode(Node, read(f"node/{n}")) for n in range(info.world_size)]
-            nodes = tuple(node for node in found if node and 0 < node.processes <= 4096)
-            if len(nodes) < len(found):
+            nodes = [node for node in found if node and 0 < node.processes <= 4096]
+            if len(nodes) < len(found) or me.id != nodes[info.rank].id:
                 raise RuntimeError("another node sent a record that makes no sense.")
-            yield Meeting(info.rank, nodes, read, write)
+            self._has_formed.set()
+            order = seating.order([node.seat for node in nodes])
+            yield Roster(read("token")[:16].hex(), tuple(nodes[n] for n in order)), store
 
     def _reach_endpoint(self) -> None:
         from adjourn._torch import stores
@@ -202,9 +217,9 @@ class ElasticRendezvous:
 
         if not poll(is_served, _QUIET_SECONDS):
             console.say(f"waiting for the rendezvous at {host}:{port}")
-            if not poll(is_served, self._seconds, 0.25):
+            if not poll(is_served, self.seconds, 0.25):
                 raise RuntimeError(f"nobody listens at {host}:{port}. Is the first node running?")
-        self._endpoint = StoreClient.over(stores.connect(host, port), self._seconds)
+        self._endpoint = StoreClient.over(stores.connect(host, port), self.seconds)
         if self.is_static and (error := self._node_rank.claim(self._endpoint)):
             raise UsageError(error)
 
@@ -224,13 +239,13 @@ class ElasticRendezvous:
             options.backend, endpoint, options.run_id, nodes, options.local_addr, settings
         )
 
-    def _show_who_has_joined(self, store: StoreClient, me: Node, has_met: threading.Event) -> None:
+    def _show_who_has_joined(self, store: StoreClient, me: Node) -> None:
         options, key = self._options, f"joined/{self._options.run_id}"
         name = f"node {options.node_rank} on {me.host}" if self.is_static else me.host
         wanted = " to ".join(map(str, sorted({options.min_nodes, options.max_nodes})))
         with contextlib.suppress(StoreError):  # the rendezvous fails too, and says why
             store.join(key, {store.take_number(f"{key}/numbers"): name})
-            while not has_met.wait(_QUIET_SECONDS):
+            while not self.is_quiet.wait(_QUIET_SECONDS):
                 names = [each[:64].decode(errors="replace") for each in store.members(key).values()]
                 earlier = "..., " if len(names) > _MAX_NAMES else ""
                 shown = earlier + ", ".join(names[-_MAX_NAMES:])
@@ -245,8 +260,9 @@ class ElasticRendezvous:
                     console.say(f"waiting; {text}")
 
     def answers(self) -> bool:
+        ask = self.participants.have_closed if self.participants else self.handler.num_nodes_waiting
         try:
-            bounded(self.handler.num_nodes_waiting, 5.0)
+            bounded(ask, _ANSWER_SECONDS)
         except Exception:  # each backend has errors of its own
             debug.log("the rendezvous does not answer", exc_info=True)
             return False

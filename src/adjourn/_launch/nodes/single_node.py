@@ -1,21 +1,23 @@
 """Membership on one machine, which needs no rendezvous."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue
-from adjourn._launch.nodes.assignment import Assignment, listen, own_node
+from adjourn._launch.nodes.assignment import Assignment, NoAssignment, listen, own_node
+from adjourn._launch.nodes.health import Health, left_out
 from adjourn._launch.reporting.event_log import EventLog
 from adjourn._model import next_attempt
-from adjourn._model.cause import Cause
+from adjourn._model.cause import Cause, interrupted
 from adjourn._os import console, network
 from adjourn._os.threads import poll
 
 
 class SingleNode:
-    def __init__(self, job: Job, events: EventQueue, log: EventLog) -> None:
-        self._job, self._events, self._log = job, events, log
+    def __init__(self, job: Job, events: EventQueue, log: EventLog, health: Health) -> None:
+        self._job, self._events, self._log, self._health = job, events, log, health
         host, port = job.rendezvous.host or network.LOOPBACK, job.rendezvous.port
         is_ours = network.is_loopback(host) or network.is_ours(host)
         # A pod's name may resolve later, and a service's address leads here. The job needs neither,
@@ -32,8 +34,21 @@ class SingleNode:
 
     def first(self, processes: int) -> Assignment:
         self.close()
+        if self._health.command and self._wait(0) and self._health.command_has_failed:
+            raise NoAssignment(left_out(self._health.problem))
+        if self._events.signals and self._health.command:
+            raise NoAssignment(interrupted(self._events.signals[0]))
         port = self.sockets[0].getsockname()[1]
         return Assignment((own_node(self._job, processes),), 0, 0, 0, self._host, port)
+
+    def _wait(self, seconds: float) -> bool:
+        """For that long, and for the health checks. False if a signal comes first."""
+        poll(lambda: self._events.signals, seconds)
+        poll(lambda: self._events.signals or self._health.is_done(), math.inf, 0.005)
+        return not self._events.signals
+
+    def spares(self) -> list[str]:
+        return []
 
     def with_store(self, assignment: Assignment) -> Assignment:
         """Ranks that have connected before this wait in the socket's backlog."""
@@ -63,7 +78,9 @@ class SingleNode:
                 assignment.say_why_no_restart(cause, self._log)
             return None
         assignment.say_restarting(self._log)
-        if poll(lambda: self._events.signals, assignment.history.wait):
+        if not self._wait(assignment.history.wait):
             return None
+        if problem := self._health.problem:
+            assignment.say_unfit(0, problem, False, self._log)
         self.close()
         return replace(assignment, restarts=assignment.restarts + 1, attempts=attempts, client=None)

@@ -20,6 +20,7 @@ from adjourn._launch.agent.log_layout import Environments
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job, Rendezvous
 from adjourn._launch.event_queue import EventQueue, Signal
+from adjourn._launch.nodes.health import Health
 from adjourn._launch.nodes.single_node import SingleNode
 from adjourn._launch.reporting.event_log import EventLog
 from adjourn._launch.spawn import api as spawn
@@ -94,7 +95,7 @@ def _serve(
 
     threads.background(listen, events.fail)
     log = EventLog(job)
-    membership, starter = SingleNode(job, events, log), Starter(job, folder, keeper)
+    membership, starter = SingleNode(job, events, log, Health(job)), Starter(job, folder, keeper)
     while not events.signals:
         try:
             call = calls.get(timeout=0.5)

@@ -21,6 +21,7 @@ from adjourn._control.variables import StandbyConfig
 from adjourn._group import launcher_client
 from adjourn._launch.standby import isolation, pause_point
 from adjourn._launch.standby.import_watcher import Imports
+from adjourn._launch.standby.late_variables import LateVariables
 from adjourn._launch.standby.pause_point import PausePoint
 from adjourn._model import codec
 from adjourn._model.codec import Message
@@ -50,6 +51,7 @@ class Standby:
         self._streams = isolation.Streams(config.consoles)
         self._handlers = isolation.Handlers(config.signals)
         self._point = PausePoint(config.route, self.pause, self._fail, self._opened_gpu)
+        self._late = LateVariables(config.late, self.pause)
         self._listings: dict[str, set[str]] = {}
         self.is_waiting = True
         imports.libraries = []
@@ -76,6 +78,7 @@ class Standby:
     def pause(self, frame: FrameType | None) -> None:
         """Returns when this process is a rank."""
         self._point.stop()
+        self._late.pause = None
         error = sys.exc_info()[1]
         if error is not None and not isinstance(error, (ImportError, SystemExit)):
             self._fail(pause_point.describe(error))  # a new process may well not have this error
@@ -86,6 +89,8 @@ class Standby:
         self.is_waiting = False
         self._streams.restore(release.outputs)
         self._handlers.restore()
+        self._late.stop()
+        self._late.set(release.late)
         os.environ[variables.RANK_VARIABLE] = release.config
         launcher_client.instead_of_connecting = None
         if config := codec.decode(variables.RankConfig, release.config):
@@ -102,8 +107,10 @@ class Standby:
             match request := self._requests.get():
                 case messages.Release():
                     return request
-                case messages.Check():
+                case messages.Check(late):
                     self._check(frame)
+                    if not self._late.allow(late):
+                        self._give_up(GaveUp.STALE, "")
                     self._channel.send(messages.Checked())
                 case messages.ImportCompiler(setting):
                     source = b"".join(sources.texts.values())
@@ -165,6 +172,7 @@ class Standby:
         if self.is_waiting:
             self.is_waiting = False
             self._point.stop()
+            self._late.stop()
             self._handlers.restore()
             self._channel.close()
             launcher_client.instead_of_connecting = lambda: None

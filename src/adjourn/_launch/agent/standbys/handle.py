@@ -9,7 +9,7 @@ import psutil
 from adjourn._control import messages
 from adjourn._control.channel import Channel
 from adjourn._control.messages import RankSpec
-from adjourn._control.variables import RANK_VARIABLE, Caller
+from adjourn._control.variables import RANK_VARIABLE, UNKNOWN, Caller
 from adjourn._launch.agent.standbys.held_output import HeldOutput
 from adjourn._launch.event_queue import Event
 from adjourn._model.codec import Message
@@ -37,7 +37,9 @@ class StandbyHandle:
 
     @property
     def rank(self) -> int:
-        return int(self.spec.environment["RANK"])
+        """On a spare node, its local rank."""
+        number = self.spec.environment["RANK"]
+        return self.spec.local_rank if number == UNKNOWN else int(number)
 
     def is_subject_of(self, event: Event) -> bool:
         match event.message:
@@ -51,8 +53,17 @@ class StandbyHandle:
 
     def fits(self, spec: RankSpec) -> bool:
         """Our own variable counts attempts in the process too, so it is set again at release."""
-        ours = {RANK_VARIABLE: self.spec.environment[RANK_VARIABLE]}
-        return self.spec == replace(spec, environment=spec.environment | ours)
+        own = self.spec
+        # Its children have copies of the variables, and we cannot tell what they have read.
+        late = () if self.children else own.late
+        kept = {name: own.environment[name] for name in (RANK_VARIABLE, *late)}
+        outputs = own.outputs if late else spec.outputs  # the folder has the attempt's number
+        return own == replace(
+            spec, environment=spec.environment | kept, outputs=outputs, late=own.late
+        )
+
+    def _late_values(self, spec: RankSpec) -> dict[str, str]:
+        return {name: spec.environment[name] for name in self.spec.late}
 
     def _request_once(self, request: Message) -> bool:
         if not (self.is_paused and self.channel) or type(request) in self._requests:
@@ -69,8 +80,8 @@ class StandbyHandle:
         self.is_checked = False
         self._requests.discard(messages.Check)
 
-    def ask_to_check(self) -> None:
-        if self._request_once(messages.Check()) and self.process:
+    def ask_to_check(self, spec: RankSpec) -> None:
+        if self._request_once(messages.Check(self._late_values(spec))) and self.process:
             self.process.send(signal.SIGCONT)
 
     def children_among(self, candidates: list[Process]) -> list[Process]:
@@ -87,12 +98,12 @@ class StandbyHandle:
 
     def has_reached_the_store(self) -> bool:
         """That store is the running attempt's, and will be gone when the standby's turn comes."""
-        port = int(self.spec.environment["MASTER_PORT"])
+        port = self.spec.environment["MASTER_PORT"]
         with contextlib.suppress(psutil.Error):  # it has exited
             sockets = (
                 psutil.Process(self.process.pid).net_connections("tcp") if self.process else []
             )
-            return any(each.raddr and each.raddr.port == port for each in sockets)
+            return any(each.raddr and str(each.raddr.port) == port for each in sockets)
         return False
 
     def release(self, spec: RankSpec) -> Process:
@@ -100,10 +111,13 @@ class StandbyHandle:
         assert self.process and self.channel
         for process in self.process, *self.children:
             memory.undo_kill_first(process)
+        self.output.send_to(spec.outputs)
         self.output.pass_on()
         if self.children:
             self.output.follow()
-        self.channel.send(messages.Release(spec.environment[RANK_VARIABLE], spec.outputs))
+        self.channel.send(
+            messages.Release(spec.environment[RANK_VARIABLE], spec.outputs, self._late_values(spec))
+        )
         return self.process
 
     def ask_to_exit(self) -> None:

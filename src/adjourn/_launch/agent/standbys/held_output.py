@@ -24,7 +24,7 @@ class _Stream:
     """
 
     def __init__(self, path: str, console: int, log_file: str) -> None:
-        self._console, self._log_file = console, log_file
+        self._console, self.log_file = console, log_file
         self._terminal: int | None = None
         self.path, self.held = path, bytearray()
         if not log_file and os.isatty(console):
@@ -47,11 +47,11 @@ class _Stream:
     def pass_on(self) -> None:
         self.collect()
         if self.held:
-            target = self._log_file or self._console
+            target = self.log_file or self._console
             # A full disk or a reader that has gone is for the rank's own writes to find.
             with (
                 contextlib.suppress(OSError),
-                open(target, "ab" if self._log_file else "wb", closefd=bool(self._log_file)) as out,
+                open(target, "ab" if self.log_file else "wb", closefd=bool(self.log_file)) as out,
             ):
                 out.write(self.held)
             self.held.clear()
@@ -84,6 +84,11 @@ class HeldOutput:
     @property
     def is_full(self) -> bool:
         return any(len(stream.held) > _LIMIT_BYTES for stream in self._streams)
+
+    def send_to(self, outputs: Sequence[str]) -> None:
+        """The rank's log files, which a spare node learns only at its turn."""
+        for stream, path in zip(self._streams, outputs, strict=False):
+            stream.log_file = path
 
     def pass_on(self) -> None:
         for stream in self._streams:

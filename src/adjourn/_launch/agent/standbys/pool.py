@@ -53,7 +53,7 @@ class Standbys:
         except OSError as error:
             return self.drop_all(f"their output cannot be kept ({error.strerror})")
         self._by_rank[spec.local_rank] = StandbyHandle(key, spec, route, output)
-        config = StandbyConfig(key, self._signals, route)
+        config = StandbyConfig(key, self._signals, route, spec.late)
         self._keeper.start_standby(key, replace(spec, outputs=output.paths), config)
 
     def notice(self, event: Event) -> None:

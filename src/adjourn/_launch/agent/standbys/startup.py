@@ -13,6 +13,7 @@ from adjourn._torch.compiler import Setting
 
 _AFTER_INIT_SECONDS = 0.5  # for the first step
 _WITHOUT_GROUP_SECONDS = 2.0
+_UNSEEN_START_SECONDS = 60.0
 
 
 @dataclass
@@ -46,6 +47,11 @@ class Startup:
         known = [] if changed else [rank.compiler for rank in self.ranks]
         self.ranks = [RankStartup(compiler) for compiler in (known + [None] * count)[:count]]
         return [path for path in changed if os.path.exists(path)]
+
+    def begin_as_spare(self, count: int) -> None:
+        """No rank runs here, so standbys may start at once."""
+        self.ranks = [RankStartup(busy_until=-math.inf) for _ in range(count)]
+        self.longest = max(self.longest, _UNSEEN_START_SECONDS)
 
     def note(self, local_rank: int, message: object) -> None:
         rank, now = self.ranks[local_rank], time.monotonic()

@@ -1,7 +1,7 @@
-"""The parent of one `--on-failure` command. It ends all that the command has started, once their
-time is up or the launcher has hung up.
+"""The parent of one of the user's shell commands. It ends all that the command has started, once
+their time is up or the launcher has hung up.
 
-The launcher sends the event as one line, and is answered with what has gone wrong, if anything.
+The launcher sends the command's input as one line, and is answered with a `Result`.
 """
 
 import functools
@@ -11,46 +11,52 @@ import signal
 import socket
 import subprocess
 import tempfile
+from dataclasses import dataclass
 from typing import NoReturn
 
 from adjourn._launch.start.keeper import IGNORED_SIGNALS
-from adjourn._model import render
+from adjourn._model import codec, render
 from adjourn._model.cause import signal_name
 from adjourn._os import console, processes
 from adjourn._os.errors import suppress_system_errors
 from adjourn._os.threads import poll
 
-LIMIT_SECONDS = 20.0
 GRACE_SECONDS = 1.0
 _TAIL_BYTES = 4096
 
 
-def main(launcher: socket.socket, command: str) -> NoReturn:
+@dataclass(frozen=True)
+class Result:
+    problem: str = ""  # empty after success
+    status: int = 0  # if the command has exited by itself
+
+
+def main(launcher: socket.socket, command: str, seconds: str) -> NoReturn:
     for number in IGNORED_SIGNALS:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started us had blocked them
     processes.adopt_orphans()
     with suppress_system_errors():  # the launcher has gone
-        if event := launcher.makefile("rb").readline():
-            launcher.sendall(_run(command, event, launcher).encode(errors="replace"))
+        if line := launcher.makefile("rb").readline():
+            launcher.sendall(codec.encode(_run(command, line, float(seconds), launcher)).encode())
     os._exit(0)
 
 
 def _scratch_file() -> int:
     """In memory where we can, since a full disk is a failure that must be told."""
     if hasattr(os, "memfd_create"):
-        return os.memfd_create("adjourn-alert")
+        return os.memfd_create("adjourn-command")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
 
-def _run(command: str, event: bytes, launcher: socket.socket) -> str:
+def _run(command: str, line: bytes, seconds: float, launcher: socket.socket) -> Result:
     try:
         stdin, stderr = _scratch_file(), _scratch_file()
-        os.pwrite(stdin, event, 0)
+        os.pwrite(stdin, line, 0)
         shell = subprocess.Popen(command, shell=True, stdin=stdin, stderr=stderr)
     except OSError as error:
-        return f"cannot be started: {error.strerror}"
+        return Result(f"cannot be started: {error.strerror}")
     running = functools.partial(processes.descendants, os.getpid())
 
     hang_up = select.poll()
@@ -59,16 +65,18 @@ def _run(command: str, event: bytes, launcher: socket.socket) -> str:
     def is_over() -> bool:
         return bool(hang_up.poll(0)) or (shell.poll() is not None and not running())
 
-    is_in_time = poll(is_over, LIMIT_SECONDS)
+    is_in_time = poll(is_over, seconds)
+    status = shell.poll() or 0
     processes.end_all(running, GRACE_SECONDS)
     start = max(os.fstat(stderr).st_size - _TAIL_BYTES, 0)
     lines = os.pread(stderr, _TAIL_BYTES, start).decode(errors="replace").strip().splitlines()
     if not is_in_time:
-        problem = f"was ended after {LIMIT_SECONDS:g} s"
-    elif status := shell.poll():
+        problem = f"was ended after {seconds:g} s"
+    elif status:
         killed = f"was killed by {signal_name(-status)}"
         problem = f"exited with status {status}" if status > 0 else killed
     else:
         console.go_on(lines)
-        return ""
-    return ": ".join([problem, *(render.shorten(line, 200) for line in lines[-1:])])
+        return Result()
+    last = [render.shorten(each, 200) for each in lines[-1:]]
+    return Result(": ".join([problem, *last]), max(status, 0))

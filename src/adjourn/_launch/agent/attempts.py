@@ -1,0 +1,90 @@
+"""Running one attempt after another, until one is final or this node has no place any more."""
+
+import signal
+import time
+from dataclasses import dataclass
+
+from adjourn._launch.agent import attempt_log, conclusion
+from adjourn._launch.agent.across_attempts import AcrossAttempts
+from adjourn._launch.agent.attempt import Attempt
+from adjourn._launch.agent.deaths import Deaths
+from adjourn._launch.agent.file_timers import FileTimers
+from adjourn._launch.agent.logs import Logs
+from adjourn._launch.agent.starter import Starter
+from adjourn._launch.config import Job
+from adjourn._launch.event_queue import EventQueue
+from adjourn._launch.nodes.assignment import Assignment, EndedWithoutUs, Membership, NoAssignment
+from adjourn._launch.nodes.health import Health
+from adjourn._launch.nodes.multi_node import MultiNode
+from adjourn._launch.reporting.event_log import EventLog
+from adjourn._model import cause as causes
+from adjourn._model import report
+from adjourn._model.report import AttemptResult
+from adjourn._os import console
+from adjourn._torch import preload
+
+
+@dataclass
+class Attempts:
+    job: Job
+    events: EventQueue
+    membership: Membership
+    health: Health
+    starter: Starter
+    logs: Logs
+    timers: FileTimers
+    log: EventLog
+    previous: Assignment | None = None
+
+    def run(self, processes: int, results: list[AttemptResult]) -> None:
+        carried, signals = (
+            AcrossAttempts(self.log, spares=self.membership.spares),
+            self.events.signals,
+        )
+        try:
+            if self.job.rendezvous.max_nodes > 1:
+                preload.load()  # for the rendezvous
+            assignment = None if signals else self.membership.first(processes)
+            while assignment:
+                assignment = self._run_one(assignment, carried, results)
+        except EndedWithoutUs as end:
+            results.append(AttemptResult(end.cause, ended=time.time()))
+            why = f": {end.cause}" if end.cause else ""
+            return console.say(f"the job has ended without this node{why}")
+        except NoAssignment as refusal:
+            assert refusal.cause
+            # A node's loss is known to all. A rendezvous that fails may be this node's matter.
+            shared = self.previous if refusal.cause.ranks else None
+            results.append(conclusion.between_attempts(self.log, refusal.cause, shared))
+            if refusal.goes_on and isinstance(self.membership, MultiNode):
+                carried.kept.close()  # it is out of date, so it must not be written anywhere
+                self.starter.dismiss_standbys()
+                return self.membership.forming.serve_until_the_end()
+        last = results[-1].cause if results else None
+        if signals and (not results or (last and last.kind != "interrupt")):
+            interrupt = causes.interrupted(signals[0])
+            results.append(conclusion.between_attempts(self.log, interrupt, None))
+        if results[-1].cause:
+            ctrl_c = max(signals.count(signal.SIGINT), 1)
+            carried.kept.write_folders(is_hurried=lambda: signals.count(signal.SIGINT) > ctrl_c)
+
+    def _run_one(
+        self, assignment: Assignment, carried: AcrossAttempts, results: list[AttemptResult]
+    ) -> Assignment | None:
+        """Gives the next."""
+        started, starter, membership = time.time(), self.starter, self.membership
+        attempt_log.add_attempt(self.log, assignment, self.previous)
+        following = None if self.job.cold else membership.following(assignment)
+        starter.start(assignment, following, self.logs)
+        deaths = Deaths(starter.ranks)
+        if not results:
+            preload.load()  # while the ranks import it too
+        assignment = membership.with_store(assignment)
+        self.timers.enforce(assignment, starter.ranks)
+        attempt = Attempt(self.job, assignment, self.events, starter, deaths, carried)
+        new, self.previous = attempt.run(), assignment
+        results += report.with_times(new, started, [*attempt.ends, time.time()])
+        cause, seconds = new[-1].cause, attempt.seconds_of_work
+        pids = {each.pid for r in starter.ranks for each in (r.process, r.connected) if each}
+        self.health.after_attempt(assignment, cause, seconds, pids)
+        return membership.next(assignment, cause, assignment.attempts + len(new), seconds)

@@ -1,0 +1,81 @@
+"""What a job and its spare nodes know of each other. It is kept in the rendezvous' store.
+
+That may be etcd, where torch offers no compare-and-set and no append, and keeps old jobs' keys.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from adjourn._control.store_client import StoreClient
+from adjourn._launch.nodes import witness
+from adjourn._launch.nodes.assignment import Node, Roster
+from adjourn._launch.nodes.liveness import ASK_SECONDS
+from adjourn._launch.nodes.rendezvous import ElasticRendezvous
+from adjourn._model import codec
+from adjourn._model.cause import Cause
+from adjourn._os import threads
+from adjourn._torch.compiler import Setting
+
+
+@dataclass(frozen=True)
+class News:
+    roster: Roster
+    is_swap: bool = False  # a spare that finds itself in the roster has been called
+    tried: int = 0  # as in `Suspicion`
+    has_ended: bool = False
+    cause: Cause | None = None  # of that end
+
+
+class SpareList:
+    def __init__(self, rendezvous: ElasticRendezvous, store: StoreClient) -> None:
+        self._rendezvous, self._store = rendezvous, store
+        self._own_key = ""
+        self._news: tuple[bytes | None, News | None] = None, None
+
+    def add(self, me: Node) -> None:
+        self._own_key = f"spares/{self._store.take_number('spares')}"
+        self._store.set({self._own_key: codec.encode(me)})
+
+    def withdraw(self) -> None:
+        if key := self._own_key:
+            self._own_key = ""
+            self._store.set({key: "withdrawn"})
+
+    def listed(self) -> list[Node]:
+        """Some of these may have died."""
+        keys = (f"spares/{n + 1}" for n in range(min(self._store.count("spares"), 1 << 16)))
+        found = (codec.decode(Node, self._store.get(key) or b"") for key in keys)
+        return [node for node in found if node]
+
+    def ask(self, node: Node) -> bytes:
+        return witness.ask(*self._rendezvous.locate(node.witness), ASK_SECONDS)
+
+    def alive(self, are_enough: Callable[[Sequence[Node]], object] = lambda _: False) -> list[Node]:
+        """Those that answer. The rest are not waited for once those so far `are_enough`."""
+        asked = [(n, threads.Task(functools.partial(self.ask, n), True)) for n in self.listed()]
+
+        def running() -> list[Node]:
+            return [n for n, task in asked if task.wait(0) and task.result(0) == witness.RUNNING]
+
+        def is_done() -> bool:
+            return all(task.wait(0) for _, task in asked) or bool(are_enough(running()))
+
+        threads.poll(is_done, 2 * ASK_SECONDS, 0.005)
+        return running()
+
+    def publish(self, news: News) -> None:
+        self._store.set({"news": codec.encode(news), "edition": os.urandom(8).hex()})
+
+    def news(self) -> News | None:
+        """Cheap while there is none."""
+        if (edition := self._store.get("edition")) != self._news[0]:
+            self._news = edition, codec.decode(News, self._store.get("news") or b"")
+        return self._news[1]
+
+    def share_compiler(self, setting: Setting) -> None:
+        self._store.set({"compiler": codec.encode(setting)})
+
+    def compiler(self) -> Setting | None:
+        return codec.decode(Setting, self._store.get("compiler") or b"")

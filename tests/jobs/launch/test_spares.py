@@ -1,0 +1,103 @@
+"""Spare nodes: three nodes and a spare in network namespaces, and smaller jobs on loopback."""
+
+import json
+import signal
+import time
+
+import pytest
+from harness import events_in, free_port, until
+from node_jobs import c10d, kill_node, signal_node
+from spare_jobs import Cluster
+
+pytestmark = pytest.mark.slow
+PATIENT = "--node-timeout=600"  # so a death that is not seen at once fails the test
+
+
+@pytest.mark.parametrize("victim", [1, 0])
+@pytest.mark.in_ci("0")
+def test_a_spare_takes_the_place_of_a_killed_node_and_all_use_their_standbys(
+    fresh, network, victim
+):
+    cluster = Cluster(fresh, network, PATIENT)
+    (spare,), dead = cluster.spares, cluster.nodes[victim]
+    left = [job for job in (*cluster.nodes, spare) if job is not dead]
+    standbys = [fresh.ready_standbys(job, 1)[0].process for job in left]
+    fresh.command("status").ends(0).says("a spare node", "standby for local rank 0")
+    shown = fresh.command("status", left[0].process.pid).ends(0)
+    shown.says(f"spare node on {cluster.name(spare)}")
+    assert json.loads(fresh.command("status", spare.process.pid, "--json").ends(0).output)["spare"]
+    kill_node(dead)
+    for job in left:
+        job.wait_for("attempt 1 trains").says("no step is lost")
+    assert all(standby.is_alive() for standby in standbys)
+    cluster.ends_equal(left)
+    assert cluster.ranks(spare) == [victim]
+    left[0].says(f"lost node {victim}", f"takes the place of node {victim} on {cluster.name(dead)}")
+    log = events_in(fresh.folder / f"events-{cluster.hosts[left[0]]}")
+    assert [(each["event"], each["host"]) for each in log if "node_" in each["event"]] == [
+        ("node_left", cluster.name(dead)),
+        ("node_joined", cluster.name(spare)),
+    ]
+
+
+@pytest.mark.parametrize("victim", [2, 0])
+@pytest.mark.parametrize("fate", ["frozen", "cut off"])
+@pytest.mark.in_ci("frozen-2")
+def test_a_silent_node_is_replaced_and_does_not_train_on(run, network, fate, victim):
+    cluster = Cluster(run, network, "--node-timeout=4")
+    lost = cluster.nodes.pop(victim)
+    if fate == "frozen":
+        signal_node(lost, signal.SIGSTOP)
+    else:
+        network.plug(cluster.hosts[lost], False)
+    cluster.spares[0].wait_for("attempt 1 trains")
+    if fate == "frozen":
+        signal_node(lost, signal.SIGCONT)
+    lost.ends(1).never_says("attempt 1")
+    cluster.ends_equal(cluster.nodes + cluster.spares)
+
+
+@pytest.mark.extra
+def test_a_short_outage_uses_no_spare(run, network):
+    cluster = Cluster(run, network)
+    network.plug(cluster.hosts[cluster.nodes[1]], False)
+    network.plug(cluster.hosts[cluster.spares[0]], False)
+    time.sleep(5)
+    for host in cluster.hosts.values():
+        network.plug(host, True)
+    cluster.ends_equal(cluster.nodes, idle=cluster.spares)
+    cluster.nodes[0].never_says("lost node", "attempt 1")
+
+
+@pytest.mark.parametrize("second", ["the spare", "node 0"])
+@pytest.mark.in_ci("the spare")
+def test_a_second_fault_during_the_swap(run, network, second):
+    """The health checks hold the swap up, until the second node has been killed."""
+    check = "--health-check=! test -e slow || { until test -e go; do sleep 0.02; done; }"
+    cluster = Cluster(run, network, "--node-timeout=6", check, spares=2)
+    (run.folder / "slow").touch()
+    kill_node(cluster.nodes.pop())
+    for job in cluster.nodes:
+        job.wait_for("meeting the other nodes again")
+    if second == "node 0":
+        kill_node(cluster.nodes.pop(0))
+    (run.folder / "go").touch()
+    if second == "the spare":
+        called = until(lambda: [j for j in cluster.spares if "takes over" in j.output], "a call")[0]
+        kill_node(called)
+        cluster.spares.remove(called)
+    cluster.nodes[0].wait_for(" trains", 2)
+    used = [job for job in cluster.spares if "takes over" in job.output]
+    cluster.ends_equal(cluster.nodes + used, idle=set(cluster.spares) - set(used))
+
+
+def test_a_spare_that_is_not_needed_exits_with_the_jobs_status(run):
+    name = run.write("while not os.path.exists('finish'): time.sleep(0.02)\nsys.exit(7)")
+    port = free_port()
+    jobs = [c10d(run, name, port, 2) for _ in range(3)]
+    (spare,) = until(lambda: [job for job in jobs if "is a spare" in job.output], "a spare")
+    (run.folder / "finish").touch()
+    for job in jobs:
+        job.ends(7)
+    spare.says("the job has ended without this node: rank")
+    assert spare.report["exit_code"] == 7
