@@ -81,6 +81,10 @@ class Run:
                 found += [*launcher.children(recursive=True), launcher]
         return found
 
+    def note(self, name, attempt, value):
+        with open(self._events, "a") as file:
+            file.write(f"{name} {attempt} {value}\n")
+
     def events(self, name):
         """(attempt, time or value) for each event of that name."""
         rows = (line.split() for line in self._events.read_text().splitlines())

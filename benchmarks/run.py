@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import node_death
 import psutil
 from measure import ADJOURN, BIN, HERE, PEERS, Run, free_port
 
@@ -177,6 +178,24 @@ def nodes():
         yield name, settled(Run(command, command, faults=faults))
 
 
+def spare():
+    """A node's death to first step, with a spare (s)"""
+    short = ",keep_alive_interval=1,keep_alive_max_attempt=2"
+    rows = {
+        "adjourn": (ADJOURN,),
+        "adjourn, node 0": (ADJOURN, 0),
+        "torchrun": (LAUNCHERS["torchrun"],),
+        "torchrun, 2 s keep-alive": (LAUNCHERS["torchrun"], 1, short),
+    }
+    if PEERS.exists():
+        rows["ft_launcher"] = (LAUNCHERS["ft_launcher"],)
+    times = {name: [] for name in rows}
+    for _ in range(3):  # in turns, as above
+        for name, arguments in rows.items():
+            times[name].append(node_death.seconds(*arguments))
+    return times.items()
+
+
 def slowdown():
     """Four ranks that keep every core busy, while their standbys load and afterwards."""
     with launch("adjourn", "steady", restarts=1) as run:
@@ -250,7 +269,8 @@ def plot(rows, path):
     figure.savefig(path, dpi=100)
 
 
-TABLE = restart, killed, lightning, transformers, setup, nodes, teardown, start_one, start, memory
+TABLE = restart, killed, lightning, transformers, setup, nodes, spare
+TABLE += teardown, start_one, start, memory
 OTHERS = slowdown, growth, overhead, marker, scale, keep
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Putting one rank's notes and copies into memory, here and on the rank that mirrors them."""
+"""Putting one rank's notes and copies into memory, here and on the ranks that mirror them."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ class Writer:
     ) -> None:
         self._memory, self._peers, self._large = memory, peers, large
         self._is_sharded, self._warn = is_sharded, warn
-        self._for_notes: transfer.Client | None = None
+        self._for_notes: list[transfer.Client] = []
         self._for_shards: transfer.Client | None = None
         self._sending: threads.Task[None] | None = None
         self._last_notes: dict[str, tuple[Label, Slot]] = {}
@@ -47,11 +47,15 @@ class Writer:
         return note._replace(kind=kind, rank=rank)
 
     def connect(self, is_moot: Callable[[], bool]) -> None:
-        if self._peers.mirrors:
-            mirror = self._peers.mirrors[self._peers.rank]
-            self._for_notes = self._peers.connect(mirror, is_moot)
+        """Notes go to two other nodes, since a second may be lost before the first is replaced."""
+        peers = self._peers
+        if peers.mirrors:
+            mirror = peers.mirrors[peers.rank]
+            self._for_notes.append(peers.connect(mirror, is_moot))
             if self._is_sharded:
-                self._for_shards = self._peers.connect(mirror, is_moot)
+                self._for_shards = peers.connect(mirror, is_moot)
+            if peers.holders[second := peers.mirrors[mirror]] != peers.holder:
+                self._for_notes.append(peers.connect(second, is_moot))
 
     def note(self, entry: Entry, data: bytes) -> None:
         entry = entry._replace(length=len(data))
@@ -64,16 +68,19 @@ class Writer:
             slot = second if slot is first else first
         slot.put(entry, data)
         self._last_notes[entry.kind] = entry.label, slot
-        if self._for_notes:
-            with self._mirroring():
-                self._for_notes.put_note(entry, data)
+        for client in self._for_notes:
+            with self._mirroring(client):
+                client.put_note(entry, data)
 
     @contextlib.contextmanager
-    def _mirroring(self) -> Iterator[None]:
+    def _mirroring(self, client: transfer.Client | None) -> Iterator[None]:
+        """A client closes itself at an error."""
         try:
             yield
         except (OSError, Refused) as error:
-            self.close()
+            self._for_notes = [each for each in self._for_notes if each is not client]
+            if client is self._for_shards:
+                self._for_shards = None
             if is_from_signal_handler(error):
                 raise
             if isinstance(error, Refused):
@@ -99,7 +106,7 @@ class Writer:
     def wait_for_mirror(self) -> None:
         sending, self._sending = self._sending, None
         if sending and sending.wait(None):
-            with self._mirroring():
+            with self._mirroring(self._for_shards):
                 sending.result(0)
 
     def save(self, note: Entry, progress: Callable[[], None]) -> None:
@@ -121,6 +128,6 @@ class Writer:
         return contextlib.nullcontext() if self._is_sharded else self._memory.turn(while_waiting)
 
     def close(self) -> None:
-        for client in filter(None, [self._for_notes, self._for_shards]):
+        for client in filter(None, [*self._for_notes, self._for_shards]):
             client.close()
-        self._for_notes = self._for_shards = None
+        self._for_notes, self._for_shards = [], None

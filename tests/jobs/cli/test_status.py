@@ -25,10 +25,12 @@ WAITING = """
 FAKE_NVML = """
 #include <stdlib.h>
 typedef struct { unsigned pid; unsigned long long bytes; unsigned gpu, compute; } usage;
-int nvmlInit_v2(void) { return 0; }
+int nvmlInitWithFlags(unsigned flags) { return 0; }
+int nvmlShutdown(void) { return 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) { return 0; }
-int nvmlDeviceGetComputeRunningProcesses_v2(void *handle, unsigned *count, usage *out) {
+int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, usage *out) {
+    if (!out) return *count = 2, 7;
     out[0] = (usage){1, 1}; out[1] = (usage){atoi(getenv("GPU_PID")), 3ULL << 30}; *count = 2; return 0;
 }
 """

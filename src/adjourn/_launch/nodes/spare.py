@@ -54,9 +54,7 @@ class Spare:
         joining = self._rendezvous.join(me)
         while True:
             has_answer = joining.wait(_LOOK_SECONDS)
-            with contextlib.suppress(
-                StoreTimeout
-            ):  # an outage may end, and elastic's call has limits
+            with contextlib.suppress(StoreTimeout):  # an outage may end
                 if news := self._look(me):
                     return news
             if has_answer:
