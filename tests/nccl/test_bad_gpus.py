@@ -4,26 +4,24 @@ import pytest
 from machine import launch, logged, require
 from spare_jobs import TRAIN, Cluster
 
-pytestmark = pytest.mark.usefixtures("fresh")
-
 # The simulated NCCL knows only one machine, so each rank has a GPU beside its gloo group.
-USES_GPU = TRAIN.replace(
-    "        train(objects,",
-    """\
-        if os.path.exists(f"bad-{socket.gethostname()}"):
-            os.environ["SIMGPU_FAIL_AT_KERNEL"] = "3"  # for a process that has not used CUDA yet
-        if state.step >= first + 3 and os.path.exists("gpus"):
+USES_GPU = """
+    if attempt == 0 and rank == 1:
+        open(f"bad-{os.uname().nodename}", "w").close()
+    if os.path.exists(f"bad-{os.uname().nodename}"):
+        os.environ["SIMGPU_FAIL_AT_KERNEL"] = "3"
+    on_cpu = train
+    def train(*arguments):
+        if os.path.exists("gpus"):
             (torch.ones(4, device="cuda") + 1).sum().item()
-        train(objects,""",
-)
+        on_cpu(*arguments)
+"""
 
 
 def test_a_node_whose_gpu_keeps_failing_is_replaced(run, network):
     require(simulated=True)
-    run.start_method = "forkserver"
-    cluster = Cluster(run, network, source=USES_GPU, env={"NCCL_SOCKET_IFNAME": "eth0"})
+    cluster = Cluster(run, network, source=USES_GPU + TRAIN)
     bad = cluster.nodes.pop(1)
-    (run.folder / f"bad-{cluster.name(bad)}").touch()
     (run.folder / "gpus").touch()
     bad.ends(69).says("2 failures that look like hardware", "illegal memory access")
     cluster.spares[0].wait_for("attempt 2 trains")
