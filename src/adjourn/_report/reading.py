@@ -17,6 +17,7 @@ class Event:
     text: str = ""
     attempt: int | None = None
     run_id: str = ""
+    aside: bool = False
     launcher: str = ""
     command: tuple[str, ...] = ()
     world_size: int | None = None

@@ -31,13 +31,16 @@ def _told_once(run: _Run) -> list[Event]:
     """Every launcher tells of a failure. The first to tell of a thing speaks for all."""
     tellers: dict[object, str] = {}
     kept = []
-    for event in sorted((e for own in run.launchers for e in own), key=lambda event: event.at):
+    every = sorted((event for own in run.launchers for event in own), key=lambda event: event.at)
+    if len(run.launchers) > 1 and any(event.event == events.ATTEMPT for event in every):
+        every = [event for event in every if not event.aside]  # a spare's end is not the job's
+    for event in every:
         is_periodic = event.event in (events.PROGRESS, events.HANG)
         thing = event.attempt, "" if is_periodic else (event.event, event.text)
         if tellers.setdefault(thing, event.launcher) == event.launcher:
             kept.append(event)
     # The launcher of a node that has left early ends long before the job does.
-    last = run.last if run.last.event == events.END else None
+    last = every[-1] if every[-1].event == events.END else None
     return [*(event for event in kept if event.event != events.END), *filter(None, [last])]
 
 

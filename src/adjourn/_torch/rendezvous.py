@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import datetime, timezone
 from typing import Any
 
@@ -37,6 +37,20 @@ def is_timeout(error: BaseException) -> bool:
     return type(error).__name__ == "RendezvousTimeoutError"
 
 
+class _Reconnecting:
+    """Stands for the store in a c10d handler, whose own client is dead after one reset."""
+
+    def __init__(self, handler: Any, request: Callable[[Callable[[Any], Any]], Any]) -> None:
+        self._handler, self._request = handler, request
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def call(store: Any, *arguments: object) -> Any:
+            self._handler._store = store  # the nodes of the next round get this one
+            return getattr(store, method)(*arguments)
+
+        return lambda *arguments: self._request(lambda store: call(store, *arguments))
+
+
 class Participants:
     """Who takes part, in the state that elastic's dynamic handlers share: c10d and etcd-v2.
 
@@ -44,7 +58,7 @@ class Participants:
     """
 
     def __init__(self, handler: Any) -> None:
-        self._node, self._theirs = handler._this_node, handler._state_holder
+        self._handler, self._node, self._theirs = handler, handler._this_node, handler._state_holder
         self.store, self.own_name = handler._store, repr(self._node)
 
     @classmethod
@@ -54,15 +68,15 @@ class Participants:
         except AttributeError:
             return None
 
+    def send_through(self, request: Callable[[Callable[[Any], Any]], Any]) -> None:
+        """For c10d. `request` calls its argument with a client of the store that works."""
+        self._theirs._backend._store = _Reconnecting(self._handler, request)
+
     def _read(self) -> Any:
         """Into a holder of our own, since the handler's threads use theirs."""
         holder = type(self._theirs)(self._theirs._backend, self._theirs._settings, cache_duration=0)
         holder.sync()
         return holder
-
-    def run_without_us(self) -> bool:
-        state = self._read().state
-        return bool(state.complete and not state.closed and self._node not in state.participants)
 
     def have_closed(self) -> bool:
         return bool(self._read().state.closed)

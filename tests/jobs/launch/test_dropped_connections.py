@@ -1,15 +1,11 @@
 """A connection to the store that is dropped costs nothing."""
 
-import contextlib
-import ctypes
-import os
-import socket
 import sys
 
-import psutil
 import pytest
 from harness import until
 from node_jobs import all_end_alike, static
+from resets import connections, drop
 
 SOURCE = """
     attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
@@ -25,33 +21,6 @@ SOURCE = """
                 raise KeyError
             dist.barrier()
 """
-PIDFD_GETFD = 438
-
-
-def connections(jobs, ports):
-    """The clients' ends, of launchers and ranks alike."""
-    found = []
-    for process in (process for job in jobs for process in job.processes()):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            sockets = process.net_connections("tcp")
-            found += [
-                (process.pid, each.fd, each.laddr.port)
-                for each in sockets
-                if each.status == psutil.CONN_ESTABLISHED and each.raddr.port in ports
-            ]
-    return sorted(found)
-
-
-def drop(pid, descriptor, port):
-    """Through a copy of the descriptor, so that no other connection can be hit."""
-    handle = os.pidfd_open(pid)
-    copy = ctypes.CDLL(None).syscall(PIDFD_GETFD, handle, descriptor, 0)
-    os.close(handle)
-    if copy < 0:
-        pytest.skip("this machine does not let a process copy its children's descriptors")
-    with socket.socket(fileno=copy) as connection:
-        assert connection.getsockname()[1] == port
-        connection.shutdown(socket.SHUT_RDWR)
 
 
 def ready(jobs, attempt):

@@ -1,13 +1,16 @@
 """Spare nodes: three nodes and a spare in network namespaces, and smaller jobs on loopback."""
 
+import contextlib
 import json
 import signal
 import time
 
+import psutil
 import pytest
 from harness import events_in, free_port, until
 from node_jobs import c10d, kill_node, signal_node
-from spare_jobs import Cluster
+from resets import connections, drop
+from spare_jobs import TRAIN, Cluster
 
 pytestmark = pytest.mark.slow
 PATIENT = "--node-timeout=600"  # so a death that is not seen at once fails the test
@@ -91,13 +94,63 @@ def test_a_second_fault_during_the_swap(run, network, second):
     cluster.ends_equal(cluster.nodes + used, idle=set(cluster.spares) - set(used))
 
 
-def test_a_spare_that_is_not_needed_exits_with_the_jobs_status(run):
+def test_resets_are_no_loss_and_a_spare_that_is_not_needed_exits_with_the_jobs_status(run):
     name = run.write("while not os.path.exists('finish'): time.sleep(0.02)\nsys.exit(7)")
     port = free_port()
-    jobs = [c10d(run, name, port, 2) for _ in range(3)]
+    jobs = [c10d(run, name, port, 2, "--rdzv-conf=keep_alive_interval=1") for _ in range(3)]
     (spare,) = until(lambda: [job for job in jobs if "is a spare" in job.output], "a spare")
+    sockets = (each for job in jobs for p in job.processes() for each in p.net_connections("tcp"))
+    ports = {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
+    for connection in connections(jobs, ports):
+        with contextlib.suppress(OSError):  # it was only a question to a witness
+            drop(*connection)
+    time.sleep(3)  # for elastic's keep-alives
     (run.folder / "finish").touch()
     for job in jobs:
-        job.ends(7)
+        job.ends(7).never_says("lost node")
     spare.says("the job has ended without this node: rank")
     assert spare.report["exit_code"] == 7
+
+
+@pytest.mark.extra
+def test_a_node_that_comes_late_gets_the_vacant_rank(run, network):
+    cluster = Cluster(run, network, PATIENT, "--rdzv-conf=keep_alive_max_attempt=999", spares=0)
+    kill_node(dead := cluster.nodes.pop(0))
+    cluster.nodes[0].wait_for("meeting the other nodes again")
+    late = cluster.start(cluster.hosts[dead]).wait_for("attempt 1 trains")
+    cluster.ends_equal([late, *cluster.nodes])
+
+
+@pytest.mark.extra
+def test_a_spare_starts_no_second_job_beside_one_that_is_paused(run, network):
+    quick = "--rdzv-conf=keep_alive_interval=1,last_call_timeout=5"
+    cluster = Cluster(run, network, quick, nodes="1:2")
+    for job in cluster.nodes:
+        job.send(signal.SIGSTOP)
+    cluster.spares[0].ends(1).says("may still be training").never_says("attempt 0")
+    for job in cluster.nodes:
+        job.send(signal.SIGCONT)
+    cluster.ends_equal(cluster.nodes)
+
+
+@pytest.mark.extra
+def test_a_spares_rank_has_its_own_variables_and_log_file(fresh, network):
+    fresh.write(
+        "import os\nprint('imported')\nNODE = os.environ['GROUP_RANK']", "library.py", prelude=""
+    )
+    source = "    import library; say('node', library.NODE, os.environ['TORCHELASTIC_ERROR_FILE'])"
+    flags = "--tee=3", "--log-dir=logs", "--events=shared"
+    cluster = Cluster(fresh, network, PATIENT, *flags, source=source + TRAIN)
+    (spare,) = cluster.spares
+    standby = fresh.ready_standbys(spare, 1)[0].process
+    kill_node(cluster.nodes.pop())
+    spare.wait_for("attempt 1 trains").says("]:imported", "]:node 2 ", "attempt_1/0/error.json")
+    assert standby.is_alive()
+    idle = cluster.start(3).wait_for("is a spare").send(signal.SIGTERM).ends(143)
+    idle.never_says("attempt 1")
+    (fresh.folder / "finish").touch()
+    for job in *cluster.nodes, spare:
+        job.ends(0).says("]:equal")
+    cluster.server.kill_all()
+    told = fresh.command("report", "shared").ends(0)
+    told.says("succeeded: 2 attempts, 1 failure").never_says("interrupted")

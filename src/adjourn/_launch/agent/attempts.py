@@ -48,6 +48,7 @@ class Attempts:
             while assignment:
                 assignment = self._run_one(assignment, carried, results)
         except EndedWithoutUs as end:
+            self.log.is_aside = True
             results.append(AttemptResult(end.cause, ended=time.time()))
             why = f": {end.cause}" if end.cause else ""
             return console.say(f"the job has ended without this node{why}")
@@ -55,6 +56,7 @@ class Attempts:
             assert refusal.cause
             # A node's loss is known to all. A rendezvous that fails may be this node's matter.
             shared = self.previous if refusal.cause.ranks else None
+            self.log.is_aside |= refusal.goes_on
             results.append(conclusion.between_attempts(self.log, refusal.cause, shared))
             if refusal.goes_on and isinstance(self.membership, MultiNode):
                 carried.kept.close()  # it is out of date, so it must not be written anywhere

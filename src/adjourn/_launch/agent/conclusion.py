@@ -1,6 +1,7 @@
-"""The launcher's last words: its own failure, the report, the end of the event log."""
+"""How the launcher ends: its own failure, the report, the end of the event log."""
 
 import json
+import os
 import time
 import traceback
 from collections.abc import Sequence
@@ -48,10 +49,18 @@ def own_failure(log: EventLog, error: Exception) -> AttemptResult:
     return between_attempts(log, cause, None, advice)
 
 
+def _is_newer(path: str, moment: float) -> bool:
+    try:
+        return not path.startswith("/dev/") and os.path.getmtime(path) > moment
+    except OSError:
+        return False
+
+
 def write_report(job: Job, log: EventLog, results: Sequence[AttemptResult]) -> None:
     if cause := results[-1].cause:
         error_file.write(cause)
-    if job.report:
+    # Nodes may share the file, and those that have trained to the end know more.
+    if job.report and not (log.is_aside and _is_newer(job.report, log.started)):
         text = json.dumps(report.report(results, log.started, time.time()), indent=2) + "\n"
         try:
             files.write_output(job.report, text)

@@ -9,7 +9,6 @@ from typing import Protocol
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue
-from adjourn._launch.nodes import witness
 from adjourn._launch.nodes.assignment import Assignment, NoAssignment, Node, Roster
 from adjourn._launch.nodes.health import Health, left_out
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
@@ -72,20 +71,18 @@ class Forming:
 
     def _pass_checks(self) -> None:
         """The user has not asked for our own, so they keep a node out only if the job can form."""
-        health, participants = self._health, self.rendezvous.participants
+        health, spares = self._health, self.spares
         poll(health.is_done, math.inf)
         if not (problem := health.problem):
             return
-        if participants and not health.command_has_failed:
+        if spares and not health.command_has_failed:
             console.say(f"{problem}, so this node waits to see whether the job can do without it")
-        if health.command_has_failed or (
-            participants and poll(participants.run_without_us, _HOLD_BACK_SECONDS, 0.5)
-        ):
+        if health.command_has_failed or (spares and poll(spares.job_runs, _HOLD_BACK_SECONDS, 0.5)):
             raise NoAssignment(left_out(problem), goes_on=not self.rendezvous.is_static)
         console.say(f"warning: this node is needed, so it takes part, though {problem}")
 
     def again(self, me: Node, gone: Collection[int], is_free: bool = False) -> Assignment:
-        """`me` has the counts for the next attempt. Further faults on the way cost no more."""
+        """`me` has the counts for the next attempt. A loss before it begins costs no more."""
         self._me = me
         while True:
             verdict = self._call_roll(gone, is_free) if self.spares else Verdict()
@@ -213,17 +210,17 @@ class Forming:
 
     def serve_until_the_end(self) -> None:
         """For a node that is out. If it serves the rendezvous, the job still needs it for that."""
-        participants, signals = self.rendezvous.participants, self._events.signals
+        participants, spares = self.rendezvous.participants, self.spares
         self._close_witness()
-        if not (participants and self.rendezvous.server):
+        if not (participants and spares and self.rendezvous.server):
             return
         console.say("this launcher stays until the job has ended, since it serves the rendezvous")
 
         def is_over() -> bool:
-            return bool(signals) or participants.have_closed()
+            return bool(self._events.signals) or participants.have_closed()
 
-        # Between two rounds, elastic has no participants.
-        while poll(lambda: is_over() or participants.run_without_us(), self.rendezvous.seconds, 1):
+        # The job may have yet to form.
+        while poll(lambda: is_over() or spares.job_runs(), self.rendezvous.seconds, 1):
             if poll(is_over, 1.0, 0.25):
                 break
 
@@ -235,11 +232,7 @@ class Forming:
     def close(self) -> None:
         self._close_witness()
         if (spares := self.spares) and self.rendezvous.server:  # which has the news for them
-
-            def have_gone() -> bool:
-                return witness.RUNNING not in map(spares.ask, spares.listed())
-
-            _try(lambda: self._events.signals or poll(have_gone, _SPARES_EXIT_SECONDS))
+            _try(lambda: self._events.signals or poll(lambda: not spares.alive(), math.inf))
 
 
 def _try(request: Callable[[], object], seconds: float = _SPARES_EXIT_SECONDS) -> None:

@@ -3,11 +3,10 @@
 import selectors
 import socket
 from collections.abc import Callable, Iterator, Mapping
-from typing import cast
 
 from adjourn._launch.nodes import witness
 from adjourn._model.timeouts import KEEP_ALIVE_SECONDS
-from adjourn._os import clock
+from adjourn._os import clock, sync
 from adjourn._os.threads import poll
 
 ASK_SECONDS = 1.5
@@ -32,41 +31,43 @@ def _is_open(connection: socket.socket) -> bool:
         return False
 
 
+def _hold(where: tuple[str, int]) -> socket.socket:
+    connection = witness.connect(*where, ASK_SECONDS)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_KEEPIDLE"):  # firewalls forget idle connections
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, int(KEEP_ALIVE_SECONDS))
+    return connection
+
+
 def deaths(witnesses: Mapping[int, tuple[str, int]], is_over: Callable[[], bool]) -> Iterator[int]:
     """The nodes whose launchers die, as they do. This holds a connection to each witness.
 
     The end of one proves nothing, since a firewall may have reset it. Neither does a refusal at a
     port that has never been reached. A death is the one followed by the other.
     """
-    missing, reached = set(witnesses), set()
+    held: dict[int, socket.socket] = {}
+    ended: set[int] = set()
     with selectors.DefaultSelector() as selector:
-
-        def hang_up(key: selectors.SelectorKey) -> None:
-            cast(socket.socket, selector.unregister(key.fileobj).fileobj).close()
-            missing.add(key.data)
-
-        renewed = clock.now()
         try:
+            untried = set(witnesses)
             while not is_over():
-                for node in sorted(missing):
-                    missing.remove(node)
+                for node in sorted(untried | ended):
                     try:
-                        connection = witness.connect(*witnesses[node], ASK_SECONDS)
+                        held[node] = _hold(witnesses[node])
                     except OSError as error:
-                        if isinstance(error, ConnectionRefusedError) and node in reached:
-                            yield node
-                        elif isinstance(error, ConnectionResetError):  # it is dying just now
-                            missing.add(node)
+                        if not (isinstance(error, ConnectionRefusedError) and node in ended):
+                            continue
+                        yield node
                     else:
-                        reached.add(node)
-                        selector.register(connection, selectors.EVENT_READ, node)
-                for key, _ in selector.select(_LOOK_SECONDS):
-                    if not _is_open(cast(socket.socket, key.fileobj)):
-                        hang_up(key)
-                if clock.now() > renewed + KEEP_ALIVE_SECONDS:  # firewalls forget idle connections
-                    for key in list(selector.get_map().values()):
-                        hang_up(key)
-                    missing, renewed = set(witnesses), clock.now()
+                        selector.register(held[node], selectors.EVENT_READ, node)
+                    ended.discard(node)
+                untried.clear()
+                for key, _ in selector.select(0.02 if ended else _LOOK_SECONDS):
+                    if not _is_open(held[key.data]):
+                        selector.unregister(key.fileobj)
+                        held.pop(key.data).close()
+                        ended.add(key.data)
+                sync.sleep(0.005)  # a proxy may accept each connection, and end it at once
         finally:
-            for key in list(selector.get_map().values()):
-                hang_up(key)
+            for connection in held.values():
+                connection.close()

@@ -41,7 +41,9 @@ class MultiNode:
     def _exchange(self, name: str, seconds: float) -> Statuses | None:
         signal = self._events.signals[0] if self._events.signals else 0
         problem = self._health.problem if self._health.is_done() else None
-        return self.forming.round.exchange(name, NodeStatus(signal, seconds, problem))
+        # A restart on the same nodes needs no rendezvous, so it is better than one that has gone.
+        may_leave = bool(problem and self.forming.spares and self._rendezvous.answers())
+        return self.forming.round.exchange(name, NodeStatus(signal, seconds, problem, may_leave))
 
     def _facts(self, assignment: Assignment, cause: Cause | None, found: Statuses | None) -> Facts:
         facts = Facts(
@@ -101,11 +103,11 @@ class MultiNode:
 
     def _restart(self, assignment: Assignment, statuses: Statuses) -> Assignment | None:
         """On the same nodes. None if they may have to change."""
-        unfit = {node: status.problem for node, status in statuses.items() if status.problem}
-        if unfit and self.forming.spares:
+        if any(status.may_leave for status in statuses.values()):
             return None
-        for node, problem in unfit.items():
-            assignment.say_unfit(node, problem, False, self._log)
+        for node, status in statuses.items():
+            if status.problem:
+                assignment.say_unfit(node, status.problem, False, self._log)
         restarted = self.forming.round.with_fresh_store(assignment)
         if restarted is None and self._rendezvous.is_static:
             loss = self.forming.round.heartbeat.cause

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from adjourn._control.connections import StoreError
+from adjourn._control.connections import Connections, StoreError
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue
@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 _QUIET_SECONDS = 2.0
 _STATIC_SECONDS, _JOIN_SECONDS = 900, 600  # torchrun's `timeout` and `join_timeout`
+_READ_SECONDS = 60  # its `read_timeout`
 _ANSWER_SECONDS = 5.0
 _MAX_NAMES = 8
 
@@ -146,6 +147,10 @@ class ElasticRendezvous:
         self._reach_endpoint()
         self.handler = self._make_handler()
         self.participants = rendezvous.Participants.of(self.handler)
+        if self.participants and self._endpoint:
+            seconds = float(self._options.settings.get("read_timeout", _READ_SECONDS))
+            request = Connections(self.participants.store).request
+            self.participants.send_through(functools.partial(request, timeout=seconds))
         if self.participants:
             shared = self._endpoint or StoreClient.over(stores.another(self.participants.store), 0)
             own = shared.within(f"job/{self._options.run_id}")

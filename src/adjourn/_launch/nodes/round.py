@@ -35,6 +35,7 @@ class NodeStatus:
     signal: int  # that has asked it to stop, or 0
     seconds: float  # for which the attempt has worked
     problem: str | None  # that its health checks have found; None while they run
+    may_leave: bool = False  # because of that problem, as far as this node can tell
     joining: bool = False  # another node waits to join
 
 

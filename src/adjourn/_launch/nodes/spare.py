@@ -35,17 +35,17 @@ class Spare:
         self._job, self._rendezvous, self._spares = job, rendezvous, spares
         self._health, self._log = health, log
         self._looked_at = -math.inf
-        self._last: News | None = None
+        self._has_stood_by = False
         self.guess: Assignment | None = None  # while it stands by: all but the node rank is right
         self.compiler: Setting | None = None  # as the job's ranks have imported it
 
     def wait(self, me: Node) -> News | None:
         """Until the job calls this node. None if elastic has given it a place instead."""
-        self._last = None
         try:
             news = self._wait(me)
         finally:
             self.guess = None
+        self._log.is_aside = False
         self._health.cancel()
         self._spares.withdraw()
         return news
@@ -62,17 +62,12 @@ class Spare:
                     joining.result(0)
                     return None
                 except Exception as error:
-                    if not (elastic.is_timeout(error) and self.guess and self._job_runs()):
+                    if not (elastic.is_timeout(error) and self.guess and self._spares.job_runs()):
                         raise
                 joining = self._rendezvous.join(me)
 
-    def _job_runs(self) -> bool:
-        assert self._rendezvous.participants
-        return self._rendezvous.participants.run_without_us()
-
     def _look(self, me: Node) -> News | None:
         if self.guess and (news := self._spares.news()):
-            self._last = news
             if news.has_ended:
                 if self._rendezvous.server and (participants := self._rendezvous.participants):
                     poll(participants.have_closed, 1.0)  # which is node 0's last request to us
@@ -92,10 +87,11 @@ class Spare:
         news = self._spares.news()
         if not news or news.has_ended or news.roster.rank_of(me) is not None:
             return
-        if len(news.roster.nodes) < self._job.rendezvous.max_nodes or not self._job_runs():
+        if len(news.roster.nodes) < self._job.rendezvous.max_nodes or not self._spares.job_runs():
             return
         self._rendezvous.is_quiet.set()
         self._spares.add(me)
+        self._has_stood_by = self._log.is_aside = True
         nodes = news.roster.nodes
         alike = next((n for n, each in enumerate(nodes) if each.shape == me.shape), None)
         self._log.say(events.SPARE, f"the job has its {len(nodes)} nodes, so this one is a spare")
@@ -118,8 +114,11 @@ class Spare:
 
     def refuse_second_job(self, nodes: tuple[Node, ...]) -> None:
         """Elastic drops nodes that cannot reach it, and then lets the spares meet by themselves."""
-        earlier = self._last.roster.nodes if self._last else ()
-        if {node.id for node in nodes}.isdisjoint(node.id for node in earlier):
-            if any(self._spares.ask(node) != witness.REFUSED for node in earlier):
-                text = "the job's nodes have left the rendezvous, but may still be training"
-                raise NoAssignment(Cause("lost", (), text), goes_on=True)
+        news = self._spares.news()
+        if not news or news.has_ended or any(news.roster.rank_of(n) is not None for n in nodes):
+            return
+        # Silence counts only for a spare. To any other node, the news may be of an old job.
+        signs = {witness.RUNNING, witness.STOPPED, *([b""] if self._has_stood_by else [])}
+        if not signs.isdisjoint(self._spares.ask(news.roster.nodes).values()):
+            text = "the job's nodes have left the rendezvous, but may still be training"
+            raise NoAssignment(Cause("lost", (), text), goes_on=True)

@@ -18,6 +18,14 @@ from adjourn._model.cause import Cause
 from adjourn._os import threads
 from adjourn._torch.compiler import Setting
 
+Enough = Callable[[Sequence[Node]], bool]
+
+_NODES_ASKED = 8
+
+
+def _running(nodes: Sequence[Node], answers: dict[str, bytes]) -> list[Node]:
+    return [node for node in nodes if answers[node.id] == witness.RUNNING]
+
 
 @dataclass(frozen=True)
 class News:
@@ -49,21 +57,32 @@ class SpareList:
         found = (codec.decode(Node, self._store.get(key) or b"") for key in keys)
         return [node for node in found if node]
 
-    def ask(self, node: Node) -> bytes:
-        return witness.ask(*self._rendezvous.locate(node.witness), ASK_SECONDS)
+    def ask(self, nodes: Sequence[Node], are_enough: Enough = lambda _: False) -> dict[str, bytes]:
+        """What their witnesses say, by id. It stops waiting once those that run `are_enough`."""
 
-    def alive(self, are_enough: Callable[[Sequence[Node]], object] = lambda _: False) -> list[Node]:
-        """Those that answer. The rest are not waited for once those so far `are_enough`."""
-        asked = [(n, threads.Task(functools.partial(self.ask, n), True)) for n in self.listed()]
+        def ask_one(node: Node) -> bytes:
+            return witness.ask(*self._rendezvous.locate(node.witness), ASK_SECONDS)
 
-        def running() -> list[Node]:
-            return [n for n, task in asked if task.wait(0) and task.result(0) == witness.RUNNING]
+        tasks = {node.id: threads.Task(functools.partial(ask_one, node), True) for node in nodes}
+
+        def answers() -> dict[str, bytes]:
+            return {name: task.result(0) if task.wait(0) else b"" for name, task in tasks.items()}
 
         def is_done() -> bool:
-            return all(task.wait(0) for _, task in asked) or bool(are_enough(running()))
+            return all(t.wait(0) for t in tasks.values()) or are_enough(_running(nodes, answers()))
 
         threads.poll(is_done, 2 * ASK_SECONDS, 0.005)
-        return running()
+        return answers()
+
+    def alive(self, are_enough: Enough = lambda _: False) -> list[Node]:
+        listed = self.listed()
+        return _running(listed, self.ask(listed, are_enough))
+
+    def job_runs(self) -> bool:
+        """Elastic cannot tell, since it drops a node that has been paused for 15 s."""
+        news = self.news()
+        nodes = news.roster.nodes[:_NODES_ASKED] if news and not news.has_ended else ()
+        return not {witness.RUNNING, witness.STOPPED}.isdisjoint(self.ask(nodes, bool).values())
 
     def publish(self, news: News) -> None:
         self._store.set({"news": codec.encode(news), "edition": os.urandom(8).hex()})

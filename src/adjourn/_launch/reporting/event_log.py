@@ -67,6 +67,7 @@ class EventLog:
         self._metrics, self._metrics_file = Metrics(job.rendezvous.run_id), list[_Output]()
         self.alerts = Alerts(job.reporting.on_failure)
         self.attempt: int | None = None  # the number of the latest
+        self.is_aside = False  # this node is a spare, or is out
 
     def open(self) -> None:
         """Starts threads, so it comes after any fork."""
@@ -92,6 +93,7 @@ class EventLog:
             "text": text,
             **({} if self.attempt is None else {"attempt": self.attempt}),
             **fields,
+            **({"aside": True} if self.is_aside else {}),
             "run_id": self._job.rendezvous.run_id,
             "launcher": self._launcher,
             "format": events.FORMAT,
