@@ -56,7 +56,7 @@ def test_a_silent_node_is_replaced_and_does_not_train_on(run, network, fate, vic
     cluster.spares[0].wait_for("attempt 1 trains")
     if fate == "frozen":
         signal_node(lost, signal.SIGCONT)
-    lost.ends(1).never_says("attempt 1")
+    lost.ends(69 if fate == "frozen" else 1).never_says("attempt 1")
     cluster.ends_equal(cluster.nodes + cluster.spares)
 
 

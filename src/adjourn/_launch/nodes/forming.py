@@ -108,8 +108,8 @@ class Forming:
                 raise NoAssignment(left_out(each.problem), goes_on=True)
             last.say_unfit(each.node_rank, each.problem, each.is_excluded, self._log)
         if verdict.roster and verdict.roster.rank_of(self._me) is None:
-            text = "the job has lost touch with this node, and a spare has taken its place"
-            raise NoAssignment(Cause("lost", (), text), goes_on=True)
+            text = "the others had lost touch with it, and a spare has taken its place"
+            raise NoAssignment(left_out(text), goes_on=True)
         for rank, new in enumerate(verdict.roster.nodes if verdict.roster else ()):
             if new.id != (old := roster.nodes[rank]).id:
                 text = f"the spare on {new.host} takes the place of node {rank} on {old.host}"

@@ -62,6 +62,9 @@ class Spare:
                     joining.result(0)
                     return None
                 except Exception as error:
+                    if elastic.is_closed(error):
+                        news = self._spares.news()
+                        raise EndedWithoutUs(news.cause if news else None) from None
                     if not (elastic.is_timeout(error) and self.guess and self._spares.job_runs()):
                         raise
                 joining = self._rendezvous.join(me)
