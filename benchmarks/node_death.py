@@ -31,11 +31,11 @@ def kill_node(run, rank):
     return moment
 
 
-def seconds(launcher, rank=1, settings=""):
+def seconds(launcher, rank=1):
     port = free_port()
     flags = [f"--nnodes={NODES}", "--max-restarts=3", "--local-addr=127.0.0.1", "--rdzv-id=1"]
     flags += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
-    command = [*launcher, *flags, f"--rdzv-conf=is_host=0{settings}", HERE / "job.py", "idle"]
+    command = [*launcher, *flags, "--rdzv-conf=is_host=0", HERE / "job.py", "idle"]
     with Run([sys.executable, "-c", RENDEZVOUS, port], *[command] * (NODES + 1)) as run:
         run.wait_for("ready", NODES)
         run.wait_until_quiet()

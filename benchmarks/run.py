@@ -180,12 +180,10 @@ def nodes():
 
 def spare():
     """A node's death to first step, with a spare (s)"""
-    short = ",keep_alive_interval=1,keep_alive_max_attempt=2"
     rows = {
         "adjourn": (ADJOURN,),
         "adjourn, node 0": (ADJOURN, 0),
         "torchrun": (LAUNCHERS["torchrun"],),
-        "torchrun, 2 s keep-alive": (LAUNCHERS["torchrun"], 1, short),
     }
     if PEERS.exists():
         rows["ft_launcher"] = (LAUNCHERS["ft_launcher"],)

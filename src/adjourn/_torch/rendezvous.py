@@ -78,6 +78,9 @@ class Participants:
         holder.sync()
         return holder
 
+    def count(self) -> int:
+        return len(self._read().state.participants)
+
     def have_closed(self) -> bool:
         return bool(self._read().state.closed)
 

@@ -26,6 +26,7 @@ from adjourn._os.threads import poll
 from adjourn._torch.compiler import Setting
 
 _HOLD_BACK_SECONDS = 60.0  # twice elastic's last call
+_UNUSED_SECONDS = 60.0  # for the first other node to come
 _SPARES_EXIT_SECONDS = 3.0
 
 
@@ -219,8 +220,10 @@ class Forming:
         def is_over() -> bool:
             return bool(self._events.signals) or participants.have_closed()
 
-        # The job may have yet to form.
-        while poll(lambda: is_over() or spares.job_runs(), self.rendezvous.seconds, 1):
+        def is_needed() -> bool:
+            return participants.count() > 0 or spares.job_runs()
+
+        while poll(lambda: is_over() or is_needed(), _UNUSED_SECONDS, 1.0):
             if poll(is_over, 1.0, 0.25):
                 break
 
