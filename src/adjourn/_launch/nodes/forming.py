@@ -71,7 +71,7 @@ class Forming:
             self._spare = Spare(self._job, rendezvous, self.spares, self._health, self._log)
 
     def _pass_checks(self) -> None:
-        """The user has not asked for our own, so they keep a node out only if the job can form."""
+        """The user has not asked for the GPU checks, so a job never fails to form for them."""
         health, spares = self._health, self.spares
         poll(health.is_done, math.inf)
         if not (problem := health.problem):
@@ -215,6 +215,7 @@ class Forming:
         self._close_witness()
         if not (participants and spares and self.rendezvous.server):
             return
+        self.rendezvous.stop_joining()
         console.say("this launcher stays until the job has ended, since it serves the rendezvous")
 
         def is_over() -> bool:

@@ -53,6 +53,7 @@ class ElasticRendezvous:
         self.participants: rendezvous.Participants | None = None
         self.store: StoreClient | None = None  # with `participants`; it outlasts the rounds
         self._joining: Task[Any] | None = None
+        self._joiner: int | None = None  # its thread
         self._is_placed = False  # by us, so `_joining` is about to end
         self.is_quiet = threading.Event()  # about who has joined
         self._endpoint: StoreClient | None = None
@@ -170,8 +171,20 @@ class ElasticRendezvous:
             on_error = threads.warn("the watch on --node-rank", "a second use goes unnoticed")
             watch = functools.partial(self._node_rank.watch, self._endpoint, self._has_formed)
             threads.background(watch, on_error)
-        self._joining, self._is_placed = Task(self.handler.next_rendezvous), False
+        self._joining, self._is_placed = Task(self._next_rendezvous), False
         return self._joining
+
+    def _next_rendezvous(self) -> Any:
+        self._joiner = threads.own_id()
+        try:
+            return self.handler.next_rendezvous()
+        finally:
+            self._joiner = None
+
+    def stop_joining(self) -> None:
+        """Elastic cannot cancel that call, and would give a place to a node that is out."""
+        if self._joiner:
+            threads.raise_in(self._joiner, SystemExit)
 
     def take_place(self, roster: Roster, node_rank: int) -> None:
         """For a spare. Elastic would otherwise give that place to the next node that comes."""
