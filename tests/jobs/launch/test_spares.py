@@ -147,7 +147,7 @@ def test_a_spares_rank_has_its_own_variables_and_log_file(fresh, network):
     spare.wait_for("attempt 1 trains").says("]:imported", "]:node 2 ", "attempt_1/0/error.json")
     assert standby.is_alive()
     idle = cluster.start(3).wait_for("is a spare").send(signal.SIGTERM).ends(143)
-    idle.never_says("attempt 1")
+    idle.says("interrupted by SIGTERM").never_says("attempt 1")
     (fresh.folder / "finish").touch()
     for job in *cluster.nodes, spare:
         job.ends(0).says("]:equal")
