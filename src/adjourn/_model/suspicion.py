@@ -23,7 +23,7 @@ class Suspicion:
     strikes: int = 0
     error: int = 0  # that the last attempt has ended of, if it looks like hardware
     own_error: int = 0  # of the last strike
-    tried: int = 0  # an error for which a node has been left out
+    excluded_for: int = 0  # an error for which a node has been left out
     is_repeated: bool = False  # the last attempt gives reason to leave this node out
 
 
@@ -37,9 +37,9 @@ def error_of(cause: Cause | None) -> int:
 
 def record(last: Suspicion, cause: Cause | None, is_ours: bool, seconds: float) -> Suspicion:
     """Add an attempt that has worked for `seconds`. `is_ours`: its cause arose on this node."""
-    error, tried = error_of(cause), 0 if seconds >= _CLEARS_SECONDS else last.tried
-    new = replace(last, error=error, tried=tried, is_repeated=False)
-    if not error or error == tried:  # it has come again without that node, so it is the program's
+    error, excluded_for = error_of(cause), 0 if seconds >= _CLEARS_SECONDS else last.excluded_for
+    new = replace(last, error=error, excluded_for=excluded_for, is_repeated=False)
+    if not error or error == excluded_for:  # then the program is at fault
         return new
     if not is_ours:
         return replace(new, strikes=0) if error == last.own_error else new

@@ -37,10 +37,8 @@ class Attempts:
     previous: Assignment | None = None
 
     def run(self, processes: int, results: list[AttemptResult]) -> None:
-        carried, signals = (
-            AcrossAttempts(self.log, spares=self.membership.spares),
-            self.events.signals,
-        )
+        carried = AcrossAttempts(self.log, spares=self.membership.spares)
+        signals = self.events.signals
         try:
             if self.job.rendezvous.max_nodes > 1:
                 preload.load()  # for the rendezvous

@@ -112,7 +112,8 @@ def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
     job = _settle_start_method(job)
     file_limit.check(job, job.processes if isinstance(job.processes, int) else 1)
     events = EventQueue({*job.signals, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
-    kind, health = SingleNode if job.rendezvous.max_nodes == 1 else MultiNode, Health(job)
+    health = Health(job)
+    kind = SingleNode if job.rendezvous.max_nodes == 1 else MultiNode
     membership: Membership = kind(job, events, log, health)
     registry.root()
     processes = _count("cpu") if job.processes == "cpu" else job.processes

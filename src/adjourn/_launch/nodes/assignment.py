@@ -40,7 +40,14 @@ class Node:
     id: str = ""  # of its launcher
     elastic_name: str = ""
     witness: Address | None = None
-    seat: int | None = None  # the node rank that it has had so far
+    node_rank: int | None = None  # once it has had one
+
+    def say_unfit(self, number: int, problem: str, is_excluded: bool, log: EventLog) -> None:
+        """`number` is its node rank."""
+        text = f"node {number} on {self.host} is left out: {problem}"
+        if not is_excluded:
+            text = f"warning: node {number} on {self.host} is needed, so it stays, though {problem}"
+        log.say(events.NODE_UNFIT, text, host=self.host, reason=problem, excluded=is_excluded)
 
     @property
     def shape(self) -> tuple[str, int]:
@@ -147,13 +154,6 @@ class Assignment:
         else:
             reason = f"{self.history.repeats} equal failures in a row (--stop-after-repeats)"
         log.say(events.GIVE_UP, f"giving up: {reason}")
-
-    def say_unfit(self, node: int, problem: str, is_excluded: bool, log: EventLog) -> None:
-        host = self.nodes[node].host
-        text = f"node {node} on {host} is left out: {problem}"
-        if not is_excluded:
-            text = f"warning: node {node} on {host} is needed, so it stays, though {problem}"
-        log.say(events.NODE_UNFIT, text, host=host, reason=problem, excluded=is_excluded)
 
     def loss(self, nodes: Sequence[int], why: str) -> Cause:
         blamed = tuple(rank for node in nodes for rank in self.ranks_of(node))

@@ -102,12 +102,12 @@ class Forming:
 
         verdict = self.rendezvous.wait(answer)
         health.cancel()
-        health.note_tried(verdict.tried)
-        last = Assignment(roster.nodes, own or 0, 0, 0, "", 0)
+        health.note_exclusion(verdict.excluded_for)
         for each in verdict.unfit:
             if each.is_excluded and each.node_rank == own:
                 raise NoAssignment(left_out(each.problem), goes_on=True)
-            last.say_unfit(each.node_rank, each.problem, each.is_excluded, self._log)
+            node = roster.nodes[each.node_rank]
+            node.say_unfit(each.node_rank, each.problem, each.is_excluded, self._log)
         if verdict.roster and verdict.roster.rank_of(self._me) is None:
             text = "the others had lost touch with it, and a spare has taken its place"
             raise NoAssignment(left_out(text), goes_on=True)
@@ -150,7 +150,7 @@ class Forming:
         rendezvous = self.rendezvous
         if roster is None and self._spare and (news := self._spare.wait(self._me)):
             roster, own = news.roster, news.roster.rank_of(self._me) or 0
-            self._health.note_tried(news.tried)
+            self._health.note_exclusion(news.excluded_for)
             self._log.say(NOTICE, f"this spare takes over as node {own}")
             rendezvous.take_place(roster, own)
         if roster and rendezvous.store:
@@ -169,7 +169,7 @@ class Forming:
         self._roster = roster
         self._me = replace(
             nodes[own],
-            seat=own,
+            node_rank=own,
             restarts=max(node.restarts for node in nodes),
             attempts=max(node.attempts for node in nodes),
             refunded=max(node.refunded for node in nodes),

@@ -12,7 +12,7 @@ from adjourn._launch.start.shell_command import ShellCommand
 from adjourn._model import render, suspicion
 from adjourn._model.cause import Cause
 from adjourn._model.suspicion import Suspicion
-from adjourn._os import clock, console, nvml, threads
+from adjourn._os import clock, console, nvml, sync, threads
 from adjourn._os.nvml import Gpu
 
 UNFIT_STATUS = 69  # EX_UNAVAILABLE of sysexits.h
@@ -89,17 +89,19 @@ class Health:
                 f"it has caused {self.suspicion.strikes} failures that look like hardware ({last})"
             )
 
-    def note_tried(self, error: int) -> None:
+    def note_exclusion(self, error: int) -> None:
         """A node has been left out after that error, unless it is 0."""
-        self.suspicion = replace(self.suspicion, tried=error or self.suspicion.tried)
+        self.suspicion = replace(self.suspicion, excluded_for=error or self.suspicion.excluded_for)
 
     def _ask(self, found: dict[str, str], pids: Collection[int]) -> None:
         now = nvml.gpus()
         if self._gpus is None:
             self._gpus = visible(now or (), os.environ.get("CUDA_VISIBLE_DEVICES"))
         due = clock.now() + _RELEASE_SECONDS
+        # Only memory that is still held can pass by itself, and it is what depends on `pids`.
         while now and gpu_problem(self._gpus, now, pids) != gpu_problem(self._gpus, now, ()):
-            if threads.poll(lambda: clock.now() > due, 0.05):
+            sync.sleep(0.05)
+            if clock.now() > due:
                 break
             now = nvml.gpus()
         if now is not None:

@@ -129,10 +129,8 @@ class Heartbeat:
             self._announce(_Loss(tuple(silent), self._no_answer))
 
     def _still_there(self, nodes: list[int]) -> list[int]:
-        asks = [functools.partial(witness.ask, *self._witnesses[n], ASK_SECONDS) for n in nodes]
-        tasks = [threads.Task(ask, or_inline=True) for ask in asks]
-        threads.poll(lambda: all(task.wait(0) for task in tasks), ASK_SECONDS)
-        answers = {n: task.result(0) for n, task in zip(nodes, tasks, strict=True) if task.wait(0)}
+        asks = {n: functools.partial(witness.ask, *self._witnesses[n], ASK_SECONDS) for n in nodes}
+        answers = liveness.ask_all(asks, ASK_SECONDS)
         running = {node for node in answers if answers[node] == witness.RUNNING} - self._excused
         self._excused |= running
         return [node for node in answers if answers[node] == witness.STOPPED or node in running]

@@ -3,14 +3,35 @@
 import selectors
 import socket
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 from adjourn._launch.nodes import witness
 from adjourn._model.timeouts import KEEP_ALIVE_SECONDS
 from adjourn._os import clock, sync
-from adjourn._os.threads import poll
+from adjourn._os.threads import Task, poll
+
+K = TypeVar("K")
 
 ASK_SECONDS = 1.5
 _LOOK_SECONDS = 0.25
+
+
+def ask_all(
+    asks: Mapping[K, Callable[[], bytes]],
+    seconds: float,
+    are_enough: Callable[[dict[K, bytes]], object] = lambda _: False,
+) -> dict[K, bytes]:
+    """Ask several witnesses at once. One that has not answered by the end has said nothing."""
+    tasks = {key: Task(ask, or_inline=True) for key, ask in asks.items()}
+
+    def answers() -> dict[K, bytes]:
+        return {key: task.result(0) if task.wait(0) else b"" for key, task in tasks.items()}
+
+    def is_done() -> object:
+        return all(task.wait(0) for task in tasks.values()) or are_enough(answers())
+
+    poll(is_done, seconds, 0.005)
+    return answers()
 
 
 def wait_while_alive(ready: Callable[[], object], where: tuple[str, int], silence: float) -> bool:

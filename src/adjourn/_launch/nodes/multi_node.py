@@ -107,7 +107,7 @@ class MultiNode:
             return None
         for node, status in statuses.items():
             if status.problem:
-                assignment.say_unfit(node, status.problem, False, self._log)
+                assignment.nodes[node].say_unfit(node, status.problem, False, self._log)
         restarted = self.forming.round.with_fresh_store(assignment)
         if restarted is None and self._rendezvous.is_static:
             loss = self.forming.round.heartbeat.cause
@@ -117,7 +117,7 @@ class MultiNode:
     def _form_again(self, last: Assignment, gone: list[int], is_free: bool) -> Assignment:
         me = replace(
             last.nodes[last.node_rank],
-            seat=last.node_rank,
+            node_rank=last.node_rank,
             restarts=last.restarts,
             attempts=last.attempts,
             refunded=last.history.refunded,

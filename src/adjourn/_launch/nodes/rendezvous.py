@@ -23,7 +23,7 @@ from adjourn._launch.nodes.assignment import (
 )
 from adjourn._launch.nodes.node_ranks import NodeRank
 from adjourn._model import cause as causes
-from adjourn._model import codec, render, seating
+from adjourn._model import codec, placement, render
 from adjourn._model.cause import Cause, UsageError
 from adjourn._os import console, debug, network, threads
 from adjourn._os.threads import Task, bounded, poll
@@ -60,7 +60,7 @@ class ElasticRendezvous:
         self._has_formed, self._said = threading.Event(), ""
         given = options.settings.get("timeout" if self.is_static else "join_timeout", "")
         default = _STATIC_SECONDS if self.is_static else _JOIN_SECONDS
-        self.seconds = float(given if given.isdigit() else default)
+        self._seconds = float(given if given.isdigit() else default)
 
     def _listen(self) -> socket.socket | None:
         """Torch would listen on every interface, so we open the socket for it."""
@@ -126,7 +126,7 @@ class ElasticRendezvous:
                 raise NoAssignment(causes.interrupted(self._events.signals[0]))
             if self._node_rank.conflict:
                 raise UsageError(self._node_rank.conflict)
-            if time.monotonic() > began + 2 * self.seconds:
+            if time.monotonic() > began + 2 * self._seconds:
                 raise NoAssignment(Cause("lost", (), "the rendezvous does not answer"))
         try:
             return task.result(0)
@@ -215,7 +215,7 @@ class ElasticRendezvous:
             if len(nodes) < len(found) or me.id != nodes[info.rank].id:
                 raise RuntimeError("another node sent a record that makes no sense.")
             self._has_formed.set()
-            order = seating.order([node.seat for node in nodes])
+            order = placement.order([node.node_rank for node in nodes])
             yield Roster(read("token")[:16].hex(), tuple(nodes[n] for n in order)), store
 
     def _reach_endpoint(self) -> None:
@@ -235,9 +235,9 @@ class ElasticRendezvous:
 
         if not poll(is_served, _QUIET_SECONDS):
             console.say(f"waiting for the rendezvous at {host}:{port}")
-            if not poll(is_served, self.seconds, 0.25):
+            if not poll(is_served, self._seconds, 0.25):
                 raise RuntimeError(f"nobody listens at {host}:{port}. Is the first node running?")
-        self._endpoint = StoreClient.over(stores.connect(host, port), self.seconds)
+        self._endpoint = StoreClient.over(stores.connect(host, port), self._seconds)
         if self.is_static and (error := self._node_rank.claim(self._endpoint)):
             raise UsageError(error)
 

@@ -15,7 +15,7 @@ from adjourn._launch.nodes import liveness
 from adjourn._launch.nodes.assignment import Node, Roster
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
 from adjourn._launch.nodes.spare_list import News, SpareList
-from adjourn._model import codec, seating
+from adjourn._model import codec, placement
 from adjourn._os.threads import poll
 
 
@@ -38,7 +38,7 @@ class Unfit:
 class Verdict:
     roster: Roster | None = None  # None: those that are left go back to elastic
     unfit: tuple[Unfit, ...] = ()
-    tried: int = 0  # as in `Suspicion`
+    excluded_for: int = 0  # as in `Suspicion`
 
 
 class RollCall:
@@ -82,28 +82,33 @@ class RollCall:
         def new(spares: Sequence[Node]) -> list[Node]:
             return [spare for spare in spares if self._roster.rank_of(spare) is None]
 
-        def plan(spares: Sequence[Node]) -> seating.Plan:
+        def plan(spares: Sequence[Node]) -> placement.Plan:
             shapes, offered = ([node.shape for node in each] for each in (last, new(spares)))
-            return seating.plan(shapes, gone, unfit, offered, self._job.rendezvous.min_nodes)
+            return placement.plan(shapes, gone, unfit, offered, self._job.rendezvous.min_nodes)
 
         def are_enough(spares: Sequence[Node]) -> bool:
             return len(plan(spares).swaps or ()) == len(gone) + len(unfit)
 
         spares = new(self._spares.alive(are_enough))
         excluded, swaps = plan(spares)
-        if len(last) < self._job.rendezvous.max_nodes:  # whoever waits can join through elastic
-            swaps = None if gone or excluded or answers[min(answers)].is_free else swaps
+        # Below MAX there are no spares. Nodes that wait there join through elastic.
+        must_meet = len(last) < self._job.rendezvous.max_nodes and (
+            gone or excluded or answers[min(answers)].is_free
+        )
+        roster = None
+        if swaps is not None and not must_meet:
+            roster = self._with_spares(answers, {rank: spares[n] for rank, n in swaps.items()})
         verdict = Verdict(
-            None
-            if swaps is None
-            else self._with_spares(answers, {n: spares[swaps[n]] for n in swaps}),
+            roster,
             tuple(Unfit(rank, answers[rank].problem, rank in excluded) for rank in unfit),
             max((answers[rank].error for rank in excluded), default=0),
         )
         if self._store.take_number("deciders") != 1:
             return
         if verdict.roster:
-            self._spares.publish(News(verdict.roster, is_swap=True, tried=verdict.tried))
+            self._spares.publish(
+                News(verdict.roster, is_swap=True, excluded_for=verdict.excluded_for)
+            )
         elif participants := self._rendezvous.participants:  # which would wait 15 s for the others
             participants.keep_only({last[n].elastic_name for n in answers if n not in excluded})
         self._store.set({"verdict": codec.encode(verdict)})

@@ -84,7 +84,7 @@ class Round:
 
     def open(self, roster: Roster, me: Node, number: int, keys: StoreClient) -> bool:
         """`keys` is a store that the nodes share already. False if node 0 has gone."""
-        nodes, node_rank, locate = roster.nodes, me.seat or 0, self._rendezvous.locate
+        nodes, node_rank, locate = roster.nodes, me.node_rank or 0, self._rendezvous.locate
         self._stores.close()
         if node_rank == 0:
             keys.set({"stores": codec.encode(self._stores.serve_round())})

@@ -34,10 +34,11 @@ class SingleNode:
 
     def first(self, processes: int) -> Assignment:
         self.close()
-        if self._health.command and self._wait(0) and self._health.command_has_failed:
-            raise NoAssignment(left_out(self._health.problem))
-        if self._events.signals and self._health.command:
-            raise NoAssignment(interrupted(self._events.signals[0]))
+        if self._health.command:
+            if not self._wait(0):
+                raise NoAssignment(interrupted(self._events.signals[0]))
+            if self._health.command_has_failed:
+                raise NoAssignment(left_out(self._health.problem))
         port = self.sockets[0].getsockname()[1]
         return Assignment((own_node(self._job, processes),), 0, 0, 0, self._host, port)
 
@@ -81,6 +82,6 @@ class SingleNode:
         if not self._wait(assignment.history.wait):
             return None
         if problem := self._health.problem:
-            assignment.say_unfit(0, problem, False, self._log)
+            assignment.nodes[0].say_unfit(0, problem, False, self._log)
         self.close()
         return replace(assignment, restarts=assignment.restarts + 1, attempts=attempts, client=None)

@@ -9,13 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from adjourn._control.store_client import StoreClient
-from adjourn._launch.nodes import witness
+from adjourn._launch.nodes import liveness, witness
 from adjourn._launch.nodes.assignment import Node, Roster
 from adjourn._launch.nodes.liveness import ASK_SECONDS
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
 from adjourn._model import codec
 from adjourn._model.cause import Cause
-from adjourn._os import threads
 from adjourn._torch.compiler import Setting
 
 Enough = Callable[[Sequence[Node]], bool]
@@ -31,7 +30,7 @@ def _running(nodes: Sequence[Node], answers: dict[str, bytes]) -> list[Node]:
 class News:
     roster: Roster
     is_swap: bool = False  # a spare that finds itself in the roster has been called
-    tried: int = 0  # as in `Suspicion`
+    excluded_for: int = 0  # as in `Suspicion`
     has_ended: bool = False
     cause: Cause | None = None  # of that end
 
@@ -63,16 +62,10 @@ class SpareList:
         def ask_one(node: Node) -> bytes:
             return witness.ask(*self._rendezvous.locate(node.witness), ASK_SECONDS)
 
-        tasks = {node.id: threads.Task(functools.partial(ask_one, node), True) for node in nodes}
-
-        def answers() -> dict[str, bytes]:
-            return {name: task.result(0) if task.wait(0) else b"" for name, task in tasks.items()}
-
-        def is_done() -> bool:
-            return all(t.wait(0) for t in tasks.values()) or are_enough(_running(nodes, answers()))
-
-        threads.poll(is_done, 2 * ASK_SECONDS, 0.005)
-        return answers()
+        asks = {node.id: functools.partial(ask_one, node) for node in nodes}
+        return liveness.ask_all(
+            asks, 2 * ASK_SECONDS, lambda answers: are_enough(_running(nodes, answers))
+        )
 
     def alive(self, are_enough: Enough = lambda _: False) -> list[Node]:
         listed = self.listed()
@@ -88,7 +81,7 @@ class SpareList:
         self._store.set({"news": codec.encode(news), "edition": os.urandom(8).hex()})
 
     def news(self) -> News | None:
-        """Cheap while there is none."""
+        """The record is read only when its small `edition` key has changed."""
         if (edition := self._store.get("edition")) != self._news[0]:
             self._news = edition, codec.decode(News, self._store.get("news") or b"")
         return self._news[1]

@@ -75,6 +75,7 @@ class LateVariables:
 
     def allow(self, values: Mapping[str, str]) -> bool:
         """Whether the script cannot tell that it has not had these from the start."""
+        # A value that a library has kept has more references than one that only our list holds.
         unused = _references([os.urandom(4).hex()])
         return not any(
             name in self._read or _references(self._given[name]) > unused

@@ -13,7 +13,7 @@ from adjourn._torch.compiler import Setting
 
 _AFTER_INIT_SECONDS = 0.5  # for the first step
 _WITHOUT_GROUP_SECONDS = 2.0
-_UNSEEN_START_SECONDS = 60.0
+_UNSEEN_START_SECONDS = 60.0  # taken for a rank's start on a spare, which has seen none
 
 
 @dataclass

@@ -42,9 +42,9 @@ def plan(
 def order(earlier: Sequence[int | None]) -> list[int]:
     """For each node rank, the index of the node that gets it. A node keeps its `earlier` one."""
     holders: dict[int, int] = {}
-    for index, seat in enumerate(earlier):
-        if seat is not None and 0 <= seat < len(earlier):
-            holders.setdefault(seat, index)
-    seated = set(holders.values())
-    others = (index for index in range(len(earlier)) if index not in seated)
-    return [holders[seat] if seat in holders else next(others) for seat in range(len(earlier))]
+    for index, rank in enumerate(earlier):
+        if rank is not None and 0 <= rank < len(earlier):
+            holders.setdefault(rank, index)
+    placed = set(holders.values())
+    others = (index for index in range(len(earlier)) if index not in placed)
+    return [holders[rank] if rank in holders else next(others) for rank in range(len(earlier))]

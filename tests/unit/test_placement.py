@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from adjourn._launch.nodes import health
-from adjourn._model import seating, suspicion
+from adjourn._model import placement, suspicion
 from adjourn._model.cause import Cause, died
 from adjourn._model.suspicion import Suspicion
 from adjourn._os.nvml import Gpu
@@ -26,7 +26,7 @@ def test_a_plan_fills_places_with_spares_that_fit_and_never_goes_below_min():
         nodes, least = range(len(shapes)), chance.randint(1, len(shapes))
         gone = {node for node in nodes if chance.random() < 0.2}
         unfit = {node for node in nodes if node not in gone and chance.random() < 0.3}
-        excluded, swaps = seating.plan(shapes, gone, unfit, spares, least)
+        excluded, swaps = placement.plan(shapes, gone, unfit, spares, least)
         assert set(excluded) <= unfit and 2 * len(excluded) <= len(shapes) - len(gone)
         out = [shapes[node] for node in (*gone, *excluded)]
         vacant = sum(max(out.count(shape) - spares.count(shape), 0) for shape in "ab")
@@ -34,21 +34,21 @@ def test_a_plan_fills_places_with_spares_that_fit_and_never_goes_below_min():
         if swaps is not None:
             assert swaps.keys() == gone | set(excluded) and len(set(swaps.values())) == len(swaps)
             assert all(shapes[node] == spares[spare] for node, spare in swaps.items())
-        without = seating.plan(shapes, gone, (), spares, least)
+        without = placement.plan(shapes, gone, (), spares, least)
         assert without.swaps is None or len(shapes) - vacant >= least
 
 
 def test_a_lost_node_has_the_first_claim_on_a_spare():
-    assert seating.plan("aaaa", [3], [0], "a", 4) == ([], {3: 0})
-    assert seating.plan("aaaa", [3], [0], "a", 3) == ([0], None)
-    assert seating.plan("aaa", [], [0, 1], "aa", 1) == ([], {})
+    assert placement.plan("aaaa", [3], [0], "a", 4) == ([], {3: 0})
+    assert placement.plan("aaaa", [3], [0], "a", 3) == ([0], None)
+    assert placement.plan("aaa", [], [0, 1], "aa", 1) == ([], {})
 
 
 def test_nodes_keep_their_ranks_in_any_order_of_arrival():
     chance = random.Random(2)
     for _ in range(1000):
         earlier = [chance.choice([None, chance.randint(0, 8)]) for _ in range(chance.randint(1, 8))]
-        order = seating.order(earlier)
+        order = placement.order(earlier)
         assert sorted(order) == list(range(len(earlier)))
         assert all(earlier[order[s]] == s for s in earlier if s is not None and s < len(earlier))
 
@@ -69,7 +69,7 @@ def test_the_second_failure_that_looks_like_hardware_counts(cause):
     assert not repeats((cause, True), (cause, False), (cause, True))
     assert not repeats((cause, True), (cause, True), (raised("bad batch"), True))
     assert not repeats(
-        (cause, True), (cause, True), start=Suspicion(tried=suspicion.error_of(cause))
+        (cause, True), (cause, True), start=Suspicion(excluded_for=suspicion.error_of(cause))
     )
 
 
