@@ -10,7 +10,7 @@ from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue
 from adjourn._launch.nodes.assignment import Assignment, NoAssignment, Node, Roster
-from adjourn._launch.nodes.health import Health, left_out
+from adjourn._launch.nodes.health import CHECK_SECONDS, Health, left_out
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
 from adjourn._launch.nodes.roll_call import Answer, RollCall, Verdict
 from adjourn._launch.nodes.round import Round, Stores
@@ -56,7 +56,7 @@ class Forming:
     def first(self, me: Node) -> Assignment:
         self._me = me
         self.rendezvous.wait(self._connect)
-        self.rendezvous.wait(self._pass_checks)
+        self.rendezvous.wait(self._pass_checks, extra=CHECK_SECONDS)
         return self._enter(None) or self.again(self._me, self._lost)
 
     def _connect(self) -> None:
@@ -78,7 +78,8 @@ class Forming:
             return
         if spares and not health.command_has_failed:
             console.say(f"{problem}, so this node waits to see whether the job can do without it")
-        if health.command_has_failed or (spares and poll(spares.job_runs, _HOLD_BACK_SECONDS, 0.5)):
+        seconds = min(_HOLD_BACK_SECONDS, self.rendezvous.join_seconds / 2)  # or the others give up
+        if health.command_has_failed or (spares and poll(spares.job_runs, seconds, 0.5)):
             raise NoAssignment(left_out(problem), goes_on=not self.rendezvous.is_static)
         console.say(f"warning: this node is needed, so it takes part, though {problem}")
 
@@ -100,7 +101,7 @@ class Forming:
             ours = Answer(self._me, health.problem, health.suspicion.error, is_free)
             return RollCall(self._job, self.rendezvous, self.spares, roster).hold(own, ours, gone)
 
-        verdict = self.rendezvous.wait(answer)
+        verdict = self.rendezvous.wait(answer, extra=CHECK_SECONDS + self._job.timeouts.node)
         health.cancel()
         health.note_exclusion(verdict.excluded_for)
         for each in verdict.unfit:

@@ -18,6 +18,7 @@ from adjourn._os.nvml import Gpu
 UNFIT_STATUS = 69  # EX_UNAVAILABLE of sysexits.h
 
 _COMMAND_SECONDS = 30.0
+CHECK_SECONDS = _COMMAND_SECONDS + 10  # for all checks, also if the command cannot be killed
 _RELEASE_SECONDS = 5.0
 _CANNOT_RUN = 0, 126, 127  # it has not exited by itself, or the shell could not start it
 
@@ -116,7 +117,8 @@ class Health:
             console.say(f"warning: the --health-check command {result.problem}. It is ignored.")
 
     def is_done(self) -> bool:
-        return all(task.wait(0) for task in self._tasks)
+        is_overdue = clock.now() > self.began_at + CHECK_SECONDS
+        return is_overdue or all(task.wait(0) for task in self._tasks)
 
     @property
     def problem(self) -> str:

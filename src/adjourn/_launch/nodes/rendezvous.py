@@ -60,7 +60,7 @@ class ElasticRendezvous:
         self._has_formed, self._said = threading.Event(), ""
         given = options.settings.get("timeout" if self.is_static else "join_timeout", "")
         default = _STATIC_SECONDS if self.is_static else _JOIN_SECONDS
-        self._seconds = float(given if given.isdigit() else default)
+        self.join_seconds = float(given if given.isdigit() else default)
 
     def _listen(self) -> socket.socket | None:
         """Torch would listen on every interface, so we open the socket for it."""
@@ -112,10 +112,13 @@ class ElasticRendezvous:
                 host = address.fallback
         return host, address.port
 
-    def wait(self, work: Callable[[], T], stand_by: Callable[[], bool] = threads.never) -> T:
+    def wait(
+        self, work: Callable[[], T], stand_by: Callable[[], bool] = threads.never, extra: float = 0
+    ) -> T:
         """Elastic's calls block for minutes, so they run beside a wait that signals can end.
 
         `stand_by` is a spare's work on this thread. While it says True, the wait has no limit.
+        `extra` is how many seconds `work` may spend on other things than the rendezvous.
         """
         task, began, pause = Task(work), time.monotonic(), 0.05
         while not task.wait(pause):
@@ -126,7 +129,7 @@ class ElasticRendezvous:
                 raise NoAssignment(causes.interrupted(self._events.signals[0]))
             if self._node_rank.conflict:
                 raise UsageError(self._node_rank.conflict)
-            if time.monotonic() > began + 2 * self._seconds:
+            if time.monotonic() > began + 2 * self.join_seconds + extra:
                 raise NoAssignment(Cause("lost", (), "the rendezvous does not answer"))
         try:
             return task.result(0)
@@ -235,9 +238,9 @@ class ElasticRendezvous:
 
         if not poll(is_served, _QUIET_SECONDS):
             console.say(f"waiting for the rendezvous at {host}:{port}")
-            if not poll(is_served, self._seconds, 0.25):
+            if not poll(is_served, self.join_seconds, 0.25):
                 raise RuntimeError(f"nobody listens at {host}:{port}. Is the first node running?")
-        self._endpoint = StoreClient.over(stores.connect(host, port), self._seconds)
+        self._endpoint = StoreClient.over(stores.connect(host, port), self.join_seconds)
         if self.is_static and (error := self._node_rank.claim(self._endpoint)):
             raise UsageError(error)
 
