@@ -23,9 +23,9 @@ def static(run, source, *flags, ranks=(1, 1), host="127.0.0.1", before=None, **o
     ]
 
 
-def c10d(run, name, port, nodes, *flags):
+def c10d(run, name, port, nodes, *flags, **options):
     rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=7"]
-    return run.launch(f"--nnodes={nodes}", *rendezvous, *flags, name, ranks=1)
+    return run.launch(f"--nnodes={nodes}", *rendezvous, *flags, name, ranks=1, **options)
 
 
 def signal_node(job, number):

@@ -1,7 +1,9 @@
 """Health checks and exclusion, with simulated GPUs that go bad."""
 
 import pytest
+from harness import free_port
 from machine import launch, logged, require
+from node_jobs import c10d
 from spare_jobs import TRAIN, Cluster
 
 # The simulated NCCL knows only one machine, so each rank has a GPU beside its gloo group.
@@ -46,3 +48,26 @@ def test_the_check_after_a_failure_finds_a_fault_and_opens_no_context(run, fault
     )
     job.ends(0).says(f"is needed, so it stays, though {finding}")
     assert not logged(run, rf"\b{job.process.pid}\b") and logged(run, "context")
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("nodes", ["2", "1:2"])
+def test_a_node_that_starts_with_a_bad_gpu_takes_part_only_if_it_is_needed(run, nodes):
+    require(simulated=True)
+    (run.folder / "simgpu" / "ecc-1").touch()
+    source = """
+        say("size", os.environ["WORLD_SIZE"])
+        while not os.path.exists("finish"):
+            time.sleep(0.02)
+    """
+    words = run.write(source), free_port(), nodes
+    settings = "--rdzv-conf=join_timeout=40,last_call_timeout=1,is_host={}"
+    sound = c10d(run, *words, settings.format(1), env={"CUDA_VISIBLE_DEVICES": "0"})
+    bad = c10d(run, *words, settings.format(0), env={"CUDA_VISIBLE_DEVICES": "1"})
+    if nodes == "2":
+        bad.wait_for("size 2").says("is needed, so it takes part, though GPU 1 has 1 uncorrected")
+    else:
+        bad.ends(69).says("left out of the job: GPU 1 has 1 uncorrected")
+    (run.folder / "finish").touch()
+    sound.ends(0).says(f"size {nodes[0]}")
+    bad.ends(0 if nodes == "2" else 69)

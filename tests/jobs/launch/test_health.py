@@ -2,7 +2,7 @@
 
 import pytest
 from harness import events_in, free_port, until
-from node_jobs import c10d, static
+from node_jobs import c10d, kill_node, static
 from spare_jobs import Cluster
 
 FAILS_ONCE = """
@@ -49,6 +49,12 @@ def test_a_signal_ends_a_check(run):
 
 
 @pytest.mark.extra
+def test_a_check_may_take_longer_than_the_rendezvous(run):
+    flags = "--rdzv-conf=join_timeout=8,last_call_timeout=1", "--health-check=sleep 27"
+    c10d(run, run.write("say('attempt')"), free_port(), "1:2", *flags).ends(0).says("attempt")
+
+
+@pytest.mark.extra
 def test_the_static_rendezvous_keeps_every_node(run):
     jobs = static(run, FAILS_ONCE, "--max-restarts=1", "--health-check=! test -e failed")
     for job in jobs:
@@ -71,6 +77,31 @@ def test_a_node_that_serves_the_rendezvous_is_left_out_if_min_allows_and_serves_
     (run.folder / "finish").touch()
     sound.ends(0)
     sick.ends(69).says("stays until the job has ended").never_says("size 1")
+
+
+@pytest.mark.extra
+def test_a_spare_that_goes_bad_gets_no_place_and_leaves_a_newer_report_alone(run):
+    """It serves the rendezvous, so it stays to the end. Its first check makes it come last."""
+    often = "from adjourn._launch.nodes import spare; spare._CHECK_AGAIN_SECONDS = 0.5"
+    run.write(often, "site/sitecustomize.py", prelude="")
+    name, port = run.write(WAITS), free_port()
+    check = "--health-check=until test -e formed; do sleep 0.02; done; ! test -e sick"
+    flags = "--rdzv-conf=is_host=1", "--report=shared.json", check
+    spare = c10d(run, name, port, "1:2", *flags, env={"PYTHONPATH": "site"})
+    flags = "--rdzv-conf=is_host=0,last_call_timeout=10", "--max-restarts=1"
+    left, lost = (c10d(run, name, port, "1:2", *flags) for _ in range(2))
+    left.wait_for("size 2")
+    (run.folder / "formed").touch()
+    spare.wait_for("is a spare")
+    (run.folder / "sick").touch()
+    spare.wait_for("stays until the job has ended")
+    (run.folder / "shared.json").write_text("another node's")
+    kill_node(lost)
+    left.wait_for("size 1")
+    (run.folder / "finish").touch()
+    left.ends(0)
+    spare.ends(69).says("left out of the job").never_says("size 1", "size 2")
+    assert (run.folder / "shared.json").read_text() == "another node's"
 
 
 @pytest.mark.slow

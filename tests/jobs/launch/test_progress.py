@@ -66,6 +66,22 @@ def test_time_without_a_group_does_not_count_and_any_ranks_progress_does(run):
     jobs[0].never_says("adjourn: stall")
 
 
+@pytest.mark.extra
+def test_a_rank_whose_watch_has_failed_is_no_longer_timed(run):
+    source = """
+    import ctypes
+    from adjourn._torch.progress import Progress
+    Progress.update = lambda self: 1 / 0
+    while not os.path.exists("go"):
+        time.sleep(0.02)
+    ctypes.PyDLL(None).sleep(12)  # with the GIL
+    """
+    job = run.adjourn(STEPS + source, "--progress-timeout=3", ranks=1)
+    job.wait_for("the watch on progress")
+    (run.folder / "go").touch()
+    job.ends(0).never_says("adjourn: stall")
+
+
 @pytest.mark.slow
 def test_a_hang_on_two_nodes_is_one_failure(run):
     jobs = static(run, STEPS + "    time.sleep(600)", "--progress-timeout=2")
