@@ -186,10 +186,15 @@ class Agreement:
             return
         store = self._log.store.with_timeout(min(seconds, STORE_AFTER_FAILURE_SECONDS) + 0.5)
         with contextlib.suppress(StoreError):  # its server has not waited for us
-            if self._connection.serves_store:
-                store.barrier("closed", self._rank, self._log.size, seconds)
-            else:
-                store.join("closed", {self._rank: ""})
+            serves, size = self._connection.serves_store, self._log.size
+            if serves and self._rank != 0:
+                store.barrier("closed", self._rank, size, seconds)
+                return
+            if serves and seconds:
+                # Rank 0 may only be taken for the server. It joins last, so that it has no more
+                # requests to make when the real one leaves.
+                store.wait_for_count("closed", size - 1, seconds)
+            store.join("closed", {self._rank: ""})
 
     def stay_for_scripts_store(self) -> None:
         """At the end of a script whose own TCPStore is served by this process."""

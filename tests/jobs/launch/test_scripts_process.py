@@ -153,7 +153,13 @@ def test_without_a_launcher_too_whichever_rank_serves_it(run):
     source = f"""
         serve = lambda: dist.TCPStore("127.0.0.1", {free_port()}, 3, is_master=rank == 1)
         with adjourn.process_group(store=serve()):
+            if rank == 0:  # it cannot be sure that it is not the server, and is slow to ask
+                from adjourn._control.store_client import StoreClient
+                count = StoreClient.count
+                StoreClient.count = lambda *args: time.sleep(0.3) or count(*args)
             time.sleep(rank)
+        if rank == 1:
+            os._exit(0)
     """
     for job in run.by_hand(source, ranks=3):
         assert job.ends(0).lines == []
