@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from adjourn._keep import large, pickling, stored
-from adjourn._keep.choice import Candidate
+from adjourn._keep import large, pickling, stored, trees
+from adjourn._keep.choice import Candidate, Found
 from adjourn._keep.copies import Table
-from adjourn._keep.entries import COPIES, Entry, Refused
+from adjourn._keep.entries import BACKWARD, COPIES, Entry, Refused
 from adjourn._torch import checkpoint
 
 Leaves = Iterator[tuple[tuple[str | int, ...], Any]]
@@ -51,8 +51,26 @@ def _of_copy(table: Table) -> Leaves:
         yield from _leaves(tree, (name,))
 
 
-def _of_note(note: dict[str, bytes], table: Table) -> Leaves:
-    for name, state in _loaded({k: data for k, data in note.items() if k.isidentifier()}):
+def _read_note(folder: str, found: list[Found]) -> dict[str, Any]:
+    note = pickling.loads(stored.File(stored.path_for(folder, found[0].entry)).read(stored.NOTE))
+    return dict(_loaded({name: data for name, data in note.items() if name.isidentifier()}))
+
+
+def _small_objects(folder: str, state: Candidate, first_committed: int) -> dict[str, Any]:
+    """Rank 0's, since DDP uses its buffers. If it never committed, a peer's notes end its step."""
+    objects = _read_note(folder, state.committed(first_committed))
+    in_backward = [state.found.get((BACKWARD, rank), []) for rank in (0, first_committed)]
+    if first_committed and all(in_backward):
+        own, before = (_read_note(folder, each) for each in in_backward)
+        for name in objects.keys() & own.keys() & before.keys():
+            finished, is_certain = trees.finish_step(own[name], before[name], objects[name])
+            if is_certain:
+                objects[name] = finished
+    return objects
+
+
+def _of_objects(objects: dict[str, Any], table: Table) -> Leaves:
+    for name, state in objects.items():
         if name in table.optimizers:
             state = {"param_groups": state}
         elif isinstance(state, dict) and state.keys() == {"buffers", "extras"}:
@@ -76,9 +94,9 @@ def publish(folder: str, state: Candidate) -> None:
                 metadata.add_chunk(prefix + path, *form, checkpoint.Place(file.path.name, *place))
             else:
                 values.setdefault(prefix + path, leaf)
-    noted = next(own[0].entry for rank in range(state.size) if (own := state.committed(rank)))
-    note = pickling.loads(stored.File(stored.path_for(folder, noted)).read(stored.NOTE))
-    values |= _of_note(note, table)
+    first_committed = next(filter(state.committed, range(state.size)))
+    values |= _of_objects(_small_objects(folder, state, first_committed), table)
+    noted = state.committed(first_committed)[0].entry
     _add_values(folder, noted._replace(kind="values"), values, metadata)
     final = Path(folder, checkpoint.FILE)
     with stored.replacing(final, final.with_name(f".{uuid.uuid4().hex}.tmp")) as draft:

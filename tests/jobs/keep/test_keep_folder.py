@@ -66,6 +66,16 @@ def test_a_stopped_job_is_resumed_by_the_next(run, number, shard):
     ends_equal(second).says(f"resuming at step {step} from {run.folder}/kept", "stock DCP agrees")
 
 
+@pytest.mark.slow
+def test_stock_dcp_has_the_buffers_of_a_rank_0_that_stopped_before_its_commit(run):
+    source = JOB.format(shard=False).replace('"committed", 2', '"reduced", 2')
+    launch(run, source.replace('say("TRAINING")', "rank or kill()"), restarts=0).ends(None).says(
+        "step 3 is saved in"
+    )
+    second = launch(run, WITH_STOCK.format(shard=False, stock=STOCK), restarts=0)
+    ends_equal(second).says("resuming at step 3", "stock DCP agrees")
+
+
 @pytest.mark.parametrize(
     "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.extra)]
 )
