@@ -65,7 +65,7 @@ class LauncherClient:
         self._groups: list[OpenGroup] = []  # outermost first
         self._folder = folder
         self._line = Line(folder, self._greeting, self._handle, self._on_hang_up)
-        self.send, self.offer = self._line.send, self._line.offer
+        self.send, self.send_if_room = self._line.send, self._line.send_if_room
         self._line.connect()
 
     def _greeting(self) -> list[Message]:
@@ -215,7 +215,7 @@ class LauncherClient:
     def close_in_child(self) -> None:
         self._line.close()
         self._line = Line(self._folder, list, self._handle, self._on_hang_up)
-        self.send, self.offer = self._line.send, self._line.offer
+        self.send, self.send_if_room = self._line.send, self._line.send_if_room
 
 
 _client: LauncherClient | None = None

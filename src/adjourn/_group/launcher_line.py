@@ -38,7 +38,7 @@ class Line:
         if channel := self._channel():
             channel.send(message)
 
-    def offer(self, message: Message) -> None:
+    def send_if_room(self, message: Message) -> None:
         """Drops the message if the launcher has long read none, as when it is stopped."""
         if (channel := self._channel()) and channel.has_room():
             channel.send(message)

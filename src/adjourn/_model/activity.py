@@ -24,7 +24,7 @@ class Tally:
     waiting: int = 0  # samples in which it waited for other ranks
     collectives: int = 0
     on_core: float = 0.0  # seconds
-    for_core: float = 0.0  # seconds in which it could run, and had no core
+    without_core: float = 0.0  # seconds in which it could run, and had no core
     places: dict[str, int] = field(default_factory=dict)  # samples by `file.py:LINE`
 
     def share(self, samples: int) -> float:
@@ -46,7 +46,7 @@ def total(tallies: Sequence[Tally]) -> Tally:
         sum(each.waiting for each in tallies),
         sum(each.collectives for each in tallies),
         sum(each.on_core for each in tallies),
-        sum(each.for_core for each in tallies),
+        sum(each.without_core for each in tallies),
         dict(places),
     )
 
@@ -82,7 +82,7 @@ class RankShares:
     older: float  # waiting or saving, in the first half
     newer: float
     on_core: float
-    for_core: float
+    without_core: float
 
     @property
     def waiting(self) -> float:

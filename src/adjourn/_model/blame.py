@@ -1,7 +1,7 @@
 """Who is at fault when there is no proof of a deadlock: after a broken connection or a wait."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from adjourn._model import advice, deadlock, rank_sets, render
@@ -106,6 +106,14 @@ def long_wait(snapshots: Snapshots, size: int, seconds: float) -> Cause:
     """A stall if the user set a limit, and otherwise only a notice."""
     absent = awaited(snapshots, size)
     return stall(snapshots, size, absent, f"waited {seconds:.0f} s for {rank_sets.name(absent)}")
+
+
+def as_failure(wait: Cause) -> Cause:
+    return replace(wait, kind="stall", message=f"stall: {wait.message}")
+
+
+def as_notice(wait: Cause, after: Iterable[str] = ()) -> str:
+    return render.failure(replace(wait, message=f"no failure yet: {wait.message}"), after)
 
 
 def stall(snapshots: Snapshots, size: int, absent: list[int], message: str) -> Cause:

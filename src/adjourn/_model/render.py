@@ -23,6 +23,10 @@ def shorten(text: str, limit: int) -> str:
     return f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-limit // 2 :]}"
 
 
+def first_line(thing: object, limit: int = 300) -> str:
+    return shorten(str(thing).partition("\n")[0], limit)
+
+
 def indent(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 

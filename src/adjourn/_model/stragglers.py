@@ -45,7 +45,7 @@ def _shares(rank: int, tallies: Sequence[Tally]) -> RankShares:
         for half in map(activity.total, halves)
     )
     samples = min(whole.samples, _SAMPLES_FOR_A_COLLECTIVE * whole.collectives)
-    shares = older, newer, whole.on_core / whole.seconds, whole.for_core / whole.seconds
+    shares = older, newer, whole.on_core / whole.seconds, whole.without_core / whole.seconds
     return RankShares(rank, samples, *(round(share, 3) for share in shares))
 
 
@@ -71,7 +71,7 @@ def find(nodes: Sequence[NodeSummary], ignored: Collection[int] = ()) -> Suspect
         return None
     # A rank that has only lacked a core more often does the same work as the others.
     is_more_work = worst.on_core > _MORE_WORK * usual.on_core and worst.on_core > _LEAST_GAP
-    if gap - (worst.for_core - usual.for_core) < _LEAST_GAP and not is_more_work:
+    if gap - (worst.without_core - usual.without_core) < _LEAST_GAP and not is_more_work:
         return None
     alike = sorted(each.rank for each in candidates if each.waiting < worst.waiting + gap / 3)
     own, others = (next(node for node in nodes if each in node.ranks) for each in (worst, usual))

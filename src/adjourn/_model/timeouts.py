@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from datetime import timedelta
 
 STUCK_SECONDS = 0.75  # a rank that has waited this long probes for a deadlock
 NOTICE_SECONDS = 60.0  # and after this long, it tells the user
-SHORT_TIMEOUT_SECONDS = 600.0  # a group's timeout is short if it is below all of torch's defaults
 UNWAKEABLE_SECONDS = 1.0  # a rank that an abort has not woken by then is ended
 FINAL_CLEANUP_SECONDS = 1.0  # for the hooks and files of a rank that has missed its deadline
 CLEAN_UP_SECONDS = 30.0  # for a rank's own `finally` blocks and hooks, as under torchrun
@@ -56,6 +56,11 @@ class Timeouts:
     @property
     def heartbeat(self) -> float:
         return min(self.node / 10, 1.0)
+
+
+def is_short(timeout: object) -> bool:
+    """Whether a program has chosen this timeout, since it is below all of torch's defaults."""
+    return isinstance(timeout, timedelta) and timeout < timedelta(minutes=10)
 
 
 def before_reconnecting(request_timeout: float) -> float:

@@ -87,8 +87,7 @@ def _came_from_signal_handler(error: BaseException) -> bool:
 
 
 def describe(name: str, error: BaseException) -> str:
-    text = render.shorten(str(error).partition("\n")[0], 200)
-    return f"internal error in {name} ({type(error).__name__}: {text})"
+    return f"internal error in {name} ({type(error).__name__}: {render.first_line(error, 200)})"
 
 
 def warn(name: str, consequence: str) -> OnError:
@@ -145,6 +144,10 @@ class Worker:
 def bounded(function: Callable[[], T], seconds: float) -> T:
     """Call something that may never return. Raises TimeoutError after `seconds`."""
     return Task(function, or_inline=True).result(seconds)
+
+
+def is_running(task: Task[T] | None) -> bool:
+    return task is not None and not task.wait(0)
 
 
 def never() -> bool:

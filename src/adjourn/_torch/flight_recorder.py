@@ -9,12 +9,13 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 import torch
 
+from adjourn._model import timeouts
 from adjourn._model.snapshot import Op
-from adjourn._model.timeouts import SHORT_TIMEOUT_SECONDS
 from adjourn._os import internals, threads
 from adjourn._os.frames import Frame, Stack
 from adjourn._torch import gpu_context, patch
@@ -204,7 +205,8 @@ def as_op(entry: Entry, awaited: bool, on_device: bool = False) -> Op:
                 count = sum(map(math.prod, entry.get("output_sizes", [])))
             payload = f"{count * _BYTES[types[0]]} bytes"
     group, number = entry["process_group"][0], entry["collective_seq_id"]
-    is_short = not on_device and 0 < entry.get("timeout_ms", 0) < 1000 * SHORT_TIMEOUT_SECONDS
+    timeout = timedelta(milliseconds=entry.get("timeout_ms", 0))
+    is_short = not on_device and timeouts.is_short(timeout or None)
     return Op(group, number, name, shape, payload, awaited, on_device, is_short, _thread(entry))
 
 

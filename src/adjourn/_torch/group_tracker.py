@@ -14,9 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from adjourn._model import rank_sets
+from adjourn._model import rank_sets, timeouts
 from adjourn._model.snapshot import Membership
-from adjourn._model.timeouts import SHORT_TIMEOUT_SECONDS
 from adjourn._os import console, frames, terminate, threads
 from adjourn._torch import backends, host_reads, missing, patch, world
 
@@ -75,8 +74,7 @@ class GroupTracker:
         try:
             name, size, store = str(given["group_name"]), given["group_size"], given["store"]
             members = given["global_ranks_in_group"] or range(size)
-            timeout = given.get("timeout")
-            is_short = bool(timeout and timeout.total_seconds() < SHORT_TIMEOUT_SECONDS)
+            is_short = timeouts.is_short(given.get("timeout"))
             creation = Creation(name, size, store, str(given["backend"]), is_short)
         except KeyError:  # another version of torch: we learn nothing, and so prove nothing
             self._before_creation()

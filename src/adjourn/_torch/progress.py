@@ -35,7 +35,7 @@ class Progress:
         is_unknown = self.is_uncounted or self._detector.uses_graphs
         return 0.0 if is_unknown else clock.now() - self._moved_at
 
-    def excuse(self) -> None:
+    def reset_idle(self) -> None:
         """No time until now counts as idle."""
         self._moved_at = clock.now()
 

@@ -5,8 +5,8 @@ from types import FrameType
 
 import torch
 
+from adjourn._model import timeouts
 from adjourn._model.snapshot import Transfer
-from adjourn._model.timeouts import SHORT_TIMEOUT_SECONDS
 from adjourn._torch import backends, waits, world
 from adjourn._torch.device_queue import Counts
 from adjourn._torch.flight_recorder import Entry
@@ -34,7 +34,7 @@ def in_frame(frame: FrameType | None, counts: Counts) -> Transfer | None:
         counts.get((name, False), 0),
         f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}",
         is_blocking=bool(gloo),
-        times_out=any(g.options._timeout.total_seconds() < SHORT_TIMEOUT_SECONDS for g in gloo),
+        times_out=any(timeouts.is_short(g.options._timeout) for g in gloo),
     )
 
 

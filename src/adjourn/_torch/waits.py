@@ -4,11 +4,10 @@ import dis
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
-from datetime import timedelta
 from types import CodeType, FrameType
 
+from adjourn._model import timeouts
 from adjourn._model.snapshot import LOADER, Snapshot
-from adjourn._model.timeouts import SHORT_TIMEOUT_SECONDS
 from adjourn._os import frames
 from adjourn._os.frames import Stack
 
@@ -127,4 +126,4 @@ def may_have_short_timeout(frame: FrameType | None) -> bool:
     if frame is None or not is_c10d(frame):
         return True
     timeout = frame.f_locals.get("timeout")
-    return isinstance(timeout, timedelta) and timeout.total_seconds() < SHORT_TIMEOUT_SECONDS
+    return timeouts.is_short(timeout)

@@ -8,13 +8,15 @@ from adjourn._model import steps, stragglers
 from adjourn._model.activity import IN_LOADER, ON_DEVICE, SAVING, StepsReply, Tally
 
 
-def tallies(chance, waiting, reports=22, places=(), on_core=0.5, for_core=0.0):
+def tallies(chance, waiting, reports=22, places=(), on_core=0.5, without_core=0.0):
     def draw(share):
         return sum(chance.random() < share for _ in range(16))
 
     shares = waiting if isinstance(waiting, list) else [waiting] * reports
     return [
-        Tally(2, 16, draw(share), 40, 2 * on_core, 2 * for_core, {p: draw(s) for p, s in places})
+        Tally(
+            2, 16, draw(share), 40, 2 * on_core, 2 * without_core, {p: draw(s) for p, s in places}
+        )
         for share in shares
     ]
 
@@ -67,8 +69,8 @@ def test_ranks_that_all_differ_have_no_straggler():
 @pytest.mark.parametrize(
     ("own", "others", "is_named"),
     [
-        ({"for_core": 0.5}, {"for_core": 0.1}, False),
-        ({"for_core": 0.5, "on_core": 0.4}, {"for_core": 0.1, "on_core": 0.2}, True),
+        ({"without_core": 0.5}, {"without_core": 0.1}, False),
+        ({"without_core": 0.5, "on_core": 0.4}, {"without_core": 0.1, "on_core": 0.2}, True),
         ({"places": [(SAVING, 0.4)]}, {}, False),
         ({}, {"waiting": [0.02] * 11 + [0.9] * 11}, False),
     ],

@@ -15,9 +15,8 @@ from adjourn._control import variables
 from adjourn._control.variables import RankConfig
 from adjourn._group import exceptions, launcher_client
 from adjourn._group.connect import reach, script_store
-from adjourn._group.connect.rank_info import RankInfo, locate
+from adjourn._group.connect.rank_info import RankInfo, locate_if_valid
 from adjourn._group.launcher_client import LauncherClient
-from adjourn._model.cause import AdjournError
 from adjourn._model.snapshot import LAUNCHERS_STORE, Init
 from adjourn._os import frames, internals, network, sources, sync, threads
 from adjourn._torch import waits, world
@@ -36,8 +35,7 @@ def for_library(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[
     """As `opening`. Below a wrapper that is Python, the job's group brings the rank's place."""
     config, is_jobs = variables.own_config(), False
     if config and launcher_client.is_below_rank():
-        with contextlib.suppress(AdjournError, ValueError):  # init has an error of its own for this
-            info = locate(arguments, os.environ)
+        if info := locate_if_valid(arguments, os.environ):
             is_jobs = is_plain(info, config) and info.size == config.size
     return opening(launcher_client.find(displaces=is_jobs), arguments)
 
@@ -70,10 +68,8 @@ def opening(launcher: LauncherClient | None, arguments: dict[str, Any]) -> Itera
 
 
 def _describe(arguments: dict[str, Any], config: RankConfig) -> Init | None:
-    try:
-        info = locate(arguments, os.environ)
-    except (AdjournError, ValueError):
-        return None  # init has an error of its own for this
+    if (info := locate_if_valid(arguments, os.environ)) is None:
+        return None
     stack, store, admits_others = frames.here(), _store(info, arguments, config), True
     if info.size > config.size and info.scheme in ("env", "tcp") and not _has_other_threads():
         if script_store.names_launchers(info, config):

@@ -165,3 +165,13 @@ def locate(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> Rank
     scheme = "" if arguments.get("store") is not None else url.scheme
     local_rank = rank if local_rank is None else local_rank
     return RankInfo(rank, size, local_rank, scheme, host, port, job if scheme == "env" else "")
+
+
+def locate_if_valid(
+    arguments: Mapping[str, Any], environment: Mapping[str, str]
+) -> RankInfo | None:
+    """For arguments that are on their way to init, which has an error of its own for bad ones."""
+    try:
+        return locate(arguments, environment)
+    except (AdjournError, ValueError):
+        return None

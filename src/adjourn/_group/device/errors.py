@@ -50,8 +50,8 @@ class DeviceErrors:
         if proof := deadlock.diagnose(snapshots):
             return self._agreement.propose(proof.cause)
         cause = blame.long_wait(snapshots, self._log.size, seconds)
-        message = f"stall: {cause.message}, which is the group's timeout"
-        self._agreement.propose(replace(cause, message=message))
+        cause = replace(cause, message=f"{cause.message}, which is the group's timeout")
+        self._agreement.propose(blame.as_failure(cause))
 
     def _propose_broken(self, group: str) -> None:
         if Task(devices.synchronize).wait(STUCK_SECONDS):

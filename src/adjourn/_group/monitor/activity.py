@@ -41,13 +41,13 @@ class ActivityReporter:
                 raise
             self._is_open, self.sample_at = False, math.inf
             if self._launcher:  # or `--progress-timeout` would go on timing this rank
-                self._launcher.offer(Activity(self._generation, idle=None))
+                self._launcher.send_if_room(Activity(self._generation, idle=None))
             _on_error(error)
 
     def open(self) -> None:
         """Init has returned."""
         if self._launcher and self._detector.has_recorder:
-            self._progress = Progress(self._detector)
+            self._progress.reset_idle()
             self._is_open = True
             self._try(self._report)
 
@@ -74,7 +74,7 @@ class ActivityReporter:
             self._try(self._sample)
 
     def note_debugger(self) -> None:
-        self._progress.excuse()
+        self._progress.reset_idle()
 
     def measure_idle(self) -> float | None:
         """Just after a snapshot. It does not rely on the watchdog, which may wait for the store."""
@@ -109,7 +109,7 @@ class ActivityReporter:
             time.monotonic(),
             collectives=self._progress.collectives,
             on_core=self._cpu_clock(),
-            for_core=threads.seconds_without_core(self._sampler.native_id),
+            without_core=threads.seconds_without_core(self._sampler.native_id),
         )
         tally = Tally(
             now.seconds - last.seconds,
@@ -117,7 +117,7 @@ class ActivityReporter:
             waiting,
             now.collectives - last.collectives,
             now.on_core - last.on_core,
-            now.for_core - last.for_core,
+            now.without_core - last.without_core,
             {place: count for place, count in places.items() if place},
         )
         self._send(self._progress.idle, tally if tally.samples else Tally())
@@ -125,4 +125,4 @@ class ActivityReporter:
     def _send(self, idle: float | None, tally: Tally) -> None:
         assert self._launcher
         known = self._progress.has_stepped, self._progress.is_uncounted
-        self._launcher.offer(Activity(self._generation, idle, *known, tally))
+        self._launcher.send_if_room(Activity(self._generation, idle, *known, tally))

@@ -4,7 +4,6 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 from adjourn._control.connections import StoreError
 from adjourn._group.agreement import Agreement
@@ -16,7 +15,7 @@ from adjourn._group.monitor.snapshots import Snapshots
 from adjourn._group.signals.handlers import Handlers
 from adjourn._group.signals.preemption import Preemption
 from adjourn._group.state_machine import StateMachine
-from adjourn._model import blame, entries, render, timeouts
+from adjourn._model import blame, entries, timeouts
 from adjourn._model.codec import Message
 from adjourn._model.entries import Outcome, Probe, RankFinished
 from adjourn._model.snapshot import WAITING
@@ -84,11 +83,11 @@ class Watchdog:
             thread.wait(due - time.monotonic())
 
     def has_stopped(self) -> bool:
-        return all(each.wait(0) for each in (self._watcher, self._reader, self._prober) if each)
+        return not any(map(threads.is_running, (self._watcher, self._reader, self._prober)))
 
     def _stop(self) -> None:
         self._is_watching = False
-        if self._reader and not self._reader.wait(0) and not self._machine.state.outcome:
+        if threads.is_running(self._reader) and not self._machine.state.outcome:
             self._tell_peers()  # any new entry wakes our reader too
 
     def _tell_peers(self) -> None:
@@ -193,10 +192,9 @@ class Watchdog:
         self.warn_of_unreduced_gradients()
         if self._snapshots.is_in_debugger():
             self._log.post(entries.InDebugger(f"{self._rank}.{time.monotonic_ns()}"))
-        is_probing = self._prober is not None and not self._prober.wait(0)
-        has_finished = self._snapshots.finished_at is not None
-        if is_probing:
+        if threads.is_running(self._prober):
             return
+        has_finished = self._snapshots.finished_at is not None
         if not has_finished and (propose := self._device_errors.find(self._waited)):
             self._start_probe(lambda cursor: propose())
         if now < self._last_probe_at + _PROBE_GAP_SECONDS:
@@ -236,7 +234,6 @@ class Watchdog:
             return  # a long call into native code, with no collective pending
         cause = blame.long_wait(snapshots, self._log.size, waited)
         if min(waited, clock.now() - self._debugged_at) >= self._hang_timeout:
-            self._agreement.propose(replace(cause, message=f"stall: {cause.message}"))
+            self._agreement.propose(blame.as_failure(cause))
         else:
-            notice = replace(cause, message=f"no failure yet: {cause.message}")
-            self._agreement.notify(render.failure(notice))
+            self._agreement.notify(blame.as_notice(cause))

@@ -136,8 +136,8 @@ class Attempt:
 
     def _handle(self, event: Event) -> None:
         message, channel = event
-        if isinstance(message, messages.FromParent) and not self._starter.is_parent(channel):
-            return  # anyone could claim that a rank has exited, or name a pid for us to kill
+        if self._starter.is_forged(event):
+            return
         if loss := self._starter.notice(event):
             self._propose(Cause("lost", (), loss, host=self._assignment.own_host))
             self._give_up_in(1.0)  # nobody may report the exits now, so `clean_up` ends the ranks

@@ -38,7 +38,7 @@ def add_cause(
     log: EventLog, cause: Cause, assignment: Assignment | None, idle: float | None = None
 ) -> float:
     """Gives its time. Without an `assignment`, the cause is known to this launcher alone."""
-    at, text = time.time(), render.shorten(str(cause).partition("\n")[0], _TEXT_LIMIT)
+    at, text = time.time(), render.first_line(cause, _TEXT_LIMIT)
     if cause.kind == "interrupt":
         log.add(events.INTERRUPT, text, at)
         return at
@@ -61,7 +61,6 @@ def add_cause(
 class AttemptLog:
     def __init__(self, log: EventLog, assignment: Assignment, ranks: Ranks) -> None:
         self._log, self._assignment, self._ranks, self.add = log, assignment, ranks, log.add
-        self._number = assignment.attempts
         self._failed = NO_GENERATION  # the last group that has
         self._is_between_attempts = self._is_hanging = False
         self._stepped_at: float | None = None
@@ -73,15 +72,15 @@ class AttemptLog:
 
     def add_cause(self, cause: Cause, generation: int) -> float:
         self._begin_retry(generation)
-        at = add_cause(self._log, cause, self._assignment, self._ranks.idle(benefit=0))
+        at = add_cause(self._log, cause, self._assignment, self._ranks.idle(grace=0))
         self._failed, self._is_between_attempts = max(generation, self._failed), True
         self._stepped_at, self._is_hanging = None, False
         return at
 
     def _begin_retry(self, generation: int) -> None:
         if self._is_between_attempts and generation > self._failed:
-            self._is_between_attempts, self._number = False, self._number + 1
-            _begin(self._log, self._assignment, self._number, in_process=True)
+            self._is_between_attempts = False
+            _begin(self._log, self._assignment, (self._log.attempt or 0) + 1, in_process=True)
 
     def look(self) -> None:
         """Call this often, until the attempt has an outcome."""

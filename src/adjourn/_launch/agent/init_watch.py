@@ -2,12 +2,11 @@
 
 import functools
 import math
-from dataclasses import replace
 
 from adjourn._launch.agent.peers import Peers
 from adjourn._launch.agent.rank import Rank
 from adjourn._launch.agent.ranks import Ranks
-from adjourn._model import entries, inits, render, timeouts
+from adjourn._model import blame, entries, inits, timeouts
 from adjourn._model.cause import Cause
 from adjourn._model.snapshot import Snapshot
 from adjourn._os import clock, threads
@@ -38,7 +37,7 @@ class InitWatch:
         now = clock.now()
         if is_debugged:
             self._debugged_at = now
-        if self._task and not self._task.wait(0):
+        if threads.is_running(self._task):
             return
         waiting = [rank for rank in self._ranks if rank.is_in_init]
         if (since := min((rank.init_since for rank in waiting), default=math.inf)) != self._since:
@@ -69,7 +68,7 @@ class InitWatch:
             self._peers.propose(again.cause)
         elif stalled >= self._hang_timeout:
             cause = inits.long_wait(snapshots, self._size, stalled)
-            self._peers.propose(replace(cause, kind="stall", message=f"stall: {cause.message}"))
+            self._peers.propose(blame.as_failure(cause))
         elif mistake and again and _MISTAKE_NOTICE_SECONDS <= waited < timeouts.NOTICE_SECONDS:
             self._notify(mistake.cause, "Unless other processes join, this wait will not end.")
         elif stalled >= self._notice_after:
@@ -77,5 +76,4 @@ class InitWatch:
             self._notice_after *= 3
 
     def _notify(self, cause: Cause, *after: str) -> None:
-        notice = replace(cause, message=f"no failure yet: {cause.message}")
-        self._peers.post(entries.Notice(render.failure(notice, after), once=True))
+        self._peers.post(entries.Notice(blame.as_notice(cause, after), once=True))

@@ -43,7 +43,7 @@ class NodeSummaries:
         training = (rank for rank in self._ranks if rank.activity.last.idle is not None)
         tallies = {rank.number: [*rank.activity.tallies] for rank in training if not rank.gone}
         self._own = stragglers.summarize(self._ranks.idle(), tallies)
-        if len(self._assignment.nodes) > 1 and not (self._task and not self._task.wait(0)):
+        if len(self._assignment.nodes) > 1 and not threads.is_running(self._task):
             on_error = threads.warn("the nodes' summaries", "stragglers go unnoticed")
             self._task = threads.background(functools.partial(self._exchange, self._own), on_error)
         return True

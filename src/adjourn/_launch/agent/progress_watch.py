@@ -1,11 +1,10 @@
 """A job in which no rank completes a collective: a notice, or a failure by `--progress-timeout`."""
 
 import math
-from dataclasses import replace
 
 from adjourn._launch.agent.peers import Peers
 from adjourn._launch.agent.ranks import Ranks
-from adjourn._model import blame, entries, progress, render, timeouts
+from adjourn._model import blame, entries, progress, timeouts
 from adjourn._os import clock, threads
 
 _UNCOUNTED = (
@@ -31,7 +30,7 @@ class ProgressWatch:
         if self._may_warn and any(rank.activity.last.is_uncounted for rank in self._ranks):
             self._may_warn = False
             self._peers.post(entries.Notice(_UNCOUNTED, once=True))
-        if idle is None or (self._task and not self._task.wait(0)):
+        if idle is None or threads.is_running(self._task):
             return
         limit = min(self._timeout, self._notice_after if has_stepped else math.inf)
         idle = min(idle, clock.now() - self._counts_from)
@@ -50,11 +49,10 @@ class ProgressWatch:
         idle = idle if answered is None else answered
         cause = progress.stall(snapshots, self._size, idle)
         if idle >= self._timeout:
-            return self._peers.propose(replace(cause, message=f"stall: {cause.message}"))
+            return self._peers.propose(blame.as_failure(cause))
         self._counts_from -= idle
         if idle < limit:
             return
         self._notice_after = 3 * idle
         if not progress.has_waiters(snapshots):
-            notice = replace(cause, message=f"no failure yet: {cause.message}")
-            self._peers.post(entries.Notice(render.failure(notice)))
+            self._peers.post(entries.Notice(blame.as_notice(cause)))

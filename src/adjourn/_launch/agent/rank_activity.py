@@ -24,11 +24,11 @@ class RankActivity:
         while len(self.tallies) > WINDOW_SECONDS / REPORT_SECONDS:
             self.tallies.popleft()
 
-    def idle(self, benefit: float) -> float | None:
-        """Seconds without a collective. It may have made one for `benefit` after its message."""
+    def idle(self, grace: float) -> float | None:
+        """Seconds without a collective. It may have made one for `grace` after its message."""
         if self.last.idle is None or self.last.is_uncounted:
             return self.last.idle
-        return self.last.idle + max(clock.now() - self._heard_at - benefit, 0)
+        return self.last.idle + max(clock.now() - self._heard_at - grace, 0)
 
     @property
     def wait_share(self) -> float | None:

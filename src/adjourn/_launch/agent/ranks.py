@@ -46,9 +46,9 @@ class Ranks:
     def with_pid(self, pid: int) -> Rank | None:
         return next((r for r in self if r.process and r.process.pid == pid and not r.gone), None)
 
-    def idle(self, benefit: float = REPORT_SECONDS + 0.5) -> float | None:
+    def idle(self, grace: float = REPORT_SECONDS + 0.5) -> float | None:
         """Seconds since any completed a collective. None unless one has an open group."""
-        known = (rank.activity.idle(benefit) for rank in self if rank.channel and not rank.gone)
+        known = (rank.activity.idle(grace) for rank in self if rank.channel and not rank.gone)
         return min((seconds for seconds in known if seconds is not None), default=None)
 
     def greet(

@@ -1,6 +1,5 @@
 """The event loop of a spare node, which has standbys and no ranks."""
 
-from adjourn._control import messages
 from adjourn._launch import registry
 from adjourn._launch.agent.logs import Outputs
 from adjourn._launch.agent.starter import Starter
@@ -35,7 +34,7 @@ class StandingBy:
             rank.compiler = compiler
         if event := self._events.get(_TICK_SECONDS):
             message, channel = event
-            if not isinstance(message, messages.FromParent) or self._starter.is_parent(channel):
+            if not self._starter.is_forged(event):
                 self._starter.notice(event)
             if isinstance(message, Disconnected) and channel:
                 channel.close()

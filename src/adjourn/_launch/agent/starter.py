@@ -37,7 +37,7 @@ _PATIENCE_SECONDS = 5.0  # for a standby at its turn, beyond twice what a new ra
 class Starter:
     def __init__(self, job: Job, folder: str, keeper: KeeperClient) -> None:
         self._job, self._folder, self._keeper = job, folder, keeper
-        self.is_parent, self.is_member = keeper.is_parent, keeper.is_member
+        self.is_forged, self.is_member = keeper.is_forged, keeper.is_member
         # A console that nobody reads must not hold up the launcher.
         self._printer = threads.Worker(threads.warn("a notice", "it is not printed"))
         self._fallbacks = Fallbacks(lambda text: self._printer.add(lambda: console.say(text)))

@@ -10,8 +10,8 @@ from adjourn._model.activity import NodeSummary, StepsRequest, Tally
 from adjourn._model.stragglers import Suspect
 from adjourn._os import clock
 
-_FIRST_REST_SECONDS = 20.0
-_LONGEST_REST_SECONDS = 600.0
+_FIRST_PAUSE_SECONDS = 20.0
+_LONGEST_PAUSE_SECONDS = 600.0
 _HOSTS_NAMED = 4
 
 
@@ -24,20 +24,20 @@ class StragglerWatch:
         self._asked = next(iter(ranks))  # all ranks' steps take equally long, so any will do
         self._pending: tuple[Suspect, Tally] | None = None
         # The question costs that rank some time, and a rank that saves is suspected for good.
-        self._rests: dict[int, float] = {}
-        self._rests_until: dict[int, float] = {}
+        self._pauses: dict[int, float] = {}
+        self._ignored_until: dict[int, float] = {}
 
     def compare(self, nodes: Sequence[NodeSummary]) -> None:
         hosts_of, now = self._assignment.hosts_of, clock.now()
         ignored = {rank for rank, host in self._named if hosts_of([rank]) == [host]}
-        ignored |= {rank for rank, until in self._rests_until.items() if now < until}
+        ignored |= {rank for rank, until in self._ignored_until.items() if now < until}
         suspect, channel = stragglers.find(nodes, ignored), self._asked.channel
         if not (suspect and channel):
             return
         for rank in suspect.ranks:
-            rest = self._rests.get(rank, _FIRST_REST_SECONDS)
-            self._rests_until[rank] = now + rest
-            self._rests[rank] = min(3 * rest, _LONGEST_REST_SECONDS)
+            pause = self._pauses.get(rank, _FIRST_PAUSE_SECONDS)
+            self._ignored_until[rank] = now + pause
+            self._pauses[rank] = min(3 * pause, _LONGEST_PAUSE_SECONDS)
         recent = stragglers.newer_half([*self._asked.activity.tallies])
         self._pending, self._asked.activity.steps = (suspect, recent), None
         channel.send(StepsRequest(recent.seconds))

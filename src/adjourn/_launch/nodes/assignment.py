@@ -39,7 +39,7 @@ class Node:
     has_alerts: bool = False
     id: str = ""  # of its launcher
     elastic_name: str = ""
-    witness: Address | None = None
+    responder: Address | None = None
     node_rank: int | None = None  # once it has had one
 
     def say_unfit(self, number: int, problem: str, is_excluded: bool, log: EventLog) -> None:

@@ -12,11 +12,11 @@ from adjourn._launch.event_queue import EventQueue
 from adjourn._launch.nodes.assignment import Assignment, NoAssignment, Node, Roster
 from adjourn._launch.nodes.health import CHECK_SECONDS, Health, left_out
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
+from adjourn._launch.nodes.responder import Responder
 from adjourn._launch.nodes.roll_call import Answer, RollCall, Verdict
 from adjourn._launch.nodes.round import Round, Stores
 from adjourn._launch.nodes.spare import Spare
 from adjourn._launch.nodes.spare_list import News, SpareList
-from adjourn._launch.nodes.witness import Witness
 from adjourn._launch.reporting.event_log import EventLog
 from adjourn._model import cause as causes
 from adjourn._model.cause import Cause
@@ -45,7 +45,7 @@ class Forming:
         self.rendezvous = ElasticRendezvous(job, events)
         self._stores = Stores(self.rendezvous, job.rendezvous.port)
         self._numbers = itertools.count()
-        self._witness: Witness | None = None
+        self._responder: Responder | None = None
         self._spare: Spare | None = None
         self.spares: SpareList | None = None  # unless the backend has none
         self.own_ranks: OwnRanks | None = None
@@ -63,8 +63,8 @@ class Forming:
         rendezvous = self.rendezvous
         rendezvous.connect()
         listener, address = rendezvous.open_port()
-        self._witness = Witness(listener)
-        self._me = replace(self._me, witness=address)
+        self._responder = Responder(listener)
+        self._me = replace(self._me, responder=address)
         if rendezvous.participants and rendezvous.store:
             self._me = replace(self._me, elastic_name=rendezvous.participants.own_name)
             self.spares = SpareList(rendezvous, rendezvous.store)
@@ -213,7 +213,7 @@ class Forming:
     def serve_until_the_end(self) -> None:
         """For a node that is out. If it serves the rendezvous, the job still needs it for that."""
         participants, spares = self.rendezvous.participants, self.spares
-        self._close_witness()
+        self._close_responder()
         if not (participants and spares and self.rendezvous.server):
             return
         self.rendezvous.stop_joining()
@@ -229,13 +229,13 @@ class Forming:
             if poll(is_over, 1.0, 0.25):
                 break
 
-    def _close_witness(self) -> None:
-        if self._witness:
-            self._witness.close()
-            self._witness = None
+    def _close_responder(self) -> None:
+        if self._responder:
+            self._responder.close()
+            self._responder = None
 
     def close(self) -> None:
-        self._close_witness()
+        self._close_responder()
         if (spares := self.spares) and self.rendezvous.server:  # which has the news for them
             _try(lambda: self._events.signals or poll(lambda: not spares.alive(), math.inf))
 

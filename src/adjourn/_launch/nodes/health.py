@@ -85,7 +85,7 @@ class Health:
         if cause and cause.kind != "interrupt" and may_go_on:
             self.begin(pids)
         if cause and self.suspicion.is_repeated:
-            last = render.shorten(cause.message.partition("\n")[0], 200)
+            last = render.first_line(cause.message, 200)
             self._found["failures"] = (
                 f"it has caused {self.suspicion.strikes} failures that look like hardware ({last})"
             )

@@ -2,7 +2,7 @@
 
 Every launcher keeps changing a key in node 0's store, and node 0 watches those keys. Any other
 node knows only whether that store answers. If not, it cannot tell who is on the wrong side, so it
-ends its own ranks. Before a silent node counts as lost, its witness is asked. A launcher that has
+ends its own ranks. Before a silent node counts as lost, its responder is asked. A launcher that has
 died is not waited for.
 """
 
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from adjourn._control.connections import StoreError, StoreTimeout
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.event_queue import EventQueue, NodeLost
-from adjourn._launch.nodes import liveness, witness
+from adjourn._launch.nodes import liveness, responder
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._launch.nodes.liveness import ASK_SECONDS
 from adjourn._model import codec
@@ -39,10 +39,10 @@ class Heartbeat:
         store: StoreClient,
         timeouts: Timeouts,
         events: EventQueue,
-        witnesses: list[tuple[str, int]],
+        responders: list[tuple[str, int]],
     ) -> None:
         """`store` becomes ours, so that no beat waits behind a large request."""
-        self._witnesses = witnesses  # by node
+        self._responders = responders  # by node
         self._excused: set[int] = set()  # once, since the network has only just come back
         self._assignment, self._events = assignment, events
         self._seconds, self._interval = timeouts.node, timeouts.heartbeat
@@ -93,7 +93,7 @@ class Heartbeat:
         return bool(self.lost)
 
     def _watch_for_deaths(self) -> None:
-        others = dict(enumerate(self._witnesses[1:], start=1))
+        others = dict(enumerate(self._responders[1:], start=1))
         with contextlib.suppress(StoreError):  # the round is over
             for node in liveness.deaths(others, lambda: bool(self._over.is_set() or self.lost)):
                 if node not in self._assignment.store.members(LEFT):
@@ -129,11 +129,13 @@ class Heartbeat:
             self._announce(_Loss(tuple(silent), self._no_answer))
 
     def _still_there(self, nodes: list[int]) -> list[int]:
-        asks = {n: functools.partial(witness.ask, *self._witnesses[n], ASK_SECONDS) for n in nodes}
+        asks = {
+            n: functools.partial(responder.ask, *self._responders[n], ASK_SECONDS) for n in nodes
+        }
         answers = liveness.ask_all(asks, ASK_SECONDS)
-        running = {node for node in answers if answers[node] == witness.RUNNING} - self._excused
+        running = {node for node in answers if answers[node] == responder.RUNNING} - self._excused
         self._excused |= running
-        return [node for node in answers if answers[node] == witness.STOPPED or node in running]
+        return [node for node in answers if answers[node] == responder.STOPPED or node in running]
 
     def _announce(self, loss: _Loss) -> None:
         self._hear(self._store.set_once("lost", codec.encode(loss)))

@@ -1,11 +1,11 @@
-"""Telling, from their witnesses, which other launchers have gone."""
+"""Telling, from their responders, which other launchers have gone."""
 
 import selectors
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
-from adjourn._launch.nodes import witness
+from adjourn._launch.nodes import responder
 from adjourn._model.timeouts import KEEP_ALIVE_SECONDS
 from adjourn._os import clock, sync
 from adjourn._os.threads import Task, poll
@@ -21,7 +21,7 @@ def ask_all(
     seconds: float,
     are_enough: Callable[[dict[K, bytes]], object] = lambda _: False,
 ) -> dict[K, bytes]:
-    """Ask several witnesses at once. One that has not answered by the end has said nothing."""
+    """Ask several responders at once. One that has not answered by the end has said nothing."""
     tasks = {key: Task(ask, or_inline=True) for key, ask in asks.items()}
 
     def answers() -> dict[K, bytes]:
@@ -38,9 +38,9 @@ def wait_while_alive(ready: Callable[[], object], where: tuple[str, int], silenc
     """Wait for something that one node has to do. False if it goes, or falls silent, first."""
     heard = clock.now()
     while not poll(ready, _LOOK_SECONDS, 0.01):
-        if (answer := witness.ask(*where, ASK_SECONDS)) in (witness.RUNNING, witness.STOPPED):
+        if (answer := responder.ask(*where, ASK_SECONDS)) in (responder.RUNNING, responder.STOPPED):
             heard = clock.now()
-        elif answer == witness.REFUSED or clock.now() > heard + silence:
+        elif answer == responder.REFUSED or clock.now() > heard + silence:
             return bool(ready())
     return True
 
@@ -53,15 +53,15 @@ def _is_open(connection: socket.socket) -> bool:
 
 
 def _hold(where: tuple[str, int]) -> socket.socket:
-    connection = witness.connect(*where, ASK_SECONDS)
+    connection = responder.connect(*where, ASK_SECONDS)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_KEEPIDLE"):  # firewalls forget idle connections
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, int(KEEP_ALIVE_SECONDS))
     return connection
 
 
-def deaths(witnesses: Mapping[int, tuple[str, int]], is_over: Callable[[], bool]) -> Iterator[int]:
-    """The nodes whose launchers die, as they do. This holds a connection to each witness.
+def deaths(responders: Mapping[int, tuple[str, int]], is_over: Callable[[], bool]) -> Iterator[int]:
+    """The nodes whose launchers die, as they do. This holds a connection to each responder.
 
     The end of one proves nothing, since a firewall may have reset it. Neither does a refusal at a
     port that has never been reached. A death is the one followed by the other.
@@ -70,11 +70,11 @@ def deaths(witnesses: Mapping[int, tuple[str, int]], is_over: Callable[[], bool]
     ended: set[int] = set()
     with selectors.DefaultSelector() as selector:
         try:
-            untried = set(witnesses)
+            untried = set(responders)
             while not is_over():
                 for node in sorted(untried | ended):
                     try:
-                        held[node] = _hold(witnesses[node])
+                        held[node] = _hold(responders[node])
                     except OSError as error:
                         if not (isinstance(error, ConnectionRefusedError) and node in ended):
                             continue

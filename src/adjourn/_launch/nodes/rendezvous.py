@@ -140,7 +140,7 @@ class ElasticRendezvous:
         except Exception as error:
             if rendezvous.is_closed(error):
                 raise EndedWithoutUs(None) from None
-            reason = render.shorten(str(error).partition("\n")[0], 300)
+            reason = render.first_line(error)
             raise NoAssignment(
                 Cause("lost", (), f"the rendezvous failed: {reason} {self._said}".strip())
             ) from None

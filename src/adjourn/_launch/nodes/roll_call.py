@@ -58,7 +58,7 @@ class RollCall:
                 continue
             # A node before this one is to decide, and one after it is to answer.
             key = "verdict" if other < node_rank else f"answer/{other}"
-            where = self._rendezvous.locate(self._roster.nodes[other].witness)
+            where = self._rendezvous.locate(self._roster.nodes[other].responder)
             is_there = functools.partial(self._has_or_is_moot, key)
             liveness.wait_while_alive(is_there, where, self._job.timeouts.node)
             if self._store.count("deciders"):

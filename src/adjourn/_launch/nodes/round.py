@@ -89,12 +89,12 @@ class Round:
         if node_rank == 0:
             keys.set({"stores": codec.encode(self._stores.serve_round())})
         # Node 0 watches all, and the others watch node 0.
-        witnesses = [locate(node.witness) for node in (nodes if node_rank == 0 else nodes[:1])]
+        responders = [locate(node.responder) for node in (nodes if node_rank == 0 else nodes[:1])]
 
         def wait(ready: Callable[[], object]) -> bool:
             if node_rank == 0 or self._rendezvous.is_static:  # which needs no port but its own
                 return poll(ready, keys.timeout, 0.01)
-            return liveness.wait_while_alive(ready, witnesses[0], self._job.timeouts.node)
+            return liveness.wait_while_alive(ready, responders[0], self._job.timeouts.node)
 
         if not wait(lambda: keys.get("stores")):
             return False
@@ -113,7 +113,7 @@ class Round:
         if not wait(lambda: connecting.wait(0)):
             return False
         self.first, store = connecting.result(0)
-        self.heartbeat = Heartbeat(self.first, store, self._job.timeouts, self._events, witnesses)
+        self.heartbeat = Heartbeat(self.first, store, self._job.timeouts, self._events, responders)
         self._store = self.first.store.within("round")
         if node_rank == 0 and len(nodes) < self._job.rendezvous.max_nodes:
             on_error = threads.warn("the watch for new nodes", "they wait for the next rendezvous")

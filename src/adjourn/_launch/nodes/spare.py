@@ -5,7 +5,7 @@ import math
 
 from adjourn._control.connections import StoreTimeout
 from adjourn._launch.config import Job
-from adjourn._launch.nodes import witness
+from adjourn._launch.nodes import responder
 from adjourn._launch.nodes.assignment import Assignment, EndedWithoutUs, NoAssignment, Node
 from adjourn._launch.nodes.health import Health, left_out
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
@@ -121,7 +121,7 @@ class Spare:
         if not news or news.has_ended or any(news.roster.rank_of(n) is not None for n in nodes):
             return
         # Silence counts only for a spare. To any other node, the news may be of an old job.
-        signs = {witness.RUNNING, witness.STOPPED, *([b""] if self._has_stood_by else [])}
+        signs = {responder.RUNNING, responder.STOPPED, *([b""] if self._has_stood_by else [])}
         if not signs.isdisjoint(self._spares.ask(news.roster.nodes).values()):
             text = "the job's nodes have left the rendezvous, but may still be training"
             raise NoAssignment(Cause("lost", (), text), goes_on=True)

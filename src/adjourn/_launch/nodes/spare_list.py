@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from adjourn._control.store_client import StoreClient
-from adjourn._launch.nodes import liveness, witness
+from adjourn._launch.nodes import liveness, responder
 from adjourn._launch.nodes.assignment import Node, Roster
 from adjourn._launch.nodes.liveness import ASK_SECONDS
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
@@ -23,7 +23,7 @@ _NODES_ASKED = 8
 
 
 def _running(nodes: Sequence[Node], answers: dict[str, bytes]) -> list[Node]:
-    return [node for node in nodes if answers[node.id] == witness.RUNNING]
+    return [node for node in nodes if answers[node.id] == responder.RUNNING]
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,10 @@ class SpareList:
         return [node for node in found if node]
 
     def ask(self, nodes: Sequence[Node], are_enough: Enough = lambda _: False) -> dict[str, bytes]:
-        """What their witnesses say, by id. It stops waiting once those that run `are_enough`."""
+        """What their responders say, by id. It stops waiting once those that run `are_enough`."""
 
         def ask_one(node: Node) -> bytes:
-            return witness.ask(*self._rendezvous.locate(node.witness), ASK_SECONDS)
+            return responder.ask(*self._rendezvous.locate(node.responder), ASK_SECONDS)
 
         asks = {node.id: functools.partial(ask_one, node) for node in nodes}
         return liveness.ask_all(
@@ -75,7 +75,7 @@ class SpareList:
         """Elastic cannot tell, since it drops a node that has been paused for 15 s."""
         news = self.news()
         nodes = news.roster.nodes[:_NODES_ASKED] if news and not news.has_ended else ()
-        return not {witness.RUNNING, witness.STOPPED}.isdisjoint(self.ask(nodes, bool).values())
+        return not {responder.RUNNING, responder.STOPPED}.isdisjoint(self.ask(nodes, bool).values())
 
     def publish(self, news: News) -> None:
         self._store.set({"news": codec.encode(news), "edition": os.urandom(8).hex()})

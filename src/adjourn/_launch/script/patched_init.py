@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from adjourn._control.connections import StoreError
 from adjourn._group import launcher_client, process
-from adjourn._group.connect.rank_info import RankInfo, locate
+from adjourn._group.connect.rank_info import RankInfo, locate, locate_if_valid
 from adjourn._group.signals import async_raise
 from adjourn._launch.script import wrapped
-from adjourn._model.cause import AdjournError
 from adjourn._model.state import Exit
 from adjourn._os import internals, network
 from adjourn._os.threads import ThreadStartError
@@ -38,10 +37,7 @@ def _locate(arguments: dict[str, Any]) -> RankInfo | None:
         return None
     if arguments.get("store") is not None and arguments.get("init_method") is not None:
         return None
-    try:
-        return locate(arguments, os.environ)
-    except (AdjournError, ValueError):
-        return None
+    return locate_if_valid(arguments, os.environ)
 
 
 @async_raise.protected

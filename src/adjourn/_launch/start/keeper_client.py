@@ -114,9 +114,10 @@ class KeeperClient:
         keys, self._unsent = list(self._unsent), {}
         return keys
 
-    def is_parent(self, channel: Channel | None) -> bool:
-        """Whether this is the keeper or the fork server, which alone know of starts and exits."""
-        return channel is not None and channel in (self._to_keeper, self._to_server)
+    def is_forged(self, event: Event) -> bool:
+        """Only the keeper and the fork server may say that a rank has exited, or name its pid."""
+        is_parent = event.channel and event.channel in (self._to_keeper, self._to_server)
+        return isinstance(event.message, messages.FromParent) and not is_parent
 
     def is_member(self, process: Process) -> bool:
         if self._keeper and processes.descends_from(process, self._keeper):

@@ -34,8 +34,7 @@ class Fallbacks:
         """Unless `for_job`, the next attempt tries again."""
         (self._for_job if for_job else self._for_attempt).add(feature)
         if feature in _CONSEQUENCES:
-            reason = render.shorten(reason.partition("\n")[0], 300)
-            self.say_once(feature, f"{_CONSEQUENCES[feature]}: {reason}")
+            self.say_once(feature, f"{_CONSEQUENCES[feature]}: {render.first_line(reason)}")
 
     def say_once(self, topic: str, text: str) -> None:
         if topic not in self._said:

@@ -15,7 +15,7 @@ import sys
 STOPPED, RUNNING, REFUSED = b"T", b"R", b"refused"
 
 
-class Witness:
+class Responder:
     def __init__(self, listener: socket.socket) -> None:
         """`listener` becomes ours."""
         self._listener = listener
