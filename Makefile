@@ -89,7 +89,7 @@ bench-keep: $(VENV)/installed .venv-peers/installed
 	$(BIN)/python benchmarks/keep.py $(ARGS)
 
 chaos: $(VENV)/installed
-	$(BIN)/python chaos/storm.py $(ARGS)
+	grep -v -e nccl -e '^#' chaos/storm/plan.txt | xargs -L 1 -P 5 $(BIN)/python chaos/storm
 
 differential: $(VENV)/installed
 	$(BIN)/python chaos/differential.py $(ARGS)
@@ -101,4 +101,4 @@ chaos-stragglers: $(VENV)/installed
 	$(BIN)/python chaos/stragglers.py $(ARGS)
 
 chaos-nccl: simgpu
-	$(SIMULATED) chaos/storm.py --backend=nccl --faults=200 --healthy=8 $(ARGS)
+	grep nccl chaos/storm/plan.txt | xargs -L 1 -P 4 env $(SIMULATED) chaos/storm

@@ -14,6 +14,7 @@ CALL_VARIABLE = "ADJOURN_CALL"  # the folder of one call of `spawn()`
 
 UNKNOWN = "not-known-on-a-spare-node"  # the value of RANK and its like, until the spare's turn
 
+STACK_FILE_PREFIX = "stack."  # in the job's folder
 # Makes a rank write its stack without the GIL. Without real-time signals we do without.
 STACK_SIGNAL: int | None = signal.SIGRTMAX - 2 if hasattr(signal, "SIGRTMAX") else None
 

@@ -85,7 +85,7 @@ class LauncherClient:
 
     def _open_stack_file(self, folder: str) -> str:
         """Its name is not our pid, which may be 1 in every rank's own pid namespace."""
-        name = f"stack.{os.urandom(8).hex()}"
+        name = variables.STACK_FILE_PREFIX + os.urandom(8).hex()
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         try:
             self.stack_file = os.path.join(folder, name)

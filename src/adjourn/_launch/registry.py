@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 
-from adjourn._control.variables import JOB_VARIABLE
+from adjourn._control.variables import JOB_VARIABLE, STACK_FILE_PREFIX
 from adjourn._model import codec
 from adjourn._model.cause import UsageError
 from adjourn._os import files, processes
@@ -127,6 +127,13 @@ def restore(folder: str) -> None:
 
 def remove(folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_stack_files(folder: str) -> None:
+    """Between two attempts. Each rank makes one."""
+    with contextlib.suppress(OSError):  # a cleaner of temporary files is at work there too
+        for path in Path(folder).glob(f"{STACK_FILE_PREFIX}*"):
+            path.unlink()
 
 
 def mark_as_member(folder: str) -> None:

@@ -47,7 +47,7 @@ def test_each_connection_is_dropped_in_turn(run, then):
         # A launcher has one for requests, the log and the heartbeat, and a rank has torch's too.
         until(lambda: len(connections(jobs, ports)) >= 12, "the connections")
         for each in connections(jobs, ports):
-            drop(*each)
+            assert drop(*each)
         go(run, attempt, "" if attempt else then)
     causes = [entry["cause"] for entry in all_end_alike(jobs, 0)["attempts"]]
     assert [cause["ranks"] for cause in causes[:-1]] == ([] if then == "finish" else [[1]])
@@ -81,7 +81,7 @@ def test_the_heartbeat_outlives_an_error_while_it_reconnects(run):
     until(lambda: len(connections(jobs[1:], ports)) >= 4, "the connections")
     (run.folder / "dropped").touch()
     for each in connections(jobs[1:], ports):
-        drop(*each)
+        assert drop(*each)
     until((run.folder / "failed").exists, "the failed reconnection")
     with pytest.raises(AssertionError, match="gave up"):
         until(lambda: jobs[0].process.poll() is not None, "a loss that must not come", 6)

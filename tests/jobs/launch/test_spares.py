@@ -102,8 +102,8 @@ def test_resets_are_no_loss_and_a_spare_that_is_not_needed_exits_with_the_jobs_s
     sockets = (each for job in jobs for p in job.processes() for each in p.net_connections("tcp"))
     ports = {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
     for connection in connections(jobs, ports):
-        with contextlib.suppress(OSError):  # it was only a question to a witness
-            drop(*connection)
+        with contextlib.suppress(OSError):  # it was only a question to a responder
+            assert drop(*connection)
     time.sleep(3)  # for elastic's keep-alives
     (run.folder / "finish").touch()
     for job in jobs:

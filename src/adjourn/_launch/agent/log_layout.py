@@ -1,5 +1,6 @@
 """Where the ranks' log files go. This is torchrun's layout, but it needs no import of torch."""
 
+import contextlib
 import os
 import shutil
 import uuid
@@ -55,6 +56,12 @@ class Layout:
                         getattr(places, f"tee_{stream}s")[local] = path
                 getattr(places, f"{stream}s")[local] = path
         return places
+
+    def remove_empty_folders(self) -> None:
+        """Those that earlier attempts had for an error file that was never written."""
+        for folder, _, _ in os.walk(self._run, topdown=False):
+            with contextlib.suppress(OSError):  # it is not empty
+                os.rmdir(folder)
 
     def reify(self, environments: Environments) -> Places:
         places = self.plan(environments)

@@ -113,6 +113,7 @@ class Logs:
     def __init__(self, job: Job, job_folder: str) -> None:
         self._job, options = job, job.logs
         wanted = options.specs or (options.redirects, options.tee) != ("0", "0")
+        self._is_temporary = not (wanted or options.folder)
         if options.has_plug_in:
             self._layout = _plug_in(options)
             root = self._layout.root_log_dir
@@ -134,6 +135,8 @@ class Logs:
 
     def begin(self, environments: Environments) -> dict[int, tuple[str, str]]:
         """The stdout and stderr files of each local rank; empty for the console."""
+        if self._is_temporary:
+            self._layout.remove_empty_folders()
         try:
             places = self._layout.reify(environments)
             copies = self._copies(places, environments)

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from adjourn._control.messages import RankSpec
 from adjourn._control.variables import UNKNOWN
+from adjourn._launch import registry
 from adjourn._launch.agent import environment
 from adjourn._launch.agent.logs import Outputs
 from adjourn._launch.agent.rank import Rank
@@ -56,6 +57,7 @@ class Starter:
         self.cancel()  # of a spare's preparations
         self._logs, self._first_rank = logs, assignment.first_rank
         self._keeper.restore_folder()
+        registry.remove_stack_files(self._folder)
         changed = self.startup.begin(assignment.processes)
         self._print_changes(changed)
         self._fallbacks.begin_attempt(bool(changed))

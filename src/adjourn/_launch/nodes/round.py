@@ -5,6 +5,7 @@ each later attempt, on a port that standbys know in advance. While the nodes sta
 are agreed in the round's store, and elastic with its one-second polls is not asked.
 """
 
+import functools
 import math
 import socket
 import time
@@ -81,6 +82,7 @@ class Round:
     ) -> None:
         self._job, self._events, self._rendezvous, self._stores = job, events, rendezvous, stores
         self.is_over = False
+        self._used: list[str] = []  # keys and lists in the round's store, since the last exchange
 
     def open(self, roster: Roster, me: Node, number: int, keys: StoreClient) -> bool:
         """`keys` is a store that the nodes share already. False if node 0 has gone."""
@@ -166,7 +168,18 @@ class Round:
                         found[node] = status
             return bool(found)
 
-        return found if self._until(give_ours) and self._until(has_all) else None
+        if not (self._until(give_ours) and self._until(has_all)):
+            return None
+        # Every node has read the earlier keys, or it would not have given its status.
+        earlier, self._used = self._used, [name]
+        if earlier and first.node_rank == 0:
+            self._until(functools.partial(self._delete, earlier))
+        return found
+
+    def _delete(self, names: list[str]) -> bool:
+        for name in names:
+            self._store.delete_list(name)
+        return True
 
     def wait_together(self, name: str, seconds: float, is_ready: Callable[[], bool]) -> None:
         """For that long, and until this node is ready. A signal to any launcher ends all waits."""
@@ -185,6 +198,7 @@ class Round:
             if assignment.node_rank == 0:
                 self._stores.serve_attempt()
                 self._store.set({name: "served"})
+                self._used.append(name)
             elif not self._store.get(name):
                 return False
             assignment = assignment.connected()

@@ -1,7 +1,9 @@
-"""A real DDP job with checkpoints, which tells the storm where each of its ranks has got to.
+"""A DDP job with checkpoints and no call of adjourn's. SIGUSR2 makes it raise.
 
-It does not know when it will be hit. It opens and destroys its group again and again, and ends
-once it has made its steps and the file `calm` exists.
+plain_script.py BACKEND STEPS
+
+It opens and destroys its group again and again. It ends once it has made its steps and the file
+`calm` exists.
 """
 
 import copy
@@ -14,21 +16,16 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from phases import at
 from torch import nn
 
 import adjourn
 
-FOLDER = Path(sys.argv[1])
 RANK, ATTEMPT = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-BACKEND = sys.argv[3]
+BACKEND = sys.argv[1]
 ON_GPU = BACKEND == "nccl"
 DEVICE = torch.device("cuda", RANK) if ON_GPU else torch.device("cpu")
 STEPS_PER_SAVE = 4
-
-
-def at(phase):
-    with open(FOLDER / "phases", "a") as file:
-        file.write(f"{ATTEMPT} {RANK} {os.getpid()} {phase}\n")
 
 
 class Storm(BaseException):
@@ -45,9 +42,9 @@ def explode(*_):
 
 def save(state):
     if RANK == 0 and state:
-        draft = FOLDER / f"draft-{threading.get_ident()}"
+        draft = Path(f"draft-{threading.get_ident()}")
         torch.save(state, draft)
-        draft.replace(FOLDER / "checkpoint")
+        draft.replace("checkpoint")
 
 
 def train(until):
@@ -59,7 +56,7 @@ def train(until):
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 1)).to(DEVICE)
     optimizer = torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.9, foreach=False)
-    path, step, kept = FOLDER / "checkpoint", 0, None
+    path, step, kept = Path("checkpoint"), 0, None
     if path.exists():
         state = torch.load(path, map_location="cpu")
         net.load_state_dict(state["net"])
@@ -90,8 +87,10 @@ def train(until):
     except adjourn.PeerFailed:
         save(kept)  # careless: on a GPU, the steps in it may never have been completed
         raise
-    finished = torch.tensor(int(step == until and (FOLDER / "calm").exists()), device=DEVICE)
+    finished = torch.tensor(int(step == until and Path("calm").exists()), device=DEVICE)
     dist.broadcast(finished, 0)
+    if finished:
+        torch.save({k: v.cpu() for k, v in net.state_dict().items()}, f"weights-{RANK}")
     at("teardown")
     dist.destroy_process_group()
     return bool(finished)
@@ -103,4 +102,4 @@ sys.unraisablehook = lambda _: None
 at("start-up")
 time.sleep(0.01)  # stands for reading a configuration
 while not train(until=int(sys.argv[2])):
-    pass
+    time.sleep(0.05)  # leaves the cores to standbys and other jobs
