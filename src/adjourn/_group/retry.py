@@ -37,8 +37,11 @@ class Attempt:
 
     @async_raise.protected
     def __enter__(self) -> Group:
+        from adjourn._torch.modes import Modes
+
         if self._group is not None:
             raise AdjournError("an attempt runs once. Enter each with a single `with`.")
+        self._modes = Modes()
         self._group = Group(self._guard, self._guard.retries, self._last_cause)
         return self._group.__enter__()
 
@@ -61,6 +64,7 @@ class Attempt:
             # act on that by leaving the loop, it must get the exception instead of a retry.
             is_leaving = paths and (not paths.may_continue or (paths.may_leave and error is None))
             if self._swallow(failure, is_able=not is_leaving):
+                self._modes.restore()
                 if paths is None or paths.may_leave:
                     self._raise_if_loop_is_left()
                 return True

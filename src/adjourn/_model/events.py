@@ -1,4 +1,4 @@
-"""The event log's format: one JSON object for each line. docs/unattended.md lists the fields."""
+"""The event log's format: one JSON object for each line. docs/events.md lists the fields."""
 
 from datetime import datetime
 

@@ -83,12 +83,12 @@ def _cause(snapshots: Snapshots, odd: list[int], message: str) -> Cause:
 
 
 def long_wait(snapshots: Snapshots, size: int, seconds: float) -> Cause:
-    """As `blame.long_wait`. Whoever is not in init yet is awaited."""
+    """As `blame.long_wait`. Whoever is not in init yet, or gives no answer, is awaited."""
     mistake = find_mistake(snapshots, size)
     if mistake:
         return replace(mistake.cause, message=f"waited {seconds:.0f} s: {mistake.cause.message}")
-    late = [n for n in range(size) if not (n in snapshots and snapshots[n].init)]
-    if late:
+    present = {n for n, each in snapshots.items() if each.init and each.state != blame.SILENT}
+    if late := [n for n in range(size) if n not in present]:
         message = f"waited {seconds:.0f} s in init for {rank_sets.name(late)}"
         return blame.stall(snapshots, size, late, message)
     waiting = [n for n, each in sorted(snapshots.items()) if each.init and each.init.is_opening]

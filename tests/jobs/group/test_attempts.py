@@ -343,3 +343,24 @@ def test_a_loop_that_could_be_left_retries_and_leaves_the_trace_function_alone(r
         say("went on")
         """
     ).ends(0).says("READY 1", "READY 2", "went on")
+
+
+def test_a_retry_does_not_inherit_a_mode_that_was_left_half_entered(run):
+    run.adjourn(
+        """
+        layer, x = torch.nn.Linear(2, 2), torch.ones(2)
+        for attempt in adjourn.attempts(2, backend="gloo"):
+            with attempt as group:
+                dist.barrier()
+                if group.attempt == 0:  # as when an exception comes at the end of `__enter__`
+                    torch.autocast("cpu").__enter__()
+                    layer(x)
+                    torch.no_grad().__enter__()
+                    int("x") if rank else time.sleep(600)
+                assert layer(x).requires_grad and layer(x).dtype == torch.float32
+                for value in 1, 2:
+                    torch.nn.init.constant_(layer.bias, value)
+                    with torch.autocast("cpu"):
+                        assert layer(0 * x)[0] == value
+        """
+    ).ends(0)

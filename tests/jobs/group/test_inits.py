@@ -111,3 +111,22 @@ def test_ctrl_c_shows_a_wait_in_init(run):
 def test_the_notice_after_a_minute(run):
     job = run.adjourn(WITH_OUTSIDER, *chosen_port()).wait_for("no failure yet: waited 60 s")
     job.send(signal.SIGTERM).ends(143)
+
+
+def test_a_rank_that_stops_in_init_before_its_guard_is_up_is_blamed_alone(run):
+    job = run.adjourn(
+        """
+        from adjourn._group import process
+        def stop(*_, **__):
+            time.sleep(0.5)  # its launcher has heard of the init by then
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if rank == 0:
+            process.open_guard = stop
+        else:
+            time.sleep(2)  # so that the launcher's timer for rank 0 is the first to end
+        dist.init_process_group("gloo")
+        """,
+        "--hang-timeout=4",
+        "--close-timeout=2",
+    ).ends(1)
+    assert (job.cause["kind"], job.cause["ranks"]) == ("stall", [0])

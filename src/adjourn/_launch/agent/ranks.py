@@ -93,7 +93,8 @@ class Ranks:
                 return Snapshot(rank.number, FINISHED)
             start = starts.get(rank.number)
             found = answers[rank.number] or rank.silent_snapshot(start, due - time.monotonic())
-            if rank.is_in_init and not rank.is_guarded:  # so it cannot tell that it waits
+            is_stopped = rank.connected and rank.connected.state() == "T"
+            if rank.is_in_init and not (rank.is_guarded or is_stopped):  # it cannot tell us itself
                 found = replace(found, state=WAITING, waited=clock.now() - rank.init_since)
             if purpose != entries.INIT_PROBE:
                 return replace(found, wait_share=rank.activity.wait_share)
