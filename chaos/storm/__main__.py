@@ -9,12 +9,14 @@ import argparse
 import collections
 import os
 import random
+import re
 import shutil
 import signal
 import sys
 import tempfile
 import time
 
+# Torch reads the first as it is imported. The second spares each store a reverse name lookup.
 os.environ |= {"TORCH_CPP_LOG_LEVEL": "ERROR", "RES_OPTIONS": "attempts:0"}
 
 import faults
@@ -25,6 +27,8 @@ from job import Job
 from starter import Starter
 
 HEALTHY_STEPS = 12
+# Any line of adjourn's, but those with which nodes meet and a spare leaves.
+ALARM = re.compile("adjourn: (?!waiting|the job has its|the job has ended without this node$)")
 
 
 def strike(job, fault, rng):
@@ -71,7 +75,7 @@ def storm(starter, options):
     grown = list(usage.growth(samples, late)) if len(samples) >= usage.SAMPLES - 1 else []
     job.check(all(is_flat for *_, is_flat in grown), f"the launcher has grown: {samples}")
     return [
-        f"{options.faults} faults: no hang, no survivor, no wrong blame, no lost step, equal weights",
+        f"{options.faults} faults: no hang, survivor, wrong blame or lost step, and equal weights",
         f"{restarts} restarts, {steps} steps",
         ", ".join(f"{name} {count}" for name, count in counts.most_common()),
         ", ".join(f"{name} {early} -> {late}" for name, early, late, _ in grown),
@@ -101,8 +105,7 @@ def healthy(starter, options):
     for number in range(options.healthy):
         late = {"STORM_LATE": f"{options.seed} {number}"}
         job = run_to_end(starter, options, HEALTHY_STEPS, variables=late)
-        said = [line for line in job.output.splitlines() if "adjourn:" in line]
-        alarms = [s for s in said if not any(w in s for w in ("spare", "waiting", "without this"))]
+        alarms = [line for line in job.output.splitlines() if ALARM.search(line)]
         job.check(not alarms and not any(job.failures.values()), f"a false alarm: {alarms}")
         job.check(are_equal(job.weights(), expected), "the weights differ")
         shutil.rmtree(job.folder)

@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 from job import NODE_TIMEOUT
 from starter import is_gone, send
+from usage import listening_ports
 
 from adjourn._launch import registry
 
@@ -134,7 +134,7 @@ def standbys_ready(job, rng):
 
     def are_ready():
         time.sleep(0.1)
-        found = [s for path in job.folder.glob("jobs/*") for s in registry.read_standbys(str(path))]
+        found = [each for path, _ in job.records() for each in registry.read_standbys(str(path))]
         ours = [each for each in found if each.process.pid not in pids]
         return sum(each.is_ready for each in ours) >= job.options.ranks
 
@@ -161,15 +161,10 @@ def pause(job, rng):
     return Blame([], may_pass=True)
 
 
-def _listening_ports(processes):
-    found = [each for process in processes for each in process.net_connections("tcp")]
-    return {each.laddr.port for each in found if each.status == psutil.CONN_LISTEN}
-
-
 def store_connections(job, rng):
     """As a firewall would drop them: those to a store, to the rendezvous or to a responder."""
     aim_at_training(job, rng)
-    found = resets.connections(job.members, _listening_ports(job.members) | {job.port})
+    found = resets.connections(job.members, listening_ports(job.members) | {job.port})
     for connection in rng.sample(found, rng.randint(1, len(found))):
         resets.drop(*connection)
     return Blame([], may_pass=True)
@@ -182,7 +177,7 @@ def rank_connection(job, rng):
     found = [
         (connection, server)
         for server, process in job.ranks.items()
-        for connection in resets.connections(job.members, _listening_ports([process]))
+        for connection in resets.connections(job.members, listening_ports([process]))
     ]
     connection, server = rng.choice(found)
     resets.drop(*connection)

@@ -16,6 +16,8 @@ import psutil
 import torch
 from starter import is_gone
 
+from adjourn._launch import registry
+
 # Ranks that are new interpreters wait in init for the slowest one's imports.
 HANG_TIMEOUTS = {"forkserver": 6, "spawn": 20}
 CLOSE_TIMEOUT, NODE_TIMEOUT = 6, 4
@@ -93,6 +95,11 @@ class Job:
     @property
     def output(self):
         return (self.folder / "output").read_text(errors="replace")
+
+    def records(self):
+        """Each launcher's runtime folder, with its record."""
+        found = ((path, registry.read(str(path))) for path in self.folder.glob("jobs/*"))
+        return [(path, record) for path, record in found if record]
 
     def launcher_of(self, rank):
         above = {each.pid for each in self.ranks[rank].parents()}

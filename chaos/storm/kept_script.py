@@ -12,6 +12,7 @@ import time
 
 import phases
 import torch
+import torch._dynamo  # DDP would import it, and an exception there would spoil every retry
 from torch import nn
 
 import adjourn

@@ -1,13 +1,14 @@
 """Starts the storm's launchers, and knows of every process that descends from one.
 
-Run as a script, this is a server that has imported torch. A launcher that is going to fork its ranks
-is itself forked from it, since its imports would be most of a healthy run. Any other is a new
-interpreter, as it is for users.
+Run as a script, this is a server that has imported torch. A launcher that is going to fork its
+ranks is itself forked from it, since its imports would be most of a healthy run. Any other is a
+new interpreter, as it is for users.
 """
 
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -52,10 +53,9 @@ def is_gone(process):
 class Starter:
     def __init__(self):
         processes.adopt_orphans()  # so whatever outlives a launcher is our descendant
-        quiet = {"TORCH_CPP_LOG_LEVEL": "ERROR", "PYTHONWARNINGS": "ignore"}
         self._server = subprocess.Popen(
             [sys.executable, __file__],
-            env=os.environ | quiet | {"OMP_NUM_THREADS": "1", "RES_OPTIONS": "attempts:0"},
+            env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -72,7 +72,7 @@ class Starter:
 
     def close(self):
         while left := self.survivors():
-            send(left, 9)
+            send(left, signal.SIGKILL)
         self._server.communicate()
 
 

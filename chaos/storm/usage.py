@@ -1,7 +1,5 @@
 """What node 0's launcher holds, which must not grow with the number of faults."""
 
-import datetime
-
 import psutil
 import torch
 
@@ -10,33 +8,27 @@ SAMPLES = 24
 BYTES_FOR_EACH_FAULT, SPARE_BYTES = 4 << 10, 2 << 20
 
 
+def listening_ports(processes):
+    found = [each for process in processes for each in process.net_connections("tcp")]
+    return {each.laddr.port for each in found if each.status == psutil.CONN_LISTEN}
+
+
 def _store_keys(launcher):
     """In all its stores. It shares one more port with its responder."""
-
-    def ports(process):
-        found = process.net_connections("tcp")
-        return {each.laddr.port for each in found if each.status == psutil.CONN_LISTEN}
-
-    served = ports(launcher).difference(*map(ports, launcher.children()))
-    timeout = datetime.timedelta(seconds=30)
-    return sum(
-        torch.distributed.TCPStore("127.0.0.1", p, timeout=timeout).num_keys() for p in served
-    )
+    ports = listening_ports([launcher]) - listening_ports(launcher.children())
+    return sum(torch.distributed.TCPStore("127.0.0.1", port).num_keys() for port in ports)
 
 
 def measure(job):
     """Call this while the job trains."""
     launcher = job.launcher_of(0)
-    folder = job.folder / "jobs"
-    own = [
-        each.parent for each in folder.glob("*/job.json") if f"{launcher.pid}" in each.read_text()
-    ]
+    (folder,) = (each for each, record in job.records() if record.launcher.pid == launcher.pid)
     memory = launcher.memory_info()
     return {
         "memory": memory.rss - memory.shared,
         "descriptors": launcher.num_fds(),
         "threads": launcher.num_threads(),
-        "files": sum(1 for _ in own[0].rglob("*")),
+        "files": sum(1 for _ in folder.rglob("*")),
         "store keys": _store_keys(launcher),
     }
 

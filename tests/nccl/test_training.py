@@ -41,5 +41,5 @@ def test_the_retry_example_resumes_from_a_step_that_was_completed(run):
 
 def test_a_short_storm(run):
     require(3, separate=True)
-    command = ROOT / "chaos" / "storm.py", "--backend=nccl", "--faults=12", "--healthy=0"
+    command = ROOT / "chaos" / "storm", "plain", "--backend=nccl", "--faults=12"
     run.start(sys.executable, *command).ends(0, seconds=600).says("12 faults: no hang")

@@ -38,3 +38,14 @@ def test_links(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
             ]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_our_own_terms_are_explained_where_they_first_appear(page):
+    """By a link, or by a definition in italics. The two pages that define terms are left out."""
+    prose = re.sub(
+        r"```.*?```|`[^`]*`|\]\([^)]*\)|^#[^\n]*", "]", page.read_text(), flags=re.S | re.M
+    )
+    for term in "guard", "keeper", "standby", "fork server", "spare", "straggler":
+        first = re.search(rf"(\[[^\]]*|\*)?\b{term}s?\b", prose, re.IGNORECASE)
+        assert not first or first[1] or page.stem in ("terms", "architecture"), term
