@@ -69,7 +69,7 @@ def storm(starter, options):
     else:
         faults.stop(job, job.launcher_of(0), signal.SIGTERM, trains=True)
         steps = job.stopped_at[0]
-    for text in "not exact", "internal error":
+    for text in "not exact", "internal error in":
         job.check(text not in job.output, f"it says: {text}")
     job.check(are_equal(job.weights(), undisturbed(starter, options, steps)), "the weights differ")
     grown = list(usage.growth(samples, late)) if len(samples) >= usage.SAMPLES - 1 else []

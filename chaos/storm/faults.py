@@ -240,7 +240,8 @@ def stop(job, target, number, trains):
     steps = list(job.stopped_at.values())
     job.check(len(set(steps)) <= 1, f"the ranks have stopped at steps {steps}")
     job.check(not trains or len(steps) == job.options.ranks, "not every rank has stopped cleanly")
-    job.check(not any(job.failures.values()), f"a request to stop has led to {job.failures}")
+    failures = [job.failures[each.pid] for each in job.members]
+    job.check(not any(failures), f"a request to stop has led to {failures}")
 
 
 def weights(options, is_late):

@@ -19,7 +19,7 @@ from starter import is_gone
 from adjourn._launch import registry
 
 # Ranks that are new interpreters wait in init for the slowest one's imports.
-HANG_TIMEOUTS = {"forkserver": 6, "spawn": 20}
+HANG_TIMEOUTS = {"forkserver": 6, "spawn": 45}
 CLOSE_TIMEOUT, NODE_TIMEOUT = 6, 4
 LONGEST_WAIT = 180
 

@@ -90,8 +90,9 @@ def awaited(snapshots: Snapshots, size: int) -> list[int]:
     graph = WaitGraph(snapshots)
     busy = [rank for rank, snapshot in snapshots.items() if snapshot.state == RUNNING]
     waiting = [rank for rank, snapshot in snapshots.items() if snapshot.state == WAITING]
+    finished = [rank for rank, snapshot in snapshots.items() if snapshot.state == FINISHED]
     # For a wait on the handle of an `isend` or an `irecv`, the partner is not known.
-    needed = graph.needed_by(waiting).intersection(busy)
+    needed = graph.needed_by(waiting).intersection([*busy, *finished])
     return sorted(needed.union(silent(snapshots, size))) or sorted(busy) or sorted(waiting)
 
 

@@ -299,3 +299,9 @@ def test_records_survive_json_and_garbage_does_not(seed):
             diagnose({found.rank: found, 0: waiting(0, "all_reduce", 8)})
     for garbage in b"\xff", "[" * 100_000, '{"type": 1}', " " * (2 << 20):
         assert codec.decode(Probe, garbage) is None
+
+
+def test_a_wait_blames_a_rank_that_has_finished_without_doing_its_part():
+    gone = Snapshot(2, FINISHED, groups={"0": Membership("0-2", 0)})
+    snapshots = {0: waiting(0, "barrier", 3), 1: waiting(1, "barrier", 3), 2: gone}
+    assert blame.long_wait(snapshots, 3, 61).ranks == (2,)

@@ -291,6 +291,8 @@ class Attempt:
         self._watch.unwatched.look(at_once=True)
         if code == 0:
             self._peers.announce_exit(rank, pid)
+        elif rank.killed_for:
+            self._propose(*rank.killed_for)
         else:
             cause = self._watch.deaths.of_rank(rank, code)
             # Gloo aborts over a mismatch, which the rank has named by then.

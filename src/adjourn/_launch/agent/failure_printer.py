@@ -97,6 +97,7 @@ class FailurePrinter:
         for rank, start in silent:
             snapshot = rank.silent_snapshot(start, 0.5)
             if not rank.hold:
+                rank.killed_for = cause, generation
                 rank.kill()
             if snapshot.stack and full is cause:
                 lines = [

@@ -53,6 +53,7 @@ class Rank:
     closed_cleanly: bool = False
     gone: bool = False
     killed: bool = False
+    killed_for: tuple[Cause, int] | None = None  # a stall, and its generation
     stopped_at: float = math.inf
     allowed: float = 0.0  # seconds from `stopped_at` until it is killed
     is_cleaning_up: bool = False
