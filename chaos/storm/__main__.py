@@ -42,7 +42,8 @@ def strike(job, fault, rng):
     if blame.may_pass or len(blame.causes) > 1 or blame.causes[0][0] == "lost":
         faults.until_training(job)
     for launcher in job.members:
-        named = [(each["kind"], each["ranks"]) for each in job.failures[launcher.pid]]
+        causes = [each for each in job.failures[launcher.pid] if not each["is_late_start"]]
+        named = [(each["kind"], each["ranks"]) for each in causes]
         is_right = all(named.count(each) <= blame.causes.count(each) for each in named)
         job.check(is_right, f"{fault.__name__}: {blame}, but {job.failures[launcher.pid]}")
         job.failures[launcher.pid].clear()

@@ -138,7 +138,8 @@ class Job:
             if event["event"] == "attempt":
                 self.failures.setdefault(pid, [])
             elif event["event"] == "failure" and not event.get("aside"):
-                self.failures.setdefault(pid, []).append(event["cause"])
+                cause = event["cause"] | {"is_late_start": self._is_late_start(event["cause"])}
+                self.failures.setdefault(pid, []).append(cause)
         for first, retries, rank, pid, phase, step in map(str.split, self._phases.read()):
             attempt = Attempt(int(first), int(retries))
             if attempt > self.attempt:
@@ -147,6 +148,11 @@ class Job:
                 self._note(int(rank), int(pid), phase, int(step))
             elif phase == "training" and attempt.first == self.attempt.first:
                 self._must_resume_at = self.committed = max(self.committed, int(step))
+
+    def _is_late_start(self, cause):
+        """A true stall that is no fault's: one node has to import torch again, and another not."""
+        is_before_init = not any("init" in self.seen[rank] for rank in cause["ranks"])
+        return self.options.nodes > 1 and cause["kind"] == "stall" and is_before_init
 
     def _begin(self, attempt):
         if attempt.first > self.attempt.first:
