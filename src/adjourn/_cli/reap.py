@@ -28,19 +28,10 @@ def main(arguments: list[str]) -> int:
             if not survivors:
                 registry.remove(entry.folder)
         for member in entry.members:
-            verb = (
-                "would end"
-                if dry_run
-                else "could not end"
-                if member.process in survivors
-                else "ended"
-            )
+            outcome = "could not end" if member.process in survivors else "ended"
             what = f"{member.process.pid} ({member.name}, {status.memory([member])})"
-            print(
-                printable(
-                    f"{verb} {what} of job {entry.record.launcher.pid}: {status.command(entry)}"
-                )
-            )
+            job = f"job {entry.record.launcher.pid}: {status.command(entry)}"
+            print(printable(f"{'would end' if dry_run else outcome} {what} of {job}"))
         failed |= bool(survivors)
     if not any(entry.members for entry in dead):
         print("Nothing is left over.")
