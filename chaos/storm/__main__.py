@@ -66,7 +66,7 @@ def storm(starter, options):
     faults.until_training(job)
     if options.script == "plain":
         (job.folder / "calm").touch()
-        job.until_ended(0)
+        job.until_ended(0, steps)
     else:
         faults.stop(job, job.launcher_of(0), signal.SIGTERM, trains=True)
         steps = job.stopped_at[0]
@@ -83,10 +83,10 @@ def storm(starter, options):
     ]
 
 
-def run_to_end(starter, options, *arguments, **settings):
-    job = Job(starter, options, *arguments, **settings)
+def run_to_end(starter, options, steps, *arguments, **settings):
+    job = Job(starter, options, steps, *arguments, **settings)
     (job.folder / "calm").touch()
-    job.until_ended(0)
+    job.until_ended(0, steps)
     return job
 
 

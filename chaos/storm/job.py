@@ -21,7 +21,7 @@ from adjourn._launch import registry
 # Ranks that are new interpreters wait in init for the slowest one's imports.
 HANG_TIMEOUTS = {"forkserver": 6, "spawn": 45}
 CLOSE_TIMEOUT, NODE_TIMEOUT = 6, 4
-LONGEST_WAIT = 180
+LONGEST_WAIT, LONGEST_STEP = 180, 0.5
 
 
 class Attempt(NamedTuple):
@@ -114,19 +114,24 @@ class Job:
             subprocess.run(status, env=psutil.Process().environ() | self._variables, timeout=60)
         sys.exit(f"FAILED in {self.folder}: {complaint}")
 
-    def until(self, condition, what, may_end=False):
-        due = time.monotonic() + LONGEST_WAIT
+    def until(self, condition, what, may_end=False, steps=0):
+        due = time.monotonic() + LONGEST_WAIT + steps * LONGEST_STEP
         while self._read() or not condition():
             self.check(time.monotonic() < due, f"a hang: no {what}")
             for launcher in () if may_end else self.launchers:
                 self.check(not launcher.has_exited(), f"a launcher has ended, with no {what}")
             time.sleep(0.002)
 
-    def until_ended(self, *statuses):
-        self.until(lambda: all(each.has_exited() for each in self.launchers), "end", may_end=True)
+    def until_ended(self, status, steps=0):
+        """`steps` is how many it may still have to make."""
+
+        def has_ended():
+            return all(each.has_exited() for each in self.launchers)
+
+        self.until(has_ended, "end", may_end=True, steps=steps)
         self._read()
         found = {each.exit_code for each in self.launchers}
-        self.check(found <= {*statuses}, f"the job has ended with {found}")
+        self.check(found == {status}, f"the job has ended with {found}")
         self.check(not (left := self.starter.survivors()), f"{left} survived the job")
 
     def weights(self):
