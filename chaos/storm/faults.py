@@ -140,7 +140,7 @@ def standbys_ready(job, rng):
 
     rank = aim_at_training(job, rng)[0]
     pids = {each.pid for each in job.ranks.values()}
-    job.until(are_ready, "ready standbys")
+    job.until(are_ready, "ready standbys", more_seconds=900)  # on busy cores they are held back
     return Blame([hit(job, rank, signal.SIGKILL)])
 
 

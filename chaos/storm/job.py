@@ -114,8 +114,8 @@ class Job:
             subprocess.run(status, env=psutil.Process().environ() | self._variables, timeout=60)
         sys.exit(f"FAILED in {self.folder}: {complaint}")
 
-    def until(self, condition, what, may_end=False, steps=0):
-        due = time.monotonic() + LONGEST_WAIT + steps * LONGEST_STEP
+    def until(self, condition, what, may_end=False, more_seconds=0):
+        due = time.monotonic() + LONGEST_WAIT + more_seconds
         while self._read() or not condition():
             self.check(time.monotonic() < due, f"a hang: no {what}")
             for launcher in () if may_end else self.launchers:
@@ -128,7 +128,7 @@ class Job:
         def has_ended():
             return all(each.has_exited() for each in self.launchers)
 
-        self.until(has_ended, "end", may_end=True, steps=steps)
+        self.until(has_ended, "end", may_end=True, more_seconds=steps * LONGEST_STEP)
         self._read()
         found = {each.exit_code for each in self.launchers}
         self.check(found == {status}, f"the job has ended with {found}")
