@@ -98,7 +98,8 @@ class LauncherClient:
         if not faulthandler.is_enabled():
             faulthandler.enable(self.stack_descriptor)
         if variables.STACK_SIGNAL is not None:
-            faulthandler.register(variables.STACK_SIGNAL, self.stack_descriptor)
+            # The handler takes no lock, and can crash on the stack of a thread that is running.
+            faulthandler.register(variables.STACK_SIGNAL, self.stack_descriptor, all_threads=False)
         return name
 
     @contextlib.contextmanager

@@ -176,8 +176,9 @@ def shown(stack: Stack) -> tuple[str, ...]:
 
 
 def from_fault_dump(text: str, thread: int | None) -> Stack:
-    """One thread's stack, from what `faulthandler` wrote last. None stands for the main thread."""
-    for block in reversed(re.split(r"^(?:Current t|T)hread 0x", text, flags=re.MULTILINE)[1:]):
+    """One thread's stack, from what `faulthandler` wrote last. None stands for any thread."""
+    blocks = re.split(r"^(?:(?:Current t|T)hread 0x|Stack )", text, flags=re.MULTILINE)[1:]
+    for block in reversed(blocks):
         if thread is None or block.lstrip("0").startswith(f"{thread:x}"):
             found = re.findall(r'^  File "(.*)", line (\d+) in (.*)$', block, flags=re.MULTILINE)
             return [Frame(file, int(line), function) for file, line, function in reversed(found)]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import psutil
 
 from adjourn._model.cause import UsageError
-from adjourn._os.threads import never, poll
+from adjourn._os.threads import never, poll, signal_thread
 
 LINUX = sys.platform == "linux"
 _PR_SET_CHILD_SUBREAPER = 36
@@ -70,6 +70,11 @@ class Process:
                 signal.pidfd_send_signal(handle, number)
         if handle is not None:
             os.close(handle)
+
+    def send_to_main_thread(self, number: int) -> None:
+        """`send` reaches it too, as a rule, but any thread of a process that is stopped."""
+        if self.is_alive() and not signal_thread(self.pid, number, self.pid):
+            self.send(number)
 
     def is_dumping_core(self) -> bool:
         try:

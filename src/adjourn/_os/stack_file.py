@@ -23,12 +23,12 @@ def read(path: str, thread: int | None, start: int = 0) -> frames.Stack:
     return frames.from_fault_dump(text, thread)
 
 
-def wait_for(path: str, thread: int | None, start: int, seconds: float) -> frames.Stack:
+def wait_for(path: str, start: int, seconds: float) -> frames.Stack:
     """The stack that is about to be written from `start` on."""
     seen: list[frames.Stack] = [[]]
 
     def settled() -> bool:
-        seen.append(read(path, thread, start))
+        seen.append(read(path, None, start))
         return bool(seen[-1]) and seen[-1] == seen[-2]
 
     poll(settled, seconds, 0.01)

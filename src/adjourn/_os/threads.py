@@ -209,10 +209,10 @@ def seconds_without_core(thread: int) -> float:
         return 0.0
 
 
-def signal_thread(native_id: int, number: int) -> None:
-    """Signal a thread of this process that Python did not start, if the C library can."""
-    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
-        tgkill(os.getpid(), native_id, number)
+def signal_thread(native_id: int, number: int, pid: int | None = None) -> bool:
+    """For a thread that Python did not start, or another process's. Gives whether it was sent."""
+    tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
+    return tgkill is not None and tgkill(pid or os.getpid(), native_id, number) == 0
 
 
 def raise_in(thread: int, kind: type[BaseException]) -> None:

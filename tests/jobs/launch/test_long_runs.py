@@ -37,3 +37,23 @@ def test_the_kill_of_a_rank_that_stalls_before_its_init_is_no_second_failure(run
     jobs = static(run, source, "--hang-timeout=2", "--close-timeout=3")
     causes = [each["cause"] for each in all_end_alike(jobs, 1)["attempts"]]
     assert [(each["kind"], each["ranks"]) for each in causes] == [("stall", [1])]
+
+
+def test_the_signal_for_a_stack_reads_no_thread_that_may_be_running(run):
+    source = """
+        import pathlib, threading
+        from adjourn._control.variables import STACK_SIGNAL
+        def bystander():
+            started.set()
+            time.sleep(600)
+        def asked():
+            signal.raise_signal(STACK_SIGNAL)
+        dist.init_process_group("gloo")
+        started = threading.Event()
+        threading.Thread(target=bystander, daemon=True).start()
+        started.wait()
+        asked()
+        (path,) = pathlib.Path(os.environ["ADJOURN_JOB"]).glob("stack*")
+        say("stacks:", " in asked" in path.read_text(), " in bystander" in path.read_text())
+    """
+    run.adjourn(source, ranks=1).ends(0).says("stacks: True False")

@@ -30,8 +30,8 @@ def of_loader(snapshot: Snapshot, frame: FrameType | None, path: str) -> Snapsho
         lines[0] += " is in uninterruptible sleep, as on a file system that does not answer"
     elif STACK_SIGNAL and worker.catches(STACK_SIGNAL):
         if (start := stack_file.size(path)) is not None:
-            worker.send(STACK_SIGNAL)
-            stack = stack_file.wait_for(path, None, start, _WORKER_SECONDS)
+            worker.send_to_main_thread(STACK_SIGNAL)
+            stack = stack_file.wait_for(path, start, _WORKER_SECONDS)
             lines = [f"{lines[0]}:", *render.indent(frames.shown(loader.own_frames(stack)))]
     return replace(snapshot, stack=(*snapshot.stack, *lines))
 

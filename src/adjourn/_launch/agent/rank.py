@@ -100,6 +100,11 @@ class Rank:
     def is_in_init(self) -> bool:
         return self.init is not None and self.init.is_opening and not self.gone
 
+    @property
+    def is_paused(self) -> bool:
+        """As by SIGSTOP."""
+        return self.connected is not None and self.connected.state() == "T"
+
     def give_to(self, holder: Holder) -> None:
         self.channel, self.connected, self.main_thread, self.stack_file = holder
 
@@ -205,7 +210,7 @@ class Rank:
         # The handler is gone once the interpreter shuts down, and after an exec.
         catches = self.connected.catches(STACK_SIGNAL)
         if catches or (catches is None and self.channel and not self.closed_cleanly):
-            self.connected.send(STACK_SIGNAL)
+            self.connected.send_to_main_thread(STACK_SIGNAL)
         return start
 
     def silent_snapshot(self, start: int | None, seconds: float) -> Snapshot:
@@ -215,5 +220,5 @@ class Rank:
         blank = Snapshot(self.number, blame.SILENT, socket.gethostname(), pid)
         if start is None:
             return blank
-        stack = stack_file.wait_for(self.stack_file, self.main_thread, start, seconds)
+        stack = stack_file.wait_for(self.stack_file, start, seconds)
         return waits.placed(blank, stack)

@@ -84,7 +84,7 @@ class Ranks:
         poll(lambda: all(number in rank.answers for rank in asked), _ANSWER_SECONDS, 0.005)
         answers = {rank.number: rank.answers.pop(number, None) for rank in self}
         silent = [rank for rank in asked if with_stacks and not answers[rank.number]]
-        starts = {rank.number: rank.request_stack() for rank in silent}
+        starts = {rank.number: rank.request_stack() for rank in silent if not rank.is_paused}
         due = time.monotonic() + 0.1
         others_may_join = purpose == entries.INIT_PROBE and self._others_may_join()
 
@@ -93,8 +93,7 @@ class Ranks:
                 return Snapshot(rank.number, FINISHED)
             start = starts.get(rank.number)
             found = answers[rank.number] or rank.silent_snapshot(start, due - time.monotonic())
-            is_stopped = rank.connected and rank.connected.state() == "T"
-            if rank.is_in_init and not (rank.is_guarded or is_stopped):  # it cannot tell us itself
+            if rank.is_in_init and not (rank.is_guarded or rank.is_paused):  # it cannot say so
                 found = replace(found, state=WAITING, waited=clock.now() - rank.init_since)
             if purpose != entries.INIT_PROBE:
                 return replace(found, wait_share=rank.activity.wait_share)
