@@ -29,14 +29,16 @@ def connections(jobs, ports):
 def drop(pid, descriptor, port):
     """Through a copy of the descriptor, so that no other connection can be hit.
 
-    False if that connection has been closed meanwhile.
+    False if the descriptor is no longer that connection. OSError if its peer has closed it.
     """
     handle = os.pidfd_open(pid)
     copy = ctypes.CDLL(None, use_errno=True).syscall(PIDFD_GETFD, handle, descriptor, 0)
     os.close(handle)
     if copy < 0 and ctypes.get_errno() != errno.EBADF:
         pytest.skip("this machine does not let a process copy its children's descriptors")
-    with contextlib.suppress(OSError, ValueError), socket.socket(fileno=copy) as connection:
+    if copy < 0:
+        return False
+    with socket.socket(fileno=copy) as connection:
         if connection.family != socket.AF_UNIX and connection.getsockname()[1] == port:
             connection.shutdown(socket.SHUT_RDWR)
             return True

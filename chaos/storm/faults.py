@@ -3,6 +3,7 @@
 The one with no cause must not fail the job at all.
 """
 
+import contextlib
 import signal
 import sys
 import time
@@ -161,12 +162,17 @@ def pause(job, rng):
     return Blame([], may_pass=True)
 
 
+def _drop(connection):
+    with contextlib.suppress(OSError):  # it has been closed meanwhile
+        resets.drop(*connection)
+
+
 def store_connections(job, rng):
     """As a firewall would drop them: those to a store, to the rendezvous or to a responder."""
     aim_at_training(job, rng)
     found = resets.connections(job.members, listening_ports(job.members) | {job.port})
     for connection in rng.sample(found, rng.randint(1, len(found))):
-        resets.drop(*connection)
+        _drop(connection)
     return Blame([], may_pass=True)
 
 
@@ -180,7 +186,7 @@ def rank_connection(job, rng):
         for connection in resets.connections(job.members, listening_ports([process]))
     ]
     connection, server = rng.choice(found)
-    resets.drop(*connection)
+    _drop(connection)
     ends = server, ranks[connection[0]]
     return Blame([("exception", [rank]) for rank in ends], may_pass=True)
 

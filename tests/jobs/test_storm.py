@@ -11,12 +11,16 @@ from harness import BIN, ROOT, until
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("words", ["plain --faults=15", "kept --nodes=3 --faults=32 --healthy=1"])
-def test_a_seeded_slice_of_the_storm(run, words):
-    job = run.start(sys.executable, ROOT / "chaos" / "storm", *words.split())
-    job.ends(0, seconds=400).says("faults: no hang")
-    if "kept" in words:
-        job.says("store keys", "no false alarm")
+def test_a_seeded_slice_of_the_storm(run):
+    job = run.start(sys.executable, ROOT / "chaos" / "storm", "plain", "--faults=15")
+    job.ends(0, seconds=240).says("15 faults: no hang")
+
+
+@pytest.mark.slow
+def test_a_seeded_slice_of_the_storm_with_keep_on_several_nodes(run):
+    words = "kept", "--nodes=3", "--faults=32", "--healthy=1"
+    job = run.start(sys.executable, ROOT / "chaos" / "storm", *words)
+    job.ends(0, seconds=400).says("32 faults: no hang", "store keys", "no false alarm")
 
 
 @pytest.mark.parametrize(
