@@ -225,9 +225,7 @@ def growth():
 
 def overhead():
     print(flush=True)
-    subprocess.run(
-        [*ADJOURN, "run", "--nproc-per-node=2", HERE / "watch.py"], check=True, timeout=300
-    )
+    subprocess.run([*ADJOURN, "--nproc-per-node=2", HERE / "watch.py"], check=True, timeout=300)
 
 
 def marker():
