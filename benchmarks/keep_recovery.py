@@ -105,7 +105,8 @@ def recovery(options):
             "BENCH_MMAP": "1" if options.mmap else "",
             "TMPDIR": folder,  # torchrun leaves its log folders behind
         }
-        with Run([sys.executable, HERE / "keep_training.py"], env=env) as run:
+        online = {**env, "RES_OPTIONS": ""}  # it may have to download the model
+        with Run([sys.executable, HERE / "keep_training.py"], env=online) as run:
             run.finish()
         print(
             f"\n{'A tiny model' if options.tiny else 'distilgpt2'} on 2 ranks, with"

@@ -19,6 +19,9 @@ ADJOURN = [BIN / "adjourn", "run", "--restart-wait=0"]  # the same fault comes a
 LIMIT_SECONDS = 300  # for any one wait
 QUIET_SECONDS = 2.5
 
+# Torch's stores look up every peer's name, and one lost query would cost a peer 5 s.
+os.environ["RES_OPTIONS"] = "attempts:0"
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -49,8 +52,6 @@ class Run:
             "BENCH_PORT": str(free_port()),
             "PYTHONPATH": str(HERE),
             "OMP_NUM_THREADS": "1",
-            # Torch's stores look up every peer's name, and one lost query would cost a peer 5 s.
-            "RES_OPTIONS": "attempts:0",
             "GLOO_SOCKET_IFNAME": "lo",
             # Without this and --standalone, torchrun's restart meets stale keys and fails or hangs.
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
