@@ -117,13 +117,14 @@ def test_a_rank_that_stops_in_init_before_its_guard_is_up_is_blamed_alone(run):
     job = run.adjourn(
         """
         from adjourn._group import process
-        def stop(*_, **__):
-            time.sleep(0.5)  # its launcher has heard of the init by then
-            os.kill(os.getpid(), signal.SIGSTOP)
+        from adjourn._group.monitor.watchdog import Watchdog
         if rank == 0:
-            process.open_guard = stop
+            process.open_guard = lambda *_, **__: os.kill(os.getpid(), signal.SIGSTOP)
+            while not os.path.exists("started"):
+                time.sleep(0.01)
         else:
-            time.sleep(2)  # so that the launcher's timer for rank 0 is the first to end
+            Watchdog._report_long_wait = lambda *_: None  # so the launcher's timer decides
+            open("started", "w").close()
         dist.init_process_group("gloo")
         """,
         "--hang-timeout=4",
