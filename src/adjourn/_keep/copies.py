@@ -3,24 +3,21 @@
 import ctypes
 import math
 import mmap
-import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from adjourn._keep import pickling
+from adjourn._keep import parallel, pickling
 from adjourn._keep.entries import Entry, Refused
 from adjourn._keep.slots import Slot
-from adjourn._os import threads
 from adjourn._torch import sharding
 
 ReadInto = Callable[[int, memoryview], None]
 
 _ALIGNMENT, _LENGTH_BYTES = 64, 8
 _HUGE_PAGE_BYTES = 1 << 21
-_MOST_THREADS, _BYTES_FOR_A_THREAD = 8, 1 << 24
 
 
 class Piece(NamedTuple):
@@ -169,26 +166,7 @@ def load_all(tensors: dict[str, Any], first: Copy, every: Callable[[], Iterable[
 
 
 def _in_parallel(function: Callable[[Piece, Any], object], work: list[tuple[Piece, Any]]) -> None:
-    """One core cannot use all of the memory's bandwidth. The largest tensors go first."""
-    work = sorted(work, key=lambda each: each[1].nbytes)
-
-    def take_until_done() -> None:
-        while True:
-            try:
-                piece, tensor = work.pop()
-            except IndexError:  # all are taken
-                return
-            function(piece, tensor)
-
-    worthwhile = sum(tensor.nbytes for _, tensor in work) // _BYTES_FOR_A_THREAD
-    count = min(len(os.sched_getaffinity(0)), _MOST_THREADS, worthwhile)
-    helpers = [threads.Task(take_until_done, or_inline=True) for _ in range(count - 1)]
-    try:
-        take_until_done()
-    finally:
-        work.clear()
-        for helper in helpers:
-            helper.result(None)
+    parallel.for_each(work, lambda each: function(*each), size=lambda each: each[1].nbytes)
 
 
 def load(name: str, tensor: Any, copies: Iterable[Copy]) -> None:

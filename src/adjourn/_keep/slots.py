@@ -7,12 +7,14 @@ import os
 import resource
 from collections.abc import Iterator
 
-from adjourn._keep import entries
+from adjourn._keep import entries, parallel
 from adjourn._keep.entries import HEADER_BYTES, Entry, Refused
 from adjourn._os import descriptors, memory
 
 CHUNK_BYTES = 1 << 22
 _CLOSE_ON_EXEC = 1
+_POPULATE_WRITE = 23  # for madvise, since Linux 5.14
+_BLOCK_BYTES = 512
 
 
 def new_file(name: str) -> int:
@@ -38,6 +40,20 @@ def shortage(largest_file: int, more_bytes: int) -> str | None:
 
 def _megabytes(count: int) -> str:
     return f"{count / 1e6:,.0f} MB" if count >= 1e7 else f"{count / 1e6:.2f} MB"
+
+
+def _populate(mapping: mmap.mmap) -> bool:
+    """Whether all its pages could be had. A plain write to one that cannot would raise SIGBUS."""
+    madvise, results = ctypes.CDLL(None).madvise, []
+
+    def populate(chunk: memoryview) -> None:
+        start = ctypes.byref(ctypes.c_char.from_buffer(chunk))
+        results.append(madvise(start, ctypes.c_size_t(len(chunk)), _POPULATE_WRITE))
+
+    view = memoryview(mapping)
+    chunks = (view[start : start + CHUNK_BYTES] for start in range(0, len(view), CHUNK_BYTES))
+    parallel.for_each(chunks, populate, size=len)
+    return not any(results)
 
 
 class Slot:
@@ -74,9 +90,12 @@ class Slot:
     def clear(self) -> None:
         os.pwrite(self.descriptor, bytes(HEADER_BYTES), 0)
 
+    def _allocated(self) -> int:
+        return os.fstat(self.descriptor).st_blocks * _BLOCK_BYTES
+
     @contextlib.contextmanager
     def writing(self, entry: Entry) -> Iterator[None]:
-        more = entry.length - os.fstat(self.descriptor).st_size
+        more = entry.length - self._allocated()
         if more > CHUNK_BYTES and (reason := shortage(entry.length, more)):
             raise Refused(reason)
         self.clear()
@@ -99,9 +118,17 @@ class Slot:
         """Slower than `write` the first time, and twice as fast from then on."""
         length += HEADER_BYTES
         if self._mapping is None or len(self._mapping) < length:
-            os.posix_fallocate(self.descriptor, 0, length)
-            self._mapping = mmap.mmap(self.descriptor, length, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            self._mapping = self._map(length)
         return memoryview(self._mapping)[HEADER_BYTES:]
+
+    def _map(self, length: int) -> mmap.mmap:
+        """New pages take most of a first snapshot's time, and fallocate gets them on one core."""
+        if length - os.fstat(self.descriptor).st_size > CHUNK_BYTES:
+            os.ftruncate(self.descriptor, length)
+            if _populate(mapping := mmap.mmap(self.descriptor, length)):
+                return mapping
+        os.posix_fallocate(self.descriptor, 0, length)
+        return mmap.mmap(self.descriptor, length, mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
     def close(self) -> None:
         self._mapping = None

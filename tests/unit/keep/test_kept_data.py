@@ -14,7 +14,7 @@ import torch
 from harness import TESTS, until
 
 import adjourn
-from adjourn._keep import copies, folder, pickling, stored, transfer, trees
+from adjourn._keep import copies, folder, pickling, slots, stored, transfer, trees
 from adjourn._keep.entries import COMMIT, SHARD, WEIGHTS, Entry, Refused
 from adjourn._keep.memory import Memory
 from adjourn._os import threads
@@ -62,6 +62,19 @@ def test_a_step_is_finished_from_a_peers_notes():
         after | {"position": 7},
         False,
     )
+
+
+@pytest.mark.parametrize("advice", [slots._POPULATE_WRITE, -1], ids=["new kernel", "old kernel"])
+def test_a_growing_slot_has_all_its_pages_before_a_write_and_keeps_its_data(
+    memory, monkeypatch, advice
+):
+    monkeypatch.setattr(slots, "_POPULATE_WRITE", advice)
+    slot = memory.slot("growing")
+    slot.write(0, b"kept")
+    for length in 100, 40_000_001, 50_000_000, 20_000_000:
+        mapped = slot.mapped(length)
+        assert os.fstat(slot.descriptor).st_blocks * 512 >= length
+        assert len(mapped) >= length and mapped[:4] == b"kept"
 
 
 @pytest.mark.parametrize("progress", [None, threads.never], ids=["snapshot", "save"])
