@@ -4,6 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from adjourn._group.signals import async_raise
 from adjourn._torch import missing, reducer
 
 
@@ -18,7 +21,7 @@ class Backward:
         self._is_first = True
         self.order: list[int] = []  # of the parameters, in the job's first backward
         self.has_run = False  # in this step
-        self.is_unfinished = False  # it has raised, and the gradients may not be reduced
+        self._is_unfinished = False  # it has raised, and the gradients may not be reduced
 
     def watch(self, on_last_gradient: Callable[[], None]) -> None:
         self._on_last_gradient = on_last_gradient
@@ -29,7 +32,7 @@ class Backward:
 
     def _on_gradient(self, index: int, gradient: Any) -> None:
         if self._may_skip_some:  # so the last one is not known, and the first must do
-            if index in self._seen or not self.is_unfinished:
+            if index in self._seen or not self._is_unfinished:
                 self._seen = {}
             is_due = not self._seen
             self._seen[index] = None
@@ -42,13 +45,17 @@ class Backward:
         else:
             is_due = True
         if is_due:
-            self.has_run = self.is_unfinished = True
+            self.has_run = self._is_unfinished = True
             reducer.after_reduction(self._on_finished)
             if all(model.require_backward_grad_sync for model in self._models):
                 self._on_last_gradient()
 
     def _on_finished(self) -> None:
-        self.is_unfinished = False
+        self._is_unfinished = False
+
+    def has_failed(self) -> bool:
+        """In the reduction, or earlier by a peer's failure, which the script may have caught."""
+        return self._is_unfinished or async_raise.has_interrupted(torch.autograd.backward)
 
     def end_step(self) -> None:
         self.has_run = False
@@ -57,6 +64,15 @@ class Backward:
             self.order = self.order or list(self._seen)
             for index in self._hooks.keys() - {list(self._seen)[-1]}:
                 self._hooks.pop(index).remove()
+
+    def make_interruptible(self) -> None:
+        """After a failure. Python handles a signal in a hook, but not in the rest of a backward.
+
+        Any thread may call this: each parameter has had a hook, so torch only adds to a dict.
+        """
+        for index, parameter in enumerate(() if self._is_first else self._parameters):
+            if index not in self._hooks and parameter.is_cpu and parameter.requires_grad:
+                self._hooks[index] = parameter.register_hook(lambda gradient: None)
 
     def replay(self, order: list[int]) -> list[str]:
         """A collective. Gives what is not exact."""

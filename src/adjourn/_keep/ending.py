@@ -55,6 +55,9 @@ class Ending:
                     steps.update.hold()
         if steps.update.is_held and self.job.launcher:
             self.job.launcher.send(Holding(max(async_raise.hold.bound, update.HOLD_SECONDS)))
+        with steps.update.lock:
+            if not self.job.is_closing:
+                steps.backward.make_interruptible()
 
     def on_closing(self) -> None:
         with self.steps.update.lock:

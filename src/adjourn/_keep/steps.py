@@ -84,7 +84,7 @@ class Steps:
             self._writer.note(self._next(BACKWARD), data)
 
     def on_update(self) -> None:
-        if self.backward.is_unfinished:
+        if self.backward.has_failed():
             self._spoiled_by = "an update has followed a backward that had failed"
         if self._has_state and self._versions != self._large.versions():
             self._warn(

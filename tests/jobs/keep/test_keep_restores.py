@@ -37,6 +37,45 @@ def test_a_kill_at_each_moment_of_a_step_loses_nothing(run, unused):
     assert [lines[n].split()[3] for n in (0, 1, 4)] == ["1", "2", "8"]
 
 
+@pytest.mark.parametrize("updates_anyway", [False, True])
+def test_a_failure_ends_a_survivors_backward_at_its_next_gradient(run, updates_anyway):
+    job = launch(
+        run,
+        f"""
+        import ctypes
+        until_signal = ctypes.CDLL(None).pause  # like an operator, it runs no Python
+        until_signal.argtypes, until_signal.restype = [ctypes.py_object], None
+        dist.init_process_group("gloo")
+        objects = build()
+        state = adjourn.keep(**objects)
+        if attempt == 0:
+            train(objects, state, 3)
+            objects["optimizer"].zero_grad()
+            loss = objects["model"](torch.randn(8, 4)).sum()
+            while rank == 1:
+                kill() if os.path.exists("in backward") else time.sleep(0.01)
+            loss.register_hook(lambda _: open("in backward", "w").close())
+            loss.register_hook(until_signal)
+            try:
+                loss.backward()
+            except RuntimeError:
+                say(sum(each.grad is not None for each in objects["model"].parameters()), "gradients")
+                if {updates_anyway}:
+                    objects["optimizer"].step()
+                    state.commit()
+                raise
+        train(objects, state, 5)
+        check(objects, 5)
+        dist.destroy_process_group()
+        """,
+    )
+    assert "0 gradients" in ends_equal(job).lines
+    if updates_anyway:
+        job.says("an update has followed a backward that had failed", "resuming at step 0")
+    else:
+        job.says("resuming at step 3 from memory; no step is lost")
+
+
 @pytest.mark.extra
 def test_the_buckets_of_each_kind_of_ddp_are_laid_out_as_before(run):
     source = """

@@ -116,6 +116,7 @@ class Request:
     writers: Writers = field(default_factory=Writers)
     since: float = field(default_factory=time.monotonic)
     raised_at: float = -math.inf
+    raised_in: set[CodeType] = field(default_factory=set)  # the functions on the stack then
 
     def timed_for(self, cause: Cause, rank: int, timeouts: Timeouts) -> "Request":
         """The rank that has raised is on its way out, and its handlers are never cut short."""
@@ -178,6 +179,12 @@ def force(make_error: Callable[[], BaseException], withdrawn: sync.Event) -> Non
     signal_main_thread()
 
 
+def has_interrupted(function: Callable[..., object]) -> bool:
+    """Whether a request that still stands was raised in a call of this function."""
+    code = getattr(function, "__code__", None)
+    return any(code in each.raised_in and not each.withdrawn.is_set() for each in _requests.copy())
+
+
 def is_installed() -> bool:
     return spare_signal.current() is not None
 
@@ -199,6 +206,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
             if each.raised_at == -math.inf and not each.withdrawn.is_set():
                 each.on_clean_up()
             each.raised_at = time.monotonic()
+            each.raised_in.update(caller.f_code for caller in frames.outwards(frame))
         if any(each.f_code.co_name == "__del__" for each in frames.outwards(frame)):
             _mute_next_unraisable()
         raise makers[0]()
