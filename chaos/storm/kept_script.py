@@ -23,25 +23,32 @@ QUICK_STEPS = 8  # later ones sleep, and leave the cores to standbys and other j
 
 
 class Fault:
-    """Raises at any instruction inside `with`, and again later if something swallows it."""
+    """Raises at any instruction inside `with`, and after the step if something swallows that."""
 
     def __init__(self):
-        self.is_armed = self.has_committed = False
+        self.is_armed = self.is_due = self.has_committed = False
         for number in signal.SIGUSR2, signal.SIGALRM:
             signal.signal(number, self._go_off)
 
     def _go_off(self, *_):
         can_raise = self.is_armed and sys.exc_info()[1] is None
-        signal.setitimer(signal.ITIMER_REAL, 0.5 if can_raise else 0.002)
+        self.is_due = True
+        signal.setitimer(signal.ITIMER_REAL, 0 if can_raise else 0.002)
         if can_raise:
             # `keep()` would take two RuntimeErrors in one step for a sign of a spoiled state.
             raise (RuntimeError if self.has_committed else TimeoutError)("a seeded fault")
+
+    def on_commit(self):
+        """The storm takes further steps to mean that no fault is still to come."""
+        self.has_committed = True
+        if self.is_due:
+            self._go_off()
 
     def __enter__(self):
         self.is_armed, self.has_committed = True, False
 
     def __exit__(self, *_):
-        self.is_armed = False
+        self.is_armed = self.is_due = False
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
@@ -64,7 +71,8 @@ def train(group, retries):
         scheduler.step()
         if state:
             state.commit()
-        step, fault.has_committed = step + 1, True
+        step += 1
+        fault.on_commit()
         phases.at("training", retries, step)
         if STEPS == sys.maxsize and step > first + QUICK_STEPS:
             time.sleep(0.05)
