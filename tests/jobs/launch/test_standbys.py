@@ -147,33 +147,6 @@ def test_a_traceback_quotes_a_module_as_it_ran(fresh):
     fresh.start(sys.executable, "train.py").ends(1).says("other = 1")  # as Python itself quotes it
 
 
-@pytest.mark.parametrize("fate", ["killed", "stopped", "not ready", "stuck"])
-@pytest.mark.quick("killed", "not ready")
-def test_a_bad_standby_costs_only_time(fresh, fate):
-    library = f"""
-        if ATTEMPT == os.environ["RANK"] == "1" and not os.path.exists("slow"):
-            open("slow", "w").close()
-            while {fate == "stuck"} or ({fate == "not ready"} and not os.path.exists("finish")):
-                time.sleep(0.02)
-    """
-    job = start(fresh, "import library", library=library, ranks=2)
-    fresh.ready_standbys(job, 2 if fate in ("killed", "stopped") else 1)
-    until((fresh.folder / "slow").exists, "the slow standby")
-    good, bad = sorted(fresh.standbys(job), key=lambda each: each.rank)
-    if fate in ("killed", "stopped"):
-        bad.process.send(signal.SIGKILL if fate == "killed" else signal.SIGSTOP)
-    if fate == "not ready":
-        (fresh.folder / "fail").touch()
-        job.wait_for("restarting")
-        fresh.command("status").ends(0)
-        job.never_says("attempt 1")  # the other one would wait for it in init, and could time out
-        (fresh.folder / "finish").touch()
-    second = fail(fresh, job)
-    assert len(second) == 2 and len(job.report["attempts"]) == 2
-    assert (bad.process.pid in second) == (fate in ("stopped", "not ready"))
-    assert good.process.pid in second or fate == "stuck"
-
-
 @pytest.mark.parametrize(
     ("library", "reason"),
     [

@@ -134,9 +134,7 @@ class Starter:
             elif standby:
                 self._standbys.dismiss([standby])
         if time.monotonic() >= self._release_by:
-            for each in self._standbys:
-                if not each.is_checked:
-                    self._standbys.drop(each, "one was still not ready when its turn had come")
+            self._standbys.dismiss_late()
         if any(each.is_paused and not each.is_checked for each in self._standbys):
             return
         if (peer := next(iter(self._standbys), None)) and not self._has_replaced:

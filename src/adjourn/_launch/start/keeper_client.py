@@ -98,6 +98,11 @@ class KeeperClient:
         self._unsent[key] = spec
         self._dispatch()
 
+    @property
+    def is_lost(self) -> bool:
+        """Until the next attempt's ranks bring a new keeper."""
+        return self._to_keeper is None
+
     def start_standby(self, key: str, spec: RankSpec, config: StandbyConfig) -> None:
         if self._to_keeper:
             self._to_keeper.send(messages.StartRank(key, spec, self.signals, standby=config))

@@ -36,6 +36,7 @@ class Standbys:
         self._released: list[HeldOutput] = []
         self._numbers = itertools.count()
         self._published: tuple[registry.Standby, ...] = ()
+        self._were_late = False  # at the last turn that any had
         self.dead: set[int] = set()  # the local ranks whose standby was killed, or crashed
 
     def __iter__(self) -> Iterator[StandbyHandle]:
@@ -45,7 +46,7 @@ class Standbys:
         return self._by_rank.get(local_rank)
 
     def start(self, spec: RankSpec, route: tuple[Caller, ...]) -> None:
-        if not self._fallbacks.allow(fallbacks.STANDBYS):
+        if self._keeper.is_lost or not self._fallbacks.allow(fallbacks.STANDBYS):
             return
         key = f"{_KEY}{next(self._numbers)}"
         try:
@@ -121,6 +122,18 @@ class Standbys:
         self.dismiss(self, seconds=0.05)
         self._fallbacks.drop(fallbacks.STANDBYS, reason, for_job=False)
 
+    def dismiss_late(self) -> None:
+        """Their time is up. The first time, the machine may just have been busy."""
+        late = [each for each in self if not each.is_checked]
+        if self._were_late:
+            for each in late:
+                self.drop(each, "one was not ready at its turn in two restarts in a row")
+        elif late:
+            self._were_late = True
+            self.dismiss(self)
+            text = "a standby was not ready at its turn, so this restart uses new processes"
+            self._fallbacks.say_once("late", text)
+
     def dismiss(self, victims: Iterable[StandbyHandle], seconds: float = _EXIT_SECONDS) -> None:
         if not (victims := [each for each in victims if each in self]):
             return
@@ -137,7 +150,7 @@ class Standbys:
             each.output.close()
 
     def release(self, spec: RankSpec) -> Process:
-        each = self._by_rank.pop(spec.local_rank)
+        each, self._were_late = self._by_rank.pop(spec.local_rank), False
         self._released.append(each.output)
         return each.release(spec)
 
