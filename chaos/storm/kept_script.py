@@ -39,7 +39,7 @@ class Fault:
             raise (RuntimeError if self.has_committed else TimeoutError)("a seeded fault")
 
     def on_commit(self):
-        """The storm takes further steps to mean that no fault is still to come."""
+        """Raise a swallowed fault now. Once it sees new steps, the storm expects no more."""
         self.has_committed = True
         if self.is_due:
             self._go_off()

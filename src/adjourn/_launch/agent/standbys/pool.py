@@ -36,7 +36,7 @@ class Standbys:
         self._released: list[HeldOutput] = []
         self._numbers = itertools.count()
         self._published: tuple[registry.Standby, ...] = ()
-        self._were_late = False  # at the last turn that any had
+        self._were_late = False  # in the last restart that had standbys
         self.dead: set[int] = set()  # the local ranks whose standby was killed, or crashed
 
     def __iter__(self) -> Iterator[StandbyHandle]:
@@ -150,7 +150,8 @@ class Standbys:
             each.output.close()
 
     def release(self, spec: RankSpec) -> Process:
-        each, self._were_late = self._by_rank.pop(spec.local_rank), False
+        self._were_late = False
+        each = self._by_rank.pop(spec.local_rank)
         self._released.append(each.output)
         return each.release(spec)
 
