@@ -17,7 +17,6 @@ _ERROR_HANDLING, _OLD_ERROR_HANDLING = (
 _DO_NOTHING, _ABORT_AND_EXIT, _ONLY_ABORT, _ONLY_EXIT = "0123"
 _DUMP_ON_TIMEOUT = "TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_FR_DUMP_ON_TIMEOUT"
 _DUMP_WAIT = "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"
-_TIMING = "TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING"
 _RECORDERS = {"ProcessGroupNCCL2": "nccl2", "ProcessGroupNCCLLazy": "nccl-lazy"}
 
 
@@ -74,9 +73,6 @@ class Nccl(Backend):
             # Otherwise a timeout releases the stream, and the script goes on with garbage.
             if _error_handling_came_from_launcher():
                 values[_ERROR_HANDLING] = _ONLY_EXIT
-            # Otherwise a device that waits in a collective looks like one that is still computing.
-            if "ADJOURN_RANK" in os.environ and not any(name in os.environ for name in _TIMING):
-                values[_TIMING[0]] = "1"
         return _environment(values)
 
     @contextlib.contextmanager
