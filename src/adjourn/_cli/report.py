@@ -53,7 +53,7 @@ def _write_page(told: Story, source: str, path: str) -> None:
     if os.path.exists(path) and os.path.samefile(source, path):
         raise UsageError(f"--html: {path} is the file that is being read. Name another.")
     try:
-        files.write_output(path, page.text(told))
+        files.write_output(path, page.text(told), page.SIGNATURE)
     except OSError as error:
         raise UsageError(
             f"--html: cannot write to {path} ({error.strerror}). Choose another place."

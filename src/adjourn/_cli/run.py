@@ -12,13 +12,19 @@ from typing import NoReturn
 from adjourn._cli import flags, rendezvous_flags, values
 from adjourn._launch.agent import error_file
 from adjourn._launch.config import Job, LogOptions, Reporting
+from adjourn._launch.reporting import metrics
 from adjourn._launch.script import command as commands
+from adjourn._model import events, report
 from adjourn._model.cause import Cause, UsageError
-from adjourn._model.events import FILE_NAME
 from adjourn._model.program import EXECUTABLE, MODULE, SCRIPT, Program
 from adjourn._model.restart_policy import Policy
-from adjourn._os import console
+from adjourn._os import console, files
 
+_OUTPUTS = {
+    "report": ("a report", report.SIGNATURE),
+    "events": ("an event log", events.SIGNATURE),
+    "metrics": ("a metrics file", metrics.SIGNATURE),
+}
 _NEEDLESS = {
     "monitor_interval": "failures are seen as they happen",
     "exit_barrier_timeout": "a node that has finished waits for as long as the others live",
@@ -59,11 +65,16 @@ def _check_writable(flag: str, path: str, folder: str) -> None:
 
 def _check_outputs(given: argparse.Namespace) -> None:
     flags_by_file: dict[str, str] = {}
-    for name in "report", "events", "metrics":
+    for name, (kind, signature) in _OUTPUTS.items():
         if not (path := getattr(given, name)):
             continue
         if os.path.isdir(path):
             raise UsageError(f"--{name}: {path} is a folder. Name a file.")
+        if files.is_of_another_kind(path, signature):
+            raise UsageError(
+                f"--{name}: {path} exists, and is not {kind} of adjourn's. "
+                f"Give --{name} another file, or remove this one."
+            )
         if not os.path.exists(path):
             _check_writable(f"--{name}", path, os.path.dirname(os.path.abspath(path)))
         other = flags_by_file.setdefault(os.path.realpath(path), name)
@@ -71,12 +82,15 @@ def _check_outputs(given: argparse.Namespace) -> None:
             raise UsageError(f"--{other} and --{name} both name {path}. Give each its own file.")
 
 
-def _reporting(given: argparse.Namespace) -> Reporting:
-    events = given.events
-    if events is None and given.log_dir and given.log_dir != os.devnull:
-        events = os.path.join(given.log_dir, FILE_NAME)
+def _reporting(given: argparse.Namespace, notes: list[str]) -> Reporting:
+    log = given.events
+    if log is None and given.log_dir and given.log_dir != os.devnull:
+        log = os.path.join(given.log_dir, events.FILE_NAME)
+        if files.is_of_another_kind(log, events.SIGNATURE):  # torchrun would run this job
+            notes.append(f"no event log is kept, since {log} is another file. Use --events FILE.")
+            log = None
     handler = None if given.event_log_handler == "null" else given.event_log_handler
-    return Reporting(events and os.path.abspath(events), given.metrics, handler, given.on_failure)
+    return Reporting(log and os.path.abspath(log), given.metrics, handler, given.on_failure)
 
 
 def _logs(given: argparse.Namespace) -> LogOptions:
@@ -137,7 +151,7 @@ def parse(arguments: list[str]) -> tuple[Job, list[str]]:
         processes=int(processes) if processes.isdigit() else processes,
         rendezvous=rendezvous_flags.settle(given, notes),
         logs=_logs(given),
-        reporting=_reporting(given),
+        reporting=_reporting(given, notes),
         signals=given.signals_to_handle,
         shutdown_timeout=_shutdown_timeout(given),
         restart_policy=Policy(given.restart_wait, given.stop_after_repeats, given.refill_after),

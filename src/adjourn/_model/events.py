@@ -3,6 +3,7 @@
 from datetime import datetime
 
 FORMAT = 1
+SIGNATURE = rb'(?m)^\{"time": "[^"]+", "event": "\w+", "text": '  # how every line begins
 FILE_NAME = "events.jsonl"  # under --log-dir
 
 START = "start"

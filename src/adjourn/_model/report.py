@@ -8,6 +8,7 @@ from adjourn._model import events
 from adjourn._model.cause import Cause
 
 FORMAT = 1
+SIGNATURE = rb'\A\s*\{\s*"format": ?\d+,\s*"outcome":'  # how every report begins
 
 
 @dataclass(frozen=True)

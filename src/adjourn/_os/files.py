@@ -1,11 +1,14 @@
 """Writing files whole, and finding the ones that this process has open."""
 
+import codecs
 import contextlib
+import errno
 import fcntl
 import gc
 import io
 import itertools
 import os
+import re
 import stat
 import sys
 import uuid
@@ -14,9 +17,31 @@ from typing import Any
 
 from adjourn._os import debug, internals
 
+_SIGNATURE_WITHIN_BYTES = 1 << 16
 
-def write_output(path: str, text: str) -> None:
-    """Write to a path that the user has named, which may be a stream such as /dev/stdout."""
+
+def is_of_another_kind(path: str, signature: bytes) -> bool:
+    """Whether writing to this path would spoil a file that is not one of our outputs.
+
+    `signature` is a regular expression that matches near the start of every such output.
+    """
+    try:
+        if _stream(path) is not None:
+            return False
+        with open(path, "rb") as file:
+            start = file.read(_SIGNATURE_WITHIN_BYTES).removeprefix(codecs.BOM_UTF8)
+    except OSError:
+        return os.path.isfile(path)
+    return bool(start.strip()) and not re.search(signature, start)
+
+
+def write_output(path: str, text: str, signature: bytes = b"") -> None:
+    """Write to a path that the user has named, which may be a stream such as /dev/stdout.
+
+    With a `signature`, only an earlier output of the same kind is replaced.
+    """
+    if signature and is_of_another_kind(path, signature):
+        raise FileExistsError(errno.EEXIST, "a file of another kind is there")
     if (target := _stream(path)) is None:
         return write_atomically(path, text)
     with open(target, "w", encoding="utf-8", closefd=target == path) as stream:
@@ -46,13 +71,14 @@ def _stream(path: str) -> int | str | None:
     except FileNotFoundError:
         return None
     # Replacing the file that stdout is redirected to would lose the job's whole log.
-    descriptor = next((fd for fd, each in _open_files() if _writes_to(fd, each, found)), None)
+    descriptor = next((fd for fd, each in open_descriptors() if _writes_to(fd, each, found)), None)
     if descriptor is not None:
         return descriptor
     return None if stat.S_ISREG(found.st_mode) else path
 
 
-def _open_files() -> Iterator[tuple[int, os.stat_result]]:
+def open_descriptors() -> Iterator[tuple[int, os.stat_result]]:
+    """Each file descriptor of this process, with the status of its file."""
     for descriptor in sorted(map(int, os.listdir("/dev/fd"))):
         try:
             found = os.fstat(descriptor)
@@ -75,7 +101,7 @@ def _writes_to(descriptor: int, opened: os.stat_result, file: os.stat_result) ->
 def copies_of(descriptor: int) -> list[int]:
     """Every descriptor that is open on the same file, itself included."""
     file = os.fstat(descriptor)
-    return [other for other, found in _open_files() if os.path.samestat(found, file)]
+    return [other for other, found in open_descriptors() if os.path.samestat(found, file)]
 
 
 def write_atomically(path: str, text: str) -> None:
@@ -93,7 +119,7 @@ def write_atomically(path: str, text: str) -> None:
 def has_open_for_writing(apart_from: Collection[int]) -> bool:
     """Whether any other descriptor writes to a file, or to a pipe that leads out of the process."""
     writes, reads = set(), set()
-    for descriptor, found in _open_files():
+    for descriptor, found in open_descriptors():
         is_pipe, identity = stat.S_ISFIFO(found.st_mode), (found.st_dev, found.st_ino)
         is_file = stat.S_ISREG(found.st_mode) and found.st_nlink  # nobody could open it later
         if descriptor in apart_from or not (is_pipe or is_file):

@@ -11,6 +11,9 @@ from adjourn._report.story import Failure, Story
 _COLOURS = dict(zip(timeline.PHASES, ["#999999", "#009e73", "#d55e00", "#e69f00"], strict=True))
 _MARGIN, _WIDTH = 10, 880
 
+# How every page of ours begins.
+SIGNATURE = rb"""(?s)\A<!doctype html>.{,200}"default-src 'none'; style-src 'unsafe-inline'">"""
+
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

@@ -63,7 +63,7 @@ def write_report(job: Job, log: EventLog, results: Sequence[AttemptResult]) -> N
     if job.report and not (log.is_aside and _is_newer(job.report, log.started)):
         text = json.dumps(report.report(results, log.started, time.time()), indent=2) + "\n"
         try:
-            files.write_output(job.report, text)
+            files.write_output(job.report, text, report.SIGNATURE)
         except OSError as error:
             console.say(
                 f"cannot write the report to {job.report} ({error.strerror}). Here it is:\n{text}"

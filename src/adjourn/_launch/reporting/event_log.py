@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from adjourn._launch.config import Job
+from adjourn._launch.reporting import metrics
 from adjourn._launch.reporting.alerts import Alerts
 from adjourn._launch.reporting.metrics import Metrics
 from adjourn._model import events
@@ -80,7 +81,8 @@ class EventLog:
             record = functools.partial(elastic_events.record, role=self._job.role)
             self._outputs.append(_Output("--event-log-handler", wanted.handler, record))
         if wanted.metrics:
-            self._metrics_file.append(_Output("--metrics", wanted.metrics, files.write_output))
+            write = functools.partial(files.write_output, signature=metrics.SIGNATURE)
+            self._metrics_file.append(_Output("--metrics", wanted.metrics, write))
         console.on_say = functools.partial(self.add, events.NOTICE)
         # Without our own flags, since that for alerts may hold a secret.
         command = [self._job.program.target, *self._job.program.arguments]

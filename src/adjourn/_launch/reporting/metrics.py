@@ -7,6 +7,8 @@ from typing import Any
 
 from adjourn._model import events
 
+SIGNATURE = rb"\A# HELP adjourn_"  # how the file begins
+
 _HELP = {
     "running": "1 until the launcher ends.",
     "updated_timestamp_seconds": "When this file was written.",

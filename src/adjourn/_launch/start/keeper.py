@@ -14,7 +14,7 @@ from adjourn._control.variables import STANDBY_VARIABLE
 from adjourn._launch import registry
 from adjourn._launch.start import children
 from adjourn._model import codec
-from adjourn._os import console, processes
+from adjourn._os import console, files, processes
 from adjourn._os.threads import poll
 
 GRACE_SECONDS = 3.0  # between asking a leftover process to end and killing it
@@ -78,7 +78,11 @@ def main(connection: socket.socket, folder: str) -> NoReturn:
 
 
 def _exec(request: messages.StartRank) -> NoReturn:
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # as torchrun does, with what the shell left open
+    # Torchrun's ranks do not inherit what the shell left open either. Some builds of Python try
+    # each number of a range, which takes minutes in a container without `ulimit -n`.
+    for descriptor, _ in files.open_descriptors():
+        if descriptor > 2:
+            os.close(descriptor)
     if request.standby:
         consoles = os.dup(1), os.dup(2)
         for descriptor in consoles:
