@@ -1,6 +1,7 @@
 """Typed messages over a Unix socket, between the processes of one job on one machine."""
 
 import contextlib
+import math
 import os
 import select
 import socket
@@ -11,10 +12,11 @@ from typing import Any
 
 from adjourn._model import codec
 from adjourn._model.codec import Message
-from adjourn._os import debug, sync
+from adjourn._os import debug, sync, threads
 from adjourn._os.errors import suppress_system_errors
 
 _MAX_MESSAGE_BYTES = 1 << 26  # the status of thousands of ranks is some megabytes
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _MACOS_SOL_LOCAL, _MACOS_LOCAL_PEERPID = 0, 2
 
 
@@ -65,7 +67,7 @@ class Channel:
     def send(self, message: Message) -> None:
         line = codec.encode_message(message).encode() + b"\n"
         with self._sending, suppress_system_errors():  # if the peer has gone, the reader finds out
-            self.socket.sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
+            self.socket.sendall(line, _NO_SIGNAL)
 
     def has_room(self) -> bool:
         """Whether a short message can be sent without a wait."""
@@ -104,3 +106,45 @@ class Channel:
 
     def close(self) -> None:
         self.socket.close()
+
+
+class BufferedChannel(Channel):
+    """The launcher's end of a channel, on which `send` never waits.
+
+    A process that is stopped, or holds the GIL, reads nothing. What does not fit into its socket
+    is kept here, and a thread sends it in order once there is room.
+    """
+
+    def __init__(self, connection: socket.socket, expected: Any) -> None:
+        super().__init__(connection, expected)
+        self._unsent = bytearray()
+
+    def send(self, message: Message) -> None:
+        with self._sending:
+            has_thread = bool(self._unsent)
+            self._unsent += codec.encode_message(message).encode() + b"\n"
+            if not has_thread and not self._send_what_fits():
+                on_error = threads.warn("sending to a rank", "that rank may have to be killed")
+                threads.background(lambda: threads.poll(self._send_what_fits, math.inf), on_error)
+
+    def _send_what_fits(self) -> bool:
+        """Returns whether nothing is left to send."""
+        with self._sending:
+            try:
+                while self._unsent:
+                    sent = self.socket.send(self._unsent, socket.MSG_DONTWAIT | _NO_SIGNAL)
+                    del self._unsent[:sent]
+            except BlockingIOError:
+                return False
+            except OSError:  # the peer has gone, which the reader finds out
+                self._unsent.clear()
+            return True
+
+    def has_room(self) -> bool:
+        with self._sending:
+            is_open = self.socket.fileno() >= 0
+            return is_open and not self._unsent and super().has_room()
+
+    def close(self) -> None:
+        with self._sending:
+            super().close()

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from adjourn._control import messages, variables
-from adjourn._control.channel import Channel, short_path
+from adjourn._control.channel import BufferedChannel, Channel, short_path
 from adjourn._model.cause import Cause
 from adjourn._os import debug, threads
 
@@ -119,7 +119,7 @@ class EventQueue:
 
     def _accept(self, listener: Any) -> None:
         try:
-            self.attach(Channel(listener.accept()[0], messages.ToLauncher))
+            self.attach(BufferedChannel(listener.accept()[0], messages.ToLauncher))
         except OSError as error:  # it has hung up, or we are out of descriptors for now
             debug.log("cannot accept a connection: %s", error)
             time.sleep(0.01)

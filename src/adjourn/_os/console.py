@@ -11,6 +11,8 @@ from adjourn._os import debug
 
 # In a launcher, the event log. It knows of the lines that have a time in another way.
 on_say: Callable[[str], object] | None = None
+# In a launcher, which must not wait for the console: has another thread call the function.
+hand_over: Callable[[Callable[[], object]], object] | None = None
 
 
 def _ignore_broken_streams() -> contextlib.suppress:
@@ -35,11 +37,18 @@ def say_with_time(text: str, at: float, before: str = "") -> None:
 
 def _print(text: str, before: str = "") -> None:
     debug.log("printed: %s", text)
-    with _ignore_broken_streams():
-        colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-        name = "\x1b[1;35madjourn:\x1b[0m" if colour else "adjourn:"
-        sys.stderr.write(f"{before}{name} {printable(text)}\n")
-        sys.stderr.flush()
+
+    def write() -> None:
+        with _ignore_broken_streams():
+            colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+            name = "\x1b[1;35madjourn:\x1b[0m" if colour else "adjourn:"
+            sys.stderr.write(f"{before}{name} {printable(text)}\n")
+            sys.stderr.flush()
+
+    if hand_over:
+        hand_over(write)
+    else:
+        write()
 
 
 def announce(text: str, at: float | None = None) -> None:

@@ -1,19 +1,65 @@
-"""Output that the console has yet to take. A slow reader holds up the exit, and not a restart."""
+"""The launcher's output that the console has yet to take.
+
+A write to a full pipe or a paused terminal blocks, so other threads make the writes. A slow reader
+then holds up the launcher's exit, and never a restart or the handling of a signal.
+"""
 
 import math
 import signal
+from collections.abc import Callable
 
-from adjourn._os import clock
+from adjourn._os import clock, console, sync, threads
 from adjourn._os.threads import Task, poll
 
+_IN_ORDER_SECONDS = 0.5
 _STALL_SECONDS = 30.0
 
-_writers: list[Task[None]] = []
+_unfinished: list[Task[None] | sync.Event] = []
+_lock = sync.RLock()
+_worker: threads.Worker | None = None
+_is_behind = False
 _progress_at = 0.0
 
 
-def add(writer: Task[None]) -> None:
-    _writers[:] = [*(each for each in _writers if not each.wait(0)), writer]
+def take_over_console() -> None:
+    """Send all of this process's own lines through `write`. Starts a thread, so fork first."""
+    global _worker
+    _worker = threads.Worker(threads.warn("writing to the console", "a line is not printed"))
+    console.hand_over = write
+
+
+def write(function: Callable[[], object]) -> sync.Event:
+    """Have `function` write to the console, after the earlier ones. The event says when it has.
+
+    While the console keeps up, this waits for the write, so that the output of a rank that is
+    started next comes after it.
+    """
+    global _is_behind
+    done = sync.Event()
+
+    def run() -> None:
+        global _is_behind
+        try:
+            function()
+        finally:
+            _is_behind = False
+            note_progress()
+            done.set()
+
+    add(done)
+    if _worker:
+        _worker.add(run)
+    else:
+        run()
+    if not _is_behind and not done.wait(_IN_ORDER_SECONDS):
+        _is_behind = not done.is_set()
+    return done
+
+
+def add(writer: Task[None] | sync.Event) -> None:
+    """The launcher does not exit before this writer is done."""
+    with _lock:
+        _unfinished[:] = [*(each for each in _unfinished if not each.wait(0)), writer]
 
 
 def note_progress() -> None:
@@ -35,6 +81,6 @@ def wait(signals: list[int], has_failed: bool) -> None:
 
     def is_over() -> bool:
         is_stalled = has_failed and clock.now() > _progress_at + _STALL_SECONDS
-        return all(each.wait(0) for each in _writers) or is_stalled or bool(signals)
+        return all(each.wait(0) for each in _unfinished) or is_stalled or bool(signals)
 
     poll(is_over, math.inf)

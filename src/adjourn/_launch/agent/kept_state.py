@@ -25,6 +25,8 @@ class KeptState:
         self, request: messages.KeepRequest, channel: Channel, is_member: Callable[[Process], bool]
     ) -> None:
         """Every answer is one byte, with a descriptor unless the request has failed."""
+        if not channel.has_room():  # `keep()` reads each answer before it asks again
+            return channel.hang_up()
         if channel not in self._members:
             if (sender := Process.find(channel.peer_pid())) and is_member(sender):
                 self._members.add(channel)

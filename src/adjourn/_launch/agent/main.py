@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 
 from adjourn._launch import registry
-from adjourn._launch.agent import conclusion, environment, file_limit
+from adjourn._launch.agent import backlog, conclusion, environment, file_limit
 from adjourn._launch.agent.attempts import Attempts
 from adjourn._launch.agent.file_timers import FileTimers
 from adjourn._launch.agent.logs import Logs
@@ -144,6 +144,7 @@ def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
     keeper.start_keeper(fork_without=sockets if inheritable else None)
     try:
         file_limit.lift()
+        backlog.take_over_console()
         log.open()
         events.serve()
         timers.listen(keeper.is_member)

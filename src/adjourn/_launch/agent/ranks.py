@@ -79,7 +79,8 @@ class Ranks:
         asked = []
         for rank in self:
             if (channel := rank.channel) and not rank.gone:
-                channel.send(messages.SnapshotRequest(number, with_stacks))
+                if channel.has_room():  # or questions would pile up for a rank that reads none
+                    channel.send(messages.SnapshotRequest(number, with_stacks))
                 asked.append(rank)
         poll(lambda: all(number in rank.answers for rank in asked), _ANSWER_SECONDS, 0.005)
         answers = {rank.number: rank.answers.pop(number, None) for rank in self}

@@ -26,7 +26,7 @@ from adjourn._launch.nodes.assignment import Assignment
 from adjourn._launch.script import command as commands
 from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model.cause import Cause
-from adjourn._os import console, threads, throttle
+from adjourn._os import console, throttle
 from adjourn._os.processes import Process
 from adjourn._torch import numa
 
@@ -39,9 +39,7 @@ class Starter:
     def __init__(self, job: Job, folder: str, keeper: KeeperClient) -> None:
         self._job, self._folder, self._keeper = job, folder, keeper
         self.is_forged, self.is_member = keeper.is_forged, keeper.is_member
-        # A console that nobody reads must not hold up the launcher.
-        self._printer = threads.Worker(threads.warn("a notice", "it is not printed"))
-        self._fallbacks = Fallbacks(lambda text: self._printer.add(lambda: console.say(text)))
+        self._fallbacks = Fallbacks()
         self._standbys = Standbys(folder, keeper, self._fallbacks)
         self._scheduler: Scheduler | None = None
         self._next_specs: list[RankSpec] = []
@@ -218,4 +216,3 @@ class Starter:
 
     def close(self) -> None:
         self._standbys.dismiss(self._standbys)
-        self._printer.finish(1.0)

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable
 
 from adjourn._control import messages
-from adjourn._control.channel import Channel
+from adjourn._control.channel import BufferedChannel, Channel
 from adjourn._control.messages import RankSpec
 from adjourn._control.variables import StandbyConfig
 from adjourn._launch import registry
@@ -61,7 +61,8 @@ class KeeperClient:
                 inherited.close()
             keeper.main(theirs, self._folder)
         theirs.close()
-        self._keeper, self._to_keeper = Process.find(pid), Channel(ours, messages.FromParent)
+        self._keeper = Process.find(pid)
+        self._to_keeper = BufferedChannel(ours, messages.FromParent)
         self._server = self._to_server = None
         self._server_asked = False
         self._events.attach(self._to_keeper)

@@ -1,8 +1,7 @@
 """What the launcher has had to give up of its standbys, and telling the user once."""
 
-from collections.abc import Callable
-
 from adjourn._model import render
+from adjourn._os import console
 
 # From the least loss to the greatest.
 COMPILER = "compiler"  # importing torch's compiler early
@@ -16,8 +15,7 @@ _CONSEQUENCES = {
 
 
 class Fallbacks:
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self._say = say
+    def __init__(self) -> None:
         self._said: set[str] = set()
         self._for_job: set[str] = set()
         self._for_attempt: set[str] = set()
@@ -39,4 +37,4 @@ class Fallbacks:
     def say_once(self, topic: str, text: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            self._say(text)
+            console.say(text)

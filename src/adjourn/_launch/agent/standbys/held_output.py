@@ -44,17 +44,22 @@ class _Stream:
             while len(self.held) <= _LIMIT_BYTES and (data := os.read(self._reader, 1 << 16)):
                 self.held += data
 
-    def pass_on(self) -> None:
+    def pass_on(self, wait: bool) -> None:
         self.collect()
-        if self.held:
-            target = self.log_file or self._console
-            # A full disk or a reader that has gone is for the rank's own writes to find.
-            with (
-                contextlib.suppress(OSError),
-                open(target, "ab" if self.log_file else "wb", closefd=bool(self.log_file)) as out,
-            ):
-                out.write(self.held)
-            self.held.clear()
+        data, self.held = self.held, bytearray()
+        if data and self.log_file:
+            self._write(data)
+        elif data:
+            backlog.write(lambda: self._write(data)).wait(None if wait else 0)
+
+    def _write(self, data: bytearray) -> None:
+        target = self.log_file or self._console
+        # A full disk or a reader that has gone is for the rank's own writes to find.
+        with (
+            contextlib.suppress(OSError),
+            open(target, "ab" if self.log_file else "wb", closefd=bool(self.log_file)) as out,
+        ):
+            out.write(data)
 
     def close(self) -> None:
         os.close(self._reader)
@@ -90,17 +95,18 @@ class HeldOutput:
         for stream, path in zip(self._streams, outputs, strict=False):
             stream.log_file = path
 
-    def pass_on(self) -> None:
+    def pass_on(self, wait: bool = False) -> None:
+        """With `wait`, it returns only once the console has taken the output."""
         for stream in self._streams:
-            stream.pass_on()
+            stream.pass_on(wait)
 
     def follow(self) -> None:
         """For children that the standby has started. They write here for as long as they live."""
 
         def copy() -> None:
             while not self._closing.wait(0.05):
-                self.pass_on()
-            self.pass_on()
+                self.pass_on(wait=True)
+            self.pass_on(wait=True)
 
         self._follower = threads.background(
             copy, threads.warn("copying output", "some may be lost")
@@ -108,7 +114,7 @@ class HeldOutput:
 
     def close(self) -> None:
         self._closing.set()
-        if self._follower and not self._follower.wait(10):
+        if self._follower and not self._follower.wait(1.0):
             return backlog.add(self._follower)
         for stream in self._streams:
             stream.close()
