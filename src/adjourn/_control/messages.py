@@ -147,6 +147,8 @@ class Paused(Message):
     location: str
     modules: tuple[str, ...]
     mentions_call: bool  # `adjourn.standby()` stands somewhere in its source
+    reason: str = ""  # such as "lab writes to train.log", if the line alone does not show it
+    is_at_call: bool = False
 
 
 @dataclass(frozen=True)
@@ -171,10 +173,11 @@ class GaveUp(Message):
     FAILED: ClassVar[str] = "failed"
     OPENED_GPU: ClassVar[str] = "gpu"
     COMPILER_SHOWS: ClassVar[str] = "compiler"  # the script could tell that it was imported early
-    STALE: ClassVar[str] = "stale"  # a file has changed
+    STALE: ClassVar[str] = "stale"  # a file has changed, or it cannot wait as it is
 
     kind: str
     reason: str
+    to_avoid: tuple[str, ...] = ()  # paths that have changed, locks that it held, open downloads
 
 
 @dataclass(frozen=True)

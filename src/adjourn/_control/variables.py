@@ -76,4 +76,5 @@ class StandbyConfig:
     signals: tuple[int, ...]  # those that stop a job
     route: tuple[Caller, ...] = ()
     late: tuple[str, ...] = ()  # the variables that may change until its turn
+    avoided: tuple[str, ...] = ()  # the paths and addresses before whose use it pauses
     consoles: tuple[int, ...] = ()  # the descriptors to which the keeper moved stdout and stderr

@@ -22,7 +22,8 @@ class Allowance:
         self.due = max(self.due, clock.now() + CLEAN_UP_SECONDS + 1)
 
     def update(self) -> None:
-        if self.due > -math.inf and self.files():
+        """Also before `begin`, since a rank whose save holds the GIL cannot tell its launcher."""
+        if self.files():
             self.due = max(self.due, min(clock.now() + _BETWEEN_FILES_SECONDS, self._limit))
 
     def files(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Python stacks, and the places in them that mean something to the user."""
 
 import functools
+import glob
 import os
 import re
 import sys
@@ -11,12 +12,18 @@ from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
 
 from adjourn._os import internals
+from adjourn._os.errors import suppress_system_errors
 
 USER, FRAMEWORK, TORCH, PYTHON, OURS = "user", "framework", "torch", "python", "ours"
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STDLIB = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
+_PYTHONPATH = [
+    os.path.join(os.path.abspath(folder), "")
+    for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if folder
+]
 _STARTS_PROGRAM = os.path.join(PACKAGE, "_launch", "script", "run.py")
 _SHOWN_FRAMES = 12
 
@@ -48,12 +55,26 @@ class Position(NamedTuple):
 Stack = Sequence[Frame]  # outermost first
 
 
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """The packages and modules that `pip install --target` or its like has put in this folder."""
+    names: set[str] = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with suppress_system_errors(), open(record, errors="replace") as lines:
+            names.update(re.split("[/,]", line, maxsplit=1)[0] for line in lines)
+    return frozenset(names)
+
+
 @functools.lru_cache(maxsize=4096)
 def installed_name(file: str) -> str | None:
     """`torch/nn/module.py` for a file of an installed package."""
     match = _INSTALLED.match(file)
     if match:
         return match[1]
+    for folder in _PYTHONPATH:
+        name = file.removeprefix(folder)
+        if name != file and name.partition(os.sep)[0] in _installed_in(folder):
+            return name
     root = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or "")
     return "torch" + file[len(root) :] if root and file.startswith(root + os.sep) else None
 

@@ -86,7 +86,14 @@ def finalizers() -> list[tuple[Any, Callable[..., object]]]:
     return [(finalizer, entry.func) for finalizer, entry in list(registry.items())]
 
 
-def remove_temporary_folders() -> None:
-    for finalizer, function in finalizers():
-        if getattr(function, "__qualname__", "") == "TemporaryDirectory._cleanup":
-            finalizer()
+def unaudited_functions() -> list[Any]:
+    """With these, multiprocessing starts programs and opens shared memory. They raise no event."""
+    import _posixshmem  # type: ignore[import-not-found]
+    import _posixsubprocess
+
+    return [_posixsubprocess.fork_exec, _posixshmem.shm_open]
+
+
+def is_being_imported(module: object) -> bool:
+    spec = vars(module).get("__spec__") if type(module) is ModuleType else None
+    return bool(getattr(spec, "_initializing", False))

@@ -15,16 +15,35 @@ from adjourn._os.frames import Frame, Stack
 UNKNOWN = object()
 
 
-@functools.lru_cache(maxsize=32)
-def _nodes_at(file: str, line: int) -> list[Any] | None:
-    """Those that span the line, outermost first. None if there is no source."""
+@functools.lru_cache(maxsize=8)
+def _tree(file: str) -> ast.Module | None:
     if file == "<string>":  # Python 3.13.0 gives the text of `python -c` for any such code
         return None
     try:
-        tree = ast.parse(sources.texts.get(file) or "".join(linecache.getlines(file)))
+        return ast.parse(sources.texts.get(file) or "".join(linecache.getlines(file)))
     except (SyntaxError, ValueError, RecursionError):  # it has been edited
         return None
-    return [node for node in ast.walk(tree) if _spans([node], line)] or None
+
+
+@functools.lru_cache(maxsize=32)
+def _nodes_at(file: str, line: int) -> list[Any] | None:
+    """Those that span the line, outermost first. None if there is no source."""
+    tree = _tree(file)
+    return (tree and [node for node in ast.walk(tree) if _spans([node], line)]) or None
+
+
+def around(frame: Frame) -> list[ast.AST]:
+    """The frame's function or module, and then each statement in it that spans the frame's line."""
+    tree, nodes = _tree(frame.file), _nodes_at(frame.file, frame.line)
+    if not (tree and nodes):
+        return []
+    found: list[ast.AST] = [tree]
+    for node in nodes:
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            found = [node]
+        elif isinstance(node, (ast.stmt, ast.ExceptHandler)):
+            found.append(node)
+    return found
 
 
 def _spans(nodes: list[Any], line: int) -> bool:

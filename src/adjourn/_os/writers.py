@@ -39,6 +39,11 @@ def _open_for_writing(pid: int | str) -> dict[tuple[int, int], _File]:
     return {key: file for key, file in found.items() if key not in consoles}
 
 
+def is_overwriting() -> bool:
+    """Whether this process has a file open for writing, other than to append to it."""
+    return any(not file.is_log for file in _open_for_writing("self").values())
+
+
 class Writers:
     """Made at a failure. A file that is opened later counts for as long as it stays open.
 

@@ -1,16 +1,17 @@
 """Importing `torch._dynamo` ahead of the first optimizer, which would spend seconds on it."""
 
+import builtins
 import contextlib
 import linecache
 import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from adjourn._torch import gpu_context
+from adjourn._torch import gpu_context, patch
 
 MODULE = "torch._dynamo"
 _USES_COMPILER = re.compile(r"optim|compile|[pP]arallel|fsdp|distributed\.tensor|checkpoint")
@@ -66,22 +67,40 @@ def _recording_reads() -> Iterator[set[str]]:
         environ_class.__getitem__ = original
 
 
-def load_early(usual: Setting, source: bytes) -> bool:
+@contextlib.contextmanager
+def _recording_imports() -> Iterator[set[str]]:
+    """The packages that are asked for, also those that are loaded already."""
+    packages: set[str] = set()
+
+    def recording(original: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        module = original(name, *args, **kwargs)
+        packages.add(str(getattr(module, "__name__", name)).partition(".")[0])
+        return module
+
+    with patch.wrapped(builtins, "__import__", recording):
+        yield packages
+
+
+def load_early(usual: Setting, source: bytes, unfinished: Collection[str]) -> bool:
     """Import it now, unless the script is going to change the circumstances first.
 
     `usual` is what the running rank had when it made this import, and `source` is the user's code.
-    Which variables matter is known only afterwards. So False means that the import was made, that
-    the script could tell, and that this process must not be used.
+    The process is in the middle of importing the packages `unfinished`. Which variables and
+    packages matter is known only afterwards. So False means that the import was made, that the
+    script could tell, and that this process must not be used.
     """
-    if MODULE in sys.modules or "torch" not in sys.modules:
+    if MODULE in sys.modules or "torch" not in sys.modules or "torch" in unfinished:
         return True
     before, defined = Setting.now(), set(os.environ)
     if before.rest != usual.rest:
         return True
     had_driver = gpu_context.driver_has_started()
-    with _recording_reads() as read:
-        load()
-    if gpu_context.driver_has_started() and not had_driver:
+    with _recording_reads() as read, _recording_imports() as imported:
+        try:
+            load()
+        except Exception:  # the script's own import will raise it, if it is more than our doing
+            return False
+    if (gpu_context.driver_has_started() and not had_driver) or imported & set(unfinished):
         return False
     set_later = dict(before.variables.items() ^ usual.variables.items())
     # The next attempt may take a branch that the running one has not taken.

@@ -5,24 +5,44 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FrameType
 
 from adjourn._os import frames
+from adjourn._torch import patch
 
+_QUERIES = "init", "current_device", "get_device_properties"  # also for the capability and the name
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
-def is_opened_by(code: CodeType) -> bool:
-    """Each of torch's device modules has this function, and native code calls it too."""
+def is_lazy_init(code: CodeType) -> bool:
+    """Torch calls this function of a device's module before it uses the device in any way."""
     return code.co_name == "_lazy_init" and frames.owner_of(code.co_filename) == frames.TORCH
 
 
+def is_query(caller: FrameType | None) -> bool:
+    """Whether this caller of `_lazy_init` only starts CUDA's driver, and opens no context."""
+    if caller is None or caller.f_globals.get("__name__") != "torch.cuda":
+        return False
+    return caller.f_code.co_name in _QUERIES
+
+
+def still_announcing() -> contextlib.AbstractContextManager[None]:
+    """Around queries, so that torch still calls `_lazy_init` before its first tensor on the GPU.
+
+    Its native code makes that call only once, and `current_device()` would use it up. The answer
+    is 0 until the process sets a device, which is no query.
+    """
+    return patch.wrapped(sys.modules["torch._C"], "_cuda_getDevice", lambda _: 0)
+
+
 def is_open() -> bool:
-    for name in "torch.cuda", "torch.xpu":
-        # Not getattr: the module may be in the middle of its own import.
-        if name in sys.modules and vars(sys.modules[name]).get("_initialized"):
+    """The driver knows of contexts that torch, CuPy, JAX or any other library has opened."""
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    for device in _devices():
+        _driver().cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
+        if active.value:
             return True
-    return _driver_has_context()
+    return False
 
 
 def driver_has_started() -> bool:
@@ -54,13 +74,3 @@ def _devices() -> range:
     with contextlib.suppress(OSError):  # it is not loaded
         _driver().cuDeviceGetCount(ctypes.byref(count))
     return range(count.value)
-
-
-def _driver_has_context() -> bool:
-    """For CuPy, JAX and others."""
-    flags, active = ctypes.c_uint(), ctypes.c_int()
-    for device in _devices():
-        _driver().cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
-        if active.value:
-            return True
-    return False

@@ -16,6 +16,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from adjourn._group import exceptions
+from adjourn._group.signals.saves import SaveWatch
 from adjourn._model.cause import Cause
 from adjourn._model.timeouts import Timeouts
 from adjourn._os import frames, internals, spare_signal, sync, threads
@@ -111,9 +112,10 @@ class Request:
     is_ready: Callable[[FrameType | None], bool] = _anywhere
     on_clean_up: Callable[[], object] = threads.never  # the program's `finally` blocks have begun
     for_import: float = math.inf  # how long to wait for an import
-    for_handler: float = math.inf  # and for another exception's handler
-    spares_files: bool = False  # even the first exception waits for a file that is being written
+    for_handler: float = math.inf  # and for another exception's handler, or a save that is idle
+    spares_files: bool = False  # even the first exception waits for any file that is opened later
     writers: Writers = field(default_factory=Writers)
+    save: SaveWatch = field(default_factory=SaveWatch)
     since: float = field(default_factory=time.monotonic)
     raised_at: float = -math.inf
     raised_in: set[CodeType] = field(default_factory=set)  # the functions on the stack then
@@ -154,17 +156,25 @@ def submit(request: Request) -> None:
     signal_main_thread()
 
     def repeat() -> None:
-        has_seen_exception = False
+        has_begun = False
         while not request.withdrawn.wait(0.01 if time.monotonic() < request.since + 0.2 else 0.1):
             signal_main_thread()
-            if not has_seen_exception and internals.exception_in_flight(threads.main_id()):
-                has_seen_exception = True
+            if not has_begun and _is_cleaning_up():
+                has_begun = True
                 request.on_clean_up()
         _requests.remove(request)
 
     on_error = threads.warn("stopping the main thread", "it may run until its deadline")
     with contextlib.suppress(threads.ThreadStartError):  # then one signal and the deadline must do
         threads.background(repeat, on_error)
+
+
+def _is_cleaning_up() -> bool:
+    """Whether the main thread handles an exception, or finishes a save, which gets as much time."""
+    main = threads.main_id()
+    if internals.exception_in_flight(main):
+        return True
+    return SaveWatch().is_saving(internals.frames_by_thread().get(main))
 
 
 def force(make_error: Callable[[], BaseException], withdrawn: sync.Event) -> None:
@@ -235,6 +245,8 @@ def _is_good_moment(request: Request, frame: FrameType | None) -> bool:
         return False
     error = sys.exc_info()[1]
     if error is None:
+        if request.save.is_saving(frame):
+            return _has_waited_enough(request)
         # A module that is cut off halfway often cannot be imported again.
         depth = request.import_depth
         if depth is not None and frames.import_depth(frame) > depth:
@@ -248,7 +260,12 @@ def _is_good_moment(request: Request, frame: FrameType | None) -> bool:
         return frames.owner_of(error.__traceback__.tb_frame.f_code.co_filename) == frames.TORCH
     if exceptions.is_secondary(error) or not isinstance(error, Exception):
         return False  # it is on its way out already: leave its `finally` blocks alone
-    return now >= request.since + request.for_handler and not request.writers.paths()
+    return _has_waited_enough(request)
+
+
+def _has_waited_enough(request: Request) -> bool:
+    """For a handler or a save. While a file is being written, only the deadline ends that wait."""
+    return time.monotonic() >= request.since + request.for_handler and not request.writers.paths()
 
 
 protected(_handle)

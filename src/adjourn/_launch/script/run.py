@@ -12,7 +12,7 @@ from adjourn._control import messages
 from adjourn._control.variables import STANDBY_VARIABLE, StandbyConfig
 from adjourn._group import events, exceptions, launcher_client, process
 from adjourn._group.launcher_client import LauncherClient
-from adjourn._group.signals import async_raise
+from adjourn._group.signals import async_raise, saves
 from adjourn._launch.script import finalize, patched_init
 from adjourn._launch.script import program as programs
 from adjourn._launch.standby import api as standby_api
@@ -103,6 +103,7 @@ def _exit(launcher: LauncherClient, error: BaseException | None) -> NoReturn:
             except Exception:  # the script's exit hooks must still run
                 debug.log("the script's excepthook raised", exc_info=True)
         _wind_down()
+        saves.wait_for_other_threads()
         _close_groups(error, scripts_too=True)
         events.ending(events.Ending(None, launcher.cause, error))
         if exceptions.own(error):  # under torchrun, its peers die of SIGTERM with no destructors
@@ -127,7 +128,7 @@ def _join(imports: Imports) -> LauncherClient | None:
 
 def _on_standby_call(standby: Standby | None, frame: types.FrameType) -> None:
     if standby and standby.is_waiting:
-        standby.pause(frame)
+        standby.pause(frame, is_at_call=True)
     if launcher := launcher_client.find():  # the next standby may run as far as this rank has
         launcher.send(messages.ReachedStandbyCall(pause_point.callers(frame)))
 

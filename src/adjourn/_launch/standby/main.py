@@ -7,28 +7,39 @@ hook, since the script's clean-up could touch the files of the job that is runni
 import contextlib
 import gc
 import importlib
+import math
+import mmap
 import os
 import queue
 import sys
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from adjourn._control import messages, variables
 from adjourn._control.channel import Channel
 from adjourn._control.messages import GaveUp
 from adjourn._control.variables import StandbyConfig
 from adjourn._group import launcher_client
-from adjourn._launch.standby import isolation, pause_point
+from adjourn._launch.standby import audit, isolation, pause_point
+from adjourn._launch.standby.effects import Effects, shown
+from adjourn._launch.standby.footprint import Footprint
 from adjourn._launch.standby.import_watcher import Imports
 from adjourn._launch.standby.late_variables import LateVariables
 from adjourn._launch.standby.pause_point import PausePoint
 from adjourn._model import codec
 from adjourn._model.codec import Message
-from adjourn._os import frames, internals, sources, threads
+from adjourn._os import frames, internals, sources, sync, threads
 from adjourn._torch import compiler, gpu_context, preload
 
 _IMPORTABLE = (".py", ".so", ".dist-info")
+# A new process would be handling these too. The footprint covers what the last two depend on.
+_REPEATABLE = ImportError, SystemExit, FileNotFoundError, FileExistsError
+_STUCK_SECONDS, _STUCK_LOOKS = 5.0, 20
+_FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 1.0, 60.0
+_MOST_TO_AVOID = 100
 
 
 def _importable(folder: str) -> set[str]:
@@ -37,6 +48,10 @@ def _importable(folder: str) -> set[str]:
         return {name for name in os.listdir(folder or ".") if name.endswith(_IMPORTABLE)}
     except OSError:
         return set()
+
+
+def _unfinished_modules() -> set[str]:
+    return {name for name, each in sys.modules.copy().items() if internals.is_being_imported(each)}
 
 
 class Standby:
@@ -50,18 +65,28 @@ class Standby:
         self._requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._streams = isolation.Streams(config.consoles)
         self._handlers = isolation.Handlers(config.signals)
-        self._point = PausePoint(config.route, self.pause, self._fail, self._opened_gpu)
+        self._footprint = Footprint(os.path.join(self._folder, f"{config.key}.journal"))
+        self._effects = Effects(self._footprint, bool(config.route), config.avoided)
+        self._watching = contextlib.ExitStack()
+        self._point = PausePoint(
+            config.route, self.pause, self._on_event, self._fail, self._opened_gpu
+        )
+        self._has_had_turn = mmap.mmap(-1, 1)  # one byte, which forked children share
+        self._is_paused = self._is_leaving = False
+        self._leaving = sync.RLock()
         self._late = LateVariables(config.late, self.pause)
         self._listings: dict[str, set[str]] = {}
         self.is_waiting = True
         imports.libraries = []
         launcher_client.instead_of_connecting = lambda: self._fail("it opens a process group")
         os.register_at_fork(after_in_child=self._on_fork)
-        threads.background(self._listen, lambda error: self._fail(threads.describe("it", error)))
+        threads.background(self._listen, self._on_error)
 
     def start(self) -> None:
         """Call this just before the script."""
         self._list_folders()
+        threads.background(self._watch_for_held_back, self._on_error)
+        self._watching.enter_context(audit.listening(self._effects.events, self._on_event))
         if sys.gettrace():  # a debugger or a coverage tool was there first
             self.pause(None)
         else:
@@ -75,18 +100,52 @@ class Standby:
             self._fail("it did not reach that call")
         self.pause(None)
 
-    def pause(self, frame: FrameType | None) -> None:
-        """Returns when this process is a rank."""
+    def _on_event(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
+        """Returns when the call that the event announces may be made."""
+        if self._has_had_turn[0] or not (effect := self._effects.judge(event, arguments, frame)):
+            return
+        if not (self.is_waiting and threads.in_main_thread()) or self._is_leaving:
+            # Only the main thread of the standby itself can pause, so the others wait for its turn.
+            self._footprint.hold_back(" ".join(filter(None, [pause_point.place(frame)[1], effect])))
+            threads.poll(lambda: self._has_had_turn[0], math.inf)
+        elif self._is_paused:  # so it comes from an import that we are making early
+            self._give_up(GaveUp.COMPILER_SHOWS, "")
+        else:
+            self.pause(frame, effect)
+
+    def _watch_for_held_back(self) -> None:
+        """A main thread that waits for such a thread or child would never get to its pause."""
+        last, times = None, 0
+        while not self._is_paused:
+            sync.sleep(_STUCK_SECONDS / _STUCK_LOOKS)
+            self._footprint.hear_children()
+            frame = internals.frames_by_thread().get(threads.main_id())
+            position = self._footprint.held_back and frames.positions(frame)
+            last, times = position, times + 1 if position and position == last else 0
+            if times == _STUCK_LOOKS and not self._is_paused:
+                line, effect = pause_point.place(frame)[0], self._footprint.held_back
+                self._fail(f"{line} waits for a thread or process of its own, which {effect}")
+            del frame
+
+    def pause(self, frame: FrameType | None, effect: str = "", is_at_call: bool = False) -> None:
+        """Returns when this process is a rank. `effect` is what the script was about to do."""
         self._point.stop()
-        self._late.pause = None
+        self._late.pause, self._is_paused = None, True
         error = sys.exc_info()[1]
-        if error is not None and not isinstance(error, (ImportError, SystemExit)):
+        if error is not None and not isinstance(error, _REPEATABLE):
             self._fail(pause_point.describe(error))  # a new process may well not have this error
+        location, package = pause_point.place(frame)
+        reason = f"{package or 'the script'} {effect or 'runs code of its own'}"
+        paused = messages.Paused(
+            location, (), False, reason if effect or package else "", is_at_call
+        )
         try:
-            release = self._wait(frame)
+            release = self._wait(frame, paused)
         except BaseException as raised:  # from a timer's signal handler, for one
             self._fail(pause_point.describe(raised))
         self.is_waiting = False
+        self._watching.close()
+        self._footprint.close()
         self._streams.restore(release.outputs)
         self._handlers.restore()
         self._late.stop()
@@ -96,15 +155,17 @@ class Standby:
         if config := codec.decode(variables.RankConfig, release.config):
             launcher_client.connect(self._folder, config)
         self._on_release()
+        self._has_had_turn[0] = 1
 
-    def _wait(self, frame: FrameType | None) -> messages.Release:
-        if "torch.distributed" in sys.modules:
-            with contextlib.suppress(ImportError):  # we may be in the middle of torch's import
-                for name in preload.OURS:
-                    importlib.import_module(name)
-        self._say_paused(frame)
+    def _wait(self, frame: FrameType | None, paused: messages.Paused) -> messages.Release:
+        unfinished = {name.partition(".")[0] for name in _unfinished_modules()}
+        if "torch.distributed" in sys.modules and "torch" not in unfinished:
+            for name in preload.OURS:
+                importlib.import_module(name)
+        self._say_paused(frame, paused)
+        began = time.monotonic()
         while True:
-            match request := self._requests.get():
+            match request := self._next_request(began):
                 case messages.Release():
                     return request
                 case messages.Check(late):
@@ -116,17 +177,39 @@ class Standby:
                     source = b"".join(sources.texts.values())
                     # A `.env` file that the script has yet to read may set anything by then.
                     may_load = self._config.route or b"dotenv" not in source
-                    if may_load and not compiler.load_early(setting, source):
+                    if may_load and not compiler.load_early(setting, source, unfinished):
                         self._give_up(GaveUp.COMPILER_SHOWS, "")
-                    self._say_paused(frame)
+                    self._say_paused(frame, paused)
 
-    def _say_paused(self, frame: FrameType | None) -> None:
+    def _next_request(self, paused_at: float) -> Message:
+        """Meanwhile it looks at its files, so that it is replaced before a restart needs it.
+
+        It looks ever less often, since thousands of standbys may share one file server.
+        """
+        seconds = _FIRST_LOOK_SECONDS
+        while True:
+            with contextlib.suppress(queue.Empty):  # it is time to look
+                return self._requests.get(timeout=seconds)
+            began = time.monotonic()
+            self._require_none(self._footprint.changed(installed_too=False))
+            by_age = min((began - paused_at) / 10, _LONGEST_LOOK_SECONDS)
+            seconds = max(_FIRST_LOOK_SECONDS, by_age, 100 * (time.monotonic() - began))
+
+    def _say_paused(self, frame: FrameType | None, paused: messages.Paused) -> None:
         self._list_folders()
-        self._check(frame)
         gc.collect()  # or a full collection could fall into the first step
+        self._footprint.note_pause()
+        self._require_none(self._effects.unfinished())
+        self._check(frame)
         mentions_call = any(b"standby(" in text for text in sources.texts.values())
-        location, modules = pause_point.users_line(frame), tuple(sys.modules.copy())
-        self._channel.send(messages.Paused(location, modules, mentions_call))
+        modules = tuple(sys.modules.copy().keys() - _unfinished_modules())
+        self._channel.send(replace(paused, modules=modules, mentions_call=mentions_call))
+
+    def _require_none(self, obstacles: list[str]) -> None:
+        """The next standby may do better if it pauses before these paths or addresses."""
+        if obstacles:
+            to_avoid = tuple(dict.fromkeys(obstacles))[:_MOST_TO_AVOID]
+            self._give_up(GaveUp.STALE, f"it cannot wait with {shown(obstacles[0])}", to_avoid)
 
     def _list_folders(self) -> None:
         for folder in map(str, sys.path):
@@ -136,6 +219,7 @@ class Standby:
     def _check(self, frame: FrameType | None) -> None:
         if gpu_context.is_open():
             self._opened_gpu(frame)
+        self._require_none(self._footprint.changed(installed_too=True))
         stamps = [*sources.stamps.values(), *(self._imports.libraries or ())]
         if any(stamp.has_changed() for stamp in stamps) or any(
             _importable(folder) != names for folder, names in self._listings.items()
@@ -148,10 +232,13 @@ class Standby:
                 self._requests.put(request)
                 if isinstance(request, messages.Release):
                     return
-        _exit()
+        self._exit()
+
+    def _on_error(self, error: BaseException) -> None:
+        self._fail(threads.describe("it", error))
 
     def _opened_gpu(self, frame: FrameType | None) -> NoReturn:
-        who = pause_point.users_line(frame) or "the script"
+        who = pause_point.place(frame)[0] or "the script"
         for each in frames.outwards(frame):
             if each.f_code.co_filename in sources.texts:
                 break
@@ -163,12 +250,23 @@ class Standby:
     def _fail(self, reason: str) -> NoReturn:
         self._give_up(GaveUp.FAILED, reason)
 
-    def _give_up(self, kind: str, reason: str) -> NoReturn:
-        self._channel.send(GaveUp(kind, reason))
-        _exit()
+    def _give_up(self, kind: str, reason: str, to_avoid: tuple[str, ...] = ()) -> NoReturn:
+        self._channel.send(GaveUp(kind, reason, to_avoid))
+        self._exit()
+
+    def _exit(self) -> NoReturn:
+        """Run nothing of what Python does at exit, and only remove what the standby has made."""
+        try:
+            with self._leaving:  # the listener also gets here, once the launcher has hung up
+                self._is_leaving = True
+                self._footprint.undo()
+        finally:
+            os._exit(0)
 
     def _on_fork(self) -> None:
-        """A process that the script forks is not a standby."""
+        """A process that the script forks is not a standby, but its effects wait for the turn."""
+        self._footprint.on_fork()
+        self._effects.on_fork()
         if self.is_waiting:
             self.is_waiting = False
             self._point.stop()
@@ -176,11 +274,3 @@ class Standby:
             self._handlers.restore()
             self._channel.close()
             launcher_client.instead_of_connecting = lambda: None
-
-
-def _exit() -> NoReturn:
-    """Of all that Python does at exit, only remove the temporary folders."""
-    try:
-        internals.remove_temporary_folders()
-    finally:
-        os._exit(0)

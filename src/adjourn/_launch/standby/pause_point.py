@@ -3,7 +3,9 @@
 The code itself is not changed, and nothing of this is left once the standby has become a rank.
 """
 
+import contextlib
 import functools
+import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -12,14 +14,13 @@ from typing import Any, NoReturn
 
 from adjourn._control.variables import Caller
 from adjourn._group import exceptions
-from adjourn._launch.standby import safe_statements
+from adjourn._launch.standby import audit, safe_statements
+from adjourn._launch.standby.audit import Tracer
 from adjourn._os import debug, frames, internals, sources
 from adjourn._torch import gpu_context
 
 # These are judged as part of the statement that holds them.
 _COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
-
-Tracer = Callable[[FrameType, str, Any], Any]
 
 
 def callers(frame: FrameType | None) -> tuple[Caller, ...]:
@@ -31,9 +32,31 @@ def callers(frame: FrameType | None) -> tuple[Caller, ...]:
     )
 
 
-def users_line(frame: FrameType | None) -> str:
-    found = callers(frame)
-    return frames.Frame(found[-1].file, found[-1].line, "").location if found else ""
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def place(frame: FrameType | None) -> tuple[str, str]:
+    """The user's own innermost line, and the package that this line has gone into, if any.
+
+    The user's own code is what lies beside the program's main file, unless it was installed there.
+    """
+    main = vars(sys.modules["__main__"])
+    home = os.path.dirname(os.path.realpath(str(main.get("__file__"))))
+    packages: list[str] = []
+    for each in frames.outwards(frame):
+        file, package = each.f_code.co_filename, _package(each)
+        beside = tuple(os.path.join(folder, package) for folder in (home, os.getcwd()))
+        is_program = package in ("__main__", str(main.get("__package__")).partition(".")[0])
+        is_own = is_program or file.startswith(beside) or frames.installed_name(file)
+        if file in sources.stamps and is_own:
+            line = frames.Frame(file, each.f_lineno, "").location
+            if packages and packages[0] != packages[-1]:
+                return line, f"{packages[-1]} (through {packages[0]})"
+            return line, "".join(packages[:1])
+        if frames.owner_of(file) not in (frames.PYTHON, frames.OURS) and not file.startswith("<"):
+            packages.append(package)
+    return "", "".join(packages[:1])
 
 
 def describe(error: BaseException) -> str:
@@ -46,6 +69,17 @@ def _is_users(file: str) -> bool:
     return file in sources.texts or (not generated and frames.owner_of(file) == frames.USER)
 
 
+def _is_in_library_import(frame: FrameType) -> bool:
+    """What a library imports is a library too, even from a folder that is only on PYTHONPATH."""
+    return any(
+        each.f_code.co_name == "<module>"
+        and each.f_code.co_filename not in sources.texts
+        and frames.owner_of(each.f_code.co_filename) in (frames.FRAMEWORK, frames.TORCH)
+        and _package(each) != "__main__"
+        for each in frames.outwards(frame)
+    )
+
+
 @functools.cache
 def _statements(file: str) -> dict[int, list[safe_statements.Statement]]:
     return safe_statements.by_line(sources.texts[file])
@@ -55,17 +89,22 @@ class PausePoint:
     """Calls `pause` before the first line that is not known to be safe.
 
     With `route`, the frames through which the running rank reached `adjourn.standby()`, it lets
-    everything run. It then only makes sure that the script does not get past that call.
+    every line run. It then only makes sure that the script does not get past that call.
+
+    In any code, it pauses before torch opens a CUDA context, and tells `on_event` of the calls
+    that may give a path to native code.
     """
 
     def __init__(
         self,
         route: tuple[Caller, ...],
-        pause: Callable[[FrameType], None],
+        pause: Callable[[FrameType, str], None],
+        on_event: audit.Listener,
         give_up: Callable[[str], NoReturn],
         opened_gpu: Callable[[FrameType], NoReturn],
     ) -> None:
-        self._route, self._pause = route, pause
+        self._route, self._pause, self._on_event = route, pause, on_event
+        self._gpu_queries: contextlib.ExitStack | None = None
         self._give_up, self._opened_gpu = give_up, opened_gpu
         self._on_route: list[FrameType] = []
         self._gettrace = sys.gettrace
@@ -89,21 +128,35 @@ class PausePoint:
             for frame in frames.outwards(internals.frame()):
                 frame.f_trace = None
             _statements.cache_clear()
+            if self._gpu_queries:
+                self._gpu_queries.close()
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:
         """Runs for every call in the process, so the usual way through it is short."""
         code = frame.f_code
         name = code.co_name
-        if _is_users(code.co_filename) and name not in _COMPREHENSIONS:
-            return self._follow_route(frame) if self._route else self._judge_lines(frame)
-        if name == "<module>" and frame.f_globals is vars(sys.modules["__main__"]):
-            return None if self._route else self._judge_lines(frame)  # wherever it is installed
-        if name == "<module>":
-            frame.f_trace_lines = False
-            return self._check_gpu_after_import
-        if name == "_lazy_init" and gpu_context.is_opened_by(code):
-            self._opened_gpu(frame)
-        return None
+        is_users, tracer = _is_users(code.co_filename), None
+        if is_users and name not in _COMPREHENSIONS and not _is_in_library_import(frame):
+            tracer = self._follow_route(frame) if self._route else self._judge_lines(frame)
+        elif name == "<module>" and frame.f_globals is vars(sys.modules["__main__"]):
+            tracer = None if self._route else self._judge_lines(frame)  # wherever it is installed
+        elif name == "<module>":
+            frame.f_trace_lines, tracer = False, self._check_gpu_after_import
+        elif name == "_lazy_init" and gpu_context.is_lazy_init(code):
+            self._before_gpu_use(frame)
+        elif audit.may_take_a_path(name):
+            for use, path in audit.native_use(frame):
+                self._on_event(use, (path,), frame)
+        if (is_users or name == "<module>") and self._installed and audit.opens_natively(code):
+            return audit.after_native_opens(frame, tracer, self._on_event)
+        return tracer
+
+    def _before_gpu_use(self, frame: FrameType) -> None:
+        if not gpu_context.is_query(frame.f_back):
+            self._pause(frame, "opens a CUDA context")
+        elif not self._gpu_queries:
+            self._gpu_queries = contextlib.ExitStack()
+            self._gpu_queries.enter_context(gpu_context.still_announcing())
 
     def _check_gpu_after_import(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "return" and gpu_context.is_open():
@@ -112,7 +165,7 @@ class PausePoint:
     def _judge_lines(self, frame: FrameType) -> Tracer | None:
         file = frame.f_code.co_filename
         if file not in sources.texts or frame.f_code.co_name == "<lambda>":
-            self._pause(frame)
+            self._pause(frame, "")
             return None
         judged: list[safe_statements.Statement] = []
 
@@ -130,7 +183,7 @@ class PausePoint:
                 debug.log("cannot judge %s:%s", file, frame.f_lineno, exc_info=True)
                 safe = False
             if not safe:
-                self._pause(frame)
+                self._pause(frame, "")
 
         return on_event
 

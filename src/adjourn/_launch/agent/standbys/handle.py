@@ -29,6 +29,8 @@ class StandbyHandle:
     exit_code: int | None = None
     is_paused: bool = False
     location: str = ""  # of the pause
+    reason: str = ""  # for that pause, such as "lab writes to train.log"
+    is_at_call: bool = False
     modules: frozenset[str] = frozenset()
     mentions_call: bool = False  # `adjourn.standby()` stands somewhere in its source
     children: list[Process] = field(default_factory=list)

@@ -3,6 +3,7 @@
 Whatever goes wrong with one, the answer is to do without it, so it costs only time.
 """
 
+import collections
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,8 @@ from adjourn._os.threads import poll
 
 _KEY = "standby"
 _EXIT_SECONDS = 1.0
+_STRIKES = 2  # one change of a file only costs a new standby; after two, they pause before it
+_MOST_AVOIDED = 200  # they travel in an environment variable
 
 
 class Standbys:
@@ -36,6 +39,10 @@ class Standbys:
         self._released: list[HeldOutput] = []
         self._numbers = itertools.count()
         self._published: tuple[registry.Standby, ...] = ()
+        # How often a path or an address has made a standby unfit, by its local rank
+        self._strikes: dict[int, collections.Counter[str]] = collections.defaultdict(
+            collections.Counter
+        )
         self._were_late = False  # in the last restart that had standbys
         self.dead: set[int] = set()  # the local ranks whose standby was killed, or crashed
 
@@ -54,7 +61,9 @@ class Standbys:
         except OSError as error:
             return self.drop_all(f"their output cannot be kept ({error.strerror})")
         self._by_rank[spec.local_rank] = StandbyHandle(key, spec, route, output)
-        config = StandbyConfig(key, self._signals, route, spec.late)
+        strikes = self._strikes[spec.local_rank].most_common(_MOST_AVOIDED)
+        avoided = tuple(name for name, count in strikes if count >= _STRIKES)
+        config = StandbyConfig(key, self._signals, route, spec.late, avoided)
         self._keeper.start_standby(key, replace(spec, outputs=output.paths), config)
 
     def notice(self, event: Event) -> None:
@@ -76,8 +85,8 @@ class Standbys:
                 self._on_paused(each, message)
             case messages.Checked():
                 each.is_checked = True
-            case GaveUp(kind, reason):
-                self._on_gave_up(each, kind, reason)
+            case GaveUp():
+                self._on_gave_up(each, message)
             case messages.Exited(_, code):
                 each.exit_code, each.is_checked = code, False
             case Disconnected():
@@ -88,17 +97,24 @@ class Standbys:
 
     def _on_paused(self, each: StandbyHandle, message: messages.Paused) -> None:
         each.is_paused, each.location = True, message.location
+        each.reason, each.is_at_call = message.reason, message.is_at_call
         each.modules, each.mentions_call = frozenset(message.modules), message.mentions_call
         each.children = each.children_among(self._keeper.processes())
         if each.has_reached_the_store():
             self.drop(each, "it connects to the job's store")
 
-    def _on_gave_up(self, each: StandbyHandle, kind: str, reason: str) -> None:
+    def _on_gave_up(self, each: StandbyHandle, message: GaveUp) -> None:
+        kind, reason, strikes = message.kind, message.reason, self._strikes[each.spec.local_rank]
+        strikes.update(message.to_avoid)
+        # If it was told to pause before a path and has not, native code has used that path.
+        is_hopeless = any(strikes[name] > _STRIKES for name in message.to_avoid)
         if kind == GaveUp.COMPILER_SHOWS:
             self._fallbacks.drop(fallbacks.COMPILER, reason, for_job=True)
-        elif kind != GaveUp.STALE:
+        elif kind != GaveUp.STALE or is_hopeless:
             self.drop(each, reason, for_job=kind == GaveUp.OPENED_GPU)
         self.dismiss([each])
+        for peer in self:  # it has removed what it had made, on which they may have relied
+            peer.forget_check()
 
     def _on_death(self, each: StandbyHandle, code: int) -> None:
         self.dead.add(each.spec.local_rank)

@@ -47,7 +47,7 @@ class Scheduler:
             self._start_missing()
             for each in self._standbys:
                 self._offer_compiler(each)
-                self._report_repeated_imports(each)
+                self._report_early_pause(each)
         loading = [each for each in self._standbys if not each.is_paused]
         self._throttle.adjust(
             [each.process for each in loading if each.process],
@@ -97,20 +97,35 @@ class Scheduler:
         if setting and each.is_paused and self._fallbacks.allow(fallbacks.COMPILER):
             each.import_compiler(setting)
 
-    def _report_repeated_imports(self, each: StandbyHandle) -> None:
+    def _report_early_pause(self, each: StandbyHandle) -> None:
+        """Tell the user, once, what a restart will have to repeat, and how to avoid that."""
         rank = self._startup.ranks[each.spec.local_rank]
         may_get_further = each.mentions_call and not each.route and not rank.has_opened
         if not each.is_paused or may_get_further:
+            return
+        where = each.location or "the start"
+        where += f", where {each.reason}" if each.reason else ""
+        if each.route and each.reason and not each.is_at_call:
+            self._fallbacks.say_once(
+                "set-up",
+                f"restarts will repeat part of the code above adjourn.standby(), as standbys pause "
+                f"at {where}. Move that line below the call.",
+            )
             return
         packages: dict[str, float] = collections.defaultdict(float)
         for module, seconds in rank.import_seconds.items():
             if module not in each.modules:
                 packages[module.partition(".")[0]] += seconds
         if (total := sum(packages.values())) >= _WORTH_A_NOTICE_SECONDS:
+            amount = f"{total:.1f} s"
             slowest = ", ".join(sorted(packages, key=packages.__getitem__, reverse=True)[:3])
-            advice = "" if each.route else ", or call adjourn.standby() below them"
+            advice = "Move the imports above that line"
+            if each.reason:  # the import that it pauses in may be nearly done
+                amount, advice = f"up to {total:.1f} s", "Move the other imports above that line"
+            elif not each.route:
+                advice += ", or call adjourn.standby() below them"
             self._fallbacks.say_once(
                 "imports",
-                f"restarts will repeat {total:.1f} s of imports ({slowest}), as standbys pause at "
-                f"{each.location or 'the start'}. Move the imports above that line{advice}.",
+                f"restarts will repeat {amount} of imports ({slowest}), as standbys pause at "
+                f"{where}. {advice}.",
             )

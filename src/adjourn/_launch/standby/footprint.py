@@ -1,0 +1,211 @@
+"""The files that a standby has relied on or made, and whether they have changed since.
+
+This runs in the standby, and in the processes that it forks. A path's state is taken just before
+the script looks at it, so a change at any later moment shows as a difference at the standby's turn.
+"""
+
+import contextlib
+import os
+import pickle
+import re
+import shutil
+import stat
+import time
+import zlib
+from typing import NamedTuple
+
+from adjourn._os import frames, sources, sync
+
+# What the script has learnt of a path
+STATUS = "status"  # what is there; for a file, also which version of it
+CONTENTS = "contents"  # the same, by opening it
+TIMES = "times"  # also when a folder or an empty file was last changed
+LISTING = "listing"
+
+# Why a path is the standby's own
+MADE = "made"
+TEMPORARY = "temporary"  # made by `tempfile`, with all that is in it
+LOCK = "lock"  # an empty file that it has locked
+
+# Some file systems keep whole seconds. A second change that soon would leave the same times.
+_COARSEST_NANOSECONDS = 2 * 10**9
+_CHECKSUM_UP_TO_BYTES = 1 << 24
+_CODE = re.compile(r"\.(py[ci]?|so[.\d]*)$|\.dist-info")
+
+
+class _Input(NamedTuple):
+    kind: str
+    path: str
+    state: object
+    is_recent: bool = False  # it had just been changed, so an equal state proves nothing
+    digest: int | None = None  # of a folder's names, or of the bytes of a recent file
+
+
+class _Ownership(NamedTuple):
+    path: str
+    reason: str | None  # None once it has gone
+
+
+def _can_change(path: str) -> bool:
+    """False for the kernel's files, and for code, which `Standby` checks by itself."""
+    if f"{path}/".startswith(("/proc/", "/sys/", "/dev/")):
+        return path.startswith("/dev/shm")
+    is_installed_code = _CODE.search(frames.installed_name(path) or "")
+    return bool(path) and not is_installed_code and path not in sources.stamps
+
+
+def _state(kind: str, path: str) -> tuple[object, os.stat_result | None]:
+    link = None
+    try:
+        found = os.lstat(path)
+        if stat.S_ISLNK(found.st_mode):
+            link = os.readlink(path)
+            found = os.stat(path)
+        if kind == CONTENTS and stat.S_ISREG(found.st_mode):
+            # NFS answers `stat` from a cache, and asks the server only when a file is opened.
+            with open(path, "rb", buffering=0) as file:
+                found = os.fstat(file.fileno())
+    except OSError:
+        return link, None
+    # A folder's times change with every file in it, and an empty lock file's with every user.
+    if kind in (TIMES, LISTING) or (stat.S_ISREG(found.st_mode) and found.st_size):
+        return (link, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns), found
+    return (link, stat.S_IFMT(found.st_mode)), found
+
+
+class Footprint:
+    def __init__(self, journal: str) -> None:
+        """Forked children append what they do to the file `journal`, for the standby to read."""
+        self._pid, self._began = os.getpid(), time.time_ns()
+        self._journal, self._journal_read, self._journal_lock = journal, 0, sync.RLock()
+        self._inputs: dict[tuple[str, str], _Input] = {}
+        self._own: dict[str, str] = {}  # the reason, by path
+        self._as_left: dict[str, _Input] = {}  # what it had made, as that was at its pause
+        self.held_back = ""  # what another thread, or a child, is waiting to do
+
+    def rely_on(self, kind: str, path: str) -> None:
+        if (kind, path) not in self._inputs and _can_change(path) and not self.owns(path):
+            self._record(self._take(kind, path))
+
+    def rely_on_opened(self, path: str) -> None:
+        """For a file that native code has opened, at some time since the standby began."""
+        if any((kind, path) in self._inputs for kind in (CONTENTS, STATUS, TIMES)):
+            return
+        found = _state(STATUS, path)[1]
+        if found and found.st_size and found.st_ctime_ns > self._began and _can_change(path):
+            self._record(_Input(CONTENTS, path, "a version that may have been replaced"))
+        self.rely_on(CONTENTS, path)
+
+    def own(self, path: str, reason: str) -> None:
+        self._record(_Ownership(path, reason))
+
+    def owns(self, path: str) -> bool:
+        if path in self._own:
+            return True
+        while self._own and path != (path := os.path.dirname(path)):
+            if self._own.get(path) == TEMPORARY:
+                return True
+        return False
+
+    def move(self, source: str, target: str | None) -> None:
+        """None stands for a removal. A file that appears at `source` later is somebody else's."""
+        inside = list(self._own) if target and os.path.isdir(source) else []
+        for path in [each for each in inside if each.startswith(f"{source}/")]:
+            self.own(f"{target}{path.removeprefix(source)}", self._own[path])
+            self.move(path, None)
+        if self._own.get(source, LOCK) != LOCK:
+            self._record(_Ownership(source, None))
+
+    def hold_back(self, effect: str) -> None:
+        self._record(effect)
+
+    def _record(self, news: _Input | _Ownership | str) -> None:
+        self._apply(news)
+        if os.getpid() != self._pid:
+            with open(self._journal, "ab", buffering=0) as file:
+                file.write(pickle.dumps(news))
+
+    def _apply(self, news: _Input | _Ownership | str) -> None:
+        match news:
+            case _Input(kind, path):
+                self._inputs.setdefault((kind, path), news)
+            case _Ownership(path, None):
+                self._own.pop(path, None)
+            case _Ownership(path, str(reason)):
+                self._own[path] = reason
+            case str():
+                self.held_back = news
+
+    def hear_children(self) -> None:
+        with (
+            self._journal_lock,
+            contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError),  # no more yet
+            open(self._journal, "rb") as file,
+        ):
+            file.seek(self._journal_read)
+            while True:
+                self._apply(pickle.load(file))
+                self._journal_read = file.tell()
+
+    def on_fork(self) -> None:
+        self._journal_lock = sync.RLock()  # another thread of the parent may have held it
+
+    def _take(self, kind: str, path: str) -> _Input:
+        state, found = _state(kind, path)
+        is_recent = bool(found and found.st_ctime_ns > time.time_ns() - _COARSEST_NANOSECONDS)
+        is_small = found and stat.S_ISREG(found.st_mode) and found.st_size <= _CHECKSUM_UP_TO_BYTES
+        digest = self._digest(kind, path) if kind == LISTING or (is_recent and is_small) else None
+        return _Input(kind, path, state, is_recent, digest)
+
+    def _digest(self, kind: str, path: str) -> int | None:
+        with contextlib.suppress(OSError):  # it is not there
+            if kind == LISTING:
+                names = set(os.listdir(path)) - {"__pycache__"}
+                return hash(frozenset(n for n in names if os.path.join(path, n) not in self._own))
+            with open(path, "rb") as file:
+                return zlib.crc32(file.read())
+        return None
+
+    def _has_changed(self, known: _Input) -> bool:
+        kind, path = known.kind, known.path
+        is_same = _state(kind, path)[0] == known.state
+        if kind == LISTING:
+            return (known.is_recent or not is_same) and self._digest(kind, path) != known.digest
+        if is_same and known.digest is not None:
+            return self._digest(kind, path) != known.digest
+        return not is_same
+
+    def note_pause(self) -> None:
+        """Any later change to what the standby has made is somebody else's."""
+        self.hear_children()
+        made = [path for path, reason in list(self._own.items()) if reason != LOCK]
+        self._as_left = {path: self._take(STATUS, path) for path in made}
+
+    def changed(self, installed_too: bool) -> list[str]:
+        """The paths at which a new process would not find what the standby has relied on.
+
+        Those below site-packages are many, and seldom change.
+        """
+        self.hear_children()
+        inputs = [each for each in list(self._inputs.values()) if each.path not in self._own]
+        return [
+            each.path
+            for each in (*inputs, *self._as_left.values())
+            if (installed_too or not frames.installed_name(each.path)) and self._has_changed(each)
+        ]
+
+    def undo(self) -> None:
+        """For a standby that is not used. A file that the job may have written to is left."""
+        for path, reason in sorted(self._own.items(), reverse=True):
+            left = self._as_left.get(path)
+            is_folder = os.path.isdir(path) and not os.path.islink(path)
+            with contextlib.suppress(OSError):  # it has gone, or others have put files in it
+                if reason == TEMPORARY:
+                    (shutil.rmtree if is_folder else os.remove)(path)
+                elif left and not self._has_changed(left):
+                    (os.rmdir if is_folder else os.remove)(path)
+        self.close()
+
+    def close(self) -> None:
+        with contextlib.suppress(FileNotFoundError):  # no child has written to it
+            os.remove(self._journal)
