@@ -36,6 +36,7 @@ ENVIRONMENT = {
     "RES_OPTIONS": "attempts:0",  # torch looks up each store's name, and a lost query costs 5 s
 }
 ADJOURN_MODULES = "adjourn._cli.run", "adjourn._launch.agent.main", "adjourn._group.exit_hooks"
+ADVICE = "adjourn: restarts will repeat"  # the one line of ours that a healthy job may get
 RANK_LINE = re.compile(r"\[(rank \d+)\] (.*)\n")
 GLOO_GREETING = re.compile(r"^.*(\[Gloo\] Rank|connected peer ranks).*\n(\d*\n)*", re.MULTILINE)
 # torchrun's own logs, and a cache that only a process with its own import of torch makes.
@@ -87,6 +88,8 @@ def supervise(launcher: Launcher, program: Program, folder: Path, seconds: float
     for name in "work", "tmp":
         (folder / name).mkdir(parents=True)
     (folder / "program.py").write_text(program.source)
+    (folder / "site-packages").mkdir()
+    (folder / "site-packages" / "lab.py").write_text(program.library)
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
     if (pid := os.fork()) == 0:
@@ -129,7 +132,6 @@ def run_side(
 ) -> NoReturn:
     """Run every program on one side, and write its seed to `finished` when it has ended."""
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    launcher = (FRESH if options.fresh else FORKED)[side]
     # DDP imports the compiler, which takes seconds. Once imported, it doubles the cost of a run.
     waiting = sorted(programs, key=lambda seed: "ddp" in programs[seed].parts)
     running: dict[int, int] = {}
@@ -138,6 +140,7 @@ def run_side(
             os.write(finished, b"%d\n" % running.pop(os.wait()[0]))
             continue
         seed = waiting.pop(0)
+        launcher = (FRESH if options.fresh or programs[seed].library else FORKED)[side]
         if not options.fresh and side == "adjourn":
             preload(*ADJOURN_MODULES)
         if not options.fresh and "ddp" in programs[seed].parts:
@@ -178,7 +181,8 @@ def _changed(title: str, plain: list[str], guarded: list[str]) -> list[str]:
 def differences(plain: Result, guarded: Result) -> list[str]:
     """Lines with `-` are only in the plain run, and those with `+` only under adjourn."""
     found = _changed("status", [str(plain.status)], [str(guarded.status)])
-    found += [f"stderr: {line}" for line in guarded.stderr.splitlines() if "adjourn:" in line]
+    ours = [line for line in guarded.stderr.splitlines() if "adjourn:" in line]
+    found += [f"stderr: {line}" for line in ours if not line.startswith(ADVICE)]
     found += [f"survivor: {name}" for name in guarded.survivors]
     for rank in sorted(plain.output | guarded.output):
         lines = plain.output.get(rank, []), guarded.output.get(rank, [])

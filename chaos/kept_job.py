@@ -5,6 +5,7 @@ kept_job.py FORM          runs with it, and suffers the faults of `kept_faults.p
 """
 
 import contextlib
+import os
 import random
 import sys
 
@@ -70,8 +71,11 @@ def build(device):
 
 
 def main():
-    device = torch.device("cuda", kept_faults.LOCAL_RANK) if ON_GPU else torch.device("cpu")
+    device = torch.device("cpu")
     if ON_GPU:
+        if torch.cuda.device_count() == 1:  # NCCL refuses two ranks on one device of one host
+            os.environ["NCCL_HOSTID"] = f"rank-{kept_faults.RANK}"
+        device = torch.device("cuda", kept_faults.LOCAL_RANK % torch.cuda.device_count())
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if ON_GPU else "gloo")
     net, model = build(device)

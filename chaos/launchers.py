@@ -91,4 +91,7 @@ def fresh(*command: str) -> Launcher:
 
 
 FORKED: dict[str, Launcher] = {"plain": forked_plain, "adjourn": forked_adjourn}
-FRESH = {"plain": fresh("torch.distributed.run"), "adjourn": fresh("adjourn", "run")}
+FRESH = {
+    "plain": fresh("torch.distributed.run", "--max-restarts=1"),
+    "adjourn": fresh("adjourn", "run", "--max-restarts=1"),  # so that it has standbys
+}

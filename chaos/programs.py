@@ -11,6 +11,7 @@ import string
 import textwrap
 from dataclasses import dataclass
 
+from imports import IMPORTS, LIBRARY_HEAD
 from lifecycle import ENDINGS, INITS, OPENINGS, SETTINGS
 from steps import STEPS
 
@@ -57,7 +58,14 @@ def finish():
     say("finished")
 """
 
-PARTS = OPENINGS | SETTINGS | INITS | STEPS | ENDINGS
+USES_LIBRARY = """\
+sys.path.append(os.path.join(beside, "site-packages"))
+import lab
+lab.begin()
+"""
+AFTER_STANDBYS = "time.sleep(6)", "say(lab.end())"
+
+PARTS = IMPORTS | OPENINGS | SETTINGS | INITS | STEPS | ENDINGS
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,7 @@ class Program:
     ranks: int
     parts: tuple[str, ...]
     source: str
+    library: str = ""  # the installed module `lab`, if the program imports one
 
 
 def _choose(rng: random.Random) -> list[str]:
@@ -101,14 +110,21 @@ def generate(seed: int, only: str | None = None) -> Program:
     """With `only`, the program has that one part, and the plainest init and ending."""
     rng = random.Random(seed)
     ranks, names = rng.choice([2, 2, 3]), _choose(rng)
+    if (own := random.Random(f"imports of {seed}")).random() < 0.06:
+        names.insert(0, own.choice(list(IMPORTS)))
     if only:
         init = [] if only in INITS else ["init-from-environment"]
         names = [only, *init, *([] if only in ENDINGS else ["destroy"])]
     top, functions, init, calls, ending = [], [], [], ["say(total())"], []
+    library = ""
     for index, name in enumerate(names):
         unique = f"{name.replace('-', '_')}_{index}"
         text = _fill(name, unique, ranks, rng)
-        if name in SETTINGS:
+        if name in IMPORTS:
+            library = f"{LIBRARY_HEAD}{text}\n"
+            top.append(USES_LIBRARY)
+            calls += AFTER_STANDBYS
+        elif name in SETTINGS:
             functions += [_define(unique, text), f"settings.append({unique}())"]
         elif name in STEPS:
             functions.append(_define(unique, text))
@@ -118,4 +134,5 @@ def generate(seed: int, only: str | None = None) -> Program:
     main = _define("main", "\n".join([*calls, "advance()", "dist.barrier()"]))
     blocks = [HEAD, *top, HELPERS, *functions, main, "advance()", *init, "advance()", *ending]
     title = f"# Seed {seed}, for {ranks} ranks: {', '.join(names)}\n"
-    return Program(ranks, tuple(names), title + "\n\n".join(map(str.strip, blocks)) + "\n")
+    source = title + "\n\n".join(map(str.strip, blocks)) + "\n"
+    return Program(ranks, tuple(names), source, library)

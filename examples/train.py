@@ -6,6 +6,7 @@ adjourn run --nproc-per-node 4 --max-restarts 1 examples/train.py weights.pt --k
 import argparse
 import os
 import signal
+import time
 
 import torch
 import torch.distributed as dist
@@ -31,6 +32,7 @@ def main():
     parser.add_argument(
         "--kill-at", type=int, help="on the first attempt, rank 1 dies after this many steps"
     )
+    parser.add_argument("--wait-for", metavar="FILE", help="it dies only once this file exists")
     args = parser.parse_args()
 
     dist.init_process_group("gloo")
@@ -44,6 +46,8 @@ def main():
     state = adjourn.keep(model=model, optimizer=optimizer)
     for step in range(state.step, args.steps):
         if is_victim and step == args.kill_at:
+            while args.wait_for and not os.path.exists(args.wait_for):
+                time.sleep(0.1)
             os.kill(os.getpid(), signal.SIGKILL)
         points, labels = spirals(64)
         loss = nn.functional.cross_entropy(model(points), labels)

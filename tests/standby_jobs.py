@@ -4,8 +4,15 @@ import os
 import re
 import textwrap
 
+from harness import until
+
 # Most scripts here import no torch, which would only add seconds.
-HEAD = "import os, sys, time; ATTEMPT = os.environ['TORCHELASTIC_RESTART_COUNT']\n"
+HEAD = (
+    "import os, sys, time; ATTEMPT = os.environ['TORCHELASTIC_RESTART_COUNT']; "
+    "say = lambda *words: os.write(1, (' '.join(map(str, words)) + '\\n').encode()); "
+    # A standby does not notice these two, so a library can use them to keep in step with a test.
+    "import posix; mark, has_appeared = posix.mkfifo, lambda path: posix.access(path, 0)\n"
+)
 
 TAIL = """
 os.write(1, f"attempt {ATTEMPT} in {os.getpid()}\\n".encode())
@@ -29,6 +36,16 @@ def fail(run, job, status=0):
     """Gives the pids of the second attempt."""
     (run.folder / "fail").touch()
     return {int(pid) for pid in re.findall(r"attempt 1 in (\d+)", job.ends(status).output)}
+
+
+def paused_at(run, job, location):
+    """The standbys that are ready at this line, once there are any."""
+
+    def found():
+        assert job.process.poll() is None, job.output
+        return [each for each in run.standbys(job) if each.is_ready and each.location == location]
+
+    return until(found, lambda: f"a standby at {location} beside:\n{job.output}")
 
 
 def pids(standbys):

@@ -52,6 +52,12 @@ def test_a_slice_runs_alike_with_and_without_adjourn(run, env):
     job.ends(0, seconds=300).says("16 clean")
 
 
+@pytest.mark.slow
+def test_imports_with_effects_run_alike_beside_standbys(run, env, programs):
+    flags = "--count=6", "--jobs=2", "--only", *programs.IMPORTS
+    run.start(*RUNNER, *flags, env=env).ends(0, seconds=400).says("6 clean")
+
+
 def test_the_first_seeds_are_plain_torch_and_have_every_part(programs):
     generated = [programs.generate(seed) for seed in range(500)]
     assert generated == [programs.generate(seed) for seed in range(500)]

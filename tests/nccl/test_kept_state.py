@@ -8,8 +8,8 @@ from kept_jobs import ends_equal, launch
 from machine import ASSUMPTIONS, require
 
 AHEAD = """
-    toy.device = torch.device("cuda", rank)
-    torch.cuda.set_device(rank)
+    import gpus
+    torch.cuda.set_device(gpus.mine); toy.device = torch.device("cuda", gpus.mine)
     def work(attempt):
         objects = build(broadcast_buffers=False)
         state = adjourn.keep(**objects)
@@ -41,13 +41,13 @@ RETRY = """
     ids=["kill, harsher", "retry, milder"],
 )
 def test_an_update_behind_a_stuck_all_reduce_never_runs(run, fault, form, settings):
-    require(2, separate=True)
+    require(2)
     job = launch(run, AHEAD.format(fault=fault) + form, env=settings)
     ends_equal(job).says("resuming at step 4 from memory; no step is lost")
 
 
 @pytest.mark.parametrize("form", ["ddp-gpu", "fsdp2-gpu"])
 def test_a_storm_with_kept_state(run, form):
-    require(3, separate=True)
+    require(3)
     job = run.start(sys.executable, ROOT / "chaos" / "kept.py", form, "--faults=6")
     job.ends(0, seconds=400).says("weights equal")

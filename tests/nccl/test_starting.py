@@ -2,7 +2,7 @@
 
 import pytest
 from machine import IS_SIMULATED, logged
-from standby_jobs import fail, pids, start
+from standby_jobs import fail, paused_at, pids, start
 
 from adjourn._os import nvml
 
@@ -50,14 +50,23 @@ def test_a_standby_holds_no_context_and_uses_the_gpu_at_its_turn(run):
     assert fail(run, job) == pids(standbys)
 
 
-@pytest.mark.parametrize(
-    "library",
-    [
-        "import torch; torch.ones(1, device='cuda')",
-        "import ctypes; cuda = ctypes.CDLL('libcuda.so.1'); cuda.cuInit(0); cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)",
-    ],
-)
-def test_an_import_that_opens_a_context_is_named(run, library):
+@pytest.mark.parametrize("then", ["", "torch.ones(1, device='cuda')"])
+def test_asking_for_the_capability_is_not_opening_a_context(run, then):
+    library = f"import torch; torch.cuda.get_device_capability()\n{then}"
+    job = start(
+        run,
+        "import library\nsay('on the GPU', library.torch.ones(1).cuda().item())",
+        library=library,
+    )
+    standbys = paused_at(run, job, "train.py:2" if then else "train.py:3")
+    assert not nvml.memory_by_pid().get(standbys[0].process.pid)
+    assert not IS_SIMULATED or len(logged(run, "context created")) == 1
+    assert fail(run, job) == pids(standbys) and job.lines.count("on the GPU 1.0") == 2
+    job.never_says("no standbys")
+
+
+def test_an_import_that_opens_a_context_past_torch_is_named(run):
+    library = "import ctypes; cuda = ctypes.CDLL('libcuda.so.1'); cuda.cuInit(0); cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)"
     job = start(run, "import library", library=library)
     job.wait_for("the import of library at train.py:2 opens a CUDA context")
     assert len(fail(run, job)) == 1

@@ -16,10 +16,23 @@ def test_a_straggler_is_named(run, form, where):
     require(2, separate=True)
     if form == "gpu" and not IS_LEGACY:
         pytest.skip("nccl2 does not tell when a collective starts")
-    job = run.launch(JOB, form, "--device=cuda", "--slow=1", "--by=1")
+    env = {"TORCH_NCCL_ENABLE_TIMING": "1"} if form == "gpu" else {}
+    job = run.launch(JOB, form, "--device=cuda", "--slow=1", "--by=1", env=env)
     job.wait_for("keep waiting for rank 1")
     (run.folder / "stop").touch()
     job.ends(0).says(f"Rank 1 spends the extra time {where}")
+
+
+def test_collectives_are_not_timed_unless_the_user_asks(run):
+    source = """
+    import pickle
+    dump = pickle.loads(torch._C._distributed_c10d._dump_nccl_trace())
+    say("timed:", any(entry["time_discovered_started_ns"] or "duration_ms" in entry for entry in dump["entries"]))
+    """
+    if not IS_LEGACY:
+        pytest.skip("nccl2 has no such setting")
+    launch(run, OPEN + source).ends(0).never_says("timed: True")
+    launch(run, OPEN + source, env={"TORCH_NCCL_ENABLE_TIMING": "1"}).ends(0).says("timed: True")
 
 
 def test_queued_collectives_are_progress_until_the_last_has_completed(run):

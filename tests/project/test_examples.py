@@ -10,7 +10,7 @@ EXAMPLES = ROOT / "examples"
 @pytest.mark.slow
 def test_the_demo(run):
     job = run.start(sys.executable, EXAMPLES / "demo.py").ends(0)
-    job.says("killed by SIGKILL", "restarting (1 of 1)", "bit for bit")
+    job.says("killed by SIGKILL", "3 standbys are ready", "restarting (1 of 1)", "bit for bit")
     job.says("resuming at step 130 from memory; no step is lost")
 
 

@@ -146,6 +146,24 @@ def test_the_next_job_resumes_from_the_folder(run, package):
     job.never_says("not exact", "warning: keep")
 
 
+@slow
+@pytest.mark.parametrize("package", ["lightning.pytorch", "transformers", "accelerate"])
+def test_a_ready_standby_resumes_from_memory(fresh, package):
+    require(package.partition(".")[0])
+    fit = FITS.get(package, FITS["lightning"]).replace("PACKAGE", package)
+    waits = """
+    is_first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    while is_first and not os.path.exists("go"): time.sleep(0.02)
+    sys.argv.append(4 if is_first else -1)
+    say("trains in", os.getpid())
+    """
+    job = fresh.adjourn(COMMON + fit + waits + ENDING, "--max-restarts=1", ranks=1)
+    (standby,) = fresh.ready_standbys(job, 1)
+    (fresh.folder / "go").touch()
+    job.ends(0).says("resuming at step 4 from memory", f"trains in {standby.process.pid}")
+    job.never_says("not exact", "will repeat")
+
+
 def test_a_trainer_of_another_version_is_refused(run):
     source = """
         import adjourn.transformers

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 from harness import until
-from standby_jobs import fail, pids, start
+from standby_jobs import fail, paused_at, pids, start
 
 FAILS_IN_EACH_ATTEMPT = """
 os.write(1, f"attempt {ATTEMPT} in {os.getpid()}\\n".encode())
@@ -19,9 +19,9 @@ while not os.path.exists("finish"):
 @pytest.mark.quick("killed", "not ready")
 def test_a_bad_standby_costs_only_time(fresh, fate):
     library = f"""
-        if ATTEMPT == os.environ["RANK"] == "1" and not os.path.exists("slow"):
-            open("slow", "w").close()
-            while {fate == "stuck"} or ({fate == "not ready"} and not os.path.exists("finish")):
+        if ATTEMPT == os.environ["RANK"] == "1" and not has_appeared("slow"):
+            mark("slow")
+            while {fate == "stuck"} or ({fate == "not ready"} and not has_appeared("finish")):
                 time.sleep(0.02)
     """
     job = start(fresh, "import library", library=library, ranks=2)
@@ -45,8 +45,8 @@ def test_a_bad_standby_costs_only_time(fresh, fate):
 @pytest.mark.slow
 def test_standbys_are_given_up_only_when_they_are_late_twice_in_a_row(fresh):
     library = """
-        if ATTEMPT in "134" and not os.path.exists(f"stuck{ATTEMPT}"):
-            open(f"stuck{ATTEMPT}", "w").close()
+        if ATTEMPT in "134" and not has_appeared(f"stuck{ATTEMPT}"):
+            mark(f"stuck{ATTEMPT}")
             time.sleep(600)
     """
     job = start(
@@ -74,13 +74,14 @@ def test_standbys_are_given_up_only_when_they_are_late_twice_in_a_row(fresh):
 @pytest.mark.slow
 def test_a_restart_waits_for_no_standby_of_a_keeper_that_was_killed(fresh):
     # It takes seconds to end this child, so the launcher is due to start standbys right after.
-    library = """
-        import subprocess
-        if ATTEMPT == "1" and not os.path.exists("child"):
-            subprocess.Popen(["sh", "-c", "trap '' TERM; touch child; exec sleep 600"])
+    source = """
+        import adjourn, signal
+        if ATTEMPT == "1" and not has_appeared("child") and os.fork() == 0:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN); os.mkdir("child"); time.sleep(600)
+        adjourn.standby()
     """
-    job = start(fresh, "import library", library=library)
-    fresh.ready_standbys(job, 1)
+    job = start(fresh, source)
+    paused_at(fresh, job, "train.py:5")
     until((fresh.folder / "child").exists, "the standby's child")
     psutil.Process(job.process.pid).children()[0].kill()
     job.ends(0).says("the keeper process was killed", "attempt 1 in")

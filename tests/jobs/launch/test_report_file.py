@@ -66,3 +66,29 @@ def test_a_hook_that_raised_is_in_the_report(run, fails):
     (error,) = job.report["hook_errors"]
     assert (error["ranks"], error["location"]) == ([1], "train.py:3")
     assert error["message"].startswith("ZeroDivisionError") and len(job.report["attempts"]) == 1
+
+
+@pytest.mark.parametrize("flag", ["--report", "--events", "--metrics"])
+def test_a_flag_replaces_only_a_file_of_its_own_kind(run, flag):
+    """The flag's value is forgotten, so it takes the script's name."""
+    run.write("print('a week of work')", prelude="")
+    job = run.command("run", flag, "train.py", run.write("rate = 0.1", "config.py", prelude=""))
+    job.ends(2).says(f"{flag}: train.py exists, and is not a")
+    assert (run.folder / "train.py").read_text() == "print('a week of work')"
+    (run.folder / "output").touch()
+    for _ in range(2):
+        run.command("run", flag, "output", "--no-python", "true").ends(0)
+    assert (run.folder / "output").read_text()
+
+
+def test_a_file_that_the_script_writes_is_not_replaced_at_the_end(run):
+    script = "echo accuracy > results; until grep -qs 'attempts_total.* 1' metrics; do sleep 0.1; done; echo loss > metrics"
+    (run.folder / "logs").mkdir()
+    (run.folder / "logs" / "events.jsonl").write_text('{"loss": 1}\n')
+    flags = "--report=results", "--metrics=metrics", "--log-dir=logs"
+    job = run.command("run", *flags, "--no-python", "sh", "-c", script).ends(0)
+    job.says("a file of another kind is there", '"outcome": "ok"', "no event log is kept")
+    texts = [
+        (run.folder / name).read_text() for name in ("results", "metrics", "logs/events.jsonl")
+    ]
+    assert texts == ["accuracy\n", "loss\n", '{"loss": 1}\n']

@@ -3,17 +3,7 @@
 import signal
 
 import pytest
-from harness import until
-from standby_jobs import TAIL, fail, pids, start
-
-
-def at_the_call(run, job, location):
-    """The standby, once it has run as far as the call."""
-
-    def found():
-        return [each for each in run.standbys(job) if each.is_ready and each.location == location]
-
-    return until(found, lambda: f"a standby at {location} beside:\n{job.output}")
+from standby_jobs import TAIL, fail, paused_at, pids, start
 
 
 def test_all_above_the_call_runs_ahead(fresh):
@@ -21,20 +11,19 @@ def test_all_above_the_call_runs_ahead(fresh):
         "from adjourn import standby as ready\ndef prepare():\n    ready()", "helpers.py", ""
     )
     source = """
-        import helpers, multiprocessing, subprocess
+        import helpers, multiprocessing
         def main():
-            global pool, child
+            global pool
             open(f"loaded{ATTEMPT}", "x").close()
             print("loading for", ATTEMPT, "in a debugger:", bool(sys.gettrace()))
             pool = multiprocessing.get_context("fork").Pool(1)
-            child = subprocess.Popen(["sh", "-c", "read line; echo child says $line"], stdin=subprocess.PIPE)
             helpers.prepare()
             open(f"below{ATTEMPT}", "x").close()
         main()
-        child.communicate(f"{ATTEMPT} {pool.apply(abs, [-3])}\\n".encode())
+        pool.apply(os.system, [f"echo child says {ATTEMPT} 3"])
     """
     job = start(fresh, source)
-    standbys = at_the_call(fresh, job, "helpers.py:3")
+    standbys = paused_at(fresh, job, "helpers.py:3")
     assert (fresh.folder / "loaded1").exists() and not (fresh.folder / "below1").exists()
     job.never_says("loading for 1")
     assert fail(fresh, job) == pids(standbys)
@@ -90,7 +79,7 @@ def test_a_handler_that_saves_runs_only_in_a_rank(fresh, turn):
         adjourn.standby()
     """
     job = start(fresh, source, tail=TAIL + "time.sleep(600)")
-    (standby,) = at_the_call(fresh, job, "train.py:5")
+    (standby,) = paused_at(fresh, job, "train.py:5")
     if turn == "after":
         (fresh.folder / "fail").touch()
         job.wait_for(f"attempt 1 in {standby.process.pid}")

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 from harness import free_port, is_alive, until
-from standby_jobs import HEAD, TAIL, fail, pids, start
+from standby_jobs import HEAD, TAIL, fail, paused_at, pids, start
 
 
 def test_a_standby_runs_the_imports_once_in_silence_and_becomes_the_rank(fresh):
@@ -46,7 +46,7 @@ def test_a_standby_runs_the_imports_once_in_silence_and_becomes_the_rank(fresh):
 @pytest.mark.parametrize("form", ["module", "console script"])
 def test_an_installed_program_is_the_users_code(fresh, form):
     main = HEAD + "def main():\n    import library\n" + textwrap.indent(TAIL.lstrip(), "    ")
-    fresh.write("open(f'imported{ATTEMPT}', 'w')", "site-packages/library.py", HEAD)
+    fresh.write("print('imported for attempt', ATTEMPT)", "site-packages/library.py", HEAD)
     fresh.write("import json", "site-packages/app/__init__.py", "")
     fresh.write("if __name__ == '__main__':\n    main()", "site-packages/app/train.py", main)
     fresh.write(
@@ -59,8 +59,8 @@ def test_an_installed_program_is_the_users_code(fresh, form):
     env = {"PYTHONPATH": str(fresh.folder / "site-packages")}
     job = fresh.launch("--max-restarts=1", *program, ranks=1, env=env)
     (standby,) = fresh.ready_standbys(job, 1)
-    assert standby.location == "train.py:4" and (fresh.folder / "imported1").exists()
-    assert fail(fresh, job) == pids([standby])
+    assert standby.location == "train.py:4" and fail(fresh, job) == pids([standby])
+    job.says("imported for attempt 1")
 
 
 def test_held_output_goes_to_the_next_attempts_log_file(fresh):
@@ -157,22 +157,13 @@ def test_a_traceback_quotes_a_module_as_it_ran(fresh):
         ("if not os.path.exists('fail'): sys.settrace(None)", "tracing was switched off"),
         ("import torch.distributed as d; d.init_process_group('gloo')", "opens a process group"),
         (
-            "import socket; kept = socket.create_connection(('127.0.0.1', os.environ['MASTER_PORT']))",
+            "import torch.distributed as d; kept = d.TCPStore('127.0.0.1', int(os.environ['MASTER_PORT']))",
             "store",
-        ),
-        # These stand in for a GPU. The first is what torch calls, and the second is what it sets.
-        (
-            "import torch\nif ATTEMPT == '1' and not os.path.exists('fail'): torch.cuda._lazy_init()",
-            "import of library at train.py:3 opens a CUDA",
-        ),
-        (
-            "import torch\ntorch.cuda._initialized = not os.path.exists('fail') and ATTEMPT == '1'",
-            "import of library at train.py:3 opens a CUDA",
         ),
     ],
 )
 @pytest.mark.slow
-@pytest.mark.in_ci("port in use", "_initialized")
+@pytest.mark.in_ci("port in use", "store")
 def test_an_import_that_a_standby_cannot_make(fresh, library, reason):
     source = "try:\n    import library\nexcept Exception:\n    open('handled', 'w')"
     job = start(fresh, source, library=library).wait_for("there are no standbys").says(reason)
@@ -184,7 +175,6 @@ def test_an_import_that_a_standby_cannot_make(fresh, library, reason):
 def test_a_standby_reads_no_input(fresh):
     library = """
         if ATTEMPT == "1":
-            open("reading", "w").close()
             print("read", sys.stdin.readline())
     """
     job = start(
@@ -194,7 +184,9 @@ def test_a_standby_reads_no_input(fresh):
         tail="\nprint('read', input())" + TAIL,
         stdin=subprocess.PIPE,
     )
-    until((fresh.folder / "reading").exists, "the standby's read")
+    pid = until(lambda: fresh.standbys(job), "the standby")[0].process.pid
+    in_read = re.compile("(0|63) 0x0 ")  # the call's number on x86-64 or Arm, and the descriptor
+    until(lambda: in_read.match(Path(f"/proc/{pid}/syscall").read_text()), "the standby's read")
     job.process.stdin.write(b"first\n")
     job.process.stdin.flush()
     job.wait_for("read first")
@@ -207,17 +199,19 @@ def test_a_standby_reads_no_input(fresh):
 @pytest.mark.parametrize("way", ["launcher killed", "success", "SIGINT", "keeper killed"])
 @pytest.mark.quick("killed")
 def test_no_standby_outlives_the_job_or_runs_exit_hooks(fresh, way):
-    library = """
-        import atexit, subprocess, tempfile
+    source = """
+        import adjourn, atexit, tempfile
         if ATTEMPT == "1" and not os.path.exists("fail"):
             atexit.register(open, "hook", "w")
             folder = tempfile.TemporaryDirectory(dir=".", prefix="scratch")
-            subprocess.run(["sh", "-c", "sleep 600 &"], start_new_session=True)
+            if os.fork() == 0:
+                os.setsid(); os.fork() or time.sleep(600); os._exit(0)
+        adjourn.standby()
     """
     tail = "\nwhile not os.path.exists('fail'): time.sleep(0.02)"
     flags = ["--keep-children"] if way == "success" else []
-    job = start(fresh, "import library", *flags, library=library, tail=tail)
-    fresh.ready_standbys(job, 1)
+    job = start(fresh, source, *flags, tail=tail)
+    paused_at(fresh, job, "train.py:8")
     assert list(fresh.folder.glob("scratch*"))
     if way == "keeper killed":
         psutil.Process(job.process.pid).children()[0].kill()
@@ -235,11 +229,8 @@ def test_no_standby_outlives_the_job_or_runs_exit_hooks(fresh, way):
 @pytest.mark.slow
 @pytest.mark.in_ci("--cold")
 def test_no_standbys_unless_they_are_wanted(fresh, flag):
-    job = start(
-        fresh, "import library\ntime.sleep(5)", flag, library="open(f'imported{ATTEMPT}', 'w')"
-    )
-    job.wait_for("attempt 0")
-    assert len(job.processes()) == 3 and not (fresh.folder / "imported1").exists()
+    job = start(fresh, "time.sleep(5)", flag).wait_for("attempt 0")
+    assert len(job.processes()) == 3 and not fresh.standbys(job)
     fail(fresh, job, 0 if flag == "--cold" else 1)
 
 
@@ -293,7 +284,7 @@ def test_standbys_give_way_when_memory_is_short(cgroup, fresh, when):
 
 @pytest.mark.slow
 def test_a_standby_gives_way_to_busy_ranks_and_still_gets_ready(fresh):
-    library = "while ATTEMPT == '1' and not os.path.exists('enough'): pass"
+    library = "while ATTEMPT == '1' and not has_appeared('enough'): pass"
     tail = TAIL.replace("time.sleep(0.02)", "pass")
     before = ["taskset", "-c", min(os.sched_getaffinity(0))]
     job = start(fresh, "import library", library=library, tail=tail, before=before)

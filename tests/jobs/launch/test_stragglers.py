@@ -44,9 +44,12 @@ def test_a_rank_on_another_node_is_named_once_and_status_shows_the_waits(run):
         pytest.param("fsdp", "in its own code", marks=pytest.mark.extra),
     ],
 )
-def test_where_the_time_goes(run, form, where):
-    job = run.launch(JOB, form, "--slow=1", "--by=1").wait_for("keep waiting for rank 1")
-    stop(run, job.says(f"Rank 1 spends the extra time {where}"))
+def test_where_the_time_goes(fresh, form, where):
+    job = fresh.launch("--max-restarts=1", JOB, form, "--slow=1", "--by=1")
+    fresh.ready_standbys(job, 2)
+    stop(
+        fresh, job.wait_for("keep waiting for rank 1").says(f"Rank 1 spends the extra time {where}")
+    )
 
 
 @pytest.mark.parametrize("form", ["saver", "pipeline"])

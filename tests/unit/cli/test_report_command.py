@@ -37,6 +37,15 @@ def report(tmp_path, capsys):
     return run
 
 
+def test_the_page_replaces_only_an_earlier_page(report, tmp_path):
+    page, mine = tmp_path / "page.html", "<!doctype html><title>My results</title>"
+    for _ in range(2):
+        report(SAMPLE.read_bytes(), f"--html={page}")
+    page.write_text(mine)
+    assert "a file of another kind" in report(SAMPLE.read_bytes(), f"--html={page}", status=2)
+    assert page.read_text() == mine
+
+
 def test_where_the_time_went(report):
     log = [
         event(0, "start"),

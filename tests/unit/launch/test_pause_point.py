@@ -35,11 +35,11 @@ def pause_of(tmp_path, monkeypatch):
         )
         code = compile(sources.read(str(path)), path, "exec", dont_inherit=True)
 
-        def pause(frame):
+        def pause(frame, effect):
             point.stop()
             raise Paused(frame.f_lineno)
 
-        point = pause_point.PausePoint((), pause, pytest.fail, pytest.fail)
+        point = pause_point.PausePoint((), pause, lambda *_: None, pytest.fail, pytest.fail)
         try:
             with warnings.catch_warnings():
                 point.start()

@@ -31,7 +31,7 @@ def test_a_save_extends_the_clean_up_to_ten_minutes_and_no_further(tmp_path, mon
     allowance = Allowance()
     with open(tmp_path / "last.pt", "w"):
         allowance.update()
-        assert allowance.due < 0
+        assert allowance.due == 10
         allowance.begin()
         while now < allowance.due:
             now += 1
