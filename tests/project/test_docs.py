@@ -6,7 +6,7 @@ import sys
 import pytest
 from harness import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A block that begins with an import is a whole program. The checker's page has tests of its own.
 PROGRAMS = {
     f"{page.stem}-{index}": block

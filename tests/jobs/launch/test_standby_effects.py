@@ -4,7 +4,7 @@ import signal
 
 import pytest
 from harness import until
-from standby_jobs import TAIL, paused_at, fail, pids, start
+from standby_jobs import TAIL, fail, paused_at, pids, start
 
 # The first attempt runs this again and again, as a job that saves checkpoints would.
 SAVING = """
