@@ -55,7 +55,7 @@ def test_asking_for_the_capability_is_not_opening_a_context(run, then):
     library = f"import torch; torch.cuda.get_device_capability()\n{then}"
     job = start(
         run,
-        "import library\nsay('on the GPU', library.torch.ones(1).cuda().item())",
+        "import library\nprint('on the GPU', library.torch.ones(1).cuda().item())",
         library=library,
     )
     standbys = paused_at(run, job, "train.py:2" if then else "train.py:3")

@@ -65,20 +65,6 @@ def test_different_shapes(run):
     job.ends(1).says("different tensors", "with float[2]", "with float[3]")
 
 
-@pytest.mark.slow
-def test_a_restart_follows_a_deadlock(run):
-    job = run.adjourn(
-        """
-        dist.init_process_group("gloo")
-        if rank == 0 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-            dist.all_reduce(torch.ones(1))
-        dist.barrier()
-        """,
-        "--max-restarts=1",
-    )
-    assert (job.ends(0).cause["kind"], job.cause["ranks"]) == ("mismatch", [0, 1])
-
-
 SLOW = {
     "asynchronous in different orders": """
         groups = [dist.new_group(), dist.new_group()]

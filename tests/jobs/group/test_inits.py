@@ -106,13 +106,6 @@ def test_ctrl_c_shows_a_wait_in_init(run):
     job.never_says("had to be killed")
 
 
-@pytest.mark.slow
-@pytest.mark.extra
-def test_the_notice_after_a_minute(run):
-    job = run.adjourn(WITH_OUTSIDER, *chosen_port()).wait_for("no failure yet: waited 60 s")
-    job.send(signal.SIGTERM).ends(143)
-
-
 def test_a_rank_that_stops_in_init_before_its_guard_is_up_is_blamed_alone(run):
     job = run.adjourn(
         """

@@ -41,15 +41,17 @@ def test_a_stopped_rank_is_ended_however_often_the_status_was_asked_for(run):
 
 def test_a_job_restarts_while_nobody_reads_its_console(fresh):
     reader, writer = os.pipe()
-    os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
     tail = """
 open(f"attempt{ATTEMPT}-{os.getpid()}", "w")
 while ATTEMPT == "0": assert not os.path.exists("fail"); time.sleep(0.02)
 """
     library = "ATTEMPT == '1' and print('held output')"
     job = start(fresh, "import library", library=library, tail=tail, stdout=writer, stderr=writer)
-    os.close(writer)
     (pid,) = pids(paused_at(fresh, job, "train.py:3"))
+    os.write(writer, b"\n")
+    os.read(reader, 1 << 20)
+    os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
+    os.close(writer)
     (fresh.folder / "fail").touch()
     until((fresh.folder / f"attempt1-{pid}").exists, "the restart")
     with open(reader, "rb") as console:

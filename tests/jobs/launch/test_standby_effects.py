@@ -95,7 +95,7 @@ def test_above_the_call_a_checkpoint_costs_time_and_the_metrics_stay_whole(fresh
     save = "metrics.write(f'{step}\\n'); pathlib.Path('last').write_text(str(step))"
     job = start(fresh, source, tail=SAVING.format(save=save) + TAIL)
     job.wait_for("repeat part of the code above adjourn.standby()").says("pause at train.py:")
-    standbys = paused_at(fresh, job, "train.py:4")
+    standbys = paused_at(fresh, job, "train.py:3")
     rows = (fresh.folder / "metrics.csv").read_text().splitlines()
     assert rows == [str(step + 1) for step in range(len(rows))] and len(rows) > 10
     assert fail(fresh, job) == pids(standbys) and resumed_from_the_newest(job)
@@ -116,11 +116,11 @@ def test_what_a_forked_worker_reads_and_makes_counts_as_the_standbys(fresh):
     """
     (fresh.folder / "data").write_text("old data")
     job = start(fresh, source)
-    (first,) = paused_at(fresh, job, "train.py:10")
+    (first,) = paused_at(fresh, job, "train.py:9")
     (fresh.folder / "data").write_text("new data")
     until(lambda: not first.process.is_alive(), "the stale standby to go")
     until(lambda: first not in fresh.standbys(job), "the launcher to notice")
-    standbys = paused_at(fresh, job, "train.py:10")
+    standbys = paused_at(fresh, job, "train.py:9")
     assert fail(fresh, job) == pids(standbys)
     job.says("attempt 1 has new data")
 
@@ -140,8 +140,8 @@ def test_a_threads_or_childs_write_waits_for_the_turn(fresh, kind, joined):
     """
     job = start(fresh, source)
     if joined == "above":
-        job.wait_for("train.py:5 waits for a thread or process of its own, which writes to state")
-    standbys = paused_at(fresh, job, "train.py:4" if joined == "above" else "train.py:6")
+        job.wait_for("train.py:4 waits for a thread or process of its own, which writes to state")
+    standbys = paused_at(fresh, job, "train.py:3" if joined == "above" else "train.py:5")
     assert (fresh.folder / "state").read_text() == "0"
     assert fail(fresh, job) == pids(standbys) and (fresh.folder / "state").read_text() == "1"
 
@@ -155,13 +155,13 @@ def test_packages_on_pythonpath_work_as_installed_ones_do(fresh):
     fresh.write("lab/__init__.py,,\n", "extra/lab-0.1.dist-info/RECORD", "")
     source = """
         import lab, torch
-        say("the compiler is loaded:", "torch._dynamo" in sys.modules, "dill" in sys.modules)
+        print("attempt", ATTEMPT, "has dill:", "dill" in sys.modules)
         torch.optim.AdamW(torch.nn.Linear(4, 1).parameters())
     """
     job = start(fresh, source, env={"PYTHONPATH": str(fresh.folder / "extra")})
-    standbys = paused_at(fresh, job, "train.py:4")
+    standbys = paused_at(fresh, job, "train.py:3")
     assert fail(fresh, job) == pids(standbys)
-    job.says("the compiler is loaded: True True").never_says("will repeat")
+    job.says("attempt 1 has dill: True").never_says("will repeat")
 
 
 @pytest.mark.slow

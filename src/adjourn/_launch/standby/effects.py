@@ -18,6 +18,8 @@ from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any
 
+import psutil
+
 from adjourn._launch.standby import audit
 from adjourn._launch.standby.footprint import (
     CONTENTS,
@@ -29,7 +31,7 @@ from adjourn._launch.standby.footprint import (
     TIMES,
     Footprint,
 )
-from adjourn._os import debug, frames, processes, threads
+from adjourn._os import debug, frames, threads
 
 Judge = Callable[..., None]
 
@@ -343,8 +345,9 @@ class Effects:
             raise _Pause("starts a process")
 
     def _kill(self, call: _Call, pid: int, number: int) -> None:
-        own = {os.getpid(), *(each.pid for each in processes.descendants(self._pid))}
-        if number and pid not in own:
+        children = psutil.Process(self._pid).children(recursive=True)  # with those that have exited
+        is_own = pid in (os.getpid(), *(each.pid for each in children))
+        if number and not is_own and (pid <= 0 or psutil.pid_exists(pid)):
             raise _Pause(f"signals process {pid}")
 
     def _look_up(self, call: _Call, library: Any, name: Any) -> None:

@@ -75,7 +75,7 @@ def _is_in_library_import(frame: FrameType) -> bool:
         each.f_code.co_name == "<module>"
         and each.f_code.co_filename not in sources.texts
         and frames.owner_of(each.f_code.co_filename) in (frames.FRAMEWORK, frames.TORCH)
-        and _package(each) != "__main__"
+        and frames.import_depth(each)
         for each in frames.outwards(frame)
     )
 
