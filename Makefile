@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-all test-frameworks test-versions lint bench bench-keep chaos differential
-.PHONY: room-for-nccl simgpu test-nccl test-gpu chaos-nccl chaos-keep chaos-stragglers
+.PHONY: room-for-nccl simgpu test-nccl test-gpu bench-gpu chaos-nccl chaos-keep chaos-stragglers
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -23,10 +23,10 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest -n 4 $(ARGS)
 
-test-slow: $(VENV)/installed
-	$(BIN)/pytest -n 4 -m "slow and not extra"
+test-slow: $(VENV)/installed $(VENV)/deepspeed
+	$(BIN)/pytest -n 4 -m "slow and not extra" $(ARGS)
 
-test-all: $(VENV)/installed
+test-all: $(VENV)/installed $(VENV)/deepspeed
 	$(BIN)/pytest -n 4 -m ""
 
 test-frameworks: $(VENV)/installed $(VENV)/deepspeed
@@ -55,15 +55,17 @@ simgpu: room-for-nccl
 test-nccl: simgpu
 	$(SIMULATED) -m pytest -n 4 tests/nccl $(ARGS)
 
-# The same tests on real GPUs, and some timings. It uses $(PYTHON) as it is, and installs nothing.
-test-gpu: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
+# The same tests on real GPUs, and some timings. These use $(PYTHON) as it is, and install nothing.
+test-gpu bench-gpu: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
 test-gpu:
-	$(PYTHON) benchmarks/gpu.py
-	$(PYTHON) -m pytest tests/nccl $(ARGS)
+	TEST_SECONDS=60 $(PYTHON) -m pytest -v tests/nccl $(ARGS)
+
+bench-gpu:
+	$(PYTHON) benchmarks/gpu.py $(ARGS)
 
 # The oldest and the newest of torch and Python. Each pair downloads some gigabytes.
 CORE := tests/unit tests/jobs/group tests/jobs/keep tests/jobs/test_cases.py tests/jobs/cli/test_flags.py \
-	$(addprefix tests/jobs/launch/test_,new_interpreters.py spawn.py standbys.py standby_call.py wrappers.py)
+	$(addprefix tests/jobs/launch/test_,new_interpreters.py spawn.py standbys.py standby_call.py standby_effects.py wrappers.py)
 test-versions:
 	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=torch==2.9.0 EXTRAS=dev ARGS="-m '' $(CORE)"
 	$(MAKE) test VENV=.venv-newest PYTHON=python3.13 TORCH=torch==2.16.0 EXTRAS=dev,frameworks,simgpu ARGS="-m '' $(CORE)"

@@ -53,12 +53,3 @@ def cgroup():
         pytest.skip("needs root and a version 1 memory cgroup")
     yield folder
     folder.rmdir()
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        for chooser, others in ("quick", "slow"), ("in_ci", "extra"):
-            chosen = item.get_closest_marker(chooser)
-            if chosen and not any(name in item.callspec.id for name in chosen.args):
-                item.add_marker(others)

@@ -14,13 +14,11 @@ CASES = tomli.loads((TESTS / "cases" / "expected.toml").read_text())
 
 def variants(name, case):
     """A case that is not about how ranks start runs on the fork server, and otherwise as an extra."""
-    marks = [pytest.mark.slow] if case.get("slow") else []
     if case["group"] in ("fresh", "restart") or case.get("fresh"):
-        return [
-            pytest.param(name, "spawn", marks=[] if case["group"] == "fresh" else pytest.mark.slow)
-        ]
+        return [pytest.param(name, "spawn", marks=pytest.mark.slow)]
+    is_slow = case.get("slow") or case["group"] in ("correct", "healthy")
     return [
-        pytest.param(name, "forkserver", marks=marks),
+        pytest.param(name, "forkserver", marks=[pytest.mark.slow] if is_slow else []),
         pytest.param(name, "spawn", marks=pytest.mark.extra),
     ]
 

@@ -86,6 +86,7 @@ def test_each_kind_of_difference_is_noticed(run, env):
     )
 
 
+@pytest.mark.slow
 def test_a_run_that_does_not_end_is_stopped(run, env):
     flags = "--count=1", "--only=slow-rank", "--timeout=1"
     job = run.start(*RUNNER, *flags, env=env)

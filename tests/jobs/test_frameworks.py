@@ -13,7 +13,6 @@ PACKAGES = {
     "lightning": "lightning",
     "fabric": "lightning",
 }
-slow, extra = pytest.mark.slow, pytest.mark.extra
 
 
 def require(package):
@@ -21,7 +20,14 @@ def require(package):
         pytest.skip(f"needs {package}")
 
 
-@pytest.fixture(params=PACKAGES)
+@pytest.fixture(
+    params=[
+        "accelerate",
+        "transformers",
+        "lightning",
+        pytest.param("fabric", marks=pytest.mark.extra),
+    ]
+)
 def train(request, run):
     require(PACKAGES[request.param])
     script = TESTS / "frameworks" / f"with_{request.param}.py"
@@ -30,8 +36,7 @@ def train(request, run):
     )
 
 
-@slow
-@pytest.mark.in_ci("lightning")
+@pytest.mark.slow
 def test_standbys_resume_from_the_frameworks_checkpoint(fresh, train):
     job = train("raises_when_told", "unchanged", "--max-restarts=1").wait_for("READY")
     standbys = fresh.ready_standbys(job, 2)
@@ -42,25 +47,21 @@ def test_standbys_resume_from_the_frameworks_checkpoint(fresh, train):
     assert job.cause["ranks"] == [1] and job.output.count("Traceback") == 1
 
 
-@slow
-@pytest.mark.parametrize("form", ["unchanged", "block"])
-@pytest.mark.in_ci("accelerate", "lightning-unchanged", "transformers-unchanged")
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["unchanged", pytest.param("block", marks=pytest.mark.extra)])
 def test_a_clean_run(train, form):
     train("none", form).ends(0).says("rank 1 trained steps 0 to 7").never_says("adjourn:")
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "fault", "kind"),
     [
         ("unchanged", "returns", "left"),
         ("block", "raises", "exception"),
-        pytest.param("unchanged", "raises", "exception", marks=extra),
-        pytest.param("block", "returns", "left", marks=extra),
+        pytest.param("unchanged", "raises", "exception", marks=pytest.mark.extra),
+        pytest.param("block", "returns", "left", marks=pytest.mark.extra),
     ],
-)
-@pytest.mark.in_ci(
-    "transformers-unchanged", "lightning-block", "fabric-unchanged", "accelerate-block"
 )
 def test_one_rank_fails_or_returns_early(train, form, fault, kind):
     job = train(fault, form).ends(1)
@@ -68,21 +69,20 @@ def test_one_rank_fails_or_returns_early(train, form, fault, kind):
     assert job.output.count("Traceback") == (kind == "exception"), job.output
 
 
-@slow
-@pytest.mark.in_ci("accelerate", "lightning")
+@pytest.mark.slow
 def test_a_retry_in_the_process(train):
     job = train("raises", "attempts").ends(0).says("rank 0 trained steps 3 to 7")
     assert job.cause["ranks"] == [1]
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "number", "status"),
     [
         ("unchanged", signal.SIGTERM, 143),
         ("block", signal.SIGINT, 130),
-        pytest.param("unchanged", signal.SIGINT, 130, marks=extra),
-        pytest.param("block", signal.SIGTERM, 143, marks=extra),
+        pytest.param("unchanged", signal.SIGINT, 130, marks=pytest.mark.extra),
+        pytest.param("block", signal.SIGTERM, 143, marks=pytest.mark.extra),
     ],
 )
 def test_a_signal(train, form, number, status):
@@ -112,11 +112,11 @@ def test_a_trackers_data_survives_a_fault(run):
     ).ends(1).says("tracker finished on 0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mistake", "kind"),
     [("raise ValueError('bad frame')", "exception"), ("dist.barrier()", "mismatch")],
 )
-@pytest.mark.quick("bad frame")
 def test_a_console_script_gets_the_guard(run, mistake, kind):
     package = f"""
         import os

@@ -32,7 +32,6 @@ def test_uv_run_behind_the_launcher(run):
     job.says("rank 1: barrier at train.py:3")
 
 
-@pytest.mark.extra
 def test_uv_run_before_the_launcher(run):
     require("uv")
     job = run.start(*UV, "adjourn", "run", "--nproc-per-node=2", run.write(DEADLOCK))
@@ -52,7 +51,6 @@ def test_accelerate_launch_behind_the_launcher(run):
     job.says("deadlock", "at train.py:4", "at train.py:5").never_says("had to be killed")
 
 
-@pytest.mark.extra
 def test_a_launcher_behind_the_launcher_gets_restarts(run):
     """As `accelerate launch --multi_gpu` is, which calls torchrun's code."""
     inner = "torchrun", "--nproc-per-node=2", "--master-port", free_port()
@@ -63,7 +61,7 @@ def test_a_launcher_behind_the_launcher_gets_restarts(run):
 @pytest.fixture
 def deepspeed():
     if not DEEPSPEED.exists():
-        pytest.skip("needs deepspeed, which `make test-frameworks` installs")
+        pytest.skip("needs deepspeed, which `make test-slow` installs")
     path = os.pathsep.join([str(BIN), str(DEEPSPEED / "bin"), os.environ["PATH"]])
     return {"PYTHONPATH": str(DEEPSPEED), "PATH": path, "DS_ACCELERATOR": "cpu"}
 
@@ -80,14 +78,12 @@ WITH_DEEPSPEED = """
 """
 
 
-@pytest.mark.extra
 def test_deepspeed_with_its_launcher_replaced(fresh, deepspeed):
     job = fresh.adjourn(WITH_DEEPSPEED, "--max-restarts=1", env=deepspeed).ends(0)
     assert (job.cause["ranks"], job.cause["location"]) == ([1], "train.py:7")
     assert job.output.count("trained\n") == 2
 
 
-@pytest.mark.extra
 def test_deepspeeds_launcher_behind_ours(run, deepspeed):
     inner = "deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "--no_local_rank"
     flags = "--max-restarts=1", "--no-python"
@@ -110,7 +106,6 @@ def test_hydra(run):
     assert job.cause["ranks"] == [1] and "bad batch" in job.cause["message"]
 
 
-@pytest.mark.extra
 def test_debugpy(fresh):
     require("debugpy")
     line = (

@@ -44,20 +44,21 @@ def test_an_exception_that_is_hard_to_print(run, error, shown):
     assert job.cause["ranks"] == [1] and len(job.output) < 20_000
 
 
+@pytest.mark.slow
 def test_control_characters_in_a_ranks_own_output_are_left_alone(run):
     job = run.adjourn(r"say('\x1b[2J\x07\r\x9b')", ranks=1)
     job.ends(0).says("\x1b[2J\x07\r\x9b")
 
 
+@pytest.mark.slow
 def test_output_that_is_not_utf8_passes_through_tee(run):
     flags = "--tee=3", "--log-dir=logs", "--log-line-prefix-template=${hostname}:${rank} "
     job = run.adjourn(r"os.write(1, b'\xff\xfe no newline')", *flags).ends(0)
     assert socket.gethostname().encode() + b":1 \xff\xfe no newline\n" in job._log.read_bytes()
 
 
-@pytest.mark.parametrize("flags", ["", "--tee=3 --log-dir=logs"])
 @pytest.mark.slow
-@pytest.mark.in_ci("--tee")
+@pytest.mark.parametrize("flags", ["", "--tee=3 --log-dir=logs"])
 def test_a_reader_that_goes_away(run, flags):
     name = run.write("dist.init_process_group('gloo')\nfor line in range(50_000): print(line)")
     command = (
@@ -68,6 +69,7 @@ def test_a_reader_that_goes_away(run, flags):
     assert ('"ok"' if flags else "BrokenPipeError") in (run.folder / "report").read_text()
 
 
+@pytest.mark.slow
 def test_a_terminal_that_is_closed(run):
     ours, theirs = pty.openpty()
     source = "dist.init_process_group('gloo'); open(f'ready{rank}', 'w'); time.sleep(600)"
@@ -80,6 +82,7 @@ def test_a_terminal_that_is_closed(run):
     assert job.ends(129).report["outcome"] == "interrupted"
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_neither_the_cause_nor_the_report(run):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("a private mount needs root")

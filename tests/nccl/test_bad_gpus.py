@@ -34,7 +34,6 @@ def test_a_node_whose_gpu_keeps_failing_is_replaced(run, network):
     ("fault", "finding"),
     [("ecc", "GPU 1 has 1 uncorrected memory error"), ("lost", "GPU 1 has gone")],
 )
-@pytest.mark.in_ci("ecc")
 def test_the_check_after_a_failure_finds_a_fault_and_opens_no_context(run, fault, finding):
     require(simulated=True)
     source = f"""
@@ -50,7 +49,6 @@ def test_the_check_after_a_failure_finds_a_fault_and_opens_no_context(run, fault
     assert not logged(run, rf"\b{job.process.pid}\b") and logged(run, "context")
 
 
-@pytest.mark.extra
 @pytest.mark.parametrize("nodes", ["2", "1:2"])
 def test_a_node_that_starts_with_a_bad_gpu_takes_part_only_if_it_is_needed(run, nodes):
     require(simulated=True)

@@ -28,6 +28,7 @@ def test_an_example(run, name):
         run.launch(script).ends(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -40,6 +41,7 @@ def test_links(page):
             ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_our_own_terms_are_explained_where_they_first_appear(page):
     """By a link, or by a definition in italics. The two pages that define terms are left out."""

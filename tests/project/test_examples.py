@@ -14,7 +14,7 @@ def test_the_demo(run):
     job.says("resuming at step 130 from memory; no step is lost")
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_bad_night(run):
     flags = "--max-restarts=3", "--progress-timeout=10", "--log-dir=logs"
     run.launch(*flags, EXAMPLES / "bad_night.py", ranks=3).ends(0, seconds=400)
@@ -34,9 +34,16 @@ def test_preemption(run):
     resumed.says(f"training from step {step}", f"saved step {step + 5}")
 
 
-@pytest.mark.parametrize("name", ["basic", "checkpoints", "split_model", "launched"])
 @pytest.mark.slow
-@pytest.mark.in_ci("basic", "launched")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "basic",
+        pytest.param("checkpoints", marks=pytest.mark.extra),
+        pytest.param("split_model", marks=pytest.mark.extra),
+        "launched",
+    ],
+)
 def test_the_ddp_walk_through(run, name):
     path = EXAMPLES / "ddp" / f"{name}.py"
     job = run.launch(path) if name == "launched" else run.start(sys.executable, path)

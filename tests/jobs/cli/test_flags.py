@@ -24,6 +24,7 @@ def test_a_usage_error_is_one_line_and_starts_nothing(run):
     assert not (run.folder / "started").exists()
 
 
+@pytest.mark.slow
 def test_a_low_soft_limit_on_open_files_is_raised(run):
     before = ["sh", "-c", 'ulimit -Sn 24 && exec "$@"', "sh"]
     run.adjourn("dist.init_process_group('gloo'); dist.barrier()", before=before).ends(0)
@@ -50,6 +51,7 @@ def test_the_environment_is_torchruns(run):
         assert differing == {"TEST_MARK", "TORCHELASTIC_ERROR_FILE"}
 
 
+@pytest.mark.slow
 def test_logs_are_redirected_teed_and_filtered(run):
     job = run.adjourn(
         """
@@ -70,6 +72,7 @@ def test_logs_are_redirected_teed_and_filtered(run):
     assert (attempt / "filtered_stdout.log").read_text() == "[default2]:out 2\n"
 
 
+@pytest.mark.slow
 def test_without_filters_all_output_is_teed(fresh):
     source = (
         'import os, sys; r = os.environ["RANK"]; print("out", r); print("err", r, file=sys.stderr)'
@@ -108,6 +111,7 @@ def test_counting_cpus_and_giving_each_rank_one_gpu(run):
     run.adjourn(source, "--virtual-local-rank", ranks="auto", env=env).ends(0).says("sees GPU-0 0")
 
 
+@pytest.mark.slow
 def test_numa_binding_with_a_stand_in_for_the_gpus_topology(run):
     cpus = sorted(os.sched_getaffinity(0))[:2]
     launcher = f"""

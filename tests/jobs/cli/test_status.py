@@ -96,6 +96,7 @@ def dead_job(run):
     return job
 
 
+@pytest.mark.slow
 def test_leftovers_are_listed_and_reaped(run, dead_job):
     left = dead_job.processes()
     (listed,) = json.loads(ask(run, "status", "--json").output)["leftovers"]
@@ -106,6 +107,7 @@ def test_leftovers_are_listed_and_reaped(run, dead_job):
     assert dead_job.processes() == list((run.folder / "jobs").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_reused_pid_and_a_corrupt_record_harm_nobody(run, dead_job):
     bystander = run.start("sleep", "600")
     (path,) = (run.folder / "jobs").glob("*/job.json")
@@ -123,6 +125,7 @@ def test_a_reused_pid_and_a_corrupt_record_harm_nobody(run, dead_job):
     bystander.kill_all()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler for a stand-in NVML")
 def test_gpu_memory_from_a_stand_in_nvml(run, dead_job):
     library = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", run.folder / "libnvidia-ml.so.1"]

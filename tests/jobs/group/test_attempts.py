@@ -5,7 +5,7 @@ import signal
 import pytest
 
 
-@pytest.mark.quick("adjourn")
+@pytest.mark.slow
 def test_every_kind_of_failure_is_retried_by_all(both):
     job = both(
         """
@@ -111,6 +111,7 @@ def test_the_loop_ends_everywhere_with_the_right_exception(launcher):
     assert len({line.split()[-1] for line in job.lines if line.startswith("mixed")}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "kind"),
     [
@@ -118,7 +119,6 @@ def test_the_loop_ends_everywhere_with_the_right_exception(launcher):
         ("import ctypes; ctypes.PyDLL(None).sleep(600)", "exception"),
     ],
 )
-@pytest.mark.quick("SIGKILL")
 def test_what_cannot_be_fixed_goes_to_the_launcher(run, fault, kind):
     job = run.adjourn(
         f"""
@@ -230,8 +230,8 @@ def test_a_group_that_is_kept_is_pointed_out_once(run):
     assert job.ends(0).says("still holds").output.count("still holds") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("chosen", "inside"), [(None, "0"), ("1", "1"), ("3", "3")])
-@pytest.mark.quick("adjourn-None")
 def test_nccls_error_handling_is_set_unless_the_user_chose(launcher, chosen, inside):
     launcher(
         """
@@ -247,6 +247,7 @@ def test_nccls_error_handling_is_set_unless_the_user_chose(launcher, chosen, ins
     ).ends(0).says(f"inside {inside}")
 
 
+@pytest.mark.slow
 def test_sigterm_is_never_retried(run):
     job = run.adjourn(
         """
@@ -278,13 +279,13 @@ def test_a_failure_amid_large_transfers_strands_no_rank(run):
     ).ends(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inside", "after"),
     [("break", "pass"), ("return", "pass"), ("done = True", "if done: break")],
     ids=["break", "return", "break after the block"],
 )
 @pytest.mark.parametrize("items", ["loop", "tqdm.tqdm(loop, disable=True)"])
-@pytest.mark.quick("loop-return")
 def test_leaving_a_loop_that_a_variable_holds_is_no_success(run, items, inside, after):
     job = run.adjourn(
         f"""
@@ -305,9 +306,9 @@ def test_leaving_a_loop_that_a_variable_holds_is_no_success(run, items, inside, 
     assert job.ends(1).never_says("went on", "retrying").cause["ranks"] == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("items", ["loop", "adjourn.attempts(3)"])
 @pytest.mark.parametrize("rest", ["time.sleep(600)", "pass"])
-@pytest.mark.quick("sleep(600)-loop")
 def test_leaving_the_loop_after_a_swallowed_failure_raises_it(run, items, rest):
     job = run.adjourn(
         f"""
@@ -324,6 +325,7 @@ def test_leaving_the_loop_after_a_swallowed_failure_raises_it(run, items, rest):
     assert [entry["cause"]["kind"] for entry in job.ends(1).report["attempts"]] == ["exception"] * 2
 
 
+@pytest.mark.slow
 def test_a_loop_that_could_be_left_retries_and_leaves_the_trace_function_alone(run):
     run.adjourn(
         """
@@ -345,6 +347,7 @@ def test_a_loop_that_could_be_left_retries_and_leaves_the_trace_function_alone(r
     ).ends(0).says("READY 1", "READY 2", "went on")
 
 
+@pytest.mark.slow
 def test_a_retry_does_not_inherit_a_mode_that_was_left_half_entered(run):
     run.adjourn(
         """

@@ -26,6 +26,7 @@ def test_a_deadlock_that_was_left_to_a_timeout_is_named_when_that_is_not_caught(
     assert job.says("wait for each other in a circle").cause["kind"] == "mismatch"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wait",
     [
@@ -35,7 +36,6 @@ def test_a_deadlock_that_was_left_to_a_timeout_is_named_when_that_is_not_caught(
     ],
     ids=["in new_group", "of one call", "of an asynchronous call"],
 )
-@pytest.mark.quick("new_group")
 def test_a_timeout_that_is_caught_inside_a_block_ends_the_wait(run, wait):
     if "other" in wait and "timeout" not in inspect.signature(dist.barrier).parameters:
         pytest.skip("this torch's barrier takes no timeout")
@@ -52,6 +52,7 @@ def test_a_timeout_that_is_caught_inside_a_block_ends_the_wait(run, wait):
     ).ends(0).never_says("adjourn:")
 
 
+@pytest.mark.slow
 def test_work_that_only_one_rank_has_issued_does_not_hold_up_success(run):
     run.adjourn(
         """

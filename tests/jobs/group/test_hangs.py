@@ -7,7 +7,7 @@ import pytest
 DDP = "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))"
 
 
-@pytest.mark.quick("adjourn")
+@pytest.mark.slow
 def test_the_library_diagnoses_each_kind(both):
     job = both(
         f"""
@@ -119,8 +119,8 @@ SLOW = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SLOW)
-@pytest.mark.quick("different orders", "a receive beside", "made late")
 def test_slow_is_not_stuck(run, name):
     start = '\n        SLOW = 3.5; dist.init_process_group("gloo")'
     job = run.adjourn(start + SLOW[name] + "    dist.barrier()", ranks=3)
@@ -167,17 +167,16 @@ def test_a_long_wait_is_told_once_if_two_ranks_ask_about_it(run):
     ends_after_notices_that_get_rarer(run, run.adjourn(in_turn + WAIT_FOR_RANK_0, ranks=3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stall",
     [
-        "time.sleep(600)",
-        "exec('while True: pass')",
+        pytest.param("time.sleep(600)", marks=pytest.mark.extra),
+        pytest.param("exec('while True: pass')", marks=pytest.mark.extra),
         "import ctypes; ctypes.PyDLL(None).sleep(600)",
         "os.kill(os.getpid(), signal.SIGSTOP); time.sleep(600)",
     ],
 )
-@pytest.mark.slow
-@pytest.mark.in_ci("SIGSTOP", "PyDLL")
 def test_a_hang_timeout_names_the_absent_rank_and_restarts(run, stall):
     job = run.adjourn(
         f"""
@@ -217,7 +216,6 @@ def test_a_hang_timeout_counts_one_wait_and_not_a_loop(run):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-@pytest.mark.quick("130")
 def test_a_signal_shows_a_hang_that_has_no_proof(run, number, status):
     job = run.adjourn(
         """

@@ -5,7 +5,6 @@ import signal
 import pytest
 from harness import free_port
 
-slow = pytest.mark.slow
 # The job's two ranks and a third member, so that there is no guard. It has the launcher's store.
 WITH_OUTSIDER = """
     say('READY')
@@ -18,6 +17,7 @@ def chosen_port():
     return "--master-addr=127.0.0.1", f"--master-port={free_port()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("opening", "blamed", "message"),
     [
@@ -30,7 +30,6 @@ def chosen_port():
     ],
     ids=["one number twice", "one size", "library", "attempts", "own address", "file"],
 )  # fmt: skip
-@pytest.mark.quick("twice")
 def test_numbers_that_can_make_no_group(run, opening, blamed, message):
     job = run.adjourn(opening, ranks=3, env={"PORT": str(free_port())})
     job.ends(1).says(message, "train.py:2").never_says("had to be killed")
@@ -43,6 +42,7 @@ def test_a_world_size_that_is_too_small(run):
     assert job.cause["ranks"] == [2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "opening",
     [
@@ -51,13 +51,12 @@ def test_a_world_size_that_is_too_small(run):
     ],
     ids=["reversed", "each alone"],
 )
-@pytest.mark.quick("reversed")
 def test_other_numbers_that_do_make_a_group(run, opening):
     source = f"time.sleep(3 * rank); {opening}; dist.barrier(); dist.destroy_process_group()"
     run.adjourn(source).ends(0).never_says("adjourn:")
 
 
-@slow
+@pytest.mark.slow
 def test_a_member_that_a_rank_starts_may_come_late(run):
     source = """
         import subprocess
@@ -71,7 +70,7 @@ def test_a_member_that_a_rank_starts_may_come_late(run):
     run.adjourn(source).ends(0)
 
 
-@slow
+@pytest.mark.slow
 def test_at_a_chosen_port_an_outsider_may_join_so_there_is_only_a_notice(run):
     flags = chosen_port()
     job = run.adjourn(WITH_OUTSIDER, *flags).wait_for("no failure yet")
@@ -81,13 +80,14 @@ def test_at_a_chosen_port_an_outsider_may_join_so_there_is_only_a_notice(run):
     job.ends(0)
 
 
+@pytest.mark.slow
 def test_a_wait_in_init_obeys_the_hang_timeout(run):
     job = run.adjourn(WITH_OUTSIDER, *chosen_port(), "--hang-timeout=2").ends(1)
     job.says("stall: waited", "init with world_size=3 at train.py:3")
     assert job.cause["kind"] == "stall"
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("address", ["None", "'tcp://127.0.0.1:' + os.environ['PORT']"])
 def test_the_rank_that_is_late_for_init_is_named(run, address):
     source = f"""
@@ -99,13 +99,14 @@ def test_the_rank_that_is_late_for_init_is_named(run, address):
     job.says("train.py:2")
 
 
-@slow
+@pytest.mark.slow
 def test_ctrl_c_shows_a_wait_in_init(run):
     job = run.adjourn(WITH_OUTSIDER, *chosen_port()).wait_for("no failure yet")
     job.send(signal.SIGINT).ends(130).says("ranks 0-1: init_process_group at train.py:3")
     job.never_says("had to be killed")
 
 
+@pytest.mark.slow
 def test_a_rank_that_stops_in_init_before_its_guard_is_up_is_blamed_alone(run):
     job = run.adjourn(
         """

@@ -37,7 +37,7 @@ def test_a_world_of_one_under_plain_python(run):
     ).ends(0).says("0 0 1 True cpu 0", "inner hook").never_says("never closed")
 
 
-@pytest.mark.quick("adjourn")
+@pytest.mark.slow
 def test_init_works_again_after_anything_and_leaks_nothing(both):
     both(
         """
@@ -121,8 +121,8 @@ def test_the_rank_that_serves_the_store_waits_for_the_rest(run):
         assert job.ends(0).output == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.quick("0")
 def test_a_killed_rank_is_noticed_without_a_launcher(run, victim):
     jobs = run.by_hand(
         f"""
@@ -140,6 +140,7 @@ def test_a_killed_rank_is_noticed_without_a_launcher(run, victim):
     jobs[1 - victim].ends(0).says("kind lost")
 
 
+@pytest.mark.slow
 def test_a_frozen_store_does_not_hold_up_a_failure(run):
     server, client = run.by_hand(
         """
@@ -158,7 +159,7 @@ def test_a_frozen_store_does_not_hold_up_a_failure(run):
     server.send(signal.SIGKILL).ends(-9)
 
 
-@pytest.mark.quick("adjourn")
+@pytest.mark.slow
 def test_a_borrowed_group_stays_alive(both):
     both(
         """
@@ -227,6 +228,7 @@ def test_without_adjourn_a_destroy_in_finally_fails_the_peer_first(run):
     waiting.ends(1).says("Connection closed")
 
 
+@pytest.mark.slow
 def test_a_block_is_entered_whole_however_it_is_opened(run):
     run.adjourn(
         """
@@ -246,6 +248,7 @@ def test_a_block_is_entered_whole_however_it_is_opened(run):
     ).ends(0)
 
 
+@pytest.mark.slow
 def test_ranks_blocked_in_new_group_are_woken(launcher):
     job = launcher(
         """
@@ -265,8 +268,8 @@ def test_ranks_blocked_in_new_group_are_woken(launcher):
     job.ends(0).says("0 PeerFailed", "1 ValueError", "2 PeerFailed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.quick("adjourn-2")
 def test_hooks_run_after_a_signal(launcher, number):
     job = launcher(
         """
@@ -282,8 +285,8 @@ def test_hooks_run_after_a_signal(launcher, number):
     job.wait_for("READY", 2).send(number).ends(None).says("hook 0", "hook 1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.quick("2")
 def test_a_signal_reaches_a_rank_that_is_blocked(run, number):
     blocked, other = run.by_hand(
         """

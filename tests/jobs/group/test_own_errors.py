@@ -13,7 +13,6 @@ import pytest
         ("monitor.watchdog.Watchdog._read", "the reader of the store"),
     ],
 )
-@pytest.mark.quick("the watchdog")
 def test_the_job_goes_on_without_a_thread_and_says_so_once(run, target, name):
     job = run.adjourn(
         f"""
@@ -32,6 +31,7 @@ def test_the_job_goes_on_without_a_thread_and_says_so_once(run, target, name):
     )
 
 
+@pytest.mark.slow
 def test_the_debug_log_follows_a_failure_and_changes_nothing_else(run):
     job = run.adjourn(
         """
@@ -60,6 +60,7 @@ def test_the_debug_log_follows_a_failure_and_changes_nothing_else(run):
     assert "\x1b" not in text
 
 
+@pytest.mark.slow
 def test_a_debug_log_that_cannot_be_written_costs_one_line(fresh):
     name = fresh.write("pass", prelude="")
     job = fresh.launch(name, env={"ADJOURN_DEBUG": "no/such/folder"}).ends(0)
@@ -77,6 +78,7 @@ NO_THREADS = """
 """
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_start_a_thread_still_fails_in_order(run):
     source = """
     with adjourn.process_group() as group:
@@ -89,6 +91,7 @@ def test_a_rank_that_cannot_start_a_thread_still_fails_in_order(run):
     assert job.cause["ranks"] == [1]
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_start_a_thread_still_has_its_deadline(run):
     source = """
     with adjourn.process_group(close_timeout=1) as group:
@@ -100,6 +103,7 @@ def test_a_rank_that_cannot_start_a_thread_still_has_its_deadline(run):
     job.says("can't start new thread", "did not finish closing")
 
 
+@pytest.mark.slow
 def test_a_full_stderr_does_not_hold_up_the_deadline(run):
     reader, writer = os.pipe()
     source = """
@@ -113,6 +117,7 @@ def test_a_full_stderr_does_not_hold_up_the_deadline(run):
         run.python(source, stderr=writer, env={"TORCH_CPP_LOG_LEVEL": "ERROR"}).ends(1).says("hook")
 
 
+@pytest.mark.slow
 def test_the_deadline_is_armed_before_the_block_is_entered(run):
     waiting, failing = run.by_hand(
         """

@@ -26,9 +26,9 @@ def saved_steps(job):
     return [line for line in job.lines if line.startswith("saved at")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 @pytest.mark.parametrize("target", ["launcher", "rank"])
-@pytest.mark.quick("launcher-15", "rank-10")
 def test_all_ranks_stop_at_one_step(run, number, target):
     job = run.adjourn(LOOP.format(before=""), "--max-restarts=2", ranks=3).wait_for("READY", 3)
     pid = job.process.pid if target == "launcher" else int(job.lines[0].split()[2])
@@ -68,7 +68,6 @@ def test_polling_costs_no_store_request(run):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
-@pytest.mark.quick("143")
 def test_a_signal_waits_for_the_block(run, number, status):
     job = run.adjourn(
         """
@@ -87,6 +86,7 @@ def test_a_signal_waits_for_the_block(run, number, status):
     job.says("whole 0", "whole 1", "hook 0", "hook 1").never_says("went on")
 
 
+@pytest.mark.slow
 def test_a_peers_failure_waits_for_the_block_and_then_no_block_starts(launcher):
     launcher(
         """
@@ -107,6 +107,7 @@ def test_a_peers_failure_waits_for_the_block_and_then_no_block_starts(launcher):
     ).ends(1).says("whole", "bad batch").never_says("went on", "spoiled")
 
 
+@pytest.mark.slow
 def test_the_hold_has_a_bound(run):
     run.adjourn(
         """
@@ -124,6 +125,7 @@ def test_the_hold_has_a_bound(run):
     ).ends(1).says("cut off")
 
 
+@pytest.mark.slow
 def test_the_hold_has_a_bound_for_a_signal_that_the_script_handles(run):
     run.adjourn(
         """
@@ -144,6 +146,7 @@ def test_the_hold_has_a_bound_for_a_signal_that_the_script_handles(run):
     ).ends(0).says("held\nhandler\ncut off\n")
 
 
+@pytest.mark.slow
 def test_with_no_signal_and_no_failure_a_hold_changes_nothing(run):
     run.adjourn(
         """

@@ -81,6 +81,7 @@ def test_a_save_is_finished(run, name):
     assert job.cause["ranks"] == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOGS)
 def test_the_failure_is_raised_at_once_beside(run, name):
     """With this timeout, a rank that took it for a save would outlast the test."""
@@ -122,6 +123,7 @@ def test_a_native_save_that_holds_the_gil_is_not_killed(run):
     assert (run.folder / "last").read_text().split()[-1] == "14"
 
 
+@pytest.mark.slow
 def test_a_close_timeout_bounds_a_save_and_the_file_is_named(run):
     body = """
     with open("last", "w", buffering=1) as file:

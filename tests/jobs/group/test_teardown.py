@@ -36,6 +36,7 @@ def test_success_shuts_down_and_failure_aborts_in_one_order(launcher):
     assert calls(job, 0) == calls(job, 1) == expected
 
 
+@pytest.mark.slow
 def test_a_scripts_destroy_in_finally_aborts(run):
     job = run.adjourn(
         """
@@ -52,6 +53,7 @@ def test_a_scripts_destroy_in_finally_aborts(run):
     assert calls(job.ends(1), 0) == ["abort 0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["asleep", "holding the GIL"])
 def test_an_abort_that_hangs_is_ended_after_the_cause_is_told(run, how):
     job = run.python(
@@ -66,6 +68,7 @@ def test_an_abort_that_hangs_is_ended_after_the_cause_is_told(run, how):
     assert job.output.index("bad batch") < job.output.index("abort 0")
 
 
+@pytest.mark.slow
 def test_a_shutdown_that_hangs_is_given_up_and_the_job_stays_finished(run):
     job = run.adjourn(
         """
@@ -79,6 +82,7 @@ def test_a_shutdown_that_hangs_is_given_up_and_the_job_stays_finished(run):
     assert job.ends(0).lines.count("went on") == 2 and job.output.count("was given up") == 1
 
 
+@pytest.mark.slow
 def test_an_interactive_interpreter_is_never_exited(run):
     name = run.write(
         """
@@ -106,6 +110,7 @@ def test_an_unclosed_group_is_not_touched_at_exit(run):
     assert job.says("never closed").output.count("never closed") == 1
 
 
+@pytest.mark.slow
 def test_gloos_traffic_is_seen_when_its_threads_have_no_names(run):
     run.adjourn(
         """

@@ -14,8 +14,8 @@ CIRCLES = {
 }  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CIRCLES)
-@pytest.mark.quick("ring", "collective")
 def test_a_circle_of_blocking_calls_is_a_deadlock(run, name):
     ranks, source, line = CIRCLES[name]
     job = run.adjourn(OPEN + source, ranks=ranks).ends(1).says("in a circle", line)
@@ -37,8 +37,8 @@ HEALTHY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEALTHY)
-@pytest.mark.quick("thread")
 def test_a_wait_that_will_end_is_left_alone(run, name):
     run.write(HEALTHY[name], "body.py", prelude="")
     run.adjourn(OPEN + "exec(open('body.py').read())").ends(0).never_says("adjourn:")

@@ -4,7 +4,6 @@ import textwrap
 
 import pytest
 
-slow = pytest.mark.slow
 MODEL = """
     from torch import nn
     dist.init_process_group('gloo')
@@ -29,7 +28,6 @@ def with_model(source):
     ],
     ids=["larger", "smaller", "tie"],
 )
-@pytest.mark.quick("smaller")
 def test_sizes_over_which_gloo_aborts(launcher, ranks, call, blamed):
     source = f"with adjourn.process_group('gloo'):\n    {call}\n    dist.barrier()"
     job = (
@@ -42,6 +40,7 @@ def test_sizes_over_which_gloo_aborts(launcher, ranks, call, blamed):
         assert job.cause["ranks"] == blamed
 
 
+@pytest.mark.slow
 def test_ddps_forward_on_one_rank(run):
     source = """
         step(); step()
@@ -53,7 +52,7 @@ def test_ddps_forward_on_one_rank(run):
     assert job.cause["ranks"] == [0]
 
 
-@slow
+@pytest.mark.slow
 def test_uneven_inputs_are_not_put_down_to_ddps_forward_or_to_unused_parameters(run):
     job = run.adjourn(with_model("for _ in range(3 + rank): step()\ndist.barrier()")).ends(1)
     job.says("rank condition, or uneven inputs").never_says(
@@ -83,14 +82,13 @@ SYNCHRONISED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SYNCHRONISED)
-@pytest.mark.quick("by hand")
-@pytest.mark.in_ci("by hand")
 def test_no_warning_where_the_replicas_stay_equal(run, name):
     run.adjourn(with_model(SYNCHRONISED[name])).ends(0).never_says("adjourn:")
 
 
-@slow
+@pytest.mark.slow
 def test_the_warning_of_unreduced_gradients_comes_once_and_while_the_job_runs(run):
     source = "while not os.path.exists('enough'): step(net); time.sleep(0.01)"
     job = run.adjourn(with_model(source)).wait_for("no gradient has been reduced")
@@ -98,7 +96,7 @@ def test_the_warning_of_unreduced_gradients_comes_once_and_while_the_job_runs(ru
     assert job.ends(0).says("from train.py:5").output.count("adjourn:") == 1
 
 
-@slow
+@pytest.mark.slow
 def test_a_loaders_worker_shows_its_own_stack(run):
     source = """
         class Data(list):
@@ -111,7 +109,7 @@ def test_a_loaders_worker_shows_its_own_stack(run):
     job.says("rank 1: waiting for its DataLoader at train.py:6", "train.py:4 in __getitem__")
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["sys.exit(3)", "raise SystemExit(3)", "exit(3)"])
 def test_an_exit_in_a_handler_keeps_its_status(run, ending):
     source = f"""
@@ -126,6 +124,7 @@ def test_an_exit_in_a_handler_keeps_its_status(run, ending):
     assert job.cause["kind"] == "exception"
 
 
+@pytest.mark.slow
 def test_a_program_that_is_installed_is_the_users_code(run):
     source = """
         def main():

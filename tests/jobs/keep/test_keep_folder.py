@@ -46,6 +46,7 @@ STOCK = """
 WITH_STOCK = JOB.replace("    objects = build(", "{stock}    objects = build(", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "shard"),
     [
@@ -55,8 +56,6 @@ WITH_STOCK = JOB.replace("    objects = build(", "{stock}    objects = build(", 
     ],
     ids=["preempted", "ctrl-c", "fsdp2"],
 )
-@pytest.mark.slow
-@pytest.mark.in_ci("preempted")
 def test_a_stopped_job_is_resumed_by_the_next(run, number, shard):
     first = launch(run, JOB.format(shard=shard), restarts=0).wait_for("TRAINING", 2)
     (saved,) = lines_of_keep(first.send(number).ends(128 + number))
@@ -76,10 +75,10 @@ def test_stock_dcp_has_the_buffers_of_a_rank_0_that_stopped_before_its_commit(ru
     ends_equal(second).says("resuming at step 3", "stock DCP agrees")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.extra)]
 )
-@pytest.mark.slow
 def test_under_plain_python(run, number):
     name = toy_script(run, JOB.format(shard=False))
     run.start(sys.executable, name).wait_for("TRAINING").send(number).ends(-number).says(
@@ -88,7 +87,7 @@ def test_under_plain_python(run, number):
     ends_equal(run.start(sys.executable, name), ranks=1).says("resuming at step")
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_under_torchrun_a_killed_ranks_notes_are_with_its_peer(run):
     name = toy_script(
         run,
@@ -108,7 +107,7 @@ def test_under_torchrun_a_killed_ranks_notes_are_with_its_peer(run):
     job.says("resuming at step")
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_should_stop_saves_although_the_function_has_returned(run):
     source = """
         def main(group):
@@ -155,7 +154,7 @@ def test_another_world_size(run, shard):
     )
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_damaged_state_gives_way_and_a_changed_script_is_stopped(run):
     source = """
         width, steps = map(int, sys.argv[1:])
@@ -180,7 +179,7 @@ def test_a_damaged_state_gives_way_and_a_changed_script_is_stopped(run):
     job.says("resuming at step 2 from", f"step 4 is refused: {newer} is damaged", "equal")
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_two_nodes_write_one_sharded_state(run):
     toy_script(run, "")
     source = "from toy import *\nif True:" + JOB.format(shard=True)

@@ -36,8 +36,8 @@ SPOILED = {
 }  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPOILED)
-@pytest.mark.quick("half")
 def test_a_spoiled_state_gives_way_to_an_older_copy(run, name):
     source = f"""
         dist.init_process_group("gloo")
@@ -53,7 +53,7 @@ def test_a_spoiled_state_gives_way_to_an_older_copy(run, name):
     ends_equal(launch(run, source)).says("resuming at step 3 from memory", SPOILED[name][1])
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_an_update_after_a_failed_backward_is_not_kept(run):
     source = """
         dist.init_process_group("gloo")
@@ -75,8 +75,8 @@ def test_an_update_after_a_failed_backward_is_not_kept(run):
     ends_equal(launch(run, source)).says("resuming at step 2 from memory")
 
 
-@pytest.mark.parametrize("is_cured", [False, pytest.param(True, marks=pytest.mark.extra)])
 @pytest.mark.slow
+@pytest.mark.parametrize("is_cured", [False, pytest.param(True, marks=pytest.mark.extra)])
 def test_a_step_that_fails_again_falls_back_once(run, is_cured):
     source = f"""
         dist.init_process_group("gloo")
@@ -102,7 +102,7 @@ def test_a_step_that_fails_again_falls_back_once(run, is_cured):
     assert second.startswith("resuming at step 3") and "step 5 has failed again" in second
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_an_outage_is_not_held_against_the_state(run):
     source = """
         dist.init_process_group("gloo")
@@ -126,7 +126,7 @@ NO_ROOM = """
 """
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_limit_on_file_size_is_said_at_once_and_training_goes_on(run):
     limit = "prlimit", f"--fsize=100000:{resource.getrlimit(resource.RLIMIT_FSIZE)[1]}"
     job = ends_equal(launch(run, NO_ROOM.format(100).replace("empty", "zeros"), before=limit))
@@ -142,6 +142,7 @@ def test_a_lack_of_memory_is_said_at_once_and_training_goes_on(cgroup, run):
     assert "not kept, and training goes on: the copies take 2,400 MB of memory" in line
 
 
+@pytest.mark.slow
 def test_mistakes_get_an_error_or_one_warning(run):
     source = """
         def refused(**arguments):

@@ -37,6 +37,7 @@ def test_a_kill_at_each_moment_of_a_step_loses_nothing(run, unused):
     assert [lines[n].split()[3] for n in (0, 1, 4)] == ["1", "2", "8"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("updates_anyway", [False, True])
 def test_a_failure_ends_a_survivors_backward_at_its_next_gradient(run, updates_anyway):
     job = launch(
@@ -76,7 +77,7 @@ def test_a_failure_ends_a_survivors_backward_at_its_next_gradient(run, updates_a
         job.says("resuming at step 3 from memory; no step is lost")
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_the_buckets_of_each_kind_of_ddp_are_laid_out_as_before(run):
     source = """
         def work(options, group, stop=None):
@@ -155,7 +156,7 @@ def test_a_scaler_a_generator_an_average_and_any_state_dict(run):
     )
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_snapshots_outlive_all_ranks_and_a_newer_checkpoint_wins(run):
     source = """
         dist.init_process_group("gloo")
@@ -181,6 +182,7 @@ def test_snapshots_outlive_all_ranks_and_a_newer_checkpoint_wins(run):
     job.says("resuming at step 6 from memory; 1 committed step is repeated")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["adjourn", pytest.param("torchrun", marks=pytest.mark.extra)])
 def test_in_attempts_a_half_updated_rank_takes_a_peers_state(run, how):
     name = toy_script(
@@ -212,9 +214,13 @@ def test_in_attempts_a_half_updated_rank_takes_a_peers_state(run, how):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "ending", ["finally", "afterwards", pytest.param("behind a wrapper", marks=pytest.mark.extra)]
+    "ending",
+    [
+        "finally",
+        pytest.param("afterwards", marks=pytest.mark.extra),
+        pytest.param("behind a wrapper", marks=pytest.mark.extra),
+    ],
 )
-@pytest.mark.in_ci("finally")
 def test_the_state_is_saved_however_the_script_ends_its_group(run, ending):
     name = toy_script(
         run,
@@ -262,15 +268,15 @@ def test_a_retry_never_gives_one_phase_the_state_of_another(run):
     ends_equal(launch(run, source)).says("Give each call a folder= of its own")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [
         "tensor parallel",
-        "zero",
-        "stages",
+        pytest.param("zero", marks=pytest.mark.extra),
+        pytest.param("stages", marks=pytest.mark.extra),
     ],
 )
-@pytest.mark.extra
 def test_other_state_that_is_not_replicated(run, form):
     source = f"""
         from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -304,6 +310,7 @@ def test_other_state_that_is_not_replicated(run, form):
     ends_equal(launch(run, source)).says("resuming at step 4 from memory")
 
 
+@pytest.mark.slow
 def test_a_healthy_job_is_unchanged_and_gets_its_memory_back(run):
     source = """
         import gc, weakref
@@ -348,7 +355,7 @@ def test_a_long_save_outlasts_the_close_timeout(run):
     job.says("resuming at step 3 from memory").never_says("had to be killed", "in time")
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_loader_resumes_inside_an_epoch_and_at_its_end(run):
     source = """
         from torchdata.stateful_dataloader import StatefulDataLoader

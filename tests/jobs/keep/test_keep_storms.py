@@ -16,14 +16,13 @@ STORMS = {
     "lost node": "ddp --faults=4 --lost-nodes=1",
     "lost node of fsdp2": "fsdp2 --faults=3 --lost-nodes=1",
 }
-EXTRA = "accumulate", "lost node of fsdp2"
+EXTRA = "accumulate", "fsdp2", "lost node of fsdp2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.extra] * (n in EXTRA)) for n in STORMS]
 )
-@pytest.mark.quick("ddp")
-@pytest.mark.in_ci("ddp", "lost")
 def test_a_storm(run, name):
     job = run.start(sys.executable, ROOT / "chaos" / "kept.py", *STORMS[name].split())
     job.ends(0, seconds=400).says("weights equal")
@@ -60,8 +59,8 @@ def test_a_node_whose_ranks_all_died_fetches_the_state_over_the_network(run):
             )
 
 
-@pytest.mark.parametrize("shard", [False, True])
-@pytest.mark.extra
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", [False, pytest.param(True, marks=pytest.mark.extra)])
 def test_a_job_that_grows_and_shrinks_keeps_its_state(run, shard):
     source = f"""
         dist.init_process_group("gloo")

@@ -6,7 +6,6 @@ import sys
 import pytest
 from harness import ROOT, SECONDS
 
-slow, extra = pytest.mark.slow, pytest.mark.extra
 PACKAGES = {"lightning": "lightning", "trainer": "transformers", "accelerate": "accelerate"}
 
 
@@ -23,12 +22,13 @@ def test_importing_adjourn_imports_no_framework(run):
     run.start(sys.executable, run.write(source, prelude="")).ends(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "variant", "ranks"),
     [
-        *(pytest.param(form, "", 3, marks=slow) for form in PACKAGES),
+        *((form, "", 3) for form in PACKAGES),
         *(
-            pytest.param(*each, marks=extra)
+            pytest.param(*each, marks=pytest.mark.extra)
             for each in [
                 ("lightning", "stateful average", 3),
                 ("lightning", "stateful sampler checkpoints", 3),
@@ -44,7 +44,6 @@ def test_importing_adjourn_imports_no_framework(run):
         ),
     ],
 )
-@pytest.mark.in_ci("lightning", "trainer")
 def test_a_storm_loses_no_step_and_changes_no_bit(run, form, variant, ranks):
     require(PACKAGES[form])
     command = sys.executable, ROOT / "chaos" / "kept.py", form, "--faults=6", "--ranks", ranks
@@ -130,9 +129,15 @@ ENDING = """
 """
 
 
-@extra
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "package", ["lightning.pytorch", "pytorch_lightning", "transformers", "accelerate"]
+    "package",
+    [
+        "lightning.pytorch",
+        pytest.param("pytorch_lightning", marks=pytest.mark.extra),
+        pytest.param("transformers", marks=pytest.mark.extra),
+        pytest.param("accelerate", marks=pytest.mark.extra),
+    ],
 )
 def test_the_next_job_resumes_from_the_folder(run, package):
     """An epoch has three steps, so the second job ends with one."""
@@ -146,7 +151,7 @@ def test_the_next_job_resumes_from_the_folder(run, package):
     job.never_says("not exact", "warning: keep")
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("package", ["lightning.pytorch", "transformers", "accelerate"])
 def test_a_ready_standby_resumes_from_memory(fresh, package):
     require(package.partition(".")[0])

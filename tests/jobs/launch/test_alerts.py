@@ -26,6 +26,7 @@ WAITS = """
 """
 
 
+@pytest.mark.slow
 def test_each_failure_is_one_alert_which_the_restart_does_not_wait_for(run):
     command = "until test -e go; do sleep 0.05; done; cat >> alerts"
     job = run.adjourn(FAILS_ONCE, "--max-restarts=1", "--events=log", "--on-failure", command)
@@ -57,9 +58,10 @@ def test_a_command_that_fails_costs_one_line(run):
     assert job.lines[1:] == [line]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGKILL, signal.SIGINT, pytest.param(None, marks=pytest.mark.slow, id="in time")],
+    [signal.SIGKILL, signal.SIGINT, pytest.param(None, id="in time")],
 )
 def test_a_command_that_hangs_is_ended_with_all_that_it_has_started(run, number):
     command = "trap '' TERM; setsid sleep 600 & touch started; sleep 600"
@@ -74,6 +76,7 @@ def test_a_command_that_hangs_is_ended_with_all_that_it_has_started(run, number)
         job.ends(7).says("the --on-failure command was ended after 20 s")
 
 
+@pytest.mark.slow
 def test_a_signal_is_no_failure(run):
     job = run.adjourn(WAITS, "--on-failure=touch alerts").wait_for("READY", 2)
     job.send(signal.SIGTERM).ends(143)
@@ -92,6 +95,7 @@ def test_the_loss_of_node_0_is_told_by_the_next_node(run):
     assert alert["ranks"] == [0] and alert["launcher"].endswith(f":{jobs[1].process.pid}")
 
 
+@pytest.mark.slow
 def test_the_manuals_webhook(run):
     received = []
 

@@ -15,8 +15,8 @@ while not os.path.exists("finish"):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", ["killed", "stopped", "not ready", "stuck"])
-@pytest.mark.quick("killed", "not ready")
 def test_a_bad_standby_costs_only_time(fresh, fate):
     library = f"""
         if ATTEMPT == os.environ["RANK"] == "1" and not has_appeared("slow"):

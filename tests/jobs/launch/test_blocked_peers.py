@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 
+import pytest
 from harness import until
 from standby_jobs import paused_at, pids, start
 
@@ -39,6 +40,7 @@ def test_a_stopped_rank_is_ended_however_often_the_status_was_asked_for(run):
     job.send(signal.SIGTERM).ends(143)
 
 
+@pytest.mark.slow
 def test_a_job_restarts_while_nobody_reads_its_console(fresh):
     reader, writer = os.pipe()
     tail = """
@@ -60,6 +62,7 @@ while ATTEMPT == "0": assert not os.path.exists("fail"); time.sleep(0.02)
     assert output.index("failed at") < output.index("restarting") < output.index("held output")
 
 
+@pytest.mark.slow
 def test_a_ranks_start_closes_the_open_descriptors_without_trying_every_number(run):
     launcher = """
         import os, sys

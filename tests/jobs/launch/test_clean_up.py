@@ -83,7 +83,6 @@ def test_a_retry_waits_for_a_peers_save(run):
 
 
 @pytest.mark.parametrize("wait", ["time.sleep(600)", "ctypes.PyDLL(None).sleep(600)"])
-@pytest.mark.quick("ctypes")
 def test_a_chosen_close_timeout_is_kept_and_the_file_is_named(run, wait):
     job = run.adjourn(
         f"""
@@ -103,6 +102,7 @@ def test_a_chosen_close_timeout_is_kept_and_the_file_is_named(run, wait):
     job.ends(137).says("It was writing", f"{run.folder}/last.pt", "--close-timeout sets this time")
 
 
+@pytest.mark.slow
 def test_a_rank_that_has_left_early_finishes_its_save(run):
     job = run.adjourn(
         SAVE
@@ -125,6 +125,7 @@ def test_a_rank_that_has_left_early_finishes_its_save(run):
     assert saved(run) == ["opened before.pt"]
 
 
+@pytest.mark.slow
 def test_a_script_that_does_not_know_us_gets_a_runtime_error_only_in_a_collective(run):
     source = """
         import os, signal, time, torch.distributed as dist
@@ -154,6 +155,7 @@ def test_a_script_that_imports_us_can_catch_a_peers_failure_anywhere(run):
     job.ends(137).says("BLACKLISTED", "PeerFailed")
 
 
+@pytest.mark.slow
 def test_a_signal_is_judged_by_the_rank_where_the_kernel_shows_no_handlers(run):
     launcher = run.write(
         """
@@ -182,6 +184,7 @@ def test_a_signal_is_judged_by_the_rank_where_the_kernel_shows_no_handlers(run):
     job.send(signal.SIGTERM).ends(143).says("handler ran", "finally 0", "finally 1")
 
 
+@pytest.mark.slow
 def test_shared_memory_is_removed_after_a_failure(run):
     script = shutil.copy(TESTS / "cases" / "shared_memory_left.py", run.folder)
     with tempfile.TemporaryDirectory() as temporary:  # short enough for a socket's path
@@ -193,6 +196,7 @@ def test_shared_memory_is_removed_after_a_failure(run):
     assert [name for name in os.listdir("/dev/shm") if name.startswith(prefixes)] == []
 
 
+@pytest.mark.slow
 def test_a_failed_rank_removes_what_its_destructors_would(run):
     run.adjourn(
         """
@@ -211,8 +215,8 @@ def test_a_failed_rank_removes_what_its_destructors_would(run):
     assert os.listdir(run.folder / "tmp") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_blocking", [True, False])
-@pytest.mark.quick("False")
 def test_a_slow_reader_loses_no_line(run, is_blocking):
     reader, writer = os.pipe()
     os.set_blocking(writer, is_blocking)

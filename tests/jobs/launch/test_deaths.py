@@ -4,7 +4,6 @@ import subprocess
 
 import pytest
 
-slow = pytest.mark.slow
 OPEN = "dist.init_process_group('gloo'); dist.barrier()\n"
 LOADER = """
 class Data(list):
@@ -30,7 +29,6 @@ def small_shm():
     [(f"rank and {GREEDY}; dist.barrier()", 137, "it"), (LOADER.format(GREEDY), 1, "the worker")],
     ids=["rank", "worker"],
 )
-@pytest.mark.quick("rank")
 def test_a_kill_for_memory(cgroup, run, source, status, victim):
     (cgroup / "memory.limit_in_bytes").write_text("900M")
     before = ["sh", "-c", f'echo $$ > {cgroup}/cgroup.procs && exec "$@"', "sh"]
@@ -40,8 +38,8 @@ def test_a_kill_for_memory(cgroup, run, source, status, victim):
     assert job.cause["ranks"] == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", ["SIGKILL", "SIGBUS", "SIGABRT"])
-@pytest.mark.quick("SIGKILL")
 def test_a_signal_from_elsewhere_gets_no_hint(run, number):
     job = run.adjourn(OPEN + f"rank and os.kill(os.getpid(), signal.{number}); dist.barrier()")
     job.ends(None).says(f"was killed by {number}").never_says("host memory ran out", "Likely cause")
@@ -55,12 +53,12 @@ dist.barrier()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "status"),
     [(f"rank and {MAPS}; dist.barrier()", 135), (UNNAMED, 135), (LOADER.format(MAPS), 1)],
     ids=["file", "freed by the death", "worker"],
 )
-@pytest.mark.quick("file")
 def test_a_full_dev_shm(small_shm, run, source, status):
     job = run.adjourn(OPEN + source, before=small_shm).ends(status)
     job.says("Likely cause: /dev/shm", "16 MiB")

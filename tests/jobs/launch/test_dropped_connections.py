@@ -35,10 +35,16 @@ def go(run, attempt, order=""):
     (run.folder / "order").rename(run.folder / f"go{attempt}")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs pidfd_getfd")
-@pytest.mark.parametrize("then", ["finish", "retry", "fail"])
 @pytest.mark.slow
-@pytest.mark.in_ci("fail")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs pidfd_getfd")
+@pytest.mark.parametrize(
+    "then",
+    [
+        pytest.param("finish", marks=pytest.mark.extra),
+        pytest.param("retry", marks=pytest.mark.extra),
+        "fail",
+    ],
+)
 def test_each_connection_is_dropped_in_turn(run, then):
     jobs = static(run, SOURCE, "--max-restarts=1", "--node-timeout=10")
     ports = set()

@@ -75,6 +75,7 @@ def test_a_job_with_restarts_in_every_form(run):
     assert story(run, job._report)["failures"][1]["time"] == report["attempts"][1]["ended"]
 
 
+@pytest.mark.slow
 def test_retries_in_the_process_and_a_restore(run):
     source = """
 for retry in adjourn.attempts(2):
@@ -91,6 +92,7 @@ for retry in adjourn.attempts(2):
     assert events[5]["step"] == 3
 
 
+@pytest.mark.slow
 def test_the_log_outlives_a_killed_launcher_and_the_next_run_goes_on_in_it(run):
     log = run.folder / "log"
     job = run.adjourn(TRAINS, "--events=log")
@@ -107,6 +109,7 @@ def test_the_log_outlives_a_killed_launcher_and_the_next_run_goes_on_in_it(run):
     assert told["notes"] == ["1 line(s) could not be read, and are left out."]
 
 
+@pytest.mark.slow
 def test_barriers_and_the_start_of_ddp_are_no_step(run):
     source = """
         dist.init_process_group("gloo")
@@ -117,8 +120,8 @@ def test_barriers_and_the_start_of_ddp_are_no_step(run):
     assert names(events_in(run.folder / "log")) == ["start", "attempt", "end"]
 
 
-@pytest.mark.parametrize("target", ["/dev/full", pytest.param("fifo", marks=pytest.mark.slow)])
-@pytest.mark.in_ci("full")
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["/dev/full", "fifo"])
 def test_a_log_that_takes_nothing_costs_one_warning(run, target):
     os.mkfifo(run.folder / "fifo")
     job = run.adjourn(FAILS_TWICE, "--max-restarts=2", "--restart-wait=0", f"--events={target}")
@@ -130,6 +133,7 @@ def test_a_log_on_standard_output_keeps_what_the_ranks_print(run):
     assert job.lines.count("hello") == 2 and story(run, job._log)["outcome"] == "ok"
 
 
+@pytest.mark.slow
 def test_a_handler_that_torch_lacks(run):
     job = run.adjourn("say('started')", "--event-log-handler=nope", "--events=log").ends(2)
     assert len(job.says("torch has none named 'nope'").lines) == 1

@@ -31,30 +31,32 @@ def test_a_node_whose_check_fails_at_the_start_runs_nothing(run):
     assert job.report["exit_code"] == 69
 
 
+@pytest.mark.slow
 def test_a_node_that_is_needed_stays_and_a_check_that_cannot_run_is_no_failure(run):
     check = "--health-check=if test -e failed; then exit 1; else nonesuch; fi"
     job = run.adjourn(FAILS_ONCE, "--max-restarts=1", check, ranks=1).ends(0)
     job.says("status 127", "It is ignored", "is needed, so it stays", "attempt 1")
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_check_that_hangs_is_ended_with_all_that_it_has_started(run):
     job = run.adjourn("say('attempt')", "--health-check=setsid sleep 1000 & sleep 1000", ranks=1)
     job.ends(0).says("was ended after 30 s", "attempt")
 
 
+@pytest.mark.slow
 def test_a_signal_ends_a_check(run):
     job = run.adjourn("say('attempt')", "--health-check=echo checking; sleep 1000", ranks=1)
     job.wait_for("checking").send(15).ends(143).never_says("attempt")
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_check_may_take_longer_than_the_rendezvous(run):
     flags = "--rdzv-conf=join_timeout=8,last_call_timeout=1", "--health-check=sleep 27"
     c10d(run, run.write("say('attempt')"), free_port(), "1:2", *flags).ends(0).says("attempt")
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_the_static_rendezvous_keeps_every_node(run):
     jobs = static(run, FAILS_ONCE, "--max-restarts=1", "--health-check=! test -e failed")
     for job in jobs:
@@ -79,7 +81,7 @@ def test_a_node_that_serves_the_rendezvous_is_left_out_if_min_allows_and_serves_
     sick.ends(69).says("stays until the job has ended").never_says("size 1")
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_spare_that_goes_bad_gets_no_place_and_leaves_a_newer_report_alone(run):
     """It serves the rendezvous, so it stays to the end. Its first check makes it come last."""
     often = "from adjourn._launch.nodes import spare; spare._CHECK_AGAIN_SECONDS = 0.5"
@@ -122,7 +124,7 @@ def test_a_spare_replaces_a_node_that_fails_its_check_and_not_one_that_raises(ru
     assert found == [(cluster.name(sick), True)]
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_an_error_that_follows_the_rank_costs_one_node_only(run, network):
     cluster = Cluster(run, network, "--max-restarts=4", spares=2)
     first = cluster.nodes.pop()

@@ -26,6 +26,7 @@ CHILDREN = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "status"),
     [
@@ -37,7 +38,6 @@ CHILDREN = """
         ("group", -9),
     ],
 )
-@pytest.mark.quick("success", "SIGTERM", "rank")
 def test_nothing_outlives_the_job(run, way, status):
     job = run.adjourn(CHILDREN).wait_for("READY", 2)
     if way == "success":
@@ -99,6 +99,7 @@ def test_a_handler_gets_the_signal_and_then_the_timeout(run):
     job.says("saved 0", "saved 1", "had to be killed").never_says("restarting")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "status", "kind", "text"),
     [
@@ -110,12 +111,6 @@ def test_a_handler_gets_the_signal_and_then_the_timeout(run):
     ],
 )
 @pytest.mark.parametrize("when", ["before init", "after init"])
-@pytest.mark.quick(
-    "before init-sys.exit(7)",
-    "before init-import ctypes",
-    "after init-os._exit",
-    "after init-sys.exit(0)",
-)
 def test_the_first_cause_and_its_status(run, when, fault, status, kind, text):
     job = run.adjourn(
         f"""
@@ -161,6 +156,7 @@ def test_the_same_error_on_every_rank_is_told_once(run):
     job.says("restarting (1 of 2)", "restarting (2 of 2)")
 
 
+@pytest.mark.slow
 def test_a_swallowed_failure_is_still_a_failure(run):
     job = run.adjourn(
         """
@@ -180,6 +176,7 @@ def test_a_swallowed_failure_is_still_a_failure(run):
     assert job.cause["ranks"] == [1]
 
 
+@pytest.mark.slow
 def test_an_abort_inside_a_gloo_collective_is_not_put_down_to_sizes(run):
     source = """
         import threading; dist.init_process_group("gloo")
@@ -189,6 +186,7 @@ def test_an_abort_inside_a_gloo_collective_is_not_put_down_to_sizes(run):
     run.adjourn(source).ends(134).says("SIGABRT at train.py:4").never_says("Likely cause")
 
 
+@pytest.mark.slow
 def test_a_script_that_handles_its_own_errors_is_left_alone(run):
     job = run.adjourn(
         """
@@ -208,6 +206,7 @@ def test_a_script_that_handles_its_own_errors_is_left_alone(run):
     assert job.ends(0).lines == ["finished on 2"] * 2
 
 
+@pytest.mark.slow
 def test_destroy_does_not_wait_for_peers_and_other_worlds_are_not_guarded(run):
     run.adjourn(
         """
@@ -225,6 +224,7 @@ def test_destroy_does_not_wait_for_peers_and_other_worlds_are_not_guarded(run):
     ).ends(0).never_says("adjourn:")
 
 
+@pytest.mark.slow
 def test_survivors_of_a_failure_get_no_sigterm(run):
     run.adjourn(
         """
@@ -257,8 +257,8 @@ def test_two_jobs_share_a_machine_and_listen_on_loopback_only(run):
         job.ends(0)
 
 
-@pytest.mark.parametrize("victim", ["keeper", "fork server"])
 @pytest.mark.slow
+@pytest.mark.parametrize("victim", ["keeper", "fork server"])
 def test_the_death_of_one_of_our_own_processes(run, victim):
     run.start_method = "forkserver"
     job = run.adjourn(
@@ -283,6 +283,7 @@ def test_the_death_of_one_of_our_own_processes(run, victim):
     assert job.cause["kind"] == {"keeper": "lost", "fork server": "exception"}[victim]
 
 
+@pytest.mark.slow
 def test_a_child_that_the_launcher_inherited_is_never_signalled(run):
     before = ["sh", "-c", 'sleep 600 & exec "$@"', "sh"]
     job = run.adjourn("raise ValueError", before=before)
@@ -291,6 +292,7 @@ def test_a_child_that_the_launcher_inherited_is_never_signalled(run):
     job.kill_all()
 
 
+@pytest.mark.slow
 def test_a_destroy_from_an_exit_hook_adds_nothing_to_the_failure_message(run):
     job = run.adjourn(
         """
@@ -304,6 +306,7 @@ def test_a_destroy_from_an_exit_hook_adds_nothing_to_the_failure_message(run):
     assert job.ends(1).output.count("Traceback") == 1
 
 
+@pytest.mark.slow
 def test_a_signal_handler_that_raises_during_the_report_does_not_lose_the_cause(run):
     job = run.adjourn(
         """

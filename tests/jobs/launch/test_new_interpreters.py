@@ -74,6 +74,7 @@ def write_probe(run):
     return {"PYTHONPATH": str(run.folder / "site-packages")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "console"),
     [
@@ -81,7 +82,6 @@ def write_probe(run):
         pytest.param(["-m", "app.probe"], "file", marks=pytest.mark.extra),
     ],
 )
-@pytest.mark.quick("terminal")
 def test_the_whole_visible_state_is_torchruns(fresh, program, console):
     env, streams, terminal = write_probe(fresh), {}, pty.openpty()
     if console == "terminal":
@@ -160,6 +160,7 @@ def test_a_second_wrapper_around_stdout_is_flushed_after_a_failure(fresh):
     fresh.launch(fresh.write(source, prelude=""), ranks=1).ends(1).says("last words")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fails", [False, True])
 def test_threads_exit_hooks_and_open_files_come_before_the_end(run, fails):
     job = run.adjourn(

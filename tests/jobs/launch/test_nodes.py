@@ -178,16 +178,15 @@ def start(run, network, hosts, timeout):
     return [job.wait_for("training") for job in jobs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fate", "victim"),
     [("killed", 0), ("frozen", 2), ("cut off", 2)]
     + [
-        pytest.param(*case, marks=pytest.mark.slow)
+        pytest.param(*case, marks=pytest.mark.extra)
         for case in [("killed", 2), ("frozen", 0), ("cut off", 0)]
     ],
 )
-@pytest.mark.slow
-@pytest.mark.in_ci("killed-0", "frozen-2", "cut off-2")
 def test_a_lost_node_is_named_and_nobody_trains_on(run, network, fate, victim):
     jobs = start(run, network, 3, timeout=4)
     if fate == "cut off":

@@ -55,8 +55,8 @@ def test_ctrl_z_stops_the_ranks_until_the_launcher_is_continued(run):
     job.ends(0).never_says("adjourn:")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opener", ["adjourn.process_group", "dist.init_process_group"])
-@pytest.mark.quick("adjourn")
 def test_ranks_finish_while_their_launcher_is_stopped(run, opener):
     job = run.adjourn(
         f"""
@@ -75,11 +75,10 @@ def test_ranks_finish_while_their_launcher_is_stopped(run, opener):
     job.send(signal.SIGCONT).ends(0).never_says("adjourn:")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("node", "number"), [(0, signal.SIGSTOP), (1, signal.SIGTSTP)], ids=["server", "other"]
 )
-@pytest.mark.slow
-@pytest.mark.in_ci("server")
 def test_a_node_whose_launcher_is_stopped_is_not_lost(run, node, number):
     jobs = static(run, WAITS, "--node-timeout=3")
     for job in jobs:

@@ -30,6 +30,7 @@ def test_a_restart_recovers_and_each_place_has_its_stack(run):
     assert (job.cause["kind"], job.cause["ranks"]) == ("stall", [0, 1, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hang", "blamed", "line"),
     [
@@ -38,8 +39,6 @@ def test_a_restart_recovers_and_each_place_has_its_stack(run):
     ],
     ids=["one rank", "holding the GIL"],
 )
-@pytest.mark.quick("GIL")
-@pytest.mark.in_ci("GIL")
 def test_a_hang_before_the_first_collective(run, hang, blamed, line):
     job = run.adjourn(f'dist.init_process_group("gloo")\n{hang}', "--progress-timeout=2").ends(1)
     assert (job.cause["ranks"], job.cause["location"]) == (blamed, f"train.py:{line}")
@@ -66,7 +65,7 @@ def test_time_without_a_group_does_not_count_and_any_ranks_progress_does(run):
     jobs[0].never_says("adjourn: stall")
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_rank_whose_watch_has_failed_is_no_longer_timed(run):
     source = """
     import ctypes

@@ -19,6 +19,7 @@ def test_a_report_to_stdout_joins_the_log(run, report, redirect):
     assert json.loads("".join(lines))["outcome"] == "ok"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     [
@@ -28,7 +29,6 @@ def test_a_report_to_stdout_joins_the_log(run, report, redirect):
     ],
     ids=["main thread", "socket thread", "store thread"],
 )
-@pytest.mark.quick("socket")
 def test_an_error_in_the_launcher_is_a_cause(run, fault):
     launcher = f"""
         import os, sys
@@ -52,6 +52,7 @@ def test_an_error_in_the_launcher_is_a_cause(run, fault):
     assert "our own bug" in last["message"] and "launch.py" in last["detail"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_hook_that_raised_is_in_the_report(run, fails):
     job = run.adjourn(
@@ -68,6 +69,7 @@ def test_a_hook_that_raised_is_in_the_report(run, fails):
     assert error["message"].startswith("ZeroDivisionError") and len(job.report["attempts"]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--report", "--events", "--metrics"])
 def test_a_flag_replaces_only_a_file_of_its_own_kind(run, flag):
     """The flag's value is forgotten, so it takes the script's name."""
@@ -81,6 +83,7 @@ def test_a_flag_replaces_only_a_file_of_its_own_kind(run, flag):
     assert (run.folder / "output").read_text()
 
 
+@pytest.mark.slow
 def test_a_file_that_the_script_writes_is_not_replaced_at_the_end(run):
     script = "echo accuracy > results; until grep -qs 'attempts_total.* 1' metrics; do sleep 0.1; done; echo loss > metrics"
     (run.folder / "logs").mkdir()

@@ -17,6 +17,7 @@ def test_a_crash_loop_takes_two_lines_an_attempt(run):
     assert job.lines[-1] == "adjourn: giving up: the restarts are used up (--max-restarts=3)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [2, 1])
 def test_all_nodes_wait_alike_until_ctrl_c(run, nodes):
     name, port = run.write(f"say('running')\nif rank == 0: {FAILS}\ntime.sleep(600)"), free_port()
@@ -34,6 +35,7 @@ def test_all_nodes_wait_alike_until_ctrl_c(run, nodes):
         assert job.output.count("running") <= 2
 
 
+@pytest.mark.slow
 def test_stopping_after_equal_failures(run):
     source = f"assert os.environ['TORCHELASTIC_RESTART_COUNT'] != '1'\n{FAILS}"
     job = run.adjourn(

@@ -51,9 +51,8 @@ def kubeflow(nodes, node, master):
     return ENVIRONMENT | {f"PET_{name}": str(value) for name, value in variables.items()}
 
 
-@pytest.mark.parametrize("backend", ["c10d", pytest.param("static", marks=pytest.mark.slow)])
 @pytest.mark.slow
-@pytest.mark.in_ci("c10d")
+@pytest.mark.parametrize("backend", ["c10d", "static"])
 def test_torchx_on_aws_batch_gives_node_0_localhost(run, network, backend):
     name, jobs = run.write(RESTARTS_ONCE), []
     for node, host in enumerate(["localhost", "10.77.0.1"]):

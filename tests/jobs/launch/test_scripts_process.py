@@ -37,6 +37,7 @@ def test_the_exit_status_is_pythons_for_any_object(run):
     run.adjourn("sys.exit(torch.zeros(2))", ranks=1).ends(1).says("tensor([0., 0.])")
 
 
+@pytest.mark.slow
 def test_a_failure_reaches_a_script_that_handles_sigurg_itself(run):
     run.adjourn(
         """
@@ -52,6 +53,7 @@ def test_a_failure_reaches_a_script_that_handles_sigurg_itself(run):
     ).ends(1).says("finally 0").never_says("handler ran")
 
 
+@pytest.mark.slow
 def test_under_gevent_the_guard_steps_aside_once_and_a_failure_still_ends_the_job(fresh):
     source = """
         from gevent import monkey; monkey.patch_all()

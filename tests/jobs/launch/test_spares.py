@@ -16,8 +16,7 @@ pytestmark = pytest.mark.slow
 PATIENT = "--node-timeout=600"  # so a death that is not seen at once fails the test
 
 
-@pytest.mark.parametrize("victim", [1, 0])
-@pytest.mark.in_ci("0")
+@pytest.mark.parametrize("victim", [pytest.param(1, marks=pytest.mark.extra), 0])
 def test_a_spare_takes_the_place_of_a_killed_node_and_all_use_their_standbys(
     fresh, network, victim
 ):
@@ -43,9 +42,8 @@ def test_a_spare_takes_the_place_of_a_killed_node_and_all_use_their_standbys(
     ]
 
 
-@pytest.mark.parametrize("victim", [2, 0])
-@pytest.mark.parametrize("fate", ["frozen", "cut off"])
-@pytest.mark.in_ci("frozen-2")
+@pytest.mark.parametrize("victim", [2, pytest.param(0, marks=pytest.mark.extra)])
+@pytest.mark.parametrize("fate", ["frozen", pytest.param("cut off", marks=pytest.mark.extra)])
 def test_a_silent_node_is_replaced_and_does_not_train_on(run, network, fate, victim):
     cluster = Cluster(run, network, "--node-timeout=4")
     lost = cluster.nodes.pop(victim)
@@ -60,7 +58,6 @@ def test_a_silent_node_is_replaced_and_does_not_train_on(run, network, fate, vic
     cluster.ends_equal(cluster.nodes + cluster.spares)
 
 
-@pytest.mark.extra
 def test_a_short_outage_uses_no_spare(run, network):
     cluster = Cluster(run, network)
     network.plug(cluster.hosts[cluster.nodes[1]], False)
@@ -72,8 +69,7 @@ def test_a_short_outage_uses_no_spare(run, network):
     cluster.nodes[0].never_says("lost node", "attempt 1")
 
 
-@pytest.mark.parametrize("second", ["the spare", "node 0"])
-@pytest.mark.in_ci("the spare")
+@pytest.mark.parametrize("second", ["the spare", pytest.param("node 0", marks=pytest.mark.extra)])
 def test_a_second_fault_during_the_swap(run, network, second):
     """The health checks hold the swap up, until the second node has been killed."""
     check = "--health-check=! test -e slow || { until test -e go; do sleep 0.02; done; }"
@@ -112,7 +108,6 @@ def test_resets_are_no_loss_and_a_spare_that_is_not_needed_exits_with_the_jobs_s
     assert spare.report["exit_code"] == 7
 
 
-@pytest.mark.extra
 def test_a_node_that_comes_late_gets_the_vacant_rank(run, network):
     cluster = Cluster(run, network, PATIENT, "--rdzv-conf=keep_alive_max_attempt=999", spares=0)
     kill_node(dead := cluster.nodes.pop(0))
@@ -121,7 +116,6 @@ def test_a_node_that_comes_late_gets_the_vacant_rank(run, network):
     cluster.ends_equal([late, *cluster.nodes])
 
 
-@pytest.mark.extra
 def test_a_spare_starts_no_second_job_beside_one_that_is_paused(run, network):
     quick = "--rdzv-conf=keep_alive_interval=1,last_call_timeout=5"
     cluster = Cluster(run, network, quick, nodes="1:2")
@@ -133,7 +127,6 @@ def test_a_spare_starts_no_second_job_beside_one_that_is_paused(run, network):
     cluster.ends_equal(cluster.nodes)
 
 
-@pytest.mark.extra
 def test_a_spares_rank_has_its_own_variables_and_log_file(fresh, network):
     fresh.write(
         "import os\nprint('imported')\nNODE = os.environ['GROUP_RANK']", "library.py", prelude=""

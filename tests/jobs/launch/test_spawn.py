@@ -51,8 +51,8 @@ def test_results_failures_and_a_warm_second_call(run):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-@pytest.mark.quick("2")
 def test_nothing_is_left_after_an_interrupt(run, number):
     job = run.python(
         """
@@ -169,9 +169,8 @@ MARKED = """
 """
 
 
-@pytest.mark.parametrize("flags", [[], ["-n2"]])
 @pytest.mark.slow
-@pytest.mark.in_ci("flags0")
+@pytest.mark.parametrize("flags", [[], pytest.param(["-n2"], marks=pytest.mark.extra)])
 def test_the_marker(run, flags):
     name = run.write(MARKED, "test_marked.py", prelude="")
     job = run.start(

@@ -30,6 +30,7 @@ def test_all_above_the_call_runs_ahead(fresh):
     job.says("loading for 1 in a debugger: False", "child says 1 3").never_says("will repeat")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("above", "call", "reason"),
     [
@@ -41,7 +42,6 @@ def test_all_above_the_call_runs_ahead(fresh):
         ),
     ],
 )
-@pytest.mark.quick("did not reach")
 def test_a_standby_that_misses_the_call_goes_no_further(fresh, above, call, reason):
     source = f"""
         import adjourn
@@ -69,8 +69,8 @@ def test_a_call_that_no_rank_makes_moves_nothing(fresh):
     fail(fresh, job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turn", ["before", "after"])
-@pytest.mark.quick("before")
 def test_a_handler_that_saves_runs_only_in_a_rank(fresh, turn):
     source = """
         import adjourn, signal
@@ -90,9 +90,8 @@ def test_a_handler_that_saves_runs_only_in_a_rank(fresh, turn):
     assert saved == ["saved0" if turn == "before" else "saved1"]
 
 
-@pytest.mark.parametrize(
-    "under", ["adjourn", "python", pytest.param("torchrun", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("under", ["adjourn", "python", "torchrun"])
 def test_it_returns_at_once_and_refuses_to_follow_a_group(run, under):
     source = """
         say("returned", adjourn.standby())

@@ -39,8 +39,8 @@ def test_an_installed_library_does_not_truncate_a_healthy_jobs_log(fresh):
     assert (fresh.folder / "rank0.log").read_text() == "INFO:root:1\n"
 
 
-@pytest.mark.parametrize("call", ["pass", "adjourn.standby()"])
 @pytest.mark.slow
+@pytest.mark.parametrize("call", ["pass", "adjourn.standby()"])
 def test_one_rank_wins_the_lock_again_after_a_restart(fresh, call):
     library = """
         import fcntl
@@ -63,6 +63,7 @@ def test_one_rank_wins_the_lock_again_after_a_restart(fresh, call):
     assert job.lines.count("attempt 1 writes") == job.lines.count("attempt 1 reads") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["at its turn", "after several changes"])
 def test_an_installed_library_finds_the_newest_checkpoint(fresh, when):
     (fresh.folder / "saved").mkdir()
@@ -125,11 +126,11 @@ def test_what_a_forked_worker_reads_and_makes_counts_as_the_standbys(fresh):
     job.says("attempt 1 has new data")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["threading.Thread", "multiprocessing.get_context('fork').Process"]
 )
 @pytest.mark.parametrize("joined", ["below", "above"])
-@pytest.mark.slow
 def test_a_threads_or_childs_write_waits_for_the_turn(fresh, kind, joined):
     source = f"""
         import adjourn, multiprocessing, pathlib, threading

@@ -43,6 +43,7 @@ def test_a_standby_runs_the_imports_once_in_silence_and_becomes_the_rank(fresh):
     assert job.output.index("restarting") < job.output.index("native warning 1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["module", "console script"])
 def test_an_installed_program_is_the_users_code(fresh, form):
     main = HEAD + "def main():\n    import library\n" + textwrap.indent(TAIL.lstrip(), "    ")
@@ -74,6 +75,7 @@ def test_held_output_goes_to_the_next_attempts_log_file(fresh):
     assert next(fresh.folder.glob("logs/*/attempt_1/0/stderr.log")).read_text() == "err 1\n"
 
 
+@pytest.mark.slow
 def test_repeated_imports_are_named_once_with_the_line_and_the_seconds(fresh):
     job = start(fresh, "print('starting')\nimport library", library="time.sleep(1.5)", ranks=2)
     job.wait_for("restarts will repeat").wait_for("standbys pause at train.py:2")
@@ -82,11 +84,14 @@ def test_repeated_imports_are_named_once_with_the_line_and_the_seconds(fresh):
     assert float(seconds) >= 1.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("later", "early"),
     [
         ("os.environ['UNRELATED'] = '1'", True),
-        ("os.environ['TORCH_COMPILE_' + 'DISABLE'.upper()] = '1'", False),
+        pytest.param(
+            "os.environ['TORCH_COMPILE_' + 'DISABLE'.upper()] = '1'", False, marks=pytest.mark.extra
+        ),
         pytest.param(
             "if ATTEMPT == '1': os.environ['TORCH_COMPILE_DISABLE'] = '1'",
             False,
@@ -94,8 +99,6 @@ def test_repeated_imports_are_named_once_with_the_line_and_the_seconds(fresh):
         ),
     ],
 )
-@pytest.mark.slow
-@pytest.mark.in_ci("True")
 def test_the_compiler_is_imported_early_only_where_the_script_cannot_tell(fresh, later, early):
     source = f"""
         import torch
@@ -112,8 +115,8 @@ def test_the_compiler_is_imported_early_only_where_the_script_cannot_tell(fresh,
     job.says(f"early: {early}\ndisabled: 1 {not early}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["helpers.py", "site-packages/library.py", "optional.py"])
-@pytest.mark.quick("helpers.py")
 def test_a_restart_runs_the_code_that_is_on_disk(fresh, path):
     fresh.write("", "helpers.py", "")
     source = "import helpers, library\ntry:\n    import optional\nexcept ImportError:\n    pass"
@@ -134,6 +137,7 @@ def test_a_touched_script_and_a_new_checkpoint_are_no_change(fresh):
     assert fail(fresh, job) == pids(standbys) and "changed" not in job.output
 
 
+@pytest.mark.slow
 def test_a_traceback_quotes_a_module_as_it_ran(fresh):
     module = (
         "def step():\n    open(__file__, 'w').write('other = 1\\n' * 9)\n    raise KeyError('café')"
@@ -147,6 +151,7 @@ def test_a_traceback_quotes_a_module_as_it_ran(fresh):
     fresh.start(sys.executable, "train.py").ends(1).says("other = 1")  # as Python itself quotes it
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("library", "reason"),
     [
@@ -154,16 +159,22 @@ def test_a_traceback_quotes_a_module_as_it_ran(fresh):
             "assert ATTEMPT == '0' or os.path.exists('fail'), 'port in use'",
             "AssertionError: port in use",
         ),
-        ("if not os.path.exists('fail'): sys.settrace(None)", "tracing was switched off"),
-        ("import torch.distributed as d; d.init_process_group('gloo')", "opens a process group"),
+        pytest.param(
+            "if not os.path.exists('fail'): sys.settrace(None)",
+            "tracing was switched off",
+            marks=pytest.mark.extra,
+        ),
+        pytest.param(
+            "import torch.distributed as d; d.init_process_group('gloo')",
+            "opens a process group",
+            marks=pytest.mark.extra,
+        ),
         (
             "import torch.distributed as d; kept = d.TCPStore('127.0.0.1', int(os.environ['MASTER_PORT']))",
             "store",
         ),
     ],
 )
-@pytest.mark.slow
-@pytest.mark.in_ci("port in use", "store")
 def test_an_import_that_a_standby_cannot_make(fresh, library, reason):
     source = "try:\n    import library\nexcept Exception:\n    open('handled', 'w')"
     job = start(fresh, source, library=library).wait_for("there are no standbys").says(reason)
@@ -196,8 +207,8 @@ def test_a_standby_reads_no_input(fresh):
     job.says("read second", "read third")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["launcher killed", "success", "SIGINT", "keeper killed"])
-@pytest.mark.quick("killed")
 def test_no_standby_outlives_the_job_or_runs_exit_hooks(fresh, way):
     source = """
         import adjourn, atexit, tempfile
@@ -225,9 +236,8 @@ def test_no_standby_outlives_the_job_or_runs_exit_hooks(fresh, way):
     assert not [*fresh.folder.glob("scratch*"), *fresh.folder.glob("hook")]
 
 
-@pytest.mark.parametrize("flag", ["--cold", "--max-restarts=0"])
 @pytest.mark.slow
-@pytest.mark.in_ci("--cold")
+@pytest.mark.parametrize("flag", ["--cold", "--max-restarts=0"])
 def test_no_standbys_unless_they_are_wanted(fresh, flag):
     job = start(fresh, "time.sleep(5)", flag).wait_for("attempt 0")
     assert len(job.processes()) == 3 and not fresh.standbys(job)
@@ -266,9 +276,8 @@ def test_standbys_for_another_world_size_are_not_used(fresh):
     assert not standby.process.is_alive()
 
 
-@pytest.mark.parametrize("when", ["later", "from the start"])
 @pytest.mark.slow
-@pytest.mark.in_ci("later")
+@pytest.mark.parametrize("when", ["later", "from the start"])
 def test_standbys_give_way_when_memory_is_short(cgroup, fresh, when):
     (cgroup / "memory.limit_in_bytes").write_text(f"{1400 if when == 'later' else 700}M")
     before = ["sh", "-c", f'echo $$ > {cgroup}/cgroup.procs && exec "$@"', "sh"]

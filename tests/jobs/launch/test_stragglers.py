@@ -61,7 +61,6 @@ def test_a_rank_that_waits_least_may_be_no_straggler(run, form):
     job.never_says("keep waiting for")
 
 
-@pytest.mark.extra
 def test_ranks_train_on_while_their_launcher_reads_nothing(run):
     source = """
         from adjourn._group.monitor import activity; activity.REPORT_SECONDS = 0

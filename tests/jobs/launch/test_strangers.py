@@ -53,6 +53,7 @@ def test_stray_messages_change_nothing(run):
     assert job.ends(0).report["attempts"] == [{"cause": None}]
 
 
+@pytest.mark.slow
 def test_a_process_outside_the_job_is_never_taken_for_a_rank(run):
     script = (
         "echo READY; while [ ! -e fail ]; do sleep 0.01; done; [ $RANK = 0 ] && sleep 600; exit 5"
@@ -75,8 +76,8 @@ def test_a_process_outside_the_job_is_never_taken_for_a_rank(run):
     stranger.kill_all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("proc", ["--mount-proc", "--fork"])
-@pytest.mark.quick("--fork")
 def test_a_rank_in_a_pid_namespace_of_its_own(run, namespaces, proc):
     """It knows itself by a pid that, for the launcher, is a bystander's."""
     name = run.write(

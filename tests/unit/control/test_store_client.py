@@ -110,7 +110,7 @@ def conversation(store):
 
 
 @pytest.mark.parametrize("how", ["reset", "forget"])
-@pytest.mark.quick("reset")
+@pytest.mark.slow
 def test_a_connection_that_is_dropped_while_idle(proxy, how):
     with contextlib.closing(proxy.client()) as store:
         for _ in conversation(store):
