@@ -41,7 +41,9 @@ def _on_terminate() -> None:
     for callback in _callbacks[-1:]:
         on_error = threads.warn("explaining an abort", "only the signal is reported")
         threads.call_reporting(functools.partial(callback, name), on_error)
-    _Handler(_earlier[0])()
+    # This call keeps the GIL. At the abort, faulthandler reads every thread's stack, and it would
+    # crash on one that is running, so that the rank would be reported as killed by SIGSEGV.
+    ctypes.PYFUNCTYPE(None)(_earlier[0])()
 
 
 _HANDLER = _Handler(_on_terminate)
