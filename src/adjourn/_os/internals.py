@@ -71,6 +71,11 @@ def is_import(candidate: FrameType) -> bool:
     return candidate.f_code.co_name == "_find_and_load"
 
 
+def runs_module_body(candidate: FrameType) -> bool:
+    """A compiled module has no frame of its own, so its calls seem to be made by importlib's."""
+    return candidate.f_code.co_name in ("<module>", "_call_with_frames_removed")
+
+
 def is_native_file(file: object) -> bool:
     return type(file).__module__ == "_io"
 

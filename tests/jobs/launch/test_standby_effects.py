@@ -132,16 +132,26 @@ def test_what_a_forked_worker_reads_and_makes_counts_as_the_standbys(fresh):
 )
 @pytest.mark.parametrize("joined", ["below", "above"])
 def test_a_threads_or_childs_write_waits_for_the_turn(fresh, kind, joined):
+    # It stands for `torch.save`, whose native code opens the file unseen.
+    library = """
+        def save(text, path):
+            os.write(sys.modules["ctypes"].libc_creat(path.encode(), 0o600), text.encode())
+    """
+    fresh.write(
+        "import ctypes; ctypes.libc_creat = ctypes.CDLL(None).creat",
+        "site-packages/sitecustomize.py",
+        "",
+    )
     source = f"""
-        import adjourn, multiprocessing, pathlib, threading
-        (writer := {kind}(target=pathlib.Path("state").write_text, args=[ATTEMPT])).start()
+        import adjourn, library, multiprocessing, threading
+        (writer := {kind}(target=library.save, args=[ATTEMPT, "state"])).start()
         {"writer.join()" if joined == "above" else "pass"}
         adjourn.standby()
         writer.join()
     """
-    job = start(fresh, source)
+    job = start(fresh, source, library=library)
     if joined == "above":
-        job.wait_for("train.py:4 waits for a thread or process of its own, which writes to state")
+        job.wait_for("train.py:4 waits for a thread or process of its own, in which library writes")
     standbys = paused_at(fresh, job, "train.py:3" if joined == "above" else "train.py:5")
     assert (fresh.folder / "state").read_text() == "0"
     assert fail(fresh, job) == pids(standbys) and (fresh.folder / "state").read_text() == "1"

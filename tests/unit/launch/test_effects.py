@@ -109,6 +109,7 @@ NEVER = {
     "os.replace(tempfile.mkstemp()[1], 'log')": "replaces log",
     "Path('log').touch()": "changes log",
     "os.chmod('log', 0)": "changes log",
+    "fcntl.lockf(open('log'), fcntl.LOCK_SH)": "locks log",
     "socket.socket().bind(('127.0.0.1', 9))": "binds port 9",
     "socket.socket(socket.AF_UNIX).bind('control')": "binds the socket 'control'",
     "socket.create_connection(('127.0.0.1', 9))": "connects to port 9",
@@ -185,6 +186,13 @@ def test_it_neither_sees_the_jobs_lock_nor_waits_with_one():
     standby = Standby(source, above_call=True)
     assert (standby.effect, standby.unfinished) == (None, [os.path.abspath("cache.lock")])
     assert Standby(source, True, avoided=["cache.lock"]).effect == "writes to cache.lock"
+
+
+def test_a_lock_in_the_temporary_folder_is_shared_unless_its_name_is_random():
+    source = "lock = open({}, 'a'); fcntl.flock(lock, fcntl.LOCK_EX)"
+    shared = os.path.join(tempfile.gettempdir(), "job.lock")
+    assert Standby(source.format(repr(shared)), above_call=True).unfinished == [shared]
+    assert Standby(source.format("tempfile.mkstemp()[1]")).unfinished == []
 
 
 def test_the_set_up_may_download_but_not_wait_in_the_middle_of_that():

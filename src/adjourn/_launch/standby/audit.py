@@ -110,8 +110,8 @@ def may_take_a_path(function: str) -> bool:
     return function == "__init__" or bool(_WRITING.search(function) or _READING.search(function))
 
 
-def native_use(frame: FrameType) -> Iterator[tuple[str, str]]:
-    """The events and paths for a library's function that has just been called."""
+def announce_paths(frame: FrameType, listener: Listener) -> None:
+    """For a function that `may_take_a_path`, and has just been called."""
     code = frame.f_code
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     is_constructor = code.co_name == "__init__"
@@ -130,7 +130,7 @@ def native_use(frame: FrameType) -> Iterator[tuple[str, str]]:
         writes = mode not in ("r", "rb")
     for value in map(values.get, names):
         if issubclass(type(value), (str, pathlib.PurePath)):
-            yield NATIVE_WRITE if writes else NATIVE_READ, str(value)
+            listener(NATIVE_WRITE if writes else NATIVE_READ, (str(value),), frame)
 
 
 def opens_natively(code: CodeType) -> bool:

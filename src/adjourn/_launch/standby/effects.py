@@ -31,7 +31,8 @@ from adjourn._launch.standby.footprint import (
     TIMES,
     Footprint,
 )
-from adjourn._os import debug, frames, threads
+from adjourn._os import debug, frames, internals, threads
+from adjourn._os.threads import poll
 
 Judge = Callable[..., None]
 
@@ -69,7 +70,7 @@ class _Call:
         self.frame, self.modules, self.function, self.owner = frame, list[str](), "", frames.PYTHON
         for each in frames.outwards(frame):
             self.owner = frames.owner_of(each.f_code.co_filename)
-            if self.owner != frames.PYTHON or each.f_code.co_name == "<module>":
+            if self.owner != frames.PYTHON or internals.runs_module_body(each):
                 break
             self.modules.append(str(each.f_globals.get("__name__")))
             self.function = each.f_code.co_name  # in the end, the one that was called from outside
@@ -144,10 +145,9 @@ class Effects:
             "os.truncate": changing("truncates"),
             "os.chmod os.chown os.utime": self._touch,
             "os.setxattr os.removexattr": changing("changes"),
-            "fcntl.flock": lambda call, *args: self._lock(fcntl.flock, *args),
-            "fcntl.lockf": lambda call, *args: self._lock(fcntl.lockf, *args),
+            "fcntl.flock": self._flock,
             "fcntl.fcntl": self._fcntl,
-            "os.lockf": changing("locks"),
+            "fcntl.lockf os.lockf": self._lock_range,
             "socket.bind": self._bind,
             "socket.connect socket.sendto socket.sendmsg": self._connect,
             "urllib.Request": self._request,
@@ -163,7 +163,7 @@ class Effects:
         """What the call would do that has to wait for the standby's turn, or None."""
         if threads.own_id() in self._busy:
             return None
-        with self.unwatched():
+        with self._unwatched():
             try:
                 call = _Call(frame)
                 if call.owner != frames.OURS and not call.is_from(*_READ_CODE):
@@ -176,7 +176,7 @@ class Effects:
         return None
 
     @contextlib.contextmanager
-    def unwatched(self) -> Iterator[None]:
+    def _unwatched(self) -> Iterator[None]:
         """Around calls of our own that go through a library."""
         self._busy.add(threads.own_id())
         try:
@@ -283,22 +283,20 @@ class Effects:
 
     # Locks
 
-    def _lock(self, function: Callable[..., object], descriptor: int, how: int, *rest: int) -> None:
+    def _flock(self, call: _Call, descriptor: int, how: int) -> None:
         """We take the lock for the script, so that it never sees the running job hold it."""
         path = _absolute(descriptor)
-        if how & fcntl.LOCK_UN:
+        if how & fcntl.LOCK_UN or self._footprint.is_temporary(path):
             return
-        if not self._runs_set_up:
-            return self._change("locks", path)
 
         def is_taken() -> bool:
             try:
-                function(descriptor, how | fcntl.LOCK_NB, *rest)
+                fcntl.flock(descriptor, how | fcntl.LOCK_NB)
             except OSError as error:  # any other is for the script's own call to meet
-                return not isinstance(error, (BlockingIOError, PermissionError))
+                return not isinstance(error, BlockingIOError)
             return True
 
-        if path in self._avoided or not threads.poll(is_taken, _LOCK_SECONDS):
+        if not (self._runs_set_up and path not in self._avoided and poll(is_taken, _LOCK_SECONDS)):
             raise _Pause(f"locks {shown(path)}")
         self._locked.add(path)
         if _is_empty(path):
@@ -306,7 +304,12 @@ class Effects:
 
     def _fcntl(self, call: _Call, descriptor: int, command: int, *_: Any) -> None:
         if command in _FCNTL_LOCKS:
-            self._change("locks", _absolute(descriptor))
+            self._lock_range(call, descriptor)
+
+    def _lock_range(self, call: _Call, descriptor: int, *_: Any) -> None:
+        """Such a lock would be lost as soon as the footprint opened and closed the file."""
+        if not self._footprint.is_temporary(path := _absolute(descriptor)):
+            raise _Pause(f"locks {shown(path)}")
 
     # The network
 
@@ -361,13 +364,13 @@ class Effects:
 
         It cannot wait with those: the job may need the lock, and the server would hang up.
         """
-        with self.unwatched():
-            self._rely_on_open_files()
+        with self._unwatched():
             locks = [
                 path
                 for path, is_exclusive in audit.held_locks()
-                if (is_exclusive or path in self._locked) and not _is_in_temporary_folder(path)
+                if (is_exclusive or path in self._locked) and not self._footprint.is_temporary(path)
             ]
+            self._rely_on_open_files()
             connections = self._connections.items()
             return locks + [name for fd, (inode, name) in connections if _has_data(fd, inode)]
 

@@ -100,12 +100,13 @@ class Footprint:
         self._record(_Ownership(path, reason))
 
     def owns(self, path: str) -> bool:
-        if path in self._own:
-            return True
-        while self._own and path != (path := os.path.dirname(path)):
-            if self._own.get(path) == TEMPORARY:
-                return True
-        return False
+        return path in self._own or self.is_temporary(path)
+
+    def is_temporary(self, path: str) -> bool:
+        while self._own.get(path) != TEMPORARY:
+            if not self._own or path == (path := os.path.dirname(path)):
+                return False
+        return True
 
     def move(self, source: str, target: str | None) -> None:
         """None stands for a removal. A file that appears at `source` later is somebody else's."""

@@ -12,6 +12,7 @@ import mmap
 import os
 import queue
 import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -87,6 +88,8 @@ class Standby:
         self._list_folders()
         threads.background(self._watch_for_held_back, self._on_error)
         self._watching.enter_context(audit.listening(self._effects.events, self._on_event))
+        self._watching.callback(threading.settrace, threading.gettrace())
+        threading.settrace(self._trace_others)
         if sys.gettrace():  # a debugger or a coverage tool was there first
             self.pause(None)
         else:
@@ -106,12 +109,19 @@ class Standby:
             return
         if not (self.is_waiting and threads.in_main_thread()) or self._is_leaving:
             # Only the main thread of the standby itself can pause, so the others wait for its turn.
-            self._footprint.hold_back(" ".join(filter(None, [pause_point.place(frame)[1], effect])))
+            self._footprint.hold_back(f"{pause_point.place(frame)[1] or 'the script'} {effect}")
             threads.poll(lambda: self._has_had_turn[0], math.inf)
         elif self._is_paused:  # so it comes from an import that we are making early
             self._give_up(GaveUp.COMPILER_SHOWS, "")
         else:
             self.pause(frame, effect)
+
+    def _trace_others(self, frame: FrameType, event: str, argument: Any) -> None:
+        """The trace function of other threads and forked children, whose lines are not judged."""
+        if self._has_had_turn[0]:
+            sys.settrace(None)
+        elif audit.may_take_a_path(frame.f_code.co_name):
+            audit.announce_paths(frame, self._on_event)
 
     def _watch_for_held_back(self) -> None:
         """A main thread that waits for such a thread or child would never get to its pause."""
@@ -124,7 +134,7 @@ class Standby:
             last, times = position, times + 1 if position and position == last else 0
             if times == _STUCK_LOOKS and not self._is_paused:
                 line, effect = pause_point.place(frame)[0], self._footprint.held_back
-                self._fail(f"{line} waits for a thread or process of its own, which {effect}")
+                self._fail(f"{line} waits for a thread or process of its own, in which {effect}")
             del frame
 
     def pause(self, frame: FrameType | None, effect: str = "", is_at_call: bool = False) -> None:
@@ -198,8 +208,9 @@ class Standby:
     def _say_paused(self, frame: FrameType | None, paused: messages.Paused) -> None:
         self._list_folders()
         gc.collect()  # or a full collection could fall into the first step
+        unfinished = self._effects.unfinished()
         self._footprint.note_pause()
-        self._require_none(self._effects.unfinished())
+        self._require_none(unfinished)
         self._check(frame)
         mentions_call = any(b"standby(" in text for text in sources.texts.values())
         modules = tuple(sys.modules.copy().keys() - _unfinished_modules())
@@ -209,7 +220,8 @@ class Standby:
         """The next standby may do better if it pauses before these paths or addresses."""
         if obstacles:
             to_avoid = tuple(dict.fromkeys(obstacles))[:_MOST_TO_AVOID]
-            self._give_up(GaveUp.STALE, f"it cannot wait with {shown(obstacles[0])}", to_avoid)
+            reason = f"it uses {shown(obstacles[0])}, which it locks or the job changes"
+            self._give_up(GaveUp.STALE, reason, to_avoid)
 
     def _list_folders(self) -> None:
         for folder in map(str, sys.path):
@@ -270,6 +282,7 @@ class Standby:
         if self.is_waiting:
             self.is_waiting = False
             self._point.stop()
+            sys.settrace(self._trace_others)
             self._late.stop()
             self._handlers.restore()
             self._channel.close()

@@ -145,8 +145,7 @@ class PausePoint:
         elif name == "_lazy_init" and gpu_context.is_lazy_init(code):
             self._before_gpu_use(frame)
         elif audit.may_take_a_path(name):
-            for use, path in audit.native_use(frame):
-                self._on_event(use, (path,), frame)
+            audit.announce_paths(frame, self._on_event)
         if (is_users or name == "<module>") and self._installed and audit.opens_natively(code):
             return audit.after_native_opens(frame, tracer, self._on_event)
         return tracer
