@@ -96,6 +96,7 @@ def restart() -> None:
     all_reduce()
     if ATTEMPT:
         note("from SIGKILL to the next attempt's first all_reduce", struck())
+    all_reduce()  # so that the next kill comes after that note
     if RANK == 1 and ATTEMPT < ROUNDS:
         kill_when_standbys_are_ready()
     all_reduce()
