@@ -13,7 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 frame = sys._getframe
@@ -71,9 +71,9 @@ def is_import(candidate: FrameType) -> bool:
     return candidate.f_code.co_name == "_find_and_load"
 
 
-def runs_module_body(candidate: FrameType) -> bool:
+def runs_module_body(code: CodeType) -> bool:
     """A compiled module has no frame of its own, so its calls seem to be made by importlib's."""
-    return candidate.f_code.co_name in ("<module>", "_call_with_frames_removed")
+    return code.co_name in ("<module>", "_call_with_frames_removed")
 
 
 def is_native_file(file: object) -> bool:

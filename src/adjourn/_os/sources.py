@@ -8,6 +8,8 @@ import stat
 import zlib
 from dataclasses import dataclass
 
+_stat = os.stat  # a standby wraps `os.stat`, and checks thousands of stamps during a restart
+
 
 @dataclass(frozen=True)
 class Stamp:
@@ -23,7 +25,7 @@ class Stamp:
 
     def has_changed(self) -> bool:
         try:
-            found = os.stat(self.path)
+            found = _stat(self.path)
             if (found.st_ctime_ns, found.st_size) == (self.change_time, self.size):
                 return False
             if self.checksum is None or not stat.S_ISREG(found.st_mode):

@@ -98,7 +98,7 @@ def test_the_restart_resumes_from_a_save_that_outlasts_the_usual_deadline(fresh)
                 return self.file.write(data)
         dist.init_process_group("gloo")
         if os.path.exists("last.pt"):
-            sys.exit(say("resumed at step", torch.load("last.pt")["step"]))
+            say("resumed at step", torch.load("last.pt")["step"]); sys.exit()
         dist.barrier()
         while rank == 1:
             assert not os.path.exists("saving"), "cannot read the next sample"

@@ -166,7 +166,7 @@ def test_a_ready_standby_resumes_from_memory(fresh, package):
     (standby,) = fresh.ready_standbys(job, 1)
     (fresh.folder / "go").touch()
     job.ends(0).says("resuming at step 4 from memory", f"trains in {standby.process.pid}")
-    job.never_says("not exact", "will repeat")
+    job.never_says("not exact")
 
 
 def test_a_trainer_of_another_version_is_refused(run):

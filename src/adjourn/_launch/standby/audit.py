@@ -105,30 +105,31 @@ def listening(events: Collection[str], listener: Listener) -> Iterator[None]:
         switch.__setstate__((dict[str, object]().get, (), None, None))
 
 
-@functools.cache
-def may_take_a_path(function: str) -> bool:
-    return function == "__init__" or bool(_WRITING.search(function) or _READING.search(function))
+def _path_parameters(code: CodeType) -> list[str]:
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    is_file_class = code.co_name == "__init__" and "mode" in parameters
+    if not (is_file_class or _WRITING.search(code.co_name) or _READING.search(code.co_name)):
+        return []
+    return [
+        n for n in parameters if _PATH_PARAMETER.fullmatch(n) or (is_file_class and n == "name")
+    ]
+
+
+def may_take_a_path(code: CodeType) -> bool:
+    is_ours_or_pythons = frames.owner_of(code.co_filename) in (frames.PYTHON, frames.OURS)
+    return not is_ours_or_pythons and bool(_path_parameters(code))
 
 
 def announce_paths(frame: FrameType, listener: Listener) -> None:
     """For a function that `may_take_a_path`, and has just been called."""
     code = frame.f_code
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    is_constructor = code.co_name == "__init__"
-    if is_constructor and "mode" not in parameters:
-        return
-    if frames.owner_of(code.co_filename) in (frames.PYTHON, frames.OURS):
-        return
-    names = [
-        n for n in parameters if _PATH_PARAMETER.fullmatch(n) or (is_constructor and n == "name")
-    ]
-    values = frame.f_locals if names else {}
+    values = frame.f_locals
     writes = bool(_WRITING.search(code.co_name))
-    if is_constructor:
+    if code.co_name == "__init__":
         if type(mode := values.get("mode")) is not str or not re.fullmatch(r"[rwax][b+-]*", mode):
             return
         writes = mode not in ("r", "rb")
-    for value in map(values.get, names):
+    for value in map(values.get, _path_parameters(code)):
         if issubclass(type(value), (str, pathlib.PurePath)):
             listener(NATIVE_WRITE if writes else NATIVE_READ, (str(value),), frame)
 

@@ -69,11 +69,14 @@ class _Call:
     def __init__(self, frame: FrameType) -> None:
         self.frame, self.modules, self.function, self.owner = frame, list[str](), "", frames.PYTHON
         for each in frames.outwards(frame):
-            self.owner = frames.owner_of(each.f_code.co_filename)
-            if self.owner != frames.PYTHON or internals.runs_module_body(each):
+            code = each.f_code
+            self.owner = frames.owner_of(code.co_filename)
+            if self.owner != frames.PYTHON or internals.runs_module_body(code):
                 break
             self.modules.append(str(each.f_globals.get("__name__")))
-            self.function = each.f_code.co_name  # in the end, the one that was called from outside
+            self.function = code.co_name  # in the end, the one that was called from outside
+            if self.modules[-1].startswith(_READ_CODE):  # most calls are these, and need no judge
+                break
 
     def is_from(self, *modules: str) -> bool:
         return any(name.startswith(modules) for name in self.modules)

@@ -30,6 +30,7 @@ LOCK = "lock"  # an empty file that it has locked
 # Some file systems keep whole seconds. A second change that soon would leave the same times.
 _COARSEST_NANOSECONDS = 2 * 10**9
 _CHECKSUM_UP_TO_BYTES = 1 << 24
+_lstat = os.lstat  # the original, without the cost of an audit event
 _CODE = re.compile(r"\.(py[ci]?|so[.\d]*)$|\.dist-info")
 
 
@@ -57,7 +58,7 @@ def _can_change(path: str) -> bool:
 def _state(kind: str, path: str) -> tuple[object, os.stat_result | None]:
     link = None
     try:
-        found = os.lstat(path)
+        found = _lstat(path)
         if stat.S_ISLNK(found.st_mode):
             link = os.readlink(path)
             found = os.stat(path)
@@ -84,7 +85,10 @@ class Footprint:
         self.held_back = ""  # what another thread, or a child, is waiting to do
 
     def rely_on(self, kind: str, path: str) -> None:
-        if (kind, path) not in self._inputs and _can_change(path) and not self.owns(path):
+        if (kind, path) in self._inputs or not _can_change(path) or self.owns(path):
+            return
+        # Each input is checked during the restart, and only pip removes a package's folders.
+        if kind == LISTING or not (frames.installed_name(path) and os.path.isdir(path)):
             self._record(self._take(kind, path))
 
     def rely_on_opened(self, path: str) -> None:

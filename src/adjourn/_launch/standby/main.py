@@ -120,7 +120,7 @@ class Standby:
         """The trace function of other threads and forked children, whose lines are not judged."""
         if self._has_had_turn[0]:
             sys.settrace(None)
-        elif audit.may_take_a_path(frame.f_code.co_name):
+        elif audit.may_take_a_path(frame.f_code):
             audit.announce_paths(frame, self._on_event)
 
     def _watch_for_held_back(self) -> None:

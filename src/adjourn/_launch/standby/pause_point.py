@@ -104,6 +104,7 @@ class PausePoint:
         opened_gpu: Callable[[FrameType], NoReturn],
     ) -> None:
         self._route, self._pause, self._on_event = route, pause, on_event
+        self._plain: set[tuple[object, int]] = set()  # libraries' functions, by file and first line
         self._gpu_queries: contextlib.ExitStack | None = None
         self._give_up, self._opened_gpu = give_up, opened_gpu
         self._on_route: list[FrameType] = []
@@ -123,6 +124,7 @@ class PausePoint:
         if self._installed:
             self._installed = None
             self._on_route.clear()
+            self._plain.clear()
             sys.settrace(None)
             sys.gettrace = self._gettrace
             for frame in frames.outwards(internals.frame()):
@@ -133,6 +135,10 @@ class PausePoint:
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:
         """Runs for every call in the process, so the usual way through it is short."""
+        # Reading `f_code` raises an audit event, which would double the time of an import.
+        file = frame.f_globals.get("__file__")
+        if (function := (file, frame.f_lineno)) in self._plain:
+            return None
         code = frame.f_code
         name = code.co_name
         is_users, tracer = _is_users(code.co_filename), None
@@ -144,8 +150,10 @@ class PausePoint:
             frame.f_trace_lines, tracer = False, self._check_gpu_after_import
         elif name == "_lazy_init" and gpu_context.is_lazy_init(code):
             self._before_gpu_use(frame)
-        elif audit.may_take_a_path(name):
+        elif audit.may_take_a_path(code):
             audit.announce_paths(frame, self._on_event)
+        elif not is_users and (code.co_filename == file or code.co_filename.startswith("<frozen")):
+            self._plain.add(function)
         if (is_users or name == "<module>") and self._installed and audit.opens_natively(code):
             return audit.after_native_opens(frame, tracer, self._on_event)
         return tracer
