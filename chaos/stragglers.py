@@ -43,9 +43,7 @@ def train(arguments: list[str], ranks: int, seconds: float) -> Result:
         log, output = Path(name, "events"), Path(name, "output")
         flags = [f"--nproc-per-node={ranks}", f"--events={log}", "--start-method=forkserver"]
         command = [sys.executable, "-m", "adjourn", "run", *flags, JOB, *arguments]
-        timing = (
-            {"TORCH_NCCL_ENABLE_TIMING": "1"} if "gpu" in arguments else {}
-        )  # for a slow device
+        timing = {"TORCH_NCCL_ENABLE_TIMING": "1"}  # a slow GPU is not found without it
         with output.open("w") as file:
             job = subprocess.Popen(
                 command, cwd=name, env=os.environ | timing, stdout=file, stderr=file
