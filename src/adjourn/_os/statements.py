@@ -15,7 +15,6 @@ from adjourn._os.frames import Frame, Stack
 UNKNOWN = object()
 
 
-@functools.lru_cache(maxsize=8)
 def _tree(file: str) -> ast.Module | None:
     if file == "<string>":  # Python 3.13.0 gives the text of `python -c` for any such code
         return None
@@ -32,13 +31,13 @@ def _nodes_at(file: str, line: int) -> list[Any] | None:
     return (tree and [node for node in ast.walk(tree) if _spans([node], line)]) or None
 
 
+@functools.lru_cache(maxsize=32)
 def around(frame: Frame) -> list[ast.AST]:
     """The frame's function or module, and then each statement in it that spans the frame's line."""
-    tree, nodes = _tree(frame.file), _nodes_at(frame.file, frame.line)
-    if not (tree and nodes):
+    if (tree := _tree(frame.file)) is None:
         return []
     found: list[ast.AST] = [tree]
-    for node in nodes:
+    for node in (each for each in ast.walk(tree) if _spans([each], frame.line)):
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
             found = [node]
         elif isinstance(node, (ast.stmt, ast.ExceptHandler)):

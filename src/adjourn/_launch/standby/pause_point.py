@@ -39,7 +39,8 @@ def _package(frame: FrameType) -> str:
 def place(frame: FrameType | None) -> tuple[str, str]:
     """The user's own innermost line, and the package that this line has gone into, if any.
 
-    The user's own code is what lies beside the program's main file, unless it was installed there.
+    The user's own code is the program's package, and the modules beside its main file or in the
+    working directory. An installed file is in `sources.stamps` only if it belongs to the program.
     """
     main = vars(sys.modules["__main__"])
     home = os.path.dirname(os.path.realpath(str(main.get("__file__"))))
