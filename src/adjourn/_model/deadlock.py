@@ -59,12 +59,18 @@ def behind_abort(snapshots: Snapshots, rank: int) -> Proof | None:
         state = WAITING if ops else snapshot.state
         return replace(snapshot, state=state, ops=tuple(ops), error=None, survives_timeout=False)
 
-    proof = diagnose({number: at_abort(snapshot) for number, snapshot in snapshots.items()})
+    seen = {number: at_abort(snapshot) for number, snapshot in snapshots.items()}
+    proof = diagnose(seen)
     if proof is None or proof.cause.kind != "mismatch":
         return None
     message = proof.cause.message.replace("deadlock: ", f"gloo aborted rank {rank}: ")
     location = proof.cause.location or snapshots[rank].location or None
-    return replace(proof, cause=replace(proof.cause, message=message, location=location))
+    # A member that waits in an earlier call may still make this one, and tip the blame.
+    known = snapshots[rank].groups
+    groups = {known[group].members for group, _ in pending if group in known}
+    members = {member for each in groups for member in rank_sets.unpack(each)}
+    complete = all(seen[n].ops or seen[n].state == FINISHED for n in members & seen.keys())
+    return Proof(replace(proof.cause, message=message, location=location), complete)
 
 
 def diagnose(snapshots: Snapshots) -> Proof | None:

@@ -8,7 +8,7 @@ import pytest
 
 from adjourn._model import blame, codec, rank_sets, render
 from adjourn._model.cause import Cause
-from adjourn._model.deadlock import diagnose
+from adjourn._model.deadlock import behind_abort, diagnose
 from adjourn._model.entries import Probe
 from adjourn._model.snapshot import FINISHED, RUNNING, WAITING, Membership, Op, Snapshot
 from adjourn._torch import flight_recorder
@@ -235,6 +235,32 @@ def test_a_clash_on_a_device_is_no_proof_until_every_member_has_arrived():
     assert diagnose({**clash, 2: on_gpu(2, nccl(5, "all_reduce"))}).cause.ranks == (1,)
     unnumbered = replace(clash[1], ops=tuple(op.unnumbered() for op in clash[1].ops))
     assert diagnose({0: clash[0], 1: unnumbered}) is None
+
+
+@pytest.mark.parametrize(
+    ("state", "issued", "ops"),
+    [
+        (RUNNING, 1, ()),
+        (RUNNING, 2, ()),  # gloo has counted its call, and the recorder has no entry yet
+        (WAITING, 0, (Op("0", 0, "new_group"),)),
+        (WAITING, 1, (Op("0", 1, "barrier"),)),
+    ],
+)
+def test_the_blame_for_an_abort_stays_open_while_a_member_may_still_make_the_call(
+    state, issued, ops
+):
+    def calling(rank, size):
+        op = Op("0", 2, "all_reduce", f"float[{size}]")
+        return Snapshot(rank, WAITING, ops=(op,), groups={"0": Membership("0-2", issued=2)})
+
+    def with_last(snapshot):
+        proof = behind_abort({0: calling(0, 400), 1: calling(1, 800), 2: snapshot}, 0)
+        return proof.cause.ranks, proof.complete
+
+    late = Snapshot(2, state, ops=ops, groups={"0": Membership("0-2", issued=issued)})
+    assert with_last(late) == ((0, 1), False)
+    assert with_last(calling(2, 400)) == ((1,), True)
+    assert with_last(replace(late, state=FINISHED, ops=())) == ((0, 1), True)
 
 
 def test_the_parts_of_a_finished_coalesced_call_hide_nothing():
