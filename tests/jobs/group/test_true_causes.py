@@ -41,6 +41,29 @@ def test_sizes_over_which_gloo_aborts(launcher, ranks, call, blamed):
 
 
 @pytest.mark.slow
+def test_gloos_abort_waits_for_a_message_that_another_thread_is_printing(run):
+    source = """
+        import threading
+        from adjourn._control.store_log import StoreLog
+        from adjourn._group.agreement import Agreement
+        decide, report, is_reporting = StoreLog.decide, Agreement.report, threading.Event()
+        def decide_after_the_reader(*arguments):
+            outcome = decide(*arguments)
+            is_reporting.wait()
+            return outcome
+        def report_slowly(*arguments):
+            is_reporting.set()
+            time.sleep(0.1)
+            report(*arguments)
+        StoreLog.decide, Agreement.report = decide_after_the_reader, report_slowly
+        with adjourn.process_group("gloo"):
+            dist.broadcast(torch.ones(400 if rank else 800), 0)
+            dist.barrier()
+    """
+    run.torchrun(source).ends(1).says("adjourn: gloo aborted rank 1")
+
+
+@pytest.mark.slow
 def test_ddps_forward_on_one_rank(run):
     source = """
         step(); step()

@@ -32,6 +32,8 @@ def explain(
     if thrown == _EXCEPTION and machine.state.outcome is None:
         on_error = threads.warn("explaining an abort", "only the signal is reported")
         threads.background(propose, on_error).wait(_SECONDS)
+    if machine.state.outcome:
+        machine.decided.wait(1.0)  # another thread may have seen it first, and not yet reported it
     agreement.finish_report(1.0)
 
 
