@@ -23,9 +23,7 @@ def explain(
     log: StoreLog, machine: StateMachine, agreement: Agreement, snapshots: Snapshots, thrown: str
 ) -> None:
     def propose() -> None:
-        # The message may have come before the main thread has begun to wait for it.
-        threads.poll(snapshots.seconds_waited, 0.5)
-        me = snapshots.full(exact=True, thorough=True)
+        me = _once_waiting(snapshots)
         if cause := probe.explain_abort(log, me, machine.decided) or _of_receive(me):
             agreement.propose(cause)
 
@@ -35,6 +33,19 @@ def explain(
     if machine.state.outcome:
         machine.decided.wait(1.0)  # another thread may have seen it first, and not yet reported it
     agreement.finish_report(1.0)
+
+
+def _once_waiting(snapshots: Snapshots) -> Snapshot:
+    """The message may have come before the main thread has begun to wait for it."""
+    me: Snapshot
+
+    def shows_a_call() -> bool:
+        nonlocal me
+        me = snapshots.full(exact=True, thorough=True)
+        return bool(me.ops or me.transfer)
+
+    threads.poll(shows_a_call, 0.5)
+    return me
 
 
 def _of_receive(me: Snapshot) -> Cause | None:
