@@ -90,19 +90,37 @@ def _blocks_with_a_file(around: list[ast.AST]) -> Iterator[list[ast.AST]]:
         for _, body in ast.iter_fields(outer):
             if isinstance(body, list) and inner in body:
                 at = body.index(inner)
-                simple = [n for n in range(at + 1) if isinstance(body[n], ast.Assign)]
-                opens = [n for n in simple if _opens_to_overwrite([body[n]])]
-                closes = [n for n in range(at, len(body)) if "close" in _called([body[n]])]
-                if opens and closes:
-                    yield body[opens[-1] : closes[0] + 1]
+                for start, each in enumerate(body[: at + 1]):
+                    if isinstance(each, ast.Assign) and _opens_to_overwrite([each]):
+                        ends = (start + n for n in _closings(each, body[start:]))
+                        if (end := next((n for n in ends if n >= at), None)) is not None:
+                            yield body[start : end + 1]
+
+
+def _closings(opening: ast.Assign, body: list[ast.AST]) -> Iterator[int]:
+    """The positions of the statements that close this file, or something that wraps it."""
+    names = _names(opening.targets)
+    for position, each in enumerate(body):
+        if isinstance(each, ast.Assign) and names & _names([each.value]):
+            names |= _names(each.targets)
+        if names & _names(call for call in _calls([each]) if _name(call) == "close"):
+            yield position
+
+
+def _names(nodes: Iterable[ast.AST]) -> set[str]:
+    return {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
 
 
 def _calls(nodes: Iterable[ast.AST]) -> Iterator[ast.Call]:
     return (each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Call))
 
 
+def _name(call: ast.Call) -> str:
+    return getattr(call.func, "attr", getattr(call.func, "id", ""))
+
+
 def _called(nodes: Iterable[ast.AST]) -> set[str]:
-    return {getattr(call.func, "attr", getattr(call.func, "id", "")) for call in _calls(nodes)}
+    return set(map(_name, _calls(nodes)))
 
 
 def _opens_to_overwrite(nodes: Iterable[ast.AST]) -> bool:
