@@ -40,10 +40,13 @@ def train(request, run):
 def test_standbys_resume_from_the_frameworks_checkpoint(fresh, train):
     job = train("raises_when_told", "unchanged", "--max-restarts=1").wait_for("READY")
     standbys = fresh.ready_standbys(job, 2)
+    for each in standbys:  # they have got past every import
+        name, line = each.location.split(":")
+        lines = (TESTS / "frameworks" / name).read_text().splitlines()
+        assert name.startswith("with_") and int(line) > lines.index("def train():")
     (fresh.folder / "strike").touch()
     job.ends(0).says("failed at common.py:", "rank 0 trained steps 3 to 7")
     job.says(*(f"in process {each.process.pid}" for each in standbys))
-    job.never_says("restarts will repeat")
     assert job.cause["ranks"] == [1] and job.output.count("Traceback") == 1
 
 

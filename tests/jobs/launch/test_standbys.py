@@ -85,6 +85,17 @@ def test_repeated_imports_are_named_once_with_the_line_and_the_seconds(fresh):
 
 
 @pytest.mark.slow
+def test_code_that_an_import_evaluates_is_counted_with_that_import(fresh):
+    """As `namedtuple` does while torch is imported. A standby has that behind it."""
+    early = "exec('import time; time.sleep(1)', {'__name__': 'generated'})"
+    fresh.write(early, "site-packages/early.py", prelude="")
+    source = "import early\nprint('starting')\nimport library"
+    job = start(fresh, source, library="time.sleep(1)").wait_for("standbys pause at train.py:3")
+    fail(fresh, job)
+    job.says("s of imports (library)")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("later", "early"),
     [

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import importlib.machinery
 import os
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -100,5 +101,7 @@ def _being_imported() -> str | None:
     frame = internals.frames_by_thread().get(threads.main_id())
     if not frames.import_depth(frame):
         return None
-    modules = (each for each in frames.outwards(frame) if each.f_code.co_name == "<module>")
-    return next((str(each.f_globals.get("__name__")) for each in modules), "__main__")
+    bodies = (each for each in frames.outwards(frame) if each.f_code.co_name == "<module>")
+    names = (str(each.f_globals.get("__name__")) for each in bodies)
+    # Code that is run by `eval`, such as a named tuple's, has a name too, but is not a module.
+    return next((name for name in names if name in sys.modules), "__main__")
