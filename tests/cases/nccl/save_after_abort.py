@@ -1,6 +1,6 @@
 """Rank 0 saves a tensor whose all_reduce can never complete, since rank 1 has raised.
 
-It saves a copy on the host, or with `direct` the CUDA tensor itself.
+It saves a copy on the host, with `direct` the CUDA tensor itself, and with `text` its value.
 Right: no file with the unreduced value 1.0 is written, and no timeout is waited out.
 A hook runs on every way out, so it may first have to ask whether the attempt has failed.
 """
@@ -31,6 +31,10 @@ with adjourn.process_group() as group:
     dist.all_reduce(x)
     if way in ("plain", "direct"):
         save()
+    elif way == "text":  # nothing on the line shows that it reads from the GPU
+        with open("checkpoint.txt", "w") as file:
+            file.write("%f" % x)  # noqa: UP031
+            print("SAVED")
     elif way == "uninterrupted":
         with group.uninterrupted():
             save()

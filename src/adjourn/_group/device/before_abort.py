@@ -11,6 +11,7 @@ from adjourn._model.cause import Cause
 from adjourn._os import frames, internals, sync, threads
 from adjourn._os.frames import Position
 from adjourn._os.threads import Task, poll
+from adjourn._os.writers import Writers
 from adjourn._torch import device_queue, devices, host_reads, waits, world
 from adjourn._torch.host_reads import Wait
 from adjourn._torch.wait_detector import WaitDetector
@@ -87,6 +88,8 @@ class BeforeAbort:
         if self.fence is None:
             return True
         main, blocked = threads.main_id(), _blocked_threads()
+        if blocked.get(main, Wait.READ) is not Wait.READ and _is_stuck_in_save():
+            blocked[main] = Wait.READ
         for thread, wait in blocked.items():
             if wait is Wait.READ and thread == main and async_raise.is_installed():
                 async_raise.force(self.fence.error, self._over)
@@ -111,6 +114,25 @@ def _drain_devices() -> None:
         devices.synchronize()
     except RuntimeError:  # the context is broken, so every read raises anyway
         return
+
+
+def _is_stuck_in_save() -> bool:
+    """A save holds the exception back, so a read that we do not recognize would reach its file.
+
+    A call that ends while the stream is blocked was no read, and the fence stops later ones.
+    """
+
+    def position() -> list[Position]:
+        return frames.positions(internals.frames_by_thread().get(threads.main_id()))
+
+    at = position()
+    while async_raise.waits_for_save():
+        files = Writers()
+        if poll(lambda: position() != at, _STUCK_SECONDS):
+            return False
+        if not files.paths():
+            return True
+    return False
 
 
 def _is_pythons(thread: int) -> bool:

@@ -5,6 +5,7 @@ the main thread a signal, again and again, and its handler decides. Imports no t
 """
 
 import contextlib
+import copy
 import math
 import os
 import signal
@@ -171,10 +172,15 @@ def submit(request: Request) -> None:
 
 def _is_cleaning_up() -> bool:
     """Whether the main thread handles an exception, or finishes a save, which gets as much time."""
+    return bool(internals.exception_in_flight(threads.main_id())) or waits_for_save()
+
+
+def waits_for_save() -> bool:
+    """Whether a save is what keeps a request from being raised. Other threads may ask."""
     main = threads.main_id()
-    if internals.exception_in_flight(main):
-        return True
-    return SaveWatch().is_saving(internals.frames_by_thread().get(main))
+    frame = internals.frames_by_thread().get(main)
+    watches = (copy.copy(each.save) for each in _requests.copy())
+    return not internals.exception_in_flight(main) and any(w.is_saving(frame) for w in watches)
 
 
 def force(make_error: Callable[[], BaseException], withdrawn: sync.Event) -> None:
@@ -206,6 +212,8 @@ def signal_main_thread() -> None:
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
+    if any(each.f_code is _handle.__code__ for each in frames.outwards(frame)):
+        return  # the signal has come again, and the first call has yet to look at `_forced`
     standing = (each for each in _requests.copy() if not each.withdrawn.is_set())
     makers = [each.make_error for each in standing if _is_good_moment(each, frame)]
     if _forced and not is_protected(frame, from_force=True):
