@@ -88,7 +88,7 @@ class BeforeAbort:
         if self.fence is None:
             return True
         main, blocked = threads.main_id(), _blocked_threads()
-        if blocked.get(main, Wait.READ) is not Wait.READ and _is_stuck_in_save():
+        if blocked.get(main) in (Wait.OTHER, Wait.UNKNOWN) and _is_stuck_in_save():
             blocked[main] = Wait.READ
         for thread, wait in blocked.items():
             if wait is Wait.READ and thread == main and async_raise.is_installed():
@@ -120,6 +120,7 @@ def _is_stuck_in_save() -> bool:
     """A save holds the exception back, so a read that we do not recognize would reach its file.
 
     A call that ends while the stream is blocked was no read, and the fence stops later ones.
+    We watch the call for as long as it writes, until the rank's deadline ends the process.
     """
 
     def position() -> list[Position]:

@@ -179,6 +179,7 @@ def waits_for_save() -> bool:
     """Whether a save is what keeps a request from being raised. Other threads may ask."""
     main = threads.main_id()
     frame = internals.frames_by_thread().get(main)
+    # A watch remembers what it has seen, and only the main thread may change that.
     watches = (copy.copy(each.save) for each in _requests.copy())
     return not internals.exception_in_flight(main) and any(w.is_saving(frame) for w in watches)
 
