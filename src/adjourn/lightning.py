@@ -16,11 +16,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
-from adjourn._keep import small
+from adjourn._keep import rank_state
 from adjourn._keep.api import State, keep
-from adjourn._keep.job import Job
+from adjourn._keep.context import RankContext
 from adjourn._keep.loaders import Position
-from adjourn._keep.part import Part
+from adjourn._keep.stateful import Stateful
 from adjourn._model.cause import AdjournError
 
 if "lightning" in sys.modules or (
@@ -143,15 +143,17 @@ class _Fit:
             ("metrics", self._get_metrics, True),
             ("data", self._get_data, False),
         ):
-            objects[name] = Part(get, functools.partial(self._kept.__setitem__, name), is_shared)
+            objects[name] = Stateful(
+                get, functools.partial(self._kept.__setitem__, name), is_shared
+            )
         self._state = keep(**objects)
         self._global_step = trainer.global_step
         for each in *trainer.callbacks, trainer.lightning_module:
             hook = type(each).on_save_checkpoint
             if hook not in (pl.Callback.on_save_checkpoint, pl.LightningModule.on_save_checkpoint):
-                Job().warn(f"what {hook.__qualname__}() adds to a checkpoint is not kept")
+                RankContext().warn(f"what {hook.__qualname__}() adds to a checkpoint is not kept")
         if "loop" in self._kept:
-            self._set_again = small.setting_again(objects, [trainer.strategy.root_device])
+            self._set_again = rank_state.setting_again(objects, [trainer.strategy.root_device])
             for each in loop, loop.epoch_loop, loop.epoch_loop.val_loop:
                 each.on_iteration_done()  # forgets that `ckpt_path` was being resumed
             loop.epoch_progress.load_state_dict(self._kept["loop"]["progress"]["epoch_progress"])

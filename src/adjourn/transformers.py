@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
-from adjourn._keep import pickling, small
+from adjourn._keep import rank_state, serialize
 from adjourn._keep.api import State, keep
-from adjourn._keep.entries import Refused
+from adjourn._keep.catalog import Refused
 from adjourn._keep.loaders import Position
-from adjourn._keep.part import Part
+from adjourn._keep.stateful import Stateful
 from adjourn._model.cause import AdjournError
 
 __all__ = ["train"]
@@ -85,7 +85,7 @@ class _Run:
         self._batches: Iterator[Any] | None = None
         self._loss: Any = 0  # of the backward that runs, which the trainer has yet to add
         self._to_log: dict[str, Any] = {}
-        self._history = 0, pickling.dumps([])
+        self._history = 0, serialize.dumps([])
 
     def prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer, (model, loader) = self._trainer, prepare(*args, **kwargs)
@@ -99,10 +99,12 @@ class _Run:
             ("loss", lambda: getattr(trainer, "_tr_loss", 0) + self._loss, True),
             ("data", self._position.get, False),
         ):
-            objects[name] = Part(get, functools.partial(self._kept.__setitem__, name), is_shared)
+            objects[name] = Stateful(
+                get, functools.partial(self._kept.__setitem__, name), is_shared
+            )
         self._state = self._keep(step=trainer.state.global_step, **objects)
         if self._kept:
-            self._set_again = small.setting_again(objects, [trainer.args.device])
+            self._set_again = rank_state.setting_again(objects, [trainer.args.device])
             self._set_progress(self._kept)
         return model, loader
 
@@ -116,7 +118,7 @@ class _Run:
     def _get_history(self) -> bytes:
         history = self._trainer.state.log_history
         if len(history) != self._history[0]:  # it is long, and most steps add nothing
-            self._history = len(history), pickling.dumps(history)
+            self._history = len(history), serialize.dumps(history)
         return self._history[1]
 
     def _get_progress(self) -> dict[str, Any]:
@@ -136,7 +138,7 @@ class _Run:
         vars(trainer).update(progress["totals"])
         if "history" in kept:
             with contextlib.suppress(Refused):  # it holds a class that is not allowed
-                trainer.state.log_history = pickling.loads(kept["history"])
+                trainer.state.log_history = serialize.loads(kept["history"])
         for callback, attributes in zip(self._callbacks(), kept.get("callbacks", ()), strict=False):
             for name, value in attributes.items():
                 setattr(callback, name, value)

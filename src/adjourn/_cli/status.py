@@ -146,17 +146,22 @@ def _ranks(pid: int, as_json: bool) -> str:
             {name: getattr(snapshot, name) for name in (*names, "wait_share")}
             for snapshot in snapshots
         ]
-        facts = {"pid": pid, "world_size": answer.size, "restarts": answer.restarts}
+        facts: dict[str, Any] = {"pid": pid, "world_size": answer.size, "restarts": answer.restarts}
         spares = {"spare": is_spare, "spares": answer.spares}
         waiting = [
             {"rank": s.rank, "pid": s.process.pid, "ready": s.is_ready, "location": s.location}
             for s in standbys
         ]
+        kept = {"step": answer.kept_step, "protected": not answer.kept_gap, "gap": answer.kept_gap}
+        facts["keep"] = None if answer.kept_step is None else kept
         return json.dumps({**facts, "ranks": rows, "standbys": waiting, **spares})
     if is_spare:
         return "\n".join([f"job {pid}: a spare node", *_standbys(standbys, is_spare)])
     by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
     lines = [f"job {pid}: {answer.size} ranks, {answer.restarts} restarts"]
+    if answer.kept_step is not None:
+        protection = f"not protected: {answer.kept_gap}" if answer.kept_gap else "protected"
+        lines.append(f"keep(): step {answer.kept_step}, {protection}")
     for members in render.grouped(snapshots, lambda s: str((s.state, s.stack))).values():
         first, alike = by_rank[members[0]], [by_rank[member] for member in members]
         state = first.state

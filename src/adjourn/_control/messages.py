@@ -85,23 +85,40 @@ class ReachedStandbyCall(Message):
     route: tuple[Caller, ...]
 
 
-# From `keep()` to the launcher, on a connection of its own. `folder` is the one it was given.
+@dataclass(frozen=True)
+class Training:
+    """Names the kept state of one call of `keep()`."""
+
+    name: str
+    directory: str  # where it is written, or empty
+
+
+@dataclass(frozen=True)
+class Keeping(Message):
+    training: Training
+    folder: str  # whose lock the launcher is to hold, or empty
+    launcher: str  # its name in that folder's record
+    step: int  # at which it begins
+    gap: str  # a fault that the state is not protected from, or empty
+
+
+# From `keep()` to the launcher, on a connection of its own
 
 
 @dataclass(frozen=True)
 class OpenSlot(Message):
-    folder: str
+    training: Training
     name: str
 
 
 @dataclass(frozen=True)
 class ListSlots(Message):
-    folder: str
+    training: Training
 
 
 @dataclass(frozen=True)
 class FreeSlots(Message):
-    folder: str
+    training: Training
 
 
 # From the launcher to a rank
@@ -278,6 +295,8 @@ class StatusReply(Message):
     size: int
     ranks: tuple[str, ...]  # encoded snapshots
     spares: tuple[str, ...] = ()  # their hosts
+    kept_step: int | None = None  # of the last commit; None without `keep()`
+    kept_gap: str = ""
 
 
 FromRank = (
@@ -296,6 +315,7 @@ FromRank = (
     | Outcome
     | Notice
     | Restore
+    | Keeping
     | Activity
     | StepsReply
     | StopRequest

@@ -1,4 +1,7 @@
-"""The position of a data loader, and the random numbers that its iterator draws."""
+"""The position of a loader that has a state of its own, or that a framework drives.
+
+`passes.py` follows all other loaders, with the helpers that are here. This runs in a rank.
+"""
 
 import contextlib
 import copy
@@ -7,28 +10,44 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, dataloader
 
-from adjourn._keep import pickling
-from adjourn._keep.generators import Generators
-from adjourn._keep.job import Job
-from adjourn._keep.part import Part
+from adjourn._keep import serialize
+from adjourn._keep.context import RankContext
+from adjourn._keep.stateful import Generators, Stateful
 
 _MOST_REREAD = 1000  # batches, for the sake of the random numbers in a loader's workers
 _INSIDE_LOADERS = "base_dataloader", "generator", "sampler", "batch_sampler", "dataset", "_sampler"
 
 
-def part_of(loader: Any) -> Part:
+def is_accelerates(loader: Any) -> bool:
+    return type(loader).__module__.startswith("accelerate.") and hasattr(type(loader), "set_epoch")
+
+
+def is_iterator(thing: object) -> bool:
+    return issubclass(type(thing), dataloader._BaseDataLoaderIter)
+
+
+def numbered(numbering: Any) -> tuple[Any, int]:
+    """The iterator inside an `enumerate`, and the number that its next item gets."""
+    inner, number = numbering.__reduce__()[1]
+    return inner, number
+
+
+def stateful(loader: Any) -> Stateful:
     if "synchronized_generator" in vars(loader):
         return _accelerates_loader(loader)
 
     def get() -> dict[str, Any]:
+        # Asked for its state before its first pass, it would start workers and draw a seed.
+        inner = getattr(loader, "base_dataloader", loader)
+        is_unread = hasattr(inner, "next_iter_state") and inner._iterator is None
         return {
-            "position": loader.state_dict(),
+            "position": inner.next_iter_state if is_unread else loader.state_dict(),
             "generator": loader.generator and loader.generator.get_state(),
         }
 
-    return Part(get, lambda state: _set_position(loader, state), is_shared=False)
+    return Stateful(get, lambda state: _set_position(loader, state), is_shared=False)
 
 
 def _set_position(loader: Any, state: Any) -> None:
@@ -36,6 +55,8 @@ def _set_position(loader: Any, state: Any) -> None:
 
     The iterator cannot be made now, since the script may yet call its sampler's `set_epoch`.
     """
+    if state["position"] is None:
+        return
     loader.load_state_dict(state["position"])
     inner = getattr(loader, "base_dataloader", loader)  # Accelerate's wrapper
 
@@ -50,7 +71,90 @@ def _set_position(loader: Any, state: Any) -> None:
     inner._get_iterator = once
 
 
-def _accelerates_loader(loader: Any) -> Part:
+def move_to(loader: Any, state: Any) -> None:
+    """For a `StatefulDataLoader` that the script is reading: it goes on from that state."""
+    old = None if is_accelerates(loader) else getattr(loader, "_iterator", None)
+    if old is not None and state["position"] and not old._finished:
+        if old._num_yielded != _yielded(state["position"]):
+            _set_position(loader, state)
+            transplant(loader._get_iterator(), old, loader)
+            loader._iterator = old
+
+
+def _yielded(position: dict[str, Any]) -> int:
+    if snapshot := position.get("_snapshot"):
+        return int(snapshot["_snapshot_step"] + position["_steps_since_snapshot"])
+    return int(position["_num_yielded"])
+
+
+def transplant(new: Any, old: Any, loader: Any) -> None:
+    """Makes the iterator that the script holds go on as `new`, which takes the old workers away."""
+    new.__dict__, old.__dict__ = vars(old), vars(new)
+    if loader._iterator is new:
+        loader._iterator = old
+
+
+def correct_count(loader: Any) -> None:
+    """Torchdata 0.11's distributed sampler has the last epoch's count until it is read."""
+    sampler = _sampler_of(loader)
+    if hasattr(sampler, "next_yielded") and not loader.num_workers:
+        sampler.yielded = sampler.next_yielded or 0
+
+
+def _parts_of(loaders: list[Any]) -> Iterator[tuple[str, Any]]:
+    """The loaders, with their samplers, datasets and generators."""
+    queue, seen = [(str(index), each) for index, each in enumerate(loaders)], set()
+    for path, thing in queue:
+        if id(thing) not in seen:
+            seen.add(id(thing))
+            yield path, thing
+            inside = getattr(thing, "__dict__", {})
+            queue += [
+                (f"{path}.{n}", inside[n]) for n in _INSIDE_LOADERS if inside.get(n) is not None
+            ]
+
+
+def sources_of(loader: Any) -> list[Any]:
+    """Its samplers and datasets."""
+    parts = (each for _, each in _parts_of([loader]))
+    return [each for each in parts if each is not loader and type(each) is not torch.Generator]
+
+
+def generator_states(loaders: list[Any]) -> dict[str, Any]:
+    return {
+        path: each.get_state() for path, each in _parts_of(loaders) if type(each) is torch.Generator
+    }
+
+
+def set_generators(loaders: list[Any], states: dict[str, Any]) -> None:
+    for path, each in _parts_of(loaders):
+        if path in states and type(each) is torch.Generator:
+            each.set_state(states[path])
+
+
+def with_epochs(loader: Any) -> list[Any]:
+    """The samplers and datasets that shuffle by the number that `set_epoch` was given."""
+    parts = (each for _, each in _parts_of([loader]))
+    return [each for each in parts if type(getattr(each, "__dict__", {}).get("epoch")) is int]
+
+
+def skipping(loader: Any, count: int) -> dict[str, Any]:
+    """The attribute with which the loader's next pass leaves out its first batches."""
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    return {name: _Skipping(vars(loader)[name], count)}
+
+
+@contextlib.contextmanager
+def swapped(loader: Any, attributes: dict[str, Any]) -> Iterator[None]:
+    before = {name: vars(loader)[name] for name in attributes}
+    vars(loader).update(attributes)
+    try:
+        yield
+    finally:
+        vars(loader).update(before)
+
+
+def _accelerates_loader(loader: Any) -> Stateful:
     """Its own state lacks the epoch, the shuffle's generator and the batch that it reads ahead."""
     inner = loader.base_dataloader
     position, epoch = Position([inner]), None
@@ -77,7 +181,7 @@ def _accelerates_loader(loader: Any) -> Part:
             inner.load_state_dict({})
 
     inner.__iter__ = iterate  # Accelerate calls it by name
-    return Part(
+    return Stateful(
         lambda: position.get() | {"epoch": epoch, "iteration": loader.iteration}, load, False
     )
 
@@ -96,32 +200,11 @@ class Position:
         self._random = Generators([])
 
     def get(self) -> dict[str, Any]:
-        return {"progress": self._epoch, "generators": self._own_states()}
+        return {"progress": self._epoch, "generators": generator_states(self.loaders)}
 
     def load(self, state: dict[str, Any]) -> None:
         self.kept = self._epoch = state["progress"]
-        self._set_own(state["generators"])
-
-    def _own(self) -> dict[str, Any]:
-        """The generators of the loaders and of their samplers."""
-        found, seen = {}, set()
-        queue = [(str(index), each) for index, each in enumerate(self.loaders)]
-        for path, thing in queue:
-            if isinstance(thing, torch.Generator):
-                found[path] = thing
-            elif id(thing) not in seen:
-                seen.add(id(thing))
-                inside = getattr(thing, "__dict__", {})
-                queue += [(f"{path}.{n}", inside[n]) for n in _INSIDE_LOADERS if n in inside]
-        return found
-
-    def _own_states(self) -> dict[str, Any]:
-        return {path: each.get_state() for path, each in self._own().items()}
-
-    def _set_own(self, states: dict[str, Any]) -> None:
-        for path, generator in self._own().items():
-            if path in states:
-                generator.set_state(states[path])
+        set_generators(self.loaders, state["generators"])
 
     def _stateful(self) -> Any:
         """The only loader, if it has a state that is right.
@@ -138,7 +221,7 @@ class Position:
         """Call this before the epoch's iterator is made, which leaves out `skipped` batches."""
         self.kept = {}
         self._epoch = {
-            "start": pickling.dumps([self._random.get(), self._own_states()]),
+            "start": serialize.dumps([self._random.get(), generator_states(self.loaders)]),
             "had_workers": [getattr(each, "_iterator", None) is not None for each in self.loaders],
             "skipped": skipped,
             "fetches": 0,
@@ -147,16 +230,13 @@ class Position:
 
     def follow(self, iterator: Iterator[Any]) -> Iterator[Any]:
         epoch, stateful = self._epoch, self._stateful()
-        sampler = _sampler_of(stateful)
-        is_unread = not (epoch["fetches"] or getattr(stateful, "num_workers", 0))
-        if is_unread and hasattr(sampler, "next_yielded"):
-            # Torchdata 0.11's distributed sampler has the last epoch's count until it is read.
-            sampler.yielded = sampler.next_yielded or 0
+        if stateful is not None and not epoch["fetches"]:
+            correct_count(stateful)
 
         def fetch(_: None) -> Any:
             epoch["last"] = self._random.get()
             if not epoch["fetches"]:
-                epoch["first"] = pickling.dumps(epoch["last"])
+                epoch["first"] = serialize.dumps(epoch["last"])
             if stateful is not None:
                 epoch["states"] = [*epoch["states"][-1:], copy.deepcopy(stateful.state_dict())]
             epoch["fetches"] += 1
@@ -168,28 +248,28 @@ class Position:
     def resume(self, start: Callable[[], Iterator[Any]]) -> tuple[Iterator[Any], list[Any]]:
         """Gives the rest of the epoch, and the last fetch's batch unless that found the end."""
         epoch, self.kept = self.kept, {}
-        self._epoch, now, own = epoch, self._random.get(), self._own_states()
+        self._epoch, now, own = epoch, self._random.get(), generator_states(self.loaders)
         with contextlib.ExitStack() as stack:
             for loader, had_workers in zip(self.loaders, epoch["had_workers"], strict=True):
                 inner = getattr(loader, "base_dataloader", loader)
                 if getattr(inner, "persistent_workers", False) and not epoch["states"]:
                     # Only an epoch that starts the workers draws a seed for them.
                     inner._iterator = iter(inner) if had_workers else None
-            at_start, own_at_start = pickling.loads(epoch["start"])
+            at_start, own_at_start = serialize.loads(epoch["start"])
             self._random.set(at_start)
-            self._set_own(own_at_start)
+            set_generators(self.loaders, own_at_start)
             count = self._skip(epoch, stack)
             iterator, batches = start(), []
             for index in range(count):
                 if index in (0, count - 1):
                     is_last = index == count - 1
-                    self._random.set(epoch["last"] if is_last else pickling.loads(epoch["first"]))
+                    self._random.set(epoch["last"] if is_last else serialize.loads(epoch["first"]))
                 try:
                     batches = [next(iterator)]
                 except StopIteration:
                     batches = []
         self._random.set(now)
-        self._set_own(own)
+        set_generators(self.loaders, own)
         return self.follow(iterator), batches
 
     def _skip(self, epoch: dict[str, Any], stack: contextlib.ExitStack) -> int:
@@ -205,12 +285,10 @@ class Position:
             return count + epoch["skipped"]
         left = count if inner.num_workers and count <= _MOST_REREAD else min(count, 2)
         if inner.num_workers and left < count:
-            Job().say_once("not exact if the loader's workers draw random numbers")
-        name = "sampler" if inner.batch_sampler is None else "batch_sampler"
-        stack.callback(vars(inner).update, {name: vars(inner)[name]})
-        vars(inner)[name] = _Skipping(vars(inner)[name], epoch["skipped"] + count - left)
+            RankContext().say_once("not exact if the loader's workers draw random numbers")
+        stack.enter_context(swapped(inner, skipping(inner, epoch["skipped"] + count - left)))
         if inner._iterator is not None:  # persistent workers
-            inner._iterator._index_sampler = vars(inner)[name]
+            inner._iterator._index_sampler = inner._index_sampler
         return left
 
 

@@ -1,51 +1,158 @@
-"""Finding the newest kept state that all ranks can use, and loading it."""
+"""Finds the newest kept state that all ranks can use, and reads it from memory or the folder."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from adjourn._keep import choice, copies, stored
-from adjourn._keep.choice import FOLDER, Candidate, Failure, Found
-from adjourn._keep.entries import COMMIT, FAILURE, Entry, Refused
-from adjourn._keep.large import Changed, Large
-from adjourn._keep.memory import Memory
-from adjourn._keep.notes import Notes, Recovered
-from adjourn._keep.peers import Peers
-from adjourn._keep.sources import Note, Sources
+from adjourn._keep import catalog, folder, mirror, serialize
+from adjourn._keep.catalog import (
+    BACKWARD,
+    CHECK,
+    COMMIT,
+    FAILURE,
+    FOLDER,
+    SHARD,
+    WEIGHTS,
+    Candidate,
+    Failure,
+    Header,
+    Located,
+    Refused,
+)
+from adjourn._keep.context import KeepGroup
+from adjourn._keep.following import BACKWARDS, ENTRY, IS_TURN, LOOPS, PLACE, UNFINISHED, VARIABLES
+from adjourn._keep.rank_state import INEXACT, ORDER, RANDOM, SETTINGS, RankState
+from adjourn._keep.serialize import Copy, Note, ReadInto
+from adjourn._keep.slots import Memory
+from adjourn._keep.tensors import Changed, ModelTensors
 from adjourn._model import codec
 from adjourn._model.cause import AdjournError
 from adjourn._os.errors import is_from_signal_handler
 
+T = TypeVar("T")
+
+OWN, PEERS = "memory", "a peer's memory"
+
+
+class Sources:
+    def __init__(
+        self,
+        state: Candidate,
+        memory: Memory,
+        peers: KeepGroup,
+        directory: str,
+        is_moot: Callable[[], bool],
+    ) -> None:
+        self.state, self._memory, self._peers = state, memory, peers
+        self._folder, self._is_moot = directory, is_moot
+        self._clients: dict[int, mirror.Client] = {}
+        self._copies: dict[int, Copy] = {}
+        self.origins: set[str] = set()  # of the copies
+
+    def _client(self, leader: int) -> mirror.Client:
+        if leader not in self._clients:
+            self._clients[leader] = self._peers.connect(leader, self._is_moot)
+        return self._clients[leader]
+
+    def _reader(self, found: Located) -> ReadInto:
+        if found.leader != self._peers.leader:
+            return functools.partial(self._client(found.leader).read_into, found.entry)
+        if slot := self._memory.find(found.entry):
+            return slot.read_into
+        raise Refused("it is no longer in memory")
+
+    @contextlib.contextmanager
+    def _file(self, found: Located) -> Iterator[folder.File]:
+        """A file that cannot be read now may be whole, so the job must not go on without it."""
+        path = folder.path_for(self._folder, found.entry)
+        try:
+            yield folder.File(path)
+        except OSError as error:
+            raise AdjournError(
+                f"keep() cannot read {path}: {error.strerror}. Every node must see that folder."
+            ) from None
+
+    def _first(self, found: list[Located], read: Callable[[Located], T]) -> T:
+        *better, last = catalog.by_preference(found, self._peers.leader, self._peers.rank)
+        for each in better:
+            with contextlib.suppress(Refused, OSError):  # there is another source
+                return read(each)
+        return read(last)
+
+    def note(self, found: list[Located]) -> Note:
+        def read(each: Located) -> Note:
+            if each.leader != FOLDER:
+                return serialize.loads(
+                    serialize.read_bytes(self._reader(each), 0, each.entry.length)
+                )
+            with self._file(each) as file:
+                return serialize.loads(file.read(folder.NOTE))
+
+        return self._first(found, read)
+
+    def _open(self, found: Located) -> Copy:
+        if found.leader == FOLDER:
+            with self._file(found) as file:
+                file.verify()  # before any parameter is overwritten
+                copy: Copy = folder.FileCopy(file)
+            self.origins.add(self._folder)
+        else:
+            is_local = found.leader == self._peers.leader
+            copy = serialize.SlotCopy(found.entry, self._reader(found), is_local)
+            self.origins.add(OWN if is_local else PEERS)
+        return copy
+
+    def copies(self) -> Iterator[Copy]:
+        """The likeliest to have this rank's part comes first. Each is opened when it is needed."""
+        state = self.state
+        nearest = self._peers.rank * state.size // self._peers.size
+        kind, count = (WEIGHTS, 1) if state.is_replicated else (SHARD, state.size)
+        for index in range(count):
+            rank = (nearest + index) % count
+            if rank not in self._copies:
+                self._copies[rank] = self._first(state.found[kind, rank], self._open)
+            yield self._copies[rank]
+
+    def close(self) -> None:
+        for client in self._clients.values():
+            client.close()
+
+
 _SHOWN = 4
+_PEERS_COMPARED = 2
 
 
 @dataclass
 class Inventory:
     """What all nodes and the folder hold."""
 
-    found: list[Found] = field(default_factory=list)
+    found: list[Located] = field(default_factory=list)
     failure: Failure | None = None
     damage: list[str] = field(default_factory=list)
 
 
-def own_inventory(memory: Memory, peers: Peers, folder: str) -> dict[str, Any]:
-    """This rank's share of it, as JSON."""
-    held = memory.entries() if peers.rank == peers.holder else []
-    on_disk, damage = stored.entries_in(folder) if folder and peers.rank == 0 else ([], [])
+def own_inventory(
+    memory: Memory, peers: KeepGroup, directory: str, first_run: int
+) -> dict[str, Any]:
+    """This rank's share of it, as JSON. The folder's runs before `first_run` are left out."""
+    held = memory.entries() if peers.rank == peers.leader else []
+    on_disk, damage = folder.entries_in(directory) if directory and peers.rank == 0 else ([], [])
     failures = [
-        copies.read_bytes(slot.read_into, 0, entry.length).decode()
+        slot.read(entry.length).decode()
         for entry in held
         if entry.kind == FAILURE and (slot := memory.find(entry))
     ]
+    on_disk = [entry for entry in on_disk if entry.run >= first_run]
     return {"held": held, "on_disk": on_disk, "damage": damage, "failures": failures}
 
 
 def whole_inventory(shares: list[dict[str, Any]]) -> Inventory:
     whole = Inventory(damage=shares[0]["damage"])
-    whole.found = [Found(Entry(*each), FOLDER) for each in shares[0]["on_disk"]]
+    whole.found = [Located(Header(*each), FOLDER) for each in shares[0]["on_disk"]]
     for rank, share in enumerate(shares):
-        whole.found += [Found(Entry(*each), rank) for each in share["held"]]
+        whole.found += [Located(Header(*each), rank) for each in share["held"]]
     failures = (codec.decode(Failure, text) for share in shares for text in share["failures"])
     whole.failure = max(
         filter(None, failures), key=lambda each: (each.run, each.step), default=None
@@ -53,12 +160,136 @@ def whole_inventory(shares: list[dict[str, Any]]) -> Inventory:
     return whole
 
 
-class Restored(NamedTuple):
-    state: Candidate
+def recover_note(
+    small: RankState, sources: Sources, rank: int, size: int
+) -> tuple[Note, list[str]]:
+    """This rank's note for that state, and what is not exact. It sets nothing."""
+    state = sources.state
+    if state.size == size and (own := state.committed(rank)):
+        return sources.note(own), []
+    committed = [other for other in range(state.size) if state.committed(other)]
+    if state.size == size and (BACKWARD, rank) in state.found:
+        if peers := [other for other in committed if (BACKWARD, other) in state.found]:
+            return _finish_step(small, sources, rank, peers[-_PEERS_COMPARED:])
+    notes = [sources.note(state.committed(other)) for other in committed[:_PEERS_COMPARED]]
+    is_resized = state.size != size
+    reason = f"the world size was {state.size}" if is_resized else "a rank's notes were lost"
+    return _shared_parts(small, notes), [reason]
+
+
+def _shared_parts(small: RankState, notes: list[Note]) -> Note:
+    """What any rank can take from these notes of other ranks."""
+
+    def is_shared(name: str) -> bool:
+        if name not in small.parts:
+            return name in (SETTINGS, ORDER, PLACE, LOOPS, IS_TURN)
+        if (is_shared := small.parts[name].is_shared) is not None:
+            return is_shared
+        with contextlib.suppress(Refused, KeyError):  # so we cannot tell
+            return len(notes) > 1 and serialize.equal(*(small.loads(name, each) for each in notes))
+        return False
+
+    shared = {name: data for name, data in notes[0].items() if is_shared(name)}
+    if all(VARIABLES in each for each in notes):
+        first, *others = (serialize.loads(each[VARIABLES])["values"] for each in notes)
+        # A rank that is alone with its generator must not pass it on to all.
+        alike = {k: v for k, v in first.items() if all(k in o and o[k] == v for o in others)}
+        alike = {
+            k: v for k, v in alike.items() if others or type(v) is not tuple or v[1] is not None
+        }
+        shared[VARIABLES] = serialize.dumps({"values": alike, "unkept": {}})
+    if all(ENTRY in each for each in notes):
+        entries = [serialize.loads(each[ENTRY]) for each in notes]
+        shared[ENTRY] = serialize.dumps(_shared_parts(small, entries))
+    return shared
+
+
+def _finish_step(
+    small: RankState, sources: Sources, rank: int, peers: list[int]
+) -> tuple[Note, list[str]]:
+    """The rank has sent its gradients and never committed. Its peers show what came between."""
+    found, inexact = sources.state.found, []
+    own = sources.note(found[BACKWARD, rank])
+    pairs = [
+        (sources.note(found[BACKWARD, peer]), sources.note(sources.state.committed(peer)))
+        for peer in peers
+    ]
+    note = {name: data for name, data in pairs[0][1].items() if name != UNFINISHED} | own
+    if runs_again := ENTRY in own:
+        before, after = (serialize.loads(each[VARIABLES])["values"] for each in pairs[0])
+        afters = [serialize.loads(each[VARIABLES])["values"] for _, each in pairs[1:]]
+        changes = split_changes(serialize.loads(own[VARIABLES])["values"], before, after, afters)
+        backwards = serialize.loads(own[BACKWARDS])
+        note[UNFINISHED] = serialize.dumps(
+            changes | {"backwards": backwards, "random": own[RANDOM]}
+        )
+    for name in small.parts.keys() & note.keys():
+        try:
+            results = [
+                serialize.finish_step(*(small.loads(name, each) for each in (own, *pair)))
+                if name in pair[0]
+                else (small.loads(name, own), False)
+                for pair in pairs
+            ]
+        except (Refused, KeyError):
+            results = [(None, False)]
+        else:
+            note[name] = small.dumps(name, results[0][0])
+        if all(is_sure and serialize.equal(each, results[0][0]) for each, is_sure in results):
+            continue
+        if name == RANDOM and runs_again:
+            del note[name]  # the rank draws those numbers again, from its generators in backward
+        else:
+            inexact.append(f"{name} changed between backward and commit(), where a rank stopped")
+    return note, inexact
+
+
+def split_changes(
+    own: dict[Any, Any], before: dict[Any, Any], after: dict[Any, Any], others: list[dict[Any, Any]]
+) -> dict[str, Any]:
+    """Sorts the variables that a peer has changed from `before`, in backward, to `after`.
+
+    The rank that stopped computes its own anew, such as a sum of its losses. But it cannot compute
+    what came from the gradients, such as their norm. That is `shared`, as far as we can tell.
+    """
+    shared: dict[Any, Any] = {}
+    doubtful = {}
+    for key, value in after.items():
+        if before.get(key) == value or own.get(key) != before.get(key):
+            continue
+        if others or before.get(key):
+            shared |= {key: value} if all(each.get(key) == value for each in others) else {}
+        elif key not in before:
+            doubtful[key] = value
+    return {"shared": shared, "doubtful": doubtful}
+
+
+@dataclass
+class Restored:
+    """The tensors are loaded, and `note` has the rest of this rank's state."""
+
+    sources: Sources
+    tensors: ModelTensors
     note: Note
-    origins: list[str]
     inexact: list[str]
-    changed: list[str]
+    check: bytes | None  # this rank's samples of the step that was in flight
+
+    @property
+    def state(self) -> Candidate:
+        return self.sources.state
+
+    def load_again(self) -> None:
+        try:
+            self.tensors.load(next(self.sources.copies()), self.sources.copies, adds_groups=True)()
+        except (Refused, OSError) as error:
+            if is_from_signal_handler(error):
+                raise
+            raise AdjournError(
+                f"keep() cannot load step {self.state.label.step}: {error}"
+            ) from None
+
+    def close(self) -> None:
+        self.sources.close()
 
 
 class _Declined(Exception):
@@ -71,33 +302,36 @@ class _Declined(Exception):
 
 @dataclass
 class Restore:
-    large: Large
-    notes: Notes
-    peers: Peers
+    tensors: ModelTensors
+    small: RankState
+    peers: KeepGroup
     open_sources: Callable[[Candidate], Sources]
-    replay: Callable[[Note], list[str]]
+    has_way_back: bool
     refusals: list[str] = field(default_factory=list)
     _has_overwritten: bool = False
 
-    def run(self, inventory: Inventory, first_step: int, folder: str) -> Restored | None:
+    def run(self, inventory: Inventory, first_step: int, directory: str) -> Restored | None:
         """A collective. `first_step` is where the script's own checkpoint has left it."""
         self.refusals += inventory.damage[:_SHOWN]
-        for state in choice.candidates(inventory.found):
+        for state in catalog.candidates(inventory.found):
             if state.label.step < first_step:
                 continue
             try:
-                if choice.is_under_suspicion(state.label, inventory.failure):
+                if catalog.is_under_suspicion(state.label, inventory.failure):
                     assert inventory.failure
                     raise _Declined(
                         f"step {inventory.failure.step} has failed again after a restore"
                     )
-                with contextlib.closing(self.open_sources(state)) as sources:
-                    return self._load(sources)
+                with contextlib.ExitStack() as on_error:
+                    sources = on_error.enter_context(contextlib.closing(self.open_sources(state)))
+                    restored = self._load(sources, inventory)
+                    on_error.pop_all()
+                return restored
             except _Declined as reason:
-                places = {each.holder for found in state.found.values() for each in found}
+                places = {each.leader for found in state.found.values() for each in found}
                 if reason.is_changed and FOLDER in places:
                     raise AdjournError(
-                        f"keep(): the state in {folder} does not fit this script: {reason}. "
+                        f"keep(): the state in {directory} does not fit this script: {reason}. "
                         "Undo that change, or give another folder= to start anew."
                     ) from None
                 self.refusals.append(f"step {state.label.step} is refused: {reason}")
@@ -120,62 +354,78 @@ class Restore:
             raise _Declined(*found)
         return result
 
-    def _check(self, sources: Sources) -> Recovered:
+    def _check(self, sources: Sources) -> tuple[Note, list[str]]:
         state, size = sources.state, self.peers.size
         if state.is_replicated and not state.replicas_agree:
             raise Refused(
                 "the ranks' parameters had come to differ. If they are meant to, pass every=N"
             )
-        is_ranks_own = self.large.has_zero or not state.replicas_agree
+        is_ranks_own = self.tensors.has_zero or not state.replicas_agree
         if state.size != size and is_ranks_own:
             raise Changed(
                 f"each of {state.size} ranks had a state of its own, and there are {size}"
             )
-        self.large.check(next(sources.copies()))
-        return self.notes.recover(sources, self.peers.rank, size)
+        lacked = self.tensors.check(next(sources.copies()))
+        note, inexact = recover_note(self.small, sources, self.peers.rank, size)
+        inexact += [serialize.loads(note[INEXACT])] if INEXACT in note else []
+        return note, inexact + [f"{name} is left as the script has made it" for name in lacked]
 
-    def _load(self, sources: Sources) -> Restored:
+    def _load(self, sources: Sources, inventory: Inventory) -> Restored:
         note, inexact = self._on_all_ranks(lambda: self._check(sources))
         self._has_overwritten = True
-        self._on_all_ranks(lambda: self.large.load(next(sources.copies()), sources.copies))()
-        inexact += self.replay(note)
-        inexact += self.notes.apply(note, sources.state.label.step)
-        told = self.peers.gather(
-            [sorted(sources.origins), inexact, self.notes.changed_settings(note)]
-        )
-        merged = (
-            [*dict.fromkeys(text for each in lists for text in each)]
-            for lists in zip(*told, strict=True)
-        )
-        return Restored(sources.state, note, *merged)
+        is_last_load = not (self.has_way_back and LOOPS in note)
+        first, every = next(sources.copies()), sources.copies
+        self._on_all_ranks(lambda: self.tensors.load(first, every, adds_groups=is_last_load))()
+        return Restored(sources, self.tensors, note, inexact, self._check_of(sources, inventory))
+
+    def _check_of(self, sources: Sources, inventory: Inventory) -> bytes | None:
+        wanted, run = (CHECK, self.peers.rank, self.peers.size), sources.state.label.run
+        found = [
+            each for each in inventory.found if each.entry[:3] == wanted and each.entry.run >= run
+        ]
+        with contextlib.suppress(Refused, OSError):  # the step then goes unchecked
+            return (
+                sources.note([max(found, key=lambda each: each.entry.label)])[CHECK]
+                if found
+                else None
+            )
+        return None
+
+
+class Outcome(NamedTuple):
+    """Of a restore, on all ranks together."""
+
+    origins: list[str]
+    inexact: list[str]
+    changed: list[str]  # settings
 
 
 def summary(
-    restored: Restored | None, inventory: Inventory, refusals: list[str], step: int
-) -> str | None:
-    """The line that says where the state came from. None if no state was ever kept."""
+    outcome: Outcome | None, inventory: Inventory, refusals: list[str], step: int
+) -> list[str]:
+    """The parts of the line that says where the state came from. Empty if none was ever kept."""
     commits = [entry.label for entry, _ in inventory.found if entry.kind == COMMIT]
     lost = max(commits).step - step if commits else 0
-    if not (restored or refusals or lost > 0):
-        return None
+    if not (outcome or refusals or lost > 0):
+        return []
     origins = (
-        " and ".join(sorted(restored.origins, key=len)) if restored else "the script's own state"
+        " and ".join(sorted(outcome.origins, key=len)) if outcome else "the script's own state"
     )
     parts = [f"resuming at step {step} from {origins}"]
     if lost > 0:
         parts.append(f"{lost} committed {'step is' if lost == 1 else 'steps are'} repeated")
         if not refusals:
             parts.append("no newer copy is whole")
-    elif restored and not refusals:
+    elif outcome and not refusals:
         parts.append("no step is lost")
     parts += refusals[:_SHOWN]
-    if restored and restored.changed:
-        parts.append(f"the kept values override changed settings: {_some(restored.changed)}")
-    if restored and restored.inexact:
-        parts.append(f"not exact: {_some(restored.inexact)}")
-    return "; ".join(parts)
+    if outcome and outcome.changed:
+        parts.append(f"the kept values override changed settings: {some(outcome.changed)}")
+    if outcome and outcome.inexact:
+        parts.append(f"not exact: {some(outcome.inexact)}")
+    return parts
 
 
-def _some(texts: list[str]) -> str:
+def some(texts: list[str]) -> str:
     more = [f"and {len(texts) - 2 * _SHOWN} more"] if len(texts) > 2 * _SHOWN else []
     return ", ".join(texts[: 2 * _SHOWN] + more)

@@ -1,15 +1,54 @@
-"""Files in memory, each with one copy or note. They last while some process has them open."""
+"""Files in memory, each with one copy or note. They last while some process has them open.
+
+The launcher and the ranks both run this, so it imports no torch.
+"""
 
 import contextlib
 import ctypes
+import errno
+import fcntl
+import math
 import mmap
 import os
 import resource
-from collections.abc import Iterator
+import socket
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
-from adjourn._keep import entries, parallel
-from adjourn._keep.entries import HEADER_BYTES, Entry, Refused
-from adjourn._os import descriptors, memory
+from adjourn._control import messages, variables
+from adjourn._control.channel import Channel
+from adjourn._keep import catalog
+from adjourn._keep.catalog import HEADER_BYTES, Header, Refused, Version
+from adjourn._os import descriptors, memory, sync, threads
+
+T = TypeVar("T")
+
+_MOST_THREADS, _BYTES_FOR_A_THREAD = 8, 1 << 24
+
+
+def for_each(items: Iterable[T], function: Callable[[T], object], size: Callable[[T], int]) -> None:
+    """`size` gives an item's bytes. The largest go first."""
+    work = sorted(items, key=size)
+
+    def take_until_done() -> None:
+        while True:
+            try:
+                item = work.pop()
+            except IndexError:  # all are taken
+                return
+            function(item)
+
+    worthwhile = sum(map(size, work)) // _BYTES_FOR_A_THREAD
+    count = min(len(os.sched_getaffinity(0)), _MOST_THREADS, worthwhile)
+    helpers = [threads.Task(take_until_done, or_inline=True) for _ in range(count - 1)]
+    try:
+        take_until_done()
+    finally:
+        work.clear()
+        for helper in helpers:
+            helper.result(None)
+
 
 CHUNK_BYTES = 1 << 22
 _CLOSE_ON_EXEC = 1
@@ -25,20 +64,24 @@ def new_file(name: str) -> int:
     return int(descriptor)
 
 
+def free_bytes() -> int:
+    return min(each.available for each in memory.limits())
+
+
 def shortage(largest_file: int, more_bytes: int) -> str | None:
     """Why this much more cannot be kept. Memory that runs out would kill a process."""
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     if limit != resource.RLIM_INFINITY and largest_file > limit:
-        return (
-            f"a copy takes {_megabytes(largest_file)}, and `ulimit -f` allows {_megabytes(limit)}"
-        )
-    left = min(each.available for each in memory.limits())
+        return f"a copy takes {megabytes(largest_file)}, and `ulimit -f` allows {megabytes(limit)}"
+    left = free_bytes()
     if more_bytes > 0.9 * left:
-        return f"the copies take {_megabytes(more_bytes)} of memory, and {_megabytes(left)} is free"
+        return f"the copies take {megabytes(more_bytes)} of memory, and {megabytes(left)} is free"
     return None
 
 
-def _megabytes(count: int) -> str:
+def megabytes(count: int) -> str:
+    if count < 1e5:
+        return f"{math.ceil(count / 1e3)} kB"
     return f"{count / 1e6:,.0f} MB" if count >= 1e7 else f"{count / 1e6:.2f} MB"
 
 
@@ -52,7 +95,7 @@ def _populate(mapping: mmap.mmap) -> bool:
 
     view = memoryview(mapping)
     chunks = (view[start : start + CHUNK_BYTES] for start in range(0, len(view), CHUNK_BYTES))
-    parallel.for_each(chunks, populate, size=len)
+    for_each(chunks, populate, size=len)
     return not any(results)
 
 
@@ -74,10 +117,10 @@ class Slot:
             raise Refused("the script has closed its file descriptors")
         return self._file.number
 
-    def entry(self) -> Entry | None:
-        return next(iter(entries.unpack(os.pread(self.descriptor, HEADER_BYTES, 0))), None)
+    def entry(self) -> Header | None:
+        return next(iter(catalog.unpack(os.pread(self.descriptor, HEADER_BYTES, 0))), None)
 
-    def put(self, entry: Entry, data: bytes) -> None:
+    def put(self, entry: Header, data: bytes) -> None:
         """As `writing` and `write`, with no system call once the slot has had as much."""
         if self._mapping is None or len(self._mapping) < HEADER_BYTES + len(data):
             self.mapped(len(data) + mmap.PAGESIZE)
@@ -94,12 +137,15 @@ class Slot:
         return os.fstat(self.descriptor).st_blocks * _BLOCK_BYTES
 
     @contextlib.contextmanager
-    def writing(self, entry: Entry) -> Iterator[None]:
+    def writing(self, entry: Header) -> Iterator[None]:
         more = entry.length - self._allocated()
         if more > CHUNK_BYTES and (reason := shortage(entry.length, more)):
             raise Refused(reason)
         self.clear()
         yield
+        self.set_header(entry)
+
+    def set_header(self, entry: Header) -> None:
         os.pwrite(self.descriptor, entry.pack(), 0)
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
@@ -107,6 +153,11 @@ class Slot:
         while view:
             count = os.pwrite(self.descriptor, view, HEADER_BYTES + offset)
             view, offset = view[count:], offset + count
+
+    def read(self, length: int) -> bytes:
+        data = bytearray(length)
+        self.read_into(0, memoryview(data))
+        return bytes(data)
 
     def read_into(self, offset: int, view: memoryview) -> None:
         while view:
@@ -134,3 +185,133 @@ class Slot:
         self._mapping = None
         if not self._file.is_lost():
             os.close(self._file.number)
+
+
+LOCK = "lock"
+
+
+class Memory:
+    """There are two slots for each kind and rank. Writing goes to the one that is older."""
+
+    is_launchers = False
+
+    def __init__(self) -> None:
+        self._slots: dict[str, Slot] = {}
+        self._lock = sync.RLock()
+        self.name = uuid.uuid4().hex  # equal in all ranks that share this memory
+
+    def _open(self, name: str) -> int:
+        return new_file(name)
+
+    def slot(self, name: str) -> Slot:
+        with self._lock:
+            if name not in self._slots:
+                self._slots[name] = Slot(self._open(name))
+            return self._slots[name]
+
+    def pair(self, kind: str, rank: int) -> list[Slot]:
+        return [self.slot(f"{kind}.{rank}.{index}") for index in range(2)]
+
+    def entries(self, seconds: float | None = None) -> list[Header]:
+        with self._lock:
+            return [entry for slot in self._slots.values() if (entry := slot.entry())]
+
+    def find(self, wanted: Header) -> Slot | None:
+        """The slot with that kind, rank and label."""
+        pair = self.pair(wanted.kind, wanted.rank)
+        return next((slot for slot in pair if _label(slot) == wanted.label), None)
+
+    def slot_for(self, entry: Header) -> Slot:
+        pair = self.pair(entry.kind, entry.rank)
+        labels = [_label(slot) for slot in pair]
+        return pair[labels.index(entry.label if entry.label in labels else min(labels))]
+
+    def put(self, entry: Header, data: bytes) -> Header:
+        entry = entry._replace(length=len(data))
+        self.slot_for(entry).put(entry, data)
+        return entry
+
+    def discard(self, entry: Header, frees_memory: bool) -> None:
+        """`frees_memory` is only for a slot that no process has mapped."""
+        if slot := self.find(entry):
+            slot.clear()
+            if frees_memory:
+                os.ftruncate(slot.descriptor, 0)
+
+    @contextlib.contextmanager
+    def lock(self, while_waiting: Callable[[], object] = threads.never) -> Iterator[None]:
+        """Among the ranks that share this memory. The turn of a rank that dies is over."""
+        slot = self.slot(LOCK)
+
+        def has_lock() -> bool:
+            while_waiting()
+            try:
+                fcntl.lockf(slot.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                return False
+            return True
+
+        try:
+            threads.poll(has_lock, math.inf, 0.005)
+            yield
+        finally:
+            fcntl.lockf(slot.descriptor, fcntl.LOCK_UN)
+
+    def free(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the memory, unless another process holds it."""
+        with self._lock:
+            while self._slots:
+                self._slots.popitem()[1].close()
+
+
+def _label(slot: Slot) -> Version:
+    entry = slot.entry()
+    return entry.label if entry else Version(-1, -1)
+
+
+class LaunchersMemory(Memory):
+    is_launchers = True
+
+    def __init__(self, job_folder: str, training: messages.Training) -> None:
+        super().__init__()
+        self._training, self._path = training, variables.socket_path(job_folder)
+        self._channel: Channel | None = None
+        self.name = os.path.basename(job_folder)
+
+    def _ask(self, request: messages.KeepRequest, seconds: float | None = None) -> int:
+        with self._lock:
+            channel, self._channel = self._channel or Channel.connect(self._path, None), None
+            try:
+                channel.send(request)
+                channel.socket.settimeout(seconds)
+                received = socket.recv_fds(channel.socket, 1, 1)[1]
+            except BaseException:
+                channel.close()  # or a late answer would be taken for the next request's
+                raise
+            self._channel = channel
+        if not received:
+            raise OSError(errno.EIO, "the launcher has given no memory")
+        return received[0]
+
+    def _open(self, name: str) -> int:
+        return self._ask(messages.OpenSlot(self._training, name))
+
+    def entries(self, seconds: float | None = None) -> list[Header]:
+        with open(self._ask(messages.ListSlots(self._training), seconds), "rb") as listing:
+            listing.seek(0)
+            return catalog.unpack(listing.read())
+
+    def free(self) -> None:
+        """In the launcher too."""
+        os.close(self._ask(messages.FreeSlots(self._training)))
+        super().close()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._channel:
+                self._channel.close()
+            self._channel = None
+            super().close()

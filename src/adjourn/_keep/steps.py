@@ -1,58 +1,277 @@
-"""Following one rank's training steps: its notes, its commits, and whether its state is whole."""
+"""Follows one rank's steps through backward, the update and the commit, and notes its state."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from adjourn._group.signals import async_raise
-from adjourn._keep import notes, pickling, trees
-from adjourn._keep.backward import Backward
-from adjourn._keep.entries import BACKWARD, COMMIT, Entry, Refused
-from adjourn._keep.large import Large
-from adjourn._keep.notes import Notes
-from adjourn._keep.update import Update
+import torch
+
+from adjourn._group import process
+from adjourn._group.device import fence
+from adjourn._group.signals import async_raise, delay
+from adjourn._keep import checks, rank_state, serialize, tensors
+from adjourn._keep.catalog import BACKWARD, COMMIT, LATER, MOST_TURNS, TURN, Header, Refused
+from adjourn._keep.checks import Checks
+from adjourn._keep.context import RankContext
+from adjourn._keep.following import BACKWARDS, ENTRY, IS_TURN, PLACE, Follower
+from adjourn._keep.rank_state import RankState
+from adjourn._keep.serialize import Note
+from adjourn._keep.tensors import ModelTensors, Signature
+from adjourn._keep.way_back import WayBack
 from adjourn._keep.writer import Writer
 from adjourn._model.cause import AdjournError
-from adjourn._os import threads
+from adjourn._os import internals, sync, threads
 from adjourn._os.errors import is_from_signal_handler
+from adjourn._torch import device_queue, devices, missing, reducer, world
+
+
+class Backward:
+    """The first backward has a hook on every parameter. Later ones have one, on the last."""
+
+    def __init__(self, parameters: list[Any], models: list[Any]) -> None:
+        self._parameters, self._models = parameters, models
+        self._may_skip_some = any(each.find_unused_parameters for each in models)
+        self._hooks: dict[int, Any] = {}
+        self._seen: dict[int, None] = {}  # in order
+        self._is_first = True
+        self.order: list[int] = []  # of the parameters, in the job's first backward
+        self.has_run = False  # in this step
+        self._is_unfinished = False  # it has raised, and the gradients may not be reduced
+
+    def watch(self, on_last_gradient: Callable[[Any], None]) -> None:
+        self._on_last_gradient = on_last_gradient
+        for index, parameter in enumerate(self._parameters):
+            self._hooks[index] = parameter.register_hook(
+                functools.partial(self._on_gradient, index)
+            )
+
+    def _on_gradient(self, index: int, gradient: Any) -> None:
+        if self._may_skip_some:  # so the last one is not known, and the first must do
+            if index in self._seen or not self._is_unfinished:
+                self._seen = {}
+            is_due = not self._seen
+            self._seen[index] = None
+        elif self._is_first:
+            if index in self._seen:  # another backward, which accumulates
+                self._seen = {}
+            self._seen[index] = None
+            if is_due := len(self._seen) == len(self._parameters):
+                self.order = self.order or list(self._seen)
+        else:
+            is_due = True
+        if is_due:
+            self.has_run = self._is_unfinished = True
+            reducer.after_reduction(self._on_finished)
+            if all(model.require_backward_grad_sync for model in self._models):
+                self._on_last_gradient(gradient)
+
+    def _on_finished(self) -> None:
+        self._is_unfinished = False
+
+    def has_failed(self) -> bool:
+        """True if this step's backward raised, so its gradients may be unreduced."""
+        return self._is_unfinished or async_raise.has_interrupted(torch.autograd.backward)
+
+    def end_step(self) -> None:
+        self.has_run = False
+        if self._is_first and self._seen and not self._may_skip_some:
+            self._is_first = False
+            self.order = self.order or list(self._seen)
+            for index in self._hooks.keys() - {list(self._seen)[-1]}:
+                self._hooks.pop(index).remove()
+
+    def make_interruptible(self) -> None:
+        """After a failure. Python handles a signal in a hook, but not in the rest of a backward.
+
+        Any thread may call this: each parameter has had a hook, so torch only adds to a dict.
+        """
+        for index, parameter in enumerate(() if self._is_first else self._parameters):
+            if index not in self._hooks and parameter.is_cpu and parameter.requires_grad:
+                self._hooks[index] = parameter.register_hook(lambda gradient: None)
+
+    def replay(self, order: list[int]) -> list[str]:
+        """A collective. Gives what is not exact."""
+        self.order, inexact = order, []
+        ids = [id(self._parameters[index]) for index in order if index < len(self._parameters)]
+        for model in filter(reducer.changes_layout, self._models):
+            numbers = {id(each): n for n, each in enumerate(reducer.reduced_parameters(model))}
+            replayed = [numbers[each] for each in ids if each in numbers]
+            if len(replayed) == len(numbers) and not model.static_graph:
+                with missing.tolerated("DDP reducer", "a resumed run is not exact"):
+                    reducer.replay(model, replayed)
+            if reducer.changes_layout(model):
+                inexact.append("DDP adds the first gradients in another order")
+        return inexact
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+        self._on_last_gradient = lambda gradient: None
+
+
+HOLD_SECONDS = 10.0
+_UPDATES_LOOKED_AT = 10
+
+
+def handled_signals() -> list[int]:
+    """The guard's own handlers respect a hold. A signal with no handler is left to its default."""
+    numbers = [number for number in delay.STOPPING if callable(internals.get_handler(number))]
+    return [n for n in numbers if not any(guard.handlers.is_ours(n) for guard in process.guards)]
+
+
+class Update:
+    def __init__(self, used: set[Any]) -> None:
+        self._devices = used
+        self.lock = sync.RLock()
+        self._hold, self._delay = contextlib.ExitStack(), contextlib.ExitStack()
+        self._hooks = contextlib.ExitStack()
+        self.is_held = self.is_open = False
+        self._updates = 0
+        self._issued: Any = None  # collectives, when the update began
+
+    def watch(self, optimizers: list[Any], on_begin: Callable[[], None]) -> None:
+        @async_raise.protected
+        def begin() -> None:
+            if not self.is_open:
+                self.wait_for_gradients()
+                on_begin()
+                self.protect()
+                self._updates += 1
+                self.is_open, self._issued = True, self._collectives()
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+            closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+            if not callable(closure):
+                return begin()
+
+            def then_begin() -> Any:  # Lightning runs backward in the closure
+                loss = closure()
+                begin()
+                return loss
+
+            if "closure" in kwargs:
+                return args, kwargs | {"closure": then_begin}
+            return (args[0], then_begin, *args[2:]), kwargs
+
+        for optimizer in optimizers:
+            self._hooks.callback(optimizer.register_step_pre_hook(before_step).remove)
+
+    def _collectives(self) -> Any:
+        """On the CPU they only earn a warning, so counting them in the first steps will do."""
+        is_counting = self._devices or self._updates <= _UPDATES_LOOKED_AT
+        return device_queue.counts(world.groups()) if is_counting else None
+
+    def has_had_collectives(self) -> bool:
+        return self.is_open and self._issued != self._collectives()
+
+    def wait_for_gradients(self) -> None:
+        """The host runs ahead of a GPU. An abort would release an update on unreduced gradients."""
+        for device in self._devices:
+            devices.wait_for_stream(device)
+        self.raise_if_aborted()
+
+    def raise_if_aborted(self) -> None:
+        """After a wait for the GPU, which an abort ends without an error."""
+        if not self._devices:
+            return
+        fence.raise_if_up()
+        for _, native in world.on_device(world.groups()):
+            if hasattr(native, "get_error") and native.get_error().name != "SUCCESS":
+                raise AdjournError("a collective has failed, so this step cannot be completed")
+
+    def hold(self) -> None:
+        """On any thread."""
+        with self.lock:
+            if not self.is_held:
+                self._hold.enter_context(async_raise.hold.taken(HOLD_SECONDS))
+                self.is_held = True
+
+    def protect(self) -> None:
+        if not self.is_open:
+            self._delay.enter_context(delay.held_back(handled_signals(), HOLD_SECONDS))
+        self.hold()
+
+    def release(self) -> None:
+        """A signal that was held back may raise here."""
+        with self.lock:
+            self._hold.close()
+            self.is_held = False
+        self._delay.close()
+
+    def close(self) -> None:
+        self._hooks.close()
+        self.release()
+
 
 _FINGERPRINT_STEPS = 64
+_CAUSE_SECONDS = 1.0  # for the cause to be known, after a backward that has failed
 
 
 class Steps:
     def __init__(
         self,
-        large: Large,
-        small: Notes,
+        model: ModelTensors,
+        small: RankState,
+        follower: Follower | None,
         backward: Backward,
         writer: Writer,
-        warn: Callable[[str], None],
-        start: Entry,
+        job: RankContext,
+        start: Header,
         run: int,
         every: int | None,
     ) -> None:
         """`start` describes the state now, which an earlier run may have committed."""
-        self._large, self._notes, self.backward, self._writer = large, small, backward, writer
-        self._warn, self._run, self._every = warn, run, every
-        self.update = Update(large.devices)
-        self.committed, self._first_step = start, start.step
-        self._versions = large.versions()
-        self._sample: list[Any] = []
-        self._has_state = False  # that is worth saving
-        self._sees_updates, self._has_seen_optimizer = True, False
+        self._tensors, self._small, self._follower = model, small, follower
+        self.backward, self._writer, self._job = backward, writer, job
+        self._run, self._every = run, every
+        self.update, self.checks = Update(model.devices), Checks(job.say)
+        self.committed = start  # the last commit that has a note
+        self.step = self._first_step = start.step
+        self.way_back: WayBack | None = None
+        self.on_gap: Callable[[str], None] = lambda gap: None  # gets what is not protected
+        self._turn = start.turn
+        self._places: dict[int, Signature] = {}  # by turn: the commit, the first turn and the last
+        self._entry: Note = {}  # of the place where the step in flight began
+        self._backwards = 0  # in that step
+        self._classes: dict[Any, Any] | None = None  # that a new process knows; None once rehearsed
+        self._versions = model.versions()
+        self._sees_updates, self._has_seen_optimizer, self._has_seen_backward = True, False, False
         self._spoiled_by = ""
-        self.is_off = False
+        self.is_off = self._is_noting = False
 
-    def begin(self, restored_note: bytes | None, takes_snapshot: bool) -> None:
+    def begin(self, restored: Note | None, takes_snapshot: bool) -> None:
         """After a restore, what a lost node held is written and sent again."""
         with self._never_failing():
             self._writer.open()
-            if restored_note:
-                self._has_state, self._sample = True, self._large.sample()
-                self._writer.pin(self.committed, restored_note)
-            if restored_note and takes_snapshot:
-                self._writer.snapshot(self.committed)
+            if restored:
+                self._writer.pin(self.committed, serialize.dumps(restored))
+            if restored and takes_snapshot:
+                self._writer.snapshot(self.committed._replace(since=self.committed.turn))
                 self._writer.wait_for_mirror()
+            if self.way_back:
+                self.step = self.way_back.step
+            else:
+                self._stand_at_start(has_state=bool(restored), is_turn=False)
+
+    def on_arrival(self) -> None:
+        """The script is back where the restored state was taken."""
+        assert self.way_back and self._follower
+        is_turn, self.way_back = self.way_back.ends_at_turn, None
+        self.step, self._versions = self.committed.step, self._tensors.versions()
+        if not is_turn:
+            self._follower.loops.on_commit()
+        with self._never_failing():
+            self._stand_at_start(has_state=True, is_turn=is_turn)
+
+    def _stand_at_start(self, has_state: bool, is_turn: bool) -> None:
+        if has_state:
+            self._places = {self._turn: self._tensors.signature()}
+        if self._follower:
+            self._entry = self._make_note()[0] | ({IS_TURN: b""} if is_turn else {})
+            self._classes = None if has_state else dict(serialize.own_classes)
 
     @contextmanager
     def _never_failing(self) -> Iterator[None]:
@@ -64,106 +283,215 @@ class Steps:
             self.is_off = True
             is_expected = isinstance(error, Refused | OSError)
             reason = str(error) if is_expected else threads.describe("keep()", error)
-            self._warn(f"the state is no longer kept, and training goes on: {reason}")
+            self._job.warn(f"the state is no longer kept, and training goes on: {reason}")
+            self.on_gap(reason)
 
-    def _next(self, kind: str) -> Entry:
-        return self.committed._replace(kind=kind, run=self._run, step=self.committed.step + 1)
+    def _next(self, kind: str) -> Header:
+        return self.committed._replace(kind=kind, run=self._run, step=self.step + 1, turn=0)
 
-    def _note_order(self) -> None:
-        if self.backward.order and notes.ORDER not in self._notes.constants:
-            self._notes.constants[notes.ORDER] = pickling.dumps(self.backward.order)
+    def _make_note(self, inexact: str = "") -> tuple[Note, bool]:
+        """Also gives whether a restart could go on at a turn that begins here."""
+        if self.backward.order and rank_state.ORDER not in self._small.constants:
+            self._small.constants[rank_state.ORDER] = serialize.dumps(self.backward.order)
+        self._is_noting = True
+        try:
+            note = self._small.make(self._job.warn, inexact)
+            more, is_whole = self._follower.note() if self._follower else ({}, False)
+        finally:
+            self._is_noting = False
+        self.update.raise_if_aborted()
+        return note | more, is_whole
+
+    def _with_entry(self, note: Note) -> Note:
+        return note | {ENTRY: serialize.dumps(self._entry)} if self._follower else note
 
     @async_raise.protected
-    def on_last_gradient(self) -> None:
+    def on_turn(self) -> None:
+        """A loop under `resume()` is about to fetch an item, and no gradients have piled up."""
+        if self.is_off or self.way_back or self.update.is_open or self.backward.has_run:
+            return
+        self._turn += 1
+        with self._never_failing():
+            note, is_whole = self._make_note()
+            self._entry = note = note | {IS_TURN: b""}
+            is_kept = self._places and self.step == self.committed.step and not self._spoiled_by
+            if is_kept and is_whole and self._turn <= MOST_TURNS:
+                kind, signature = LATER if self._turn > 1 else TURN, self._tensors.signature()
+                header = self.committed._replace(kind=kind, turn=self._turn)
+                self._writer.note(header, serialize.dumps(note))
+                earlier = {turn: each for turn, each in self._places.items() if turn <= 1}
+                self._places = earlier | {self._turn: signature}
+
+    def on_pass(self) -> None:
+        """A pass over a loader begins, so the end of the last epoch is no part of the next step."""
+        assert self._follower
+        if self.is_off or self.way_back or self._is_noting or IS_TURN in self._entry:
+            return
+        if self._follower.script.is_on_its_thread() and not self.backward.has_run:
+            with self._never_failing():
+                self._entry = self._make_note()[0]
+
+    def on_item(self, key: str, item: Any) -> None:
+        if not (self.is_off or self.way_back):
+            with self._never_failing():
+                self.checks.see(self.step, checks.BATCH, tensors.sample_of(item), key)
+
+    def _see_backward(self, gradient: Any) -> None:
+        small, see = self._small, functools.partial(self.checks.see, self.step)
+        see(checks.RANDOM, small.parts[rank_state.RANDOM].get(), str(self._backwards))
+        see(checks.RATES, tensors.sample_of(small.rates()), str(self._backwards))
+        if sample := tensors.sample_of(gradient):
+            see(checks.GRADIENTS, sample, str(self._backwards))
+
+    @async_raise.protected
+    def on_last_gradient(self, gradient: Any) -> None:
+        self._has_seen_backward = True
+        if self.way_back:
+            return self.way_back.on_last_gradient()
         if self.is_off:
             return
+        self._backwards += 1
         with self._never_failing():
-            self._note_order()
-            data = self._notes.make(self._warn)
-            self.update.raise_if_aborted()
-            self._writer.note(self._next(BACKWARD), data)
+            note = self._with_entry(self._make_note()[0])
+            note[BACKWARDS] = serialize.dumps(self._backwards)
+            self._writer.note(self._next(BACKWARD), serialize.dumps(note))
+            self._see_backward(gradient)
 
     def on_update(self) -> None:
-        if self.backward.has_failed():
+        if self.backward.has_failed():  # and the script has caught that
+            threads.poll(self._job.has_failed, _CAUSE_SECONDS)
+            self._job.raise_if_failed()
             self._spoiled_by = "an update has followed a backward that had failed"
-        if self._has_state and self._versions != self._large.versions():
-            self._warn(
+        if self.is_off or self.way_back:
+            return
+        if self._places and self._places[max(self._places)].versions != self._tensors.versions():
+            self._job.warn(
                 "parameters change between commit() and the next optimizer.step(), and a failure "
                 "there loses steps. Call commit() after the last change."
             )
+        if not self._backwards and self._tensors.trained:
+            with self._never_failing():
+                self._see_backward(self._tensors.trained[-1].grad)
 
     @async_raise.protected
     def commit(self) -> None:
         update = self.update
+        if self.way_back:
+            self._end_step(self.committed, self._places)
+            update.release()
+            return self.way_back.on_commit()
+        if self._follower:
+            self._follower.loops.on_commit()
         if self.is_off:
-            self._advance(self._next(COMMIT))
+            self._advance(self._next(COMMIT), {})
             return update.release()
         had_collectives = update.has_had_collectives()
         if had_collectives or not update.is_open:
             update.wait_for_gradients()
         if had_collectives and not self._every:
-            self._warn(
-                "a collective runs between optimizer.step() and commit(), and a failure there "
-                "loses all steps. Log after commit(), or pass every=N."
+            gap = "a collective runs between optimizer.step() and commit()"
+            self._job.warn(
+                f"{gap}, and a failure there loses all steps. Log after commit(), or pass every=N."
             )
+            self.on_gap(gap)
         try:
             update.protect()
-            entry, data = self._next(COMMIT), b""
+            if self._is_skipped():
+                return self._skip()
+            header, data, places = self._next(COMMIT), b"", {}
             if not self._spoiled_by:
                 with self._never_failing():
-                    entry, data = self._write_note(entry)
-            self._advance(entry)
+                    header, data = self._write_note(header)
+                    places = {0: self._tensors.signature()}
+            self._advance(header, places or self._places)
             if data and self._every:
                 with self._never_failing():
-                    self._snapshot(entry, data, self._every)
+                    self._snapshot(header, data, self._every)
         finally:
             update.release()
 
-    def _write_note(self, entry: Entry) -> tuple[Entry, bytes]:
-        self._writer.wait_for_mirror()
-        count = entry.step - self._first_step
-        if entry.size > 1 and (count & (count - 1) == 0 or count % _FINGERPRINT_STEPS == 0):
-            entry = entry._replace(checked_at=entry.step, fingerprint=self._large.fingerprint())
-        is_accumulating = self.backward.has_run and not self.update.is_open
-        is_accumulating &= not self._notes.has_scaler and self._versions == self._large.versions()
-        self._note_order()
-        self._sample = self._large.sample()
-        data = self._notes.make(self._warn, "commit() came before an update" * is_accumulating)
-        self.update.raise_if_aborted()
-        self._writer.note(entry, data)
-        return entry, data
+    def _is_skipped(self) -> bool:
+        """Whether the step had no backward, and so no collective to show that all ranks are alive.
 
-    def _advance(self, entry: Entry) -> None:
-        update, versions = self.update, self._large.versions()
+        A script that skips a batch on any error does that for every batch once a peer has died.
+        """
+        has_no_backward = (
+            self._has_seen_backward or self.backward.order
+        ) and not self.backward.has_run
+        return bool(has_no_backward) and self._versions == self._tensors.versions()
+
+    def _skip(self) -> None:
+        """The step counts, and the state that is kept stays that of the last one."""
+        self.step += 1
+        self._end_step(self.committed, self._places)
+        with self._never_failing():
+            self._entry = self._make_note()[0]
+
+    def _write_note(self, header: Header) -> tuple[Header, bytes]:
+        self._writer.wait_for_mirror()
+        count = header.step - self._first_step
+        if count & (count - 1) == 0 or count % _FINGERPRINT_STEPS == 0:
+            self._tensors.require_known_parameters()
+            if header.size > 1:
+                fingerprint = self._tensors.fingerprint()
+                header = header._replace(checked_at=header.step, fingerprint=fingerprint)
+        is_accumulating = self.backward.has_run and not self.update.is_open
+        is_accumulating &= not self._small.has_scaler and self._versions == self._tensors.versions()
+        note, _ = self._make_note("commit() came before an update" if is_accumulating else "")
+        place = {PLACE: self._follower.place()} if self._follower else {}
+        data = serialize.dumps(self._with_entry(note) | place)
+        self._writer.note(header, data)
+        self._entry = note
+        if self._classes is not None:
+            self._small.rehearse(note, self._classes, self._job.warn)
+            self._classes = None
+        return header, data
+
+    def _advance(self, header: Header, places: dict[int, Signature]) -> None:
+        self.checks.end_step(self.step)
+        self.step, self._turn = header.step, 0
+        self._end_step(header, places)
+
+    def _end_step(self, committed: Header, places: dict[int, Signature]) -> None:
+        update, versions = self.update, self._tensors.versions()
         self._has_seen_optimizer |= update.is_open
-        was_skipped = self.backward.has_run and self._has_seen_optimizer
+        was_skipped = self._has_seen_optimizer and (
+            self.backward.has_run or committed is self.committed
+        )
         self._sees_updates = update.is_open or was_skipped or versions != self._versions
         self.backward.end_step()
+        self._backwards = 0
         with update.lock:
-            self.committed, self._versions, self._has_state = entry, versions, True
+            self.committed, self._versions, self._places = committed, versions, places
             update.is_open = False
 
-    def _snapshot(self, entry: Entry, data: bytes, every: int) -> None:
-        if entry.step % every == 0:
-            self._writer.pin(entry, data)
-            self._writer.snapshot(entry)
+    def _snapshot(self, header: Header, data: bytes, every: int) -> None:
+        if header.step % every == 0:
+            self._writer.pin(header, data)
+            self._writer.snapshot(header)
             if every == 1:  # a peer's next commit overwrites the snapshot before this one
                 self._writer.wait_for_mirror()
 
-    def why_unfit(self) -> str | None:
-        """Why the parameters may not be those of the last commit. Empty if nobody need be told."""
-        if self.is_off or not self._has_state or self.update.is_open:
+    def header_for_copy(self) -> Header | str:
+        """Says at which places the tensors were as they are now.
+
+        If at none, it gives the reason, which is empty if nobody need be told.
+        """
+        if self.is_off or self.way_back or not self._places or self.update.is_open:
             return ""
         if not self._sees_updates:
             return "its updates cannot be seen. Pass the optimizer to keep(), or every=N"
         if self._spoiled_by:
             return self._spoiled_by
-        is_same = self._versions == self._large.versions()
-        if not (is_same and trees.equal(self._sample, self._large.sample())):
-            return "its parameters have changed since commit()"
-        return None
+        now = self._tensors.signature()
+        if turns := [turn for turn, signature in self._places.items() if signature.matches(now)]:
+            return self.committed._replace(since=min(turns), turn=max(turns))
+        return "its parameters have changed since commit()"
 
     def close(self) -> None:
+        if self._follower:
+            self._follower.passes.close()
+            self._follower.loops.listener = None
         self.backward.close()
         self._writer.close()
         self.update.close()

@@ -3,12 +3,11 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from adjourn._keep import copies, transfer
-from adjourn._keep.entries import NOTES, PINNED, SHARD, WEIGHTS, Entry, Label, Refused
-from adjourn._keep.large import Large
-from adjourn._keep.memory import LOCK, Memory
-from adjourn._keep.peers import Peers
-from adjourn._keep.slots import Slot
+from adjourn._keep import mirror, serialize
+from adjourn._keep.catalog import NOTES, PINNED, SHARD, WEIGHTS, Header, Refused, Version
+from adjourn._keep.context import KeepGroup
+from adjourn._keep.slots import LOCK, Memory, Slot
+from adjourn._keep.tensors import ModelTensors
 from adjourn._os import debug, threads
 from adjourn._os.errors import is_from_signal_handler
 
@@ -19,17 +18,17 @@ class Writer:
     def __init__(
         self,
         memory: Memory,
-        peers: Peers,
-        large: Large,
+        peers: KeepGroup,
+        tensors: ModelTensors,
         is_sharded: bool,
         warn: Callable[[str], None],
     ) -> None:
-        self._memory, self._peers, self._large = memory, peers, large
+        self._memory, self._peers, self._tensors = memory, peers, tensors
         self._is_sharded, self._warn = is_sharded, warn
-        self._for_notes: list[transfer.Client] = []
-        self._for_shards: transfer.Client | None = None
+        self._for_notes: list[mirror.Client] = []
+        self._for_shards: mirror.Client | None = None
         self._sending: threads.Task[None] | None = None
-        self._last_notes: dict[str, tuple[Label, Slot]] = {}
+        self._last_notes: dict[str, tuple[Version, Slot]] = {}
         self._pairs: dict[str, list[Slot]] = {}
 
     def open(self) -> None:
@@ -42,7 +41,7 @@ class Writer:
     def _copy_place(self) -> tuple[str, int]:
         return (SHARD, self._peers.rank) if self._is_sharded else (WEIGHTS, 0)
 
-    def _copy_entry(self, note: Entry) -> Entry:
+    def _copy_entry(self, note: Header) -> Header:
         kind, rank = self._copy_place
         return note._replace(kind=kind, rank=rank)
 
@@ -54,10 +53,10 @@ class Writer:
             self._for_notes.append(peers.connect(mirror, is_moot))
             if self._is_sharded:
                 self._for_shards = peers.connect(mirror, is_moot)
-            if peers.holders[second := peers.mirrors[mirror]] != peers.holder:
+            if peers.leaders[second := peers.mirrors[mirror]] != peers.leader:
                 self._for_notes.append(peers.connect(second, is_moot))
 
-    def note(self, entry: Entry, data: bytes) -> None:
+    def note(self, entry: Header, data: bytes) -> None:
         entry = entry._replace(length=len(data))
         # Only this rank writes its notes, so it looks at their headers just once.
         label, slot = self._last_notes.get(entry.kind, (None, None))
@@ -73,7 +72,7 @@ class Writer:
                 client.put_note(entry, data)
 
     @contextlib.contextmanager
-    def _mirroring(self, client: transfer.Client | None) -> Iterator[None]:
+    def _mirroring(self, client: mirror.Client | None) -> Iterator[None]:
         """A client closes itself at an error."""
         try:
             yield
@@ -88,18 +87,18 @@ class Writer:
             else:  # that rank has finished or failed, or has said why it takes no more
                 debug.log("the mirror has gone: %s", error)
 
-    def pin(self, note: Entry, data: bytes) -> None:
+    def pin(self, note: Header, data: bytes) -> None:
         self.note(note._replace(kind=PINNED), data)
 
-    def snapshot(self, note: Entry) -> None:
+    def snapshot(self, note: Header) -> None:
         """Of the committed state. A shard goes on to its mirror in the background."""
         entry = self._copy_entry(note)
-        if not (self._is_sharded or self._peers.rank == self._peers.holder):
+        if not (self._is_sharded or self._peers.rank == self._peers.leader):
             return
-        with self._turn(threads.never):
+        with self._locked(threads.never):
             if not (slot := self._memory.find(entry)):
                 slot = self._memory.slot_for(entry)
-                copies.write(slot, entry, self._large.contents())
+                serialize.write_copy(slot, entry, self._tensors.contents())
         if (client := self._for_shards) and (written := slot.entry()):
             self._sending = threads.Task(lambda: client.put_shard(written, slot), or_inline=True)
 
@@ -109,7 +108,7 @@ class Writer:
             with self._mirroring(self._for_shards):
                 sending.result(0)
 
-    def save(self, note: Entry, progress: Callable[[], None]) -> None:
+    def save(self, note: Header, progress: Callable[[], None]) -> None:
         """After a failure. The ranks of a node take turns, and only a newer state is written."""
         memory, entry = self._memory, self._copy_entry(note)
 
@@ -117,15 +116,22 @@ class Writer:
             held = filter(None, (slot.entry() for slot in memory.pair(entry.kind, entry.rank)))
             return any(each.label >= entry.label for each in held)
 
-        has_peers_here = not self._is_sharded and self._peers.holders.count(self._peers.holder) > 1
+        has_peers_here = not self._is_sharded and self._peers.leaders.count(self._peers.leader) > 1
         if entry.is_suspect and has_peers_here:
             threads.poll(is_saved, _FOR_SOUND_PEER_SECONDS, 0.005)
-        with self._turn(progress):
+        with self._locked(progress):
             if not is_saved():
-                copies.write(memory.slot_for(entry), entry, self._large.contents(), progress)
+                serialize.write_copy(
+                    memory.slot_for(entry), entry, self._tensors.contents(), progress
+                )
+            elif (slot := memory.find(entry)) and (held := slot.entry()):
+                if held.since <= entry.since <= held.turn < entry.turn:  # it is right there too
+                    slot.set_header(held._replace(turn=entry.turn))
 
-    def _turn(self, while_waiting: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self._is_sharded else self._memory.turn(while_waiting)
+    def _locked(
+        self, while_waiting: Callable[[], object]
+    ) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._is_sharded else self._memory.lock(while_waiting)
 
     def close(self) -> None:
         for client in filter(None, [*self._for_notes, self._for_shards]):

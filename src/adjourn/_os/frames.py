@@ -24,7 +24,8 @@ _PYTHONPATH = [
     for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep)
     if folder
 ]
-_STARTS_PROGRAM = os.path.join(PACKAGE, "_launch", "script", "run.py")
+PRIVATE = PACKAGE + "_"  # all of the package but the adapters for frameworks
+STARTS_PROGRAM = os.path.join(PACKAGE, "_launch", "script", "run.py")
 _SHOWN_FRAMES = 12
 
 
@@ -157,7 +158,7 @@ def package_of(file: str) -> str | None:
 
 def _of_program(stack: Stack) -> Stack:
     """Without our frames, and without the `adjourn` command beneath a forked rank."""
-    start = next((index for index, f in enumerate(stack) if f.file == _STARTS_PROGRAM), 0)
+    start = next((index for index, f in enumerate(stack) if f.file == STARTS_PROGRAM), 0)
     return [f for f in stack[start:] if f.owner != OURS and not f.file.startswith("<frozen")]
 
 

@@ -4,6 +4,8 @@ import _queue
 import _signal  # type: ignore[import-not-found]
 import _thread
 import atexit
+import contextlib
+import functools
 import importlib.util
 import inspect
 import runpy
@@ -12,7 +14,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -89,6 +91,20 @@ def finalizers() -> list[tuple[Any, Callable[..., object]]]:
     """Each pending `weakref.finalize`, with its function."""
     registry = vars(weakref.finalize)["_registry"]
     return [(finalizer, entry.func) for finalizer, entry in list(registry.items())]
+
+
+@contextlib.contextmanager
+def audit_hook(hook: Callable[[str, tuple[Any, ...]], None]) -> Iterator[None]:
+    """An audit hook cannot be removed, and Python calls it for every `id()`.
+
+    So after the block, the process is left with a native function that does nothing.
+    """
+    switch: Any = functools.partial(hook)
+    sys.addaudithook(switch)
+    try:
+        yield
+    finally:
+        switch.__setstate__((dict[str, object]().get, (), None, None))
 
 
 def unaudited_functions() -> list[Any]:

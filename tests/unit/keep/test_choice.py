@@ -4,17 +4,26 @@ import random
 
 import pytest
 
-from adjourn._keep import choice, entries
-from adjourn._keep.choice import FOLDER, Failure, Found
-from adjourn._keep.entries import COMMIT, PINNED, SHARD, WEIGHTS, Entry, Label
+from adjourn._keep import catalog
+from adjourn._keep.catalog import (
+    COMMIT,
+    FOLDER,
+    PINNED,
+    SHARD,
+    WEIGHTS,
+    Failure,
+    Header,
+    Located,
+    Version,
+)
 
 
 @pytest.mark.parametrize("seed", range(200))
 def test_exactly_the_whole_states_are_candidates_and_the_newest_is_first(seed):
     draw = random.Random(seed)
-    kinds, size = (*entries.COPIES, *entries.NOTES), draw.randint(1, 3)
+    kinds, size = (*catalog.COPIES, *catalog.NOTES), draw.randint(1, 3)
     held = {
-        Entry(kind, 0 if kind == WEIGHTS else draw.randrange(size), size, draw.randint(1, 2), draw.randint(1, 3))
+        Header(kind, 0 if kind == WEIGHTS else draw.randrange(size), size, draw.randint(1, 2), draw.randint(1, 3))
         for kind in draw.choices(kinds, k=draw.randrange(30))
     }  # fmt: skip
 
@@ -25,10 +34,10 @@ def test_exactly_the_whole_states_are_candidates_and_the_newest_is_first(seed):
             (kind, rank) in parts for kind in (COMMIT, PINNED) for rank in range(size)
         )
 
-    found = choice.candidates(Found(each, draw.choice([0, 1, FOLDER])) for each in held)
+    found = catalog.candidates(Located(each, draw.choice([0, 1, FOLDER])) for each in held)
     expected = sorted(filter(is_whole, {each.label for each in held}), reverse=True)
     assert [each.label for each in found] == expected
-    assert set(entries.unpack(b"".join(each.pack() for each in held) + bytes(99))) == held
+    assert set(catalog.unpack(b"".join(each.pack() for each in held) + bytes(99))) == held
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -37,24 +46,24 @@ def test_a_mirror_is_elsewhere_and_even_nodes_share_the_load(seed):
     sizes = [draw.randint(1, 4) for _ in range(draw.randint(2, 5))]
     nodes = [node for node, size in enumerate(sizes) for _ in range(size)]
     # One host with several launchers, or several hosts on which each rank has its own memory.
-    hosts, holders = (["h"] * len(nodes), nodes) if seed % 2 else (nodes, range(len(nodes)))
-    mirrors = choice.mirrors(list(map(str, hosts)), list(holders))
+    hosts, leaders = (["h"] * len(nodes), nodes) if seed % 2 else (nodes, range(len(nodes)))
+    mirrors = catalog.mirrors(list(map(str, hosts)), list(leaders))
     assert all(nodes[rank] != nodes[mirror] for rank, mirror in enumerate(mirrors))
     assert len(set(sizes)) > 1 or len(set(mirrors)) == len(nodes)
-    assert choice.mirrors(["h"] * 3, [0] * 3) is None
+    assert catalog.mirrors(["h"] * 3, [0] * 3) is None
 
 
 def test_the_copy_of_a_rank_that_failed_comes_last():
-    sound, suspect = Entry(WEIGHTS, 0, 4, 1, 1), Entry(WEIGHTS, 0, 4, 1, 1, is_suspect=True)
-    found = [Found(suspect, 0), Found(sound, FOLDER), Found(sound, 2), Found(sound, 1)]
-    assert [each.holder for each in choice.by_preference(found, 1, 1)] == [1, 2, FOLDER, 0]
+    sound, suspect = Header(WEIGHTS, 0, 4, 1, 1), Header(WEIGHTS, 0, 4, 1, 1, is_suspect=True)
+    found = [Located(suspect, 0), Located(sound, FOLDER), Located(sound, 2), Located(sound, 1)]
+    assert [each.leader for each in catalog.by_preference(found, 1, 1)] == [1, 2, FOLDER, 0]
 
 
 def test_progress_means_passing_the_furthest_failure():
     def counts(*failures):
         last, found = None, []
         for run, (step, error, restored) in enumerate(failures):
-            last = choice.after_failure(last, Failure(run, step, error, restored))
+            last = catalog.after_failure(last, Failure(run, step, error, restored))
             found.append(last.count)
         return found
 
@@ -63,5 +72,5 @@ def test_progress_means_passing_the_furthest_failure():
     assert counts((5, "a", None), (5, "a", 5), (6, "a", 3), (6, "b", 6)) == [1, 2, 1, 1]
     assert counts(*[(0, "a", None)] * 3) == [1, 1, 1]  # no state was ever restored
     twice = Failure(run=2, step=5, error="a", restored=5, count=2)
-    labels = Label(1, 3), Label(1, 5), Label(3, 5)
-    assert [choice.is_under_suspicion(each, twice) for each in labels] == [False, True, False]
+    labels = Version(1, 3), Version(1, 5), Version(3, 5)
+    assert [catalog.is_under_suspicion(each, twice) for each in labels] == [False, True, False]

@@ -14,9 +14,9 @@ import torch
 from harness import TESTS, until
 
 import adjourn
-from adjourn._keep import copies, folder, pickling, slots, stored, transfer, trees
-from adjourn._keep.entries import COMMIT, SHARD, WEIGHTS, Entry, Refused
-from adjourn._keep.memory import Memory
+from adjourn._keep import folder, folder_writer, mirror, serialize, slots
+from adjourn._keep.catalog import COMMIT, SHARD, WEIGHTS, Header, Refused
+from adjourn._keep.slots import Memory
 from adjourn._os import threads
 
 
@@ -38,8 +38,8 @@ def test_plain_state_comes_back_as_it_was():
             torch.int8,
         ],
     }
-    loaded = pickling.loads(pickling.dumps(state))
-    assert trees.equal(loaded, state) and repr(loaded) == repr(state)
+    loaded = serialize.loads(serialize.dumps(state))
+    assert serialize.equal(loaded, state) and repr(loaded) == repr(state)
 
 
 @pytest.mark.parametrize("function", [os.mkdir, eval, getattr, shutil.rmtree, torch.load])
@@ -49,7 +49,7 @@ def test_a_pickle_cannot_call_what_the_own_state_does_not_hold(function, tmp_pat
             return function, (str(tmp_path / "made"),)
 
     with pytest.raises(Refused, match="add_safe_globals"):
-        pickling.loads(pickle.dumps(Call()), own_state=lambda: {"f": os.mkdir})
+        serialize.loads(pickle.dumps(Call()), own_state=lambda: {"f": os.mkdir})
     assert not os.listdir(tmp_path)
 
 
@@ -57,8 +57,8 @@ def test_a_step_is_finished_from_a_peers_notes():
     own = {"position": 7, "groups": [{"lr": 1.0}], "seen": 1}
     before = {"position": 3, "groups": [{"lr": 1.0}], "seen": 1}
     after = {"position": 3, "groups": [{"lr": 0.5}], "seen": 2}
-    assert trees.finish_step(own, before, after) == (after | {"position": 7}, True)
-    assert trees.finish_step(own, before, after | {"position": 4}) == (
+    assert serialize.finish_step(own, before, after) == (after | {"position": 7}, True)
+    assert serialize.finish_step(own, before, after | {"position": 4}) == (
         after | {"position": 7},
         False,
     )
@@ -80,9 +80,9 @@ def test_a_growing_slot_has_all_its_pages_before_a_write_and_keeps_its_data(
 @pytest.mark.parametrize("progress", [None, threads.never], ids=["snapshot", "save"])
 def test_a_copy_that_is_cut_short_leaves_the_newest_whole_one(memory, progress):
     def write(step, tensors):
-        entry = Entry(WEIGHTS, 0, 1, 1, step)
-        return copies.write(
-            memory.slot_for(entry), entry, copies.Contents(tensors, {}, {}), progress
+        entry = Header(WEIGHTS, 0, 1, 1, step)
+        return serialize.write_copy(
+            memory.slot_for(entry), entry, serialize.Contents(tensors, {}, {}), progress
         )
 
     tensors = {"a": torch.randn(5, 3).t(), "b": torch.arange(3).half(), "c": torch.empty(0)}
@@ -91,9 +91,9 @@ def test_a_copy_that_is_cut_short_leaves_the_newest_whole_one(memory, progress):
     with pytest.raises(NotImplementedError):
         write(3, {"a": torch.ones(9), "b": torch.empty(3, device="meta")})
     assert memory.entries() == [entry]
-    copy = copies.SlotCopy(entry, memory.find(entry).read_into)
+    copy = serialize.SlotCopy(entry, memory.find(entry).read_into)
     for name, tensor in tensors.items():
-        copies.load(name, loaded := torch.full_like(tensor, 9), [copy])
+        serialize.load_tensor(name, loaded := torch.full_like(tensor, 9), [copy])
         assert torch.equal(loaded, tensor)
 
 
@@ -105,26 +105,26 @@ def test_a_tensor_is_put_together_from_any_sharding(seed):
         def __init__(self, rows, columns):
             self.part = whole[slice(*rows), slice(*columns)]
             offsets, sizes = (rows[0], columns[0]), tuple(self.part.shape)
-            piece = copies.Piece("w", "torch.float32", (7, 5), offsets, sizes, "cpu")
-            self.table = copies.Table({"w": piece}, {}, {})
+            piece = serialize.Piece("w", "torch.float32", (7, 5), offsets, sizes, "cpu")
+            self.table = serialize.Table({"w": piece}, {}, {})
 
         def read(self, piece, into):
             into.copy_(self.part)
 
     row, column = draw.randint(1, 6), draw.randint(1, 4)
     shards = [Shard(r, c) for r in [(0, row), (row, 7)] for c in [(0, column), (column, 5)]]
-    copies.load("w", loaded := torch.zeros(7, 5), draw.sample(shards * 2, 8))
+    serialize.load_tensor("w", loaded := torch.zeros(7, 5), draw.sample(shards * 2, 8))
     assert torch.equal(loaded, whole)
     with pytest.raises(Refused, match="lacks a part of w"):
-        copies.load("w", loaded, shards[1:] * 2)
+        serialize.load_tensor("w", loaded, shards[1:] * 2)
 
 
 @pytest.fixture
 def served(memory):
     said = []
-    server = transfer.Server(memory, "127.0.0.1", b"token", said.append)
+    server = mirror.Server(memory, "127.0.0.1", b"token", said.append)
     yield (
-        lambda token=b"token": transfer.Client(("127.0.0.1", server.port), token, threads.never),
+        lambda token=b"token": mirror.Client(("127.0.0.1", server.port), token, threads.never),
         said,
     )
     server.drain()
@@ -133,7 +133,7 @@ def served(memory):
 def test_what_crosses_is_checked_both_ways(memory, served, monkeypatch):
     (connect, said), data = served, os.urandom(9_000_000)
     with contextlib.closing(Memory()) as own, contextlib.closing(connect()) as client:
-        entry = own.put(Entry(SHARD, 1, 2, 1, 1), data)
+        entry = own.put(Header(SHARD, 1, 2, 1, 1), data)
         client.put_shard(entry, own.find(entry))
         client.read_into(entry, 5, view := memoryview(bytearray(len(data) - 5)))
         assert view == data[5:]
@@ -154,7 +154,7 @@ def test_what_crosses_is_checked_both_ways(memory, served, monkeypatch):
 
 
 def test_a_stranger_gets_nothing(memory, served):
-    entry = memory.put(Entry(COMMIT, 0, 1, 1, 1), b"secret")
+    entry = memory.put(Header(COMMIT, 0, 1, 1, 1), b"secret")
     with pytest.raises(ConnectionError):
         served[0](b"guess").read_into(entry, 0, memoryview(bytearray(6)))
 
@@ -182,7 +182,7 @@ def test_format_1_is_resumed_from(sample):
 @pytest.mark.parametrize("damage", ["cut", "flipped", "empty"])
 def test_a_damaged_file_is_named_and_nothing_of_it_is_used(sample, damage, capfd):
     (path,) = sample.glob("*weights*")
-    data, middle = path.read_bytes(), stored.File(path).items["model.1.bias"].start + 100
+    data, middle = path.read_bytes(), folder.File(path).items["model.1.bias"].start + 100
     flipped = data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
     path.write_bytes({"cut": data[:-100], "flipped": flipped, "empty": b""}[damage])
     step, model, _ = resume(sample)
@@ -195,21 +195,23 @@ def test_a_later_format_and_a_strangers_checkpoint_are_left_alone(sample):
     path.write_bytes(path.read_bytes().replace(b'{"format": 1', b'{"format": 2'))
     with pytest.raises(adjourn.AdjournError, match=r"has format 2.*Upgrade adjourn"):
         resume(sample)
-    for each in stored.paths(str(sample)):
+    for each in folder.paths(str(sample)):
         each.unlink()
     with pytest.raises(adjourn.AdjournError, match="a folder= of its own"):
         resume(sample)
 
 
 def test_a_full_disk_leaves_the_folder_as_it_was(sample, memory, monkeypatch):
-    entry, said = Entry(WEIGHTS, 0, 1, 1 << 62, 9), []
-    copies.write(memory.slot_for(entry), entry, copies.Contents({"m.w": torch.ones(2)}, {}, {}))
+    entry, said = Header(WEIGHTS, 0, 1, 1 << 62, 9), []
+    serialize.write_copy(
+        memory.slot_for(entry), entry, serialize.Contents({"m.w": torch.ones(2)}, {}, {})
+    )
     before = {path: path.read_bytes() for path in sample.iterdir()}
 
     def full(descriptor):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    folder.write_and_say(str(sample), memory, said.append)
+    folder_writer.write_and_say(str(sample), memory, said.append)
     assert "No space left" in said[0]
     assert before == {path: path.read_bytes() for path in sample.iterdir()}

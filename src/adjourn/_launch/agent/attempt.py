@@ -246,7 +246,8 @@ class Attempt:
     def _answer_status(self, channel: Channel) -> None:
         snapshots = tuple(map(codec.encode, self._peers.probe(entries.SECOND_PROBE)))
         now, spares = self._assignment, tuple(self._carried.spares())
-        channel.send(messages.StatusReply(now.restarts, now.size, snapshots, spares))
+        kept = self._carried.kept.status()
+        channel.send(messages.StatusReply(now.restarts, now.size, snapshots, spares, *kept))
 
     def _catch_up(self, rank: Rank) -> None:
         """For a rank that has connected too late to hear what the others were told."""
@@ -283,6 +284,8 @@ class Attempt:
                 entries.Notice() | entries.Restore() | entries.StopRequest() | entries.HookFailure()
             ):
                 self._peers.post(message)
+            case messages.Keeping():
+                self._carried.kept.on_keeping(message)
 
     def _on_exit(self, rank: Rank, pid: int, code: int) -> None:
         rank.gone = True

@@ -67,6 +67,8 @@ class Attempts:
         if results[-1].cause:
             ctrl_c = max(signals.count(signal.SIGINT), 1)
             carried.kept.write_folders(is_hurried=lambda: signals.count(signal.SIGINT) > ctrl_c)
+        else:
+            carried.kept.finish()
 
     def _run_one(
         self, assignment: Assignment, carried: AcrossAttempts, results: list[AttemptResult]

@@ -113,4 +113,6 @@ def _serve(
             ).run()
             if results[-1].cause:
                 kept.write_folders(is_hurried=lambda: len(events.signals) > 1)
+            else:
+                kept.finish()
         caller.send(CallEnded(results[-1].cause))

@@ -94,15 +94,8 @@ def listening(events: Collection[str], listener: Listener) -> Iterator[None]:
                 caller = caller.f_back or caller
             listener(event, arguments, caller)
 
-    # An audit hook cannot be removed, and Python calls it for every `id()`. So the rank is left
-    # with a native function that does nothing.
-    switch: Any = functools.partial(hook)
-    sys.addaudithook(switch)
-    try:
-        with _announcing():
-            yield
-    finally:
-        switch.__setstate__((dict[str, object]().get, (), None, None))
+    with internals.audit_hook(hook), _announcing():
+        yield
 
 
 def _path_parameters(code: CodeType) -> list[str]:

@@ -9,13 +9,11 @@ from adjourn._control.messages import Holding
 from adjourn._group import events, exceptions
 from adjourn._group.device import fence
 from adjourn._group.signals import async_raise, delay
-from adjourn._keep import choice, update
-from adjourn._keep.choice import Failure
-from adjourn._keep.entries import COMMIT, FAILURE, Refused
-from adjourn._keep.job import Job
-from adjourn._keep.memory import Memory
-from adjourn._keep.peers import Peers
-from adjourn._keep.steps import Steps
+from adjourn._keep import catalog, serialize
+from adjourn._keep.catalog import CHECK, COMMIT, FAILURE, Failure, Refused
+from adjourn._keep.context import KeepGroup, RankContext
+from adjourn._keep.slots import Memory
+from adjourn._keep.steps import HOLD_SECONDS, Steps, handled_signals
 from adjourn._keep.writer import Writer
 from adjourn._model import codec
 from adjourn._model.cause import Cause
@@ -27,14 +25,15 @@ _GRANTED_SECONDS = 15.0  # after each sign of progress
 
 
 @dataclass
-class Ending:
-    job: Job
+class FailureSaver:
+    job: RankContext
     memory: Memory
-    peers: Peers
+    peers: KeepGroup
     steps: Steps
     writer: Writer
     folder: str
     is_sharded: bool
+    size: int  # of a copy, in bytes
     last_failure: Failure | None
     next_failure: Failure  # but for its step and error
 
@@ -47,14 +46,14 @@ class Ending:
             except OSError as error:
                 return debug.log("cannot tell how far the other ranks are: %s", error)
             theirs = [e.label for e in held if e.rank in cause.ranks and e.kind == COMMIT]
-            is_elsewhere = self.peers.holders[cause.ranks[0] % self.peers.size] != self.peers.holder
+            is_elsewhere = self.peers.leaders[cause.ranks[0] % self.peers.size] != self.peers.leader
             with steps.update.lock:
                 is_behind = any(label > steps.committed.label for label in theirs)
                 may_be_behind = is_elsewhere and not theirs and steps.backward.has_run
                 if (is_behind or may_be_behind) and not self.job.is_closing:
                     steps.update.hold()
         if steps.update.is_held and self.job.launcher:
-            self.job.launcher.send(Holding(max(async_raise.hold.bound, update.HOLD_SECONDS)))
+            self.job.launcher.send(Holding(max(async_raise.hold.bound, HOLD_SECONDS)))
         with steps.update.lock:
             if not self.job.is_closing:
                 steps.backward.make_interruptible()
@@ -68,20 +67,21 @@ class Ending:
 
     @async_raise.protected
     def save(self, facts: events.Ending) -> None:
-        with delay.held_back(update.handled_signals(), LONGEST_SAVE_SECONDS):
+        with delay.held_back(handled_signals(), LONGEST_SAVE_SECONDS):
             progress = self._asking_for_time(facts.grant)
             if self.peers.server:
                 self.peers.server.drain()
             try:
                 self._note_failure(facts.error)
+                self._note_checks(facts)
                 if self._is_wanted(facts):
                     self._save_state(facts, progress)
             except (Refused, OSError, RuntimeError) as error:
                 self._say_unsaved(str(error).partition("\n")[0])
             if self.folder and not self.memory.is_launchers:
-                from adjourn._keep import folder
+                from adjourn._keep import folder_writer
 
-                folder.write_and_say(self.folder, self.memory, console.say, progress)
+                folder_writer.write_and_say(self.folder, self.memory, console.say, progress)
             if self.job.launcher:
                 self.job.launcher.send(Holding(0))
 
@@ -107,7 +107,7 @@ class Ending:
             return True
         if exceptions.is_interrupt(facts.error) or (launcher and launcher.shutdown):
             return bool(launcher and launcher.config.may_resize)
-        return self.job.may_retry or bool(launcher and launcher.config.may_restart)
+        return self.job.may_restart
 
     def _save_state(self, facts: events.Ending, progress: Callable[[], None]) -> None:
         if self.job.uses_device and not facts.may_call_device:
@@ -116,10 +116,26 @@ class Ending:
         cause = facts.cause
         is_blamed = bool(cause and cause.kind == "exception" and self.peers.rank in cause.ranks)
         with fence.passing():
-            if (reason := self.steps.why_unfit()) is None:
-                self.writer.save(self.steps.committed._replace(is_suspect=is_blamed), progress)
-            elif reason:
-                self._say_unsaved(reason)
+            if not isinstance(header := self.steps.header_for_copy(), str):
+                self.writer.save(header._replace(is_suspect=is_blamed), progress)
+            elif header:
+                self._say_unsaved(header)
+
+    def save_finished(self) -> bool:
+        """The script goes on to another training. Gives whether this one's last state is saved."""
+        with contextlib.suppress(Refused, OSError):  # a restart then trains it again, and says so
+            if not isinstance(header := self.steps.header_for_copy(), str):
+                self.writer.save(header, lambda: None)
+                return True
+        return False
+
+    def _note_checks(self, facts: events.Ending) -> None:
+        if self.job.may_restart and (facts.may_call_device or not self.job.uses_device):
+            with fence.passing():
+                data = self.steps.checks.dumps()
+            if data:
+                header = self.steps.committed._replace(kind=CHECK, run=self.next_failure.run)
+                self.memory.put(header, serialize.dumps({CHECK: data}))
 
     def _say_unsaved(self, reason: str) -> None:
         self.job.warn(f"a rank's state is not saved, since {reason}")
@@ -136,7 +152,7 @@ class Ending:
         new = replace(
             self.next_failure, step=committed.step, error=f"{type(own).__name__} at {where}"
         )
-        record = codec.encode(choice.after_failure(self.last_failure, new))
+        record = codec.encode(catalog.after_failure(self.last_failure, new))
         self.memory.put(committed._replace(kind=FAILURE, run=new.run), record.encode())
 
     def close(self) -> None:

@@ -11,10 +11,9 @@ import struct
 import zlib
 from collections.abc import Callable, Iterator
 
-from adjourn._keep import entries
-from adjourn._keep.entries import HEADER_BYTES, SHARD, Entry, Refused
-from adjourn._keep.memory import Memory
-from adjourn._keep.slots import CHUNK_BYTES, Slot
+from adjourn._keep import catalog
+from adjourn._keep.catalog import HEADER_BYTES, SHARD, Header, Refused
+from adjourn._keep.slots import CHUNK_BYTES, Memory, Slot
 from adjourn._os import debug, network, threads
 from adjourn._os.errors import suppress_system_errors
 
@@ -125,7 +124,7 @@ class Server:
     def _answer(self, stream: _Stream) -> None:
         verb, header, start, length = _REQUEST.unpack(stream.receive(_REQUEST.size))
         stream.verify()
-        (entry,) = entries.unpack(header)
+        (entry,) = catalog.unpack(header)
         if verb == _GET:
             slot = self._memory.find(entry)
             stream.send(_YES if slot else _NO)
@@ -162,7 +161,7 @@ class Client:
         self._stream.send(token)
 
     @contextlib.contextmanager
-    def _request(self, verb: bytes, entry: Entry, start: int, length: int) -> Iterator[_Stream]:
+    def _request(self, verb: bytes, entry: Header, start: int, length: int) -> Iterator[_Stream]:
         try:
             self._stream.send_last(_REQUEST.pack(verb, entry.pack(), start, length))
             yield self._stream
@@ -170,19 +169,19 @@ class Client:
             self.close()
             raise
 
-    def put_note(self, entry: Entry, data: bytes) -> None:
+    def put_note(self, entry: Header, data: bytes) -> None:
         """Returns once the note has left, and waits for no answer."""
         with self._request(_PUT, entry, 0, 0) as stream:
             stream.send_last(data)
 
-    def put_shard(self, entry: Entry, slot: Slot) -> None:
+    def put_shard(self, entry: Header, slot: Slot) -> None:
         """Returns once the other node has all of it."""
         with self._request(_PUT, entry, 0, 0) as stream:
             stream.send_from(slot, 0, entry.length)
             stream.receive(len(_YES))
             stream.verify()
 
-    def read_into(self, entry: Entry, start: int, view: memoryview) -> None:
+    def read_into(self, entry: Header, start: int, view: memoryview) -> None:
         with self._request(_GET, entry, start, len(view)) as stream:
             if stream.receive(len(_YES)) != _YES:
                 raise Refused("the node that had it has it no longer")

@@ -1,0 +1,196 @@
+"""The one state that a rank keeps at a time, from `keep()` until it ends."""
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from types import FrameType, TracebackType
+from typing import Any
+
+from adjourn._control.messages import Keeping
+from adjourn._group import events, exceptions
+from adjourn._keep import start, training
+from adjourn._keep.context import RankContext
+from adjourn._keep.script import Script
+from adjourn._model.cause import AdjournError, Cause
+from adjourn._os import console, threads
+
+
+@contextlib.contextmanager
+def _watching_exit(is_stopping: Callable[[], bool], takes_sigterm: bool) -> Iterator[None]:
+    """Learns of a failure where `adjourn run` is not beneath the script, and no guard closes.
+
+    With `takes_sigterm`, that signal still ends the process, but only after the save.
+    """
+    before, pid = sys.excepthook, os.getpid()
+
+    def on_uncaught(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        before(kind, error, trace)
+        if not console.is_interactive():
+            events.ending(events.Ending(None, error=error))
+
+    def on_sigterm(number: int, frame: FrameType | None) -> None:
+        if os.getpid() == pid:
+            events.ending(events.Ending(None, error=exceptions.Terminated(number)))
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    def at_exit() -> None:
+        if is_stopping():
+            events.ending(events.Ending(None, may_call_device=False))
+
+    sys.excepthook = on_uncaught
+    atexit.register(at_exit)
+    if takes_sigterm and threads.in_main_thread():
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, on_sigterm)
+    try:
+        yield
+    finally:
+        atexit.unregister(at_exit)
+        if sys.excepthook is on_uncaught:
+            sys.excepthook = before
+        if (
+            takes_sigterm
+            and threads.in_main_thread()
+            and signal.getsignal(signal.SIGTERM) is on_sigterm
+        ):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+class ActiveState:
+    """Making this ends the state before it, and restores the new one."""
+
+    def __init__(self, options: start.Options) -> None:
+        exceptions.has_used_library = True
+        self._job = job = RankContext()
+        self._pid, self._values = os.getpid(), options.values
+        caller = Script()
+        contents = start.Contents(options, caller)
+        if isinstance(earlier := events.listener, ActiveState):
+            earlier._finish()
+        self._training = own = training.begin(options, contents, caller, job)
+        options = replace(options, folder=own.name.directory)
+        try:
+            started = start.start(options, contents, caller, own.memory, own.first_run, job)
+        except BaseException:
+            own.abandon()
+            raise
+        self._started: start.Started | None = started
+        self.step, self._gap = started.saver.steps.step, ""
+        self._watching = contextlib.ExitStack()
+        if not (job.launcher and job.launcher.runs_script):
+            takes_sigterm = bool(options.folder) and not job.launcher
+            self._watching.enter_context(_watching_exit(job.is_stopping, takes_sigterm))
+        events.listener = self
+        own.confirm(started.repeat)
+        self._tell_launcher(started.gap, is_news=True)
+        started.saver.steps.on_gap = self._tell_launcher
+        # While modules can still be used. An exit hook that saves the state has come before.
+        atexit.register(self._at_exit)
+        self._watching.callback(atexit.unregister, self._at_exit)
+
+    def _tell_launcher(self, gap: str, is_news: bool = False) -> None:
+        own, launcher = self._training, self._job.launcher
+        if launcher and (is_news or gap != self._gap):
+            self._gap = gap
+            launcher.send(Keeping(own.name, own.folder, own.memory.name, self.step, gap))
+
+    def _require_started(self, call: str) -> start.Started:
+        if self._started is None:
+            raise AdjournError(
+                f"{call} was called on a state that has ended, by a failure or by a later keep(). "
+                "Call keep() again, once, with all objects."
+            )
+        return self._started
+
+    def commit(self) -> None:
+        steps = self._require_started("commit()").saver.steps
+        try:
+            steps.commit()
+        finally:
+            self.step = steps.step
+        for guard in self._job.guards:
+            if not guard.state.is_closing:
+                guard.handlers.raise_deferred()
+        self._job.raise_if_failed()
+
+    def resume(self, iterable: Iterable[Any]) -> Iterable[Any]:
+        follower = self._require_started("resume()").follower
+        assert follower
+        if isinstance(iterable, Iterator):
+            follower.variables.resumed[id(iterable)] = type(iterable)
+        return follower.loops.resume(iterable)
+
+    def value(self, name: str) -> Any:
+        follower = self._started and self._started.follower
+        return follower.variables.passed_value(name) if follower else self._values[name]
+
+    def set_value(self, name: str, value: Any) -> None:
+        if follower := self._started and self._started.follower:
+            follower.variables.unlink(name)
+        self._values[name] = value
+
+    def _is_ours(self, guard: object) -> bool:
+        return guard is None or guard in self._job.guards
+
+    def on_cause(self, cause: Cause) -> None:
+        if started := self._started:
+            started.saver.on_cause(cause)
+
+    def on_closing(self, guard: object) -> None:
+        if self._started and self._is_ours(guard):
+            self._started.saver.on_closing()
+
+    def on_ending(self, facts: events.Ending) -> None:
+        if (started := self._started) and self._is_ours(facts.guard):
+            try:
+                started.saver.on_closing()
+                if way_back := started.saver.steps.way_back:
+                    way_back.give_up(has_failed=True)
+                self._training.on_failure()
+                started.saver.save(facts)
+            finally:
+                self.close(has_failed=True)
+
+    def on_dropped(self) -> None:
+        """The script has let go of its state, and may want the model's memory back."""
+        if os.getpid() == self._pid and self._started and not self._job.is_stopping():
+            self.close()
+            self._tell_launcher("the script no longer holds the State that keep() gave it")
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid and not self._job.is_stopping():
+            self._say_if_astray()
+            self._watching.close()
+
+    def _finish(self) -> None:
+        """The script has called `keep()` again."""
+        if (started := self._started) and not self._job.has_failed():
+            self._training.save_last_state(started.saver)
+        self.close()
+
+    def _say_if_astray(self) -> None:
+        steps = self._started and self._started.saver.steps
+        if steps and (way_back := steps.way_back):
+            steps.way_back, steps.is_off = None, True
+            way_back.give_up(has_failed=False)
+            self._job.say_once(
+                f"not exact: the script never came back to where step {steps.committed.step} was "
+                "kept, so the code below that commit() has not run again"
+            )
+
+    def close(self, has_failed: bool = False) -> None:
+        if not has_failed:
+            self._say_if_astray()
+        started, self._started = self._started, None
+        if events.listener is self:
+            events.listener = None
+        self._watching.close()
+        if started:
+            started.saver.close()

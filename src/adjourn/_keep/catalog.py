@@ -1,0 +1,204 @@
+"""The headers of kept copies and notes, and which state a restart takes.
+
+These are pure functions, so every rank reaches the same choice from the same headers.
+"""
+
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+# Copies hold the parameters and the optimizers' state.
+WEIGHTS = "weights"  # equal on all ranks, so it is filed under rank 0
+SHARD = "shard"  # one rank's
+# Notes hold all the rest of one rank's state.
+BACKWARD = "backward"  # made before the step's last gradient left the rank
+COMMIT = "commit"
+TURN, LATER = "turn", "later"  # made at the first turn of a loop after the commit, and at the last
+PINNED = "pinned"  # the note of a place that has a copy, which later ones do not overwrite
+# Records are about a state, and never leave their node's memory.
+FAILURE = "failure"
+CHECK = "check"  # samples of the step that was in flight, to compare with when it runs again
+UNDO = "undo"  # the files that a repeated step has overwritten
+FINISHED = "finished"  # the script has gone on to another `keep()`
+
+COPIES, NOTES = (WEIGHTS, SHARD), (BACKWARD, COMMIT, TURN, LATER, PINNED)
+RECORDS = FAILURE, CHECK, UNDO, FINISHED
+MOST_TURNS = 0xFFFF
+
+_HEADER = struct.Struct("<8s6qd?2H3x")
+HEADER_BYTES = _HEADER.size
+
+
+class Version(NamedTuple):
+    """Names one state of the job. A later run is newer, even at an earlier step."""
+
+    run: int  # one call of `keep()`, on all ranks
+    step: int
+
+
+class Header(NamedTuple):
+    kind: str
+    rank: int
+    size: int  # of the world
+    run: int
+    step: int
+    length: int = 0
+    checked_at: int = -1  # the step at which the rank took its fingerprint
+    fingerprint: float = 0.0  # of the parameters that should be equal on all ranks
+    is_suspect: bool = False  # it was saved by the rank that had failed
+    # The places after a commit are numbered: 0 is the commit, and each turn of a loop adds one.
+    turn: int = 0  # of a note; for a copy, the last at which the tensors were as it has them
+    since: int = 0  # for a copy, the first
+
+    @property
+    def label(self) -> Version:
+        return Version(self.run, self.step)
+
+    def pack(self) -> bytes:
+        return _HEADER.pack(self.kind.encode(), *self[1:])
+
+
+def unpack(data: bytes) -> list[Header]:
+    """Headers of zeros, and of unknown kinds, are left out."""
+    whole = data[: len(data) - len(data) % HEADER_BYTES]
+    found = (
+        Header(kind.rstrip(b"\0").decode("latin-1"), *rest)
+        for kind, *rest in _HEADER.iter_unpack(whole)
+    )
+    return [entry for entry in found if entry.kind in (*COPIES, *NOTES, *RECORDS)]
+
+
+class Refused(Exception):
+    """A copy or a note cannot be used. The text says why."""
+
+
+FOLDER = -1
+FALL_BACK_AT, STOP_AT = 2, 3  # failures of one step
+# GPUs may round a sum differently, so replicas can drift apart in their last bits.
+_TOLERANCE = 1e-6
+
+
+class Located(NamedTuple):
+    entry: Header
+    leader: int  # the first of the ranks that can read its memory, or FOLDER
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A state of which every parameter has a copy."""
+
+    label: Version
+    size: int
+    is_replicated: bool
+    found: dict[tuple[str, int], list[Located]]  # by kind and rank
+    turn: int = 0
+
+    def committed(self, rank: int) -> list[Located]:
+        """The rank's notes of this place."""
+        kinds = PINNED, COMMIT, TURN, LATER
+        return [each for kind in kinds for each in self.found.get((kind, rank), [])]
+
+    @property
+    def replicas_agree(self) -> bool:
+        by_step = defaultdict(list)
+        for entry, _ in (each for some in self.found.values() for each in some):
+            by_step[entry.checked_at].append(entry.fingerprint)
+        return all(map(agree, by_step.values()))
+
+
+def agree(fingerprints: list[float]) -> bool:
+    first = fingerprints[0]
+    return all(
+        math.isclose(each, first, rel_tol=_TOLERANCE) or (math.isnan(each) and math.isnan(first))
+        for each in fingerprints
+    )
+
+
+def candidates(found: Iterable[Located]) -> list[Candidate]:
+    """The newest first."""
+    groups: dict[tuple[Version, int], list[Located]] = defaultdict(list)
+    for each in found:
+        if each.entry.kind not in RECORDS:
+            groups[each.entry.label, each.entry.size].append(each)
+    whole = []
+    for (label, size), parts in sorted(groups.items(), reverse=True):
+        places = (
+            _at_turn(label, size, parts, n) for n in {each.entry.turn for each in parts} | {0}
+        )
+        whole += sorted(filter(None, places), key=_preference)[-1:]
+    return whole
+
+
+def _at_turn(label: Version, size: int, parts: list[Located], turn: int) -> Candidate | None:
+    found: dict[tuple[str, int], list[Located]] = defaultdict(list)
+    for each in parts:
+        entry = each.entry
+        if (entry.since if entry.kind in COPIES else entry.turn) <= turn <= entry.turn:
+            found[entry.kind, entry.rank].append(each)
+    is_replicated = (WEIGHTS, 0) in found
+    state = Candidate(label, size, is_replicated, dict(found), turn)
+    has_copies = is_replicated or all((SHARD, rank) in found for rank in range(size))
+    return state if has_copies and any(map(state.committed, range(size))) else None
+
+
+def _preference(state: Candidate) -> tuple[int, int]:
+    """The last turn that all ranks have reached, or else the commit: one rank may be behind."""
+    if not state.turn:
+        return 1, 0
+    return 2 if all(map(state.committed, range(state.size))) else 0, state.turn
+
+
+def by_preference(found: list[Located], leader: int, rank: int) -> list[Located]:
+    """A sound rank's copy, then the nearest. Ranks that have to fetch one ask different nodes."""
+    turn = rank % max(len(found), 1)
+    return sorted(
+        found[turn:] + found[:turn],
+        key=lambda each: (each.entry.is_suspect, each.leader == FOLDER, each.leader != leader),
+    )
+
+
+def mirrors(hosts: list[str], leaders: list[int]) -> list[int] | None:
+    """For each rank, the rank that holds its second copy: on another machine, if there is one."""
+    groups = defaultdict(list)
+    for rank, place in enumerate(hosts if len(set(hosts)) > 1 else map(str, leaders)):
+        groups[place].append(rank)
+    nodes = list(groups.values())
+    if len(nodes) == 1:
+        return None
+    chosen = {
+        rank: following[index % len(following)]
+        for node, following in zip(nodes, nodes[1:] + nodes[:1], strict=True)
+        for index, rank in enumerate(node)
+    }
+    return [chosen[rank] for rank in range(len(hosts))]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The furthest exception so far."""
+
+    run: int
+    step: int
+    error: str  # its type and line
+    restored: int | None  # the step of the kept state that the run began from
+    count: int = 1
+
+
+def after_failure(last: Failure | None, new: Failure) -> Failure:
+    if last is None or new.step > last.step:
+        return new
+    has_fallen_back = last.count >= FALL_BACK_AT
+    if (new.step, new.error) == (last.step, last.error):
+        if has_fallen_back or new.restored is not None:
+            return replace(new, count=last.count + 1)
+    return last if has_fallen_back else new
+
+
+def is_under_suspicion(label: Version, failure: Failure | None) -> bool:
+    """Whether a step has failed again after a restore of this state, or of an earlier one."""
+    if failure is None or failure.count < FALL_BACK_AT or failure.restored is None:
+        return False
+    return label.run <= failure.run and label.step >= failure.restored

@@ -1,0 +1,172 @@
+"""What surrounds one call of `keep()` in a rank: its launcher, its guards and the other ranks."""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from adjourn._group import exceptions, launcher_client, process
+from adjourn._group.device import fence
+from adjourn._group.signals import async_raise
+from adjourn._keep import catalog, mirror, serialize
+from adjourn._keep.slots import Memory
+from adjourn._model.cause import AdjournError
+from adjourn._model.entries import Notice, Restore
+from adjourn._os import console, network, threads
+from adjourn._torch import devices, world
+
+
+def place() -> tuple[int, int]:
+    """The rank and the world size."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def device_for(used: set[Any]) -> Any:
+    """For `gather`, given the devices of the model."""
+    return min(used, key=str, default=None) or (place()[1] > 1 and devices.of_world())
+
+
+def gather(value: Any, device: Any) -> list[Any]:
+    """Every rank's value. It travels as JSON, since `all_gather_object` unpickles anything."""
+    data, size = json.dumps(value).encode(), place()[1]
+    if size == 1:
+        return [json.loads(data)]
+    if "gloo" in dist.get_backend_config():
+        device = "cpu"
+
+    def from_all(tensor: Any) -> list[Any]:
+        parts = [torch.empty_like(tensor, device=device) for _ in range(size)]
+        dist.all_gather(parts, tensor.to(device))
+        whole = torch.stack(parts).cpu()
+        fence.raise_if_up()
+        return list(whole)
+
+    longest = max(each.item() for each in from_all(torch.tensor([len(data)], device="cpu")))
+    padded = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)
+    return [json.loads(bytes(serialize.bytes_of(each))) for each in from_all(padded)]
+
+
+def _store_host() -> str:
+    launcher = process.guards and process.guards[0].launcher
+    return launcher.config.host if launcher else os.environ.get("MASTER_ADDR", socket.gethostname())
+
+
+def _own_address() -> str:
+    """On the route to the store."""
+    try:
+        return network.address_towards(_store_host())
+    except OSError:
+        return network.LOOPBACK
+
+
+class KeepGroup:
+    """Making this is a collective. `facts` has the value that each rank has given."""
+
+    def __init__(self, memory: Memory, used: set[Any], facts: Any) -> None:
+        self.rank, self.size = place()
+        self._memory = memory
+        self._device = device_for(used)
+        address = _own_address() if self.size > 1 else network.LOOPBACK
+        secret = [os.urandom(16).hex(), time.time_ns()] if self.rank == 0 else None
+        answers = self.gather([memory.name, socket.gethostname(), address, secret, facts])
+        names, hosts, self._addresses, secrets, self.facts = map(list, zip(*answers, strict=True))
+        self._token, self.time_ns = bytes.fromhex(secrets[0][0]), int(secrets[0][1])
+        first: dict[str, int] = {}
+        self.leaders = [first.setdefault(name, rank) for rank, name in enumerate(names)]
+        self.leader = self.leaders[self.rank]
+        self.hosts = [f"{host} {at}" for host, at in zip(hosts, self._addresses, strict=True)]
+        self.mirrors = catalog.mirrors(self.hosts, self.leaders)
+        self.ports: list[int] = []
+        self.server: mirror.Server | None = None
+
+    def gather(self, value: Any) -> list[Any]:
+        return gather(value, self._device)
+
+    def serve(self, say: Callable[[str], None]) -> int:
+        """Gives the port, or 0 if all ranks share one memory."""
+        if self.mirrors is None:
+            return 0
+        host = self._addresses[self.rank]
+        is_one_machine = all(map(network.is_loopback, self._addresses))
+        if network.is_loopback(host) and not is_one_machine:
+            host = "localhost"  # so that it listens wherever the other nodes reach the store
+        try:
+            self.server = mirror.Server(self._memory, host, self._token, say)
+        except (OSError, threads.ThreadStartError) as error:
+            say(f"a rank cannot exchange state with other nodes ({error})")
+            return 0
+        return int(self.server.port)
+
+    def connect(self, rank: int, is_moot: Callable[[], bool]) -> mirror.Client:
+        host = self._addresses[rank]
+        if network.is_loopback(host) and not network.is_loopback(self._addresses[self.rank]):
+            host = _store_host()
+        return mirror.Client((host, self.ports[rank]), self._token, is_moot)
+
+
+class RankContext:
+    def __init__(self) -> None:
+        self.rank, self.size = place()
+        if world.default() is None and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
+            raise AdjournError("keep() needs the process group. Call it after the group's init.")
+        self.guards = process.guards.copy()
+        self.may_retry = any(guard.will_reopen for guard in self.guards)
+        found = launcher_client.find()
+        is_its_rank = found and (found.config.rank, found.config.size) == (self.rank, self.size)
+        self.launcher = found if is_its_rank and found and found.is_accepted() else None
+        self.uses_device = bool(devices.used())
+        self.is_closing = False
+        self._warned: set[str] = set()
+
+    def has_failed(self) -> bool:
+        is_ended = self.launcher and self.launcher.cause
+        return bool(is_ended) or any(guard.state.cause for guard in self.guards)
+
+    def raise_if_failed(self) -> None:
+        """Not for a request to stop, which the script may want to answer in its own time."""
+        if async_raise.hold.bound or (self.launcher and self.launcher.shutdown):
+            return
+        causes = [guard.state.cause for guard in self.guards if not guard.state.is_closing]
+        for cause in filter(None, [*causes, self.launcher.cause if self.launcher else None]):
+            if cause.kind != "interrupt":
+                raise exceptions.for_cause(cause)
+
+    @property
+    def may_restart(self) -> bool:
+        return self.may_retry or bool(self.launcher and self.launcher.config.may_restart)
+
+    def is_stopping(self) -> bool:
+        is_asked = self.launcher and self.launcher.shutdown
+        return self.has_failed() or bool(is_asked) or any(each.is_stopping for each in self.guards)
+
+    def say_once(self, text: str) -> None:
+        """For what all ranks know."""
+        if self.rank == 0:
+            self._say(f"keep(): {text}", once=False)
+
+    def say_restored(self, text: str, step: int) -> None:
+        if self.launcher and self.rank == 0:
+            self.launcher.send(Restore(f"keep(): {text}", step))
+        else:
+            self.say_once(text)
+
+    def say(self, text: str) -> None:
+        """For what this rank has found. The launcher prints equal lines once."""
+        is_news = text.startswith("not exact")
+        self._say(f"keep(): {text}", once=bool(self.launcher) or not is_news)
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._say(f"warning: keep(): {text}", once=True)
+
+    def _say(self, text: str, once: bool) -> None:
+        if self.launcher:
+            self.launcher.send(Notice(text, once))
+        elif not once or os.environ.get("LOCAL_RANK", "0") == "0":
+            console.announce(text)

@@ -1,0 +1,168 @@
+"""Whose state a `folder=` holds: which job uses it now, and which experiment has filled it.
+
+Rank 0 claims the folder in `keep()`. Each launcher then holds its lock until the job has ended,
+and marks it as finished after a success. This imports no torch.
+"""
+
+import contextlib
+import dataclasses
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shlex
+import sys
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from adjourn._model.cause import AdjournError
+
+RECORD, LOCK = "adjourn.json", "adjourn.lock"
+
+_STATE_FILE = re.compile(r"adjourn-(\d+)-\d+-(weights|shard)-\d+\.distcp")
+_LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")  # which `torch.distributed.launch` adds
+
+_locks: dict[str, int] = {}  # by folder. To close any descriptor of the file would end the lock.
+
+
+@dataclass(frozen=True)
+class Record:
+    command: list[str]  # the script's name and arguments
+    training: str  # which of the script's calls of `keep()`
+    calls: list[str]
+    launchers: list[str]  # of the job that has used it last
+    step: int  # of the script's own checkpoint, when that job called `keep()`
+    first_run: int = 0  # older states are those of an experiment that has finished
+    is_finished: bool = False
+
+
+def own_command() -> list[str]:
+    arguments = (each for each in sys.argv[1:] if not _LOCAL_RANK.fullmatch(each))
+    return [os.path.basename(sys.argv[0]), *arguments]
+
+
+def _read(directory: str) -> Record | None:
+    path = Path(directory, RECORD)
+    try:
+        return Record(**json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError):
+        raise AdjournError(
+            f"keep(): {path} is damaged, so the state beside it may be another experiment's. "
+            "Delete that file to resume from it all the same, or give another folder=."
+        ) from None
+
+
+def write(directory: str, record: Record) -> None:
+    draft = Path(directory, f".{uuid.uuid4().hex}.tmp")
+    draft.write_text(json.dumps(dataclasses.asdict(record), indent=1))
+    draft.replace(Path(directory, RECORD))
+
+
+def _runs(directory: str) -> list[int]:
+    return [int(each[1]) for each in map(_STATE_FILE.fullmatch, os.listdir(directory)) if each]
+
+
+def hold(folder: str) -> None:
+    """Beside the other processes of this job. Rank 0 thereby gives up its sole claim."""
+    _lock(folder, fcntl.LOCK_SH)
+
+
+def release(folder: str) -> None:
+    if folder in _locks:
+        os.close(_locks.pop(folder))
+
+
+def _lock(folder: str, kind: int) -> bool:
+    """Gives False if another process's lock is in the way. It lasts as long as this process."""
+    path = os.path.join(folder, LOCK)
+    if folder in _locks and not (os.path.exists(path) and os.fstat(_locks[folder]).st_nlink):
+        release(folder)  # the folder was removed, and made again
+    if folder not in _locks:
+        _locks[folder] = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.lockf(_locks[folder], kind | fcntl.LOCK_NB)
+    except OSError as error:  # any other error is that of a file system without locks
+        return error.errno not in (errno.EAGAIN, errno.EACCES)
+    return True
+
+
+def claim(
+    folder: str, wanted: Record, has_statements: Callable[[list[str]], bool]
+) -> tuple[str, Record, str]:
+    """Gives the directory for this training, the record to write there, and a notice.
+
+    The script's first training gets the folder itself, and each other a directory in it.
+    """
+    is_first_call, top = folder not in _locks, _read(folder)
+    is_same_job = bool(top and {*top.launchers} & {*wanted.launchers}) or not is_first_call
+    if not is_same_job and not _lock(folder, fcntl.LOCK_EX):
+        release(folder)
+        user = f" ({shlex.join(top.command)})" if top else ""
+        raise AdjournError(
+            f"keep(): {folder} is in use by another job{user}. Give each job a folder= of its own."
+        )
+    own = os.path.join(
+        folder, f"training-{hashlib.sha256(wanted.training.encode()).hexdigest()[:12]}"
+    )
+    directory, notice = folder, ""
+    if os.path.isdir(own):
+        directory = own
+    elif top and top.training != wanted.training:
+        if is_same_job:
+            directory = own
+        elif _has_state(folder, top):
+            _require_same_experiment(folder, top, wanted, has_statements(top.calls))
+            directory = own
+            notice = f"{folder} holds the state of another call of keep(), which is left alone"
+    os.makedirs(directory, exist_ok=True)
+    if (record := _read(directory)) is None:
+        return directory, wanted, notice
+    if record.is_finished or record.training != wanted.training:
+        first_run = max(_runs(directory), default=-1) + 1
+        if record.is_finished and first_run > record.first_run:
+            notice = f"the job that filled {directory} has finished, so this one begins anew"
+        return directory, dataclasses.replace(wanted, first_run=first_run), notice
+    if _has_state(directory, record) and not {*record.launchers} & {*wanted.launchers}:
+        _require_same_experiment(directory, record, wanted, is_unedited=True)
+        if wanted.step < record.step:
+            _refuse(
+                directory,
+                f"a job that began from the script's checkpoint of step {record.step}, and this "
+                f"one has loaded step {wanted.step}",
+            )
+    return directory, dataclasses.replace(wanted, first_run=record.first_run), notice
+
+
+def _has_state(directory: str, record: Record) -> bool:
+    return not record.is_finished and any(run >= record.first_run for run in _runs(directory))
+
+
+def _require_same_experiment(
+    directory: str, record: Record, wanted: Record, is_unedited: bool
+) -> None:
+    if record.command != wanted.command:
+        _refuse(
+            directory, f"`{shlex.join(record.command)}`, and this is `{shlex.join(wanted.command)}`"
+        )
+    if not is_unedited:
+        _refuse(directory, f"a call of keep() that the script no longer has ({record.calls[-1]})")
+
+
+def _refuse(directory: str, owner: str) -> None:
+    raise AdjournError(
+        f"keep(): {directory} holds the unfinished state of {owner}. To resume from it all the "
+        f"same, delete {os.path.join(directory, RECORD)}. To begin anew, give another folder=."
+    )
+
+
+def finish(directory: str, launcher: str) -> None:
+    """The job has succeeded, so the next one with this folder is another experiment."""
+    with contextlib.suppress(AdjournError):  # the record is damaged, which the next job will say
+        if (record := _read(directory)) and launcher in record.launchers:
+            write(directory, dataclasses.replace(record, is_finished=True))

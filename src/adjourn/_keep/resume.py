@@ -1,0 +1,237 @@
+"""`state.resume()`: follows the script's loops, and after a restart leads it back into them.
+
+A *turn* is one run of a loop's body. The moment before a turn's item is fetched is a place where
+a restart can go on without repeating anything. This runs in the rank's main thread.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from adjourn._keep import loaders
+from adjourn._keep import script as scripts
+from adjourn._keep.passes import Passes
+from adjourn._keep.script import Script
+from adjourn._model.cause import AdjournError
+
+_END: Any = object()
+
+
+@dataclass
+class _Level:
+    """One loop that is running. The first level stands for the code outside all loops."""
+
+    site: str
+    count: int = 0  # of the items that it has given
+    number: int | None = None  # the last of those, if it counts, as a `range` does
+    start: dict[str, bytes] = field(default_factory=dict)  # the random generators
+    draws: list[Any] = field(default_factory=list)  # those before the first and last that drew
+    at_turn: dict[str, bytes] = field(default_factory=dict)  # and those before the last fetch
+    source: str = ""  # "loader", or "positioned" for one with a state of its own, or "other"
+    finished: list[str] = field(default_factory=list)  # the training loops in this turn
+    has_trained: bool = False
+
+
+class Listener(Protocol):
+    def on_turn(self) -> None: ...
+
+    def on_item(self, key: str, item: Any) -> None: ...
+
+
+class Resumed:
+    """What `resume()` gives. It has a length if its iterable has, which a progress bar asks for."""
+
+    def __init__(self, iterable: Any, begin: Callable[[], Iterator[Any]]) -> None:
+        self._iterable, self._begin = iterable, begin
+
+    def __iter__(self) -> Iterator[Any]:
+        """The loop alone then holds the generator, which so ends at a `break`."""
+        return self._begin()
+
+    def __len__(self) -> int:
+        return len(self._iterable)
+
+
+class Loops:
+    def __init__(
+        self,
+        script: Script,
+        passes: Passes,
+        get_random: Callable[[], dict[str, bytes]],
+        set_random: Callable[[dict[str, bytes]], None],
+        positions: Callable[[], bytes],
+    ) -> None:
+        self._script, self._passes, self._positions = script, passes, positions
+        self._get_random, self._set_random = get_random, set_random
+        self._levels = [_Level("")]
+        self._training: set[str] = set()  # the sites of the loops that have been around a commit
+        self._commits = 0
+        self._innermost: _Level | None = None  # its last turn had one commit, and no loop in it
+        self._is_accumulating = False  # a turn has ended without a commit
+        self.listener: Listener | None = None
+        # After a restart:
+        self._kept: list[_Level] = []
+        self._on_progress: Callable[[], None] = lambda: None
+        self._on_arrival: Callable[[str], None] | None = None
+        self._scale = 1.0
+
+    def get(self) -> dict[str, Any]:
+        return {"levels": [vars(each) for each in self._levels], "training": sorted(self._training)}
+
+    def expect(
+        self,
+        kept: dict[str, Any] | None,
+        on_progress: Callable[[], None],
+        on_arrival: Callable[[str], None] | None,
+        scale: float,
+    ) -> None:
+        """Leads the script into the kept turns, and calls `on_progress` at each.
+
+        With `on_arrival`, the innermost loop was about to fetch an item. That function gets what
+        is not exact. A loop over a loader has `scale` times as many turns at this world size.
+        """
+        kept = kept or {"levels": [], "training": []}
+        self._kept, self._training = (
+            [_Level(**each) for each in kept["levels"]],
+            {*kept["training"]},
+        )
+        self._on_progress, self._on_arrival, self._scale = on_progress, on_arrival, scale
+
+    def has_arrived(self) -> bool:
+        """Ends the way back. Gives whether the script is in all the loops that it was in."""
+        kept, self._kept, self._on_arrival = self._kept, [], None
+        for level, before in zip(self._levels, kept, strict=False):
+            level.finished = before.finished
+        return not kept or [each.site for each in kept] == [each.site for each in self._levels]
+
+    def on_commit(self) -> None:
+        self._commits, self._is_accumulating = self._commits + 1, False
+        for level in self._levels[1:]:
+            level.has_trained = True
+            self._training.add(level.site)
+
+    def resume(self, iterable: Iterable[Any]) -> Resumed:
+        sites = self._script.sites()
+        if sites and (function := scripts.numbering_around_resume(sites[0])):
+            raise AdjournError(
+                f"{function}() would begin anew after a restart, since it is outside resume(). "
+                f"Write state.resume({function}(...))."
+            )
+        site = " < ".join(each.name for each in sites)
+        return Resumed(iterable, lambda: self._turns(iterable, site))
+
+    def _turns(self, iterable: Any, site: str) -> Iterator[Any]:
+        parent, depth = self._levels[-1], len(self._levels)
+        if site in parent.finished:
+            raise AdjournError(
+                "this loop over state.resume() has run before, so a restart could not tell which "
+                "pass to go on in. Wrap the loop around it in state.resume() too, as in "
+                "`for epoch in state.resume(range(epochs))`."
+            )
+        path = [each.site for each in self._levels]
+        is_on_path = path == [each.site for each in self._kept[:depth]]
+        if is_on_path and site in self._kept[depth - 1].finished:
+            parent.finished.append(site)
+            return self._on_progress()
+        level = _Level(site)
+        self._levels.append(level)
+        try:
+            is_back = is_on_path and [e.site for e in self._kept[depth : depth + 1]] == [site]
+            if is_back:
+                iterator = self._go_back(iterable, level, depth)
+            else:
+                if not _counts(iterable):
+                    level.start = self._get_random()
+                iterator = iter(iterable)
+            while True:
+                commits = self._commits
+                if self.listener and not (self._is_accumulating or is_back):
+                    if site in self._training or not self._training:
+                        self.listener.on_turn()
+                is_back = False
+                if (item := self._fetch(iterator, level, _counts(iterable))) is _END:
+                    return
+                yield item
+                del self._levels[depth + 1 :]  # loops that were left, and are still referred to
+                if self._on_arrival and is_on_path and self._kept[depth].site == site:
+                    self._on_arrival("the script did not come back to the loop that it was in")
+                if commits == self._commits and (site in self._training or not self._training):
+                    self._is_accumulating |= not level.finished
+                is_one_step = self._commits - commits <= 1 and not level.finished
+                self._innermost, level.finished = level if is_one_step else None, []
+        finally:
+            if len(self._levels) > depth and self._levels[depth] is level:
+                del self._levels[depth:]
+            if level.has_trained:
+                parent.finished.append(site)
+
+    def _fetch(self, iterator: Iterator[Any], level: _Level, counts: bool) -> Any:
+        passes = self._passes
+        fetches, positioned = passes.fetches, passes.positioned_fetches
+        may_draw = not counts and level.source in ("", "other")
+        before = self._get_random() if may_draw or level is not self._innermost else {}
+        # The first fetch may only count an epoch, so the second decides.
+        positions = self._positions() if not counts and level.count < 2 else None
+        if (item := next(iterator, _END)) is _END:
+            return item
+        if positions is not None:
+            level.source = "loader" if passes.fetches > fetches else "other"
+            if passes.positioned_fetches > positioned or positions != self._positions():
+                level.source = "positioned"
+        if may_draw and level.source == "other" and before != self._get_random():
+            level.draws = [*level.draws[:1], (level.count, before)]
+        level.at_turn = before
+        level.count += 1
+        level.number = item if counts else None
+        if self.listener and passes.fetches == fetches and not counts:
+            self.listener.on_item(f"{level.site} {level.count}", item)
+        return item
+
+    def _go_back(self, iterable: Any, level: _Level, depth: int) -> Iterator[Any]:
+        """Gives the iterator, just before the item of the kept turn."""
+        kept, is_last = self._kept[depth], depth == len(self._kept) - 1
+        arrive = self._on_arrival if is_last else None
+        vars(level).update(vars(kept), finished=[])
+        if kept.source in ("loader", "positioned") and self._scale != 1:
+            level.count = int(kept.count * self._scale)
+        level.count -= arrive is None and level.count > 0  # a turn that is under way begins again
+        draws, problem = dict(kept.draws), ""
+        if _counts(iterable):
+            iterator = _from_number(iterable, kept.number, is_repeated=arrive is None)
+        elif kept.source == "positioned":
+            iterator = iter(iterable)
+            if type(iterator) is enumerate:
+                inner, first = loaders.numbered(iterator)
+                iterator = enumerate(inner, first + level.count)
+        else:
+            self._set_random(kept.start)
+            iterator = iter(iterable)
+            for index in range(level.count):
+                self._passes.batches_to_drop = level.count - index
+                self._set_random(draws.get(index, {}))
+                if next(iterator, _END) is _END:
+                    problem = f"a loop had had {kept.count} items, and now has only {index}"
+                    break
+            self._passes.batches_to_drop = 0
+        if arrive:
+            arrive(problem)
+            return iterator
+        self._on_progress()
+        self._set_random(kept.at_turn)
+        return iterator
+
+
+def _counts(iterable: object) -> bool:
+    return type(iterable) in (range, itertools.count)
+
+
+def _from_number(iterable: Any, number: int | None, is_repeated: bool) -> Iterator[Any]:
+    """Goes by the number, since the script may take another start from its checkpoint."""
+    if number is None:
+        return iter(iterable)
+    if type(iterable) is range:
+        step = iterable.step
+        return iter(range(number if is_repeated else number + step, iterable.stop, step))
+    step = -next(iterable) + next(iterable)
+    return itertools.count(number if is_repeated else number + step, step)

@@ -1,0 +1,219 @@
+"""Finds the script's training state, by looking through its variables and into its own objects.
+
+`keep()` runs the search once, for the objects. `variables.py` walks the same way at every note.
+"""
+
+import argparse
+import contextlib
+import gc
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType, GeneratorType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from adjourn._keep import loaders, tensors
+from adjourn._keep.script import Script, Site, is_ours, variables_of
+
+DEEPEST, MOST_ITEMS = 4, 256  # of the objects and containers that are looked into
+PASSED = "state:"  # the path of the plain values that `keep()` was given
+
+_MODULES_OWN = frozenset(name for name in vars(Module()) if name.startswith("_"))
+_NUMBERS_AND_TEXT = int, float, str, type(None)
+_NOT_LOOKED_INTO = {*sys.stdlib_module_names, "torch", "numpy", "tqdm", "rich", "wandb"}
+
+
+class Namespace(NamedTuple):
+    """A frame's variables, an object's attributes, or a container's items."""
+
+    path: str  # such as `main:saver.`; a name is appended to it
+    names: Any  # a mapping
+    depth: int = 0
+    site: Site | None = None  # of the frame, if the names are one's variables
+    items: list[Any] | None = None  # the list that `names` is a copy of
+
+
+def label(path: str, name: object) -> str:
+    """As the script would write it."""
+    return f"{path.rpartition(':')[2]}{name}"
+
+
+def _attributes(thing: object) -> dict[str, Any] | None:
+    """Runs none of the object's code, as `vars` might."""
+    try:
+        found = object.__getattribute__(thing, "__dict__")
+    except AttributeError:
+        return None
+    return found if type(found) is dict else None
+
+
+def inside(thing: Any, path: str, depth: int, script: Script) -> Namespace | None:
+    """What an object or a container holds, if that may be the script's state."""
+    kind = type(thing)
+    if depth >= DEEPEST or issubclass(kind, type | ModuleType) or is_ours(thing):
+        return None
+    if issubclass(kind, dict) and not _attributes(thing):
+        return Namespace(path, thing, depth + 1) if len(thing) <= MOST_ITEMS else None
+    if issubclass(kind, list | tuple):
+        is_short = len(thing) <= MOST_ITEMS
+        items = thing if isinstance(thing, list) else []
+        return Namespace(path, dict(enumerate(thing)), depth + 1, None, items) if is_short else None
+    if kind is DataLoader:
+        return Namespace(path, {"dataset": thing.dataset}, depth)
+    if issubclass(kind, Module):
+        thing = tensors.unwrapped(thing)
+        return Namespace(path, vars(thing), depth + 1) if script.defines(type(thing)) else None
+    if (names := _attributes(thing)) is None:
+        return None
+    is_wanted = script.defines(kind) or kind in (SimpleNamespace, argparse.Namespace)
+    if not is_wanted and kind.__module__.partition(".")[0] not in _NOT_LOOKED_INTO:
+        # A library's meter holds numbers alone, and its saver or wrapper holds what we keep.
+        kinds = set(map(type, names.values()))
+        is_wanted = kinds <= {int, float, torch.Tensor} or loaders.is_accelerates(thing)
+        is_wanted = is_wanted or any(
+            issubclass(each, Module | Optimizer | DataLoader) for each in kinds
+        )
+    return Namespace(path, names, depth + 1) if is_wanted else None
+
+
+def is_internal(name: object) -> bool:
+    return type(name) is str and (name[:2] == "__" or name in _MODULES_OWN)
+
+
+@contextlib.contextmanager
+def roots(
+    script: Script, passed: dict[str, Any], to_change: bool = False
+) -> Iterator[list[Namespace]]:
+    """The variables of the script's modules and frames, outermost first.
+
+    If `keep()` was called in a method, `self` goes by its class. Its attributes then have one path
+    in `__init__` and in the method that trains.
+    """
+    selves, others, modules = [], [], {}
+    with contextlib.ExitStack() as stack:
+        for frame in reversed(script.frames()):
+            site, shared = script.site(frame), frame.f_globals
+            names = stack.enter_context(variables_of(frame, to_change))
+            if names is shared:
+                modules[id(shared)] = Namespace(_path_of_module(frame), shared, 0, site)
+                continue
+            modules.setdefault(id(shared), Namespace(_path_of_module(frame), shared))
+            others.append(Namespace(path_of(frame), names, 0, site))
+            if (kind := type(names.get("self"))) in script.classes:
+                selves.append(inside(names["self"], f"{kind.__name__}:self.", 0, script))
+        yield [*filter(None, selves), *modules.values(), *others, Namespace(PASSED, passed)]
+
+
+def path_of(frame: FrameType) -> str:
+    name = frame.f_code.co_name
+    return _path_of_module(frame) if name == "<module>" else f"{name}:"
+
+
+def _path_of_module(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')} module:"
+
+
+def has_state_dict(thing: object) -> bool:
+    kind = type(thing)
+    return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+
+
+def is_kept_whole(thing: Any) -> bool:
+    """Whether its `state_dict` is its own state, and is safe to call twice a step.
+
+    One that gathers a model's or an optimizer's may run a collective, or even a step. We look
+    into such an object instead.
+    """
+    if issubclass(type(thing), Module | Optimizer):
+        return True
+    if not has_state_dict(thing):
+        return False
+    if issubclass(type(thing), DataLoader) or loaders.is_accelerates(thing):
+        return not loaders.is_accelerates(thing)
+    held = list((_attributes(thing) or {}).values())
+    held += [item for each in held if type(each) is list for item in each[:1]]
+    if any(issubclass(type(each), Module) for each in held):
+        return False
+    has_optimizer = any(issubclass(type(each), Optimizer) for each in held)
+    return not has_optimizer or hasattr(type(thing), "step")  # a scheduler has one
+
+
+@dataclass
+class Found:
+    objects: dict[str, Any] = field(default_factory=dict)  # to keep, beside those that were passed
+    loaders: dict[str, Any] = field(default_factory=dict)  # that have no state of their own
+    iterators: list[Any] = field(default_factory=list)  # over those
+    known: list[Any] = field(default_factory=list)  # also those that are a part of another
+
+
+def find(script: Script, objects: dict[str, Any], values: dict[str, Any]) -> Found:
+    """`objects` and `values` are what `keep()` was given."""
+    found, names = Found(known=list(objects.values())), set(objects)
+    seen = set(map(id, objects.values()))
+
+    def free_name(path: str, name: object) -> str:
+        wanted = label(path, name).removeprefix("self.").replace(".", "_")
+        while wanted in names:
+            wanted += "_"
+        names.add(wanted)
+        return wanted
+
+    plain = {name: each for name, each in values.items() if issubclass(type(each), DataLoader)}
+    with roots(script, values) as queue:
+        queue[:] = [Namespace(PASSED, plain), *reversed(queue)]  # those nearest to the call first
+        for space in queue:  # breadth first, so that an object gets its shortest name
+            for name, thing in list(space.names.items()):
+                if type(thing) in _NUMBERS_AND_TEXT or id(thing) in seen or is_internal(name):
+                    continue
+                seen.add(id(thing))
+                if is_kept_whole(thing):
+                    found.objects[free_name(space.path, name)] = thing
+                    found.known.append(thing)
+                    continue
+                if issubclass(type(thing), DataLoader):
+                    found.loaders[free_name(space.path, name)] = thing
+                if child := inside(thing, f"{space.path}{name}.", space.depth, script):
+                    queue.append(child)
+                else:
+                    found.iterators += filter(loaders.is_iterator, [thing, *held_by(thing)])
+    # A loader's position covers its sampler's and its dataset's. Both together would skip twice.
+    every_loader = [*found.loaders.values(), *(e for e in found.known if isinstance(e, DataLoader))]
+    covered = {id(part) for each in every_loader for part in loaders.sources_of(each)}
+    uncovered = {name: each for name, each in found.objects.items() if id(each) not in covered}
+    found.objects = _without_parts(uncovered, objects)
+    return found
+
+
+def held_by(iterator: Any) -> list[Any]:
+    """What a generator has in its variables and is iterating over, or what an iterator wraps."""
+    if type(iterator) is GeneratorType and sys.version_info < (3, 11):
+        return gc.get_referents(iterator.gi_frame)
+    return gc.get_referents(iterator) if hasattr(type(iterator), "__next__") else []
+
+
+def _without_parts(found: dict[str, Any], passed: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out a module or an optimizer that is a part of another, or that has no state."""
+    wholes = [_contents(each) for each in passed.values()]
+    sizes = {name: _contents(each) for name, each in found.items()}
+    chosen = set()
+    for name in sorted(found, key=lambda name: -len(sizes[name])):
+        if not any(sizes[name] <= whole for whole in [set(), *wholes]):
+            if not isinstance(found[name], Module) or tensors.is_readable(found[name]):
+                wholes.append(sizes[name])
+                chosen.add(name)
+    return {name: each for name, each in found.items() if name in chosen}
+
+
+def _contents(thing: Any) -> set[int]:
+    if isinstance(thing, Module):
+        return set(map(id, [*thing.parameters(), *thing.buffers()]))
+    if isinstance(thing, Optimizer):
+        return set(map(id, tensors.optimizers_in("", thing).values()))
+    if type(thing).__name__ == "AcceleratedScheduler":
+        return {id(thing.scheduler)}
+    return {id(thing)}

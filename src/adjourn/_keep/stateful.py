@@ -1,0 +1,84 @@
+"""How a piece of small state is read and set, and a rank's global random generators."""
+
+import random
+import sys
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from adjourn._keep import serialize
+
+
+class Stateful(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    # For another world size. True: any rank's state will do. None: if all ranks had the same.
+    is_shared: bool | None = None
+
+    # So that the adapters for frameworks can pass one to `keep()`.
+    def state_dict(self) -> Any:
+        return self.get()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.set(state)
+
+
+class Generators:
+    """Python's, NumPy's, torch's on the CPU, and torch's on each of the devices."""
+
+    def __init__(self, devices: Iterable[Any]) -> None:
+        self._devices = sorted(devices, key=str)
+        self._pickles: dict[str, tuple[Any, bytes]] = {}
+
+    def get(self) -> dict[str, bytes]:
+        """A pickle for each kind. This runs several times a step, and most do not change."""
+        python, own = random.getstate(), torch.get_rng_state()
+        states = {
+            "python": self._pickled("python", python, python),
+            "torch": self._pickled("torch", own, bytes(serialize.bytes_of(own))),
+        }
+        if numpy := sys.modules.get("numpy.random"):
+            state = numpy.get_state(legacy=False)
+            parts = state["has_gauss"], *state["state"].values()
+            sign = [each.tobytes() if hasattr(each, "tobytes") else each for each in parts]
+            states["numpy"] = self._pickled("numpy", state, sign)
+        if self._devices:
+            on_devices = [torch.get_device_module(d).get_rng_state(d) for d in self._devices]
+            states["devices"] = serialize.dumps(on_devices)
+        return states
+
+    def _pickled(self, name: str, state: Any, sign: Any) -> bytes:
+        if name not in self._pickles or self._pickles[name][0] != sign:
+            self._pickles[name] = sign, serialize.dumps(state)
+        return self._pickles[name][1]
+
+    def set(self, pickles: dict[str, Any]) -> None:
+        """Sets the kinds that are given. A note of format 1 has the states themselves."""
+        state = {k: serialize.loads(v) if type(v) is bytes else v for k, v in pickles.items()}
+        if "python" in state:
+            random.setstate(state["python"])
+        if state.get("numpy"):
+            import numpy
+
+            numpy.random.set_state(state["numpy"])
+        if "torch" in state:
+            torch.set_rng_state(state["torch"])
+        for device, kept in zip(self._devices, state.get("devices", ()), strict=False):
+            torch.get_device_module(device).set_rng_state(kept, device)
+
+    def reseed(self, step: int) -> None:
+        """So that the first steps' numbers do not come again. Equal seeds stay equal."""
+
+        def seed(source: object) -> int:
+            return zlib.crc32(f"{source} {step}".encode())
+
+        random.seed(seed(random.random()))
+        if numpy := sys.modules.get("numpy.random"):
+            numpy.seed(seed(numpy.random()))
+        torch.default_generator.manual_seed(seed(torch.initial_seed()))
+        for device in self._devices:
+            module = torch.get_device_module(device)
+            with module.device(device):
+                module.manual_seed(seed(module.initial_seed()))

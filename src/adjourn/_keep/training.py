@@ -1,0 +1,162 @@
+"""Tells a script's trainings apart, so that none ever gets another's state.
+
+A *training* is one call of `keep()`: a fold, a phase, or the only one. It is known by the calls
+that lead to it, and by the values of the loops around those. This runs in a rank, inside `keep()`.
+"""
+
+import atexit
+import hashlib
+import os
+import uuid
+from dataclasses import dataclass
+
+from adjourn._control import messages, variables
+from adjourn._keep import folder, ownership, slots
+from adjourn._keep.catalog import FINISHED, Header
+from adjourn._keep.context import RankContext
+from adjourn._keep.save import FailureSaver
+from adjourn._keep.script import Script
+from adjourn._keep.slots import LaunchersMemory, Memory
+from adjourn._keep.start import Contents, Options
+from adjourn._keep.undo import Undo
+from adjourn._model.cause import AdjournError
+
+_SHARE_FOR_FINISHED = 0.1  # of the free memory, for the last states of all finished trainings
+
+_PROCESS = uuid.uuid4().hex  # stands for the launcher in a folder's record, if there is none
+_calls: list[tuple[str, str]] = []  # the name and the folder of each so far
+_before_failure: int | None = None  # how many came before the attempt that has just failed
+_memories: dict[messages.Training, Memory] = {}
+_last: "Training | None" = None
+_finished_bytes = 0
+
+
+@dataclass
+class Training:
+    name: messages.Training
+    call: tuple[str, str]  # the name without the number of a repeat, and the folder
+    memory: Memory
+    record: ownership.Record | None  # on rank 0, if there is a folder
+    first_run: int
+    job: RankContext
+    is_leader: bool  # of the ranks that share the memory
+    is_saved: bool = False
+    has_failed: bool = False
+    repeat: Undo | None = None
+
+    @property
+    def folder(self) -> str:
+        return self.call[1]
+
+    def abandon(self) -> None:
+        """`keep()` has raised, and so leaves the folder as it was."""
+        if self.record and not any(path == self.folder for _, path in _calls):
+            ownership.release(self.folder)
+
+    def confirm(self, repeat: Undo | None) -> None:
+        """`repeat` guards the files of a training that had finished, and runs again."""
+        global _last
+        _last, self.repeat = self, repeat
+        if repeat:
+            atexit.register(repeat.let_stand)
+        if self.record:
+            ownership.write(self.name.directory, self.record)
+            ownership.hold(self.folder)
+        count, job = len(_calls), self.job
+        _calls.append(self.call)
+
+        def note_failure() -> None:
+            global _before_failure
+            self.has_failed |= job.has_failed()
+            if job.may_retry and job.has_failed():
+                _before_failure = count  # the guard runs its earliest callback last
+
+        if job.guards:
+            job.guards[0].cleanup.callback(note_failure)
+
+    def save_last_state(self, saver: FailureSaver) -> None:
+        """So that a restart need not train this again, on its way to a later training."""
+        global _finished_bytes
+        fits = _finished_bytes + saver.size <= _SHARE_FOR_FINISHED * slots.free_bytes()
+        if fits and (self.job.may_restart or self.folder):
+            self.is_saved = saver.save_finished()
+            _finished_bytes += saver.size if self.is_saved else 0
+
+    def on_failure(self) -> None:
+        self.has_failed = True
+        self._put_files_back()
+
+    def _put_files_back(self) -> None:
+        """A later training may have overwritten them in the first run, and will not do so again."""
+        if repeat := self.repeat:
+            self.repeat = None
+            atexit.unregister(repeat.let_stand)
+            repeat.stop()
+            repeat.put_back([])
+
+    def end(self, is_same_call: bool, is_retry: bool) -> None:
+        """All ranks have left it for another training."""
+        self._put_files_back()
+        if is_retry and self.has_failed:
+            return
+        # A restart that skips this call would give its state to the next, if both look alike.
+        if self.is_leader and (is_same_call or not self.is_saved):
+            self.memory.free()
+        if self.is_leader and self.job.may_restart and not (is_same_call or self.has_failed):
+            self.memory.put(Header(FINISHED, self.job.rank, self.job.size, 0, 0), b"")
+        if self.memory.is_launchers:
+            _memories.pop(self.name).close()
+
+
+def begin(options: Options, contents: Contents, caller: Script, job: RankContext) -> Training:
+    """A collective. Rank 0 names the training, and claims the folder."""
+    global _before_failure
+    if is_retry := _before_failure is not None and any(guard.retries for guard in job.guards):
+        del _calls[_before_failure:]  # a retry in `attempts()` makes those calls again
+    _before_failure = None
+    job_folder = os.environ.get(variables.JOB_VARIABLE, "") if job.launcher else ""
+    own_name = os.path.basename(job_folder) or f"{_PROCESS}-{os.getpid()}"
+    identity = caller.training()
+    call = " > ".join(identity.calls + identity.values)
+    told = contents.gather([own_name, call, contents.large_followers()])
+    launchers, (call, *_), followers = map(list, zip(*told, strict=True))
+    contents.compare_followers(followers, options.every, job)
+    name = call
+    if repeats := _calls.count((call, options.folder)):
+        more = hashlib.sha256(repr([identity.arguments, contents.settings]).encode()).hexdigest()
+        name = f"{call} > call {repeats + 1}, {more[:16]}"
+    directory, record, problem = "", None, None
+    if options.folder:
+        try:
+            folder.prepare(options.folder)
+            if job.rank == 0:
+                own = (
+                    ownership.own_command(),
+                    name,
+                    identity.calls,
+                    sorted({*launchers}),
+                    options.step,
+                )
+                wanted = ownership.Record(*own)
+                directory, record, notice = ownership.claim(
+                    options.folder, wanted, caller.has_statements
+                )
+                if notice:
+                    job.say_once(notice)
+        except AdjournError as error:
+            problem = str(error)
+    first_run = record.first_run if record else 0
+    if options.folder or repeats:
+        told = contents.gather([name, directory, first_run, problem])
+        name, directory, first_run, _ = told[0]
+        if problem := next(filter(None, (each[-1] for each in told)), None):
+            if not any(path == options.folder for _, path in _calls):
+                ownership.release(options.folder)
+            raise AdjournError(problem)
+    key = messages.Training(name, directory)
+    if _last and _last.name != key and _last.name in _memories:
+        _last.end(is_same_call=_last.call == (call, options.folder), is_retry=is_retry)
+    if key not in _memories:
+        _memories[key] = LaunchersMemory(job_folder, key) if job_folder else Memory()
+    is_leader = launchers.index(own_name) == job.rank
+    return Training(key, (call, options.folder), _memories[key], record, first_run, job, is_leader)

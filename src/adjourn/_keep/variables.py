@@ -1,0 +1,482 @@
+"""Keeps the script's own variables: counters, best scores, meters, generators and small tensors.
+
+A variable is kept once the loop has changed it. All others stay as the new process has made them,
+so an edited setting or a new output folder is never overruled.
+"""
+
+import collections
+import dataclasses
+import enum
+import io
+import pathlib
+import random
+import sys
+import time
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader
+
+from adjourn._keep import loaders, search, serialize, tensors
+from adjourn._keep.catalog import Refused
+from adjourn._keep.script import Script, is_ours
+from adjourn._keep.search import Namespace
+
+MOST_BYTES = 1 << 20  # of one variable, since it is copied in every step
+
+Key = tuple[str, Any]  # the path of a namespace, and a name in it
+
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+_CONTAINERS = list, tuple, dict, set, frozenset, collections.deque
+_NOT_STATE = type, types.ModuleType, types.FunctionType, types.MethodType, io.IOBase
+_ALWAYS_COMPARED_BYTES = 1 << 12  # of a container that has never changed
+_CLOCKS = time.time, time.monotonic
+_UNSEEN = object()
+
+
+class _HoldsObjects(Exception):
+    """A container has more than plain data in it."""
+
+
+class _Unkept(NamedTuple):
+    """Stands for a value that cannot be kept."""
+
+    sign: Any  # changes when the value does
+    reason: str
+
+
+@dataclasses.dataclass
+class _Variable:
+    first: Any  # its value when it was first seen, as a note would hold it
+    identity: int
+    is_changed: bool
+    is_first_object: bool = True  # so it changes in place, and other variables may refer to it
+    is_clock: bool | None = None
+    last: Any = None
+    sign: Any = None  # while this stays, `last` is still its value
+
+
+@dataclasses.dataclass
+class _Scope:
+    """What is remembered of a namespace. Most names never change, and one comparison shows that."""
+
+    variables: dict[Any, _Variable] = dataclasses.field(default_factory=dict)
+    size: int = -1
+    quiet: list[Any] = dataclasses.field(default_factory=list)
+    quiet_ids: list[int] = dataclasses.field(default_factory=list)
+    active: list[Any] = dataclasses.field(default_factory=list)
+
+    def is_as_before(self, names: Any) -> bool:
+        same_size = len(names) == self.size
+        return same_size and list(map(id, map(names.get, self.quiet))) == self.quiet_ids
+
+
+class _Accessor(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def _generator(thing: Any) -> _Accessor | None:
+    kind, numpy = type(thing), sys.modules.get("numpy.random")
+    if kind is torch.Generator or (numpy and kind is numpy.RandomState):
+        return _Accessor(thing.get_state, thing.set_state)
+    if numpy and kind is numpy.Generator:
+        bits = thing.bit_generator
+        return _Accessor(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    return _Accessor(thing.getstate, thing.setstate) if kind is random.Random else None
+
+
+def _is_array(thing: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    is_array = numpy and (type(thing) is numpy.ndarray or issubclass(type(thing), numpy.generic))
+    return bool(is_array and thing.dtype.kind in "biufc")  # type: ignore[attr-defined]
+
+
+def is_plain(value: object) -> bool:
+    """Whether `keep()` can be given it as a value."""
+    is_data = type(value) in _SCALARS or isinstance(value, (*_CONTAINERS, torch.Tensor))
+    return is_data or _is_array(value) or _generator(value) is not None
+
+
+class Variables:
+    def __init__(
+        self, script: Script, passed: dict[str, Any], known: list[Any], warn: Callable[[str], None]
+    ) -> None:
+        """`known` has the objects that are kept in another way."""
+        self._script, self._passed, self._warn = script, passed, warn
+        modules = [each for each in known if isinstance(each, torch.nn.Module)]
+        optimizers = [each for each in known if isinstance(each, torch.optim.Optimizer)]
+        held = [t for m in modules for t in (*m.parameters(), *m.buffers())]
+        held += [p for each in optimizers for p in tensors.parameters_of(each)]
+        self._known = {id(each): each for each in known if not isinstance(each, torch.nn.Module)}
+        # The script may delete a model, to get its memory back.
+        parts = [*held, *(each for module in modules for each in module.modules())]
+        self._held = weakref.WeakValueDictionary({id(each): each for each in parts})
+        self._addresses = weakref.WeakValueDictionary(
+            {each.data_ptr(): each for each in held if tensors.is_ordinary(each)}
+        )
+        self.resumed: dict[int, type] = {}  # what `resume()` was given, by id
+        self._scopes: dict[str, _Scope] = {}
+        self._generators: dict[Key, _Accessor] = {}
+        self._restored: set[Key] = set()  # kept whether or not this process sees them change
+        self._clocks = [clock() for clock in _CLOCKS]
+        self._links: dict[str, str] = {}  # the path of the variable that each value was passed from
+        with search.roots(script, passed) as spaces:
+            for space in spaces[:-1]:
+                own = (name for name in passed if space.names.get(name, _UNSEEN) is passed[name])
+                self._links |= dict.fromkeys(own, space.path)
+        self._restored |= {(search.PASSED, name) for name in passed}
+        self._restored |= {(path, name) for name, path in self._links.items()}
+        self._is_first = True
+        self.get()
+        self._is_first = False
+
+    def get_generators(self) -> bytes:
+        """The script's own random generators, as far as the notes have come across them."""
+        return serialize.dumps({key: each.get() for key, each in self._generators.items()})
+
+    def set_generators(self, data: bytes) -> None:
+        for key, state in serialize.loads(data).items():
+            if key in self._generators:
+                self._generators[key].set(state)
+
+    def passed_value(self, name: str) -> Any:
+        with search.roots(self._script, self._passed) as spaces:
+            self._follow_links(spaces)
+        return self._passed[name]
+
+    def unlink(self, name: str) -> None:
+        self._links.pop(name, None)
+
+    def _follow_links(self, spaces: list[Namespace]) -> None:
+        """After `keep(best=best)`, `state.best` follows the variable until it is assigned."""
+        for name, path in self._links.items():
+            for space in spaces:
+                if space.path == path and name in space.names:
+                    self._passed[name] = space.names[name]
+
+    def get(self) -> dict[str, Any]:
+        """The changed variables, and a sample of each that cannot be kept.
+
+        `unmade` has those that only a turn of the loop can make again.
+        """
+        state: dict[str, Any] = {"values": {}, "unkept": {}, "unmade": []}
+        before, self._clocks = self._clocks, [clock() for clock in _CLOCKS]
+        self._since = list(zip(before, self._clocks, strict=True))
+        with search.roots(self._script, self._passed) as spaces:
+            self._follow_links(spaces)
+            for space, children in _depth_first(spaces, {}):
+                self._read(space, state, children)
+        return state
+
+    def _read(self, space: Namespace, state: dict[str, Any], queue: list[Namespace]) -> None:
+        names, site = space.names, space.site
+        is_new = space.path not in self._scopes
+        scope = self._scopes[space.path] = self._scopes.get(space.path) or _Scope()
+        is_sorted = scope.is_as_before(names)
+        quiet, active = list[Any](), list[Any]()
+        for name in scope.active if is_sorted else list(names):
+            if (value := names.get(name, _UNSEEN)) is _UNSEEN:
+                scope.size = -1
+            elif not is_sorted and search.is_internal(name):
+                continue
+            elif type(value) in _SCALARS:
+                variable = self._update(scope, space, name, value, value, is_new)
+                if variable.is_changed and not variable.is_clock:
+                    state["values"][space.path, name] = value
+                (active if variable.is_changed else quiet).append(name)
+            elif site and name in site.assigned and name not in site.live:
+                active.append(name)  # the loop assigns it before it reads it again
+            elif self._read_object(scope, space, name, value, is_new, state, queue):
+                active.append(name)
+            else:
+                quiet.append(name)
+        if not is_sorted:
+            scope.size, scope.quiet, scope.active = len(names), quiet, active
+            scope.quiet_ids = list(map(id, map(names.get, quiet)))
+
+    def _read_object(
+        self,
+        scope: _Scope,
+        space: Namespace,
+        name: Any,
+        value: Any,
+        is_new: bool,
+        state: dict[str, Any],
+        queue: list[Namespace],
+    ) -> bool:
+        """Gives whether it is worth a look at the next note."""
+        if issubclass(type(value), _NOT_STATE) or is_ours(value):
+            return False
+        known = scope.variables.get(name)
+        site, key = space.site, (space.path, name)
+        frozen: Any
+        try:
+            if generator := _generator(value):
+                self._generators[key] = generator
+                frozen, sign = serialize.dumps(generator.get()), None
+            else:
+                frozen, sign = self._freeze(value, known)
+        except _HoldsObjects:
+            if id(value) in self._known:
+                return False
+            child = search.inside(value, f"{space.path}{name}.", space.depth, self._script)
+            if child:
+                queue.append(child)
+                if site and name in site.assigned_late and not isinstance(value, DataLoader):
+                    state["unmade"].append(name)
+            return child is not None
+        is_unkept = type(frozen) is _Unkept
+        if is_unkept and site and hasattr(type(value), "__next__") and name not in site.live:
+            return True
+        variable = self._update(scope, space, name, value, frozen, is_new)
+        variable.sign = sign
+        if is_unkept and (variable.is_changed or frozen.sign is None):
+            state["unkept"][key] = tensors.sample_of(value)
+            if site and name in site.assigned_late:
+                state["unmade"].append(name)
+            if not self._is_first:
+                self._warn(f"{search.label(*key)} changes and is not kept, since {frozen.reason}")
+        elif variable.is_changed:
+            state["values"][key] = frozen, None if generator else variable.is_first_object
+        return True
+
+    def _update(
+        self, scope: _Scope, space: Namespace, name: Any, value: Any, frozen: Any, is_new: bool
+    ) -> _Variable:
+        if (variable := scope.variables.get(name)) is None:
+            is_changed = self._is_made_by_loop(space, name, frozen, is_new)
+            variable = scope.variables[name] = _Variable(frozen, id(value), is_changed, last=frozen)
+            if type(frozen) is float and is_changed:
+                variable.is_clock = self._is_time(frozen) or None
+        elif frozen is not variable.last and not _is_same(frozen, variable.last):
+            variable.is_changed = True
+            if variable.is_clock is not False:
+                variable.is_clock = type(frozen) is float and self._is_time(frozen)
+            variable.last = frozen
+        variable.is_first_object &= variable.identity == id(value)
+        if not variable.is_changed:
+            site = space.site
+            is_assigned = site is not None and name in site.assigned
+            variable.is_changed = is_assigned or (space.path, name) in self._restored
+            if variable.is_changed and type(frozen) is float and variable.is_clock is None:
+                variable.is_clock = self._is_time(frozen) or None
+        return variable
+
+    def _is_made_by_loop(self, space: Namespace, name: Any, frozen: Any, is_new: bool) -> bool:
+        """For a name that is seen for the first time. The set-up may go on below `keep()`."""
+        if self._is_first:
+            return False
+        if space.site:  # a function that is one turn of its caller's loop has no loop of its own
+            code = space.site.code
+            is_turn = not space.site.loops and is_new and code.co_name != "<module>"
+            return is_turn and name not in code.co_varnames[: code.co_argcount]
+        if is_new:  # an object that was made below `keep()`, such as a meter, and may have changed
+            is_imported = " module:" in space.path and not space.path.startswith("__main__")
+            return type(frozen) is not str and not is_imported
+        return space.depth > 0
+
+    def _is_time(self, value: float) -> bool:
+        """Another process's clock readings mean nothing, so each process keeps its own."""
+        return any(before <= value <= now for before, now in self._since)
+
+    def _freeze(self, value: Any, known: _Variable | None) -> tuple[Any, Any]:
+        """Gives its pickle or an `_Unkept`, and a sign by which to skip this the next time."""
+        kind = type(value)
+        sign: Any = None
+        if id(value) in self._known or id(value) in self._held:
+            raise _HoldsObjects
+        if issubclass(kind, torch.Tensor):
+            if not tensors.is_ordinary(value) or self._is_view(value):
+                raise _HoldsObjects
+            sign = _Same(value), 0 if value.is_inference() else value._version
+        elif issubclass(kind, _CONTAINERS):
+            is_costly = known and (
+                type(known.last) is not bytes or len(known.last) > _ALWAYS_COMPARED_BYTES
+            )
+            if known and is_costly and (not known.is_changed or type(known.last) is _Unkept):
+                sign = id(value), len(value), _first_versions(value)
+        elif search.is_kept_whole(value):
+            if isinstance(value, torch.nn.Module) and not [*value.parameters()]:
+                raise _HoldsObjects
+            return _Unkept(None, "it was made after keep(), which must come below it"), None
+        elif hasattr(kind, "__next__"):
+            return self._freeze_iterator(value), None
+        elif not (_is_array(value) or isinstance(value, pathlib.PurePath | enum.Enum)):
+            raise _HoldsObjects
+        if known and sign is not None and sign == known.sign:
+            return known.last, sign
+        try:
+            return serialize.dumps(value, limit=MOST_BYTES, check=self._require_plain), sign
+        except serialize.TooLarge:
+            if issubclass(kind, _CONTAINERS):
+                change: Any = id(value), len(value), _first_versions(value)
+            else:
+                change = sign or (id(value), serialize.dumps(tensors.sample_of(value)))
+            return _Unkept(change, f"it has over {MOST_BYTES >> 20} MiB"), sign
+
+    def _is_view(self, tensor: Any) -> bool:
+        """Whether it shares a kept tensor's memory, as the values of a `state_dict` do."""
+        kept = self._addresses.get(address := tensor.data_ptr())
+        return kept is not None and address != 0 and kept.data_ptr() == address
+
+    def _require_plain(self, thing: Any) -> None:
+        kind = thing if isinstance(thing, type) else type(thing)
+        if issubclass(kind, torch.Tensor):
+            if id(thing) in self._held or not tensors.is_ordinary(thing):
+                raise _HoldsObjects
+        elif not (_is_array(thing) or serialize.is_allowed(thing) or serialize.is_allowed(kind)):
+            if not (serialize.is_record(kind) and self._script.defines(kind)):
+                raise _HoldsObjects
+
+    def _freeze_iterator(self, iterator: Any) -> _Unkept:
+        """A loader's iterator is kept with its loader, and so is one that only passes it on."""
+        if loaders.is_iterator(iterator) or self.resumed.get(id(iterator)) is type(iterator):
+            raise _HoldsObjects
+        reason = "it is an iterator. Loop over it with state.resume()"
+        held = search.held_by(iterator)
+        inner = [each for each in held if hasattr(type(each), "__next__")]
+        if type(iterator) is not types.GeneratorType:
+            if iterator.__class__.__module__.startswith("tqdm") or any(
+                map(loaders.is_iterator, inner)
+            ):
+                raise _HoldsObjects
+            return _Unkept(None, reason)
+        if iterator.gi_frame is None or iterator.gi_frame.f_globals["__name__"].startswith(
+            "adjourn."
+        ):
+            raise _HoldsObjects
+        if not all(map(loaders.is_iterator, inner)):
+            return _Unkept(None, reason)
+        return _Unkept([each for each in held if type(each) in (int, float)], reason)
+
+    def set(self, values: dict[Key, Any], skipped: Collection[Key] = ()) -> list[str]:
+        """Gives the names of those that could not be set."""
+        left = {key: frozen for key, frozen in values.items() if key not in skipped}
+        self._restored |= values.keys()
+        self._scopes = {path: dataclasses.replace(s, size=-1) for path, s in self._scopes.items()}
+        with search.roots(self._script, self._passed, to_change=True) as spaces:
+            for space, children in _depth_first(spaces, {}):
+                for key in [key for key in left if key[0] == space.path]:
+                    if self._set_one(space, key[1], left[key]):
+                        del left[key]
+                for name, value in list(space.names.items()):
+                    path = f"{space.path}{name}."
+                    if any(key[0].startswith(path) for key in left):
+                        child = search.inside(value, path, space.depth, self._script)
+                        children.extend([child] if child else [])
+        self._clocks = [clock() for clock in _CLOCKS]
+        return [search.label(*key) for key in left]
+
+    def _set_one(self, space: Namespace, name: Any, frozen: Any) -> bool:
+        old = space.names.get(name)
+        if space.site and not _has_variable(space, name):
+            return True  # the script has been edited
+        new = frozen
+        if type(frozen) is tuple:
+            data, is_in_place = frozen
+            try:
+                new = serialize.loads(data, allows=self._script.defines)
+            except Refused:
+                return False
+            if is_in_place is None:  # it is a generator's state
+                if generator := _generator(old):
+                    generator.set(new)
+                return generator is not None
+            new = self._merged(old, new, is_in_place)
+        if new is old and name in space.names:
+            return True
+        if space.items is None:
+            space.names[name] = new
+        elif name < len(space.items):
+            space.items[name] = new
+        else:
+            return False
+        return True
+
+    def _merged(self, old: Any, new: Any, is_in_place: bool) -> Any:
+        """`old` with the contents of `new` if other code may refer to it, and otherwise `new`."""
+        if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+            if not tensors.is_ordinary(old) or self._is_view(old):
+                return old
+            if (old.shape, old.dtype) == (new.shape, new.dtype) and not old.is_inference():
+                if is_in_place and old.is_contiguous():
+                    old.data.copy_(new)
+                    return old
+                if old.requires_grad:  # the script may yet run its backward
+                    old.data = new.to(old.device)
+                    return old
+            return new.to(old.device) if old.device.type == new.device.type else new
+        if type(old) is not type(new) or not is_in_place:
+            return new
+        if isinstance(old, dict):
+            items = {k: self._inner(old.get(k), v) for k, v in new.items()}
+            old.clear()
+            for key, value in items.items():
+                old[key] = value
+        elif isinstance(old, list):
+            old[:] = [*map(self._inner, old, new), *new[len(old) :]]
+        elif isinstance(old, set | collections.deque):
+            old.clear()
+            (old.update if isinstance(old, set) else old.extend)(new)
+        elif _is_array(old) and old.ndim and old.shape == new.shape:
+            old[...] = new
+        else:
+            return new
+        return old
+
+    def _inner(self, old: Any, new: Any) -> Any:
+        return self._merged(old, new, is_in_place=isinstance(old, dict | list))
+
+
+def _depth_first(
+    spaces: list[Namespace], seen: dict[int | str, Any]
+) -> Iterator[tuple[Namespace, list[Namespace]]]:
+    """Gives each with a list for its children.
+
+    An object goes by the first path to it, which is so the same wherever the script is.
+    """
+    for space in spaces:
+        identity, children = id(space.items or space.names), list[Namespace]()
+        if identity not in seen and space.path not in seen:
+            seen[identity] = seen[space.path] = space
+            yield space, children
+            if children:
+                yield from _depth_first(children, seen)
+
+
+def _has_variable(space: Namespace, name: str) -> bool:
+    assert space.site
+    code = space.site.code
+    return code.co_name == "<module>" or name in (
+        *code.co_varnames,
+        *code.co_cellvars,
+        *code.co_freevars,
+    )
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    is_nan = type(first) is float and first != first and second != second
+    return type(first) is type(second) and (first == second or is_nan)
+
+
+def _first_versions(container: Any) -> list[int]:
+    items = container.values() if isinstance(container, dict) else container
+    some = (
+        each for each, _ in zip(items, range(4), strict=False) if isinstance(each, torch.Tensor)
+    )
+    return [0 if each.is_inference() else each._version for each in some]
+
+
+class _Same:
+    """Equal to another for the same tensor. It keeps no tensor alive, and no id can fool it."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._reference = weakref.ref(tensor)
+
+    def __eq__(self, other: object) -> bool:
+        tensor = self._reference()
+        return isinstance(other, _Same) and tensor is not None and tensor is other._reference()
