@@ -129,6 +129,9 @@ def make_training(keeps: bool) -> tuple[nn.Module, Callable[[], None], int]:
 def kept_through_kills() -> None:
     open_group()
     net, step, done = make_training(keeps=True)
+    if ATTEMPT:
+        step()  # it runs again to reach its commit
+        done += 1
     assert done == 5 * ATTEMPT, f"attempt {ATTEMPT} resumed at step {done}"
     for number in range(done, 5 * (ROUNDS + 1)):
         if RANK == 1 and number == done + 5:

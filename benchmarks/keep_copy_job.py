@@ -21,6 +21,8 @@ state = memcpy.compare(
     attempt,
     lambda: adjourn.keep(model=model, optimizer=optimizer, every=1),
 )
+if attempt:
+    state.commit()  # the way back, with nothing to compute on it
 note("checksum.after", attempt, checksum(model, optimizer))
 
 if attempt < int(os.environ["BENCH_FAULTS"]):

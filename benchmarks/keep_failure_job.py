@@ -27,6 +27,8 @@ net, optimizer = make_state(megabytes, "adamw")
 model = DistributedDataParallel(net, gradient_as_bucket_view=True)
 if keeps:
     state = adjourn.keep(model=model, optimizer=optimizer)
+    if attempt:
+        state.commit()  # the way back, with nothing to compute on it
     note("lost", attempt, STEPS * attempt - state.step)
 
 if attempt < int(os.environ["BENCH_FAULTS"]):

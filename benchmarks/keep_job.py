@@ -1,4 +1,4 @@
-"""A plain DDP loop over distilgpt2. With BENCH_KEEP set, it calls `standby()` and `keep()`."""
+"""A plain DDP loop over distilgpt2. With BENCH_KEEP set, it calls `standby()`, `keep()` and `resume()`."""
 
 import os
 
@@ -33,7 +33,8 @@ if KEEPS:
 note("restored", attempt)
 note("first", attempt, first)
 
-for step in range(first, training.STEPS):
+steps = range(first, training.STEPS)
+for step in state.resume(steps) if KEEPS else steps:
     training.hold_before_fault(attempt, step)
     note(f"began{step}", attempt)
     optimizer.zero_grad(set_to_none=False)

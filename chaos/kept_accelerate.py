@@ -48,7 +48,7 @@ def main():
         kept_faults.before_restore()
         loaders = {"loader": loader, "held_out": held_out if "stateful" in VARIANT else None}
         state = adjourn.keep(model=model, optimizer=optimizer, scheduler=scheduler, **loaders)
-        step, last = state.step, kept_faults.resumed(state.step)
+        step, last = state.step, kept_faults.resumed(state.step, runs_again=True)
     for _ in range(loader.iteration, kept_faults.ENDLESS):
         model.train()
         for x in loader:

@@ -46,8 +46,9 @@ def before_restore():
         _kill_after(_random.uniform(0, 0.06))
 
 
-def resumed(step):
-    """Gives the step at which this attempt ends."""
+def resumed(step, runs_again=False):
+    """Gives the step at which this attempt ends. `step` may only run again to reach its commit."""
+    step += runs_again and ATTEMPT > 0
     _log("resumed", step)
     return ENDLESS if ATTEMPT < FAULTS else step + LAST_STEPS
 

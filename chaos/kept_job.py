@@ -89,7 +89,7 @@ def main():
         kept_faults.before_restore()
         objects = {"optimizer": optimizer, "scheduler": scheduler, "loader": loader, "epoch": epoch}
         state = adjourn.keep(model=model, **objects, every=1 if IS_SHARDED else None)
-        first, last = state.step, kept_faults.resumed(state.step)
+        first, last = state.step, kept_faults.resumed(state.step, runs_again=True)
     data = batches(loader, epoch)
     for step in range(first, last):
         optimizer.zero_grad()

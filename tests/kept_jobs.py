@@ -1,5 +1,7 @@
 """A small training job for the tests of `keep()`."""
 
+import re
+
 from harness import PRELUDE
 
 # `train` runs the steps, and calls `at(moment, step)` at the moments where a test may strike.
@@ -72,4 +74,7 @@ def ends_equal(job, ranks=2):
 
 
 def lines_of_keep(job):
-    return [line.partition("keep(): ")[2] for line in job.lines if "keep(): " in line]
+    """Without what every job says: what is kept, the way back, and a check that finds nothing."""
+    lines = [line.partition("keep(): ")[2] for line in job.lines if "keep(): " in line]
+    news = (line for line in lines if not line.startswith("keeping ") and "was checked" not in line)
+    return [re.sub(r"; step \d+ runs again to reach commit[^;]*", "", line) for line in news]

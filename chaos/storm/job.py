@@ -175,7 +175,7 @@ class Job:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self.ranks[rank] = psutil.Process(pid)
         if phase == "resumed":
-            lost = self._must_resume_at - step
+            lost = self._must_resume_at - step - 1  # that one runs again to reach its commit
             self.check(lost <= 0, f"{lost} committed step(s) lost in {self.attempt}")
         elif phase == "training":
             self.committed = max(self.committed, step)

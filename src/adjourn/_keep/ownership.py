@@ -41,7 +41,7 @@ class Record:
 
 
 def own_command() -> list[str]:
-    arguments = (each for each in sys.argv[1:] if not _LOCAL_RANK.fullmatch(each))
+    arguments = (each for each in map(str, sys.argv[1:]) if not _LOCAL_RANK.fullmatch(each))
     return [os.path.basename(sys.argv[0]), *arguments]
 
 

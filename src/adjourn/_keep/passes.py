@@ -126,13 +126,14 @@ class Passes:
         self._kept: dict[str, dict[str, Any]] = {}  # until this process has begun such a pass
         self._generators, self._pid = Generators([]), os.getpid()
         self._patches = contextlib.ExitStack()
+        self._unseen_workers: list[str] = []  # the names of loaders
         self.is_on_way_back = False
         self.batches_to_drop = 0  # by `resume()`, which may take it through earlier passes
         self.fetches = self.positioned_fetches = 0
         self.on_begin: Callable[[], None] = lambda: None
         self.on_batch: Callable[[str, Any], None] = lambda key, batch: None
 
-    def watch(self, iterators: list[Any]) -> None:
+    def watch(self, iterators: list[Any], warn: Callable[[str], None]) -> None:
         """`iterators` were made above `keep()`."""
         wrap = self._patches.enter_context
         wrap(patch.wrapped(DataLoader, "__iter__", self._iterate))
@@ -142,6 +143,12 @@ class Passes:
         for iterator, (loader, name) in itertools.product(iterators, self._names.items()):
             if iterator._index_sampler is loader._index_sampler and not self._draws_on_kept(loader):
                 self._follow(name, loader, iterator, None).calls = iterator._num_yielded
+                if loader.persistent_workers:
+                    self._unseen_workers.append(name)
+                    warn(
+                        f"the random generators in the workers of {name} are not kept, since those "
+                        "were started above keep(). Call iter() on it below keep()."
+                    )
 
     def close(self) -> None:
         self._patches.close()
@@ -323,13 +330,22 @@ class Passes:
             loaders.transplant(iter(loader), old, loader)
             self._passes[name].iterator = weakref.ref(old)
 
-    def catch_up(self, kept: dict[str, Any], indices: set[Any]) -> list[str]:
+    def catch_up(
+        self, kept: dict[str, Any], indices: set[Any], unstarted_over: Callable[[Any], Any]
+    ) -> list[str]:
         """Moves each pass on to where it was. Gives what is not exact.
 
         `indices` has the values that the variables of the script's loops had there. One is removed
         when an `enumerate` has been brought to it.
         """
-        inexact, self._kept, self.is_on_way_back = [], {}, False
+        self._kept = kept
+        for loader, name in list(self._names.items()):
+            # A generator asks for its loader's iterator only when it is first read.
+            if name in kept and name not in self._passes and (feed := unstarted_over(loader)):
+                self.is_on_way_back = True
+                next(feed, None)
+        self._kept, self.is_on_way_back = {}, False
+        inexact = [f"the workers of {name} have new generators" for name in self._unseen_workers]
         for name, state in kept.items():
             current = self._passes.get(name)
             if current and (iterator := current.iterator()) and current.calls < state["calls"]:

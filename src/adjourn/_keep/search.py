@@ -6,6 +6,7 @@
 import argparse
 import contextlib
 import gc
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from adjourn._keep import loaders, tensors
 from adjourn._keep.script import Script, Site, is_ours, variables_of
+from adjourn._os import frames
 
 DEEPEST, MOST_ITEMS = 4, 256  # of the objects and containers that are looked into
 PASSED = "state:"  # the path of the plain values that `keep()` was given
@@ -157,7 +159,10 @@ def find(script: Script, objects: dict[str, Any], values: dict[str, Any]) -> Fou
     seen = set(map(id, objects.values()))
 
     def free_name(path: str, name: object) -> str:
-        wanted = label(path, name).removeprefix("self.").replace(".", "_")
+        is_telling = isinstance(name, str) and name.isidentifier() and name not in names
+        wanted = (
+            str(name) if is_telling else re.sub(r"\W", "_", label(path, name).removeprefix("self."))
+        )
         while wanted in names:
             wanted += "_"
         names.add(wanted)
@@ -194,6 +199,36 @@ def held_by(iterator: Any) -> list[Any]:
     if type(iterator) is GeneratorType and sys.version_info < (3, 11):
         return gc.get_referents(iterator.gi_frame)
     return gc.get_referents(iterator) if hasattr(type(iterator), "__next__") else []
+
+
+def reads_loader(iterator: Any) -> bool:
+    """Whether it is a loader's iterator, or numbers the items of one."""
+    is_numbering = type(iterator) is enumerate
+    return (
+        reads_loader(loaders.numbered(iterator)[0])
+        if is_numbering
+        else loaders.is_iterator(iterator)
+    )
+
+
+def loaders_of(generator: Any) -> list[Any]:
+    """Those that it names, and those that its objects hold."""
+    with variables_of(frame := generator.gi_frame) as names:
+        things = [*names.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+    things += [
+        each
+        for thing in things
+        for each in (_attributes(thing) or {}).values()
+        if not isinstance(thing, ModuleType)
+    ]
+    return [each for each in things if issubclass(type(each), DataLoader)]
+
+
+def is_display(thing: object) -> bool:
+    """A progress bar, or the iterator of one."""
+    code = getattr(thing, "gi_code", None) if type(thing) is GeneratorType else None
+    home = frames.installed_name(code.co_filename) if code else type(thing).__module__
+    return str(home).startswith(("tqdm", "rich.", "rich/"))
 
 
 def _without_parts(found: dict[str, Any], passed: dict[str, Any]) -> dict[str, Any]:

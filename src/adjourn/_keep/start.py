@@ -195,7 +195,7 @@ def start(
         on_error.callback(steps.close)
         undoing = undo.Undo(memory, first._replace(run=run))
         if follower:
-            follower.passes.watch(contents.found.iterators)
+            follower.passes.watch(contents.found.iterators, job.warn)
         if restored and follower and way_back.is_needed(restored.note):
             steps.way_back = WayBack(restored, follower, small, model, peers, undoing)
         outcome = (
@@ -239,7 +239,7 @@ def _small_state(
     )
     if caller.is_in_adapter:
         return small, None
-    variables = Variables(caller, options.values, found.known, job.warn)
+    variables = Variables(caller, options.values, found.known)
     passes = Passes(found.loaders, list(objects.values()))
     return small, Follower(caller, variables, passes, model.devices, small.positions)
 

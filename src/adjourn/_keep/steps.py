@@ -439,6 +439,8 @@ class Steps:
         is_accumulating &= not self._small.has_scaler and self._versions == self._tensors.versions()
         note, _ = self._make_note("commit() came before an update" if is_accumulating else "")
         place = {PLACE: self._follower.place()} if self._follower else {}
+        for text in self._follower.variables.warnings if self._follower else ():
+            self._job.warn(text)
         data = serialize.dumps(self._with_entry(note) | place)
         self._writer.note(header, data)
         self._entry = note

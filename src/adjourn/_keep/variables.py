@@ -7,6 +7,7 @@ so an edited setting or a new output folder is never overruled.
 import collections
 import dataclasses
 import enum
+import inspect
 import io
 import pathlib
 import random
@@ -20,10 +21,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from adjourn._keep import loaders, search, serialize, tensors
+from adjourn._keep import search, serialize, tensors
 from adjourn._keep.catalog import Refused
-from adjourn._keep.script import Script, is_ours
+from adjourn._keep.script import Script, is_ours, variables_of
 from adjourn._keep.search import Namespace
+from adjourn._os import frames
 
 MOST_BYTES = 1 << 20  # of one variable, since it is copied in every step
 
@@ -102,11 +104,9 @@ def is_plain(value: object) -> bool:
 
 
 class Variables:
-    def __init__(
-        self, script: Script, passed: dict[str, Any], known: list[Any], warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, script: Script, passed: dict[str, Any], known: list[Any]) -> None:
         """`known` has the objects that are kept in another way."""
-        self._script, self._passed, self._warn = script, passed, warn
+        self._script, self._passed = script, passed
         modules = [each for each in known if isinstance(each, torch.nn.Module)]
         optimizers = [each for each in known if isinstance(each, torch.optim.Optimizer)]
         held = [t for m in modules for t in (*m.parameters(), *m.buffers())]
@@ -121,6 +121,7 @@ class Variables:
         self.resumed: dict[int, type] = {}  # what `resume()` was given, by id
         self._scopes: dict[str, _Scope] = {}
         self._generators: dict[Key, _Accessor] = {}
+        self._feeds: weakref.WeakSet[Any] = weakref.WeakSet()  # Python's generators
         self._restored: set[Key] = set()  # kept whether or not this process sees them change
         self._clocks = [clock() for clock in _CLOCKS]
         self._links: dict[str, str] = {}  # the path of the variable that each value was passed from
@@ -164,6 +165,7 @@ class Variables:
         `unmade` has those that only a turn of the loop can make again.
         """
         state: dict[str, Any] = {"values": {}, "unkept": {}, "unmade": []}
+        self.warnings: list[str] = []
         before, self._clocks = self._clocks, [clock() for clock in _CLOCKS]
         self._since = list(zip(before, self._clocks, strict=True))
         with search.roots(self._script, self._passed) as spaces:
@@ -209,7 +211,7 @@ class Variables:
         queue: list[Namespace],
     ) -> bool:
         """Gives whether it is worth a look at the next note."""
-        if issubclass(type(value), _NOT_STATE) or is_ours(value):
+        if issubclass(type(value), _NOT_STATE) or is_ours(value) or search.is_display(value):
             return False
         known = scope.variables.get(name)
         site, key = space.site, (space.path, name)
@@ -238,8 +240,7 @@ class Variables:
             state["unkept"][key] = tensors.sample_of(value)
             if site and name in site.assigned_late:
                 state["unmade"].append(name)
-            if not self._is_first:
-                self._warn(f"{search.label(*key)} changes and is not kept, since {frozen.reason}")
+            self.warnings.append(f"{search.label(*key)} is not kept, since {frozen.reason}")
         elif variable.is_changed:
             state["values"][key] = frozen, None if generator else variable.is_first_object
         return True
@@ -302,7 +303,7 @@ class Variables:
         elif search.is_kept_whole(value):
             if isinstance(value, torch.nn.Module) and not [*value.parameters()]:
                 raise _HoldsObjects
-            return _Unkept(None, "it was made after keep(), which must come below it"), None
+            return _Unkept(None, "it was made after keep(). Call keep() below it"), None
         elif hasattr(kind, "__next__"):
             return self._freeze_iterator(value), None
         elif not (_is_array(value) or isinstance(value, pathlib.PurePath | enum.Enum)):
@@ -316,7 +317,7 @@ class Variables:
                 change: Any = id(value), len(value), _first_versions(value)
             else:
                 change = sign or (id(value), serialize.dumps(tensors.sample_of(value)))
-            return _Unkept(change, f"it has over {MOST_BYTES >> 20} MiB"), sign
+            return _Unkept(change, f"it changes and has over {MOST_BYTES >> 20} MiB"), sign
 
     def _is_view(self, tensor: Any) -> bool:
         """Whether it shares a kept tensor's memory, as the values of a `state_dict` do."""
@@ -332,26 +333,30 @@ class Variables:
             if not (serialize.is_record(kind) and self._script.defines(kind)):
                 raise _HoldsObjects
 
-    def _freeze_iterator(self, iterator: Any) -> _Unkept:
-        """A loader's iterator is kept with its loader, and so is one that only passes it on."""
-        if loaders.is_iterator(iterator) or self.resumed.get(id(iterator)) is type(iterator):
+    def _freeze_iterator(self, iterator: Any) -> Any:
+        """A loader's iterator is kept with its loader. A generator over one adds its counters."""
+        if search.reads_loader(iterator) or self.resumed.get(id(iterator)) is type(iterator):
             raise _HoldsObjects
         reason = "it is an iterator. Loop over it with state.resume()"
-        held = search.held_by(iterator)
-        inner = [each for each in held if hasattr(type(each), "__next__")]
         if type(iterator) is not types.GeneratorType:
-            if iterator.__class__.__module__.startswith("tqdm") or any(
-                map(loaders.is_iterator, inner)
-            ):
-                raise _HoldsObjects
             return _Unkept(None, reason)
-        if iterator.gi_frame is None or iterator.gi_frame.f_globals["__name__"].startswith(
-            "adjourn."
+        if (
+            iterator.gi_frame is None
+            or frames.owner_of(iterator.gi_code.co_filename) == frames.OURS
         ):
             raise _HoldsObjects
-        if not all(map(loaders.is_iterator, inner)):
+        self._feeds.add(iterator)
+        inner = [each for each in search.held_by(iterator) if hasattr(type(each), "__next__")]
+        if not all(map(search.reads_loader, inner)):
             return _Unkept(None, reason)
-        return _Unkept([each for each in held if type(each) in (int, float)], reason)
+        with variables_of(iterator.gi_frame) as names:
+            numbers = {name: each for name, each in names.items() if type(each) in (int, float)}
+        return serialize.dumps(numbers) if search.loaders_of(iterator) else _Unkept(numbers, reason)
+
+    def unstarted_over(self, loader: Any) -> Any:
+        """A generator of the script's that will read this loader, and has not begun to."""
+        unstarted = (e for e in self._feeds if inspect.getgeneratorstate(e) == inspect.GEN_CREATED)
+        return next((each for each in unstarted if loader in search.loaders_of(each)), None)
 
     def set(self, values: dict[Key, Any], skipped: Collection[Key] = ()) -> list[str]:
         """Gives the names of those that could not be set."""
@@ -386,6 +391,10 @@ class Variables:
                 if generator := _generator(old):
                     generator.set(new)
                 return generator is not None
+            if type(old) is types.GeneratorType:
+                with variables_of(old.gi_frame, to_change=True) as names:  # type: ignore[arg-type]
+                    names.update(new)
+                return True
             new = self._merged(old, new, is_in_place)
         if new is old and name in space.names:
             return True

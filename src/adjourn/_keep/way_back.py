@@ -133,7 +133,9 @@ class WayBack:
             if type(values.get(key, ())) is not tuple and now["values"].get(key) != values[key]
         ]
         indices = {values[key] for key in differing}
-        inexact = follower.passes.catch_up(_part(note, PASSES, {}), indices)
+        inexact = follower.passes.catch_up(
+            _part(note, PASSES, {}), indices, follower.variables.unstarted_over
+        )
         if not follower.loops.has_arrived():
             inexact.append("the script is in other loops than it was")
         differing = [key for key in differing if values[key] in indices]

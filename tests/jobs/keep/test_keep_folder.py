@@ -41,6 +41,7 @@ STOCK = """
         assert torch.equal(loaded["model"][name], parameter)
         assert torch.equal(loaded["optimizer"]["state"][name]["exp_avg"], expected["optimizer"]["state"][name]["exp_avg"])
     assert rank or torch.equal(loaded["model"]["1.running_var"], expected["model"]["1.running_var"])
+    del calm, parameter
     say("stock DCP agrees")
 """
 WITH_STOCK = JOB.replace("    objects = build(", "{stock}    objects = build(", 1)
@@ -134,9 +135,9 @@ def test_another_world_size(run, shard):
         objects, loader = build(shard={shard}), StatefulDataLoader(range(9))
         unused = torch.get_rng_state()
         state = adjourn.keep(**objects, loader=loader, folder="kept", every=2)
-        if is_first := not state.step:
-            train(objects, state, 4)
+        is_first = not state.step
         assert is_first or not torch.equal(unused, torch.get_rng_state())
+        train(objects, state, 4)
         moments = [each["exp_avg"] for each in objects["optimizer"].state.values()]
         whole = [getattr(t, "full_tensor", t.detach)() for t in (*objects["model"].parameters(), *moments)]
         say("state", hash(tuple(torch.cat([t.flatten() for t in whole]).tolist())), objects["scheduler"].get_last_lr())
@@ -157,7 +158,7 @@ def test_another_world_size(run, shard):
 @pytest.mark.slow
 def test_a_damaged_state_gives_way_and_a_changed_script_is_stopped(run):
     source = """
-        width, steps = map(int, sys.argv[1:])
+        width, steps = map(int, os.environ["SIZES"].split())
         objects = build(width)
         state = adjourn.keep(**objects, folder="kept")
         train(objects, state, steps)
@@ -166,16 +167,18 @@ def test_a_damaged_state_gives_way_and_a_changed_script_is_stopped(run):
     """
     name, folder = toy_script(run, source), run.folder / "kept"
     for steps in 1, 2, 4:
-        run.launch(name, 16, steps, ranks=1).ends(3).says(f"step {steps} is saved")
+        run.launch(name, ranks=1, env={"SIZES": f"16 {steps}"}).ends(3).says(
+            f"step {steps} is saved"
+        )
     _, newer = sorted(folder.glob("*weights*"))
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    changed = run.launch(name, 8, 5, ranks=1).ends(1)
+    changed = run.launch(name, ranks=1, env={"SIZES": "8 5"}).ends(1)
     changed.says("does not fit this script: model.0.weight was float32 [16, 4]", "another folder=")
     assert before == {path: path.read_bytes() for path in folder.iterdir()}
     data = bytearray(before[newer])
     data[len(data) // 2] ^= 1
     newer.write_bytes(data)
-    job = run.launch(name, 16, 5, ranks=1).ends(3)
+    job = run.launch(name, ranks=1, env={"SIZES": "16 5"}).ends(3)
     job.says("resuming at step 2 from", f"step 4 is refused: {newer} is damaged", "equal")
 
 

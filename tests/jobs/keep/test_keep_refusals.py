@@ -12,14 +12,15 @@ def test_changed_settings_and_shapes_are_named(run):
         dist.init_process_group("gloo")
         objects = build(**[{}, {"lr": 0.5}, {"width": 8}][attempt])
         state = adjourn.keep(**objects)
-        say("rate", round(objects["optimizer"].param_groups[0]["lr"], 5))
+        train(objects, state, 2)
+        say(attempt, "rate", round(objects["optimizer"].param_groups[0]["lr"], 5))
         train(objects, state, 2 * attempt + 2)
         if attempt < 2:
             kill() if rank else dist.barrier()
         check(objects, 6, width=8)
         dist.destroy_process_group()
     """
-    job = ends_equal(launch(run, source, restarts=2)).says("rate 0.0081")
+    job = ends_equal(launch(run, source, restarts=2)).says("1 rate 0.0081")
     first, second = lines_of_keep(job)
     assert first.endswith("changed settings: optimizer's lr was 0.01 and is now 0.5")
     assert second.startswith(
@@ -54,7 +55,7 @@ def test_a_spoiled_state_gives_way_to_an_older_copy(run, name):
 
 
 @pytest.mark.slow
-def test_an_update_after_a_failed_backward_is_not_kept(run):
+def test_an_update_after_a_failed_backward_raises_the_failure(run):
     source = """
         dist.init_process_group("gloo")
         objects = build()
@@ -67,12 +68,11 @@ def test_an_update_after_a_failed_backward_is_not_kept(run):
                 kill() if rank else loss.backward()
             except Exception:
                 objects["optimizer"].step()
-                state.commit()
-                raise
+                say("updated")
         check(objects, 3)
         dist.destroy_process_group()
     """
-    ends_equal(launch(run, source)).says("resuming at step 2 from memory")
+    assert "updated" not in ends_equal(launch(run, source)).says("resuming at step 3 from").lines
 
 
 @pytest.mark.slow
@@ -152,9 +152,10 @@ def test_mistakes_get_an_error_or_one_warning(run):
                 say(error)
         refused(model=nn.Linear(1, 1))
         dist.init_process_group("gloo")
-        objects = build()
         refused()
-        refused(loader=torch.utils.data.DataLoader([1]))
+        objects = build()
+        refused(odd=object())
+        refused(commit=1)
         refused(**objects, every=0)
         refused(**objects, step=rank)
         refused(**objects, folder="/proc/nowhere")
@@ -166,7 +167,9 @@ def test_mistakes_get_an_error_or_one_warning(run):
         dist.destroy_process_group()
     """
     job = ends_equal(launch(run, source, restarts=0))
-    job.says("needs the process group", "needs what to keep", "Use torchdata's StatefulDataLoader")
+    job.says(
+        "needs the process group", "has found no model", "is no plain value", "a commit of its own"
+    )
     job.says(
         "warning: keep(): odd",
         "at least 1, not 0",

@@ -71,10 +71,7 @@ def test_a_failure_ends_a_survivors_backward_at_its_next_gradient(run, updates_a
         """,
     )
     assert "0 gradients" in ends_equal(job).lines
-    if updates_anyway:
-        job.says("an update has followed a backward that had failed", "resuming at step 0")
-    else:
-        job.says("resuming at step 3 from memory; no step is lost")
+    job.says("resuming at step 3 from memory; no step is lost")
 
 
 @pytest.mark.slow
@@ -151,7 +148,7 @@ def test_a_scaler_a_generator_an_average_and_any_state_dict(run):
     assert job.lines.count("equal") == 2
     # The average copies each rank's own BatchNorm statistics, which rank 1 never got to do.
     job.says(
-        "step 4 from memory; no step is lost\n",
+        "step 4 from memory; no step is lost; step 3 runs again",
         "step 6 from memory; no step is lost; not exact: average changed between backward and commit()",
     )
 
@@ -176,7 +173,7 @@ def test_snapshots_outlive_all_ranks_and_a_newer_checkpoint_wins(run):
     job = ends_equal(launch(run, source, restarts=2))
     assert [line for line in job.lines if line.startswith("from")][::2] == [
         "from 0",
-        "from 6",
+        "from 5",  # which runs again to reach its commit
         "from 9",
     ]
     job.says("resuming at step 6 from memory; 1 committed step is repeated")
@@ -254,7 +251,7 @@ def test_a_retry_never_gives_one_phase_the_state_of_another(run):
                 for steps in 2, 5:
                     objects = build()
                     state = adjourn.keep(**objects)
-                    assert state.step == 0
+                    assert state.step == (steps - 1 if group.attempt else 0)
                     train(objects, state, steps)
                 assert group.attempt or rank, "in the second phase"
                 check(objects, 5)
@@ -265,7 +262,7 @@ def test_a_retry_never_gives_one_phase_the_state_of_another(run):
                 train(objects, state, 2)
                 raise ValueError
     """
-    ends_equal(launch(run, source)).says("Give each call a folder= of its own")
+    ends_equal(launch(run, source)).says("this training had finished before the fault")
 
 
 @pytest.mark.slow
@@ -333,7 +330,7 @@ def test_a_healthy_job_is_unchanged_and_gets_its_memory_back(run):
         dist.destroy_process_group()
     """
     job = ends_equal(launch(run, source, restarts=0)).says("a state that has ended")
-    job.never_says("adjourn:")
+    assert [line.split()[2] for line in job.lines if line.startswith("adjourn:")] == ["keeping"] * 2
 
 
 @pytest.mark.slow
@@ -377,6 +374,6 @@ def test_a_loader_resumes_inside_an_epoch_and_at_its_end(run):
                 for each in adjourn.attempts(2, backend="gloo"):
                     with each as group:
                         seen = work(options, stop, fails=not group.attempt)
-                        say("equal" if seen == work(options)[stop:] else "DIFFERENT")
+                        say("equal" if seen == work(options) else "DIFFERENT")
     """
     ends_equal(launch(run, source, ranks=1, restarts=0), ranks=6)

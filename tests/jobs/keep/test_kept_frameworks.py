@@ -124,7 +124,7 @@ FITS = {
     """,
 }
 ENDING = """
-    kept = fit("kept", int(sys.argv[1])).state_dict()
+    kept = fit("kept", int(os.environ["FAILS_AT"])).state_dict()
     assert all(torch.equal(kept[name], each) for name, each in fit(None, -1).state_dict().items())
 """
 
@@ -144,10 +144,14 @@ def test_the_next_job_resumes_from_the_folder(run, package):
     require(package.partition(".")[0])
     fit = FITS.get(package, FITS["lightning"]).replace("PACKAGE", package)
     script = run.write(COMMON + fit + ENDING)
-    run.start(sys.executable, script, 1).ends(1)
-    run.start(sys.executable, script, 3).ends(1).says("resuming at step 1 ")
-    run.start(sys.executable, script, 8).ends(1).says("resuming at step 3 ")
-    job = run.start(sys.executable, script, -1).ends(0).says("resuming at step 8 ")
+    run.start(sys.executable, script, env={"FAILS_AT": "1"}).ends(1)
+    run.start(sys.executable, script, env={"FAILS_AT": "3"}).ends(1).says("resuming at step 1 ")
+    run.start(sys.executable, script, env={"FAILS_AT": "8"}).ends(1).says("resuming at step 3 ")
+    job = (
+        run.start(sys.executable, script, env={"FAILS_AT": "-1"})
+        .ends(0)
+        .says("resuming at step 8 ")
+    )
     job.never_says("not exact", "warning: keep")
 
 
@@ -159,7 +163,7 @@ def test_a_ready_standby_resumes_from_memory(fresh, package):
     waits = """
     is_first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
     while is_first and not os.path.exists("go"): time.sleep(0.02)
-    sys.argv.append(4 if is_first else -1)
+    os.environ["FAILS_AT"] = "4" if is_first else "-1"
     say("trains in", os.getpid())
     """
     job = fresh.adjourn(COMMON + fit + waits + ENDING, "--max-restarts=1", ranks=1)

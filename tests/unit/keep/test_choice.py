@@ -8,8 +8,10 @@ from adjourn._keep import catalog
 from adjourn._keep.catalog import (
     COMMIT,
     FOLDER,
+    LATER,
     PINNED,
     SHARD,
+    TURN,
     WEIGHTS,
     Failure,
     Header,
@@ -31,7 +33,7 @@ def test_exactly_the_whole_states_are_candidates_and_the_newest_is_first(seed):
         parts = {(each.kind, each.rank) for each in held if each.label == label}
         has_copy = (WEIGHTS, 0) in parts or all((SHARD, rank) in parts for rank in range(size))
         return has_copy and any(
-            (kind, rank) in parts for kind in (COMMIT, PINNED) for rank in range(size)
+            (kind, rank) in parts for kind in (COMMIT, PINNED, TURN, LATER) for rank in range(size)
         )
 
     found = catalog.candidates(Located(each, draw.choice([0, 1, FOLDER])) for each in held)

@@ -192,8 +192,8 @@ def test_a_damaged_file_is_named_and_nothing_of_it_is_used(sample, damage, capfd
 
 def test_a_later_format_and_a_strangers_checkpoint_are_left_alone(sample):
     (path,) = sample.glob("*weights*")
-    path.write_bytes(path.read_bytes().replace(b'{"format": 1', b'{"format": 2'))
-    with pytest.raises(adjourn.AdjournError, match=r"has format 2.*Upgrade adjourn"):
+    path.write_bytes(path.read_bytes().replace(b'{"format": 1', b'{"format": 3'))
+    with pytest.raises(adjourn.AdjournError, match=r"has format 3.*Upgrade adjourn"):
         resume(sample)
     for each in folder.paths(str(sample)):
         each.unlink()
