@@ -87,7 +87,7 @@ class Contents:
         if options.step == 0:
             values = {n: each for n, each in options.values.items() if type(each) in (int, float)}
             self.settings |= {name: script.describe(each) for name, each in values.items()}
-        self.is_uneven = False
+        self.uneven: list[str] = []  # the modules whose untrained parameters differ by rank
 
     @property
     def modules(self) -> dict[str, Any]:
@@ -101,28 +101,28 @@ class Contents:
         used = {p.device for each in self.modules.values() for p in each.parameters()}
         return context.gather(value, context.device_for({d for d in used if d.type != "cpu"}))
 
-    def large_followers(self) -> dict[str, float]:
-        """The fingerprint of each."""
-        following = tensors.followers(self.modules, self.optimizers.values()).items()
-        large = ((name, each) for name, each in following if not tensors.is_small(each))
-        return {name: tensors.fingerprint_of(each.parameters()) for name, each in large}
+    def untrained(self) -> dict[str, float]:
+        """For each module, the fingerprint of the parameters that only a copy would hold."""
+        optimizers = self.optimizers.values()
+        following = tensors.followers(self.modules, optimizers)
+        large = {
+            n: e for n, e in self.modules.items() if not (n in following and tensors.is_small(e))
+        }
+        parts = {name: tensors.untrained(each, optimizers) for name, each in large.items()}
+        return {name: tensors.fingerprint_of(each) for name, each in parts.items() if each}
 
-    def compare_followers(
+    def compare_untrained(
         self, of_ranks: list[dict[str, float]], every: int | None, job: RankContext
     ) -> None:
         """One rank's copy serves all, unless snapshots give each rank its own."""
+        following = tensors.followers(self.modules, self.optimizers.values())
         for name in sorted({name for each in of_ranks for name in each}):
             is_everywhere = all(name in each for each in of_ranks)
             if is_everywhere and catalog.agree([each[name] for each in of_ranks]):
                 continue
-            if every:
-                self.is_uneven = True
-            elif is_everywhere:
-                job.say_once(
-                    f"{name} differs between ranks. If it changes and stays different, a fault "
-                    "loses all steps. Make it below DDP's wrapping, or pass every=N."
-                )
-            else:
+            if every or is_everywhere:
+                self.uneven.append(name)
+            elif name in following or name not in self.objects:
                 self.objects.pop(name, None)
                 self.names = [each for each in self.names if each != name]
                 job.say_once(f"{name} is not kept, since only some ranks have it. Pass every=N.")
@@ -155,14 +155,15 @@ def start(
     small, follower = _small_state(options, contents, caller, model, wrappers, job)
     facts: dict[str, Any] = {
         "arguments": [options.step, options.every],
-        "fingerprint": tensors.fingerprint_of(model.main_parameters()),
+        "fingerprint": tensors.fingerprint_of(model.optimized),
         "is_sharded": model.has_shards or _may_diverge(model, wrappers, job, options.every),
         "bytes": model.expected_bytes(),
     }
     peers = KeepGroup(memory, model.devices, facts)
     if any(each["arguments"] != facts["arguments"] for each in peers.facts):
         raise ValueError("keep() needs the same step= and every= on all ranks")
-    is_sharded = contents.is_uneven or any(each["is_sharded"] for each in peers.facts)
+    is_sharded = bool(contents.uneven and options.every)
+    is_sharded |= any(each["is_sharded"] for each in peers.facts)
     is_sharded |= not catalog.agree([each["fingerprint"] for each in peers.facts])
     with contextlib.ExitStack() as on_error:
         port = peers.serve(job.warn)
@@ -211,6 +212,10 @@ def start(
             steps.is_off = True
             job.say_once(f"the state is not kept, and training goes on: {lack}")
         _begin(steps, writer, peers, options, contents, job, is_sharded, restored)
+        if contents.uneven and not is_sharded:
+            steps.once_settled = functools.partial(
+                _say_if_uneven, contents.uneven, model, peers, steps, job
+            )
         repeat = undoing if has_finished and follower else None
         if follower:
             _follow(follower, steps, repeat, job)
@@ -320,6 +325,18 @@ def _follow(follower: Follower, steps: Steps, repeat: undo.Undo | None, job: Ran
         steps.way_back.watch(on_arrival)
     else:
         watch_repeat()
+
+
+def _say_if_uneven(
+    names: list[str], model: ModelTensors, peers: KeepGroup, steps: Steps, job: RankContext
+) -> None:
+    """A collective. An average that was copied above DDP's broadcast is often even by now."""
+    if not catalog.agree(peers.gather(model.fingerprint())):
+        gap = f"{restore.some(names)} has parameters that differ by rank"
+        job.warn(
+            f"{gap}, so a fault loses all steps. Make it below DDP's wrapping, or pass every=N."
+        )
+        steps.on_gap(gap)
 
 
 def _gap(options: Options, job: RankContext, is_sharded: bool) -> str:

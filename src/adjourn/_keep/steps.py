@@ -206,7 +206,7 @@ class Update:
         self.release()
 
 
-_FINGERPRINT_STEPS = 64
+_FINGERPRINT_STEPS, _SETTLING_STEPS = 64, 4
 _CAUSE_SECONDS = 1.0  # for the cause to be known, after a backward that has failed
 
 
@@ -232,6 +232,7 @@ class Steps:
         self.step = self._first_step = start.step
         self.way_back: WayBack | None = None
         self.on_gap: Callable[[str], None] = lambda gap: None  # gets what is not protected
+        self.once_settled: Callable[[], None] | None = None  # is called after the first few steps
         self._turn = start.turn
         self._places: dict[int, Signature] = {}  # by turn: the commit, the first turn and the last
         self._entry: Note = {}  # of the place where the step in flight began
@@ -409,6 +410,9 @@ class Steps:
                     self._snapshot(header, data, self._every)
         finally:
             update.release()
+        if self.once_settled and self.step >= self._first_step + _SETTLING_STEPS:
+            settled, self.once_settled = self.once_settled, None
+            settled()
 
     def _is_skipped(self) -> bool:
         """Whether the step had no backward, and so no collective to show that all ranks are alive.

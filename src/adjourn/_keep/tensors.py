@@ -93,6 +93,11 @@ def followers(modules: dict[str, Any], optimizers: Iterable[Any]) -> dict[str, A
     }
 
 
+def untrained(module: Any, optimizers: Iterable[Any]) -> list[Any]:
+    optimized = {id(p) for each in optimizers for p in parameters_of(each)}
+    return [each for each in module.parameters() if optimized and id(each) not in optimized]
+
+
 def is_small(module: Any) -> bool:
     every = list(module.parameters())
     return all(map(is_ordinary, every)) and sum(each.nbytes for each in every) <= _NOTED_BYTES
@@ -160,7 +165,6 @@ class ModelTensors:
         self._names: dict[int, str] = {}  # by id
         self._keys: dict[int, str] = {}  # under which optimizers' state is filed
         following = followers(modules, optimizers.values())
-        self._followers = set(following)
         main = modules.keys() - self._found or modules.keys() - following.keys()
         of_module: dict[str, list[str]] = {}
         for prefix, module in modules.items():
@@ -191,10 +195,12 @@ class ModelTensors:
             map(sharding.is_distributed, self.parameters.values())
         )
         optimized = {id(p) for each in optimizers.values() for p in parameters_of(each)}
-        self.trained = [
-            p for p in every if p.requires_grad and (id(p) in optimized or not optimized)
-        ]
-        self._sampled = [n for name in large for n in _ends(of_module[name])]  # beside the trained
+        self.optimized = [each for each in every if id(each) in optimized or not optimized]
+        self.trained = [each for each in self.optimized if each.requires_grad]
+        self._sampled: list[str] = []  # beside the trained
+        for name in modules.keys() - self.noted:
+            others = map(self._names.get, map(id, untrained(modules[name], optimizers.values())))
+            self._sampled += _ends([*others])
         self._lacks_groups = False
 
     @property
@@ -231,10 +237,6 @@ class ModelTensors:
 
     def is_as_loaded(self, signature: Signature) -> bool:
         return not self._lacks_groups and signature.matches(self.signature())
-
-    def main_parameters(self) -> list[Any]:
-        """Without the followers'."""
-        return [p for name, p in self._held.items() if _module_of(name) not in self._followers]
 
     def fingerprint(self) -> float:
         return fingerprint_of(self._awake().values())

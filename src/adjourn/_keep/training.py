@@ -118,9 +118,9 @@ def begin(options: Options, contents: Contents, caller: Script, job: RankContext
     own_name = os.path.basename(job_folder) or f"{_PROCESS}-{os.getpid()}"
     identity = caller.training()
     call = " > ".join(identity.calls + identity.values)
-    told = contents.gather([own_name, call, contents.large_followers()])
-    launchers, (call, *_), followers = map(list, zip(*told, strict=True))
-    contents.compare_followers(followers, options.every, job)
+    told = contents.gather([own_name, call, contents.untrained()])
+    launchers, (call, *_), untrained = map(list, zip(*told, strict=True))
+    contents.compare_untrained(untrained, options.every, job)
     name = call
     if repeats := _calls.count((call, options.folder)):
         more = hashlib.sha256(repr([identity.arguments, contents.settings]).encode()).hexdigest()
