@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-all test-frameworks test-versions lint bench bench-keep chaos differential
-.PHONY: room-for-nccl simgpu test-nccl test-gpu bench-gpu chaos-nccl chaos-keep chaos-stragglers
+.PHONY: room-for-nccl simgpu test-nccl test-gpu bench-gpu chaos-nccl chaos-keep chaos-loops chaos-stragglers
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -98,6 +98,9 @@ differential: $(VENV)/installed
 
 chaos-keep: $(VENV)/installed
 	$(BIN)/python chaos/kept.py $(ARGS)
+
+chaos-loops: $(VENV)/installed
+	$(BIN)/python chaos/loops.py $(ARGS)
 
 chaos-stragglers: $(VENV)/installed
 	$(BIN)/python chaos/stragglers.py $(ARGS)

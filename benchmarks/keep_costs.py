@@ -1,5 +1,6 @@
 """What `keep()` costs: in a healthy step, for a snapshot, for a restore, and at a failure."""
 
+import itertools
 from statistics import median
 
 from measure import ADJOURN, HERE, PEERS, Run, heading, row
@@ -28,17 +29,18 @@ def milliseconds(seconds, digits=1):
 
 
 def step(options):
-    heading("Model", "Ranks", "A step (ms)", "`keep()` adds (ms)", "A second plain copy adds (ms)")
+    added = "`keep()` adds (ms)", "A second plain copy adds (ms)"
+    heading("Model", "Ranks", "Loop", "A step (ms)", *added)
     for model, title in MODELS.items():
-        for ranks in 1, 2:
-            with launch("keep_step_job.py", model, options.steps, ranks=ranks) as run:
+        for ranks, loop in itertools.product([1, 2], ["plain", "resume"]):
+            with launch("keep_step_job.py", model, options.steps, loop, ranks=ranks) as run:
                 run.finish()
                 plain = run.values("plain")
                 added = [
                     median(new - old for new, old in zip(run.values(name), plain, strict=True))
                     for name in ("kept", "control")
                 ]
-            row(title, ranks, *(milliseconds(each, 2) for each in (median(plain), *added)))
+            row(title, ranks, loop, *(milliseconds(each, 2) for each in (median(plain), *added)))
 
 
 def report_copies(run, megabytes, kind, under):

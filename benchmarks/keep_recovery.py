@@ -13,7 +13,7 @@ INTERVAL = 50  # steps between checkpoints
 CONTENDERS = {
     "torchrun": "torchrun",
     "adjourn": "adjourn alone",
-    "keep": "adjourn, `standby()` and `keep()`",
+    "keep": "adjourn, `standby()`, `keep()` and `resume()`",
     "torchft": "torchft",
 }
 PHASES = "Start-up", "Group and DDP", "Checkpoint", "Restore", "Repeated steps", "The step itself"

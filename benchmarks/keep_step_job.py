@@ -1,4 +1,4 @@
-"""Three copies of a model take steps in turns, and one is kept: `keep_step_job.py MODEL STEPS`.
+"""Three copies of a model take steps in turns, and one is kept: `keep_step_job.py MODEL STEPS LOOP`.
 
 The two that are not kept should take equally long, so their difference shows the noise.
 """
@@ -16,7 +16,7 @@ from torch import nn
 import adjourn
 
 WARM_UP = 20
-RANKS = int(os.environ["WORLD_SIZE"])
+RANKS, RESUMES = int(os.environ["WORLD_SIZE"]), "resume" in sys.argv
 
 
 def make_batchnorms():
@@ -40,7 +40,11 @@ def make_step(make_model, keeps):
         if keeps:
             state.commit()
 
-    return step
+    def under_resume():
+        for _ in state.resume(itertools.count()):
+            yield step()
+
+    return under_resume().__next__ if keeps and RESUMES else step
 
 
 def main(make_model, count):

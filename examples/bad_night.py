@@ -17,9 +17,9 @@ dist.init_process_group("gloo")
 rank, attempt = dist.get_rank(), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-state = adjourn.keep(model=model, optimizer=optimizer)
+state = adjourn.keep()
 
-for step in range(state.step, 1600):
+for step in state.resume(range(1600)):
     time.sleep(0.05)  # in place of real work
     if rank == 1 and (attempt, step) in [(0, 400), (2, 950)]:
         os.kill(os.getpid(), signal.SIGKILL)

@@ -16,13 +16,13 @@ from torch.nn.parallel import DistributedDataParallel
 import adjourn
 
 
-def spirals(count, generator=None):
+def spirals(count):
     """Points on two interleaved spirals, and the spiral that each lies on."""
-    labels = torch.randint(2, (count,), generator=generator)
-    radius = torch.rand(count, generator=generator) * 0.9 + 0.1
+    labels = torch.randint(2, (count,))
+    radius = torch.rand(count) * 0.9 + 0.1
     angle = radius * 8 + labels * torch.pi
     points = torch.stack([angle.cos(), angle.sin()], dim=1) * radius[:, None]
-    return points + 0.02 * torch.randn(count, 2, generator=generator), labels
+    return points + 0.02 * torch.randn(count, 2), labels
 
 
 def main():
@@ -43,8 +43,8 @@ def main():
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     is_victim = rank == 1 and os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0"
 
-    state = adjourn.keep(model=model, optimizer=optimizer)
-    for step in range(state.step, args.steps):
+    state = adjourn.keep()
+    for step in state.resume(range(args.steps)):
         if is_victim and step == args.kill_at:
             while args.wait_for and not os.path.exists(args.wait_for):
                 time.sleep(0.1)
@@ -56,8 +56,7 @@ def main():
         optimizer.step()
         state.commit()
         if rank == 0 and state.step % 50 == 0:
-            # With a generator of its own, since a restart does not repeat what follows a commit.
-            points, labels = spirals(1000, torch.Generator().manual_seed(0))
+            points, labels = spirals(1000)
             accuracy = (net(points).argmax(dim=1) == labels).float().mean()
             print(f"step {state.step}: loss {loss.item():.3f}, accuracy {accuracy:.1%}")
     if rank == 0:

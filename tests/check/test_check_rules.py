@@ -156,3 +156,22 @@ class Sharding(Case):
         dist.init_device_mesh("cpu", (2,))
 """
     expect(tmp_path, {"harness.py": PRELUDE + harness, "uses.py": PRELUDE + uses})
+
+
+def test_a_resumed_loop_must_be_outermost_and_inside_resumed_loops_only(tmp_path):
+    source = """
+        import adjourn
+        for fold in folds:
+            state = adjourn.keep()
+            for epoch in state.resume(range(3)):
+                for i, batch in state.resume(enumerate(loader)):
+                    state.commit()
+                for i, batch in enumerate(state.resume(loader)):  # ADJ007
+                    state.commit()
+                while more():
+                    for batch in tqdm(state.resume(loader)):  # ADJ007
+                        state.commit()
+                    for batch in player.resume(loader):
+                        database.commit()
+    """
+    expect(tmp_path, {"train.py": source})

@@ -17,7 +17,14 @@ from adjourn._check.fixes import add_destroy
 from adjourn._check.inputs import validation
 from adjourn._check.inputs.settings import Settings
 from adjourn._check.inputs.source import TOO_DEEP, Source, read
-from adjourn._check.rules import cleanup, early_exits, order, rank_conditions, unpaired
+from adjourn._check.rules import (
+    cleanup,
+    early_exits,
+    order,
+    rank_conditions,
+    resumed_loops,
+    unpaired,
+)
 
 # A file needs one of these to break a rule, or else a name from `_telling_names`. Other files
 # are analysed only as far as calls lead into them. Each pattern begins with a literal, which `re`
@@ -69,7 +76,8 @@ def _check(paths: list[Path], settings: Settings) -> Outcome:
     effects = Effects(Names(project))
     chosen, rest = _split(sources, _CLUES)
     with validation.meanwhile(rest, problems):
-        findings = _findings(effects, _analyse(effects, chosen, rest), settings)
+        scopes = _analyse(effects, chosen, rest)
+        findings = [*_findings(effects, scopes, settings), *_resumed_loops(scopes, settings)]
     return Outcome(sources, sorted(findings), sorted({*problems, *project.problems}))
 
 
@@ -150,6 +158,15 @@ def _findings(effects: Effects, scopes: list[Scope], settings: Settings) -> list
         for each in early_exits.merged(effects, wanted)
         if not (each.exit and each.effect.scope.source.is_silenced(each.exit, each.code))
     ]
+
+
+def _resumed_loops(scopes: list[Scope], settings: Settings) -> Iterator[Finding]:
+    for module in (each for each in scopes if each.parent is None):
+        source = module.source
+        for call, text in resumed_loops.check(module):
+            if "ADJ007" in settings.codes(source.path) and not source.is_silenced(call, "ADJ007"):
+                place = *source.cell_and_line(call.lineno), source.column(call)
+                yield Finding(source.path, *place, "ADJ007", text)
 
 
 def _is_wanted(coverage: managed.Coverage, report: Report, settings: Settings) -> bool:

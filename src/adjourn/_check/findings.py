@@ -11,6 +11,7 @@ ADVICE = {
     "ADJ004": "Move the call to a close() method that every rank calls.",
     "ADJ005": "Make the call on every rank, and keep only the local work under the condition.",
     "ADJ006": "Move the call before the destroy, or keep its result from earlier.",
+    "ADJ007": "Put state.resume() outermost in the head of every loop around commit().",
 }
 _AT_AN_EXIT = "Let all ranks leave together, or make the call before any of them leaves."
 

@@ -4,6 +4,7 @@ A rank follows the script unless an adapter has called `keep()`, since Lightning
 find their own way back into their loops.
 """
 
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,6 +18,7 @@ from adjourn._keep.variables import Variables
 
 # In a note, beside the objects, whose names have no spaces.
 VARIABLES, PASSES, LOOPS = "the variables", "the loaders", "the loops"
+TIME = "the time"
 PLACE = "the place"  # of a commit
 ENTRY = "the entry"  # in a commit's note, the note of the place from which its step began
 IS_TURN = "is a turn"
@@ -50,7 +52,12 @@ class Follower:
     def note(self) -> tuple[Note, bool]:
         """Also gives whether a restart could go on at a turn that begins here."""
         variables = self.variables.get()
-        parts = {VARIABLES: variables, PASSES: self.passes.get(), LOOPS: self.loops.get()}
+        parts = {
+            TIME: time.time(),
+            VARIABLES: variables,
+            PASSES: self.passes.get(),
+            LOOPS: self.loops.get(),
+        }
         return {k: serialize.dumps(v) for k, v in parts.items()}, not variables["unmade"]
 
     def place(self) -> bytes:

@@ -325,10 +325,13 @@ class Passes:
                     current.calls: state["first"],
                 }
                 continue
-            # The script made this iterator in its set-up, and has replaced it since.
-            old, loader = current.iterator(), current.loader()
+            self._begin_in_place(current)  # the script has replaced it since its set-up
+
+    def _begin_in_place(self, current: _Pass) -> None:
+        """Makes an iterator that the script holds begin the kept pass."""
+        if (old := current.iterator()) is not None and (loader := current.loader()) is not None:
             loaders.transplant(iter(loader), old, loader)
-            self._passes[name].iterator = weakref.ref(old)
+            self._passes[current.name].iterator = weakref.ref(old)
 
     def catch_up(
         self, kept: dict[str, Any], indices: set[Any], unstarted_over: Callable[[Any], Any]
@@ -338,11 +341,14 @@ class Passes:
         `indices` has the values that the variables of the script's loops had there. One is removed
         when an `enumerate` has been brought to it.
         """
-        self._kept = kept
+        self._kept, self.is_on_way_back = kept, True
+        for name, ahead in list(self._passes.items()):
+            # In the first run, the repeated step took its first batches from the pass before.
+            if name in kept and kept[name]["start"] and ahead.calls > kept[name]["calls"]:
+                self._begin_in_place(ahead)
         for loader, name in list(self._names.items()):
             # A generator asks for its loader's iterator only when it is first read.
             if name in kept and name not in self._passes and (feed := unstarted_over(loader)):
-                self.is_on_way_back = True
                 next(feed, None)
         self._kept, self.is_on_way_back = {}, False
         inexact = [f"the workers of {name} have new generators" for name in self._unseen_workers]

@@ -259,7 +259,7 @@ def split_changes(
             continue
         if others or before.get(key):
             shared |= {key: value} if all(each.get(key) == value for each in others) else {}
-        elif key not in before:
+        elif key not in before and key[0].endswith(":"):  # an attribute was at its first value
             doubtful[key] = value
     return {"shared": shared, "doubtful": doubtful}
 

@@ -243,7 +243,9 @@ def describe(value: Any, depth: int = 0) -> str:
         return repr(value)
     if isinstance(value, type) or inspect.isfunction(value):
         return str(value.__qualname__)
-    if hasattr(type(value), "tolist"):  # an array or a tensor, such as a fold's indices
+    if hasattr(type(value), "reshape") and hasattr(
+        type(value), "tolist"
+    ):  # an array or a tensor, such as a fold's indices
         return f"{zlib.crc32(repr(value.reshape(-1)[:4096].tolist()).encode()):08x}"
     if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
         value = getattr(value, "__dict__", {})
@@ -256,8 +258,10 @@ def describe(value: Any, depth: int = 0) -> str:
 
 def numbering_around_resume(site: Site) -> str | None:
     """`enumerate` or `zip`, if the statement applies one to `resume()`."""
-    node = site.statement.iter if isinstance(site.statement, ast.For) else site.statement
-    for call in ast.walk(node) if node and not hasattr(node, "body") else ():
+    heads = [each.node.iter for each in site.loops if isinstance(each.node, ast.For)]
+    nodes: list[ast.AST] = [each for each in heads if site.line <= (each.end_lineno or 0)]
+    nodes += [site.statement] if site.statement and not hasattr(site.statement, "body") else []
+    for call in (each for node in nodes for each in ast.walk(node)):
         if isinstance(call, ast.Call) and getattr(call.func, "id", "") in ("enumerate", "zip"):
             if any(_is_resume(each) for argument in call.args for each in ast.walk(argument)):
                 return ast.unparse(call.func)

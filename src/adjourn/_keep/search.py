@@ -4,13 +4,14 @@
 """
 
 import argparse
+import collections
 import contextlib
 import gc
 import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FrameType, GeneratorType, ModuleType, SimpleNamespace
+from types import CodeType, FrameType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,8 +26,12 @@ from adjourn._os import frames
 DEEPEST, MOST_ITEMS = 4, 256  # of the objects and containers that are looked into
 PASSED = "state:"  # the path of the plain values that `keep()` was given
 
-_MODULES_OWN = frozenset(name for name in vars(Module()) if name.startswith("_"))
+_MODULES_OWN = frozenset(name for name in vars(Module()) if name.startswith("_")) - {
+    "_modules",
+    "_buffers",
+}
 _NUMBERS_AND_TEXT = int, float, str, type(None)
+_DATA = {*_NUMBERS_AND_TEXT, bool, list, tuple, dict, collections.deque, torch.Tensor}
 _NOT_LOOKED_INTO = {*sys.stdlib_module_names, "torch", "numpy", "tqdm", "rich", "wandb"}
 
 
@@ -38,11 +43,12 @@ class Namespace(NamedTuple):
     depth: int = 0
     site: Site | None = None  # of the frame, if the names are one's variables
     items: list[Any] | None = None  # the list that `names` is a copy of
+    reader: CodeType | None = None  # if this is a step's result, the code that may read it
 
 
 def label(path: str, name: object) -> str:
     """As the script would write it."""
-    return f"{path.rpartition(':')[2]}{name}"
+    return f"{path.rpartition(':')[2]}{name}".replace("._modules.", ".").replace("._buffers.", ".")
 
 
 def _attributes(thing: object) -> dict[str, Any] | None:
@@ -69,14 +75,18 @@ def inside(thing: Any, path: str, depth: int, script: Script) -> Namespace | Non
         return Namespace(path, {"dataset": thing.dataset}, depth)
     if issubclass(kind, Module):
         thing = tensors.unwrapped(thing)
-        return Namespace(path, vars(thing), depth + 1) if script.defines(type(thing)) else None
+        is_metric = not type(thing).__module__.startswith("torch.") and not any(
+            True for _ in thing.parameters()
+        )
+        is_wanted = is_metric or script.defines(type(thing))
+        return Namespace(path, vars(thing), depth) if is_wanted else None
     if (names := _attributes(thing)) is None:
         return None
     is_wanted = script.defines(kind) or kind in (SimpleNamespace, argparse.Namespace)
     if not is_wanted and kind.__module__.partition(".")[0] not in _NOT_LOOKED_INTO:
-        # A library's meter holds numbers alone, and its saver or wrapper holds what we keep.
+        # A library's meter holds data alone, and its saver or wrapper holds what we keep.
         kinds = set(map(type, names.values()))
-        is_wanted = kinds <= {int, float, torch.Tensor} or loaders.is_accelerates(thing)
+        is_wanted = kinds <= _DATA or loaders.is_accelerates(thing)
         is_wanted = is_wanted or any(
             issubclass(each, Module | Optimizer | DataLoader) for each in kinds
         )
@@ -173,7 +183,8 @@ def find(script: Script, objects: dict[str, Any], values: dict[str, Any]) -> Fou
         queue[:] = [Namespace(PASSED, plain), *reversed(queue)]  # those nearest to the call first
         for space in queue:  # breadth first, so that an object gets its shortest name
             for name, thing in list(space.names.items()):
-                if type(thing) in _NUMBERS_AND_TEXT or id(thing) in seen or is_internal(name):
+                is_part = is_internal(name) or name in ("_modules", "_buffers")
+                if type(thing) in _NUMBERS_AND_TEXT or id(thing) in seen or is_part:
                     continue
                 seen.add(id(thing))
                 if is_kept_whole(thing):

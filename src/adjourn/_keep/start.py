@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,7 @@ from adjourn._model.cause import Cause
 from adjourn._torch import reducer
 
 REPEAT_STATUS = 65  # EX_DATAERR
+_CLOCK_TICK = 0.01  # by which a file's time may lag
 
 
 @dataclass(frozen=True)
@@ -311,6 +313,7 @@ def _say_origin(
 def _follow(follower: Follower, steps: Steps, repeat: undo.Undo | None, job: RankContext) -> None:
     def on_arrival(inexact: list[str]) -> None:
         steps.on_arrival()
+        steps.until_commit.enter_context(undo.naming_logs(noted_at - _CLOCK_TICK, began, job.say))
         if inexact:
             job.say_once(f"not exact: {restore.some(inexact)}")
         watch_repeat()
@@ -319,6 +322,7 @@ def _follow(follower: Follower, steps: Steps, repeat: undo.Undo | None, job: Ran
         if repeat:
             repeat.watch(lambda: True)
 
+    noted_at, began = steps.way_back.noted_at if steps.way_back else 0, time.time()
     follower.loops.listener = steps
     follower.passes.on_begin, follower.passes.on_batch = steps.on_pass, steps.on_item
     if steps.way_back:

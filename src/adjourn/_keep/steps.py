@@ -233,6 +233,7 @@ class Steps:
         self.way_back: WayBack | None = None
         self.on_gap: Callable[[str], None] = lambda gap: None  # gets what is not protected
         self.once_settled: Callable[[], None] | None = None  # is called after the first few steps
+        self.until_commit = contextlib.ExitStack()  # is closed at the next
         self._turn = start.turn
         self._places: dict[int, Signature] = {}  # by turn: the commit, the first turn and the last
         self._entry: Note = {}  # of the place where the step in flight began
@@ -454,6 +455,7 @@ class Steps:
         return header, data
 
     def _advance(self, header: Header, places: dict[int, Signature]) -> None:
+        self.until_commit.close()
         self.checks.end_step(self.step)
         self.step, self._turn = header.step, 0
         self._end_step(header, places)
@@ -498,6 +500,7 @@ class Steps:
         if self._follower:
             self._follower.passes.close()
             self._follower.loops.listener = None
+        self.until_commit.close()
         self.backward.close()
         self._writer.close()
         self.update.close()

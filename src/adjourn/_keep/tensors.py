@@ -81,6 +81,8 @@ def is_ordinary(tensor: Any) -> bool:
 def is_readable(module: Any) -> bool:
     """A quantised teacher is not, and is left out unless it is passed to `keep()`."""
     every = list(module.parameters())
+    if any(torch.nn.parameter.is_lazy(each) or each.is_meta for each in every):
+        return False
     return any(p.requires_grad for p in every) or all(is_ordinary(sharding.local(p)) for p in every)
 
 

@@ -22,6 +22,7 @@ from adjourn._keep.undo import Undo
 from adjourn._model.cause import AdjournError
 
 _SHARE_FOR_FINISHED = 0.1  # of the free memory, for the last states of all finished trainings
+_MOST_SAVED, _MOST_MARKED = 8, 64  # finished trainings, each of which takes file descriptors
 
 _PROCESS = uuid.uuid4().hex  # stands for the launcher in a folder's record, if there is none
 _calls: list[tuple[str, str]] = []  # the name and the folder of each so far
@@ -78,7 +79,7 @@ class Training:
         """So that a restart need not train this again, on its way to a later training."""
         global _finished_bytes
         fits = _finished_bytes + saver.size <= _SHARE_FOR_FINISHED * slots.free_bytes()
-        if fits and (self.job.may_restart or self.folder):
+        if fits and len(_calls) <= _MOST_SAVED and (self.job.may_restart or self.folder):
             self.is_saved = saver.save_finished()
             _finished_bytes += saver.size if self.is_saved else 0
 
@@ -102,7 +103,8 @@ class Training:
         # A restart that skips this call would give its state to the next, if both look alike.
         if self.is_leader and (is_same_call or not self.is_saved):
             self.memory.free()
-        if self.is_leader and self.job.may_restart and not (is_same_call or self.has_failed):
+        is_marked = self.job.may_restart and len(_calls) <= _MOST_MARKED
+        if self.is_leader and is_marked and not (is_same_call or self.has_failed):
             self.memory.put(Header(FINISHED, self.job.rank, self.job.size, 0, 0), b"")
         if self.memory.is_launchers:
             _memories.pop(self.name).close()

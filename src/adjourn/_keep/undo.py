@@ -189,6 +189,25 @@ class Undo:
             self._record()
 
 
+@contextlib.contextmanager
+def naming_logs(first: float, last: float, say: Callable[[str], None]) -> Iterator[None]:
+    """Names each log that the script appends to now, and has also between those two times."""
+    named = set()
+
+    def on_event(event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and args[2] & os.O_APPEND and not isinstance(args[0], int):
+            with suppress_system_errors():  # it is new
+                if (
+                    first <= os.path.getmtime(path := os.fsdecode(args[0])) <= last
+                    and path not in named
+                ):
+                    named.add(path)
+                    say(f"{path} may have its last lines twice, since their code runs again")
+
+    with internals.audit_hook(on_event):
+        yield
+
+
 def recover(memory: Memory) -> None:
     """Puts back what the ranks that were killed on their way back had overwritten."""
     for header in memory.entries():

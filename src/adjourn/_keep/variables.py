@@ -25,7 +25,9 @@ from adjourn._keep import search, serialize, tensors
 from adjourn._keep.catalog import Refused
 from adjourn._keep.script import Script, is_ours, variables_of
 from adjourn._keep.search import Namespace
+from adjourn._model.cause import AdjournError
 from adjourn._os import frames
+from adjourn._os.errors import is_from_signal_handler
 
 MOST_BYTES = 1 << 20  # of one variable, since it is copied in every step
 
@@ -97,6 +99,16 @@ def _is_array(thing: object) -> bool:
     return bool(is_array and thing.dtype.kind in "biufc")  # type: ignore[attr-defined]
 
 
+def _persistent_buffers(module: Any) -> list[Any]:
+    buffers = module.named_buffers(recurse=False)
+    return [each for name, each in buffers if name not in module._non_persistent_buffers_set]
+
+
+def _is_slotted(thing: object) -> bool:
+    """Such a dataclass has no `__dict__` to look into, and so is kept whole."""
+    return dataclasses.is_dataclass(type(thing)) and not type(thing).__dictoffset__
+
+
 def is_plain(value: object) -> bool:
     """Whether `keep()` can be given it as a value."""
     is_data = type(value) in _SCALARS or isinstance(value, (*_CONTAINERS, torch.Tensor))
@@ -109,12 +121,12 @@ class Variables:
         self._script, self._passed = script, passed
         modules = [each for each in known if isinstance(each, torch.nn.Module)]
         optimizers = [each for each in known if isinstance(each, torch.optim.Optimizer)]
-        held = [t for m in modules for t in (*m.parameters(), *m.buffers())]
+        owners = [each for module in modules for each in module.modules()]
+        held = [t for each in owners for t in (*each.parameters(False), *_persistent_buffers(each))]
         held += [p for each in optimizers for p in tensors.parameters_of(each)]
         self._known = {id(each): each for each in known if not isinstance(each, torch.nn.Module)}
         # The script may delete a model, to get its memory back.
-        parts = [*held, *(each for module in modules for each in module.modules())]
-        self._held = weakref.WeakValueDictionary({id(each): each for each in parts})
+        self._held = weakref.WeakValueDictionary({id(each): each for each in held + owners})
         self._addresses = weakref.WeakValueDictionary(
             {each.data_ptr(): each for each in held if tensors.is_ordinary(each)}
         )
@@ -225,15 +237,31 @@ class Variables:
         except _HoldsObjects:
             if id(value) in self._known:
                 return False
-            child = search.inside(value, f"{space.path}{name}.", space.depth, self._script)
-            if child:
-                queue.append(child)
-                if site and name in site.assigned_late and not isinstance(value, DataLoader):
+            is_carried = site is not None and name in site.assigned_late
+            if child := search.inside(value, f"{space.path}{name}.", space.depth, self._script):
+                queue.append(child._replace(reader=site.code) if site and is_carried else child)
+                if is_carried and not isinstance(value, DataLoader):
                     state["unmade"].append(name)
-            return child is not None
+                return True
+            is_followed = isinstance(value, DataLoader | torch.nn.Module) or hasattr(
+                type(value), "__next__"
+            )
+            if not is_carried or is_followed or callable(value):
+                return False
+            frozen, sign = _Unkept(None, f"it changes and is a {type(value).__name__}"), None
+        except Exception as error:  # it may be anything, and another thread may be changing it
+            if isinstance(error, AdjournError) or is_from_signal_handler(error):
+                raise
+            frozen, sign = _Unkept(id(value), f"it cannot be read ({type(error).__name__})"), None
         is_unkept = type(frozen) is _Unkept
         if is_unkept and site and hasattr(type(value), "__next__") and name not in site.live:
             return True
+        if (
+            is_unkept
+            and space.reader
+            and name not in (*space.reader.co_names, *space.reader.co_consts)
+        ):
+            return True  # as a model's logits are, where the script reads only the loss beside them
         variable = self._update(scope, space, name, value, frozen, is_new)
         variable.sign = sign
         if is_unkept and (variable.is_changed or frozen.sign is None):
@@ -306,7 +334,9 @@ class Variables:
             return _Unkept(None, "it was made after keep(). Call keep() below it"), None
         elif hasattr(kind, "__next__"):
             return self._freeze_iterator(value), None
-        elif not (_is_array(value) or isinstance(value, pathlib.PurePath | enum.Enum)):
+        elif not (
+            _is_array(value) or issubclass(kind, pathlib.PurePath | enum.Enum) or _is_slotted(value)
+        ):
             raise _HoldsObjects
         if known and sign is not None and sign == known.sign:
             return known.last, sign
@@ -431,6 +461,9 @@ class Variables:
         elif isinstance(old, set | collections.deque):
             old.clear()
             (old.update if isinstance(old, set) else old.extend)(new)
+        elif _is_slotted(old):
+            for each in dataclasses.fields(old):
+                object.__setattr__(old, each.name, getattr(new, each.name))
         elif _is_array(old) and old.ndim and old.shape == new.shape:
             old[...] = new
         else:

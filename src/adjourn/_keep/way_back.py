@@ -9,6 +9,7 @@ Python cannot jump into a loop, so the script has to run there, from `keep()` on
 The whole state is loaded in `keep()` too, so that the code on the way sees a sensible one.
 """
 
+import math
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,7 @@ from adjourn._keep.following import (
     LOOPS,
     PASSES,
     PLACE,
+    TIME,
     UNFINISHED,
     VARIABLES,
     Follower,
@@ -62,6 +64,10 @@ class WayBack:
         self._commits = self._backwards = 0
         self._inexact: list[str] = []
         self._on_arrival: Callable[[list[str]], None] = lambda inexact: None
+
+    @property
+    def noted_at(self) -> float:
+        return float(_part(self.note, TIME, math.inf))
 
     @property
     def step(self) -> int:

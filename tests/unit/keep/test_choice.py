@@ -18,6 +18,7 @@ from adjourn._keep.catalog import (
     Located,
     Version,
 )
+from adjourn._keep.restore import split_changes
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -53,6 +54,33 @@ def test_a_mirror_is_elsewhere_and_even_nodes_share_the_load(seed):
     assert all(nodes[rank] != nodes[mirror] for rank, mirror in enumerate(mirrors))
     assert len(set(sizes)) > 1 or len(set(mirrors)) == len(nodes)
     assert catalog.mirrors(["h"] * 3, [0] * 3) is None
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_the_place_is_the_last_that_the_copy_fits_and_all_ranks_have_reached(seed):
+    draw = random.Random(seed)
+    reached, (since, until) = (
+        [draw.randint(0, 3) for _ in range(2)],
+        sorted(draw.choices(range(4), k=2)),
+    )
+    notes = [{0: COMMIT, last: LATER} | {min(last, 1): TURN} | {0: COMMIT} for last in reached]
+    held = [Header(k, rank, 2, 1, 1, turn=t) for rank in (0, 1) for t, k in notes[rank].items()]
+    held.append(Header(WEIGHTS, 0, 2, 1, 1, turn=until, since=since))
+    found = catalog.candidates(Located(each, 0) for each in held)
+    fitting = set(range(since, until + 1))
+    common, any_rank = (
+        fitting & turns for turns in ({*notes[0]} & {*notes[1]}, {*notes[0], *notes[1]})
+    )
+    assert [each.turn for each in found] == sorted(common or any_rank)[-1:]
+
+
+def test_a_rank_that_stopped_takes_from_a_peer_only_what_all_ranks_share():
+    total, norm, count, new = (("main:", name) for name in ("total", "norm", "count", "new"))
+    own, before = {total: 1.0, norm: 5.0, count: 0}, {total: 2.0, norm: 5.0, count: 0}
+    after = {total: 3.0, norm: 6.0, count: 4, new: 7}
+    assert split_changes(own, before, after, []) == {"shared": {norm: 6.0}, "doubtful": {new: 7}}
+    third = after | {total: 9.0, count: 2}
+    assert split_changes(own, before, after, [third])["shared"] == {norm: 6.0, new: 7}
 
 
 def test_the_copy_of_a_rank_that_failed_comes_last():

@@ -7,6 +7,7 @@ import pickle
 import random
 import shutil
 import socket
+import sys
 
 import numpy
 import pytest
@@ -177,6 +178,13 @@ def test_format_1_is_resumed_from(sample):
     assert (step, model[1].num_batches_tracked.item()) == (3, 3)
     assert model[1].bias.tolist() == [-8.5, -8.5]
     assert optimizer.state[model[1].bias]["momentum_buffer"].tolist() == [7.0, 7.0]
+
+
+def test_format_2_is_resumed_from_at_its_turn(run):
+    """The sample is what this script left when it raised in its fifth step."""
+    shutil.copytree(TESTS / "formats" / "kept-folder-2", run.folder / "kept")
+    job = run.start(sys.executable, shutil.copy(TESTS / "formats" / "kept_folder_2.py", run.folder))
+    job.ends(0).says("resuming at step 4 from", "-6.0 [0, 1, 2, 3, 4, 5]").never_says("not exact")
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "empty"])
