@@ -88,10 +88,10 @@ def test_a_former_standby_retries_is_preempted_and_leaves_its_state_for_the_next
         with each as group:
             objects = build()
             state = adjourn.keep(**objects, folder="kept")
-            if "again" in sys.argv:
+            if "AGAIN" in os.environ:
                 train(objects, state, state.step + 2); check(objects, state.step)
                 continue
-            train(objects, state, state.step + 2)
+            train(objects, state, 2 + 2 * attempt + 2 * group.attempt)
             if attempt == 0:
                 hold(); rank and kill(); dist.barrier()
             assert not rank or state.step > 4, "a passing fault"
@@ -102,4 +102,4 @@ def test_a_former_standby_retries_is_preempted_and_leaves_its_state_for_the_next
     restart_from_standbys(fresh, job := launch(fresh, source), 0)
     job.wait_for("TRAINING", 2).send(signal.SIGTERM).ends(143)
     job.says("retrying in the same processes", "is saved in")
-    ends_equal(fresh.launch("train.py", "again")).says(f"from {fresh.folder}/kept")
+    ends_equal(fresh.launch("train.py", env={"AGAIN": "1"})).says(f"from {fresh.folder}/kept")

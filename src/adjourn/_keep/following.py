@@ -62,6 +62,7 @@ class Follower:
 
     def place(self) -> bytes:
         """What the source says of the code around this commit."""
+        self.variables.has_committed = True
         frames = self.script.frames()
         sites = list(map(self.script.site, frames))
         key = tuple(map(id, sites))

@@ -78,12 +78,17 @@ class _InWorker:
     script_collate: Callable[[Any], Any]
     token: int
     at_start: list[Random]
+    is_pooled: bool = False  # all workers report as the first
     count: int = 0
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {"worker_init_fn": self.init, "collate_fn": self.collate}
 
     def init(self, worker: int) -> None:
         if self.script_init:
             self.script_init(worker)
-        self._worker, self._generators = worker, Generators([])
+        self._worker, self._generators = 0 if self.is_pooled else worker, Generators([])
         self._unused = self._generators.get()
         if self.at_start:
             self._generators.set(self.at_start[worker])
@@ -126,6 +131,7 @@ class Passes:
         self._kept: dict[str, dict[str, Any]] = {}  # until this process has begun such a pass
         self._generators, self._pid = Generators([]), os.getpid()
         self._patches = contextlib.ExitStack()
+        self._of_stateful = _Workers(1, [], 0, 0)  # only to see whether they draw numbers
         self._unseen_workers: list[str] = []  # the names of loaders
         self.is_on_way_back = False
         self.batches_to_drop = 0  # by `resume()`, which may take it through earlier passes
@@ -138,6 +144,7 @@ class Passes:
         wrap = self._patches.enter_context
         wrap(patch.wrapped(DataLoader, "__iter__", self._iterate))
         wrap(patch.wrapped(dataloader._BaseDataLoaderIter, "__next__", self._fetch))
+        self._warn = warn
         for kind in set(map(type, self._stateful)):
             wrap(patch.wrapped(kind, "__iter__", self._iterate_stateful))
         for iterator, (loader, name) in itertools.product(iterators, self._names.items()):
@@ -172,10 +179,15 @@ class Passes:
         return new
 
     def _iterate_stateful(self, iterate: Callable[[Any], Any], loader: Any) -> Any:
-        iterator = iterate(loader)
-        if os.getpid() == self._pid and any(loader is each for each in self._stateful):
-            loaders.correct_count(loader)
-            self.on_begin()
+        if os.getpid() != self._pid or not any(loader is each for each in self._stateful):
+            return iterate(loader)
+        hooks = _InWorker(
+            loader.worker_init_fn, loader.collate_fn, self._of_stateful.token, [], True
+        )
+        with loaders.swapped(loader, hooks.attributes if loader.num_workers else {}):
+            iterator = iterate(loader)
+        loaders.correct_count(loader)
+        self.on_begin()
         return iterator
 
     def _iterate(self, iterate: Callable[[Any], Any], loader: Any) -> Any:
@@ -239,7 +251,7 @@ class Passes:
         ):
             workers = _Workers(loader.num_workers, states, skipped, loader.prefetch_factor)
             hooks = _InWorker(loader.worker_init_fn, loader.collate_fn, workers.token, states)
-            swapped |= {"worker_init_fn": hooks.init, "collate_fn": hooks.collate}
+            swapped |= hooks.attributes
         if skipped:
             swapped |= loaders.skipping(loader, skipped)
         with loaders.swapped(loader, swapped):
@@ -279,6 +291,11 @@ class Passes:
 
     def get(self) -> dict[str, Any]:
         """The last pass over each loader."""
+        if any(self._of_stateful.latest()):
+            self._warn(
+                "the workers of a StatefulDataLoader draw random numbers, which will be others "
+                "after a restart. Those of a plain DataLoader are kept."
+            )
         states = dict(self._kept)
         for name, each in list(self._passes.items()):
             loader = each.loader()

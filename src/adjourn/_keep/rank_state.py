@@ -270,7 +270,7 @@ class RankState:
 
     def dumps(self, name: str, state: Any) -> bytes:
         is_bounded = name in self._found and name not in self.modules
-        return serialize.dumps(state, self._names, _LARGE_BYTES if is_bounded else float("inf"))
+        return serialize.dumps(state, self._names, _LARGE_BYTES if is_bounded else None)
 
     def loads(self, name: str, note: Note) -> Any:
         def own_state() -> bytes:
@@ -301,6 +301,9 @@ class RankState:
                     "step. Only parameters and optimizers' state are left until a failure."
                 )
         return note
+
+    def generators_at_last_note(self) -> dict[str, bytes]:
+        return self._generators.last
 
     def rates(self) -> list[Any]:
         optimizers = (

@@ -14,7 +14,7 @@ import inspect
 import os
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -42,7 +42,8 @@ class Site:
     code: CodeType
     offset: int
     line: int
-    statement: ast.AST | None  # None if there is no source
+    function: ast.AST | None  # or module; None if there is no source
+    statement: ast.AST | None
     text: str
     name: str  # tells it from the function's other statements
     around_keep: tuple[Loop, ...]  # the loops around it that are also around `keep()`
@@ -69,22 +70,39 @@ class Site:
         return self._assigned(-1, self.line + 1, attributes=True)
 
     def _assigned(self, loop: int, first_line: int, attributes: bool) -> frozenset[str]:
-        names = set()
-        for node in ast.walk(self.loops[loop].node) if self.loops else ():
-            if isinstance(getattr(node, "ctx", None), ast.Store) and node.lineno >= first_line:  # type: ignore[attr-defined]
-                if isinstance(node, ast.Name):
-                    names.add(node.id)
-                elif attributes and isinstance(node, ast.Attribute):
-                    names.add(node.attr)
-                elif attributes and isinstance(node, ast.Subscript):
-                    names.add(getattr(node.slice, "value", ""))
-        return frozenset(names)
+        nodes = ast.walk(self.loops[loop].node) if self.loops else ()
+        return _stored((n for n in nodes if getattr(n, "lineno", 0) >= first_line), attributes)
+
+    def stores(self, first_line: int) -> tuple[frozenset[str], frozenset[str]]:
+        """What its function assigns outside of loops from that line on, and what in loops."""
+        outer = {each.node for each in self.around_keep}
+        outside = [*ast.iter_child_nodes(self.function)] if self.function else []
+        inside: list[ast.AST] = []
+        for node in outside:
+            if isinstance(node, ast.For | ast.While) and node not in outer:
+                inside += ast.walk(node)
+            elif not isinstance(node, ast.FunctionDef | ast.ClassDef):
+                outside += ast.iter_child_nodes(node)
+        later = (each for each in outside if getattr(each, "lineno", 0) >= first_line)
+        return _stored(later, attributes=True), _stored(inside, attributes=True)
 
     @functools.cached_property
     def reads_gradients_below(self) -> bool:
         nodes = ast.walk(self.loops[-1].node) if self.loops else ()
         read = (each for each in nodes if isinstance(each, ast.Attribute) and each.attr == "grad")
         return any(each.lineno > self.line and isinstance(each.ctx, ast.Load) for each in read)
+
+
+def _stored(nodes: Iterable[ast.AST], attributes: bool) -> frozenset[str]:
+    names = set()
+    for node in (each for each in nodes if isinstance(getattr(each, "ctx", None), ast.Store)):
+        if isinstance(node, ast.Name):
+            names.add(node.id)
+        elif attributes and isinstance(node, ast.Attribute):
+            names.add(node.attr)
+        elif attributes and isinstance(node, ast.Subscript):
+            names.add(getattr(node.slice, "value", ""))
+    return frozenset(names)
 
 
 def _is_resume(node: ast.AST) -> bool:
@@ -141,6 +159,15 @@ class Script:
             file = frame.f_code.co_filename
             self._around_keep |= {(file, each.node.lineno) for each in self.site(frame).loops}
         self._sites.clear()
+        self._at_keep = self.sites()
+
+    def assigned_by_set_up(self) -> frozenset[str]:
+        """What the code between `keep()` and the loop assigns, as in `first = state.step`."""
+        codes = [each.code for each in self._at_keep]
+        entered = (each for each in self.sites() if each.loops and each.code not in codes)
+        stores = [*(e.stores(e.line) for e in self._at_keep), *(e.stores(0) for e in entered)]
+        outside, inside = (frozenset[str]().union(*(each[n] for each in stores)) for n in (0, 1))
+        return outside - inside
 
     def owns(self, file: str) -> bool:
         if (is_own := self._is_own.get(file)) is None:
@@ -184,7 +211,8 @@ class Script:
         name = f"{code.co_name}: {text}" + (f" ({twins + 1})" if twins else "")
         found = [_loop(each) for each in around if isinstance(each, ast.For | ast.While)]
         outer = sum((code.co_filename, each.node.lineno) in self._around_keep for each in found)
-        return Site(code, offset, line, statement, text, name, (*found[:outer],), (*found[outer:],))
+        function, loops = around[0] if around else None, ((*found[:outer],), (*found[outer:],))
+        return Site(code, offset, line, function, statement, text, name, *loops)
 
     def sites(self) -> list[Site]:
         return [self.site(frame) for frame in self.frames()]

@@ -112,20 +112,18 @@ class TooLarge(Exception):
 class _Output(io.BytesIO):
     """Ends a pickle early, so that a large value is never copied whole."""
 
-    room: float
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self._limit = limit
 
     def write(self, data: Any) -> int:
-        self.require(len(data))
-        self.room -= len(data)
-        return super().write(data)
-
-    def require(self, count: int) -> None:
-        if count > self.room:
+        if self.tell() + len(data) > self._limit:
             raise TooLarge
+        return super().write(data)
 
 
 class _Pickler(pickle.Pickler):
-    output: _Output
+    limit: int | None
     names: Mapping[int, str]
     check: Callable[[Any], None] | None
 
@@ -139,7 +137,7 @@ class _Pickler(pickle.Pickler):
         elif isinstance(thing, torch.Tensor):
             if hasattr(thing, "to_local"):
                 raise pickle.PicklingError("only modules and optimizers may hold a DTensor")
-            self.output.require(thing.nbytes)
+            self._require_room(thing.nbytes)
             plain = thing.detach().cpu().contiguous()
             data = bytes(bytes_of(plain))
             return tensor_from, (data, str(thing.dtype), tuple(thing.shape), thing.device.type)
@@ -149,10 +147,14 @@ class _Pickler(pickle.Pickler):
             thing, numpy.ndarray | numpy.generic
         ):
             if thing.dtype.kind in "biufc":
-                self.output.require(thing.nbytes)
+                self._require_room(thing.nbytes)
                 shape = thing.shape if isinstance(thing, numpy.ndarray) else None
                 return array_from, (thing.tobytes(), thing.dtype.str, shape)
         return NotImplemented
+
+    def _require_room(self, count: int) -> None:
+        if self.limit is not None and count > self.limit:
+            raise TooLarge
 
 
 class _Forbidden(Refused):
@@ -186,17 +188,21 @@ class _Unpickler(pickle.Unpickler):
         return found
 
 
+def pack(note: Note) -> bytes:
+    """As `dumps`, but quicker."""
+    return pickle.dumps(note, protocol=5)
+
+
 def dumps(
     thing: Any,
     names: Mapping[int, str] = _NONE,
-    limit: float = math.inf,
+    limit: int | None = None,
     check: Callable[[Any], None] | None = None,
 ) -> bytes:
     """`names` has the kept objects, by id. `check` sees all but Python's own kinds of data."""
-    output = _Output()
-    output.room = limit
+    output = io.BytesIO() if limit is None else _Output(limit)
     pickler = _Pickler(output, protocol=5)
-    pickler.output, pickler.names, pickler.check = output, names, check
+    pickler.limit, pickler.names, pickler.check = limit, names, check
     pickler.dump(thing)
     return output.getvalue()
 

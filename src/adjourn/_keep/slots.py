@@ -127,7 +127,8 @@ class Slot:
         mapping, header = self._mapping, entry.pack()
         assert mapping is not None
         mapping[0] = 0  # one byte of its kind, since a kill can come between any two
-        mapping[1 : HEADER_BYTES + len(data)] = header[1:] + data
+        mapping[1:HEADER_BYTES] = header[1:]
+        mapping[HEADER_BYTES : HEADER_BYTES + len(data)] = data
         mapping[0] = header[0]
 
     def clear(self) -> None:

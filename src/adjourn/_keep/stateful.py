@@ -31,6 +31,7 @@ class Generators:
     def __init__(self, devices: Iterable[Any]) -> None:
         self._devices = sorted(devices, key=str)
         self._pickles: dict[str, tuple[Any, bytes]] = {}
+        self.last: dict[str, bytes] = {}  # what `get` has given last
 
     def get(self) -> dict[str, bytes]:
         """A pickle for each kind. This runs several times a step, and most do not change."""
@@ -47,6 +48,7 @@ class Generators:
         if self._devices:
             on_devices = [torch.get_device_module(d).get_rng_state(d) for d in self._devices]
             states["devices"] = serialize.dumps(on_devices)
+        self.last = states
         return states
 
     def _pickled(self, name: str, state: Any, sign: Any) -> bytes:

@@ -207,6 +207,7 @@ class Update:
 
 
 _FINGERPRINT_STEPS, _SETTLING_STEPS = 64, 4
+_ENTRY_BYTES = 1 << 14
 _CAUSE_SECONDS = 1.0  # for the cause to be known, after a backward that has failed
 
 
@@ -249,7 +250,7 @@ class Steps:
         with self._never_failing():
             self._writer.open()
             if restored:
-                self._writer.pin(self.committed, serialize.dumps(restored))
+                self._writer.pin(self.committed, serialize.pack(restored))
             if restored and takes_snapshot:
                 self._writer.snapshot(self.committed._replace(since=self.committed.turn))
                 self._writer.wait_for_mirror()
@@ -305,7 +306,10 @@ class Steps:
         return note | more, is_whole
 
     def _with_entry(self, note: Note) -> Note:
-        return note | {ENTRY: serialize.dumps(self._entry)} if self._follower else note
+        """The entry goes without large buffers. Small ones may count the steps for the loop."""
+        modules = self._small.modules
+        entry = {n: e for n, e in self._entry.items() if n not in modules or len(e) < _ENTRY_BYTES}
+        return note | {ENTRY: serialize.pack(entry)} if self._follower else note
 
     @async_raise.protected
     def on_turn(self) -> None:
@@ -320,7 +324,7 @@ class Steps:
             if is_kept and is_whole and self._turn <= MOST_TURNS:
                 kind, signature = LATER if self._turn > 1 else TURN, self._tensors.signature()
                 header = self.committed._replace(kind=kind, turn=self._turn)
-                self._writer.note(header, serialize.dumps(note))
+                self._writer.note(header, serialize.pack(note))
                 earlier = {turn: each for turn, each in self._places.items() if turn <= 1}
                 self._places = earlier | {self._turn: signature}
 
@@ -338,9 +342,9 @@ class Steps:
             with self._never_failing():
                 self.checks.see(self.step, checks.BATCH, tensors.sample_of(item), key)
 
-    def _see_backward(self, gradient: Any) -> None:
+    def _see_backward(self, gradient: Any, generators: dict[str, Any]) -> None:
         small, see = self._small, functools.partial(self.checks.see, self.step)
-        see(checks.RANDOM, small.parts[rank_state.RANDOM].get(), str(self._backwards))
+        see(checks.RANDOM, generators, str(self._backwards))
         see(checks.RATES, tensors.sample_of(small.rates()), str(self._backwards))
         if sample := tensors.sample_of(gradient):
             see(checks.GRADIENTS, sample, str(self._backwards))
@@ -356,8 +360,8 @@ class Steps:
         with self._never_failing():
             note = self._with_entry(self._make_note()[0])
             note[BACKWARDS] = serialize.dumps(self._backwards)
-            self._writer.note(self._next(BACKWARD), serialize.dumps(note))
-            self._see_backward(gradient)
+            self._writer.note(self._next(BACKWARD), serialize.pack(note))
+            self._see_backward(gradient, self._small.generators_at_last_note())
 
     def on_update(self) -> None:
         if self.backward.has_failed():  # and the script has caught that
@@ -373,7 +377,9 @@ class Steps:
             )
         if not self._backwards and self._tensors.trained:
             with self._never_failing():
-                self._see_backward(self._tensors.trained[-1].grad)
+                # No note is made here, and torch's generator is the one that is quick to read.
+                generators = {"torch": torch.get_rng_state()}
+                self._see_backward(self._tensors.trained[-1].grad, generators)
 
     @async_raise.protected
     def commit(self) -> None:
@@ -446,7 +452,7 @@ class Steps:
         place = {PLACE: self._follower.place()} if self._follower else {}
         for text in self._follower.variables.warnings if self._follower else ():
             self._job.warn(text)
-        data = serialize.dumps(self._with_entry(note) | place)
+        data = serialize.pack(self._with_entry(note) | place)
         self._writer.note(header, data)
         self._entry = note
         if self._classes is not None:

@@ -143,7 +143,7 @@ class Variables:
                 self._links |= dict.fromkeys(own, space.path)
         self._restored |= {(search.PASSED, name) for name in passed}
         self._restored |= {(path, name) for name, path in self._links.items()}
-        self._is_first = True
+        self.has_committed, self._is_first = False, True
         self.get()
         self._is_first = False
 
@@ -178,6 +178,7 @@ class Variables:
         """
         state: dict[str, Any] = {"values": {}, "unkept": {}, "unmade": []}
         self.warnings: list[str] = []
+        self._set_up = frozenset[str]() if self.has_committed else self._script.assigned_by_set_up()
         before, self._clocks = self._clocks, [clock() for clock in _CLOCKS]
         self._since = list(zip(before, self._clocks, strict=True))
         with search.roots(self._script, self._passed) as spaces:
@@ -276,8 +277,12 @@ class Variables:
     def _update(
         self, scope: _Scope, space: Namespace, name: Any, value: Any, frozen: Any, is_new: bool
     ) -> _Variable:
-        if (variable := scope.variables.get(name)) is None:
-            is_changed = self._is_made_by_loop(space, name, frozen, is_new)
+        variable = scope.variables.get(name)
+        is_set_up = name in self._set_up and space.path != search.PASSED
+        # An object that is still the first has changed in place, which the loop may have done.
+        is_set_up &= variable is None or type(frozen) in _SCALARS or variable.identity != id(value)
+        if variable is None or is_set_up:
+            is_changed = not is_set_up and self._is_made_by_loop(space, name, frozen, is_new)
             variable = scope.variables[name] = _Variable(frozen, id(value), is_changed, last=frozen)
             if type(frozen) is float and is_changed:
                 variable.is_clock = self._is_time(frozen) or None

@@ -84,7 +84,7 @@ class WayBack:
         follower.loops.expect(_part(heading, LOOPS, None), self._steer, on_turn, scale)
         self._steer()
         buffers = {name: self.note[name] for name in self._small.modules if name in self.note}
-        inexact = self._small.apply(self._entry | buffers, state.label.step)
+        inexact = self._small.apply(buffers | self._entry, state.label.step)
         self._loaded = self._tensors.signature()
         return inexact
 

@@ -95,8 +95,9 @@ def test_the_scripts_own_state_is_found_wherever_it_is(run):
     class Trainer:
         def __init__(self, keep):
             self.model, self.optimizer = toy()
-            self.epoch, self.name = 0, time.time()
+            self.epoch, self.name = 0, None
             self.state = keep()
+            self.name = str(time.time())  # set-up, which no restart may overrule
         def fit(self, fail):
             name = self.name
             while self.epoch < 4:
