@@ -91,7 +91,7 @@ def test_a_former_standby_retries_is_preempted_and_leaves_its_state_for_the_next
             if "AGAIN" in os.environ:
                 train(objects, state, state.step + 2); check(objects, state.step)
                 continue
-            train(objects, state, 2 + 2 * attempt + 2 * group.attempt)
+            train(objects, state, state.step + 2 + attempt)  # a restart's first step runs again
             if attempt == 0:
                 hold(); rank and kill(); dist.barrier()
             assert not rank or state.step > 4, "a passing fault"

@@ -30,7 +30,7 @@ from adjourn._os.errors import suppress_system_errors
 from adjourn._torch import patch
 
 # What is written below these is a cache, such as a compiled kernel, and is never wrong.
-_CACHING = {"_find_and_load", "_call_impl", "_engine_run_backward", "_next_data"}
+_CACHING = {"_call_impl", "_engine_run_backward", "_next_data"}
 _COMPILERS = "torch/_dynamo/convert_frame", "torch/_inductor", "triton/"
 _NO_FOLDER = None, -1  # as the descriptor that a path is relative to
 
@@ -59,10 +59,11 @@ class Undo:
     def _applies(self) -> bool:
         if self._is_busy or (os.getpid(), internals.thread_id()) != (self._pid, self._thread):
             return False
+        is_in_library = True  # further out, the script itself may be a module that is imported
         for frame in frames.outwards(internals.frame()):
             code = frame.f_code
-            if code.co_name in _CACHING and frames.owner_of(code.co_filename) != frames.USER:
-                # The script itself may be a module that another one imports.
+            is_in_library &= frames.owner_of(code.co_filename) != frames.USER
+            if code.co_name in _CACHING or (is_in_library and internals.is_import(frame)):
                 return False
             if (frames.installed_name(code.co_filename) or "").startswith(_COMPILERS):
                 return False

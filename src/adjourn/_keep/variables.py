@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import inspect
 import io
+import itertools
 import pathlib
 import random
 import sys
@@ -36,7 +37,8 @@ Key = tuple[str, Any]  # the path of a namespace, and a name in it
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 _CONTAINERS = list, tuple, dict, set, frozenset, collections.deque
 _NOT_STATE = type, types.ModuleType, types.FunctionType, types.MethodType, io.IOBase
-_ALWAYS_COMPARED_BYTES = 1 << 12  # of a container that has never changed
+# A larger container that has never changed is sampled at each note, and read whole now and then.
+_ALWAYS_READ_BYTES, _SIGN_ITEMS, _THOROUGH_NOTES = 1 << 12, 1024, 128
 _CLOCKS = time.time, time.monotonic
 _UNSEEN = object()
 
@@ -143,7 +145,7 @@ class Variables:
                 self._links |= dict.fromkeys(own, space.path)
         self._restored |= {(search.PASSED, name) for name in passed}
         self._restored |= {(path, name) for name, path in self._links.items()}
-        self.has_committed, self._is_first = False, True
+        self.has_committed, self._is_first, self._count = False, True, itertools.count()
         self.get()
         self._is_first = False
 
@@ -178,6 +180,7 @@ class Variables:
         """
         state: dict[str, Any] = {"values": {}, "unkept": {}, "unmade": []}
         self.warnings: list[str] = []
+        self._is_thorough = next(self._count) % _THOROUGH_NOTES == 0
         self._set_up = frozenset[str]() if self.has_committed else self._script.assigned_by_set_up()
         before, self._clocks = self._clocks, [clock() for clock in _CLOCKS]
         self._since = list(zip(before, self._clocks, strict=True))
@@ -326,13 +329,13 @@ class Variables:
         if issubclass(kind, torch.Tensor):
             if not tensors.is_ordinary(value) or self._is_view(value):
                 raise _HoldsObjects
-            sign = _Same(value), 0 if value.is_inference() else value._version
+            sign = _sign_of_tensor(value)
         elif issubclass(kind, _CONTAINERS):
-            is_costly = known and (
-                type(known.last) is not bytes or len(known.last) > _ALWAYS_COMPARED_BYTES
-            )
-            if known and is_costly and (not known.is_changed or type(known.last) is _Unkept):
-                sign = id(value), len(value), _first_versions(value)
+            sign = _sign_of_container(value)
+            is_large = known and type(known.last) is _Unkept
+            is_costly = known and type(known.last) is bytes and len(known.last) > _ALWAYS_READ_BYTES
+            if known and not is_large and (known.is_changed or not is_costly or self._is_thorough):
+                known.sign = None
         elif search.is_kept_whole(value):
             if isinstance(value, torch.nn.Module) and not [*value.parameters()]:
                 raise _HoldsObjects
@@ -348,10 +351,7 @@ class Variables:
         try:
             return serialize.dumps(value, limit=MOST_BYTES, check=self._require_plain), sign
         except serialize.TooLarge:
-            if issubclass(kind, _CONTAINERS):
-                change: Any = id(value), len(value), _first_versions(value)
-            else:
-                change = sign or (id(value), serialize.dumps(tensors.sample_of(value)))
+            change = sign or (id(value), serialize.dumps(tensors.sample_of(value)))
             return _Unkept(change, f"it changes and has over {MOST_BYTES >> 20} MiB"), sign
 
     def _is_view(self, tensor: Any) -> bool:
@@ -510,12 +510,24 @@ def _is_same(first: Any, second: Any) -> bool:
     return type(first) is type(second) and (first == second or is_nan)
 
 
-def _first_versions(container: Any) -> list[int]:
+def _sign_of_tensor(tensor: Any) -> tuple[Any, ...]:
+    """Torch counts no change through `.data` or by a collective, so on the CPU we look too."""
+    is_readable = tensor.is_cpu and tensors.is_ordinary(tensor) and tensor.is_contiguous()
+    data = serialize.bytes_of(tensor) if is_readable else memoryview(b"")
+    sample = data[:: len(data) // _SIGN_ITEMS | 1].tobytes()
+    return _Same(tensor), 0 if tensor.is_inference() else tensor._version, sample
+
+
+def _sign_of_container(container: Any) -> tuple[Any, ...]:
     items = container.values() if isinstance(container, dict) else container
-    some = (
-        each for each, _ in zip(items, range(4), strict=False) if isinstance(each, torch.Tensor)
-    )
-    return [0 if each.is_inference() else each._version for each in some]
+    if isinstance(items, list | tuple):
+        some = items[:: len(items) // _SIGN_ITEMS + 1]
+    else:
+        some = list(itertools.islice(items, _SIGN_ITEMS))
+    first = [_sign_of_tensor(each) for each in some[:4] if isinstance(each, torch.Tensor)]
+    # Numbers go by their value, since a new one often gets the address of the one it replaces.
+    marks = some if some and {*map(type, some)} <= _SCALARS else list(map(id, some))
+    return id(container), len(container), first, list(marks)
 
 
 class _Same:

@@ -113,7 +113,7 @@ def test_the_scripts_own_state_is_found_wherever_it_is(run):
         model, optimizer = toy()
         stats, worst, scores, totals = {"sum": 0.0}, 0.0, [], Totals()
         mean, recent, running = torchmetrics.MeanMetric(), collections.deque(maxlen=3), torch.zeros(())
-        alias = running
+        alias, counts, smooth = running, [0.5] * 1000, torch.zeros(3)
         state = keep(stats=stats, worst=worst, patience=5)
         for number in range(state.step, 10):
             fail()
@@ -123,7 +123,8 @@ def test_the_scripts_own_state_is_found_wherever_it_is(run):
             worst = max(worst, loss.item())
             scores.append(Score(loss.item(), number)); recent.append(number)
             mean.update(loss.detach()); running += loss.detach()
-        return stats, worst, scores, totals, state.patience, mean.compute(), recent, alias
+            counts[number] += 1; smooth.data.lerp_(loss.detach(), 0.5)
+        return stats, worst, scores, totals, state.patience, mean.compute(), recent, alias, sum(counts), smooth
     compare(passed)
 
     def grows(keep, fail, resumes):
