@@ -27,8 +27,10 @@ from job import Job
 from starter import Starter
 
 HEALTHY_STEPS = 12
-# Any line of adjourn's, but those with which nodes meet and a spare leaves.
-ALARM = re.compile("adjourn: (?!waiting|the job has its|the job has ended without this node$)")
+# Any line of adjourn's, but those with which nodes meet, a spare leaves, and keep() begins.
+ALARM = re.compile(
+    r"adjourn: (?!waiting|the job has its|the job has ended without this node$|keep\(\): keeping )"
+)
 
 
 def strike(job, fault, rng):

@@ -12,11 +12,14 @@ from typing import Any
 
 from adjourn._control.messages import Keeping
 from adjourn._group import events, exceptions
+from adjourn._group.signals import delay
 from adjourn._keep import start, training
 from adjourn._keep.context import RankContext
 from adjourn._keep.script import Script
 from adjourn._model.cause import AdjournError, Cause
 from adjourn._os import console, threads
+
+_TRACEBACK_SECONDS = 5.0
 
 
 @contextlib.contextmanager
@@ -30,7 +33,9 @@ def _watching_exit(is_stopping: Callable[[], bool], takes_sigterm: bool) -> Iter
     def on_uncaught(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        before(kind, error, trace)
+        # Torch's hook points `sys.stderr` at a buffer, in which a save's lines would be lost.
+        with delay.held_back([signal.SIGTERM] if takes_sigterm else [], _TRACEBACK_SECONDS):
+            before(kind, error, trace)
         if not console.is_interactive():
             events.ending(events.Ending(None, error=error))
 

@@ -109,6 +109,24 @@ def test_under_torchrun_a_killed_ranks_notes_are_with_its_peer(run):
 
 
 @pytest.mark.slow
+def test_a_sigterm_while_the_traceback_is_printed_loses_no_line(run):
+    """Torchrun sends one about then, and torch's hook has replaced `sys.stderr` meanwhile."""
+    source = """
+        class Stopping(Exception):
+            def __str__(self):
+                signal.raise_signal(signal.SIGTERM)
+                return "the script's own error"
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        objects = build()
+        state = adjourn.keep(**objects, folder="kept")
+        train(objects, state, 3)
+        raise Stopping
+    """
+    job = run.start(sys.executable, toy_script(run, source)).ends(-signal.SIGTERM)
+    job.says("Stopping: the script's own error", "step 3 is saved in")
+
+
+@pytest.mark.slow
 def test_should_stop_saves_although_the_function_has_returned(run):
     source = """
         def main(group):
