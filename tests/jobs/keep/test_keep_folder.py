@@ -100,6 +100,7 @@ def test_under_torchrun_a_killed_ranks_notes_are_with_its_peer(run):
         train(objects, state, 8, lambda *now: is_first and rank and now == ("start", 5) and kill())
         check(objects, 8)
         dist.destroy_process_group()
+        os._exit(0)  # DDP keeps gloo's threads alive, and one may abort in interpreter shutdown
         """,
     )
     command = BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"
