@@ -63,8 +63,8 @@ class Follower:
     def place(self) -> bytes:
         """What the source says of the code around this commit."""
         self.variables.has_committed = True
-        frames = self.script.frames()
-        sites = list(map(self.script.site, frames))
+        calls = self.script.calls()[::-1]
+        sites = [each.site for each in calls]
         key = tuple(map(id, sites))
         if key not in self._places:
             innermost = next((each for each in sites if each.loops), None)
@@ -75,9 +75,9 @@ class Follower:
                     "assigned_below": innermost.assigned_below if innermost else frozenset(),
                     "reads_gradients": any(each.reads_gradients_below for each in inside),
                     "loop_variables": [
-                        (search.path_of(frame), name)
-                        for frame, site in zip(frames, sites, strict=True)
-                        for loop in site.loops
+                        (search.path_of(call), name)
+                        for call in calls
+                        for loop in call.site.loops
                         for name in loop.variables
                         if loop.is_for and not loop.is_resumed and name != "_"
                     ],

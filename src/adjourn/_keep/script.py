@@ -138,6 +138,15 @@ def _earlier_twins(around: list[ast.AST], text: str) -> int:
     return sum(e.lineno < own.lineno and e not in excluded and _text(e) == text for e in alike)
 
 
+class Call(NamedTuple):
+    frame: FrameType
+    site: Site
+    name: str  # under which its variables are kept
+
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE  # so one call may have several callers
+
+
 class Script:
     """Make this in `keep()`. The script is the user's code, and the package that has called it."""
 
@@ -160,6 +169,7 @@ class Script:
             self._around_keep |= {(file, each.node.lineno) for each in self.site(frame).loops}
         self._sites.clear()
         self._at_keep = self.sites()
+        self._names_at_keep = {each.code.co_name for each in self._at_keep}
 
     def assigned_by_set_up(self) -> frozenset[str]:
         """What the code between `keep()` and the loop assigns, as in `first = state.step`."""
@@ -216,6 +226,21 @@ class Script:
 
     def sites(self) -> list[Site]:
         return [self.site(frame) for frame in self.frames()]
+
+    def calls(self) -> list[Call]:
+        """Outermost first.
+
+        A function that has led to `keep()`, such as a timer or a decorator's wrapper, may be called
+        again around the loop. The variables of the two calls have nothing to do with each other.
+        """
+        found, at_keep, is_same_call = [], reversed(self._at_keep), True
+        for frame in reversed(self.frames()):
+            site, code = self.site(frame), frame.f_code
+            is_another = not (is_same_call or code.co_flags & _SUSPENDS)
+            is_again = is_another and code.co_name in self._names_at_keep
+            found.append(Call(frame, site, f"{code.co_name} again" if is_again else code.co_name))
+            is_same_call = is_same_call and site is next(at_keep, None)
+        return found
 
     def training(self) -> "Training":
         """Call this in `keep()`."""

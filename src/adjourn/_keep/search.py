@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from adjourn._keep import loaders, tensors
-from adjourn._keep.script import Script, Site, is_ours, variables_of
+from adjourn._keep.script import Call, Script, Site, is_ours, variables_of
 from adjourn._os import frames
 
 DEEPEST, MOST_ITEMS = 4, 256  # of the objects and containers that are looked into
@@ -108,22 +108,22 @@ def roots(
     """
     selves, others, modules = [], [], {}
     with contextlib.ExitStack() as stack:
-        for frame in reversed(script.frames()):
-            site, shared = script.site(frame), frame.f_globals
+        for call in script.calls():
+            frame, site, shared = call.frame, call.site, call.frame.f_globals
             names = stack.enter_context(variables_of(frame, to_change))
             if names is shared:
                 modules[id(shared)] = Namespace(_path_of_module(frame), shared, 0, site)
                 continue
             modules.setdefault(id(shared), Namespace(_path_of_module(frame), shared))
-            others.append(Namespace(path_of(frame), names, 0, site))
+            others.append(Namespace(path_of(call), names, 0, site))
             if (kind := type(names.get("self"))) in script.classes:
                 selves.append(inside(names["self"], f"{kind.__name__}:self.", 0, script))
         yield [*filter(None, selves), *modules.values(), *others, Namespace(PASSED, passed)]
 
 
-def path_of(frame: FrameType) -> str:
-    name = frame.f_code.co_name
-    return _path_of_module(frame) if name == "<module>" else f"{name}:"
+def path_of(call: Call) -> str:
+    is_module = call.frame.f_code.co_name == "<module>"
+    return _path_of_module(call.frame) if is_module else f"{call.name}:"
 
 
 def _path_of_module(frame: FrameType) -> str:

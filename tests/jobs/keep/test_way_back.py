@@ -375,3 +375,23 @@ def test_status_shows_the_step_and_what_is_not_protected(run):
         facts = json.loads(run.command("status", "--json", job.process.pid).ends(0).output)["keep"]
         assert (facts["step"], facts["protected"]) == (3, bool(restarts))
         job.send(signal.SIGTERM).ends(143)
+
+
+def test_a_helper_around_both_keep_and_the_loop_keeps_its_own_arguments(run):
+    source = """
+    def timed(name, function):
+        result = function()
+        return name, result
+    def work(keep, fail):
+        model, optimizer = toy()
+        first, state = timed("set-up", keep)
+        def train():
+            for _ in state.resume(range(9)):
+                fail()
+                step(model, optimizer)
+                state.commit()
+        return first, timed("training", train), model.weight
+    compare(work)
+    """
+    job = ends_equal(compared(run, source), ranks=1)
+    job.says("resuming at step 6").never_says("not exact")
