@@ -36,7 +36,8 @@ def numbered(numbering: Any) -> tuple[Any, int]:
 
 def stateful(loader: Any) -> Stateful:
     if "synchronized_generator" in vars(loader):
-        return _accelerates_loader(loader)
+        prepared = _Prepared(loader)
+        return Stateful(prepared.get, prepared.load, is_shared=False)
 
     def get() -> dict[str, Any]:
         # Asked for its state before its first pass, it would start workers and draw a seed.
@@ -71,8 +72,16 @@ def _set_position(loader: Any, state: Any) -> None:
     inner._get_iterator = once
 
 
+def head_for(loader: Any, state: Any) -> None:
+    """The way back will end at that state."""
+    if prepared := _Prepared.of(loader):
+        prepared.target = state
+
+
 def move_to(loader: Any, state: Any) -> None:
-    """For a `StatefulDataLoader` that the script is reading: it goes on from that state."""
+    """For a loader that the script may be reading: it goes on from that state."""
+    if prepared := _Prepared.of(loader):
+        return prepared.move_to(state)
     old = None if is_accelerates(loader) else getattr(loader, "_iterator", None)
     if old is not None and state["position"] and not old._finished:
         if old._num_yielded != _yielded(state["position"]):
@@ -154,36 +163,51 @@ def swapped(loader: Any, attributes: dict[str, Any]) -> Iterator[None]:
         vars(loader).update(before)
 
 
-def _accelerates_loader(loader: Any) -> Stateful:
-    """Its own state lacks the epoch, the shuffle's generator and the batch that it reads ahead."""
-    inner = loader.base_dataloader
-    position, epoch = Position([inner]), None
+class _Prepared:
+    """Accelerate's loader. Its own state lacks the epoch, the shuffle and the batch read ahead."""
 
-    def start() -> Any:
-        return type(inner).__iter__(inner)
+    def __init__(self, loader: Any) -> None:
+        self._loader, self._inner = loader, loader.base_dataloader
+        self._position, self._epoch = Position([self._inner]), None
+        self._is_read = False
+        self.target: dict[str, Any] | None = None  # its state where the way back ends
+        self._inner.__iter__ = self  # Accelerate calls it by name
 
-    def iterate() -> Iterator[Any]:
-        nonlocal epoch
-        if position.kept and epoch == loader.iteration:
-            iterator, ahead = position.resume(start)
+    @staticmethod
+    def of(loader: Any) -> "_Prepared | None":
+        found = vars(getattr(loader, "base_dataloader", loader)).get("__iter__")
+        return found if isinstance(found, _Prepared) else None
+
+    def _start(self) -> Any:
+        return type(self._inner).__iter__(self._inner)
+
+    def __call__(self) -> Iterator[Any]:
+        loader, position, self._is_read = self._loader, self._position, True
+        is_last_pass = self.target and self.target["epoch"] == loader.iteration
+        position.target = self.target["progress"] if self.target and is_last_pass else {}
+        if position.kept and self._epoch == loader.iteration:
+            iterator, ahead = position.resume(self._start)
             loader.iteration += not ahead  # Accelerate does not count an epoch that is empty
             return itertools.chain(ahead, iterator)
-        epoch = loader.iteration
+        self._epoch = loader.iteration
         position.begin()
-        return position.follow(start())
+        return position.follow(self._start())
 
-    def load(state: dict[str, Any]) -> None:
-        nonlocal epoch
-        epoch, loader.iteration = state["epoch"], state["iteration"]
-        position.load(state)
-        if epoch is not None and hasattr(inner, "next_iter_state"):
+    def get(self) -> dict[str, Any]:
+        return self._position.get() | {"epoch": self._epoch, "iteration": self._loader.iteration}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self._epoch, self._loader.iteration = state["epoch"], state["iteration"]
+        self._position.load(state)
+        if self._epoch is not None and hasattr(self._inner, "next_iter_state"):
             # Only a first epoch gets the iterator that `prepare` made, and so draws no seed.
-            inner.load_state_dict({})
+            self._inner.load_state_dict({})
 
-    inner.__iter__ = iterate  # Accelerate calls it by name
-    return Stateful(
-        lambda: position.get() | {"epoch": epoch, "iteration": loader.iteration}, load, False
-    )
+    def move_to(self, state: dict[str, Any]) -> None:
+        if not self._is_read:  # the way back has left out its pass, as it may an evaluation
+            self.load(state)
+        if serialize.equal(state, self.target):
+            self.target, self._position.target = None, {}
 
 
 class Position:
@@ -196,6 +220,9 @@ class Position:
     def __init__(self, loaders: list[Any]) -> None:
         self.loaders = loaders
         self.kept: dict[str, Any] = {}  # the epoch that is yet to be resumed
+        # The epoch where the way back ends. That way may leave out code that draws numbers, and
+        # still the shuffle and the batch that is read ahead must be those of the first run.
+        self.target: dict[str, Any] = {}
         self._epoch: dict[str, Any] = {}
         self._random = Generators([])
 
@@ -220,6 +247,8 @@ class Position:
     def begin(self, skipped: int = 0) -> None:
         """Call this before the epoch's iterator is made, which leaves out `skipped` batches."""
         self.kept = {}
+        if self.target:
+            self._go_to_start(self.target)
         self._epoch = {
             "start": serialize.dumps([self._random.get(), generator_states(self.loaders)]),
             "had_workers": [getattr(each, "_iterator", None) is not None for each in self.loaders],
@@ -228,12 +257,20 @@ class Position:
             "states": [],  # of a stateful loader, before the last two fetches
         }
 
+    def _go_to_start(self, epoch: dict[str, Any]) -> None:
+        at_start, own_at_start = serialize.loads(epoch["start"])
+        self._random.set(at_start)
+        set_generators(self.loaders, own_at_start)
+
     def follow(self, iterator: Iterator[Any]) -> Iterator[Any]:
         epoch, stateful = self._epoch, self._stateful()
         if stateful is not None and not epoch["fetches"]:
             correct_count(stateful)
 
         def fetch(_: None) -> Any:
+            if (target := self.target) and epoch["fetches"] in (0, target["fetches"] - 1):
+                is_last = epoch["fetches"] == target["fetches"] - 1
+                self._random.set(target["last"] if is_last else serialize.loads(target["first"]))
             epoch["last"] = self._random.get()
             if not epoch["fetches"]:
                 epoch["first"] = serialize.dumps(epoch["last"])
@@ -255,9 +292,7 @@ class Position:
                 if getattr(inner, "persistent_workers", False) and not epoch["states"]:
                     # Only an epoch that starts the workers draws a seed for them.
                     inner._iterator = iter(inner) if had_workers else None
-            at_start, own_at_start = serialize.loads(epoch["start"])
-            self._random.set(at_start)
-            set_generators(self.loaders, own_at_start)
+            self._go_to_start(epoch)
             count = self._skip(epoch, stack)
             iterator, batches = start(), []
             for index in range(count):

@@ -364,6 +364,12 @@ class RankState:
                 inexact.append(f"{name} is left as the script has made it")
         return inexact
 
+    def head_for(self, note: Note) -> None:
+        """Tells the loaders where the way back ends."""
+        for name, each in self._objects.items():
+            if isinstance(each, DataLoader) and name in note:
+                loaders.head_for(each, self.loads(name, note))
+
     def set_again(self, note: Note) -> list[str]:
         """At a place on the way back. Gives what is not exact.
 

@@ -85,6 +85,7 @@ class WayBack:
         self._steer()
         buffers = {name: self.note[name] for name in self._small.modules if name in self.note}
         inexact = self._small.apply(buffers | self._entry, state.label.step)
+        self._small.head_for(self.note)
         self._loaded = self._tensors.signature()
         return inexact
 

@@ -395,3 +395,37 @@ def test_a_helper_around_both_keep_and_the_loop_keeps_its_own_arguments(run):
     """
     job = ends_equal(compared(run, source), ranks=1)
     job.says("resuming at step 6").never_says("not exact")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", [(False, False), (True, False), (False, True)], ids=str)
+def test_accelerates_loader_goes_on_from_every_step_of_an_epoch(run, variant):
+    pytest.importorskip("accelerate")
+    source = """
+    from accelerate import Accelerator, DataLoaderConfiguration
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self): return 6
+        def __getitem__(self, index): return torch.randn(4) + index
+    def work(keep, fail, is_seedable, is_stateful):
+        model, optimizer = toy()
+        settings = DataLoaderConfiguration(
+            use_seedable_sampler=is_seedable, use_stateful_dataloader=is_stateful
+        )
+        loaders = DataLoader(Noisy(), 2, shuffle=True), DataLoader(Noisy(), 2)
+        loader, held_out = Accelerator(cpu=True, dataloader_config=settings).prepare(*loaders)
+        more = {"held_out": held_out} if is_stateful else {}
+        state = keep(model=model, optimizer=optimizer, loader=loader, **more)
+        for epoch in range(loader.iteration, 4):
+            for x in loader:
+                step(model, optimizer, x)
+                state.commit()
+                fail()
+                if state.step % 3 == 1:
+                    list(held_out)
+            list(held_out)
+        return model.weight.tolist(), loader.iteration
+    for at in range(1, 6):
+        compare(work, *VARIANT, at=at)
+    """
+    job = compared(run, source.replace("VARIANT", repr(variant))).ends(0)
+    assert job.never_says("DIFFERENT", "not exact").output.count("equal\n") == 5
