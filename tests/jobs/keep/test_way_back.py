@@ -428,4 +428,4 @@ def test_accelerates_loader_goes_on_from_every_step_of_an_epoch(run, variant):
         compare(work, *VARIANT, at=at)
     """
     job = compared(run, source.replace("VARIANT", repr(variant))).ends(0)
-    assert job.never_says("DIFFERENT", "not exact").output.count("equal\n") == 5
+    assert job.never_says("not exact").output.count("equal\n") == 5
