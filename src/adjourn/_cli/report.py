@@ -26,7 +26,9 @@ def _as_json(told: Story) -> dict[str, Any]:
         "started": told.started,
         "ended": told.ended,
         "runs": len(told.run_starts) or 1,
+        "runs_without_end": told.unended_runs,
         "attempts": told.attempts,
+        "repeated_steps": told.repeated_steps,
         "seconds": {phase: round(each, 3) for phase, each in seconds.items() if whole},
         "shares": {phase: round(each / whole, 4) for phase, each in seconds.items() if whole},
         "failures": [

@@ -90,16 +90,31 @@ class Training:
     """Names the kept state of one call of `keep()`."""
 
     name: str
-    directory: str  # where it is written, or empty
+    folder: str  # as it was passed, or empty
 
 
 @dataclass(frozen=True)
 class Keeping(Message):
     training: Training
-    folder: str  # whose lock the launcher is to hold, or empty
-    launcher: str  # its name in that folder's record
+    directory: str  # where in its folder it is written
+    launcher: str  # its name in the record there
     step: int  # at which it begins
     gap: str  # a fault that the state is not protected from, or empty
+
+
+@dataclass(frozen=True)
+class WriteFolder(Message):
+    """The rank has taken a snapshot, which is held until the launcher has written it."""
+
+    training: Training
+
+
+@dataclass(frozen=True)
+class SecondCopy(Message):
+    """The rank's state has lost its copy on another node, or has one again."""
+
+    text: str
+    is_missing: bool
 
 
 # From `keep()` to the launcher, on a connection of its own
@@ -316,6 +331,8 @@ FromRank = (
     | Notice
     | Restore
     | Keeping
+    | WriteFolder
+    | SecondCopy
     | Activity
     | StepsReply
     | StopRequest

@@ -24,6 +24,11 @@ def loaded_path(folder: str) -> str:
     return os.path.join(folder, "loaded")
 
 
+def saving_path(folder: str) -> str:
+    """Ranks lock it while they hold a state that they would save if their launcher were killed."""
+    return os.path.join(folder, "saving")
+
+
 def socket_path(folder: str) -> str:
     return os.path.join(folder, "control")
 

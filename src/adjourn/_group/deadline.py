@@ -53,6 +53,12 @@ class CloseDeadline:
         self._deadline.set(hold.bound + self._seconds_after_failure())
         self._tick()
 
+    def allow_for_hold(self) -> None:
+        """For one that was taken just after `arm`."""
+        if self._allowance and hold.bound and not self._was_held:
+            self._was_held = True
+            self._deadline.set(max(hold.bound + self._seconds_after_failure(), self.remaining()))
+
     def begin_clean_up(self) -> None:
         """The program's own `finally` blocks or hooks are running."""
         if self._allowance and self._may_extend:

@@ -227,8 +227,9 @@ class Guard:
         outcome, error = self.state.outcome, self._error
         match action:
             case Action.ARM_DEADLINE:
+                self.deadline.arm()  # first, since the listener may block
                 events.cause_known(self.state.cause)
-                self.deadline.arm()
+                self.deadline.allow_for_hold()
             case Action.REPORT_CAUSE if outcome:
                 self.agreement.report(outcome)
             case Action.RAISE_CAUSE:

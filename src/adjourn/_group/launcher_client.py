@@ -53,6 +53,7 @@ class LauncherClient:
         self.config, self._displaces = config, displaces
         self.cause: Cause | None = None
         self.ended = sync.Event()
+        self.is_killed = False
         self.shutdown: Shutdown | None = None
         self.runs_script = False  # `_launch/script/run.py` is beneath the script, and will exit
         self.is_wrapped = False  # or a wrapper has started it, and `script/wrapped.py` is in place
@@ -126,7 +127,7 @@ class LauncherClient:
         if self.is_refused:
             return
         # This is how other machines hear of it at once. Here, the keeper is about to end us.
-        rank = self.config.rank
+        rank, self.is_killed = self.config.rank, True
         self._end(Cause("lost", (rank,), f"lost rank {rank}: its launcher was killed"))
 
     def _handle(self, message: Message) -> None:

@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import dis
+import fcntl
 import os
 import signal
 import sys
@@ -10,14 +12,16 @@ from dataclasses import replace
 from types import FrameType, TracebackType
 from typing import Any
 
-from adjourn._control.messages import Keeping
+from adjourn._control import variables
+from adjourn._control.messages import Keeping, WriteFolder
 from adjourn._group import events, exceptions
 from adjourn._group.signals import delay
-from adjourn._keep import start, training
+from adjourn._keep import folder_saves, ownership, start, training
 from adjourn._keep.context import RankContext
 from adjourn._keep.script import Script
+from adjourn._keep.slots import Slot
 from adjourn._model.cause import AdjournError, Cause
-from adjourn._os import console, threads
+from adjourn._os import console, internals, threads
 
 _TRACEBACK_SECONDS = 5.0
 
@@ -68,6 +72,41 @@ def _watching_exit(is_stopping: Callable[[], bool], takes_sigterm: bool) -> Iter
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
+@contextlib.contextmanager
+def _outliving_launcher(job_folder: str) -> Iterator[None]:
+    """If the launcher is killed meanwhile, the keeper leaves this rank the time to save."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # the job's folder was removed, so it gets 3 s
+            path = variables.saving_path(job_folder)
+            file = Slot(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+            stack.callback(file.close)
+            fcntl.lockf(file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        yield
+
+
+def _finish_at_exit(own: training.Training) -> None:
+    """Without a launcher, rank 0 marks the folder as finished if the program runs to its last line.
+
+    A program that calls `sys.exit()`, or handles SIGTERM itself, may have stopped early.
+    """
+    outermost, pid = internals.frame(), os.getpid()
+    while outermost.f_back:
+        outermost = outermost.f_back
+
+    def finish() -> None:
+        handler = signal.getsignal(signal.SIGTERM)
+        if callable(handler) and not getattr(handler, "__module__", "").startswith("adjourn."):
+            return
+        has_returned = dis.opname[outermost.f_code.co_code[outermost.f_lasti]].startswith("RETURN")
+        if has_returned and os.getpid() == pid and not (own.has_failed or own.job.is_stopping()):
+            with contextlib.suppress(OSError):  # the next job then says that it resumes
+                name = training.launcher_name(own.job)
+                folder_saves.watched(lambda progress: ownership.finish(own.claim.directory, name))
+
+    if threads.in_main_thread():
+        atexit.register(finish)
+
+
 class ActiveState:
     """Making this ends the state before it, and restores the new one."""
 
@@ -80,9 +119,16 @@ class ActiveState:
         if isinstance(earlier := events.listener, ActiveState):
             earlier._finish()
         self._training = own = training.begin(options, contents, caller, job)
-        options = replace(options, folder=own.name.directory)
+
+        def write_folder() -> None:
+            if job.launcher:
+                job.launcher.send(WriteFolder(own.name))
+
+        options = replace(options, folder=own.claim.directory)
         try:
-            started = start.start(options, contents, caller, own.memory, own.first_run, job)
+            started = start.start(
+                options, contents, caller, own.memory, own.claim, write_folder, job
+            )
         except BaseException:
             own.abandon()
             raise
@@ -92,6 +138,10 @@ class ActiveState:
         if not (job.launcher and job.launcher.runs_script):
             takes_sigterm = bool(options.folder) and not job.launcher
             self._watching.enter_context(_watching_exit(job.is_stopping, takes_sigterm))
+        if options.folder and job.launcher:
+            self._watching.enter_context(_outliving_launcher(job.job_folder))
+        elif own.claim.record:
+            _finish_at_exit(own)
         events.listener = self
         own.confirm(started.repeat)
         self._tell_launcher(started.gap, is_news=True)
@@ -104,7 +154,7 @@ class ActiveState:
         own, launcher = self._training, self._job.launcher
         if launcher and (is_news or gap != self._gap):
             self._gap = gap
-            launcher.send(Keeping(own.name, own.folder, own.memory.name, self.step, gap))
+            launcher.send(Keeping(own.name, own.claim.directory, own.memory.name, self.step, gap))
 
     def _require_started(self, call: str) -> start.Started:
         if self._started is None:
@@ -173,6 +223,8 @@ class ActiveState:
         if os.getpid() == self._pid and not self._job.is_stopping():
             self._say_if_astray()
             self._watching.close()
+            if self._started and (saves := self._started.saver.folder):
+                saves.stop()  # a thread that is inside torch would abort interpreter shutdown
 
     def _finish(self) -> None:
         """The script has called `keep()` again."""

@@ -6,8 +6,8 @@ These are pure functions, so every rank reaches the same choice from the same he
 import math
 import struct
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 # Copies hold the parameters and the optimizers' state.
@@ -18,17 +18,20 @@ BACKWARD = "backward"  # made before the step's last gradient left the rank
 COMMIT = "commit"
 TURN, LATER = "turn", "later"  # made at the first turn of a loop after the commit, and at the last
 PINNED = "pinned"  # the note of a place that has a copy, which later ones do not overwrite
-# Records are about a state, and never leave their node's memory.
+# Records are about a state. Only the last two are sent to other nodes.
 FAILURE = "failure"
 CHECK = "check"  # samples of the step that was in flight, to compare with when it runs again
 UNDO = "undo"  # the files that a repeated step has overwritten
 FINISHED = "finished"  # the script has gone on to another `keep()`
+CLAIM = "claim"  # what this job has found in `folder=`, for a restart that cannot reach it
+PLAN = "plan"  # rank 0 has chosen this step for the next snapshot
+VOID = "void"  # some rank has not taken this step's snapshot, so the rest of it is useless
 
 COPIES, NOTES = (WEIGHTS, SHARD), (BACKWARD, COMMIT, TURN, LATER, PINNED)
-RECORDS = FAILURE, CHECK, UNDO, FINISHED
+RECORDS = FAILURE, CHECK, UNDO, FINISHED, CLAIM, PLAN, VOID
 MOST_TURNS = 0xFFFF
 
-_HEADER = struct.Struct("<8s6qd?2H3x")
+_HEADER = struct.Struct("<8s6qd?2H2?x")
 HEADER_BYTES = _HEADER.size
 
 
@@ -52,6 +55,9 @@ class Header(NamedTuple):
     # The places after a commit are numbered: 0 is the commit, and each turn of a loop adds one.
     turn: int = 0  # of a note; for a copy, the last at which the tensors were as it has them
     since: int = 0  # for a copy, the first
+    # Nothing overwrites a slot that has one of these.
+    is_aside: bool = False  # a restart has gone back to an older state, and this is the furthest
+    is_held: bool = False  # it is on its way to the folder
 
     @property
     def label(self) -> Version:
@@ -76,7 +82,6 @@ class Refused(Exception):
 
 
 FOLDER = -1
-FALL_BACK_AT, STOP_AT = 2, 3  # failures of one step
 # GPUs may round a sum differently, so replicas can drift apart in their last bits.
 _TOLERANCE = 1e-6
 
@@ -102,6 +107,10 @@ class Candidate:
         return [each for kind in kinds for each in self.found.get((kind, rank), [])]
 
     @property
+    def has_all_notes(self) -> bool:
+        return all(map(self.committed, range(self.size)))
+
+    @property
     def replicas_agree(self) -> bool:
         by_step = defaultdict(list)
         for entry, _ in (each for some in self.found.values() for each in some):
@@ -120,8 +129,11 @@ def agree(fingerprints: list[float]) -> bool:
 def candidates(found: Iterable[Located]) -> list[Candidate]:
     """The newest first."""
     groups: dict[tuple[Version, int], list[Located]] = defaultdict(list)
+    void = set()
     for each in found:
-        if each.entry.kind not in RECORDS:
+        if each.entry.kind == VOID:
+            void.add(each.entry.label)
+        elif each.entry.kind not in RECORDS:
             groups[each.entry.label, each.entry.size].append(each)
     whole = []
     for (label, size), parts in sorted(groups.items(), reverse=True):
@@ -129,7 +141,33 @@ def candidates(found: Iterable[Located]) -> list[Candidate]:
             _at_turn(label, size, parts, n) for n in {each.entry.turn for each in parts} | {0}
         )
         whole += sorted(filter(None, places), key=_preference)[-1:]
-    return whole
+    return [each for each in whole if each.label not in void or each.has_all_notes]
+
+
+def furthest(states: Iterable[Candidate]) -> Version | None:
+    """The state with the most steps is never erased, even if a later run has refused it."""
+    return max((each.label for each in states), key=lambda label: label[::-1], default=None)
+
+
+def slot_to_overwrite(held: list[Header | None], label: Version, void: Collection[Version]) -> int:
+    """Chooses among the slots of one kind and rank. It spares the newest whole entry if it can.
+
+    An empty slot is taken last, so the third gets memory only while another is protected.
+    """
+    labels = {index: each.label for index, each in enumerate(held) if each}
+    if label in labels.values():
+        return next(index for index in labels if labels[index] == label)
+    usable = [i for i, each in enumerate(held) if not (each and (each.is_aside or each.is_held))]
+    whole = [e.label for e in held if e and not e.is_aside and e.label not in void]
+
+    def worth(index: int) -> tuple[int, Version | int]:
+        if index not in labels:
+            return 2, index
+        if labels[index] in void:
+            return 0, index
+        return 3 if labels[index] == max(whole) else 1, labels[index]
+
+    return min(usable or [i for i, e in enumerate(held) if e and e.is_held] or [0], key=worth)
 
 
 def _at_turn(label: Version, size: int, parts: list[Located], turn: int) -> Candidate | None:
@@ -148,7 +186,7 @@ def _preference(state: Candidate) -> tuple[int, int]:
     """The last turn that all ranks have reached, or else the commit: one rank may be behind."""
     if not state.turn:
         return 1, 0
-    return 2 if all(map(state.committed, range(state.size))) else 0, state.turn
+    return 2 if state.has_all_notes else 0, state.turn
 
 
 def by_preference(found: list[Located], leader: int, rank: int) -> list[Located]:
@@ -174,31 +212,3 @@ def mirrors(hosts: list[str], leaders: list[int]) -> list[int] | None:
         for index, rank in enumerate(node)
     }
     return [chosen[rank] for rank in range(len(hosts))]
-
-
-@dataclass(frozen=True)
-class Failure:
-    """The furthest exception so far."""
-
-    run: int
-    step: int
-    error: str  # its type and line
-    restored: int | None  # the step of the kept state that the run began from
-    count: int = 1
-
-
-def after_failure(last: Failure | None, new: Failure) -> Failure:
-    if last is None or new.step > last.step:
-        return new
-    has_fallen_back = last.count >= FALL_BACK_AT
-    if (new.step, new.error) == (last.step, last.error):
-        if has_fallen_back or new.restored is not None:
-            return replace(new, count=last.count + 1)
-    return last if has_fallen_back else new
-
-
-def is_under_suspicion(label: Version, failure: Failure | None) -> bool:
-    """Whether a step has failed again after a restore of this state, or of an earlier one."""
-    if failure is None or failure.count < FALL_BACK_AT or failure.restored is None:
-        return False
-    return label.run <= failure.run and label.step >= failure.restored

@@ -34,6 +34,8 @@ class Checks:
     def see(self, step: int, what: str, sample: Any, which: str = "") -> None:
         self._seen.setdefault(step, {})[what] = which, sample
         which_before, before = self._expected.get(step, {}).get(what, (None, None))
+        if what == GRADIENTS and not all(each.isfinite().all() for each in before or ()):
+            return  # the first run was spoiled, which may be why the step runs again
         if which_before == which and self._found.get(what) != "different":
             now = serialize.loads(serialize.dumps(sample), on_cpu=True)
             self._found[what] = _compare(what, before, now)

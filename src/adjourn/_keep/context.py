@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from adjourn._control import variables
+from adjourn._control.messages import SecondCopy
 from adjourn._group import exceptions, launcher_client, process
 from adjourn._group.device import fence
 from adjourn._group.signals import async_raise
@@ -87,7 +89,7 @@ class KeepGroup:
     def gather(self, value: Any) -> list[Any]:
         return gather(value, self._device)
 
-    def serve(self, say: Callable[[str], None]) -> int:
+    def serve(self, say: Callable[[str, str], None]) -> int:
         """Gives the port, or 0 if all ranks share one memory."""
         if self.mirrors is None:
             return 0
@@ -98,7 +100,7 @@ class KeepGroup:
         try:
             self.server = mirror.Server(self._memory, host, self._token, say)
         except (OSError, threads.ThreadStartError) as error:
-            say(f"a rank cannot exchange state with other nodes ({error})")
+            say(f"a rank cannot exchange state with other nodes ({error})", "")
             return 0
         return int(self.server.port)
 
@@ -119,6 +121,7 @@ class RankContext:
         found = launcher_client.find()
         is_its_rank = found and (found.config.rank, found.config.size) == (self.rank, self.size)
         self.launcher = found if is_its_rank and found and found.is_accepted() else None
+        self.job_folder = os.environ.get(variables.JOB_VARIABLE, "") if self.launcher else ""
         self.uses_device = bool(devices.used())
         self.is_closing = False
         self._warned: set[str] = set()
@@ -149,20 +152,34 @@ class RankContext:
         if self.rank == 0:
             self._say(f"keep(): {text}", once=False)
 
-    def say_restored(self, text: str, step: int) -> None:
+    def say_restored(self, text: str, step: int, repeated: int) -> None:
         if self.launcher and self.rank == 0:
-            self.launcher.send(Restore(f"keep(): {text}", step))
+            self.launcher.send(Restore(f"keep(): {text}", step, repeated))
         else:
             self.say_once(text)
+
+    def say_second_copy(self, problem: str) -> None:
+        """An empty `problem` means that the state has one again."""
+        text = "keep(): the state has a second copy again"
+        if problem:
+            text = (
+                f"warning: keep(): rank {self.rank}'s state has no second copy, since {problem}. "
+                "If this node is lost meanwhile, the restart goes back further."
+            )
+        if self.launcher:
+            self.launcher.send(SecondCopy(text, is_missing=bool(problem)))
+        else:
+            console.announce(text)
 
     def say(self, text: str) -> None:
         """For what this rank has found. The launcher prints equal lines once."""
         is_news = text.startswith("not exact")
         self._say(f"keep(): {text}", once=bool(self.launcher) or not is_news)
 
-    def warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
+    def warn(self, text: str, key: str = "") -> None:
+        """Once for each text, or for each `key`."""
+        if (key or text) not in self._warned:
+            self._warned.add(key or text)
             self._say(f"warning: keep(): {text}", once=True)
 
     def _say(self, text: str, once: bool) -> None:

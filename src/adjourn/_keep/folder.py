@@ -6,21 +6,28 @@ import json
 import os
 import re
 import tempfile
+import uuid
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
 
 from adjourn._keep.catalog import Header, Refused, Version
+from adjourn._keep.repeats import Failure
 from adjourn._keep.serialize import Piece, Table
+from adjourn._model import codec
 from adjourn._model.cause import AdjournError
+from adjourn._os import clock, files, sync
 
 FORMAT = 2
 NOTE, TABLE = "note", "table"  # items; a tensor's name has a dot
-_NAME = re.compile(r"adjourn-(\d+)-(\d+)-[a-z]+-\d+\.distcp(\.tmp)?")
+_NAME = re.compile(r"adjourn-(\d+)-(\d+)-[a-z]+-\d+\.distcp(\.\w+)?(\.tmp)?")
+_FAILURE = "adjourn-failure.json"
 _LENGTH_BYTES = 8
+_PIECE_BYTES, _SYNC_BYTES = 1 << 22, 1 << 26  # so that even a slow disk shows progress often
+_ABANDONED_SECONDS = 3.0  # in which another writer's draft has not grown
 
 
 class Item(NamedTuple):
@@ -41,30 +48,29 @@ def paths(folder: str) -> dict[Path, Version]:
 
 def prepare(folder: str) -> None:
     """Now, since a folder that cannot be written would otherwise show when it is too late."""
-    try:
-        os.makedirs(folder, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        is_foreign = Path(folder, ".metadata").exists() and not paths(folder)
-    except OSError as error:
-        raise AdjournError(
-            f"keep() cannot write in {folder}: {error.strerror}. Give another folder=."
-        ) from None
-    if is_foreign:
+    os.makedirs(folder, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+    if Path(folder, ".metadata").exists() and not paths(folder):
         raise AdjournError(
             f"keep(): {folder} holds a checkpoint that keep() has not written. "
             "Give it a folder= of its own."
         )
 
 
-def saved(thing: Any) -> bytes:
-    file = io.BytesIO()
-    torch.save(thing, file)
-    return file.getvalue()
+def write_failure(folder: str, failure: Failure) -> None:
+    files.write_atomically(os.path.join(folder, _FAILURE), codec.encode(failure))
+
+
+def read_failure(folder: str) -> Failure | None:
+    try:
+        return codec.decode(Failure, Path(folder, _FAILURE).read_bytes())
+    except FileNotFoundError:
+        return None
 
 
 @contextlib.contextmanager
 def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
-    """Raises FileExistsError if another process is writing that draft."""
+    """Raises FileExistsError if another process has made that draft."""
     with open(draft, "xb") as file:
         try:
             yield file
@@ -76,15 +82,74 @@ def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
             raise
 
 
-def write_file(path: Path, entry: Header, items: Iterable[tuple[str, bytes]]) -> dict[str, Item]:
+class _Output:
+    """What `torch.save` writes to. It copies nothing, and so hardly ever holds the GIL."""
+
+    def __init__(self, file: IO[bytes], progress: Callable[[], None]) -> None:
+        self._file, self._progress, self.flush = file, progress, file.flush
+        self.checksum = self._unsynced = 0
+        self.error: BaseException | None = None  # torch raises one of its own in its place
+
+    def write(self, data: bytes | memoryview) -> int:
+        view = memoryview(data)
+        try:
+            for start in range(0, len(view), _PIECE_BYTES):
+                self._write_piece(view[start : start + _PIECE_BYTES])
+        except Exception as error:
+            self.error = self.error or error
+        return len(view)
+
+    def _write_piece(self, piece: memoryview) -> None:
+        if self.error:
+            return
+        self.checksum = zlib.crc32(piece, self.checksum)
+        self._unsynced += self._file.write(piece)
+        if self._unsynced >= _SYNC_BYTES:
+            self._unsynced = 0
+            os.fdatasync(self._file.fileno())
+        self._progress()
+
+
+def write_file(
+    path: Path,
+    entry: Header,
+    items: Iterable[tuple[str, Any]],
+    progress: Callable[[], None],
+    draft: str = "tmp",
+) -> dict[str, Item]:
+    """A note and a table are written as they are, and all else by `torch.save`."""
     index = {}
-    with replacing(path, path.with_name(f"{path.name}.tmp")) as file:
-        for name, data in items:
-            index[name] = Item(file.tell(), len(data), zlib.crc32(data))
-            file.write(data)
-        text = json.dumps({"format": FORMAT, "entry": entry._asdict(), "items": index}).encode()
+    with replacing(path, Path(f"{path}.{draft}")) as file:
+        output: Any = _Output(file, progress)
+        for name, thing in items:
+            start, output.checksum = file.tell(), 0
+            output.write(thing) if name in (NOTE, TABLE) else torch.save(thing, output)
+            if output.error:
+                raise output.error
+            index[name] = Item(start, file.tell() - start, output.checksum)
+        fields = {k: v for k, v in entry._asdict().items() if k not in ("is_aside", "is_held")}
+        text = json.dumps({"format": FORMAT, "entry": fields, "items": index}).encode()
         file.write(text + len(text).to_bytes(_LENGTH_BYTES, "little"))
     return index
+
+
+def add_file(
+    folder: str, entry: Header, items: Iterable[tuple[str, Any]], progress: Callable[[], None]
+) -> None:
+    """Several nodes may hold the entry. One writes it, and another takes over if that stops."""
+    path, draft = path_for(folder, entry), "tmp"
+    size, grown_at = -1, clock.now()
+    while not path.exists():
+        try:
+            write_file(path, entry, items, progress, draft)
+        except FileExistsError:
+            with contextlib.suppress(FileNotFoundError), open(f"{path}.tmp", "rb") as other:
+                if (now := other.seek(0, os.SEEK_END)) != size:  # NFS caches what `stat` gives
+                    size, grown_at = now, clock.now()
+            if clock.now() > grown_at + _ABANDONED_SECONDS:
+                draft = f"{uuid.uuid4().hex}.tmp"
+            progress()
+            sync.sleep(0.02)
 
 
 class File:
@@ -135,10 +200,11 @@ class FileCopy:
         into.copy_(torch.load(io.BytesIO(self._file.read(piece.name)), weights_only=True))
 
 
-def entries_in(folder: str) -> tuple[list[Header], list[str]]:
+def entries_in(folder: str, progress: Callable[[], None]) -> tuple[list[Header], list[str]]:
     """Those of the whole files, and what is wrong with the others."""
     found, damage = [], []
     for path in paths(folder):
+        progress()
         try:
             if path.suffix != ".tmp":
                 found.append(File(path).entry)

@@ -1,6 +1,6 @@
 """Writes a node's memory to `folder=`, so that `torch.distributed.checkpoint` can read it too.
 
-The launcher does this when the job ends, or each rank if there is no launcher. The last node to
+`folder_saves.py` runs this on a thread, while the job trains and when it ends. The last node to
 finish finds the state whole, and writes DCP's metadata, with the names of `get_state_dict`.
 """
 
@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 
-from adjourn._keep import catalog, folder, serialize, tensors
+from adjourn._keep import catalog, folder, ownership, repeats, serialize
 from adjourn._keep.catalog import (
     BACKWARD,
     COPIES,
+    FAILURE,
     FOLDER,
     NOTES,
     WEIGHTS,
@@ -25,11 +26,14 @@ from adjourn._keep.catalog import (
     Located,
     Refused,
 )
+from adjourn._keep.optimizer_state import TENSOR, WRAPPER, is_marker
 from adjourn._keep.serialize import Table
 from adjourn._keep.slots import Memory
-from adjourn._torch import checkpoint
+from adjourn._model import codec
+from adjourn._torch import checkpoint, subclasses
 
 Leaves = Iterator[tuple[tuple[str | int, ...], Any]]
+Progress = Callable[[], None]
 
 
 def _leaves(tree: Any, path: tuple[str | int, ...]) -> Leaves:
@@ -40,12 +44,12 @@ def _leaves(tree: Any, path: tuple[str | int, ...]) -> Leaves:
     elif type(tree) is list and any(isinstance(e, dict | torch.Tensor) or _name(e) for e in tree):
         for index, each in enumerate(tree):
             yield from _leaves(each, (*path, index))
-    else:
+    elif not is_marker(tree, WRAPPER):
         yield path, tree
 
 
 def _name(leaf: Any) -> str | None:
-    return leaf[1] if type(leaf) is tuple and leaf[:1] == (tensors.TENSOR,) else None
+    return leaf[1] if is_marker(leaf, TENSOR) else None
 
 
 def _loaded(pickles: dict[str, bytes]) -> Iterator[tuple[str, Any]]:
@@ -58,7 +62,8 @@ def _of_copy(table: Table) -> Leaves:
     of_optimizers = tuple(f"{name}." for name in table.optimizers)
     names = {name: name for name in table.pieces if not name.startswith(of_optimizers)}
     for name, piece in (names | table.aliases).items():
-        yield tuple(name.split(".", 1)), (tensors.TENSOR, piece)
+        if subclasses.INNER not in name:
+            yield tuple(name.split(".", 1)), (TENSOR, piece)
     for name, tree in _loaded(table.optimizers):
         yield from _leaves(tree, (name,))
 
@@ -92,7 +97,7 @@ def _of_objects(objects: dict[str, Any], table: Table) -> Leaves:
         yield from _leaves(state, (name,))
 
 
-def publish(directory: str, state: Candidate) -> None:
+def publish(directory: str, state: Candidate, progress: Progress) -> None:
     metadata = checkpoint.Metadata()
     values: dict[tuple[str | int, ...], Any] = {("step",): state.label.step}
     for (kind, rank), (found, *_) in sorted(state.found.items()):
@@ -100,6 +105,7 @@ def publish(directory: str, state: Candidate) -> None:
             continue
         file = folder.File(folder.path_for(directory, found.entry))
         table = Table.decode(file.read(folder.TABLE))
+        progress()
         prefix = () if state.replicas_agree else (f"rank{rank}",)
         for path, leaf in _of_copy(table):
             if name := _name(leaf):
@@ -111,21 +117,23 @@ def publish(directory: str, state: Candidate) -> None:
     first_committed = next(filter(state.committed, range(state.size)))
     values |= _of_objects(_small_objects(directory, state, first_committed), table)
     noted = state.committed(first_committed)[0].entry
-    _add_values(directory, noted._replace(kind="values"), values, metadata)
+    _add_values(directory, noted._replace(kind="values"), values, metadata, progress)
     final = Path(directory, checkpoint.FILE)
     with folder.replacing(final, final.with_name(f".{uuid.uuid4().hex}.tmp")) as draft:
         draft.write(metadata.encode())
 
 
 def _add_values(
-    directory: str, entry: Header, values: dict[Any, Any], metadata: checkpoint.Metadata
+    directory: str,
+    entry: Header,
+    values: dict[Any, Any],
+    metadata: checkpoint.Metadata,
+    progress: Progress,
 ) -> None:
     """In a file of its own for each writer, since two nodes may publish the same state."""
     entry = entry._replace(rank=uuid.uuid4().int >> 96)
     path = folder.path_for(directory, entry)
-    items = folder.write_file(
-        path, entry, ((str(key), folder.saved(v)) for key, v in values.items())
-    )
+    items = folder.write_file(path, entry, ((str(k), v) for k, v in values.items()), progress)
     for key, value in values.items():
         place = checkpoint.Place(path.name, *items[str(key)][:2])
         if isinstance(value, torch.Tensor):
@@ -138,78 +146,77 @@ def _add_values(
 _STATES_KEPT = 2
 
 
-def _whole(directory: str) -> list[Candidate]:
-    return catalog.candidates(Located(entry, FOLDER) for entry in folder.entries_in(directory)[0])
+def _whole(directory: str, progress: Progress) -> list[Candidate]:
+    entries = folder.entries_in(directory, progress)[0]
+    return catalog.candidates(Located(entry, FOLDER) for entry in entries)
 
 
-def _items(memory: Memory, entry: Header) -> Iterator[tuple[str, bytes]]:
-    slot = memory.find(entry)
-    assert slot
+def _items(memory: Memory, entry: Header) -> Iterator[tuple[str, Any]]:
+    if (slot := memory.find(entry)) is None:
+        raise Refused("it is no longer in memory")
     if entry.kind in NOTES:
-        yield folder.NOTE, serialize.read_bytes(slot.read_into, 0, entry.length)
-        return
-    copy = serialize.SlotCopy(entry, slot.read_into)
-    yield folder.TABLE, copy.table.encode()
-    for piece in copy.table.pieces.values():
-        yield piece.name, folder.saved(serialize.read_new(copy, piece))
+        yield folder.NOTE, slot.read(entry.length)
+    else:
+        copy = serialize.SlotCopy(entry, slot.read_into)
+        yield folder.TABLE, copy.table.encode()
+        for piece in copy.table.pieces.values():
+            yield piece.name, serialize.read_new(copy, piece)
+    slot.require(entry)
 
 
-def write(directory: str, memory: Memory, progress: Callable[[], None]) -> Candidate | None:
-    """Gives the newest whole state in the folder, if this call has added to it."""
+def _add_files(directory: str, memory: Memory, entries: list[Header], progress: Progress) -> None:
+    """The notes go first, so that a state has them all by the time that it is whole."""
     os.makedirs(directory, exist_ok=True)
+    for entry in sorted(entries, key=lambda each: each.kind in COPIES):
+        try:
+            folder.add_file(directory, entry, _items(memory, entry), progress)
+        except FileNotFoundError:  # a node that has completed a newer state has removed our draft
+            if not any(each.label > entry.label for each in _whole(directory, progress)):
+                raise
+        except Refused:  # a rank that has outlived its launcher may be overwriting its older note
+            if entry.kind in COPIES:
+                raise
+
+
+def add(directory: str, memory: Memory, entries: list[Header], progress: Progress) -> None:
+    """Writes this node's part of a snapshot."""
+    _add_files(directory, memory, entries, progress)
+    _publish_if_whole(directory, entries, progress)
+
+
+def write(directory: str, memory: Memory, progress: Progress) -> Candidate | None:
+    """Writes the newest state. Gives the newest whole one there, if this node has a part in it."""
     held = sorted(memory.entries(), key=lambda entry: entry.label, reverse=True)
-    written = set()
-
-    def with_progress(entry: Header) -> Iterator[tuple[str, bytes]]:
-        for item in _items(memory, entry):
-            yield item
-            progress()
-
-    def add(entry: Header) -> None:
-        if not (path := folder.path_for(directory, entry)).exists():
-            with contextlib.suppress(FileExistsError):  # another node is writing the same
-                folder.write_file(path, entry, with_progress(entry))
-                written.add(entry.label)
-
-    for entry in held:
-        if entry.kind in NOTES:
-            add(entry)
-    for label in dict.fromkeys(entry.label for entry in held if entry.kind in COPIES):
-        of_label = [entry for entry in held if entry.kind in COPIES and entry.label == label]
-        for entry in of_label:
-            add(entry)
-        if of_label[0].kind == WEIGHTS or any(each.label >= label for each in _whole(directory)):
+    written = [e for e in held if e.kind in NOTES or (e.kind in COPIES and e.is_aside)]
+    _add_files(directory, memory, written, progress)
+    failures = (codec.decode(repeats.Failure, memory.read(e)) for e in held if e.kind == FAILURE)
+    if failure := repeats.latest(failures):
+        folder.write_failure(directory, failure)
+    copies = [entry for entry in held if entry.kind in COPIES and not entry.is_aside]
+    for label in dict.fromkeys(entry.label for entry in copies):
+        of_label = [entry for entry in copies if entry.label == label]
+        _add_files(directory, memory, of_label, progress)
+        written += of_label
+        is_whole = any(each.label == label for each in _whole(directory, progress))
+        if of_label[0].kind == WEIGHTS or is_whole:
             break
-    whole = _whole(directory)
-    if not (whole and whole[0].label in written):
-        return None
-    _publish(directory, whole)
-    return whole[0]
+    return _publish_if_whole(directory, written, progress)
 
 
-def _publish(directory: str, whole: list[Candidate]) -> None:
+def _publish_if_whole(directory: str, ours: list[Header], progress: Progress) -> Candidate | None:
     """If another node has completed a newer state meanwhile, we may have replaced its metadata."""
-    newest = None
+    whole, newest = _whole(directory, progress), None
+    if not (whole and any(each.label == whole[0].label for each in ours)):
+        return None
     while whole[0].label != newest:
         newest = whole[0].label
-        publish(directory, whole[0])
-        whole = _whole(directory) or whole
+        publish(directory, whole[0], progress)
+        whole = _whole(directory, progress) or whole
+    first_run = ownership.first_run(directory)
     kept = [each.label for each in whole[:_STATES_KEPT]]
+    furthest = catalog.furthest(each for each in whole if each.label.run >= first_run)
     for path, label in folder.paths(directory).items():
-        if label < kept[0] and label not in kept:
+        if label < kept[0] and label not in (*kept, furthest):
             path.unlink(missing_ok=True)
-
-
-def write_and_say(
-    directory: str,
-    memory: Memory,
-    say: Callable[[str], None],
-    progress: Callable[[], None] = lambda: None,
-) -> None:
-    try:
-        state = write(directory, memory, progress)
-    except (OSError, Refused) as error:
-        reason = getattr(error, "strerror", None) or error
-        return say(f"keep(): cannot write to {directory} ({reason}). What it held is still there.")
-    if state:
-        say(f"keep(): step {state.label.step} is saved in {directory}")
+            progress()
+    return whole[0]

@@ -5,14 +5,16 @@ receive that stays posted would look like a deadlock.
 """
 
 import contextlib
+import errno
 import hmac
+import select
 import socket
 import struct
 import zlib
 from collections.abc import Callable, Iterator
 
 from adjourn._keep import catalog
-from adjourn._keep.catalog import HEADER_BYTES, SHARD, Header, Refused
+from adjourn._keep.catalog import HEADER_BYTES, NOTES, Header, Refused
 from adjourn._keep.slots import CHUNK_BYTES, Memory, Slot
 from adjourn._os import debug, network, threads
 from adjourn._os.errors import suppress_system_errors
@@ -23,6 +25,8 @@ _REQUEST = struct.Struct(f"<c{HEADER_BYTES}sqq")  # with a start and a length
 _CHECKSUM = struct.Struct("<I")
 _CONNECT_SECONDS, _LOOK_SECONDS = 10.0, 0.1
 _DRAIN_SECONDS, _SILENCE_SECONDS = 2.0, 60.0
+_PROBE_SECONDS = 10  # of idleness. The probes keep a firewall from dropping the connection.
+_UNANSWERED_SECONDS = 15  # after which the kernel gives up on one that was dropped all the same
 
 
 class _Stream:
@@ -30,6 +34,9 @@ class _Stream:
 
     def __init__(self, connection: socket.socket, is_moot: Callable[[], bool] | None) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL:
+            connection.setsockopt(socket.IPPROTO_TCP, option, _PROBE_SECONDS)
         connection.settimeout(_LOOK_SECONDS if is_moot else None)
         self.socket, self._is_moot = connection, is_moot or threads.never
         self._checksum = 0
@@ -73,10 +80,11 @@ class _Stream:
             raise Refused("it was damaged on its way from another node")
         self._checksum = 0
 
-    def send_from(self, slot: Slot, start: int, length: int) -> None:
+    def send_from(self, slot: Slot, entry: Header, start: int, length: int) -> None:
         for offset, view in _chunks(start, length):
             slot.read_into(offset, view)
             self.send(view)
+        slot.require(entry)
         self.send_last()
 
 
@@ -89,18 +97,22 @@ def _chunks(start: int, length: int) -> Iterator[tuple[int, memoryview]]:
 class Server:
     """Takes other ranks' slots into `memory`, and gives them out, to whoever knows the token."""
 
-    def __init__(self, memory: Memory, host: str, token: bytes, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, memory: Memory, host: str, token: bytes, say: Callable[[str, str], None]
+    ) -> None:
         self._memory, self._token, self._say = memory, token, say
         self._listener = network.listen(host, 0, for_other_nodes=True)
         self.port = self._listener.getsockname()[1]
         self._served: dict[socket.socket, threads.Task[None]] = {}
+        self._senders: dict[tuple[str, int], _Stream] = {}  # the latest, for each kind and rank
         self._on_error = threads.warn("keep()'s server", "a second copy may be missing")
         self._accepting = threads.background(self._accept, self._on_error)
 
     def _accept(self) -> None:
         with self._listener, suppress_system_errors():  # `hang_up` ends it
             while True:
-                self._start(self._listener.accept()[0])
+                with contextlib.suppress(ConnectionAbortedError):  # it was reset as it waited
+                    self._start(self._listener.accept()[0])
 
     def _start(self, connection: socket.socket) -> None:
         self._served = {each: task for each, task in self._served.items() if not task.wait(0)}
@@ -117,7 +129,7 @@ class Server:
                     while True:
                         self._answer(stream)
             except Refused as reason:
-                self._say(f"a second copy of the state is missing, since {reason}")
+                self._say(f"a second copy of the state is missing, since {reason}", "no mirror")
             except OSError as error:
                 debug.log("a connection for kept state has ended: %s", error)
 
@@ -129,15 +141,24 @@ class Server:
             slot = self._memory.find(entry)
             stream.send(_YES if slot else _NO)
             if slot:
-                stream.send_from(slot, start, length)
+                stream.send_from(slot, entry, start, length)
             return
-        slot = self._memory.slot_for(entry)
+        entry, place = entry._replace(is_aside=False, is_held=False), (entry.kind, entry.rank)
+        slot, self._senders[place] = self._memory.slot_for(entry), stream
+
+        def require_latest() -> None:
+            """Late data on a connection that was replaced would spoil a newer copy."""
+            if self._senders[place] is not stream:
+                raise ConnectionResetError(errno.ECONNRESET, "a later connection has taken over")
+
         with slot.writing(entry):
             for offset, view in _chunks(0, entry.length):
                 stream.receive_into(view)
+                require_latest()
                 slot.write(offset, view)
             stream.verify()
-        if entry.kind == SHARD:
+            require_latest()
+        if entry.kind not in NOTES:
             stream.send_last(_YES)
 
     def hang_up(self) -> None:
@@ -158,7 +179,17 @@ class Client:
     def __init__(self, address: tuple[str, int], token: bytes, is_moot: Callable[[], bool]) -> None:
         self._stream = _Stream(socket.create_connection(address, _CONNECT_SECONDS), is_moot)
         self.close = self._stream.socket.close
+        limit = socket.TCP_USER_TIMEOUT, 1000 * _UNANSWERED_SECONDS
+        self._stream.socket.setsockopt(socket.IPPROTO_TCP, *limit)
+        self._poll = select.poll()
+        self._poll.register(self._stream.socket, select.POLLIN)
         self._stream.send(token)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
     @contextlib.contextmanager
     def _request(self, verb: bytes, entry: Header, start: int, length: int) -> Iterator[_Stream]:
@@ -171,13 +202,25 @@ class Client:
 
     def put_note(self, entry: Header, data: bytes) -> None:
         """Returns once the note has left, and waits for no answer."""
+        if self._poll.poll(0):  # a send would still succeed, and the note be lost
+            self.close()
+            raise ConnectionResetError(errno.ECONNRESET, "the connection was closed")
         with self._request(_PUT, entry, 0, 0) as stream:
             stream.send_last(data)
 
-    def put_shard(self, entry: Header, slot: Slot) -> None:
-        """Returns once the other node has all of it."""
+    def put_record(self, entry: Header, data: bytes) -> None:
+        """Returns once the other node has it."""
         with self._request(_PUT, entry, 0, 0) as stream:
-            stream.send_from(slot, 0, entry.length)
+            stream.send_last(data)
+            stream.receive(len(_YES))
+            stream.verify()
+
+    def put_shard(self, slot: Slot) -> None:
+        """Returns once the other node has all of it."""
+        if (entry := slot.entry()) is None:
+            raise Refused("it is no longer in memory")
+        with self._request(_PUT, entry, 0, 0) as stream:
+            stream.send_from(slot, entry, 0, entry.length)
             stream.receive(len(_YES))
             stream.verify()
 

@@ -64,6 +64,11 @@ def write(directory: str, record: Record) -> None:
     draft.replace(Path(directory, RECORD))
 
 
+def first_run(directory: str) -> int:
+    record = _read(directory)
+    return record.first_run if record else 0
+
+
 def _runs(directory: str) -> list[int]:
     return [int(each[1]) for each in map(_STATE_FILE.fullmatch, os.listdir(directory)) if each]
 
@@ -116,7 +121,7 @@ def claim(
     elif top and top.training != wanted.training:
         if is_same_job:
             directory = own
-        elif _has_state(folder, top):
+        elif has_state(folder, top):
             _require_same_experiment(folder, top, wanted, has_statements(top.calls))
             directory = own
             notice = f"{folder} holds the state of another call of keep(), which is left alone"
@@ -128,7 +133,7 @@ def claim(
         if record.is_finished and first_run > record.first_run:
             notice = f"the job that filled {directory} has finished, so this one begins anew"
         return directory, dataclasses.replace(wanted, first_run=first_run), notice
-    if _has_state(directory, record) and not {*record.launchers} & {*wanted.launchers}:
+    if has_state(directory, record) and not {*record.launchers} & {*wanted.launchers}:
         _require_same_experiment(directory, record, wanted, is_unedited=True)
         if wanted.step < record.step:
             _refuse(
@@ -139,7 +144,7 @@ def claim(
     return directory, dataclasses.replace(wanted, first_run=record.first_run), notice
 
 
-def _has_state(directory: str, record: Record) -> bool:
+def has_state(directory: str, record: Record) -> bool:
     return not record.is_finished and any(run >= record.first_run for run in _runs(directory))
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from adjourn._keep import catalog, folder, mirror, serialize
+from adjourn._keep import catalog, folder, mirror, repeats, serialize
 from adjourn._keep.catalog import (
     BACKWARD,
     CHECK,
@@ -16,7 +18,6 @@ from adjourn._keep.catalog import (
     SHARD,
     WEIGHTS,
     Candidate,
-    Failure,
     Header,
     Located,
     Refused,
@@ -24,12 +25,14 @@ from adjourn._keep.catalog import (
 from adjourn._keep.context import KeepGroup
 from adjourn._keep.following import BACKWARDS, ENTRY, IS_TURN, LOOPS, PLACE, UNFINISHED, VARIABLES
 from adjourn._keep.rank_state import INEXACT, ORDER, RANDOM, SETTINGS, RankState
+from adjourn._keep.repeats import Failure
 from adjourn._keep.serialize import Copy, Note, ReadInto
 from adjourn._keep.slots import Memory
 from adjourn._keep.tensors import Changed, ModelTensors
 from adjourn._model import codec
 from adjourn._model.cause import AdjournError
 from adjourn._os.errors import is_from_signal_handler
+from adjourn._torch import subclasses
 
 T = TypeVar("T")
 
@@ -133,30 +136,41 @@ class Inventory:
     damage: list[str] = field(default_factory=list)
 
 
-def own_inventory(
-    memory: Memory, peers: KeepGroup, directory: str, first_run: int
-) -> dict[str, Any]:
-    """This rank's share of it, as JSON. The folder's runs before `first_run` are left out."""
-    held = memory.entries() if peers.rank == peers.leader else []
-    on_disk, damage = folder.entries_in(directory) if directory and peers.rank == 0 else ([], [])
-    failures = [
-        slot.read(entry.length).decode()
-        for entry in held
-        if entry.kind == FAILURE and (slot := memory.find(entry))
-    ]
-    on_disk = [entry for entry in on_disk if entry.run >= first_run]
-    return {"held": held, "on_disk": on_disk, "damage": damage, "failures": failures}
+def source_checksums(paths: Iterable[str]) -> dict[str, int]:
+    found = {}
+    for path in paths:
+        with contextlib.suppress(OSError):  # it is no file, as `<stdin>` is not
+            found[path] = zlib.crc32(Path(path).read_bytes())
+    return found
+
+
+def in_folder(directory: str, first_run: int, progress: Callable[[], None]) -> dict[str, Any]:
+    """Rank 0's part of the inventory, as JSON. The runs before `first_run` are left out."""
+    entries, damage = folder.entries_in(directory, progress)
+    share: dict[str, Any] = {
+        "on_disk": [e for e in entries if e.run >= first_run],
+        "damage": damage,
+    }
+    if (failure := folder.read_failure(directory)) and failure.run >= first_run:
+        is_edited = source_checksums(failure.sources) != failure.sources
+        share["earlier_failure"] = codec.encode(repeats.for_next_job(failure, is_edited))
+    return share
+
+
+def in_memory(memory: Memory) -> dict[str, Any]:
+    """A leader's part of the inventory, as JSON."""
+    held = memory.entries()
+    return {"held": held, "failures": [memory.read(e).decode() for e in held if e.kind == FAILURE]}
 
 
 def whole_inventory(shares: list[dict[str, Any]]) -> Inventory:
-    whole = Inventory(damage=shares[0]["damage"])
-    whole.found = [Located(Header(*each), FOLDER) for each in shares[0]["on_disk"]]
+    whole = Inventory(damage=shares[0].get("damage", []))
+    whole.found = [Located(Header(*each), FOLDER) for each in shares[0].get("on_disk", ())]
     for rank, share in enumerate(shares):
-        whole.found += [Located(Header(*each), rank) for each in share["held"]]
-    failures = (codec.decode(Failure, text) for share in shares for text in share["failures"])
-    whole.failure = max(
-        filter(None, failures), key=lambda each: (each.run, each.step), default=None
-    )
+        whole.found += [Located(Header(*each), rank) for each in share.get("held", ())]
+    texts = [text for share in shares for text in share.get("failures", ())]
+    texts.append(shares[0].get("earlier_failure", ""))
+    whole.failure = repeats.latest(codec.decode(Failure, text) for text in texts)
     return whole
 
 
@@ -313,15 +327,16 @@ class Restore:
     def run(self, inventory: Inventory, first_step: int, directory: str) -> Restored | None:
         """A collective. `first_step` is where the script's own checkpoint has left it."""
         self.refusals += inventory.damage[:_SHOWN]
-        for state in catalog.candidates(inventory.found):
-            if state.label.step < first_step:
-                continue
+        failure = inventory.failure
+        states = repeats.in_order_to_try(catalog.candidates(inventory.found), failure)
+        if any(each.label.step < first_step for each in states):
+            if any(self.peers.gather(self.tensors.has_nan())):
+                self.refusals.append(f"the script's own state, of step {first_step}, has NaN")
+                first_step = 0
+        for state in (each for each in states if each.label.step >= first_step):
             try:
-                if catalog.is_under_suspicion(state.label, inventory.failure):
-                    assert inventory.failure
-                    raise _Declined(
-                        f"step {inventory.failure.step} has failed again after a restore"
-                    )
+                if failure and repeats.is_under_suspicion(state.label, failure):
+                    raise _Declined(f"step {failure.step} has failed again after a restore")
                 with contextlib.ExitStack() as on_error:
                     sources = on_error.enter_context(contextlib.closing(self.open_sources(state)))
                     restored = self._load(sources, inventory)
@@ -357,15 +372,15 @@ class Restore:
     def _check(self, sources: Sources) -> tuple[Note, list[str]]:
         state, size = sources.state, self.peers.size
         if state.is_replicated and not state.replicas_agree:
-            raise Refused(
-                "the ranks' parameters had come to differ. If they are meant to, pass every=N"
-            )
-        is_ranks_own = self.tensors.has_zero or not state.replicas_agree
+            raise Refused("the ranks' parameters had come to differ")
+        first = next(sources.copies())
+        is_ranks_own = self.tensors.has_own_parts or not state.replicas_agree
+        is_ranks_own |= any(subclasses.LOCAL in name for name in first.table.pieces)
         if state.size != size and is_ranks_own:
             raise Changed(
                 f"each of {state.size} ranks had a state of its own, and there are {size}"
             )
-        lacked = self.tensors.check(next(sources.copies()))
+        lacked = self.tensors.check(first)
         note, inexact = recover_note(self.small, sources, self.peers.rank, size)
         inexact += [serialize.loads(note[INEXACT])] if INEXACT in note else []
         return note, inexact + [f"{name} is left as the script has made it" for name in lacked]
@@ -383,6 +398,8 @@ class Restore:
         found = [
             each for each in inventory.found if each.entry[:3] == wanted and each.entry.run >= run
         ]
+        if inventory.failure and inventory.failure.barred_from is not None:
+            return None  # the first run began from a state under suspicion, so it should differ
         with contextlib.suppress(Refused, OSError):  # the step then goes unchecked
             return (
                 sources.note([max(found, key=lambda each: each.entry.label)])[CHECK]
@@ -400,19 +417,24 @@ class Outcome(NamedTuple):
     changed: list[str]  # settings
 
 
+def repeated_steps(inventory: Inventory, step: int) -> int:
+    """How many committed steps a restart at that step runs again."""
+    commits = [entry.label for entry, _ in inventory.found if entry.kind == COMMIT]
+    return max(max(commits).step - step, 0) if commits else 0
+
+
 def summary(
     outcome: Outcome | None, inventory: Inventory, refusals: list[str], step: int
 ) -> list[str]:
     """The parts of the line that says where the state came from. Empty if none was ever kept."""
-    commits = [entry.label for entry, _ in inventory.found if entry.kind == COMMIT]
-    lost = max(commits).step - step if commits else 0
-    if not (outcome or refusals or lost > 0):
+    lost = repeated_steps(inventory, step)
+    if not (outcome or refusals or lost):
         return []
     origins = (
         " and ".join(sorted(outcome.origins, key=len)) if outcome else "the script's own state"
     )
     parts = [f"resuming at step {step} from {origins}"]
-    if lost > 0:
+    if lost:
         parts.append(f"{lost} committed {'step is' if lost == 1 else 'steps are'} repeated")
         if not refusals:
             parts.append("no newer copy is whole")

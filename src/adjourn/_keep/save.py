@@ -1,24 +1,29 @@
 """What a rank does with its state when the attempt fails: the guard's events, answered."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from adjourn._control import variables
 from adjourn._control.messages import Holding
 from adjourn._group import events, exceptions
 from adjourn._group.device import fence
 from adjourn._group.signals import async_raise, delay
-from adjourn._keep import catalog, serialize
-from adjourn._keep.catalog import CHECK, COMMIT, FAILURE, Failure, Refused
+from adjourn._keep import repeats, restore, serialize
+from adjourn._keep.catalog import CHECK, COMMIT, FAILURE, Refused
 from adjourn._keep.context import KeepGroup, RankContext
-from adjourn._keep.slots import Memory
+from adjourn._keep.folder_saves import FolderSaves
+from adjourn._keep.repeats import Failure
+from adjourn._keep.slots import LaunchersMemory, Memory
 from adjourn._keep.steps import HOLD_SECONDS, Steps, handled_signals
 from adjourn._keep.writer import Writer
 from adjourn._model import codec
 from adjourn._model.cause import Cause
-from adjourn._model.timeouts import LONGEST_SAVE_SECONDS
+from adjourn._model.timeouts import FOLDER_STALL_SECONDS, LONGEST_SAVE_SECONDS
 from adjourn._os import console, debug, frames
+from adjourn._os.errors import is_from_signal_handler
 
 _LOOK_SECONDS = 1.0  # for the launcher to list its slots
 _GRANTED_SECONDS = 15.0  # after each sign of progress
@@ -31,8 +36,7 @@ class FailureSaver:
     peers: KeepGroup
     steps: Steps
     writer: Writer
-    folder: str
-    is_sharded: bool
+    folder: FolderSaves | None
     size: int  # of a copy, in bytes
     last_failure: Failure | None
     next_failure: Failure  # but for its step and error
@@ -40,7 +44,7 @@ class FailureSaver:
     def on_cause(self, cause: Cause) -> None:
         """If a rank that has failed is a commit ahead, this one gets the time to catch up."""
         steps = self.steps
-        if cause.ranks and self.peers.rank not in cause.ranks and not self.is_sharded:
+        if cause.ranks and self.peers.rank not in cause.ranks and not self.writer.is_sharded:
             try:
                 held = self.memory.entries(_LOOK_SECONDS)
             except OSError as error:
@@ -72,18 +76,29 @@ class FailureSaver:
             if self.peers.server:
                 self.peers.server.drain()
             try:
+                self._take_over_if_orphaned()
                 self._note_failure(facts.error)
                 self._note_checks(facts)
                 if self._is_wanted(facts):
                     self._save_state(facts, progress)
             except (Refused, OSError, RuntimeError) as error:
                 self._say_unsaved(str(error).partition("\n")[0])
+            self._take_over_if_orphaned()
             if self.folder and not self.memory.is_launchers:
-                from adjourn._keep import folder_writer
 
-                folder_writer.write_and_say(self.folder, self.memory, console.say, progress)
+                def patience() -> float:
+                    progress()
+                    return FOLDER_STALL_SECONDS
+
+                if problem := self.folder.write_last(patience):
+                    console.say(problem)
             if self.job.launcher:
                 self.job.launcher.send(Holding(0))
+
+    def _take_over_if_orphaned(self) -> None:
+        launcher = self.job.launcher
+        if launcher and launcher.is_killed and isinstance(self.memory, LaunchersMemory):
+            self.memory.take_over()
 
     def _asking_for_time(self, grant: Callable[[float], object]) -> Callable[[], None]:
         began, asked = time.monotonic(), [0.0]
@@ -94,6 +109,9 @@ class FailureSaver:
                 grant(_GRANTED_SECONDS)
                 if self.job.launcher:
                     self.job.launcher.send(Holding(now - began + _GRANTED_SECONDS))
+                if self.job.launcher and self.folder:
+                    with contextlib.suppress(FileNotFoundError):  # the job's folder was removed
+                        os.utime(variables.saving_path(self.job.job_folder))
 
         progress()
         return progress
@@ -101,10 +119,11 @@ class FailureSaver:
     def _is_wanted(self, facts: events.Ending) -> bool:
         """Not if nothing could use the copy, which may take seconds to make."""
         cause, launcher = facts.cause, self.job.launcher
-        if self.is_sharded and cause and cause.kind in ("signal", "lost"):
+        is_orphan = launcher and launcher.is_killed
+        if self.writer.is_sharded and cause and cause.kind in ("signal", "lost") and not is_orphan:
             return False  # a shard is missing, and this one would replace a snapshot
-        if self.folder:
-            return True
+        if self.folder or is_orphan:
+            return bool(self.folder)
         if exceptions.is_interrupt(facts.error) or (launcher and launcher.shutdown):
             return bool(launcher and launcher.config.may_resize)
         return self.job.may_restart
@@ -141,22 +160,27 @@ class FailureSaver:
         self.job.warn(f"a rank's state is not saved, since {reason}")
 
     def _note_failure(self, error: BaseException | None) -> None:
-        """An outage of a disk or of the network is not the state's fault."""
+        """An outage of a disk or of the network is not the state's fault, and nor is an alarm."""
         own = exceptions.own(error)
         own = own and exceptions.behind_exit(own)
         is_outage = any(isinstance(each, OSError) for each in exceptions.chain(own))
-        if is_outage or not isinstance(own, Exception):
+        if is_outage or not isinstance(own, Exception) or is_from_signal_handler(own):
             return
-        where = frames.location(frames.of_traceback(own.__traceback__))
+        stack = frames.of_traceback(own.__traceback__)
         committed = self.steps.committed
         new = replace(
-            self.next_failure, step=committed.step, error=f"{type(own).__name__} at {where}"
+            self.next_failure,
+            step=committed.step,
+            error=f"{type(own).__name__} at {frames.location(stack)}",
+            sources=restore.source_checksums({each.file for each in frames.users(stack)}),
         )
-        record = codec.encode(catalog.after_failure(self.last_failure, new))
+        record = codec.encode(repeats.after_failure(self.last_failure, new))
         self.memory.put(committed._replace(kind=FAILURE, run=new.run), record.encode())
 
     def close(self) -> None:
-        """Calls no device, and waits for nothing."""
+        """Calls no device, and waits for no other rank."""
+        if self.folder:
+            self.folder.stop()
         if self.peers.server:
             self.peers.server.hang_up()
         self.steps.close()

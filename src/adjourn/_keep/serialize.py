@@ -303,6 +303,9 @@ class Table(NamedTuple):
     aliases: dict[str, str]  # other names of tied parameters
     optimizers: dict[str, bytes]  # the pickled state of each, with names in place of its tensors
     found: tuple[str, ...] = ()  # the objects that `keep()` was not given
+    unbounded: tuple[str, ...] | None = (
+        None  # the tensors that were never finite; format 1 has none
+    )
 
     def encode(self) -> bytes:
         return dumps(([tuple(each) for each in self.pieces.values()], *self[1:]))
@@ -318,6 +321,7 @@ class Contents(NamedTuple):
     aliases: dict[str, str]
     optimizers: dict[str, bytes]
     found: tuple[str, ...] = ()
+    unbounded: tuple[str, ...] = ()
 
 
 def piece_of(name: str, tensor: Any, start: int = 0) -> Piece:
@@ -327,7 +331,7 @@ def piece_of(name: str, tensor: Any, start: int = 0) -> Piece:
 
 
 def write_copy(
-    slot: Slot, entry: Header, contents: Contents, progress: Callable[[], None] | None = None
+    slot: Slot, entry: Header, contents: Contents, progress: Callable[[], object] | None = None
 ) -> Header:
     """The tensors, then their table, then its length. Without `progress`, through a mapping."""
     pieces, end = {}, 0

@@ -19,8 +19,8 @@ from typing import TypeVar
 from adjourn._control import messages, variables
 from adjourn._control.channel import Channel
 from adjourn._keep import catalog
-from adjourn._keep.catalog import HEADER_BYTES, Header, Refused, Version
-from adjourn._os import descriptors, memory, sync, threads
+from adjourn._keep.catalog import COPIES, HEADER_BYTES, PINNED, VOID, Header, Refused
+from adjourn._os import clock, descriptors, memory, sync, threads
 
 T = TypeVar("T")
 
@@ -149,6 +149,16 @@ class Slot:
     def set_header(self, entry: Header) -> None:
         os.pwrite(self.descriptor, entry.pack(), 0)
 
+    def require(self, entry: Header) -> None:
+        """After a long read. A writer clears the header first, so that read was of this entry."""
+        if not ((now := self.entry()) and now.label == entry.label):
+            raise Refused("it was overwritten meanwhile")
+
+    def mark(self, entry: Header, **flags: bool) -> None:
+        """Changes the header's flags, if the slot still has that entry."""
+        if (now := self.entry()) and now.label == entry.label:
+            self.set_header(now._replace(**flags))  # type: ignore[arg-type]
+
     def write(self, offset: int, data: bytes | memoryview) -> None:
         view = memoryview(data)
         while view:
@@ -189,10 +199,12 @@ class Slot:
 
 
 LOCK = "lock"
+_SLOTS_EACH = 3
+_LOCK_SECONDS = 15.0  # in which the lock's holder has shown no progress
 
 
 class Memory:
-    """There are two slots for each kind and rank. Writing goes to the one that is older."""
+    """Each kind and rank has two slots that are written in turns, and a third in reserve."""
 
     is_launchers = False
 
@@ -210,8 +222,11 @@ class Memory:
                 self._slots[name] = Slot(self._open(name))
             return self._slots[name]
 
-    def pair(self, kind: str, rank: int) -> list[Slot]:
-        return [self.slot(f"{kind}.{rank}.{index}") for index in range(2)]
+    def group(self, kind: str, rank: int) -> list[Slot]:
+        return [self.slot(f"{kind}.{rank}.{index}") for index in range(_SLOTS_EACH)]
+
+    def held(self, kind: str, rank: int) -> list[Header]:
+        return [entry for slot in self.group(kind, rank) if (entry := slot.entry())]
 
     def entries(self, seconds: float | None = None) -> list[Header]:
         with self._lock:
@@ -219,13 +234,21 @@ class Memory:
 
     def find(self, wanted: Header) -> Slot | None:
         """The slot with that kind, rank and label."""
-        pair = self.pair(wanted.kind, wanted.rank)
-        return next((slot for slot in pair if _label(slot) == wanted.label), None)
+        group = self.group(wanted.kind, wanted.rank)
+        return next((s for s in group if (e := s.entry()) and e.label == wanted.label), None)
 
     def slot_for(self, entry: Header) -> Slot:
-        pair = self.pair(entry.kind, entry.rank)
-        labels = [_label(slot) for slot in pair]
-        return pair[labels.index(entry.label if entry.label in labels else min(labels))]
+        group = self.group(entry.kind, entry.rank)
+        void = (
+            [each.label for each in self.held(VOID, 0)] if entry.kind in (*COPIES, PINNED) else []
+        )
+        return group[catalog.slot_to_overwrite([s.entry() for s in group], entry.label, void)]
+
+    def read(self, entry: Header) -> bytes:
+        """All of a note or a record."""
+        if (slot := self.find(entry)) is None:
+            raise Refused("it is no longer in memory")
+        return slot.read(entry.length)
 
     def put(self, entry: Header, data: bytes) -> Header:
         entry = entry._replace(length=len(data))
@@ -240,21 +263,33 @@ class Memory:
                 os.ftruncate(slot.descriptor, 0)
 
     @contextlib.contextmanager
-    def lock(self, while_waiting: Callable[[], object] = threads.never) -> Iterator[None]:
-        """Among the ranks that share this memory. The turn of a rank that dies is over."""
-        slot = self.slot(LOCK)
+    def lock(self, progress: Callable[[], object] = threads.never) -> Iterator[Callable[[], None]]:
+        """A lock that this memory's ranks share. The kernel releases it if its holder dies.
+
+        The holder gets a function to call as it makes progress. Without that, the others give up.
+        """
+        slot, seen, due = self.slot(LOCK), b"", clock.now() + _LOCK_SECONDS
 
         def has_lock() -> bool:
-            while_waiting()
+            nonlocal seen, due
+            progress()
             try:
                 fcntl.lockf(slot.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
+                if (sign := os.pread(slot.descriptor, 8, HEADER_BYTES)) != seen:
+                    seen, due = sign, clock.now() + _LOCK_SECONDS
+                if clock.now() > due:
+                    raise Refused("another rank is stuck in its save") from None
                 return False
             return True
 
+        def show_progress() -> None:
+            slot.write(0, os.urandom(8))
+            progress()
+
         try:
             threads.poll(has_lock, math.inf, 0.005)
-            yield
+            yield show_progress
         finally:
             fcntl.lockf(slot.descriptor, fcntl.LOCK_UN)
 
@@ -266,11 +301,6 @@ class Memory:
         with self._lock:
             while self._slots:
                 self._slots.popitem()[1].close()
-
-
-def _label(slot: Slot) -> Version:
-    entry = slot.entry()
-    return entry.label if entry else Version(-1, -1)
 
 
 class LaunchersMemory(Memory):
@@ -297,10 +327,18 @@ class LaunchersMemory(Memory):
             raise OSError(errno.EIO, "the launcher has given no memory")
         return received[0]
 
+    def take_over(self) -> None:
+        """The launcher has been killed. The slots that this rank has open live on with it."""
+        self.is_launchers = False
+
     def _open(self, name: str) -> int:
+        if not self.is_launchers:
+            return super()._open(name)
         return self._ask(messages.OpenSlot(self._training, name))
 
     def entries(self, seconds: float | None = None) -> list[Header]:
+        if not self.is_launchers:
+            return super().entries()
         with open(self._ask(messages.ListSlots(self._training), seconds), "rb") as listing:
             listing.seek(0)
             return catalog.unpack(listing.read())

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from adjourn._keep import (
     context,
     rank_state,
     restore,
+    samples,
     script,
     search,
     serialize,
@@ -24,24 +26,44 @@ from adjourn._keep import (
     undo,
     way_back,
 )
-from adjourn._keep.catalog import COMMIT, FAILURE, FINISHED, FOLDER, SHARD, Failure, Header, Version
+from adjourn._keep.catalog import (
+    CHECK,
+    CLAIM,
+    COMMIT,
+    COPIES,
+    FINISHED,
+    FOLDER,
+    NOTES,
+    SHARD,
+    Header,
+    Refused,
+    Version,
+)
+from adjourn._keep.claims import Claim
 from adjourn._keep.context import KeepGroup, RankContext
+from adjourn._keep.folder_saves import FolderSaves
 from adjourn._keep.following import LOOPS, Follower
 from adjourn._keep.passes import Passes
 from adjourn._keep.rank_state import RankState
+from adjourn._keep.repeats import Failure
 from adjourn._keep.restore import Inventory, Outcome, Restored, Sources
 from adjourn._keep.save import FailureSaver
 from adjourn._keep.script import Script
+from adjourn._keep.second_copy import SecondCopy
 from adjourn._keep.slots import Memory
+from adjourn._keep.snapshots import Divergence, Snapshots
 from adjourn._keep.steps import Backward, Steps
 from adjourn._keep.tensors import ModelTensors
 from adjourn._keep.variables import Variables
 from adjourn._keep.way_back import WayBack
 from adjourn._keep.writer import Writer
 from adjourn._model.cause import Cause
+from adjourn._os import console
 from adjourn._torch import reducer
 
 REPEAT_STATUS = 65  # EX_DATAERR
+_SETTLING_STEPS = 4  # by which an average that was copied above DDP's broadcast is often even
+_SHARE_FOR_SNAPSHOTS = 0.5  # of the free memory, unless `every=` asks for them
 _CLOCK_TICK = 0.01  # by which a file's time may lag
 
 
@@ -89,7 +111,8 @@ class Contents:
         if options.step == 0:
             values = {n: each for n, each in options.values.items() if type(each) in (int, float)}
             self.settings |= {name: script.describe(each) for name, each in values.items()}
-        self.uneven: list[str] = []  # the modules whose untrained parameters differ by rank
+        self.is_uneven = False  # some module's untrained parameters differ by rank
+        self.is_ranks_own = False  # or only some ranks have that module
 
     @property
     def modules(self) -> dict[str, Any]:
@@ -111,23 +134,14 @@ class Contents:
             n: e for n, e in self.modules.items() if not (n in following and tensors.is_small(e))
         }
         parts = {name: tensors.untrained(each, optimizers) for name, each in large.items()}
-        return {name: tensors.fingerprint_of(each) for name, each in parts.items() if each}
+        return {name: samples.fingerprint_of(each) for name, each in parts.items() if each}
 
-    def compare_untrained(
-        self, of_ranks: list[dict[str, float]], every: int | None, job: RankContext
-    ) -> None:
-        """One rank's copy serves all, unless snapshots give each rank its own."""
-        following = tensors.followers(self.modules, self.optimizers.values())
-        for name in sorted({name for each in of_ranks for name in each}):
-            is_everywhere = all(name in each for each in of_ranks)
-            if is_everywhere and catalog.agree([each[name] for each in of_ranks]):
-                continue
-            if every or is_everywhere:
-                self.uneven.append(name)
-            elif name in following or name not in self.objects:
-                self.objects.pop(name, None)
-                self.names = [each for each in self.names if each != name]
-                job.say_once(f"{name} is not kept, since only some ranks have it. Pass every=N.")
+    def compare_untrained(self, of_ranks: list[dict[str, float]]) -> None:
+        for name in {name for each in of_ranks for name in each}:
+            if not all(name in each for each in of_ranks):
+                self.is_ranks_own = True
+            elif not catalog.agree([each[name] for each in of_ranks]):
+                self.is_uneven = True
 
 
 @dataclass
@@ -143,11 +157,13 @@ def start(
     contents: Contents,
     caller: Script,
     memory: Memory,
-    first_run: int,
+    claim: Claim,
+    write_folder: Callable[[], None],
     job: RankContext,
 ) -> Started:
-    """A collective. The states in the folder from before `first_run` are another experiment's."""
-    if options.folder and not memory.is_launchers:
+    """A collective. `write_folder` asks the launcher to write the snapshot that is held for it."""
+    directory = claim.directory
+    if directory and not memory.is_launchers:
         # Now, and not at the failure: it takes a second, and would change Ctrl-C's exit status.
         importlib.import_module("adjourn._keep.folder_writer")
     model = ModelTensors(contents.modules, contents.optimizers, contents.found_names)
@@ -155,46 +171,45 @@ def start(
     modules = [each for each in contents.found.known if isinstance(each, torch.nn.Module)]
     wrappers = reducer.models_of(modules, model.trained if needs_ddp else [])
     small, follower = _small_state(options, contents, caller, model, wrappers, job)
-    facts: dict[str, Any] = {
-        "arguments": [options.step, options.every],
-        "fingerprint": tensors.fingerprint_of(model.optimized),
-        "is_sharded": model.has_shards or _may_diverge(model, wrappers, job, options.every),
-        "bytes": model.expected_bytes(),
-    }
-    peers = KeepGroup(memory, model.devices, facts)
-    if any(each["arguments"] != facts["arguments"] for each in peers.facts):
+    peers = KeepGroup(memory, model.devices, _facts(options, model, wrappers, job))
+    if any(each["arguments"] != peers.facts[0]["arguments"] for each in peers.facts):
         raise ValueError("keep() needs the same step= and every= on all ranks")
-    is_sharded = bool(contents.uneven and options.every)
+    is_sharded = contents.is_ranks_own or bool(contents.is_uneven and options.every)
     is_sharded |= any(each["is_sharded"] for each in peers.facts)
     is_sharded |= not catalog.agree([each["fingerprint"] for each in peers.facts])
     with contextlib.ExitStack() as on_error:
         port = peers.serve(job.warn)
         if peers.server:
             on_error.callback(peers.server.hang_up)
+        share, room = claim.inventory() if peers.rank == 0 else {}, ["", ""]
         if peers.rank == peers.leader:
             undo.recover(memory)
-        share = restore.own_inventory(memory, peers, options.folder, first_run)
-        lack = _shortage(peers, is_sharded, share["held"])
-        ports, shortages, shares = zip(*peers.gather([port, lack, share]), strict=True)
+            share |= restore.in_memory(memory)
+            room = _room(peers, is_sharded, share["held"])
+        ports, rooms, shares = zip(*peers.gather([port, room, share]), strict=True)
         peers.ports, inventory = list(ports), restore.whole_inventory(list(shares))
+        lack, crowding = (next(filter(None, each), "") for each in zip(*rooms, strict=True))
+        unrestorable = next(filter(None, (each["problem"] for each in peers.facts)), "")
         _stop_if_hopeless(inventory.failure, job)
         sources = functools.partial(
-            Sources, memory=memory, peers=peers, directory=options.folder, is_moot=job.has_failed
+            Sources, memory=memory, peers=peers, directory=directory, is_moot=job.has_failed
         )
         restoring = restore.Restore(model, small, peers, sources, has_way_back=bool(follower))
-        restored = restoring.run(inventory, options.step, options.folder)
-        run = max([peers.time_ns, first_run, *(entry.run + 1 for entry, _ in inventory.found)])
+        restored = None if unrestorable else restoring.run(inventory, options.step, directory)
+        claim.go_on_despite(shares[0].get("outage", ""), bool(restored), job)
+        run = max([peers.time_ns, claim.first_run, *(e.run + 1 for e, _ in inventory.found)])
         first = Header(COMMIT, peers.rank, peers.size, run, options.step)
         if restored:
             on_error.callback(restored.close)
             state = restored.state
             first = first._replace(step=state.label.step, turn=state.turn)
             first = first._replace(run=state.label.run if state.size == peers.size else run)
-        writer = Writer(memory, peers, model, is_sharded, job.warn)
+            is_sharded |= state.size == peers.size and not state.is_replicated
+        writer = Writer(memory, peers, model, is_sharded)
         on_error.callback(writer.close)
         first = first._replace(checked_at=first.step, fingerprint=model.fingerprint())
-        backward = Backward(model.trained, wrappers)
-        steps = Steps(model, small, follower, backward, writer, job, first, run, options.every)
+        backward = Backward(model.trained, wrappers, model.devices)
+        steps = Steps(model, small, follower, backward, writer, job, first, run)
         on_error.callback(steps.close)
         undoing = undo.Undo(memory, first._replace(run=run))
         if follower:
@@ -204,30 +219,56 @@ def start(
         outcome = (
             _set_small_state(restored, small, steps, peers, bool(follower)) if restored else None
         )
-        _discard_unused(memory, peers, restored)
-        lack = next(filter(None, shortages), None)
-        if not (lack or any(each.leader != FOLDER for each in inventory.found)):
-            _say_contents(contents, peers, is_sharded, bool(follower), job)
+        _tidy_memory(memory, peers, inventory, restored, first.step)
+        lack = unrestorable or lack
+        if not (lack or any(at != FOLDER and e.kind != CLAIM for e, at in inventory.found)):
+            _say_contents(contents, model, peers, is_sharded, bool(follower), job)
         has_finished = any(entry.kind == FINISHED for entry, _ in inventory.found)
         _say_origin(outcome, inventory, restoring.refusals, steps, options, has_finished, job)
+        saves = FolderSaves(directory, memory, console.say) if directory else None
+        gap = lack or _gap(options, job, crowding)
         if lack:
             steps.is_off = True
             job.say_once(f"the state is not kept, and training goes on: {lack}")
-        _begin(steps, writer, peers, options, contents, job, is_sharded, restored)
-        if contents.uneven and not is_sharded:
-            steps.once_settled = functools.partial(
-                _say_if_uneven, contents.uneven, model, peers, steps, job
+        elif options.every or not gap:
+            write = (write_folder if memory.is_launchers else saves.write_held) if saves else None
+            steps.snapshots = Snapshots(
+                memory, peers, writer, model, job, first.step, options.every, write
             )
+            if peers.rank == 0 < peers.size - 1 and not is_sharded:
+                if contents.is_uneven or not wrappers:
+                    since = first.step + (_SETTLING_STEPS if contents.is_uneven else 1)
+                    steps.snapshots.divergence = Divergence(memory, peers, since)
+        elif job.may_restart or directory:
+            job.say_once(f"{gap}. A fault that leaves no copy then goes back to your checkpoint.")
+        _begin(steps, writer, peers, options, contents, job, restored)
         repeat = undoing if has_finished and follower else None
         if follower:
             _follow(follower, steps, repeat, job)
         on_error.pop_all()
     history = inventory.failure, Failure(run, first.step, "", first.step if restored else None)
-    size = sum(each["bytes"] for each in peers.facts) if is_sharded else facts["bytes"]
-    saver = FailureSaver(
-        job, memory, peers, steps, writer, options.folder, is_sharded, size, *history
-    )
-    return Started(saver, follower, lack or _gap(options, job, is_sharded), repeat)
+    sizes = [each["bytes"] for each in peers.facts]
+    size = sum(sizes) if is_sharded else sizes[peers.rank]
+    saver = FailureSaver(job, memory, peers, steps, writer, saves, size, *history)
+    return Started(saver, follower, gap, repeat)
+
+
+def _facts(
+    options: Options, model: ModelTensors, wrappers: list[Any], job: RankContext
+) -> dict[str, Any]:
+    """What the other ranks must know of this one."""
+    try:
+        model.require_restorable()
+        size, problem = model.expected_bytes(), ""
+    except Refused as reason:
+        size, problem = 0, str(reason)
+    return {
+        "arguments": [options.step, options.every],
+        "fingerprint": samples.fingerprint_of(model.optimized),
+        "is_sharded": model.has_shards or _may_diverge(model, wrappers, job, options.every),
+        "bytes": size,
+        "problem": problem,
+    }
 
 
 def _small_state(
@@ -275,7 +316,12 @@ def _set_small_state(
 
 
 def _say_contents(
-    contents: Contents, peers: KeepGroup, is_sharded: bool, is_followed: bool, job: RankContext
+    contents: Contents,
+    model: ModelTensors,
+    peers: KeepGroup,
+    is_sharded: bool,
+    is_followed: bool,
+    job: RankContext,
 ) -> None:
     size = slots.megabytes(max(each["bytes"] for each in peers.facts))
     rest = " and the variables that the loop changes" if is_followed else ""
@@ -283,6 +329,11 @@ def _say_contents(
         f"keeping {restore.some(contents.names)}{rest}: {size} "
         + ("on each rank" if is_sharded else "in all")
     )
+    if model.left_out:
+        job.say_once(
+            f"a restart leaves {restore.some(model.left_out)} as the script makes it, since that "
+            "kind of frozen tensor cannot be copied"
+        )
 
 
 def _say_origin(
@@ -307,7 +358,7 @@ def _say_origin(
     if steps.way_back and not steps.way_back.ends_at_turn:
         parts.append(f"step {step - 1} runs again to reach commit(), so it may log twice")
     if parts:
-        job.say_restored("; ".join(parts), step)
+        job.say_restored("; ".join(parts), step, restore.repeated_steps(inventory, step))
 
 
 def _follow(follower: Follower, steps: Steps, repeat: undo.Undo | None, job: RankContext) -> None:
@@ -331,24 +382,10 @@ def _follow(follower: Follower, steps: Steps, repeat: undo.Undo | None, job: Ran
         watch_repeat()
 
 
-def _say_if_uneven(
-    names: list[str], model: ModelTensors, peers: KeepGroup, steps: Steps, job: RankContext
-) -> None:
-    """A collective. An average that was copied above DDP's broadcast is often even by now."""
-    if not catalog.agree(peers.gather(model.fingerprint())):
-        gap = f"{restore.some(names)} has parameters that differ by rank"
-        job.warn(
-            f"{gap}, so a fault loses all steps. Make it below DDP's wrapping, or pass every=N."
-        )
-        steps.on_gap(gap)
-
-
-def _gap(options: Options, job: RankContext, is_sharded: bool) -> str:
+def _gap(options: Options, job: RankContext, crowding: str) -> str:
     if not (job.may_restart or options.folder):
         return "the job has no restarts, and keep() no folder="
-    if (is_sharded or job.size == 1) and not options.every:
-        return "a rank that is killed takes its state with it, without every="
-    return ""
+    return "" if options.every else crowding
 
 
 def _may_diverge(
@@ -356,7 +393,8 @@ def _may_diverge(
 ) -> bool:
     """Only DDP over all ranks proves that parameters which start equal stay so.
 
-    With no DDP and no snapshots, the script is taken to reduce them itself. A restore checks that.
+    With neither DDP nor `every=`, the script is taken to reduce them itself, until that is seen to
+    be wrong.
     """
     if job.size == 1 or not (models or every):
         return False
@@ -365,25 +403,29 @@ def _may_diverge(
     return not reduced.issuperset(map(id, model.trained))
 
 
-def _shortage(peers: KeepGroup, is_sharded: bool, held: list[Header]) -> str | None:
-    """One rank of each memory judges this, since it knows what is there already."""
-    if peers.rank != peers.leader:
-        return None
+def _room(peers: KeepGroup, is_sharded: bool, held: list[Header]) -> list[str]:
+    """Why no copy fits, and why snapshots do not. A memory's leader knows what is there already."""
     here = [rank for rank, host in enumerate(peers.hosts) if host == peers.hosts[peers.rank]]
     if not is_sharded:
         here = [rank for rank in here if peers.leaders[rank] == rank]
     slots_each = 4 if is_sharded and peers.mirrors else 2
     needed = slots_each * sum(peers.facts[rank]["bytes"] for rank in here)
     largest = max(peers.facts[rank]["bytes"] for rank in here)
-    return slots.shortage(largest, needed - sum(entry.length for entry in held))
+    more, free, crowding = needed - sum(entry.length for entry in held), slots.free_bytes(), ""
+    if more > _SHARE_FOR_SNAPSHOTS * free:  # which the healthy job may yet need for itself
+        crowding = (
+            f"no snapshots are taken without every=, since they need {slots.megabytes(more)} of "
+            f"memory, and {slots.megabytes(free)} is free"
+        )
+    return [slots.shortage(largest, more) or "", crowding]
 
 
 def _stop_if_hopeless(failure: Failure | None, job: RankContext) -> None:
-    if failure is None or failure.count < catalog.STOP_AT:
+    if failure is None or not failure.is_hopeless:
         return
     message = (
         f"giving up: step {failure.step} has failed {failure.count} times with {failure.error}, "
-        "also after keep() fell back to an older state. Look at that step's code and data."
+        "also from the script's own state. Look at that step's code and data."
     )
     cause = Cause("repeat", (), message, status=REPEAT_STATUS)
     for guard in process.guards:
@@ -393,16 +435,27 @@ def _stop_if_hopeless(failure: Failure | None, job: RankContext) -> None:
     raise exceptions.for_cause(cause)
 
 
-def _discard_unused(memory: Memory, peers: KeepGroup, restored: restore.Restored | None) -> None:
-    """Newer states that were refused, and the shards of ranks that are now on other nodes."""
+def _tidy_memory(
+    memory: Memory, peers: KeepGroup, inventory: Inventory, restored: Restored | None, step: int
+) -> None:
+    """Discards newer states that were refused, and the shards of ranks that are now elsewhere.
+
+    If the state with the most steps is among the refused, it is set aside: it may be the only copy
+    of that work.
+    """
     taken = restored.state.label if restored else Version(-1, -1)
+    in_memory = catalog.candidates(each for each in inventory.found if each.leader != FOLDER)
+    aside = catalog.furthest(each for each in in_memory if each.label.step > step)
     if peers.rank == peers.leader:
         here = {rank for rank, leader in enumerate(peers.leaders) if leader == peers.leader}
         here |= {rank for rank, mirror in enumerate(peers.mirrors or ()) if mirror in here}
-        for entry in memory.entries():
+        for entry in (each for each in memory.entries() if each.kind in (*COPIES, *NOTES, CHECK)):
+            is_aside = entry.label == aside and entry.kind != CHECK
             has_moved = entry.kind == SHARD and entry.rank not in here and entry.label != taken
-            if has_moved or (entry.kind not in (FAILURE, FINISHED) and entry.label > taken):
+            if not is_aside and (has_moved or entry.label > taken):
                 memory.discard(entry, frees_memory=has_moved)
+            elif is_aside != entry.is_aside and (slot := memory.find(entry)):
+                slot.mark(entry, is_aside=is_aside)
     peers.gather(None)  # nobody writes before that
 
 
@@ -413,31 +466,22 @@ def _begin(
     options: Options,
     contents: Contents,
     job: RankContext,
-    is_sharded: bool,
     restored: Restored | None,
 ) -> None:
     if steps.is_off:
         steps.step = steps.way_back.step if steps.way_back else steps.step
         return
-    if job.launcher or options.folder:  # otherwise no memory outlives a rank's death
-        try:
-            writer.connect(job.has_failed)
-        except OSError as error:
-            job.warn(f"a lost node loses its state, since another cannot be reached ({error})")
-    elif peers.server and not steps.way_back:
+    if peers.mirrors and (job.launcher or options.folder):  # or no memory outlives a rank's death
+        writer.second_copy = SecondCopy(peers, job.has_failed, job.say_second_copy)
+    elif peers.server and not (steps.way_back or steps.snapshots):
         peers.server.hang_up()
-    if is_sharded and not options.every:
-        job.say_once(
-            "each rank has a state of its own, which is lost if the rank is killed. "
-            "Pass every=N for snapshots."
-        )
     is_resized = restored is not None and restored.state.size != peers.size
-    takes_snapshot = is_resized or (is_sharded and bool(options.every))
+    takes_snapshot = is_resized or (writer.is_sharded and bool(steps.snapshots))
     steps.begin(restored.note if restored else None, takes_snapshot)
     optimizers = contents.optimizers.values()
     inner = [
         each if tensors.is_zero(each) else tensors.inner_optimizer(each) for each in optimizers
     ]
     steps.update.watch(inner, steps.on_update)
-    if job.size > 1 and not is_sharded:
+    if job.size > 1 and not writer.is_sharded:
         steps.backward.watch(steps.on_last_gradient)

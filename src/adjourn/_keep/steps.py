@@ -11,14 +11,16 @@ import torch
 from adjourn._group import process
 from adjourn._group.device import fence
 from adjourn._group.signals import async_raise, delay
-from adjourn._keep import checks, rank_state, serialize, tensors
+from adjourn._keep import checks, rank_state, samples, serialize
 from adjourn._keep.catalog import BACKWARD, COMMIT, LATER, MOST_TURNS, TURN, Header, Refused
 from adjourn._keep.checks import Checks
 from adjourn._keep.context import RankContext
 from adjourn._keep.following import BACKWARDS, ENTRY, IS_TURN, PLACE, Follower
 from adjourn._keep.rank_state import RankState
+from adjourn._keep.samples import Signature
 from adjourn._keep.serialize import Note
-from adjourn._keep.tensors import ModelTensors, Signature
+from adjourn._keep.snapshots import Snapshots
+from adjourn._keep.tensors import ModelTensors
 from adjourn._keep.way_back import WayBack
 from adjourn._keep.writer import Writer
 from adjourn._model.cause import AdjournError
@@ -30,8 +32,8 @@ from adjourn._torch import device_queue, devices, missing, reducer, world
 class Backward:
     """The first backward has a hook on every parameter. Later ones have one, on the last."""
 
-    def __init__(self, parameters: list[Any], models: list[Any]) -> None:
-        self._parameters, self._models = parameters, models
+    def __init__(self, parameters: list[Any], models: list[Any], used: set[Any]) -> None:
+        self._parameters, self._models, self._devices = parameters, models, used
         self._may_skip_some = any(each.find_unused_parameters for each in models)
         self._hooks: dict[int, Any] = {}
         self._seen: dict[int, None] = {}  # in order
@@ -61,7 +63,7 @@ class Backward:
                 self.order = self.order or list(self._seen)
         else:
             is_due = True
-        if is_due:
+        if is_due and not devices.is_capturing(self._devices):
             self.has_run = self._is_unfinished = True
             reducer.after_reduction(self._on_finished)
             if all(model.require_backward_grad_sync for model in self._models):
@@ -112,7 +114,6 @@ class Backward:
 
 
 HOLD_SECONDS = 10.0
-_UPDATES_LOOKED_AT = 10
 
 
 def handled_signals() -> list[int]:
@@ -128,17 +129,18 @@ class Update:
         self._hold, self._delay = contextlib.ExitStack(), contextlib.ExitStack()
         self._hooks = contextlib.ExitStack()
         self.is_held = self.is_open = False
-        self._updates = 0
+        self.is_in_graph = False  # an update was captured, and its replays cannot be seen
         self._issued: Any = None  # collectives, when the update began
 
     def watch(self, optimizers: list[Any], on_begin: Callable[[], None]) -> None:
         @async_raise.protected
         def begin() -> None:
-            if not self.is_open:
+            if devices.is_capturing(self._devices):
+                self.is_in_graph = True
+            elif not self.is_open:
                 self.wait_for_gradients()
                 on_begin()
                 self.protect()
-                self._updates += 1
                 self.is_open, self._issued = True, self._collectives()
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -160,9 +162,8 @@ class Update:
             self._hooks.callback(optimizer.register_step_pre_hook(before_step).remove)
 
     def _collectives(self) -> Any:
-        """On the CPU they only earn a warning, so counting them in the first steps will do."""
-        is_counting = self._devices or self._updates <= _UPDATES_LOOKED_AT
-        return device_queue.counts(world.groups()) if is_counting else None
+        """On the CPU each has ended by the commit, so there is no need to count them."""
+        return device_queue.counts(world.groups()) if self._devices else None
 
     def has_had_collectives(self) -> bool:
         return self.is_open and self._issued != self._collectives()
@@ -206,7 +207,7 @@ class Update:
         self.release()
 
 
-_FINGERPRINT_STEPS, _SETTLING_STEPS = 64, 4
+_FINGERPRINT_STEPS = 64
 _ENTRY_BYTES = 1 << 14
 _CAUSE_SECONDS = 1.0  # for the cause to be known, after a backward that has failed
 
@@ -222,18 +223,17 @@ class Steps:
         job: RankContext,
         start: Header,
         run: int,
-        every: int | None,
     ) -> None:
         """`start` describes the state now, which an earlier run may have committed."""
         self._tensors, self._small, self._follower = model, small, follower
         self.backward, self._writer, self._job = backward, writer, job
-        self._run, self._every = run, every
+        self._run = run
+        self.snapshots: Snapshots | None = None
         self.update, self.checks = Update(model.devices), Checks(job.say)
         self.committed = start  # the last commit that has a note
         self.step = self._first_step = start.step
         self.way_back: WayBack | None = None
         self.on_gap: Callable[[str], None] = lambda gap: None  # gets what is not protected
-        self.once_settled: Callable[[], None] | None = None  # is called after the first few steps
         self.until_commit = contextlib.ExitStack()  # is closed at the next
         self._turn = start.turn
         self._places: dict[int, Signature] = {}  # by turn: the commit, the first turn and the last
@@ -249,8 +249,11 @@ class Steps:
         """After a restore, what a lost node held is written and sent again."""
         with self._never_failing():
             self._writer.open()
+            self._tensors.take_checksums()
             if restored:
                 self._writer.pin(self.committed, serialize.pack(restored))
+            else:
+                self._tensors.allow_non_finite()
             if restored and takes_snapshot:
                 self._writer.snapshot(self.committed._replace(since=self.committed.turn))
                 self._writer.wait_for_mirror()
@@ -311,10 +314,14 @@ class Steps:
         entry = {n: e for n, e in self._entry.items() if n not in modules or len(e) < _ENTRY_BYTES}
         return note | {ENTRY: serialize.pack(entry)} if self._follower else note
 
+    def _is_idle(self) -> bool:
+        """A note reads tensors, which would ruin the capture of a CUDA graph."""
+        return self.is_off or bool(self.way_back) or devices.is_capturing(self._tensors.devices)
+
     @async_raise.protected
     def on_turn(self) -> None:
         """A loop under `resume()` is about to fetch an item, and no gradients have piled up."""
-        if self.is_off or self.way_back or self.update.is_open or self.backward.has_run:
+        if self._is_idle() or self.update.is_open or self.backward.has_run:
             return
         self._turn += 1
         with self._never_failing():
@@ -331,22 +338,22 @@ class Steps:
     def on_pass(self) -> None:
         """A pass over a loader begins, so the end of the last epoch is no part of the next step."""
         assert self._follower
-        if self.is_off or self.way_back or self._is_noting or IS_TURN in self._entry:
+        if self._is_idle() or self._is_noting or IS_TURN in self._entry:
             return
         if self._follower.script.is_on_its_thread() and not self.backward.has_run:
             with self._never_failing():
                 self._entry = self._make_note()[0]
 
     def on_item(self, key: str, item: Any) -> None:
-        if not (self.is_off or self.way_back):
+        if not self._is_idle():
             with self._never_failing():
-                self.checks.see(self.step, checks.BATCH, tensors.sample_of(item), key)
+                self.checks.see(self.step, checks.BATCH, samples.sample_of(item), key)
 
     def _see_backward(self, gradient: Any, generators: dict[str, Any]) -> None:
         small, see = self._small, functools.partial(self.checks.see, self.step)
         see(checks.RANDOM, generators, str(self._backwards))
-        see(checks.RATES, tensors.sample_of(small.rates()), str(self._backwards))
-        if sample := tensors.sample_of(gradient):
+        see(checks.RATES, samples.sample_of(small.rates()), str(self._backwards))
+        if sample := samples.sample_of(gradient):
             see(checks.GRADIENTS, sample, str(self._backwards))
 
     @async_raise.protected
@@ -370,11 +377,6 @@ class Steps:
             self._spoiled_by = "an update has followed a backward that had failed"
         if self.is_off or self.way_back:
             return
-        if self._places and self._places[max(self._places)].versions != self._tensors.versions():
-            self._job.warn(
-                "parameters change between commit() and the next optimizer.step(), and a failure "
-                "there loses steps. Call commit() after the last change."
-            )
         if not self._backwards and self._tensors.trained:
             with self._never_failing():
                 # No note is made here, and torch's generator is the one that is quick to read.
@@ -384,6 +386,8 @@ class Steps:
     @async_raise.protected
     def commit(self) -> None:
         update = self.update
+        if devices.is_capturing(self._tensors.devices):  # so no step has run
+            return
         if self.way_back:
             self._end_step(self.committed, self._places)
             update.release()
@@ -392,34 +396,24 @@ class Steps:
             self._follower.loops.on_commit()
         if self.is_off:
             self._advance(self._next(COMMIT), {})
+            self._snapshot(b"")
             return update.release()
-        had_collectives = update.has_had_collectives()
-        if had_collectives or not update.is_open:
+        if update.has_had_collectives() or not update.is_open:
             update.wait_for_gradients()
-        if had_collectives and not self._every:
-            gap = "a collective runs between optimizer.step() and commit()"
-            self._job.warn(
-                f"{gap}, and a failure there loses all steps. Log after commit(), or pass every=N."
-            )
-            self.on_gap(gap)
         try:
             update.protect()
-            if self._is_skipped():
-                return self._skip()
             header, data, places = self._next(COMMIT), b"", {}
-            if not self._spoiled_by:
-                with self._never_failing():
-                    header, data = self._write_note(header)
-                    places = {0: self._tensors.signature()}
-            self._advance(header, places or self._places)
-            if data and self._every:
-                with self._never_failing():
-                    self._snapshot(header, data, self._every)
+            if self._is_skipped():
+                self._skip()
+            else:
+                if not self._spoiled_by:
+                    with self._never_failing():
+                        header, data = self._write_note(header)
+                        places = {0: self._tensors.signature()}
+                self._advance(header, places or self._places)
+            self._snapshot(data)
         finally:
             update.release()
-        if self.once_settled and self.step >= self._first_step + _SETTLING_STEPS:
-            settled, self.once_settled = self.once_settled, None
-            settled()
 
     def _is_skipped(self) -> bool:
         """Whether the step had no backward, and so no collective to show that all ranks are alive.
@@ -429,7 +423,8 @@ class Steps:
         has_no_backward = (
             self._has_seen_backward or self.backward.order
         ) and not self.backward.has_run
-        return bool(has_no_backward) and self._versions == self._tensors.versions()
+        is_seen = has_no_backward and not self.update.is_in_graph
+        return bool(is_seen) and self._versions == self._tensors.versions()
 
     def _skip(self) -> None:
         """The step counts, and the state that is kept stays that of the last one."""
@@ -439,9 +434,12 @@ class Steps:
             self._entry = self._make_note()[0]
 
     def _write_note(self, header: Header) -> tuple[Header, bytes]:
-        self._writer.wait_for_mirror()
+        if self.snapshots:
+            self.snapshots.before_note()
         count = header.step - self._first_step
-        if count & (count - 1) == 0 or count % _FINGERPRINT_STEPS == 0:
+        if is_early := count & (count - 1) == 0:  # most optimizers make their state in a step
+            self._tensors.require_restorable()
+        if is_early or count % _FINGERPRINT_STEPS == 0:
             self._tensors.require_known_parameters()
             if header.size > 1:
                 fingerprint = self._tensors.fingerprint()
@@ -473,18 +471,20 @@ class Steps:
             self.backward.has_run or committed is self.committed
         )
         self._sees_updates = update.is_open or was_skipped or versions != self._versions
+        self._sees_updates &= not update.is_in_graph
         self.backward.end_step()
         self._backwards = 0
         with update.lock:
             self.committed, self._versions, self._places = committed, versions, places
             update.is_open = False
 
-    def _snapshot(self, header: Header, data: bytes, every: int) -> None:
-        if header.step % every == 0:
-            self._writer.pin(header, data)
-            self._writer.snapshot(header)
-            if every == 1:  # a peer's next commit overwrites the snapshot before this one
-                self._writer.wait_for_mirror()
+    def _snapshot(self, note: bytes) -> None:
+        with self._never_failing():
+            if self.snapshots:
+                header = self.committed._replace(run=self._run, step=self.step, turn=0)
+                self.snapshots.on_commit(header, note)
+            if self._writer.second_copy:
+                self._writer.second_copy.look()
 
     def header_for_copy(self) -> Header | str:
         """Says at which places the tensors were as they are now.
@@ -494,7 +494,7 @@ class Steps:
         if self.is_off or self.way_back or not self._places or self.update.is_open:
             return ""
         if not self._sees_updates:
-            return "its updates cannot be seen. Pass the optimizer to keep(), or every=N"
+            return "its updates cannot be seen, as in a CUDA graph or without an optimizer"
         if self._spoiled_by:
             return self._spoiled_by
         now = self._tensors.signature()

@@ -10,9 +10,10 @@ import os
 import uuid
 from dataclasses import dataclass
 
-from adjourn._control import messages, variables
-from adjourn._keep import folder, ownership, slots
+from adjourn._control import messages
+from adjourn._keep import claims, ownership, slots
 from adjourn._keep.catalog import FINISHED, Header
+from adjourn._keep.claims import Claim
 from adjourn._keep.context import RankContext
 from adjourn._keep.save import FailureSaver
 from adjourn._keep.script import Script
@@ -37,8 +38,7 @@ class Training:
     name: messages.Training
     call: tuple[str, str]  # the name without the number of a repeat, and the folder
     memory: Memory
-    record: ownership.Record | None  # on rank 0, if there is a folder
-    first_run: int
+    claim: Claim
     job: RankContext
     is_leader: bool  # of the ranks that share the memory
     is_saved: bool = False
@@ -51,8 +51,7 @@ class Training:
 
     def abandon(self) -> None:
         """`keep()` has raised, and so leaves the folder as it was."""
-        if self.record and not any(path == self.folder for _, path in _calls):
-            ownership.release(self.folder)
+        _release_if_unused(self.folder)
 
     def confirm(self, repeat: Undo | None) -> None:
         """`repeat` guards the files of a training that had finished, and runs again."""
@@ -60,9 +59,7 @@ class Training:
         _last, self.repeat = self, repeat
         if repeat:
             atexit.register(repeat.let_stand)
-        if self.record:
-            ownership.write(self.name.directory, self.record)
-            ownership.hold(self.folder)
+        self.claim.confirm(self.job)
         count, job = len(_calls), self.job
         _calls.append(self.call)
 
@@ -110,55 +107,46 @@ class Training:
             _memories.pop(self.name).close()
 
 
+def _release_if_unused(folder: str) -> None:
+    if not any(path == folder for _, path in _calls):
+        ownership.release(folder)
+
+
+def launcher_name(job: RankContext) -> str:
+    """In a folder's record."""
+    return os.path.basename(job.job_folder) or f"{_PROCESS}-{os.getpid()}"
+
+
 def begin(options: Options, contents: Contents, caller: Script, job: RankContext) -> Training:
     """A collective. Rank 0 names the training, and claims the folder."""
     global _before_failure
     if is_retry := _before_failure is not None and any(guard.retries for guard in job.guards):
         del _calls[_before_failure:]  # a retry in `attempts()` makes those calls again
     _before_failure = None
-    job_folder = os.environ.get(variables.JOB_VARIABLE, "") if job.launcher else ""
-    own_name = os.path.basename(job_folder) or f"{_PROCESS}-{os.getpid()}"
+    own_name = launcher_name(job)
     identity = caller.training()
     call = " > ".join(identity.calls + identity.values)
     told = contents.gather([own_name, call, contents.untrained()])
     launchers, (call, *_), untrained = map(list, zip(*told, strict=True))
-    contents.compare_untrained(untrained, options.every, job)
+    contents.compare_untrained(untrained)
     name = call
     if repeats := _calls.count((call, options.folder)):
         more = hashlib.sha256(repr([identity.arguments, contents.settings]).encode()).hexdigest()
-        name = f"{call} > call {repeats + 1}, {more[:16]}"
-    directory, record, problem = "", None, None
+        name = contents.gather(f"{call} > call {repeats + 1}, {more[:16]}")[0]
+    key, claim = messages.Training(name, options.folder), Claim()
+    if key not in _memories:
+        _memories[key] = LaunchersMemory(job.job_folder, key) if job.job_folder else Memory()
     if options.folder:
+        command, memory = ownership.own_command(), _memories[key]
+        wanted = ownership.Record(command, name, identity.calls, sorted({*launchers}), options.step)
         try:
-            folder.prepare(options.folder)
-            if job.rank == 0:
-                own = (
-                    ownership.own_command(),
-                    name,
-                    identity.calls,
-                    sorted({*launchers}),
-                    options.step,
-                )
-                wanted = ownership.Record(*own)
-                directory, record, notice = ownership.claim(
-                    options.folder, wanted, caller.has_statements
-                )
-                if notice:
-                    job.say_once(notice)
-        except AdjournError as error:
-            problem = str(error)
-    first_run = record.first_run if record else 0
-    if options.folder or repeats:
-        told = contents.gather([name, directory, first_run, problem])
-        name, directory, first_run, _ = told[0]
-        if problem := next(filter(None, (each[-1] for each in told)), None):
-            if not any(path == options.folder for _, path in _calls):
-                ownership.release(options.folder)
-            raise AdjournError(problem)
-    key = messages.Training(name, directory)
+            claim = claims.make(
+                options.folder, wanted, caller.has_statements, memory, contents.gather, job
+            )
+        except AdjournError:
+            _release_if_unused(options.folder)
+            raise
     if _last and _last.name != key and _last.name in _memories:
         _last.end(is_same_call=_last.call == (call, options.folder), is_retry=is_retry)
-    if key not in _memories:
-        _memories[key] = LaunchersMemory(job_folder, key) if job_folder else Memory()
     is_leader = launchers.index(own_name) == job.rank
-    return Training(key, (call, options.folder), _memories[key], record, first_run, job, is_leader)
+    return Training(key, (call, options.folder), _memories[key], claim, job, is_leader)

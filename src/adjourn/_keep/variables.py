@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from adjourn._keep import search, serialize, tensors
+from adjourn._keep import optimizer_state, samples, search, serialize
 from adjourn._keep.catalog import Refused
 from adjourn._keep.script import Script, is_ours, variables_of
 from adjourn._keep.search import Namespace
@@ -125,12 +125,12 @@ class Variables:
         optimizers = [each for each in known if isinstance(each, torch.optim.Optimizer)]
         owners = [each for module in modules for each in module.modules()]
         held = [t for each in owners for t in (*each.parameters(False), *_persistent_buffers(each))]
-        held += [p for each in optimizers for p in tensors.parameters_of(each)]
+        held += [p for each in optimizers for p in optimizer_state.parameters_of(each)]
         self._known = {id(each): each for each in known if not isinstance(each, torch.nn.Module)}
         # The script may delete a model, to get its memory back.
         self._held = weakref.WeakValueDictionary({id(each): each for each in held + owners})
         self._addresses = weakref.WeakValueDictionary(
-            {each.data_ptr(): each for each in held if tensors.is_ordinary(each)}
+            {each.data_ptr(): each for each in held if samples.is_ordinary(each)}
         )
         self.resumed: dict[int, type] = {}  # what `resume()` was given, by id
         self._scopes: dict[str, _Scope] = {}
@@ -269,7 +269,7 @@ class Variables:
         variable = self._update(scope, space, name, value, frozen, is_new)
         variable.sign = sign
         if is_unkept and (variable.is_changed or frozen.sign is None):
-            state["unkept"][key] = tensors.sample_of(value)
+            state["unkept"][key] = samples.sample_of(value)
             if site and name in site.assigned_late:
                 state["unmade"].append(name)
             self.warnings.append(f"{search.label(*key)} is not kept, since {frozen.reason}")
@@ -327,7 +327,7 @@ class Variables:
         if id(value) in self._known or id(value) in self._held:
             raise _HoldsObjects
         if issubclass(kind, torch.Tensor):
-            if not tensors.is_ordinary(value) or self._is_view(value):
+            if not samples.is_ordinary(value) or self._is_view(value):
                 raise _HoldsObjects
             sign = _sign_of_tensor(value)
         elif issubclass(kind, _CONTAINERS):
@@ -351,7 +351,7 @@ class Variables:
         try:
             return serialize.dumps(value, limit=MOST_BYTES, check=self._require_plain), sign
         except serialize.TooLarge:
-            change = sign or (id(value), serialize.dumps(tensors.sample_of(value)))
+            change = sign or (id(value), serialize.dumps(samples.sample_of(value)))
             return _Unkept(change, f"it changes and has over {MOST_BYTES >> 20} MiB"), sign
 
     def _is_view(self, tensor: Any) -> bool:
@@ -362,7 +362,7 @@ class Variables:
     def _require_plain(self, thing: Any) -> None:
         kind = thing if isinstance(thing, type) else type(thing)
         if issubclass(kind, torch.Tensor):
-            if id(thing) in self._held or not tensors.is_ordinary(thing):
+            if id(thing) in self._held or not samples.is_ordinary(thing):
                 raise _HoldsObjects
         elif not (_is_array(thing) or serialize.is_allowed(thing) or serialize.is_allowed(kind)):
             if not (serialize.is_record(kind) and self._script.defines(kind)):
@@ -444,7 +444,7 @@ class Variables:
     def _merged(self, old: Any, new: Any, is_in_place: bool) -> Any:
         """`old` with the contents of `new` if other code may refer to it, and otherwise `new`."""
         if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
-            if not tensors.is_ordinary(old) or self._is_view(old):
+            if not samples.is_ordinary(old) or self._is_view(old):
                 return old
             if (old.shape, old.dtype) == (new.shape, new.dtype) and not old.is_inference():
                 if is_in_place and old.is_contiguous():
@@ -512,7 +512,7 @@ def _is_same(first: Any, second: Any) -> bool:
 
 def _sign_of_tensor(tensor: Any) -> tuple[Any, ...]:
     """Torch counts no change through `.data` or by a collective, so on the CPU we look too."""
-    is_readable = tensor.is_cpu and tensors.is_ordinary(tensor) and tensor.is_contiguous()
+    is_readable = tensor.is_cpu and samples.is_ordinary(tensor) and tensor.is_contiguous()
     data = serialize.bytes_of(tensor) if is_readable else memoryview(b"")
     sample = data[:: len(data) // _SIGN_ITEMS | 1].tobytes()
     return _Same(tensor), 0 if tensor.is_inference() else tensor._version, sample

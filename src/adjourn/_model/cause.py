@@ -1,5 +1,6 @@
 """Why an attempt ended, and the errors that carry it."""
 
+import os
 import signal
 from dataclasses import dataclass
 
@@ -10,8 +11,8 @@ from adjourn._model import rank_sets
 class Cause:
     """The first thing that went wrong in an attempt.
 
-    `kind` is one of exception, exit, signal, left, mismatch, stall, lost, interrupt and repeat.
-    `ranks` are those at fault, `location` is `file.py:LINE`, `status` is what the launcher
+    `kind` is one of exception, exit, signal, left, mismatch, stall, lost, interrupt, repeat and
+    unsaved. `ranks` are those at fault, `location` is `file.py:LINE`, `status` is what the launcher
     exits with, and `detail` holds a traceback or a list of where the ranks were.
     """
 
@@ -85,6 +86,13 @@ def interrupted(number: int, rank: int | None = None) -> Cause:
     if rank is None:
         return Cause("interrupt", (), message, status=interrupt_status(number))
     return Cause("interrupt", (rank,), f"was {message}", status=interrupt_status(number))
+
+
+def unsaved(message: str, after: Cause) -> Cause:
+    """The last save has failed. A scheduler must not take that for a clean pre-emption."""
+    return Cause(
+        "unsaved", (), message, status=os.EX_IOERR if after.kind == "interrupt" else after.status
+    )
 
 
 def died(rank: int, code: int, host: str, pid: int) -> Cause:

@@ -73,6 +73,7 @@ class Restore(Message):
 
     text: str
     step: int
+    repeated: int = 0  # committed steps
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,14 @@ def _times(started: float | None, ended: float | None) -> dict[str, str]:
     return {name: events.iso_time(at) for name, at in known.items() if at is not None}
 
 
+def cause_to_blame(results: Sequence[AttemptResult]) -> Cause | None:
+    """The last, unless that is a failed save that has followed another failure."""
+    *earlier, last = (each.cause for each in results)
+    before = next((each for each in reversed(earlier) if each and each.kind != "unsaved"), None)
+    is_secondary = last and last.kind == "unsaved" and before and before.kind != "interrupt"
+    return before if is_secondary else last
+
+
 def exit_code(results: Sequence[AttemptResult]) -> int:
     cause = results[-1].cause
     return cause.exit_code if cause else 0

@@ -9,6 +9,8 @@ NOTICE_SECONDS = 60.0  # and after this long, it tells the user
 UNWAKEABLE_SECONDS = 1.0  # a rank that an abort has not woken by then is ended
 FINAL_CLEANUP_SECONDS = 1.0  # for the hooks and files of a rank that has missed its deadline
 CLEAN_UP_SECONDS = 30.0  # for a rank's own `finally` blocks and hooks, as under torchrun
+OUTPUT_SECONDS = 5.0  # for each file that the launcher writes as it ends
+FOLDER_STALL_SECONDS = 30.0  # in which a read or write of `folder=` makes no progress
 LONGEST_SAVE_SECONDS = 600.0  # and up to this while they write a file
 STORE_AFTER_FAILURE_SECONDS = 2.0  # then a failing rank goes on without the store
 KEEP_ALIVE_SECONDS = 10.0  # far below the time after which firewalls drop an idle connection

@@ -24,6 +24,7 @@ class Event:
     cause: Cause | None = None
     hosts: tuple[str, ...] = ()
     idle: float | None = None
+    repeated: int = 0
     outcome: str | None = None
     exit_code: int | None = None
 

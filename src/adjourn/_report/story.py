@@ -41,6 +41,8 @@ class Story:
     stragglers: list[Event] = field(default_factory=list)
     changes: list[Event] = field(default_factory=list)  # restores, nodes, signals, giving up
     notes: list[str] = field(default_factory=list)  # on the file itself
+    repeated_steps: int = 0  # committed ones, in all restores
+    unended_runs: list[int] = field(default_factory=list)  # counted from 1
 
     def repeats(self, by_rank: bool = True) -> list[list[Failure]]:
         """The failures that differ only in their numbers, in the order of their first."""
@@ -57,7 +59,7 @@ class Story:
 
 
 _NODE_CHANGES = events.NODE_JOINED, events.NODE_LEFT, events.NODE_UNFIT
-_CHANGES = events.RESTORE, events.INTERRUPT, events.GIVE_UP, *_NODE_CHANGES
+_CHANGES = events.RESTORE, events.SECOND_COPY, events.INTERRUPT, events.GIVE_UP, *_NODE_CHANGES
 
 
 def _of_report(report: Report) -> Story:
@@ -86,7 +88,10 @@ def _of_log(log: Log) -> Story:
 
     last, attempts = every[-1], named(events.ATTEMPT)
     has_ended = last.event == events.END
+    unended = [number for number, run in enumerate(found, 1) if run[-1].event != events.END]
+    killed = [f"{n}" for n in unended if n < len(found)]
     notes = {
+        f"Run(s) {', '.join(killed)} of {len(found)} had no end: the launcher was killed.": killed,
         "The log has no end: the job is still running, or its launcher was killed.": not has_ended,
         "No step was seen, so no time counts as training.": not named(events.FIRST_STEP),
         f"{log.skipped} line(s) could not be read, and are left out.": log.skipped,
@@ -106,6 +111,8 @@ def _of_log(log: Log) -> Story:
         [*named(events.STRAGGLER)],
         [*named(*_CHANGES)],
         [text for text, holds in notes.items() if holds],
+        sum(max(event.repeated, 0) for event in named(events.RESTORE)),
+        unended,
     )
 
 

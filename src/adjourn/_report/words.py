@@ -42,6 +42,8 @@ def moment(story: Story, at: datetime | None) -> str:
 def title(story: Story) -> str:
     outcome = _OUTCOMES.get(story.outcome, f"failed with status {story.exit_code}")
     counts = f"{count(story.attempts, 'attempt')}, {count(len(story.failures), 'failure')}"
+    if story.repeated_steps:
+        counts += f", {count(story.repeated_steps, 'step')} repeated"
     name = one_line(shlex.join(story.command), 60) or "The job"
     return f"{name} {outcome}: {counts}"
 

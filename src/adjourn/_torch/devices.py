@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -102,14 +103,21 @@ def adopt_thread() -> None:
             torch.get_device_module(device).set_device(device)
 
 
+def is_capturing(some: Iterable[torch.device]) -> bool:
+    """Whether this thread's current stream is being captured into a graph, on one of these."""
+    for device in some:
+        module = torch.get_device_module(device)
+        ask = getattr(module, "is_current_stream_capturing", None)
+        # That question is about the current device, and would open a context on it.
+        if ask and module.current_device() == device.index and ask():
+            return True
+    return False
+
+
 def wait_for_stream(device: torch.device) -> None:
     """For this thread's current stream, with the GIL released. An abort ends the wait."""
-    module = torch.get_device_module(device)
-    stream = module.current_stream(device)
-    is_capturing = getattr(module, "is_current_stream_capturing", None)
-    # That question is about the current device, and would open a context on it.
-    if not (is_capturing and module.current_device() == device.index and is_capturing()):
-        stream.synchronize()
+    if not is_capturing([device]):
+        torch.get_device_module(device).current_stream(device).synchronize()
 
 
 def wait_for_streams() -> None:

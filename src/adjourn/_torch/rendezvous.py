@@ -2,9 +2,12 @@
 
 import os
 import socket
+import time
 from collections.abc import Callable, Collection
 from datetime import datetime, timezone
 from typing import Any
+
+_CONTENTION_SECONDS = 10.0  # for a change of the state, which fails if another node's came first
 
 
 def names_this_machine(host: str) -> bool:
@@ -86,7 +89,8 @@ class Participants:
 
     def keep_only(self, names: Collection[str], own_rank: int | None = None) -> bool:
         """With `own_rank` this node becomes one of them, and its `next_rendezvous` returns."""
-        while True:
+        due = time.monotonic() + _CONTENTION_SECONDS
+        while time.monotonic() < due:
             holder = self._read()
             state = holder.state
             kept = {node: rank for node, rank in state.participants.items() if repr(node) in names}
@@ -103,6 +107,7 @@ class Participants:
             holder.mark_dirty()
             if holder.sync():
                 return True
+        return False
 
 
 def is_closed(error: BaseException) -> bool:

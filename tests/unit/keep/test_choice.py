@@ -13,10 +13,8 @@ from adjourn._keep.catalog import (
     SHARD,
     TURN,
     WEIGHTS,
-    Failure,
     Header,
     Located,
-    Version,
 )
 from adjourn._keep.restore import split_changes
 
@@ -87,20 +85,3 @@ def test_the_copy_of_a_rank_that_failed_comes_last():
     sound, suspect = Header(WEIGHTS, 0, 4, 1, 1), Header(WEIGHTS, 0, 4, 1, 1, is_suspect=True)
     found = [Located(suspect, 0), Located(sound, FOLDER), Located(sound, 2), Located(sound, 1)]
     assert [each.leader for each in catalog.by_preference(found, 1, 1)] == [1, 2, FOLDER, 0]
-
-
-def test_progress_means_passing_the_furthest_failure():
-    def counts(*failures):
-        last, found = None, []
-        for run, (step, error, restored) in enumerate(failures):
-            last = catalog.after_failure(last, Failure(run, step, error, restored))
-            found.append(last.count)
-        return found
-
-    assert counts((5, "a", None), (5, "a", 5), (5, "a", None)) == [1, 2, 3]
-    assert counts((5, "a", None), (5, "a", 5), (4, "b", 3), (5, "a", 4)) == [1, 2, 2, 3]
-    assert counts((5, "a", None), (5, "a", 5), (6, "a", 3), (6, "b", 6)) == [1, 2, 1, 1]
-    assert counts(*[(0, "a", None)] * 3) == [1, 1, 1]  # no state was ever restored
-    twice = Failure(run=2, step=5, error="a", restored=5, count=2)
-    labels = Version(1, 3), Version(1, 5), Version(3, 5)
-    assert [catalog.is_under_suspicion(each, twice) for each in labels] == [False, True, False]

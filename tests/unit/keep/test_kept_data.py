@@ -15,8 +15,9 @@ import torch
 from harness import TESTS, until
 
 import adjourn
-from adjourn._keep import folder, folder_writer, mirror, serialize, slots
+from adjourn._keep import folder, mirror, serialize, slots
 from adjourn._keep.catalog import COMMIT, SHARD, WEIGHTS, Header, Refused
+from adjourn._keep.folder_saves import FolderSaves
 from adjourn._keep.slots import Memory
 from adjourn._os import threads
 
@@ -123,7 +124,7 @@ def test_a_tensor_is_put_together_from_any_sharding(seed):
 @pytest.fixture
 def served(memory):
     said = []
-    server = mirror.Server(memory, "127.0.0.1", b"token", said.append)
+    server = mirror.Server(memory, "127.0.0.1", b"token", lambda text, key: said.append(text))
     yield (
         lambda token=b"token": mirror.Client(("127.0.0.1", server.port), token, threads.never),
         said,
@@ -135,7 +136,7 @@ def test_what_crosses_is_checked_both_ways(memory, served, monkeypatch):
     (connect, said), data = served, os.urandom(9_000_000)
     with contextlib.closing(Memory()) as own, contextlib.closing(connect()) as client:
         entry = own.put(Header(SHARD, 1, 2, 1, 1), data)
-        client.put_shard(entry, own.find(entry))
+        client.put_shard(own.find(entry))
         client.read_into(entry, 5, view := memoryview(bytearray(len(data) - 5)))
         assert view == data[5:]
         receive = socket.socket.recv_into
@@ -150,7 +151,7 @@ def test_what_crosses_is_checked_both_ways(memory, served, monkeypatch):
             client.read_into(entry, 0, view)
         later = own.put(entry._replace(step=2), data)
         with pytest.raises(ConnectionError):
-            connect().put_shard(later, own.find(later))
+            connect().put_shard(own.find(later))
     assert until(lambda: said, "the warning") and memory.entries() == [entry]
 
 
@@ -220,6 +221,6 @@ def test_a_full_disk_leaves_the_folder_as_it_was(sample, memory, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    folder_writer.write_and_say(str(sample), memory, said.append)
-    assert "No space left" in said[0]
+    assert "No space left" in FolderSaves(str(sample), memory, said.append).write_last(lambda: 60)
+    assert not said
     assert before == {path: path.read_bytes() for path in sample.iterdir()}

@@ -32,6 +32,7 @@ from adjourn._model import codec, entries, report
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
 from adjourn._model.entries import NO_GENERATION, LauncherSignal, Outcome
+from adjourn._model.events import SECOND_COPY
 from adjourn._model.report import AttemptResult
 from adjourn._model.snapshot import Snapshot
 from adjourn._os import clock, threads
@@ -76,6 +77,7 @@ class Attempt:
         self._outcome: Outcome | None = None
         self.ends: list[float] = []  # the times of those failures, and of the outcome
         self._give_up_at = math.inf
+        carried.kept.without_second_copy.clear()
         self.seconds_of_work = 0.0  # until the outcome
 
     def run(self) -> list[AttemptResult]:
@@ -286,6 +288,14 @@ class Attempt:
                 self._peers.post(message)
             case messages.Keeping():
                 self._carried.kept.on_keeping(message)
+            case messages.WriteFolder(training):
+                self._carried.kept.write_held(training)
+            case messages.SecondCopy(text, is_missing) if not self._outcome:
+                missing = self._carried.kept.without_second_copy
+                had_all = not missing
+                (missing.add if is_missing else missing.discard)(rank.number)
+                if had_all != (not missing):
+                    self._printer.say(text, event=SECOND_COPY, missing=is_missing)
 
     def _on_exit(self, rank: Rank, pid: int, code: int) -> None:
         rank.gone = True

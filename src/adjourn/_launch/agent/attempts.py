@@ -1,6 +1,5 @@
 """Running one attempt after another, until one is final or this node has no place any more."""
 
-import signal
 import time
 from dataclasses import dataclass
 
@@ -64,9 +63,10 @@ class Attempts:
         if signals and (not results or (last and last.kind != "interrupt")):
             interrupt = causes.interrupted(signals[0])
             results.append(conclusion.between_attempts(self.log, interrupt, None))
-        if results[-1].cause:
-            ctrl_c = max(signals.count(signal.SIGINT), 1)
-            carried.kept.write_folders(is_hurried=lambda: signals.count(signal.SIGINT) > ctrl_c)
+        if last := results[-1].cause:
+            for problem in carried.kept.write_folders(signals):
+                cause = causes.unsaved(problem, after=last)
+                results.append(conclusion.between_attempts(self.log, cause, None))
         else:
             carried.kept.finish()
 

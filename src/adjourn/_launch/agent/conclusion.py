@@ -13,6 +13,7 @@ from adjourn._launch.reporting.event_log import EventLog
 from adjourn._model import events, render, report
 from adjourn._model.cause import Cause, UsageError
 from adjourn._model.report import AttemptResult
+from adjourn._model.timeouts import OUTPUT_SECONDS
 from adjourn._os import console, debug, files, threads
 
 
@@ -57,17 +58,22 @@ def _is_newer(path: str, moment: float) -> bool:
 
 
 def write_report(job: Job, log: EventLog, results: Sequence[AttemptResult]) -> None:
-    if cause := results[-1].cause:
+    if cause := report.cause_to_blame(results):
         error_file.write(cause)
-    # Nodes may share the file, and those that have trained to the end know more.
-    if job.report and not (log.is_aside and _is_newer(job.report, log.started)):
-        text = json.dumps(report.report(results, log.started, time.time()), indent=2) + "\n"
-        try:
-            files.write_output(job.report, text, report.SIGNATURE)
-        except OSError as error:
-            console.say(
-                f"cannot write the report to {job.report} ({error.strerror}). Here it is:\n{text}"
-            )
+    if not (path := job.report):
+        return
+    text = json.dumps(report.report(results, log.started, time.time()), indent=2) + "\n"
+
+    def write() -> None:
+        # Nodes may share the file, and those that have trained to the end know more.
+        if not (log.is_aside and _is_newer(path, log.started)):
+            files.write_output(path, text, report.SIGNATURE)
+
+    try:
+        threads.bounded(write, OUTPUT_SECONDS)
+    except OSError as error:
+        reason = error.strerror or error
+        console.say(f"cannot write the report to {path} ({reason}). Here it is:\n{text}")
 
 
 def end(log: EventLog, cause: Cause | None) -> None:

@@ -5,7 +5,8 @@ import os
 import time
 
 from adjourn._model.cause import Cause
-from adjourn._os import console, files
+from adjourn._model.timeouts import OUTPUT_SECONDS
+from adjourn._os import console, files, threads
 
 
 def write(cause: Cause) -> None:
@@ -17,6 +18,8 @@ def write(cause: Cause) -> None:
         "errorCode": cause.status if cause.kind != "signal" else 128 - cause.status,
     }
     try:
-        files.write_output(path, json.dumps({"message": record}))
+        text = json.dumps({"message": record})
+        threads.bounded(lambda: files.write_output(path, text), OUTPUT_SECONDS)
     except OSError as error:
-        console.say(f"warning: cannot write TORCHELASTIC_ERROR_FILE, {path}: {error.strerror}")
+        reason = error.strerror or error
+        console.say(f"warning: cannot write TORCHELASTIC_ERROR_FILE, {path}: {reason}")

@@ -1,22 +1,32 @@
 """The memory that the launcher holds for `keep()`, from one attempt to the next."""
 
 import collections
+import contextlib
 import functools
 import os
+import signal
 import socket
 import weakref
 from collections.abc import Callable
 
 from adjourn._control import messages
 from adjourn._control.channel import Channel
-from adjourn._keep import ownership, slots, undo
+from adjourn._keep import folder_saves, ownership, slots, undo
 from adjourn._keep.catalog import COMMIT, NOTES
+from adjourn._keep.folder_saves import FolderSaves
 from adjourn._keep.slots import Memory
+from adjourn._model.timeouts import FOLDER_STALL_SECONDS
 from adjourn._os import console, debug, threads
 from adjourn._os.errors import suppress_system_errors
 from adjourn._os.processes import Process
 
 _FOLDER_SECONDS = 10.0
+_HURRIED_SECONDS = 10.0  # of no progress in the last save, once one more signal has come
+
+
+def _hold_if_there(folder: str) -> None:
+    with contextlib.suppress(OSError):  # an outage, which rank 0 has named
+        ownership.hold(folder)
 
 
 class KeptState:
@@ -24,6 +34,8 @@ class KeptState:
         self._memories: dict[messages.Training, Memory] = collections.defaultdict(Memory)
         self._keeping: messages.Keeping | None = None
         self._directories: dict[str, str] = {}  # with this launcher's name in the record there
+        self._saves: dict[messages.Training, FolderSaves] = {}
+        self.without_second_copy: set[int] = set()  # ranks of this attempt
         self._locking: dict[str, threads.Task[None]] = {}
         self._members: weakref.WeakSet[Channel] = weakref.WeakSet()
 
@@ -52,20 +64,30 @@ class KeptState:
         if isinstance(request, messages.OpenSlot):
             return os.dup(memory.slot(request.name).descriptor)
         if isinstance(request, messages.FreeSlots):
+            if saves := self._saves.pop(request.training, None):
+                saves.stop()
             memory.close()
         with open(slots.new_file("listing"), "wb") as listing:
             listing.write(b"".join(entry.pack() for entry in memory.entries()))
             return os.dup(listing.fileno())
 
     def on_keeping(self, keeping: messages.Keeping) -> None:
-        self._keeping, folder = keeping, keeping.folder
+        self._keeping, training, folder = keeping, keeping.training, keeping.training.folder
+        if folder and training not in self._saves:
+            memory = self._memories[training]
+            self._saves[training] = FolderSaves(keeping.directory, memory, console.say)
         if folder:
-            self._directories[keeping.training.directory] = keeping.launcher
+            self._directories[keeping.directory] = keeping.launcher
+            self.write_held(training)  # of a rank that was killed before it could ask
         if folder and folder not in self._locking:
             on_error = threads.warn(f"locking {folder}", "another job could take it")
-            self._locking[folder] = threads.background(
-                lambda: ownership.hold(folder), on_error, or_inline=True
-            )
+            lock = functools.partial(_hold_if_there, folder)
+            self._locking[folder] = threads.background(lock, on_error, or_inline=True)
+
+    def write_held(self, training: messages.Training) -> None:
+        if saves := self._saves.get(training):
+            with contextlib.suppress(threads.ThreadStartError):  # the next request tries again
+                saves.write_held()
 
     def status(self) -> tuple[int | None, str]:
         """The last committed step, and a fault that the state is not protected from."""
@@ -75,34 +97,52 @@ class KeptState:
         commits = [
             each.label for each in (memory.entries() if memory else ()) if each.kind == COMMIT
         ]
-        return max(commits).step if commits else keeping.step, keeping.gap
+        gap = keeping.gap or ("the state has no second copy" if self.without_second_copy else "")
+        return max(commits).step if commits else keeping.step, gap
 
     def finish(self) -> None:
         """When the job has succeeded."""
+        for saves in self._saves.values():
+            saves.stop()
         for directory, launcher in self._directories.items():
-            on_error = threads.warn(
-                f"marking {directory} as finished", "the next job resumes from it"
-            )
-            mark = functools.partial(ownership.finish, directory, launcher)
-            threads.background(mark, on_error, or_inline=True).wait(_FOLDER_SECONDS)
+            try:
+                mark = functools.partial(ownership.finish, directory, launcher)
+                threads.bounded(mark, _FOLDER_SECONDS)
+            except OSError as error:
+                console.say(
+                    f"warning: keep(): cannot mark {directory} as finished "
+                    f"({folder_saves.reason(error)}), so the next job would resume from it"
+                )
 
-    def write_folders(self, is_hurried: Callable[[], bool]) -> None:
-        """When the job ends without success."""
+    def write_folders(self, signals: list[int]) -> list[str]:
+        """When the job ends without success. Gives a message for each save that has failed.
+
+        `signals` are those that the launcher has had, and grows. One more Ctrl-C ends the write.
+        """
+        count, ctrl_c, problems = len(signals), max(signals.count(signal.SIGINT), 1), []
+
+        def patience() -> float:
+            if signals.count(signal.SIGINT) > ctrl_c:
+                raise folder_saves.Cancelled
+            return _HURRIED_SECONDS if len(signals) > count else FOLDER_STALL_SECONDS
+
         for training, memory in self._memories.items():
             on_error = threads.warn("putting back a repeated step's files", "see .adjourn-undo-*")
             putting_back = functools.partial(undo.recover, memory)
             threads.background(putting_back, on_error, or_inline=True).wait(_FOLDER_SECONDS)
-            if (path := training.directory) and any(e.kind in NOTES for e in memory.entries()):
-                from adjourn._keep import folder_writer
-
-                on_error = threads.warn("writing the kept state", f"{path} is as it was")
-                write = functools.partial(folder_writer.write_and_say, path, memory, console.say)
-                task = threads.background(write, on_error, or_inline=True)
-                while not task.wait(0.1):
-                    if is_hurried():
-                        return console.say(f"keep(): writing to {path} was interrupted")
+            if (saves := self._saves.get(training)) and any(
+                e.kind in NOTES for e in memory.entries()
+            ):
+                try:
+                    problems.append(saves.write_last(patience))
+                except folder_saves.Cancelled:
+                    console.say(f"keep(): writing to {saves.directory} was interrupted")
+                    break
+        return [*filter(None, problems)]
 
     def close(self) -> None:
+        while self._saves:
+            self._saves.popitem()[1].stop()
         while self._memories:
             self._memories.popitem()[1].close()
         while self._locking:

@@ -3,6 +3,7 @@
 Each of those has a thread, so that neither a full disk nor a slow one holds up the launcher.
 """
 
+import collections
 import functools
 import json
 import os
@@ -16,22 +17,47 @@ from adjourn._launch.reporting import metrics
 from adjourn._launch.reporting.alerts import Alerts
 from adjourn._launch.reporting.metrics import Metrics
 from adjourn._model import events
-from adjourn._os import console, files, threads
+from adjourn._model.timeouts import OUTPUT_SECONDS
+from adjourn._os import console, files, sync, threads
 from adjourn._torch import elastic_events
 
 Record = dict[str, Any]
 
-_CLOSE_SECONDS = 5.0
+_EVENTS_QUEUED = 10_000  # for a file system that hangs. The oldest are then dropped.
 
 
 class _Output:
-    def __init__(self, flag: str, target: str, write: Callable[[str, Any], object]) -> None:
+    def __init__(
+        self,
+        flag: str,
+        target: str,
+        write: Callable[[str, Any], object],
+        room: int = _EVENTS_QUEUED,
+    ) -> None:
+        self._queue = collections.deque[object](maxlen=room)
+        self._lock, self._is_writing = sync.RLock(), False
         self._flag, self._target, self._write = flag, target, write
         self._has_warned = False
         self._worker = threads.Worker(threads.warn(flag, "it misses events"))
 
     def add(self, item: object) -> None:
-        self._worker.add(functools.partial(self._try, item))
+        with self._lock:
+            self._queue.append(item)
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._queue and not self._is_writing:
+            self._is_writing = True
+            self._worker.add(self._write_queued)
+
+    def _write_queued(self) -> None:
+        try:
+            while self._queue:
+                self._try(self._queue.popleft())
+        finally:
+            with self._lock:
+                self._is_writing = False
+                self._wake()
 
     def _try(self, item: object) -> None:
         try:
@@ -48,8 +74,9 @@ class _Output:
             )
 
     def close(self) -> None:
-        if not self._worker.finish(_CLOSE_SECONDS).wait(0):
-            self._warn(f"no answer in {_CLOSE_SECONDS:g} s")
+        self._worker.add(self._write_queued)  # whatever a wake-up that comes too late would have
+        if not self._worker.finish(OUTPUT_SECONDS).wait(0):
+            self._warn(f"no answer in {OUTPUT_SECONDS:g} s")
 
 
 def _append(path: str, record: Record) -> None:
@@ -82,7 +109,7 @@ class EventLog:
             self._outputs.append(_Output("--event-log-handler", wanted.handler, record))
         if wanted.metrics:
             write = functools.partial(files.write_output, signature=metrics.SIGNATURE)
-            self._metrics_file.append(_Output("--metrics", wanted.metrics, write))
+            self._metrics_file.append(_Output("--metrics", wanted.metrics, write, room=1))
         console.on_say = functools.partial(self.add, events.NOTICE)
         # Without our own flags, since that for alerts may hold a secret.
         command = [self._job.program.target, *self._job.program.arguments]

@@ -15,6 +15,7 @@ _HELP = {
     "attempts_total": "Attempts that have begun.",
     "failures_total": "Failures, by the kind of their cause.",
     "restores_total": "Times that keep() has restored the state.",
+    "second_copy_missing": "1 while a state that this node keeps has no copy on another node.",
     "stragglers_total": "Stragglers that have been named.",
     "world_size": "Ranks of the latest attempt.",
     "idle_seconds": "Since a rank of this node last completed a collective.",
@@ -26,7 +27,7 @@ _COUNTED = {
     events.STRAGGLER: "stragglers_total",
 }
 # Each starts at zero, since `increase()` does not see the first value of a new series.
-_KINDS = "exception", "exit", "signal", "left", "mismatch", "stall", "lost", "repeat"
+_KINDS = "exception", "exit", "signal", "left", "mismatch", "stall", "lost", "repeat", "unsaved"
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
@@ -38,7 +39,8 @@ def _label(name: str, value: object) -> str:
 class Metrics:
     def __init__(self, run_id: str) -> None:
         self._job = _label("run_id", run_id)
-        self._plain: dict[str, float] = {"running": 1, **dict.fromkeys(_COUNTED.values(), 0)}
+        self._plain: dict[str, float] = dict.fromkeys(_COUNTED.values(), 0)
+        self._plain |= {"running": 1, "second_copy_missing": 0}
         self._failures = collections.Counter(dict.fromkeys(_KINDS, 0))
         self._wait_shares: Mapping[int, float] = {}
 
@@ -47,7 +49,9 @@ class Metrics:
         if event in _COUNTED:
             self._plain[_COUNTED[event]] += 1
         if event == events.ATTEMPT:
-            self._plain["world_size"] = record["world_size"]
+            self._plain |= {"world_size": record["world_size"], "second_copy_missing": 0}
+        elif event == events.SECOND_COPY:
+            self._plain["second_copy_missing"] = int(record["missing"])
         elif event == events.FAILURE:
             self._failures[record["cause"]["kind"]] += 1
         elif event == events.END:

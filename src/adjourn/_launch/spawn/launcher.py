@@ -28,7 +28,7 @@ from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
 from adjourn._model.program import MODULE, Program
-from adjourn._os import processes, threads
+from adjourn._os import console, processes, threads
 from adjourn._torch import preload
 
 
@@ -112,7 +112,8 @@ def _serve(
                 job, assignment, events, starter, deaths, AcrossAttempts(log, kept)
             ).run()
             if results[-1].cause:
-                kept.write_folders(is_hurried=lambda: len(events.signals) > 1)
+                for problem in kept.write_folders(events.signals):
+                    console.say(problem)
             else:
                 kept.finish()
         caller.send(CallEnded(results[-1].cause))

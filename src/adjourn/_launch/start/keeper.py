@@ -1,6 +1,9 @@
 """The ancestor of every process of a job, which ends them all when the launcher has gone."""
 
+import contextlib
+import fcntl
 import functools
+import math
 import os
 import signal
 import socket
@@ -10,11 +13,12 @@ from typing import NoReturn
 
 from adjourn._control import messages
 from adjourn._control.channel import Channel
-from adjourn._control.variables import STANDBY_VARIABLE
+from adjourn._control.variables import STANDBY_VARIABLE, saving_path
 from adjourn._launch import registry
 from adjourn._launch.start import children
 from adjourn._model import codec
-from adjourn._os import console, files, processes
+from adjourn._model.timeouts import FOLDER_STALL_SECONDS
+from adjourn._os import clock, console, files, processes
 from adjourn._os.threads import poll
 
 GRACE_SECONDS = 3.0  # between asking a leftover process to end and killing it
@@ -65,6 +69,7 @@ def main(connection: socket.socket, folder: str) -> NoReturn:
     def others() -> list[processes.Process]:
         return [each for each in processes.descendants(pid) if not ends_by_itself(each)]
 
+    _wait_for_saves(folder)
     poll(lambda: not others(), _NOTIFY_SECONDS)
     if processes.LINUX:
         processes.end_all(others, GRACE_SECONDS)
@@ -75,6 +80,24 @@ def main(connection: socket.socket, folder: str) -> NoReturn:
     processes.reap()
     registry.remove(folder)
     os._exit(0)
+
+
+def _wait_for_saves(folder: str) -> None:
+    """The ranks of a killed launcher write their kept state. They touch the file as they go on."""
+    with contextlib.suppress(OSError), open(saving_path(folder), "rb+") as file:  # no `folder=`
+        touched_at, due = 0, clock.now() + FOLDER_STALL_SECONDS
+
+        def is_over() -> bool:
+            nonlocal touched_at, due
+            if (now := os.fstat(file.fileno()).st_mtime_ns) != touched_at:
+                touched_at, due = now, clock.now() + FOLDER_STALL_SECONDS
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                return clock.now() > due
+            return True
+
+        poll(is_over, math.inf)
 
 
 def _exec(request: messages.StartRank) -> NoReturn:

@@ -1,0 +1,21 @@
+"""Decides when the next snapshot can be afforded. It is given the time, and reads no clock."""
+
+SHARE = 0.009  # of the training time. The rest of 1% is for a cost that was guessed too low.
+
+_FIXED_SECONDS, _BYTES_A_SECOND = 1e-3, 1e9  # the guess for a first snapshot, which needs new pages
+_OUTLIER = 10  # times the expected cost, as when the job was paused in a snapshot
+
+
+class Budget:
+    def __init__(self, copy_bytes: int, now: float) -> None:
+        self._expected = self._last_cost = _FIXED_SECONDS + copy_bytes / _BYTES_A_SECOND
+        self._paid_until = now  # the training until then has paid for all snapshots so far
+
+    def allows(self, now: float) -> bool:
+        return now >= self._paid_until + self._expected / SHARE
+
+    def charge(self, seconds: float, now: float) -> None:
+        """A cost above the guess delays the next snapshot. Unused time is not saved up."""
+        counted = min(seconds, max(_OUTLIER * self._expected, 1.0))
+        self._paid_until = max(self._paid_until + counted / SHARE, now)
+        self._expected, self._last_cost = min(seconds, self._last_cost), seconds
