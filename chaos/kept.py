@@ -132,15 +132,19 @@ class Storm:
         return lost
 
 
+def kill_all(processes):
+    """At once. Psutil knows each process by its pid and start time."""
+    for step in psutil.Process.suspend, psutil.Process.kill:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                step(process)
+
+
 def kill_tree(launcher):
-    """As when a machine loses power. Psutil knows each process by its pid and start time."""
+    """As when a machine loses power."""
     if launcher.poll() is None:
         top = psutil.Process(launcher.pid)
-        processes = [top, *top.children(recursive=True)]
-        for step in psutil.Process.suspend, psutil.Process.kill:
-            for process in processes:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    step(process)
+        kill_all([top, *top.children(recursive=True)])
     launcher.wait()
 
 

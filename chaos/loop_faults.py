@@ -9,33 +9,60 @@ import runpy
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 import adjourn
+from adjourn._keep import budget, snapshots
 
-ATTEMPT, FAULTS = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["LOOP_FAULTS"])
+FAULTS, TOP = int(os.environ["LOOP_FAULTS"]), Path("..").absolute()
+ATTEMPT = int(os.environ["LOOP_FIRST_ATTEMPT"]) + int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+KINDS = ["kill", "kill", "kill later", "exception", "NaN", "kill all"]
+KINDS += ["kill launcher"] * 2 if os.environ["LOOP_HAS_FOLDER"] == "True" else []
 
 _random = random.Random(f"{os.environ['LOOP_SEED']} {ATTEMPT}")
 _is_victim = _random.randrange(int(os.environ["WORLD_SIZE"])) == int(os.environ["RANK"])
-_kind = _random.choice(["kill", "kill", "kill later", "exception"])
+_kind = _random.choice(KINDS)
 # A step has about seven calls. Some faults come early, while the script is on its way back.
 _most_calls = 12 if _random.random() < 0.3 else 4 * int(os.environ["LOOP_TURNS"])
 _calls_left = _random.randint(1, _most_calls)
 _timer = threading.Timer(_random.uniform(0, 0.005), os.kill, [os.getpid(), signal.SIGKILL])
 _outcomes = []
+_spoils_next = False
+
+(TOP / f"rank-{ATTEMPT}-{os.getpid()}").touch()
+# A script takes under a second, in which 1% would pay for few snapshots and no write of the folder.
+budget.SHARE = _random.choice([budget.SHARE, 0.1, 0.5])
+snapshots.FIRST_FOLDER_SECONDS = snapshots.FOLDER_SECONDS = _random.choice([0.02, 600])
 
 
 def fault():
-    global _calls_left
+    global _calls_left, _spoils_next
     _calls_left -= 1
     if _calls_left or not _is_victim or ATTEMPT >= FAULTS or _outcomes:
         return
+    print(f"fault: {_kind}", flush=True)
     if _kind == "exception":
         raise OSError("a seeded fault")
-    _timer.start() if _kind == "kill later" else os.kill(os.getpid(), signal.SIGKILL)
+    if _kind == "NaN":
+        _spoils_next = True
+    elif _kind in ("kill all", "kill launcher"):  # `loops.py` does that
+        (TOP / f"{_kind} {ATTEMPT}").touch()
+        time.sleep(60)
+    else:
+        _timer.start() if _kind == "kill later" else os.kill(os.getpid(), signal.SIGKILL)
+
+
+def spoil(loss):
+    """After a fault of that kind, this rank's next gradient is NaN, and its loss is not."""
+    global _spoils_next
+    if _spoils_next and not _outcomes:
+        _spoils_next = False
+        loss.register_hook(lambda gradient: gradient * float("nan"))
+    return loss
 
 
 class Unkept:

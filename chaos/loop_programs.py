@@ -13,7 +13,7 @@ import numpy, torch, torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 import adjourn
-from loop_faults import fault, finish
+from loop_faults import fault, finish, spoil
 
 dist.is_initialized() or dist.init_process_group("gloo")
 rank, results = dist.get_rank(), []
@@ -47,6 +47,17 @@ def evaluate(net):
     net.train()
     return score
 
+def evaluate_swapped(net, average):
+    raw = copy.deepcopy(net.state_dict())
+    SWAP
+    score = evaluate(net)
+    net.load_state_dict(raw)
+    return score
+
+def require_finite(tensor):
+    if not tensor.isfinite().all():
+        raise FloatingPointError("not finite")
+
 def save(name, **things):
     if rank == 0:
         SAVE
@@ -55,6 +66,11 @@ SAVES = [
     "torch.save(things, name)\nfault()",
     'torch.save(things, "draft")\nfault()\nos.replace("draft", name)',
     'with open(name, "wb") as file:\n    fault()\n    torch.save(things, file)',
+]
+SWAPS = [
+    "net.load_state_dict(average.state_dict())",
+    "net[0].bias.data.copy_(average[0].bias)",
+    "net[3].weight.data[0, 5] += 1",
 ]
 DRAWN = {"torch": "x = torch.randn(4, 4)", "numpy": "x = torch.tensor(rng.random((4, 4))).float()"}
 SET_UP = """
@@ -74,6 +90,7 @@ with torch.no_grad():
         mean.data.lerp_(weight, 0.1)
 """
 RESULT = """
+require_finite(net[0].weight)
 rate = optimizer.param_groups[0]["lr"]
 save(f"final{phase}.pt", weights=net.state_dict(), average=average.state_dict(), rate=rate)
 results.append([net.state_dict(), average.state_dict(), rate, best, history, done])
@@ -97,6 +114,8 @@ class Program:
         self.has_epochs = draw.random() < 0.5
         self.accumulated = draw.choice([1, 1, 2])
         self.is_long = draw.random() < 0.12  # so that a restart skips batches unread
+        self.has_folder = draw.random() < 0.4
+        self.checks_each_loss = draw.random() < 0.5  # or only now and then, below the commit
         self.steps = 70 if self.is_long else draw.randint(3, 6)  # of an epoch
         self.above, self.below, self.at_end = [], [], []  # the commit, and the epoch's
         self.text = self.script()
@@ -121,7 +140,7 @@ class Program:
         period = draw.choice([1, 2, 3]) * (10 if self.is_long else 1)
         save_best = 'save("best.pt", weights=net.state_dict(), best=best, done=done)'
         evaluation = lines(
-            f"score = evaluate({draw.choice(['net', 'average'])})",
+            f"score = evaluate{draw.choice(['(net)', '(average)', '_swapped(net, average)'])}",
             "history.append(score)",
             block("if score < best:", "best = score", save_best),
         )
@@ -139,6 +158,8 @@ class Program:
                 places.append(self.at_end)
             place = draw.choice(places)
             place.insert(draw.randint(0, len(place)), chore)
+        if not self.checks_each_loss:
+            self.below.append(f"if done % {period} == 0: require_finite(loss)")
         return top
 
     def update(self):
@@ -152,10 +173,11 @@ class Program:
             *self.below,
         )
 
-    @staticmethod
-    def backward(between=""):
+    def backward(self, between=""):
         forward = "loss = (model(x) - x[:, :1]).square().mean()"
-        return lines("fault()", forward, between, "fault()", "loss.backward()", "fault()")
+        check = "require_finite(loss)" if self.checks_each_loss else ""
+        backward = "spoil(loss).backward()"
+        return lines("fault()", forward, check, between, "fault()", backward, "fault()")
 
     def epochs(self, top):
         draw, count = self.draw, self.accumulated
@@ -211,7 +233,10 @@ class Program:
         top = self.scatter()
         data, loop = (self.epochs if self.has_epochs else self.plain_steps)(top)
         passed = draw.choice(["", "", "model=model, optimizer=optimizer, ", "history=history, "])
-        keep = f"state = adjourn.keep({passed}{'every=2' if self.ranks == 1 else ''})"
+        passed += draw.choice(["", "", "every=2, "]) + (
+            'folder="../kept"' if self.has_folder else ""
+        )
+        keep = f"state = adjourn.keep({passed})"
         set_up = SET_UP.format(norm=draw.choice(["nn.Tanh()", "nn.BatchNorm1d(8)"]))
         # Workers that are started above keep() and then stay are named, and not kept.
         above, _, below = data.partition("\nbatches =") if "persistent" in data else (data, "", "")
@@ -225,4 +250,5 @@ class Program:
             training = block(f"for phase in range({phases}):", training)
         self.turns = phases * self.steps * (2 if self.is_long else 3)
         head = HEAD.replace("SAVE", textwrap.indent(draw.choice(SAVES), " " * 8).strip())
+        head = head.replace("SWAP", draw.choice(SWAPS))
         return lines(head, training, "finish(results)") + "\n"

@@ -7,22 +7,50 @@ import argparse
 import collections
 import concurrent.futures
 import os
+import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from kept import kill_tree
+import psutil
+from kept import kill_all, kill_tree
 from loop_programs import Program
 
 FAULTS, SECONDS = 3, 300
 # Since a wrong word teaches users to ignore the right ones, these count too.
-ALARMS = "not exact", "warning: keep()", "internal error"
+ALARM = re.compile(r"not exact|warning: keep\(\)|internal error")
+TRUE = re.compile(r"is not finite|its parameters have changed since commit")  # of these faults
+
+
+def alarms_in(text):
+    if "fault: NaN" in text:  # which may have struck a step that ran for the second time
+        text = re.sub(r"not exact: step \d+ differs from its first run in its gradients", "", text)
+    return [line for line in text.splitlines() if ALARM.search(line) and not TRUE.search(line)]
+
+
+def follow(launcher, top):
+    """Strikes when a rank asks for it. Gives the attempt whose launcher was killed, if any."""
+    due = time.monotonic() + SECONDS
+    while launcher.poll() is None and time.monotonic() < due:
+        for request in top.glob("kill *"):
+            _, victim, attempt = request.name.split()
+            request.unlink()
+            below = psutil.Process(launcher.pid).children(recursive=True)
+            if victim == "launcher":
+                launcher.kill()
+                left = psutil.wait_procs(below, SECONDS)[1]
+                kill_all(left)
+                return None if left else int(attempt)
+            kill_all([each for each in below if (top / f"rank-{attempt}-{each.pid}").exists()])
+        time.sleep(0.01)
+    return None
 
 
 def play(seed, start_method):
-    """Gives the verdict and the job's output."""
-    program = Program(seed)
+    """Gives the verdict and the output. A job whose launcher is killed is queued again."""
+    program, killed_in = Program(seed), -1
     with tempfile.TemporaryDirectory() as temporary:
         script, log, folder = (Path(temporary, name) for name in ("train.py", "log", "work"))
         script.write_text(program.text)
@@ -31,24 +59,24 @@ def play(seed, start_method):
         settings |= {"PYTHONPATH": Path(__file__).parent.absolute(), "OMP_NUM_THREADS": 1}
         flags = f"--nproc-per-node={program.ranks}", f"--max-restarts={FAULTS}", "--restart-wait=0"
         command = sys.executable, "-m", "adjourn", "run", f"--start-method={start_method}", *flags
-        with open(log, "w") as output:
-            launcher = subprocess.Popen(
-                [*command, script],
-                cwd=folder,
-                env=os.environ | {name: str(value) for name, value in settings.items()},
-                stdout=output,
-                stderr=output,
-            )
-        try:
-            status = launcher.wait(SECONDS)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            kill_tree(launcher)
+        while killed_in is not None:
+            settings |= {"LOOP_FIRST_ATTEMPT": killed_in + 1, "LOOP_HAS_FOLDER": program.has_folder}
+            with open(log, "a") as output:
+                launcher = subprocess.Popen(
+                    [*command, script],
+                    cwd=folder,
+                    env=os.environ | {name: str(value) for name, value in settings.items()},
+                    stdout=output,
+                    stderr=output,
+                )
+            try:
+                killed_in = follow(launcher, Path(temporary))
+            finally:
+                kill_tree(launcher)
         text = log.read_text()
-    if status != 0 or text.count("RIGHT") != program.ranks:
+    if launcher.returncode != 0 or text.count("RIGHT") != program.ranks:
         return "wrong", text
-    return "right, with an alarm" if any(each in text for each in ALARMS) else "right", text
+    return "right, with an alarm" if alarms_in(text) else "right", text
 
 
 def main():
@@ -62,12 +90,13 @@ def main():
     seeds = range(options.first, options.first + options.count)
     if options.show:
         return print("\n".join(Program(seed).text for seed in seeds))
-    counts = collections.Counter()
+    counts, faults = collections.Counter(), collections.Counter()
     with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
         outcomes = pool.map(play, seeds, [options.start_method] * len(seeds))
         for seed, (verdict, output) in zip(seeds, outcomes, strict=True):
             counts.update([verdict, *["restart"] * output.count("adjourn: restarting")])
             counts["repeat"] += sum("repeated" in line for line in output.splitlines())
+            faults.update(re.findall(r"fault: ([\w ]+)", output))
             if verdict != "right":
                 print(f"seed {seed} is {verdict}:\n{output}", flush=True)
     print(
@@ -75,6 +104,7 @@ def main():
         f"{counts['right, with an alarm']} right with an alarm. "
         f"Of {counts['restart']} restarts, {counts['repeat']} repeated committed steps."
     )
+    print("Faults:", ", ".join(f"{count} {kind}" for kind, count in faults.most_common()))
     sys.exit(counts["right"] != len(seeds))
 
 

@@ -111,6 +111,13 @@ class Candidate:
         return all(map(self.committed, range(self.size)))
 
     @property
+    def serves_all_ranks(self) -> bool:
+        """A rank that was stopped after its backward can finish that step from a peer's notes."""
+        ranks = range(self.size)
+        can_finish = any(self.committed(r) and (BACKWARD, r) in self.found for r in ranks)
+        return all(self.committed(r) or (can_finish and (BACKWARD, r) in self.found) for r in ranks)
+
+    @property
     def replicas_agree(self) -> bool:
         by_step = defaultdict(list)
         for entry, _ in (each for some in self.found.values() for each in some):
@@ -141,7 +148,23 @@ def candidates(found: Iterable[Located]) -> list[Candidate]:
             _at_turn(label, size, parts, n) for n in {each.entry.turn for each in parts} | {0}
         )
         whole += sorted(filter(None, places), key=_preference)[-1:]
-    return [each for each in whole if each.label not in void or each.has_all_notes]
+    return [each for each in whole if each.has_all_notes or not _is_partial(each, void)]
+
+
+def _is_partial(state: Candidate, void: set[Version]) -> bool:
+    """Whether it is a snapshot that some rank has not taken, or has not yet put in the folder."""
+    parts = (each for some in state.found.values() for each in some)
+    is_on_its_way = all(at == FOLDER and entry.kind in (*COPIES, PINNED) for entry, at in parts)
+    return is_on_its_way or state.label in void
+
+
+def exact_first(states: list[Candidate], size: int) -> list[Candidate]:
+    """To repeat steps is better than to go on without a rank's generators and data position.
+
+    At a turn that a rank never reached, the state lacks a whole stretch of that rank's code.
+    """
+    lacking = [each for each in states if each.size == size and not each.serves_all_ranks]
+    return [e for e in states if e not in lacking] + [e for e in lacking if not e.turn]
 
 
 def furthest(states: Iterable[Candidate]) -> Version | None:

@@ -6,7 +6,7 @@ by that note, as long as the state that it needs is in memory too.
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from adjourn._keep import folder, folder_saves, ownership, restore
@@ -28,6 +28,7 @@ class Claim:
     directory: str = ""
     first_run: int = 0  # the states from before it are another experiment's
     had_state: bool = False  # when this job began
+    has_gone_on: bool = False  # an earlier attempt or job had finished this training
     is_known: bool = False  # from an earlier attempt
     outage: str = ""  # why the folder cannot be used now
     record: ownership.Record | None = None  # on rank 0
@@ -75,6 +76,12 @@ class Claim:
             self._reach(write)
             self.go_on_despite(self.outage, True, job)
 
+    def note_gone_on(self) -> None:
+        """A later job that runs this training again must not overwrite the next one's files."""
+        if self.record:
+            record, self.outage = replace(self.record, has_gone_on=True), ""
+            self._reach(lambda progress: ownership.write(self.directory, record))
+
 
 def make(
     path: str,
@@ -96,7 +103,8 @@ def make(
         directory, claim.record, notice = ownership.claim(path, wanted, has_statements)
         if notice:
             job.say_once(notice)
-        return [directory, claim.record.first_run, ownership.has_state(directory, claim.record)]
+        has_state = ownership.has_state(directory, claim.record)
+        return [directory, claim.record.first_run, has_state, claim.record.has_gone_on]
 
     try:
         found = claim._reach(work)
@@ -108,7 +116,7 @@ def make(
     if problem := next(filter(None, problems), ""):
         raise AdjournError(problem)
     facts: Any = founds[0] or known
-    claim.directory, claim.first_run, claim.had_state = facts
+    claim.directory, claim.first_run, claim.had_state, claim.has_gone_on = facts
     claim.outage = next(filter(None, outages), "")
     memory.put(Header(CLAIM, job.rank, job.size, 0, 0), json.dumps(facts).encode())
     return claim

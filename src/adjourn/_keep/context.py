@@ -143,6 +143,12 @@ class RankContext:
     def may_restart(self) -> bool:
         return self.may_retry or bool(self.launcher and self.launcher.config.may_restart)
 
+    @property
+    def is_last_try(self) -> bool:
+        names = "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"
+        used, allowed = (int(os.environ.get(name) or 0) for name in names)
+        return not self.may_retry and used >= allowed
+
     def is_stopping(self) -> bool:
         is_asked = self.launcher and self.launcher.shutdown
         return self.has_failed() or bool(is_asked) or any(each.is_stopping for each in self.guards)

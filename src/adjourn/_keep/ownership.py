@@ -38,6 +38,7 @@ class Record:
     step: int  # of the script's own checkpoint, when that job called `keep()`
     first_run: int = 0  # older states are those of an experiment that has finished
     is_finished: bool = False
+    has_gone_on: bool = False  # the script had left this training for its next
 
 
 def own_command() -> list[str]:
@@ -141,7 +142,12 @@ def claim(
                 f"a job that began from the script's checkpoint of step {record.step}, and this "
                 f"one has loaded step {wanted.step}",
             )
-    return directory, dataclasses.replace(wanted, first_run=record.first_run), notice
+    has_gone_on = record.has_gone_on and record.command == wanted.command
+    return (
+        directory,
+        dataclasses.replace(wanted, first_run=record.first_run, has_gone_on=has_gone_on),
+        notice,
+    )
 
 
 def has_state(directory: str, record: Record) -> bool:

@@ -58,6 +58,11 @@ def for_next_job(failure: Failure, is_edited: bool) -> Failure:
     return replace(failure, is_hopeless=False)
 
 
+def for_last_try(failure: Failure) -> Failure:
+    """If the script has a checkpoint. That is likelier to be sound than a slightly older copy."""
+    return failure if failure.barred_from is None else replace(failure, barred_from=0)
+
+
 def is_under_suspicion(label: Version, failure: Failure | None) -> bool:
     if failure is None or failure.barred_from is None:
         return False

@@ -321,6 +321,7 @@ class Restore:
     peers: KeepGroup
     open_sources: Callable[[Candidate], Sources]
     has_way_back: bool
+    is_last_try: bool  # no restart is left after this attempt
     refusals: list[str] = field(default_factory=list)
     _has_overwritten: bool = False
 
@@ -329,10 +330,13 @@ class Restore:
         self.refusals += inventory.damage[:_SHOWN]
         failure = inventory.failure
         states = repeats.in_order_to_try(catalog.candidates(inventory.found), failure)
+        states = catalog.exact_first(states, self.peers.size)
         if any(each.label.step < first_step for each in states):
             if any(self.peers.gather(self.tensors.has_nan())):
                 self.refusals.append(f"the script's own state, of step {first_step}, has NaN")
                 first_step = 0
+        if failure and self.is_last_try and first_step:
+            failure = repeats.for_last_try(failure)
         for state in (each for each in states if each.label.step >= first_step):
             try:
                 if failure and repeats.is_under_suspicion(state.label, failure):
@@ -349,7 +353,10 @@ class Restore:
                         f"keep(): the state in {directory} does not fit this script: {reason}. "
                         "Undo that change, or give another folder= to start anew."
                     ) from None
-                self.refusals.append(f"step {state.label.step} is refused: {reason}")
+                if (
+                    refusal := f"step {state.label.step} is refused: {reason}"
+                ) not in self.refusals:
+                    self.refusals.append(refusal)
         if self._has_overwritten:
             raise AdjournError(
                 f"keep(): {'; '.join(self.refusals)}. The model was partly overwritten by then, "

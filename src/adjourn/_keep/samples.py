@@ -91,7 +91,7 @@ def _joined(tensors: list[Any]) -> Any:
 class Signature(NamedTuple):
     """Changes when some parameters do. Taking one does not wait for a GPU, and comparing does."""
 
-    versions: list[int]
+    versions: list[int]  # of the large ones; a small one may have been changed and put back
     samples: list[Any]
 
     @classmethod
@@ -105,7 +105,7 @@ class Signature(NamedTuple):
                     sample = _spread(each, count) if is_large else each
                     groups.setdefault((each.device, each.dtype, is_large), []).append(sample)
             samples = [torch.cat(some) if key[2] else _joined(some) for key, some in groups.items()]
-        return cls(versions_of(parameters), samples)
+        return cls(versions_of(p for p in parameters if p.numel() > _READ_WHOLE), samples)
 
     def matches(self, other: "Signature") -> bool:
         return self.versions == other.versions and serialize.equal(self.samples, other.samples)

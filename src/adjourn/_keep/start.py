@@ -194,7 +194,7 @@ def start(
         sources = functools.partial(
             Sources, memory=memory, peers=peers, directory=directory, is_moot=job.has_failed
         )
-        restoring = restore.Restore(model, small, peers, sources, has_way_back=bool(follower))
+        restoring = restore.Restore(model, small, peers, sources, bool(follower), job.is_last_try)
         restored = None if unrestorable else restoring.run(inventory, options.step, directory)
         claim.go_on_despite(shares[0].get("outage", ""), bool(restored), job)
         run = max([peers.time_ns, claim.first_run, *(e.run + 1 for e, _ in inventory.found)])
@@ -223,7 +223,9 @@ def start(
         lack = unrestorable or lack
         if not (lack or any(at != FOLDER and e.kind != CLAIM for e, at in inventory.found)):
             _say_contents(contents, model, peers, is_sharded, bool(follower), job)
-        has_finished = any(entry.kind == FINISHED for entry, _ in inventory.found)
+        has_finished = claim.has_gone_on or any(
+            entry.kind == FINISHED for entry, _ in inventory.found
+        )
         _say_origin(outcome, inventory, restoring.refusals, steps, options, has_finished, job)
         saves = FolderSaves(directory, memory, console.say) if directory else None
         gap = lack or _gap(options, job, crowding)

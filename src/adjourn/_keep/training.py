@@ -103,6 +103,8 @@ class Training:
         is_marked = self.job.may_restart and len(_calls) <= _MOST_MARKED
         if self.is_leader and is_marked and not (is_same_call or self.has_failed):
             self.memory.put(Header(FINISHED, self.job.rank, self.job.size, 0, 0), b"")
+        if self.memory.is_launchers and not (is_same_call or self.has_failed):
+            self.claim.note_gone_on()
         if self.memory.is_launchers:
             _memories.pop(self.name).close()
 

@@ -47,6 +47,7 @@ class Undo:
         """`is_repeated` says whether the code that runs now has run before."""
         self._is_repeated, self._pid = is_repeated, os.getpid()
         self._thread = internals.thread_id()
+        self._memory.group(UNDO, self._header.rank)  # now, while the launcher surely answers
         enter = self._watching.enter_context
         enter(internals.audit_hook(self._on_event))
         enter(self._muting_logs())
@@ -121,11 +122,12 @@ class Undo:
         if not os.path.lexists(path):
             self._links[path] = None
         elif os.path.islink(path) or stat.S_ISREG(os.stat(path).st_mode):
-            self._links[path] = _set_aside(path, f".adjourn-undo-{self._header.run}")
-            self._record()
+            name = f".adjourn-undo-{self._header.run}"
+            self._links[path] = _set_aside(path, name, lambda link: self._record({path: link}))
+            self._record({})
 
-    def _record(self) -> None:
-        links = {path: link for path, link in self._links.items() if link}
+    def _record(self, coming: dict[str, str]) -> None:
+        links = {path: link for path, link in self._links.items() if link} | coming
         self._memory.put(self._header, json.dumps(links).encode())
 
     @contextlib.contextmanager
@@ -187,7 +189,7 @@ class Undo:
     def _forget(self) -> None:
         had_links, self._links = any(self._links.values()), {}
         if had_links:
-            self._record()
+            self._record({})
 
 
 @contextlib.contextmanager
@@ -229,12 +231,16 @@ def _files_in(top: str) -> list[str]:
     return [os.path.join(folder, name) for folder, _, names in walk for name in names]
 
 
-def _set_aside(path: str, name: str) -> str:
-    """As far from the file as its file system allows, since the script may list its folder."""
+def _set_aside(path: str, name: str, announce: Callable[[str], None]) -> str:
+    """As far from the file as its file system allows, since the script may list its folder.
+
+    `announce` gets each link before it is tried, so that a kill leaves none that is not listed.
+    """
     beside = os.path.dirname(path)
     digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
     for parent in os.getcwd(), os.path.dirname(beside), beside:
         link = os.path.join(parent, name, f"{digest}-{os.path.basename(path)}"[:200])
+        announce(link)
         try:
             os.makedirs(os.path.dirname(link), exist_ok=True)
             os.link(path, link, follow_symlinks=False)
@@ -244,8 +250,9 @@ def _set_aside(path: str, name: str) -> str:
             _drop(link)
         else:
             return link
-    os.makedirs(os.path.dirname(link), exist_ok=True)
-    return str(shutil.copy2(path, link, follow_symlinks=False))  # it has no hard links
+    os.makedirs(os.path.dirname(link), exist_ok=True)  # the file system has no hard links
+    os.replace(shutil.copy2(path, f"{link}.tmp", follow_symlinks=False), link)
+    return link
 
 
 def _put_back(path: str, link: str) -> None:
