@@ -23,19 +23,23 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest -n 4 $(ARGS)
 
-test-slow: $(VENV)/installed $(VENV)/deepspeed
+test-slow: $(VENV)/installed $(VENV)/deepspeed $(VENV)/torchao
 	$(BIN)/pytest -n 4 -m "slow and not extra" $(ARGS)
 
-test-all: $(VENV)/installed $(VENV)/deepspeed
+test-all: $(VENV)/installed $(VENV)/deepspeed $(VENV)/torchao
 	$(BIN)/pytest -n 4 -m ""
 
 test-frameworks: $(VENV)/installed $(VENV)/deepspeed
 	$(BIN)/pytest -n 2 -m "" tests/jobs/test_frameworks.py tests/jobs/test_recipes.py
 
-# In a folder of its own, since the other frameworks import it wherever they find it.
+# These two have folders of their own, since other frameworks import them wherever they find them.
 $(VENV)/deepspeed: | $(VENV)/installed
 	$(BIN)/pip install --quiet --target $@.new einops hjson msgpack ninja py-cpuinfo pydantic
 	$(BIN)/pip install --quiet --target $@.new --upgrade --no-deps deepspeed
+	mv $@.new $@
+
+$(VENV)/torchao: | $(VENV)/installed
+	$(BIN)/pip install --quiet --target $@.new --no-deps torchao==0.18.0
 	mv $@.new $@
 
 # NCCL on simulated GPUs, in an environment of its own with torch's CUDA build.

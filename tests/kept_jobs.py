@@ -78,3 +78,9 @@ def lines_of_keep(job):
     lines = [line.partition("keep(): ")[2] for line in job.lines if "keep(): " in line]
     news = (line for line in lines if not line.startswith("keeping ") and "was checked" not in line)
     return [re.sub(r"; step \d+ runs again to reach commit[^;]*", "", line) for line in news]
+
+
+def is_right(job):
+    """For a script that judges itself."""
+    assert "WRONG" not in job.ends(0).says("RIGHT").output, job.output
+    return job.never_says("not exact", "internal error in")

@@ -5,7 +5,7 @@ import sys
 import pytest
 from harness import ROOT
 from kept_jobs import ends_equal, launch
-from machine import ASSUMPTIONS, require
+from machine import ASSUMPTIONS, CASES, require
 
 AHEAD = """
     import gpus
@@ -44,6 +44,39 @@ def test_an_update_behind_a_stuck_all_reduce_never_runs(run, fault, form, settin
     require(2)
     job = launch(run, AHEAD.format(fault=fault) + form, env=settings)
     ends_equal(job).says("resuming at step 4 from memory; no step is lost")
+
+
+def test_no_note_is_made_inside_a_graphs_capture(run):
+    require(2)
+    job = run.launch(CASES / "keep_with_a_captured_step.py").ends(0).says("RIGHT")
+    job.never_says("WRONG", "warning: keep", "during CUDA graph capture")
+
+
+def test_replays_of_a_graph_are_kept_by_snapshots(run):
+    require(1)
+    source = """
+        net = nn.Linear(1, 1, bias=False).cuda()
+        nn.init.zeros_(net.weight)
+        optimizer = torch.optim.SGD(net.parameters(), lr=1.0, foreach=False)
+        x = torch.ones(1, 1, device="cuda")
+        state = adjourn.keep(every=2)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            (-net(x)).sum().backward()
+            optimizer.step()
+        for step in state.resume(range(8)):
+            if (attempt, step) == (0, 5):
+                raise OSError("a passing fault")
+            graph.replay()
+            state.commit()
+        say("weight", net.weight.item())
+    """
+    launch(run, source, ranks=1).ends(0).says("resuming at step 4 from memory", "weight 8.0")
+
+
+def test_an_offloaded_model_keeps_the_gpus_generator(run):
+    require(1)
+    job = run.launch("--max-restarts=1", CASES / "offloaded_generator.py", ranks=1)
+    job.ends(0).says("RIGHT", "no step is lost")
 
 
 @pytest.mark.parametrize("form", ["ddp-gpu", "fsdp2-gpu"])

@@ -132,10 +132,7 @@ class FolderSaves:
                 patience,
             )
         except (OSError, Refused, AdjournError) as error:
-            return (
-                f"keep() could not save the state in {self.directory} ({reason(error)}). "
-                "The next job resumes from what that folder held before."
-            )
+            return f"keep() could not save the state ({reason(error)}) in {self.directory}"
         if state:
             self._say(f"keep(): step {state.label.step} is saved in {self.directory}")
         return ""

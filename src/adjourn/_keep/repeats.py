@@ -19,7 +19,7 @@ class Failure:
     """The last exception, with the history of its repeats."""
 
     run: int
-    step: int
+    step: int  # the furthest at which it has come
     error: str  # its type and line
     restored: int | None  # the step of the kept state that the run began from
     count: int = 1
@@ -40,7 +40,8 @@ def after_failure(last: Failure | None, new: Failure) -> Failure:
     has_gone_on = (new.restored or 0) > last.step + 1 or new.step > last.step + _SOON_STEPS
     if new.error != last.error or has_gone_on:
         return last if is_falling_back and new.step <= last.step else new
-    again, is_same_step = replace(new, count=last.count + 1), new.step == last.step
+    again = replace(new, step=max(new.step, last.step), count=last.count + 1)
+    is_same_step = new.step == last.step
     if last.is_innocent or (is_falling_back and new.restored is None):
         return replace(again, is_innocent=True, is_hopeless=is_same_step)
     if new.restored is None:

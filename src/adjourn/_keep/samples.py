@@ -139,8 +139,9 @@ def non_finite(tensors: dict[str, Any], only_nan: bool = False) -> list[str]:
 
 def _checksum(tensor: Any) -> Any:
     data = tensor.detach().flatten().view(torch.uint8)
-    end = 0 if data.storage_offset() % 8 else len(data) - len(data) % 8
-    return data[:end].view(torch.int64).sum() + data[end:].sum()
+    start = -data.storage_offset() % 8  # a sum of the bytes themselves would copy them eightfold
+    end = len(data) - (len(data) - start) % 8
+    return data[:start].sum() + data[start:end].view(torch.int64).sum() + data[end:].sum()
 
 
 class Checksums:

@@ -222,7 +222,8 @@ class ModelTensors:
 
     def expected_bytes(self) -> int:
         """An optimizer that has no state yet is taken to be Adam."""
-        total = sum(sharding.local(each).nbytes for each in self.contents().tensors.values())
+        # A DTensor's first piece imports DCP, which must not count as the cost of a snapshot.
+        total = sum(serialize.piece_of(*each).length for each in self.contents().tensors.items())
         fresh = (each for each in self._optimizers.values() if not each.state)
         trained = (p for each in fresh for p in parameters_of(each) if p.requires_grad)
         return int(total + 2 * sum(sharding.local(p).numel() * p.element_size() for p in trained))

@@ -75,10 +75,11 @@ class Training:
     def save_last_state(self, saver: FailureSaver) -> None:
         """So that a restart need not train this again, on its way to a later training."""
         global _finished_bytes
-        fits = _finished_bytes + saver.size <= _SHARE_FOR_FINISHED * slots.free_bytes()
+        size = 2 * saver.size  # with a snapshot
+        fits = _finished_bytes + size <= _SHARE_FOR_FINISHED * slots.free_bytes()
         if fits and len(_calls) <= _MOST_SAVED and (self.job.may_restart or self.folder):
             self.is_saved = saver.save_finished()
-            _finished_bytes += saver.size if self.is_saved else 0
+            _finished_bytes += size if self.is_saved else 0
 
     def on_failure(self) -> None:
         self.has_failed = True

@@ -90,9 +90,9 @@ def interrupted(number: int, rank: int | None = None) -> Cause:
 
 def unsaved(message: str, after: Cause) -> Cause:
     """The last save has failed. A scheduler must not take that for a clean pre-emption."""
-    return Cause(
-        "unsaved", (), message, status=os.EX_IOERR if after.kind == "interrupt" else after.status
-    )
+    status = os.EX_IOERR if after.kind == "interrupt" else after.status
+    detail = "The next job resumes from what that folder held before."
+    return Cause("unsaved", (), message, status=status, detail=detail)
 
 
 def died(rank: int, code: int, host: str, pid: int) -> Cause:

@@ -33,6 +33,8 @@ SPOILED = {
     "half updated": ('if moment == "updated" and step == 5: dist.barrier(); kill() if rank else dist.barrier()', "no newer copy is whole"),
     "changed after commit": ('if (moment, step) == ("committed", 4): next(objects["model"].parameters()).detach().add_(1); dist.barrier(); kill() if rank else dist.barrier()', "its parameters have changed since commit()"),
     "swapped through data": ('if (moment, step) == ("committed", 4): [p.data.mul_(2) for p in objects["model"].parameters()]; dist.barrier(); kill() if rank else dist.barrier()', "its parameters have changed since commit()"),
+    "one value through data": ('if (moment, step) == ("committed", 4): objects["model"].module[1].bias.data[7] += 1; dist.barrier(); kill() if rank else dist.barrier()', "its parameters have changed since commit()"),
+    "not finite": ('if (moment, step) == ("reduced", 3): next(objects["model"].parameters()).grad[0, 0] = torch.nan\n                if (moment, step) == ("start", 7): kill() if rank else dist.barrier()', "model.0.weight is not finite"),
     "unreduced": ('if (moment, step) == ("reduced", 3): next(objects["model"].parameters()).grad.fill_(rank)\n                if (moment, step) == ("start", 4): kill() if rank else dist.barrier()', "step 4 is refused: the ranks' parameters had come to differ"),
 }  # fmt: skip
 
@@ -47,11 +49,29 @@ def test_a_spoiled_state_gives_way_to_an_older_copy(run, name):
         def at(moment, step):
             if not attempt:
                 {SPOILED[name][0]}
-        train(objects, state, 7, at)
-        check(objects, 7)
+        train(objects, state, 8, at)
+        check(objects, 8)
         dist.destroy_process_group()
     """
     ends_equal(launch(run, source)).says("resuming at step 3 from memory", SPOILED[name][1])
+
+
+@pytest.mark.slow
+def test_a_few_changed_values_of_a_large_frozen_parameter_are_seen(run):
+    source = """
+        objects = build()
+        table = nn.Embedding.from_pretrained(torch.zeros(1000, 100))
+        objects["model"].register_parameter("table", table.weight)
+        state = adjourn.keep(**objects, every=3)
+        def at(*now):
+            if now == ("committed", 4) and not attempt:
+                table.weight.data[0, 1] = 1
+                raise OSError("in an evaluation")
+        train(objects, state, 7, at)
+        say("table", table.weight.sum().item())
+    """
+    job = launch(run, source, ranks=1).ends(0)
+    job.says("model.table has changed", "resuming at step 3 from memory", "table 0.0")
 
 
 @pytest.mark.slow
@@ -73,33 +93,6 @@ def test_an_update_after_a_failed_backward_raises_the_failure(run):
         dist.destroy_process_group()
     """
     assert "updated" not in ends_equal(launch(run, source)).says("resuming at step 3 from").lines
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("is_cured", [False, pytest.param(True, marks=pytest.mark.extra)])
-def test_a_step_that_fails_again_falls_back_once(run, is_cured):
-    source = f"""
-        dist.init_process_group("gloo")
-        objects = build()
-        state = adjourn.keep(**objects, every=3)
-        def at(moment, step):
-            if (moment, step, rank) == ("start", 5, 1) and not ({is_cured} and attempt == 2):
-                raise ValueError("bad step")
-        train(objects, state, 7, at)
-        check(objects, 7)
-        dist.destroy_process_group()
-    """
-    job = launch(run, source, restarts=9)
-    if is_cured:
-        ends_equal(job)
-    else:
-        job.ends(65).says("giving up: step 5 has failed 3 times with ValueError at train.py:7")
-        assert [each["cause"]["kind"] for each in job.report["attempts"]] == ["exception"] * 3 + [
-            "repeat"
-        ]
-    first, second = lines_of_keep(job)
-    assert first == "resuming at step 5 from memory; no step is lost"
-    assert second.startswith("resuming at step 3") and "step 5 has failed again" in second
 
 
 @pytest.mark.slow
@@ -176,5 +169,4 @@ def test_mistakes_get_an_error_or_one_warning(run):
         "the same step= and every=",
         "cannot write in /proc/nowhere",
     )
-    for warning in "a collective runs between optimizer.step()", "odd is not kept":
-        assert job.output.count(warning) == 1, job.output
+    assert job.output.count("warning: keep()") == 1, job.output

@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 
+import kept_jobs
 import pytest
 from harness import ROOT, TESTS
 
@@ -23,8 +24,7 @@ def case(run, name):
 
 
 def is_right(job):
-    assert "WRONG" not in job.ends(0).says("RIGHT").output, job.output
-    return job.never_says("not exact", "warning: keep", "internal error in")
+    return kept_jobs.is_right(job).never_says("warning: keep")
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_a_restart_ends_as_an_undisturbed_run(run, name, start_method):
 
 @pytest.mark.slow
 def test_a_save_that_always_fails_fails_the_job(run):
-    job = run.launch("--max-restarts=3", "--restart-wait=0", case(run, "every_save_fails"))
+    job = run.launch("--max-restarts=9", "--restart-wait=0", case(run, "every_save_fails"))
     assert "WRONG" not in job.ends(65).says("not_mounted").output
 
 

@@ -106,7 +106,10 @@ def test_the_log_outlives_a_killed_launcher_and_the_next_run_goes_on_in_it(run):
     job.send(signal.SIGTERM).ends(143)
     told = story(run, "log")
     assert (told["runs"], told["outcome"], told["failures"]) == (2, "interrupted", [])
-    assert told["notes"] == ["1 line(s) could not be read, and are left out."]
+    assert told["notes"] == [
+        "Run(s) 1 of 2 had no end: the launcher was killed.",
+        "1 line(s) could not be read, and are left out.",
+    ]
 
 
 @pytest.mark.slow
@@ -126,6 +129,14 @@ def test_a_log_that_takes_nothing_costs_one_warning(run, target):
     os.mkfifo(run.folder / "fifo")
     job = run.adjourn(FAILS_TWICE, "--max-restarts=2", "--restart-wait=0", f"--events={target}")
     assert job.ends(0).says("--events: cannot write to").output.count("warning") == 1
+
+
+@pytest.mark.slow
+def test_a_report_that_hangs_is_printed_and_the_log_has_its_end(run):
+    script = run.write("os.mkfifo('report.json')")
+    job = run.command("run", "--report=report.json", "--events=log", script).ends(0)
+    job.says("cannot write the report to report.json (no answer in 5 s)", '"outcome": "ok"')
+    assert events_in(run.folder / "log")[-1]["event"] == "end"
 
 
 def test_a_log_on_standard_output_keeps_what_the_ranks_print(run):

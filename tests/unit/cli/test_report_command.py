@@ -65,6 +65,19 @@ def test_where_the_time_went(report):
     assert (told["runs"], told["outcome"], told["repeated_hosts"]) == (2, None, {"a": 2})
 
 
+def test_repeated_steps_are_added_up_and_a_run_without_an_end_is_marked(report):
+    log = [
+        event(0, "start"),
+        event(5, "restore", text="resuming at step 7", repeated=3),
+        event(100, "start"),
+        event(105, "restore", text="resuming at step 9", repeated=4),
+        event(110, "end", outcome="ok", exit_code=0),
+    ]
+    told = report(log, "--json")
+    assert (told["repeated_steps"], told["runs_without_end"]) == (7, [1])
+    assert "7 steps repeated" in report(log) and "Run(s) 1 of 2 had no end" in report(log)
+
+
 def made_up(chance, launchers):
     """One job, as each of its launchers tells it. All but the last may die at the last failure."""
     log, failures = [], chance.randint(1, 30)

@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import io
 import os
 import pickle
 import random
 import shutil
 import socket
+import subprocess
 import sys
 
 import numpy
@@ -15,7 +17,7 @@ import torch
 from harness import TESTS, until
 
 import adjourn
-from adjourn._keep import folder, mirror, serialize, slots
+from adjourn._keep import folder, folder_writer, mirror, serialize, slots
 from adjourn._keep.catalog import COMMIT, SHARD, WEIGHTS, Header, Refused
 from adjourn._keep.folder_saves import FolderSaves
 from adjourn._keep.slots import Memory
@@ -224,3 +226,44 @@ def test_a_full_disk_leaves_the_folder_as_it_was(sample, memory, monkeypatch):
     assert "No space left" in FolderSaves(str(sample), memory, said.append).write_last(lambda: 60)
     assert not said
     assert before == {path: path.read_bytes() for path in sample.iterdir()}
+
+
+def test_a_killed_writers_draft_does_not_keep_another_from_writing(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "_ABANDONED_SECONDS", 0.1)
+    entry = Header(WEIGHTS, 0, 1, 1, 1)
+    path = folder.path_for(str(tmp_path), entry)
+    path.with_name(f"{path.name}.tmp").write_bytes(b"half")
+    folder.add_file(str(tmp_path), entry, [("m.w", torch.ones(2))], lambda: None)
+    assert folder.entries_in(str(tmp_path), lambda: None) == ([entry], [])
+
+
+def test_a_copy_that_is_overwritten_on_its_way_never_reaches_the_folder(memory, tmp_path):
+    entry = Header(WEIGHTS, 0, 1, 1, 1)
+    slot, contents = memory.slot_for(entry), serialize.Contents({"m.w": torch.ones(2)}, {}, {})
+    entry = serialize.write_copy(slot, entry, contents)
+    with pytest.raises(Refused, match="overwritten meanwhile"):
+        folder_writer.add(str(tmp_path), memory, [entry], slot.clear)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_rank_gives_up_on_the_lock_of_one_that_is_stuck(memory, monkeypatch):
+    monkeypatch.setattr(slots, "_LOCK_SECONDS", 0.2)
+    descriptor = memory.slot(slots.LOCK).descriptor
+    source = f"import fcntl; fcntl.lockf({descriptor}, fcntl.LOCK_EX); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", source], pass_fds=[descriptor], **pipes) as stuck:
+        stuck.stdout.readline()
+        with pytest.raises(Refused, match="stuck in its save"), memory.lock():
+            pass
+        stuck.communicate(b"\n", timeout=60)
+
+
+def test_a_state_of_format_1_that_has_nan_is_refused(sample, capfd):
+    (path,) = sample.glob("*weights*")
+    file = folder.File(path)
+    items = {name: file.read(name) for name in file.items}
+    items |= {n: torch.load(io.BytesIO(each)) for n, each in items.items() if n != folder.TABLE}
+    items["model.1.bias"][0] = torch.nan
+    folder.write_file(path, file.entry, items.items(), lambda: None)
+    assert resume(sample)[0] == 0
+    assert "step 3 is refused: model.1.bias is not finite" in capfd.readouterr().err
