@@ -6,10 +6,10 @@ torchft and DLRover are used if `.venv-peers` exists, as `make bench-keep` sees 
 import argparse
 
 import psutil
-from keep_costs import copies, failure, step
+from keep_costs import copies, failure, snapshots, step
 from keep_recovery import CONTENDERS, recovery
 
-PARTS = {part.__name__: part for part in (recovery, step, copies, failure)}
+PARTS = {part.__name__: part for part in (recovery, snapshots, step, copies, failure)}
 
 
 def parse():
@@ -22,13 +22,21 @@ def parse():
     add("--tokens", type=int, default=256, help="recovery: in each rank's batch")
     add("--tiny", action="store_true", help="recovery: a tiny untrained model, for a trial")
     add("--mmap", action="store_true", help="recovery: all load the checkpoint with mmap=True")
+    add("--training", type=int, default=200, help="snapshots: steps of distilgpt2")
     add("--steps", type=int, default=300, help="step: timed steps for each copy of a model")
     add("--megabytes", nargs="+", type=int, default=[100, 1000], help="copies, failure: the state")
     add("--faults", type=int, default=3, help="copies, failure: kills in each job")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(unknown)}; choose from {', '.join(PARTS)}")
-    counts = options.rounds, options.lost, options.tokens, options.steps, options.faults
+    counts = (
+        options.rounds,
+        options.lost,
+        options.tokens,
+        options.steps,
+        options.faults,
+        options.training,
+    )
     if min(*counts, *options.megabytes) < 1:
         parser.error("counts and sizes must be at least 1")
     return options

@@ -1,6 +1,7 @@
-"""What `keep()` costs: in a healthy step, for a snapshot, for a restore, and at a failure."""
+"""What `keep()` costs: in a healthy step, for snapshots, for a restore, and at a failure."""
 
 import itertools
+import sys
 from statistics import median
 
 from measure import ADJOURN, HERE, PEERS, Run, heading, row
@@ -17,11 +18,11 @@ COPIES = {
 }
 
 
-def launch(script, *arguments, ranks, faults=0):
+def launch(script, *arguments, ranks, faults=0, env=None):
     """From the fork server, so that no standby loads beside what is timed."""
     flags = "--standalone", "--local-addr=127.0.0.1", "--start-method=forkserver"
     sizes = f"--nproc-per-node={ranks}", f"--max-restarts={faults}"
-    return Run([*ADJOURN, *flags, *sizes, HERE / script, *arguments], faults=faults)
+    return Run([*ADJOURN, *flags, *sizes, HERE / script, *arguments], faults=faults, env=env)
 
 
 def milliseconds(seconds, digits=1):
@@ -41,6 +42,39 @@ def step(options):
                     for name in ("kept", "control")
                 ]
             row(title, ranks, loop, *(milliseconds(each, 2) for each in (median(plain), *added)))
+
+
+def snapshots(options):
+    """All time in `commit()` counts as theirs. The launcher's is mostly its write of the folder."""
+    env = {"BENCH_TOKENS": str(options.tokens), "BENCH_TINY": "1" if options.tiny else ""}
+    env |= {"BENCH_INTERVAL": "0", "BENCH_LOST": "0", "BENCH_CHECKPOINT": ""}
+    download = "import keep_training; keep_training.make_model(cached=False)"
+    with Run([sys.executable, "-c", download], env=env | {"RES_OPTIONS": ""}) as run:
+        run.finish()
+    with launch("keep_snapshot_job.py", options.training, ranks=2, env=env) as run:
+        run.wait_for("began", 2)
+        before = sum(run.launchers[0].cpu_times()[:2])
+        for count in range(2, 2 * options.training + 1, 2):
+            run.wait_for("ended", count)
+        launcher = sum(run.launchers[0].cpu_times()[:2]) - before
+        run.finish()
+        commits = list(map(max, run.values("commit", 0), run.values("commit", 1)))
+        ends = [each - run.last("began", 0) for each in run.values("ended", 0)]
+    taken = [n for n, each in enumerate(commits) if each > 10 * median(commits) and n > 4]
+    highest = max((sum(commits[: n + 1]) / ends[n] for n in taken), default=0)
+    heading(
+        "Training (s)",
+        "Snapshots (s)",
+        "Share in `commit()`",
+        "Highest so far",
+        "The launcher's CPU",
+    )
+    shares = sum(commits) / ends[-1], highest, launcher / ends[-1]
+    row(
+        f"{ends[-1]:.0f}",
+        ", ".join(f"{commits[n]:.2f}" for n in taken),
+        *(f"{each:.2%}" for each in shares),
+    )
 
 
 def report_copies(run, megabytes, kind, under):

@@ -6,9 +6,14 @@ _FIXED_SECONDS, _BYTES_A_SECOND = 1e-3, 1e9  # the guess for a first snapshot, w
 _OUTLIER = 10  # times the expected cost, as when the job was paused in a snapshot
 
 
+def first_guess(copy_bytes: int) -> float:
+    """Of a snapshot's seconds."""
+    return _FIXED_SECONDS + copy_bytes / _BYTES_A_SECOND
+
+
 class Budget:
     def __init__(self, copy_bytes: int, now: float) -> None:
-        self._expected = self._last_cost = _FIXED_SECONDS + copy_bytes / _BYTES_A_SECOND
+        self._expected = self._last_cost = first_guess(copy_bytes)
         self._paid_until = now  # the training until then has paid for all snapshots so far
 
     def allows(self, now: float) -> bool:

@@ -144,6 +144,12 @@ class RankContext:
         return self.may_retry or bool(self.launcher and self.launcher.config.may_restart)
 
     @property
+    def longest_wait(self) -> float:
+        """In seconds. A rank that waits longer for another fails the job."""
+        hangs = (guard.connection.timeouts.hang for guard in self.guards)
+        return min([world.shortest_timeout(), *filter(None, hangs)])
+
+    @property
     def is_last_try(self) -> bool:
         names = "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"
         used, allowed = (int(os.environ.get(name) or 0) for name in names)

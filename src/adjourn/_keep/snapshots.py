@@ -22,7 +22,7 @@ from adjourn._os import debug, threads
 
 # The first write comes early, to show that the folder works and to serve a job that restarts often.
 FIRST_FOLDER_SECONDS, FOLDER_SECONDS = 60.0, 600.0
-_LEAD_SHARE = 10  # a plan is ahead by this fraction of the steps since the last, for ranks that are
+_LEAD_SHARE = 10  # a plan is ahead by a tenth of the steps since the last, as some rank may be
 _ANNOUNCE_SECONDS = 2.0
 _PEERS_COMPARED = 2
 
@@ -73,7 +73,7 @@ class Snapshots:
         self._memory, self._peers, self._writer = memory, peers, writer
         self._tensors, self._job = tensors, job
         self._every, self._write_folder = every, write_folder
-        self.divergence: Divergence | None = None
+        self._divergence: Divergence | None = None
         self._plan: Plan | None = None
         self._planned = self._last = step  # the steps of the newest plan and snapshot
         self._waited = 0.0  # for the mirror, since the last snapshot
@@ -81,6 +81,11 @@ class Snapshots:
         self._to_slowest = max(sizes) / max(sizes[0], 1)  # only rank 0's time is known
         self._budget = Budget(max(sizes), now := time.monotonic())
         self._folder_at = now + FIRST_FOLDER_SECONDS
+
+    def watch_for_divergence(self, from_step: int) -> None:
+        """If the ranks' parameters turn out to differ, each rank keeps its own from then on."""
+        if self._peers.rank == 0 and self._peers.size > 1:
+            self._divergence = Divergence(self._memory, self._peers, from_step)
 
     def before_note(self) -> None:
         """With `every=`, a lost node must never cost more than so many steps."""
@@ -115,7 +120,7 @@ class Snapshots:
 
     def _make_plan(self, header: Header) -> Plan | None:
         now, peers = time.monotonic(), self._peers
-        has_diverged = bool(self.divergence and self.divergence.is_seen(header))
+        has_diverged = bool(self._divergence and self._divergence.is_seen(header))
         is_for_folder = bool(self._write_folder) and now >= self._folder_at
         if not (is_for_folder if self._every else has_diverged or self._budget.allows(now)):
             return None
@@ -129,7 +134,7 @@ class Snapshots:
         if is_for_folder:
             self._folder_at = now + FOLDER_SECONDS
         if has_diverged:
-            self.divergence = None
+            self._divergence = None
         plan = Plan(step, is_for_folder, has_diverged or self._writer.is_sharded)
         self._announce(header._replace(kind=PLAN, step=step), codec.encode(plan).encode())
         return plan

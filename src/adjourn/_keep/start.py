@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from adjourn._group import exceptions, process
 from adjourn._keep import (
+    budget,
     catalog,
     context,
     rank_state,
@@ -51,7 +52,7 @@ from adjourn._keep.save import FailureSaver
 from adjourn._keep.script import Script
 from adjourn._keep.second_copy import SecondCopy
 from adjourn._keep.slots import Memory
-from adjourn._keep.snapshots import Divergence, Snapshots
+from adjourn._keep.snapshots import Snapshots
 from adjourn._keep.steps import Backward, Steps
 from adjourn._keep.tensors import ModelTensors
 from adjourn._keep.variables import Variables
@@ -122,6 +123,17 @@ class Contents:
     def optimizers(self) -> dict[str, Any]:
         return _of_type(self.objects, torch.optim.Optimizer)
 
+    def require_known_optimizers(self) -> None:
+        """DeepSpeed's hold master weights and partitions that no torch optimizer shows."""
+        for name, thing in self.objects.items():
+            held = vars(thing).get("optimizer") if isinstance(thing, torch.nn.Module) else thing
+            if type(held).__module__.startswith("deepspeed.runtime.") and hasattr(
+                held, "param_groups"
+            ):
+                raise Refused(
+                    f"{name} has DeepSpeed's {type(held).__name__}, which keep() cannot restore"
+                )
+
     def gather(self, value: Any) -> list[Any]:
         used = {p.device for each in self.modules.values() for p in each.parameters()}
         return context.gather(value, context.device_for({d for d in used if d.type != "cpu"}))
@@ -171,7 +183,7 @@ def start(
     modules = [each for each in contents.found.known if isinstance(each, torch.nn.Module)]
     wrappers = reducer.models_of(modules, model.trained if needs_ddp else [])
     small, follower = _small_state(options, contents, caller, model, wrappers, job)
-    peers = KeepGroup(memory, model.devices, _facts(options, model, wrappers, job))
+    peers = KeepGroup(memory, model.devices, _facts(options, contents, model, wrappers, job))
     if any(each["arguments"] != peers.facts[0]["arguments"] for each in peers.facts):
         raise ValueError("keep() needs the same step= and every= on all ranks")
     is_sharded = contents.is_ranks_own or bool(contents.is_uneven and options.every)
@@ -228,7 +240,7 @@ def start(
         )
         _say_origin(outcome, inventory, restoring.refusals, steps, options, has_finished, job)
         saves = FolderSaves(directory, memory, console.say) if directory else None
-        gap = lack or _gap(options, job, crowding)
+        gap = lack or _gap(options, peers, job, crowding)
         if lack:
             steps.is_off = True
             job.say_once(f"the state is not kept, and training goes on: {lack}")
@@ -237,12 +249,9 @@ def start(
             steps.snapshots = Snapshots(
                 memory, peers, writer, model, job, first.step, options.every, write
             )
-            if peers.rank == 0 < peers.size - 1 and not is_sharded:
-                if contents.is_uneven or not wrappers:
-                    since = first.step + (_SETTLING_STEPS if contents.is_uneven else 1)
-                    steps.snapshots.divergence = Divergence(memory, peers, since)
-        elif job.may_restart or directory:
-            job.say_once(f"{gap}. A fault that leaves no copy then goes back to your checkpoint.")
+            if not is_sharded and (contents.is_uneven or not wrappers):
+                settling = _SETTLING_STEPS if contents.is_uneven else 1
+                steps.snapshots.watch_for_divergence(first.step + settling)
         _begin(steps, writer, peers, options, contents, job, restored)
         repeat = undoing if has_finished and follower else None
         if follower:
@@ -256,10 +265,11 @@ def start(
 
 
 def _facts(
-    options: Options, model: ModelTensors, wrappers: list[Any], job: RankContext
+    options: Options, contents: Contents, model: ModelTensors, wrappers: list[Any], job: RankContext
 ) -> dict[str, Any]:
     """What the other ranks must know of this one."""
     try:
+        contents.require_known_optimizers()
         model.require_restorable()
         size, problem = model.expected_bytes(), ""
     except Refused as reason:
@@ -270,6 +280,7 @@ def _facts(
         "is_sharded": model.has_shards or _may_diverge(model, wrappers, job, options.every),
         "bytes": size,
         "problem": problem,
+        "timeout": job.longest_wait,
     }
 
 
@@ -384,10 +395,18 @@ def _follow(follower: Follower, steps: Steps, repeat: undo.Undo | None, job: Ran
         watch_repeat()
 
 
-def _gap(options: Options, job: RankContext, crowding: str) -> str:
+def _gap(options: Options, peers: KeepGroup, job: RankContext, crowding: str) -> str:
+    """Why no snapshots are taken, unless `every=` asks for them."""
     if not (job.may_restart or options.folder):
         return "the job has no restarts, and keep() no folder="
-    return "" if options.every else crowding
+    seconds = budget.first_guess(max(each["bytes"] for each in peers.facts))
+    if peers.size > 1 and 2 * seconds > (limit := min(each["timeout"] for each in peers.facts)):
+        crowding = f"one may take {seconds:.0f} s, and the other ranks time out after {limit:g} s"
+    if options.every or not crowding:
+        return ""
+    gap = f"no snapshots are taken, since {crowding}"
+    job.say_once(f"{gap}. Pass every=N to have them all the same.")
+    return gap
 
 
 def _may_diverge(
@@ -416,8 +435,7 @@ def _room(peers: KeepGroup, is_sharded: bool, held: list[Header]) -> list[str]:
     more, free, crowding = needed - sum(entry.length for entry in held), slots.free_bytes(), ""
     if more > _SHARE_FOR_SNAPSHOTS * free:  # which the healthy job may yet need for itself
         crowding = (
-            f"no snapshots are taken without every=, since they need {slots.megabytes(more)} of "
-            f"memory, and {slots.megabytes(free)} is free"
+            f"they need {slots.megabytes(more)}, and {slots.megabytes(free)} of memory is free"
         )
     return [slots.shortage(largest, more) or "", crowding]
 

@@ -88,6 +88,13 @@ def groups() -> dict[ProcessGroup, str]:
     return dict(sorted(registry().pg_names.copy().items(), key=lambda item: item[1], reverse=True))
 
 
+def shortest_timeout() -> float:
+    """In seconds, of all live groups whose backend shows it."""
+    natives = (each for some in by_backend(groups()).values() for each in some)
+    found = (getattr(getattr(each, "options", None), "_timeout", None) for each in natives)
+    return min(filter(None, found), default=default_timeout(None)).total_seconds()
+
+
 def members(group: ProcessGroup) -> Collection[int]:
     return list(registry().pg_group_ranks.get(group, ()))
 

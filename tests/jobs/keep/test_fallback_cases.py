@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from harness import BIN, TESTS, until
-from kept_jobs import is_right, launch
+from kept_jobs import ends_equal, is_right, launch
 
 CASES = TESTS / "cases" / "fallback"
 TORCHAO = BIN.parent / "torchao"  # apart, since transformers would import it
@@ -60,6 +60,34 @@ def test_ranks_save_when_their_launcher_is_killed(run, start_method):
     first.send(signal.SIGKILL).ends(-9).says("step 32 is saved in")
     (run.folder / "requeued").touch()
     is_right(run.launch(script)).says("no step is lost")
+
+
+@pytest.mark.slow
+def test_fsdp1_with_an_evaluation_after_each_step(run):
+    source = """
+        from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+        def work(keep):
+            torch.manual_seed(0)
+            options = {"use_orig_params": True, "sharding_strategy": ShardingStrategy.SHARD_GRAD_OP}
+            model = FullyShardedDataParallel(nn.Linear(8, 8), device_id=device, **options)
+            optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(4, 8)
+            state = keep and keep(model=model, optimizer=optimizer)
+            for step in state.resume(range(9)) if keep else range(9):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+                keep and state.commit()
+                with torch.no_grad():
+                    score = model(x)
+                if keep and (attempt, step) == (0, 5):
+                    dist.barrier()
+                    raise OSError("a passing fault")
+            return score
+        dist.init_process_group("gloo")
+        say("equal" if torch.equal(work(adjourn.keep), work(None)) else "DIFFERENT")
+        dist.destroy_process_group()
+    """
+    ends_equal(launch(run, source)).says("resuming at step 6 from memory")
 
 
 @pytest.mark.slow

@@ -100,3 +100,43 @@ def test_a_mask_need_not_be_finite_and_a_checkpoint_with_nan_gives_way(run):
     """
     job = ends_equal(launch(run, source, ranks=1), ranks=1)
     job.says("resuming at step 4 from memory", "the script's own state, of step 6, has NaN")
+
+
+@pytest.mark.slow
+def test_none_is_taken_unasked_that_could_outlast_a_timeout(run):
+    source = """
+        import datetime
+        from adjourn._keep import budget
+        budget._BYTES_A_SECOND = 10  # so that this model counts as a large one
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=170))
+        objects = build()
+        train(objects, adjourn.keep(**objects), 3)
+        dist.destroy_process_group()
+    """
+    launch(run, source).ends(0).says("no snapshots are taken", "time out after 170 s")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["on rank 0 alone", "differs by rank"])
+def test_a_large_average_that_is_not_replicated(run, form):
+    source = f"""
+        from adjourn._keep import budget
+        budget.SHARE = 1
+        def work(keep):
+            objects = build()
+            has_one = not rank or {form == "differs by rank"}
+            average = nn.Embedding.from_pretrained(torch.randn(600, 600)) if has_one else None
+            state = keep and keep(**objects)
+            def at(moment, step):
+                if moment == "updated" and has_one:
+                    average.weight.data.mul_(0.9).add_(next(objects["model"].parameters())[0, 0].item())
+                if (moment, step) == ("start", 20) and keep and not attempt:
+                    dist.barrier()
+                    kill()
+            train(objects, state, 22, at)
+            return average.weight if has_one else torch.zeros(1)
+        dist.init_process_group("gloo")
+        say("equal" if torch.equal(work(adjourn.keep), work(None)) else "DIFFERENT")
+        dist.destroy_process_group()
+    """
+    assert resumed_step(ends_equal(launch(run, source)).never_says("warning")) > 4
