@@ -45,7 +45,7 @@ def step(options):
 
 
 def snapshots(options):
-    """All time in `commit()` counts as theirs. The launcher's is mostly its write of the folder."""
+    """All time in `commit()` counts as theirs. The folder's is the launcher's, less its idle rate."""
     env = {"BENCH_TOKENS": str(options.tokens), "BENCH_TINY": "1" if options.tiny else ""}
     env |= {"BENCH_INTERVAL": "0", "BENCH_LOST": "0", "BENCH_CHECKPOINT": ""}
     download = "import keep_training; keep_training.make_model(cached=False)"
@@ -53,23 +53,25 @@ def snapshots(options):
         run.finish()
     with launch("keep_snapshot_job.py", options.training, ranks=2, env=env) as run:
         run.wait_for("began", 2)
-        before = sum(run.launchers[0].cpu_times()[:2])
+        used = [sum(run.launchers[0].cpu_times()[:2])]
         for count in range(2, 2 * options.training + 1, 2):
             run.wait_for("ended", count)
-        launcher = sum(run.launchers[0].cpu_times()[:2]) - before
+            used.append(sum(run.launchers[0].cpu_times()[:2]))
         run.finish()
         commits = list(map(max, run.values("commit", 0), run.values("commit", 1)))
         ends = [each - run.last("began", 0) for each in run.values("ended", 0)]
     taken = [n for n, each in enumerate(commits) if each > 10 * median(commits) and n > 4]
+    quiet = min(taken, default=len(commits))
+    writing = used[-1] - used[0] - (used[quiet] - used[0]) * ends[-1] / ends[quiet - 1]
     highest = max((sum(commits[: n + 1]) / ends[n] for n in taken), default=0)
     heading(
         "Training (s)",
         "Snapshots (s)",
         "Share in `commit()`",
         "Highest so far",
-        "The launcher's CPU",
+        "The folder's CPU time",
     )
-    shares = sum(commits) / ends[-1], highest, launcher / ends[-1]
+    shares = sum(commits) / ends[-1], highest, writing / ends[-1]
     row(
         f"{ends[-1]:.0f}",
         ", ".join(f"{commits[n]:.2f}" for n in taken),

@@ -72,8 +72,9 @@ def keep(
     checkpoint, whose `step` you pass. It finds the models, optimizers, loaders and counters in the
     script's variables, so `objects` is for what you want to name or what it cannot find.
 
-    `every` takes a snapshot at each so many steps, which sharded state needs. `folder` gets the
-    state when the job ends without success, and the next job resumes from it.
+    Snapshots are taken as often as 1% of the time allows, or else at `every` so many steps.
+    `folder` gets the state about every ten minutes and when the job ends without success, and the
+    next job resumes from it.
     """
     import torch
 

@@ -2,13 +2,13 @@
 
 SHARE = 0.009  # of the training time. The rest of 1% is for a cost that was guessed too low.
 
-_FIXED_SECONDS, _BYTES_A_SECOND = 1e-3, 1e9  # the guess for a first snapshot, which needs new pages
+_FIXED_SECONDS, _SECONDS_A_BYTE = 1e-3, 1.5e-9  # a first snapshot needs new pages, which are slow
 _OUTLIER = 10  # times the expected cost, as when the job was paused in a snapshot
 
 
 def first_guess(copy_bytes: int) -> float:
     """Of a snapshot's seconds."""
-    return _FIXED_SECONDS + copy_bytes / _BYTES_A_SECOND
+    return _FIXED_SECONDS + copy_bytes * _SECONDS_A_BYTE
 
 
 class Budget:
@@ -24,3 +24,7 @@ class Budget:
         counted = min(seconds, max(_OUTLIER * self._expected, 1.0))
         self._paid_until = max(self._paid_until + counted / SHARE, now)
         self._expected, self._last_cost = min(seconds, self._last_cost), seconds
+
+    def charge_write(self, copy_bytes: int) -> None:
+        """For a write in the background that takes its time from the cores that train."""
+        self._paid_until += first_guess(copy_bytes) / SHARE

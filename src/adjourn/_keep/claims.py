@@ -92,7 +92,7 @@ def make(
     job: RankContext,
 ) -> Claim:
     """A collective. Every rank checks that it can write there, and rank 0 makes the claim."""
-    notes = gather([memory.read(each).decode() for each in memory.held(CLAIM, job.rank)])
+    notes = gather([memory.read(each).decode() for each in memory.held(CLAIM, 0)])
     known = next((json.loads(text) for texts in notes for text in texts), None)
     claim, found, problem = Claim(path, is_known=bool(known)), None, ""
 
@@ -118,5 +118,5 @@ def make(
     facts: Any = founds[0] or known
     claim.directory, claim.first_run, claim.had_state, claim.has_gone_on = facts
     claim.outage = next(filter(None, outages), "")
-    memory.put(Header(CLAIM, job.rank, job.size, 0, 0), json.dumps(facts).encode())
+    memory.put(Header(CLAIM, 0, job.size, 0, 0), json.dumps(facts).encode())
     return claim

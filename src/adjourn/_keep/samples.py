@@ -119,7 +119,7 @@ def _reduced(tensors: dict[str, Any], reduce: Callable[[Any], Any]) -> dict[str,
 
 
 def non_finite(tensors: dict[str, Any], only_nan: bool = False) -> list[str]:
-    """A scalar may be infinite, as the lowest loss so far is at first."""
+    """An optimizer's scalar may be infinite, as the lowest loss so far is at first."""
     floats = {
         name: each
         for name, each in tensors.items()
@@ -127,7 +127,7 @@ def non_finite(tensors: dict[str, Any], only_nan: bool = False) -> list[str]:
     }
 
     def is_spoiled(tensor: Any) -> Any:
-        if only_nan or not tensor.dim():
+        if only_nan or not (tensor.dim() or isinstance(tensor, torch.nn.Parameter)):
             return tensor.isnan().any()
         return tensor.isfinite().all().logical_not()
 

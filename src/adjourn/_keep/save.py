@@ -22,10 +22,10 @@ from adjourn._keep.writer import Writer
 from adjourn._model import codec
 from adjourn._model.cause import Cause
 from adjourn._model.timeouts import FOLDER_STALL_SECONDS, LONGEST_SAVE_SECONDS
-from adjourn._os import console, debug, frames
+from adjourn._os import console, debug, frames, threads
 from adjourn._os.errors import is_from_signal_handler
 
-_LOOK_SECONDS = 1.0  # for the launcher to list its slots
+_LOOK_SECONDS = 1.0  # for the launcher to list its slots, or for a source file
 _GRANTED_SECONDS = 15.0  # after each sign of progress
 
 
@@ -166,13 +166,16 @@ class FailureSaver:
         is_outage = any(isinstance(each, OSError) for each in exceptions.chain(own))
         if is_outage or not isinstance(own, Exception) or is_from_signal_handler(own):
             return
-        stack = frames.of_traceback(own.__traceback__)
+        stack, sources = frames.of_traceback(own.__traceback__), {}
+        paths = {each.file for each in frames.users(stack) if self.folder}
+        with contextlib.suppress(TimeoutError):  # their file system hangs, and the save comes first
+            sources = threads.bounded(lambda: restore.source_checksums(paths), _LOOK_SECONDS)
         committed = self.steps.committed
         new = replace(
             self.next_failure,
             step=committed.step,
             error=f"{type(own).__name__} at {frames.location(stack)}",
-            sources=restore.source_checksums({each.file for each in frames.users(stack)}),
+            sources=sources,
         )
         record = codec.encode(repeats.after_failure(self.last_failure, new))
         self.memory.put(committed._replace(kind=FAILURE, run=new.run), record.encode())

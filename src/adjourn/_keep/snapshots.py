@@ -79,7 +79,8 @@ class Snapshots:
         self._waited = 0.0  # for the mirror, since the last snapshot
         sizes = [each["bytes"] for each in peers.facts]
         self._to_slowest = max(sizes) / max(sizes[0], 1)  # only rank 0's time is known
-        self._budget = Budget(max(sizes), now := time.monotonic())
+        self._bytes = max(sizes)
+        self._budget = Budget(self._bytes, now := time.monotonic())
         self._folder_at = now + FIRST_FOLDER_SECONDS
 
     def watch_for_divergence(self, from_step: int) -> None:
@@ -101,7 +102,7 @@ class Snapshots:
             self._writer.is_sharded = True
         if plan and plan.step <= step:
             self._plan = None
-        if plan and plan.step < step:
+        if plan and plan.step < step and not self._every:
             self._declare_void(header._replace(step=plan.step))
         is_planned = plan is not None and plan.step == step
         if is_planned or (self._every and step % self._every == 0):
@@ -151,6 +152,8 @@ class Snapshots:
         now = time.monotonic()
         self._budget.charge((now - began) * self._to_slowest + self._waited, now)
         self._waited = 0.0
+        if is_for_folder and not self._tensors.devices:
+            self._budget.charge_write(self._bytes)
 
     def _copy(self, header: Header, note: bytes, is_for_folder: bool) -> bool:
         writer = self._writer

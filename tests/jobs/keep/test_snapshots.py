@@ -107,7 +107,7 @@ def test_none_is_taken_unasked_that_could_outlast_a_timeout(run):
     source = """
         import datetime
         from adjourn._keep import budget
-        budget._BYTES_A_SECOND = 10  # so that this model counts as a large one
+        budget._SECONDS_A_BYTE = 0.1  # so that this model counts as a large one
         dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=170))
         objects = build()
         train(objects, adjourn.keep(**objects), 3)
