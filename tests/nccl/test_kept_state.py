@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from harness import ROOT
-from kept_jobs import ends_equal, launch
+from kept_jobs import ends_equal, is_right, launch
 from machine import ASSUMPTIONS, CASES, require
 
 AHEAD = """
@@ -48,8 +48,7 @@ def test_an_update_behind_a_stuck_all_reduce_never_runs(run, fault, form, settin
 
 def test_no_note_is_made_inside_a_graphs_capture(run):
     require(2)
-    job = run.launch(CASES / "keep_with_a_captured_step.py").ends(0).says("RIGHT")
-    job.never_says("WRONG", "warning: keep", "during CUDA graph capture")
+    is_right(run.launch(CASES / "keep_with_a_captured_step.py")).never_says("warning: keep")
 
 
 def test_replays_of_a_graph_are_kept_by_snapshots(run):

@@ -143,8 +143,9 @@ def add_file(
         try:
             write_file(path, entry, items, progress, draft)
         except FileExistsError:
+            # The draft may be renamed by now. It is opened since NFS caches what `stat` gives.
             with contextlib.suppress(FileNotFoundError), open(f"{path}.tmp", "rb") as other:
-                if (now := other.seek(0, os.SEEK_END)) != size:  # NFS caches what `stat` gives
+                if (now := other.seek(0, os.SEEK_END)) != size:
                     size, grown_at = now, clock.now()
             if clock.now() > grown_at + _ABANDONED_SECONDS:
                 draft = f"{uuid.uuid4().hex}.tmp"
