@@ -15,6 +15,7 @@ from adjourn._keep.catalog import (
     COMMIT,
     FAILURE,
     FOLDER,
+    PINNED,
     SHARD,
     WEIGHTS,
     Candidate,
@@ -426,8 +427,15 @@ class Outcome(NamedTuple):
 
 def repeated_steps(inventory: Inventory, step: int) -> int:
     """How many committed steps a restart at that step runs again."""
-    commits = [entry.label for entry, _ in inventory.found if entry.kind == COMMIT]
-    return max(max(commits).step - step, 0) if commits else 0
+    last = _last_commit(inventory)
+    return 0 if last is None else max(last - step, 0)
+
+
+def _last_commit(inventory: Inventory) -> int | None:
+    """None if the last job has left only a snapshot, as when its machines lost power."""
+    newest = max((e.label for e, _ in inventory.found if e.kind in (COMMIT, PINNED)), default=None)
+    commits = [(e, at) for e, at in inventory.found if e.kind == COMMIT or at != FOLDER]
+    return newest.step if newest and any(e.label == newest for e, _ in commits) else None
 
 
 def summary(
@@ -445,6 +453,8 @@ def summary(
         parts.append(f"{lost} committed {'step is' if lost == 1 else 'steps are'} repeated")
         if not refusals:
             parts.append("no newer copy is whole")
+    elif outcome and _last_commit(inventory) is None:
+        parts.append("the last job made no last save, so its steps after this one are repeated")
     elif outcome and not refusals:
         parts.append("no step is lost")
     parts += refusals[:_SHOWN]

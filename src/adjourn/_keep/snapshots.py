@@ -166,7 +166,7 @@ class Snapshots:
         try:
             writer.snapshot(header)
         except NotFinite as reason:
-            self._job.warn(f"{reason}, so a restart would go back to the last state that was")
+            self._job.warn(f"{reason}. A restart would go back to the last finite state.")
             return False
         except (Refused, OSError) as reason:
             if getattr(reason, "errno", 0) is None:  # from the script's signal handler

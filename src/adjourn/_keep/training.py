@@ -58,7 +58,7 @@ class Training:
         global _last
         _last, self.repeat = self, repeat
         if repeat:
-            atexit.register(repeat.let_stand)
+            atexit.register(self._let_files_stand)
         self.claim.confirm(self.job)
         count, job = len(_calls), self.job
         _calls.append(self.call)
@@ -85,11 +85,16 @@ class Training:
         self.has_failed = True
         self._put_files_back()
 
+    def _let_files_stand(self) -> None:
+        """Exit hooks run after a failure too, and before `on_failure`."""
+        if self.repeat and not self.job.is_stopping():
+            self.repeat.let_stand()
+
     def _put_files_back(self) -> None:
         """A later training may have overwritten them in the first run, and will not do so again."""
         if repeat := self.repeat:
             self.repeat = None
-            atexit.unregister(repeat.let_stand)
+            atexit.unregister(self._let_files_stand)
             repeat.stop()
             repeat.put_back([])
 

@@ -130,3 +130,19 @@ def test_quantised_weights_and_sharded_quantised_state(run, torchao, form):
     """
     job = launch(run, source, ranks=2 if form == "fsdp2" else 1, env=torchao)
     is_right(job).says("resuming at step 4 from memory").never_says("warning: keep")
+
+
+@pytest.mark.slow
+def test_a_finished_training_that_fails_as_it_runs_again_leaves_its_files_as_they_were(run):
+    source = """
+        for phase in range(2):
+            objects = build()
+            state = adjourn.keep(**objects)
+            train(objects, state, 2)
+            if not phase:
+                torch.save(attempt, "result.pt")
+            if (attempt, phase) in [(0, 1), (1, 0)]:
+                raise OSError("a passing fault")
+        say("written in attempt", torch.load("result.pt"))
+    """
+    launch(run, source, ranks=1, restarts=2).ends(0).says("written in attempt 0")

@@ -47,7 +47,9 @@ def test_a_job_that_loses_power_has_left_a_state(run, shard, start_method):
     wait_for_state(run, first)
     kill_node(first)
     first.never_says("is saved in", "warning")
-    ends_equal(launch(run, source(shard=shard), restarts=0)).says(f"{FOLDER};")
+    ends_equal(launch(run, source(shard=shard), restarts=0)).says(
+        f"{FOLDER}; the last job made no last save"
+    )
 
 
 def test_without_a_launcher_too_and_a_program_that_has_run_to_its_end_is_finished(run):
