@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 
 from adjourn._keep.catalog import Candidate, Version
 
-_AT_ONE_STEP, _AT_LATER_STEPS = 2, 3  # failures, before the first fall back
 _SOON_STEPS = 100  # an error that takes longer to come again is a new one
 
 
@@ -23,6 +22,7 @@ class Failure:
     error: str  # its type and line
     restored: int | None  # the step of the kept state that the run began from
     count: int = 1
+    interval: int | None = None  # the steps since the repeat before
     barred_from: int | None = None  # the states from this step on are under suspicion
     is_innocent: bool = False  # no kept state is at fault, so the furthest is the best
     is_hopeless: bool = False  # the same step has failed from the script's own state too
@@ -40,13 +40,15 @@ def after_failure(last: Failure | None, new: Failure) -> Failure:
     has_gone_on = (new.restored or 0) > last.step + 1 or new.step > last.step + _SOON_STEPS
     if new.error != last.error or has_gone_on:
         return last if is_falling_back and new.step <= last.step else new
-    again = replace(new, step=max(new.step, last.step), count=last.count + 1)
-    is_same_step = new.step == last.step
+    interval = new.step - last.step
+    again = replace(new, step=max(new.step, last.step), count=last.count + 1, interval=interval)
+    is_same_step = interval == 0
     if last.is_innocent or (is_falling_back and new.restored is None):
         return replace(again, is_innocent=True, is_hopeless=is_same_step)
     if new.restored is None:
         return new
-    if is_falling_back or again.count >= (_AT_ONE_STEP if is_same_step else _AT_LATER_STEPS):
+    # A script checks its state at fixed intervals, and a passing fault keeps to none.
+    if is_falling_back or is_same_step or interval == last.interval:
         tried = new.restored, last.barred_from, last.restored if last.count > 1 else None
         return replace(again, barred_from=min(each for each in tried if each is not None))
     return again

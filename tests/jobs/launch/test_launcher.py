@@ -215,6 +215,7 @@ def test_destroy_does_not_wait_for_peers_and_other_worlds_are_not_guarded(run):
         dist.destroy_process_group()
         for phase in range(2):
             init_device_mesh("cpu", (2,))
+            dist.barrier()  # gloo's init fails if a peer has closed its group before that returns
             while rank == 0 and not os.path.exists(f"left{phase}"):
                 time.sleep(0.01)
             dist.destroy_process_group()

@@ -58,6 +58,7 @@ def test_an_error_that_moves_on_is_counted_but_never_stops_the_job():
 
 
 def test_progress_begins_the_count_anew():
+    assert history((1, "a", None), (3, "a", 1), (8, "a", 3), (9, "a", 8)) == [None] * 4
     assert history((5, "a", None), (500, "a", 5), (999, "a", 500)) == [None] * 3
     assert history((5, "a", None), (20, "a", 12), (30, "a", 25)) == [None] * 3  # kills between
     assert history((5, "a", None), (5, "b", 5), (5, "a", 5)) == [None] * 3
