@@ -15,7 +15,7 @@ from adjourn._keep.context import RankContext
 from adjourn._keep.slots import Memory
 from adjourn._model.cause import AdjournError
 from adjourn._model.timeouts import FOLDER_STALL_SECONDS
-from adjourn._os.errors import is_from_signal_handler
+from adjourn._os.errors import is_from_signal_handler, reason_of
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class Claim:
         except OSError as error:
             if is_from_signal_handler(error):
                 raise
-            self.outage = folder_saves.reason(error)
+            self.outage = reason_of(error)
             return None
 
     def inventory(self) -> dict[str, Any]:

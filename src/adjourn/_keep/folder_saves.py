@@ -13,6 +13,7 @@ from adjourn._keep.slots import Memory
 from adjourn._model.cause import AdjournError
 from adjourn._model.timeouts import FOLDER_STALL_SECONDS
 from adjourn._os import clock, debug, sync, threads
+from adjourn._os.errors import reason_of
 
 T = TypeVar("T")
 Progress = Callable[[], None]
@@ -48,10 +49,6 @@ def watched(
         is_given_up = True
         task.wait(_STOP_SECONDS / 2)
     return task.result(0)
-
-
-def reason(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)
 
 
 class FolderSaves:
@@ -107,7 +104,7 @@ class FolderSaves:
         except (OSError, Refused, AdjournError) as error:
             if not (self._is_failing or self._is_stopped):
                 self._say(
-                    f"warning: keep(): cannot write to {self.directory} ({reason(error)}). "
+                    f"warning: keep(): cannot write to {self.directory} ({reason_of(error)}). "
                     "The state is whole in memory, and the write is tried again later."
                 )
             self._is_failing = True
@@ -132,7 +129,7 @@ class FolderSaves:
                 patience,
             )
         except (OSError, Refused, AdjournError) as error:
-            return f"keep() could not save the state ({reason(error)}) in {self.directory}"
+            return f"keep() could not save the state ({reason_of(error)}) in {self.directory}"
         if state:
             self._say(f"keep(): step {state.label.step} is saved in {self.directory}")
         return ""

@@ -354,9 +354,8 @@ class Restore:
                         f"keep(): the state in {directory} does not fit this script: {reason}. "
                         "Undo that change, or give another folder= to start anew."
                     ) from None
-                if (
-                    refusal := f"step {state.label.step} is refused: {reason}"
-                ) not in self.refusals:
+                refusal = f"step {state.label.step} is refused: {reason}"
+                if refusal not in self.refusals:
                     self.refusals.append(refusal)
         if self._has_overwritten:
             raise AdjournError(
@@ -434,8 +433,8 @@ def repeated_steps(inventory: Inventory, step: int) -> int:
 def _last_commit(inventory: Inventory) -> int | None:
     """None if the last job has left only a snapshot, as when its machines lost power."""
     newest = max((e.label for e, _ in inventory.found if e.kind in (COMMIT, PINNED)), default=None)
-    commits = [(e, at) for e, at in inventory.found if e.kind == COMMIT or at != FOLDER]
-    return newest.step if newest and any(e.label == newest for e, _ in commits) else None
+    known_to_be_last = {e.label for e, at in inventory.found if e.kind == COMMIT or at != FOLDER}
+    return newest.step if newest and newest in known_to_be_last else None
 
 
 def summary(

@@ -13,7 +13,7 @@ from adjourn._keep.catalog import PINNED, Header, Refused
 from adjourn._keep.context import KeepGroup
 from adjourn._keep.slots import Slot
 from adjourn._os import debug, threads
-from adjourn._os.errors import is_from_signal_handler
+from adjourn._os.errors import is_from_signal_handler, reason_of
 
 _FIRST_TRY_SECONDS, _RETRY_SECONDS = 1.0, 1.0
 _QUIET_SECONDS = 2.0  # a peer that has finished or failed is no news, and we soon end too
@@ -34,7 +34,7 @@ class _Link:
             raise error
         debug.log("no second copy with rank %s: %s", self.rank, error)
         self.broken_at = self.broken_at if self.problem else time.monotonic()
-        self.problem = getattr(error, "strerror", None) or str(error)
+        self.problem = reason_of(error)
         self._retry_at = time.monotonic() + _RETRY_SECONDS
 
 

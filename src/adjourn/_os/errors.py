@@ -22,3 +22,8 @@ def is_from_signal_handler(error: BaseException) -> bool:
     handlers = filter(inspect.isroutine, map(signal.getsignal, signal.valid_signals()))
     codes = {getattr(handler, "__code__", None) for handler in handlers}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def reason_of(error: Exception) -> str:
+    """For a message: the system's words without their number and path, or the error's own."""
+    return getattr(error, "strerror", None) or str(error)

@@ -17,7 +17,7 @@ from adjourn._keep.folder_saves import FolderSaves
 from adjourn._keep.slots import Memory
 from adjourn._model.timeouts import FOLDER_STALL_SECONDS
 from adjourn._os import console, debug, threads
-from adjourn._os.errors import suppress_system_errors
+from adjourn._os.errors import reason_of, suppress_system_errors
 from adjourn._os.processes import Process
 
 _FOLDER_SECONDS = 10.0
@@ -111,7 +111,7 @@ class KeptState:
             except OSError as error:
                 console.say(
                     f"warning: keep(): cannot mark {directory} as finished "
-                    f"({folder_saves.reason(error)}), so the next job would resume from it"
+                    f"({reason_of(error)}), so the next job would resume from it"
                 )
 
     def write_folders(self, signals: list[int]) -> list[str]:
