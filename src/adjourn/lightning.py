@@ -1,8 +1,8 @@
-"""`keep()` for Lightning's `Trainer`: `Trainer(callbacks=[Keep()])`.
+"""`keep()` for Lightning's `Trainer`: `Trainer(callbacks=[Keep()])`, or `adjourn run --keep`.
 
 Lightning's own way to resume leaves out a validation that was due, and draws other random numbers.
 So a resumed fit enters the kept epoch as if it were new. In place of its first batch, we put the
-loop where the commit found it, and Lightning goes on from there.
+loop where the state was taken, and Lightning goes on from there.
 """
 
 import contextlib
@@ -14,14 +14,14 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest.mock import patch
 
-from adjourn._keep import rank_state
-from adjourn._keep.api import State, keep
-from adjourn._keep.context import RankContext
+from adjourn._keep import adapter, lightning_logs, serialize, wandb_runs
+from adjourn._keep.adapter import Adapter, Request
 from adjourn._keep.loaders import Position
+from adjourn._keep.script import Owner
 from adjourn._keep.stateful import Stateful
-from adjourn._model.cause import AdjournError
+from adjourn._keep.variables import MOST_BYTES
+from adjourn._torch.patch import wrapped
 
 if "lightning" in sys.modules or (
     "pytorch_lightning" not in sys.modules and importlib.util.find_spec("lightning")
@@ -37,83 +37,137 @@ _NEEDED = (  # of the trainer
     "fit_loop._last_train_dl_reload_epoch",
     "fit_loop._data_fetcher",
     "fit_loop.on_iteration_done",
-    "fit_loop.epoch_loop.advance",
     "fit_loop.epoch_loop._batches_that_stepped",
     "fit_loop.epoch_loop._results",
-    "_logger_connector._callback_metrics",
+    "_logger_connector",
 )
 _LOG_OPTIONS = "fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx"
 _LOG_VALUES = "value", "cumulated_batch_size", "_forward_cache", "has_reset"
 
+lightning_logs.follow()
+wandb_runs.follow()
 
-class Keep(pl.Callback):  # type: ignore[misc]
+
+class _Hooks:
+    """Of `Keep`. Under `--keep` they get the base class of whichever package the trainer is from."""
+
+    _request = Request()
+    _fit: "_Fit | None" = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        if reason := _obstacle(trainer) or adapter.obstacle(trainer.world_size, self._request):
+            return adapter.decline(reason, self._request)
+        # The commit follows each callback that may change the state, and precedes the checkpoints.
+        last = [self, *trainer.checkpoint_callbacks]
+        trainer.callbacks = [each for each in trainer.callbacks if each not in last] + last
+        self._fit = _Fit(trainer, self._request)
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        if self._fit and not self._fit.commits_late:
+            self._fit.commit()
+
+    def on_exception(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if self._fit and self._fit.keeper and self._fit.keeper.is_stopping():
+            # Every rank would copy its model and optimizers to the CPU, and then exit.
+            trainer.strategy.teardown = lambda: None
+        self.teardown()
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        if self._fit:
+            self._fit.patches.close()
+        self._fit = None
+
+
+class Keep(_Hooks, pl.Callback):  # type: ignore[misc]
     """Keeps the state of a fit across a restart. `every` and `folder` are those of `keep()`."""
 
     def __init__(
         self, every: int | None = None, folder: str | os.PathLike[str] | None = None
     ) -> None:
-        self._every, self._folder = every, folder
-        self._fit: _Fit | None = None
-        self._surplus = 0  # of `global_step` over the commits, if a batch has several updates
+        self._request = Request(every, folder)
 
-    def state_dict(self) -> dict[str, int]:
-        return {"surplus": self._surplus} if self._surplus else {}
 
-    def load_state_dict(self, state_dict: dict[str, int]) -> None:
-        self._surplus = state_dict["surplus"]
+def kept(request: Request, own: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `Trainer.fit` for `--keep`."""
+    if any(isinstance(each, _Hooks) for each in trainer.callbacks):
+        return own(trainer, *args, **kwargs)
+    if hasattr(getattr(trainer.strategy, "launcher", None), "_start_method"):
+        adapter.decline("its strategy starts processes of its own", request)
+        return own(trainer, *args, **kwargs)
+    callback = type("Keep", (_Hooks, _package_of(trainer).Callback), {"_request": request})()
+    trainer.callbacks = [*trainer.callbacks, callback]
+    try:
+        return own(trainer, *args, **kwargs)
+    finally:
+        trainer.callbacks = [each for each in trainer.callbacks if each is not callback]
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
-            self._fit = _Fit(trainer, self)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        assert self._fit
-        step = max(trainer.global_step - self._surplus, 0)
-        self._fit.start(functools.partial(keep, step=step, every=self._every, folder=self._folder))
+def _package_of(trainer: Any) -> Any:
+    is_old = any(each.__module__.startswith("pytorch_lightning.") for each in type(trainer).__mro__)
+    return sys.modules["pytorch_lightning" if is_old else "lightning.pytorch"]
 
-    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if self._fit and not self._fit.commits_late:
-            self._fit.commit()
 
-    def on_exception(self, *_: Any, **__: Any) -> None:
-        self.teardown()
+def _obstacle(trainer: Any) -> str:
+    try:
+        operator.attrgetter(*_NEEDED)(trainer)
+    except AttributeError:
+        version = _package_of(trainer).__version__
+        return f"adjourn does not know Lightning {version} (it knows 2.5 and 2.6)"
+    if sum(isinstance(each, _Hooks) for each in trainer.callbacks) > 1:
+        return "it has another Keep callback"
+    is_deepspeed = "deepspeed" in type(trainer.strategy).__name__.lower()
+    return "it uses DeepSpeed under Lightning" if is_deepspeed else ""
 
-    def teardown(self, *_: Any, **__: Any) -> None:
-        """The state is still kept, for a failure after the fit."""
-        if self._fit:
-            self._fit.patches.close()
+
+def _owners(trainer: Any) -> dict[str, Owner]:
+    """The module, its metrics and the callbacks, with whatever they add to a checkpoint."""
+    package, module = _package_of(trainer), trainer.lightning_module
+    lightnings = {*vars(package.LightningModule()), "_hparams", "_hparams_initial"} - {"_modules"}
+    owners = {"module": Owner(vars(module), frozenset(lightnings))}
+    for name, each in module.named_modules(prefix="module"):
+        if any(kind.__module__.startswith("torchmetrics.") for kind in type(each).__mro__):
+            owners[name] = Owner(vars(each))
+    of_process = _Hooks, package.callbacks.ProgressBar, package.callbacks.Timer
+    callbacks = {c.state_key: c for c in trainer.callbacks if not isinstance(c, of_process)}
+    for number, each in enumerate(callbacks.values()):
+        owners[f"{type(each).__name__}{number}"] = Owner(vars(each))
+    # The hook itself may write files or run collectives, so we keep what it reads instead.
+    for name, thing in [("module", module), *callbacks.items()]:
+        hook = type(thing).on_save_checkpoint
+        if hasattr(hook, "__code__") and not hook.__module__.startswith(package.__name__):
+            read, shared = hook.__code__.co_names, hook.__globals__
+            owners[f"{name}'s globals"] = Owner(shared, frozenset(shared.keys() - {*read}))
+            for key in vars(thing).keys() - lightnings & {*read}:
+                if type(inner := getattr(vars(thing)[key], "__dict__", None)) is dict:
+                    owners[f"{name}.{key}"] = Owner(inner)
+    return owners
 
 
 class _Fit:
-    def __init__(self, trainer: Any, callback: Keep) -> None:
-        try:
-            operator.attrgetter(*_NEEDED)(trainer)
-        except AttributeError as error:
-            raise AdjournError(
-                f"Keep does not work with Lightning {pl.__version__} ({error}). It works with 2.6."
-            ) from None
-        if "deepspeed" in type(trainer.strategy).__name__.lower():
-            raise AdjournError("Keep cannot keep DeepSpeed's state. Use Lightning's checkpoints.")
-        self._trainer, self._callback, self._loop = trainer, callback, trainer.fit_loop
+    def __init__(self, trainer: Any, request: Request) -> None:
+        self._trainer, self._request, self._loop = trainer, request, trainer.fit_loop
+        self.keeper: Adapter | None = None
         self._position = Position([])
-        self._state: State | None = None
-        self._kept: dict[str, Any] = {}
+        self._kept: dict[str, Any] = {}  # until the loop is resumed
         self._metrics: dict[str, Any] = {}  # as they were before this batch
-        self._set_again: Callable[[], None] | None = None  # until the loop is resumed
+        self._committed: Any = None  # `_work()` at the commit, until the next batch
+        self._is_turn = False
+        self._large: set[tuple[str, Any]] = set()  # in the callbacks' `state_dict`
         # The module's hook runs after all callbacks, and often updates an average of the weights.
         own_hook = type(trainer.lightning_module).on_train_batch_end
-        self.commits_late = own_hook is not pl.LightningModule.on_train_batch_end
+        self.commits_late = own_hook is not _package_of(trainer).LightningModule.on_train_batch_end
         self.patches = contextlib.ExitStack()
         self._wrap(self._loop, "_load_combined_loader_states", self._on_new_loader)
-        self._wrap(self._loop.epoch_loop, "advance", self._advance)
+        self._wrap(trainer.strategy, "on_train_start", self._start)
         if (fetcher := self._loop._data_fetcher) and self._loop._combined_loader is not None:
             self._on_new_loader(lambda: None)  # a data module has asked for the number of steps
             self._position.begin()
             fetcher.iterator = self._position.follow(fetcher.iterator)
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        wrapped = functools.partial(wrapper, getattr(owner, name))
-        self.patches.enter_context(patch.object(owner, name, wrapped))
+        self.patches.enter_context(wrapped(owner, name, wrapper))
 
     def _on_new_loader(self, load_states: Callable[[], None]) -> None:
         """The last moment before Lightning makes the first iterator."""
@@ -130,47 +184,66 @@ class _Fit:
         combined.__class__ = type(kind.__name__, (kind,), {"__iter__": iterate})
         self.patches.callback(setattr, combined, "__class__", kind)
 
-    def start(self, keep: Callable[..., State]) -> None:
+    def _start(self, start: Callable[[], None]) -> None:
+        """After all other hooks for the start of the training."""
+        start()
         trainer, loop = self._trainer, self._loop
-        objects = {"model": trainer.strategy.model, "precision": trainer.precision_plugin}
+        if not any(isinstance(each, _Hooks) for each in trainer.callbacks):
+            return  # the tuner has put them aside, for a few steps that it will undo
+        # A batch with several updates is one step.
+        step = min(trainer.global_step, loop.epoch_loop._batches_that_stepped + 1)
+        self.keeper = keeper = Adapter(self._request, step, trainer.strategy.root_device)
+        self.patches.enter_context(keeper.during_training(trainer))
+        objects = {"model": trainer.strategy.model}
         objects["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         for name, things in ("optimizer", trainer.optimizers), ("scheduler", schedulers):
             objects |= {f"{name}{index or ''}": each for index, each in enumerate(things)}
-        for name, get, is_shared in (
-            ("loop", self._get_loop, True),
-            ("callbacks", self._get_callbacks, True),
-            ("metrics", self._get_metrics, True),
-            ("data", self._get_data, False),
-        ):
-            objects[name] = Stateful(
-                get, functools.partial(self._kept.__setitem__, name), is_shared
-            )
-        self._state = keep(**objects)
+        precision = trainer.precision_plugin
+        objects["precision"] = Stateful(precision.state_dict, precision.load_state_dict, True)
+        objects["callbacks"] = Stateful(self._get_callbacks, self._set_callbacks, True)
+        for name, get in ("loop", self._get_loop), ("metrics", self._get_metrics):
+            objects[name] = Stateful(get, functools.partial(self._kept.__setitem__, name), True)
+        objects["data"] = Stateful(
+            self._get_data, functools.partial(self._kept.__setitem__, "data"), False
+        )
         self._global_step = trainer.global_step
-        for each in *trainer.callbacks, trainer.lightning_module:
-            hook = type(each).on_save_checkpoint
-            if hook not in (pl.Callback.on_save_checkpoint, pl.LightningModule.on_save_checkpoint):
-                RankContext().warn(f"what {hook.__qualname__}() adds to a checkpoint is not kept")
-        if "loop" in self._kept:
-            self._set_again = rank_state.setting_again(objects, [trainer.strategy.root_device])
+        if keeper.start(objects, _owners(trainer)):
             for each in loop, loop.epoch_loop, loop.epoch_loop.val_loop:
                 each.on_iteration_done()  # forgets that `ckpt_path` was being resumed
             loop.epoch_progress.load_state_dict(self._kept["loop"]["progress"]["epoch_progress"])
             for tracker in loop.epoch_progress.total, loop.epoch_progress.current:
                 tracker.ready, tracker.started = tracker.ready - 1, tracker.started - 1
-            self._set_callbacks()
+        self._wrap(loop.epoch_loop, "advance", self._advance)
+        self._wrap(loop, "on_run_end", self._end)
+        self.patches.enter_context(lightning_logs.written_once(trainer, keeper.rows))
+
+    def _end(self, end: Callable[[], None]) -> None:
+        """Before the hooks for the end of the training, which may put an average in the model."""
+        assert self.keeper
+        self.keeper.finish()
+        end()
+
+    def _work(self) -> list[Any]:
+        """Changes with an epoch's end, a validation and a checkpoint."""
+        trainer, validation = self._trainer, self._loop.epoch_loop.val_loop.batch_progress
+        saves = (getattr(c, "_last_global_step_saved", 0) for c in trainer.checkpoint_callbacks)
+        return [trainer.current_epoch, validation.total.ready, *saves]
 
     def commit(self) -> None:
-        if self._state and self._trainer.global_step != self._global_step:
-            self._global_step = self._trainer.global_step
-            self._callback._surplus = self._global_step - self._state.step - 1
-            self._state.commit()
+        if self.keeper and self._trainer.global_step != self._global_step:
+            self._global_step, self._committed = self._trainer.global_step, self._work()
+            self.keeper.commit()
 
     def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
-        if self._set_again:
-            return self._resume(fetcher, self._set_again)
+        assert self.keeper
+        if self._kept and not self._resume(fetcher):
+            return
         self._metrics = dict(self._trainer._logger_connector._callback_metrics)
+        if self._committed not in (None, self._work()):  # so that a restart does not repeat it
+            self._is_turn = True
+            self.keeper.turn()
+        self._committed, self._is_turn = None, False
         advance(fetcher)
         self.commit()
 
@@ -186,22 +259,32 @@ class _Fit:
         }
 
     def _get_loop(self) -> dict[str, Any]:
-        trainer = self._trainer
         return {
             "progress": {name: each.state_dict() for name, each in self._progress().items()},
             "stepped": self._loop.epoch_loop._batches_that_stepped,
             "reloaded": self._loop._last_train_dl_reload_epoch,
-            "should_stop": trainer.should_stop,
-            "syncs_buffers": getattr(trainer.strategy.model, "require_forward_param_sync", None),
+            "should_stop": self._trainer.should_stop,
+            "is_turn": self._is_turn,
         }
 
     def _get_callbacks(self) -> dict[str, Any]:
-        return {each.state_key: each.state_dict() for each in self._trainer.callbacks}
+        """Without large values, such as an average of the weights, which are kept as attributes."""
+        states = {each.state_key: each.state_dict() for each in self._trainer.callbacks}
+        for name, state in states.items():
+            for key in (key for key in state if (name, key) not in self._large):
+                try:
+                    serialize.dumps(state[key], limit=MOST_BYTES)
+                except serialize.TooLarge:
+                    self._large.add((name, key))
+        return {
+            name: {key: each for key, each in state.items() if (name, key) not in self._large}
+            for name, state in states.items()
+        }
 
-    def _set_callbacks(self) -> None:
+    def _set_callbacks(self, states: dict[str, Any]) -> None:
         for callback in self._trainer.callbacks:
-            if state := self._kept.get("callbacks", {}).get(callback.state_key):
-                callback.load_state_dict(copy.deepcopy(state))
+            if state := states.get(callback.state_key):
+                callback.load_state_dict(callback.state_dict() | copy.deepcopy(state))
 
     def _get_metrics(self) -> dict[str, Any]:
         """What `self.log` has gathered, which a callback or a scheduler may monitor."""
@@ -211,10 +294,15 @@ class _Fit:
                 "reduce_fx": each.meta.reduce_fx.__name__,
                 "rank_zero_only": each.meta.sync.rank_zero_only,
                 "sync_dist": each.meta.sync.should,
-                "values": {name: vars(each)[name] for name in _LOG_VALUES if name in vars(each)},
+                "metric": not each.is_tensor and each.meta.metric_attribute,
+                "values": {
+                    name: vars(each)[name]
+                    for name in _LOG_VALUES
+                    if name in vars(each) and (each.is_tensor or name != "value")
+                },
             }
             for key, each in self._loop.epoch_loop._results.items()
-            if each.is_tensor and each.meta.sync.group is None and not each.meta.enable_graph
+            if each.meta.sync.group is None and not each.meta.enable_graph
         }
         return {"monitored": self._metrics, "logged": logged}
 
@@ -222,10 +310,14 @@ class _Fit:
         trainer, results = self._trainer, self._loop.epoch_loop._results
         trainer._logger_connector._callback_metrics.update(state["monitored"])
         for key, each in state["logged"].items():
+            path = each.get("metric") or None
             results.pop(key, None)
             results.log(
                 **each["options"],
-                value=each["values"]["value"],
+                value=trainer.lightning_module.get_submodule(path)
+                if path
+                else each["values"]["value"],
+                metric_attribute=path,
                 reduce_fx=each["reduce_fx"],
                 rank_zero_only=each["rank_zero_only"],
                 sync_dist_fn=trainer.strategy.reduce,
@@ -250,18 +342,15 @@ class _Fit:
         fetcher.fetched, fetcher.done = state["fetcher"]
         fetcher.batches = last if state["has_read_ahead"] else []
 
-    def _resume(self, fetcher: Any, set_again: Callable[[], None]) -> None:
-        """The hooks for the start of the fit and of the epoch have run, and are overruled here."""
+    def _resume(self, fetcher: Any) -> bool:
+        """Overrules the hooks for the start of the epoch. Gives whether a batch begins here."""
+        assert self.keeper
         trainer, inner, kept = self._trainer, self._loop.epoch_loop, self._kept["loop"]
-        self._set_again = None
         for name, each in self._progress().items():
             each.load_state_dict(kept["progress"][name])
         self._global_step, trainer.should_stop = trainer.global_step, kept["should_stop"]
         inner._batches_that_stepped = kept["stepped"]
         self._loop._last_train_dl_reload_epoch = kept["reloaded"]
-        if kept["syncs_buffers"] is not None:  # the sanity check has changed it
-            trainer.strategy.model.require_forward_param_sync = kept["syncs_buffers"]
-        self._set_callbacks()
         if "metrics" in self._kept:
             self._set_metrics(self._kept["metrics"])
         if "data" in self._kept:
@@ -272,13 +361,23 @@ class _Fit:
                 batches.current.increment_by(length - batches.current.ready)  # so it validates
                 batches.is_last_batch = True
             fetcher.fetched += batches.current.ready
-        set_again()
+        self.keeper.arrive()
+        self._kept.clear()
+        if kept.get("is_turn") and not inner.batch_progress.is_last_batch:
+            return True
         # What Lightning does for a batch after the commit.
-        trainer._logger_connector.on_batch_start(None)
-        if inner.batch_progress.current.completed < inner.batch_progress.current.processed:
+        self._committed, logs = self._work(), trainer._logger_connector
+        logs.on_batch_start(None)
+        if (
+            is_due := inner.batch_progress.current.completed
+            < inner.batch_progress.current.processed
+        ):
             for each in trainer.checkpoint_callbacks:
                 each.on_train_batch_end(
                     trainer, trainer.lightning_module, None, None, inner.batch_idx
                 )
             inner.batch_progress.increment_completed()
-        trainer._logger_connector.on_batch_end()
+        logs.on_batch_end()
+        if is_due:
+            logs.update_train_step_metrics()
+        return False

@@ -9,6 +9,7 @@ from adjourn._os import console
 
 _COMMANDS = {
     "run": "run a script on several ranks, as torchrun does",
+    "as-torchrun": "run a tool that starts torchrun itself, with `adjourn run` in its place",
     "status": "list your jobs and what dead ones left, or look into one job",
     "report": "tell what has happened to a job, and where its time went",
     "reap": "end the processes that your dead jobs left",
@@ -17,7 +18,7 @@ _COMMANDS = {
 
 
 def _help() -> str:
-    lines = [f"  {name:8}{text}" for name, text in _COMMANDS.items()]
+    lines = [f"  {name:13}{text}" for name, text in _COMMANDS.items()]
     return "\n".join(["usage: adjourn COMMAND [--help] ...", "", *lines])
 
 
@@ -25,7 +26,8 @@ def main(arguments: list[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
     try:
         if command in _COMMANDS:
-            return int(importlib.import_module(f"adjourn._cli.{command}").main(rest))
+            module = importlib.import_module(f"adjourn._cli.{command.replace('-', '_')}")
+            return int(module.main(rest))
         if command == "--version":
             from importlib import metadata
 

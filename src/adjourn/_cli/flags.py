@@ -93,6 +93,10 @@ _OURS = [
           "N", values.positive, unset="no limit"),
     _Flag("refill-after", "refill --max-restarts once an attempt has run this long",
           "SECONDS", values.seconds, unset="never"),
+    _Flag("keep", "keep the state of transformers' or Lightning's Trainer across restarts"),
+    _Flag("keep-every", "take a snapshot of that state at every so many steps; implies --keep",
+          "N", values.positive, unset="as often as 1%% of the time allows"),
+    _Flag("keep-folder", "also write that state here, for the next job; implies --keep", "DIR"),
     _Flag("keep-children", "do not end the processes that ranks leave behind"),
 ]
 # fmt: on
@@ -147,12 +151,13 @@ def _meant_by(name: str) -> _Flag | None:
     start = name.removeprefix("--").replace("_", "-")
     for flags in _TORCHRUN, _OURS:
         if found := [flag for flag in flags if flag.name.startswith(start)]:
+            found = [flag for flag in found if flag.name == start] or found
             return found[0] if len(found) == 1 and not "help".startswith(start) else None
     return None
 
 
-def parse(words: list[str]) -> argparse.Namespace:
-    """Argparse never sees the program's own arguments, or it would refuse some as ambiguous."""
+def split(words: list[str]) -> tuple[list[str], list[str]]:
+    """The flags, and the program with its arguments."""
     ours, rest = [], list(words)
     while rest and rest[0].startswith("-") and rest[0] != "--":
         name, equals, value = rest.pop(0).partition("=")
@@ -167,6 +172,12 @@ def parse(words: list[str]) -> argparse.Namespace:
             ours.append(rest.pop(0))
     if "--" in rest[:2]:  # torchrun drops it before the program, and straight after
         rest.remove("--")
+    return ours, rest
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    """Argparse never sees the program's own arguments, or it would refuse some as ambiguous."""
+    ours, rest = split(words)
     given = parser().parse_args([*ours, "--", *rest[:1]])
     given.arguments = rest[1:]
     return given

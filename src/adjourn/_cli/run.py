@@ -10,6 +10,7 @@ import tempfile
 from typing import NoReturn
 
 from adjourn._cli import flags, rendezvous_flags, values
+from adjourn._control.variables import KeepConfig
 from adjourn._launch.agent import error_file
 from adjourn._launch.config import Job, LogOptions, Reporting
 from adjourn._launch.reporting import metrics
@@ -63,6 +64,11 @@ def _check_writable(flag: str, path: str, folder: str) -> None:
         ) from None
 
 
+def _nearest(path: str) -> str:
+    """The folder in which the path would be made."""
+    return path if os.path.lexists(path) else _nearest(os.path.dirname(path))
+
+
 def _check_outputs(given: argparse.Namespace) -> None:
     flags_by_file: dict[str, str] = {}
     for name, (kind, signature) in _OUTPUTS.items():
@@ -95,10 +101,7 @@ def _reporting(given: argparse.Namespace, notes: list[str]) -> Reporting:
 
 def _logs(given: argparse.Namespace) -> LogOptions:
     if given.log_dir and given.log_dir != os.devnull:
-        nearest = os.path.abspath(given.log_dir)
-        while not os.path.lexists(nearest):
-            nearest = os.path.dirname(nearest)
-        _check_writable("--log-dir", given.log_dir, nearest)
+        _check_writable("--log-dir", given.log_dir, _nearest(os.path.abspath(given.log_dir)))
     filters = given.duplicate_stdout_filters, given.duplicate_stderr_filters
     if any(filters) and given.tee == "0":
         raise UsageError("--duplicate-stdout-filters and --duplicate-stderr-filters need --tee.")
@@ -113,6 +116,15 @@ def _logs(given: argparse.Namespace) -> LogOptions:
     return LogOptions(
         given.log_dir, given.redirects, given.tee, shown, given.logs_specs, prefix, *filters
     )
+
+
+def keep_config(given: argparse.Namespace) -> KeepConfig | None:
+    if not (given.keep or given.keep_every or given.keep_folder):
+        return None
+    folder = os.path.abspath(os.path.expanduser(given.keep_folder)) if given.keep_folder else ""
+    if folder:
+        _check_writable("--keep-folder", given.keep_folder, _nearest(folder))
+    return KeepConfig(given.keep_every, folder)
 
 
 def _shutdown_timeout(given: argparse.Namespace) -> float | None:
@@ -141,6 +153,10 @@ def parse(arguments: list[str]) -> tuple[Job, list[str]]:
         notes.append(
             "--stop-after-repeats and --refill-after have no effect without --max-restarts"
         )
+    keep = keep_config(given)
+    if keep and not (keep.folder or given.max_restarts) and given.nnodes in ("1", "1:1"):
+        notes.append("--keep has no effect without --max-restarts or --keep-folder")
+        keep = None
     _check_outputs(given)
     same_name = ["max_restarts", "role", "close_timeout", "hang_timeout", "report", "cold"]
     same_name += ["keep_children", "virtual_local_rank", "numa_binding", "progress_timeout"]
@@ -152,6 +168,7 @@ def parse(arguments: list[str]) -> tuple[Job, list[str]]:
         rendezvous=rendezvous_flags.settle(given, notes),
         logs=_logs(given),
         reporting=_reporting(given, notes),
+        keep=keep,
         signals=given.signals_to_handle,
         shutdown_timeout=_shutdown_timeout(given),
         restart_policy=Policy(given.restart_wait, given.stop_after_repeats, given.refill_after),

@@ -103,6 +103,13 @@ class Keeping(Message):
 
 
 @dataclass(frozen=True)
+class TrainerFound(Message):
+    """The rank has imported a framework's trainer."""
+
+    is_declined: bool = False  # `--keep` has said why it cannot keep that one
+
+
+@dataclass(frozen=True)
 class WriteFolder(Message):
     """The rank has taken a snapshot, which is held until the launcher has written it."""
 
@@ -331,6 +338,7 @@ FromRank = (
     | Notice
     | Restore
     | Keeping
+    | TrainerFound
     | WriteFolder
     | SecondCopy
     | Activity

@@ -10,9 +10,18 @@ from adjourn._model.timeouts import Timeouts
 JOB_VARIABLE = "ADJOURN_JOB"  # the job's folder
 RANK_VARIABLE = "ADJOURN_RANK"
 STANDBY_VARIABLE = "ADJOURN_STANDBY"
+KEEP_VARIABLE = "ADJOURN_KEEP"
+AS_TORCHRUN_VARIABLE = "ADJOURN_AS_TORCHRUN"  # the flags of that command, as JSON
 CALL_VARIABLE = "ADJOURN_CALL"  # the folder of one call of `spawn()`
 
 UNKNOWN = "not-known-on-a-spare-node"  # the value of RANK and its like, until the spare's turn
+
+# The modules whose `Trainer` `--keep` knows, each with the method that trains.
+TRAINERS = {
+    "transformers.trainer": "train",
+    "lightning.pytorch.trainer.trainer": "fit",
+    "pytorch_lightning.trainer.trainer": "fit",
+}
 
 STACK_FILE_PREFIX = "stack."  # in the job's folder
 # Makes a rank write its stack without the GIL. Without real-time signals we do without.
@@ -61,6 +70,14 @@ def own_config() -> RankConfig | None:
     return (
         config if config and seen == [str(config.rank), str(config.size), config.run_id] else None
     )
+
+
+@dataclass(frozen=True)
+class KeepConfig:
+    """In `ADJOURN_KEEP`."""
+
+    every: int | None = None
+    folder: str = ""  # an absolute path
 
 
 @dataclass(frozen=True)

@@ -107,18 +107,33 @@ def _finish_at_exit(own: training.Training) -> None:
         atexit.register(finish)
 
 
+def begin_training(
+    options: start.Options,
+    settings: object,
+    caller: Script,
+    gather: Callable[[Any], list[Any]],
+    job: RankContext,
+) -> training.Training:
+    """A collective, which ends the state before it."""
+    if isinstance(earlier := events.listener, ActiveState):
+        earlier.finish()
+    return training.begin(options, settings, caller, gather, job)
+
+
 class ActiveState:
     """Making this ends the state before it, and restores the new one."""
 
-    def __init__(self, options: start.Options) -> None:
+    def __init__(
+        self, options: start.Options, caller: Script, own: training.Training | None = None
+    ) -> None:
+        """An adapter may have begun its training already."""
         exceptions.has_used_library = True
-        self._job = job = RankContext()
+        self._job = job = own.job if own else RankContext()
         self._pid, self._values = os.getpid(), options.values
-        caller = Script()
+        self.is_adapters = caller.is_in_adapter
         contents = start.Contents(options, caller)
-        if isinstance(earlier := events.listener, ActiveState):
-            earlier._finish()
-        self._training = own = training.begin(options, contents, caller, job)
+        own = own or begin_training(options, contents.settings, caller, contents.gather, job)
+        self._training = own
 
         def write_folder() -> None:
             if job.launcher:
@@ -132,7 +147,7 @@ class ActiveState:
         except BaseException:
             own.abandon()
             raise
-        self._started: start.Started | None = started
+        self.started: start.Started | None = started  # None once the state has ended
         self.step, self._gap = started.saver.steps.step, ""
         self._watching = contextlib.ExitStack()
         if not (job.launcher and job.launcher.runs_script):
@@ -157,12 +172,12 @@ class ActiveState:
             launcher.send(Keeping(own.name, own.claim.directory, own.memory.name, self.step, gap))
 
     def _require_started(self, call: str) -> start.Started:
-        if self._started is None:
+        if self.started is None:
             raise AdjournError(
                 f"{call} was called on a state that has ended, by a failure or by a later keep(). "
                 "Call keep() again, once, with all objects."
             )
-        return self._started
+        return self.started
 
     def commit(self) -> None:
         steps = self._require_started("commit()").saver.steps
@@ -183,11 +198,11 @@ class ActiveState:
         return follower.loops.resume(iterable)
 
     def value(self, name: str) -> Any:
-        follower = self._started and self._started.follower
+        follower = self.started and self.started.follower
         return follower.variables.passed_value(name) if follower else self._values[name]
 
     def set_value(self, name: str, value: Any) -> None:
-        if follower := self._started and self._started.follower:
+        if follower := self.started and self.started.follower:
             follower.variables.unlink(name)
         self._values[name] = value
 
@@ -195,15 +210,15 @@ class ActiveState:
         return guard is None or guard in self._job.guards
 
     def on_cause(self, cause: Cause) -> None:
-        if started := self._started:
+        if started := self.started:
             started.saver.on_cause(cause)
 
     def on_closing(self, guard: object) -> None:
-        if self._started and self._is_ours(guard):
-            self._started.saver.on_closing()
+        if self.started and self._is_ours(guard):
+            self.started.saver.on_closing()
 
     def on_ending(self, facts: events.Ending) -> None:
-        if (started := self._started) and self._is_ours(facts.guard):
+        if (started := self.started) and self._is_ours(facts.guard):
             try:
                 started.saver.on_closing()
                 if way_back := started.saver.steps.way_back:
@@ -215,7 +230,7 @@ class ActiveState:
 
     def on_dropped(self) -> None:
         """The script has let go of its state, and may want the model's memory back."""
-        if os.getpid() == self._pid and self._started and not self._job.is_stopping():
+        if os.getpid() == self._pid and self.started and not self._job.is_stopping():
             self.close()
             self._tell_launcher("the script no longer holds the State that keep() gave it")
 
@@ -223,17 +238,19 @@ class ActiveState:
         if os.getpid() == self._pid and not self._job.is_stopping():
             self._say_if_astray()
             self._watching.close()
-            if self._started and (saves := self._started.saver.folder):
+            if self.started and (saves := self.started.saver.folder):
                 saves.stop()  # a thread that is inside torch would abort interpreter shutdown
 
-    def _finish(self) -> None:
-        """The script has called `keep()` again."""
-        if (started := self._started) and not self._job.has_failed():
+    def finish(self, may_fail_yet: bool = False) -> None:
+        """The script has called `keep()` again, or an adapter's training is over."""
+        if (started := self.started) and not self._job.has_failed():
             self._training.save_last_state(started.saver)
+            if may_fail_yet and started.saver.steps.snapshots and not self._training.is_saved:
+                started.saver.save_finished()  # into a snapshot's memory, until the next training
         self.close()
 
     def _say_if_astray(self) -> None:
-        steps = self._started and self._started.saver.steps
+        steps = self.started and self.started.saver.steps
         if steps and (way_back := steps.way_back):
             steps.way_back, steps.is_off = None, True
             way_back.give_up(has_failed=False)
@@ -245,7 +262,7 @@ class ActiveState:
     def close(self, has_failed: bool = False) -> None:
         if not has_failed:
             self._say_if_astray()
-        started, self._started = self._started, None
+        started, self.started = self.started, None
         if events.listener is self:
             events.listener = None
         self._watching.close()

@@ -80,12 +80,12 @@ def keep(
 
     from adjourn._keep import variables
     from adjourn._keep.active import ActiveState
+    from adjourn._keep.script import Script
     from adjourn._keep.start import Options
 
     if type(step) is not int or step < 0:
         raise ValueError(f"step= takes the number of steps done so far, not {step!r}")
-    if every is not None and (type(every) is not int or every < 1):
-        raise ValueError(f"every= takes a number of steps of at least 1, not {every!r}")
+    path = checked_options(every, folder)
     values = {}
     for name, each in list(objects.items()):
         has_state = hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
@@ -100,5 +100,11 @@ def keep(
         if hasattr(State, name):
             raise TypeError(f"State has a {name} of its own. Pass that value under another name.")
         values[name] = objects.pop(name)
-    path = "" if folder is None else os.path.abspath(os.path.expanduser(folder))
-    return State(ActiveState(Options(objects, values, step, every, path)), values)
+    return State(ActiveState(Options(objects, values, step, every, path), Script()), values)
+
+
+def checked_options(every: int | None, folder: str | os.PathLike[str] | None) -> str:
+    """Gives the folder's absolute path, which is empty if there is none."""
+    if every is not None and (type(every) is not int or every < 1):
+        raise ValueError(f"every= takes a number of steps of at least 1, not {every!r}")
+    return "" if folder is None else os.path.abspath(os.path.expanduser(folder))

@@ -1,7 +1,7 @@
 """The parts of a note that say where the script is, and what its own variables hold.
 
-A rank follows the script unless an adapter has called `keep()`, since Lightning and transformers
-find their own way back into their loops.
+A rank follows the script unless an adapter keeps the state. The adapters for Lightning and
+transformers find their own way back into their loops.
 """
 
 import time

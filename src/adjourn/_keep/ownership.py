@@ -154,6 +154,14 @@ def has_state(directory: str, record: Record) -> bool:
     return not record.is_finished and any(run >= record.first_run for run in _runs(directory))
 
 
+def is_resumed(folder: str) -> bool:
+    """Whether a job with this process's command would go on from a state in the folder."""
+    with contextlib.suppress(AdjournError):  # the record is damaged, which the claim will say
+        record = _read(folder)
+        return bool(record and record.command == own_command() and has_state(folder, record))
+    return False
+
+
 def _require_same_experiment(
     directory: str, record: Record, wanted: Record, is_unedited: bool
 ) -> None:

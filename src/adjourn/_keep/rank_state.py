@@ -4,10 +4,9 @@ The rank writes it into a *note*, which has one pickle for each object.
 """
 
 import contextlib
-import copy
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -70,21 +69,6 @@ def _set_groups(optimizer: Any, groups: list[dict[str, Any]]) -> None:
                 group[key].copy_(value)
             else:
                 group[key] = value
-
-
-def setting_again(objects: dict[str, Any], devices: Iterable[Any]) -> Callable[[], None]:
-    """Gives what sets the generators, learning rates and schedules back to how they are now."""
-    things = (each for each in objects.values() if not isinstance(each, Stateful | torch.nn.Module))
-    generators = Generators(each for each in devices if each.type != "cpu")
-    parts = [stateful(each) for each in things if each is not None]
-    parts.append(Stateful(generators.get, generators.set))
-    states = [copy.deepcopy(part.get()) for part in parts]
-
-    def set_all() -> None:
-        for part, state in zip(parts, states, strict=True):
-            part.set(state)
-
-    return set_all
 
 
 class _Packed(NamedTuple):
@@ -160,7 +144,7 @@ class _Buffers:
 class _Attributes:
     """What the script has changed on its modules: `requires_grad`, `training`, a dropout's rate."""
 
-    def __init__(self, modules: dict[str, Any], wrappers: list[Any]) -> None:
+    def __init__(self, modules: dict[str, Any], wrappers: Sequence[Any]) -> None:
         places = {
             f"DDP {n}.{key}": (vars(w), key) for n, w in enumerate(wrappers) for key in _OF_DDP
         }
@@ -243,20 +227,18 @@ class RankState:
         chosen: dict[str, str],
         found: Collection[str] = (),
         noted: Collection[str] = (),
-        wrappers: list[Any] | None = None,
+        wrappers: Sequence[Any] = (),
     ) -> None:
         """`found` has the names that `keep()` was not given, and `noted` the small followers.
 
-        `chosen` has the script's settings. With `wrappers`, the DDP models, modules' attributes
-        are kept too.
+        `chosen` has the script's settings, and `wrappers` the DDP models.
         """
         self._objects, self._found, self._generators = objects, found, Generators(devices)
         self._names = {id(each): name for name, each in objects.items()}
         self.parts = {name: stateful(each, name in noted) for name, each in objects.items()}
         self.modules = {n: each for n, each in objects.items() if isinstance(each, torch.nn.Module)}
-        if wrappers is not None:
-            attributes = _Attributes(self.modules, wrappers)
-            self.parts[ATTRIBUTES] = Stateful(attributes.get, attributes.set, True)
+        attributes = _Attributes(self.modules, wrappers)
+        self.parts[ATTRIBUTES] = Stateful(attributes.get, attributes.set, True)
         # Last, since loading another object may draw numbers.
         self.parts[RANDOM] = Stateful(self._generators.get, self._generators.set, False)
         self.has_scaler = any(isinstance(each, torch.amp.GradScaler) for each in objects.values())

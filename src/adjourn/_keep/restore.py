@@ -175,6 +175,19 @@ def whole_inventory(shares: list[dict[str, Any]]) -> Inventory:
     return whole
 
 
+def _in_order(inventory: Inventory, size: int) -> list[Candidate]:
+    states = repeats.in_order_to_try(catalog.candidates(inventory.found), inventory.failure)
+    return catalog.exact_first(states, size)
+
+
+def likely_note(inventory: Inventory, size: int, first_step: int) -> Located | None:
+    """A note of the state that a restore will take, unless it finds a fault in that state."""
+    for state in (each for each in _in_order(inventory, size) if each.label.step >= first_step):
+        if not (inventory.failure and repeats.is_under_suspicion(state.label, inventory.failure)):
+            return next(each for rank in range(state.size) for each in state.committed(rank))
+    return None
+
+
 def recover_note(
     small: RankState, sources: Sources, rank: int, size: int
 ) -> tuple[Note, list[str]]:
@@ -321,7 +334,7 @@ class Restore:
     small: RankState
     peers: KeepGroup
     open_sources: Callable[[Candidate], Sources]
-    has_way_back: bool
+    loads_again: Callable[[Note], bool]  # once the script is back at the place of that note
     is_last_try: bool  # no restart is left after this attempt
     refusals: list[str] = field(default_factory=list)
     _has_overwritten: bool = False
@@ -330,8 +343,7 @@ class Restore:
         """A collective. `first_step` is where the script's own checkpoint has left it."""
         self.refusals += inventory.damage[:_SHOWN]
         failure = inventory.failure
-        states = repeats.in_order_to_try(catalog.candidates(inventory.found), failure)
-        states = catalog.exact_first(states, self.peers.size)
+        states = _in_order(inventory, self.peers.size)
         if any(each.label.step < first_step for each in states):
             if any(self.peers.gather(self.tensors.has_nan())):
                 self.refusals.append(f"the script's own state, of step {first_step}, has NaN")
@@ -395,7 +407,7 @@ class Restore:
     def _load(self, sources: Sources, inventory: Inventory) -> Restored:
         note, inexact = self._on_all_ranks(lambda: self._check(sources))
         self._has_overwritten = True
-        is_last_load = not (self.has_way_back and LOOPS in note)
+        is_last_load = not self.loads_again(note)
         first, every = next(sources.copies()), sources.copies
         self._on_all_ranks(lambda: self.tensors.load(first, every, adds_groups=is_last_load))()
         return Restored(sources, self.tensors, note, inexact, self._check_of(sources, inventory))

@@ -108,7 +108,11 @@ class Signature(NamedTuple):
         return cls(versions_of(p for p in parameters if p.numel() > _READ_WHOLE), samples)
 
     def matches(self, other: "Signature") -> bool:
-        return self.versions == other.versions and serialize.equal(self.samples, other.samples)
+        return self.versions == other.versions and self.has_values_of(other)
+
+    def has_values_of(self, other: "Signature") -> bool:
+        """On whichever device, since Lightning moves a model to the CPU after an exception."""
+        return serialize.equal(*([each.cpu() for each in one.samples] for one in (self, other)))
 
 
 def _reduced(tensors: dict[str, Any], reduce: Callable[[Any], Any]) -> dict[str, Any]:
@@ -150,7 +154,7 @@ class Checksums:
     def __init__(self, parameters: dict[str, Any]) -> None:
         large = self._large(parameters)
         self._sums = _reduced(large, _checksum)
-        self._samples = {name: Signature.of([each]).samples for name, each in large.items()}
+        self._samples = {name: Signature.of([each]) for name, each in large.items()}
 
     @staticmethod
     def _large(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -164,5 +168,5 @@ class Checksums:
             name
             for name, now in _reduced(large, _checksum).items()
             if now != self._sums[name]
-            and serialize.equal(self._samples[name], Signature.of([large[name]]).samples)
+            and self._samples[name].has_values_of(Signature.of([large[name]]))
         ]

@@ -147,6 +147,13 @@ class Call(NamedTuple):
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE  # so one call may have several callers
 
 
+class Owner(NamedTuple):
+    """An object whose attributes an adapter keeps, in place of the script's variables."""
+
+    names: dict[str, Any]  # its `__dict__`
+    hidden: frozenset[str] = frozenset()  # the attributes to leave alone
+
+
 class Script:
     """Make this in `keep()`. The script is the user's code, and the package that has called it."""
 
@@ -157,6 +164,8 @@ class Script:
         is_installed = frames.owner_of(caller) == frames.FRAMEWORK
         self._package = frames.package_of(caller) if is_installed else None
         self.is_in_adapter = frames.owner_of(caller) == frames.OURS
+        self.owners: dict[str, Owner] = {}
+        self.process = ""  # if the same statements may lead to another training in another process
         self._thread = internals.thread_id()
         self._is_own: dict[str, bool] = {}
         self._sites: dict[tuple[int, int], Site] = {}
@@ -244,7 +253,7 @@ class Script:
 
     def training(self) -> "Training":
         """Call this in `keep()`."""
-        calls, values, arguments = [], [], []
+        calls, values, arguments = [], [self.process] if self.process else [], []
         for frame in reversed(self.frames()):
             site, code = self.site(frame), frame.f_code
             calls.append(site.name)

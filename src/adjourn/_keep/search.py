@@ -9,7 +9,7 @@ import contextlib
 import gc
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -44,6 +44,7 @@ class Namespace(NamedTuple):
     site: Site | None = None  # of the frame, if the names are one's variables
     items: list[Any] | None = None  # the list that `names` is a copy of
     reader: CodeType | None = None  # if this is a step's result, the code that may read it
+    hidden: Collection[str] = ()  # the names to leave alone
 
 
 def label(path: str, name: object) -> str:
@@ -104,8 +105,13 @@ def roots(
     """The variables of the script's modules and frames, outermost first.
 
     If `keep()` was called in a method, `self` goes by its class. Its attributes then have one path
-    in `__init__` and in the method that trains.
+    in `__init__` and in the method that trains. Under an adapter, they are the attributes of the
+    objects that it has named.
     """
+    if script.is_in_adapter:
+        owned = (Namespace(f"{n}.", e.names, 1, hidden=e.hidden) for n, e in script.owners.items())
+        yield [*owned, Namespace(PASSED, passed)]
+        return
     selves, others, modules = [], [], {}
     with contextlib.ExitStack() as stack:
         for call in script.calls():
@@ -183,7 +189,7 @@ def find(script: Script, objects: dict[str, Any], values: dict[str, Any]) -> Fou
         queue[:] = [Namespace(PASSED, plain), *reversed(queue)]  # those nearest to the call first
         for space in queue:  # breadth first, so that an object gets its shortest name
             for name, thing in list(space.names.items()):
-                is_part = is_internal(name) or name in ("_modules", "_buffers")
+                is_part = is_internal(name) or name in ("_modules", "_buffers", *space.hidden)
                 if type(thing) in _NUMBERS_AND_TEXT or id(thing) in seen or is_part:
                     continue
                 seen.add(id(thing))
@@ -201,8 +207,14 @@ def find(script: Script, objects: dict[str, Any], values: dict[str, Any]) -> Fou
     every_loader = [*found.loaders.values(), *(e for e in found.known if isinstance(e, DataLoader))]
     covered = {id(part) for each in every_loader for part in loaders.sources_of(each)}
     uncovered = {name: each for name, each in found.objects.items() if id(each) not in covered}
+    if script.is_in_adapter:  # which follows the data itself
+        uncovered = {n: e for n, e in uncovered.items() if not _is_data(e)}
     found.objects = _without_parts(uncovered, objects)
     return found
+
+
+def _is_data(thing: object) -> bool:
+    return hasattr(type(thing), "__iter__") and not isinstance(thing, Module)
 
 
 def held_by(iterator: Any) -> list[Any]:

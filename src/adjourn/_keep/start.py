@@ -16,6 +16,7 @@ from adjourn._keep import (
     budget,
     catalog,
     context,
+    deepspeed,
     rank_state,
     restore,
     samples,
@@ -27,6 +28,7 @@ from adjourn._keep import (
     undo,
     way_back,
 )
+from adjourn._keep.attributes import Attributes
 from adjourn._keep.catalog import (
     CHECK,
     CLAIM,
@@ -43,7 +45,7 @@ from adjourn._keep.catalog import (
 from adjourn._keep.claims import Claim
 from adjourn._keep.context import KeepGroup, RankContext
 from adjourn._keep.folder_saves import FolderSaves
-from adjourn._keep.following import LOOPS, Follower
+from adjourn._keep.following import LOOPS, VARIABLES, Follower
 from adjourn._keep.passes import Passes
 from adjourn._keep.rank_state import RankState
 from adjourn._keep.repeats import Failure
@@ -53,6 +55,7 @@ from adjourn._keep.script import Script
 from adjourn._keep.second_copy import SecondCopy
 from adjourn._keep.slots import Memory
 from adjourn._keep.snapshots import Snapshots
+from adjourn._keep.stateful import Stateful
 from adjourn._keep.steps import Backward, Steps
 from adjourn._keep.tensors import ModelTensors
 from adjourn._keep.variables import Variables
@@ -75,6 +78,8 @@ class Options:
     step: int
     every: int | None
     folder: str
+    # An adapter's. It gets the note of the state that is restored, and may raise on all ranks.
+    check_note: Callable[[serialize.Note | None], None] = lambda note: None
 
 
 def _of_type(objects: dict[str, Any], kind: type) -> dict[str, Any]:
@@ -85,11 +90,11 @@ class Contents:
     """All that one call of `keep()` keeps: what it was given, and what it has found."""
 
     def __init__(self, options: Options, caller: Script) -> None:
-        self.found = search.Found(known=list(options.objects.values()))
-        if not caller.is_in_adapter:
-            self.found = search.find(caller, options.objects, options.values)
+        self.found = search.find(caller, options.objects, options.values)
+        self.attributes = Attributes(caller, self.found) if caller.is_in_adapter else None
         self.objects: dict[str, Any] = {}
-        for name, thing in (options.objects | self.found.objects).items():
+        engines = deepspeed.engines(self.found.known)
+        for name, thing in deepspeed.apart(options.objects | self.found.objects, engines).items():
             is_optimizer = isinstance(thing, torch.optim.Optimizer)
             inner = tensors.optimizers_in(name, thing) if is_optimizer else {name: thing}
             if name in inner:
@@ -103,8 +108,9 @@ class Contents:
                 "them, or pass them, as in keep(model=model, optimizer=optimizer)."
             )
         self.found.known += self.objects.values()
-        self.found_names = self.objects.keys() - options.objects.keys()
-        self.names = [*options.objects, *self.found.objects, *self.found.loaders]
+        self.found_names = self.objects.keys() - options.objects.keys() - deepspeed.NAMES
+        self.names = [n for n, each in options.objects.items() if not isinstance(each, Stateful)]
+        self.names += [*self.found.objects, *(() if self.attributes else self.found.loaders)]
         self.names += [
             n for n, each in options.values.items() if each is not None and n not in self.names
         ]
@@ -124,21 +130,15 @@ class Contents:
         return _of_type(self.objects, torch.optim.Optimizer)
 
     def require_known_optimizers(self) -> None:
-        """DeepSpeed's hold master weights and partitions that no torch optimizer shows."""
         for name, thing in self.objects.items():
-            held = vars(thing).get("optimizer") if isinstance(thing, torch.nn.Module) else thing
-            if type(held).__module__.startswith("deepspeed.runtime.") and hasattr(
-                held, "param_groups"
-            ):
-                raise Refused(
-                    f"{name} has DeepSpeed's {type(held).__name__}, which keep() cannot restore"
-                )
+            if problem := deepspeed.problem_with(thing):
+                raise Refused(f"{name} {problem}")
 
     def gather(self, value: Any) -> list[Any]:
         used = {p.device for each in self.modules.values() for p in each.parameters()}
         return context.gather(value, context.device_for({d for d in used if d.type != "cpu"}))
 
-    def untrained(self) -> dict[str, float]:
+    def _untrained(self) -> dict[str, float]:
         """For each module, the fingerprint of the parameters that only a copy would hold."""
         optimizers = self.optimizers.values()
         following = tensors.followers(self.modules, optimizers)
@@ -148,7 +148,9 @@ class Contents:
         parts = {name: tensors.untrained(each, optimizers) for name, each in large.items()}
         return {name: samples.fingerprint_of(each) for name, each in parts.items() if each}
 
-    def compare_untrained(self, of_ranks: list[dict[str, float]]) -> None:
+    def compare_untrained(self) -> None:
+        """A collective."""
+        of_ranks = self.gather(self._untrained())
         for name in {name for each in of_ranks for name in each}:
             if not all(name in each for each in of_ranks):
                 self.is_ranks_own = True
@@ -162,6 +164,7 @@ class Started:
     follower: Follower | None
     gap: str  # a fault that the state is not protected from
     repeat: undo.Undo | None  # if this training had finished before a fault, and so runs again
+    arrive: Callable[[], None] | None  # for an adapter to call, if a state was restored
 
 
 def start(
@@ -178,6 +181,7 @@ def start(
     if directory and not memory.is_launchers:
         # Now, and not at the failure: it takes a second, and would change Ctrl-C's exit status.
         importlib.import_module("adjourn._keep.folder_writer")
+    contents.compare_untrained()
     model = ModelTensors(contents.modules, contents.optimizers, contents.found_names)
     needs_ddp = job.size > 1 and not model.has_shards
     modules = [each for each in contents.found.known if isinstance(each, torch.nn.Module)]
@@ -206,13 +210,22 @@ def start(
         sources = functools.partial(
             Sources, memory=memory, peers=peers, directory=directory, is_moot=job.has_failed
         )
-        restoring = restore.Restore(model, small, peers, sources, bool(follower), job.is_last_try)
+        restoring = restore.Restore(
+            model,
+            small,
+            peers,
+            sources,
+            lambda note: not follower or LOOPS in note,
+            job.is_last_try,
+        )
         restored = None if unrestorable else restoring.run(inventory, options.step, directory)
+        if restored:
+            on_error.callback(restored.close)
+        options.check_note(restored.note if restored else None)
         claim.go_on_despite(shares[0].get("outage", ""), bool(restored), job)
         run = max([peers.time_ns, claim.first_run, *(e.run + 1 for e, _ in inventory.found)])
         first = Header(COMMIT, peers.rank, peers.size, run, options.step)
         if restored:
-            on_error.callback(restored.close)
             state = restored.state
             first = first._replace(step=state.label.step, turn=state.turn)
             first = first._replace(run=state.label.run if state.size == peers.size else run)
@@ -256,12 +269,15 @@ def start(
         repeat = undoing if has_finished and follower else None
         if follower:
             _follow(follower, steps, repeat, job)
+        arrive = None
+        if restored and contents.attributes:
+            arrive = _arriving(restored, small, steps, contents.attributes, job)
         on_error.pop_all()
     history = inventory.failure, Failure(run, first.step, "", first.step if restored else None)
     sizes = [each["bytes"] for each in peers.facts]
     size = sum(sizes) if is_sharded else sizes[peers.rank]
     saver = FailureSaver(job, memory, peers, steps, writer, saves, size, *history)
-    return Started(saver, follower, gap, repeat)
+    return Started(saver, follower, gap, repeat, arrive)
 
 
 def _facts(
@@ -294,9 +310,11 @@ def _small_state(
 ) -> tuple[RankState, Follower | None]:
     objects, found = dict(contents.objects), contents.found
     objects |= {name: rank_state.stateful(objects[name]) for name in model.unheld}
-    own_wrappers = None if caller.is_in_adapter else wrappers
+    if attributes := contents.attributes:
+        attributes.watch(job.warn)
+        objects[VARIABLES] = Stateful(attributes.get, attributes.set)
     small = RankState(
-        objects, model.devices, contents.settings, contents.found_names, model.noted, own_wrappers
+        objects, model.devices, contents.settings, contents.found_names, model.noted, wrappers
     )
     if caller.is_in_adapter:
         return small, None
@@ -316,7 +334,8 @@ def _set_small_state(
         inexact += steps.way_back.begin()
     else:
         inexact += small.apply(note, restored.state.label.step)
-        restored.close()
+        if is_followed:
+            restored.close()
     if is_followed and LOOPS not in note:
         inexact.append("this state has neither the script's variables nor its place")
     if restored.check:
@@ -328,6 +347,24 @@ def _set_small_state(
     return Outcome(*merged)
 
 
+def _arriving(
+    restored: Restored, small: RankState, steps: Steps, attributes: Attributes, job: RankContext
+) -> Callable[[], None]:
+    """The hooks that a framework runs on its way into the loop are overruled at its place."""
+    loaded = restored.tensors.signature()
+
+    def arrive() -> None:
+        with contextlib.closing(restored):
+            if not restored.tensors.is_as_loaded(loaded):
+                restored.load_again()
+        small.set_again(restored.note)  # what it cannot set was named at the restore
+        steps.on_adapters_arrival()
+        if attributes.inexact:
+            job.say(f"not exact: {restore.some(attributes.inexact)}")
+
+    return arrive
+
+
 def _say_contents(
     contents: Contents,
     model: ModelTensors,
@@ -337,7 +374,7 @@ def _say_contents(
     job: RankContext,
 ) -> None:
     size = slots.megabytes(max(each["bytes"] for each in peers.facts))
-    rest = " and the variables that the loop changes" if is_followed else ""
+    rest = " and the variables that the loop changes" if is_followed else " and the trainer's state"
     job.say_once(
         f"keeping {restore.some(contents.names)}{rest}: {size} "
         + ("on each rank" if is_sharded else "in all")
@@ -497,7 +534,7 @@ def _begin(
         peers.server.hang_up()
     is_resized = restored is not None and restored.state.size != peers.size
     takes_snapshot = is_resized or (writer.is_sharded and bool(steps.snapshots))
-    steps.begin(restored.note if restored else None, takes_snapshot)
+    steps.begin(restored.note if restored else None, takes_snapshot, bool(contents.attributes))
     optimizers = contents.optimizers.values()
     inner = [
         each if tensors.is_zero(each) else tensors.inner_optimizer(each) for each in optimizers

@@ -245,7 +245,7 @@ class Steps:
         self._spoiled_by = ""
         self.is_off = self._is_noting = False
 
-    def begin(self, restored: Note | None, takes_snapshot: bool) -> None:
+    def begin(self, restored: Note | None, takes_snapshot: bool, is_adapters: bool) -> None:
         """After a restore, what a lost node held is written and sent again."""
         with self._never_failing():
             self._writer.open()
@@ -254,12 +254,12 @@ class Steps:
                 self._writer.pin(self.committed, serialize.pack(restored))
             else:
                 self._tensors.allow_non_finite()
-            if restored and takes_snapshot:
+            if restored and takes_snapshot and not self._tensors.lacks_groups:
                 self._writer.snapshot(self.committed._replace(since=self.committed.turn))
                 self._writer.wait_for_mirror()
             if self.way_back:
                 self.step = self.way_back.step
-            else:
+            elif not (restored and is_adapters):
                 self._stand_at_start(has_state=bool(restored), is_turn=False)
 
     def on_arrival(self) -> None:
@@ -271,6 +271,12 @@ class Steps:
             self._follower.loops.on_commit()
         with self._never_failing():
             self._stand_at_start(has_state=True, is_turn=is_turn)
+
+    def on_adapters_arrival(self) -> None:
+        """An adapter has put its framework's loop where the restored state was taken."""
+        self._versions = self._tensors.versions()
+        with self._never_failing():
+            self._stand_at_start(has_state=True, is_turn=False)
 
     def _stand_at_start(self, has_state: bool, is_turn: bool) -> None:
         if has_state:
@@ -302,7 +308,7 @@ class Steps:
         self._is_noting = True
         try:
             note = self._small.make(self._job.warn, inexact)
-            more, is_whole = self._follower.note() if self._follower else ({}, False)
+            more, is_whole = self._follower.note() if self._follower else ({}, True)
         finally:
             self._is_noting = False
         self.update.raise_if_aborted()
@@ -320,7 +326,10 @@ class Steps:
 
     @async_raise.protected
     def on_turn(self) -> None:
-        """A loop under `resume()` is about to fetch an item, and no gradients have piled up."""
+        """A loop under `resume()` is about to fetch an item, and no gradients have piled up.
+
+        An adapter calls this after work that a restart should not repeat, such as an evaluation.
+        """
         if self._is_idle() or self.update.is_open or self.backward.has_run:
             return
         self._turn += 1

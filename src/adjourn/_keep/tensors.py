@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from adjourn._keep import optimizer_state, samples, serialize
+from adjourn._keep import deepspeed, optimizer_state, samples, serialize
 from adjourn._keep.catalog import Refused
 from adjourn._keep.optimizer_state import parameters_of
 from adjourn._keep.samples import Checksums, Signature, is_ordinary
@@ -44,7 +44,8 @@ def inner_optimizer(optimizer: Any) -> Any:
 
 
 def is_zero(optimizer: Any) -> bool:
-    return hasattr(optimizer, "consolidate_state_dict")
+    """Torch's ZeRO, or what stands for DeepSpeed's."""
+    return hasattr(optimizer, "consolidate_state_dict") or isinstance(optimizer, deepspeed.Masters)
 
 
 def optimizers_in(name: str, optimizer: Any) -> dict[str, Any]:
@@ -143,7 +144,7 @@ class ModelTensors:
         self._trained_ids = set(map(id, self.trained))
         self._checksums = Checksums({})
         self._unbounded: tuple[str, ...] = ()
-        self._lacks_groups = False
+        self.lacks_groups = False
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -205,7 +206,7 @@ class ModelTensors:
         return contents
 
     def is_as_loaded(self, signature: Signature) -> bool:
-        return not self._lacks_groups and signature.matches(self.signature())
+        return not self.lacks_groups and signature.matches(self.signature())
 
     def fingerprint(self) -> float:
         return samples.fingerprint_of(self._awake().values())
@@ -302,7 +303,7 @@ class ModelTensors:
         Without `adds_groups`, one that lacks a group is left out: the script may yet add it itself.
         """
         table, names = first.table, []
-        self._lacks_groups, self._unbounded = False, table.unbounded or ()
+        self.lacks_groups, self._unbounded = False, table.unbounded or ()
         for reference in self._modules:
             if (model := reference()) is not None:
                 sharding.reshard(model)
@@ -311,7 +312,7 @@ class ModelTensors:
                 raise Changed(f"{name} has other groups of parameters")
             for group in missing if adds_groups else ():
                 self._optimizers[name].add_param_group({"params": group})
-            self._lacks_groups |= bool(missing) and not adds_groups
+            self.lacks_groups |= bool(missing) and not adds_groups
             names += [name] if adds_groups or not missing else []
         # A copy of format 1 has the small followers too.
         parameters = self.parameters | self._in_notes

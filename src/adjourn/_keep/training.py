@@ -8,7 +8,9 @@ import atexit
 import hashlib
 import os
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from adjourn._control import messages
 from adjourn._keep import claims, ownership, slots
@@ -18,7 +20,7 @@ from adjourn._keep.context import RankContext
 from adjourn._keep.save import FailureSaver
 from adjourn._keep.script import Script
 from adjourn._keep.slots import LaunchersMemory, Memory
-from adjourn._keep.start import Contents, Options
+from adjourn._keep.start import Options
 from adjourn._keep.undo import Undo
 from adjourn._model.cause import AdjournError
 
@@ -125,8 +127,17 @@ def launcher_name(job: RankContext) -> str:
     return os.path.basename(job.job_folder) or f"{_PROCESS}-{os.getpid()}"
 
 
-def begin(options: Options, contents: Contents, caller: Script, job: RankContext) -> Training:
-    """A collective. Rank 0 names the training, and claims the folder."""
+def begin(
+    options: Options,
+    settings: object,
+    caller: Script,
+    gather: Callable[[Any], list[Any]],
+    job: RankContext,
+) -> Training:
+    """A collective. Rank 0 names the training, and claims the folder.
+
+    `settings` tell it from an earlier training that the same calls have led to.
+    """
     global _before_failure
     if is_retry := _before_failure is not None and any(guard.retries for guard in job.guards):
         del _calls[_before_failure:]  # a retry in `attempts()` makes those calls again
@@ -134,13 +145,11 @@ def begin(options: Options, contents: Contents, caller: Script, job: RankContext
     own_name = launcher_name(job)
     identity = caller.training()
     call = " > ".join(identity.calls + identity.values)
-    told = contents.gather([own_name, call, contents.untrained()])
-    launchers, (call, *_), untrained = map(list, zip(*told, strict=True))
-    contents.compare_untrained(untrained)
+    launchers, (call, *_) = map(list, zip(*gather([own_name, call]), strict=True))
     name = call
     if repeats := _calls.count((call, options.folder)):
-        more = hashlib.sha256(repr([identity.arguments, contents.settings]).encode()).hexdigest()
-        name = contents.gather(f"{call} > call {repeats + 1}, {more[:16]}")[0]
+        more = hashlib.sha256(repr([identity.arguments, settings]).encode()).hexdigest()
+        name = gather(f"{call} > call {repeats + 1}, {more[:16]}")[0]
     key, claim = messages.Training(name, options.folder), Claim()
     if key not in _memories:
         _memories[key] = LaunchersMemory(job.job_folder, key) if job.job_folder else Memory()
@@ -148,9 +157,7 @@ def begin(options: Options, contents: Contents, caller: Script, job: RankContext
         command, memory = ownership.own_command(), _memories[key]
         wanted = ownership.Record(command, name, identity.calls, sorted({*launchers}), options.step)
         try:
-            claim = claims.make(
-                options.folder, wanted, caller.has_statements, memory, contents.gather, job
-            )
+            claim = claims.make(options.folder, wanted, caller.has_statements, memory, gather, job)
         except AdjournError:
             _release_if_unused(options.folder)
             raise

@@ -199,7 +199,7 @@ class Variables:
         for name in scope.active if is_sorted else list(names):
             if (value := names.get(name, _UNSEEN)) is _UNSEEN:
                 scope.size = -1
-            elif not is_sorted and search.is_internal(name):
+            elif not is_sorted and (search.is_internal(name) or name in space.hidden):
                 continue
             elif type(value) in _SCALARS:
                 variable = self._update(scope, space, name, value, value, is_new)

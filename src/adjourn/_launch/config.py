@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from adjourn._control.variables import KeepConfig
 from adjourn._model.program import Program
 from adjourn._model.restart_policy import Policy
 from adjourn._model.timeouts import Timeouts
@@ -66,6 +67,7 @@ class Job:
     cold: bool = False  # no standbys
     fork_server: bool = False
     keep_children: bool = False
+    keep: KeepConfig | None = None
     virtual_local_rank: bool = False
     numa_binding: str | None = None
     for_caller: bool = False  # spawn(): the cause is raised rather than printed

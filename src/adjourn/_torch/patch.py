@@ -16,6 +16,17 @@ _originals: dict[str, Callable[..., Any]] = {}
 _replacements: dict[str, Callable[..., Any]] = {}
 
 
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """As `wrapped`, for the rest of the process."""
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(function, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
 @contextlib.contextmanager
 def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
     """Inside the block, `owner.name(*args)` calls `around(original, *args)`, if it exists."""
@@ -49,8 +60,7 @@ def prepare() -> None:
     if _originals:
         return
     if _C10D not in sys.modules:
-        sys.meta_path.insert(0, _OnImport())
-        return
+        return after_import(_C10D, _route)
     _route(sys.modules[_C10D])
     # torch.distributed and device_mesh have names of their own for these functions.
     for module in list(sys.modules.values()):
@@ -79,19 +89,37 @@ def _route(c10d: ModuleType) -> None:
         setattr(c10d, name, router(name))
 
 
+def after_import(name: str, change: Callable[[Any], object]) -> None:
+    """Calls `change` with that module, now or as soon as it is imported."""
+    if name in sys.modules:
+        change(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _OnImport(name, change))
+
+
 class _OnImport(importlib.abc.MetaPathFinder):
+    """It stays until the import, since a library may only ask whether the module is installed."""
+
+    def __init__(self, name: str, change: Callable[[Any], object]) -> None:
+        self._name, self._change, self._is_asking = name, change, False
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != _C10D:
+        if name != self._name or self._is_asking:
             return None
-        sys.meta_path.remove(self)
-        spec = importlib.util.find_spec(name)
+        self._is_asking = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_asking = False
         loader: Any = spec and spec.loader
         if loader is not None:
             execute = loader.exec_module
 
-            def execute_and_route(module: ModuleType) -> None:
+            def execute_and_change(module: ModuleType) -> None:
                 execute(module)
-                _route(module)
+                if module.__name__ == name and self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    self._change(module)
 
-            loader.exec_module = execute_and_route
+            loader.exec_module = execute_and_change
         return spec

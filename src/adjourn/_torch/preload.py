@@ -14,7 +14,7 @@ from adjourn._os import internals
 from adjourn._torch import patch
 
 # Importing these brings in the whole guard, and all of `keep()`.
-OURS = "adjourn._group.exit_hooks", "adjourn._keep.active"
+OURS = "adjourn._group.exit_hooks", "adjourn._keep.adapter"
 
 
 @contextlib.contextmanager

@@ -288,6 +288,8 @@ class Attempt:
                 self._peers.post(message)
             case messages.Keeping():
                 self._carried.kept.on_keeping(message)
+            case messages.TrainerFound():
+                self._carried.kept.on_trainer(message)
             case messages.WriteFolder(training):
                 self._carried.kept.write_held(training)
             case messages.SecondCopy(text, is_missing) if not self._outcome:

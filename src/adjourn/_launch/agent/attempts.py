@@ -89,4 +89,7 @@ class Attempts:
         cause, seconds = new[-1].cause, attempt.seconds_of_work
         pids = {each.pid for r in starter.ranks for each in (r.process, r.connected) if each}
         self.health.after_attempt(assignment, cause, seconds, pids)
-        return membership.next(assignment, cause, assignment.attempts + len(new), seconds)
+        following = membership.next(assignment, cause, assignment.attempts + len(new), seconds)
+        if assignment.node_rank == 0 and (following or not cause):
+            carried.kept.advise(bool(self.job.keep), has_succeeded=not cause)
+        return following

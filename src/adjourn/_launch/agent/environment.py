@@ -1,4 +1,4 @@
-"""The environment of a rank: torchrun's, and two variables of ours."""
+"""The environment of a rank: torchrun's, and a few variables of ours."""
 
 import os
 import signal
@@ -36,6 +36,8 @@ def for_job(job: Job, several: bool, given: Mapping[str, str]) -> dict[str, str]
             defaults |= {"GLOO_SOCKET_IFNAME": interface, "ADJOURN_GLOO_DEFAULT": "1"}
     handled = ",".join(signal.Signals(number).name for number in job.signals)
     unset = {name: value for name, value in defaults.items() if name not in given}
+    if job.keep or variables.KEEP_VARIABLE in given:  # which a job above this one has set
+        unset[variables.KEEP_VARIABLE] = codec.encode(job.keep) if job.keep else ""
     return unset | {"TORCHELASTIC_SIGNALS_TO_HANDLE": handled}
 
 

@@ -33,6 +33,7 @@ class KeptState:
     def __init__(self) -> None:
         self._memories: dict[messages.Training, Memory] = collections.defaultdict(Memory)
         self._keeping: messages.Keeping | None = None
+        self._has_trainer = self._has_advised = False
         self._directories: dict[str, str] = {}  # with this launcher's name in the record there
         self._saves: dict[messages.Training, FolderSaves] = {}
         self.without_second_copy: set[int] = set()  # ranks of this attempt
@@ -83,6 +84,24 @@ class KeptState:
             on_error = threads.warn(f"locking {folder}", "another job could take it")
             lock = functools.partial(_hold_if_there, folder)
             self._locking[folder] = threads.background(lock, on_error, or_inline=True)
+
+    def on_trainer(self, found: messages.TrainerFound) -> None:
+        self._has_trainer = True
+        self._has_advised |= found.is_declined
+
+    def advise(self, has_flag: bool, has_succeeded: bool) -> None:
+        """After a success, or before a restart. Says once that nothing is kept, and why."""
+        text = ""
+        if has_flag and (has_succeeded or not self._has_trainer):
+            text = (
+                "--keep has found no Trainer of transformers or Lightning, so nothing was kept. "
+                "In a loop of your own, call adjourn.keep()."
+            )
+        elif self._has_trainer and not (has_flag or has_succeeded):
+            text = "note: with --keep, a Trainer goes on at the step of the fault after a restart"
+        if text and not (self._keeping or self._has_advised):
+            self._has_advised = True
+            console.say(text)
 
     def write_held(self, training: messages.Training) -> None:
         if saves := self._saves.get(training):

@@ -29,6 +29,8 @@ from adjourn._torch import patch
 
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
+_IF_TORCHRUN = " If it uses torchrun, start it with `adjourn as-torchrun` instead."
+
 _for_good = contextlib.ExitStack()
 _launcher: LauncherClient | None = None
 _last_exit: SystemExit | None = None
@@ -89,6 +91,7 @@ def as_own_rank(info: RankInfo) -> Iterator[None]:
         console.announce(
             f"note: the program has started {info.size} ranks of its own. They get restarts and "
             "clean-up, but are not watched, so their deadlocks go undiagnosed."
+            + (_IF_TORCHRUN if os.environ.get("TORCHELASTIC_RUN_ID") != config.run_id else "")
         )
     if serves:
         os.environ[_AGENT_STORE] = "False"

@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from adjourn._control import messages
+from adjourn._control import messages, variables
 from adjourn._group.launcher_client import LauncherClient
 from adjourn._os import frames, internals, sources, sync, threads
 from adjourn._os.errors import suppress_system_errors
@@ -55,6 +55,8 @@ class Imports:
             self._launcher, self.libraries = launcher, None
             for stamp in list(sources.stamps.values()):
                 launcher.send(messages.SourceRead(stamp))
+            if variables.TRAINERS.keys() & sys.modules.keys():
+                launcher.send(messages.TrainerFound())
 
     def read(self, path: str) -> bytes:
         text = sources.read(path)
@@ -72,6 +74,8 @@ class Imports:
                 self.libraries.append(Stamp.of(path))
             if self._launcher and name == compiler.MODULE:
                 self._launcher.send(messages.CompilerImported(compiler.Setting.now()))
+            if self._launcher and name in variables.TRAINERS:
+                self._launcher.send(messages.TrainerFound())
         if self._launcher and not self._is_timing and threads.in_main_thread():
             self._is_timing = True
             on_error = threads.warn("timing the imports", "standbys may start late or not at all")

@@ -1,0 +1,194 @@
+"""What the adapters for Lightning and transformers share: `keep()` for a loop that is not ours.
+
+An adapter puts its framework's loop at the kept place itself, and calls `arrive()` there. This
+runs in a rank's main thread.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch.distributed as dist
+
+from adjourn._control.messages import TrainerFound
+from adjourn._group import events, launcher_client
+from adjourn._keep import active, context, folder, restore, serialize, trackers
+from adjourn._keep.active import ActiveState
+from adjourn._keep.api import checked_options
+from adjourn._keep.catalog import FOLDER, Located, Refused
+from adjourn._keep.context import RankContext
+from adjourn._keep.script import Owner, Script
+from adjourn._keep.serialize import Note
+from adjourn._keep.start import Options
+from adjourn._keep.stateful import Stateful
+from adjourn._keep.training import Training
+from adjourn._model.cause import AdjournError
+from adjourn._model.entries import Notice
+from adjourn._os import console, threads
+from adjourn._os.errors import is_from_signal_handler
+
+_ROWS = "rows"
+
+
+@dataclass(frozen=True)
+class Request:
+    every: int | None = None
+    folder: str | os.PathLike[str] | None = None
+    is_flag: bool = False  # `--keep` has asked, and not the script
+
+
+class Elsewhere(Exception):
+    """The state that can be restored is not the one that `peek` has shown. Nothing has begun."""
+
+    def __init__(self, note: Note | None) -> None:
+        super().__init__()
+        self.note = note
+
+
+def obstacle(world_size: int, request: Request) -> str:
+    """Why a trainer of so many ranks cannot be kept, in any framework."""
+    size = dist.get_world_size() if dist.is_initialized() else os.environ.get("WORLD_SIZE") or 1
+    if world_size != int(size):
+        return f"the trainer uses {world_size} of the job's {size} ranks"
+    if Adapter.running is not None:
+        return "it runs inside another training"
+    if not request.is_flag:
+        return ""
+    if isinstance(events.listener, ActiveState) and not events.listener.is_adapters:
+        return "the script calls keep() itself"
+    return "" if RankContext().launcher else "its process is not a rank of `adjourn run`"
+
+
+def decline(reason: str, request: Request) -> None:
+    """Raises if the script has asked. The flag never fails a job."""
+    if not request.is_flag:
+        raise AdjournError(f"This trainer's state cannot be kept, since {reason}.")
+    text = f"--keep: this trainer's state is not kept, since {reason}. Training goes on."
+    if launcher := launcher_client.find():
+        launcher.send(TrainerFound(is_declined=True))
+        launcher.send(Notice(text, once=True))
+    else:
+        console.say(text)
+
+
+class Adapter:
+    running: object = None  # the trainer that trains now
+
+    def __init__(self, request: Request, step: int, device: Any) -> None:
+        """`step` is that of the script's own checkpoint."""
+        path = checked_options(request.every, request.folder)
+        self._options, self._request = Options({}, {}, step, request.every, path), request
+        trackers.adopt(path)
+        self._job, self._caller = RankContext(), Script()
+        if request.is_flag and self._job.launcher and not self._job.launcher.runs_script:
+            self._caller.process = trackers.process_name()
+        self._gather = functools.partial(context.gather, device=device)
+        self._training: Training | None = None
+        self._state: ActiveState | None = None
+        self.rows = trackers.Rows(step)
+        self.say = self._job.say_once
+        self.is_stopping = self._job.is_stopping
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._state and self._state.started)
+
+    @property
+    def step(self) -> int:
+        return self._state.step if self._state else self._options.step
+
+    @contextlib.contextmanager
+    def during_training(self, trainer: object) -> Iterator[None]:
+        Adapter.running = trainer
+        try:
+            yield
+        finally:
+            Adapter.running = None
+            if self._state:
+                trackers.copy_to(self._options.folder)
+
+    def peek(self, settings: object, part: str, extract: Callable[[Any], Any]) -> Any:
+        """A collective, for a framework that must know its place before it has built the model.
+
+        Gives what `extract` makes of that part of the kept state, as JSON, or else None.
+        """
+        job = self._job
+        self._training = own = active.begin_training(
+            self._options, settings, self._caller, self._gather, job
+        )
+        share = own.claim.inventory() if job.rank == 0 else {}
+        share |= restore.in_memory(own.memory) if own.is_leader else {}
+        inventory = restore.whole_inventory(self._gather(share))
+        found, answer = restore.likely_note(inventory, job.size, self._options.step), None
+        if found and job.rank == (0 if found.leader == FOLDER else found.leader):
+            with contextlib.suppress(Refused, OSError, KeyError):  # the restore will say why
+                answer = extract(serialize.loads(_read(found, own)[part], on_cpu=True))
+        return next(filter(None, self._gather(answer)), None)
+
+    def start(
+        self,
+        objects: dict[str, Any],
+        owners: dict[str, Owner],
+        is_expected: Callable[[Note | None], bool] = lambda note: True,
+    ) -> bool:
+        """A collective. Gives whether a state was restored. It may raise `Elsewhere`."""
+
+        def check(note: Note | None) -> None:
+            if not is_expected(note):
+                raise Elsewhere(note)
+
+        objects = {name: each for name, each in objects.items() if each is not None}
+        objects[_ROWS] = Stateful(self.rows.get, self.rows.set, is_shared=True)
+        self._caller.owners = owners
+        options = replace(self._options, objects=objects, check_note=check)
+        try:
+            self._state = state = ActiveState(options, self._caller, self._training)
+        except Exception as error:
+            is_meant = isinstance(error, Elsewhere | AdjournError) or is_from_signal_handler(error)
+            # A loop that was put at a kept place must not go on without the state.
+            if is_meant or not (self._request.is_flag and is_expected(None)):
+                raise
+            self._job.raise_if_failed()
+            decline(f"of an {threads.describe('keep()', error)}", self._request)
+            return False
+        trackers.copy_to(self._options.folder)
+        assert state.started
+        self.rows.is_muted = bool(state.started.arrive)
+        self.rows.step = state.step
+        return bool(state.started.arrive)
+
+    def arrive(self) -> None:
+        """The loop is at the kept place. This sets the state again, over what its hooks did."""
+        assert self._state and self._state.started and self._state.started.arrive
+        self._state.started.arrive()
+        self.rows.is_muted = False
+
+    def commit(self) -> None:
+        if self._state and self.is_on:
+            self.rows.begin_step(self._state.step + 1)
+            self._state.commit()
+
+    def turn(self) -> None:
+        """Marks a place after the commit. A restart goes on there if all ranks have reached it."""
+        if self._state and (started := self._state.started):
+            with self.rows.in_note():
+                started.saver.steps.on_turn()
+
+    def finish(self) -> None:
+        """After the last step. The script may now want the model's memory back.
+
+        Without a launcher no memory outlives this process, so the state stays for a failure.
+        """
+        if self._state and self.is_on and self._job.launcher and not self._job.is_stopping():
+            self._state.finish(may_fail_yet=True)
+            self._caller.owners = {}
+
+
+def _read(found: Located, own: Training) -> Note:
+    if found.leader != FOLDER:
+        return serialize.loads(own.memory.read(found.entry))
+    file = folder.File(folder.path_for(own.claim.directory, found.entry))
+    return serialize.loads(file.read(folder.NOTE))

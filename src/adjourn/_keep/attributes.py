@@ -1,0 +1,119 @@
+"""Keeps what a framework's objects hold beside their parameters: a trainer's subclass, a
+`LightningModule`, their callbacks and their metrics.
+
+An adapter names those objects. Their attributes are then kept as a script's variables are: once
+the loop has changed them. This runs in a rank.
+"""
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from adjourn._keep import samples, search
+from adjourn._keep.script import Owner, Script
+from adjourn._keep.variables import MOST_BYTES, Variables, is_plain
+
+_LARGE = "tensors"  # the name under which `_LargeTensors` is kept
+
+
+def _tensors_in(value: Any) -> dict[Any, Any]:
+    """By key, if the value is a tensor, or a list or a dict of nothing else."""
+    if isinstance(value, torch.Tensor):
+        return {"": value}
+    if not (isinstance(value, dict | list | tuple) and value):
+        return {}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    is_alike = all(map(_is_tensor, value.values() if isinstance(value, dict) else value))
+    return dict(items) if is_alike else {}
+
+
+def _is_tensor(thing: object) -> bool:
+    return isinstance(thing, torch.Tensor) and samples.is_ordinary(thing)
+
+
+class _LargeTensors(torch.nn.Module):  # type: ignore[misc]
+    """Has as its parameters the attributes that are too large for a note, as an average often is.
+
+    They then go into copies, and only if they change.
+    """
+
+    def __init__(self, owners: dict[str, Owner], modules: list[Any]) -> None:
+        super().__init__()
+        kept = {t.data_ptr() for m in modules for t in (*m.parameters(), *m.buffers())}
+        self._places: dict[str, tuple[Callable[[], Any], dict[Any, Any]]] = {}
+        for path, owner in owners.items():
+            for name in [*owner.names.keys() - owner.hidden - {"_buffers", "_parameters"}]:
+                found = _tensors_in(owner.names[name])
+                own = [t for t in found.values() if _is_tensor(t) and t.data_ptr() not in kept]
+                if len(own) == len(found) and sum(each.nbytes for each in own) > MOST_BYTES:
+                    held = {key: each.detach() for key, each in found.items()}
+                    self._places[f"{path}.{name}"] = functools.partial(owner.names.get, name), held
+                    owners[path] = owner = owner._replace(hidden=owner.hidden | {name})
+        for path, (_, held) in sorted(self._places.items(), key=operator.itemgetter(0)):
+            self._parameters |= {re.sub(r"\W", "_", f"{path}_{k}"): t for k, t in held.items()}
+
+    def follow(self) -> Iterator[str]:
+        """The script may replace a tensor. Gives the attributes that have changed their form."""
+        for path, (get, held) in self._places.items():
+            now = _tensors_in(get())
+            if list(map(_form, now.items())) != list(map(_form, held.items())):
+                yield path
+                continue
+            for key, each in now.items():
+                if each.data_ptr() != held[key].data_ptr():
+                    held[key].data = each.detach()
+
+
+def _form(item: tuple[Any, Any]) -> tuple[Any, ...]:
+    key, tensor = item
+    return key, tensor.shape, tensor.dtype, tensor.device
+
+
+class Attributes:
+    def __init__(self, script: Script, found: search.Found) -> None:
+        """Adds the large tensors to what was found."""
+        self._script, self._known = script, found.known
+        modules = [each for each in found.known if isinstance(each, torch.nn.Module)]
+        self._large = _LargeTensors(script.owners, modules)
+        if any(True for _ in self._large.parameters()):
+            found.objects[_LARGE] = self._large
+        self.inexact: list[str] = []
+
+    def watch(self, warn: Callable[[str], None]) -> None:
+        """What changes from now on is kept."""
+        self._warn, self._variables = warn, Variables(self._script, {}, self._known)
+        self._variables.has_committed = True  # no set-up follows
+        owners = self._script.owners.items()
+        self._made = {path: {k for k, v in e.names.items() if v is not None} for path, e in owners}
+
+    def _lazy_owners(self) -> set[str]:
+        """Those that have made an object since, such as a file, which a restart must make again.
+
+        A flag of theirs may say that they have, so their flags are not kept.
+        """
+        return {
+            f"{path}."
+            for path, owner in self._script.owners.items()
+            for name in owner.names.keys() - self._made[path] - owner.hidden
+            if not is_plain(owner.names.get(name))
+        }
+
+    def get(self) -> dict[str, Any]:
+        state, reshaped = self._variables.get(), list(self._large.follow())
+        for text in self._variables.warnings:
+            self._warn(text)
+        for name in reshaped:
+            self._warn(f"{name} is not kept, since it is large and changes its shape")
+        unkept = [search.label(*key) for key in state["unkept"]] + reshaped
+        lazy, values = self._lazy_owners(), state["values"].items()
+        values = {key: each for key, each in values if not (type(each) is bool and key[0] in lazy)}
+        return {"values": values, "unkept": unkept}
+
+    def set(self, state: dict[str, Any]) -> None:
+        list(self._large.follow())
+        self.inexact = [f"{name} could not be set" for name in self._variables.set(state["values"])]
+        self.inexact += [f"{name} was not kept" for name in state["unkept"]]

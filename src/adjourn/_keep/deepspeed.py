@@ -1,0 +1,165 @@
+"""Shows DeepSpeed's engine to `keep()` as a torch optimizer and some small state.
+
+Under ZeRO each rank updates its own partition of the master weights, and the model's parameters
+are copies of those. So we keep the partitions, and have DeepSpeed make the copies again. This runs
+in a rank, and imports nothing of DeepSpeed's.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from adjourn._keep.stateful import Stateful
+
+_MODEL, _OPTIMIZER, _ENGINE = "deepspeed_model", "deepspeed_optimizer", "deepspeed_engine"
+NAMES = frozenset({_MODEL, _OPTIMIZER, _ENGINE})
+
+_COUNTERS = "global_steps", "global_samples", "micro_steps", "skipped_steps", "_global_grad_norm"
+_KNOWN = "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer"
+# With each of these, a part of the state is somewhere else.
+_UNKNOWN_WAYS = {
+    "swap_optimizer": "offloads to NVMe",
+    "backup_optimizer": "offloads only a part of its state",
+    "zenflow": "uses ZenFlow",
+    "use_muon": "uses Muon",
+    "torch_autocast_gradscaler": "uses torch's loss scaler",
+}
+
+
+def _is_engine(thing: object) -> bool:
+    return any(kind.__name__ == "DeepSpeedEngine" for kind in type(thing).__mro__)
+
+
+def _is_wrapper(optimizer: object) -> bool:
+    """Such an optimizer holds master weights that no torch optimizer shows."""
+    is_theirs = type(optimizer).__module__.startswith("deepspeed.runtime.")
+    return is_theirs and hasattr(optimizer, "param_groups")
+
+
+def _unknown_way(wrapper: Any) -> str:
+    if type(wrapper).__name__ not in _KNOWN:
+        return f"has DeepSpeed's {type(wrapper).__name__}"
+    ways = (text for name, text in _UNKNOWN_WAYS.items() if getattr(wrapper, name, None))
+    return next((f"has a ZeRO optimizer that {text}" for text in ways), "")
+
+
+def problem_with(thing: Any) -> str:
+    """For an object that `apart` has left as it was."""
+    if _is_wrapper(thing):
+        return "is DeepSpeed's optimizer, which keep() can restore only together with its engine"
+    if _is_engine(thing) and _is_wrapper(thing.optimizer):
+        way = _unknown_way(thing.optimizer) or "is one of several engines"
+        return f"{way}, which keep() cannot restore"
+    return ""
+
+
+def engines(things: Iterable[Any]) -> list[Any]:
+    """Those that train."""
+    found = {id(each): each for each in things if _is_engine(each)}
+    return [each for each in found.values() if hasattr(each.optimizer, "param_groups")]
+
+
+def apart(objects: dict[str, Any], found: list[Any]) -> dict[str, Any]:
+    """The objects, with what `keep()` can restore in place of the engine and its parts."""
+    if len(found) != 1:
+        return objects | {f"engine{number or ''}": each for number, each in enumerate(found)}
+    (engine,) = found
+    wrapper = engine.optimizer
+    if _is_wrapper(wrapper) and _unknown_way(wrapper):
+        return {"engine": engine} | objects
+    own = set(map(id, engine.parameters()))
+    parts = engine.lr_scheduler, wrapper, getattr(wrapper, "optimizer", None)
+
+    def is_part(thing: Any) -> bool:
+        if isinstance(thing, torch.nn.Module):
+            return not own.isdisjoint(map(id, thing.parameters()))
+        is_accelerates = type(thing).__module__ == "accelerate.utils.deepspeed"
+        return is_accelerates or any(thing is each for each in parts)
+
+    rest = {name: each for name, each in objects.items() if not is_part(each)}
+    model = _Buffers(engine.module) if _is_wrapper(wrapper) else engine.module
+    optimizer = Masters(engine) if _is_wrapper(wrapper) else wrapper
+    state = _EngineState(engine)
+    small = Stateful(state.get, state.set, is_shared=True)
+    return {_MODEL: model, _OPTIMIZER: optimizer, _ENGINE: small} | rest
+
+
+class _Buffers(torch.nn.Module):  # type: ignore[misc]
+    """The model without its parameters."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self._modules["model"] = model
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        return iter(())
+
+
+def _is_stage_3(wrapper: Any) -> bool:
+    return hasattr(wrapper, "fp32_partitioned_groups_flat")
+
+
+class Masters(torch.optim.Optimizer):  # type: ignore[misc]
+    """This rank's master weights and frozen parameters, with the state of the real optimizer.
+
+    At stage 3 the real one has no parameters between its steps, so it could not be saved.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        wrapper = engine.optimizer
+        self._get_real = lambda: wrapper.optimizer  # an attribute would be taken for the inner one
+        masters = [each for group in wrapper.optimizer.param_groups for each in group["params"]]
+        if _is_stage_3(wrapper):
+            masters = list(wrapper.fp32_partitioned_groups_flat)
+        frozen = [getattr(p, "ds_tensor", p) for p in engine.parameters() if not p.requires_grad]
+        super().__init__([{"params": masters + [each.detach() for each in frozen]}], {})
+        self.state: Any = wrapper.optimizer.state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        real = self._get_real()
+        self.state = defaultdict(dict)
+        super().load_state_dict(state)
+        real.state.clear()
+        real.state.update(self.state)
+        self.state = real.state
+
+    def register_step_pre_hook(self, hook: Any) -> Any:
+        return self._get_real().register_step_pre_hook(hook)
+
+
+class _EngineState:
+    def __init__(self, engine: Any) -> None:
+        self._engine, self._wrapper = engine, engine.optimizer
+        self._real = self._wrapper.optimizer if _is_wrapper(self._wrapper) else self._wrapper
+
+    def get(self) -> dict[str, Any]:
+        engine, scaler = self._engine, getattr(self._wrapper, "loss_scaler", None)
+        groups = self._real.param_groups
+        return {
+            "counters": {name: getattr(engine, name, None) for name in _COUNTERS},
+            "groups": [{k: v for k, v in each.items() if k != "params"} for each in groups],
+            "scheduler": engine.lr_scheduler and engine.lr_scheduler.state_dict(),
+            "scaler": scaler and dict(vars(scaler)),
+        }
+
+    def set(self, state: dict[str, Any]) -> None:
+        """A collective, which follows the loading of the master weights."""
+        engine, wrapper = self._engine, self._wrapper
+        vars(engine).update(state["counters"])
+        if state["scheduler"]:
+            engine.lr_scheduler.load_state_dict(state["scheduler"])
+        for group, kept in zip(self._real.param_groups, state["groups"], strict=True):
+            group.update(kept)
+        if state["scaler"]:
+            vars(wrapper.loss_scaler).update(state["scaler"])
+        if _is_stage_3(wrapper):
+            wrapper._partition_all_parameters()
+            for index in range(len(wrapper.fp32_partitioned_groups_flat)):
+                wrapper._reassign_or_swap_out_partitioned_parameters(index)
+            wrapper.invalidate_secondary_tensor()
+            if gathered := wrapper.persistent_parameters:
+                gathered[0].all_gather(gathered)
+        elif _is_wrapper(wrapper):
+            wrapper.update_lp_params()
