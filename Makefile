@@ -23,16 +23,17 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest -n 4 $(ARGS)
 
-test-slow: $(VENV)/installed $(VENV)/deepspeed $(VENV)/torchao
+APART := $(addprefix $(VENV)/,deepspeed torchao trackers trl oldest)
+test-slow: $(VENV)/installed $(APART)
 	$(BIN)/pytest -n 4 -m "slow and not extra" $(ARGS)
 
-test-all: $(VENV)/installed $(VENV)/deepspeed $(VENV)/torchao
+test-all: $(VENV)/installed $(APART)
 	$(BIN)/pytest -n 4 -m ""
 
 test-frameworks: $(VENV)/installed $(VENV)/deepspeed
 	$(BIN)/pytest -n 2 -m "" tests/jobs/test_frameworks.py tests/jobs/test_recipes.py
 
-# These two have folders of their own, since other frameworks import them wherever they find them.
+# These have folders of their own, since other frameworks import them wherever they find them.
 $(VENV)/deepspeed: | $(VENV)/installed
 	$(BIN)/pip install --quiet --target $@.new einops hjson msgpack ninja py-cpuinfo pydantic
 	$(BIN)/pip install --quiet --target $@.new --upgrade --no-deps deepspeed
@@ -40,6 +41,21 @@ $(VENV)/deepspeed: | $(VENV)/installed
 
 $(VENV)/torchao: | $(VENV)/installed
 	$(BIN)/pip install --quiet --target $@.new --no-deps torchao==0.18.0
+	mv $@.new $@
+
+$(VENV)/trackers: | $(VENV)/installed
+	$(BIN)/pip install --quiet --no-compile --target $@.new tensorboard wandb "jsonargparse[signatures]==4.39.0"
+	mv $@.new $@
+
+$(VENV)/trl: | $(VENV)/installed
+	$(BIN)/pip install --quiet --no-compile --target $@.new datasets
+	$(BIN)/pip install --quiet --no-compile --target $@.new --upgrade --no-deps peft trl
+	mv $@.new $@
+
+# The oldest frameworks that `--keep` knows.
+$(VENV)/oldest: | $(VENV)/installed
+	$(BIN)/pip install --quiet --no-compile --target $@.new --no-deps transformers==4.57.6 \
+	"huggingface_hub<1" "tokenizers<0.23" lightning==2.5.0.post0 pytorch-lightning==2.5.0.post0
 	mv $@.new $@
 
 # NCCL on simulated GPUs, in an environment of its own with torch's CUDA build.

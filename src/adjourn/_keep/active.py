@@ -130,8 +130,8 @@ class ActiveState:
         exceptions.has_used_library = True
         self._job = job = own.job if own else RankContext()
         self._pid, self._values = os.getpid(), options.values
-        self.is_adapters = caller.is_in_adapter
         contents = start.Contents(options, caller)
+        self.attributes = contents.attributes  # under an adapter
         own = own or begin_training(options, contents.settings, caller, contents.gather, job)
         self._training = own
 

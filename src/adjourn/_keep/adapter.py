@@ -57,7 +57,7 @@ def obstacle(world_size: int, request: Request) -> str:
         return "it runs inside another training"
     if not request.is_flag:
         return ""
-    if isinstance(events.listener, ActiveState) and not events.listener.is_adapters:
+    if isinstance(events.listener, ActiveState) and not events.listener.attributes:
         return "the script calls keep() itself"
     return "" if RankContext().launcher else "its process is not a rank of `adjourn run`"
 
@@ -167,7 +167,8 @@ class Adapter:
         self.rows.is_muted = False
 
     def commit(self) -> None:
-        if self._state and self.is_on:
+        if self._state and self._state.attributes and self.is_on:
+            self._state.attributes.follow_large()
             self.rows.begin_step(self._state.step + 1)
             self._state.commit()
 

@@ -102,8 +102,12 @@ class Attributes:
             if not is_plain(owner.names.get(name))
         }
 
+    def follow_large(self) -> list[str]:
+        """Call this before the tensors are read. Gives the attributes that cannot be followed."""
+        return list(self._large.follow())
+
     def get(self) -> dict[str, Any]:
-        state, reshaped = self._variables.get(), list(self._large.follow())
+        state, reshaped = self._variables.get(), self.follow_large()
         for text in self._variables.warnings:
             self._warn(text)
         for name in reshaped:
@@ -114,6 +118,6 @@ class Attributes:
         return {"values": values, "unkept": unkept}
 
     def set(self, state: dict[str, Any]) -> None:
-        list(self._large.follow())
+        self.follow_large()
         self.inexact = [f"{name} could not be set" for name in self._variables.set(state["values"])]
         self.inexact += [f"{name} was not kept" for name in state["unkept"]]

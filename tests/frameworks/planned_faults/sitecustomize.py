@@ -1,0 +1,64 @@
+"""On PYTHONPATH, this makes faults in a trainer whose script knows nothing of them.
+
+FAULTS has a word for each attempt: the rank, the place and the steps done, as in `1:step:6`. The
+rank is killed there, or raises if the word ends in `:raise`. Each step begun is noted in a file.
+"""
+
+import os
+import signal
+
+from adjourn._torch import patch
+
+
+def strike(place, step):
+    attempt, rank = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)), os.environ.get("RANK", "0")
+    if (place, rank) == ("step", "0"):
+        with open("steps-begun", "a") as file:
+            print(step, file=file)
+    for fault in os.environ.get("FAULTS", "").split()[attempt : attempt + 1]:
+        if fault == f"{rank}:{place}:{step}:raise":
+            raise OSError("a planned fault")
+        if fault == f"{rank}:{place}:{step}":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def before(kind, name, place, step_of):
+    def striking(own, self, *args, **kwargs):
+        strike(place, step_of(self))
+        return own(self, *args, **kwargs)
+
+    patch.wrap(kind, name, striking)
+
+
+def in_transformers(module):
+    for name, place in {
+        "training_step": "step",
+        "_get_learning_rate": "update",  # between the optimizer's step and the commit
+        "log": "log",
+        "_save_optimizer_and_scheduler": "save",  # after the model's file
+        "_determine_best_metric": "evaluated",
+    }.items():
+        before(module.Trainer, name, place, lambda trainer: trainer.state.global_step)
+    handler = module.CallbackHandler
+    for name, place in ("on_prediction_step", "evaluation"), ("on_epoch_end", "epoch"):
+
+        def striking(own, self, args, state, *more, place=place):
+            strike(place, state.global_step)
+            return own(self, args, state, *more)
+
+        patch.wrap(handler, name, striking)
+
+
+def in_lightning(module):
+    for name, place in {
+        "training_step": "step",
+        "validation_step": "evaluation",
+        "save_checkpoint": "save",
+        "remove_checkpoint": "saved",
+    }.items():
+        before(module.Strategy, name, place, lambda self: self.lightning_module.global_step)
+
+
+patch.after_import("transformers.trainer", in_transformers)
+for package in "lightning.pytorch", "pytorch_lightning":
+    patch.after_import(f"{package}.strategies.strategy", in_lightning)
