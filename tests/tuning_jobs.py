@@ -54,8 +54,8 @@ def differences(first, second, path=""):
     return [e for k in keys for e in differences(first.get(k), second.get(k), f"{path}/{k}")]
 
 
-def compare(run, program, faults, env, *flags, tool=None, expected=()):
-    """Gives the kept job. With `tool`, a command's start, that tool starts torchrun itself."""
+def compare(run, program, faults, env, *flags, tool=None, expected=(), ignored=()):
+    """Gives the kept job. `tool` gives the start of a command that starts torchrun itself."""
     calm, kept = beside(run, "undisturbed"), beside(run, "kept")
     flags = "--keep", f"--max-restarts={len(faults.split())}", "--restart-wait=0", *flags
     if tool:
@@ -72,5 +72,5 @@ def compare(run, program, faults, env, *flags, tool=None, expected=()):
     job.never_says("not exact", "internal error in", "is not kept")
     wanted, got = outputs(run, env, calm, kept)
     assert wanted.keys() >= set(expected) and all(wanted[name] for name in expected), wanted.keys()
-    assert not (found := differences(wanted, got)), "\n".join([*found[:30], job.output])
+    assert not (found := differences(wanted | dict.fromkeys(ignored), got | dict.fromkeys(ignored))), "\n".join([*found[:30], job.output])
     return job

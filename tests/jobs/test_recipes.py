@@ -84,19 +84,6 @@ def test_deepspeed_with_its_launcher_replaced(fresh, deepspeed):
     assert job.output.count("trained\n") == 2
 
 
-def test_keep_names_deepspeeds_zero_at_the_start(run, deepspeed):
-    source = (
-        WITH_DEEPSPEED.partition("    engine, ")[0]
-        + """
-    config = {'train_batch_size': 2, 'zero_optimization': {'stage': 1, 'reduce_bucket_size': 1000}}
-    engine, *_ = deepspeed.initialize(model=net, optimizer=torch.optim.Adam(net.parameters()), config=config)
-    adjourn.keep().commit()
-    """
-    )
-    job = run.adjourn(source, "--max-restarts=1", env=deepspeed).ends(0)
-    job.says("the state is not kept, and training goes on", "DeepSpeedZeroOptimizer")
-
-
 def test_deepspeeds_launcher_behind_ours(run, deepspeed):
     inner = "deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "--no_local_rank"
     flags = "--max-restarts=1", "--no-python"

@@ -36,6 +36,7 @@ def stateful(thing: Any, with_parameters: bool = False) -> Stateful:
     if isinstance(thing, Stateful):
         return thing
     if isinstance(thing, torch.nn.Module):
+        with_parameters &= any(True for _ in thing.parameters())  # DeepSpeed's model hides its own
         buffers = _Buffers(tensors.unwrapped(thing), with_parameters)
         return Stateful(buffers.get, buffers.set, is_shared=True)
     if isinstance(thing, torch.optim.Optimizer):

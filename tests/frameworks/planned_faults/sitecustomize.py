@@ -62,3 +62,21 @@ def in_lightning(module):
 patch.after_import("transformers.trainer", in_transformers)
 for package in "lightning.pytorch", "pytorch_lightning":
     patch.after_import(f"{package}.strategies.strategy", in_lightning)
+
+
+def let_deepspeed_use_cpus():
+    """Accelerate opens no group for it there, it compiles for minutes, and it refuses fp16."""
+    for module, change in {
+        "accelerate.state": lambda m: setattr(
+            m.PartialState, "_prepare_backend", lambda *_: ("gloo", m.DistributedType.MULTI_CPU)
+        ),
+        "deepspeed.comm.torch": lambda m: setattr(m, "build_shm_op", lambda: None),
+        "deepspeed.accelerator.cpu_accelerator": lambda m: setattr(
+            m.CPU_Accelerator, "is_fp16_supported", lambda _: True
+        ),
+    }.items():
+        patch.after_import(module, change)
+
+
+if os.environ.get("DS_ACCELERATOR") == "cpu":
+    let_deepspeed_use_cpus()

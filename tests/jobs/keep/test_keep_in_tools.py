@@ -13,7 +13,6 @@ SETTINGS = {
     "output_dir": "out",
     "use_cpu": True,
     "bf16": False,
-    "ddp_backend": "gloo",
     "max_steps": 12,
     "per_device_train_batch_size": 2,
     "learning_rate": 0.01,
