@@ -7,21 +7,37 @@ import argparse
 
 import psutil
 from keep_costs import copies, failure, snapshots, step
-from keep_recovery import CONTENDERS, recovery
+from keep_recovery import CONTENDERS, TRAINER_CONTENDERS, recovery, trainer
 
-PARTS = {part.__name__: part for part in (recovery, snapshots, step, copies, failure)}
+PARTS = {part.__name__: part for part in (trainer, recovery, snapshots, step, copies, failure)}
 
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    add("--under", nargs="+", choices=CONTENDERS, help="recovery: only these contenders")
-    add("--rounds", type=int, default=1, help="recovery: kills for each contender, in turns")
-    add("--lost", type=int, default=25, help="recovery: steps from the checkpoint to the kill")
-    add("--tokens", type=int, default=256, help="recovery: in each rank's batch")
-    add("--tiny", action="store_true", help="recovery: a tiny untrained model, for a trial")
-    add("--mmap", action="store_true", help="recovery: all load the checkpoint with mmap=True")
+    add("--under", nargs="+", choices=CONTENDERS | TRAINER_CONTENDERS, help="only these contenders")
+    add(
+        "--rounds",
+        type=int,
+        default=1,
+        help="trainer, recovery: kills for each contender, in turns",
+    )
+    add(
+        "--lost",
+        type=int,
+        default=25,
+        help="trainer, recovery: steps from the checkpoint to the kill",
+    )
+    add("--tokens", type=int, default=256, help="trainer, recovery: in each rank's batch")
+    add(
+        "--tiny", action="store_true", help="trainer, recovery: a tiny untrained model, for a trial"
+    )
+    add(
+        "--mmap",
+        action="store_true",
+        help="trainer, recovery: all load the checkpoint with mmap=True",
+    )
     add("--training", type=int, default=200, help="snapshots: steps of distilgpt2")
     add("--steps", type=int, default=300, help="step: timed steps for each copy of a model")
     add("--megabytes", nargs="+", type=int, default=[100, 1000], help="copies, failure: the state")

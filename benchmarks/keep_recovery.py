@@ -16,7 +16,9 @@ CONTENDERS = {
     "keep": "adjourn, `standby()`, `keep()` and `resume()`",
     "torchft": "torchft",
 }
-PHASES = "Start-up", "Group and DDP", "Checkpoint", "Restore", "Repeated steps", "The step itself"
+TRAINER_CONTENDERS = {"trainer-torchrun": "torchrun", "trainer-keep": "`adjourn run --keep`"}
+PHASES = "Start-up", "Group and DDP", "Checkpoint", "Restore"
+TRAINER_PHASES = "Start-up and group", "Model and Trainer", "DDP and checkpoint", "Restore"
 # Restarts are left after the kill, so new standbys load during the recovery, as in a real job.
 FLAGS = "--standalone", "--local-addr=127.0.0.1", "--max-restarts=3"
 
@@ -25,7 +27,10 @@ def launch(contender, env):
     if contender == "torchft":
         command = [PEERS / "torchrun", *FLAGS, "--nproc-per-node=1", HERE / "keep_torchft.py"]
         return Run([*command, 0], [*command, 1], env=env)
-    launcher = [BIN / "torchrun"] if contender == "torchrun" else ADJOURN
+    launcher = [BIN / "torchrun"] if contender.endswith("torchrun") else ADJOURN
+    if contender in TRAINER_CONTENDERS:
+        flags = [*FLAGS, "--nproc-per-node=2", *["--keep"] * (contender == "trainer-keep")]
+        return Run([*launcher, *flags, HERE / "keep_trainer_job.py"], env=env)
     env = {**env, "BENCH_KEEP": "1" if contender == "keep" else ""}
     return Run([*launcher, *FLAGS, "--nproc-per-node=2", HERE / "keep_job.py"], env=env)
 
@@ -42,7 +47,7 @@ def kill_once(contender, env, fatal):
     """Each phase ends when the slowest rank is through it, so the phases add up to the total."""
     with launch(contender, env) as run:
         run.wait_for("held", 2)
-        if contender in ("adjourn", "keep"):
+        if contender in ("adjourn", "keep", "trainer-keep"):
             wait_for_standbys(run)
         run.wait_until_quiet()
         run.allow_fault(0)
@@ -61,22 +66,25 @@ def kill_once(contender, env, fatal):
         }
 
 
-def report(results):
+def report(results, first_phases):
+    labels, columns = (
+        CONTENDERS | TRAINER_CONTENDERS,
+        (*first_phases, "Repeated steps", "The step itself"),
+    )
     totals = {name: [kill["total"] for kill in kills] for name, kills in results.items()}
-    heading("Under", "Kill to past the step (s)", "torchrun takes", *PHASES, "A healthy step")
+    heading("Under", "Kill to past the step (s)", "torchrun takes", *columns, "A healthy step")
+    peer = next((each for name, each in totals.items() if name.endswith("torchrun")), None)
     for name, kills in results.items():
         median = statistics.median(totals[name])
         total = f"{median:.2f}"
         if len(kills) > 1:
             total += f" ({min(totals[name]):.2f} to {max(totals[name]):.2f})"
-        ratio = (
-            f"{statistics.median(totals['torchrun']) / median:.1f}x" if "torchrun" in totals else ""
-        )
+        ratio = f"{statistics.median(peer) / median:.1f}x" if peer else ""
         phases = zip(*(kill["phases"] for kill in kills), strict=True)
         cells = [f"{statistics.median(values):.2f}" for values in phases]
-        cells[PHASES.index("Repeated steps")] += f" ({max(k['repeated'] for k in kills)} steps)"
+        cells[columns.index("Repeated steps")] += f" ({max(k['repeated'] for k in kills)} steps)"
         step = statistics.median(kill["step"] for kill in kills)
-        row(CONTENDERS[name], total, ratio, *cells, f"{step:.2f}")
+        row(labels[name], total, ratio, *cells, f"{step:.2f}")
 
 
 def check_weights(results):
@@ -89,10 +97,20 @@ def check_weights(results):
     print(f"\nThe final weights are equal on all ranks of: {', '.join(results)}", flush=True)
 
 
+def trainer(options):
+    """The script is one for transformers' Trainer, and has no line for adjourn."""
+    names = [each for each in options.under or () if each in TRAINER_CONTENDERS]
+    compare(options, names or TRAINER_CONTENDERS, TRAINER_PHASES)
+
+
 def recovery(options):
+    usual = [name for name in CONTENDERS if name != "torchft" or PEERS.exists()]
+    compare(options, [each for each in options.under or () if each in CONTENDERS] or usual, PHASES)
+
+
+def compare(options, names, phases):
     if options.lost >= INTERVAL:
         sys.exit(f"--lost must be below {INTERVAL}, the number of steps between checkpoints.")
-    names = options.under or [name for name in CONTENDERS if name != "torchft" or PEERS.exists()]
     results = {name: [] for name in names}
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = Path(folder, "checkpoint.pt")
@@ -117,5 +135,5 @@ def recovery(options):
         for _ in range(options.rounds):  # in turns, since a machine's speed drifts
             for name, kills in results.items():
                 kills.append(kill_once(name, env, fatal=1 + options.lost))
-    report(results)
+    report(results, phases)
     check_weights(results)

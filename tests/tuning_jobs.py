@@ -39,7 +39,9 @@ def beside(run, name):
 
 
 def outputs(run, env, *benches):
-    readers = [run.start(sys.executable, SCRIPTS / "outputs.py", b.folder, env=env) for b in benches]
+    readers = [
+        run.start(sys.executable, SCRIPTS / "outputs.py", b.folder, env=env) for b in benches
+    ]
     for reader in readers:
         reader.ends(0)
     return [json.loads((each.folder / "outputs.json").read_text()) for each in benches]
@@ -72,5 +74,7 @@ def compare(run, program, faults, env, *flags, tool=None, expected=(), ignored=(
     job.never_says("not exact", "internal error in", "is not kept")
     wanted, got = outputs(run, env, calm, kept)
     assert wanted.keys() >= set(expected) and all(wanted[name] for name in expected), wanted.keys()
-    assert not (found := differences(wanted | dict.fromkeys(ignored), got | dict.fromkeys(ignored))), "\n".join([*found[:30], job.output])
+    assert not (
+        found := differences(wanted | dict.fromkeys(ignored), got | dict.fromkeys(ignored))
+    ), "\n".join([*found[:30], job.output])
     return job

@@ -6,7 +6,6 @@ loop where the state was taken, and Lightning goes on from there.
 """
 
 import contextlib
-import copy
 import functools
 import importlib.util
 import operator
@@ -15,12 +14,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from adjourn._keep import adapter, lightning_logs, serialize, wandb_runs
+from adjourn._keep import adapter, lightning_logs, wandb_runs
 from adjourn._keep.adapter import Adapter, Request
+from adjourn._keep.lightning_state import FitState
 from adjourn._keep.loaders import Position
-from adjourn._keep.script import Owner
 from adjourn._keep.stateful import Stateful
-from adjourn._keep.variables import MOST_BYTES
 from adjourn._torch.patch import wrapped
 
 if "lightning" in sys.modules or (
@@ -41,15 +39,13 @@ _NEEDED = (  # of the trainer
     "fit_loop.epoch_loop._results",
     "_logger_connector",
 )
-_LOG_OPTIONS = "fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx"
-_LOG_VALUES = "value", "cumulated_batch_size", "_forward_cache", "has_reset"
 
 lightning_logs.follow()
 wandb_runs.follow()
 
 
 class _Hooks:
-    """Of `Keep`. Under `--keep` they get the base class of whichever package the trainer is from."""
+    """Of `Keep`. Under `--keep` they get the base class from the trainer's own package."""
 
     _request = Request()
     _fit: "_Fit | None" = None
@@ -89,8 +85,9 @@ class Keep(_Hooks, pl.Callback):  # type: ignore[misc]
         self._request = Request(every, folder)
 
 
-def kept(request: Request, own: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def kept(own: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps `Trainer.fit` for `--keep`."""
+    request = Request(is_flag=True)
     if any(isinstance(each, _Hooks) for each in trainer.callbacks):
         return own(trainer, *args, **kwargs)
     if hasattr(getattr(trainer.strategy, "launcher", None), "_start_method"):
@@ -121,40 +118,15 @@ def _obstacle(trainer: Any) -> str:
     return "it uses DeepSpeed under Lightning" if is_deepspeed else ""
 
 
-def _owners(trainer: Any) -> dict[str, Owner]:
-    """The module, its metrics and the callbacks, with whatever they add to a checkpoint."""
-    package, module = _package_of(trainer), trainer.lightning_module
-    lightnings = {*vars(package.LightningModule()), "_hparams", "_hparams_initial"} - {"_modules"}
-    owners = {"module": Owner(vars(module), frozenset(lightnings))}
-    for name, each in module.named_modules(prefix="module"):
-        if any(kind.__module__.startswith("torchmetrics.") for kind in type(each).__mro__):
-            owners[name] = Owner(vars(each))
-    of_process = _Hooks, package.callbacks.ProgressBar, package.callbacks.Timer
-    callbacks = {c.state_key: c for c in trainer.callbacks if not isinstance(c, of_process)}
-    for number, each in enumerate(callbacks.values()):
-        owners[f"{type(each).__name__}{number}"] = Owner(vars(each))
-    # The hook itself may write files or run collectives, so we keep what it reads instead.
-    for name, thing in [("module", module), *callbacks.items()]:
-        hook = type(thing).on_save_checkpoint
-        if hasattr(hook, "__code__") and not hook.__module__.startswith(package.__name__):
-            read, shared = hook.__code__.co_names, hook.__globals__
-            owners[f"{name}'s globals"] = Owner(shared, frozenset(shared.keys() - {*read}))
-            for key in vars(thing).keys() - lightnings & {*read}:
-                if type(inner := getattr(vars(thing)[key], "__dict__", None)) is dict:
-                    owners[f"{name}.{key}"] = Owner(inner)
-    return owners
-
-
 class _Fit:
     def __init__(self, trainer: Any, request: Request) -> None:
         self._trainer, self._request, self._loop = trainer, request, trainer.fit_loop
         self.keeper: Adapter | None = None
         self._position = Position([])
         self._kept: dict[str, Any] = {}  # until the loop is resumed
-        self._metrics: dict[str, Any] = {}  # as they were before this batch
+        self._state = FitState(trainer)
         self._committed: Any = None  # `_work()` at the commit, until the next batch
         self._is_turn = False
-        self._large: set[tuple[str, Any]] = set()  # in the callbacks' `state_dict`
         # The module's hook runs after all callbacks, and often updates an average of the weights.
         own_hook = type(trainer.lightning_module).on_train_batch_end
         self.commits_late = own_hook is not _package_of(trainer).LightningModule.on_train_batch_end
@@ -194,21 +166,16 @@ class _Fit:
         step = min(trainer.global_step, loop.epoch_loop._batches_that_stepped + 1)
         self.keeper = keeper = Adapter(self._request, step, trainer.strategy.root_device)
         self.patches.enter_context(keeper.during_training(trainer))
-        objects = {"model": trainer.strategy.model}
-        objects["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        for name, things in ("optimizer", trainer.optimizers), ("scheduler", schedulers):
-            objects |= {f"{name}{index or ''}": each for index, each in enumerate(things)}
-        precision = trainer.precision_plugin
-        objects["precision"] = Stateful(precision.state_dict, precision.load_state_dict, True)
-        objects["callbacks"] = Stateful(self._get_callbacks, self._set_callbacks, True)
-        for name, get in ("loop", self._get_loop), ("metrics", self._get_metrics):
-            objects[name] = Stateful(get, functools.partial(self._kept.__setitem__, name), True)
-        objects["data"] = Stateful(
-            self._get_data, functools.partial(self._kept.__setitem__, "data"), False
-        )
+        objects = self._state.objects()
+        for name, get, is_shared in (
+            ("loop", self._get_loop, True),
+            ("metrics", self._state.get_metrics, True),
+            ("data", self._get_data, False),
+        ):
+            set_later = functools.partial(self._kept.__setitem__, name)
+            objects[name] = Stateful(get, set_later, is_shared)
         self._global_step = trainer.global_step
-        if keeper.start(objects, _owners(trainer)):
+        if keeper.start(objects, self._state.owners(_package_of(trainer), _Hooks)):
             for each in loop, loop.epoch_loop, loop.epoch_loop.val_loop:
                 each.on_iteration_done()  # forgets that `ckpt_path` was being resumed
             loop.epoch_progress.load_state_dict(self._kept["loop"]["progress"]["epoch_progress"])
@@ -239,7 +206,7 @@ class _Fit:
         assert self.keeper
         if self._kept and not self._resume(fetcher):
             return
-        self._metrics = dict(self._trainer._logger_connector._callback_metrics)
+        self._state.begin_batch()
         if self._committed not in (None, self._work()):  # so that a restart does not repeat it
             self._is_turn = True
             self.keeper.turn()
@@ -267,65 +234,6 @@ class _Fit:
             "is_turn": self._is_turn,
         }
 
-    def _get_callbacks(self) -> dict[str, Any]:
-        """Without large values, such as an average of the weights, which are kept as attributes."""
-        states = {each.state_key: each.state_dict() for each in self._trainer.callbacks}
-        for name, state in states.items():
-            for key in (key for key in state if (name, key) not in self._large):
-                try:
-                    serialize.dumps(state[key], limit=MOST_BYTES)
-                except serialize.TooLarge:
-                    self._large.add((name, key))
-        return {
-            name: {key: each for key, each in state.items() if (name, key) not in self._large}
-            for name, state in states.items()
-        }
-
-    def _set_callbacks(self, states: dict[str, Any]) -> None:
-        for callback in self._trainer.callbacks:
-            if state := states.get(callback.state_key):
-                callback.load_state_dict(callback.state_dict() | copy.deepcopy(state))
-
-    def _get_metrics(self) -> dict[str, Any]:
-        """What `self.log` has gathered, which a callback or a scheduler may monitor."""
-        logged = {
-            key: {
-                "options": {name: getattr(each.meta, name) for name in _LOG_OPTIONS},
-                "reduce_fx": each.meta.reduce_fx.__name__,
-                "rank_zero_only": each.meta.sync.rank_zero_only,
-                "sync_dist": each.meta.sync.should,
-                "metric": not each.is_tensor and each.meta.metric_attribute,
-                "values": {
-                    name: vars(each)[name]
-                    for name in _LOG_VALUES
-                    if name in vars(each) and (each.is_tensor or name != "value")
-                },
-            }
-            for key, each in self._loop.epoch_loop._results.items()
-            if each.meta.sync.group is None and not each.meta.enable_graph
-        }
-        return {"monitored": self._metrics, "logged": logged}
-
-    def _set_metrics(self, state: dict[str, Any]) -> None:
-        trainer, results = self._trainer, self._loop.epoch_loop._results
-        trainer._logger_connector._callback_metrics.update(state["monitored"])
-        for key, each in state["logged"].items():
-            path = each.get("metric") or None
-            results.pop(key, None)
-            results.log(
-                **each["options"],
-                value=trainer.lightning_module.get_submodule(path)
-                if path
-                else each["values"]["value"],
-                metric_attribute=path,
-                reduce_fx=each["reduce_fx"],
-                rank_zero_only=each["rank_zero_only"],
-                sync_dist_fn=trainer.strategy.reduce,
-                batch_size=1,
-            )
-            results[key].meta.sync.should = each["sync_dist"]  # only now, or that was a collective
-            vars(results[key]).update(each["values"])
-
     def _get_data(self) -> dict[str, Any]:
         fetcher, module = self._loop._data_fetcher, self._trainer.datamodule
         return self._position.get() | {
@@ -352,7 +260,7 @@ class _Fit:
         inner._batches_that_stepped = kept["stepped"]
         self._loop._last_train_dl_reload_epoch = kept["reloaded"]
         if "metrics" in self._kept:
-            self._set_metrics(self._kept["metrics"])
+            self._state.set_metrics(self._kept["metrics"])
         if "data" in self._kept:
             self._set_data(self._kept["data"], fetcher)
         else:  # another world size, so the rest of this epoch comes from its start
@@ -368,10 +276,8 @@ class _Fit:
         # What Lightning does for a batch after the commit.
         self._committed, logs = self._work(), trainer._logger_connector
         logs.on_batch_start(None)
-        if (
-            is_due := inner.batch_progress.current.completed
-            < inner.batch_progress.current.processed
-        ):
+        batches = inner.batch_progress.current
+        if is_due := batches.completed < batches.processed:
             for each in trainer.checkpoint_callbacks:
                 each.on_train_batch_end(
                     trainer, trainer.lightning_module, None, None, inner.batch_idx

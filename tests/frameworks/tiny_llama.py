@@ -32,7 +32,10 @@ for name, columns in {
     (TOP / name).mkdir()
     for split, count in ("train", 40), ("test", 8):
         rows = [
-            {each: " " + " ".join(random.choices(WORDS, k=random.randint(3, 9))) for each in columns}
+            {
+                each: " " + " ".join(random.choices(WORDS, k=random.randint(3, 9)))
+                for each in columns
+            }
             for _ in range(count)
         ]
         (TOP / name / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -1,6 +1,6 @@
 """A LightningCLI script that knows nothing of adjourn. PACKAGE names the package to import.
 
-It has metrics, a list of outputs, a frozen backbone, and a value that only its checkpoint hooks keep.
+It has metrics, a list of outputs, a frozen backbone, and a value for its checkpoints alone.
 """
 
 import importlib

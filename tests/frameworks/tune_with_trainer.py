@@ -13,21 +13,24 @@ import transformers
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
-OPTIONS = {
-    "use_cpu": True,
-    "ddp_backend": "gloo",
-    "num_train_epochs": 3,
-    "per_device_train_batch_size": 4,
-    "gradient_accumulation_steps": 2,  # an epoch has 7 batches, and so 4 steps
-    "learning_rate": 0.01,
-    "logging_steps": 2,
-    "eval_strategy": "epoch",
-    "eval_on_start": True,
-    "save_steps": 3,
-    "metric_for_best_model": "loss",
-    "disable_tqdm": True,
-    "report_to": [],
-} | json.loads(sys.argv[1] if sys.argv[1:] else "{}")
+OPTIONS = (
+    {
+        "use_cpu": True,
+        "ddp_backend": "gloo",
+        "num_train_epochs": 3,
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 2,  # an epoch has 7 batches, and so 4 steps
+        "learning_rate": 0.01,
+        "logging_steps": 2,
+        "eval_strategy": "epoch",
+        "eval_on_start": True,
+        "save_steps": 3,
+        "metric_for_best_model": "loss",
+        "disable_tqdm": True,
+        "report_to": [],
+    }
+    | json.loads(sys.argv[1] if sys.argv[1:] else "{}")
+)
 
 
 def collate(rows):

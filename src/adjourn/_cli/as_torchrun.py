@@ -1,4 +1,4 @@
-"""`adjourn as-torchrun`: runs a tool, and has `adjourn run` stand in for the torchrun that it starts.
+"""`adjourn as-torchrun`: runs a tool, with `adjourn run` in place of the torchrun that it starts.
 
 Tools start torchrun as a command, as a module, or by calling it. All three import torch first,
 which calls `take_over` through our entry point. So nothing on the PATH need change.

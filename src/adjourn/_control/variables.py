@@ -80,6 +80,11 @@ class KeepConfig:
     folder: str = ""  # an absolute path
 
 
+def keep_config() -> KeepConfig | None:
+    """None without `--keep`."""
+    return codec.decode(KeepConfig, os.environ.get(KEEP_VARIABLE, ""))
+
+
 @dataclass(frozen=True)
 class Caller:
     """One of the user's frames on a rank's way to `adjourn.standby()`."""

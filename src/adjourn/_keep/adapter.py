@@ -43,9 +43,9 @@ class Request:
 class Elsewhere(Exception):
     """The state that can be restored is not the one that `peek` has shown. Nothing has begun."""
 
-    def __init__(self, note: Note | None) -> None:
+    def __init__(self, place: Any) -> None:
         super().__init__()
-        self.note = note
+        self.place = place
 
 
 def obstacle(world_size: int, request: Request) -> str:
@@ -67,7 +67,7 @@ def decline(reason: str, request: Request) -> None:
     if not request.is_flag:
         raise AdjournError(f"This trainer's state cannot be kept, since {reason}.")
     text = f"--keep: this trainer's state is not kept, since {reason}. Training goes on."
-    if launcher := launcher_client.find():
+    if (launcher := launcher_client.find()) and launcher.is_accepted():
         launcher.send(TrainerFound(is_declined=True))
         launcher.send(Notice(text, once=True))
     else:
@@ -79,8 +79,8 @@ class Adapter:
 
     def __init__(self, request: Request, step: int, device: Any) -> None:
         """`step` is that of the script's own checkpoint."""
-        path = checked_options(request.every, request.folder)
-        self._options, self._request = Options({}, {}, step, request.every, path), request
+        every, path = checked_options(request.every, request.folder)
+        self._options, self._request = Options({}, {}, step, every, path), request
         trackers.adopt(path)
         self._job, self._caller = RankContext(), Script()
         if request.is_flag and self._job.launcher and not self._job.launcher.runs_script:
@@ -88,6 +88,8 @@ class Adapter:
         self._gather = functools.partial(context.gather, device=device)
         self._training: Training | None = None
         self._state: ActiveState | None = None
+        self._extract: Callable[[Note | None], Any] | None = None  # from `peek`
+        self._expected: Any = None  # true once a kept state is in use
         self.rows = trackers.Rows(step)
         self.say = self._job.say_once
         self.is_stopping = self._job.is_stopping
@@ -110,10 +112,11 @@ class Adapter:
             if self._state:
                 trackers.copy_to(self._options.folder)
 
-    def peek(self, settings: object, part: str, extract: Callable[[Any], Any]) -> Any:
+    def peek(self, settings: object, extract: Callable[[Note | None], Any]) -> Any:
         """A collective, for a framework that must know its place before it has built the model.
 
-        Gives what `extract` makes of that part of the kept state, as JSON, or else None.
+        Gives the JSON value that `extract` makes of the kept state's note, or None without one.
+        `start` raises `Elsewhere` if the state that it can restore gives another value.
         """
         job = self._job
         self._training = own = active.begin_training(
@@ -125,40 +128,44 @@ class Adapter:
         found, answer = restore.likely_note(inventory, job.size, self._options.step), None
         if found and job.rank == (0 if found.leader == FOLDER else found.leader):
             with contextlib.suppress(Refused, OSError, KeyError):  # the restore will say why
-                answer = extract(serialize.loads(_read(found, own)[part], on_cpu=True))
-        return next(filter(None, self._gather(answer)), None)
+                answer = extract(_read(found, own))
+        self._expected = next(filter(None, self._gather(answer)), None)
 
-    def start(
-        self,
-        objects: dict[str, Any],
-        owners: dict[str, Owner],
-        is_expected: Callable[[Note | None], bool] = lambda note: True,
-    ) -> bool:
-        """A collective. Gives whether a state was restored. It may raise `Elsewhere`."""
+        self._extract = extract
+        return self._expected
 
-        def check(note: Note | None) -> None:
-            if not is_expected(note):
-                raise Elsewhere(note)
+    def _check(self, note: Note | None) -> None:
+        expected = self._expected
+        self._expected = self._extract(note) if self._extract else note is not None
+        if self._extract and self._expected != expected:
+            raise Elsewhere(self._expected)
 
+    def start(self, objects: dict[str, Any], owners: dict[str, Owner]) -> bool:
+        """A collective. Gives whether a state was restored."""
         objects = {name: each for name, each in objects.items() if each is not None}
         objects[_ROWS] = Stateful(self.rows.get, self.rows.set, is_shared=True)
         self._caller.owners = owners
-        options = replace(self._options, objects=objects, check_note=check)
+        options = replace(self._options, objects=objects, check_note=self._check)
         try:
             self._state = state = ActiveState(options, self._caller, self._training)
         except Exception as error:
             is_meant = isinstance(error, Elsewhere | AdjournError) or is_from_signal_handler(error)
-            # A loop that was put at a kept place must not go on without the state.
-            if is_meant or not (self._request.is_flag and is_expected(None)):
+            # A state that was kept may be partly loaded, and the loop at its place.
+            if is_meant or self._expected or not self._request.is_flag:
                 raise
             self._job.raise_if_failed()
-            decline(f"of an {threads.describe('keep()', error)}", self._request)
+            self.give_up(f"of an {threads.describe('keep()', error)}")
             return False
-        trackers.copy_to(self._options.folder)
+        trackers.copy_to(options.folder)
         assert state.started
-        self.rows.is_muted = bool(state.started.arrive)
-        self.rows.step = state.step
+        self.rows.step, self.rows.is_muted = state.step, bool(state.started.arrive)
         return bool(state.started.arrive)
+
+    def give_up(self, reason: str) -> None:
+        """Before the first commit."""
+        if self._state:
+            self._state.close()
+        decline(reason, self._request)
 
     def arrive(self) -> None:
         """The loop is at the kept place. This sets the state again, over what its hooks did."""

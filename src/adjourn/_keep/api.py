@@ -85,7 +85,7 @@ def keep(
 
     if type(step) is not int or step < 0:
         raise ValueError(f"step= takes the number of steps done so far, not {step!r}")
-    path = checked_options(every, folder)
+    every, path = checked_options(every, folder)
     values = {}
     for name, each in list(objects.items()):
         has_state = hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
@@ -103,8 +103,14 @@ def keep(
     return State(ActiveState(Options(objects, values, step, every, path), Script()), values)
 
 
-def checked_options(every: int | None, folder: str | os.PathLike[str] | None) -> str:
-    """Gives the folder's absolute path, which is empty if there is none."""
+def checked_options(
+    every: int | None, folder: str | os.PathLike[str] | None
+) -> tuple[int | None, str]:
+    """With `--keep-every` and `--keep-folder` for defaults. The folder is absolute, or empty."""
+    from adjourn._control import variables
+
     if every is not None and (type(every) is not int or every < 1):
         raise ValueError(f"every= takes a number of steps of at least 1, not {every!r}")
-    return "" if folder is None else os.path.abspath(os.path.expanduser(folder))
+    flags = variables.keep_config() or variables.KeepConfig()
+    path = flags.folder if folder is None else os.path.abspath(os.path.expanduser(folder))
+    return every or flags.every, path

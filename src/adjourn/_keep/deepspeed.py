@@ -6,7 +6,7 @@ in a rank, and imports nothing of DeepSpeed's.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -109,7 +109,8 @@ class Masters(torch.optim.Optimizer):  # type: ignore[misc]
 
     def __init__(self, engine: Any) -> None:
         wrapper = engine.optimizer
-        self._get_real = lambda: wrapper.optimizer  # an attribute would be taken for the inner one
+        # An attribute that held it would be taken for the inner optimizer of a wrapper.
+        self._get_real: Callable[[], Any] = lambda: wrapper.optimizer
         masters = [each for group in wrapper.optimizer.param_groups for each in group["params"]]
         if _is_stage_3(wrapper):
             masters = list(wrapper.fp32_partitioned_groups_flat)

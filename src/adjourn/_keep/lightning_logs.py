@@ -25,7 +25,10 @@ def follow() -> None:
 
 
 def _wrap(module: Any) -> None:
-    wrappers = {"_get_next_version": _same_version, "_check_log_dir_exists": _same_file}
+    wrappers: dict[str, Callable[..., Any]] = {
+        "_get_next_version": _same_version,
+        "_check_log_dir_exists": _same_file,
+    }
     for kind in [*vars(module).values()]:
         if isinstance(kind, type) and kind.__module__ == module.__name__:
             for name in wrappers.keys() & vars(kind).keys():

@@ -334,7 +334,7 @@ class Restore:
     small: RankState
     peers: KeepGroup
     open_sources: Callable[[Candidate], Sources]
-    loads_again: Callable[[Note], bool]  # once the script is back at the place of that note
+    is_followed: bool  # or else an adapter finds the way back
     is_last_try: bool  # no restart is left after this attempt
     refusals: list[str] = field(default_factory=list)
     _has_overwritten: bool = False
@@ -407,7 +407,7 @@ class Restore:
     def _load(self, sources: Sources, inventory: Inventory) -> Restored:
         note, inexact = self._on_all_ranks(lambda: self._check(sources))
         self._has_overwritten = True
-        is_last_load = not self.loads_again(note)
+        is_last_load = self.is_followed and LOOPS not in note
         first, every = next(sources.copies()), sources.copies
         self._on_all_ranks(lambda: self.tensors.load(first, every, adds_groups=is_last_load))()
         return Restored(sources, self.tensors, note, inexact, self._check_of(sources, inventory))

@@ -210,14 +210,7 @@ def start(
         sources = functools.partial(
             Sources, memory=memory, peers=peers, directory=directory, is_moot=job.has_failed
         )
-        restoring = restore.Restore(
-            model,
-            small,
-            peers,
-            sources,
-            lambda note: not follower or LOOPS in note,
-            job.is_last_try,
-        )
+        restoring = restore.Restore(model, small, peers, sources, bool(follower), job.is_last_try)
         restored = None if unrestorable else restoring.run(inventory, options.step, directory)
         if restored:
             on_error.callback(restored.close)

@@ -23,7 +23,6 @@ from adjourn._os import files, threads
 _IN_FOLDER = "adjourn-trackers.json"
 _FOLDER_SECONDS = 5.0
 
-folder_of_flag = ""  # `--keep-folder`, which is known before any trainer is
 _uses: collections.Counter[str] = collections.Counter()
 
 
@@ -37,7 +36,8 @@ def path_for(name: str) -> str:
 def _record() -> dict[str, Any]:
     with contextlib.suppress(OSError):  # this is the first attempt
         return dict(json.loads(Path(path_for("trackers")).read_bytes()))
-    return _in_folder(folder_of_flag)
+    flags = variables.keep_config()  # whose folder is known before any trainer is
+    return _in_folder(flags.folder if flags else "")
 
 
 def recall(key: str) -> Any:

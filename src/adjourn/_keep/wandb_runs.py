@@ -9,6 +9,7 @@ import functools
 import json
 import os
 import struct
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ _JOURNAL_BYTES = 1 << 20  # of each of its two files
 _BLOCK_BYTES, _HEADER = 1 << 15, struct.Struct("<IHB")
 _WHOLE, _FIRST, _LAST = 1, 2, 4
 
+_next_steps: dict[tuple[int, str], int] = {}  # by the process and the run that it has begun
+
 
 @functools.cache
 def follow() -> None:
@@ -29,53 +32,64 @@ def follow() -> None:
 
 
 def _wrap(wandb: Any) -> None:
-    if hasattr(wandb, "init") and hasattr(wandb, "Run"):  # not so for a folder of runs
+    if runs := sys.modules.get("wandb.sdk.wandb_run"):  # not so for a folder of runs
         patch.wrap(wandb, "init", _init)
-        patch.wrap(wandb.Run, "log", _log)
+        patch.wrap(runs.Run, "log", _log)
 
 
 def _init(init: Callable[..., Any], *args: Any, **options: Any) -> Any:
     key = trackers.key_of_call("wandb")
     before = trackers.recall(key) or {"id": None, "files": []}
     chosen = options.get("id") or os.environ.get("WANDB_RUN_ID") or before["id"]
-    is_same = before["id"] and chosen == before["id"] and not options.get("resume_from")
-    if is_same := is_same and not options.get("fork_from") and len(args) <= 3:
+    is_scripts_choice = args[3:] or options.get("resume_from") or options.get("fork_from")
+    if is_same := chosen and chosen == before["id"] and not is_scripts_choice:
         options |= {"id": chosen, "resume": "allow"}
     run = init(*args, **options)
     if not run.disabled:
         earlier = before["files"] if is_same else []
         trackers.remember(key, {"id": run.id, "files": [*earlier, run.settings.sync_file]})
-        if is_same:
+        if _journal(run) and run.settings.mode != "shared":  # in that mode rows have no steps
+            _next_steps.setdefault((os.getpid(), run.id), run.starting_step)
+        if is_same and run.settings.mode != "shared":
             _catch_up(run, earlier)
     return run
 
 
-def _log(log: Callable[..., Any], run: Any, data: Any, *args: Any, **options: Any) -> Any:
-    if path := not run.disabled and trackers.path_for(f"wandb-{run.id}"):
-        step = (args[0] if args else options.get("step")) or run.step
-        result = log(run, data, *args, **options)
-        plain = {k: v for k, v in data.items() if isinstance(v, int | float | str)}
+def _log(
+    log: Callable[..., Any], run: Any, data: Any, step: Any = None, commit: Any = None, **more: Any
+) -> Any:
+    result = log(run, data, step=step, commit=commit, **more)
+    # We count the steps ourselves, since `run.step` waits for that other process.
+    if (own := _next_steps.get(key := (os.getpid(), run.id))) is None:
+        return result
+    if (at := own if step is None else int(step)) >= own:  # an earlier step is dropped
+        _next_steps[key] = at + bool(commit or (step is None and commit is None))
+        plain = {name: each for name, each in data.items() if isinstance(each, int | float | str)}
+        path = _journal(run)
         with contextlib.suppress(OSError):  # a kill may then lose this row, as under torchrun
             if os.path.exists(path) and os.path.getsize(path) > _JOURNAL_BYTES:
                 os.replace(path, f"{path}.old")
-            files.append_line(path, json.dumps([int(step), plain]))
-        return result
-    return log(run, data, *args, **options)
+            files.append_line(path, json.dumps([at, plain]))
+    return result
+
+
+def _journal(run: Any) -> str:
+    return trackers.path_for(f"wandb-{run.id}")
 
 
 def _catch_up(run: Any, earlier: list[str]) -> None:
     """A server tells a resumed run its next step. An offline run would begin at zero again."""
-    first = run.step
+    first = own = _next_steps.get((os.getpid(), run.id), run.starting_step)
     if run.offline:
-        first = max((step + 1 for path in earlier for step in _steps_in(path)), default=0)
-    journal, rows = trackers.path_for(f"wandb-{run.id}"), dict[int, Any]()
+        first = max([first, *(step + 1 for path in earlier for step in _steps_in(path))])
+    journal, rows = _journal(run), dict[int, Any]()
     for path in filter(os.path.exists, [f"{journal}.old", journal] if journal else []):
         for step, row in map(json.loads, Path(path).read_text().split("\n")[:-1]):
             if step >= first:
                 rows.setdefault(step, {}).update(row)
     for step in sorted(rows):
         run.log(rows[step], step=step, commit=True)
-    if not rows and first > run.step:
+    if not rows and first > own:
         run.log({}, step=first, commit=False)
 
 

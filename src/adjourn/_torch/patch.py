@@ -57,7 +57,7 @@ def original(name: str) -> Callable[..., Any]:
 
 def prepare() -> None:
     """Route init and destroy through us. If torch is not imported yet, that is put off."""
-    if _originals:
+    if _originals or _route in _finder.changes.get(_C10D, ()):
         return
     if _C10D not in sys.modules:
         return after_import(_C10D, _route)
@@ -93,33 +93,40 @@ def after_import(name: str, change: Callable[[Any], object]) -> None:
     """Calls `change` with that module, now or as soon as it is imported."""
     if name in sys.modules:
         change(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _OnImport(name, change))
+        return
+    _finder.changes.setdefault(name, []).append(change)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
 
 
 class _OnImport(importlib.abc.MetaPathFinder):
-    """It stays until the import, since a library may only ask whether the module is installed."""
+    """It waits for the import itself, since a library may only ask whether a module is there."""
 
-    def __init__(self, name: str, change: Callable[[Any], object]) -> None:
-        self._name, self._change, self._is_asking = name, change, False
+    def __init__(self) -> None:
+        self.changes: dict[str, list[Callable[[Any], object]]] = {}
+        self._asked: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name or self._is_asking:
+        if name not in self.changes or name in self._asked:
             return None
-        self._is_asking = True
+        self._asked.add(name)
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._is_asking = False
+            self._asked.remove(name)
         loader: Any = spec and spec.loader
         if loader is not None:
             execute = loader.exec_module
 
             def execute_and_change(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == name and self in sys.meta_path:
+                for change in self.changes.pop(module.__name__, ()):
+                    change(module)
+                if not self.changes and self in sys.meta_path:
                     sys.meta_path.remove(self)
-                    self._change(module)
 
             loader.exec_module = execute_and_change
         return spec
+
+
+_finder = _OnImport()

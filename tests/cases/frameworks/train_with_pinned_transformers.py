@@ -28,7 +28,7 @@ def make(*callbacks):
     transformers.set_seed(0)
     config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=1, n_head=2)
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(1, 50, (80, 8))]
-    quiet = dict(save_strategy="no", report_to=[], disable_tqdm=True)
+    quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
     args = transformers.TrainingArguments("out", use_cpu=True, ddp_backend="gloo", max_steps=12, **quiet)
     return transformers.Trainer(transformers.GPT2LMHeadModel(config), args, train_dataset=rows, callbacks=list(callbacks))
 

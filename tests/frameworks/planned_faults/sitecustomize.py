@@ -11,7 +11,10 @@ from adjourn._torch import patch
 
 
 def strike(place, step):
-    attempt, rank = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)), os.environ.get("RANK", "0")
+    attempt, rank = (
+        int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
+        os.environ.get("RANK", "0"),
+    )
     if (place, rank) == ("step", "0"):
         with open("steps-begun", "a") as file:
             print(step, file=file)

@@ -18,8 +18,14 @@ TRACKED = {"report_to": ["tensorboard", "wandb"]}
         ("oldest trackers", TRACKED, "0:save:3 0:epoch:4 1:step:5 0:evaluation:12"),
         extra("", {"bf16": True}, "1:step:1 0:log:4 1:evaluated:4 0:save:12 0:log:12"),
         extra("", {"gradient_accumulation_steps": 7}, "1:step:1 0:epoch:2 0:step:2"),
-        extra("", {"dataloader_num_workers": 1, "save_strategy": "epoch", "load_best_model_at_end": True}, "1:step:2 0:save:4 0:step:9"),
-        extra("oldest", {"max_steps": 10, "ignore_data_skip": True}, "1:step:2 1:update:3 0:save:10"),
+        extra(
+            "",
+            {"dataloader_num_workers": 1, "save_strategy": "epoch", "load_best_model_at_end": True},
+            "1:step:2 0:save:4 0:step:9",
+        ),
+        extra(
+            "oldest", {"max_steps": 10, "ignore_data_skip": True}, "1:step:2 1:update:3 0:save:10"
+        ),
     ],
 )
 def test_a_trainer_leaves_what_an_undisturbed_one_does(run, packages, options, faults):
@@ -41,13 +47,19 @@ def loggers(package):
 @pytest.mark.parametrize(
     ("packages", "package", "faults"),
     [
-        ("trackers", "lightning.pytorch", "0:step:2 0:saved:6 1:step:7:raise 0:evaluation:8 0:step:12"),
+        (
+            "trackers",
+            "lightning.pytorch",
+            "0:step:2 0:saved:6 1:step:7:raise 0:evaluation:8 0:step:12",
+        ),
         ("oldest trackers", "pytorch_lightning", "0:save:4 1:step:5 0:evaluation:16"),
         extra("trackers", "pytorch_lightning", "0:step:4 0:save:9 0:save:12 1:step:13"),
         extra("oldest trackers", "lightning.pytorch", "0:step:4 0:saved:6 1:evaluation:8"),
     ],
 )
-def test_lightnings_command_line_leaves_what_an_undisturbed_one_does(run, packages, package, faults):
+def test_lightnings_command_line_leaves_what_an_undisturbed_one_does(
+    run, packages, package, faults
+):
     expected = "final.pt", "lightning_logs/version_0/metrics.csv", "tensorboard 0", "wandb 0"
     env = environment(*packages.split(), PACKAGE=package)
     compare(run, [LIGHTNING, "fit", loggers(package)], faults, env, expected=expected)
@@ -81,12 +93,22 @@ def take_seen(run):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "accumulation", "packages"),
-    [([2, 3, 3], 1, []), extra([2, 3, 1], 2, []), extra([3, 2, 2], 3, ["oldest"]), extra([1, 2, 3], 1, [])],
+    [
+        ([2, 3, 3], 1, []),
+        extra([2, 3, 1], 2, []),
+        extra([3, 2, 2], 3, ["oldest"]),
+        extra([1, 2, 3], 1, []),
+    ],
     ids=str,
 )
-def test_at_another_world_size_each_sample_comes_once_in_an_epoch(run, sizes, accumulation, packages):
+def test_at_another_world_size_each_sample_comes_once_in_an_epoch(
+    run, sizes, accumulation, packages
+):
     """Each job but the last is stopped inside the first epoch, and the next resumes its folder."""
-    script = run.write(SMALL + f"\n    make(num_train_epochs=2, gradient_accumulation_steps={accumulation}).train()")
+    script = run.write(
+        SMALL
+        + f"\n    make(num_train_epochs=2, gradient_accumulation_steps={accumulation}).train()"
+    )
     seen, stops = [], [1, 2] if accumulation > 1 else [5, 7]
     for ranks, stop in zip(sizes, [*stops, None], strict=True):
         env = environment(*packages, FAULTS=f"0:step:{stop}:raise")
@@ -112,7 +134,9 @@ def test_the_flag_leaves_alone_what_it_cannot_keep_and_holds_no_finished_trainer
     make(max_steps=2).train()
     """
     job = run.adjourn(SMALL + source, "--keep", "--max-restarts=1").ends(0)
-    job.says("is freed: True", "since auto_find_batch_size is set").never_says("has found no Trainer")
+    job.says("is freed: True", "since auto_find_batch_size is set").never_says(
+        "has found no Trainer"
+    )
     assert job.output.count("adjourn does not know transformers 9.0.0") == 1, job.output
 
 

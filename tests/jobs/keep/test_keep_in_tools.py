@@ -34,13 +34,20 @@ def tiny_llama(run, env, python=sys.executable):
 @pytest.mark.parametrize(
     ("command", "more", "weights"),
     [
-        ("sft", {"use_peft": True, "lora_dropout": 0.1, "lora_target_modules": ["q_proj"]}, "adapter_model"),
+        (
+            "sft",
+            {"use_peft": True, "lora_dropout": 0.1, "lora_target_modules": ["q_proj"]},
+            "adapter_model",
+        ),
         extra("dpo", {}, "model"),
     ],
 )
 def test_trls_command_line(run, command, more, weights):
     env = tiny_llama(run, environment("trl"))
-    more = more | {"model_name_or_path": f"{run.folder}/model", "dataset_name": f"{run.folder}/{command}"}
+    more = more | {
+        "model_name_or_path": f"{run.folder}/model",
+        "dataset_name": f"{run.folder}/{command}",
+    }
     (config := run.folder / "config.yaml").write_text(json.dumps(SETTINGS | more))
 
     def trl():
@@ -48,8 +55,18 @@ def test_trls_command_line(run, command, more, weights):
         return sys.executable, BIN.parent / "trl" / "bin" / "trl", command, *ranks
 
     expected = f"out/{weights}.safetensors", "out/checkpoint-8/trainer_state.json"
-    job = compare(run, ["--config", config], FAULTS, env, "--start-method=forkserver", tool=trl, expected=expected)
-    job.says("rank 1 (host", "resuming at step 3 from memory; no step is lost", "resuming at step 8")
+    job = compare(
+        run,
+        ["--config", config],
+        FAULTS,
+        env,
+        "--start-method=forkserver",
+        tool=trl,
+        expected=expected,
+    )
+    job.says(
+        "rank 1 (host", "resuming at step 3 from memory; no step is lost", "resuming at step 8"
+    )
 
 
 GRPO = """
@@ -78,8 +95,18 @@ def test_llama_factory(run, faults):
         pytest.skip("needs LLaMA-Factory, which `make test-tools` installs")
     env = environment(FORCE_TORCHRUN="1", NPROC_PER_NODE="2")
     env = tiny_llama(run, env | {"PATH": f"{own}:{env['PATH']}"}, own / "python")
-    more = {"model_name_or_path": f"{run.folder}/model", "dataset_dir": str(run.folder), "dataset": "alpaca"}
-    more |= {"stage": "sft", "do_train": True, "finetuning_type": "lora", "template": "empty", "val_size": 0.2}
+    more = {
+        "model_name_or_path": f"{run.folder}/model",
+        "dataset_dir": str(run.folder),
+        "dataset": "alpaca",
+    }
+    more |= {
+        "stage": "sft",
+        "do_train": True,
+        "finetuning_type": "lora",
+        "template": "empty",
+        "val_size": 0.2,
+    }
     (config := run.folder / "config.yaml").write_text(json.dumps(SETTINGS | more))
     tool, expected = (own / "llamafactory-cli", "train"), ["out/adapter_model.safetensors"]
     compare(run, [config], faults, env, tool=lambda: tool, expected=expected)
@@ -92,8 +119,19 @@ FAILS_ONCE = """
         raise ValueError("the first cause")
     dist.barrier()
 """
-THEIRS = ["--standalone", "--nproc_per_node=2", "--max_restarts", "0", "--role=tuner", "train.py", "--role", "x"]
-CALLS = "import sys, torch.distributed.run as torchrun; torchrun.run(torchrun.parse_args(sys.argv[1:]))"
+THEIRS = [
+    "--standalone",
+    "--nproc_per_node=2",
+    "--max_restarts",
+    "0",
+    "--role=tuner",
+    "train.py",
+    "--role",
+    "x",
+]
+CALLS = (
+    "import sys, torch.distributed.run as torchrun; torchrun.run(torchrun.parse_args(sys.argv[1:]))"
+)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +147,12 @@ def test_adjourn_run_stands_in_for_a_tools_torchrun(run, tool):
     run.write(FAILS_ONCE)
     flags = "--max-restarts=1", "--start-method=forkserver"
     job = run.command("as-torchrun", *flags, *tool, *THEIRS, env=environment()).ends(0)
-    job.says("rank 1 (host", "ValueError: the first cause", "restarting (1 of 1)", "has --role x and tuner")
+    job.says(
+        "rank 1 (host",
+        "ValueError: the first cause",
+        "restarting (1 of 1)",
+        "has --role x and tuner",
+    )
 
 
 @pytest.mark.slow

@@ -1,10 +1,11 @@
 """`keep()` under Lightning, the Trainer of transformers, and Accelerate."""
 
 import importlib.util
+import shutil
 import sys
 
 import pytest
-from harness import ROOT, SECONDS
+from harness import ROOT, SECONDS, TESTS
 
 PACKAGES = {"lightning": "lightning", "trainer": "transformers", "accelerate": "accelerate"}
 
@@ -173,12 +174,25 @@ def test_a_ready_standby_resumes_from_memory(fresh, package):
     job.never_says("not exact")
 
 
-def test_a_trainer_of_another_version_is_refused(run):
-    source = """
-        import adjourn.transformers
-        class Trainer:
-            def _prepare_for_training(self): ...
-            def _run_epoch(self, model, epoch): ...
-        adjourn.transformers.train(Trainer())
-    """
-    run.python(source).ends(1).says("whose _run_epoch() is missing or has other arguments")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["transformers", "lightning"])
+def test_a_folder_of_format_1_opens(run, name):
+    """Each sample was left by the script above, when it failed at step 4."""
+    require(name)
+    shutil.copytree(TESTS / "formats" / f"kept-folder-1-{name}", run.folder / "kept")
+    fit = FITS[name].replace("PACKAGE", "lightning.pytorch")
+    script = run.write(COMMON + fit + ENDING.replace("torch.equal", "torch.allclose"))
+    run.start(sys.executable, script, env={"FAILS_AT": "-1"}).ends(0).says("resuming at step 4 ")
+
+
+@pytest.mark.slow
+def test_train_refuses_another_version_of_transformers(run):
+    """A stand-in has the package's name, since the real one takes seconds to import."""
+    version = "4.56.2"
+    run.write(
+        f"__version__ = {version!r}\nclass Trainer:\n  args = None\n  def train(self): ...",
+        "transformers.py",
+        "",
+    )
+    source = "import adjourn.transformers, transformers; adjourn.transformers.train(transformers.Trainer())"
+    run.python(source).ends(1).says(f"adjourn does not know transformers {version}")

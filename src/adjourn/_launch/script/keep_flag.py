@@ -4,33 +4,30 @@ The adapters are imported only once a training begins, so that a job without one
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
 from adjourn._control import variables
-from adjourn._control.variables import KeepConfig
-from adjourn._model import codec
 from adjourn._torch import patch
 
 
 @functools.cache
 def install() -> None:
-    if (config := codec.decode(KeepConfig, os.environ.get(variables.KEEP_VARIABLE, ""))) is None:
+    if variables.keep_config() is None:
         return
-    from adjourn._keep import lightning_logs, trackers, wandb_runs
+    from adjourn._keep import lightning_logs, wandb_runs
 
     def train(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         from adjourn import transformers
+        from adjourn._keep.adapter import Request
 
-        return transformers.kept(_request(config), own, *args, **kwargs)
+        return transformers.kept(Request(is_flag=True), own, *args, **kwargs)
 
     def fit(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         from adjourn import lightning
 
-        return lightning.kept(_request(config), own, *args, **kwargs)
+        return lightning.kept(own, *args, **kwargs)
 
-    trackers.folder_of_flag = config.folder
     wandb_runs.follow()
     lightning_logs.follow()
     for module, method in variables.TRAINERS.items():
@@ -41,9 +38,3 @@ def install() -> None:
 def _wrap(module: Any, method: str, around: Callable[..., Any]) -> None:
     if hasattr(getattr(module, "Trainer", None), method):  # or the launcher will say so
         patch.wrap(module.Trainer, method, around)
-
-
-def _request(config: KeepConfig) -> Any:
-    from adjourn._keep.adapter import Request
-
-    return Request(config.every, config.folder or None, is_flag=True)
