@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # Pip would take a minute to compile every file. Python caches the few that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-frameworks test-versions lint bench bench-keep chaos differential
+.PHONY: demo test test-slow test-all test-frameworks test-tools test-versions lint bench bench-keep chaos differential
 .PHONY: room-for-nccl simgpu test-nccl test-gpu bench-gpu chaos-nccl chaos-keep chaos-loops chaos-stragglers
 
 $(VENV)/installed: pyproject.toml
@@ -32,6 +32,19 @@ test-all: $(VENV)/installed $(APART)
 
 test-frameworks: $(VENV)/installed $(VENV)/deepspeed
 	$(BIN)/pytest -n 2 -m "" tests/jobs/test_frameworks.py tests/jobs/test_recipes.py
+
+test-tools: $(VENV)/installed $(VENV)/trl .venv-llamafactory/installed
+	$(BIN)/pytest -n 2 -m "" tests/jobs/keep/test_keep_in_tools.py
+
+# LLaMA-Factory imports torchaudio, of which torch's CPU build has no match. Text needs none of it.
+.venv-llamafactory/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile "$(TORCH)"
+	$(@D)/bin/pip install --quiet --no-compile --editable . "accelerate<=1.11.0" "av<=16" "datasets<=4.0.0" \
+	peft==0.18.1 transformers==5.6.0 trl==0.24.0 "tyro<0.9" einops fastapi fire matplotlib omegaconf pillow \
+	protobuf scipy sentencepiece sse-starlette tiktoken torchdata uvicorn
+	$(@D)/bin/pip install --quiet --no-compile --no-deps llamafactory==0.9.5
+	touch "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/torchaudio.py" $@
 
 # These have folders of their own, since other frameworks import them wherever they find them.
 $(VENV)/deepspeed: | $(VENV)/installed

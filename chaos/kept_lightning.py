@@ -78,14 +78,14 @@ class BeforeKeep(lightning.Callback):
 class Faults(lightning.Callback):
     """Logs a step once Lightning has left its batch, by when it is committed."""
 
-    last, logged = STEPS, None
+    logged = None  # by this process. On the instance, it would be kept.
 
     def on_train_start(self, trainer, module):
         loop = trainer.fit_loop.epoch_loop
         advance_end = loop.on_advance_end
 
         def on_advance_end(fetcher):
-            if STEPS is None and self.logged is not None and trainer.global_step > self.logged:
+            if STEPS is None and Faults.logged is not None and trainer.global_step > Faults.logged:
                 kept_faults.committed(trainer.global_step)
             self.note(trainer)
             advance_end(fetcher)
@@ -96,9 +96,9 @@ class Faults(lightning.Callback):
         self.note(trainer)
 
     def note(self, trainer):
-        if STEPS is None and self.logged is None:
+        if STEPS is None and Faults.logged is None:
             trainer.fit_loop.epoch_loop.max_steps = kept_faults.resumed(trainer.global_step)
-        self.logged = trainer.global_step
+        Faults.logged = trainer.global_step
 
 
 def raise_where_it_is_seen(number, frame, seeded=kept_faults._raise):

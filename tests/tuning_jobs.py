@@ -56,7 +56,7 @@ def differences(first, second, path=""):
     return [e for k in keys for e in differences(first.get(k), second.get(k), f"{path}/{k}")]
 
 
-def compare(run, program, faults, env, *flags, tool=None, expected=(), ignored=()):
+def compare(run, program, faults, env, *flags, tool=None, expected=()):
     """Gives the kept job. `tool` gives the start of a command that starts torchrun itself."""
     calm, kept = beside(run, "undisturbed"), beside(run, "kept")
     flags = "--keep", f"--max-restarts={len(faults.split())}", "--restart-wait=0", *flags
@@ -71,10 +71,9 @@ def compare(run, program, faults, env, *flags, tool=None, expected=(), ignored=(
         job = kept.launch(*flags, *program, env=env | {"FAULTS": faults})
     reference.ends(0, 2 * SECONDS)
     job.ends(0, 3 * SECONDS).says(f"restarting ({len(faults.split())} of")
-    job.never_says("not exact", "internal error in", "is not kept")
+    job.never_says("not exact", "internal error in", "is not kept", "is refused")
     wanted, got = outputs(run, env, calm, kept)
     assert wanted.keys() >= set(expected) and all(wanted[name] for name in expected), wanted.keys()
-    assert not (
-        found := differences(wanted | dict.fromkeys(ignored), got | dict.fromkeys(ignored))
-    ), "\n".join([*found[:30], job.output])
+    found = differences(wanted, got)
+    assert not found, "\n".join([*found[:30], job.output])
     return job

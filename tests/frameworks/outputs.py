@@ -55,13 +55,19 @@ def wandb_rows(path):
                     yield {i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in items}
 
 
+def own_rows(path):
+    """The script writes these itself, and so twice if a restart repeats a log."""
+    rows = (plain(json.loads(line)) for line in path.read_text().splitlines())
+    return list({str(row): row for row in rows}.values())
+
+
 READERS = {
     "**/*.safetensors": load_file,
     "**/*.pt": lambda path: torch.load(path, weights_only=False),
     "**/rng_state*.pth": lambda path: torch.load(path, weights_only=False),
     "**/*.ckpt": lambda path: torch.load(path, weights_only=False),
     "**/trainer_state.json": lambda path: json.loads(path.read_text()),
-    "**/rows.jsonl": lambda path: list(map(json.loads, path.read_text().splitlines())),
+    "**/rows.jsonl": own_rows,
     "**/metrics.csv": lambda path: list(csv.DictReader(path.read_text().splitlines())),
 }
 found = {

@@ -55,7 +55,7 @@ class Tuned(pl.LightningModule):
 
 
 callbacks = [
-    pl.callbacks.BackboneFinetuning(1),
+    pl.callbacks.BackboneFinetuning(3),  # DDP does not reduce it, so the ranks then differ
     pl.callbacks.LearningRateMonitor(),
     pl.callbacks.ModelCheckpoint(monitor="held_out", save_top_k=2, save_last=True),
     pl.callbacks.ModelCheckpoint(filename="at-{step}", every_n_train_steps=3),

@@ -229,6 +229,8 @@ def start(
         backward = Backward(model.trained, wrappers, model.devices)
         steps = Steps(model, small, follower, backward, writer, job, first, run)
         on_error.callback(steps.close)
+        if job.size > 1 and not is_sharded:
+            steps.unreduced = [p for each in wrappers for p in reducer.left_out(each)]
         undoing = undo.Undo(memory, first._replace(run=run))
         if follower:
             follower.passes.watch(contents.found.iterators, job.warn)

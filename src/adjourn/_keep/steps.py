@@ -234,6 +234,7 @@ class Steps:
         self.step = self._first_step = start.step
         self.way_back: WayBack | None = None
         self.on_gap: Callable[[str], None] = lambda gap: None  # gets what is not protected
+        self.unreduced: list[Any] = []  # frozen parameters, whose gradients DDP would leave alone
         self.until_commit = contextlib.ExitStack()  # is closed at the next
         self._turn = start.turn
         self._places: dict[int, Signature] = {}  # by turn: the commit, the first turn and the last
@@ -341,7 +342,8 @@ class Steps:
                 kind, signature = LATER if self._turn > 1 else TURN, self._tensors.signature()
                 header = self.committed._replace(kind=kind, turn=self._turn)
                 self._writer.note(header, serialize.pack(note))
-                earlier = {turn: each for turn, each in self._places.items() if turn <= 1}
+                first = max(min(self._places), 1)  # a later one, if that was restored
+                earlier = {turn: each for turn, each in self._places.items() if turn <= first}
                 self._places = earlier | {self._turn: signature}
 
     def on_pass(self) -> None:
@@ -445,6 +447,8 @@ class Steps:
     def _write_note(self, header: Header) -> tuple[Header, bytes]:
         if self.snapshots:
             self.snapshots.before_note()
+        if any(each.requires_grad for each in self.unreduced):  # so the ranks' now come to differ
+            self.unreduced, self._writer.is_sharded = [], True
         count = header.step - self._first_step
         if is_early := count & (count - 1) == 0:  # most optimizers make their state in a step
             self._tensors.require_restorable()

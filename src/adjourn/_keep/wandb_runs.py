@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from adjourn._keep import trackers
-from adjourn._os import files
+from adjourn._model.cause import AdjournError
+from adjourn._os import console, files, threads
+from adjourn._os.errors import is_from_signal_handler
 from adjourn._torch import patch
 
 _JOURNAL_BYTES = 1 << 20  # of each of its two files
@@ -45,14 +47,25 @@ def _init(init: Callable[..., Any], *args: Any, **options: Any) -> Any:
     if is_same := chosen and chosen == before["id"] and not is_scripts_choice:
         options |= {"id": chosen, "resume": "allow"}
     run = init(*args, **options)
-    if not run.disabled:
-        earlier = before["files"] if is_same else []
-        trackers.remember(key, {"id": run.id, "files": [*earlier, run.settings.sync_file]})
-        if _journal(run) and run.settings.mode != "shared":  # in that mode rows have no steps
-            _next_steps.setdefault((os.getpid(), run.id), run.starting_step)
-        if is_same and run.settings.mode != "shared":
-            _catch_up(run, earlier)
+    try:
+        _follow_run(run, key, before["files"] if is_same else [])
+    except Exception as error:  # from a version of theirs that we do not know
+        if isinstance(error, AdjournError) or is_from_signal_handler(error):
+            raise
+        console.say(f"warning: {threads.describe('following a W&B run', error)}")
     return run
+
+
+def _follow_run(run: Any, key: str, earlier: list[str]) -> None:
+    if run.disabled:
+        return
+    trackers.remember(key, {"id": run.id, "files": [*earlier, run.settings.sync_file]})
+    if run.settings.mode != "shared":  # in that mode, rows have no steps
+        first = run.step
+        if _journal(run):
+            _next_steps[os.getpid(), run.id] = first
+        if earlier:
+            _catch_up(run, first, earlier)
 
 
 def _log(
@@ -77,9 +90,9 @@ def _journal(run: Any) -> str:
     return trackers.path_for(f"wandb-{run.id}")
 
 
-def _catch_up(run: Any, earlier: list[str]) -> None:
+def _catch_up(run: Any, own: int, earlier: list[str]) -> None:
     """A server tells a resumed run its next step. An offline run would begin at zero again."""
-    first = own = _next_steps.get((os.getpid(), run.id), run.starting_step)
+    first = own
     if run.offline:
         first = max([first, *(step + 1 for path in earlier for step in _steps_in(path))])
     journal, rows = _journal(run), dict[int, Any]()

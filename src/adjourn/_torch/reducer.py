@@ -15,6 +15,16 @@ def reduced_parameters(model: Any) -> list[Any]:
     return list(ddp.trained(model).values())
 
 
+def left_out(model: Any) -> list[Any]:
+    """The frozen parameters that it may never reduce, since they were frozen as it wrapped them.
+
+    The reducer tells only how many it has, so these are all or none.
+    """
+    every = list(model.parameters())
+    count = model._get_ddp_logging_data().get("num_parameter_tensors")
+    return [] if count == len(every) else [each for each in every if not each.requires_grad]
+
+
 def models_of(modules: list[Any], parameters: list[Any]) -> list[Any]:
     """The DDP models that reduce any of `parameters`: in `modules`, or else on the heap."""
     wanted = set(map(id, parameters))

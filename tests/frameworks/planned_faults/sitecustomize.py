@@ -1,7 +1,7 @@
 """On PYTHONPATH, this makes faults in a trainer whose script knows nothing of them.
 
 FAULTS has a word for each attempt: the rank, the place and the steps done, as in `1:step:6`. The
-rank is killed there, or raises if the word ends in `:raise`. Each step begun is noted in a file.
+rank is killed there, or raises if the word ends in `:raise`.
 """
 
 import os
@@ -15,9 +15,6 @@ def strike(place, step):
         int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
         os.environ.get("RANK", "0"),
     )
-    if (place, rank) == ("step", "0"):
-        with open("steps-begun", "a") as file:
-            print(step, file=file)
     for fault in os.environ.get("FAULTS", "").split()[attempt : attempt + 1]:
         if fault == f"{rank}:{place}:{step}:raise":
             raise OSError("a planned fault")

@@ -14,8 +14,10 @@ TRACKED = {"report_to": ["tensorboard", "wandb"]}
 @pytest.mark.parametrize(
     ("packages", "options", "faults"),
     [
-        ("trackers", TRACKED, "0:step:2 0:save:3 1:update:3 0:evaluation:8 1:step:8:raise"),
-        ("oldest trackers", TRACKED, "0:save:3 0:epoch:4 1:step:5 0:evaluation:12"),
+        ("trackers", TRACKED, "0:save:3 1:update:3 0:evaluation:8"),
+        ("oldest trackers", TRACKED, "0:epoch:4 1:step:5"),
+        extra("trackers", TRACKED, "0:step:2 0:evaluation:8 1:step:8:raise"),
+        extra("oldest trackers", TRACKED, "0:save:3 0:evaluation:12"),
         extra("", {"bf16": True}, "1:step:1 0:log:4 1:evaluated:4 0:save:12 0:log:12"),
         extra("", {"gradient_accumulation_steps": 7}, "1:step:1 0:epoch:2 0:step:2"),
         extra(
@@ -45,24 +47,26 @@ def loggers(package):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("packages", "package", "faults"),
+    ("packages", "package", "faults", "exact"),
     [
-        (
-            "trackers",
-            "lightning.pytorch",
-            "0:step:2 0:saved:6 1:step:7:raise 0:evaluation:8 0:step:12",
+        ("trackers", "lightning.pytorch", "0:saved:6 1:step:13:raise", [6, 13]),
+        ("oldest trackers", "pytorch_lightning", "0:evaluation:8", [8]),
+        # The average is swapped in for a validation, and after step 12 each rank has its own state.
+        extra(
+            "trackers", "lightning.pytorch", "0:step:2 0:evaluation:8 1:step:9 0:step:14", [2, 9]
         ),
-        ("oldest trackers", "pytorch_lightning", "0:save:4 1:step:5 0:evaluation:16"),
-        extra("trackers", "pytorch_lightning", "0:step:4 0:save:9 0:save:12 1:step:13"),
-        extra("oldest trackers", "lightning.pytorch", "0:step:4 0:saved:6 1:evaluation:8"),
+        extra("trackers", "pytorch_lightning", "0:step:4 0:save:9 0:save:12", [4, 9, 12]),
+        extra("oldest trackers", "lightning.pytorch", "0:save:4 0:saved:6 1:step:7", [4, 6, 7]),
     ],
+    ids=str,
 )
 def test_lightnings_command_line_leaves_what_an_undisturbed_one_does(
-    run, packages, package, faults
+    run, packages, package, faults, exact
 ):
     expected = "final.pt", "lightning_logs/version_0/metrics.csv", "tensorboard 0", "wandb 0"
     env = environment(*packages.split(), PACKAGE=package)
-    compare(run, [LIGHTNING, "fit", loggers(package)], faults, env, expected=expected)
+    job = compare(run, [LIGHTNING, "fit", loggers(package)], faults, env, expected=expected)
+    job.says(*(f"resuming at step {step} from memory; no step is lost" for step in exact))
 
 
 SMALL = """
@@ -128,15 +132,19 @@ def test_the_flag_leaves_alone_what_it_cannot_keep_and_holds_no_finished_trainer
     weight = weakref.ref(trainer.model.weight)
     trainer.accelerator.free_memory(); del trainer; gc.collect()
     say("is freed:", weight() is None)
+    class Copied(transformers.Trainer):
+        def _inner_training_loop(self, args, **_): self.callback_handler.on_train_begin(args, self.state, self.control)
+    (copied := make(max_steps=2)).__class__ = Copied
+    copied.train()
     make(max_steps=2, auto_find_batch_size=True).train()
     sys.modules["transformers"].__version__ = "9.0.0"
     make(max_steps=2).train()
     make(max_steps=2).train()
     """
     job = run.adjourn(SMALL + source, "--keep", "--max-restarts=1").ends(0)
-    job.says("is freed: True", "since auto_find_batch_size is set").never_says(
-        "has found no Trainer"
-    )
+    job.says(
+        "is freed: True", "has a training loop of its own", "since auto_find_batch_size is set"
+    ).never_says("has found no Trainer")
     assert job.output.count("adjourn does not know transformers 9.0.0") == 1, job.output
 
 
@@ -161,6 +169,24 @@ def test_a_refused_state_sends_the_trainer_to_an_older_one(run):
     """
     job = run.adjourn(SMALL + source, "--keep-every=4", "--max-restarts=1").ends(0)
     job.says("resuming at step 4 from memory", "the test says so", "equal: True")
+
+
+@pytest.mark.slow
+def test_a_restart_repeats_no_evaluation_or_save_that_was_over(run):
+    source = """
+    class Says(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, **_): say("evaluated", state.global_step)
+        def on_save(self, args, state, control, **_): say("saved", state.global_step)
+    trainer = make(max_steps=3, save_strategy="steps", save_steps=2)
+    trainer.args.eval_strategy, trainer.args.eval_steps, trainer.eval_dataset = "steps", 2, trainer.train_dataset[:4]
+    trainer.add_callback(Says())
+    trainer.train()
+    """
+    env = environment(FAULTS="0:save:2:raise 0:step:2:raise")
+    job = run.adjourn(
+        SMALL + source, "--keep", "--max-restarts=2", "--restart-wait=0", ranks=1, env=env
+    ).ends(0)
+    assert [job.lines.count(each) for each in ("evaluated 2", "saved 2")] == [1, 1], job.output
 
 
 @pytest.mark.slow

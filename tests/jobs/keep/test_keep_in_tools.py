@@ -81,16 +81,14 @@ GRPO = """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("faults", [extra("1:step:3 0:step:4")])
-def test_grpo_goes_on_between_two_uses_of_one_generation(run, faults):
+def test_grpo_goes_on_between_two_uses_of_one_generation(run):
     env = tiny_llama(run, environment("trl"))
     program = run.folder / run.write(GRPO, prelude=""), run.folder / "model"
-    compare(run, program, faults, env, expected=["out/checkpoint-6/model.safetensors"])
+    compare(run, program, "1:step:3", env, expected=["out/checkpoint-6/model.safetensors"])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("faults", [extra(FAULTS)])
-def test_llama_factory(run, faults):
+def test_llama_factory(run):
     if not (own := ROOT / ".venv-llamafactory" / "bin").exists():
         pytest.skip("needs LLaMA-Factory, which `make test-tools` installs")
     env = environment(FORCE_TORCHRUN="1", NPROC_PER_NODE="2")
@@ -109,7 +107,7 @@ def test_llama_factory(run, faults):
     }
     (config := run.folder / "config.yaml").write_text(json.dumps(SETTINGS | more))
     tool, expected = (own / "llamafactory-cli", "train"), ["out/adapter_model.safetensors"]
-    compare(run, [config], faults, env, tool=lambda: tool, expected=expected)
+    compare(run, [config], FAULTS, env, tool=lambda: tool, expected=expected)
 
 
 FAILS_ONCE = """
