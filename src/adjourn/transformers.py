@@ -118,6 +118,7 @@ class _Run:
                 (handler, "on_epoch_begin", self._begin_epoch),
                 (trainer, "get_batch_samples", self._get_batches),
                 (trainer, "training_step", self._state.training_step),
+                (trainer, "floating_point_ops", self._state.count_flos),
                 (trainer.accelerator, "backward", self._state.backward),
                 (handler, "on_epoch_end", self._end_epoch),
                 (trainer, "_maybe_log_save_evaluate", self._after_step),

@@ -48,6 +48,7 @@ class TrainerState:
         self._loss: Any = 0  # since the last log
         self.carried: Any = None  # the same from before a restart, until the trainer has it
         self._inputs: Any = None  # of the training step that runs
+        self._counted: tuple[Any, Any] = None, 0  # those inputs, and their operations
         self._history = 0, serialize.dumps([])
 
     def objects(self) -> dict[str, Any]:
@@ -95,8 +96,15 @@ class TrainerState:
 
     def _get_flos(self) -> float:
         """With those of the step that runs, which the trainer counts only after its backward."""
-        running = 0 if self._inputs is None else self._trainer.floating_point_ops(self._inputs)
-        return float(self._trainer.current_flos + running)
+        if (inputs := self._inputs) is None:
+            return float(self._trainer.current_flos)
+        self._counted = inputs, self._trainer.floating_point_ops(inputs)
+        return float(self._trainer.current_flos + self._counted[1])
+
+    def count_flos(self, count: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """The count walks through the whole model, so the trainer gets the note's."""
+        (last, flos), self._counted = self._counted, (None, 0)
+        return flos if inputs is last else count(inputs, *args, **kwargs)
 
     def _get_progress(self) -> dict[str, Any]:
         trainer = self._trainer

@@ -21,7 +21,7 @@ def left_out(model: Any) -> list[Any]:
     The reducer tells only how many it has, so these are all or none.
     """
     every = list(model.parameters())
-    count = model._get_ddp_logging_data().get("num_parameter_tensors")
+    count = model.logger and model._get_ddp_logging_data().get("num_parameter_tensors")
     return [] if count == len(every) else [each for each in every if not each.requires_grad]
 
 
