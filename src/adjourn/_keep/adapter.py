@@ -70,7 +70,7 @@ def decline(reason: str, request: Request) -> None:
     if (launcher := launcher_client.find()) and launcher.is_accepted():
         launcher.send(TrainerFound(is_declined=True))
         launcher.send(Notice(text, once=True))
-    else:
+    elif os.environ.get("LOCAL_RANK", "0") == "0":
         console.say(text)
 
 
@@ -130,7 +130,6 @@ class Adapter:
             with contextlib.suppress(Refused, OSError, KeyError):  # the restore will say why
                 answer = extract(_read(found, own))
         self._expected = next(filter(None, self._gather(answer)), None)
-
         self._extract = extract
         return self._expected
 

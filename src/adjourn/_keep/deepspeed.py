@@ -78,12 +78,22 @@ def apart(objects: dict[str, Any], found: list[Any]) -> dict[str, Any]:
         is_accelerates = type(thing).__module__ == "accelerate.utils.deepspeed"
         return is_accelerates or any(thing is each for each in parts)
 
-    rest = {name: each for name, each in objects.items() if not is_part(each)}
+    rest = {name: _partitions_of(each) for name, each in objects.items() if not is_part(each)}
     model = _Buffers(engine.module) if _is_wrapper(wrapper) else engine.module
     optimizer = Masters(engine) if _is_wrapper(wrapper) else wrapper
     state = _EngineState(engine)
     small = Stateful(state.get, state.set, is_shared=True)
     return {_MODEL: model, _OPTIMIZER: optimizer, _ENGINE: small} | rest
+
+
+def _partitions_of(thing: Any) -> Any:
+    """At stage 3, a teacher's parameters are empty too, but for the moments in which it runs."""
+    named = dict(thing.named_parameters()) if isinstance(thing, torch.nn.Module) else {}
+    if not any(hasattr(each, "ds_tensor") for each in named.values()):
+        return thing
+    shell = torch.nn.Module()
+    shell._parameters |= {n.replace(".", "_"): getattr(p, "ds_tensor", p) for n, p in named.items()}
+    return shell
 
 
 class _Buffers(torch.nn.Module):  # type: ignore[misc]

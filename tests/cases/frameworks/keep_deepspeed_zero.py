@@ -18,6 +18,12 @@ import adjourn
 FIRST = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
 
 
+def for_teacher(config):
+    """As in TRL: without an optimizer, only stage 3 is of any use."""
+    is_partitioned = config["zero_optimization"]["stage"] == 3
+    return config | {"scheduler": {}} | ({} if is_partitioned else {"zero_optimization": {"stage": 0}})
+
+
 def train(kept):
     torch.manual_seed(0)
     net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
@@ -26,13 +32,15 @@ def train(kept):
     config = {"train_micro_batch_size_per_gpu": 4, "scheduler": schedule} | json.loads(sys.argv[1])
     adam = torch.optim.AdamW(net.parameters(), lr=0.05)
     engine, optimizer, _, _ = deepspeed.initialize(model=net, optimizer=adam, config=config)
+    teacher, *_ = deepspeed.initialize(model=torch.nn.Linear(8, 1).requires_grad_(False), config=for_teacher(config))
+    teacher.eval()
     torch.manual_seed(dist.get_rank())
     state = adjourn.keep(model=engine, optimizer=optimizer, every=1) if kept else None
     for step in range(state.step if kept else 0, 20):
         if kept and FIRST and (step, dist.get_rank()) == (10, 1):
             os.kill(os.getpid(), signal.SIGKILL)
         batch = torch.randn(4, 8).to(net[0].weight.dtype)
-        engine.backward((engine(batch) - batch[:, :1]).square().mean())
+        engine.backward((engine(batch) - teacher(batch).detach()).square().mean())
         engine.step()
         if kept:
             state.commit()

@@ -202,7 +202,7 @@ FAILS_ONCE = 'assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "2"'
 
 def test_the_flag_says_once_that_it_has_found_no_trainer(run):
     job = run.adjourn(FAILS_ONCE, "--keep", "--max-restarts=2", "--restart-wait=0").ends(0)
-    assert job.output.count("--keep has found no Trainer") == 1, job.output
+    assert job.says("--keep has found no Trainer").output.count("has found no") == 1, job.output
     run.adjourn("pass", "--keep").ends(0).says("--keep has no effect without --max-restarts")
     job = run.adjourn("pass", "--keep-folder=/proc/none").ends(2)
     job.says("--keep-folder: cannot write to '/proc/none'")
@@ -214,5 +214,5 @@ def test_a_restart_of_a_trainer_mentions_the_flag_once(run):
     run.write("", "transformers/trainer.py", prelude="")
     flags, hint = ("--max-restarts=2", "--restart-wait=0"), "with --keep, a Trainer goes on"
     job = run.adjourn(f"import transformers.trainer; {FAILS_ONCE}", *flags).ends(0)
-    assert job.output.count(hint) == 1, job.output
+    assert job.says("with --keep, a Trainer goes on").output.count(hint) == 1, job.output
     run.adjourn(FAILS_ONCE, *flags).ends(0).never_says(hint)

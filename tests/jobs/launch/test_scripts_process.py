@@ -11,11 +11,12 @@ SUM = "x = torch.ones(1); dist.all_reduce(x); say('sum', x.item())"
 def test_descriptors_that_the_script_closes_and_reuses_stay_its_own(run):
     job = run.adjourn(
         """
+        import fcntl
         def reuse(name):
             os.closerange(3, 1024)
             file = os.open(name, os.O_WRONLY | os.O_CREAT)
             for number in [*range(file + 1, 40), *range(955, 970)]:
-                os.dup2(file, number)
+                fcntl.fcntl(file, fcntl.F_DUPFD, number)  # dup2 would race with any thread's open()
         for phase in "ab":
             reuse(f"{phase}{rank}.bin")
             dist.init_process_group("gloo")
