@@ -339,6 +339,8 @@ class Variables:
         elif search.is_kept_whole(value):
             if isinstance(value, torch.nn.Module) and not [*value.parameters()]:
                 raise _HoldsObjects
+            if self._script.is_in_adapter:
+                return _Unkept(None, "it was made after the training began"), None
             return _Unkept(None, "it was made after keep(). Call keep() below it"), None
         elif hasattr(kind, "__next__"):
             return self._freeze_iterator(value), None
