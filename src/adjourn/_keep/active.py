@@ -127,7 +127,6 @@ class ActiveState:
         self, options: start.Options, caller: Script, own: training.Training | None = None
     ) -> None:
         """An adapter may have begun its training already."""
-        exceptions.has_used_library = True
         self._job = job = own.job if own else RankContext()
         self._pid, self._values = os.getpid(), options.values
         contents = start.Contents(options, caller)

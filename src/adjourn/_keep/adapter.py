@@ -14,7 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from adjourn._control.messages import TrainerFound
-from adjourn._group import events, launcher_client
+from adjourn._group import events, exceptions, launcher_client
 from adjourn._keep import active, context, folder, restore, serialize, trackers
 from adjourn._keep.active import ActiveState
 from adjourn._keep.api import checked_options
@@ -81,6 +81,8 @@ class Adapter:
         """`step` is that of the script's own checkpoint."""
         every, path = checked_options(request.every, request.folder)
         self._options, self._request = Options({}, {}, step, every, path), request
+        # Under the flag, the script's `except Exception` must not catch a peer's failure.
+        exceptions.has_used_library |= not request.is_flag
         trackers.adopt(path)
         self._job, self._caller = RankContext(), Script()
         if request.is_flag and self._job.launcher and not self._job.launcher.runs_script:

@@ -78,6 +78,7 @@ def keep(
     """
     import torch
 
+    from adjourn._group import exceptions
     from adjourn._keep import variables
     from adjourn._keep.active import ActiveState
     from adjourn._keep.script import Script
@@ -100,6 +101,7 @@ def keep(
         if hasattr(State, name):
             raise TypeError(f"State has a {name} of its own. Pass that value under another name.")
         values[name] = objects.pop(name)
+    exceptions.has_used_library = True
     return State(ActiveState(Options(objects, values, step, every, path), Script()), values)
 
 
