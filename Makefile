@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-all test-frameworks test-tools test-versions lint bench bench-keep chaos differential
-.PHONY: room-for-nccl simgpu test-nccl test-gpu bench-gpu chaos-nccl chaos-keep chaos-loops chaos-stragglers
+.PHONY: apart room-for-nccl simgpu test-nccl test-gpu bench-gpu chaos-nccl chaos-keep chaos-loops chaos-stragglers
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -23,7 +23,9 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest -n 4 $(ARGS)
 
-APART := $(addprefix $(VENV)/,deepspeed torchao trackers trl oldest)
+APART := $(addprefix $(VENV)/,deepspeed torchao trackers oldest)
+apart: $(APART)
+
 test-slow: $(VENV)/installed $(APART)
 	$(BIN)/pytest -n 4 -m "slow and not extra" $(ARGS)
 
@@ -34,7 +36,7 @@ test-frameworks: $(VENV)/installed $(VENV)/deepspeed
 	$(BIN)/pytest -n 2 -m "" tests/jobs/test_frameworks.py tests/jobs/test_recipes.py
 
 test-tools: $(VENV)/installed $(VENV)/trl .venv-llamafactory/installed
-	$(BIN)/pytest -n 2 -m "" tests/jobs/keep/test_keep_in_tools.py
+	$(BIN)/pytest -n 2 tests/tools
 
 # LLaMA-Factory imports torchaudio, of which torch's CPU build has no match. Text needs none of it.
 .venv-llamafactory/installed:

@@ -15,10 +15,12 @@ def extra(*values):
 
 
 def environment(*apart, **more):
-    """`apart` names the folders of packages that `make test-slow` installs beside the others."""
+    """`apart` names the folders of packages that the Makefile installs beside the others."""
     folders = [BIN.parent / name for name in apart]
     if not all(each.exists() for each in folders):
-        pytest.skip(f"needs {' and '.join(apart)}, which `make test-slow` installs")
+        pytest.skip(
+            f"needs {' and '.join(apart)}, which `make test-slow` or `make test-tools` installs"
+        )
     paths = [SCRIPTS / "planned_faults", *folders, *filter(None, [os.environ.get("PYTHONPATH")])]
     return {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),

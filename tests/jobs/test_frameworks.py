@@ -37,6 +37,17 @@ def train(request, run):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "train",
+    [
+        "accelerate",
+        *(
+            pytest.param(each, marks=pytest.mark.extra)
+            for each in ("transformers", "lightning", "fabric")
+        ),
+    ],
+    indirect=True,
+)
 def test_standbys_resume_from_the_frameworks_checkpoint(fresh, train):
     job = train("raises_when_told", "unchanged", "--max-restarts=1").wait_for("READY")
     standbys = fresh.ready_standbys(job, 2)

@@ -31,6 +31,7 @@ def test_an_adapter_goes_on_at_the_step_of_the_fault(run, name, arguments, ranks
 def test_the_flag_keeps_a_trainer_whose_ranks_start_the_default_way(fresh):
     script = CASES / "trainer_kept_by_a_flag.py"
     fresh.launch("--keep", "--max-restarts=2", script).ends(0).says("resuming at step 12")
+    fresh.start_method = "forkserver"
     is_right(fresh.launch(script, "undisturbed"))
 
 
@@ -50,7 +51,7 @@ BF16, FP16 = {"enabled": True}, {"enabled": True, "loss_scale_window": 3, "initi
     "config",
     [
         zero(2),
-        zero(3, bf16=BF16),
+        extra(zero(3, bf16=BF16)),
         *map(extra, [zero(0), zero(1), zero(1, bf16=BF16), zero(2, fp16=FP16), zero(3)]),
         extra(zero(1, bf16=BF16, data_types={"grad_accum_dtype": "fp32"})),
     ],
@@ -68,14 +69,14 @@ def test_a_way_of_deepspeeds_that_cannot_be_kept_is_named_at_the_start(run):
     is_right(job).says("the state is not kept, and training goes on", "DeepSpeed's FP16_")
 
 
-@pytest.mark.parametrize("stage", [2, extra(1), extra(3)])
+@pytest.mark.parametrize("stage", [3, extra(1), extra(2)])
 def test_deepspeed_under_a_trainer(run, stage):
     auto = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
     options = {"use_cpu": False, "deepspeed": zero(stage, **auto), "per_device_train_batch_size": 2}
     program = SCRIPTS / "tune_with_trainer.py", json.dumps(options | {"num_train_epochs": 2})
     env = environment("deepspeed", DS_ACCELERATOR="cpu")
     faults, expected = (
-        "0:save:6" if stage == 2 else "1:step:2 0:save:6",
+        "0:save:6" if stage == 3 else "1:step:2 0:save:6",
         ["final/model.safetensors"],
     )
     job = compare(run, program, faults, env, "--keep-every=1", expected=expected)

@@ -16,7 +16,7 @@ STORMS = {
     "lost node": "ddp --faults=4 --lost-nodes=1",
     "lost node of fsdp2": "fsdp2 --faults=3 --lost-nodes=1",
 }
-EXTRA = "accumulate", "fsdp2", "lost node of fsdp2"
+EXTRA = "ddp", "accumulate", "fsdp2", "lost node of fsdp2"
 
 
 @pytest.mark.slow

@@ -27,10 +27,12 @@ def test_importing_adjourn_imports_no_framework(run):
 @pytest.mark.parametrize(
     ("form", "variant", "ranks"),
     [
-        *((form, "", 3) for form in PACKAGES),
+        ("trainer", "", 3),
+        ("accelerate", "", 3),
         *(
             pytest.param(*each, marks=pytest.mark.extra)
             for each in [
+                ("lightning", "", 3),
                 ("lightning", "stateful average", 3),
                 ("lightning", "stateful sampler checkpoints", 3),
                 ("lightning", "stream", 2),
@@ -157,7 +159,10 @@ def test_the_next_job_resumes_from_the_folder(run, package):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("package", ["lightning.pytorch", "transformers", "accelerate"])
+@pytest.mark.parametrize(
+    "package",
+    ["lightning.pytorch", pytest.param("transformers", marks=pytest.mark.extra), "accelerate"],
+)
 def test_a_ready_standby_resumes_from_memory(fresh, package):
     require(package.partition(".")[0])
     fit = FITS.get(package, FITS["lightning"]).replace("PACKAGE", package)

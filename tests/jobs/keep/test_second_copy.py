@@ -44,7 +44,11 @@ JOB = """
 """
 
 
-@pytest.mark.parametrize("is_blocked", [False, True], ids=["reset", "refused for a while"])
+@pytest.mark.parametrize(
+    "is_blocked",
+    [False, pytest.param(True, marks=pytest.mark.extra)],
+    ids=["reset", "refused for a while"],
+)
 def test_a_lost_node_costs_no_more_after_a_broken_connection(run, is_blocked):
     name, port = toy_script(run, JOB), free_port()
     run.start_method = "spawn" if is_blocked else "forkserver"

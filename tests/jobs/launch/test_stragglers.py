@@ -52,7 +52,7 @@ def test_where_the_time_goes(fresh, form, where):
     )
 
 
-@pytest.mark.parametrize("form", ["saver", "pipeline"])
+@pytest.mark.parametrize("form", ["saver", pytest.param("pipeline", marks=pytest.mark.extra)])
 def test_a_rank_that_waits_least_may_be_no_straggler(run, form):
     debug = run.folder / "debug"
     job = run.launch(JOB, form, env={"ADJOURN_DEBUG": str(debug)})

@@ -1,12 +1,11 @@
-"""`--keep` under fine-tuning tools, and `adjourn as-torchrun` for those that start torchrun."""
+"""`--keep` under real fine-tuning tools. `make test-tools` installs them, and runs these."""
 
 import json
-import signal
 import sys
 
 import pytest
 from harness import BIN, ROOT, free_port
-from tuning_jobs import SCRIPTS, compare, environment, extra
+from tuning_jobs import SCRIPTS, compare, environment
 
 FAULTS = "1:step:3 0:evaluation:4 0:save:8"
 SETTINGS = {
@@ -30,7 +29,6 @@ def tiny_llama(run, env, python=sys.executable):
     return env | {"HF_HOME": str(run.folder / "cache"), "HF_DATASETS_OFFLINE": "1"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "more", "weights"),
     [
@@ -39,7 +37,7 @@ def tiny_llama(run, env, python=sys.executable):
             {"use_peft": True, "lora_dropout": 0.1, "lora_target_modules": ["q_proj"]},
             "adapter_model",
         ),
-        extra("dpo", {}, "model"),
+        ("dpo", {}, "model"),
     ],
 )
 def test_trls_command_line(run, command, more, weights):
@@ -80,14 +78,12 @@ GRPO = """
 """
 
 
-@pytest.mark.slow
 def test_grpo_goes_on_between_two_uses_of_one_generation(run):
     env = tiny_llama(run, environment("trl"))
     program = run.folder / run.write(GRPO, prelude=""), run.folder / "model"
     compare(run, program, "1:step:3", env, expected=["out/checkpoint-6/model.safetensors"])
 
 
-@pytest.mark.slow
 def test_llama_factory(run):
     if not (own := ROOT / ".venv-llamafactory" / "bin").exists():
         pytest.skip("needs LLaMA-Factory, which `make test-tools` installs")
@@ -108,59 +104,3 @@ def test_llama_factory(run):
     (config := run.folder / "config.yaml").write_text(json.dumps(SETTINGS | more))
     tool, expected = (own / "llamafactory-cli", "train"), ["out/adapter_model.safetensors"]
     compare(run, [config], FAULTS, env, tool=lambda: tool, expected=expected)
-
-
-FAILS_ONCE = """
-    dist.init_process_group("gloo")
-    say("has", *sys.argv[1:], "and", os.environ["ROLE_NAME"])
-    if (rank, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, "0"):
-        raise ValueError("the first cause")
-    dist.barrier()
-"""
-THEIRS = [
-    "--standalone",
-    "--nproc_per_node=2",
-    "--max_restarts",
-    "0",
-    "--role=tuner",
-    "train.py",
-    "--role",
-    "x",
-]
-CALLS = (
-    "import sys, torch.distributed.run as torchrun; torchrun.run(torchrun.parse_args(sys.argv[1:]))"
-)
-
-
-@pytest.mark.parametrize(
-    "tool",
-    [
-        ["sh", "-c", 'torchrun "$@"; exit $?', "sh"],
-        pytest.param([sys.executable, "-m", "torch.distributed.run"], marks=pytest.mark.slow),
-        pytest.param([sys.executable, "-c", CALLS], marks=pytest.mark.slow),
-    ],
-    ids=["command", "module", "function"],
-)
-def test_adjourn_run_stands_in_for_a_tools_torchrun(run, tool):
-    run.write(FAILS_ONCE)
-    flags = "--max-restarts=1", "--start-method=forkserver"
-    job = run.command("as-torchrun", *flags, *tool, *THEIRS, env=environment()).ends(0)
-    job.says(
-        "rank 1 (host",
-        "ValueError: the first cause",
-        "restarting (1 of 1)",
-        "has --role x and tuner",
-    )
-
-
-@pytest.mark.slow
-def test_sigterm_reaches_the_launcher_through_a_tool_that_calls_torchrun(run):
-    run.write('say("waits"); time.sleep(600)')
-    job = run.command("as-torchrun", sys.executable, "-c", CALLS, *THEIRS).wait_for("waits", 2)
-    job.send(signal.SIGTERM).ends(143)
-
-
-def test_as_torchrun_needs_a_command(run):
-    run.command("as-torchrun", "--keep").ends(2).says("needs a command")
-    run.command("as-torchrun", "no-such-tool").ends(2).says("'no-such-tool' is not an executable")
-    run.command("as-torchrun", "--keep-every=0", "true").ends(2).says("a positive whole number")
