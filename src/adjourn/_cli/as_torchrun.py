@@ -18,6 +18,7 @@ from adjourn._control import variables
 from adjourn._launch.script import keep_flag
 from adjourn._model import codec
 from adjourn._model.cause import UsageError
+from adjourn._os import threads
 from adjourn._torch import patch
 
 _MODULE = "torch.distributed.run"
@@ -74,6 +75,7 @@ def _run(own: Callable[[Any], None], given: Any) -> None:
     with subprocess.Popen(command, env=environment) as launcher:
         # The terminal sends Ctrl-C to the launcher too, and it alone should answer.
         handlers = {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: launcher.terminate()}
+        handlers = handlers if threads.in_main_thread() else {}  # only that thread may set any
         before = {number: signal.signal(number, each) for number, each in handlers.items()}
         status = launcher.wait()
     for number, each in before.items():
