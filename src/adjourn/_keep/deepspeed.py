@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from adjourn._keep.stateful import Stateful
+from adjourn._keep.stateful import Stateful, groups_of
 
 _MODEL, _OPTIMIZER, _ENGINE = "deepspeed_model", "deepspeed_optimizer", "deepspeed_engine"
 NAMES = frozenset({_MODEL, _OPTIMIZER, _ENGINE})
@@ -143,14 +143,14 @@ class Masters(torch.optim.Optimizer):  # type: ignore[misc]
 class _EngineState:
     def __init__(self, engine: Any) -> None:
         self._engine, self._wrapper = engine, engine.optimizer
-        self._real = self._wrapper.optimizer if _is_wrapper(self._wrapper) else self._wrapper
+        real = self._wrapper.optimizer if _is_wrapper(self._wrapper) else self._wrapper
+        self._groups = groups_of(real)
 
     def get(self) -> dict[str, Any]:
         engine, scaler = self._engine, getattr(self._wrapper, "loss_scaler", None)
-        groups = self._real.param_groups
         return {
             "counters": {name: getattr(engine, name, None) for name in _COUNTERS},
-            "groups": [{k: v for k, v in each.items() if k != "params"} for each in groups],
+            "groups": self._groups.get(),
             "scheduler": engine.lr_scheduler and engine.lr_scheduler.state_dict(),
             "scaler": scaler and dict(vars(scaler)),
         }
@@ -161,8 +161,7 @@ class _EngineState:
         vars(engine).update(state["counters"])
         if state["scheduler"]:
             engine.lr_scheduler.load_state_dict(state["scheduler"])
-        for group, kept in zip(self._real.param_groups, state["groups"], strict=True):
-            group.update(kept)
+        self._groups.set(state["groups"])
         if state["scaler"]:
             vars(wrapper.loss_scaler).update(state["scaler"])
         if _is_stage_3(wrapper):

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from adjourn._keep import loaders, serialize, tensors
 from adjourn._keep.catalog import Refused
 from adjourn._keep.serialize import Note
-from adjourn._keep.stateful import Generators, Stateful
+from adjourn._keep.stateful import Generators, Stateful, groups_of, hyperparameters
 from adjourn._model import render
 from adjourn._model.cause import AdjournError
 from adjourn._os.errors import is_from_signal_handler
@@ -51,25 +51,6 @@ def stateful(thing: Any, with_parameters: bool = False) -> Stateful:
 def _is_torchs(thing: Any) -> bool:
     inner = thing.scheduler if type(thing).__name__ == "AcceleratedScheduler" else thing
     return isinstance(inner, torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler)
-
-
-def groups_of(optimizer: Any) -> Stateful:
-    return Stateful(
-        lambda: hyperparameters(optimizer), lambda new: _set_groups(optimizer, new), True
-    )
-
-
-def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
-    return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
-
-
-def _set_groups(optimizer: Any, groups: list[dict[str, Any]]) -> None:
-    for group, kept in zip(optimizer.param_groups, groups, strict=False):
-        for key, value in kept.items():
-            if all(isinstance(each, torch.Tensor) for each in (value, group.get(key))):
-                group[key].copy_(value)
-            else:
-                group[key] = value
 
 
 class _Packed(NamedTuple):

@@ -189,8 +189,10 @@ def find(script: Script, objects: dict[str, Any], values: dict[str, Any]) -> Fou
         queue[:] = [Namespace(PASSED, plain), *reversed(queue)]  # those nearest to the call first
         for space in queue:  # breadth first, so that an object gets its shortest name
             for name, thing in list(space.names.items()):
-                is_part = is_internal(name) or name in ("_modules", "_buffers", *space.hidden)
+                is_part = is_internal(name) or name in ("_modules", "_buffers")
                 if type(thing) in _NUMBERS_AND_TEXT or id(thing) in seen or is_part:
+                    continue
+                if name in space.hidden:
                     continue
                 seen.add(id(thing))
                 if is_kept_whole(thing):

@@ -55,7 +55,7 @@ from adjourn._keep.script import Script
 from adjourn._keep.second_copy import SecondCopy
 from adjourn._keep.slots import Memory
 from adjourn._keep.snapshots import Snapshots
-from adjourn._keep.stateful import Stateful
+from adjourn._keep.stateful import Stateful, groups_of
 from adjourn._keep.steps import Backward, Steps
 from adjourn._keep.tensors import ModelTensors
 from adjourn._keep.variables import Variables
@@ -100,7 +100,7 @@ class Contents:
             if name in inner:
                 self.objects[name] = thing
             elif hasattr(thing, "param_groups"):
-                self.objects[name] = rank_state.groups_of(thing)
+                self.objects[name] = groups_of(thing)
             self.objects |= {key: each for key, each in inner.items() if key != name}
         if not (self.objects or options.values):
             raise TypeError(

@@ -25,6 +25,25 @@ class Stateful(NamedTuple):
         self.set(state)
 
 
+def groups_of(optimizer: Any) -> Stateful:
+    return Stateful(
+        lambda: hyperparameters(optimizer), lambda new: _set_groups(optimizer, new), True
+    )
+
+
+def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
+    return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+
+
+def _set_groups(optimizer: Any, groups: list[dict[str, Any]]) -> None:
+    for group, kept in zip(optimizer.param_groups, groups, strict=False):
+        for key, value in kept.items():
+            if all(isinstance(each, torch.Tensor) for each in (value, group.get(key))):
+                group[key].copy_(value)
+            else:
+                group[key] = value
+
+
 class Generators:
     """Python's, NumPy's, torch's on the CPU, and torch's on each of the devices."""
 
