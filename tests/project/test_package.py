@@ -16,8 +16,10 @@ LAYERS = {
     "adjourn": [
         "_cli",
         "_check",
+        "_drill",
         "_report",
         "_launch",
+        "_probe",
         "lightning",
         "transformers",
         "_keep",

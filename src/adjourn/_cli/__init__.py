@@ -10,6 +10,7 @@ from adjourn._os import console
 _COMMANDS = {
     "run": "run a script on several ranks, as torchrun does",
     "as-torchrun": "run a tool that starts torchrun itself, with `adjourn run` in its place",
+    "drill": "rehearse faults on your job, and tell whether it recovers exactly",
     "status": "list your jobs and what dead ones left, or look into one job",
     "report": "tell what has happened to a job, and where its time went",
     "reap": "end the processes that your dead jobs left",

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from adjourn._cli import values
@@ -156,8 +157,8 @@ def _meant_by(name: str) -> _Flag | None:
     return None
 
 
-def split(words: list[str]) -> tuple[list[str], list[str]]:
-    """The flags, and the program with its arguments."""
+def split(words: list[str], with_values: Collection[str] = ()) -> tuple[list[str], list[str]]:
+    """The flags, and the program with its arguments. `with_values` are another command's flags."""
     ours, rest = [], list(words)
     while rest and rest[0].startswith("-") and rest[0] != "--":
         name, equals, value = rest.pop(0).partition("=")
@@ -166,7 +167,7 @@ def split(words: list[str]) -> tuple[list[str], list[str]]:
         elif flag := _meant_by(name):
             name, takes_next = f"--{flag.name}", bool(flag.metavar)
         else:
-            takes_next = False
+            takes_next = name in with_values
         ours.append(name + equals + value)
         if takes_next and not equals and rest:
             ours.append(rest.pop(0))

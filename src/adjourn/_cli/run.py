@@ -32,7 +32,7 @@ _NEEDLESS = {
 }
 
 
-def _program(given: argparse.Namespace) -> Program:
+def program(given: argparse.Namespace) -> Program:
     target = given.program
     if given.module and given.no_python:
         raise UsageError("--module and --no-python exclude each other. Leave one out.")
@@ -163,7 +163,7 @@ def parse(arguments: list[str]) -> tuple[Job, list[str]]:
     same_name += ["health_check"]
     processes = given.nproc_per_node
     job = Job(
-        program=_program(given),
+        program=program(given),
         processes=int(processes) if processes.isdigit() else processes,
         rendezvous=rendezvous_flags.settle(given, notes),
         logs=_logs(given),

@@ -12,6 +12,7 @@ RANK_VARIABLE = "ADJOURN_RANK"
 STANDBY_VARIABLE = "ADJOURN_STANDBY"
 KEEP_VARIABLE = "ADJOURN_KEEP"
 AS_TORCHRUN_VARIABLE = "ADJOURN_AS_TORCHRUN"  # the flags of that command, as JSON
+DRILL_VARIABLE = "ADJOURN_DRILL"
 CALL_VARIABLE = "ADJOURN_CALL"  # the folder of one call of `spawn()`
 
 UNKNOWN = "not-known-on-a-spare-node"  # the value of RANK and its like, until the spare's turn

@@ -51,7 +51,7 @@ def sample_of(thing: Any) -> list[Any]:
     return list(itertools.islice(leaves(thing), _LEAVES_SAMPLED))
 
 
-def _plain(tensors: Iterable[Any]) -> Iterator[Any]:
+def plain_parts(tensors: Iterable[Any]) -> Iterator[Any]:
     """This rank's plain tensors that hold their values."""
     for each in tensors:
         if type(each) in subclasses.PLAIN:
@@ -65,7 +65,7 @@ def fingerprint_of(parameters: Iterable[Any]) -> float:
     """Of a sample of those that are not sharded."""
     by_device: dict[Any, list[Any]] = {}
     whole = itertools.filterfalse(sharding.is_distributed, parameters)
-    for each in filter(is_ordinary, _plain(whole)):
+    for each in filter(is_ordinary, plain_parts(whole)):
         sample = _sampled(each)
         by_device.setdefault(each.device, []).append(sample.abs() if each.is_complex() else sample)
     samples = (torch.cat([each.float() for each in some]) for some in by_device.values())
@@ -99,7 +99,7 @@ class Signature(NamedTuple):
         """It holds no view of them, which would keep an offloaded model on its GPU."""
         groups: dict[tuple[Any, Any, bool], list[Any]] = {}
         with torch.no_grad():
-            for each in _plain(parameters):
+            for each in plain_parts(parameters):
                 if each.data_ptr():  # or it is empty, or its storage was freed
                     is_large = (count := each.numel()) > _READ_WHOLE
                     sample = _spread(each, count) if is_large else each
@@ -118,7 +118,7 @@ class Signature(NamedTuple):
 def _reduced(tensors: dict[str, Any], reduce: Callable[[Any], Any]) -> dict[str, Any]:
     """A number for each. All are queued before the first is read, so that a GPU stays busy."""
     with torch.no_grad():
-        results = {name: reduce(next(_plain([each]))) for name, each in tensors.items()}
+        results = {name: reduce(next(plain_parts([each]))) for name, each in tensors.items()}
     return {name: each.item() for name, each in results.items()}
 
 
@@ -141,7 +141,7 @@ def non_finite(tensors: dict[str, Any], only_nan: bool = False) -> list[str]:
     return [name for name, answer in _reduced(doubtful, is_spoiled).items() if answer]
 
 
-def _checksum(tensor: Any) -> Any:
+def checksum(tensor: Any) -> Any:
     data = tensor.detach().flatten().view(torch.uint8)
     start = -data.storage_offset() % 8  # a sum of the bytes themselves would copy them eightfold
     end = len(data) - (len(data) - start) % 8
@@ -153,7 +153,7 @@ class Checksums:
 
     def __init__(self, parameters: dict[str, Any]) -> None:
         large = self._large(parameters)
-        self._sums = _reduced(large, _checksum)
+        self._sums = _reduced(large, checksum)
         self._samples = {name: Signature.of([each]) for name, each in large.items()}
 
     @staticmethod
@@ -166,7 +166,7 @@ class Checksums:
         large = {n: p for n, p in self._large(parameters).items() if n in self._sums}
         return [
             name
-            for name, now in _reduced(large, _checksum).items()
+            for name, now in _reduced(large, checksum).items()
             if now != self._sums[name]
             and self._samples[name].has_values_of(Signature.of([large[name]]))
         ]

@@ -8,7 +8,7 @@ from adjourn._control.connections import StoreError
 from adjourn._group import launcher_client, process
 from adjourn._group.connect.rank_info import RankInfo, locate, locate_if_valid
 from adjourn._group.signals import async_raise
-from adjourn._launch.script import keep_flag, wrapped
+from adjourn._launch.script import drill_hook, keep_flag, wrapped
 from adjourn._model.state import Exit
 from adjourn._os import internals, network
 from adjourn._os.threads import ThreadStartError
@@ -23,6 +23,7 @@ _GREEN_THREADS = "gevent or eventlet has replaced Python's threads"
 def install() -> None:
     patch.replace({"init_process_group": _init, "destroy_process_group": _destroy})
     keep_flag.install()
+    drill_hook.install()
 
 
 def install_below_rank() -> None:

@@ -1,0 +1,93 @@
+"""`adjourn drill`: from its flags to a rehearsal, and from that to a status."""
+
+import argparse
+import json
+import math
+import signal
+import sys
+from types import FrameType
+
+from adjourn._cli import flags, run, values
+from adjourn._cli.parser import Parser
+from adjourn._drill import plan, scratch, screen
+from adjourn._drill.progress import Progress
+from adjourn._drill.rehearsal import Rehearsal, Request
+from adjourn._model.cause import UsageError
+from adjourn._os import console
+
+_STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
+_FEWEST_STEPS, _MOST_STEPS = plan.FIRST + plan.LAST, 10_000
+_FENCE = (
+    "drill: your files stay as they are, and the common trackers are switched off. The network is "
+    "not fenced, so what the script uploads or writes to a bucket by itself is real."
+)
+
+
+def _steps(text: str) -> int:
+    if not _FEWEST_STEPS <= (count := int(values.positive(text))) <= _MOST_STEPS:
+        raise argparse.ArgumentTypeError(f"expected {_FEWEST_STEPS} to {_MOST_STEPS}, not {text!r}")
+    return count
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="adjourn drill",
+        usage="%(prog)s [--steps N] [--json] [--verbose] [flags of run] PROGRAM [ARGUMENT ...]",
+        description="Runs the first steps of a job undisturbed and again with faults, and tells "
+        "whether it recovered exactly. The job cannot change your files.",
+        epilog="The status is 0 if every recovery was exact, 1 if one was not, and 2 if the drill "
+        "could not be made. `adjourn run --help` lists the other flags.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--steps", type=_steps, default=30, metavar="N", help="how many updates (default: 30)")
+    add("--json", action="store_true", help="print JSON")
+    add("--verbose", action="store_true", help="show the job's own output too")
+    return parser
+
+
+def _request(own: argparse.Namespace, theirs: list[str], program: list[str]) -> Request:
+    if not program:
+        raise UsageError("drill needs a program, as in: adjourn drill --nproc-per-node 2 train.py")
+    given = flags.parse([*theirs, "--", *program[:1]])
+    run.program(given)
+    return Request(
+        theirs,
+        program,
+        own.steps,
+        has_standbys=not given.cold and given.start_method != "forkserver",
+        longest_pause=(given.progress_timeout or math.inf) / 2,
+        has_several_nodes=given.nnodes not in ("1", "1:1"),
+        shows_output=own.verbose,
+    )
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    for each in _STOPPING:
+        signal.signal(each, signal.SIG_IGN)  # a second one must not cut the clean-up short
+    sys.exit(128 + number)
+
+
+def main(arguments: list[str]) -> int:
+    words, program = flags.split(arguments, with_values=["--steps"])
+    own, theirs = _parser().parse_known_args(words)
+    for number in _STOPPING:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _on_signal)
+    try:
+        request = _request(own, theirs, program)
+        with scratch.made() as folder:
+            rehearsal = Rehearsal(
+                request, folder, Progress(sys.stderr.isatty() and not own.verbose)
+            )
+            console.say(_FENCE)
+            result = rehearsal.hold()
+    except (UsageError, OSError) as error:
+        reason = str(error)
+        if isinstance(error, OSError):  # status 1 would mean a wrong recovery
+            reason = f"the drill's own files failed ({error}). Set TMPDIR to another folder."
+        if own.json:
+            print(json.dumps({"format": screen.FORMAT, "exact": None, "error": reason}))
+        raise UsageError(reason) from None
+    print(json.dumps(screen.as_json(result)) if own.json else screen.text(result, program[0]))
+    return 0 if result.is_exact else 1

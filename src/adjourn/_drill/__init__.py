@@ -1,0 +1,1 @@
+"""`adjourn drill`: runs a job with and without faults, and compares the runs."""

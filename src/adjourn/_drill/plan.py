@@ -1,0 +1,84 @@
+"""Chooses the step and the rank of each fault, from what the undisturbed run did. This is pure."""
+
+import collections
+from dataclasses import replace
+
+from adjourn._drill.history import Stretch
+from adjourn._probe import records
+from adjourn._probe.records import Evaluation, Fault, Save
+
+FIRST = 3  # steps before any fault, which show whether the job is deterministic
+LAST = 2  # steps after the last, in which its recovery is seen
+KINDS = (
+    records.FORWARD,
+    records.BACKWARD,
+    records.BEFORE_UPDATE,
+    records.AFTER_UPDATE,
+    records.EVALUATION,
+    records.SAVE,
+    records.EXCEPTION,
+    records.PREEMPTION,
+)
+_MORE_STEPS = "there are too few steps for it. Raise --steps."
+_NONE_SEEN = "the job made none between steps {} and {}. Raise --steps, or make them more often."
+
+
+def _evaluations(reference: Stretch, steps: range) -> list[Evaluation]:
+    """The first after each step that has more than the others. A teacher is called in all."""
+    counts = collections.Counter(each.done for each in reference.evaluations)
+    usual = min(counts[done] for done in steps)
+    chosen = [d for d in steps if counts[d] > usual] or [d for d in steps if counts[d]]
+    return [next(e for e in reference.evaluations if e.done == done) for done in chosen]
+
+
+def _saves(reference: Stretch, steps: range) -> list[Save]:
+    """The first after each step, of the checkpoints with tensors if there are any."""
+    found = [each for each in reference.all_saves if each.done in steps]
+    found = [each for each in found if each.parts] or found
+    return sorted({e.done: e for e in reversed(found)}.values(), key=lambda each: each.time)
+
+
+def _spread(free: list[int], count: int) -> list[int]:
+    return [free[(len(free) - 1) * n // max(count - 1, 1)] for n in range(count)]
+
+
+def make(reference: Stretch) -> tuple[list[Fault], dict[str, str]]:
+    """The faults in their order, and why each other kind cannot be made."""
+    steps = range(FIRST, reference.steps - LAST + 1)
+    if not steps:
+        return [], dict.fromkeys(KINDS, _MORE_STEPS)
+    none_seen = _NONE_SEEN.format(steps[0], steps[-1])
+    skipped = dict.fromkeys([records.EVALUATION, records.SAVE], none_seen)
+    fixed: list[tuple[float, Fault]] = []
+    saves = _saves(reference, steps)
+    # The second save, so that there is a whole checkpoint which it could spoil.
+    for save in saves[1:2] or saves:
+        fixed.append((save.time, Fault(records.SAVE, save.done or 0, save.rank, bool(save.parts))))
+    saved = min((each.done or 0 for each in saves), default=0)
+    taken = [fault.done for _, fault in fixed]
+    evaluations = _evaluations(reference, steps)
+    evaluations.sort(key=lambda each: ((each.done or 0) <= saved, each.done in taken))
+    for each in evaluations[:1]:
+        fixed.append((each.time, Fault(records.EVALUATION, each.done or 0, each.rank)))
+    faults = [fault for _, fault in sorted(fixed, key=lambda each: each[0])]
+    if len(faults) == 2 and faults[0].done == faults[1].done:
+        faults[1] = replace(faults[1], is_at_once=True)
+
+    kinds = [kind for kind in KINDS if kind not in skipped]
+    if not any(each.has_backward for each in reference.updates):
+        unseen = "the drill cannot see the model's calls, as when the whole step is compiled."
+        skipped |= {
+            k: unseen for k in kinds if k not in (records.BEFORE_UPDATE, records.AFTER_UPDATE)
+        }
+        kinds = [kind for kind in kinds if kind not in skipped]
+    # A fault before the first checkpoint would test nothing of the script's resume.
+    free = [done for done in steps if all(done != fault.done for fault in faults)]
+    after_save = [done for done in free if done > saved]
+    free = after_save if len(after_save) >= len(kinds) else free[-len(kinds) :]
+    skipped |= dict.fromkeys(kinds[len(free) :], _MORE_STEPS)
+    ranks = sorted(reference.resumed)
+    for number, done in enumerate(_spread(free, min(len(kinds), len(free)))):
+        faults.append(Fault(kinds[number], done, ranks[-1] if number % 2 == 0 else ranks[0]))
+    planned = {fault.kind for fault in faults}
+    faults.sort(key=lambda fault: fault.done)
+    return faults, {kind: why for kind, why in skipped.items() if kind not in planned}

@@ -1,0 +1,84 @@
+"""Makes the drill's planned faults, inside the rank that is to suffer each. Imports no torch."""
+
+import ctypes
+import os
+import resource
+import signal
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from adjourn._group import launcher_client
+from adjourn._os import console, threads
+from adjourn._probe import records
+from adjourn._probe.records import Config, Fault, Strike
+
+_BYTES_BEFORE_THE_KILL = 256
+_SIGNAL_SECONDS = 10.0
+
+
+class PlannedFault(RuntimeError):
+    """The exception that `adjourn drill` raises in a step."""
+
+
+def _kill() -> None:
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _die_in_the_next_write() -> None:
+    """The kernel cuts the file short and sends SIGXFSZ, whichever library or thread is writing.
+
+    The handler is libc's `_exit`, so the rank ends as if by SIGKILL, and dumps no core.
+    """
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGXFSZ, libc._exit)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (_BYTES_BEFORE_THE_KILL, _BYTES_BEFORE_THE_KILL))
+
+
+def _wait_for_sigterm() -> None:
+    """The drill sends it to the launcher once it has read our record."""
+    launcher = launcher_client.find()
+    threads.poll(lambda: launcher and launcher.shutdown, _SIGNAL_SECONDS)
+
+
+def stand_still() -> NoReturn:
+    """Until the drill kills this rank. So the script's last lines, which may publish, never run."""
+    console.flush()
+    while True:
+        time.sleep(60)
+
+
+class Faults:
+    """Of one life, which has at most one."""
+
+    def __init__(self, config: Config, rank: int, note_strike: Callable[[], None]) -> None:
+        self._config, self._rank, self._note_strike = config, rank, note_strike
+        self._next: list[Fault] | None = None
+        self.has_struck = self._has_raised = False
+
+    def next(self) -> Fault | None:
+        """The plan's first fault that no earlier life has had, on whichever rank."""
+        if self._next is None:
+            earlier = records.Reader(self._config.folder).read() if self._config.faults else []
+            count = sum(isinstance(each, Strike) for each in earlier)
+            self._next = list(self._config.faults[count : count + 1])
+        return self._next[0] if self._next else None
+
+    def reach(self, kind: str, done: int | None, has_tensors: bool = False) -> None:
+        """The script is at a moment of that kind."""
+        if self._has_raised and kind == records.FORWARD:
+            _kill()  # the script has caught the exception, and the other faults need a restart
+        fault = self.next()
+        if self.has_struck or not fault or (fault.kind, fault.rank) != (kind, self._rank):
+            return
+        is_due = fault.is_at_once if done is None else done >= fault.done
+        if not is_due or (fault.needs_tensors and not has_tensors):
+            return
+        self.has_struck = True
+        self._note_strike()
+        if kind == records.EXCEPTION:
+            self._has_raised = True
+            raise PlannedFault("adjourn drill has raised this on purpose")
+        {records.SAVE: _die_in_the_next_write, records.PREEMPTION: _wait_for_sigterm}.get(
+            kind, _kill
+        )()

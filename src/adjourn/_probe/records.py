@@ -1,0 +1,156 @@
+"""What the drill tells the ranks, and what they write down for it. Imports no torch.
+
+Each rank appends lines of JSON to a file of its own. A *life* is one start of the script's
+training: an attempt of the launcher's, or a retry inside one. `done` always counts the steps that
+were complete before the thing that is recorded, so the user's step N has `done` N - 1.
+"""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from adjourn._model import codec
+
+FORWARD, BACKWARD = "a kill in forward", "a kill in backward"
+BEFORE_UPDATE, AFTER_UPDATE = "a kill before the update", "a kill after the update"
+EVALUATION, SAVE = "a kill in an evaluation", "a kill in a save"
+EXCEPTION, PREEMPTION = "an exception", "a pre-emption"
+
+# The facts of an update, in the words that the user reads.
+WEIGHTS, STATE = "the weights", "the optimizer's state"
+RATE, SETTINGS = "the learning rate", "the optimizer's settings"
+SCALE, BUFFERS = "the loss scaler", "the model's buffers"
+BATCH, GRADIENTS = "the batch", "the gradients"
+DRAWS = "the random numbers"  # that the model draws, as for dropout
+SCHEDULE = "the scheduler's count"
+TORCH, PYTHON, NUMPY = "torch's generator", "Python's `random`", "NumPy's generator"
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    done: int  # it strikes at the first such moment once this many steps are complete
+    rank: int
+    needs_tensors: bool = False  # only a save whose tensors we have seen will do
+    is_at_once: bool = False  # it shares its step with the fault before, so no update comes first
+
+
+@dataclass(frozen=True)
+class Config:
+    """In `ADJOURN_DRILL`."""
+
+    folder: str  # of the records
+    steps: int | None = None  # after which the ranks stand still, until the drill kills them
+    faults: tuple[Fault, ...] = ()
+    start: int = 0  # how many launchers have come before this one
+    standby_seconds: float = 0.0  # for which a fault may wait until the standbys are ready
+    snapshot_steps: int = 0  # between the snapshots of `keep()`, in place of its 1% of the time
+
+
+@dataclass(frozen=True)
+class Record(codec.Message):
+    life: tuple[int, ...]
+    rank: int
+    time: float  # on the machine's monotonic clock
+    done: int | None  # None before the life's first update, which tells where it has resumed
+
+
+@dataclass(frozen=True)
+class Update(Record):
+    """One call of an optimizer's `step()`. Each optimizer counts its own."""
+
+    done: int
+    optimizer: str  # its class and shapes, then `#` and a number
+    before: dict[str, str]  # the facts
+    after: dict[str, str]  # the weights and the optimizer's state
+    gradient_size: float | None = None  # None unless it is finite
+    has_forward: bool = False
+    has_backward: bool = False
+    has_ddp: bool = False
+    has_plateau: bool = False  # a scheduler that reads a metric
+    is_kept: bool = False
+    # The seconds since the update before that went into these:
+    probing: float = 0.0
+    keeping: float = 0.0
+    snapshot: float = 0.0
+
+
+@dataclass(frozen=True)
+class Evaluation(Record):
+    """A call of a model without gradients."""
+
+    given: str
+    result: str
+
+
+@dataclass(frozen=True)
+class Save(Record):
+    path: str
+    parts: dict[str, str]  # by the checkpoint's top keys; empty if we cannot see into it
+    renamed_from: str = ""
+
+
+@dataclass(frozen=True)
+class Strike(Record):
+    """The next fault of the plan is made now."""
+
+    step_began: float  # after the last update, and any wait for the standbys
+
+
+@dataclass(frozen=True)
+class Unseen(Record):
+    """The job trains without any `torch.optim` optimizer that the drill can see."""
+
+
+def append(folder: str, record: Record) -> None:
+    name = ".".join(map(str, [*record.life, record.rank]))
+    with open(os.path.join(folder, f"{name}.jsonl"), "a") as file:
+        file.write(codec.encode_message(record) + "\n")
+
+
+class Reader:
+    """Follows a folder whose files are still growing."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+        self._offsets: dict[Path, int] = {}
+        self._records: list[Record] = []
+
+    def read(self) -> list[Record]:
+        """All that are whole so far, oldest first."""
+        for path in self._folder.glob("*.jsonl"):
+            with open(path, "rb") as file:
+                offset = file.seek(self._offsets.get(path, 0))
+                data = file.read()
+            self._offsets[path] = offset + data.rfind(b"\n") + 1
+            for line in data.split(b"\n")[:-1]:
+                kinds = Update | Evaluation | Save | Strike | Unseen
+                if isinstance(record := codec.decode_message(kinds, line, len(line)), Record):
+                    self._records.append(record)
+        self._records.sort(key=lambda each: each.time)
+        return self._records.copy()
+
+
+def locate(
+    earlier: Iterable[Update], shapes: str, facts: Mapping[str, str]
+) -> tuple[str, int] | None:
+    """The name of a restarted optimizer, and how many updates it has behind it.
+
+    A script does not tell us its step, but its state does. Any rank's updates count, since a rank
+    may have been given its peer's weights. If the script has restored only a part of its state,
+    that part decides. None if the optimizer is not one that has stepped before.
+    """
+    alike = [each for each in earlier if each.optimizer.partition("#")[0] == shapes]
+    first = {(each.optimizer, each.rank): each.before for each in reversed(alike)}
+    is_untrained = any(facts[WEIGHTS] == each[WEIGHTS] for each in first.values())
+    places = [(each.optimizer, each.done, each.before) for each in alike]
+    places += [(each.optimizer, each.done + 1, each.after) for each in alike]
+
+    def likeness(place: tuple[str, int, Mapping[str, str]]) -> tuple[int, ...]:
+        _, done, known = place
+        weights, state, *rest = (known.get(n) == facts.get(n) for n in (WEIGHTS, STATE, BATCH))
+        has_trained = (weights and not is_untrained) or (state and bool(facts[STATE]))
+        return has_trained, weights, state and bool(facts[STATE]), *rest, -done
+
+    return max(places, key=likeness)[:2] if places else None
