@@ -1,7 +1,8 @@
 """Seeded kills and exceptions at random moments, in a job that uses `keep()`.
 
-No committed step may be lost, or one for each fault with snapshots. In the end every rank's
-parameters and buffers must equal those of a run without `keep()`, bit for bit.
+No committed step may be lost, or one for each fault with snapshots. The probe of `adjourn drill`
+records the job, and its comparison must find every step, evaluation and saved file equal to those
+of a run without `keep()`, bit for bit.
 """
 
 import argparse
@@ -17,7 +18,12 @@ import time
 from pathlib import Path
 
 import psutil
-import torch
+
+from adjourn._control.variables import DRILL_VARIABLE
+from adjourn._drill import history, screen
+from adjourn._drill.compare import Comparison, Noise
+from adjourn._model import codec
+from adjourn._probe.records import Config, Reader
 
 # What the launcher imports for its fork server, since that would be most of a restart.
 FRAMEWORKS = {
@@ -46,10 +52,13 @@ class Storm:
         name = options.form if options.form in FRAMEWORKS else "job"
         self.script = [Path(__file__).with_name(f"kept_{name}.py").absolute(), options.form]
 
-    def launch(self, *words):
-        options = self.options
+    def launch(self, *words, place="kept"):
+        """`place` is the folder in which the job runs, and leaves the drill's records."""
+        options, work = self.options, self.folder.absolute() / place
+        work.mkdir(exist_ok=True)
         settings = {"KEPT_SEED": options.seed, "KEPT_FAULTS": options.faults}
         settings |= {"KEPT_NODE_LOSSES": self.losses, "PYTHONWARNINGS": "ignore"}
+        settings[DRILL_VARIABLE] = codec.encode(Config(str(work)))
         program = "-m", "adjourn"
         if options.form in FRAMEWORKS and options.start_method == "forkserver":
             folder, modules = str(self.script[0].parent), FRAMEWORKS[options.form]
@@ -59,7 +68,7 @@ class Storm:
         with open(self.folder / "output", "a") as output:
             launcher = subprocess.Popen(
                 [str(word) for word in (*command, *words)],
-                cwd=self.folder,
+                cwd=work,
                 env=os.environ | {name: str(value) for name, value in settings.items()},
                 stdout=output,
                 stderr=output,
@@ -68,7 +77,7 @@ class Storm:
         return launcher
 
     def events(self):
-        path = self.folder / "steps.log"
+        path = self.folder / "kept" / "steps.log"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
         return list(map(json.loads, lines))
 
@@ -122,14 +131,22 @@ class Storm:
             self.require(missing <= allowed, f"attempt {attempt} has lost {missing} steps")
             lost += max(missing, 0)
         self.require(events[-1][0] == self.options.faults, f"{events[-1][0]} restarts")
-        ranks = self.options.ranks
-        self.finish(self.launch("--nproc-per-node", ranks, *self.script, events[-1][2]))
-        for rank in range(ranks):
-            kept, calm = (torch.load(self.folder / f"{n}-{rank}.pt") for n in ("kept", "reference"))
-            differing = [name for name in calm if not torch.equal(kept[name], calm[name])]
-            self.require(calm and not differing, f"rank {rank} differs in {differing}")
+        self.compare(steps=events[-1][2])
         self.require("not exact" not in (self.folder / "output").read_text(), "it says: not exact")
         return lost
+
+    def compare(self, steps):
+        ranks = self.options.ranks
+        self.finish(self.launch("--nproc-per-node", ranks, *self.script, steps, place="reference"))
+        reference = history.Stretch(Reader(self.folder / "reference").read())
+        lives = history.by_life(Reader(self.folder / "kept").read())
+        finals = [each for each in reference.saves if each.path.startswith("final") and each.parts]
+        is_whole = len(finals) == ranks and lives[-1].steps == reference.steps == steps
+        self.require(is_whole, "the drill's records do not reach the last step")
+        comparison = Comparison(reference, Noise(reference, []), lives)
+        for index in range(len(lives)):
+            difference, _ = comparison.first_difference(index)
+            self.require(not difference, difference and screen.describe(difference))
 
 
 def kill_all(processes):

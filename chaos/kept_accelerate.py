@@ -65,7 +65,7 @@ def main():
                     state.commit()
                     kept_faults.committed(step)
                 if step == last:
-                    kept_faults.finish(net.state_dict(), is_reference=STEPS is not None)
+                    kept_faults.finish(net.state_dict())
                     return accelerator.end_training()
         model.eval()
         with torch.no_grad():

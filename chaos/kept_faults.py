@@ -69,6 +69,6 @@ def committed(step):
             signal.setitimer(signal.ITIMER_REAL, delay, 2.0)  # a destructor would swallow it
 
 
-def finish(tensors, is_reference):
-    name = "reference" if is_reference else "kept"
-    torch.save({key: tensor.cpu() for key, tensor in tensors.items()}, f"{name}-{RANK}.pt")
+def finish(tensors):
+    """The drill compares all that a job saves."""
+    torch.save(tensors, f"final-{RANK}.pt")

@@ -104,7 +104,7 @@ def main():
             state.commit()
             kept_faults.committed(step + 1)
     tensors = {k: getattr(v, "to_local", lambda v=v: v)() for k, v in net.state_dict().items()}
-    kept_faults.finish(tensors, is_reference=STEPS is not None)
+    kept_faults.finish(tensors)
     dist.destroy_process_group()
 
 

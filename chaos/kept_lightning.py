@@ -128,9 +128,8 @@ def main():
     loader = kind(data, 4, **order, num_workers=int(workers))
     stopping = EarlyStopping("held_out", patience=kept_faults.ENDLESS)
     callbacks = [BeforeKeep(), *[Keep()] * (STEPS is None), Faults(), stopping]
-    folder = "kept" if STEPS is None else "reference"
     if "checkpoints" in VARIANT:
-        callbacks.append(ModelCheckpoint(folder, "newest", every_n_train_steps=5))
+        callbacks.append(ModelCheckpoint("out", "newest", every_n_train_steps=5))
     trainer = lightning.Trainer(
         accelerator="cpu",
         strategy="ddp",
@@ -145,12 +144,11 @@ def main():
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    saved = f"{folder}/newest.ckpt"
-    saved = saved if os.path.exists(saved) else None
+    saved = "out/newest.ckpt" if os.path.exists("out/newest.ckpt") else None
     trainer.fit(module, loader, DataLoader(Noisy(), 16), ckpt_path=saved)
     counts = torch.tensor([stopping.wait_count, trainer.current_epoch, trainer.global_step])
     extras = {"counts": counts, "best": stopping.best_score}
-    kept_faults.finish(module.state_dict() | extras, is_reference=STEPS is not None)
+    kept_faults.finish(module.state_dict() | extras)
 
 
 main()

@@ -73,7 +73,7 @@ class Watched(Trainer):
 
 def main():
     arguments = TrainingArguments(
-        "kept" if STEPS is None else "reference",
+        "out",
         use_cpu=True,
         ddp_backend="gloo" if os.environ["WORLD_SIZE"] != "1" else None,
         ddp_find_unused_parameters=False,
@@ -98,7 +98,7 @@ def main():
     data = {"train_dataset": Stream() if "stream" in VARIANT else Noisy(), "eval_dataset": Noisy()}
     trainer = Watched(net, arguments, **data, callbacks=[faults, stopping])
     if STEPS is None:
-        saved = map(os.path.dirname, glob.glob("kept/*/whole"))
+        saved = map(os.path.dirname, glob.glob("out/*/whole"))
         newest = max(saved, key=lambda path: int(path.rpartition("-")[2]), default=None)
         kept_faults.before_restore()
         adjourn.transformers.train(trainer, resume_from_checkpoint=newest)
@@ -108,7 +108,7 @@ def main():
     history = [[each.get(name, 0) for name in names] for each in trainer.state.log_history]
     patience = stopping.early_stopping_patience_counter
     logs = {"history": torch.tensor(history), "patience": torch.tensor(patience)}
-    kept_faults.finish(net.state_dict() | logs, is_reference=STEPS is not None)
+    kept_faults.finish(net.state_dict() | logs)
 
 
 faults = Faults()

@@ -185,7 +185,7 @@ class Comparison:
         ]
         if BATCH in named:
             same = (e for e in self._reference.updates if e.before.get(BATCH) == one.before[BATCH])
-            details += [f"the batch is that of step {e.done + 1}" for e in same][:1]
+            details += [f"the batch is that of step {e.done}" for e in same][:1]
         if STATE in named and not one.before[STATE]:
             details.append("the optimizer's state is empty")
         differing = _differing(one.before, other.before) - self._noise.facts
@@ -313,8 +313,8 @@ def _astray(resumed: Mapping[int, int]) -> Difference:
     ahead = max(resumed, key=resumed.__getitem__)
     behind = tuple(sorted(rank for rank in resumed if resumed[rank] < resumed[ahead]))
     detail = (
-        f"rank {ahead} goes on at step {resumed[ahead] + 1}, "
-        f"and rank {behind[0]} at step {resumed[behind[0]] + 1}"
+        f"rank {ahead} goes on at step {resumed[ahead]}, "
+        f"and rank {behind[0]} at step {resumed[behind[0]]}"
     )
     return Difference(resumed[ahead], (PLACE,), behind, detail)
 

@@ -19,7 +19,7 @@ KINDS = (
     records.EXCEPTION,
     records.PREEMPTION,
 )
-_MORE_STEPS = "there are too few steps for it. Raise --steps."
+_MORE_STEPS = "there are too few steps. Raise --steps."
 _NONE_SEEN = "the job made none between steps {} and {}. Raise --steps, or make them more often."
 
 
@@ -28,7 +28,8 @@ def _evaluations(reference: Stretch, steps: range) -> list[Evaluation]:
     counts = collections.Counter(each.done for each in reference.evaluations)
     usual = min(counts[done] for done in steps)
     chosen = [d for d in steps if counts[d] > usual] or [d for d in steps if counts[d]]
-    return [next(e for e in reference.evaluations if e.done == done) for done in chosen]
+    by_rank = sorted(reference.evaluations, key=lambda each: each.rank)
+    return [next(each for each in by_rank if each.done == done) for done in chosen]
 
 
 def _saves(reference: Stretch, steps: range) -> list[Save]:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -67,7 +68,15 @@ def _error(run: Run) -> str:
     if cause := run.cause:
         text = replace(cause, host=None).headline
         text += f" with {cause.message}" if cause.kind == "exception" else ""
-    return words.one_line(text, 300)
+    return textwrap.shorten(render.printable(text), 200, placeholder=" ...")
+
+
+def _warnings(run: Run) -> list[str]:
+    """What `keep()` has said itself, once for all steps."""
+    said = [words.one_line(each) for each in run.notices if _KEEP_WARNS.search(each)]
+    return sorted(
+        {re.sub(r"\d+", "", each): each for each in reversed(said)}.values(), key=said.index
+    )
 
 
 def _longest_silence(run: Run) -> float:
@@ -116,7 +125,9 @@ class Rehearsal:
             outcomes = judge.outcomes(problem)
         if not (judge.has_resumed or any(each.difference for each in outcomes)):
             raise UsageError(self._nothing_to_test(reference, run))
-        why = "the run has ended before it." if problem else "its moment did not come again."
+        why = (
+            "the run had ended by then." if problem else "the job did not get to that moment again."
+        )
         skipped |= {fault.kind: why for fault in faults[len(outcomes) :]}
         return Result(
             reference.steps,
@@ -182,20 +193,19 @@ class Rehearsal:
             return failure
         detail = "it ends without a further step"
         if last.steps > reference.steps:
-            detail = f"it trains on after step {reference.steps}, where it should end"
+            detail = f"it trains on after its {reference.steps} steps"
         elif last.steps:
-            detail = f"it ends after step {last.steps}, which is too soon"
+            detail = f"it ends after {last.steps} of its {reference.steps} steps"
         return Difference(min(last.steps, reference.steps), (verdict.END,), (), detail)
 
     @staticmethod
     def _nothing_to_test(reference: Stretch, run: Run) -> str:
-        warnings = [words.one_line(each) for each in run.notices if _KEEP_WARNS.search(each)]
         return " ".join(
             [
                 "the job began anew after each fault, so it has no recovery to test in its first "
                 f"{reference.steps} steps. Raise --steps until it has saved two checkpoints, or "
                 "let it save more often, or use --keep or keep().",
-                *warnings[:1],
+                *_warnings(run)[:1],
             ]
         )
 
@@ -219,7 +229,7 @@ class Rehearsal:
             found.append(f"{words.listed(names)}, which two undisturbed runs do not agree in.")
         nodes = ", since the drill runs on this machine alone" * self._request.has_several_nodes
         found.append(
-            f"a lost node, a hang, and all that comes after step {reference.steps}{nodes}."
+            f"a lost node, a hang, and all that comes after these {reference.steps} steps{nodes}."
         )
         return found
 
@@ -232,7 +242,7 @@ def _notes(
     outcomes: list[Outcome],
     noise: Noise,
 ) -> list[str]:
-    notes = [words.one_line(e) for e in dict.fromkeys(run.notices) if _KEEP_WARNS.search(e)][:3]
+    notes = _warnings(run)[:3]
     if judge.is_kept and any(
         e.fault.kind == records.PREEMPTION and e.resumed == 0 for e in outcomes
     ):

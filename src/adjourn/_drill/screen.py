@@ -17,27 +17,23 @@ from adjourn._report import words
 FORMAT = 1
 _WIDTH = 100
 _DIFFERENCES_SHOWN = 3
-_BETWEEN_STEPS = records.AFTER_UPDATE, records.EVALUATION, records.SAVE
 _NOT_OF_A_STEP = verdict.FAILS, verdict.HANGS, verdict.ANEW, verdict.END
 
 
 def _step(outcome: Outcome) -> int:
-    return outcome.fault.done + (outcome.fault.kind not in _BETWEEN_STEPS)
+    return outcome.fault.done - (outcome.fault.kind == records.AFTER_UPDATE)
 
 
-def _step_of(difference: Difference) -> int:
-    """Evaluations and saves go by the step that they follow."""
-    return difference.done + (difference.things[0] not in (compare.EVALUATION, compare.FILE))
-
-
-def _describe(difference: Difference) -> str:
+def describe(difference: Difference) -> str:
     things, detail = difference.things, difference.detail
     if things[0] in _NOT_OF_A_STEP:
         text = {verdict.END: "the job ends elsewhere"}.get(things[0], things[0])
         text += f"{', ' if things[0] == verdict.ANEW else ': '}{detail}" if detail else ""
+    elif things[0] == compare.PLACE:
+        text = detail
     else:
         named = [*things, *(each for each in difference.generators if records.DRAWS not in things)]
-        where = f"step {_step_of(difference)} on {rank_sets.name(difference.ranks)}"
+        where = f"step {difference.done} on {rank_sets.name(difference.ranks)}"
         text = f"{where} differs in {words.listed(named)}" + (f": {detail}" if detail else "")
     return words.one_line(f"{text.rstrip('.')}.", 600)
 
@@ -45,7 +41,7 @@ def _describe(difference: Difference) -> str:
 def _verdict(outcome: Outcome, is_deterministic: bool) -> str:
     if difference := outcome.difference:
         thing = difference.things[0]
-        step = "" if thing in _NOT_OF_A_STEP else f" at step {_step_of(difference)}"
+        step = "" if thing in _NOT_OF_A_STEP else f" at step {difference.done}"
         return f"NOT EXACT: {'the ranks differ' if thing == compare.PLACE else thing}{step}"
     if not outcome.is_compared:
         return "no further difference"
@@ -77,7 +73,7 @@ def _cost(cost: Cost) -> str:
     if cost.snapshot:
         text += (
             f" A snapshot takes {_short(cost.snapshot)}. Without an interval of yours, a real job "
-            f"takes one about every {words.duration(cost.snapshot / budget.SHARE)}, and the drill "
+            f"takes one about every {_short(cost.snapshot / budget.SHARE)}, and the drill "
             f"one every {SNAPSHOT_STEPS} steps."
         )
     return text
@@ -107,7 +103,7 @@ def text(result: Result, program: str) -> str:
     firsts = sorted(by_thing.values(), key=result.outcomes.index)
     for each in firsts[:_DIFFERENCES_SHOWN]:
         assert each.difference
-        lines += _wrapped(f"After {each.fault.kind}, {_describe(each.difference)}")
+        lines += _wrapped(f"After {each.fault.kind}, {describe(each.difference)}")
         lines += [*_wrapped(each.fix, "  Likely fix: ", "  "), ""]
     for note in [*map(_cost, filter(None, [result.cost])), *result.notes]:
         lines += _wrapped(note)
@@ -123,10 +119,10 @@ def _fault_as_json(outcome: Outcome) -> dict[str, Any]:
     difference = None
     if found := outcome.difference:
         difference = {
-            "step": None if found.things[0] in _NOT_OF_A_STEP else _step_of(found),
+            "step": None if found.things[0] in _NOT_OF_A_STEP else found.done,
             "ranks": found.ranks,
             "things": [*found.things, *found.generators],
-            "text": _describe(found),
+            "text": describe(found),
             "fix": outcome.fix,
         }
     return {

@@ -11,7 +11,7 @@ from typing import NoReturn
 from adjourn._group import launcher_client
 from adjourn._os import console, threads
 from adjourn._probe import records
-from adjourn._probe.records import Config, Fault, Strike
+from adjourn._probe.records import Fault
 
 _BYTES_BEFORE_THE_KILL = 256
 _SIGNAL_SECONDS = 10.0
@@ -51,24 +51,16 @@ def stand_still() -> NoReturn:
 class Faults:
     """Of one life, which has at most one."""
 
-    def __init__(self, config: Config, rank: int, note_strike: Callable[[], None]) -> None:
-        self._config, self._rank, self._note_strike = config, rank, note_strike
-        self._next: list[Fault] | None = None
+    def __init__(self, fault: Fault | None, rank: int, note_strike: Callable[[], None]) -> None:
+        """`fault` is this life's, which may be for another rank."""
+        self.fault, self._rank, self._note_strike = fault, rank, note_strike
         self.has_struck = self._has_raised = False
-
-    def next(self) -> Fault | None:
-        """The plan's first fault that no earlier life has had, on whichever rank."""
-        if self._next is None:
-            earlier = records.Reader(self._config.folder).read() if self._config.faults else []
-            count = sum(isinstance(each, Strike) for each in earlier)
-            self._next = list(self._config.faults[count : count + 1])
-        return self._next[0] if self._next else None
 
     def reach(self, kind: str, done: int | None, has_tensors: bool = False) -> None:
         """The script is at a moment of that kind."""
         if self._has_raised and kind == records.FORWARD:
             _kill()  # the script has caught the exception, and the other faults need a restart
-        fault = self.next()
+        fault = self.fault
         if self.has_struck or not fault or (fault.kind, fault.rank) != (kind, self._rank):
             return
         is_due = fault.is_at_once if done is None else done >= fault.done

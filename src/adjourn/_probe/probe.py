@@ -54,10 +54,12 @@ class _Life:
         is_open = torch.distributed.is_initialized()  # the script may have started its own ranks
         self.rank = torch.distributed.get_rank() if is_open else int(os.environ["RANK"])
         self._name = config.start, int(os.environ["TORCHELASTIC_RESTART_COUNT"]), retries
-        self.faults = Faults(config, self.rank, self._note_strike)
+        earlier = [each for each in records.Reader(config.folder).read() if each.life < self._name]
+        self._earlier = [each for each in earlier if isinstance(each, Update)]
+        left = config.faults[sum(isinstance(each, Strike) for each in earlier) :]
+        self.faults = Faults(left[0] if left else None, self.rank, self._note_strike)
         self.done: int | None = None
         self._counts: dict[tuple[str, int], tuple[str, int]] = {}
-        self._earlier: list[Update] | None = None
         self.step = _Step()
         self.step_began = time.monotonic()
 
@@ -75,9 +77,6 @@ class _Life:
         # By its parameters, since a script may make a new optimizer for them in each phase.
         key = shapes, id(parameters[0])
         if key not in self._counts:
-            if self._earlier is None:
-                found = records.Reader(self._folder).read()
-                self._earlier = [e for e in found if isinstance(e, Update) and e.life < self._name]
             taken = {name for name, _ in self._counts.values()}
             free = [each for each in self._earlier if each.optimizer not in taken]
             new = f"{shapes}#{sum(name.startswith(shapes) for name in taken)}", self.done or 0
@@ -153,7 +152,7 @@ class Probe:
 
     def on_saved(self, path: str, parts: dict[str, str], renamed_from: str = "") -> None:
         life = self._life()
-        fault = life.faults.next()
+        fault = life.faults.fault
         # In a save that is to be cut short, this write would be the one that kills the rank.
         if not (life.faults.has_struck and fault and fault.kind == records.SAVE):
             life.write(Save, path=path, parts=parts, renamed_from=renamed_from)
@@ -297,7 +296,7 @@ class Probe:
         if config.steps and done >= config.steps:
             faults.stand_still()
         # All ranks wait here, so that none of them waits in a collective.
-        if (fault := life.faults.next()) and fault.done == done and config.standby_seconds:
+        if (fault := life.faults.fault) and fault.done == done and config.standby_seconds:
             if fault.kind != records.PREEMPTION:
                 self._wait_for_standbys(config.standby_seconds)
         life.step_began = time.monotonic()

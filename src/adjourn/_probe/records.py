@@ -2,7 +2,7 @@
 
 Each rank appends lines of JSON to a file of its own. A *life* is one start of the script's
 training: an attempt of the launcher's, or a retry inside one. `done` always counts the steps that
-were complete before the thing that is recorded, so the user's step N has `done` N - 1.
+were complete before the thing that is recorded, so it is also the number of the step under way.
 """
 
 import os
