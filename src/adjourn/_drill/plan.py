@@ -1,6 +1,7 @@
 """Chooses the step and the rank of each fault, from what the undisturbed run did. This is pure."""
 
 import collections
+import itertools
 from dataclasses import replace
 
 from adjourn._drill.history import Stretch
@@ -19,6 +20,7 @@ KINDS = (
     records.EXCEPTION,
     records.PREEMPTION,
 )
+_MAY_FINISH_THE_STEP = records.BACKWARD, records.BEFORE_UPDATE, records.PREEMPTION
 _MORE_STEPS = "there are too few steps. Raise --steps."
 _NONE_SEEN = "the job made none between steps {} and {}. Raise --steps, or make them more often."
 
@@ -39,8 +41,20 @@ def _saves(reference: Stretch, steps: range) -> list[Save]:
     return sorted({e.done: e for e in reversed(found)}.values(), key=lambda each: each.time)
 
 
-def _spread(free: list[int], count: int) -> list[int]:
-    return [free[(len(free) - 1) * n // max(count - 1, 1)] for n in range(count)]
+def _placed(kinds: list[str], steps: range, taken: list[int], start: int, gap: int) -> list[int]:
+    """A step for as many of these kinds as fit.
+
+    A restarted rank learns its step at its first update, so one must come between two faults.
+    """
+    chosen, done = [], start
+    for kind in kinds:
+        width = 1 + (kind in _MAY_FINISH_THE_STEP)
+        while any(done <= each < done + width for each in taken):
+            done += 1
+        if done in steps:
+            chosen.append(done)
+        done += max(width, gap)
+    return chosen
 
 
 def make(reference: Stretch) -> tuple[list[Fault], dict[str, str]]:
@@ -73,12 +87,15 @@ def make(reference: Stretch) -> tuple[list[Fault], dict[str, str]]:
         }
         kinds = [kind for kind in kinds if kind not in skipped]
     # A fault before the first checkpoint would test nothing of the script's resume.
-    free = [done for done in steps if all(done != fault.done for fault in faults)]
-    after_save = [done for done in free if done > saved]
-    free = after_save if len(after_save) >= len(kinds) else free[-len(kinds) :]
-    skipped |= dict.fromkeys(kinds[len(free) :], _MORE_STEPS)
+    starts = range(max(saved + 1, FIRST), FIRST - 1, -1)
+    gaps = range(max(len(steps) // len(KINDS), 1), 0, -1)
+    taken = [fault.done for fault in faults]
+    for start, gap in itertools.product(starts, gaps):
+        if len(chosen := _placed(kinds, steps, taken, start, gap)) == len(kinds):
+            break
+    skipped |= dict.fromkeys(kinds[len(chosen) :], _MORE_STEPS)
     ranks = sorted(reference.resumed)
-    for number, done in enumerate(_spread(free, min(len(kinds), len(free)))):
+    for number, done in enumerate(chosen):
         faults.append(Fault(kinds[number], done, ranks[-1] if number % 2 == 0 else ranks[0]))
     planned = {fault.kind for fault in faults}
     faults.sort(key=lambda fault: fault.done)

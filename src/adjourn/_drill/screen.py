@@ -64,7 +64,7 @@ def _table(result: Result) -> list[str]:
 
 
 def _short(seconds: float) -> str:
-    return f"{seconds * 1000:.1f} ms" if seconds < 1 else words.duration(seconds)
+    return f"{seconds * 1000:.3g} ms" if seconds < 0.5 else words.duration(seconds)
 
 
 def _cost(cost: Cost) -> str:
