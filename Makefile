@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-all test-frameworks test-tools test-versions lint bench bench-keep chaos differential
-.PHONY: apart room-for-nccl simgpu test-nccl test-gpu bench-gpu chaos-nccl chaos-keep chaos-loops chaos-stragglers
+.PHONY: apart room-for-nccl simgpu test-nccl test-gpu test-gpu-all bench-gpu chaos-nccl chaos-keep chaos-loops chaos-stragglers
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -91,9 +91,12 @@ test-nccl: simgpu
 	$(SIMULATED) -m pytest -n 4 tests/nccl $(ARGS)
 
 # The same tests on real GPUs, and some timings. These use $(PYTHON) as it is, and install nothing.
-test-gpu bench-gpu: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
+test-gpu test-gpu-all bench-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:
-	TEST_SECONDS=60 $(PYTHON) -m pytest -v tests/nccl $(ARGS)
+	$(PYTHON) tests/nccl/quick_check.py $(ARGS)
+
+test-gpu-all:
+	$(PYTHON) -m pytest -v -m "" tests/nccl $(ARGS)
 
 bench-gpu:
 	$(PYTHON) benchmarks/gpu.py $(ARGS)

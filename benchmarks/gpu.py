@@ -13,14 +13,14 @@ import torch
 JOB = Path(__file__).resolve().with_name("gpu_job.py")
 ADJOURN, TORCHRUN = ("adjourn", "run"), ("torch.distributed.run", "--standalone")
 JOB_SECONDS = 240
-RUNS = [
-    (ADJOURN, 2, "lifecycle"),
-    (ADJOURN, 2, "restart"),
-    (TORCHRUN, 2, "restart"),
-    (ADJOURN, 2, "kept_through_kills"),
-    (ADJOURN, 1, "steps"),
-    (ADJOURN, 2, "steps"),
-]
+RUNS = {
+    "lifecycle": (ADJOURN, 2, "lifecycle"),
+    "restart": (ADJOURN, 2, "restart"),
+    "torchrun": (TORCHRUN, 2, "restart"),
+    "kept": (ADJOURN, 2, "kept_through_kills"),
+    "steps-alone": (ADJOURN, 1, "steps"),
+    "steps": (ADJOURN, 2, "steps"),
+}
 
 
 def measure(launcher: tuple[str, ...], ranks: int, part: str) -> bool:
@@ -48,8 +48,7 @@ def main() -> None:
         sys.exit("This needs a GPU and a CUDA build of torch. `make test-nccl` simulates GPUs.")
     gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
     print(f"{gpus}, torch {torch.__version__}, NCCL {torch.cuda.nccl.version()}")
-    chosen = [run for run in RUNS if run[2] in sys.argv[1:] or not sys.argv[1:]]
-    succeeded = [measure(*run) for run in chosen]
+    succeeded = [measure(*RUNS[name]) for name in sys.argv[1:] or RUNS]
     sys.exit(not all(succeeded))
 
 

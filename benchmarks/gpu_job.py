@@ -20,6 +20,7 @@ RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 ATTEMPT = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 ROUNDS = 3
 STANDBY_SECONDS = 120
+WIDTH = 32 if "libsimgpu" in os.environ.get("LD_PRELOAD", "") else 2048
 
 
 def note(name: str, began: float, count: int = 1) -> None:
@@ -103,19 +104,21 @@ def restart() -> None:
     dist.destroy_process_group()
 
 
-def make_training(keeps: bool) -> tuple[nn.Module, Callable[[], None], int]:
+def make_training(
+    keeps: bool, group: dist.ProcessGroup | None = None
+) -> tuple[nn.Module, Callable[[], None], int]:
     """A model of 34 million parameters with dropout, its step, and the number of steps done."""
     torch.manual_seed(0)
-    layers = ((nn.Linear(2048, 2048), nn.GELU(), nn.Dropout(0.1)) for _ in range(8))
+    layers = ((nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Dropout(0.1)) for _ in range(8))
     net = nn.Sequential(*itertools.chain(*layers)).cuda()
-    model = nn.parallel.DistributedDataParallel(net)
+    model = nn.parallel.DistributedDataParallel(net, process_group=group)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     torch.manual_seed(RANK)
     state = adjourn.keep(model=model, optimizer=optimizer) if keeps else None
 
     def step() -> None:
         optimizer.zero_grad()
-        x = torch.randn(32768, 2048, device="cuda")
+        x = torch.randn(16 * WIDTH, WIDTH, device="cuda")
         with torch.autocast("cuda", torch.bfloat16):
             loss = (model(x) - x).square().mean()
         loss.backward()
@@ -149,11 +152,14 @@ def kept_through_kills() -> None:
 
 
 def steps() -> None:
-    """Three copies take turns. The two that are not kept differ only by noise."""
+    """Four copies take turns. `plain` and `control` differ only by noise."""
     open_group()
     copies = {name: make_training(name == "kept")[1] for name in ("plain", "control", "kept")}
-    for turn, order in enumerate(itertools.permutations(copies)):
-        for name in order:
+    os.environ["TORCH_NCCL_ENABLE_TIMING"] = "1"  # a group reads it as it is made
+    copies["with TORCH_NCCL_ENABLE_TIMING"] = make_training(False, dist.new_group())[1]
+    names = list(copies)
+    for turn in range(1 + len(names)):
+        for name in names[turn:] + names[:turn]:
             all_reduce()
             began = time.monotonic()
             for _ in range(10):

@@ -296,8 +296,8 @@ class Comparison:
 
     @staticmethod
     def _merged(found: list[Difference], stretch: Stretch) -> Difference:
-        """The first. An evaluation and a save come before the next update."""
-        order = [PLACE, EVALUATION, FILE, *_RESTORED, *_INPUTS, GRADIENTS, UPDATE]
+        """The first. Within a step, the training itself matters more than what is saved of it."""
+        order = [PLACE, *_RESTORED, *_INPUTS, GRADIENTS, UPDATE, EVALUATION, FILE]
         first = min(found, key=lambda each: (each.done, order.index(each.things[0])))
         same = (each for each in found if (each.done, each.things) == (first.done, first.things))
         ranks = tuple(sorted({rank for each in same for rank in each.ranks}))

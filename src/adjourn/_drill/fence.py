@@ -166,8 +166,10 @@ class _Layers:
         for name in "upper", "work":
             os.makedirs(f"{top}/{name}", exist_ok=True)
         os.chmod(f"{top}/upper", stat.S_IMODE(os.stat(real).st_mode) | stat.S_IRWXU)
-        for each in self._shared_folders(real) if self._is_user and is_new else ():
-            os.makedirs(f"{top}/upper{each.removeprefix(real)}", exist_ok=True)
+        shared = list(self._shared_folders(real)) if self._is_user and is_new else []
+        for each in reversed(shared):  # a script may choose its newest checkpoint by these times
+            os.makedirs(made := f"{top}/upper{each.removeprefix(real)}", exist_ok=True)
+            os.utime(made, ns=(os.stat(each).st_atime_ns, os.stat(each).st_mtime_ns))
         # By descriptor, since a comma or a colon in a name would split the options.
         paths = real, f"{top}/upper", f"{top}/work"
         numbers = [os.open(each, os.O_PATH) for each in paths]

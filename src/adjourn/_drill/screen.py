@@ -35,7 +35,7 @@ def describe(difference: Difference) -> str:
         named = [*things, *(each for each in difference.generators if records.DRAWS not in things)]
         where = f"step {difference.done} on {rank_sets.name(difference.ranks)}"
         text = f"{where} differs in {words.listed(named)}" + (f": {detail}" if detail else "")
-    return words.one_line(f"{text.rstrip('.')}.", 600)
+    return words.one_line(text if text.endswith(".") else f"{text}.", 600)
 
 
 def _verdict(outcome: Outcome, is_deterministic: bool) -> str:
@@ -44,7 +44,7 @@ def _verdict(outcome: Outcome, is_deterministic: bool) -> str:
         step = "" if thing in _NOT_OF_A_STEP else f" at step {difference.done}"
         return f"NOT EXACT: {'the ranks differ' if thing == compare.PLACE else thing}{step}"
     if not outcome.is_compared:
-        return "no further difference"
+        return "not compared" if outcome.repeated is None else "no further difference"
     return "exact" if is_deterministic else "exact, as far as tested"
 
 

@@ -48,7 +48,8 @@ def of_tensors(tensors: Iterable[Any]) -> str:
         if len(flat) > _READ_WHOLE:
             numbers.append(samples.checksum(flat).item())
             flat = flat[:: len(flat) // 1024]
-        numbers.append(zlib.crc32(serialize.bytes_of(flat.cpu().contiguous())))
+        flat = flat.cpu().contiguous()  # it must outlive the view of its bytes
+        numbers.append(zlib.crc32(serialize.bytes_of(flat)))
     return of_values(*numbers) if numbers else ""
 
 
