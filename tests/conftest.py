@@ -1,3 +1,4 @@
+import collections
 import re
 import uuid
 from pathlib import Path
@@ -53,3 +54,14 @@ def cgroup():
         pytest.skip("needs root and a version 1 memory cgroup")
     yield folder
     folder.rmdir()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Below `@pytest.mark.ci_runs(N)`, all but a test's first N variants are `extra`."""
+    seen = collections.Counter()
+    for item in items:
+        if (limit := item.get_closest_marker("ci_runs")) and not item.get_closest_marker("extra"):
+            seen[item.function] += 1
+            if seen[item.function] > limit.args[0]:
+                item.add_marker("extra")

@@ -61,12 +61,14 @@ def test_standbys_resume_from_the_frameworks_checkpoint(fresh, train):
     assert job.cause["ranks"] == [1] and job.output.count("Traceback") == 1
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["unchanged", pytest.param("block", marks=pytest.mark.extra)])
 def test_a_clean_run(train, form):
     train("none", form).ends(0).says("rank 1 trained steps 0 to 7").never_says("adjourn:")
 
 
+@pytest.mark.ci_runs(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "fault", "kind"),
@@ -83,12 +85,14 @@ def test_one_rank_fails_or_returns_early(train, form, fault, kind):
     assert job.output.count("Traceback") == (kind == "exception"), job.output
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 def test_a_retry_in_the_process(train):
     job = train("raises", "attempts").ends(0).says("rank 0 trained steps 3 to 7")
     assert job.cause["ranks"] == [1]
 
 
+@pytest.mark.ci_runs(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "number", "status"),

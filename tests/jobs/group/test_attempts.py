@@ -111,6 +111,7 @@ def test_the_loop_ends_everywhere_with_the_right_exception(launcher):
     assert len({line.split()[-1] for line in job.lines if line.startswith("mixed")}) == 1
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "kind"),
@@ -279,6 +280,7 @@ def test_a_failure_amid_large_transfers_strands_no_rank(run):
     ).ends(0)
 
 
+@pytest.mark.ci_runs(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("inside", "after"),

@@ -26,6 +26,7 @@ def test_a_deadlock_that_was_left_to_a_timeout_is_named_when_that_is_not_caught(
     assert job.says("wait for each other in a circle").cause["kind"] == "mismatch"
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "wait",

@@ -7,6 +7,7 @@ import pytest
 DDP = "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))"
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 def test_the_library_diagnoses_each_kind(both):
     job = both(
@@ -119,6 +120,7 @@ SLOW = {
 }
 
 
+@pytest.mark.ci_runs(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SLOW)
 def test_slow_is_not_stuck(run, name):
@@ -167,6 +169,7 @@ def test_a_long_wait_is_told_once_if_two_ranks_ask_about_it(run):
     ends_after_notices_that_get_rarer(run, run.adjourn(in_turn + WAIT_FOR_RANK_0, ranks=3))
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "stall",

@@ -17,6 +17,7 @@ def chosen_port():
     return "--master-addr=127.0.0.1", f"--master-port={free_port()}"
 
 
+@pytest.mark.ci_runs(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("opening", "blamed", "message"),

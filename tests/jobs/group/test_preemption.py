@@ -26,6 +26,7 @@ def saved_steps(job):
     return [line for line in job.lines if line.startswith("saved at")]
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 @pytest.mark.parametrize("target", ["launcher", "rank"])

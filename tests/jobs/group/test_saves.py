@@ -81,6 +81,7 @@ def test_a_save_is_finished(run, name):
     assert job.cause["ranks"] == [1]
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LOGS)
 def test_the_failure_is_raised_at_once_beside(run, name):

@@ -14,6 +14,7 @@ CIRCLES = {
 }  # fmt: skip
 
 
+@pytest.mark.ci_runs(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CIRCLES)
 def test_a_circle_of_blocking_calls_is_a_deadlock(run, name):
@@ -37,6 +38,7 @@ HEALTHY = {
 }
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_wait_that_will_end_is_left_alone(run, name):

@@ -126,6 +126,7 @@ SYNCHRONISED = {
 }
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SYNCHRONISED)
 def test_no_warning_where_the_replicas_stay_equal(run, name):
@@ -153,6 +154,7 @@ def test_a_loaders_worker_shows_its_own_stack(run):
     job.says("rank 1: waiting for its DataLoader at train.py:6", "train.py:4 in __getitem__")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ["sys.exit(3)", "raise SystemExit(3)", "exit(3)"])
 def test_an_exit_in_a_handler_keeps_its_status(run, ending):

@@ -51,6 +51,7 @@ def test_the_folder_never_gets_weights_that_are_not_finite(run):
     is_right(run.launch(script))
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["spawn", "forkserver"])
 def test_ranks_save_when_their_launcher_is_killed(run, start_method):
@@ -96,6 +97,7 @@ def test_an_optimizers_state_of_eight_bits(run, torchao):
     is_right(run.launch("--max-restarts=1", script, ranks=1, env=torchao)).says("no step is lost")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["nf4", "fsdp2"])
 def test_quantised_weights_and_sharded_quantised_state(run, torchao, form):

@@ -40,6 +40,7 @@ def wait_for_state(run, job):
     until((run.folder / FOLDER / ".metadata").exists, lambda: f"a state beside:\n{job.output}")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.parametrize(("shard", "start_method"), [(False, "spawn"), (True, "forkserver")])
 def test_a_job_that_loses_power_has_left_a_state(run, shard, start_method):
     run.start_method = start_method

@@ -10,6 +10,7 @@ TRAINER, LIGHTNING = SCRIPTS / "tune_with_trainer.py", SCRIPTS / "tune_with_ligh
 TRACKED = {"report_to": ["tensorboard", "wandb"]}
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("packages", "options", "faults"),
@@ -45,6 +46,7 @@ def loggers(package):
     return f"--trainer.logger={json.dumps(made)}"
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("packages", "package", "faults", "exact"),

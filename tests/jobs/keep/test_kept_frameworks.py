@@ -23,6 +23,7 @@ def test_importing_adjourn_imports_no_framework(run):
     run.start(sys.executable, run.write(source, prelude="")).ends(0)
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "variant", "ranks"),
@@ -158,6 +159,7 @@ def test_the_next_job_resumes_from_the_folder(run, package):
     job.never_says("not exact", "warning: keep")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "package",
@@ -179,6 +181,7 @@ def test_a_ready_standby_resumes_from_memory(fresh, package):
     job.never_says("not exact")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["transformers", "lightning"])
 def test_a_folder_of_format_1_opens(run, name):

@@ -81,6 +81,9 @@ def test_two_jobs_cannot_share_a_folder(run):
 
 
 @pytest.mark.slow
-def test_generated_loops_end_as_undisturbed_ones(run):
-    job = run.start(sys.executable, ROOT / "chaos" / "loops.py", "--count=16", "--jobs=1")
-    job.ends(0, seconds=900).says("16 of 16 programs are right")
+@pytest.mark.ci_runs(1)
+@pytest.mark.parametrize("first", [0, 8])
+def test_generated_loops_end_as_undisturbed_ones(run, first):
+    flags = f"--first={first}", "--count=8", "--jobs=1"
+    job = run.start(sys.executable, ROOT / "chaos" / "loops.py", *flags)
+    job.ends(0, seconds=900).says("8 of 8 programs are right")

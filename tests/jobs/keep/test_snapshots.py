@@ -116,6 +116,7 @@ def test_none_is_taken_unasked_that_could_outlast_a_timeout(run):
     launch(run, source).ends(0).says("no snapshots are taken", "time out after 170 s")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["on rank 0 alone", "differs by rank"])
 def test_a_large_average_that_is_not_replicated(run, form):

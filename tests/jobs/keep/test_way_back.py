@@ -182,6 +182,7 @@ SAVES_AT_THE_TOP = """
 """
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("dies_on_its_way", [False, True])
 def test_a_step_that_runs_again_leaves_the_files_of_its_first_run(run, dies_on_its_way):
@@ -316,6 +317,7 @@ def test_loops_that_a_restart_could_not_go_on_in_are_refused_or_named(run):
     )
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("holds", [True, False], ids=["in a loop", "in a function"])
 def test_a_phase_that_runs_again_leaves_a_later_ones_files(run, holds):
@@ -397,6 +399,7 @@ def test_a_helper_around_both_keep_and_the_loop_keeps_its_own_arguments(run):
     job.says("resuming at step 6").never_says("not exact")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", [(False, False), (True, False), (False, True)], ids=str)
 def test_accelerates_loader_goes_on_from_every_step_of_an_epoch(run, variant):

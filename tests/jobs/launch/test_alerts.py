@@ -58,6 +58,7 @@ def test_a_command_that_fails_costs_one_line(run):
     assert job.lines[1:] == [line]
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "number",

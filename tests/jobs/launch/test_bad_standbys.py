@@ -15,6 +15,7 @@ while not os.path.exists("finish"):
 """
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("fate", ["killed", "stopped", "not ready", "stuck"])
 def test_a_bad_standby_costs_only_time(fresh, fate):

@@ -99,6 +99,7 @@ def test_a_handler_gets_the_signal_and_then_the_timeout(run):
     job.says("saved 0", "saved 1", "had to be killed").never_says("restarting")
 
 
+@pytest.mark.ci_runs(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "status", "kind", "text"),
@@ -258,6 +259,7 @@ def test_two_jobs_share_a_machine_and_listen_on_loopback_only(run):
         job.ends(0)
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", ["keeper", "fork server"])
 def test_the_death_of_one_of_our_own_processes(run, victim):

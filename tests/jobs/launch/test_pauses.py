@@ -75,6 +75,7 @@ def test_ranks_finish_while_their_launcher_is_stopped(run, opener):
     job.send(signal.SIGCONT).ends(0).never_says("adjourn:")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("node", "number"), [(0, signal.SIGSTOP), (1, signal.SIGTSTP)], ids=["server", "other"]

@@ -69,6 +69,7 @@ def test_a_hook_that_raised_is_in_the_report(run, fails):
     assert error["message"].startswith("ZeroDivisionError") and len(job.report["attempts"]) == 1
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--report", "--events", "--metrics"])
 def test_a_flag_replaces_only_a_file_of_its_own_kind(run, flag):

@@ -51,6 +51,7 @@ def kubeflow(nodes, node, master):
     return ENVIRONMENT | {f"PET_{name}": str(value) for name, value in variables.items()}
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["c10d", "static"])
 def test_torchx_on_aws_batch_gives_node_0_localhost(run, network, backend):

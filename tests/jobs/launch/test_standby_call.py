@@ -90,6 +90,7 @@ def test_a_handler_that_saves_runs_only_in_a_rank(fresh, turn):
     assert saved == ["saved0" if turn == "before" else "saved1"]
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("under", ["adjourn", "python", "torchrun"])
 def test_it_returns_at_once_and_refuses_to_follow_a_group(run, under):

@@ -39,6 +39,7 @@ def test_an_installed_library_does_not_truncate_a_healthy_jobs_log(fresh):
     assert (fresh.folder / "rank0.log").read_text() == "INFO:root:1\n"
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("call", ["pass", "adjourn.standby()"])
 def test_one_rank_wins_the_lock_again_after_a_restart(fresh, call):
@@ -126,6 +127,7 @@ def test_what_a_forked_worker_reads_and_makes_counts_as_the_standbys(fresh):
     job.says("attempt 1 has new data")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["threading.Thread", "multiprocessing.get_context('fork').Process"]

@@ -126,6 +126,7 @@ def test_the_compiler_is_imported_early_only_where_the_script_cannot_tell(fresh,
     job.says(f"early: {early}\ndisabled: 1 {not early}")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("path", ["helpers.py", "site-packages/library.py", "optional.py"])
 def test_a_restart_runs_the_code_that_is_on_disk(fresh, path):
@@ -162,6 +163,7 @@ def test_a_traceback_quotes_a_module_as_it_ran(fresh):
     fresh.start(sys.executable, "train.py").ends(1).says("other = 1")  # as Python itself quotes it
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("library", "reason"),
@@ -218,6 +220,7 @@ def test_a_standby_reads_no_input(fresh):
     job.says("read second", "read third")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["launcher killed", "success", "SIGINT", "keeper killed"])
 def test_no_standby_outlives_the_job_or_runs_exit_hooks(fresh, way):
