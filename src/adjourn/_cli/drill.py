@@ -13,7 +13,7 @@ from adjourn._drill import plan, scratch, screen
 from adjourn._drill.progress import Progress
 from adjourn._drill.rehearsal import Rehearsal, Request
 from adjourn._model.cause import UsageError
-from adjourn._os import console
+from adjourn._os import console, threads
 
 _STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
 _FEWEST_STEPS, _MOST_STEPS = plan.FIRST + plan.LAST, 10_000
@@ -82,9 +82,9 @@ def main(arguments: list[str]) -> int:
             )
             console.say(_FENCE)
             result = rehearsal.hold()
-    except (UsageError, OSError) as error:
-        reason = str(error)
-        if isinstance(error, OSError):  # status 1 would mean a wrong recovery
+    except Exception as error:  # uncaught, it would give status 1, which means a wrong recovery
+        reason = str(error) if isinstance(error, UsageError) else threads.describe("drill", error)
+        if isinstance(error, OSError):
             reason = f"the drill's own files failed ({error}). Set TMPDIR to another folder."
         if own.json:
             print(json.dumps({"format": screen.FORMAT, "exact": None, "error": reason}))

@@ -251,8 +251,9 @@ def _enter_copy(scratch: str) -> None:
         raise OSError(0, "this needs Linux 6.2 with Landlock")
     # Loaders and NCCL must write there, and Landlock cannot tell their files from others.
     for each in _entries(_SHM):
-        if not _TRANSIENT.match(each.name) and (each.is_dir() or os.access(each, os.W_OK)):
-            raise OSError(0, f"{each.path} could not be protected")
+        is_at_risk = _entries(each.path) if each.is_dir() else os.access(each, os.W_OK)
+        if is_at_risk and not _TRANSIENT.match(each.name):
+            raise OSError(0, f"it cannot protect {each.path}, which you could move elsewhere")
     root, temporary = f"{scratch}/root", f"{scratch}/tmp"
     if not os.path.exists(root):
         _copy_working_folder(root, scratch)

@@ -82,9 +82,7 @@ def make(reference: Stretch) -> tuple[list[Fault], dict[str, str]]:
     kinds = [kind for kind in KINDS if kind not in skipped]
     if not any(each.has_backward for each in reference.updates):
         unseen = "the drill cannot see the model's calls, as when the whole step is compiled."
-        skipped |= {
-            k: unseen for k in kinds if k not in (records.BEFORE_UPDATE, records.AFTER_UPDATE)
-        }
+        skipped |= dict.fromkeys([records.FORWARD, records.BACKWARD], unseen)
         kinds = [kind for kind in kinds if kind not in skipped]
     # A fault before the first checkpoint would test nothing of the script's resume.
     starts = range(max(saved + 1, FIRST), FIRST - 1, -1)

@@ -144,9 +144,10 @@ class Rehearsal:
         flags = ["--cold"] if self._request.has_standbys else []  # their loading would slow it
         with self._progress.of(name, self._request.steps, ()) as show:
             run = self._runner.run(self._config, flags, _FIRST_SILENCE_SECONDS, show)
-        if run.ending in (Ending.FAILED, Ending.SILENT):
+        steps = Stretch(run.records).steps
+        if run.ending is Ending.FAILED or (run.ending is Ending.SILENT and steps):
             raise UsageError(f"the job does not work even without a fault. {self._why(run)}")
-        if run.ending is Ending.UNSEEN or not Stretch(run.records).steps:
+        if run.ending is Ending.UNSEEN or not steps:
             raise UsageError(
                 "the job has made no step that the drill can see. It needs a torch.optim optimizer "
                 "whose step() is called outside of a CUDA graph. If the job has found its work "

@@ -93,9 +93,13 @@ class Runner:
         while True:
             with self._launcher(config, more_flags) as launcher:
                 watch = _Watch(run, config, launcher, self._events(config), silence)
+                began = time.thread_time()
                 while not (ending := watch.look(reader)):
-                    self._read_output(run, launcher, _POLL_SECONDS)
                     on_progress(run.records)
+                    # A look takes longer as the records grow, and must not slow the job.
+                    pause = max(_POLL_SECONDS, 10 * (time.thread_time() - began))
+                    self._read_output(run, launcher, pause)
+                    began = time.thread_time()
                 self._read_output(run, launcher, 0)
             run.notices += watch.notices()
             if not watch.is_preempted:

@@ -31,7 +31,8 @@ from adjourn._probe.saves import Saves
 from adjourn._torch import devices, patch
 
 _EVALUATIONS_RECORDED = 4  # calls of each model, after each step
-_MOST_BACKWARDS = 2000  # without an update
+_IN_A_STEP = records.EXCEPTION, records.PREEMPTION
+_MOST_BACKWARDS = 10_000  # through a model, without an update
 
 
 @dataclass
@@ -41,7 +42,6 @@ class _Step:
     facts: dict[str, str] = field(default_factory=dict)
     batches: list[str] = field(default_factory=list)
     evaluations: collections.Counter[int] = field(default_factory=collections.Counter)
-    has_forward: bool = False
     has_ddp: bool = False
     backwards: int = 0
 
@@ -79,7 +79,9 @@ class _Life:
         if key not in self._counts:
             taken = {name for name, _ in self._counts.values()}
             free = [each for each in self._earlier if each.optimizer not in taken]
-            new = f"{shapes}#{sum(name.startswith(shapes) for name in taken)}", self.done or 0
+            twins = sum(name.startswith(shapes) for name in taken)
+            # A second optimizer shares the first step, and a later one begins a new phase.
+            new = f"{shapes}#{twins}", self.done if self.done and self.done > 1 else 0
             self._counts[key] = records.locate(free, shapes, facts) or new
         name, done = self._counts[key]
         self._counts[key] = name, done + 1
@@ -205,7 +207,7 @@ class Probe:
 
         def on_first_layer(result: Any) -> bool:
             """Its gradient is about the last, so the kill in backward comes amid the reduction."""
-            for kind in records.FORWARD, records.EXCEPTION, records.PREEMPTION:
+            for kind in records.FORWARD, *_IN_A_STEP:
                 self._reach(kind)
             return _on_gradient(result, lambda: self._reach(records.BACKWARD))
 
@@ -224,7 +226,6 @@ class Probe:
                 drawn = [n for n, now in digests.of_generators().items() if facts.get(n) != now]
             if drawn:
                 facts[records.DRAWS] = digests.of_values(*map(facts.get, drawn))
-            self._life().step.has_forward = True
             _on_gradient(result, on_gradient)
 
         self._on_inner_result = on_first_layer
@@ -273,7 +274,6 @@ class Probe:
             "done": done,
             "before": facts,
             "gradient_size": size if math.isfinite(size) else None,
-            "has_forward": step.has_forward,
             "has_backward": bool(step.backwards),
             "has_ddp": step.has_ddp,
             "has_plateau": any(isinstance(e, lr_scheduler.ReduceLROnPlateau) for e in schedulers),
@@ -281,6 +281,8 @@ class Probe:
         }
         life.step = _Step()
         self._reach(records.BEFORE_UPDATE)
+        for kind in () if step.backwards else _IN_A_STEP:  # its forward was not seen
+            self._reach(kind)
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._stepping[id(optimizer)] -= 1

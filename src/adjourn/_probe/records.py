@@ -65,7 +65,6 @@ class Update(Record):
     before: dict[str, str]  # the facts
     after: dict[str, str]  # the weights and the optimizer's state
     gradient_size: float | None = None  # None unless it is finite
-    has_forward: bool = False
     has_backward: bool = False
     has_ddp: bool = False
     has_plateau: bool = False  # a scheduler that reads a metric
