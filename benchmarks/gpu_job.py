@@ -20,7 +20,9 @@ RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 ATTEMPT = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 ROUNDS = 3
 STANDBY_SECONDS = 120
-WIDTH = 32 if "libsimgpu" in os.environ.get("LD_PRELOAD", "") else 2048
+# The simulated GPUs only show that these jobs work. They are slow, and have no random numbers.
+IS_SIMULATED = "libsimgpu" in os.environ.get("LD_PRELOAD", "")
+WIDTH, DROPOUT, DRAWN_ON = (32, 0.0, "cpu") if IS_SIMULATED else (2048, 0.1, "cuda")
 
 
 def note(name: str, began: float, count: int = 1) -> None:
@@ -106,10 +108,10 @@ def restart() -> None:
 
 def make_training(
     keeps: bool, group: dist.ProcessGroup | None = None
-) -> tuple[nn.Module, Callable[[], None], int]:
-    """A model of 34 million parameters with dropout, its step, and the number of steps done."""
+) -> tuple[nn.Module, Callable[[], None], adjourn.State | None]:
+    """A model of 34 million parameters with dropout, its step, and its kept state."""
     torch.manual_seed(0)
-    layers = ((nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Dropout(0.1)) for _ in range(8))
+    layers = ((nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Dropout(DROPOUT)) for _ in range(8))
     net = nn.Sequential(*itertools.chain(*layers)).cuda()
     model = nn.parallel.DistributedDataParallel(net, process_group=group)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -118,7 +120,7 @@ def make_training(
 
     def step() -> None:
         optimizer.zero_grad()
-        x = torch.randn(16 * WIDTH, WIDTH, device="cuda")
+        x = torch.randn(16 * WIDTH, WIDTH, device=DRAWN_ON).cuda()
         with torch.autocast("cuda", torch.bfloat16):
             loss = (model(x) - x).square().mean()
         loss.backward()
@@ -126,22 +128,19 @@ def make_training(
         if state:
             state.commit()
 
-    return net, step, state.step if state else 0
+    return net, step, state
 
 
 def kept_through_kills() -> None:
     open_group()
-    net, step, done = make_training(keeps=True)
-    if ATTEMPT:
-        step()  # it runs again to reach its commit
-        done += 1
-    assert done == 5 * ATTEMPT, f"attempt {ATTEMPT} resumed at step {done}"
-    for number in range(done, 5 * (ROUNDS + 1)):
-        if RANK == 1 and number == done + 5:
+    net, step, state = make_training(keeps=True)
+    assert state and state.step == 5 * ATTEMPT, f"attempt {ATTEMPT} has resumed at {state}"
+    for number in state.resume(range(5 * (ROUNDS + 1))):
+        if RANK == 1 and number == 5 * (ATTEMPT + 1):
             torch.cuda.synchronize()
             kill_when_standbys_are_ready()
         step()
-        if ATTEMPT and number == done:
+        if ATTEMPT and number == 5 * ATTEMPT:
             torch.cuda.synchronize()
             note("from SIGKILL until the lost step is done", struck())
     undisturbed, step, _ = make_training(keeps=False)
