@@ -1,7 +1,7 @@
 """`make test-gpu`: the most telling of these tests, and then the timings, within eight minutes.
 
-Each runs in a process of its own and has a limit of its own, so none can hold up the rest. Tests run
-side by side, and timings alone. Arguments choose those whose name holds one of them.
+Each runs in a process of its own and has a limit of its own, so none can hold up the rest. Tests
+run side by side, and timings alone. Arguments choose those whose name holds one of them.
 """
 
 import concurrent.futures

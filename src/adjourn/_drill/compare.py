@@ -178,6 +178,7 @@ class Comparison:
         order = [*_RESTORED, *_INPUTS, GRADIENTS, UPDATE]
         named = sorted(things, key=order.index)
         named = [each for each in named if each != GRADIENTS] or named  # they follow from the rest
+        named = [WEIGHTS] if WEIGHTS in named else named  # then even the step is a guess
         details = [
             _contrast(label, one.before[name], other.before[name])
             for name, label in {RATE: "the rate", SCALE: "the scale"}.items()
@@ -197,7 +198,7 @@ class Comparison:
             things = _differing(one.before, other.before) - self._noise.facts
             if things & _EFFECTS:
                 yield self._difference(one, other, things & {*_EFFECTS, *_INPUTS})
-            elif one.after != other.after:
+            elif _differing(one.after, other.after) & _EFFECTS:
                 yield self._difference(one, other, [UPDATE])
 
     def _evaluations(self, stretch: Stretch) -> Iterator[Difference]:

@@ -68,7 +68,7 @@ def _error(run: Run) -> str:
     if cause := run.cause:
         text = replace(cause, host=None).headline
         text += f" with {cause.message}" if cause.kind == "exception" else ""
-    return textwrap.shorten(render.printable(text), 200, placeholder=" ...")
+    return textwrap.shorten(render.printable(text), 160, placeholder=" ...")
 
 
 def _warnings(run: Run) -> list[str]:

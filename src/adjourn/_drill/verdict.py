@@ -22,7 +22,8 @@ _GENERATORS = (
 )
 _FIXES = {
     compare.PLACE: "Load the checkpoint on every rank.",
-    records.WEIGHTS: "Save all of the model's weights, in full precision, and load them.",
+    records.WEIGHTS: "Save all of the model's weights, in full precision, and load them. "
+    "Let only one rank write each file.",
     records.STATE: _SAVE_BOTH.format("optimizer"),
     records.SCALE: _SAVE_BOTH.format("scaler"),
     records.BUFFERS: "Save model.state_dict(), which has the buffers, and not only the parameters.",
@@ -98,7 +99,7 @@ def _fix(difference: Difference, fault: Fault, is_kept: bool) -> str:
     fixes = [_FIXES[each] for each in things]
     if difference.generators and {records.BATCH, records.GRADIENTS} & {*things}:
         # A batch that the job has had at another step shows a wrong place, and not a wrong draw.
-        is_drawn = "that of step" not in difference.detail
+        is_drawn = records.DRAWS in things or "that of step" not in difference.detail
         fixes = [each for each in fixes if each != _FIXES[records.GRADIENTS]]
         fixes.insert(0 if is_drawn else len(fixes), _GENERATORS)
     return " ".join(dict.fromkeys(fixes))

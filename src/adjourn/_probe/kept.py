@@ -7,6 +7,7 @@ from typing import Any
 
 from adjourn._group import events
 from adjourn._keep.budget import Budget
+from adjourn._probe import records
 from adjourn._torch import devices, patch
 
 # All that `keep()` does in a step begins in one of these.
@@ -30,6 +31,11 @@ def _steps() -> Any:
 
 def is_on() -> bool:
     return bool(_steps())
+
+
+def step(ahead: int = 0) -> dict[str, str]:
+    """As a fact of an update."""
+    return {records.KEPT_STEP: str(_steps().step + ahead)} if is_on() else {}
 
 
 def is_on_way_back() -> bool:

@@ -56,6 +56,7 @@ class _Life:
         self._name = config.start, int(os.environ["TORCHELASTIC_RESTART_COUNT"]), retries
         earlier = [each for each in records.Reader(config.folder).read() if each.life < self._name]
         self._earlier = [each for each in earlier if isinstance(each, Update)]
+        self._saved = [None, *(each.done for each in earlier if isinstance(each, Save))][-1]
         left = config.faults[sum(isinstance(each, Strike) for each in earlier) :]
         self.faults = Faults(left[0] if left else None, self.rank, self._note_strike)
         self.done: int | None = None
@@ -82,7 +83,7 @@ class _Life:
             twins = sum(name.startswith(shapes) for name in taken)
             # A second optimizer shares the first step, and a later one begins a new phase.
             new = f"{shapes}#{twins}", self.done if self.done and self.done > 1 else 0
-            self._counts[key] = records.locate(free, shapes, facts) or new
+            self._counts[key] = records.locate(free, shapes, facts, self._saved) or new
         name, done = self._counts[key]
         self._counts[key] = name, done + 1
         self.done = max(self.done or 0, done)
@@ -260,6 +261,7 @@ class Probe:
             if not (size or step.backwards):  # `get_state_dict` makes a step on zeros
                 return
             facts = step.facts | digests.of_optimizer(optimizer) | digests.of_settings(optimizer)
+            facts |= kept.step()
             facts[records.GRADIENTS] = digests.of_tensors(gradients)
             if any(step.batches):
                 facts[records.BATCH] = digests.of_values(*sorted(step.batches))
@@ -290,7 +292,7 @@ class Probe:
             return
         life, config = self._life(), self._config
         with self._own_time():
-            fields["after"] = digests.of_optimizer(optimizer)
+            fields["after"] = digests.of_optimizer(optimizer) | kept.step(ahead=1)
         probing, self._probing = self._probing, 0.0
         life.write(Update, **fields, **self._stopwatch.lap(), probing=probing)
         self._saves.end_step()

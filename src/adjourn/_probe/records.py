@@ -23,7 +23,7 @@ RATE, SETTINGS = "the learning rate", "the optimizer's settings"
 SCALE, BUFFERS = "the loss scaler", "the model's buffers"
 BATCH, GRADIENTS = "the batch", "the gradients"
 DRAWS = "the random numbers"  # that the model draws, as for dropout
-SCHEDULE = "the scheduler's count"
+SCHEDULE, KEPT_STEP = "the scheduler's count", "the step of keep()"
 TORCH, PYTHON, NUMPY = "torch's generator", "Python's `random`", "NumPy's generator"
 
 
@@ -132,24 +132,29 @@ class Reader:
 
 
 def locate(
-    earlier: Iterable[Update], shapes: str, facts: Mapping[str, str]
+    earlier: Iterable[Update], shapes: str, facts: Mapping[str, str], saved: int | None = None
 ) -> tuple[str, int] | None:
     """The name of a restarted optimizer, and how many updates it has behind it.
 
     A script does not tell us its step, but its state does. Any rank's updates count, since a rank
     may have been given its peer's weights. If the script has restored only a part of its state,
-    that part decides. None if the optimizer is not one that has stepped before.
+    that part decides, and a state that no step has had counts as that of the last save, `saved`.
+    None if the optimizer is not one that has stepped before.
     """
     alike = [each for each in earlier if each.optimizer.partition("#")[0] == shapes]
     first = {(each.optimizer, each.rank): each.before for each in reversed(alike)}
     is_untrained = any(facts[WEIGHTS] == each[WEIGHTS] for each in first.values())
     places = [(each.optimizer, each.done, each.before) for each in alike]
     places += [(each.optimizer, each.done + 1, each.after) for each in alike]
+    may_be_trained = bool(facts[STATE]) or not any(each.after[STATE] for each in alike)
 
     def likeness(place: tuple[str, int, Mapping[str, str]]) -> tuple[int, ...]:
         _, done, known = place
-        weights, state, *rest = (known.get(n) == facts.get(n) for n in (WEIGHTS, STATE, BATCH))
-        has_trained = (weights and not is_untrained) or (state and bool(facts[STATE]))
-        return has_trained, weights, state and bool(facts[STATE]), *rest, -done
+        weights, state, kept, batch = (
+            bool(facts.get(name)) and facts[name] == known.get(name)
+            for name in (WEIGHTS, STATE, KEPT_STEP, BATCH)
+        )
+        has_trained = (weights and not is_untrained) or state
+        return has_trained, weights, state, kept, batch, may_be_trained and done == saved, -done
 
     return max(places, key=likeness)[:2] if places else None

@@ -36,7 +36,7 @@ class Job:
 
     def run(self, faults=()):
         self.saved = 0, "start", ""
-        for self.life, fault in enumerate([*faults, None]):  # noqa: B020
+        for self.life, fault in enumerate([*faults, None]):
             self.live(fault)
         return self.records
 
@@ -137,6 +137,11 @@ def test_the_state_tells_the_step_even_if_only_a_part_of_it_is_restored():
     assert step() == step(s="") == step(w="start") == step(w="rounded") == step(w="x", s="") == 10
     assert step(w="start", s="") == 0
     assert records.locate(updates, "sgd", updates[-1].after) == ("sgd#0", 30)
+    unknown = dict.fromkeys([WEIGHTS, STATE, BATCH], "written by two ranks at once")
+    assert records.locate(updates, "sgd", unknown, saved=15) == ("sgd#0", 15)
+    # A script may clip its weights after the update, and its optimizer may have no state.
+    bare = [replace(e, before=e.before | {STATE: ""}, after=e.after | {STATE: ""}) for e in updates]
+    assert records.locate(bare, "sgd", unknown | {STATE: ""}, saved=30) == ("sgd#0", 30)
     assert records.locate(updates, "adam", at[10]) is None
 
 
