@@ -30,6 +30,7 @@ from adjourn._probe.records import (
 )
 
 PLACE, UPDATE = "the step at which the ranks go on", "the update"
+PARAMETERS = "the parameters that are trained"
 EVALUATION, FILE = "the evaluation's result", "a checkpoint file"
 GENERATORS = records.TORCH, records.PYTHON, records.NUMPY
 _RESTORED = WEIGHTS, STATE, SCALE, BUFFERS
@@ -145,6 +146,9 @@ class Comparison:
         is_compared = self._follows_reference or self._is_sound
         if len(set(stretch.resumed.values())) > 1:
             found = [_astray(stretch.resumed)]
+        elif stretch.updates and not any(_pairs(stretch, self._reference)):
+            done, ranks = stretch.updates[0].done, tuple(stretch.resumed)
+            found = [Difference(done, (PARAMETERS,), ranks)]
         elif self._follows_reference:
             found = [*self._exactly(stretch), *self._evaluations(stretch), *self._files(index)]
         else:
@@ -298,7 +302,7 @@ class Comparison:
     @staticmethod
     def _merged(found: list[Difference], stretch: Stretch) -> Difference:
         """The first. Within a step, the training itself matters more than what is saved of it."""
-        order = [PLACE, *_RESTORED, *_INPUTS, GRADIENTS, UPDATE, EVALUATION, FILE]
+        order = [PLACE, PARAMETERS, *_RESTORED, *_INPUTS, GRADIENTS, UPDATE, EVALUATION, FILE]
         first = min(found, key=lambda each: (each.done, order.index(each.things[0])))
         same = (each for each in found if (each.done, each.things) == (first.done, first.things))
         ranks = tuple(sorted({rank for each in same for rank in each.ranks}))

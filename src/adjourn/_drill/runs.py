@@ -26,6 +26,11 @@ _LAGGING_SECONDS = 10.0  # for a rank that has made no step since another made i
 _OUTPUT_BYTES = 1 << 16
 _SPARE_RESTARTS = 2  # a restart that fails this often has not recovered
 
+# As the `adjourn` command: with `-m`, a file in the working folder could hide one of Python's.
+_LAUNCHER = """import sys
+sys.path[:] = filter(None, sys.path)
+from adjourn._cli import main
+sys.exit(main())"""
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "COMET_MODE": "OFFLINE",
@@ -116,8 +121,8 @@ class Runner:
         ours.append(f"--events={self._events(config)}")
         command = [
             sys.executable,
-            "-m",
-            "adjourn",
+            "-c",
+            _LAUNCHER,
             "run",
             *self._flags,
             *ours,

@@ -22,6 +22,7 @@ _GENERATORS = (
 )
 _FIXES = {
     compare.PLACE: "Load the checkpoint on every rank.",
+    compare.PARAMETERS: "Freeze and thaw the same layers after a restart as at that step before.",
     records.WEIGHTS: "Save all of the model's weights, in full precision, and load them. "
     "Let only one rank write each file.",
     records.STATE: _SAVE_BOTH.format("optimizer"),

@@ -80,10 +80,12 @@ class _Life:
         if key not in self._counts:
             taken = {name for name, _ in self._counts.values()}
             free = [each for each in self._earlier if each.optimizer not in taken]
-            twins = sum(name.startswith(shapes) for name in taken)
-            # A second optimizer shares the first step, and a later one begins a new phase.
-            new = f"{shapes}#{twins}", self.done if self.done and self.done > 1 else 0
-            self._counts[key] = records.locate(free, shapes, facts, self._saved) or new
+            name, done = records.locate(free, shapes, facts, self._saved)
+            if not name and self.done is not None:
+                # A second optimizer shares the first step, and a later one begins a new phase.
+                done = self.done if self.done > 1 else 0
+            twins = sum(each.startswith(shapes) for each in taken)
+            self._counts[key] = name or f"{shapes}#{twins}", done
         name, done = self._counts[key]
         self._counts[key] = name, done + 1
         self.done = max(self.done or 0, done)

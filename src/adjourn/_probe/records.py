@@ -6,7 +6,7 @@ were complete before the thing that is recorded, so it is also the number of the
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -132,16 +132,20 @@ class Reader:
 
 
 def locate(
-    earlier: Iterable[Update], shapes: str, facts: Mapping[str, str], saved: int | None = None
-) -> tuple[str, int] | None:
+    earlier: Sequence[Update], shapes: str, facts: Mapping[str, str], saved: int | None = None
+) -> tuple[str, int]:
     """The name of a restarted optimizer, and how many updates it has behind it.
 
     A script does not tell us its step, but its state does. Any rank's updates count, since a rank
     may have been given its peer's weights. If the script has restored only a part of its state,
     that part decides, and a state that no step has had counts as that of the last save, `saved`.
-    None if the optimizer is not one that has stepped before.
+    The name is empty if no such optimizer has stepped before.
     """
     alike = [each for each in earlier if each.optimizer.partition("#")[0] == shapes]
+    if not alike:  # as when the script thaws layers at the very step where it goes on
+        kept = facts.get(KEPT_STEP)
+        steps = [each.done + 1 for each in earlier if kept and each.after.get(KEPT_STEP) == kept]
+        return "", max(steps, default=saved or 0)
     first = {(each.optimizer, each.rank): each.before for each in reversed(alike)}
     is_untrained = any(facts[WEIGHTS] == each[WEIGHTS] for each in first.values())
     places = [(each.optimizer, each.done, each.before) for each in alike]
@@ -157,4 +161,4 @@ def locate(
         has_trained = (weights and not is_untrained) or state
         return has_trained, weights, state, kept, batch, may_be_trained and done == saved, -done
 
-    return max(places, key=likeness)[:2] if places else None
+    return max(places, key=likeness)[:2]

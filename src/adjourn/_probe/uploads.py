@@ -1,26 +1,31 @@
-"""Stops the two uploads that a variable in the environment does not switch off."""
+"""Stops the two kinds of upload that a variable in the environment does not switch off."""
 
+import concurrent.futures
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from adjourn._torch import patch
+
+_HUB_WRITES = "create_commit", "upload_file", "upload_folder", "upload_large_folder"
+
+
+def switch_off() -> None:
+    """A script may name W&B's mode itself, and `push_to_hub` uploads over the real run's model."""
+    patch.after_import("wandb", lambda module: patch.wrap(module, "init", _disabled))
+    patch.after_import("huggingface_hub.hf_api", _guard_hub)
 
 
 def _disabled(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return init(*args, **kwargs | {"mode": "disabled"})
 
 
-def _refuse(*_: object, **__: object) -> NoReturn:
-    raise PermissionError("adjourn drill uploads nothing to the Hugging Face Hub")
-
-
-def switch_off() -> None:
-    """A `Trainer` with `push_to_hub` uploads each checkpoint, over the real run's."""
-    patch.after_import("wandb", lambda module: patch.wrap(module, "init", _disabled))
-    patch.after_import("huggingface_hub.hf_api", _guard_hub)
-
-
 def _guard_hub(module: Any) -> None:
-    # The module's own functions are methods that were bound as it was imported.
-    for owner in module.HfApi, module:
-        patch.wrap(owner, "create_commit", _refuse)
+    for owner in module.HfApi, module:  # the module's functions are methods that are bound already
+        for name in filter(vars(owner).__contains__, _HUB_WRITES):
+            patch.wrap(owner, name, _skip)
+
+
+def _skip(*_: object, run_as_future: bool = False, **__: object) -> object:
+    done: concurrent.futures.Future[None] = concurrent.futures.Future()
+    done.set_result(None)
+    return done if run_as_future else None

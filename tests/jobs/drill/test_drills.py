@@ -6,7 +6,7 @@ import signal
 import sys
 
 import pytest
-from harness import ADJOURN, SECONDS, TESTS, until
+from harness import ADJOURN, SECONDS, TESTS, free_port, until
 from tuning_jobs import extra
 
 CASES = TESTS / "cases" / "drill"
@@ -160,6 +160,22 @@ def test_a_drill_that_cannot_be_made_says_why(run, update, reason):
     assert result["exact"] is None and reason in result["error"], result
 
 
+def test_uploads_are_switched_off(run):
+    """Nothing listens at that address."""
+    pytest.importorskip("huggingface_hub")
+    run.write("init = lambda **options: options", "wandb.py", prelude="")
+    source = """
+        from adjourn._probe import uploads
+        uploads.switch_off()
+        import huggingface_hub as hub, wandb
+        assert wandb.init(mode="online") == {"mode": "disabled"}
+        assert hub.upload_folder(repo_id="a/b", folder_path=".", run_as_future=True).done()
+        assert hub.HfApi().create_commit("a/b", [], commit_message="") is None
+    """
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    run.start(sys.executable, run.write(source, prelude=""), env=env).ends(0)
+
+
 WAITING = """
 import os, signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: print("the handler has run", flush=True))
@@ -172,6 +188,7 @@ time.sleep(1000)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_drill_that_is_stopped_leaves_nothing(run, number):
     script = run.write(WAITING, prelude="")
+    run.write("raise ImportError", "argparse.py", prelude="")  # the launcher must not take this
     job = start(run, "--verbose", script, ranks=1).wait_for("READY").send(number)
     if number == signal.SIGKILL:  # then the next drill removes its folder
         job.ends(-number)

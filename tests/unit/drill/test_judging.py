@@ -94,6 +94,14 @@ def test_what_a_resume_forgets_is_named_at_its_first_step(thing, is_noisy):
 FAULT = [Fault(records.FORWARD, 12, 1)]
 
 
+def test_a_restart_with_nothing_to_compare_does_not_pass():
+    found = [
+        replace(each, optimizer="other#0") if type(each) is Update and each.life[1] else each
+        for each in Job().run(FAULT)
+    ]
+    assert judge(Job().run(), found, FAULT)[0].difference.things == (compare.PARAMETERS,)
+
+
 def test_a_job_that_never_loads_its_checkpoint_has_not_recovered():
     (outcome,) = judge(Job().run(), Job(forgets="all").run(FAULT), FAULT)
     assert outcome.difference.things == (verdict.ANEW,) and outcome.repeated == 12
@@ -142,7 +150,7 @@ def test_the_state_tells_the_step_even_if_only_a_part_of_it_is_restored():
     # A script may clip its weights after the update, and its optimizer may have no state.
     bare = [replace(e, before=e.before | {STATE: ""}, after=e.after | {STATE: ""}) for e in updates]
     assert records.locate(bare, "sgd", unknown | {STATE: ""}, saved=30) == ("sgd#0", 30)
-    assert records.locate(updates, "adam", at[10]) is None
+    assert records.locate(updates, "adam", at[10], saved=10) == ("", 10)
 
 
 def test_each_kind_is_planned_or_said_to_be_left_out_and_none_misses_its_moment():
