@@ -33,7 +33,8 @@ def _kill(*_):
 
 
 def _raise(*_):
-    raise RuntimeError("a seeded fault")
+    """Of a new type each time. `keep()` takes one that recurs at equal intervals for a check."""
+    raise type(f"Fault{ATTEMPT}", (RuntimeError,), {})("a seeded fault")
 
 
 def _kill_after(seconds):

@@ -138,7 +138,7 @@ class _Layers:
         os.chdir(here)
 
     def _add(self, real: str) -> None:
-        """Makes a folder appear in the new root. Any error leaves it out, or else ends this."""
+        """Makes a real folder appear in the new root, where no write can reach the real one."""
         new = self._root + real
         os.makedirs(new, exist_ok=True)
         if real in ("/proc", "/dev", self._scratch):
