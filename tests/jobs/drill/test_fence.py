@@ -83,7 +83,7 @@ class Home:
 def home(request):
     if request.param and (os.getuid() or not os.path.exists("/usr/bin/python3")):
         pytest.skip("needs root, and a Python that every user can run")
-    top = Path(tempfile.mkdtemp())  # pytest's folders are private
+    top = Path(tempfile.mkdtemp(dir="/var/tmp"))  # pytest's folders are private
     yield Home(top, request.param)
     scratch.remove(top)
     assert not top.exists()

@@ -70,6 +70,7 @@ def source(body):
     return f"{OPENING}    {body.strip()}\n    time.sleep(600)"
 
 
+@pytest.mark.ci_runs(2)
 @pytest.mark.parametrize("name", SAVES)
 def test_a_save_is_finished(run, name):
     job = run.adjourn(source(SAVES[name])).ends(1).never_says("in time", "had to be killed")

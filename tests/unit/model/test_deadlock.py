@@ -132,6 +132,7 @@ def with_waits(rng, ops, asynchronous):
     return steps
 
 
+@pytest.mark.ci_runs(2)
 @pytest.mark.parametrize("seed", range(10))
 def test_a_correct_program_is_never_called_a_deadlock(seed):
     rng = random.Random(seed)
