@@ -59,6 +59,7 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.ci_runs(2)
 def test_no_false_alarm(run, name):
     launch(run, HEALTHY[name], ranks=3).ends(0).never_says("adjourn: ")
 

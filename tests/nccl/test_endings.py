@@ -55,6 +55,7 @@ def test_a_receive_with_no_sender_does_not_fail_a_finished_job(run):
 
 
 @pytest.mark.parametrize("settings", ["default", *ASSUMPTIONS])
+@pytest.mark.ci_runs(1)
 def test_a_failure_while_peers_are_in_backward_or_destroy_a_subgroup(run, settings):
     require(2, simulated=settings != "default")
     job = launch(

@@ -79,6 +79,7 @@ def test_an_offloaded_model_keeps_the_gpus_generator(run):
 
 
 @pytest.mark.parametrize("form", ["ddp-gpu", "fsdp2-gpu"])
+@pytest.mark.ci_runs(1)
 def test_a_storm_with_kept_state(run, form):
     require(3)
     job = run.start(sys.executable, ROOT / "chaos" / "kept.py", form, "--faults=6")

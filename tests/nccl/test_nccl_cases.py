@@ -14,7 +14,12 @@ else:
 
 EXPECTED = tomllib.loads((CASES / "expected.toml").read_text())
 VARIANTS = [
-    pytest.param(case, settings, id=f"{name}.{variant}{settings and '-'}{settings}")
+    pytest.param(
+        case,
+        settings,
+        id=f"{name}.{variant}{settings and '-'}{settings}",
+        marks=[pytest.mark.extra] if settings == "milder" else [],
+    )
     for name, table in EXPECTED.items()
     for variant, own in table.get("variants", {"default": {}}).items()
     for case in [{"name": name, "args": [variant], **table, **own}]

@@ -51,6 +51,7 @@ def test_a_standby_holds_no_context_and_uses_the_gpu_at_its_turn(run):
 
 
 @pytest.mark.parametrize("then", ["", "torch.ones(1, device='cuda')"])
+@pytest.mark.ci_runs(1)
 def test_asking_for_the_capability_is_not_opening_a_context(run, then):
     library = f"import torch; torch.cuda.get_device_capability()\n{then}"
     job = start(

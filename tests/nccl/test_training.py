@@ -10,6 +10,7 @@ from machine import require
 
 
 @pytest.mark.parametrize("framework", ["fsdp2", "lightning", "accelerate", "ddp"])
+@pytest.mark.ci_runs(1)
 def test_an_exception_and_a_kill_by_restart_and_by_retry(run, framework):
     is_package, ranks = framework in ("lightning", "accelerate"), 4 if framework == "fsdp2" else 2
     if is_package and not importlib.util.find_spec(framework):

@@ -12,6 +12,7 @@ OPEN = """
 
 
 @pytest.mark.parametrize(("form", "where"), [("gpu", "on its device"), ("code", "in its own code")])
+@pytest.mark.ci_runs(1)
 def test_a_straggler_is_named(run, form, where):
     require(2, separate=True)
     if form == "gpu" and not IS_LEGACY:

@@ -27,8 +27,9 @@ _OUTPUT_BYTES = 1 << 16
 _SPARE_RESTARTS = 2  # a restart that fails this often has not recovered
 
 # As the `adjourn` command: with `-m`, a file in the working folder could hide one of Python's.
+# The entry keeps its place, since the launcher removes the first before it forks ranks.
 _LAUNCHER = """import sys
-sys.path[:] = filter(None, sys.path)
+sys.path[0] = sys.path[0] or '/dev/null'
 from adjourn._cli import main
 sys.exit(main())"""
 _TRACKERS_OFF = {
