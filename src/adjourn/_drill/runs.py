@@ -147,7 +147,9 @@ class Runner:
             yield launcher
         finally:
             _end_all()
-            launcher.communicate()
+            assert launcher.stdout
+            launcher.stdout.close()  # without a wait for its end, which a stuck process would hold
+            launcher.poll()
             processes.reap()
 
     def _read_output(self, run: Run, launcher: subprocess.Popen[bytes], seconds: float) -> None:
