@@ -36,6 +36,7 @@ GENERATORS = records.TORCH, records.PYTHON, records.NUMPY
 _RESTORED = WEIGHTS, STATE, SCALE, BUFFERS
 _INPUTS = RATE, SETTINGS, BATCH, DRAWS
 _EFFECTS = {*_RESTORED, RATE, SETTINGS, GRADIENTS}
+_ORDER = PLACE, PARAMETERS, *_RESTORED, *_INPUTS, GRADIENTS, UPDATE, EVALUATION, FILE  # of blame
 
 _ROUNDING = 1e-3  # of the gradients' size
 _LEAST_JUMP, _JUMP_OVER_DRIFT = 0.1, 20
@@ -179,8 +180,7 @@ class Comparison:
         )
 
     def _difference(self, one: Update, other: Update, things: Iterable[str]) -> Difference:
-        order = [*_RESTORED, *_INPUTS, GRADIENTS, UPDATE]
-        named = sorted(things, key=order.index)
+        named = sorted(things, key=_ORDER.index)
         named = [each for each in named if each != GRADIENTS] or named  # they follow from the rest
         named = [WEIGHTS] if WEIGHTS in named else named  # then even the step is a guess
         details = [
@@ -302,8 +302,7 @@ class Comparison:
     @staticmethod
     def _merged(found: list[Difference], stretch: Stretch) -> Difference:
         """The first. Within a step, the training itself matters more than what is saved of it."""
-        order = [PLACE, PARAMETERS, *_RESTORED, *_INPUTS, GRADIENTS, UPDATE, EVALUATION, FILE]
-        first = min(found, key=lambda each: (each.done, order.index(each.things[0])))
+        first = min(found, key=lambda each: (each.done, _ORDER.index(each.things[0])))
         same = (each for each in found if (each.done, each.things) == (first.done, first.things))
         ranks = tuple(sorted({rank for each in same for rank in each.ranks}))
         is_restored = (

@@ -75,7 +75,7 @@ def not_tested(
     by_reason: dict[str, list[str]] = {}
     for kind in filter(skipped.__contains__, plan.KINDS):
         by_reason.setdefault(skipped[kind], []).append(kind)
-    found = [f"{words.listed(kinds)}, since {why}" for why, kinds in by_reason.items()]
+    found = [f"{render.listed(kinds)}, since {why}" for why, kinds in by_reason.items()]
     if has_rounded or not noise.is_deterministic:
         why = "such rounding adds up" if has_rounded else "the job is not deterministic"
         found.append(
@@ -86,7 +86,7 @@ def not_tested(
     if noise.is_deterministic:
         unstable = [compare.EVALUATION, compare.FILE]
     if names := [each for each in unstable if each in noise.facts]:
-        found.append(f"{words.listed(names)}, which two undisturbed runs do not agree in.")
+        found.append(f"{render.listed(names)}, which two undisturbed runs do not agree in.")
     if has_several_nodes:
         found.append("the job's other nodes, since the drill runs on this machine alone.")
     return [*found, "a lost node, a hang, and all that comes after these steps."]

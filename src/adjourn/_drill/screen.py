@@ -10,7 +10,7 @@ from adjourn._drill.compare import Difference
 from adjourn._drill.rehearsal import SNAPSHOT_STEPS, Result
 from adjourn._drill.verdict import Cost, Outcome
 from adjourn._keep import budget
-from adjourn._model import rank_sets
+from adjourn._model import rank_sets, render
 from adjourn._probe import records
 from adjourn._report import words
 
@@ -34,7 +34,7 @@ def describe(difference: Difference) -> str:
     else:
         named = [*things, *(each for each in difference.generators if records.DRAWS not in things)]
         where = f"step {difference.done} on {rank_sets.name(difference.ranks)}"
-        text = f"{where} differs in {words.listed(named)}" + (f": {detail}" if detail else "")
+        text = f"{where} differs in {render.listed(named)}" + (f": {detail}" if detail else "")
     return words.one_line(text if text.endswith(".") else f"{text}.", 600)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from adjourn._keep import serialize
+from adjourn._model import render
 
 BATCH, RATES, RANDOM, GRADIENTS = "batch", "learning rates", "random numbers", "gradients"
 
@@ -61,10 +62,8 @@ def _compare(what: str, before: Any, now: Any) -> str:
 
 def _verdict(step: int, found: dict[str, str]) -> str:
     def those(result: str) -> str:
-        *others, last = [
-            each for each in (BATCH, RATES, RANDOM, GRADIENTS) if found.get(each) == result
-        ]
-        return f"{', '.join(others)} and {last}" if others else last
+        names = BATCH, RATES, RANDOM, GRADIENTS
+        return render.listed([each for each in names if found.get(each) == result])
 
     if "different" in found.values():
         return f"not exact: step {step} differs from its first run in its {those('different')}"

@@ -4,6 +4,7 @@ The state becomes a pickled tree, in which a marker stands for each tensor.
 """
 
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,25 @@ WRAPPER = "adjourn.wrapper"  # with a description of the subclass, and its inner
 
 def parameters_of(optimizer: Any) -> list[Any]:
     return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def before_update(args: Any, kwargs: Any, begin: Callable[[], None]) -> Any:
+    """For a pre-hook of `step()`, which returns this: calls `begin` once the gradients are there.
+
+    That is at once, or after the step's closure, in which Lightning runs backward.
+    """
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        return begin()
+
+    def then_begin() -> Any:
+        loss = closure()
+        begin()
+        return loss
+
+    if "closure" in kwargs:
+        return args, kwargs | {"closure": then_begin}
+    return (args[0], then_begin, *args[2:]), kwargs
 
 
 def is_marker(leaf: Any, kind: str) -> bool:

@@ -11,7 +11,7 @@ import torch
 from adjourn._group import process
 from adjourn._group.device import fence
 from adjourn._group.signals import async_raise, delay
-from adjourn._keep import checks, rank_state, samples, serialize
+from adjourn._keep import checks, optimizer_state, rank_state, samples, serialize
 from adjourn._keep.catalog import BACKWARD, COMMIT, LATER, MOST_TURNS, TURN, Header, Refused
 from adjourn._keep.checks import Checks
 from adjourn._keep.context import RankContext
@@ -145,18 +145,7 @@ class Update:
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
-            closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-            if not callable(closure):
-                return begin()
-
-            def then_begin() -> Any:  # Lightning runs backward in the closure
-                loss = closure()
-                begin()
-                return loss
-
-            if "closure" in kwargs:
-                return args, kwargs | {"closure": then_begin}
-            return (args[0], then_begin, *args[2:]), kwargs
+            return optimizer_state.before_update(args, kwargs, begin)
 
         for optimizer in optimizers:
             self._hooks.callback(optimizer.register_step_pre_hook(before_step).remove)

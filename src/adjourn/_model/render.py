@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from adjourn._model import rank_sets
 from adjourn._model.cause import Cause
@@ -25,6 +25,10 @@ def shorten(text: str, limit: int) -> str:
 
 def first_line(thing: object, limit: int = 300) -> str:
     return shorten(str(thing).partition("\n")[0], limit)
+
+
+def listed(things: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(things[:-1]), things[-1]]))
 
 
 def indent(lines: Iterable[str]) -> list[str]:

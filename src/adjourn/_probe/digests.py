@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from adjourn._keep import samples, serialize
+from adjourn._keep.optimizer_state import parameters_of
 from adjourn._probe import records
 from adjourn._torch import devices
 
@@ -57,10 +58,6 @@ def size_of(gradients: Iterable[Any]) -> float:
     """Their Euclidean norm."""
     floats = (each for each in _local(gradients) if each.is_floating_point())
     return math.hypot(*(each.float().norm().item() for each in floats))
-
-
-def parameters_of(optimizer: Any) -> list[Any]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def of_optimizer(optimizer: Any) -> dict[str, str]:

@@ -71,6 +71,9 @@ class Faults:
         if kind == records.EXCEPTION:
             self._has_raised = True
             raise PlannedFault("adjourn drill has raised this on purpose")
-        {records.SAVE: _die_in_the_next_write, records.PREEMPTION: _wait_for_sigterm}.get(
-            kind, _kill
-        )()
+        if kind == records.SAVE:
+            _die_in_the_next_write()
+        elif kind == records.PREEMPTION:
+            _wait_for_sigterm()
+        else:
+            _kill()

@@ -23,6 +23,7 @@ from torch.optim.optimizer import (
 )
 
 from adjourn._group import launcher_client
+from adjourn._keep.optimizer_state import before_update, parameters_of
 from adjourn._os import threads
 from adjourn._probe import digests, faults, kept, records
 from adjourn._probe.faults import Faults
@@ -73,7 +74,7 @@ class _Life:
 
     def count(self, optimizer: Any, facts: dict[str, str]) -> tuple[str, int]:
         """Gives this optimizer's name in the records, and how many updates it has behind it."""
-        parameters = digests.parameters_of(optimizer)
+        parameters = parameters_of(optimizer)
         shapes = digests.of_values(type(optimizer).__name__, [each.numel() for each in parameters])
         # By its parameters, since a script may make a new optimizer for them in each phase.
         key = shapes, id(parameters[0])
@@ -239,22 +240,16 @@ class Probe:
         self._stepping[id(optimizer)] += 1
         if self._stepping[id(optimizer)] > 1:  # a subclass calls its parent's `step()`
             return None
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if not callable(closure):
-            return self._begin_update(optimizer)
+        self._begun.pop(id(optimizer), None)  # of a step that has raised
 
-        def then_begin() -> Any:  # Lightning runs backward in the closure, and LBFGS repeats it
-            loss = closure()
-            if id(optimizer) not in self._begun:
+        def begin() -> None:
+            if id(optimizer) not in self._begun:  # LBFGS repeats its closure
                 _uncompiled(self._begin_update)(optimizer)
-            return loss
 
-        if "closure" in kwargs:
-            return args, kwargs | {"closure": then_begin}
-        return (args[0], then_begin, *args[2:]), kwargs
+        return before_update(args, kwargs, begin)
 
     def _begin_update(self, optimizer: Any) -> None:
-        life, parameters = self._life(), digests.parameters_of(optimizer)
+        life, parameters = self._life(), parameters_of(optimizer)
         if not (parameters and self.is_watching()):
             return
         with self._own_time():
