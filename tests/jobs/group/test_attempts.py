@@ -142,7 +142,17 @@ def test_what_cannot_be_fixed_goes_to_the_launcher(run, fault, kind):
 def test_a_hundred_faults_change_no_bit_and_leak_nothing(run):
     run.adjourn(
         """
-        import copy, psutil, random
+        import copy, ctypes, gc, psutil, random
+        def memory_in_use():
+            # The resident size would not do. It includes what malloc has freed and may give back,
+            # which comes and goes in steps of 4 MB for each thread's arena.
+            class MallocInfo(ctypes.Structure):
+                _fields_ = [(name, ctypes.c_size_t) for name in (
+                    "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split())]
+            gc.collect()
+            info = ctypes.CFUNCTYPE(MallocInfo)(("mallinfo2", ctypes.CDLL(None)))()
+            return info.uordblks + info.hblkhd, sys.getallocatedblocks()
+        memory = []
         def train(faults):
             torch.manual_seed(0)
             net = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Linear(64, 1))
@@ -167,14 +177,18 @@ def test_a_hundred_faults_change_no_bit_and_leak_nothing(run):
                                 raise RuntimeError("injected")
                             model(torch.ones(8)).sum().backward()
                 me = psutil.Process()
-                usage.append((me.num_fds(), me.num_threads(), me.memory_info().rss))
+                usage.append((me.num_fds(), me.num_threads()))
+                if len(usage) in (20, 100):
+                    memory.append(memory_in_use())
             return net.state_dict(), usage
         calm, _ = train(0)
         stormy, usage = train(100)
         assert len(usage) == 101 and all(torch.equal(calm[name], stormy[name]) for name in calm)
-        fds, threads, memory = zip(*usage[:100])
+        fds, threads = zip(*usage[:100])
         assert min(fds[-5:]) <= max(fds[:2]) and min(threads[-5:]) <= max(threads[:2]), usage
-        assert memory[-1] - memory[20] < 8 << 20, memory
+        malloc_bytes, python_blocks = (after - before for before, after in zip(*memory))
+        # The flight recorder fills its ring meanwhile. A leaked guard is some 500 blocks a fault.
+        assert malloc_bytes < 3 << 20 and python_blocks < 4000, memory
         """,
         ranks=3,
     ).ends(0).never_says("still holds")
