@@ -10,7 +10,6 @@ from types import FrameType
 from adjourn._cli import flags, run, values
 from adjourn._cli.parser import Parser
 from adjourn._drill import plan, scratch, screen
-from adjourn._drill.progress import Progress
 from adjourn._drill.rehearsal import Rehearsal, Request
 from adjourn._model.cause import UsageError
 from adjourn._os import console, threads
@@ -77,9 +76,7 @@ def main(arguments: list[str]) -> int:
     try:
         request = _request(own, theirs, program)
         with scratch.made() as folder:
-            rehearsal = Rehearsal(
-                request, folder, Progress(sys.stderr.isatty() and not own.verbose)
-            )
+            rehearsal = Rehearsal(request, folder)
             console.say(_FENCE)
             result = rehearsal.hold()
     except Exception as error:  # uncaught, it would give status 1, which means a wrong recovery

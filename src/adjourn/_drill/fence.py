@@ -1,4 +1,7 @@
-"""Starts a command so that it cannot change the user's files: `python -m … KIND SCRATCH COMMAND`.
+"""Starts a command so that it cannot change the user's files.
+
+The drill runs this file by its path, as `python -I -S fence.py KIND SCRATCH COMMAND`, so it may
+import only the standard library.
 
 There are two kinds of fence, and the kernel enforces both.
 

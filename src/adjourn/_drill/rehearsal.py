@@ -1,22 +1,27 @@
 """The course of a drill: an undisturbed run, one with faults, and a third if those two differ."""
 
+import contextlib
 import itertools
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adjourn._drill import compare, history, plan, remarks, verdict
 from adjourn._drill.compare import Difference, Noise
 from adjourn._drill.history import Stretch
-from adjourn._drill.progress import Progress
 from adjourn._drill.runs import Ending, Run, Runner
 from adjourn._drill.verdict import Cost, Judge, Outcome
 from adjourn._model.cause import UsageError
-from adjourn._probe.records import Fault
+from adjourn._os import console
+from adjourn._probe.records import Fault, Record
 from adjourn._report import words
 
 SNAPSHOT_STEPS = 4
 _FIRST_SILENCE_SECONDS = 1800.0  # a first start may prepare its data
 _LEAST_SILENCE_SECONDS, _SILENCE_FACTOR = 60.0, 5
+_QUIET_SECONDS = 30.0  # after which a log gets another line of progress
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,40 @@ def _longest_silence(run: Run) -> float:
     return max((later - earlier for earlier, later in itertools.pairwise(times)), default=0.0)
 
 
+@contextlib.contextmanager
+def _progress(
+    request: Request, name: str, steps: int, faults: Sequence[Fault] = ()
+) -> Iterator[Callable[[list[Record]], None]]:
+    """Gives a function that shows on standard error how far a run has got.
+
+    A terminal gets one line that changes. A log gets a line for each run and each fault.
+    """
+    is_terminal = sys.stderr.isatty() and not request.shows_output
+    began, last_said, said_at = time.monotonic(), "", 0.0
+
+    def show(found: list[Record]) -> None:
+        nonlocal last_said, said_at
+        stretches, now = history.by_fault(found), time.monotonic()
+        news, done = name, stretches[-1].steps
+        if made := len(stretches) - 1:
+            news = f"fault {made} of {len(faults)}, {faults[made - 1].kind}"
+        text = f"drill: {news}: {f'step {done} of {steps}' if done else 'starting'}"
+        if is_terminal:
+            print(f"\r{text} ({now - began:.0f} s)\x1b[K", end="", file=sys.stderr, flush=True)
+        elif news != last_said or now > said_at + _QUIET_SECONDS:
+            console.say(text)
+            last_said, said_at = news, now
+
+    try:
+        yield show
+    finally:
+        if is_terminal:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
 class Rehearsal:
-    def __init__(self, request: Request, folder: Path, progress: Progress) -> None:
-        self._request, self._progress = request, progress
+    def __init__(self, request: Request, folder: Path) -> None:
+        self._request = request
         self._runner = Runner(request.flags, request.program, folder, request.shows_output)
         self._config = replace(
             self._runner.config(), steps=request.steps, snapshot_steps=SNAPSHOT_STEPS
@@ -111,7 +147,7 @@ class Rehearsal:
 
     def _undisturbed(self, name: str) -> Run:
         flags = ["--cold"] if self._request.has_standbys else []  # their loading would slow it
-        with self._progress.of(name, self._request.steps, ()) as show:
+        with _progress(self._request, name, self._request.steps) as show:
             run = self._runner.run(self._config, flags, _FIRST_SILENCE_SECONDS, show)
         steps = Stretch(run.records).steps
         if run.ending is Ending.FAILED or (run.ending is Ending.SILENT and steps):
@@ -131,7 +167,7 @@ class Rehearsal:
         steps = reference.steps + (first.ending is Ending.FINISHED)
         config = replace(self._config, steps=steps, faults=tuple(faults), standby_seconds=pause)
         silence = max(_LEAST_SILENCE_SECONDS, _SILENCE_FACTOR * slowest) + pause
-        with self._progress.of("the run with faults", reference.steps, faults) as show:
+        with _progress(request, "the run with faults", reference.steps, faults) as show:
             return self._runner.run(config, [], silence, show)
 
     def _why(self, run: Run) -> str:

@@ -17,7 +17,7 @@ from adjourn._drill import fence, history, scratch
 from adjourn._model import codec, events
 from adjourn._model.cause import Cause
 from adjourn._os import processes
-from adjourn._probe import records
+from adjourn._probe import records, uploads
 from adjourn._probe.records import Config, Record, Strike, Unseen
 from adjourn._report.reading import Event
 
@@ -32,14 +32,6 @@ _LAUNCHER = """import sys
 sys.path[0] = sys.path[0] or '/dev/null'
 from adjourn._cli import main
 sys.exit(main())"""
-_TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "COMET_MODE": "OFFLINE",
-    "COMET_START_ONLINE": "0",
-    "NEPTUNE_MODE": "offline",
-    "CLEARML_OFFLINE_MODE": "1",
-    "SWANLAB_MODE": "disabled",
-}
 # The drill must not join the real job's rendezvous, raise its alerts, or give up between faults.
 _OVERRIDES = [
     *("--standalone", "--nnodes=1", "--node-rank=0", "--rdzv-backend=static", "--rdzv-conf="),
@@ -133,11 +125,10 @@ class Runner:
         settings = {
             DRILL_VARIABLE: codec.encode(config),
             "ADJOURN_RUNTIME_DIR": str(self._shared / "jobs"),
-            "MLFLOW_TRACKING_URI": f"sqlite:///{self._shared}/mlflow.db",
         }
         launcher = subprocess.Popen(
             [*scratch.fenced(self.fence, self._folder), *command],
-            env=os.environ | _TRACKERS_OFF | settings,
+            env=os.environ | uploads.variables(self._shared) | settings,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -1,12 +1,28 @@
-"""Stops the two kinds of upload that a variable in the environment does not switch off."""
+"""Keeps a drill's job away from the real run's trackers and from the Hugging Face Hub.
+
+The drill gives the job `variables()`. Each rank calls `switch_off()` for what those do not stop.
+"""
 
 import concurrent.futures
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from adjourn._torch import patch
 
 _HUB_WRITES = "create_commit", "upload_file", "upload_folder", "upload_large_folder"
+
+
+def variables(scratch: Path) -> dict[str, str]:
+    return {
+        "WANDB_MODE": "disabled",
+        "COMET_MODE": "OFFLINE",
+        "COMET_START_ONLINE": "0",
+        "NEPTUNE_MODE": "offline",
+        "CLEARML_OFFLINE_MODE": "1",
+        "SWANLAB_MODE": "disabled",
+        "MLFLOW_TRACKING_URI": f"sqlite:///{scratch}/mlflow.db",
+    }
 
 
 def switch_off() -> None:
