@@ -79,7 +79,7 @@ class Run:
         found = []
         for launcher in self.launchers:
             with contextlib.suppress(psutil.Error):
-                found += [*launcher.children(recursive=True), launcher]
+                found += [launcher, *launcher.children(recursive=True)]
         return found
 
     def note(self, name, attempt, value):

@@ -64,7 +64,8 @@ def run(command, seconds, env=None):
                 status = process.wait(seconds)
         finally:
             # Psutil knows each by its pid and start time. One that hangs in a driver is left.
-            for each in [*process.children(recursive=True), process] if status is None else ():
+            # Parents go first: a launcher that saw its rank die would start one that we miss.
+            for each in [process, *process.children(recursive=True)] if status is None else ():
                 with contextlib.suppress(psutil.NoSuchProcess):
                     each.kill()
         output.seek(0)
