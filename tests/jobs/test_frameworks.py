@@ -130,6 +130,7 @@ def test_a_trackers_data_survives_a_fault(run):
     ).ends(1).says("tracker finished on 0")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("mistake", "kind"),

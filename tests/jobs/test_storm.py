@@ -57,6 +57,7 @@ def test_output_that_is_not_utf8_passes_through_tee(run):
     assert socket.gethostname().encode() + b":1 \xff\xfe no newline\n" in job._log.read_bytes()
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--tee=3 --log-dir=logs"])
 def test_a_reader_that_goes_away(run, flags):

@@ -34,6 +34,7 @@ def test_preemption(run):
     resumed.says(f"training from step {step}", f"saved step {step + 5}")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 def test_every_kind_of_failure_is_retried_by_all(both):
     job = both(
@@ -245,6 +246,7 @@ def test_a_group_that_is_kept_is_pointed_out_once(run):
     assert job.ends(0).says("still holds").output.count("still holds") == 1
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(("chosen", "inside"), [(None, "0"), ("1", "1"), ("3", "3")])
 def test_nccls_error_handling_is_set_unless_the_user_chose(launcher, chosen, inside):
@@ -322,6 +324,7 @@ def test_leaving_a_loop_that_a_variable_holds_is_no_success(run, items, inside, 
     assert job.ends(1).never_says("went on", "retrying").cause["ranks"] == [1]
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("items", ["loop", "adjourn.attempts(3)"])
 @pytest.mark.parametrize("rest", ["time.sleep(600)", "pass"])

@@ -120,6 +120,7 @@ SLOW = {
 }
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.ci_runs(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SLOW)

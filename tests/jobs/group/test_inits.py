@@ -43,6 +43,7 @@ def test_a_world_size_that_is_too_small(run):
     assert job.cause["ranks"] == [2]
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "opening",
@@ -88,6 +89,7 @@ def test_a_wait_in_init_obeys_the_hang_timeout(run):
     assert job.cause["kind"] == "stall"
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("address", ["None", "'tcp://127.0.0.1:' + os.environ['PORT']"])
 def test_the_rank_that_is_late_for_init_is_named(run, address):

@@ -37,6 +37,7 @@ def test_a_world_of_one_under_plain_python(run):
     ).ends(0).says("0 0 1 True cpu 0", "inner hook").never_says("never closed")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 def test_init_works_again_after_anything_and_leaks_nothing(both):
     both(
@@ -121,6 +122,7 @@ def test_the_rank_that_serves_the_store_waits_for_the_rest(run):
         assert job.ends(0).output == ""
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_rank_is_noticed_without_a_launcher(run, victim):
@@ -159,6 +161,7 @@ def test_a_frozen_store_does_not_hold_up_a_failure(run):
     server.send(signal.SIGKILL).ends(-9)
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 def test_a_borrowed_group_stays_alive(both):
     both(
@@ -285,6 +288,7 @@ def test_hooks_run_after_a_signal(launcher, number):
     job.wait_for("READY", 2).send(number).ends(None).says("hook 0", "hook 1")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_reaches_a_rank_that_is_blocked(run, number):

@@ -14,6 +14,7 @@ CIRCLES = {
 }  # fmt: skip
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.ci_runs(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CIRCLES)

@@ -11,6 +11,7 @@ CASES = TESTS / "cases" / "frameworks"
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.ci_runs(2)
 @pytest.mark.parametrize(
     ("name", "arguments", "ranks", "packages"),
     [

@@ -39,6 +39,7 @@ SPOILED = {
 }  # fmt: skip
 
 
+@pytest.mark.ci_runs(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SPOILED)
 def test_a_spoiled_state_gives_way_to_an_older_copy(run, name):

@@ -37,6 +37,7 @@ def test_a_kill_at_each_moment_of_a_step_loses_nothing(run, unused):
     assert [lines[n].split()[3] for n in (0, 1, 4)] == ["1", "2", "8"]
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("updates_anyway", [False, True])
 def test_a_failure_ends_a_survivors_backward_at_its_next_gradient(run, updates_anyway):

@@ -215,6 +215,7 @@ def test_a_failed_rank_removes_what_its_destructors_would(run):
     assert os.listdir(run.folder / "tmp") == []
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("is_blocking", [True, False])
 def test_a_slow_reader_loses_no_line(run, is_blocking):

@@ -38,6 +38,7 @@ def test_a_kill_for_memory(cgroup, run, source, status, victim):
     assert job.cause["ranks"] == [1]
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("number", ["SIGKILL", "SIGBUS", "SIGABRT"])
 def test_a_signal_from_elsewhere_gets_no_hint(run, number):
@@ -53,6 +54,7 @@ dist.barrier()
 """
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "status"),

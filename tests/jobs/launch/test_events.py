@@ -123,6 +123,7 @@ def test_barriers_and_the_start_of_ddp_are_no_step(run):
     assert names(events_in(run.folder / "log")) == ["start", "attempt", "end"]
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["/dev/full", "fifo"])
 def test_a_log_that_takes_nothing_costs_one_warning(run, target):

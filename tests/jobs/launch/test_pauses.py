@@ -55,6 +55,7 @@ def test_ctrl_z_stops_the_ranks_until_the_launcher_is_continued(run):
     job.ends(0).never_says("adjourn:")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("opener", ["adjourn.process_group", "dist.init_process_group"])
 def test_ranks_finish_while_their_launcher_is_stopped(run, opener):

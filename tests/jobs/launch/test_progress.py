@@ -30,6 +30,7 @@ def test_a_restart_recovers_and_each_place_has_its_stack(run):
     assert (job.cause["kind"], job.cause["ranks"]) == ("stall", [0, 1, 2])
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("hang", "blamed", "line"),

@@ -19,6 +19,7 @@ def test_a_report_to_stdout_joins_the_log(run, report, redirect):
     assert json.loads("".join(lines))["outcome"] == "ok"
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",

@@ -17,6 +17,7 @@ def test_a_crash_loop_takes_two_lines_an_attempt(run):
     assert job.lines[-1] == "adjourn: giving up: the restarts are used up (--max-restarts=3)"
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("nodes", [2, 1])
 def test_all_nodes_wait_alike_until_ctrl_c(run, nodes):

@@ -51,6 +51,7 @@ def test_results_failures_and_a_warm_second_call(run):
     )
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_is_left_after_an_interrupt(run, number):

@@ -30,6 +30,7 @@ def test_all_above_the_call_runs_ahead(fresh):
     job.says("loading for 1 in a debugger: False", "child says 1 3").never_says("will repeat")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("above", "call", "reason"),
@@ -69,6 +70,7 @@ def test_a_call_that_no_rank_makes_moves_nothing(fresh):
     fail(fresh, job)
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("turn", ["before", "after"])
 def test_a_handler_that_saves_runs_only_in_a_rank(fresh, turn):

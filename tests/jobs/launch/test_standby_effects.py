@@ -64,6 +64,7 @@ def test_one_rank_wins_the_lock_again_after_a_restart(fresh, call):
     assert job.lines.count("attempt 1 writes") == job.lines.count("attempt 1 reads") == 1
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("when", ["at its turn", "after several changes"])
 def test_an_installed_library_finds_the_newest_checkpoint(fresh, when):

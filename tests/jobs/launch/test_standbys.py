@@ -43,6 +43,7 @@ def test_a_standby_runs_the_imports_once_in_silence_and_becomes_the_rank(fresh):
     assert job.output.index("restarting") < job.output.index("native warning 1")
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["module", "console script"])
 def test_an_installed_program_is_the_users_code(fresh, form):
@@ -250,6 +251,7 @@ def test_no_standby_outlives_the_job_or_runs_exit_hooks(fresh, way):
     assert not [*fresh.folder.glob("scratch*"), *fresh.folder.glob("hook")]
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--cold", "--max-restarts=0"])
 def test_no_standbys_unless_they_are_wanted(fresh, flag):
@@ -290,6 +292,7 @@ def test_standbys_for_another_world_size_are_not_used(fresh):
     assert not standby.process.is_alive()
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("when", ["later", "from the start"])
 def test_standbys_give_way_when_memory_is_short(cgroup, fresh, when):

@@ -76,6 +76,7 @@ def test_a_process_outside_the_job_is_never_taken_for_a_rank(run):
     stranger.kill_all()
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("proc", ["--mount-proc", "--fork"])
 def test_a_rank_in_a_pid_namespace_of_its_own(run, namespaces, proc):

@@ -96,6 +96,7 @@ def test_a_wrappers_trap_gets_the_signal_too(run):
     assert [job.output.count(text) for text in ("saved", "trapped")] == [2, 2]
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("opening", ["dist.init_process_group", "adjourn.process_group"])
 def test_a_wrapper_that_is_itself_python(run, opening):
@@ -153,6 +154,7 @@ SPAWNS = """
 """
 
 
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("address", "method"),
