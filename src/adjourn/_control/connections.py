@@ -14,7 +14,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from adjourn._model import timeouts
-from adjourn._os import debug, internals, network, sync, threads
+from adjourn._os import debug, network, sync, threads
 
 T = TypeVar("T")
 Store = Any  # torch's; a launcher that has yet to import torch imports this module
@@ -75,9 +75,7 @@ class _Connection:
         self.is_closed = False
         self._worker = threads.Worker(threads.warn("a store connection", "a request is lost"))
 
-    def submit(
-        self, request: Callable[[Store], Any], answers: "internals.SimpleQueue[_Answer]"
-    ) -> None:
+    def submit(self, request: Callable[[Store], Any], answers: sync.Queue[_Answer]) -> None:
         def run() -> None:
             try:
                 with _in_torch():
@@ -120,7 +118,7 @@ class Connections:
     def request(self, request: Callable[[Store], T], timeout: float) -> T:
         global _has_stalled
         pause = timeouts.before_reconnecting(timeout)
-        answers: internals.SimpleQueue[_Answer] = internals.SimpleQueue()
+        answers: sync.Queue[_Answer] = sync.Queue()
         asked, waited, errors = None, 0.0, 0
         while waited < timeout:
             with self._lock:
@@ -160,7 +158,7 @@ class Connections:
         while True:
             with self._lock:
                 connection = self._idle.pop() if self._idle else self._open()
-            answers: internals.SimpleQueue[_Answer] = internals.SimpleQueue()
+            answers: sync.Queue[_Answer] = sync.Queue()
             connection.submit(wait, answers)
             try:
                 answer = self._first_answer(answers, look)
@@ -178,7 +176,7 @@ class Connections:
                 self._raise_unless_dropped(answer.error, errors=1)
 
     def _first_answer(
-        self, answers: "internals.SimpleQueue[_Answer]", look: Callable[[], bytes | None]
+        self, answers: sync.Queue[_Answer], look: Callable[[], bytes | None]
     ) -> _Answer:
         while True:
             try:

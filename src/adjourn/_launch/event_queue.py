@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from adjourn._control import messages, variables
 from adjourn._control.channel import BufferedChannel, Channel, short_path
 from adjourn._model.cause import Cause
-from adjourn._os import debug, threads
+from adjourn._os import debug, sync, threads
 
 # These records come from the launcher itself. No line on a socket can be decoded as one of them.
 
@@ -50,7 +50,7 @@ class Event(NamedTuple):
 
 class EventQueue:
     def __init__(self, signals: Iterable[int]) -> None:
-        self._queue: queue.SimpleQueue[Event | BaseException] = queue.SimpleQueue()
+        self._queue: sync.Queue[Event | BaseException] = sync.Queue()
         self.signals: list[int] = []  # every one so far, for code that is not reading the queue
         self._listener: socket.socket | None = None
         for number in signals:

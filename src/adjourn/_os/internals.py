@@ -20,7 +20,8 @@ from typing import Any
 
 frame = sys._getframe
 frames_by_thread = sys._current_frames
-SimpleQueue = _queue.SimpleQueue  # gevent replaces the public name
+# Gevent replaces the public name. A wait with a timeout needs `sync.Queue`, which says why.
+SimpleQueue = _queue.SimpleQueue
 TemporaryFile = tempfile._TemporaryFileWrapper
 # The public ones try to make an enum of each handler, and take ten times as long.
 get_handler, set_handler = _signal.getsignal, _signal.signal

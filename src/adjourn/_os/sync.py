@@ -1,18 +1,40 @@
-"""Locks, events and sleeps for our own threads, which stay real under gevent's monkey patch."""
+"""Locks, events, queues and sleeps for our own threads, which stay real under gevent's patches.
 
+No timed wait may use `queue.SimpleQueue`. Before Python 3.13, its `get` waits for ever if a signal
+interrupts it and it resumes after its timeout. A rank's main thread gets signals at each failure.
+"""
+
+import collections
 import contextlib
 import queue
 import select
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from adjourn._os import internals
-from adjourn._os.internals import SimpleQueue
+
+T = TypeVar("T")
 
 RLock: Callable[[], contextlib.AbstractContextManager[Any]] = internals.real_thread.RLock
 sleep: Callable[[float], None] = internals.unpatched(time).sleep
 poller: Callable[[], Any] = internals.unpatched(select).poll
+
+
+class _Waiter:
+    """Lets one thread sleep until another wakes it. A wake-up that comes first is not lost."""
+
+    def __init__(self) -> None:
+        self._lock = internals.real_thread.allocate_lock()
+        self._lock.acquire()
+
+    def wake(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it has been woken already
+            self._lock.release()
+
+    def wait(self, seconds: float | None) -> bool:
+        """Gives False if the time ran out."""
+        return bool(self._lock.acquire(timeout=-1 if seconds is None else max(seconds, 0)))
 
 
 class Event:
@@ -20,7 +42,7 @@ class Event:
 
     def __init__(self) -> None:
         self._is_set = False
-        self._waiters: list[Any] = []
+        self._waiters: list[_Waiter] = []
 
     def is_set(self) -> bool:
         return self._is_set
@@ -28,17 +50,39 @@ class Event:
     def set(self) -> None:
         self._is_set = True
         for waiter in self._waiters.copy():
-            waiter.put(None)
+            waiter.wake()
 
     def wait(self, seconds: float | None = None) -> bool:
         if self._is_set or (seconds is not None and seconds <= 0):
             return self._is_set
-        waiter: SimpleQueue[None] = SimpleQueue()
+        waiter = _Waiter()
         self._waiters.append(waiter)
         try:
             if not self._is_set:
-                with contextlib.suppress(queue.Empty):  # the time is up
-                    waiter.get(timeout=seconds)
+                waiter.wait(seconds)
         finally:
             self._waiters.remove(waiter)
         return self._is_set
+
+
+class Queue(Generic[T]):
+    """A queue that one thread reads. Any thread may put an item, and so may a signal handler."""
+
+    def __init__(self) -> None:
+        self._items: collections.deque[T] = collections.deque()
+        self._reader = _Waiter()
+
+    def empty(self) -> bool:
+        return not self._items
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        self._reader.wake()
+
+    def get(self, timeout: float) -> T:
+        """Gives the oldest item. Raises `queue.Empty` if none comes within `timeout` seconds."""
+        due = time.monotonic() + timeout
+        while not self._items:
+            if not self._reader.wait(due - time.monotonic()) and not self._items:
+                raise queue.Empty
+        return self._items.popleft()

@@ -28,7 +28,7 @@ from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
 from adjourn._model.program import MODULE, Program
-from adjourn._os import console, processes, threads
+from adjourn._os import console, processes, sync, threads
 from adjourn._torch import preload
 
 
@@ -82,7 +82,7 @@ def main(connection: socket.socket) -> NoReturn:
 def _serve(
     job: Job, caller: Channel, folder: str, events: EventQueue, keeper: KeeperClient
 ) -> None:
-    calls: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+    calls: sync.Queue[Message | None] = sync.Queue()
 
     def listen() -> None:
         try:

@@ -63,7 +63,7 @@ class Standby:
         self._folder = os.environ[variables.JOB_VARIABLE]
         self._channel = Channel.connect(variables.socket_path(self._folder), messages.ToStandby)
         self._channel.send(messages.StandbyHello(config.key))
-        self._requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._requests: sync.Queue[Message] = sync.Queue()
         self._streams = isolation.Streams(config.consoles)
         self._handlers = isolation.Handlers(config.signals)
         self._footprint = Footprint(os.path.join(self._folder, f"{config.key}.journal"))
