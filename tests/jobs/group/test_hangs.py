@@ -120,7 +120,6 @@ SLOW = {
 }
 
 
-@pytest.mark.ci_runs(1)
 @pytest.mark.ci_runs(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SLOW)

@@ -14,7 +14,6 @@ CIRCLES = {
 }  # fmt: skip
 
 
-@pytest.mark.ci_runs(1)
 @pytest.mark.ci_runs(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CIRCLES)
