@@ -17,11 +17,11 @@ from adjourn._control.store_log import StoreLog
 from adjourn._group.monitor import probe
 from adjourn._launch.agent import node_summaries
 from adjourn._model import codec, render, stragglers, timeouts
-from adjourn._model.activity import Tally
 from adjourn._model.cause import Cause
 from adjourn._model.deadlock import diagnose
-from adjourn._model.entries import FIRST_PROBE, SECOND_PROBE, Outcome, Probe
-from adjourn._model.snapshot import FINISHED, WAITING, Membership, Op, Snapshot
+from adjourn._model.log_entries import FIRST_PROBE, SECOND_PROBE, Outcome, StatusProbe
+from adjourn._model.rank_status import FINISHED, WAITING, GroupInfo, Op, RankStatus
+from adjourn._model.stragglers import Tally
 from adjourn._torch import stores
 
 timeouts.KEEP_ALIVE_SECONDS = 3600  # its requests would be counted with the protocol's
@@ -55,8 +55,8 @@ def connect(address, requests):
 
 def stuck(rank, size):
     call, line = ("barrier", 71) if rank == 7 else ("all_reduce", 58)
-    groups, ops = {"0": Membership(f"0-{size - 1}", 1)}, (Op("0", 1, call),)
-    return Snapshot(rank, WAITING, call=call, location=f"train.py:{line}", ops=ops, groups=groups)
+    groups, ops = {"0": GroupInfo(f"0-{size - 1}", 1)}, (Op("0", 1, call),)
+    return RankStatus(rank, WAITING, call=call, location=f"train.py:{line}", ops=ops, groups=groups)
 
 
 def live(rank, size, name, client, requests):
@@ -65,10 +65,10 @@ def live(rank, size, name, client, requests):
     log.store.join("ready", {rank: ""})
     requests.clear()
     if name.startswith("close"):
-        if log.store.join_as_last("finished", rank, size, codec.encode(Snapshot(rank, FINISHED))):
+        if log.store.join_as_last("finished", rank, size, codec.encode(RankStatus(rank, FINISHED))):
             log.decide(Outcome(sender=rank))
     for slot, entry in log.follow():
-        if isinstance(entry, Probe):
+        if isinstance(entry, StatusProbe):
             log.add_snapshots(f"answers/{slot}", [stuck(rank, size)])
         elif isinstance(entry, Outcome):
             heard = time.monotonic()

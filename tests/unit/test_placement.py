@@ -6,9 +6,9 @@ import signal
 import pytest
 
 from adjourn._launch.nodes import health
-from adjourn._model import placement, suspicion
+from adjourn._model import restarts
 from adjourn._model.cause import Cause, died
-from adjourn._model.suspicion import Suspicion
+from adjourn._model.restarts import HardwareStrikes
 from adjourn._os.nvml import Gpu
 
 
@@ -26,7 +26,7 @@ def test_a_plan_fills_places_with_spares_that_fit_and_never_goes_below_min():
         nodes, least = range(len(shapes)), chance.randint(1, len(shapes))
         gone = {node for node in nodes if chance.random() < 0.2}
         unfit = {node for node in nodes if node not in gone and chance.random() < 0.3}
-        excluded, swaps = placement.plan(shapes, gone, unfit, spares, least)
+        excluded, swaps = restarts.plan_swaps(shapes, gone, unfit, spares, least)
         assert set(excluded) <= unfit and 2 * len(excluded) <= len(shapes) - len(gone)
         out = [shapes[node] for node in (*gone, *excluded)]
         vacant = sum(max(out.count(shape) - spares.count(shape), 0) for shape in "ab")
@@ -34,28 +34,28 @@ def test_a_plan_fills_places_with_spares_that_fit_and_never_goes_below_min():
         if swaps is not None:
             assert swaps.keys() == gone | set(excluded) and len(set(swaps.values())) == len(swaps)
             assert all(shapes[node] == spares[spare] for node, spare in swaps.items())
-        without = placement.plan(shapes, gone, (), spares, least)
+        without = restarts.plan_swaps(shapes, gone, (), spares, least)
         assert without.swaps is None or len(shapes) - vacant >= least
 
 
 def test_a_lost_node_has_the_first_claim_on_a_spare():
-    assert placement.plan("aaaa", [3], [0], "a", 4) == ([], {3: 0})
-    assert placement.plan("aaaa", [3], [0], "a", 3) == ([0], None)
-    assert placement.plan("aaa", [], [0, 1], "aa", 1) == ([], {})
+    assert restarts.plan_swaps("aaaa", [3], [0], "a", 4) == ([], {3: 0})
+    assert restarts.plan_swaps("aaaa", [3], [0], "a", 3) == ([0], None)
+    assert restarts.plan_swaps("aaa", [], [0, 1], "aa", 1) == ([], {})
 
 
 def test_nodes_keep_their_ranks_in_any_order_of_arrival():
     chance = random.Random(2)
     for _ in range(1000):
         earlier = [chance.choice([None, chance.randint(0, 8)]) for _ in range(chance.randint(1, 8))]
-        order = placement.order(earlier)
+        order = restarts.node_order(earlier)
         assert sorted(order) == list(range(len(earlier)))
         assert all(earlier[order[s]] == s for s in earlier if s is not None and s < len(earlier))
 
 
-def repeats(*attempts, start=Suspicion()):  # noqa: B008
+def repeats(*attempts, start=HardwareStrikes()):  # noqa: B008
     for cause, is_ours in attempts:
-        start = suspicion.record(start, cause, is_ours, 10.0)
+        start = restarts.record_strike(start, cause, is_ours, 10.0)
     return start.is_repeated
 
 
@@ -69,7 +69,9 @@ def test_the_second_failure_that_looks_like_hardware_counts(cause):
     assert not repeats((cause, True), (cause, False), (cause, True))
     assert not repeats((cause, True), (cause, True), (raised("bad batch"), True))
     assert not repeats(
-        (cause, True), (cause, True), start=Suspicion(excluded_for=suspicion.error_of(cause))
+        (cause, True),
+        (cause, True),
+        start=HardwareStrikes(excluded_for=restarts.hardware_error(cause)),
     )
 
 

@@ -18,7 +18,7 @@ from adjourn._launch.script import command as commands
 from adjourn._model import events, report
 from adjourn._model.cause import Cause, UsageError
 from adjourn._model.program import EXECUTABLE, MODULE, SCRIPT, Program
-from adjourn._model.restart_policy import Policy
+from adjourn._model.restarts import RestartPolicy
 from adjourn._os import console, files
 
 _OUTPUTS = {
@@ -171,7 +171,9 @@ def parse(arguments: list[str]) -> tuple[Job, list[str]]:
         keep=keep,
         signals=given.signals_to_handle,
         shutdown_timeout=_shutdown_timeout(given),
-        restart_policy=Policy(given.restart_wait, given.stop_after_repeats, given.refill_after),
+        restart_policy=RestartPolicy(
+            given.restart_wait, given.stop_after_repeats, given.refill_after
+        ),
         fork_server=given.start_method == "forkserver" and not given.cold,
         **{name: getattr(given, name) for name in same_name},
     )

@@ -15,7 +15,7 @@ from adjourn._launch import job_list, registry
 from adjourn._launch.job_list import Entry, Member
 from adjourn._model import codec, rank_sets, render
 from adjourn._model.cause import UsageError
-from adjourn._model.snapshot import WAITING, Snapshot
+from adjourn._model.rank_status import WAITING, RankStatus
 from adjourn._os import console
 from adjourn._os.memory import private as private_memory
 
@@ -126,7 +126,7 @@ def _ask(pid: int) -> tuple[StatusReply | None, list[registry.Standby]]:
     raise UsageError(f"{pid} is not the launcher of a job of yours. `adjourn status` lists them.")
 
 
-def _wait_shares(snapshots: Sequence[Snapshot]) -> list[str]:
+def _wait_shares(snapshots: Sequence[RankStatus]) -> list[str]:
     step = 1 if len(snapshots) <= _EXACT_SHARES else 10
     by_percent = collections.defaultdict(list)
     for each in snapshots:
@@ -139,7 +139,7 @@ def _wait_shares(snapshots: Sequence[Snapshot]) -> list[str]:
 def _ranks(pid: int, as_json: bool) -> str:
     reply, standbys = _ask(pid)
     answer, is_spare = reply or StatusReply(0, 0, ()), reply is None
-    snapshots = [s for s in (codec.decode(Snapshot, text) for text in answer.ranks) if s]
+    snapshots = [s for s in (codec.decode(RankStatus, text) for text in answer.ranks) if s]
     if as_json:
         names = "rank", "host", "pid", "state", "call", "location", "waited", "last", "stack"
         rows = [

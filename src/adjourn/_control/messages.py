@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from adjourn._control.variables import Caller, StandbyConfig
-from adjourn._model.activity import Activity, StepsReply, StepsRequest
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
-from adjourn._model.entries import HookFailure, Notice, Outcome, Restore, StopRequest
+from adjourn._model.log_entries import HookFailure, Notice, Outcome, RestoreNotice, StopRequest
 from adjourn._model.program import Program
-from adjourn._model.snapshot import Init, Snapshot
+from adjourn._model.rank_status import Init, RankStatus
+from adjourn._model.stragglers import Activity, StepsReply, StepsRequest
 from adjourn._os.sources import Stamp
 from adjourn._torch.compiler import Setting
 
@@ -57,7 +57,7 @@ class ClosedCleanly(Message):
 @dataclass(frozen=True)
 class SnapshotReply(Message):
     request: int
-    snapshot: Snapshot
+    snapshot: RankStatus
 
 
 @dataclass(frozen=True)
@@ -336,7 +336,7 @@ FromRank = (
     | ReachedStandbyCall
     | Outcome
     | Notice
-    | Restore
+    | RestoreNotice
     | Keeping
     | TrainerFound
     | WriteFolder

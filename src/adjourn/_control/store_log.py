@@ -20,8 +20,14 @@ from adjourn._control.store_client import StoreClient
 from adjourn._model import codec
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
-from adjourn._model.entries import NO_GENERATION, GroupEntry, LauncherEntry, Outcome, RankFinished
-from adjourn._model.snapshot import FINISHED, UNKNOWN, Snapshot
+from adjourn._model.log_entries import (
+    NO_GENERATION,
+    GroupEntry,
+    LauncherEntry,
+    Outcome,
+    RankFinished,
+)
+from adjourn._model.rank_status import FINISHED, UNKNOWN, RankStatus
 from adjourn._os.threads import never, poll
 
 CLEANING_UP = "cleaning"
@@ -99,17 +105,17 @@ class StoreLog:
         while (count := self.store.count(CLEANING_UP)) != seen and not poll(is_over, 10.0):
             seen = count
 
-    def add_snapshots(self, name: str, snapshots: Iterable[Snapshot]) -> None:
+    def add_snapshots(self, name: str, snapshots: Iterable[RankStatus]) -> None:
         self.store.join(name, {snapshot.rank: codec.encode(snapshot) for snapshot in snapshots})
 
-    def snapshots(self, name: str) -> dict[int, Snapshot]:
+    def snapshots(self, name: str) -> dict[int, RankStatus]:
         return self._decoded(self.store.members(name))
 
-    def _decoded(self, members: dict[int, bytes]) -> dict[int, Snapshot]:
-        decoded = (codec.decode(Snapshot, line) for line in members.values())
+    def _decoded(self, members: dict[int, bytes]) -> dict[int, RankStatus]:
+        decoded = (codec.decode(RankStatus, line) for line in members.values())
         return {s.rank: s for s in decoded if s is not None and 0 <= s.rank < self.size}
 
-    def finished(self, with_all_exits: bool = False) -> dict[int, Snapshot]:
+    def finished(self, with_all_exits: bool = False) -> dict[int, RankStatus]:
         """The ranks that have finished, in order, and those that exited without saying so."""
         found = self.snapshots("finished")
         if self.generation != NO_GENERATION and (self.trusts_exits or with_all_exits):
@@ -121,10 +127,10 @@ class StoreLog:
 
     def gather(
         self, slot: int, seconds: float, is_moot: Callable[[], bool] = never
-    ) -> dict[int, Snapshot]:
+    ) -> dict[int, RankStatus]:
         """The answers to a probe, once all are in, the time is up or they no longer matter."""
         name = f"answers/{slot}"
-        found: dict[int, Snapshot] = {}
+        found: dict[int, RankStatus] = {}
         total = -1
 
         def complete() -> bool:
@@ -134,7 +140,7 @@ class StoreLog:
                 found = read()
             return len(found) == self.size
 
-        def read() -> dict[int, Snapshot]:
+        def read() -> dict[int, RankStatus]:
             answers, gone = self.snapshots(name), self.finished()
             return gone | {rank: answer for rank, answer in answers.items() if rank not in gone}
 
@@ -156,7 +162,7 @@ def next_generation(root: StoreClient, rank: int) -> int:
     return generation
 
 
-def announce_exit(root: StoreClient, size: int, exited: Snapshot, closed_cleanly: bool) -> None:
+def announce_exit(root: StoreClient, size: int, exited: RankStatus, closed_cleanly: bool) -> None:
     """For the launcher: a rank has exited with status 0, and others may be waiting for it."""
     opened = _number(root.get(f"opened/{exited.rank}"))
     record = replace(exited, state=FINISHED, known_until=opened, is_unseen=not closed_cleanly)

@@ -15,7 +15,7 @@ from adjourn._group.owned_groups import OwnedGroups
 from adjourn._group.signals import async_raise
 from adjourn._group.state_machine import StateMachine
 from adjourn._model.cause import Cause
-from adjourn._model.state import Phase
+from adjourn._model.guard_state import Phase
 from adjourn._model.timeouts import UNWAKEABLE_SECONDS
 from adjourn._os import sync, threads
 from adjourn._os.threads import Task, poll

@@ -12,9 +12,9 @@ from adjourn._group.signals import async_raise
 from adjourn._group.state_machine import StateMachine
 from adjourn._model import codec, render
 from adjourn._model.cause import Cause
-from adjourn._model.entries import LAUNCHER, Notice, Outcome
-from adjourn._model.snapshot import Snapshot
-from adjourn._model.state import Exit, OutcomeKnown, Phase
+from adjourn._model.guard_state import BlockExit, OutcomeKnown, Phase
+from adjourn._model.log_entries import LAUNCHER, Notice, Outcome
+from adjourn._model.rank_status import RankStatus
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
 from adjourn._os import console, debug, frames, sync, threads
 from adjourn._torch import errors, stores, world
@@ -154,7 +154,7 @@ class Agreement:
             or_inline=True,
         )
 
-    def _report_stopped(self, outcome: Outcome, here: Snapshot) -> None:
+    def _report_stopped(self, outcome: Outcome, here: RankStatus) -> None:
         log = self._hurried_log
         prints = outcome.sender == self._rank and not self._launcher
         try:
@@ -178,7 +178,7 @@ class Agreement:
         """After success, the process that serves the store stays until the others have left."""
         state = self._machine.state
         seconds = 0 if state.cause else min(self._connection.patience, _SERVER_STAYS_SECONDS)
-        if state.exit is Exit.INTERPRETER_EXIT:
+        if state.exit is BlockExit.INTERPRETER_EXIT:
             seconds = STORE_AFTER_FAILURE_SECONDS
         elif not state.outcome:
             return

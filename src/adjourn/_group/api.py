@@ -13,7 +13,7 @@ from adjourn._group import process
 from adjourn._group.hooks import Hooks
 from adjourn._group.signals import async_raise
 from adjourn._model.cause import AdjournError, Cause
-from adjourn._model.state import Phase
+from adjourn._model.guard_state import Phase
 
 if TYPE_CHECKING:
     import torch

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from adjourn._group import exceptions
 from adjourn._group.monitor.snapshots import Snapshots
 from adjourn._model.cause import PeerFailed
-from adjourn._model.state import State
+from adjourn._model.guard_state import GuardState
 
 
 def choose(
     error: BaseException | None,
-    state: State,
+    state: GuardState,
     snapshots: Snapshots,
     for_cause: Callable[[], BaseException],
 ) -> BaseException | None:

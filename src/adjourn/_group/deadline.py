@@ -13,7 +13,7 @@ from adjourn._group.monitor.snapshots import Snapshots
 from adjourn._group.signals.async_raise import hold
 from adjourn._group.state_machine import StateMachine
 from adjourn._model import render
-from adjourn._model.state import Phase
+from adjourn._model.guard_state import Phase
 from adjourn._model.timeouts import FINAL_CLEANUP_SECONDS
 from adjourn._os import clock, console, files, internals, threads
 from adjourn._os.allowance import Allowance

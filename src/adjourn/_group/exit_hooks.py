@@ -11,7 +11,7 @@ from adjourn._control import connections
 from adjourn._group import exceptions, process
 from adjourn._group.connect import reach
 from adjourn._group.guard import Guard
-from adjourn._model.state import Exit
+from adjourn._model.guard_state import BlockExit
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
 from adjourn._os import console
 from adjourn._torch import world
@@ -67,7 +67,7 @@ def _at_exit() -> None:
             continue
         _warn_of_open_group(guard)
         if not (guard.launcher and guard.launcher.runs_script):  # that closes it properly
-            guard.close(uncaught, Exit.INTERPRETER_EXIT)
+            guard.close(uncaught, BlockExit.INTERPRETER_EXIT)
             guard.connection.close()
     world.never_free()
     reach.forget_if_closed()

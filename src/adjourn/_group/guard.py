@@ -1,7 +1,7 @@
 """The guard around the life of one process group, for the library and the launcher alike.
 
-`_model/state.py` decides what happens. This file puts the parts together, feeds the state machine
-the events of the user's own thread, and carries out its actions.
+`_model/guard_state.py` decides what happens. This file puts the parts together, feeds the state
+machine the events of the user's own thread, and carries out its actions.
 """
 
 import contextlib
@@ -28,10 +28,10 @@ from adjourn._group.signals.handlers import Handlers
 from adjourn._group.signals.preemption import Preemption
 from adjourn._group.state_machine import StateMachine
 from adjourn._group.teardown import Teardown
-from adjourn._model import state as states
-from adjourn._model.entries import Outcome
-from adjourn._model.snapshot import Snapshot
-from adjourn._model.state import Action, Exit, Phase, Policy, State
+from adjourn._model import guard_state
+from adjourn._model.guard_state import Action, BlockExit, GuardMode, GuardState, Phase
+from adjourn._model.log_entries import Outcome
+from adjourn._model.rank_status import RankStatus
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
 from adjourn._os import frames, internals, sync, threads
 from adjourn._os.mailbox import Mailbox
@@ -62,8 +62,8 @@ class Guard:
         self._import_depth = frames.import_depth(internals.frame(1))
         self._error: BaseException | None = None  # the one that closing began with, or has met
         self._too_late_to_raise = sync.Event()
-        policy = Policy(for_script, self._torch_store is not None, self.connection.serves_store)
-        self._machine = StateMachine(State(policy), self._perform)
+        policy = GuardMode(for_script, self._torch_store is not None, self.connection.serves_store)
+        self._machine = StateMachine(GuardState(policy), self._perform)
         self.cleanup = contextlib.ExitStack()
         try:
             self._build_parts()
@@ -114,18 +114,20 @@ class Guard:
                 GroupOpened(log.generation, timeouts.close, timeouts.is_exact),
                 self._snapshot_for_launcher,
                 activity.examine_steps,
-                lambda cause: machine.dispatch(states.OutcomeKnown(Outcome(cause, fatal=True))),
+                lambda cause: machine.dispatch(
+                    guard_state.OutcomeKnown(Outcome(cause, fatal=True))
+                ),
             )
             launcher_scope.enter_context(self.launcher.watching(group))
             if self.launcher.cause:
                 agreement.propose(self.launcher.cause)
 
-    def _snapshot_for_launcher(self, thorough: bool) -> Snapshot:
+    def _snapshot_for_launcher(self, thorough: bool) -> RankStatus:
         snapshot = self.snapshots.full(True, thorough)
         return replace(snapshot, idle=None if self.state.outcome else self.activity.measure_idle())
 
     @property
-    def state(self) -> State:
+    def state(self) -> GuardState:
         return self._machine.state
 
     @property
@@ -160,13 +162,13 @@ class Guard:
         else:
             self.groups.borrow_world()
         world.free_closed()
-        self._machine.dispatch(states.InitReturned())
+        self._machine.dispatch(guard_state.InitReturned())
         self.activity.open()
 
     def enter(self) -> None:
         """From now on a failure is raised in the user's code."""
         self.snapshots.entered_at = () if self.state.policy.for_script else frames.here()
-        self._machine.dispatch(states.BlockEntered())
+        self._machine.dispatch(guard_state.BlockEntered())
 
     def exception(self) -> BaseException:
         """What this rank raises for the cause."""
@@ -185,7 +187,7 @@ class Guard:
 
     @async_raise.protected
     def close(
-        self, error: BaseException | None, exit: Exit = Exit.END_OF_BLOCK
+        self, error: BaseException | None, exit: BlockExit = BlockExit.END_OF_BLOCK
     ) -> BaseException | None:
         """Destroy the groups after success, or abort them after a failure.
 
@@ -193,35 +195,35 @@ class Guard:
         """
         if self.state.is_closing:
             return error
-        is_older = exit is Exit.DESTROY_CALL and error is self.snapshots.earlier_error
+        is_older = exit is BlockExit.DESTROY_CALL and error is self.snapshots.earlier_error
         has_error = exceptions.is_failure(error) and not is_older
         self._error = error if has_error else None
         try:
             events.closing(self)
             self.activity.close()
-            self._machine.dispatch(states.CloseRequested(exit, has_error))
+            self._machine.dispatch(guard_state.CloseRequested(exit, has_error))
             while self.state.phase < Phase.TEARING_DOWN:
-                self._machine.dispatch(states.StepDone())
+                self._machine.dispatch(guard_state.StepDone())
             error = self._error or error
             if self.state.has_error or self.is_stopping:
-                may_call_device = exit is not Exit.INTERPRETER_EXIT
+                may_call_device = exit is not BlockExit.INTERPRETER_EXIT
                 cause, grant = self.state.cause, self.deadline.grant
                 events.ending(events.Ending(self, cause, self._error, may_call_device, grant))
         finally:
             self._error = None
             try:
                 with self.cleanup:
-                    self._machine.dispatch(states.TeardownOver())
+                    self._machine.dispatch(guard_state.TeardownOver())
             finally:
-                self._machine.dispatch(states.Released())
-        if exit is Exit.END_OF_BLOCK:
+                self._machine.dispatch(guard_state.Released())
+        if exit is BlockExit.END_OF_BLOCK:
             return block_error.choose(error, self.state, self.snapshots, self.exception)
         return self.exception() if self.state.cause and not self.state.has_error else error
 
     def on_fork(self) -> None:
         """In the child, where a signal must not be taken for the parent's."""
         self._machine.reset_lock()
-        self._machine.dispatch(states.Forked())
+        self._machine.dispatch(guard_state.Forked())
 
     def _perform(self, action: Action) -> None:
         outcome, error = self.state.outcome, self._error
@@ -247,7 +249,7 @@ class Guard:
             case Action.WAIT_FOR_DEVICE:
                 self._wait_for_device()
             case Action.ANNOUNCE_FINISH:
-                if self.state.exit is not Exit.INTERPRETER_EXIT:  # it may query the device
+                if self.state.exit is not BlockExit.INTERPRETER_EXIT:  # it may query the device
                     self.watchdog.warn_of_unreduced_gradients()
                 if self.agreement.announce_finish(error):
                     self.watchdog.tell_waiting_peers_soon()
@@ -295,7 +297,7 @@ class Guard:
             drain.all_streams(self._detector, lambda: self.state.cause is not None)
         except RuntimeError as error:
             self._error = error
-            self._machine.dispatch(states.DeviceFailed())
+            self._machine.dispatch(guard_state.DeviceFailed())
 
     def _free_groups(self) -> None:
         outcome, cause = self.state.outcome, self.state.cause

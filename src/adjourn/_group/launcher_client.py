@@ -15,11 +15,11 @@ from adjourn._group import events, exceptions
 from adjourn._group.launcher_line import Line
 from adjourn._group.signals import async_raise
 from adjourn._model import render
-from adjourn._model.activity import StepsReply, StepsRequest
 from adjourn._model.cause import Cause, interrupted
 from adjourn._model.codec import Message
-from adjourn._model.entries import Notice, Outcome
-from adjourn._model.snapshot import Init, Snapshot
+from adjourn._model.log_entries import Notice, Outcome
+from adjourn._model.rank_status import Init, RankStatus
+from adjourn._model.stragglers import StepsReply, StepsRequest
 from adjourn._model.timeouts import UNWAKEABLE_SECONDS
 from adjourn._os import console, debug, descriptors, files, frames, internals, sync, threads
 from adjourn._os.writers import Writers
@@ -43,7 +43,7 @@ class OpenGroup:
     """What the launcher may want of a guard."""
 
     opened: messages.GroupOpened
-    snapshot: Callable[[bool], Snapshot]  # takes `thorough`
+    snapshot: Callable[[bool], RankStatus]  # takes `thorough`
     examine_steps: Callable[[float], StepsReply]
     end: Callable[[Cause], object]
 
@@ -156,10 +156,10 @@ class LauncherClient:
         if signal.getsignal(number) is signal.default_int_handler:
             self._leave_init(interrupted(number))
 
-    def _snapshot(self, thorough: bool) -> Snapshot:
+    def _snapshot(self, thorough: bool) -> RankStatus:
         if groups := self._groups.copy():
             return groups[-1].snapshot(thorough)
-        blank = Snapshot(self.config.rank, host=socket.gethostname(), pid=os.getpid())
+        blank = RankStatus(self.config.rank, host=socket.gethostname(), pid=os.getpid())
         return waits.placed(blank, frames.of_thread(threads.main_id()))
 
     def _end(self, cause: Cause) -> None:

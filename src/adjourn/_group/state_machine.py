@@ -3,26 +3,26 @@
 import collections
 from collections.abc import Callable
 
-from adjourn._model import state as states
-from adjourn._model.state import Action, Event, State
+from adjourn._model import guard_state
+from adjourn._model.guard_state import Action, GuardEvent, GuardState
 from adjourn._os import debug, sync
 
 
 class StateMachine:
-    def __init__(self, state: State, perform: Callable[[Action], None]) -> None:
+    def __init__(self, state: GuardState, perform: Callable[[Action], None]) -> None:
         self._state = state
         self._perform = perform
         self._lock = sync.RLock()
-        self._events: collections.deque[Event] = collections.deque()
+        self._events: collections.deque[GuardEvent] = collections.deque()
         self._is_stepping = False
         # Set once the outcome is known and its actions have been carried out.
         self.decided = sync.Event()
 
     @property
-    def state(self) -> State:
+    def state(self) -> GuardState:
         return self._state
 
-    def dispatch(self, event: Event) -> None:
+    def dispatch(self, event: GuardEvent) -> None:
         """Apply the event, and carry out its actions on this thread."""
         with self._lock:
             before = self._state
@@ -35,7 +35,7 @@ class StateMachine:
             if after.outcome is not before.outcome:
                 self.decided.set()
 
-    def _step(self, event: Event) -> list[Action]:
+    def _step(self, event: GuardEvent) -> list[Action]:
         """A signal handler can call this in the middle of itself. Its event then waits its turn."""
         self._events.append(event)
         if self._is_stepping:
@@ -45,7 +45,7 @@ class StateMachine:
             self._is_stepping = True
             while self._events:
                 event = self._events.popleft()
-                self._state, more = states.step(self._state, event)
+                self._state, more = guard_state.step(self._state, event)
                 actions += more
                 debug.log("%.500r -> %s %s", event, self._state.phase.name, more)
         finally:

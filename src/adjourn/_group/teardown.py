@@ -13,7 +13,7 @@ from adjourn._group.deadline import CloseDeadline
 from adjourn._group.owned_groups import OwnedGroups
 from adjourn._group.state_machine import StateMachine
 from adjourn._model import deadlock
-from adjourn._model.snapshot import Snapshot
+from adjourn._model.rank_status import RankStatus
 from adjourn._os import clock, console, frames, threads
 from adjourn._torch import endings, world
 from adjourn._torch.wait_detector import WaitDetector
@@ -60,7 +60,7 @@ class Teardown:
 
         The work may take any time. Only what some member has never issued is cancelled.
         """
-        finished: dict[int, Snapshot] = {}
+        finished: dict[int, RankStatus] = {}
 
         def is_over() -> bool:
             state, pending = self._machine.state, self._detector.pending()

@@ -26,7 +26,7 @@ from adjourn._keep.start import Options
 from adjourn._keep.stateful import Stateful
 from adjourn._keep.training import Training
 from adjourn._model.cause import AdjournError
-from adjourn._model.entries import Notice
+from adjourn._model.log_entries import Notice
 from adjourn._os import console, threads
 from adjourn._os.errors import is_from_signal_handler
 

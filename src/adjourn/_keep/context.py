@@ -18,7 +18,7 @@ from adjourn._group.signals import async_raise
 from adjourn._keep import catalog, mirror, serialize
 from adjourn._keep.slots import Memory
 from adjourn._model.cause import AdjournError
-from adjourn._model.entries import Notice, Restore
+from adjourn._model.log_entries import Notice, RestoreNotice
 from adjourn._os import console, network, threads
 from adjourn._torch import devices, world
 
@@ -166,7 +166,7 @@ class RankContext:
 
     def say_restored(self, text: str, step: int, repeated: int) -> None:
         if self.launcher and self.rank == 0:
-            self.launcher.send(Restore(f"keep(): {text}", step, repeated))
+            self.launcher.send(RestoreNotice(f"keep(): {text}", step, repeated))
         else:
             self.say_once(text)
 

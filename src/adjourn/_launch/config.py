@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from adjourn._control.variables import KeepConfig
 from adjourn._model.program import Program
-from adjourn._model.restart_policy import Policy
+from adjourn._model.restarts import RestartPolicy
 from adjourn._model.timeouts import Timeouts
 
 
@@ -63,7 +63,7 @@ class Job:
     health_check: str | None = None
     report: str | None = None
     reporting: Reporting = Reporting()
-    restart_policy: Policy = field(default_factory=Policy)
+    restart_policy: RestartPolicy = field(default_factory=RestartPolicy)
     cold: bool = False  # no standbys
     fork_server: bool = False
     keep_children: bool = False

@@ -1,29 +1,43 @@
-"""Who is at fault when there is no proof of a deadlock: after a broken connection or a wait."""
+"""Decides which ranks are at fault when no deadlock can be proved.
+
+It covers a broken connection, a timeout, a long wait in a collective or in init, and a job that
+has stopped making progress.
+
+Here a snapshot's `rank` is the launcher's number for it, and `init.rank` is what it has passed.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from adjourn._model import advice, deadlock, rank_sets, render
+from adjourn._model import deadlock, rank_sets, render
 from adjourn._model.cause import Cause
-from adjourn._model.snapshot import BROKEN, FINISHED, RUNNING, WAITING, Snapshot
-from adjourn._model.wait_graph import Snapshots, WaitGraph
+from adjourn._model.rank_status import (
+    BROKEN,
+    FINISHED,
+    LAUNCHERS_STORE,
+    RUNNING,
+    WAITING,
+    Init,
+    RankStatus,
+)
+from adjourn._model.wait_graph import RankStatuses, WaitGraph
 
 SILENT = "no answer (not in the group yet, stopped, or holding the GIL)"
 
 
-def silent(snapshots: Snapshots, size: int) -> list[int]:
+def silent(snapshots: RankStatuses, size: int) -> list[int]:
     return [rank for rank in range(size) if rank not in snapshots]
 
 
-def _counts(snapshot: Snapshot) -> Iterator[tuple[tuple[str, str, bool], int]]:
+def _counts(snapshot: RankStatus) -> Iterator[tuple[tuple[str, str, bool], int]]:
     for name, group in snapshot.groups.items():
         for on_device in False, True:
             if (count := group.count(on_device)) is not None:
                 yield (name, group.members, on_device), count
 
 
-def for_broken_connection(snapshots: Snapshots, size: int, patient: bool) -> Cause | None:
+def for_broken_connection(snapshots: RankStatuses, size: int, patient: bool) -> Cause | None:
     """Why a connection broke. `snapshots` lists those who left first, in the order they left.
 
     While `patient`, only strong evidence counts, since a launcher may yet report a death.
@@ -37,7 +51,7 @@ def for_broken_connection(snapshots: Snapshots, size: int, patient: bool) -> Cau
             for sequence, count in _counts(snapshot):
                 furthest[sequence] = max(furthest[sequence], count)
 
-    def fell_short(snapshot: Snapshot) -> bool:
+    def fell_short(snapshot: RankStatus) -> bool:
         return any(
             count < furthest[sequence]
             for sequence, count in _counts(snapshot)
@@ -62,7 +76,7 @@ def for_broken_connection(snapshots: Snapshots, size: int, patient: bool) -> Cau
     return next((snapshot.error for snapshot in snapshots.values() if snapshot.error), None)
 
 
-def for_timeout(snapshots: Snapshots, size: int) -> Cause | None:
+def for_timeout(snapshots: RankStatuses, size: int) -> Cause | None:
     """The ranks that had not come when the group's own timeout ended another rank's wait."""
     waiters = {
         rank: replace(snapshot, state=WAITING, **vars(snapshot.timed_out))
@@ -85,7 +99,7 @@ def for_timeout(snapshots: Snapshots, size: int) -> Cause | None:
     return replace(cause, detail=f"{cause.detail}\nrank {first.rank}'s error: {error}")
 
 
-def awaited(snapshots: Snapshots, size: int) -> list[int]:
+def awaited(snapshots: RankStatuses, size: int) -> list[int]:
     """The ranks that others wait for and that wait for nobody themselves."""
     graph = WaitGraph(snapshots)
     busy = [rank for rank, snapshot in snapshots.items() if snapshot.state == RUNNING]
@@ -96,14 +110,14 @@ def awaited(snapshots: Snapshots, size: int) -> list[int]:
     return sorted(needed.union(silent(snapshots, size))) or sorted(busy) or sorted(waiting)
 
 
-def waiting_positions(snapshots: Snapshots, size: int) -> list[str]:
+def waiting_positions(snapshots: RankStatuses, size: int) -> list[str]:
     lines = render.positions(snapshots.values())
     if missing := silent(snapshots, size):
         lines.append(f"{rank_sets.name(missing)}: {SILENT}")
     return lines
 
 
-def long_wait(snapshots: Snapshots, size: int, seconds: float) -> Cause:
+def long_wait(snapshots: RankStatuses, size: int, seconds: float) -> Cause:
     """A stall if the user set a limit, and otherwise only a notice."""
     absent = awaited(snapshots, size)
     return stall(snapshots, size, absent, f"waited {seconds:.0f} s for {rank_sets.name(absent)}")
@@ -117,7 +131,7 @@ def as_notice(wait: Cause, after: Iterable[str] = ()) -> str:
     return render.failure(replace(wait, message=f"no failure yet: {wait.message}"), after)
 
 
-def stall(snapshots: Snapshots, size: int, absent: list[int], message: str) -> Cause:
+def stall(snapshots: RankStatuses, size: int, absent: list[int], message: str) -> Cause:
     lines = waiting_positions(snapshots, size)
     first = snapshots.get(absent[0]) if absent else None
     if first is None:
@@ -125,8 +139,128 @@ def stall(snapshots: Snapshots, size: int, absent: list[int], message: str) -> C
     if first.error:
         lines.append(f"rank {first.rank} is handling {first.error.message}")
     lines += [f"rank {first.rank}'s stack:", *render.indent(first.stack)]
-    if unused := advice.unused_parameters(list(snapshots.values())):
+    if unused := deadlock.unused_parameters_advice(list(snapshots.values())):
         lines.append(unused.text)
     location = first.location or None
     detail = "\n".join(lines)
     return Cause("stall", tuple(absent), message, location, first.host, first.pid, detail=detail)
+
+
+_INIT_ADVICE = (
+    "Likely cause: a number that is fixed in the script, or LOCAL_RANK in place of RANK. Leave out "
+    "rank= and world_size=, and torch takes the launcher's."
+)
+
+
+@dataclass(frozen=True)
+class InitMistake:
+    cause: Cause
+    is_proved: bool  # otherwise, a process from outside the job may yet join
+
+
+def find_init_mistake(snapshots: RankStatuses, size: int) -> InitMistake | None:
+    by_store: dict[str, dict[int, Init]] = defaultdict(dict)
+    for rank, snapshot in sorted(snapshots.items()):
+        if (init := snapshot.init) and init.store and init.size > 1:
+            by_store[init.store][rank] = init
+    gone = sum(snapshot.state == FINISHED for snapshot in snapshots.values())
+    for inits in by_store.values():
+        if found := _one_number_twice(inits):
+            return InitMistake(_init_cause(snapshots, *found), is_proved=True)
+        if len(inits) + gone == size and (found := _numbers_missing(inits, size)):
+            return InitMistake(
+                _init_cause(snapshots, *found), _is_closed(list(inits.values()), size)
+            )
+    return None
+
+
+def _is_closed(inits: list[Init], size: int) -> bool:
+    """Whether nobody else can join. On any store but the launcher's, number 0 may be the server."""
+    telling = [init for init in inits if init.size > size]
+    if inits[0].store != LAUNCHERS_STORE:
+        if not (first := [init for init in inits if init.rank == 0]):
+            return False
+        telling += first
+    return not any(init.admits_others for init in telling)
+
+
+def _one_number_twice(inits: dict[int, Init]) -> tuple[list[int], str] | None:
+    holders = defaultdict(list)
+    for rank, init in inits.items():
+        if init.is_opening:
+            holders[init.rank, init.size].append(rank)
+    for (number, _), ranks in holders.items():
+        if len(ranks) > 1:
+            odd = [rank for rank, init in inits.items() if init.rank != rank]
+            return odd, f"{rank_sets.name(ranks)} each passed rank={number} to init"
+    return None
+
+
+def _numbers_missing(inits: dict[int, Init], size: int) -> tuple[list[int], str] | None:
+    wanted = max((init.size for init in inits.values() if init.is_opening), default=0)
+    if wanted <= size:
+        return None
+    odd = [rank for rank, init in inits.items() if init.size == wanted]
+    started = f"{size} {'rank was' if size == 1 else 'ranks were'} started"
+    return odd, f"{rank_sets.name(odd)} passed world_size={wanted} to init, but {started}"
+
+
+def _init_position(snapshot: RankStatus) -> str:
+    if not (init := snapshot.init):
+        return render.position(snapshot)
+    number = "" if init.rank == snapshot.rank else f"rank={init.rank}, "
+    return f"init with {number}world_size={init.size} at {init.location}"
+
+
+def _init_cause(snapshots: RankStatuses, odd: list[int], message: str) -> Cause:
+    first = snapshots[odd[0]]
+    detail = "\n".join([*render.positions(snapshots.values(), _init_position), _INIT_ADVICE])
+    location = first.init.location if first.init else None
+    return Cause("mismatch", tuple(odd), message, location, first.host, first.pid, detail=detail)
+
+
+def long_init_wait(snapshots: RankStatuses, size: int, seconds: float) -> Cause:
+    """As `long_wait`. Whoever is not in init yet, or gives no answer, is awaited."""
+    mistake = find_init_mistake(snapshots, size)
+    if mistake:
+        return replace(mistake.cause, message=f"waited {seconds:.0f} s: {mistake.cause.message}")
+    present = {n for n, each in snapshots.items() if each.init and each.state != SILENT}
+    if late := [n for n in range(size) if n not in present]:
+        message = f"waited {seconds:.0f} s in init for {rank_sets.name(late)}"
+        return stall(snapshots, size, late, message)
+    waiting = [n for n, each in sorted(snapshots.items()) if each.init and each.init.is_opening]
+    message = f"{rank_sets.name(waiting)} waited {seconds:.0f} s in init"
+    cause = stall(snapshots, size, waiting, message)
+    stores = render.grouped(snapshots.values(), lambda s: s.init.store if s.init else "")
+    lines = [f"{rank_sets.name(ranks)}: store at {name}" for name, ranks in stores.items() if name]
+    return replace(cause, detail="\n".join([cause.detail, *lines[:8]]))
+
+
+_MORE_STACKS = 3
+
+
+def idle_seconds(snapshots: RankStatuses) -> float | None:
+    """None if no rank that has answered has an open group."""
+    return min((s.idle for s in snapshots.values() if s.idle is not None), default=None)
+
+
+def has_waiters(snapshots: RankStatuses) -> bool:
+    """Those tell of their long wait themselves."""
+    return any(snapshot.state in (WAITING, FINISHED) for snapshot in snapshots.values())
+
+
+def no_progress(snapshots: RankStatuses, size: int, seconds: float) -> Cause:
+    """With a stack for each of the first few places where ranks are."""
+    unfinished = {n: s for n, s in snapshots.items() if s.state != FINISHED}
+    absent = [n for n, s in unfinished.items() if s.state != WAITING]
+    if any(snapshot.state == WAITING for snapshot in unfinished.values()):
+        absent = [n for n in awaited(snapshots, size) if n in absent or n not in snapshots]
+    absent = sorted(absent or unfinished)
+    message = f"no rank has completed a collective for {seconds:.0f} s"
+    cause = stall(snapshots, size, absent, message)
+    others = render.grouped(unfinished.values(), lambda snapshot: str(snapshot.stack)).values()
+    lines = [cause.detail]
+    for first, *_ in [ranks for ranks in others if absent[0] not in ranks][:_MORE_STACKS]:
+        lines += [f"rank {first}'s stack:", *render.indent(snapshots[first].stack)]
+    cause = replace(cause, detail="\n".join(lines))
+    return cause if len(absent) == 1 else replace(cause, host=None, pid=None)

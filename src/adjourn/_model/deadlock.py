@@ -1,4 +1,4 @@
-"""Proof of a deadlock, from the snapshots of the ranks.
+"""Proves a deadlock from the statuses of the ranks, and names its likely cause.
 
 The snapshots were taken at different moments, so only facts that stay true count: what a rank
 has issued, that it has finished, and that it cannot move before an operation completes. A rank
@@ -7,11 +7,89 @@ with no snapshot, and a number that the recorder no longer knows, prove nothing.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from adjourn._model import advice, rank_sets, render
+from adjourn._model import rank_sets, render
 from adjourn._model.cause import Cause
-from adjourn._model.snapshot import FINISHED, WAITING, Op, Snapshot
-from adjourn._model.wait_graph import Conflict, Slot, Snapshots, WaitGraph
+from adjourn._model.rank_status import FINISHED, WAITING, Op, RankStatus
+from adjourn._model.wait_graph import CollectiveId, Conflict, RankStatuses, WaitGraph
+
+_SHOWN_PARAMETERS = 4
+
+USUAL_ADVICE = {
+    "operations": "Likely cause: a collective under a rank condition, or uneven inputs. Every "
+    "rank must make the same calls in the same order (see torch.distributed.algorithms.Join).",
+    "tensors": "Likely cause: a size or dtype that depends on the rank's data. Pad or cast to "
+    "one that all ranks share.",
+    "groups": "Likely cause: new_group under a rank condition. Every rank must make every "
+    "new_group call, in the same order, even for a group that it is not in.",
+    "circle": "Likely cause: groups are used in different orders. Use one order on every rank.",
+    "transfers": "Likely cause: sends and receives in orders that do not fit. A send returns only "
+    "when its peer receives, with the same tag and group. Reorder them, or use isend and irecv.",
+    "left": "Likely cause: uneven inputs, or a stop that each rank decides alone. Give all ranks "
+    "the same number of steps, or all_reduce the decision to stop.",
+    "handler": "Likely cause: a collective in a finally or except block, which only the failing "
+    "rank reaches. Move it to the end of the try block.",
+}
+
+
+class Advice(NamedTuple):
+    text: str
+    blamed: tuple[int, ...]
+
+
+def advice_for(conflict: Conflict, graph: WaitGraph) -> Advice:
+    snapshots = [snapshot for _, snapshot in sorted(graph.snapshots.items())]
+    specific = (
+        _shared_by_threads(conflict, graph)
+        or unused_parameters_advice(snapshots)
+        or _forward_on_some_ranks(snapshots)
+    )
+    return specific or Advice(USUAL_ADVICE[conflict.reason], conflict.blamed)
+
+
+def _shared_by_threads(conflict: Conflict, graph: WaitGraph) -> Advice | None:
+    if conflict.slot is None or conflict.reason not in ("operations", "tensors"):
+        return None
+    group, ops = conflict.slot.group, graph.filled[conflict.slot].values()
+    by_rank = ({op.thread for op in s.ops if op.group == group} for s in graph.snapshots.values())
+    shared = next((threads for threads in by_rank if len(threads) > 1), set())
+    if len({bool(op.thread) for op in ops}) > 1:
+        shared = {op.thread for op in ops}
+    if not shared:
+        return None
+    text = (
+        "Likely cause: two threads use one group, so their calls interleave differently on each "
+        f"rank. One is {max(shared)}. Give it a group of its own from new_group, as with "
+        "async_save(..., process_group=group)."
+    )
+    return Advice(text, conflict.blamed)
+
+
+def unused_parameters_advice(snapshots: list[RankStatus]) -> Advice | None:
+    """Only while another rank's backward waits for those gradients."""
+    short = [snapshot for snapshot in snapshots if snapshot.unused]
+    if not short or not any(snapshot.call == "backward" for snapshot in snapshots):
+        return None
+    names, ranks = short[0].unused, tuple(snapshot.rank for snapshot in short)
+    shown = ", ".join(names[:_SHOWN_PARAMETERS]) + (", ..." if names[_SHOWN_PARAMETERS:] else "")
+    text = (
+        f"Likely cause: on {rank_sets.name(ranks)} the loss did not depend on "
+        f"{shown}, so DDP still waits for those gradients. Pass find_unused_parameters=True to "
+        "DistributedDataParallel, or use every parameter on every rank."
+    )
+    return Advice(text, ranks)
+
+
+def _forward_on_some_ranks(snapshots: list[RankStatus]) -> Advice | None:
+    ranks = tuple(snapshot.rank for snapshot in snapshots if snapshot.forward_alone)
+    if len(ranks) in (0, len(snapshots)):
+        return None
+    text = (
+        f"Likely cause: only {rank_sets.name(ranks)} called the DDP model, whose forward "
+        "communicates, also under no_grad. To run it on some ranks, call model.module(...)."
+    )
+    return Advice(text, ranks)
 
 
 @dataclass(frozen=True)
@@ -20,18 +98,20 @@ class Proof:
     complete: bool  # false while members that could tip the blame are still on their way
 
 
-def but_for_timeouts(snapshots: Snapshots) -> Proof | None:
+def but_for_timeouts(snapshots: RankStatuses) -> Proof | None:
     """What would be proved if no program caught a timeout."""
     if not any(snapshot.survives_timeout for snapshot in snapshots.values()):
         return None
     return diagnose({rank: replace(s, survives_timeout=False) for rank, s in snapshots.items()})
 
 
-def can_complete(snapshots: Snapshots, rank: int, ops: Iterable[Op]) -> bool:
+def can_complete(snapshots: RankStatuses, rank: int, ops: Iterable[Op]) -> bool:
     """Whether any of a rank's unfinished collectives may, once all ranks have finished."""
     graph, groups = WaitGraph(snapshots), snapshots[rank].groups
     slots = (
-        Slot(o.group, groups[o.group].members, False, o.number) for o in ops if o.group in groups
+        CollectiveId(o.group, groups[o.group].members, False, o.number)
+        for o in ops
+        if o.group in groups
     )
     return any(not graph.absent(slot) for slot in slots)
 
@@ -41,14 +121,14 @@ def _comparable(op: Op) -> Op:
     return replace(op, awaited=True, payload=op.payload or sizes)
 
 
-def behind_abort(snapshots: Snapshots, rank: int) -> Proof | None:
+def behind_abort(snapshots: RankStatuses, rank: int) -> Proof | None:
     """The mismatch over which gloo is aborting this rank. Its peers may have completed their call.
 
     Only the abort makes it a proof: gloo lets some unequal calls pass.
     """
     pending = {(op.group, op.number) for op in snapshots[rank].ops if not op.on_device}
 
-    def at_abort(snapshot: Snapshot) -> Snapshot:
+    def at_abort(snapshot: RankStatus) -> RankStatus:
         ops = [
             _comparable(op)
             for op in (*snapshot.recent, *snapshot.ops)
@@ -73,7 +153,7 @@ def behind_abort(snapshots: Snapshots, rank: int) -> Proof | None:
     return Proof(replace(proof.cause, message=message, location=location), complete)
 
 
-def diagnose(snapshots: Snapshots) -> Proof | None:
+def diagnose(snapshots: RankStatuses) -> Proof | None:
     """The deadlock that the snapshots prove, if any."""
     graph = WaitGraph(snapshots)
     conflict = graph.impossible_wait() or graph.circle()
@@ -88,7 +168,7 @@ def diagnose(snapshots: Snapshots) -> Proof | None:
     return Proof(_cause(conflict, graph), complete)
 
 
-def left(leavers: list[Snapshot], detail: str = advice.USUAL["left"]) -> Cause:
+def left(leavers: list[RankStatus], detail: str = USUAL_ADVICE["left"]) -> Cause:
     first = leavers[0]
     message = f"while others still needed {'it' if len(leavers) == 1 else 'them'}"
     blamed = tuple(sorted(snapshot.rank for snapshot in leavers))
@@ -108,13 +188,13 @@ def _cause(conflict: Conflict, graph: WaitGraph) -> Cause:
         assert first.error
         if first.state != WAITING:
             return first.error
-        lines = [first.error.detail, f"It then waited in {first.place}.", advice.USUAL["handler"]]
+        lines = [first.error.detail, f"It then waited in {first.place}.", USUAL_ADVICE["handler"]]
         return replace(first.error, detail="\n".join(filter(None, lines)))
-    likely = advice.for_conflict(conflict, graph)
+    likely = advice_for(conflict, graph)
     if conflict.reason == "left" and likely.blamed == conflict.blamed:
         return left(blamed, likely.text)
 
-    def position(snapshot: Snapshot) -> str:
+    def position(snapshot: RankStatus) -> str:
         op = graph.filled[conflict.slot].get(snapshot.rank) if conflict.slot else None
         known = snapshot.groups.get(conflict.slot.group) if conflict.slot else None
         text = render.position(snapshot)

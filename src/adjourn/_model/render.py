@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from adjourn._model import rank_sets
 from adjourn._model.cause import Cause
-from adjourn._model.snapshot import FINISHED, LOADER, RUNNING, Snapshot
+from adjourn._model.rank_status import FINISHED, LOADER, RUNNING, RankStatus
 
 _MAX_LINES = 8
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,7 +35,9 @@ def indent(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
-def grouped(snapshots: Iterable[Snapshot], key: Callable[[Snapshot], str]) -> dict[str, list[int]]:
+def grouped(
+    snapshots: Iterable[RankStatus], key: Callable[[RankStatus], str]
+) -> dict[str, list[int]]:
     """The ranks that share each key, in the order of their lowest rank."""
     groups = defaultdict(list)
     for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.rank):
@@ -54,7 +56,7 @@ def _lines(groups: dict[str, list[int]], line: Callable[[list[int], str], str]) 
     return lines
 
 
-def position(snapshot: Snapshot) -> str:
+def position(snapshot: RankStatus) -> str:
     if snapshot.call == LOADER:
         return f"waiting for its {snapshot.place}"
     if snapshot.state in (RUNNING, FINISHED):
@@ -63,7 +65,7 @@ def position(snapshot: Snapshot) -> str:
 
 
 def positions(
-    snapshots: Iterable[Snapshot], key: Callable[[Snapshot], str] = position
+    snapshots: Iterable[RankStatus], key: Callable[[RankStatus], str] = position
 ) -> list[str]:
     """A line for each place: `ranks 0-6: all_reduce at train.py:58`."""
     return _lines(
@@ -71,12 +73,12 @@ def positions(
     )
 
 
-def stopped(cause: Cause, snapshots: Iterable[Snapshot]) -> list[str]:
+def stopped(cause: Cause, snapshots: Iterable[RankStatus]) -> list[str]:
     """Where the cause found the other ranks. Their own errors are only counted."""
     if cause.kind in ("mismatch", "stall"):
         return []  # its detail says that already
 
-    def key(snapshot: Snapshot) -> str:
+    def key(snapshot: RankStatus) -> str:
         if snapshot.error:
             return (
                 f"also failed at {snapshot.error.location}"

@@ -1,13 +1,148 @@
-"""Finding the rank that the others keep waiting for. It is the one that waits least."""
+"""Finds the rank that the others keep waiting for, from what each rank reports of its time."""
 
+import collections
+import itertools
 import math
+import operator
 import statistics
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from adjourn._model import activity, rank_sets
-from adjourn._model.activity import NodeSummary, RankShares, StepsReply, Tally
-from adjourn._model.entries import Straggler
+from adjourn._model import rank_sets
+from adjourn._model.codec import Message
+from adjourn._model.log_entries import Straggler
+
+REPORT_SECONDS = 2.0  # from one `Activity` of a rank to the next
+WINDOW_SECONDS = 44.0  # over which ranks are compared
+
+# Places that are no line of the program.
+IN_LOADER, ON_DEVICE, SAVING = "DataLoader", "device", "saving"
+
+_PLACES_KEPT = 8
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Some seconds of one rank's training thread, with the samples that were taken in them."""
+
+    seconds: float = 0.0
+    samples: int = 0
+    waiting: int = 0  # samples in which it waited for other ranks
+    collectives: int = 0
+    on_core: float = 0.0  # seconds
+    without_core: float = 0.0  # seconds in which it could run, and had no core
+    places: dict[str, int] = field(default_factory=dict)  # samples by `file.py:LINE`
+
+    def share(self, samples: int) -> float:
+        return samples / max(self.samples, 1)
+
+    def place_shares(self) -> dict[str, float]:
+        """Of the most frequent places."""
+        common = collections.Counter(self.places).most_common(_PLACES_KEPT)
+        return {place: round(self.share(count), 3) for place, count in common}
+
+
+def total(tallies: Sequence[Tally]) -> Tally:
+    places: collections.Counter[str] = collections.Counter()
+    for each in tallies:
+        places.update(each.places)
+    return Tally(
+        sum(each.seconds for each in tallies),
+        sum(each.samples for each in tallies),
+        sum(each.waiting for each in tallies),
+        sum(each.collectives for each in tallies),
+        sum(each.on_core for each in tallies),
+        sum(each.without_core for each in tallies),
+        dict(places),
+    )
+
+
+@dataclass(frozen=True)
+class Activity(Message):
+    generation: int
+    idle: float | None  # seconds since its last collective; None once the group is closing
+    has_stepped: bool = False
+    is_uncounted: bool = False  # it may make collectives that we cannot see
+    tally: Tally = Tally()  # since its last message; empty before the first step
+
+
+@dataclass(frozen=True)
+class StepsRequest(Message):
+    """Asks a rank what its flight recorder shows of its steps."""
+
+    seconds: float  # how far to look back
+
+
+@dataclass(frozen=True)
+class StepsReply(Message):
+    is_pipeline: bool = False  # it sends or receives
+    usual_seconds: float | None = None  # for each collective, in the median step
+
+
+@dataclass(frozen=True)
+class RankShares:
+    """One rank's shares of the window's time."""
+
+    rank: int
+    samples: int  # that count as independent
+    older: float  # waiting or saving, in the first half
+    newer: float
+    on_core: float
+    without_core: float
+
+    @property
+    def waiting(self) -> float:
+        return (self.older + self.newer) / 2
+
+
+@dataclass(frozen=True)
+class NodeSummary:
+    idle: float | None = None  # the least of its ranks'
+    ranks: tuple[RankShares, ...] = ()
+    # The shares of the places of its rank that waits least, and of its median one.
+    slowest_places: dict[str, float] = field(default_factory=dict)
+    usual_places: dict[str, float] = field(default_factory=dict)
+
+
+# Fewer collectives than this may be a part of a step whose collectives are all alike.
+_FEWEST_IN_STEP = 4
+_FEWEST_STEPS = 3
+_TOLERANCE = 0.01
+
+
+class Collective(NamedTuple):
+    name: str
+    details: str  # its group and its sizes
+    time: float
+
+
+def _period(kinds: Sequence[int]) -> int:
+    """The shortest shift at which the sequence repeats about as well as at any."""
+    shifts = range(1, len(kinds) // _FEWEST_STEPS + 1)
+    matches = [sum(map(operator.eq, kinds, kinds[n:])) / (len(kinds) - n) for n in shifts]
+    enough = max(matches) - _TOLERANCE
+    return next(n for n, match in zip(shifts, matches, strict=True) if match >= enough)
+
+
+def usual_seconds(calls: Sequence[Collective], seconds: float) -> float | None:
+    """The time for each collective in the median step of the last `seconds`.
+
+    What happens only now and then raises the mean above this. None if there are too few calls.
+    """
+    # A barrier after each save would make the time between two saves look like one step.
+    marks = [n for n, call in enumerate(calls) if call.name != "barrier"] or [*range(len(calls))]
+    if len(marks) <= _FEWEST_IN_STEP * _FEWEST_STEPS:
+        return None
+    numbers: dict[tuple[str, str], int] = {}
+    period = _period([numbers.setdefault(calls[n][:2], len(numbers)) for n in marks])
+    newest_first = marks[:: -period * math.ceil(_FEWEST_IN_STEP / period)]
+    return statistics.median_high(
+        (calls[end].time - calls[start].time) / (end - start)
+        for count, (end, start) in enumerate(itertools.pairwise(newest_first))
+        if count < _FEWEST_STEPS or calls[start].time > calls[-1].time - seconds
+    )
+
 
 _FEWEST_REPORTS = 10
 _LEAST_GAP = 0.12  # between two shares of waiting; it makes a step 14% longer
@@ -18,7 +153,7 @@ _SAMPLES_FOR_A_COLLECTIVE = 8
 _SQUARED_DEVIATIONS = 26.0
 _DEVIATIONS_FOR_MEDIAN = 1.48  # a standard deviation, in median absolute deviations
 
-_WHERE = {activity.IN_LOADER: "in its DataLoader", activity.ON_DEVICE: "on its device"}
+_WHERE = {IN_LOADER: "in its DataLoader", ON_DEVICE: "on its device"}
 
 
 @dataclass(frozen=True)
@@ -35,14 +170,13 @@ class Suspect:
 
 
 def newer_half(tallies: Sequence[Tally]) -> Tally:
-    return activity.total(tallies[len(tallies) // 2 :])
+    return total(tallies[len(tallies) // 2 :])
 
 
 def _shares(rank: int, tallies: Sequence[Tally]) -> RankShares:
-    whole, halves = activity.total(tallies), (tallies[: len(tallies) // 2], [newer_half(tallies)])
+    whole, halves = total(tallies), (tallies[: len(tallies) // 2], [newer_half(tallies)])
     older, newer = (
-        half.share(half.waiting + half.places.get(activity.SAVING, 0))
-        for half in map(activity.total, halves)
+        half.share(half.waiting + half.places.get(SAVING, 0)) for half in map(total, halves)
     )
     samples = min(whole.samples, _SAMPLES_FOR_A_COLLECTIVE * whole.collectives)
     shares = older, newer, whole.on_core / whole.seconds, whole.without_core / whole.seconds
@@ -55,7 +189,7 @@ def summarize(idle: float | None, by_rank: Mapping[int, Sequence[Tally]]) -> Nod
     if not ranks:
         return NodeSummary(idle)
     ranks.sort(key=lambda each: each.waiting)
-    slowest, usual = (activity.total(by_rank[ranks[n].rank]) for n in (0, len(ranks) // 2))
+    slowest, usual = (total(by_rank[ranks[n].rank]) for n in (0, len(ranks) // 2))
     return NodeSummary(idle, tuple(ranks), slowest.place_shares(), usual.place_shares())
 
 
@@ -99,14 +233,14 @@ def _place(own: Mapping[str, float], usual: Mapping[str, float], gap: float) -> 
     extra = {
         place: share - usual.get(place, 0)
         for place, share in own.items()
-        if place not in (activity.ON_DEVICE, activity.SAVING)
+        if place not in (ON_DEVICE, SAVING)
     }
     most = max(extra, key=extra.__getitem__, default="")
     if most and extra[most] >= gap / 3:
         return most
     # Behind a slow device, every host waits for its own device alike.
-    shortfall = usual.get(activity.ON_DEVICE, 0) - own.get(activity.ON_DEVICE, 0)
-    return activity.ON_DEVICE if activity.ON_DEVICE in own and shortfall < gap / 2 else ""
+    shortfall = usual.get(ON_DEVICE, 0) - own.get(ON_DEVICE, 0)
+    return ON_DEVICE if ON_DEVICE in own and shortfall < gap / 2 else ""
 
 
 def is_late_in_most_steps(suspect: Suspect, steps: StepsReply, recent: Tally) -> bool:
@@ -115,7 +249,7 @@ def is_late_in_most_steps(suspect: Suspect, steps: StepsReply, recent: Tally) ->
         return False
     now_and_then = 1 - steps.usual_seconds * recent.collectives / recent.seconds
     # A DataLoader's workers deliver together, so a slow one is late every few steps.
-    return now_and_then < suspect.gap / 2 or suspect.place == activity.IN_LOADER
+    return now_and_then < suspect.gap / 2 or suspect.place == IN_LOADER
 
 
 def describe(suspect: Suspect, hosts: Sequence[str]) -> Straggler:

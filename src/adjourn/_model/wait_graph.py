@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from adjourn._model import rank_sets, render
-from adjourn._model.snapshot import FINISHED, WAITING, Op, Snapshot, Transfer
+from adjourn._model.rank_status import FINISHED, WAITING, Op, RankStatus, Transfer
 
-Snapshots = Mapping[int, Snapshot]
+RankStatuses = Mapping[int, RankStatus]
 
 # These can complete on one rank before every member has issued them.
 _ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
@@ -15,7 +15,7 @@ _REASONS = "operations", "tensors", "groups", "left"  # the most telling first
 
 
 @dataclass(frozen=True)
-class Slot:
+class CollectiveId:
     """One position in one group's sequence, which every member must fill alike."""
 
     group: str
@@ -32,7 +32,7 @@ class Slot:
 class Conflict:
     reason: str  # one of `_REASONS`, or "circle" or "transfers"
     blamed: tuple[int, ...]
-    slot: Slot | None = None
+    slot: CollectiveId | None = None
 
 
 def minority(sides: Iterable[list[int]]) -> tuple[int, ...]:
@@ -51,12 +51,12 @@ def _serial(group: str) -> int | None:
 class WaitGraph:
     """Each slot is worked out once, however many ranks wait in it."""
 
-    def __init__(self, snapshots: Snapshots) -> None:
+    def __init__(self, snapshots: RankStatuses) -> None:
         self.snapshots = snapshots
-        self.filled: dict[Slot, dict[int, Op]] = defaultdict(dict)
-        self.awaited: dict[int, list[Slot]] = defaultdict(list)
-        self._absent: dict[Slot, frozenset[int]] = {}
-        self._conflicts: dict[Slot, Conflict | None] = {}
+        self.filled: dict[CollectiveId, dict[int, Op]] = defaultdict(dict)
+        self.awaited: dict[int, list[CollectiveId]] = defaultdict(list)
+        self._absent: dict[CollectiveId, frozenset[int]] = {}
+        self._conflicts: dict[CollectiveId, Conflict | None] = {}
         self.transfers = {
             rank: snapshot.transfer
             for rank, snapshot in snapshots.items()
@@ -65,7 +65,9 @@ class WaitGraph:
         for rank, snapshot in sorted(snapshots.items()):
             for op in snapshot.ops:
                 known = snapshot.groups.get(op.group)
-                slot = Slot(op.group, known.members if known else "", op.on_device, op.number)
+                slot = CollectiveId(
+                    op.group, known.members if known else "", op.on_device, op.number
+                )
                 self.filled[slot][rank] = op
                 if op.awaited and snapshot.state == WAITING:
                     self.awaited[rank].append(slot)
@@ -74,17 +76,17 @@ class WaitGraph:
             if conflict := self._mismatch(slot):
                 self._mismatches.setdefault(slot.sequence, conflict)
 
-    def _members(self, slot: Slot) -> list[Snapshot]:
+    def _members(self, slot: CollectiveId) -> list[RankStatus]:
         return [self.snapshots[r] for r in rank_sets.unpack(slot.members) if r in self.snapshots]
 
-    def absent(self, slot: Slot) -> frozenset[int]:
+    def absent(self, slot: CollectiveId) -> frozenset[int]:
         """The members that are known not to have reached the slot."""
         if slot not in self._absent:
             members = self._members(slot)
             self._absent[slot] = frozenset(m.rank for m in members if _lacks(m, slot))
         return self._absent[slot]
 
-    def _mismatch(self, slot: Slot) -> Conflict | None:
+    def _mismatch(self, slot: CollectiveId) -> Conflict | None:
         ops = self.filled[slot]
         for reason, key in ("operations", "name"), ("tensors", "payload"):
             sides = defaultdict(list)
@@ -95,7 +97,7 @@ class WaitGraph:
                 return Conflict(reason, minority(sides.values()), slot)
         return None
 
-    def _other_group(self, slot: Slot) -> Conflict | None:
+    def _other_group(self, slot: CollectiveId) -> Conflict | None:
         """Members for whom this name means another group."""
         serial = _serial(slot.group)
         sides = defaultdict(list)
@@ -107,11 +109,11 @@ class WaitGraph:
                     sides[""].append(member.rank)
         return Conflict("groups", minority(sides.values()), slot) if len(sides) > 1 else None
 
-    def _left_by_member(self, slot: Slot) -> Conflict | None:
+    def _left_by_member(self, slot: CollectiveId) -> Conflict | None:
         gone = [rank for rank in self.absent(slot) if _has_left(self.snapshots[rank], slot.group)]
         return Conflict("left", tuple(sorted(gone)), slot) if gone else None
 
-    def conflict(self, slot: Slot) -> Conflict | None:
+    def conflict(self, slot: CollectiveId) -> Conflict | None:
         """Why the slot can never complete, whatever the ranks do next."""
         if slot not in self._conflicts:
             mismatch = self._mismatches.get(slot.sequence)
@@ -122,7 +124,7 @@ class WaitGraph:
             )
         return self._conflicts[slot]
 
-    def _final_conflict(self, rank: int, slot: Slot) -> Conflict | None:
+    def _final_conflict(self, rank: int, slot: CollectiveId) -> Conflict | None:
         """None if torch is going to raise in this rank, and the program may go on from there."""
         waiter, conflict = self.snapshots[rank], self.conflict(slot)
         is_left = conflict is not None and conflict.reason == "left"
@@ -142,7 +144,7 @@ class WaitGraph:
             filter(None, found), key=lambda conflict: _REASONS.index(conflict.reason), default=None
         )
 
-    def _held_by(self, slot: Slot, stuck: set[int]) -> bool:
+    def _held_by(self, slot: CollectiveId, stuck: set[int]) -> bool:
         absent = self.absent(slot)
         if any(op.name in _ROOTED or not op.name for op in self.filled[slot].values()):
             return len(absent) == len(rank_sets.unpack(slot.members)) - 1 and absent <= stuck
@@ -209,7 +211,7 @@ class WaitGraph:
         return self.needed_by(waiters).union(*map(rank_sets.unpack, groups)) - set(self.snapshots)
 
 
-def _lacks(member: Snapshot, slot: Slot) -> bool:
+def _lacks(member: RankStatus, slot: CollectiveId) -> bool:
     if known := member.groups.get(slot.group):
         count = known.count(slot.on_device)
         return count is not None and count < slot.number
@@ -222,7 +224,7 @@ def _lacks(member: Snapshot, slot: Slot) -> bool:
     return serial >= member.known_until
 
 
-def _has_left(member: Snapshot, group: str) -> bool:
+def _has_left(member: RankStatus, group: str) -> bool:
     known = member.groups.get(group)
     # A hashed name can come back for a later group.
     destroyed = known is not None and known.destroyed and _serial(group) is not None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from adjourn._model import events, restart_policy
+from adjourn._model import events, restarts
 from adjourn._model.cause import Cause
 from adjourn._report import runs, timeline
 from adjourn._report.reading import Event, Log, Report, parse_time
@@ -48,7 +48,7 @@ class Story:
         """The failures that differ only in their numbers, in the order of their first."""
         groups = collections.defaultdict(list)
         for each in self.failures:
-            what = restart_policy.signature(replace(each.cause, detail=""))
+            what = restarts.signature(replace(each.cause, detail=""))
             groups[what, by_rank and (each.cause.ranks, each.hosts)].append(each)
         return list(groups.values())
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from adjourn._model import events
-from adjourn._model.activity import REPORT_SECONDS
+from adjourn._model.stragglers import REPORT_SECONDS
 from adjourn._report.reading import Event
 
 PHASES = STARTING, TRAINING, HANGING, RECOVERING = "starting", "training", "hanging", "recovering"

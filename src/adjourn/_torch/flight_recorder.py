@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from adjourn._model import timeouts
-from adjourn._model.snapshot import Op
+from adjourn._model.rank_status import Op
 from adjourn._os import internals, threads
 from adjourn._os.frames import Frame, Stack
 from adjourn._torch import gpu_context, patch

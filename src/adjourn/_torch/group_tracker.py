@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from adjourn._model import rank_sets, timeouts
-from adjourn._model.snapshot import Membership
+from adjourn._model.rank_status import GroupInfo
 from adjourn._os import console, frames, terminate, threads
 from adjourn._torch import backends, host_reads, missing, patch, world
 
@@ -41,7 +41,7 @@ class GroupTracker:
     ) -> None:
         self._rank = rank
         self._before_creation = before_creation
-        self._made: dict[str, Membership] = {}
+        self._made: dict[str, GroupInfo] = {}
         self._alike: dict[tuple[Any, ...], set[str]] = defaultdict(set)
         self.creating: dict[int, Creation] = {}  # by thread
         self.known_from = self.known_until = world.count()
@@ -117,7 +117,7 @@ class GroupTracker:
         name = creation.name
         if self._rank in members:
             stack = frames.here()
-            self._made[name] = Membership(rank_sets.pack(members), location=frames.location(stack))
+            self._made[name] = GroupInfo(rank_sets.pack(members), location=frames.location(stack))
             self.creating[threads.own_id()] = creation
             live = {*world.groups().values(), name}
             self._forget_old(live)
@@ -144,10 +144,10 @@ class GroupTracker:
                 "destroy_process_group(group) when you are done with it."
             )
 
-    def table(self, live: dict[Any, str]) -> dict[str, Membership]:
+    def table(self, live: dict[Any, str]) -> dict[str, GroupInfo]:
         """Every group that we know of, with those that were made out of our sight."""
         table = self._made.copy()
         for group, name in live.items():
             if name not in table and (members := world.members(group)):
-                table[name] = Membership(rank_sets.pack(members))
+                table[name] = GroupInfo(rank_sets.pack(members))
         return table

@@ -3,8 +3,8 @@
 import contextlib
 from typing import Any
 
-from adjourn._model import steps
-from adjourn._model.activity import StepsReply
+from adjourn._model import stragglers
+from adjourn._model.stragglers import StepsReply
 from adjourn._os import clock
 from adjourn._torch import device_queue, flight_recorder, world
 from adjourn._torch.flight_recorder import Entry
@@ -82,7 +82,7 @@ class Progress:
         if transfers > _MOST_TRANSFERS:
             return StepsReply(is_pipeline=True)
         calls = {
-            (recorder, entry["pg_id"], entry["collective_seq_id"]): steps.Call(
+            (recorder, entry["pg_id"], entry["collective_seq_id"]): stragglers.Collective(
                 flight_recorder.operation(entry),
                 f"{entry['pg_id']} {entry.get('input_sizes')}",
                 entry["time_created_ns"] / 1e9,
@@ -91,4 +91,4 @@ class Progress:
             for entry in entries
         }
         in_order = sorted(calls.values(), key=lambda call: call.time)
-        return StepsReply(usual_seconds=steps.usual_seconds(in_order, seconds))
+        return StepsReply(usual_seconds=stragglers.usual_seconds(in_order, seconds))

@@ -4,7 +4,7 @@ import functools
 from types import FrameType
 from typing import NamedTuple
 
-from adjourn._model.activity import IN_LOADER, ON_DEVICE, SAVING
+from adjourn._model.stragglers import IN_LOADER, ON_DEVICE, SAVING
 from adjourn._os import frames, internals, threads
 from adjourn._os.frames import Position
 from adjourn._torch import flight_recorder, host_reads, waits

@@ -6,7 +6,7 @@ from types import FrameType
 import torch
 
 from adjourn._model import timeouts
-from adjourn._model.snapshot import Transfer
+from adjourn._model.rank_status import Transfer
 from adjourn._torch import backends, waits, world
 from adjourn._torch.device_queue import Counts
 from adjourn._torch.flight_recorder import Entry

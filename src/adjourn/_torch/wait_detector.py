@@ -7,7 +7,7 @@ import socket
 from dataclasses import replace
 from typing import Any
 
-from adjourn._model.snapshot import RUNNING, WAITING, Membership, Op, Snapshot
+from adjourn._model.rank_status import RUNNING, WAITING, GroupInfo, Op, RankStatus
 from adjourn._os import clock, frames, internals, statements, sync, threads
 from adjourn._torch import (
     backends,
@@ -40,7 +40,7 @@ class WaitDetector:
         self.owner = threads.own_id()
         self._native_id = threads.id_in_proc()
         self._cpu_clock = threads.cpu_clock()
-        self._blank = Snapshot(rank, host=socket.gethostname(), pid=os.getpid())
+        self._blank = RankStatus(rank, host=socket.gethostname(), pid=os.getpid())
         self._tracker = tracker
         self._earlier: frozenset[str] = frozenset()
         self.queue, self.has_recorder = DeviceQueue(fresh=False), False
@@ -91,17 +91,17 @@ class WaitDetector:
         self.seconds_waited()
         return self._kind is not None or self._device_behind
 
-    def locate(self, stack: frames.Stack | None = None) -> Snapshot:
+    def locate(self, stack: frames.Stack | None = None) -> RankStatus:
         """Only where the owner is."""
         return waits.placed(self._blank, stack or frames.of_thread(self.owner))
 
-    def snapshot(self, exact: bool = False, thorough: bool = False) -> Snapshot:
+    def snapshot(self, exact: bool = False, thorough: bool = False) -> RankStatus:
         """A full dump holds the GIL for some 30 ms, so a running rank skips it unless `exact`."""
         with _without_diagnosis_on_error():
             return self._snapshot(exact, thorough)
         return self.locate()
 
-    def _snapshot(self, exact: bool, thorough: bool) -> Snapshot:
+    def _snapshot(self, exact: bool, thorough: bool) -> RankStatus:
         with self._lock:
             waited, since = self.seconds_waited(), self.since
             known_until = self._tracker.known_until
@@ -142,9 +142,7 @@ class WaitDetector:
                 return replace(snapshot, state=RUNNING, ops=(), transfer=None, pinned=False)
             return replace(snapshot, waited=waited if snapshot.state == WAITING else 0.0)
 
-    def _membership(
-        self, name: str, known: Membership, counts: Counts, seen: Reading
-    ) -> Membership:
+    def _membership(self, name: str, known: GroupInfo, counts: Counts, seen: Reading) -> GroupInfo:
         if name in self._destroyed:
             return replace(known, issued=self._destroyed[name], destroyed=True)
         if (name, False) in counts:
@@ -157,8 +155,8 @@ class WaitDetector:
         return self._tracker.has_captured
 
     def _without_false_numbers(
-        self, snapshot: Snapshot, live: dict[Any, str], counts: Counts
-    ) -> Snapshot:
+        self, snapshot: RankStatus, live: dict[Any, str], counts: Counts
+    ) -> RankStatus:
         shared = device_queue.sharing_a_counter(live, counts)
         ops = (
             op.unnumbered() if op.group in shared or (op.on_device and self.uses_graphs) else op
@@ -171,7 +169,7 @@ class WaitDetector:
         entry = max(reading.last.values(), key=lambda entry: entry["record_id"], default=None)
         return f"{flight_recorder.operation(entry)} #{entry['collective_seq_id']}" if entry else ""
 
-    def _on_host(self, snapshot: Snapshot, reading: Reading, counts: Counts) -> Snapshot:
+    def _on_host(self, snapshot: RankStatus, reading: Reading, counts: Counts) -> RankStatus:
         sequences = {name: count for (name, gpu), count in counts.items() if not gpu}
         sends = flight_recorder.used_point_to_point(reading, sequences)
         newest = reading.newest_by_thread.get(str(self.owner))
@@ -203,7 +201,7 @@ class WaitDetector:
         call = snapshot.call or ("wait" if self._kind == waits.HANDLE else "")
         return replace(snapshot, state=WAITING, call=call, ops=tuple(ops), pinned=not unsure)
 
-    def _with_barrier_timeout(self, snapshot: Snapshot) -> Snapshot:
+    def _with_barrier_timeout(self, snapshot: RankStatus) -> RankStatus:
         """A barrier is the one collective that takes a timeout of its own."""
         frame = internals.frames_by_thread().get(self.owner)
         ops = (
@@ -214,7 +212,7 @@ class WaitDetector:
         )
         return replace(snapshot, ops=tuple(ops))
 
-    def _with_handle_checked(self, snapshot: Snapshot) -> Snapshot:
+    def _with_handle_checked(self, snapshot: RankStatus) -> RankStatus:
         """So far we know only that a method named `wait` is being called."""
         frame = internals.frames_by_thread().get(self.owner)
         things = list(statements.waited_on(frame)) if frame else []
@@ -224,7 +222,7 @@ class WaitDetector:
             return replace(snapshot, state=RUNNING, call="", ops=(), pinned=False)
         return replace(snapshot, ops=tuple(replace(op, awaited=False) for op in snapshot.ops))
 
-    def _on_device(self, snapshot: Snapshot, stacks: bool) -> Snapshot:
+    def _on_device(self, snapshot: RankStatus, stacks: bool) -> RankStatus:
         reading = self.queue.read(stacks)
         if not (reading and reading.pending):
             return snapshot

@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import CodeType, FrameType
 
 from adjourn._model import timeouts
-from adjourn._model.snapshot import LOADER, Snapshot
+from adjourn._model.rank_status import LOADER, RankStatus
 from adjourn._os import frames
 from adjourn._os.frames import Stack
 
@@ -101,7 +101,7 @@ def is_with_peers(name: str) -> bool:
     return name not in ("", LOADER) and not name.startswith(("get_", "is_"))
 
 
-def placed(snapshot: Snapshot, stack: Stack) -> Snapshot:
+def placed(snapshot: RankStatus, stack: Stack) -> RankStatus:
     location, within, shown = frames.location(stack), frames.within(stack), frames.shown(stack)
     return replace(snapshot, call=call(stack), location=location, within=within, stack=shown)
 

@@ -11,12 +11,12 @@ import pytest
 
 from adjourn._control import messages
 from adjourn._control.channel import Channel
-from adjourn._model import codec, entries
+from adjourn._model import codec, log_entries
 from adjourn._model.codec import Message
 
 KINDS = {
     kind
-    for module in (messages, entries)
+    for module in (messages, log_entries)
     for kind in vars(module).values()
     if isinstance(kind, type) and issubclass(kind, Message) and kind is not Message
 }

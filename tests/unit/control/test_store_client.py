@@ -14,7 +14,7 @@ from adjourn._control.connections import StoreGone, StoreTimeout
 from adjourn._control.store_client import StoreClient, Vote
 from adjourn._control.store_log import StoreLog
 from adjourn._model import timeouts
-from adjourn._model.entries import Notice, Outcome
+from adjourn._model.log_entries import Notice, Outcome
 from adjourn._os import network, threads
 from adjourn._torch import stores
 

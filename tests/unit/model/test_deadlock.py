@@ -9,8 +9,8 @@ import pytest
 from adjourn._model import blame, codec, rank_sets, render
 from adjourn._model.cause import Cause
 from adjourn._model.deadlock import behind_abort, diagnose
-from adjourn._model.entries import Probe
-from adjourn._model.snapshot import FINISHED, RUNNING, WAITING, Membership, Op, Snapshot
+from adjourn._model.log_entries import StatusProbe
+from adjourn._model.rank_status import FINISHED, RUNNING, WAITING, GroupInfo, Op, RankStatus
 from adjourn._torch import flight_recorder
 
 
@@ -73,14 +73,14 @@ class Simulation:
         reading = flight_recorder.interpret({"entries": entries[-buffer:]}, frozenset(), False)
         counts = Counter(op[0] for op in self.issued[rank])
         groups = {
-            name: Membership(
+            name: GroupInfo(
                 rank_sets.pack(members),
                 flight_recorder.issued(reading, name, counts[name] + vague * 3),
             )
             for name, members in self.groups.items()
             if rank in members
         }
-        snapshot = Snapshot(rank, groups=groups, known_from=0, known_until=len(self.groups))
+        snapshot = RankStatus(rank, groups=groups, known_from=0, known_until=len(self.groups))
         if self.finished(rank):
             return replace(snapshot, state=FINISHED)
         if (awaited := self.blocked_on(rank)) is None:
@@ -184,8 +184,8 @@ def on_gpu(rank, *entries, queued=None, state=WAITING):
         flight_recorder.interpret({"entries": list(entries)}, frozenset(), True)
     )
     last = Counter({e["process_group"][0]: e["collective_seq_id"] for e in entries})
-    groups = {name: Membership("0-2", queued=queued or last[name]) for name in "01"}
-    return Snapshot(
+    groups = {name: GroupInfo("0-2", queued=queued or last[name]) for name in "01"}
+    return RankStatus(
         rank, state, location="train.py:99", ops=tuple(ops), groups=groups, known_until=2
     )
 
@@ -252,13 +252,13 @@ def test_the_blame_for_an_abort_stays_open_while_a_member_may_still_make_the_cal
 ):
     def calling(rank, size):
         op = Op("0", 2, "all_reduce", f"float[{size}]")
-        return Snapshot(rank, WAITING, ops=(op,), groups={"0": Membership("0-2", issued=2)})
+        return RankStatus(rank, WAITING, ops=(op,), groups={"0": GroupInfo("0-2", issued=2)})
 
     def with_last(snapshot):
         proof = behind_abort({0: calling(0, 400), 1: calling(1, 800), 2: snapshot}, 0)
         return proof.cause.ranks, proof.complete
 
-    late = Snapshot(2, state, ops=ops, groups={"0": Membership("0-2", issued=issued)})
+    late = RankStatus(2, state, ops=ops, groups={"0": GroupInfo("0-2", issued=issued)})
     assert with_last(late) == ((0, 1), False)
     assert with_last(calling(2, 400)) == ((1,), True)
     assert with_last(replace(late, state=FINISHED, ops=())) == ((0, 1), True)
@@ -275,9 +275,9 @@ def test_the_parts_of_a_finished_coalesced_call_hide_nothing():
 
 
 def waiting(rank, name, size, error=None):
-    groups = {"0": Membership(f"0-{size - 1}", 1)}
+    groups = {"0": GroupInfo(f"0-{size - 1}", 1)}
     ops = (Op("0", 1, name),)
-    return Snapshot(
+    return RankStatus(
         rank, WAITING, call=name, location=f"a.py:{rank % 50}", ops=ops, groups=groups, error=error
     )
 
@@ -301,8 +301,13 @@ def test_the_account_of_thousands_of_ranks_fits_on_a_screen():
 
 
 def test_a_wait_blames_whoever_is_waited_for():
-    late = Snapshot(2, RUNNING, groups={"0": Membership("0-2", 0)}, stack=("a.py:9 in load",))
-    snapshots = {0: waiting(0, "barrier", 3), 1: waiting(1, "barrier", 3), 2: late, 3: Snapshot(3)}
+    late = RankStatus(2, RUNNING, groups={"0": GroupInfo("0-2", 0)}, stack=("a.py:9 in load",))
+    snapshots = {
+        0: waiting(0, "barrier", 3),
+        1: waiting(1, "barrier", 3),
+        2: late,
+        3: RankStatus(3),
+    }
     cause = blame.long_wait(snapshots, 4, 61)
     assert cause.ranks == (2,) and "a.py:9 in load" in cause.detail
 
@@ -314,7 +319,7 @@ def test_records_survive_json_and_garbage_does_not(seed):
     assert rank_sets.unpack(rank_sets.pack(members)) == tuple(sorted(members))
     snapshot = waiting(3, "barrier", 8, Cause("exception", (3,), "\x1b\udc80"))
     text = codec.encode(snapshot)
-    assert codec.decode(Snapshot, text) == snapshot
+    assert codec.decode(RankStatus, text) == snapshot
     for _ in range(2000):
         at = rng.randrange(len(text))
         mangled = (
@@ -322,13 +327,13 @@ def test_records_survive_json_and_garbage_does_not(seed):
             + rng.choice(["", "-", "[]", "null", '"', "1e999", "9" * 30])
             + text[at + rng.randint(0, 3) :]
         )
-        if found := codec.decode(Snapshot, mangled):
+        if found := codec.decode(RankStatus, mangled):
             diagnose({found.rank: found, 0: waiting(0, "all_reduce", 8)})
     for garbage in b"\xff", "[" * 100_000, '{"type": 1}', " " * (2 << 20):
-        assert codec.decode(Probe, garbage) is None
+        assert codec.decode(StatusProbe, garbage) is None
 
 
 def test_a_wait_blames_a_rank_that_has_finished_without_doing_its_part():
-    gone = Snapshot(2, FINISHED, groups={"0": Membership("0-2", 0)})
+    gone = RankStatus(2, FINISHED, groups={"0": GroupInfo("0-2", 0)})
     snapshots = {0: waiting(0, "barrier", 3), 1: waiting(1, "barrier", 3), 2: gone}
     assert blame.long_wait(snapshots, 3, 61).ranks == (2,)

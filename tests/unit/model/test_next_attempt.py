@@ -2,7 +2,7 @@
 
 import pytest
 
-from adjourn._model import next_attempt
+from adjourn._model import restarts
 from adjourn._model.cause import Cause
 
 
@@ -28,4 +28,4 @@ def test_what_follows_an_attempt(facts, step):
         "min_nodes": 2,
         "can_reform": True,
     }
-    assert next_attempt.after(next_attempt.Facts(**usual | facts)) == step
+    assert restarts.next_step(restarts.AttemptFacts(**usual | facts)) == step

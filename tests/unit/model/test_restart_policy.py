@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from adjourn._model import restart_policy
+from adjourn._model import restarts
 from adjourn._model.cause import Cause, died
-from adjourn._model.restart_policy import History, Policy
+from adjourn._model.restarts import FailureHistory, RestartPolicy
 
 YOUNG, OLD = 0.3, 600.0
 KILL = died(1, -signal.SIGKILL, "host", 7)
@@ -18,9 +18,11 @@ def error(message="OSError: away for 1.5 s", line=9, rank=0):
 
 
 def histories(failures, policy=None):
-    history = History()
-    for restarts, (cause, seconds) in enumerate(failures):
-        history = restart_policy.record(policy or Policy(), history, cause, seconds, restarts)
+    history = FailureHistory()
+    for used, (cause, seconds) in enumerate(failures):
+        history = restarts.record_failure(
+            policy or RestartPolicy(), history, cause, seconds, restarts
+        )
         yield history
 
 
@@ -48,7 +50,7 @@ def test_any_run_of_failures(seed):
     rng = random.Random(seed)
     causes = [error(), error("OSError: away for 20.25 s", rank=1), error(line=20), KILL]
     failures = [(rng.choice(causes), rng.choice([YOUNG] * 5 + [10.0, OLD])) for _ in range(200)]
-    policy = Policy(rng.choice([0, 2]), refill_after=rng.choice([None, 60]))
+    policy = RestartPolicy(rng.choice([0, 2]), refill_after=rng.choice([None, 60]))
     refunded, run = 0, []
     for index, history in enumerate(histories(failures, policy)):
         cause, seconds = failures[index]
@@ -63,5 +65,5 @@ def test_any_run_of_failures(seed):
 
 def test_failures_are_equal_apart_from_their_numbers():
     messages = "KeyError: 'label' in 3f9a", "KeyError: 'label' in 77", "KeyError: 'image' in 77"
-    first, second, third = (restart_policy.signature(error(message)) for message in messages)
+    first, second, third = (restarts.signature(error(message)) for message in messages)
     assert first == second != third

@@ -10,10 +10,10 @@ import signal
 
 import pytest
 
-from adjourn._model import state as states
+from adjourn._model import guard_state
 from adjourn._model.cause import Cause
-from adjourn._model.entries import Outcome
-from adjourn._model.state import Action, Exit, Phase, Policy, State
+from adjourn._model.guard_state import Action, BlockExit, GuardMode, GuardState, Phase
+from adjourn._model.log_entries import Outcome
 
 TEARDOWNS = {Action.DESTROY, Action.FINISH_ABORT, Action.ABORT_ALONE}
 DEVICE_CALLS = {*TEARDOWNS, Action.WAIT_FOR_DEVICE, Action.START_ABORT, Action.FREE_GROUPS}
@@ -30,7 +30,7 @@ class Store:
 class Rank:
     def __init__(self, number, policy, store, rng, trouble):
         self.number, self.store, self.rng, self.trouble = number, store, rng, trouble
-        self.state = State(policy)
+        self.state = GuardState(policy)
         self.log = []  # each action, with the state in which it was asked for
         self.was_cut_short = self.has_forked = False
         self.main = self.live()
@@ -44,7 +44,7 @@ class Rank:
 
     def dispatch(self, event):
         before = self.state
-        self.state, actions = states.step(before, event)
+        self.state, actions = guard_state.step(before, event)
         assert self.state.phase >= before.phase
         assert before.outcome in (None, self.state.outcome) and before.exit in (
             None,
@@ -55,7 +55,7 @@ class Rank:
 
     def hear(self):
         if self.store.outcome:
-            self.dispatch(states.OutcomeKnown(self.store.outcome))
+            self.dispatch(guard_state.OutcomeKnown(self.store.outcome))
 
     def propose(self, kind):
         self.store.decide(Outcome(Cause(kind, (self.number,), "failed"), self.number))
@@ -67,7 +67,7 @@ class Rank:
                 self.propose("exception")
                 self.hear()
             elif action is Action.WAIT_FOR_DEVICE and self.is_unlucky():
-                yield from self.run(states.DeviceFailed())
+                yield from self.run(guard_state.DeviceFailed())
             elif action is Action.ANNOUNCE_FINISH:
                 self.store.finished.add(self.number)
                 if len(self.store.finished) == self.store.size:
@@ -79,24 +79,28 @@ class Rank:
     def live(self):
         has_error = self.is_unlucky()  # in init
         if not has_error:
-            yield from self.run(states.InitReturned())
+            yield from self.run(guard_state.InitReturned())
             yield
-            yield from self.run(states.BlockEntered())
+            yield from self.run(guard_state.BlockEntered())
             for _ in range(self.rng.randrange(6)):
                 yield
             has_error = self.is_unlucky() or Action.RAISE_CAUSE in self.actions
-        way = Exit.END_OF_BLOCK
+        way = BlockExit.END_OF_BLOCK
         if self.rng.random() < 0.3:
-            way = Exit.DESTROY_CALL if self.state.policy.for_script else Exit.INTERPRETER_EXIT
-        yield from self.run(states.CloseRequested(way, has_error))
+            way = (
+                BlockExit.DESTROY_CALL
+                if self.state.policy.for_script
+                else BlockExit.INTERPRETER_EXIT
+            )
+        yield from self.run(guard_state.CloseRequested(way, has_error))
         while self.state.phase < Phase.TEARING_DOWN:
             if self.rng.random() < self.trouble / 10:  # by a second Ctrl-C
                 self.was_cut_short = True
                 self.propose("interrupt")
                 break
-            yield from self.run(states.StepDone())
-        yield from self.run(states.TeardownOver())
-        yield from self.run(states.Released())
+            yield from self.run(guard_state.StepDone())
+        yield from self.run(guard_state.TeardownOver())
+        yield from self.run(guard_state.Released())
 
     def disturb(self):
         """What other threads, signal handlers and the launcher may do at any moment."""
@@ -107,23 +111,23 @@ class Rank:
             self.hear()
         number = rng.choice([signal.SIGINT, signal.SIGTERM])
         events = [
-            states.SignalHandled(number, rng.random() < 0.5, rng.random() < 0.2),
-            states.SignalArrived(number),
-            states.HoldEnded(),
+            guard_state.SignalHandled(number, rng.random() < 0.5, rng.random() < 0.2),
+            guard_state.SignalArrived(number),
+            guard_state.HoldEnded(),
         ]
         if self.state.phase >= Phase.RUNNING:
-            events += [states.BlockEntered(), states.InitReturned()]
+            events += [guard_state.BlockEntered(), guard_state.InitReturned()]
         if self.state.is_closing:
-            events.append(states.CloseRequested(rng.choice(list(Exit)), has_error=True))
+            events.append(guard_state.CloseRequested(rng.choice(list(BlockExit)), has_error=True))
         if self.state.outcome:
-            events.append(states.OutcomeKnown(Outcome(Cause("lost", (), "a later cause"))))
+            events.append(guard_state.OutcomeKnown(Outcome(Cause("lost", (), "a later cause"))))
         self.dispatch(rng.choice(events))
 
 
 def simulate(rng):
     size, trouble, for_script = rng.randint(1, 4), rng.choice([0, 0.05, 0.3]), rng.random() < 0.5
     store = Store(size)
-    policies = [Policy(for_script, serves_store=number == 0) for number in range(size)]
+    policies = [GuardMode(for_script, serves_store=number == 0) for number in range(size)]
     ranks = [Rank(number, policy, store, rng, trouble) for number, policy in enumerate(policies)]
     alive = ranks.copy()
     for _ in range(5000):
@@ -140,7 +144,7 @@ def simulate(rng):
 def check_one_rank(rank):
     state, actions = rank.state, rank.actions
     teardowns = [action for action in actions if action in TEARDOWNS]
-    at_exit = state.exit is Exit.INTERPRETER_EXIT
+    at_exit = state.exit is BlockExit.INTERPRETER_EXIT
     assert state.phase is Phase.CLOSED
 
     # Paired: the groups are ended once, and their hooks run before that.
@@ -155,10 +159,10 @@ def check_one_rank(rank):
 
     for action, then in rank.log:
         # No device call from an exit hook.
-        assert not (then.exit is Exit.INTERPRETER_EXIT and action in DEVICE_CALLS)
+        assert not (then.exit is BlockExit.INTERPRETER_EXIT and action in DEVICE_CALLS)
         # Two ways out: after a failure, nothing waits for the device or for the peers.
         if action in (Action.WAIT_FOR_DEVICE, Action.ANNOUNCE_FINISH, Action.DESTROY):
-            assert not then.cause and not states.has_failed(then)
+            assert not then.cause and not guard_state.has_failed(then)
         if action is Action.DESTROY:
             assert not then.has_error
         if action is Action.RAISE_CAUSE:
@@ -183,7 +187,7 @@ def check_one_rank(rank):
 def check_all_ranks(store, ranks, trouble):
     assert store.outcome and {rank.state.outcome for rank in ranks} <= {store.outcome, None}
     # A failed attempt never ends in success, nor an untroubled one in failure.
-    if any(states.has_failed(rank.state) for rank in ranks):
+    if any(guard_state.has_failed(rank.state) for rank in ranks):
         assert store.outcome.cause
     if not trouble:
         assert store.outcome.cause is None
@@ -208,32 +212,36 @@ def test_the_promises_hold_in_any_order_of_events(seed):
 
 @pytest.mark.parametrize("phase", Phase)
 def test_a_forked_child_touches_no_group(phase):
-    state, actions = states.step(State(Policy(), phase), states.Forked())
+    state, actions = guard_state.step(GuardState(GuardMode(), phase), guard_state.Forked())
     assert state.phase is Phase.CLOSED and set(actions) <= {Action.REMOVE_HANDLERS}
-    cause = states.OutcomeKnown(Outcome(Cause("lost", (), "")))
-    for event in cause, states.CloseRequested(Exit.END_OF_BLOCK, True), states.TeardownOver():
-        assert states.step(state, event) == (state, ())
+    cause = guard_state.OutcomeKnown(Outcome(Cause("lost", (), "")))
+    for event in (
+        cause,
+        guard_state.CloseRequested(BlockExit.END_OF_BLOCK, True),
+        guard_state.TeardownOver(),
+    ):
+        assert guard_state.step(state, event) == (state, ())
 
 
 def test_a_cause_before_the_block_arms_the_deadline_at_once_and_is_raised_on_entry():
-    cause = states.OutcomeKnown(Outcome(Cause("lost", (), "")))
-    state, actions = states.step(State(Policy(), Phase.READY), cause)
+    cause = guard_state.OutcomeKnown(Outcome(Cause("lost", (), "")))
+    state, actions = guard_state.step(GuardState(GuardMode(), Phase.READY), cause)
     assert actions[0] is Action.ARM_DEADLINE and Action.RAISE_CAUSE not in actions
-    assert states.step(state, states.BlockEntered())[1] == (Action.RAISE_CAUSE,)
+    assert guard_state.step(state, guard_state.BlockEntered())[1] == (Action.RAISE_CAUSE,)
 
 
 @pytest.mark.parametrize(
     ("first", "second"), list(itertools.product([signal.SIGINT, signal.SIGTERM], repeat=2))
 )
 def test_a_held_signal_is_raised_once_and_only_a_second_ctrl_c_cuts_the_hold_short(first, second):
-    state, raised = State(Policy(), Phase.RUNNING), []
+    state, raised = GuardState(GuardMode(), Phase.RUNNING), []
     for event in (
-        states.SignalHandled(first, can_raise=False, is_unwinding=False),
-        states.SignalHandled(second, can_raise=False, is_unwinding=False),
-        states.HoldEnded(),
-        states.HoldEnded(),
+        guard_state.SignalHandled(first, can_raise=False, is_unwinding=False),
+        guard_state.SignalHandled(second, can_raise=False, is_unwinding=False),
+        guard_state.HoldEnded(),
+        guard_state.HoldEnded(),
     ):
-        state, actions = states.step(state, event)
+        state, actions = guard_state.step(state, event)
         raised.append(Action.RAISE_SIGNAL in actions)
     at_once = first == second == signal.SIGINT
     assert raised == [False, at_once, not at_once, False]

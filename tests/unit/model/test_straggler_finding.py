@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from adjourn._model import steps, stragglers
-from adjourn._model.activity import IN_LOADER, ON_DEVICE, SAVING, StepsReply, Tally
+from adjourn._model import stragglers
+from adjourn._model.stragglers import IN_LOADER, ON_DEVICE, SAVING, StepsReply, Tally
 
 
 def tallies(chance, waiting, reports=22, places=(), on_core=0.5, without_core=0.0):
@@ -103,12 +103,13 @@ def calls_of(chance, step, count, pause_every=0, with_barrier=False):
     for number in range(1, count + 1):
         now += chance.uniform(0.85, 0.95)
         calls += [
-            steps.Call("all_reduce", size, now + 0.1 * n / len(step)) for n, size in enumerate(step)
+            stragglers.Collective("all_reduce", size, now + 0.1 * n / len(step))
+            for n, size in enumerate(step)
         ]
         now += 0.1
         if pause_every and number % pause_every == 0:
             now += pause_every / 2
-            calls += [steps.Call("barrier", "", now)] * with_barrier
+            calls += [stragglers.Collective("barrier", "", now)] * with_barrier
     return calls
 
 
@@ -119,7 +120,7 @@ def test_what_happens_now_and_then_is_told_from_what_happens_in_each_step(
 ):
     calls = calls_of(random.Random(0), step, 80, every, with_barrier)
     recent = Tally(calls[-1].time + (every / 2 if not with_barrier else 0), collectives=len(calls))
-    reply = StepsReply(usual_seconds=steps.usual_seconds(calls[-2000:], recent.seconds))
+    reply = StepsReply(usual_seconds=stragglers.usual_seconds(calls[-2000:], recent.seconds))
     suspect = stragglers.Suspect(0, (0,), 0.0, 0.33, "a.py:1")
     assert stragglers.is_late_in_most_steps(suspect, reply, recent) == (not every)
     assert not stragglers.is_late_in_most_steps(suspect, StepsReply(is_pipeline=True), recent)
@@ -127,4 +128,4 @@ def test_what_happens_now_and_then_is_told_from_what_happens_in_each_step(
 
 def test_a_few_collectives_show_no_steps():
     for count in range(13):
-        assert steps.usual_seconds(calls_of(random.Random(0), "a", count), 100) is None
+        assert stragglers.usual_seconds(calls_of(random.Random(0), "a", count), 100) is None

@@ -6,18 +6,20 @@ from dataclasses import replace
 import pytest
 
 from adjourn._model import deadlock
-from adjourn._model.snapshot import WAITING, Membership, Snapshot, Transfer
+from adjourn._model.rank_status import WAITING, GroupInfo, RankStatus, Transfer
 
 
 def random_job(rng):
     size = rng.randint(2, 5)
-    groups, snapshots = {"0": Membership(f"0-{size - 1}", issued=0)}, {}
+    groups, snapshots = {"0": GroupInfo(f"0-{size - 1}", issued=0)}, {}
     for rank in range(size):
         call, peer = rng.choice(["send", "recv"]), rng.choice([*{*range(size)} - {rank}])
         peer = None if call == "recv" and rng.random() < 0.2 else peer
         transfer = Transfer(call, "0", peer, rng.choice([0, 0, 1]), is_blocking=True)
-        waiting = Snapshot(rank, WAITING, call=call, transfer=transfer, pinned=True, groups=groups)
-        snapshots[rank] = waiting if rng.random() < 0.85 else Snapshot(rank, groups=groups)
+        waiting = RankStatus(
+            rank, WAITING, call=call, transfer=transfer, pinned=True, groups=groups
+        )
+        snapshots[rank] = waiting if rng.random() < 0.85 else RankStatus(rank, groups=groups)
     return snapshots
 
 
@@ -52,7 +54,7 @@ def test_a_proof_exactly_when_some_call_can_never_return(seed):
 def test_any_doubt_about_one_rank_of_a_circle_takes_the_proof_away(doubt):
     def sending(rank):
         transfer = Transfer("send", "0", 1 - rank, is_blocking=True)
-        return Snapshot(rank, WAITING, transfer=transfer, pinned=True)
+        return RankStatus(rank, WAITING, transfer=transfer, pinned=True)
 
     assert deadlock.diagnose({0: sending(0), 1: sending(1)})
     assert not deadlock.diagnose({0: sending(0), 1: replace(sending(1), **doubt)})

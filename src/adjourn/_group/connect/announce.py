@@ -17,7 +17,7 @@ from adjourn._group import exceptions, launcher_client
 from adjourn._group.connect import reach, script_store
 from adjourn._group.connect.rank_info import RankInfo, locate_if_valid
 from adjourn._group.launcher_client import LauncherClient
-from adjourn._model.snapshot import LAUNCHERS_STORE, Init
+from adjourn._model.rank_status import LAUNCHERS_STORE, Init
 from adjourn._os import frames, internals, network, sources, sync, threads
 from adjourn._torch import waits, world
 from adjourn._torch.device_queue import DeviceQueue

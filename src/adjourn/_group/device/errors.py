@@ -7,7 +7,7 @@ from adjourn._control.store_log import StoreLog
 from adjourn._group.agreement import Agreement
 from adjourn._group.monitor import probe
 from adjourn._group.monitor.snapshots import Snapshots
-from adjourn._model import blame, deadlock, entries
+from adjourn._model import blame, deadlock, log_entries
 from adjourn._model.timeouts import STUCK_SECONDS
 from adjourn._os.threads import Task
 from adjourn._torch import backends, devices, world
@@ -46,7 +46,9 @@ class DeviceErrors:
         self._agreement.propose(self._snapshots.brief().error or cause)
 
     def _propose_timeout(self, seconds: float) -> None:
-        snapshots = probe.collect(self._log, self._snapshots.rank, entries.LONG_WAIT_PROBE) or {}
+        snapshots = (
+            probe.collect(self._log, self._snapshots.rank, log_entries.LONG_WAIT_PROBE) or {}
+        )
         if proof := deadlock.diagnose(snapshots):
             return self._agreement.propose(proof.cause)
         cause = blame.long_wait(snapshots, self._log.size, seconds)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from adjourn._group.launcher_client import LauncherClient
-from adjourn._model.activity import REPORT_SECONDS, Activity, StepsReply, Tally
+from adjourn._model.stragglers import REPORT_SECONDS, Activity, StepsReply, Tally
 from adjourn._os import errors, threads
 from adjourn._torch.progress import Progress
 from adjourn._torch.sampler import Sampler

@@ -6,21 +6,21 @@ from types import FrameType
 
 from adjourn._control.variables import STACK_SIGNAL
 from adjourn._model import render
-from adjourn._model.snapshot import LOADER, Op, Snapshot, TimedOut
+from adjourn._model.rank_status import LOADER, Op, RankStatus, TimedOut
 from adjourn._os import frames, stack_file
 from adjourn._torch import ddp, errors, loader, transfers, waits
 
 _WORKER_SECONDS = 0.2
 
 
-def of_models(snapshot: Snapshot, models: ddp.Models, frame: FrameType | None) -> Snapshot:
+def of_models(snapshot: RankStatus, models: ddp.Models, frame: FrameType | None) -> RankStatus:
     if waits.call(frames.of_frame(frame)) == "backward":
         return snapshot
     is_alone = ddp.is_forward_for_some_ranks(frame)
     return replace(snapshot, unused=models.unused_parameters(), forward_alone=is_alone)
 
 
-def of_loader(snapshot: Snapshot, frame: FrameType | None, path: str) -> Snapshot:
+def of_loader(snapshot: RankStatus, frame: FrameType | None, path: str) -> RankStatus:
     """A forked worker has inherited the rank's handler that writes stacks to `path`."""
     if snapshot.call != LOADER or not (found := loader.awaited_worker(frame)):
         return snapshot
@@ -36,7 +36,7 @@ def of_loader(snapshot: Snapshot, frame: FrameType | None, path: str) -> Snapsho
     return replace(snapshot, stack=(*snapshot.stack, *lines))
 
 
-def of_timeout(snapshot: Snapshot, error: BaseException) -> Snapshot:
+def of_timeout(snapshot: RankStatus, error: BaseException) -> RankStatus:
     """Torch's error does not say what it waited for, so that comes from the traceback."""
     stack = frames.of_traceback(error.__traceback__)
     call, location = waits.call(stack), frames.location(stack)

@@ -10,9 +10,9 @@ from adjourn._group.agreement import Agreement
 from adjourn._group.monitor import probe
 from adjourn._group.monitor.snapshots import Snapshots
 from adjourn._group.state_machine import StateMachine
-from adjourn._model import advice, render
+from adjourn._model import deadlock, render
 from adjourn._model.cause import Cause
-from adjourn._model.snapshot import Snapshot
+from adjourn._model.rank_status import RankStatus
 from adjourn._os import threads
 
 _EXCEPTION = "N4gloo13EnforceNotMetE"
@@ -35,9 +35,9 @@ def explain(
     agreement.finish_report(1.0)
 
 
-def _once_waiting(snapshots: Snapshots) -> Snapshot:
+def _once_waiting(snapshots: Snapshots) -> RankStatus:
     """The message may have come before the main thread has begun to wait for it."""
-    me: Snapshot
+    me: RankStatus
 
     def shows_a_call() -> bool:
         nonlocal me
@@ -48,7 +48,7 @@ def _once_waiting(snapshots: Snapshots) -> Snapshot:
     return me
 
 
-def _of_receive(me: Snapshot) -> Cause | None:
+def _of_receive(me: RankStatus) -> Cause | None:
     """Where no two sizes can be compared. Gloo's own message has both, in bytes."""
     if me.transfer and me.transfer.call == "recv":
         shape = me.transfer.shape
@@ -59,4 +59,4 @@ def _of_receive(me: Snapshot) -> Cause | None:
     message = f"gloo aborted rank {me.rank}: a peer sent more than it had room for"
     line = f"rank {me.rank}: {render.position(me)}" + (f" with {shape}" if shape else "")
     cause = Cause("mismatch", (me.rank,), message, me.location or None, me.host, me.pid)
-    return replace(cause, detail=f"{line}\n{advice.USUAL['tensors']}")
+    return replace(cause, detail=f"{line}\n{deadlock.USUAL_ADVICE['tensors']}")

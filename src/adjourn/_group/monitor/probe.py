@@ -8,8 +8,14 @@ from adjourn._control.store_log import StoreLog
 from adjourn._model import blame, codec, deadlock
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
-from adjourn._model.entries import FAILURE_PROBE, FIRST_PROBE, LONG_WAIT_PROBE, SECOND_PROBE, Probe
-from adjourn._model.snapshot import BROKEN, WAITING, Op, Snapshot, Transfer
+from adjourn._model.log_entries import (
+    FAILURE_PROBE,
+    FIRST_PROBE,
+    LONG_WAIT_PROBE,
+    SECOND_PROBE,
+    StatusProbe,
+)
+from adjourn._model.rank_status import BROKEN, WAITING, Op, RankStatus, Transfer
 from adjourn._os import sync
 from adjourn._os.threads import never
 
@@ -31,18 +37,18 @@ def collect(
     purpose: str,
     start: int | None = None,
     is_moot: Callable[[], bool] = never,
-) -> dict[int, Snapshot] | None:
+) -> dict[int, RankStatus] | None:
     """Everyone's snapshot. With `start`, None if another rank has asked since that slot."""
 
     def is_same(other: Message | None) -> bool:
-        return start is not None and isinstance(other, Probe) and other.purpose == purpose
+        return start is not None and isinstance(other, StatusProbe) and other.purpose == purpose
 
-    slot = log.post(Probe(purpose, f"{rank}.{time.monotonic_ns()}"), start, unless=is_same)
+    slot = log.post(StatusProbe(purpose, f"{rank}.{time.monotonic_ns()}"), start, unless=is_same)
     seconds = {LONG_WAIT_PROBE: 2.0, FAILURE_PROBE: 1.5}.get(purpose, 0.5) + log.size / 1000
     return None if slot is None else log.gather(slot, seconds, is_moot)
 
 
-def _issued(snapshot: Snapshot) -> list[Op | Transfer | None]:
+def _issued(snapshot: RankStatus) -> list[Op | Transfer | None]:
     return [snapshot.transfer, *(replace(op, awaited=True) for op in snapshot.ops)]
 
 
@@ -77,13 +83,13 @@ def suspected_deadlock(log: StoreLog, rank: int, location: str | None) -> Cause 
     return found.cause if found and found.locations.get(str(rank)) == location else None
 
 
-def explain_timeout(log: StoreLog, me: Snapshot, over: sync.Event) -> Cause | None:
+def explain_timeout(log: StoreLog, me: RankStatus, over: sync.Event) -> Cause | None:
     """Who was absent when torch ended this rank's wait."""
     snapshots = collect(log, me.rank, FAILURE_PROBE, is_moot=over.is_set) or {}
     return blame.for_timeout({**snapshots, me.rank: me}, log.size)
 
 
-def explain_abort(log: StoreLog, me: Snapshot, over: sync.Event) -> Cause | None:
+def explain_abort(log: StoreLog, me: RankStatus, over: sync.Event) -> Cause | None:
     """The mismatch over which gloo is about to abort this process."""
     give_up = time.monotonic() + _LATE_RANK_SECONDS
     while True:
@@ -95,7 +101,7 @@ def explain_abort(log: StoreLog, me: Snapshot, over: sync.Event) -> Cause | None
 
 
 def explain_broken_connection(
-    log: StoreLog, me: Snapshot, silence: float, over: sync.Event
+    log: StoreLog, me: RankStatus, silence: float, over: sync.Event
 ) -> Cause | None:
     """Why our connection broke. A rank that gives no answer for `silence` seconds is lost."""
     began = time.monotonic()

@@ -9,7 +9,7 @@ from adjourn._group.launcher_client import LauncherClient
 from adjourn._group.monitor import evidence
 from adjourn._group.owned_groups import OwnedGroups
 from adjourn._model.cause import Cause
-from adjourn._model.snapshot import BROKEN, FINISHED, RUNNING, Op, Snapshot, Transfer
+from adjourn._model.rank_status import BROKEN, FINISHED, RUNNING, Op, RankStatus, Transfer
 from adjourn._os import clock, frames, internals, statements, threads
 from adjourn._torch import ddp, errors, missing
 from adjourn._torch.wait_detector import WaitDetector
@@ -31,8 +31,8 @@ class Snapshots:
         self.entered_at: frames.Stack = ()  # where the library's block began
         self.uncaught: BaseException | None = None  # behind a wrapper, where it fails no group
         self.finished_at: float | None = None
-        self._at_finish: Snapshot | None = None
-        self._at_failure: Snapshot | None = None
+        self._at_finish: RankStatus | None = None
+        self._at_failure: RankStatus | None = None
 
     @property
     def has_broken(self) -> bool:
@@ -59,12 +59,12 @@ class Snapshots:
         me = self._detector.locate()
         return Cause(kind, (me.rank,), message, me.location or None, me.host, me.pid, status)
 
-    def brief(self) -> Snapshot:
+    def brief(self) -> RankStatus:
         """Where the rank is or where it failed, without its collectives."""
         error = internals.exception_in_flight(self._detector.owner)
         return self._at_failure or self._with_exception(self._detector.locate(), error)
 
-    def full(self, exact: bool = False, thorough: bool = False) -> Snapshot:
+    def full(self, exact: bool = False, thorough: bool = False) -> RankStatus:
         """Only a `thorough` one can prove a deadlock."""
         error = internals.exception_in_flight(self._detector.owner)
         is_torchs = error is not None and errors.is_timeout(error)
@@ -76,14 +76,14 @@ class Snapshots:
             snapshot = replace(snapshot, state=FINISHED, ops=(), transfer=None)
         return self._with_exception(snapshot, error)
 
-    def for_failure(self) -> Snapshot:
+    def for_failure(self) -> RankStatus:
         """As `full`. A rank that has failed too, and is asking why, is still where that was."""
         snapshot, failed = self.full(exact=True, thorough=True), self._at_failure
         if failed is None or snapshot.state != RUNNING or snapshot.error:
             return snapshot
         return replace(failed, groups=snapshot.groups, recent=snapshot.recent)
 
-    def _with_escapes(self, snapshot: Snapshot) -> Snapshot:
+    def _with_escapes(self, snapshot: RankStatus) -> RankStatus:
         """The ways in which torch may end the wait with an error that the program gets over."""
         waits: list[Op | Transfer] = [op for op in snapshot.ops if op.awaited and not op.on_device]
         waits += filter(None, [snapshot.transfer])
@@ -98,7 +98,7 @@ class Snapshots:
             return snapshot
         return replace(snapshot, survives_timeout=is_short, survives_departure=is_script)
 
-    def _with_evidence(self, snapshot: Snapshot) -> Snapshot:
+    def _with_evidence(self, snapshot: RankStatus) -> RankStatus:
         if self._detector.owner == threads.own_id():
             return snapshot
         frame = internals.frames_by_thread().get(self._detector.owner)
@@ -115,14 +115,14 @@ class Snapshots:
             return self.models.find_unreduced(self._detector.history)
         return None
 
-    def after(self, error: BaseException) -> Snapshot:
+    def after(self, error: BaseException) -> RankStatus:
         return self._with_exception(self.last(), error)
 
-    def last(self) -> Snapshot:
+    def last(self) -> RankStatus:
         """With exact counts of its collectives, also after the groups have been destroyed."""
         return self._at_finish or self._detector.snapshot(exact=True)
 
-    def note_finish(self, error: BaseException | None) -> Snapshot:
+    def note_finish(self, error: BaseException | None) -> RankStatus:
         self._at_finish = replace(self._detector.snapshot(exact=True), ops=())
         self.finished_at = clock.now()
         return self._with_exception(self._at_finish, error or self.uncaught)
@@ -131,7 +131,7 @@ class Snapshots:
         place = self._detector.locate(frames.of_traceback(error.__traceback__))
         self._at_failure = self._with_exception(place, error)
 
-    def _with_exception(self, snapshot: Snapshot, error: BaseException | None) -> Snapshot:
+    def _with_exception(self, snapshot: RankStatus, error: BaseException | None) -> RankStatus:
         earlier = self.earlier_error
         if self.finished_at is not None:
             snapshot = replace(snapshot, state=FINISHED)

@@ -15,11 +15,11 @@ from adjourn._group.monitor.snapshots import Snapshots
 from adjourn._group.signals.handlers import Handlers
 from adjourn._group.signals.preemption import Preemption
 from adjourn._group.state_machine import StateMachine
-from adjourn._model import blame, entries, timeouts
+from adjourn._model import blame, log_entries, timeouts
 from adjourn._model.codec import Message
-from adjourn._model.entries import Outcome, Probe, RankFinished
-from adjourn._model.snapshot import WAITING
-from adjourn._model.state import OutcomeKnown
+from adjourn._model.guard_state import OutcomeKnown
+from adjourn._model.log_entries import Outcome, RankFinished, StatusProbe
+from adjourn._model.rank_status import WAITING
 from adjourn._model.timeouts import STUCK_SECONDS
 from adjourn._os import clock, threads
 from adjourn._os.mailbox import Mailbox
@@ -141,28 +141,28 @@ class Watchdog:
     def _on_entry(self, slot: int, entry: Message | None) -> None:
         self._first_unhandled = slot + 1
         match entry:
-            case Probe(purpose):
+            case StatusProbe(purpose):
                 self._answer(slot, purpose)
             case RankFinished():
                 self._probe_after = STUCK_SECONDS
-            case entries.InDebugger():
+            case log_entries.InDebugger():
                 self._debugged_at = clock.now()
                 self._activity.note_debugger()
-            case entries.StopRequest():
+            case log_entries.StopRequest():
                 self._preemption.send_call_count()
-            case entries.StopAt(call):
+            case log_entries.StopAt(call):
                 self._preemption.stop_at(call)
 
     def _answer(self, slot: int, purpose: str) -> None:
         self._last_probe_at = time.monotonic()
         self._measure_wait()
-        if purpose == entries.LONG_WAIT_PROBE and self._waited:
+        if purpose == log_entries.LONG_WAIT_PROBE and self._waited:
             self._notice_after = 3 * max(self._waited, timeouts.NOTICE_SECONDS)
         if self._snapshots.finished_at is None:
-            if purpose == entries.FAILURE_PROBE:
+            if purpose == log_entries.FAILURE_PROBE:
                 snapshot = self._snapshots.for_failure()
             else:
-                snapshot = self._snapshots.full(thorough=purpose != entries.FIRST_PROBE)
+                snapshot = self._snapshots.full(thorough=purpose != log_entries.FIRST_PROBE)
             if snapshot.state == WAITING or self._waited >= STUCK_SECONDS:
                 self._probe_after = 2 * max(self._waited, STUCK_SECONDS)
             self._log.add_snapshots(f"answers/{slot}", [snapshot])
@@ -191,7 +191,7 @@ class Watchdog:
         self._handlers.tick()
         self.warn_of_unreduced_gradients()
         if self._snapshots.is_in_debugger():
-            self._log.post(entries.InDebugger(f"{self._rank}.{time.monotonic_ns()}"))
+            self._log.post(log_entries.InDebugger(f"{self._rank}.{time.monotonic_ns()}"))
         if threads.is_running(self._prober):
             return
         has_finished = self._snapshots.finished_at is not None
@@ -226,7 +226,7 @@ class Watchdog:
 
     def _report_long_wait(self, cursor: int) -> None:
         waited = self._waited
-        snapshots = probe.collect(self._log, self._rank, entries.LONG_WAIT_PROBE, cursor)
+        snapshots = probe.collect(self._log, self._rank, log_entries.LONG_WAIT_PROBE, cursor)
         if snapshots is None or self._waited < waited:
             return
         mine = snapshots.get(self._rank)

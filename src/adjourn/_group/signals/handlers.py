@@ -19,7 +19,7 @@ from adjourn._group.signals import async_raise, delay
 from adjourn._group.signals.preemption import Preemption
 from adjourn._group.state_machine import StateMachine
 from adjourn._model import cause as causes
-from adjourn._model.state import HoldEnded, Phase, SignalArrived, SignalHandled
+from adjourn._model.guard_state import HoldEnded, Phase, SignalArrived, SignalHandled
 from adjourn._os import internals, threads
 from adjourn._os.mailbox import Mailbox
 

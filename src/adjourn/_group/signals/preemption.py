@@ -6,7 +6,7 @@ from then on calls wait for the answer: one more than the highest count.
 
 from adjourn._group.agreement import Agreement
 from adjourn._group.connect.store import Connection
-from adjourn._model.entries import StopAt, StopRequest
+from adjourn._model.log_entries import StopAt, StopRequest
 from adjourn._os import sync
 from adjourn._os.mailbox import Mailbox
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from adjourn._launch.agent.kept_state import KeptState
 from adjourn._launch.reporting.event_log import EventLog
-from adjourn._model.restart_policy import Signature
+from adjourn._model.restarts import Signature
 
 
 @dataclass(frozen=True)

@@ -28,13 +28,13 @@ from adjourn._launch.event_queue import (
     Signal,
 )
 from adjourn._launch.nodes.assignment import Assignment
-from adjourn._model import codec, entries, report
+from adjourn._model import codec, log_entries, report
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
-from adjourn._model.entries import NO_GENERATION, LauncherSignal, Outcome
 from adjourn._model.events import SECOND_COPY
+from adjourn._model.log_entries import NO_GENERATION, LauncherSignal, Outcome
+from adjourn._model.rank_status import RankStatus
 from adjourn._model.report import AttemptResult
-from adjourn._model.snapshot import Snapshot
 from adjourn._os import clock, threads
 from adjourn._os.processes import Process
 
@@ -192,13 +192,15 @@ class Attempt:
                     self._starter.cancel()
                     for rank in self._ranks:
                         rank.end(cause)
-            case entries.GroupFailure(cause, generation) if not self._outcome:
+            case log_entries.GroupFailure(cause, generation) if not self._outcome:
                 self._handled.append(cause)
                 self.ends.append(time.time())
                 self._print(cause, generation)
-            case entries.Notice() | entries.Restore() | entries.Straggler():
+            case log_entries.Notice() | log_entries.RestoreNotice() | log_entries.Straggler():
                 self._printer.print_news(entry)
-            case entries.StopRequest() | LauncherSignal() if entry.signal in signal.valid_signals():
+            case log_entries.StopRequest() | LauncherSignal() if (
+                entry.signal in signal.valid_signals()
+            ):
                 self._shutdown.hear(entry, before_outcome=self._outcome is None)
                 if isinstance(entry, LauncherSignal) and self._shutdown.number is None:
                     self._begin_shutdown(entry.signal)
@@ -231,9 +233,9 @@ class Attempt:
         self._starter.cancel()
 
         def probe_first() -> None:
-            snapshots: list[Snapshot] = []
+            snapshots: list[RankStatus] = []
             try:
-                snapshots = self._peers.probe(entries.FIRST_PROBE)
+                snapshots = self._peers.probe(log_entries.FIRST_PROBE)
             finally:
                 self._in_loop(self._shutdown.go_ahead, snapshots)
 
@@ -246,7 +248,7 @@ class Attempt:
         threads.background(probe, on_error, or_inline=True)
 
     def _answer_status(self, channel: Channel) -> None:
-        snapshots = tuple(map(codec.encode, self._peers.probe(entries.SECOND_PROBE)))
+        snapshots = tuple(map(codec.encode, self._peers.probe(log_entries.SECOND_PROBE)))
         now, spares = self._assignment, tuple(self._carried.spares())
         kept = self._carried.kept.status()
         channel.send(messages.StatusReply(now.restarts, now.size, snapshots, spares, *kept))
@@ -281,9 +283,12 @@ class Attempt:
             case Outcome(Cause() as cause, fatal=True):
                 self._propose(cause, rank.generation, may_be_secondary=cause.kind == "exit")
             case Outcome(Cause() as cause):
-                self._peers.post(entries.GroupFailure(cause, message.generation))
+                self._peers.post(log_entries.GroupFailure(cause, message.generation))
             case (
-                entries.Notice() | entries.Restore() | entries.StopRequest() | entries.HookFailure()
+                log_entries.Notice()
+                | log_entries.RestoreNotice()
+                | log_entries.StopRequest()
+                | log_entries.HookFailure()
             ):
                 self._peers.post(message)
             case messages.Keeping():

@@ -8,7 +8,7 @@ from adjourn._launch.nodes.assignment import Assignment
 from adjourn._launch.reporting.event_log import EventLog
 from adjourn._model import events, render, timeouts
 from adjourn._model.cause import Cause
-from adjourn._model.entries import NO_GENERATION
+from adjourn._model.log_entries import NO_GENERATION
 from adjourn._os import clock
 
 # A killed launcher's log ends at its last `progress` event, so those come ever more rarely.

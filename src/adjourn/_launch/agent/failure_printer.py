@@ -16,9 +16,9 @@ from adjourn._launch.agent.rank import Rank
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._model import blame, deadlock, events, rank_sets, render
 from adjourn._model.cause import Cause
-from adjourn._model.entries import NO_GENERATION, Notice, Restore, Straggler
-from adjourn._model.restart_policy import Signature, signature
-from adjourn._model.snapshot import WAITING, Snapshot
+from adjourn._model.log_entries import NO_GENERATION, Notice, RestoreNotice, Straggler
+from adjourn._model.rank_status import WAITING, RankStatus
+from adjourn._model.restarts import Signature, signature
 from adjourn._os import clock, console, threads
 from adjourn._os.threads import poll
 
@@ -55,11 +55,11 @@ class FailurePrinter:
         self._log.add(event, text, at := time.time(), **fields)
         self._worker.add(lambda: console.announce(text, at))
 
-    def print_news(self, entry: Notice | Restore | Straggler) -> None:
+    def print_news(self, entry: Notice | RestoreNotice | Straggler) -> None:
         if isinstance(entry, Notice):
             self.say(entry.text, entry.once)
         else:
-            event = events.RESTORE if isinstance(entry, Restore) else events.STRAGGLER
+            event = events.RESTORE if isinstance(entry, RestoreNotice) else events.STRAGGLER
             self.say(event=event, **asdict(entry))
 
     def print_failure(self, cause: Cause, generation: int) -> None:
@@ -126,14 +126,14 @@ class FailurePrinter:
         else:
             console.announce(render.failure(full, lines), at)
 
-    def _stopped_ranks(self, cause: Cause, generation: int) -> list[Snapshot]:
+    def _stopped_ranks(self, cause: Cause, generation: int) -> list[RankStatus]:
         if generation == NO_GENERATION or cause.kind in ("mismatch", "stall"):
             return []
         store = self._assignment.store.with_timeout(_STOPPED_SECONDS)
         log = StoreLog.of_generation(store, generation, self._assignment.size)
         dead = len(cause.ranks) if cause.kind in ("signal", "lost") else 0
 
-        def answers() -> dict[int, Snapshot]:
+        def answers() -> dict[int, RankStatus]:
             return log.snapshots("stopped") | log.snapshots("finished")
 
         def complete() -> bool:
@@ -153,7 +153,7 @@ class FailurePrinter:
         advice = render.more_time(ranks[0].flag, files)
         self.say(f"{names} did not stop in {waited:.0f} s, and had to be killed. {advice}")
 
-    def print_signal(self, cause: Cause, snapshots: list[Snapshot]) -> None:
+    def print_signal(self, cause: Cause, snapshots: list[RankStatus]) -> None:
         """One line, and where the ranks are too if the signal has found the job hanging."""
         by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
         line = cause.headline + "; stopping the ranks"

@@ -6,9 +6,9 @@ import math
 from adjourn._launch.agent.peers import Peers
 from adjourn._launch.agent.rank import Rank
 from adjourn._launch.agent.ranks import Ranks
-from adjourn._model import blame, entries, inits, timeouts
+from adjourn._model import blame, log_entries, timeouts
 from adjourn._model.cause import Cause
-from adjourn._model.snapshot import Snapshot
+from adjourn._model.rank_status import RankStatus
 from adjourn._os import clock, threads
 
 _FIRST_LOOK_SECONDS = 1.0
@@ -51,29 +51,29 @@ class InitWatch:
             examine = functools.partial(self._examine, waited, stalled)
             self._task = threads.background(examine, on_error, or_inline=True)
 
-    def _probe(self) -> dict[int, Snapshot]:
-        return {snapshot.rank: snapshot for snapshot in self._peers.probe(entries.INIT_PROBE)}
+    def _probe(self) -> dict[int, RankStatus]:
+        return {snapshot.rank: snapshot for snapshot in self._peers.probe(log_entries.INIT_PROBE)}
 
     def _examine(self, waited: float, stalled: float) -> None:
         if not self._peers.take_turn():
             return
         self._compare_after = waited + min(waited, _LONGEST_PAUSE_SECONDS)
         snapshots = self._probe()
-        mistake = inits.find_mistake(snapshots, self._size)
+        mistake = blame.find_init_mistake(snapshots, self._size)
         # The ranks were not asked at one instant, so a proof has to hold twice.
-        again = inits.find_mistake(self._probe(), self._size) if mistake else None
+        again = blame.find_init_mistake(self._probe(), self._size) if mistake else None
         if not any(rank.is_in_init and rank.init_since == self._since for rank in self._ranks):
             return
         if mistake and mistake.is_proved and again and again.is_proved:
             self._peers.propose(again.cause)
         elif stalled >= self._hang_timeout:
-            cause = inits.long_wait(snapshots, self._size, stalled)
+            cause = blame.long_init_wait(snapshots, self._size, stalled)
             self._peers.propose(blame.as_failure(cause))
         elif mistake and again and _MISTAKE_NOTICE_SECONDS <= waited < timeouts.NOTICE_SECONDS:
             self._notify(mistake.cause, "Unless other processes join, this wait will not end.")
         elif stalled >= self._notice_after:
-            self._notify(inits.long_wait(snapshots, self._size, self._notice_after))
+            self._notify(blame.long_init_wait(snapshots, self._size, self._notice_after))
             self._notice_after *= 3
 
     def _notify(self, cause: Cause, *after: str) -> None:
-        self._peers.post(entries.Notice(blame.as_notice(cause, after), once=True))
+        self._peers.post(log_entries.Notice(blame.as_notice(cause, after), once=True))

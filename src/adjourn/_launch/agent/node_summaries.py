@@ -8,7 +8,7 @@ from adjourn._control.store_client import StoreClient
 from adjourn._launch.agent.ranks import Ranks
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._model import codec, stragglers
-from adjourn._model.activity import NodeSummary
+from adjourn._model.stragglers import NodeSummary
 from adjourn._os import clock, threads
 
 INTERVAL_SECONDS = 4.0

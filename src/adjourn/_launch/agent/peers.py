@@ -16,11 +16,17 @@ from adjourn._launch.agent.rank import Rank
 from adjourn._launch.agent.ranks import Ranks
 from adjourn._launch.event_queue import EventQueue, NodeLost
 from adjourn._launch.nodes.assignment import Assignment
-from adjourn._model import entries
+from adjourn._model import log_entries
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
-from adjourn._model.entries import NO_GENERATION, HookFailure, LauncherDone, Outcome, Probe
-from adjourn._model.snapshot import Snapshot
+from adjourn._model.log_entries import (
+    NO_GENERATION,
+    HookFailure,
+    LauncherDone,
+    Outcome,
+    StatusProbe,
+)
+from adjourn._model.rank_status import RankStatus
 from adjourn._os import threads
 
 _PROBE_SECONDS = 0.6
@@ -58,7 +64,7 @@ class Peers:
             match entry:
                 case LauncherDone(self._assignment.node_rank):
                     return
-                case Probe(purpose):
+                case StatusProbe(purpose):
                     answer = functools.partial(self._answer, slot, purpose)
                     on_error = threads.warn("a probe of the ranks", "their positions are not shown")
                     threads.background(answer, on_error, or_inline=True)
@@ -114,19 +120,19 @@ class Peers:
         self._writer.add(decide)
 
     def announce_exit(self, rank: Rank, pid: int) -> None:
-        exited = Snapshot(rank.number, host=self._assignment.own_host, pid=pid)
+        exited = RankStatus(rank.number, host=self._assignment.own_host, pid=pid)
         arguments = self._store, self._log.size, exited, rank.closed_cleanly
         self._writer.add(functools.partial(store_log.announce_exit, *arguments))
 
     def announce_debugger(self) -> None:
         generation = max(rank.generation for rank in self._ranks)
         log = StoreLog.of_generation(self._store, generation, self._log.size)
-        self._writer.add(lambda: log.post(entries.InDebugger(str(time.monotonic_ns()))))
+        self._writer.add(lambda: log.post(log_entries.InDebugger(str(time.monotonic_ns()))))
 
-    def probe(self, purpose: str) -> list[Snapshot]:
+    def probe(self, purpose: str) -> list[RankStatus]:
         """Where the ranks of all nodes are, or those of this one if the store does not answer."""
         if len(self._assignment.nodes) > 1:
-            probe = Probe(purpose, f"{self._assignment.node_rank}.{time.monotonic_ns()}")
+            probe = StatusProbe(purpose, f"{self._assignment.node_rank}.{time.monotonic_ns()}")
             log = self._log.with_timeout(_PROBE_SECONDS)
             with contextlib.suppress(StoreError):  # so we show this node's ranks alone
                 return list(log.gather(log.post(probe) or 0, _PROBE_SECONDS).values())

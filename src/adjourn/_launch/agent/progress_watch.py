@@ -4,7 +4,7 @@ import math
 
 from adjourn._launch.agent.peers import Peers
 from adjourn._launch.agent.ranks import Ranks
-from adjourn._model import blame, entries, progress, timeouts
+from adjourn._model import blame, log_entries, timeouts
 from adjourn._os import clock, threads
 
 _UNCOUNTED = (
@@ -29,7 +29,7 @@ class ProgressWatch:
             self._counts_from = clock.now()
         if self._may_warn and any(rank.activity.last.is_uncounted for rank in self._ranks):
             self._may_warn = False
-            self._peers.post(entries.Notice(_UNCOUNTED, once=True))
+            self._peers.post(log_entries.Notice(_UNCOUNTED, once=True))
         if idle is None or threads.is_running(self._task):
             return
         limit = min(self._timeout, self._notice_after if has_stepped else math.inf)
@@ -41,18 +41,18 @@ class ProgressWatch:
     def _examine(self, idle: float, limit: float) -> None:
         """What the ranks have sent may be old, so each is asked before anything is concluded."""
         self._counts_from = clock.now()  # or we would ask again and again
-        snapshots = {each.rank: each for each in self._peers.probe(entries.SECOND_PROBE)}
-        answered = progress.idle(snapshots)
+        snapshots = {each.rank: each for each in self._peers.probe(log_entries.SECOND_PROBE)}
+        answered = blame.idle_seconds(snapshots)
         is_silent = any(each.state == blame.SILENT for each in snapshots.values())
         if answered is None and not is_silent:
             return
         idle = idle if answered is None else answered
-        cause = progress.stall(snapshots, self._size, idle)
+        cause = blame.no_progress(snapshots, self._size, idle)
         if idle >= self._timeout:
             return self._peers.propose(blame.as_failure(cause))
         self._counts_from -= idle
         if idle < limit:
             return
         self._notice_after = 3 * idle
-        if not progress.has_waiters(snapshots):
-            self._peers.post(entries.Notice(blame.as_notice(cause)))
+        if not blame.has_waiters(snapshots):
+            self._peers.post(log_entries.Notice(blame.as_notice(cause)))

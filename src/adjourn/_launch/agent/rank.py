@@ -11,10 +11,10 @@ from adjourn._control.channel import Channel
 from adjourn._control.variables import STACK_SIGNAL
 from adjourn._launch.agent.rank_activity import RankActivity
 from adjourn._model import blame
-from adjourn._model.activity import Activity, StepsReply
 from adjourn._model.cause import Cause, interrupted
-from adjourn._model.entries import NO_GENERATION
-from adjourn._model.snapshot import Init, Snapshot
+from adjourn._model.log_entries import NO_GENERATION
+from adjourn._model.rank_status import Init, RankStatus
+from adjourn._model.stragglers import Activity, StepsReply
 from adjourn._model.timeouts import CLEAN_UP_SECONDS, Timeouts
 from adjourn._os import clock, processes, stack_file
 from adjourn._os.allowance import Allowance
@@ -60,7 +60,7 @@ class Rank:
     allowance: Allowance | None = None  # from `stopped_at` on
     flag: str = "--close-timeout"  # that sets `allowed`
     may_extend: bool = False
-    answers: dict[int, Snapshot] = field(default_factory=dict)
+    answers: dict[int, RankStatus] = field(default_factory=dict)
     activity: RankActivity = field(default_factory=RankActivity)
 
     @property
@@ -213,11 +213,11 @@ class Rank:
             self.connected.send_to_main_thread(STACK_SIGNAL)
         return start
 
-    def silent_snapshot(self, start: int | None, seconds: float) -> Snapshot:
+    def silent_snapshot(self, start: int | None, seconds: float) -> RankStatus:
         """For a rank that does not answer. `start` is what `request_stack` gave."""
         process = self.connected or self.process
         pid = process.pid if process else None
-        blank = Snapshot(self.number, blame.SILENT, socket.gethostname(), pid)
+        blank = RankStatus(self.number, blame.SILENT, socket.gethostname(), pid)
         if start is None:
             return blank
         stack = stack_file.wait_for(self.stack_file, start, seconds)

@@ -2,9 +2,9 @@
 
 import collections
 
-from adjourn._model import activity
-from adjourn._model.activity import REPORT_SECONDS, WINDOW_SECONDS, Activity, StepsReply, Tally
-from adjourn._model.entries import NO_GENERATION
+from adjourn._model import stragglers
+from adjourn._model.log_entries import NO_GENERATION
+from adjourn._model.stragglers import REPORT_SECONDS, WINDOW_SECONDS, Activity, StepsReply, Tally
 from adjourn._os import clock
 
 
@@ -32,5 +32,5 @@ class RankActivity:
 
     @property
     def wait_share(self) -> float | None:
-        whole = activity.total([*self.tallies.copy()])
+        whole = stragglers.total([*self.tallies.copy()])
         return round(whole.share(whole.waiting), 3) if whole.samples else None

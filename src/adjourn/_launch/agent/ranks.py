@@ -9,9 +9,9 @@ from dataclasses import replace
 from adjourn._control import messages
 from adjourn._control.channel import Channel
 from adjourn._launch.agent.rank import Holder, Rank
-from adjourn._model import entries
-from adjourn._model.activity import REPORT_SECONDS
-from adjourn._model.snapshot import FINISHED, WAITING, Snapshot
+from adjourn._model import log_entries
+from adjourn._model.rank_status import FINISHED, WAITING, RankStatus
+from adjourn._model.stragglers import REPORT_SECONDS
 from adjourn._model.timeouts import Timeouts
 from adjourn._os import clock, processes
 from adjourn._os.processes import Process
@@ -73,9 +73,9 @@ class Ranks:
         rank.give_to(Holder(channel, process, hello.main_thread, path))
         return rank
 
-    def probe(self, purpose: str) -> list[Snapshot]:
+    def probe(self, purpose: str) -> list[RankStatus]:
         """Where each rank is. Blocks, so it runs beside the loop that receives the answers."""
-        number, with_stacks = next(_numbers), purpose != entries.FIRST_PROBE
+        number, with_stacks = next(_numbers), purpose != log_entries.FIRST_PROBE
         asked = []
         for rank in self:
             if (channel := rank.channel) and not rank.gone:
@@ -87,16 +87,16 @@ class Ranks:
         silent = [rank for rank in asked if with_stacks and not answers[rank.number]]
         starts = {rank.number: rank.request_stack() for rank in silent if not rank.is_paused}
         due = time.monotonic() + 0.1
-        others_may_join = purpose == entries.INIT_PROBE and self._others_may_join()
+        others_may_join = purpose == log_entries.INIT_PROBE and self._others_may_join()
 
-        def snapshot(rank: Rank) -> Snapshot:
+        def snapshot(rank: Rank) -> RankStatus:
             if rank.gone:
-                return Snapshot(rank.number, FINISHED)
+                return RankStatus(rank.number, FINISHED)
             start = starts.get(rank.number)
             found = answers[rank.number] or rank.silent_snapshot(start, due - time.monotonic())
             if rank.is_in_init and not (rank.is_guarded or rank.is_paused):  # it cannot say so
                 found = replace(found, state=WAITING, waited=clock.now() - rank.init_since)
-            if purpose != entries.INIT_PROBE:
+            if purpose != log_entries.INIT_PROBE:
                 return replace(found, wait_share=rank.activity.wait_share)
             if (init := rank.init) and others_may_join:
                 init = replace(init, admits_others=True)

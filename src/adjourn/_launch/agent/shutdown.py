@@ -8,8 +8,8 @@ from adjourn._launch.agent.rank import Rank
 from adjourn._launch.agent.ranks import Ranks
 from adjourn._model import cause as causes
 from adjourn._model.cause import Cause
-from adjourn._model.entries import LauncherSignal, StopRequest
-from adjourn._model.snapshot import Snapshot
+from adjourn._model.log_entries import LauncherSignal, StopRequest
+from adjourn._model.rank_status import RankStatus
 
 
 class Shutdown:
@@ -40,7 +40,7 @@ class Shutdown:
     def explains(self, cause: Cause) -> bool:
         return bool(self.cause) and (cause.kind in ("interrupt", "exit") or cause.status > 128)
 
-    def go_ahead(self, snapshots: list[Snapshot]) -> None:
+    def go_ahead(self, snapshots: list[RankStatus]) -> None:
         """The ranks are left alone until we have seen where the signal found them."""
         assert self.cause
         self._printer.print_signal(self.cause, snapshots)

@@ -6,8 +6,7 @@ from adjourn._launch.agent.peers import Peers
 from adjourn._launch.agent.ranks import Ranks
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._model import stragglers
-from adjourn._model.activity import NodeSummary, StepsRequest, Tally
-from adjourn._model.stragglers import Suspect
+from adjourn._model.stragglers import NodeSummary, StepsRequest, Suspect, Tally
 from adjourn._os import clock
 
 _FIRST_PAUSE_SECONDS = 20.0

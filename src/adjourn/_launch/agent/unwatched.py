@@ -7,7 +7,7 @@ from adjourn._control import variables
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.agent.peers import Peers
 from adjourn._launch.agent.ranks import Ranks
-from adjourn._model.entries import Notice
+from adjourn._model.log_entries import Notice
 
 _LONGEST_PAUSE_SECONDS = 10.0
 _NOTE = (

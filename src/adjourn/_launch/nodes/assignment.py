@@ -13,9 +13,9 @@ from typing import Protocol
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Job
 from adjourn._launch.reporting.event_log import EventLog
-from adjourn._model import events, rank_sets, restart_policy
+from adjourn._model import events, rank_sets, restarts
 from adjourn._model.cause import Cause, UsageError
-from adjourn._model.restart_policy import History, Policy
+from adjourn._model.restarts import FailureHistory, RestartPolicy
 from adjourn._os import network
 
 
@@ -35,7 +35,7 @@ class Node:
     restarts: int = 0  # what this node knows of the job's past, for those that join late
     attempts: int = 0
     refunded: int = 0
-    policy: Policy = field(default_factory=Policy)
+    policy: RestartPolicy = field(default_factory=RestartPolicy)
     has_alerts: bool = False
     id: str = ""  # of its launcher
     elastic_name: str = ""
@@ -90,7 +90,7 @@ class Assignment:
     port: int
     client: StoreClient | None = None  # until `connected`
     round: int = 0
-    history: History = field(default_factory=History)
+    history: FailureHistory = field(default_factory=FailureHistory)
 
     @property
     def store(self) -> StoreClient:
@@ -110,7 +110,7 @@ class Assignment:
 
     @property
     def restarts_left(self) -> int:
-        if restart_policy.has_repeated_too_often(self.nodes[0].policy, self.history):
+        if restarts.has_repeated_too_often(self.nodes[0].policy, self.history):
             return 0
         return self.max_restarts - self.restarts_used
 
@@ -121,7 +121,7 @@ class Assignment:
     def after(self, cause: Cause | None, seconds: float) -> "Assignment":
         """With this attempt's end in its history."""
         policy = self.nodes[0].policy
-        history = restart_policy.record(policy, self.history, cause, seconds, self.restarts)
+        history = restarts.record_failure(policy, self.history, cause, seconds, self.restarts)
         return replace(self, history=history)
 
     def following(self, host: str, port: int) -> "Assignment | None":

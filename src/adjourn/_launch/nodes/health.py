@@ -9,9 +9,9 @@ from adjourn._launch.config import Job
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._launch.start import supervisor
 from adjourn._launch.start.shell_command import ShellCommand
-from adjourn._model import render, suspicion
+from adjourn._model import render, restarts
 from adjourn._model.cause import Cause
-from adjourn._model.suspicion import Suspicion
+from adjourn._model.restarts import HardwareStrikes
 from adjourn._os import clock, console, nvml, sync, threads
 from adjourn._os.nvml import Gpu
 
@@ -57,7 +57,7 @@ class Health:
         self._tasks: list[threads.Task[None]] = []
         self._found: dict[str, str] = {}
         self._gpus: list[Gpu] | None = None  # once NVML has been asked
-        self.suspicion = Suspicion()
+        self.suspicion = HardwareStrikes()
         self.began_at = -math.inf
 
     def begin(self, pids: Collection[int] = ()) -> None:
@@ -80,7 +80,7 @@ class Health:
         """Start the checks if that attempt has failed, and another may follow."""
         self.cancel()
         is_ours = cause is not None and assignment.nodes_of(cause.ranks) == [assignment.node_rank]
-        self.suspicion = suspicion.record(self.suspicion, cause, is_ours, seconds)
+        self.suspicion = restarts.record_strike(self.suspicion, cause, is_ours, seconds)
         may_go_on = self._may_shrink or assignment.after(cause, seconds).restarts_left > 0
         if cause and cause.kind != "interrupt" and may_go_on:
             self.begin(pids)

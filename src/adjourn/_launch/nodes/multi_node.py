@@ -11,10 +11,10 @@ from adjourn._launch.nodes.health import Health
 from adjourn._launch.nodes.round import NodeStatus
 from adjourn._launch.reporting.event_log import EventLog
 from adjourn._model import cause as causes
-from adjourn._model import next_attempt
+from adjourn._model import restarts
 from adjourn._model.cause import Cause
 from adjourn._model.events import NOTICE, RESTART
-from adjourn._model.next_attempt import Facts
+from adjourn._model.restarts import AttemptFacts
 
 Statuses = dict[int, NodeStatus]
 
@@ -45,8 +45,10 @@ class MultiNode:
         may_leave = bool(problem and self.forming.spares and self._rendezvous.answers())
         return self.forming.round.exchange(name, NodeStatus(signal, seconds, problem, may_leave))
 
-    def _facts(self, assignment: Assignment, cause: Cause | None, found: Statuses | None) -> Facts:
-        facts = Facts(
+    def _facts(
+        self, assignment: Assignment, cause: Cause | None, found: Statuses | None
+    ) -> AttemptFacts:
+        facts = AttemptFacts(
             cause,
             assignment.restarts_left,
             len(assignment.nodes),
@@ -65,31 +67,29 @@ class MultiNode:
         current = self.forming.round
         if assignment.client is not current.first.client:
             assignment.store.close()
-        after_loss = next_attempt.after(self._facts(assignment.after(cause, seconds), cause, None))
+        after_loss = restarts.next_step(self._facts(assignment.after(cause, seconds), cause, None))
         is_loss = cause is not None and cause.kind == "lost" and bool(cause.ranks)
         statuses = None
-        if not (is_loss and after_loss == next_attempt.STOP):
+        if not (is_loss and after_loss == restarts.STOP):
             # No node starts again while a process of the last attempt is left on any other.
             statuses = self._exchange(f"finished/{attempts}", seconds)
         shortest = min(status.seconds for status in statuses.values()) if statuses else seconds
         assignment = replace(assignment.after(cause, shortest), attempts=attempts)
         facts = self._facts(assignment, cause, statuses)
-        if would_restart := next_attempt.after(facts) == next_attempt.RESTART:
+        if would_restart := restarts.next_step(facts) == restarts.RESTART:
             assignment.say_restarting(self._log)
             is_checking = any(status.problem is None for status in (statuses or {}).values())
             if (wait := assignment.history.wait) or is_checking:
                 current.wait_together(f"waiting/{attempts}", wait, self._health.is_done)
                 statuses = self._exchange(f"waited/{attempts}", seconds)
                 facts = self._facts(assignment, cause, statuses)
-        step = next_attempt.after(facts)
-        if step == next_attempt.STOP:
+        step = restarts.next_step(facts)
+        if step == restarts.STOP:
             self._stop(assignment, facts, statuses if would_restart else None)
             return None
-        if step != next_attempt.RESIZE:
+        if step != restarts.RESIZE:
             assignment = replace(assignment, restarts=assignment.restarts + 1)
-        if step == next_attempt.RESTART and (
-            restarted := self._restart(assignment, statuses or {})
-        ):
+        if step == restarts.RESTART and (restarted := self._restart(assignment, statuses or {})):
             return restarted
         leaving = [node for node, status in (statuses or {}).items() if status.signal]
         current.leave()
@@ -99,7 +99,7 @@ class MultiNode:
             used = f"{assignment.restarts_used} of {assignment.max_restarts} restarts used"
             self._log.say(RESTART, f"meeting the other nodes again ({used})", wait=0.0)
         gone = [*current.heartbeat.lost, *leaving]
-        return self._form_again(assignment, gone, step == next_attempt.RESIZE)
+        return self._form_again(assignment, gone, step == restarts.RESIZE)
 
     def _restart(self, assignment: Assignment, statuses: Statuses) -> Assignment | None:
         """On the same nodes. None if they may have to change."""
@@ -128,10 +128,10 @@ class MultiNode:
         self._log.say(NOTICE, f"going on with {new.size} ranks on {len(new.nodes)} node(s)")
         return new
 
-    def _stop(self, assignment: Assignment, facts: Facts, instead: Statuses | None) -> None:
+    def _stop(self, assignment: Assignment, facts: AttemptFacts, instead: Statuses | None) -> None:
         """`instead` has the statuses if they have called off a restart."""
         heartbeat, cause, ending = self.forming.round.heartbeat, facts.cause, None
-        is_for_loss = next_attempt.after(replace(facts, lost=0)) != next_attempt.STOP
+        is_for_loss = restarts.next_step(replace(facts, lost=0)) != restarts.STOP
         if heartbeat.cause and is_for_loss and cause != heartbeat.cause:
             ending = heartbeat.cause
         elif instead and facts.leaving:  # so that all exit with one status

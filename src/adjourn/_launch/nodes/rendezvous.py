@@ -23,7 +23,7 @@ from adjourn._launch.nodes.assignment import (
 )
 from adjourn._launch.nodes.node_ranks import NodeRank
 from adjourn._model import cause as causes
-from adjourn._model import codec, placement, render
+from adjourn._model import codec, render, restarts
 from adjourn._model.cause import Cause, UsageError
 from adjourn._os import console, debug, network, threads
 from adjourn._os.threads import Task, bounded, poll
@@ -218,7 +218,7 @@ class ElasticRendezvous:
             if len(nodes) < len(found) or me.id != nodes[info.rank].id:
                 raise RuntimeError("another node sent a record that makes no sense.")
             self._has_formed.set()
-            order = placement.order([node.node_rank for node in nodes])
+            order = restarts.node_order([node.node_rank for node in nodes])
             yield Roster(read("token")[:16].hex(), tuple(nodes[n] for n in order)), store
 
     def _reach_endpoint(self) -> None:

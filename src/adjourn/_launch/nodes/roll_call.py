@@ -15,7 +15,7 @@ from adjourn._launch.nodes import liveness
 from adjourn._launch.nodes.assignment import Node, Roster
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
 from adjourn._launch.nodes.spare_list import News, SpareList
-from adjourn._model import codec, placement
+from adjourn._model import codec, restarts
 from adjourn._os.threads import poll
 
 
@@ -82,9 +82,9 @@ class RollCall:
         def new(spares: Sequence[Node]) -> list[Node]:
             return [spare for spare in spares if self._roster.rank_of(spare) is None]
 
-        def plan(spares: Sequence[Node]) -> placement.Plan:
+        def plan(spares: Sequence[Node]) -> restarts.SwapPlan:
             shapes, offered = ([node.shape for node in each] for each in (last, new(spares)))
-            return placement.plan(shapes, gone, unfit, offered, self._job.rendezvous.min_nodes)
+            return restarts.plan_swaps(shapes, gone, unfit, offered, self._job.rendezvous.min_nodes)
 
         def are_enough(spares: Sequence[Node]) -> bool:
             return len(plan(spares).swaps or ()) == len(gone) + len(unfit)

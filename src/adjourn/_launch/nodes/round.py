@@ -22,7 +22,7 @@ from adjourn._launch.nodes.assignment import Address, Assignment, Node, Roster
 from adjourn._launch.nodes.heartbeat import LEFT, Heartbeat
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
 from adjourn._model import codec
-from adjourn._model.restart_policy import History
+from adjourn._model.restarts import FailureHistory
 from adjourn._os import debug, threads
 from adjourn._os.threads import poll
 
@@ -109,7 +109,7 @@ class Round:
             me.attempts,
             *locate(addresses.round),
             round=number,
-            history=History(refunded=me.refunded),
+            history=FailureHistory(refunded=me.refunded),
         )
         connecting = threads.Task(lambda: (assignment.connected(), assignment.connected().store))
         if not wait(lambda: connecting.wait(0)):

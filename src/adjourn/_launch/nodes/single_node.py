@@ -9,7 +9,7 @@ from adjourn._launch.event_queue import EventQueue
 from adjourn._launch.nodes.assignment import Assignment, NoAssignment, listen, own_node
 from adjourn._launch.nodes.health import Health, left_out
 from adjourn._launch.reporting.event_log import EventLog
-from adjourn._model import next_attempt
+from adjourn._model import restarts
 from adjourn._model.cause import Cause, interrupted
 from adjourn._os import console, network
 from adjourn._os.threads import poll
@@ -73,8 +73,8 @@ class SingleNode:
     ) -> Assignment | None:
         assignment = assignment.after(cause, seconds)
         leaving = 1 if self._events.signals else 0
-        facts = next_attempt.Facts(cause, assignment.restarts_left, leaving=leaving)
-        if next_attempt.after(facts) == next_attempt.STOP:
+        facts = restarts.AttemptFacts(cause, assignment.restarts_left, leaving=leaving)
+        if restarts.next_step(facts) == restarts.STOP:
             if not leaving:
                 assignment.say_why_no_restart(cause, self._log)
             return None

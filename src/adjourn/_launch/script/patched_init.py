@@ -9,7 +9,7 @@ from adjourn._group import launcher_client, process
 from adjourn._group.connect.rank_info import RankInfo, locate, locate_if_valid
 from adjourn._group.signals import async_raise
 from adjourn._launch.script import drill_hook, keep_flag, wrapped
-from adjourn._model.state import Exit
+from adjourn._model.guard_state import BlockExit
 from adjourn._os import internals, network
 from adjourn._os.threads import ThreadStartError
 from adjourn._torch import patch
@@ -72,7 +72,7 @@ def _guarded_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
 
 @async_raise.protected
 def _close(guard: "Guard", in_flight: BaseException | None) -> None:
-    error = guard.close(in_flight, Exit.DESTROY_CALL)
+    error = guard.close(in_flight, BlockExit.DESTROY_CALL)
     # From an exit hook, an exception would only be printed.
     in_exit_hook = guard.launcher and guard.launcher.script_is_over.is_set()
     try:

@@ -21,8 +21,8 @@ from adjourn._group import exceptions, launcher_client, process
 from adjourn._group.connect.rank_info import RankInfo
 from adjourn._group.launcher_client import LauncherClient
 from adjourn._group.signals import async_raise
-from adjourn._model.entries import Outcome
-from adjourn._model.state import Exit
+from adjourn._model.guard_state import BlockExit
+from adjourn._model.log_entries import Outcome
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
 from adjourn._os import console, network
 from adjourn._torch import patch
@@ -167,7 +167,7 @@ def _at_exit() -> None:
     if guard.snapshots.uncaught is None and not console.is_interactive():
         errors = filter(None, [_last_exit, getattr(sys, "last_value", None)])
         _report(next(filter(_has_ended_program, errors), None))
-    guard.close(None, Exit.INTERPRETER_EXIT)
+    guard.close(None, BlockExit.INTERPRETER_EXIT)
     world.never_free()
     if not (guard.snapshots.uncaught or guard.state.cause):
         exit_hooks.after_script(guard)

@@ -11,7 +11,7 @@ from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from adjourn._model.cause import Cause
-from adjourn._model.entries import Outcome
+from adjourn._model.log_entries import Outcome
 
 
 class Phase(IntEnum):
@@ -28,7 +28,7 @@ class Phase(IntEnum):
     CLOSED = auto()
 
 
-class Exit(Enum):
+class BlockExit(Enum):
     """What has started the closing."""
 
     END_OF_BLOCK = auto()  # or `close()`, or the end of a script under the launcher
@@ -59,7 +59,7 @@ class Action(Enum):
 
 
 @dataclass(frozen=True)
-class Policy:
+class GuardMode:
     # The guard is behind an unchanged script's own init and destroy. Then it leaves signal handlers
     # alone, a failure ends the processes, and destroy does not wait for the other ranks.
     for_script: bool = False
@@ -68,11 +68,11 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class State:
-    policy: Policy
+class GuardState:
+    policy: GuardMode
     phase: Phase = Phase.OPENING
     outcome: Outcome | None = None  # set once
-    exit: Exit | None = None  # set once
+    exit: BlockExit | None = None  # set once
     has_error: bool = False  # closing began with an exception, or has met one
     signal: int | None = None  # the last one that must end the block
     signal_is_deferred: bool = False  # its exception has yet to be raised
@@ -87,52 +87,52 @@ class State:
         return self.phase > Phase.RUNNING
 
 
-class Event:
+class GuardEvent:
     def __repr__(self) -> str:
         return type(self).__name__
 
 
-class InitReturned(Event):
+class InitReturned(GuardEvent):
     pass
 
 
-class BlockEntered(Event):
+class BlockEntered(GuardEvent):
     pass
 
 
 @dataclass(frozen=True)
-class CloseRequested(Event):
-    exit: Exit
+class CloseRequested(GuardEvent):
+    exit: BlockExit
     has_error: bool
 
 
-class StepDone(Event):
+class StepDone(GuardEvent):
     """The closing thread has carried out the actions of its phase."""
 
 
-class DeviceFailed(Event):
+class DeviceFailed(GuardEvent):
     pass
 
 
-class TeardownOver(Event):
+class TeardownOver(GuardEvent):
     """Also sent when an exception has cut closing short."""
 
 
-class Released(Event):
+class Released(GuardEvent):
     pass
 
 
-class Forked(Event):
+class Forked(GuardEvent):
     """In the child."""
 
 
 @dataclass(frozen=True)
-class OutcomeKnown(Event):
+class OutcomeKnown(GuardEvent):
     outcome: Outcome
 
 
 @dataclass(frozen=True)
-class SignalHandled(Event):
+class SignalHandled(GuardEvent):
     """Our Python handler is running."""
 
     number: int
@@ -141,46 +141,46 @@ class SignalHandled(Event):
 
 
 @dataclass(frozen=True)
-class SignalArrived(Event):
+class SignalArrived(GuardEvent):
     """Its handler has not run yet, perhaps because the main thread is blocked in native code."""
 
     number: int
 
 
-class HoldEnded(Event):
+class HoldEnded(GuardEvent):
     """The outermost `uninterrupted()` block has ended."""
 
 
-def always(state: State) -> bool:
+def always(state: GuardState) -> bool:
     return True
 
 
-def has_cause(state: State) -> bool:
+def has_cause(state: GuardState) -> bool:
     return state.cause is not None
 
 
-def succeeded(state: State) -> bool:
+def succeeded(state: GuardState) -> bool:
     return state.outcome is not None and state.cause is None
 
 
-def has_error(state: State) -> bool:
+def has_error(state: GuardState) -> bool:
     return state.has_error
 
 
-def has_failed(state: State) -> bool:
+def has_failed(state: GuardState) -> bool:
     """This rank has an error that the script can no longer handle."""
-    return state.has_error and state.exit is not Exit.DESTROY_CALL
+    return state.has_error and state.exit is not BlockExit.DESTROY_CALL
 
 
-def at_exit(state: State) -> bool:
-    return state.exit is Exit.INTERPRETER_EXIT
+def at_exit(state: GuardState) -> bool:
+    return state.exit is BlockExit.INTERPRETER_EXIT
 
 
-def waits_for_peers(state: State) -> bool:
+def waits_for_peers(state: GuardState) -> bool:
     return state.policy.serves_store if at_exit(state) else not state.policy.for_script
 
 
-Condition = Callable[[State], bool]
+Condition = Callable[[GuardState], bool]
 
 
 def both(first: Condition, second: Condition) -> Condition:
@@ -189,7 +189,7 @@ def both(first: Condition, second: Condition) -> Condition:
 
 class Row(NamedTuple):
     phases: Collection[Phase]
-    event: type[Event]
+    event: type[GuardEvent]
     condition: Condition  # on the state, with the event's own data in it
     next: Phase | None  # None to stay
     actions: tuple[Action, ...] = ()
@@ -255,10 +255,10 @@ TRANSITIONS = (
 )
 # fmt: on
 
-Step = tuple[State, tuple[Action, ...]]
+Step = tuple[GuardState, tuple[Action, ...]]
 
 
-def step(state: State, event: Event) -> Step:
+def step(state: GuardState, event: GuardEvent) -> Step:
     if isinstance(event, (SignalHandled, SignalArrived, HoldEnded)):
         return _on_signal(state, event)
     if isinstance(event, OutcomeKnown) and state.outcome is not None:
@@ -270,7 +270,7 @@ def step(state: State, event: Event) -> Step:
     return state, ()
 
 
-def _with_data_of(event: Event, state: State) -> State:
+def _with_data_of(event: GuardEvent, state: GuardState) -> GuardState:
     match event:
         case OutcomeKnown(outcome):
             return replace(state, outcome=outcome)
@@ -281,7 +281,7 @@ def _with_data_of(event: Event, state: State) -> State:
     return state
 
 
-def _on_signal(state: State, event: SignalHandled | SignalArrived | HoldEnded) -> Step:
+def _on_signal(state: GuardState, event: SignalHandled | SignalArrived | HoldEnded) -> Step:
     """Signals change no phase. Their exception does, when it leaves the block."""
     if isinstance(event, SignalArrived):
         return state if state.signal_is_deferred else replace(state, signal=event.number), ()

@@ -27,7 +27,7 @@ class Outcome(Message):
 
 
 @dataclass(frozen=True)
-class Probe(Message):
+class StatusProbe(Message):
     """Asks every rank for a snapshot."""
 
     purpose: str
@@ -68,7 +68,7 @@ class Notice(Message):
 
 
 @dataclass(frozen=True)
-class Restore(Message):
+class RestoreNotice(Message):
     """`keep()` has set the state."""
 
     text: str
@@ -115,13 +115,13 @@ class LauncherDone(Message):
     node_rank: int
 
 
-GroupEntry = Outcome | Probe | RankFinished | InDebugger | StopRequest | StopAt
+GroupEntry = Outcome | StatusProbe | RankFinished | InDebugger | StopRequest | StopAt
 LauncherEntry = (
     Outcome
-    | Probe
+    | StatusProbe
     | StopRequest
     | Notice
-    | Restore
+    | RestoreNotice
     | Straggler
     | GroupFailure
     | HookFailure

@@ -76,7 +76,7 @@ class Init:
 
 
 @dataclass(frozen=True)
-class Membership:
+class GroupInfo:
     """A group that the rank belongs to, or did."""
 
     members: str
@@ -90,7 +90,7 @@ class Membership:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class RankStatus:
     rank: int
     state: str = RUNNING
     host: str | None = None
@@ -118,7 +118,7 @@ class Snapshot:
     survives_timeout: bool = False
     survives_departure: bool = False
     is_unseen: bool = False  # it has exited, and may have been in the group without a guard
-    groups: dict[str, Membership] = field(default_factory=dict)
+    groups: dict[str, GroupInfo] = field(default_factory=dict)
     # torch numbers groups in the order of creation. `groups` is complete from `known_from` on,
     # and the rank has not yet reached the call that makes number `known_until`.
     known_from: int = UNKNOWN
