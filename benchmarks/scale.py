@@ -12,8 +12,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from adjourn._control.store_client import StoreClient
-from adjourn._control.store_log import StoreLog
+from adjourn._control.store_client import StoreClient, StoreLog
 from adjourn._group.monitor import probe
 from adjourn._launch.agent import node_summaries
 from adjourn._model import codec, render, stragglers, timeouts

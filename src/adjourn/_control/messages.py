@@ -10,7 +10,7 @@ from adjourn._model.log_entries import HookFailure, Notice, Outcome, RestoreNoti
 from adjourn._model.program import Program
 from adjourn._model.rank_status import Init, RankStatus
 from adjourn._model.stragglers import Activity, StepsReply, StepsRequest
-from adjourn._os.sources import Stamp
+from adjourn._os.source_code import Stamp
 from adjourn._torch.compiler import Setting
 
 # From a rank to its launcher
@@ -55,7 +55,7 @@ class ClosedCleanly(Message):
 
 
 @dataclass(frozen=True)
-class SnapshotReply(Message):
+class RankStatusReply(Message):
     request: int
     snapshot: RankStatus
 
@@ -86,7 +86,7 @@ class ReachedStandbyCall(Message):
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingName:
     """Names the kept state of one call of `keep()`."""
 
     name: str
@@ -95,7 +95,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Keeping(Message):
-    training: Training
+    training: TrainingName
     directory: str  # where in its folder it is written
     launcher: str  # its name in the record there
     step: int  # at which it begins
@@ -113,11 +113,11 @@ class TrainerFound(Message):
 class WriteFolder(Message):
     """The rank has taken a snapshot, which is held until the launcher has written it."""
 
-    training: Training
+    training: TrainingName
 
 
 @dataclass(frozen=True)
-class SecondCopy(Message):
+class SecondCopyChanged(Message):
     """The rank's state has lost its copy on another node, or has one again."""
 
     text: str
@@ -129,18 +129,18 @@ class SecondCopy(Message):
 
 @dataclass(frozen=True)
 class OpenSlot(Message):
-    training: Training
+    training: TrainingName
     name: str
 
 
 @dataclass(frozen=True)
 class ListSlots(Message):
-    training: Training
+    training: TrainingName
 
 
 @dataclass(frozen=True)
 class FreeSlots(Message):
-    training: Training
+    training: TrainingName
 
 
 # From the launcher to a rank
@@ -152,7 +152,7 @@ class Welcome(Message):
 
 
 @dataclass(frozen=True)
-class SnapshotRequest(Message):
+class RankStatusRequest(Message):
     number: int
     thorough: bool
 
@@ -268,7 +268,7 @@ class ForkServerReady(Message):
 
 
 @dataclass(frozen=True)
-class Started(Message):
+class ProcessStarted(Message):
     key: str
     pid: int
     start_time: int
@@ -290,14 +290,14 @@ class Exited(Message):
 
 
 @dataclass(frozen=True)
-class Call(Message):
+class SpawnCall(Message):
     folder: str
     ranks: int
     modules: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class CallEnded(Message):
+class SpawnCallEnded(Message):
     cause: Cause | None = None
 
 
@@ -328,7 +328,7 @@ FromRank = (
     | Holding
     | CleaningUp
     | ClosedCleanly
-    | SnapshotReply
+    | RankStatusReply
     | ImportsBegan
     | ImportsEnded
     | SourceRead
@@ -340,16 +340,16 @@ FromRank = (
     | Keeping
     | TrainerFound
     | WriteFolder
-    | SecondCopy
+    | SecondCopyChanged
     | Activity
     | StepsReply
     | StopRequest
     | HookFailure
 )
 FromStandby = StandbyHello | Paused | Checked | GaveUp
-FromParent = Started | StartFailed | Exited  # the keeper or the fork server
+FromParent = ProcessStarted | StartFailed | Exited  # the keeper or the fork server
 KeepRequest = OpenSlot | ListSlots | FreeSlots
 ToLauncher = FromRank | FromStandby | FromParent | KeepRequest | ForkServerReady | StatusRequest
-ToRank = Welcome | SnapshotRequest | StepsRequest | Stop | End
+ToRank = Welcome | RankStatusRequest | StepsRequest | Stop | End
 ToStandby = ImportCompiler | Check | Release
 ToKeeper = StartRank | StartForkServer | Detach

@@ -46,7 +46,7 @@ class Aborter:
         self._device = BeforeAbort(detector, self._is_ending)
         self._owner = BlockedOwner(detector, connection.timeouts)
         self._tasks: list[Task[None]] = []  # the aborts of groups on a device
-        self._go = sync.Event()
+        self._go = sync.Flag()
         self._is_wanted = False
         self.used_dummies = False  # a group was completed by dummy members, and is useless
         # Started now, because the failure may be that no more threads can be started.

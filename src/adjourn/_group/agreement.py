@@ -112,7 +112,7 @@ class Agreement:
             self.propose(None)
         return not is_last
 
-    def wait(self, ready: sync.Event) -> None:
+    def wait(self, ready: sync.Flag) -> None:
         """Until `ready` or the outcome: as long as live peers need, but not for a dead store."""
         silence = 0.0
         while not ready.wait(1.0) and self._machine.state.outcome is None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from adjourn._control.messages import CleaningUp
-from adjourn._control.store_log import CLEANING_UP
+from adjourn._control.store_client import CLEANING_UP
 from adjourn._group.connect.store import Connection
 from adjourn._group.hooks import Hooks
 from adjourn._group.monitor.snapshots import Snapshots
@@ -16,8 +16,8 @@ from adjourn._model import render
 from adjourn._model.guard_state import Phase
 from adjourn._model.timeouts import FINAL_CLEANUP_SECONDS
 from adjourn._os import clock, console, files, internals, threads
-from adjourn._os.allowance import Allowance
 from adjourn._os.deadline import Deadline
+from adjourn._os.writers import CleanUpAllowance
 
 _TELL_PEERS_SECONDS = 2.0
 _FOR_ABORT_SECONDS = 5.0
@@ -38,7 +38,7 @@ class CloseDeadline:
         self.remaining, self.cancel = self._deadline.remaining, self._deadline.cancel
         self._armed_at = self._told_at = 0.0
         self._was_held = self._is_in_device_call = self._may_extend = False
-        self._allowance: Allowance | None = None
+        self._allowance: CleanUpAllowance | None = None
 
     def arm(self) -> None:
         self._armed_at, self._was_held = time.monotonic(), bool(hold.bound)
@@ -46,7 +46,7 @@ class CloseDeadline:
         if not (state.outcome and state.cause):
             return self._deadline.set(self._seconds, ends_process=False)  # the job has succeeded
         self._deadline.is_watched = bool(self._launcher and state.outcome.fatal)
-        self._allowance = Allowance()
+        self._allowance = CleanUpAllowance()
         if self._launcher:
             self._launcher.writers = self._allowance.writers
         self._may_extend = not self._is_exact and state.phase < Phase.TEARING_DOWN
@@ -102,7 +102,7 @@ class CloseDeadline:
             with contextlib.suppress(threads.ThreadStartError):  # then they may not wait for us
                 threads.Task(lambda: self._store.take_number(CLEANING_UP))
 
-    def _extend(self, allowance: Allowance) -> None:
+    def _extend(self, allowance: CleanUpAllowance) -> None:
         if self._may_extend and (seconds := allowance.due - clock.now()) > self.remaining() + 0.1:
             self._deadline.set(seconds)
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from adjourn._model import cause as causes
 from adjourn._model.cause import Cause, PeerFailed
 from adjourn._model.render import shorten
-from adjourn._os import frames, internals, sources, threads
+from adjourn._os import frames, internals, source_code, threads
 from adjourn._torch import errors, waits
 
 _MAX_MESSAGE = 2000
@@ -20,7 +20,7 @@ _MAX_TRACEBACK = 30_000
 
 destroyed_at = ""  # the line that closed the last group, for the error of a call after that
 has_used_library = False
-device_wait: frames.Position | None = None  # where a failure found the host behind a collective
+device_wait: frames.Instruction | None = None  # where a failure found the host behind a collective
 
 _IMPORTS_US = re.compile(rb"\bfrom\s+adjourn\b|\bimport\s[\w\s.,]*?\badjourn\b")
 
@@ -56,7 +56,7 @@ def program_knows_us() -> bool:
     stack = frames.outwards(internals.frames_by_thread().get(threads.main_id()))
     return (
         has_used_library
-        or any(map(_IMPORTS_US.search, sources.texts.copy().values()))
+        or any(map(_IMPORTS_US.search, source_code.texts.copy().values()))
         or any(
             name in frame.f_globals or name in frame.f_code.co_names
             for frame in stack
@@ -183,7 +183,7 @@ def _text(thing: object) -> str:
 
 def _traceback(error: BaseException) -> str:
     try:
-        sources.quote_what_ran()
+        source_code.quote_what_ran()
         summary = traceback.TracebackException.from_exception(error)
         stack = summary.stack
         while stack and frames.owner_of(stack[0].filename) in (frames.OURS, frames.PYTHON):

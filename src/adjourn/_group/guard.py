@@ -34,7 +34,7 @@ from adjourn._model.log_entries import Outcome
 from adjourn._model.rank_status import RankStatus
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
 from adjourn._os import frames, internals, sync, threads
-from adjourn._os.mailbox import Mailbox
+from adjourn._os.sync import Mailbox
 from adjourn._torch import endings, world
 from adjourn._torch.group_tracker import GroupTracker
 from adjourn._torch.wait_detector import WaitDetector
@@ -61,7 +61,7 @@ class Guard:
         self._opened_by = frames.positions(internals.frame(1))
         self._import_depth = frames.import_depth(internals.frame(1))
         self._error: BaseException | None = None  # the one that closing began with, or has met
-        self._too_late_to_raise = sync.Event()
+        self._too_late_to_raise = sync.Flag()
         policy = GuardMode(for_script, self._torch_store is not None, self.connection.serves_store)
         self._machine = StateMachine(GuardState(policy), self._perform)
         self.cleanup = contextlib.ExitStack()

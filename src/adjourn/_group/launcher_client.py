@@ -21,7 +21,7 @@ from adjourn._model.log_entries import Notice, Outcome
 from adjourn._model.rank_status import Init, RankStatus
 from adjourn._model.stragglers import StepsReply, StepsRequest
 from adjourn._model.timeouts import UNWAKEABLE_SECONDS
-from adjourn._os import console, debug, descriptors, files, frames, internals, sync, threads
+from adjourn._os import console, debug, files, frames, internals, sync, threads
 from adjourn._os.writers import Writers
 from adjourn._torch import waits
 
@@ -52,17 +52,17 @@ class LauncherClient:
     def __init__(self, folder: str, config: RankConfig, displaces: bool = False) -> None:
         self.config, self._displaces = config, displaces
         self.cause: Cause | None = None
-        self.ended = sync.Event()
+        self.ended = sync.Flag()
         self.is_killed = False
         self.shutdown: Shutdown | None = None
         self.runs_script = False  # `_launch/script/run.py` is beneath the script, and will exit
         self.is_wrapped = False  # or a wrapper has started it, and `script/wrapped.py` is in place
         self.init: Init | None = None
         self.exits_quickly = False  # without interpreter shutdown, even after success
-        self.script_is_over = sync.Event()
+        self.script_is_over = sync.Flag()
         self.writers: Writers | None = None  # since a group's failure, which may have begun a save
         self.stack_descriptor, self.stack_file = -1, ""
-        self._welcomed, self.is_refused = sync.Event(), False
+        self._welcomed, self.is_refused = sync.Flag(), False
         self._groups: list[OpenGroup] = []  # outermost first
         self._folder = folder
         self._line = Line(folder, self._greeting, self._handle, self._on_hang_up)
@@ -91,7 +91,7 @@ class LauncherClient:
         try:
             self.stack_file = os.path.join(folder, name)
             low = os.open(self.stack_file, flags, 0o600)
-            self.stack_descriptor = descriptors.high_copy(low)
+            self.stack_descriptor = files.high_copy(low)
             os.close(low)
         except OSError as error:
             debug.log("a crash will have no stack: %s", error)
@@ -135,8 +135,8 @@ class LauncherClient:
             case messages.Welcome(is_refused):
                 self.is_refused = is_refused
                 self._welcomed.set()
-            case messages.SnapshotRequest(number, thorough):
-                self.send(messages.SnapshotReply(number, self._snapshot(thorough)))
+            case messages.RankStatusRequest(number, thorough):
+                self.send(messages.RankStatusReply(number, self._snapshot(thorough)))
             case StepsRequest(seconds):
                 for group in self._groups[-1:]:
                     self.send(group.examine_steps(seconds))

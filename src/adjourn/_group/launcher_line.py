@@ -7,7 +7,7 @@ from collections.abc import Callable
 from adjourn._control import messages, variables
 from adjourn._control.channel import Channel
 from adjourn._model.codec import Message
-from adjourn._os import console, debug, descriptors, sync, threads
+from adjourn._os import console, debug, files, sync, threads
 
 
 class Line:
@@ -22,14 +22,14 @@ class Line:
         self._greeting, self._on_message, self._on_hang_up = greeting, on_message, on_hang_up
         self._on_error = threads.warn("the connection to the launcher", "a request was lost")
         self._lock = sync.RLock()
-        self._open: tuple[Channel, descriptors.Watched] | None = None
+        self._open: tuple[Channel, files.WatchedDescriptor] | None = None
         self.is_given_up = False
 
     def connect(self) -> None:
         with Channel.connect(self._path, messages.ToRank).socket as low:
-            number = descriptors.high_copy(low.fileno())
+            number = files.high_copy(low.fileno())
         channel = Channel(socket.socket(fileno=number), messages.ToRank)
-        self._open = channel, descriptors.Watched(number)
+        self._open = channel, files.WatchedDescriptor(number)
         for message in self._greeting():
             channel.send(message)
         threads.background(lambda: self._listen(channel), self._on_error)

@@ -13,8 +13,8 @@ from adjourn._group.signals import async_raise
 from adjourn._model import rank_sets
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
-from adjourn._os import console, frames, internals, loops, sync
-from adjourn._os.frames import Position
+from adjourn._os import console, frames, internals, source_code, sync
+from adjourn._os.frames import Instruction
 
 if TYPE_CHECKING:
     from adjourn._group.guard import Guard
@@ -26,13 +26,13 @@ class Attempt:
     """One turn of the loop. `with attempt as group:` runs it."""
 
     def __init__(
-        self, guard: "Guard", on: Kinds, last_cause: Cause | None, loop: list[Position]
+        self, guard: "Guard", on: Kinds, last_cause: Cause | None, loop: list[Instruction]
     ) -> None:
         self._guard, self._on, self._last_cause, self._loop = guard, on, last_cause, loop
         self._group: Group | None = None
         self._swallowed: BaseException | None = None  # until all ranks are back for the retry
         self._loop_was_dropped = False
-        self._settled = sync.Event()  # the swallowed failure has been retried or raised
+        self._settled = sync.Flag()  # the swallowed failure has been retried or raised
         self._watching = contextlib.ExitStack()
 
     @async_raise.protected
@@ -59,7 +59,7 @@ class Attempt:
             # If the block called close() itself, what that raised is still this attempt's.
             if failure is None or not (was_open or exceptions.reported_cause(failure)):
                 return False
-            paths = loops.paths(self._loop, internals.frame(1))
+            paths = source_code.loop_paths(self._loop, internals.frame(1))
             # A rank whose own block ran to its end takes the attempt for a success. If it could
             # act on that by leaving the loop, it must get the exception instead of a retry.
             is_leaving = paths and (not paths.may_continue or (paths.may_leave and error is None))
@@ -143,7 +143,7 @@ class Attempt:
         def has_left(frame: FrameType | None) -> bool:
             if self._loop_was_dropped:
                 return True
-            paths = loops.paths(self._loop, frame)
+            paths = source_code.loop_paths(self._loop, frame)
             return not paths.may_continue if paths else was_known
 
         def give_up() -> BaseException:
@@ -152,7 +152,7 @@ class Attempt:
             assert error
             return error
 
-        was_known = loops.paths(self._loop, internals.frame(1)) is not None
+        was_known = source_code.loop_paths(self._loop, internals.frame(1)) is not None
         process.swallowed_error = self._swallowed
         self._watching.callback(setattr, process, "swallowed_error", None)
         self._watching.enter_context(async_raise.installed())

@@ -16,7 +16,7 @@ class StateMachine:
         self._events: collections.deque[GuardEvent] = collections.deque()
         self._is_stepping = False
         # Set once the outcome is known and its actions have been carried out.
-        self.decided = sync.Event()
+        self.decided = sync.Flag()
 
     @property
     def state(self) -> GuardState:

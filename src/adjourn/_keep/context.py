@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from adjourn._control import variables
-from adjourn._control.messages import SecondCopy
+from adjourn._control.messages import SecondCopyChanged
 from adjourn._group import exceptions, launcher_client, process
 from adjourn._group.device import fence
 from adjourn._group.signals import async_raise
@@ -179,7 +179,7 @@ class RankContext:
                 "If this node is lost meanwhile, the restart goes back further."
             )
         if self.launcher:
-            self.launcher.send(SecondCopy(text, is_missing=bool(problem)))
+            self.launcher.send(SecondCopyChanged(text, is_missing=bool(problem)))
         else:
             console.announce(text)
 

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from adjourn._os import frames, internals, loops, statements
+from adjourn._os import frames, internals, source_code
 from adjourn._os.frames import Frame
 
 _OPTIONS = "step", "every", "folder"  # of `keep()`; they do not tell one training from another
@@ -52,7 +52,7 @@ class Site:
     @functools.cached_property
     def live(self) -> frozenset[str]:
         """The variables that the frame may read from here on, before it assigns them."""
-        return loops.live_names(self.code, self.offset)
+        return source_code.live_names(self.code, self.offset)
 
     @functools.cached_property
     def assigned(self) -> frozenset[str]:
@@ -223,7 +223,7 @@ class Script:
         return self._sites[key]
 
     def _read_site(self, code: CodeType, offset: int, line: int) -> Site:
-        around = statements.around(Frame(code.co_filename, line, code.co_name))
+        around = source_code.statements_around(Frame(code.co_filename, line, code.co_name))
         statement = around[-1] if len(around) > 1 else None
         text = _text(statement) if statement else ""
         twins = _earlier_twins(around, text) if statement else 0
@@ -271,7 +271,9 @@ class Script:
         texts = set()
         for frame in self.frames():
             code = frame.f_code
-            for scope in statements.around(Frame(code.co_filename, frame.f_lineno, ""))[:1]:
+            for scope in source_code.statements_around(Frame(code.co_filename, frame.f_lineno, ""))[
+                :1
+            ]:
                 inside = (each for each in ast.walk(scope) if isinstance(each, ast.stmt))
                 texts |= {f"{code.co_name}: {_text(each)}" for each in inside}
         functions = {frame.f_code.co_name for frame in self.frames()}

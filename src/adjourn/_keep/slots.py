@@ -20,7 +20,7 @@ from adjourn._control import messages, variables
 from adjourn._control.channel import Channel
 from adjourn._keep import catalog
 from adjourn._keep.catalog import COPIES, HEADER_BYTES, PINNED, VOID, Header, Refused
-from adjourn._os import clock, descriptors, memory, sync, threads
+from adjourn._os import clock, files, memory, sync, threads
 
 T = TypeVar("T")
 
@@ -105,10 +105,10 @@ class Slot:
     def __init__(self, descriptor: int) -> None:
         """Takes over the descriptor."""
         with contextlib.suppress(OSError):  # the high numbers are used up
-            low, descriptor = descriptor, descriptors.high_copy(descriptor)
+            low, descriptor = descriptor, files.high_copy(descriptor)
             os.close(low)
         os.set_inheritable(descriptor, False)
-        self._file = descriptors.Watched(descriptor)
+        self._file = files.WatchedDescriptor(descriptor)
         self._mapping: mmap.mmap | None = None
 
     @property
@@ -306,7 +306,7 @@ class Memory:
 class LaunchersMemory(Memory):
     is_launchers = True
 
-    def __init__(self, job_folder: str, training: messages.Training) -> None:
+    def __init__(self, job_folder: str, training: messages.TrainingName) -> None:
         super().__init__()
         self._training, self._path = training, variables.socket_path(job_folder)
         self._channel: Channel | None = None

@@ -30,14 +30,14 @@ _MOST_SAVED, _MOST_MARKED = 8, 64  # finished trainings, each of which takes fil
 _PROCESS = uuid.uuid4().hex  # stands for the launcher in a folder's record, if there is none
 _calls: list[tuple[str, str]] = []  # the name and the folder of each so far
 _before_failure: int | None = None  # how many came before the attempt that has just failed
-_memories: dict[messages.Training, Memory] = {}
+_memories: dict[messages.TrainingName, Memory] = {}
 _last: "Training | None" = None
 _finished_bytes = 0
 
 
 @dataclass
 class Training:
-    name: messages.Training
+    name: messages.TrainingName
     call: tuple[str, str]  # the name without the number of a repeat, and the folder
     memory: Memory
     claim: Claim
@@ -150,7 +150,7 @@ def begin(
     if repeats := _calls.count((call, options.folder)):
         more = hashlib.sha256(repr([identity.arguments, settings]).encode()).hexdigest()
         name = gather(f"{call} > call {repeats + 1}, {more[:16]}")[0]
-    key, claim = messages.Training(name, options.folder), Claim()
+    key, claim = messages.TrainingName(name, options.folder), Claim()
     if key not in _memories:
         _memories[key] = LaunchersMemory(job.job_folder, key) if job.job_folder else Memory()
     if options.folder:

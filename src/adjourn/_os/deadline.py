@@ -21,10 +21,10 @@ class Deadline:
         """`tick` is called often while the process is due to end, and may `set` a later time."""
         self._clean_up, self._tick = clean_up, tick
         self.is_watched = False  # another process kills this one if it holds the GIL for good
-        self._lock, self._changed = sync.RLock(), sync.Event()
+        self._lock, self._changed = sync.RLock(), sync.Flag()
         self._due: float | None = None
         self._cancelled = self._ends_process = self._has_timer = False
-        self._wait_is_over = sync.Event()
+        self._wait_is_over = sync.Flag()
         self._threads: list[threads.Task[None]] = []
         if not console.is_interactive():
             # Started now, because the failure may be that no more threads can be started.
@@ -74,7 +74,7 @@ class Deadline:
                     self._tick()
                 if self._ends_process and not self.remaining():
                     self._end_process()
-                self._changed = changed = sync.Event()
+                self._changed = changed = sync.Flag()
                 seconds = min(self.remaining(), _TICK_SECONDS) if self._ends_process else None
             changed.wait(seconds)
 

@@ -16,7 +16,7 @@ _logger.disabled = True
 log = _logger.debug
 
 
-class _Formatter(logging.Formatter):
+class _LineFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         internals.unlist_thread()  # making the record has listed it
         record.rank = os.environ.get("RANK", "-")
@@ -34,7 +34,7 @@ def _open(path: str) -> None:
     os.environ[VARIABLE] = handler.baseFilename  # absolute, for processes in other folders
     host = socket.gethostname().replace("%", "%%")
     layout = f"%(asctime)s {host} pid %(process)d rank %(rank)s %(module)s: %(message)s"
-    handler.setFormatter(_Formatter(layout))
+    handler.setFormatter(_LineFormatter(layout))
     _logger.addHandler(handler)
     _logger.disabled = False
 

@@ -1,4 +1,4 @@
-"""Writing files whole, and finding the ones that this process has open."""
+"""Writes files whole, and keeps track of the files and descriptors that this process has open."""
 
 import codecs
 import contextlib
@@ -9,6 +9,7 @@ import io
 import itertools
 import os
 import re
+import resource
 import stat
 import sys
 import uuid
@@ -159,3 +160,27 @@ def close_unclosed(objects: Sequence[Any] | None = None) -> None:
             pass  # it is closed already
         except Exception:  # any class can be a file, and one that fails must not stop the rest
             debug.log("could not flush a %s", type(file), exc_info=True)
+
+
+_HIGH = 960  # `select` takes none above 1023
+
+
+def high_copy(descriptor: int) -> int:
+    """A duplicate with a number that the script's next files are unlikely to get."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _HIGH if limit > _HIGH + 32 else 3)
+
+
+class WatchedDescriptor:
+    """Remembers what a descriptor refers to."""
+
+    def __init__(self, number: int) -> None:
+        self.number, self._file = number, os.fstat(number)
+
+    def is_lost(self) -> bool:
+        try:
+            return not os.path.samestat(os.fstat(self.number), self._file)
+        except OSError as error:
+            if error.errno is None:  # from one of the script's signal handlers
+                raise
+            return True

@@ -1,4 +1,4 @@
-"""Python stacks, and the places in them that mean something to the user."""
+"""Reads Python stacks, live or from a faulthandler dump, and finds the user's own place in them."""
 
 import functools
 import glob
@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from adjourn._os import internals
 from adjourn._os.errors import suppress_system_errors
+from adjourn._os.threads import poll
 
 USER, FRAMEWORK, TORCH, PYTHON, OURS = "user", "framework", "torch", "python", "ours"
 
@@ -46,7 +47,7 @@ class Frame(NamedTuple):
         return f"{installed_name(self.file) or self.file}:{self.line} in {self.function}"
 
 
-class Position(NamedTuple):
+class Instruction(NamedTuple):
     """One instruction."""
 
     code: CodeType
@@ -122,9 +123,9 @@ def of_thread(thread: int | None) -> Stack:
     return of_frame(internals.frames_by_thread().get(thread or 0))
 
 
-def positions(frame: FrameType | None) -> list[Position]:
+def positions(frame: FrameType | None) -> list[Instruction]:
     """Innermost first. Unlike frames, these keep none of the user's objects alive."""
-    return [Position(each.f_code, each.f_lasti) for each in outwards(frame)]
+    return [Instruction(each.f_code, each.f_lasti) for each in outwards(frame)]
 
 
 def import_depth(frame: FrameType | None) -> int:
@@ -205,3 +206,32 @@ def from_fault_dump(text: str, thread: int | None) -> Stack:
             found = re.findall(r'^  File "(.*)", line (\d+) in (.*)$', block, flags=re.MULTILINE)
             return [Frame(file, int(line), function) for file, line, function in reversed(found)]
     return []
+
+
+def dump_size(path: str) -> int | None:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return None
+
+
+def read_dump(path: str, thread: int | None, start: int = 0) -> Stack:
+    try:
+        with open(path, "rb") as file:
+            file.seek(start)
+            text = file.read(1 << 20).decode(errors="replace")
+    except OSError:
+        return []
+    return from_fault_dump(text, thread)
+
+
+def wait_for_dump(path: str, start: int, seconds: float) -> Stack:
+    """The stack that is about to be written from `start` on."""
+    seen: list[Stack] = [[]]
+
+    def settled() -> bool:
+        seen.append(read_dump(path, None, start))
+        return bool(seen[-1]) and seen[-1] == seen[-2]
+
+    poll(settled, seconds, 0.01)
+    return seen[-1]

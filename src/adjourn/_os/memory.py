@@ -1,9 +1,12 @@
-"""How much memory is left: on the machine, and under each cgroup limit that binds this process."""
+"""Reads how much memory is left on the machine, in cgroups and in /dev/shm, and the OOM kills."""
 
 import contextlib
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -76,3 +79,61 @@ def undo_kill_first(process: Process) -> None:
 
 def _score(pid: int | str) -> Path:
     return Path(f"/proc/{pid}/oom_score_adj")
+
+
+SHARED_MEMORY = "/dev/shm"
+
+# The files of cgroup v2 and v1.
+_EVENTS = "memory.events", "memory.oom_control"
+_LIMIT = "memory.max", "memory.limit_in_bytes"
+_PEAK = "memory.peak", "memory.max_usage_in_bytes"
+
+
+class Usage(NamedTuple):
+    limit: int
+    peak: int | None
+    is_machines: bool  # no cgroup sets a lower limit
+
+
+def _read(folder: Path, *names: str) -> str:
+    for name in names:
+        with contextlib.suppress(OSError):  # it is the other version's
+            return (folder / name).read_text()
+    return ""
+
+
+def _number(folder: Path, names: tuple[str, str]) -> int | None:
+    text = _read(folder, *names).strip()
+    return int(text) if text.isdigit() else None
+
+
+def cgroup_of(pid: int, root: Path = Path("/")) -> Path | None:
+    """The nearest that counts kills."""
+    return next((each for each in cgroups(root, pid) if oom_kills(each) is not None), None)
+
+
+def oom_kills(cgroup: Path | None) -> int | None:
+    """How many processes the kernel has killed there for memory, or on the whole machine."""
+    text = _read(cgroup, *_EVENTS) if cgroup else _read(Path("/proc"), "vmstat")
+    found = re.search(r"^oom_kill (\d+)$", text, re.MULTILINE)
+    return int(found[1]) if found else None
+
+
+def usage(cgroup: Path | None) -> Usage:
+    """Under the lowest limit. Slurm, for one, sets it on a parent."""
+    peak = _number(cgroup, _PEAK) if cgroup else None
+    found = [Usage(psutil.virtual_memory().total, peak, is_machines=True)]
+    for folder in (cgroup, *cgroup.parents) if cgroup else ():
+        if limit := _number(folder, _LIMIT):
+            found.append(Usage(limit, _number(folder, _PEAK), is_machines=False))
+    return min(found, key=lambda each: each.limit)
+
+
+def shared_space() -> tuple[int, int] | None:
+    """The free and the total bytes of /dev/shm."""
+    try:
+        found = os.statvfs(SHARED_MEMORY)
+    except OSError:
+        return None
+    free, total = found.f_bavail * found.f_frsize, found.f_blocks * found.f_frsize
+    return (free, total) if total else None

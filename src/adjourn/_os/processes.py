@@ -1,4 +1,4 @@
-"""Processes known by pid and start time, and the ending of whole trees of them."""
+"""Identifies processes by pid and start time, looks at their ancestors, and ends whole trees."""
 
 import contextlib
 import ctypes
@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import psutil
 
@@ -168,3 +169,35 @@ def reap() -> list[tuple[int, int]]:
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
             ended.append((child[0], os.waitstatus_to_exitcode(child[1])))
     return ended
+
+
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "fish", "csh", "tcsh"}
+
+
+class Ancestor(NamedTuple):
+    pid: int
+    command: list[str]
+
+
+def setter_of(variable: str) -> Ancestor | None:
+    """The process that put `variable` in our environment, above any wrappers that passed it on."""
+    try:
+        below = psutil.Process()
+        if variable not in below.environ():
+            return None
+        for parent in below.parents():
+            if parent.environ().get(variable) != os.environ.get(variable):
+                return Ancestor(parent.pid, parent.cmdline())
+    except psutil.Error:  # it has exited, or is another user's
+        pass
+    return None
+
+
+def is_interactive_shell(pid: str | None) -> bool:
+    """Whether it is a shell that was given neither a script nor a command."""
+    try:
+        program, *arguments = psutil.Process(int(pid or "")).cmdline()
+    except (psutil.Error, ValueError):
+        return False
+    is_shell = os.path.basename(program).lstrip("-") in _SHELLS
+    return is_shell and all(word.startswith("-") for word in arguments)

@@ -1,4 +1,4 @@
-"""Locks, events, queues and sleeps for our own threads, which stay real under gevent's patches.
+"""Locks, flags, queues and sleeps for adjourn's own threads, which stay real under gevent.
 
 No timed wait may use `queue.SimpleQueue`. Before Python 3.13, its `get` waits for ever if a signal
 interrupts it and it resumes after its timeout. A rank's main thread gets signals at each failure.
@@ -6,8 +6,10 @@ interrupts it and it resumes after its timeout. A rank's main thread gets signal
 
 import collections
 import contextlib
+import os
 import queue
 import select
+import socket
 import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -37,7 +39,7 @@ class _Waiter:
         return bool(self._lock.acquire(timeout=-1 if seconds is None else max(seconds, 0)))
 
 
-class Event:
+class Flag:
     """As `threading.Event`. It holds no lock that an exception from a signal could leave taken."""
 
     def __init__(self) -> None:
@@ -86,3 +88,33 @@ class Queue(Generic[T]):
             if not self._reader.wait(due - time.monotonic()) and not self._items:
                 raise queue.Empty
         return self._items.popleft()
+
+
+class Mailbox:
+    """Its `descriptor` can be Python's signal wakeup descriptor too."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+        self.descriptor = self._writer.fileno()
+        self._poller = poller()
+        self._poller.register(self._reader, select.POLLIN)
+        self.callbacks: collections.deque[Callable[[], object]] = collections.deque()
+
+    def put(self, callback: Callable[[], object]) -> None:
+        self.callbacks.append(callback)
+        self.wake()
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):  # it is full, so the reader will wake; or it is closed
+            os.write(self._writer.fileno(), b"\0")
+
+    def wait(self, seconds: float) -> list[int]:
+        """Until it is woken. Gives the numbers of the signals that have arrived."""
+        data = os.read(self._reader.fileno(), 4096) if self._poller.poll(seconds * 1000) else b""
+        return [number for number in data if number]
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+        self.callbacks.clear()

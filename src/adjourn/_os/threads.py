@@ -1,12 +1,14 @@
-"""Threads that the user's program neither sees nor waits for, and whose errors are never lost."""
+"""Runs threads that the user's program neither sees nor waits for, and signals other threads."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Generic, TypeVar
 
 from adjourn._model import render
@@ -39,7 +41,7 @@ class Task(Generic[T]):
     """
 
     def __init__(self, function: Callable[[], T], or_inline: bool = False) -> None:
-        self._done = sync.Event()
+        self._done = sync.Flag()
         self._result: list[T] = []
         self._error: BaseException | None = None
         try:
@@ -225,3 +227,34 @@ def cpu_clock() -> Callable[[], float]:
     if not hasattr(time, "pthread_getcpuclockid"):
         return time.process_time
     return functools.partial(time.clock_gettime, time.pthread_getcpuclockid(own_id()))
+
+
+_SPARE_SIGNALS = signal.SIGURG, signal.SIGWINCH
+
+_spare_handler: object = None
+
+
+def spare_signal() -> int | None:
+    """The signal that runs our handler, unless the program has since taken it for itself."""
+    return next(
+        (n for n in _SPARE_SIGNALS if _spare_handler and signal.getsignal(n) is _spare_handler),
+        None,
+    )
+
+
+@contextlib.contextmanager
+def handling_spare_signal(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Takes only a signal that the program does not handle."""
+    global _spare_handler
+    _spare_handler = handler
+    before = {number: signal.getsignal(number) for number in _SPARE_SIGNALS}
+    free = [number for number, old in before.items() if isinstance(old, signal.Handlers)]
+    if spare_signal() or not free or not in_main_thread():
+        yield
+        return
+    signal.signal(free[0], handler)
+    try:
+        yield
+    finally:
+        if in_main_thread() and signal.getsignal(free[0]) is handler:
+            signal.signal(free[0], before[free[0]])

@@ -1,4 +1,4 @@
-"""Which files a process is in the middle of writing. Known on Linux alone."""
+"""Finds the files that a process is in the middle of writing, and the time it gets to finish."""
 
 import math
 import os
@@ -6,6 +6,7 @@ import re
 import stat
 from typing import NamedTuple
 
+from adjourn._model.timeouts import CLEAN_UP_SECONDS, LONGEST_SAVE_SECONDS
 from adjourn._os import clock
 from adjourn._os.errors import suppress_system_errors
 
@@ -64,3 +65,27 @@ class Writers:
             if key not in older or (not only_new and now < older[key][1] + _IDLE_SECONDS):
                 paths.append(file.path)
         return paths
+
+
+_BETWEEN_FILES_SECONDS = 10.0
+
+
+class CleanUpAllowance:
+    """Made at a failure."""
+
+    def __init__(self, pid: int | str = "self") -> None:
+        self.writers = Writers(pid)
+        self._limit = clock.now() + LONGEST_SAVE_SECONDS
+        self.due = -math.inf  # on `clock`
+
+    def begin(self) -> None:
+        """The rank's own clean-up has begun. The extra second is for an exception at its end."""
+        self.due = max(self.due, clock.now() + CLEAN_UP_SECONDS + 1)
+
+    def update(self) -> None:
+        """Also before `begin`, since a rank whose save holds the GIL cannot tell its launcher."""
+        if self.files():
+            self.due = max(self.due, min(clock.now() + _BETWEEN_FILES_SECONDS, self._limit))
+
+    def files(self) -> list[str]:
+        return self.writers.paths()

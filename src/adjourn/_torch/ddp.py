@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch.nn.parallel import DistributedDataParallel
 
-from adjourn._os import frames, statements, threads
+from adjourn._os import frames, source_code, threads
 from adjourn._torch import flight_recorder, missing, patch
 from adjourn._torch.flight_recorder import Entry
 
@@ -116,6 +116,10 @@ def is_forward_for_some_ranks(frame: FrameType | None) -> bool:
     """Whether the thread is in DDP's forward, for evaluation or under a condition on the rank."""
     for each in frames.outwards(frame):
         if each.f_code is DistributedDataParallel.forward.__code__:
-            heads = (h for f in frames.users(frames.of_frame(each)) for h in statements.heads(f))
+            heads = (
+                h
+                for f in frames.users(frames.of_frame(each))
+                for h in source_code.statement_heads(f)
+            )
             return not each.f_locals["self"].training or any(map(_NOT_FOR_ALL.search, heads))
     return False

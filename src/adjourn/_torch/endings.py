@@ -20,7 +20,7 @@ from adjourn._torch import devices, missing, patch, stores, world
 from adjourn._torch.world import ProcessGroup
 
 # For each group whose end has begun: an event that is set after its abort, or None for a destroy.
-_begun: weakref.WeakKeyDictionary[ProcessGroup, sync.Event | None]
+_begun: weakref.WeakKeyDictionary[ProcessGroup, sync.Flag | None]
 _begun = weakref.WeakKeyDictionary()
 
 
@@ -45,7 +45,7 @@ def abort(victims: Collection[ProcessGroup]) -> list[Task[None]]:
     """
     batches: dict[Any, list[ProcessGroup]] = defaultdict(list)
     for group in victims:
-        done = sync.Event()
+        done = sync.Flag()
         if _begun.setdefault(group, done) is not done:
             continue
         if natives := world.on_device([group]):

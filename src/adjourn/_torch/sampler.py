@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from adjourn._model.stragglers import IN_LOADER, ON_DEVICE, SAVING
 from adjourn._os import frames, internals, threads
-from adjourn._os.frames import Position
+from adjourn._os.frames import Instruction
 from adjourn._torch import flight_recorder, host_reads, waits
 from adjourn._torch.wait_detector import WaitDetector
 
@@ -46,7 +46,7 @@ class Sampler:
 
     def __init__(self, detector: WaitDetector) -> None:
         self._detector, self.native_id = detector, threads.id_in_proc()
-        self._reads: dict[Position, bool | None] = {}
+        self._reads: dict[Instruction, bool | None] = {}
 
     def take(self) -> Sample | None:
         status = [*self._detector.queue.recent_status().values()]
@@ -73,7 +73,7 @@ class Sampler:
         """Reading the bytecode takes milliseconds, so it is left until a place comes again."""
         if _kind_of(frame.f_code.co_filename) == ON_DEVICE:
             return True
-        position = Position(frame.f_code, frame.f_lasti)
+        position = Instruction(frame.f_code, frame.f_lasti)
         if position not in self._reads:
             if len(self._reads) >= _POSITIONS_KEPT:
                 self._reads.clear()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from adjourn._model.rank_status import RUNNING, WAITING, GroupInfo, Op, RankStatus
-from adjourn._os import clock, frames, internals, statements, sync, threads
+from adjourn._os import clock, frames, internals, source_code, sync, threads
 from adjourn._torch import (
     backends,
     device_queue,
@@ -215,7 +215,7 @@ class WaitDetector:
     def _with_handle_checked(self, snapshot: RankStatus) -> RankStatus:
         """So far we know only that a method named `wait` is being called."""
         frame = internals.frames_by_thread().get(self.owner)
-        things = list(statements.waited_on(frame)) if frame else []
+        things = list(source_code.waited_on(frame)) if frame else []
         if things and all(map(world.is_work, things)):
             return snapshot
         if things and all(map(inspect.ismodule, things)):  # such as `os`

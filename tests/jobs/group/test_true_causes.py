@@ -44,7 +44,7 @@ def test_sizes_over_which_gloo_aborts(launcher, ranks, call, blamed):
 def test_gloos_abort_waits_for_a_message_that_another_thread_is_printing(run):
     source = """
         import threading
-        from adjourn._control.store_log import StoreLog
+        from adjourn._control.store_client import StoreLog
         from adjourn._group.agreement import Agreement
         decide, report, is_reporting = StoreLog.decide, Agreement.report, threading.Event()
         def decide_after_the_reader(*arguments):

@@ -20,7 +20,7 @@ def test_messages_for_a_peer_that_reads_nothing_wait_and_keep_their_order():
         sender, receiver = BufferedChannel(ours, None), Channel(theirs, messages.ToRank)
         theirs.settimeout(60)
         for number in range(5000):
-            sender.send(messages.SnapshotRequest(number, False))
+            sender.send(messages.RankStatusRequest(number, False))
         assert not sender.has_room()
         numbers = (message.number for message in receiver)
         assert [next(numbers) for _ in range(5000)] == list(range(5000))

@@ -26,7 +26,7 @@ def test_a_report_to_stdout_joins_the_log(run, report, redirect):
     [
         "assignment.Assignment.say_restarting = fault",
         "channel.Channel.read = after_restart(channel.Channel.read)",
-        "store_log.StoreLog.decide = after_restart(store_log.StoreLog.decide)",
+        "store_client.StoreLog.decide = after_restart(store_client.StoreLog.decide)",
     ],
     ids=["main thread", "socket thread", "store thread"],
 )
@@ -34,7 +34,7 @@ def test_an_error_in_the_launcher_is_a_cause(run, fault):
     launcher = f"""
         import os, sys
         from adjourn._cli import main
-        from adjourn._control import channel, store_log
+        from adjourn._control import channel, store_client
         from adjourn._launch.nodes import assignment
         pid = os.getpid()
         def fault(*_):

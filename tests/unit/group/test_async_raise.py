@@ -8,7 +8,7 @@ from adjourn._os import sync
 
 def test_a_signal_that_arrives_in_the_handler_does_not_lose_a_forced_exception():
     """That exception keeps a GPU's spoiled data from the program, and the signal is repeated."""
-    over, looks = sync.Event(), []
+    over, looks = sync.Flag(), []
 
     def is_ready(frame):
         looks.append(frame)

@@ -9,7 +9,7 @@ import pytest
 from harness import until
 
 from adjourn._group.connect.rank_info import first_host, locate
-from adjourn._os import ancestors
+from adjourn._os import processes
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_command_typed_into_sruns_shell_is_alone(command, size):
 def test_an_mpich_job_is_known_by_its_proxy(monkeypatch):
     def port(proxy, **more):
         monkeypatch.setattr(
-            ancestors, "setter_of", lambda name: proxy and ancestors.Ancestor(*proxy)
+            processes, "setter_of", lambda name: proxy and processes.Ancestor(*proxy)
         )
         return locate({}, MPICH | more).port
 
@@ -84,7 +84,7 @@ def test_an_mpich_job_is_known_by_its_proxy(monkeypatch):
 
 
 def test_the_proxy_is_found_above_a_wrapper():
-    source = "from adjourn._os import ancestors; print(ancestors.setter_of('PMI_RANK').pid)"
+    source = "from adjourn._os import processes; print(processes.setter_of('PMI_RANK').pid)"
     command = ["sh", "-c", '"$0" -c "$1"; true', sys.executable, source]
     found = subprocess.check_output(command, env=os.environ | MPICH, timeout=60)
     assert int(found) == os.getpid()

@@ -10,7 +10,7 @@ import warnings
 import pytest
 
 from adjourn._launch.standby import pause_point
-from adjourn._os import sources
+from adjourn._os import source_code
 
 
 class Paused(BaseException):
@@ -23,8 +23,8 @@ def pause_of(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in "path", "argv":
         monkeypatch.setattr(sys, name, list(getattr(sys, name)))
-    monkeypatch.setattr(sources, "texts", {})
-    monkeypatch.setattr(sources, "stamps", {})
+    monkeypatch.setattr(source_code, "texts", {})
+    monkeypatch.setattr(source_code, "stamps", {})
     monkeypatch.setattr(logging.root, "handlers", [])
     environment = dict(os.environ)
 
@@ -33,7 +33,7 @@ def pause_of(tmp_path, monkeypatch):
         path.write_bytes(
             source if isinstance(source, bytes) else textwrap.dedent(source).lstrip("\n").encode()
         )
-        code = compile(sources.read(str(path)), path, "exec", dont_inherit=True)
+        code = compile(source_code.read_and_remember(str(path)), path, "exec", dont_inherit=True)
 
         def pause(frame, effect):
             point.stop()

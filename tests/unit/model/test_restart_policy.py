@@ -20,9 +20,7 @@ def error(message="OSError: away for 1.5 s", line=9, rank=0):
 def histories(failures, policy=None):
     history = FailureHistory()
     for used, (cause, seconds) in enumerate(failures):
-        history = restarts.record_failure(
-            policy or RestartPolicy(), history, cause, seconds, restarts
-        )
+        history = restarts.record_failure(policy or RestartPolicy(), history, cause, seconds, used)
         yield history
 
 

@@ -2,12 +2,12 @@
 
 import sys
 
-from adjourn._os import loops
+from adjourn._os import source_code
 
 
 def live():
     frame = sys._getframe(1)
-    return loops.live_names(frame.f_code, frame.f_lasti) & {
+    return source_code.live_names(frame.f_code, frame.f_lasti) & {
         "batch",
         "loss",
         "ahead",

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from adjourn._os import frames, loops
+from adjourn._os import frames, source_code
 
 CONTINUES, LEAVES, EITHER = (True, False), (False, True), (True, True)
 
@@ -29,7 +29,7 @@ class Block:
         pass
 
     def __exit__(self, *_):
-        self.paths = loops.paths(self.loop, inspect.currentframe().f_back)
+        self.paths = source_code.loop_paths(self.loop, inspect.currentframe().f_back)
         return True
 
 

@@ -1,6 +1,6 @@
 """The counters of cgroup v2, from files as the kernel lays them out."""
 
-from adjourn._os import shortages
+from adjourn._os import memory
 
 
 def test_the_counter_is_the_nearest_and_the_limit_is_the_lowest(tmp_path):
@@ -15,6 +15,6 @@ def test_the_counter_is_the_nearest_and_the_limit_is_the_lowest(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    cgroup = shortages.cgroup_of(7, tmp_path)
-    assert (cgroup.name, shortages.kills(cgroup)) == ("step", 2)
-    assert shortages.usage(cgroup) == (1048576, 1048000, False)
+    cgroup = memory.cgroup_of(7, tmp_path)
+    assert (cgroup.name, memory.oom_kills(cgroup)) == ("step", 2)
+    assert memory.usage(cgroup) == (1048576, 1048000, False)

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from adjourn._os import frames, statements
+from adjourn._os import frames, source_code
 
 
 def run(tmp_path, source, **names):
@@ -49,7 +49,7 @@ def test_who_may_catch_an_error(tmp_path, source, expected):
         return open(os.devnull)
 
     def call():
-        found.append(statements.may_catch(own_frames(), entered))
+        found.append(source_code.may_catch(own_frames(), entered))
 
     run(tmp_path, source, call=call, enter=enter, null=os.devnull)
     assert found == [expected]
@@ -73,7 +73,7 @@ def test_what_a_line_waits_on(tmp_path, line, expected):
 
     class Work:
         def wait(self):
-            found.extend(statements.waited_on(sys._getframe(1)))
+            found.extend(source_code.waited_on(sys._getframe(1)))
 
     class Holder:
         work = Work()

@@ -31,7 +31,7 @@ def slow_signal(rescue):
 
 
 def test_an_events_wait_ends_although_a_signal_handler_outlasts_it():
-    event = sync.Event()
+    event = sync.Flag()
     with slow_signal(event.set):
         assert not event.wait(0.2)
 

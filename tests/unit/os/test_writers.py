@@ -1,8 +1,7 @@
 import os
 
 from adjourn._os import clock
-from adjourn._os.allowance import Allowance
-from adjourn._os.writers import Writers
+from adjourn._os.writers import CleanUpAllowance, Writers
 
 
 def write(file):
@@ -28,7 +27,7 @@ def test_a_save_counts_and_a_log_does_not(tmp_path, monkeypatch):
 def test_a_save_extends_the_clean_up_to_ten_minutes_and_no_further(tmp_path, monkeypatch):
     now = 0
     monkeypatch.setattr(clock, "now", lambda: now)
-    allowance = Allowance()
+    allowance = CleanUpAllowance()
     with open(tmp_path / "last.pt", "w"):
         allowance.update()
         assert allowance.due == 10

@@ -18,7 +18,7 @@ from adjourn._group.connect import reach, script_store
 from adjourn._group.connect.rank_info import RankInfo, locate_if_valid
 from adjourn._group.launcher_client import LauncherClient
 from adjourn._model.rank_status import LAUNCHERS_STORE, Init
-from adjourn._os import frames, internals, network, sources, sync, threads
+from adjourn._os import frames, internals, network, source_code, sync, threads
 from adjourn._torch import waits, world
 from adjourn._torch.device_queue import DeviceQueue
 
@@ -107,7 +107,7 @@ def _has_other_threads() -> bool:
 
 def _reads_port(stack: frames.Stack) -> bool:
     """If it does, the program may have told another process where the launcher's store is."""
-    texts = [text.decode(errors="replace") for text in sources.texts.copy().values()]
+    texts = [text.decode(errors="replace") for text in source_code.texts.copy().values()]
     texts += ["".join(linecache.getlines(frame.file)) for frame in frames.users(stack)]
     return any("MASTER_PORT" in _SETS_PORT.sub("", text) for text in texts)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlparse
 
 from adjourn._model.cause import AdjournError
-from adjourn._os import ancestors
+from adjourn._os import processes
 from adjourn._os.network import LOOPBACK
 
 _PORTS = range(20000, 29000)  # below the kernel's ephemeral ports, and torch's defaults
@@ -77,7 +77,7 @@ def _mpi_job(given: Mapping[str, str], rank_variable: str, one_machine: bool) ->
     """The same on all ranks, and different in any other job. MPICH has no variable for it."""
     if name := next((given[name] for name in _MPI_JOB_NAMES if given.get(name)), None):
         return name
-    if proxy := ancestors.setter_of(rank_variable):
+    if proxy := processes.setter_of(rank_variable):
         if "--control-port" in proxy.command[:-1]:  # where each machine's proxy reaches mpiexec
             return proxy.command[proxy.command.index("--control-port") + 1]
         if one_machine:
@@ -103,7 +103,7 @@ def _mpi_task(given: Mapping[str, str]) -> _Task | None:
 def _slurm_task(given: Mapping[str, str]) -> _Task | None:
     if not _is_slurm_step(given):
         return None
-    if "SLURM_PTY_PORT" in given and ancestors.is_interactive_shell(given.get("SLURM_TASK_PID")):
+    if "SLURM_PTY_PORT" in given and processes.is_interactive_shell(given.get("SLURM_TASK_PID")):
         return None  # typed into `srun --pty bash`, so the step's other tasks do not run it
     size = given.get("SLURM_STEP_NUM_TASKS") or given["SLURM_NTASKS"]
     host = LOOPBACK if given.get("SLURM_STEP_NUM_NODES") == "1" else _slurm_host(given)

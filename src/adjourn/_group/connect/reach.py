@@ -13,7 +13,7 @@ from adjourn._control.store_client import StoreClient
 from adjourn._group.connect.rank_info import RankInfo
 from adjourn._group.launcher_client import LauncherClient
 from adjourn._model.cause import AdjournError
-from adjourn._os import descriptors, network
+from adjourn._os import files, network
 from adjourn._os.threads import poll
 from adjourn._torch import stores
 
@@ -26,7 +26,7 @@ _served: dict[int, dist.Store] = {}
 _for_torch: dict[Address, dist.Store] = {}
 _clients: dict[Address, StoreClient] = {}
 # Made with the first of those. If the script has closed this, it has closed them too.
-_sentinel: descriptors.Watched | None = None
+_sentinel: files.WatchedDescriptor | None = None
 
 
 def is_agents_store() -> bool:
@@ -80,7 +80,7 @@ def client_for(address: Address | None, store: dist.Store | None, seconds: float
     global _sentinel
     if address is None:
         return StoreClient.over(stores.another(store), seconds)
-    _sentinel = _sentinel or descriptors.Watched(socket.socket(socket.AF_UNIX).detach())
+    _sentinel = _sentinel or files.WatchedDescriptor(socket.socket(socket.AF_UNIX).detach())
     if address not in _clients:
         _clients[address] = StoreClient.over(stores.connect(*address), seconds)
     return _clients[address].with_timeout(seconds)

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from adjourn._control.store_client import StoreClient
-from adjourn._control.store_log import StoreLog
+from adjourn._control.store_client import StoreClient, StoreLog
 from adjourn._control.variables import RankConfig
 from adjourn._group.connect import reach
 from adjourn._group.connect.rank_info import RankInfo

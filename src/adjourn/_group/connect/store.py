@@ -9,10 +9,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from adjourn._control import store_log
+from adjourn._control import store_client
 from adjourn._control.connections import StoreError
-from adjourn._control.store_client import StoreClient
-from adjourn._control.store_log import StoreLog
+from adjourn._control.store_client import StoreClient, StoreLog
 from adjourn._group import launcher_client
 from adjourn._group.connect import naming, reach, script_store
 from adjourn._group.connect.rank_info import RankInfo, locate
@@ -94,7 +93,7 @@ def connect(
     if launcher:
         config = launcher.config
         root = reach.client_for((config.host, config.port), None, seconds)
-        generation = store_log.next_generation(root, config.rank)
+        generation = store_client.next_generation(root, config.rank)
         log = StoreLog.of_generation(root, generation, info.size)
         name, serves, scripts = f"{config.attempt}.{generation}", False, None
         store, has_own_keys = None, True

@@ -9,7 +9,7 @@ from adjourn._group.signals import async_raise
 from adjourn._model import rank_sets
 from adjourn._model.cause import Cause
 from adjourn._os import frames, internals, sync, threads
-from adjourn._os.frames import Position
+from adjourn._os.frames import Instruction
 from adjourn._os.threads import Task, poll
 from adjourn._os.writers import Writers
 from adjourn._torch import device_queue, devices, host_reads, waits, world
@@ -27,7 +27,7 @@ class BeforeAbort:
     def __init__(self, detector: WaitDetector, is_ending: Callable[[], bool]) -> None:
         self._detector, self._is_ending = detector, is_ending
         self._drain: Task[None] | None = None
-        self._over = sync.Event()
+        self._over = sync.Flag()
         self.fence: Fence | None = None  # set if the abort will spoil data
 
     @property
@@ -123,7 +123,7 @@ def _is_stuck_in_save() -> bool:
     We watch the call for as long as it writes, until the rank's deadline ends the process.
     """
 
-    def position() -> list[Position]:
+    def position() -> list[Instruction]:
         return frames.positions(internals.frames_by_thread().get(threads.main_id()))
 
     at = position()
@@ -143,13 +143,13 @@ def _is_pythons(thread: int) -> bool:
 def _blocked_threads() -> dict[int, Wait]:
     """The program's threads that stay at one instruction."""
 
-    def sample() -> dict[int, tuple[Position, Wait]]:
+    def sample() -> dict[int, tuple[Instruction, Wait]]:
         sync.sleep(_SAMPLE_SECONDS)
         found = internals.frames_by_thread()
         for ours in threads.own_id(), *threads.ours.copy():
             found.pop(ours, None)
         return {
-            thread: (Position(frame.f_code, frame.f_lasti), host_reads.wait_in(frame))
+            thread: (Instruction(frame.f_code, frame.f_lasti), host_reads.wait_in(frame))
             for thread, frame in found.items()
         }
 

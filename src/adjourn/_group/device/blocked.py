@@ -8,14 +8,14 @@ import time
 
 from adjourn._model.timeouts import UNWAKEABLE_SECONDS, Timeouts
 from adjourn._os import frames, internals
-from adjourn._os.frames import Position
+from adjourn._os.frames import Instruction
 from adjourn._torch import waits
 from adjourn._torch.flight_recorder import is_behind
 from adjourn._torch.host_reads import Wait, wait_in
 from adjourn._torch.wait_detector import WaitDetector
 
 
-def wait_for_collective(detector: WaitDetector) -> Position | None:
+def wait_for_collective(detector: WaitDetector) -> Instruction | None:
     """Where the owner seems to wait for a device that has unfinished collectives."""
     frame = internals.frames_by_thread().get(detector.owner)
     if frame is None or not any(map(is_behind, detector.queue.status().values())):
@@ -28,7 +28,7 @@ def wait_for_collective(detector: WaitDetector) -> Position | None:
 class BlockedOwner:
     def __init__(self, detector: WaitDetector, timeouts: Timeouts) -> None:
         self._detector, self._timeouts = detector, timeouts
-        self._position: list[Position] = []
+        self._position: list[Instruction] = []
         self._since = math.inf
 
     def is_hopeless(self, has_drained: bool, may_retry: bool) -> bool:

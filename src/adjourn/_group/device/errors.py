@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from adjourn._control.store_log import StoreLog
+from adjourn._control.store_client import StoreLog
 from adjourn._group.agreement import Agreement
 from adjourn._group.monitor import probe
 from adjourn._group.monitor.snapshots import Snapshots

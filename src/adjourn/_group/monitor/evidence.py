@@ -7,7 +7,7 @@ from types import FrameType
 from adjourn._control.variables import STACK_SIGNAL
 from adjourn._model import render
 from adjourn._model.rank_status import LOADER, Op, RankStatus, TimedOut
-from adjourn._os import frames, stack_file
+from adjourn._os import frames
 from adjourn._torch import ddp, errors, loader, transfers, waits
 
 _WORKER_SECONDS = 0.2
@@ -29,9 +29,9 @@ def of_loader(snapshot: RankStatus, frame: FrameType | None, path: str) -> RankS
     if worker.state() == "D":
         lines[0] += " is in uninterruptible sleep, as on a file system that does not answer"
     elif STACK_SIGNAL and worker.catches(STACK_SIGNAL):
-        if (start := stack_file.size(path)) is not None:
+        if (start := frames.dump_size(path)) is not None:
             worker.send_to_main_thread(STACK_SIGNAL)
-            stack = stack_file.wait_for(path, start, _WORKER_SECONDS)
+            stack = frames.wait_for_dump(path, start, _WORKER_SECONDS)
             lines = [f"{lines[0]}:", *render.indent(frames.shown(loader.own_frames(stack)))]
     return replace(snapshot, stack=(*snapshot.stack, *lines))
 

@@ -5,7 +5,7 @@ Gloo throws on its own thread when a message is larger than the buffer that awai
 
 from dataclasses import replace
 
-from adjourn._control.store_log import StoreLog
+from adjourn._control.store_client import StoreLog
 from adjourn._group.agreement import Agreement
 from adjourn._group.monitor import probe
 from adjourn._group.monitor.snapshots import Snapshots

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from adjourn._control.store_log import StoreLog
+from adjourn._control.store_client import StoreLog
 from adjourn._model import blame, codec, deadlock
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
@@ -52,7 +52,7 @@ def _issued(snapshot: RankStatus) -> list[Op | Transfer | None]:
     return [snapshot.transfer, *(replace(op, awaited=True) for op in snapshot.ops)]
 
 
-def find_deadlock(log: StoreLog, rank: int, start: int, over: sync.Event) -> Cause | None:
+def find_deadlock(log: StoreLog, rank: int, start: int, over: sync.Flag) -> Cause | None:
     """A deadlock counts only if two probes prove the same, with no waiting rank having moved."""
     snapshots = collect(log, rank, FIRST_PROBE, start, over.is_set) or {}
     proof = deadlock.diagnose(snapshots)
@@ -83,13 +83,13 @@ def suspected_deadlock(log: StoreLog, rank: int, location: str | None) -> Cause 
     return found.cause if found and found.locations.get(str(rank)) == location else None
 
 
-def explain_timeout(log: StoreLog, me: RankStatus, over: sync.Event) -> Cause | None:
+def explain_timeout(log: StoreLog, me: RankStatus, over: sync.Flag) -> Cause | None:
     """Who was absent when torch ended this rank's wait."""
     snapshots = collect(log, me.rank, FAILURE_PROBE, is_moot=over.is_set) or {}
     return blame.for_timeout({**snapshots, me.rank: me}, log.size)
 
 
-def explain_abort(log: StoreLog, me: RankStatus, over: sync.Event) -> Cause | None:
+def explain_abort(log: StoreLog, me: RankStatus, over: sync.Flag) -> Cause | None:
     """The mismatch over which gloo is about to abort this process."""
     give_up = time.monotonic() + _LATE_RANK_SECONDS
     while True:
@@ -101,7 +101,7 @@ def explain_abort(log: StoreLog, me: RankStatus, over: sync.Event) -> Cause | No
 
 
 def explain_broken_connection(
-    log: StoreLog, me: RankStatus, silence: float, over: sync.Event
+    log: StoreLog, me: RankStatus, silence: float, over: sync.Flag
 ) -> Cause | None:
     """Why our connection broke. A rank that gives no answer for `silence` seconds is lost."""
     began = time.monotonic()

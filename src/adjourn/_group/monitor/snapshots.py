@@ -10,7 +10,7 @@ from adjourn._group.monitor import evidence
 from adjourn._group.owned_groups import OwnedGroups
 from adjourn._model.cause import Cause
 from adjourn._model.rank_status import BROKEN, FINISHED, RUNNING, Op, RankStatus, Transfer
-from adjourn._os import clock, frames, internals, statements, threads
+from adjourn._os import clock, frames, internals, source_code, threads
 from adjourn._torch import ddp, errors, missing
 from adjourn._torch.wait_detector import WaitDetector
 
@@ -94,7 +94,7 @@ class Snapshots:
         is_wrapped = is_script and self._launcher and self._launcher.is_wrapped
         stack = frames.of_thread(self._detector.owner)
         # A wrapper may get over the error too, by running the program again.
-        if not (is_wrapped or statements.may_catch(stack, self.entered_at)):
+        if not (is_wrapped or source_code.may_catch(stack, self.entered_at)):
             return snapshot
         return replace(snapshot, survives_timeout=is_short, survives_departure=is_script)
 

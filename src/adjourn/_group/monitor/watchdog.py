@@ -22,7 +22,7 @@ from adjourn._model.log_entries import Outcome, RankFinished, StatusProbe
 from adjourn._model.rank_status import WAITING
 from adjourn._model.timeouts import STUCK_SECONDS
 from adjourn._os import clock, threads
-from adjourn._os.mailbox import Mailbox
+from adjourn._os.sync import Mailbox
 
 _TICK_SECONDS = 0.25
 # While samples wake us, every second one brings a tick, or every fourth if the rank is not waiting.

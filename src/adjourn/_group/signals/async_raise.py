@@ -20,8 +20,8 @@ from adjourn._group import exceptions
 from adjourn._group.signals.saves import SaveWatch
 from adjourn._model.cause import Cause
 from adjourn._model.timeouts import Timeouts
-from adjourn._os import frames, internals, spare_signal, sync, threads
-from adjourn._os.frames import Position
+from adjourn._os import frames, internals, sync, threads
+from adjourn._os.frames import Instruction
 from adjourn._os.writers import Writers
 from adjourn._torch import errors
 
@@ -65,7 +65,7 @@ class Hold:
     """The time for which `uninterrupted()` keeps signals and failures away from the process."""
 
     def __init__(self) -> None:
-        self._lock, self._changed = sync.RLock(), sync.Event()
+        self._lock, self._changed = sync.RLock(), sync.Flag()
         self._bounds: list[float] = []
         self._is_cut_short = False
 
@@ -78,7 +78,7 @@ class Hold:
             with self._lock:
                 self._bounds.remove(seconds)
                 self._is_cut_short &= bool(self._bounds)
-                changed, self._changed = self._changed, sync.Event()
+                changed, self._changed = self._changed, sync.Flag()
             changed.set()
 
     @property
@@ -108,7 +108,7 @@ def _anywhere(frame: FrameType | None) -> bool:
 @dataclass(eq=False)
 class Request:
     make_error: Callable[[], BaseException]
-    withdrawn: sync.Event
+    withdrawn: sync.Flag
     import_depth: int | None = None  # imports deeper than this are left to finish; None for none
     is_ready: Callable[[FrameType | None], bool] = _anywhere
     on_clean_up: Callable[[], object] = threads.never  # the program's `finally` blocks have begun
@@ -128,7 +128,7 @@ class Request:
         return self
 
 
-def has_taken_result(callers: Collection[Position]) -> Callable[[FrameType | None], bool]:
+def has_taken_result(callers: Collection[Instruction]) -> Callable[[FrameType | None], bool]:
     """For `is_ready`: whether the program has moved on from the call that opened a group.
 
     An exception between that call's return and the start of `with` would leave the group open.
@@ -136,7 +136,7 @@ def has_taken_result(callers: Collection[Position]) -> Callable[[FrameType | Non
 
     def is_ready(frame: FrameType | None) -> bool:
         return frame is None or not (
-            Position(frame.f_code, frame.f_lasti) in callers
+            Instruction(frame.f_code, frame.f_lasti) in callers
             or frame.f_code is contextlib.ExitStack.enter_context.__code__
         )
 
@@ -148,7 +148,7 @@ _forced: list[tuple[Callable[[], BaseException], Callable[[], bool]]] = []
 
 
 def installed() -> contextlib.AbstractContextManager[None]:
-    return spare_signal.handled_by(_handle)
+    return threads.handling_spare_signal(_handle)
 
 
 def submit(request: Request) -> None:
@@ -184,7 +184,7 @@ def waits_for_save() -> bool:
     return not internals.exception_in_flight(main) and any(w.is_saving(frame) for w in watches)
 
 
-def force(make_error: Callable[[], BaseException], withdrawn: sync.Event) -> None:
+def force(make_error: Callable[[], BaseException], withdrawn: sync.Flag) -> None:
     """Raise once, when the main thread's present call returns, even in a handler or a hook."""
     handled = id(internals.exception_in_flight(threads.main_id()))
 
@@ -203,12 +203,12 @@ def has_interrupted(function: Callable[..., object]) -> bool:
 
 
 def is_installed() -> bool:
-    return spare_signal.current() is not None
+    return threads.spare_signal() is not None
 
 
 def signal_main_thread() -> None:
     is_wanted = _forced or any(not request.withdrawn.is_set() for request in _requests.copy())
-    if is_wanted and (number := spare_signal.current()):
+    if is_wanted and (number := threads.spare_signal()):
         signal.pthread_kill(threads.main_id(), number)
 
 

@@ -18,7 +18,7 @@ def held_back(numbers: Iterable[int], seconds: float) -> Iterator[None]:
     handlers: dict[int, Any] = {n: h for n, h in found.items() if h not in (None, signal.SIG_IGN)}
     delayed: dict[int, bool] = {}  # whoever pops a number delivers it, so that happens once
     overdue: set[int] = set()
-    ended, main_thread = sync.Event(), threads.own_id()
+    ended, main_thread = sync.Flag(), threads.own_id()
 
     def deliver_late(number: int) -> None:
         if not ended.wait(seconds) and delayed.pop(number, False):

@@ -21,7 +21,7 @@ from adjourn._group.state_machine import StateMachine
 from adjourn._model import cause as causes
 from adjourn._model.guard_state import HoldEnded, Phase, SignalArrived, SignalHandled
 from adjourn._os import internals, threads
-from adjourn._os.mailbox import Mailbox
+from adjourn._os.sync import Mailbox
 
 _DEFAULTS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,

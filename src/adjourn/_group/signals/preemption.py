@@ -8,7 +8,7 @@ from adjourn._group.agreement import Agreement
 from adjourn._group.connect.store import Connection
 from adjourn._model.log_entries import StopAt, StopRequest
 from adjourn._os import sync
-from adjourn._os.mailbox import Mailbox
+from adjourn._os.sync import Mailbox
 
 # A signal that no `should_stop()` has answered yet. It is kept for the process's next group.
 _pending_signal: int | None = None
@@ -24,7 +24,7 @@ class Preemption:
         self._calls = 0
         self._has_posted = self._has_sent_count = False
         self._stop_at: int | None = None
-        self._agreed = sync.Event()
+        self._agreed = sync.Flag()
 
     @property
     def is_requested(self) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 
 from adjourn._model.timeouts import LONGEST_SAVE_SECONDS
-from adjourn._os import frames, internals, statements, threads, writers
+from adjourn._os import frames, internals, source_code, threads, writers
 from adjourn._torch import waits
 
 _SAVES = re.compile(
@@ -74,7 +74,9 @@ def _writes(frame: FrameType) -> bool:
     modes = (each for each in code.co_consts if isinstance(each, str))
     if not is_program or not (_any(_WRITES, code.co_names) or _any(_MODE_THAT_OVERWRITES, modes)):
         return False
-    around = statements.around(frames.Frame(code.co_filename, frame.f_lineno or 0, code.co_name))
+    around = source_code.statements_around(
+        frames.Frame(code.co_filename, frame.f_lineno or 0, code.co_name)
+    )
     if not around:
         return False
     if not hasattr(around[-1], "body") and _any(_WRITES, _called([around[-1]])):

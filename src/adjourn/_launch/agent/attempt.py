@@ -158,7 +158,7 @@ class Attempt:
                     self._peers.post(LauncherSignal(signal.SIGTERM, "another node has joined"))
             case messages.StatusRequest() if channel:
                 self._in_background(functools.partial(self._answer_status, channel))
-            case messages.Started(key, pid, start_time) if key in self._ranks.by_key:
+            case messages.ProcessStarted(key, pid, start_time) if key in self._ranks.by_key:
                 self._on_started(self._ranks.by_key[key], Process(pid, start_time))
             case messages.StartFailed(key, reason) if key in self._ranks.by_key:
                 failed = self._ranks.by_key[key]
@@ -297,7 +297,7 @@ class Attempt:
                 self._carried.kept.on_trainer(message)
             case messages.WriteFolder(training):
                 self._carried.kept.write_held(training)
-            case messages.SecondCopy(text, is_missing) if not self._outcome:
+            case messages.SecondCopyChanged(text, is_missing) if not self._outcome:
                 missing = self._carried.kept.without_second_copy
                 had_all = not missing
                 (missing.add if is_missing else missing.discard)(rank.number)

@@ -14,7 +14,7 @@ from adjourn._os.threads import Task, poll
 _IN_ORDER_SECONDS = 0.5
 _STALL_SECONDS = 30.0
 
-_unfinished: list[Task[None] | sync.Event] = []
+_unfinished: list[Task[None] | sync.Flag] = []
 _lock = sync.RLock()
 _worker: threads.Worker | None = None
 _is_behind = False
@@ -28,14 +28,14 @@ def take_over_console() -> None:
     console.hand_over = write
 
 
-def write(function: Callable[[], object]) -> sync.Event:
+def write(function: Callable[[], object]) -> sync.Flag:
     """Have `function` write to the console, after the earlier ones. The event says when it has.
 
     While the console keeps up, this waits for the write, so that the output of a rank that is
     started next comes after it.
     """
     global _is_behind
-    done = sync.Event()
+    done = sync.Flag()
 
     def run() -> None:
         global _is_behind
@@ -56,7 +56,7 @@ def write(function: Callable[[], object]) -> sync.Event:
     return done
 
 
-def add(writer: Task[None] | sync.Event) -> None:
+def add(writer: Task[None] | sync.Flag) -> None:
     """The launcher does not exit before this writer is done."""
     with _lock:
         _unfinished[:] = [*(each for each in _unfinished if not each.wait(0)), writer]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from adjourn._launch.agent.rank import Rank
 from adjourn._model.cause import Cause, died
-from adjourn._os import clock, frames, shortages, stack_file
+from adjourn._os import clock, frames, memory
 
 _CRASHES = signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT
 _INTERVAL_SECONDS = 0.5
@@ -42,7 +42,7 @@ class Deaths:
         self._killed_at: dict[Path | None, float] = {}
         self._looked_at = self._full_at = -math.inf
         # All that each rank was seen in, since an exiting process seems to be in the top one.
-        own = shortages.cgroup_of(os.getpid())
+        own = memory.cgroup_of(os.getpid())
         self._cgroups = {rank.number: {own} for rank in ranks}
         self._read_counters()
 
@@ -52,17 +52,17 @@ class Deaths:
             return
         for rank in self._ranks:
             if (process := rank.connected or rank.process) and not rank.gone:
-                self._cgroups[rank.number].update(filter(None, [shortages.cgroup_of(process.pid)]))
+                self._cgroups[rank.number].update(filter(None, [memory.cgroup_of(process.pid)]))
         self._read_counters()
 
     def _read_counters(self) -> None:
         now = self._looked_at = clock.now()
         for cgroup in set().union(*self._cgroups.values()):
-            if (kills := shortages.kills(cgroup)) is not None:
+            if (kills := memory.oom_kills(cgroup)) is not None:
                 if kills > self._kills.get(cgroup, kills):
                     self._killed_at[cgroup] = now
                 self._kills[cgroup] = kills
-        if (space := shortages.shared_space()) and space[0] <= space[1] / 50:
+        if (space := memory.shared_space()) and space[0] <= space[1] / 50:
             self._full_at = now
 
     def of_rank(self, rank: Rank, code: int) -> Cause:
@@ -72,7 +72,7 @@ class Deaths:
             if code - 128 in (*_CRASHES, signal.SIGKILL):
                 code, process = 128 - code, rank.connected
         cause = died(rank.number, code, socket.gethostname(), process.pid if process else 0)
-        stack = stack_file.read(rank.stack_file, rank.main_thread) if -code in _CRASHES else []
+        stack = frames.read_dump(rank.stack_file, rank.main_thread) if -code in _CRASHES else []
         lines = list(frames.shown(stack))
         self._read_counters()
         if code == -signal.SIGKILL and not rank.killed:
@@ -100,7 +100,7 @@ class Deaths:
         if not hit:
             return []
         cgroup = max(hit, key=lambda each: len(str(each)))  # the innermost
-        used, place = shortages.usage(cgroup), "its cgroup" if cgroup else "this machine"
+        used, place = memory.usage(cgroup), "its cgroup" if cgroup else "this machine"
         figures = [f"oom_kill of {place} has risen to {self._kills[cgroup]}"]
         figures += [f"the {'machine has' if used.is_machines else 'limit is'} {_mib(used.limit)}"]
         figures += [f"the peak was {_mib(used.peak)}"] if used.peak else []
@@ -110,13 +110,13 @@ class Deaths:
         ]
 
     def _out_of_shared_memory(self, may_be_in_use: bool) -> list[str]:
-        if not (space := shortages.shared_space()):
+        if not (space := memory.shared_space()):
             return []
         free, total = space
         if clock.now() < self._full_at + _FULL_SECONDS:
-            finding = f"{shortages.SHARED} is full ({_mib(total)})"
+            finding = f"{memory.SHARED_MEMORY} is full ({_mib(total)})"
         elif may_be_in_use and free < _SMALL_BYTES:
-            finding = f"{shortages.SHARED} ran full (it has {_mib(free)} free of {_mib(total)})"
+            finding = f"{memory.SHARED_MEMORY} ran full (it has {_mib(free)} free of {_mib(total)})"
         else:
             return []
         return [f"Likely cause: {finding}. Enlarge it, as with docker run --shm-size."]

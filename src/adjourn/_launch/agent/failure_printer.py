@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 
 from adjourn._control.connections import StoreError
-from adjourn._control.store_log import StoreLog
+from adjourn._control.store_client import StoreLog
 from adjourn._launch.agent import backlog
 from adjourn._launch.agent.attempt_log import AttemptLog
 from adjourn._launch.agent.deaths import Deaths

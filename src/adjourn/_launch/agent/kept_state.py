@@ -31,11 +31,11 @@ def _hold_if_there(folder: str) -> None:
 
 class KeptState:
     def __init__(self) -> None:
-        self._memories: dict[messages.Training, Memory] = collections.defaultdict(Memory)
+        self._memories: dict[messages.TrainingName, Memory] = collections.defaultdict(Memory)
         self._keeping: messages.Keeping | None = None
         self._has_trainer = self._has_advised = False
         self._directories: dict[str, str] = {}  # with this launcher's name in the record there
-        self._saves: dict[messages.Training, FolderSaves] = {}
+        self._saves: dict[messages.TrainingName, FolderSaves] = {}
         self.without_second_copy: set[int] = set()  # ranks of this attempt
         self._locking: dict[str, threads.Task[None]] = {}
         self._members: weakref.WeakSet[Channel] = weakref.WeakSet()
@@ -103,7 +103,7 @@ class KeptState:
             self._has_advised = True
             console.say(text)
 
-    def write_held(self, training: messages.Training) -> None:
+    def write_held(self, training: messages.TrainingName) -> None:
         if saves := self._saves.get(training):
             with contextlib.suppress(threads.ThreadStartError):  # the next request tries again
                 saves.write_held()

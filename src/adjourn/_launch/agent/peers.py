@@ -8,10 +8,9 @@ import functools
 import time
 from collections.abc import Callable
 
-from adjourn._control import store_log
+from adjourn._control import store_client
 from adjourn._control.connections import StoreError
-from adjourn._control.store_client import StoreClient
-from adjourn._control.store_log import StoreLog
+from adjourn._control.store_client import StoreClient, StoreLog
 from adjourn._launch.agent.rank import Rank
 from adjourn._launch.agent.ranks import Ranks
 from adjourn._launch.event_queue import EventQueue, NodeLost
@@ -122,7 +121,7 @@ class Peers:
     def announce_exit(self, rank: Rank, pid: int) -> None:
         exited = RankStatus(rank.number, host=self._assignment.own_host, pid=pid)
         arguments = self._store, self._log.size, exited, rank.closed_cleanly
-        self._writer.add(functools.partial(store_log.announce_exit, *arguments))
+        self._writer.add(functools.partial(store_client.announce_exit, *arguments))
 
     def announce_debugger(self) -> None:
         generation = max(rank.generation for rank in self._ranks)

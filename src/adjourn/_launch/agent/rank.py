@@ -16,9 +16,9 @@ from adjourn._model.log_entries import NO_GENERATION
 from adjourn._model.rank_status import Init, RankStatus
 from adjourn._model.stragglers import Activity, StepsReply
 from adjourn._model.timeouts import CLEAN_UP_SECONDS, Timeouts
-from adjourn._os import clock, processes, stack_file
-from adjourn._os.allowance import Allowance
+from adjourn._os import clock, frames, processes
 from adjourn._os.processes import Process
+from adjourn._os.writers import CleanUpAllowance
 from adjourn._torch import waits
 
 _CORE_DUMP_SECONDS = 30.0  # as long as torchrun waits before it kills
@@ -57,7 +57,7 @@ class Rank:
     stopped_at: float = math.inf
     allowed: float = 0.0  # seconds from `stopped_at` until it is killed
     is_cleaning_up: bool = False
-    allowance: Allowance | None = None  # from `stopped_at` on
+    allowance: CleanUpAllowance | None = None  # from `stopped_at` on
     flag: str = "--close-timeout"  # that sets `allowed`
     may_extend: bool = False
     answers: dict[int, RankStatus] = field(default_factory=dict)
@@ -92,7 +92,7 @@ class Rank:
                 self.activity.steps = message
             case messages.Holding(seconds):
                 self._set_hold(seconds)
-            case messages.SnapshotReply(request, snapshot):
+            case messages.RankStatusReply(request, snapshot):
                 recent = list(self.answers.items())[-_ANSWERS_KEPT:]
                 self.answers = {**dict(recent), request: snapshot}
 
@@ -134,7 +134,7 @@ class Rank:
         self.stopped_at, self.allowed = clock.now(), seconds
         self.flag, self.may_extend = flag, may_extend
         if process := self.connected or self.process:
-            self.allowance = Allowance(process.pid)
+            self.allowance = CleanUpAllowance(process.pid)
         if self.is_cleaning_up:
             self._begin_clean_up()
 
@@ -205,7 +205,7 @@ class Rank:
         """Have the stack written by a handler that needs no GIL. Gives where it will start."""
         if not (self.connected and self.stack_file and STACK_SIGNAL):
             return None
-        if (start := stack_file.size(self.stack_file)) is None:
+        if (start := frames.dump_size(self.stack_file)) is None:
             return None
         # The handler is gone once the interpreter shuts down, and after an exec.
         catches = self.connected.catches(STACK_SIGNAL)
@@ -220,5 +220,5 @@ class Rank:
         blank = RankStatus(self.number, blame.SILENT, socket.gethostname(), pid)
         if start is None:
             return blank
-        stack = stack_file.wait_for(self.stack_file, start, seconds)
+        stack = frames.wait_for_dump(self.stack_file, start, seconds)
         return waits.placed(blank, stack)

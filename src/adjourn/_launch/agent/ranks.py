@@ -80,7 +80,7 @@ class Ranks:
         for rank in self:
             if (channel := rank.channel) and not rank.gone:
                 if channel.has_room():  # or questions would pile up for a rank that reads none
-                    channel.send(messages.SnapshotRequest(number, with_stacks))
+                    channel.send(messages.RankStatusRequest(number, with_stacks))
                 asked.append(rank)
         poll(lambda: all(number in rank.answers for rank in asked), _ANSWER_SECONDS, 0.005)
         answers = {rank.number: rank.answers.pop(number, None) for rank in self}

@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Collection
 
-from adjourn._os import debug, files, sources
+from adjourn._os import debug, files, source_code
 
 
 def close_files(error: BaseException | None, ours: Collection[int]) -> None:
@@ -21,7 +21,7 @@ def close_files(error: BaseException | None, ours: Collection[int]) -> None:
 
 def run_destructors() -> None:
     """Those of the user's own classes, which often remove temporary files."""
-    if not any(b"__del__" in text for text in sources.texts.values()):
+    if not any(b"__del__" in text for text in source_code.texts.values()):
         return
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if _has_users_destructor(kind)}
@@ -34,4 +34,4 @@ def run_destructors() -> None:
 
 def _has_users_destructor(kind: type) -> bool:
     code = getattr(inspect.getattr_static(kind, "__del__", None), "__code__", None)
-    return code is not None and code.co_filename in sources.texts
+    return code is not None and code.co_filename in source_code.texts

@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from adjourn._control.channel import Channel
-from adjourn._control.messages import Call, CallEnded
+from adjourn._control.messages import SpawnCall, SpawnCallEnded
 from adjourn._launch.script import command as commands
 from adjourn._model import render
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
@@ -70,7 +70,7 @@ class _Launcher:
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        self.channel = Channel(ours, CallEnded)
+        self.channel = Channel(ours, SpawnCallEnded)
 
     def wait(self, output: _Output, seconds: float = math.inf) -> Cause | None:
         """Until the call has ended, or for about `seconds`."""
@@ -82,7 +82,7 @@ class _Launcher:
             output.copy()
             if ready and (messages := self.channel.read()) is None:
                 break
-            if ready and messages and isinstance(messages[0], CallEnded):
+            if ready and messages and isinstance(messages[0], SpawnCallEnded):
                 return messages[0].cause
         return Cause("lost", (), "the launcher behind spawn() has ended")
 
@@ -175,7 +175,7 @@ def call(work: bytes, nprocs: int, modules: Iterable[str]) -> list[Any]:
             pickle.dump((os.getcwd(), sys.path, changes, cells, work), file)
         output = _Output(folder, stack)
         try:
-            launcher.channel.send(Call(folder, nprocs, tuple(modules)))
+            launcher.channel.send(SpawnCall(folder, nprocs, tuple(modules)))
             cause = launcher.wait(output)
         except BaseException:
             try:

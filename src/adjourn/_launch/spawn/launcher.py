@@ -8,7 +8,7 @@ import socket
 from typing import NoReturn
 
 from adjourn._control.channel import Channel
-from adjourn._control.messages import Call, CallEnded
+from adjourn._control.messages import SpawnCall, SpawnCallEnded
 from adjourn._control.variables import CALL_VARIABLE
 from adjourn._launch import registry
 from adjourn._launch.agent import environment
@@ -73,7 +73,7 @@ def main(connection: socket.socket) -> NoReturn:
     keeper.start_keeper([connection, events.bind(folder)])
     try:
         events.serve()
-        _serve(job, Channel(connection, Call), folder, events, keeper)
+        _serve(job, Channel(connection, SpawnCall), folder, events, keeper)
     finally:
         keeper.close()
     os._exit(0)
@@ -101,7 +101,7 @@ def _serve(
             call = calls.get(timeout=0.5)
         except queue.Empty:
             continue
-        if not isinstance(call, Call):
+        if not isinstance(call, SpawnCall):
             return
         keeper.preload(["cloudpickle", *call.modules])
         assignment = membership.first(call.ranks)
@@ -116,4 +116,4 @@ def _serve(
                     console.say(problem)
             else:
                 kept.finish()
-        caller.send(CallEnded(results[-1].cause))
+        caller.send(SpawnCallEnded(results[-1].cause))

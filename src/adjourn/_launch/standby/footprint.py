@@ -14,7 +14,7 @@ import time
 import zlib
 from typing import NamedTuple
 
-from adjourn._os import frames, sources, sync
+from adjourn._os import frames, source_code, sync
 
 # What the script has learnt of a path
 STATUS = "status"  # what is there; for a file, also which version of it
@@ -52,7 +52,7 @@ def _can_change(path: str) -> bool:
     if f"{path}/".startswith(("/proc/", "/sys/", "/dev/")):
         return path.startswith("/dev/shm")
     is_installed_code = _CODE.search(frames.installed_name(path) or "")
-    return bool(path) and not is_installed_code and path not in sources.stamps
+    return bool(path) and not is_installed_code and path not in source_code.stamps
 
 
 def _state(kind: str, path: str) -> tuple[object, os.stat_result | None]:

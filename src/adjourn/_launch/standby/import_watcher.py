@@ -13,9 +13,9 @@ from typing import Any
 
 from adjourn._control import messages, variables
 from adjourn._group.launcher_client import LauncherClient
-from adjourn._os import frames, internals, sources, sync, threads
+from adjourn._os import frames, internals, source_code, sync, threads
 from adjourn._os.errors import suppress_system_errors
-from adjourn._os.sources import Stamp
+from adjourn._os.source_code import Stamp
 from adjourn._torch import compiler
 
 _SAMPLE_SECONDS = 0.05
@@ -53,15 +53,15 @@ class Imports:
     def report_to(self, launcher: LauncherClient) -> None:
         if launcher.config.may_restart:
             self._launcher, self.libraries = launcher, None
-            for stamp in list(sources.stamps.values()):
+            for stamp in list(source_code.stamps.values()):
                 launcher.send(messages.SourceRead(stamp))
             if variables.TRAINERS.keys() & sys.modules.keys():
                 launcher.send(messages.TrainerFound())
 
     def read(self, path: str) -> bytes:
-        text = sources.read(path)
+        text = source_code.read_and_remember(path)
         if self._launcher:
-            self._launcher.send(messages.SourceRead(sources.stamps[path]))
+            self._launcher.send(messages.SourceRead(source_code.stamps[path]))
         return text
 
     def _on_load(self, name: str, path: str) -> None:

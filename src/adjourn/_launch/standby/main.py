@@ -32,7 +32,7 @@ from adjourn._launch.standby.late_variables import LateVariables
 from adjourn._launch.standby.pause_point import PausePoint
 from adjourn._model import codec
 from adjourn._model.codec import Message
-from adjourn._os import frames, internals, sources, sync, threads
+from adjourn._os import frames, internals, source_code, sync, threads
 from adjourn._torch import compiler, gpu_context, preload
 
 _IMPORTABLE = (".py", ".so", ".dist-info")
@@ -184,7 +184,7 @@ class Standby:
                         self._give_up(GaveUp.STALE, "")
                     self._channel.send(messages.Checked())
                 case messages.ImportCompiler(setting):
-                    source = b"".join(sources.texts.values())
+                    source = b"".join(source_code.texts.values())
                     # A `.env` file that the script has yet to read may set anything by then.
                     may_load = self._config.route or b"dotenv" not in source
                     if may_load and not compiler.load_early(setting, source, unfinished):
@@ -212,7 +212,7 @@ class Standby:
         self._footprint.note_pause()
         self._require_none(unfinished)
         self._check(frame)
-        mentions_call = any(b"standby(" in text for text in sources.texts.values())
+        mentions_call = any(b"standby(" in text for text in source_code.texts.values())
         modules = tuple(sys.modules.copy().keys() - _unfinished_modules())
         self._channel.send(replace(paused, modules=modules, mentions_call=mentions_call))
 
@@ -232,7 +232,7 @@ class Standby:
         if gpu_context.is_open():
             self._opened_gpu(frame)
         self._require_none(self._footprint.changed(installed_too=True))
-        stamps = [*sources.stamps.values(), *(self._imports.libraries or ())]
+        stamps = [*source_code.stamps.values(), *(self._imports.libraries or ())]
         if any(stamp.has_changed() for stamp in stamps) or any(
             _importable(folder) != names for folder, names in self._listings.items()
         ):
@@ -252,7 +252,7 @@ class Standby:
     def _opened_gpu(self, frame: FrameType | None) -> NoReturn:
         who = pause_point.place(frame)[0] or "the script"
         for each in frames.outwards(frame):
-            if each.f_code.co_filename in sources.texts:
+            if each.f_code.co_filename in source_code.texts:
                 break
             if each.f_code.co_name == "<module>":
                 who = f"the import of {each.f_globals.get('__name__')} at {who}"

@@ -16,7 +16,7 @@ from adjourn._control.variables import Caller
 from adjourn._group import exceptions
 from adjourn._launch.standby import audit, safe_statements
 from adjourn._launch.standby.audit import Tracer
-from adjourn._os import debug, frames, internals, sources
+from adjourn._os import debug, frames, internals, source_code
 from adjourn._torch import gpu_context
 
 # These are judged as part of the statement that holds them.
@@ -28,7 +28,7 @@ def callers(frame: FrameType | None) -> tuple[Caller, ...]:
     return tuple(
         Caller(stamp.path, stamp.checksum, each.f_code.co_firstlineno, each.f_lineno)
         for each in reversed(list(frames.outwards(frame)))
-        if (stamp := sources.stamps.get(each.f_code.co_filename))
+        if (stamp := source_code.stamps.get(each.f_code.co_filename))
     )
 
 
@@ -40,7 +40,7 @@ def place(frame: FrameType | None) -> tuple[str, str]:
     """The user's own innermost line, and the package that this line has gone into, if any.
 
     The user's own code is the program's package, and the modules beside its main file or in the
-    working directory. An installed file is in `sources.stamps` only if it belongs to the program.
+    working directory. An installed file is in `source_code.stamps` only if it is the program's.
     """
     main = vars(sys.modules["__main__"])
     home = os.path.dirname(os.path.realpath(str(main.get("__file__"))))
@@ -50,7 +50,7 @@ def place(frame: FrameType | None) -> tuple[str, str]:
         beside = tuple(os.path.join(folder, package) for folder in (home, os.getcwd()))
         is_program = package in ("__main__", str(main.get("__package__")).partition(".")[0])
         is_own = is_program or file.startswith(beside) or frames.installed_name(file)
-        if file in sources.stamps and is_own:
+        if file in source_code.stamps and is_own:
             line = frames.Frame(file, each.f_lineno, "").location
             if packages and packages[0] != packages[-1]:
                 return line, f"{packages[-1]} (through {packages[0]})"
@@ -67,14 +67,14 @@ def describe(error: BaseException) -> str:
 
 def _is_users(file: str) -> bool:
     generated = file.startswith("<")
-    return file in sources.texts or (not generated and frames.owner_of(file) == frames.USER)
+    return file in source_code.texts or (not generated and frames.owner_of(file) == frames.USER)
 
 
 def _is_in_library_import(frame: FrameType) -> bool:
     """What a library imports is a library too, even from a folder that is only on PYTHONPATH."""
     return any(
         each.f_code.co_name == "<module>"
-        and each.f_code.co_filename not in sources.texts
+        and each.f_code.co_filename not in source_code.texts
         and frames.owner_of(each.f_code.co_filename) in (frames.FRAMEWORK, frames.TORCH)
         and frames.import_depth(each)
         for each in frames.outwards(frame)
@@ -83,7 +83,7 @@ def _is_in_library_import(frame: FrameType) -> bool:
 
 @functools.cache
 def _statements(file: str) -> dict[int, list[safe_statements.Statement]]:
-    return safe_statements.by_line(sources.texts[file])
+    return safe_statements.by_line(source_code.texts[file])
 
 
 class PausePoint:
@@ -172,7 +172,7 @@ class PausePoint:
 
     def _judge_lines(self, frame: FrameType) -> Tracer | None:
         file = frame.f_code.co_filename
-        if file not in sources.texts or frame.f_code.co_name == "<lambda>":
+        if file not in source_code.texts or frame.f_code.co_name == "<lambda>":
             self._pause(frame, "")
             return None
         judged: list[safe_statements.Statement] = []
@@ -200,7 +200,7 @@ class PausePoint:
         if depth == len(self._route) or code.co_filename != self._route[depth].file:
             return None
         caller = self._route[depth]
-        if sources.stamps[caller.file].checksum != caller.checksum:
+        if source_code.stamps[caller.file].checksum != caller.checksum:
             self._give_up(f"{caller.file} has been edited")
         if code.co_firstlineno != caller.first_line or callers(frame)[:-1] != self._route[:depth]:
             return None

@@ -54,7 +54,7 @@ def fork(channel: Channel, key: str) -> bool:
         os.setsid()
         return True
     child = processes.Process.find(pid)  # it stays a zombie until we reap it
-    channel.send(messages.Started(key, pid, child.start if child else 0))
+    channel.send(messages.ProcessStarted(key, pid, child.start if child else 0))
     return False
 
 

@@ -134,7 +134,7 @@ class KeeperClient:
         """Keep track of our own processes. Gives the reason if the ranks cannot be relied on."""
         message, channel = event
         match message:
-            case messages.Started(key, pid, start_time) if key == _FORK_SERVER:
+            case messages.ProcessStarted(key, pid, start_time) if key == _FORK_SERVER:
                 self._server = Process(pid, start_time)
                 self._connect_server()
             case messages.ForkServerReady() if channel:
@@ -142,7 +142,7 @@ class KeeperClient:
                 self._connect_server()
             case messages.StartFailed(key, reason) if key == _FORK_SERVER:
                 self._do_without_server(f"could not be started: {reason}")
-            case messages.Started(key) | messages.StartFailed(key):
+            case messages.ProcessStarted(key) | messages.StartFailed(key):
                 self._unconfirmed.discard(key)
             case Disconnected() if channel is self._to_keeper:
                 if self._keeper:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from adjourn._os import network, spare_signal, sync
+from adjourn._os import network, sync, threads
 from adjourn._os.threads import Task, is_runnable, poll, signal_thread
 from adjourn._torch import flight_recorder, stores
 from adjourn._torch.backends.base import Backend
@@ -73,7 +73,7 @@ class Gloo(Backend):
         loops, pause = _threads_named(b"gloo_tcp_loop"), 0.0005
         while not closing.wait(pause):
             pause = min(pause * 1.02, 0.1)
-            if number := spare_signal.current():
+            if number := threads.spare_signal():
                 for loop in loops:
                     signal_thread(loop, number)
         closing.result(0)

@@ -45,7 +45,7 @@ class StandbyHandle:
 
     def is_subject_of(self, event: Event) -> bool:
         match event.message:
-            case messages.Started(key) | messages.StartFailed(key):
+            case messages.ProcessStarted(key) | messages.StartFailed(key):
                 return key == self.key
             case messages.StandbyHello(key):
                 return key == self.key and self.channel is None

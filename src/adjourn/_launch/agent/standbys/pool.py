@@ -74,7 +74,7 @@ class Standbys:
                 channel.hang_up()  # it was dismissed while it started
             return
         match message:
-            case messages.Started(_, pid, start_time):
+            case messages.ProcessStarted(_, pid, start_time):
                 each.process = Process(pid, start_time)
                 memory.kill_first(each.process)
             case messages.StartFailed(_, reason):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from adjourn._control import messages
 from adjourn._control.variables import Caller
-from adjourn._os.sources import Stamp
+from adjourn._os.source_code import Stamp
 from adjourn._torch.compiler import Setting
 
 _AFTER_INIT_SECONDS = 0.5  # for the first step
