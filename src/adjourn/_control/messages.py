@@ -11,7 +11,7 @@ from adjourn._model.program import Program
 from adjourn._model.rank_status import Init, RankStatus
 from adjourn._model.stragglers import Activity, StepsReply, StepsRequest
 from adjourn._os.source_code import Stamp
-from adjourn._torch.compiler import Setting
+from adjourn._torch.preload import CompilerSetting
 
 # From a rank to its launcher
 
@@ -77,7 +77,7 @@ class SourceRead(Message):
 
 @dataclass(frozen=True)
 class CompilerImported(Message):
-    setting: Setting
+    setting: CompilerSetting
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,7 @@ class Paused(Message):
 
 @dataclass(frozen=True)
 class ImportCompiler(Message):
-    setting: Setting  # what the running rank had at that import
+    setting: CompilerSetting  # what the running rank had at that import
 
 
 @dataclass(frozen=True)

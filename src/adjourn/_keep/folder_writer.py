@@ -111,7 +111,9 @@ def publish(directory: str, state: Candidate, progress: Progress) -> None:
             if name := _name(leaf):
                 piece, place = table.pieces[name], file.items[name][:2]
                 form = serialize.dtype_named(piece.dtype), piece.shape, (piece.offsets, piece.sizes)
-                metadata.add_chunk(prefix + path, *form, checkpoint.Place(file.path.name, *place))
+                metadata.add_chunk(
+                    prefix + path, *form, checkpoint.StoredRange(file.path.name, *place)
+                )
             else:
                 values.setdefault(prefix + path, leaf)
     first_committed = next(filter(state.committed, range(state.size)))
@@ -135,7 +137,7 @@ def _add_values(
     path = folder.path_for(directory, entry)
     items = folder.write_file(path, entry, ((str(k), v) for k, v in values.items()), progress)
     for key, value in values.items():
-        place = checkpoint.Place(path.name, *items[str(key)][:2])
+        place = checkpoint.StoredRange(path.name, *items[str(key)][:2])
         if isinstance(value, torch.Tensor):
             shape = tuple(value.shape)
             metadata.add_chunk(key, value.dtype, shape, ((0,) * len(shape), shape), place)

@@ -63,7 +63,7 @@ from adjourn._keep.way_back import WayBack
 from adjourn._keep.writer import Writer
 from adjourn._model.cause import Cause
 from adjourn._os import console
-from adjourn._torch import reducer
+from adjourn._torch import ddp
 
 REPEAT_STATUS = 65  # EX_DATAERR
 _SETTLING_STEPS = 4  # by which an average that was copied above DDP's broadcast is often even
@@ -185,7 +185,7 @@ def start(
     model = ModelTensors(contents.modules, contents.optimizers, contents.found_names)
     needs_ddp = job.size > 1 and not model.has_shards
     modules = [each for each in contents.found.known if isinstance(each, torch.nn.Module)]
-    wrappers = reducer.models_of(modules, model.trained if needs_ddp else [])
+    wrappers = ddp.models_of(modules, model.trained if needs_ddp else [])
     small, follower = _small_state(options, contents, caller, model, wrappers, job)
     peers = KeepGroup(memory, model.devices, _facts(options, contents, model, wrappers, job))
     if any(each["arguments"] != peers.facts[0]["arguments"] for each in peers.facts):
@@ -230,7 +230,7 @@ def start(
         steps = Steps(model, small, follower, backward, writer, job, first, run)
         on_error.callback(steps.close)
         if job.size > 1 and not is_sharded:
-            steps.unreduced = [p for each in wrappers for p in reducer.left_out(each)]
+            steps.unreduced = [p for each in wrappers for p in ddp.left_out_of_reduction(each)]
         undoing = undo.Undo(memory, first._replace(run=run))
         if follower:
             follower.passes.watch(contents.found.iterators, job.warn)
@@ -452,7 +452,7 @@ def _may_diverge(
     if job.size == 1 or not (models or every):
         return False
     spanning = (each for each in models if each.process_group.size() == job.size)
-    reduced = {id(p) for each in spanning for p in reducer.reduced_parameters(each)}
+    reduced = {id(p) for each in spanning for p in ddp.reduced_parameters(each)}
     return not reduced.issuperset(map(id, model.trained))
 
 

@@ -26,7 +26,7 @@ from adjourn._keep.writer import Writer
 from adjourn._model.cause import AdjournError
 from adjourn._os import internals, sync, threads
 from adjourn._os.errors import is_from_signal_handler
-from adjourn._torch import device_queue, devices, missing, reducer, world
+from adjourn._torch import ddp, device_queue, devices, missing, world
 
 
 class Backward:
@@ -65,7 +65,7 @@ class Backward:
             is_due = True
         if is_due and not devices.is_capturing(self._devices):
             self.has_run = self._is_unfinished = True
-            reducer.after_reduction(self._on_finished)
+            ddp.after_reduction(self._on_finished)
             if all(model.require_backward_grad_sync for model in self._models):
                 self._on_last_gradient(gradient)
 
@@ -97,13 +97,13 @@ class Backward:
         """A collective. Gives what is not exact."""
         self.order, inexact = order, []
         ids = [id(self._parameters[index]) for index in order if index < len(self._parameters)]
-        for model in filter(reducer.changes_layout, self._models):
-            numbers = {id(each): n for n, each in enumerate(reducer.reduced_parameters(model))}
+        for model in filter(ddp.changes_layout, self._models):
+            numbers = {id(each): n for n, each in enumerate(ddp.reduced_parameters(model))}
             replayed = [numbers[each] for each in ids if each in numbers]
             if len(replayed) == len(numbers) and not model.static_graph:
                 with missing.tolerated("DDP reducer", "a resumed run is not exact"):
-                    reducer.replay(model, replayed)
-            if reducer.changes_layout(model):
+                    ddp.replay_buckets(model, replayed)
+            if ddp.changes_layout(model):
                 inexact.append("DDP adds the first gradients in another order")
         return inexact
 

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint import metadata as types
 FILE = ".metadata"
 
 
-class Place(NamedTuple):
+class StoredRange(NamedTuple):
     """Of what `torch.save` has written."""
 
     file: str
@@ -24,7 +24,7 @@ class Metadata:
         self._places: dict[Any, Any] = {}
         self._paths: dict[str, tuple[str | int, ...]] = {}
 
-    def add_value(self, path: tuple[str | int, ...], place: Place) -> None:
+    def add_value(self, path: tuple[str | int, ...], place: StoredRange) -> None:
         name = self._name(path)
         self._items[name] = types.BytesStorageMetadata()
         self._places[types.MetadataIndex(name)] = filesystem._StorageInfo(*place)
@@ -35,7 +35,7 @@ class Metadata:
         dtype: Any,
         shape: tuple[int, ...],
         chunk: tuple[tuple[int, ...], tuple[int, ...]],
-        place: Place,
+        place: StoredRange,
     ) -> None:
         """`chunk` is its offsets and sizes. Of equal chunks, the first is taken."""
         name, (offsets, sizes) = self._name(path), map(torch.Size, chunk)

@@ -1,27 +1,60 @@
-"""Watching the thread that owns a group: whether it waits for other ranks, and for what."""
+"""Watches the thread that owns a group, to tell whether it waits for other ranks, and for what."""
 
 import contextlib
 import inspect
 import os
+import re
 import socket
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
-from adjourn._model.rank_status import RUNNING, WAITING, GroupInfo, Op, RankStatus
+import torch
+
+from adjourn._model import timeouts
+from adjourn._model.rank_status import RUNNING, WAITING, GroupInfo, Op, RankStatus, Transfer
 from adjourn._os import clock, frames, internals, source_code, sync, threads
-from adjourn._torch import (
-    backends,
-    device_queue,
-    devices,
-    flight_recorder,
-    missing,
-    transfers,
-    waits,
-    world,
-)
+from adjourn._torch import backends, device_queue, devices, flight_recorder, missing, waits, world
 from adjourn._torch.device_queue import Counts, DeviceQueue
-from adjourn._torch.flight_recorder import GLOO, Reading
+from adjourn._torch.flight_recorder import GLOO, Entry, Reading
 from adjourn._torch.group_tracker import Creation, GroupTracker
+
+_PEER_ARGUMENTS = {"send": "dst", "recv": "src"}
+
+
+def transfer_in_frame(frame: FrameType | None, counts: Counts) -> Transfer | None:
+    if frame is None or not waits.is_c10d(frame) or frame.f_code.co_name not in _PEER_ARGUMENTS:
+        return None
+    call, names = frame.f_code.co_name, frame.f_locals
+    group, tensor = names.get("group") or world.default(), names.get("tensor")
+    name = world.groups().get(group)
+    if name is None or not isinstance(tensor, torch.Tensor):
+        return None
+    peer, in_group = names[_PEER_ARGUMENTS[call]], names.get(f"group_{_PEER_ARGUMENTS[call]}")
+    if peer is None and in_group is not None:
+        peer = list(world.members(group))[in_group]
+    gloo = world.by_backend([group]).get(backends.GLOO, []) if tensor.is_cpu else []
+    return Transfer(
+        call,
+        name,
+        None if peer is None else int(peer),
+        int(names["tag"]),
+        counts.get((name, False), 0),
+        f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}",
+        is_blocking=bool(gloo),
+        times_out=any(timeouts.is_short(g.options._timeout) for g in gloo),
+    )
+
+
+def transfer_in_entry(entry: Entry) -> Transfer | None:
+    """NCCL's, if it was not part of a batch. Its name has the ranks within the group."""
+    found = re.search(r"(send|recv) \d+(?:->|<-)(\d+)", entry["profiling_name"])
+    for group, name in world.groups().items():
+        if found and name == entry["process_group"][0]:
+            peer = list(world.members(group))[int(found[2])]
+            return Transfer(found[1], name, peer, number=entry["p2p_seq_id"])
+    return None
+
 
 _IDLE_SHARE = 0.1
 
@@ -186,7 +219,7 @@ class WaitDetector:
         if every and not (ops or is_connecting):
             return snapshot
         others = internals.frames_by_thread()
-        transfer = transfers.in_frame(others.get(self.owner), counts)
+        transfer = transfer_in_frame(others.get(self.owner), counts)
         moves_data = bool(sends or transfer) and backends.GLOO.may_move_data(self._store_port)
         snapshot = replace(snapshot, transfer=transfer, moves_data=moves_data)
         for ident in self.owner, threads.own_id(), *threads.ours.copy():
@@ -233,7 +266,7 @@ class WaitDetector:
         ops = (*snapshot.ops, *flight_recorder.device_ops(reading))
         call = flight_recorder.operation(oldest) or snapshot.call
         last = self._last(reading)
-        snapshot = replace(snapshot, transfer=transfers.in_entry(oldest))
+        snapshot = replace(snapshot, transfer=transfer_in_entry(oldest))
         return replace(snapshot, state=WAITING, call=call, last=last, ops=ops, pinned=False)
 
     def history(self) -> list[flight_recorder.Entry]:

@@ -1,4 +1,4 @@
-"""What a Python stack tells of the torch call that a thread is in. Does not import torch."""
+"""Tells from a Python stack which torch call a thread waits in. It does not import torch."""
 
 import dis
 import functools
@@ -10,6 +10,7 @@ from adjourn._model import timeouts
 from adjourn._model.rank_status import LOADER, RankStatus
 from adjourn._os import frames
 from adjourn._os.frames import Stack
+from adjourn._os.processes import Process
 
 NEWEST = "newest"  # a synchronous collective: the last one that this thread issued
 ANY = "any"  # native code that may be waiting for any pending collective, or computing
@@ -127,3 +128,20 @@ def may_have_short_timeout(frame: FrameType | None) -> bool:
         return True
     timeout = frame.f_locals.get("timeout")
     return timeouts.is_short(timeout)
+
+
+def awaited_worker(frame: FrameType | None) -> tuple[int, Process] | None:
+    """Its number and its process. Batches come in order, so it is the one that has the next."""
+    for each in frames.outwards(frame):
+        code = each.f_code
+        if (frames.installed_name(code.co_filename), code.co_name) == LOADER_WAIT:
+            iterator = each.f_locals["self"]
+            if task := iterator._task_info.get(iterator._rcvd_idx):
+                process = Process.find(iterator._workers[task[0]].pid)
+                return (task[0], process) if process else None
+    return None
+
+
+def worker_frames(stack: Stack) -> Stack:
+    """A forked worker still has the rank's frames beneath its own."""
+    return stack[next((n for n, f in enumerate(stack) if f.function == "_worker_loop"), 0) :]

@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d
 
 from adjourn._os.threads import Task, poll
 from adjourn._torch import backends, missing, patch, stores
-from adjourn._torch.backends.base import Backend
+from adjourn._torch.backends import Backend
 
 c10d: Any = distributed_c10d
 ProcessGroup = Any

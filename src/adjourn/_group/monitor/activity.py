@@ -9,8 +9,7 @@ from collections.abc import Callable
 from adjourn._group.launcher_client import LauncherClient
 from adjourn._model.stragglers import REPORT_SECONDS, Activity, StepsReply, Tally
 from adjourn._os import errors, threads
-from adjourn._torch.progress import Progress
-from adjourn._torch.sampler import Sampler
+from adjourn._torch.progress import Progress, Sampler
 from adjourn._torch.wait_detector import WaitDetector
 
 # Between two samples. It varies, so that they do not keep falling on one part of a step.

@@ -8,7 +8,7 @@ from adjourn._control.variables import STACK_SIGNAL
 from adjourn._model import render
 from adjourn._model.rank_status import LOADER, Op, RankStatus, TimedOut
 from adjourn._os import frames
-from adjourn._torch import ddp, errors, loader, transfers, waits
+from adjourn._torch import ddp, errors, wait_detector, waits
 
 _WORKER_SECONDS = 0.2
 
@@ -22,7 +22,7 @@ def of_models(snapshot: RankStatus, models: ddp.Models, frame: FrameType | None)
 
 def of_loader(snapshot: RankStatus, frame: FrameType | None, path: str) -> RankStatus:
     """A forked worker has inherited the rank's handler that writes stacks to `path`."""
-    if snapshot.call != LOADER or not (found := loader.awaited_worker(frame)):
+    if snapshot.call != LOADER or not (found := waits.awaited_worker(frame)):
         return snapshot
     number, worker = found
     lines = [f"its DataLoader's worker {number} (pid {worker.pid})"]
@@ -32,7 +32,7 @@ def of_loader(snapshot: RankStatus, frame: FrameType | None, path: str) -> RankS
         if (start := frames.dump_size(path)) is not None:
             worker.send_to_main_thread(STACK_SIGNAL)
             stack = frames.wait_for_dump(path, start, _WORKER_SECONDS)
-            lines = [f"{lines[0]}:", *render.indent(frames.shown(loader.own_frames(stack)))]
+            lines = [f"{lines[0]}:", *render.indent(frames.shown(waits.worker_frames(stack)))]
     return replace(snapshot, stack=(*snapshot.stack, *lines))
 
 
@@ -41,7 +41,7 @@ def of_timeout(snapshot: RankStatus, error: BaseException) -> RankStatus:
     stack = frames.of_traceback(error.__traceback__)
     call, location = waits.call(stack), frames.location(stack)
     innermost = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
-    if transfer := innermost and transfers.in_frame(innermost[0], {}):
+    if transfer := innermost and wait_detector.transfer_in_frame(innermost[0], {}):
         wait = TimedOut(call, location, transfer=transfer)
     elif waits.is_making_group(stack):
         wait = TimedOut(call, location, (Op(str(snapshot.known_until - 1), 0, "new_group"),))

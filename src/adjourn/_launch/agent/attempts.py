@@ -40,7 +40,7 @@ class Attempts:
         signals = self.events.signals
         try:
             if self.job.rendezvous.max_nodes > 1:
-                preload.load()  # for the rendezvous
+                preload.load_torch()  # for the rendezvous
             assignment = None if signals else self.membership.first(processes)
             while assignment:
                 assignment = self._run_one(assignment, carried, results)
@@ -80,7 +80,7 @@ class Attempts:
         starter.start(assignment, following, self.logs)
         deaths = Deaths(starter.ranks)
         if not results:
-            preload.load()  # while the ranks import it too
+            preload.load_torch()  # while the ranks import it too
         assignment = membership.with_store(assignment)
         self.timers.enforce(assignment, starter.ranks)
         attempt = Attempt(self.job, assignment, self.events, starter, deaths, carried)

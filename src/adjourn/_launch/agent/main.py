@@ -29,7 +29,7 @@ from adjourn._model.cause import UsageError
 from adjourn._model.program import EXECUTABLE
 from adjourn._model.report import AttemptResult
 from adjourn._os import console
-from adjourn._torch import compiler, elastic_events, preload
+from adjourn._torch import elastic, preload
 
 
 def _set_up_as_for_a_rank() -> None:
@@ -101,8 +101,8 @@ def run(job: Job) -> int:
 
 def _check_handler(name: str | None) -> None:
     if name:
-        preload.load()
-    if name and not elastic_events.has_handler(name):
+        preload.load_torch()
+    if name and not elastic.has_event_handler(name):
         raise UsageError(f"--event-log-handler: torch has none named {name!r}. Try console.")
 
 
@@ -120,7 +120,7 @@ def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
     added = environment.for_job(job, processes != 1, os.environ)
     os.environ.update(added)
     if job.fork_server or isinstance(processes, str) or not importlib.util.find_spec("torch"):
-        preload.load()
+        preload.load_torch()
     _check_handler(job.reporting.handler)
     inheritable = True
     if isinstance(processes, str):
@@ -139,7 +139,7 @@ def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
     keeper = KeeperClient(job, folder, events)
     if job.fork_server:
         keeper.preload(
-            [compiler.MODULE] if job.max_restarts else compiler.worth_preloading(job.program.target)
+            [preload.COMPILER] if job.max_restarts else preload.worth_preloading(job.program.target)
         )
     keeper.start_keeper(fork_without=sockets if inheritable else None)
     try:

@@ -6,7 +6,7 @@ from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import Disconnected, EventQueue
 from adjourn._launch.nodes.assignment import Assignment
-from adjourn._torch.compiler import Setting
+from adjourn._torch.preload import CompilerSetting
 
 _TICK_SECONDS = 0.02
 
@@ -19,10 +19,10 @@ class StandingBy:
         self._starter, self._logs = starter, logs
         self._is_spare = False
 
-    def compiler(self) -> Setting | None:
+    def compiler(self) -> CompilerSetting | None:
         return next((rank.compiler for rank in self._starter.startup.ranks), None)
 
-    def stand_by(self, guess: Assignment | None, compiler: Setting | None) -> None:
+    def stand_by(self, guess: Assignment | None, compiler: CompilerSetting | None) -> None:
         if self._is_spare != (guess is not None):
             self._is_spare = guess is not None
             registry.mark_as_spare(self._folder, self._is_spare)

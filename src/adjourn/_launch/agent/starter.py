@@ -28,7 +28,7 @@ from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model.cause import Cause
 from adjourn._os import console, throttle
 from adjourn._os.processes import Process
-from adjourn._torch import numa
+from adjourn._torch import elastic
 
 _FILES_NAMED = 5
 _IDLE_SECONDS = 1.0
@@ -115,7 +115,7 @@ class Starter:
         variables = {n: environment.for_rank(job, assignment, n, self._folder) for n in indexes}
         outputs = lay_out(variables)
         programs = [job.program.for_rank(n) for n in indexes]
-        cpus = [numa.cpus(n, job.numa_binding) if job.numa_binding else [] for n in indexes]
+        cpus = [elastic.numa_cpus(n, job.numa_binding) if job.numa_binding else [] for n in indexes]
         return [
             RankSpec(
                 n, tuple(commands.for_rank(programs[n])), variables[n], outputs[n], tuple(cpus[n])

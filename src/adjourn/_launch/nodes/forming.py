@@ -23,7 +23,7 @@ from adjourn._model.cause import Cause
 from adjourn._model.events import NOTICE
 from adjourn._os import console, debug, threads
 from adjourn._os.threads import poll
-from adjourn._torch.compiler import Setting
+from adjourn._torch.preload import CompilerSetting
 
 _HOLD_BACK_SECONDS = 60.0  # twice elastic's last call
 _UNUSED_SECONDS = 60.0  # for the first other node to come
@@ -33,9 +33,9 @@ _SPARES_EXIT_SECONDS = 3.0
 class OwnRanks(Protocol):
     """What a spare needs of the launcher."""
 
-    def compiler(self) -> Setting | None: ...
+    def compiler(self) -> CompilerSetting | None: ...
 
-    def stand_by(self, guess: Assignment | None, compiler: Setting | None) -> None:
+    def stand_by(self, guess: Assignment | None, compiler: CompilerSetting | None) -> None:
         """Keep standbys ready, for a moment. With no `guess`, this node is no spare any more."""
 
 

@@ -27,7 +27,7 @@ from adjourn._model import codec, render, restarts
 from adjourn._model.cause import Cause, UsageError
 from adjourn._os import console, debug, network, threads
 from adjourn._os.threads import Task, bounded, poll
-from adjourn._torch import rendezvous
+from adjourn._torch import elastic
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ _MAX_NAMES = 8
 
 
 def _names_this_machine(host: str) -> bool:
-    return network.is_ours(host) or rendezvous.names_this_machine(host)
+    return network.is_ours(host) or elastic.names_this_machine(host)
 
 
 class ElasticRendezvous:
@@ -50,7 +50,7 @@ class ElasticRendezvous:
         self.listener = self._listen()
         self.handler: Any = None
         self.server: Any = None
-        self.participants: rendezvous.Participants | None = None
+        self.participants: elastic.Participants | None = None
         self.store: StoreClient | None = None  # with `participants`; it outlasts the rounds
         self._joining: Task[Any] | None = None
         self._joiner: int | None = None  # its thread
@@ -138,7 +138,7 @@ class ElasticRendezvous:
         except ValueError as error:
             raise UsageError(f"the rendezvous refused its settings: {error}") from None
         except Exception as error:
-            if rendezvous.is_closed(error):
+            if elastic.is_rendezvous_closed(error):
                 raise EndedWithoutUs(None) from None
             reason = render.first_line(error)
             raise NoAssignment(
@@ -150,7 +150,7 @@ class ElasticRendezvous:
 
         self._reach_endpoint()
         self.handler = self._make_handler()
-        self.participants = rendezvous.Participants.of(self.handler)
+        self.participants = elastic.Participants.of(self.handler)
         if self.participants and self._endpoint:
             seconds = float(self._options.settings.get("read_timeout", _READ_SECONDS))
             request = Connections(self.participants.store).request
@@ -256,7 +256,7 @@ class ElasticRendezvous:
             endpoint = f"[{options.host}]" if ":" in options.host else options.host
             endpoint += f":{options.port}"
         nodes = options.min_nodes, options.max_nodes
-        return rendezvous.handler(
+        return elastic.rendezvous_handler(
             options.backend, endpoint, options.run_id, nodes, options.local_addr, settings
         )
 

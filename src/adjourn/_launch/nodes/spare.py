@@ -15,8 +15,8 @@ from adjourn._model import events
 from adjourn._model.cause import Cause
 from adjourn._os import clock
 from adjourn._os.threads import poll
-from adjourn._torch import rendezvous as elastic
-from adjourn._torch.compiler import Setting
+from adjourn._torch import elastic
+from adjourn._torch.preload import CompilerSetting
 
 _LOOK_SECONDS = 0.05
 _SLOW_LOOK_SECONDS = 0.5
@@ -37,7 +37,7 @@ class Spare:
         self._looked_at = -math.inf
         self._has_stood_by = False
         self.guess: Assignment | None = None  # while it stands by: all but the node rank is right
-        self.compiler: Setting | None = None  # as the job's ranks have imported it
+        self.compiler: CompilerSetting | None = None  # as the job's ranks have imported it
 
     def wait(self, me: Node) -> News | None:
         """Until the job calls this node. None if elastic has given it a place instead."""
@@ -62,10 +62,14 @@ class Spare:
                     joining.result(0)
                     return None
                 except Exception as error:
-                    if elastic.is_closed(error):
+                    if elastic.is_rendezvous_closed(error):
                         news = self._spares.news()
                         raise EndedWithoutUs(news.cause if news else None) from None
-                    if not (elastic.is_timeout(error) and self.guess and self._spares.job_runs()):
+                    if not (
+                        elastic.is_rendezvous_timeout(error)
+                        and self.guess
+                        and self._spares.job_runs()
+                    ):
                         raise
                 joining = self._rendezvous.join(me)
 

@@ -15,7 +15,7 @@ from adjourn._launch.nodes.liveness import ASK_SECONDS
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
 from adjourn._model import codec
 from adjourn._model.cause import Cause
-from adjourn._torch.compiler import Setting
+from adjourn._torch.preload import CompilerSetting
 
 Enough = Callable[[Sequence[Node]], bool]
 
@@ -86,8 +86,8 @@ class SpareList:
             self._news = edition, codec.decode(News, self._store.get("news") or b"")
         return self._news[1]
 
-    def share_compiler(self, setting: Setting) -> None:
+    def share_compiler(self, setting: CompilerSetting) -> None:
         self._store.set({"compiler": codec.encode(setting)})
 
-    def compiler(self) -> Setting | None:
-        return codec.decode(Setting, self._store.get("compiler") or b"")
+    def compiler(self) -> CompilerSetting | None:
+        return codec.decode(CompilerSetting, self._store.get("compiler") or b"")

@@ -19,7 +19,7 @@ from adjourn._launch.reporting.metrics import Metrics
 from adjourn._model import events
 from adjourn._model.timeouts import OUTPUT_SECONDS
 from adjourn._os import console, files, sync, threads
-from adjourn._torch import elastic_events
+from adjourn._torch import elastic
 
 Record = dict[str, Any]
 
@@ -105,7 +105,7 @@ class EventLog:
         if wanted.events:
             self._outputs.append(_Output("--events", wanted.events, _append))
         if wanted.handler:
-            record = functools.partial(elastic_events.record, role=self._job.role)
+            record = functools.partial(elastic.record_event, role=self._job.role)
             self._outputs.append(_Output("--event-log-handler", wanted.handler, record))
         if wanted.metrics:
             write = functools.partial(files.write_output, signature=metrics.SIGNATURE)

@@ -27,7 +27,7 @@ from adjourn._launch.script import command as commands
 from adjourn._model import render
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
 from adjourn._os import debug, processes
-from adjourn._torch import compiler
+from adjourn._torch import preload
 
 T = TypeVar("T")
 
@@ -155,7 +155,7 @@ def spawn(fn: Callable[..., T], nprocs: int, args: Sequence[Any] = (), **options
         raise TypeError(f"spawn() takes the function to call, not {fn!r}")
     file = getattr(getattr(fn, "__code__", None), "co_filename", "")
     work = pickled((fn, tuple(args), options), "the function, or one of its arguments,")
-    return call(work, nprocs, compiler.worth_preloading(file))
+    return call(work, nprocs, preload.worth_preloading(file))
 
 
 def call(work: bytes, nprocs: int, modules: Iterable[str]) -> list[Any]:

@@ -67,7 +67,7 @@ def main(connection: socket.socket) -> NoReturn:
     )
     events = EventQueue([signal.SIGINT, signal.SIGTERM])
     os.environ.update(environment.for_job(job, True, os.environ))
-    preload.load()
+    preload.load_torch()
     folder = registry.create()
     keeper = KeeperClient(job, folder, events)
     keeper.start_keeper([connection, events.bind(folder)])

@@ -19,7 +19,7 @@ import pytest
 
 from adjourn._launch.spawn import api as spawn
 from adjourn._os import debug
-from adjourn._torch import compiler
+from adjourn._torch import preload
 
 _EXPECTS_FAILURE = "__unittest_expecting_failure__"
 
@@ -88,7 +88,7 @@ def pytest_pyfunc_call(pyfuncitem: Any) -> bool | None:
     names = [*(item.cls.__qualname__.split(".") if item.cls else ()), item.originalname]
     test = _rewritten(path), path, module.__name__, module.__package__, names, state, values
     verbosity = item.config.getoption("verbose", 0)
-    modules = [__name__, *compiler.worth_preloading(path)]
+    modules = [__name__, *preload.worth_preloading(path)]
     try:
         work = spawn.pickled((_run, (verbosity, filters, *test), options), "the test")
         spawn.call(work, count, modules)

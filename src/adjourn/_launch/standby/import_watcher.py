@@ -16,7 +16,7 @@ from adjourn._group.launcher_client import LauncherClient
 from adjourn._os import frames, internals, source_code, sync, threads
 from adjourn._os.errors import suppress_system_errors
 from adjourn._os.source_code import Stamp
-from adjourn._torch import compiler
+from adjourn._torch import preload
 
 _SAMPLE_SECONDS = 0.05
 _LONGEST_IMPORT_SECONDS = 120.0  # some programs do all their work while they are imported
@@ -72,8 +72,8 @@ class Imports:
                 self.read(path)
             elif owner == frames.FRAMEWORK and self.libraries is not None:
                 self.libraries.append(Stamp.of(path))
-            if self._launcher and name == compiler.MODULE:
-                self._launcher.send(messages.CompilerImported(compiler.Setting.now()))
+            if self._launcher and name == preload.COMPILER:
+                self._launcher.send(messages.CompilerImported(preload.CompilerSetting.now()))
             if self._launcher and name in variables.TRAINERS:
                 self._launcher.send(messages.TrainerFound())
         if self._launcher and not self._is_timing and threads.in_main_thread():

@@ -33,7 +33,7 @@ from adjourn._launch.standby.pause_point import PausePoint
 from adjourn._model import codec
 from adjourn._model.codec import Message
 from adjourn._os import frames, internals, source_code, sync, threads
-from adjourn._torch import compiler, gpu_context, preload
+from adjourn._torch import gpu_context, preload
 
 _IMPORTABLE = (".py", ".so", ".dist-info")
 # A new process would be handling these too. The footprint covers what the last two depend on.
@@ -187,7 +187,7 @@ class Standby:
                     source = b"".join(source_code.texts.values())
                     # A `.env` file that the script has yet to read may set anything by then.
                     may_load = self._config.route or b"dotenv" not in source
-                    if may_load and not compiler.load_early(setting, source, unfinished):
+                    if may_load and not preload.load_compiler_early(setting, source, unfinished):
                         self._give_up(GaveUp.COMPILER_SHOWS, "")
                     self._say_paused(frame, paused)
 

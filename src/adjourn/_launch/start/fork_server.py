@@ -12,11 +12,11 @@ from adjourn._control.channel import Channel
 from adjourn._control.messages import ForkServerReady, StartForkServer, StartRank
 from adjourn._launch.script import run as script
 from adjourn._launch.start import children
-from adjourn._torch import compiler, preload
+from adjourn._torch import preload
 
 
 def main(folder: str, request: StartForkServer) -> NoReturn:
-    preload.load()
+    preload.load_torch()
     _load([*preload.OURS, *request.modules])
     channel = Channel.connect(variables.socket_path(folder), StartRank)
     channel.send(ForkServerReady())
@@ -29,8 +29,8 @@ def main(folder: str, request: StartForkServer) -> NoReturn:
 def _load(modules: Iterable[str]) -> None:
     with preload.frozen():
         for name in [each for each in modules if each not in sys.modules]:
-            if name == compiler.MODULE:
-                compiler.load()
+            if name == preload.COMPILER:
+                preload.load_compiler()
             else:
                 importlib.import_module(name)
 

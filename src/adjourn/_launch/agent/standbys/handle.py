@@ -15,7 +15,7 @@ from adjourn._launch.event_queue import Event
 from adjourn._model.codec import Message
 from adjourn._os import memory, processes
 from adjourn._os.processes import Process
-from adjourn._torch.compiler import Setting
+from adjourn._torch.preload import CompilerSetting
 
 
 @dataclass(eq=False)
@@ -74,7 +74,7 @@ class StandbyHandle:
         self.channel.send(request)
         return True
 
-    def import_compiler(self, setting: Setting) -> None:
+    def import_compiler(self, setting: CompilerSetting) -> None:
         if self._request_once(messages.ImportCompiler(setting)):
             self.is_paused = False
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from adjourn._control import messages
 from adjourn._control.variables import Caller
 from adjourn._os.source_code import Stamp
-from adjourn._torch.compiler import Setting
+from adjourn._torch.preload import CompilerSetting
 
 _AFTER_INIT_SECONDS = 0.5  # for the first step
 _WITHOUT_GROUP_SECONDS = 2.0
@@ -18,7 +18,9 @@ _UNSEEN_START_SECONDS = 60.0  # taken for a rank's start on a spare, which has s
 
 @dataclass
 class RankStartup:
-    compiler: Setting | None = None  # the circumstances in which it imported torch's compiler
+    compiler: CompilerSetting | None = (
+        None  # the circumstances in which it imported torch's compiler
+    )
     route: tuple[Caller, ...] = ()  # to `adjourn.standby()`
     import_seconds: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     importing_since: float | None = None

@@ -1,11 +1,17 @@
-"""Torch elastic's rendezvous, which tells each node its number and gives them a common store."""
+"""What the launcher takes from torch elastic: the rendezvous, event handlers and NUMA binding."""
 
+import importlib
+import inspect
+import json
 import os
 import socket
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from datetime import datetime, timezone
 from typing import Any
+
+from adjourn._model import events
+from adjourn._model.cause import UsageError
 
 _CONTENTION_SECONDS = 10.0  # for a change of the state, which fails if another node's came first
 
@@ -19,7 +25,7 @@ def names_this_machine(host: str) -> bool:
         return False
 
 
-def handler(
+def rendezvous_handler(
     backend: str,
     endpoint: str,
     run_id: str,
@@ -36,7 +42,7 @@ def handler(
     return registry.get_rendezvous_handler(parameters)
 
 
-def is_timeout(error: BaseException) -> bool:
+def is_rendezvous_timeout(error: BaseException) -> bool:
     return type(error).__name__ == "RendezvousTimeoutError"
 
 
@@ -110,6 +116,58 @@ class Participants:
         return False
 
 
-def is_closed(error: BaseException) -> bool:
+def is_rendezvous_closed(error: BaseException) -> bool:
     """Whether the job ended while this node was waiting to join it."""
     return type(error).__name__ in ("RendezvousClosedError", "RendezvousGracefulExitError")
+
+
+_STATES = {events.ATTEMPT: "START", events.FAILURE: "FAILED", events.INTERRUPT: "TERMINATED"}
+
+
+def has_event_handler(name: str) -> bool:
+    from torch.distributed.elastic.events.handlers import get_logging_handler
+
+    try:
+        get_logging_handler(name)
+    except KeyError:
+        return False
+    return True
+
+
+def record_event(handler: str, event: Mapping[str, Any], role: str) -> None:
+    """Under torchrun's name where it has such an event."""
+    from torch.distributed.elastic import events as elastic
+
+    if not has_event_handler(handler):  # which is why the job ends
+        return
+    state, cause = _STATES.get(event["event"]), event.get("cause", {})
+    if event["event"] == events.END:
+        state = "FAILED" if event["exit_code"] else "SUCCEEDED"
+    rank = next(iter(cause.get("ranks", ())), None)
+    metadata = {
+        "run_id": event["run_id"],
+        "global_rank": rank,
+        "role": role,
+        "hostname": socket.gethostname(),
+        "state": state,
+        "raw_error": event["text"] if state == "FAILED" else None,
+        "metadata": json.dumps(event),
+    }
+    name = f"torchelastic.worker.status.{state}" if state else f"adjourn.{event['event']}"
+    source = elastic.EventSource.AGENT if rank is None else elastic.EventSource.WORKER
+    milliseconds = round(datetime.fromisoformat(event["time"]).timestamp() * 1000)
+    elastic.record(elastic.Event(name, source, milliseconds, metadata), handler)
+
+
+def numa_cpus(local_rank: int, mode: str) -> list[int]:
+    try:
+        binding = importlib.import_module("torch.numa.binding")
+        choose = binding._get_logical_cpus_to_bind_to
+        options = binding.NumaOptions(affinity_mode=binding.AffinityMode(mode))
+        index = next(iter(inspect.signature(choose).parameters))  # renamed in torch 2.16
+        if not (chosen := sorted(choose(**{index: local_rank}, numa_options=options))):
+            raise ValueError(f"no CPU is left for local rank {local_rank}")
+        return chosen
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(f"--numa-binding cannot be applied ({reason}). Leave it out.") from None
