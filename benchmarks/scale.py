@@ -13,7 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from adjourn._control.store_client import StoreClient, StoreLog
-from adjourn._group.monitor import probe
+from adjourn._group import probes
 from adjourn._launch.agent import node_summaries
 from adjourn._model import codec, render, stragglers, timeouts
 from adjourn._model.cause import Cause
@@ -94,7 +94,7 @@ def failure(log):
 
 def deadlock(log):
     for purpose in FIRST_PROBE, SECOND_PROBE:
-        proof = diagnose(probe.collect(log, 0, purpose))
+        proof = diagnose(probes.collect(log, 0, purpose))
     assert proof.complete and proof.cause.ranks == (7,), proof
     return proof.cause
 

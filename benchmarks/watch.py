@@ -11,7 +11,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from adjourn._group.monitor.activity import ActivityReporter
+from adjourn._group.activity import ActivityReporter
 from adjourn._os import threads
 
 SECONDS = 30

@@ -4,11 +4,9 @@ import contextlib
 import math
 
 from adjourn._control.connections import StoreError, StoreGone, StoreTimeout
-from adjourn._group import exceptions
-from adjourn._group.connect.store import Connection
-from adjourn._group.monitor import probe
-from adjourn._group.monitor.snapshots import Snapshots
-from adjourn._group.signals import async_raise
+from adjourn._group import async_raise, exceptions, probes
+from adjourn._group.connect import GroupConnection
+from adjourn._group.probes import StatusSource
 from adjourn._group.state_machine import StateMachine
 from adjourn._model import codec, render
 from adjourn._model.cause import Cause
@@ -29,7 +27,9 @@ _notified: set[str] = set()
 
 
 class Agreement:
-    def __init__(self, connection: Connection, machine: StateMachine, snapshots: Snapshots) -> None:
+    def __init__(
+        self, connection: GroupConnection, machine: StateMachine, snapshots: StatusSource
+    ) -> None:
         self._connection, self._machine, self._snapshots = connection, machine, snapshots
         self._rank, self._launcher, self._log = connection.rank, connection.launcher, connection.log
         self._hurried_log = connection.log.with_timeout(STORE_AFTER_FAILURE_SECONDS)
@@ -79,7 +79,7 @@ class Agreement:
                 named = self._launcher.ended
         log, cause = self._log.with_timeout(silence + STORE_AFTER_FAILURE_SECONDS), None
         try:
-            cause = probe.explain_broken_connection(log, self._snapshots.last(), silence, named)
+            cause = probes.explain_broken_connection(log, self._snapshots.last(), silence, named)
         except StoreError as store_error:
             # The reader is about to say the same. Otherwise our own error is all that we know.
             if isinstance(store_error, StoreGone) and self._machine.state.phase is not Phase.CLOSED:
@@ -92,10 +92,10 @@ class Agreement:
             return None
         log, location = self._hurried_log, frames.location(frames.of_traceback(error.__traceback__))
         with contextlib.suppress(StoreError):  # then the error has to speak for itself
-            if cause := probe.suspected_deadlock(log, self._rank, location):
+            if cause := probes.suspected_deadlock(log, self._rank, location):
                 return cause
             if (me := self._snapshots.after(error)).timed_out:
-                return probe.explain_timeout(log, me, self._machine.decided)
+                return probes.explain_timeout(log, me, self._machine.decided)
         return None
 
     def announce_finish(self, error: BaseException | None) -> bool:

@@ -9,9 +9,8 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from adjourn._control.messages import Holding
-from adjourn._group import process
+from adjourn._group import async_raise, process
 from adjourn._group.hooks import Hooks
-from adjourn._group.signals import async_raise
 from adjourn._model.cause import AdjournError, Cause
 from adjourn._model.guard_state import Phase
 
@@ -95,7 +94,7 @@ class Group:
 
         It first waits for the GPU, so that what the block keeps has really been computed.
         """
-        from adjourn._group.device import drain
+        from adjourn._group import accelerator
 
         self._require_open("uninterrupted")
         check_seconds(timeout=timeout)
@@ -103,7 +102,7 @@ class Group:
         is_outermost = not hold.bound
         if is_outermost:
             guard.raise_if_failed()
-        drain.current_streams()
+        accelerator.drain_current_streams()
         with contextlib.ExitStack() as stack:
             stack.enter_context(guard.handlers.others_held_back(timeout))
             if launcher := guard.launcher:
@@ -204,7 +203,7 @@ def process_group(
     borrowed, and left alive. `close_timeout` (10 s) bounds closing once the outcome is known.
     `hang_timeout` makes a wait for other ranks fail after that many seconds.
     """
-    from adjourn._group.connect import announce
+    from adjourn._group import announce
     from adjourn._torch import world
 
     check_seconds(close_timeout=close_timeout, hang_timeout=hang_timeout)

@@ -9,7 +9,7 @@ from adjourn._os import threads
 
 
 @dataclass(frozen=True)
-class Ending:
+class RankEnding:
     """The rank has failed or was asked to stop, and no collective blocks it any longer."""
 
     guard: object  # that is closing, or None at the end of the program
@@ -19,17 +19,17 @@ class Ending:
     grant: Callable[[float], object] = lambda seconds: None  # moves the guard's deadline
 
 
-class Listener(Protocol):
+class GuardListener(Protocol):
     def on_cause(self, cause: Cause) -> None:
         """On any thread, before the cause is raised or a group is aborted. It may take a hold."""
 
     def on_closing(self, guard: object) -> None:
         """Every hold must end."""
 
-    def on_ending(self, ending: Ending) -> None: ...
+    def on_ending(self, ending: RankEnding) -> None: ...
 
 
-listener: Listener | None = None
+listener: GuardListener | None = None
 
 
 def cause_known(cause: Cause | None) -> None:
@@ -41,11 +41,11 @@ def closing(guard: object) -> None:
     _tell(lambda current: current.on_closing(guard))
 
 
-def ending(facts: Ending) -> None:
+def ending(facts: RankEnding) -> None:
     _tell(lambda current: current.on_ending(facts))
 
 
-def _tell(event: Callable[[Listener], None]) -> None:
+def _tell(event: Callable[[GuardListener], None]) -> None:
     if current := listener:
         try:
             event(current)

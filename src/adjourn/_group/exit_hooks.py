@@ -8,8 +8,7 @@ import sys
 from types import TracebackType
 
 from adjourn._control import connections
-from adjourn._group import exceptions, process
-from adjourn._group.connect import reach
+from adjourn._group import connect, exceptions, process
 from adjourn._group.guard import Guard
 from adjourn._model.guard_state import BlockExit
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
@@ -70,7 +69,7 @@ def _at_exit() -> None:
             guard.close(uncaught, BlockExit.INTERPRETER_EXIT)
             guard.connection.close()
     world.never_free()
-    reach.forget_if_closed()
+    connect.forget_if_closed()
     connections.wait_for_late_calls()
     if process.swallowed_error:
         console.say("warning: the retry loop was left although its last attempt had failed")
@@ -82,7 +81,7 @@ def _at_exit() -> None:
 
 def after_script(guard: Guard) -> None:
     """Under the launcher, once an unchanged script has succeeded and its group is closed."""
-    reach.forget_if_closed()
+    connect.forget_if_closed()
     guard.agreement.stay_for_scripts_store()
     if connections.has_stalled() or not guard.watchdog.has_stopped():
         # Our threads may be waiting for a launcher that is stopped, and must end before we do.

@@ -6,29 +6,25 @@ machine the events of the user's own thread, and carries out its actions.
 
 import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from adjourn._control.messages import GroupOpened
-from adjourn._group import block_error, events, exceptions
-from adjourn._group.abort import Aborter
+from adjourn._group import accelerator, async_raise, backend_errors, connect, events, exceptions
+from adjourn._group.activity import ActivityReporter
 from adjourn._group.agreement import Agreement
-from adjourn._group.connect import store as stores
 from adjourn._group.deadline import CloseDeadline
-from adjourn._group.device import blocked, drain, fence
 from adjourn._group.hooks import Hooks
 from adjourn._group.launcher_client import OpenGroup
-from adjourn._group.monitor import gloo_abort
-from adjourn._group.monitor.activity import ActivityReporter
-from adjourn._group.monitor.snapshots import Snapshots
-from adjourn._group.monitor.watchdog import Watchdog
 from adjourn._group.owned_groups import OwnedGroups
-from adjourn._group.signals import async_raise
-from adjourn._group.signals.handlers import Handlers
-from adjourn._group.signals.preemption import Preemption
+from adjourn._group.probes import StatusSource
+from adjourn._group.signals import Preemption, SignalHandlers
 from adjourn._group.state_machine import StateMachine
-from adjourn._group.teardown import Teardown
+from adjourn._group.teardown import Aborter, Teardown
+from adjourn._group.watchdog import Watchdog
 from adjourn._model import guard_state
+from adjourn._model.cause import PeerFailed
 from adjourn._model.guard_state import Action, BlockExit, GuardMode, GuardState, Phase
 from adjourn._model.log_entries import Outcome
 from adjourn._model.rank_status import RankStatus
@@ -50,9 +46,9 @@ class Guard:
     ) -> None:
         """Connect to the other ranks and start watching. `init` has yet to be called."""
         world.free_closed(wait=False)
-        fence.lift()
+        accelerator.lift_fence()
         self._arguments = arguments
-        self.connection, self._torch_store = stores.connect(
+        self.connection, self._torch_store = connect.connect(
             arguments, close_timeout, hang_timeout, for_script
         )
         self.rank, self.launcher = self.connection.rank, self.connection.launcher
@@ -84,7 +80,7 @@ class Guard:
         cleanup.enter_context(endings.watching_destroy())
         log, port = connection.log, connection.log.store.connections.port
         self._detector = detector = WaitDetector(self.rank, self._tracker, self._owns_world, port)
-        self.snapshots = snapshots = Snapshots(detector, groups, self.launcher)
+        self.snapshots = snapshots = StatusSource(detector, groups, self.launcher)
         cleanup.enter_context(snapshots.models.watching())
         self.deadline = deadline = CloseDeadline(connection, machine, snapshots, self.hooks)
         cleanup.callback(deadline.cancel)
@@ -98,7 +94,9 @@ class Guard:
         self._teardown = Teardown(connection, machine, groups, detector, deadline, aborter)
         self._mailbox = mailbox = Mailbox()
         self.preemption = preemption = Preemption(connection, agreement, mailbox)
-        self.handlers = Handlers(connection, machine, agreement, snapshots, preemption, mailbox)
+        self.handlers = SignalHandlers(
+            connection, machine, agreement, snapshots, preemption, mailbox
+        )
         activity = self.activity = ActivityReporter(self.launcher, log.generation, detector)
         self.watchdog = Watchdog(
             connection, machine, agreement, snapshots, mailbox, self.handlers, preemption, activity
@@ -142,7 +140,9 @@ class Guard:
 
     def _explain_abort(self, thrown: str) -> None:
         log = self.connection.log
-        gloo_abort.explain(log, self._machine, self.agreement, self.snapshots, thrown)
+        backend_errors.explain_gloo_abort(
+            log, self._machine, self.agreement, self.snapshots, thrown
+        )
 
     def _seconds_for_threads(self) -> float:
         left = self.deadline.remaining() if self.state.cause else math.inf
@@ -208,7 +208,7 @@ class Guard:
             if self.state.has_error or self.is_stopping:
                 may_call_device = exit is not BlockExit.INTERPRETER_EXIT
                 cause, grant = self.state.cause, self.deadline.grant
-                events.ending(events.Ending(self, cause, self._error, may_call_device, grant))
+                events.ending(events.RankEnding(self, cause, self._error, may_call_device, grant))
         finally:
             self._error = None
             try:
@@ -217,7 +217,7 @@ class Guard:
             finally:
                 self._machine.dispatch(guard_state.Released())
         if exit is BlockExit.END_OF_BLOCK:
-            return block_error.choose(error, self.state, self.snapshots, self.exception)
+            return _error_to_raise(error, self.state, self.snapshots, self.exception)
         return self.exception() if self.state.cause and not self.state.has_error else error
 
     def on_fork(self) -> None:
@@ -282,8 +282,8 @@ class Guard:
                 return
         assert self.state.cause
         if self.state.policy.for_script:
-            exceptions.device_wait = blocked.wait_for_collective(self._detector)
-        request = async_raise.Request(
+            exceptions.device_wait = accelerator.wait_for_collective(self._detector)
+        request = async_raise.RaiseRequest(
             self.exception,
             self._too_late_to_raise,
             self._import_depth,
@@ -294,7 +294,7 @@ class Guard:
 
     def _wait_for_device(self) -> None:
         try:
-            drain.all_streams(self._detector, lambda: self.state.cause is not None)
+            accelerator.drain_all_streams(self._detector, lambda: self.state.cause is not None)
         except RuntimeError as error:
             self._error = error
             self._machine.dispatch(guard_state.DeviceFailed())
@@ -305,3 +305,28 @@ class Guard:
         self.groups.drop_references()
         if not (outcome and outcome.fatal):  # then the process is about to end
             world.free_closed(wait=not (self.will_reopen and cause))
+
+
+def _error_to_raise(
+    error: BaseException | None,
+    state: GuardState,
+    snapshots: StatusSource,
+    for_cause: Callable[[], BaseException],
+) -> BaseException | None:
+    cause = state.cause
+    own = exceptions.own(error, snapshots.earlier_error)
+    if cause and cause.kind in ("exception", "exit") and snapshots.rank in cause.ranks:
+        own = own or error  # even a broken connection, if nobody else was to blame
+    elif own is not error:
+        own = None  # it was being handled when the peer's failure struck
+    if exceptions.is_interrupt(error):
+        pass
+    elif own:
+        error = own
+    elif state.signal_is_deferred and state.signal and not snapshots.has_broken:
+        error = exceptions.for_signal(state.signal)
+    elif cause and not isinstance(error, PeerFailed):
+        error = for_cause()
+    if error is not None and cause:
+        exceptions.mark_reported(error, cause)
+    return error

@@ -3,9 +3,8 @@
 import traceback
 from collections.abc import Callable
 
-from adjourn._group import exceptions
+from adjourn._group import async_raise, exceptions
 from adjourn._group.launcher_client import LauncherClient
-from adjourn._group.signals import async_raise
 from adjourn._model.log_entries import HookFailure
 from adjourn._os import console
 

@@ -1,7 +1,8 @@
-"""A rank's connection to `adjourn run`, if that started it. Imports no torch."""
+"""A rank's connection to `adjourn run`, if that started it. It does not import torch."""
 
 import contextlib
 import faulthandler
+import functools
 import os
 import signal
 import socket
@@ -10,10 +11,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from adjourn._control import messages, variables
+from adjourn._control.channel import Channel
 from adjourn._control.variables import RankConfig
-from adjourn._group import events, exceptions
-from adjourn._group.launcher_line import Line
-from adjourn._group.signals import async_raise
+from adjourn._group import async_raise, events, exceptions
 from adjourn._model import render
 from adjourn._model.cause import Cause, interrupted
 from adjourn._model.codec import Message
@@ -25,11 +25,76 @@ from adjourn._os import console, debug, files, frames, internals, sync, threads
 from adjourn._os.writers import Writers
 from adjourn._torch import waits
 
+
+class Line:
+    def __init__(
+        self,
+        folder: str,
+        greeting: Callable[[], list[Message]],
+        on_message: Callable[[Message], None],
+        on_hang_up: Callable[[], None],
+    ) -> None:
+        self._path = variables.socket_path(folder)
+        self._greeting, self._on_message, self._on_hang_up = greeting, on_message, on_hang_up
+        self._on_error = threads.warn("the connection to the launcher", "a request was lost")
+        self._lock = sync.RLock()
+        self._open: tuple[Channel, files.WatchedDescriptor] | None = None
+        self.is_given_up = False
+
+    def connect(self) -> None:
+        with Channel.connect(self._path, messages.ToRank).socket as low:
+            number = files.high_copy(low.fileno())
+        channel = Channel(socket.socket(fileno=number), messages.ToRank)
+        self._open = channel, files.WatchedDescriptor(number)
+        for message in self._greeting():
+            channel.send(message)
+        threads.background(lambda: self._listen(channel), self._on_error)
+
+    def send(self, message: Message) -> None:
+        if channel := self._channel():
+            channel.send(message)
+
+    def send_if_room(self, message: Message) -> None:
+        """Drops the message if the launcher has long read none, as when it is stopped."""
+        if (channel := self._channel()) and channel.has_room():
+            channel.send(message)
+
+    def _channel(self) -> Channel | None:
+        with self._lock:
+            if self._open and self._open[1].is_lost():
+                self.close()
+                try:
+                    self.connect()
+                except (OSError, threads.ThreadStartError) as error:
+                    self.is_given_up = True
+                    console.say(f"warning: this rank has lost touch with its launcher ({error})")
+            return self._open[0] if self._open else None
+
+    def _listen(self, channel: Channel) -> None:
+        def is_ours() -> bool:
+            return self._channel() is channel
+
+        while is_ours() and (received := channel.read()) is not None:
+            for message in received:
+                debug.log("from the launcher: %.300r", message)
+                threads.call_reporting(functools.partial(self._on_message, message), self._on_error)
+        if is_ours():
+            self._on_hang_up()
+
+    def close(self) -> None:
+        """Takes no lock, since a forked child calls it."""
+        opened, self._open = self._open, None
+        if opened and opened[1].is_lost():
+            opened[0].socket.detach()  # the number may be one of the script's files by now
+        elif opened:
+            opened[0].close()
+
+
 _WELCOME_SECONDS = 600.0  # the launcher answers nobody until it has imported torch
 
 
 @dataclass(frozen=True)
-class Shutdown:
+class ShutdownRequest:
     """The launcher has had a signal."""
 
     signal: int
@@ -54,7 +119,7 @@ class LauncherClient:
         self.cause: Cause | None = None
         self.ended = sync.Flag()
         self.is_killed = False
-        self.shutdown: Shutdown | None = None
+        self.shutdown: ShutdownRequest | None = None
         self.runs_script = False  # `_launch/script/run.py` is beneath the script, and will exit
         self.is_wrapped = False  # or a wrapper has started it, and `script/wrapped.py` is in place
         self.init: Init | None = None
@@ -148,7 +213,7 @@ class LauncherClient:
     def _stop(self, number: int, seconds: float, forwarded: bool | None) -> None:
         is_handled = signal.getsignal(number) != signal.SIG_DFL if forwarded is None else forwarded
         now = time.monotonic()
-        self.shutdown = Shutdown(number, now, now + seconds, is_handled)
+        self.shutdown = ShutdownRequest(number, now, now + seconds, is_handled)
         if forwarded is None and is_handled:
             os.kill(os.getpid(), number)
         elif forwarded is None:
@@ -197,7 +262,7 @@ class LauncherClient:
         """The process is ending, so no import needs to be left whole."""
         # Under torchrun, the peers of a rank that has left fail only once it has saved and exited.
         has_left = cause.kind == "left" and self.config.rank in cause.ranks
-        request = async_raise.Request(
+        request = async_raise.RaiseRequest(
             self._exception,
             self.script_is_over,
             on_clean_up=lambda: self.send(messages.CleaningUp()),

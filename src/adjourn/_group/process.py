@@ -3,8 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from adjourn._group import events, exceptions, launcher_client
-from adjourn._group.signals import async_raise
+from adjourn._group import async_raise, events, exceptions, launcher_client
 
 if TYPE_CHECKING:
     from adjourn._group.guard import Guard

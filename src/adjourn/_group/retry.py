@@ -1,15 +1,16 @@
-"""`attempts()`: a fresh group after a failure, in the same processes."""
+"""`attempts()` opens a fresh group after a failure, in the same processes."""
 
 import contextlib
+import gc
+import os
+import weakref
 from collections.abc import Generator, Iterator
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from adjourn._control.connections import StoreError
-from adjourn._group import api, exceptions, process
+from adjourn._group import api, async_raise, exceptions, process
 from adjourn._group.api import Group
-from adjourn._group.leaks import Leaks
-from adjourn._group.signals import async_raise
 from adjourn._model import rank_sets
 from adjourn._model.cause import AdjournError, Cause, PeerFailed
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
@@ -156,7 +157,7 @@ class Attempt:
         process.swallowed_error = self._swallowed
         self._watching.callback(setattr, process, "swallowed_error", None)
         self._watching.enter_context(async_raise.installed())
-        async_raise.submit(async_raise.Request(give_up, self._settled, is_ready=has_left))
+        async_raise.submit(async_raise.RaiseRequest(give_up, self._settled, is_ready=has_left))
 
     def _on_loop_dropped(self) -> None:
         self._loop_was_dropped = True
@@ -211,7 +212,7 @@ def _loop(
     hang_timeout: float | None,
     arguments: dict[str, Any],
 ) -> Generator[Attempt, None, None]:
-    from adjourn._group.connect import announce
+    from adjourn._group import announce
     from adjourn._torch import backends, world
 
     timeout = arguments.get("timeout") or world.default_timeout(arguments.get("backend"))
@@ -263,3 +264,33 @@ def _not_entered(guard: "Guard") -> NoReturn:
     except AdjournError as error:
         Group(guard)._close(error)
         raise
+
+
+class Leaks:
+    def __init__(self) -> None:
+        self._held_before: list[weakref.ref[Any]] = []
+        self._has_warned = False
+
+    def _is_old(self, held: list[weakref.ref[Any]]) -> bool:
+        """The newest group gets one attempt's grace: variables such as `model` still hold it."""
+        return any(group is before for group in held for before in self._held_before)
+
+    def check(self) -> None:
+        from adjourn._torch import world
+
+        world.clear_caches()
+        held = world.free_closed(wait=False)
+        for young_generation in 0, 1:
+            if held:
+                gc.collect(young_generation)
+                held = world.free_closed(wait=False)
+        if self._is_old(held) and not self._has_warned:
+            gc.collect()  # the last resort, since it takes longer than the whole retry
+            held = world.free_closed(wait=False)
+            self._has_warned = self._is_old(held)
+            if self._has_warned and os.environ.get("LOCAL_RANK", "0") == "0":
+                console.say(
+                    "warning: something still holds the group of an earlier attempt, with its "
+                    "threads. Build DDP models, meshes and subgroups inside the `with` block."
+                )
+        self._held_before = held

@@ -1,22 +1,205 @@
-"""The three ways in which a guard's groups are taken down."""
+"""Takes a guard's groups down: by a destroy after success, and by an abort after a failure."""
 
 import contextlib
 import functools
 import math
+import time
 from collections.abc import Callable
+from typing import Any
 
 from adjourn._control.connections import StoreError
-from adjourn._group import exceptions
-from adjourn._group.abort import Aborter
-from adjourn._group.connect.store import Connection
+from adjourn._group import async_raise, exceptions
+from adjourn._group.accelerator import BeforeAbort, BlockedOwner
+from adjourn._group.connect import GroupConnection
 from adjourn._group.deadline import CloseDeadline
 from adjourn._group.owned_groups import OwnedGroups
 from adjourn._group.state_machine import StateMachine
 from adjourn._model import deadlock
+from adjourn._model.cause import Cause
+from adjourn._model.guard_state import Phase
 from adjourn._model.rank_status import RankStatus
-from adjourn._os import clock, console, frames, threads
-from adjourn._torch import endings, world
+from adjourn._model.timeouts import UNWAKEABLE_SECONDS
+from adjourn._os import clock, console, frames, sync, threads
+from adjourn._os.threads import Task, poll
+from adjourn._torch import backends, devices, endings, world
 from adjourn._torch.wait_detector import WaitDetector
+
+_BORROWED_SECONDS = 0.25
+_PEER_SECONDS = 0.25
+_TRAFFIC_SECONDS = 2.0
+
+
+class Aborter:
+    def __init__(
+        self,
+        connection: GroupConnection,
+        machine: StateMachine,
+        groups: OwnedGroups,
+        detector: WaitDetector,
+        deadline: CloseDeadline,
+        may_retry: Callable[[], bool],
+    ) -> None:
+        self._launcher, self._timeouts = connection.launcher, connection.timeouts
+        self._store = connection.log.store.with_timeout(_TRAFFIC_SECONDS)
+        self._size = connection.log.size
+        self._machine, self._groups = machine, groups
+        self._detector, self._deadline = detector, deadline
+        self._may_retry = may_retry
+        self._device = BeforeAbort(detector, self._is_ending)
+        self._owner = BlockedOwner(detector, connection.timeouts)
+        self._tasks: list[Task[None]] = []  # the aborts of groups on a device
+        self._go = sync.Flag()
+        self._is_wanted = False
+        self.used_dummies = False  # a group was completed by dummy members, and is useless
+        # Started now, because the failure may be that no more threads can be started.
+        on_error = threads.warn("the abort", "a blocked rank is ended at its deadline")
+        self._thread = threads.background(self._run, on_error)
+
+    def start(self) -> None:
+        self._is_wanted = True
+        self._go.set()
+
+    def wait(self) -> None:
+        """Until its last round. If that hangs, the deadline ends the process."""
+        self._thread.wait(None)
+        due = time.monotonic() + UNWAKEABLE_SECONDS
+
+        def is_over() -> bool:
+            is_moot = self._is_ending() and time.monotonic() > due  # the exit releases it all
+            return is_moot or all(task.wait(0) for task in self._tasks)
+
+        poll(is_over, math.inf, 0.01)
+
+    def close(self, seconds: float) -> None:
+        self._go.set()
+        self._thread.wait(seconds)
+        self._device.close()
+
+    def _run(self) -> None:
+        self._go.wait()
+        if self._is_wanted and (cause := self._machine.state.cause):
+            self._deadline.wait_out_hold(lambda: self._device.waits_for_blamed_rank(cause))
+            async_raise.signal_main_thread()  # so that the exception is pending before a wait ends
+            self._abort(cause)
+
+    def _is_ending(self) -> bool:
+        """Whether it is certain that this process will not go on."""
+        outcome = self._machine.state.outcome
+        return bool((outcome and outcome.fatal) or (self._launcher and self._launcher.cause))
+
+    def _is_tearing_down(self) -> bool:
+        return self._machine.state.phase >= Phase.TEARING_DOWN
+
+    def _abort(self, cause: Cause) -> None:
+        """Abort the guard's groups, and any that appear later, until the rank tears down."""
+        survivors = self._size
+        if cause.kind in ("signal", "exit", "left", "lost"):
+            survivors -= len(cause.ranks)
+        if survivors > 1 and cause.kind not in ("signal", "lost"):
+            with contextlib.suppress(StoreError):  # then we abort without the others
+                self._wait_for_quiet(survivors)
+        on_device = bool(world.on_device(world.groups()))
+        if on_device and not self._prepare_device(cause):
+            return
+        done: set[Any] = set()
+        dummies: list[Task[Any]] | None = None
+        began = woken = time.monotonic()
+        while True:
+            is_last_round = self._is_tearing_down()
+            victims = self._groups.all()
+            # A borrowed group is broken only if nothing else gets the rank out of it.
+            is_borrowed = not self._machine.state.policy.owns_world
+            if is_borrowed and not is_last_round and self._has_waited(began, _BORROWED_SECONDS):
+                victims += self._groups_in_wait()
+            if is_borrowed and self._device.fence:  # any stuck kernel would block our own aborts
+                victims += [group for group in world.groups() if world.on_device([group])]
+            if victims := [group for group in dict.fromkeys(victims) if group not in done]:
+                done.update(victims)
+                world.wake(victims)
+                self._tasks += endings.abort(victims)
+                woken = time.monotonic()
+            if is_last_round:
+                return
+            creation = self._detector.creation()
+            if on_device or (creation and devices.type_for(creation.backend)):
+                self._end_if_blocked_on_device()
+            if creation:
+                if dummies is None:
+                    with contextlib.suppress(RuntimeError):  # no store or thread; next round again
+                        dummies = self._release_creation(cause, survivors)
+            elif done and self._has_waited(woken, UNWAKEABLE_SECONDS) and self._is_stranded():
+                self._deadline.expire()
+            poll(self._is_tearing_down, 0.05, 0.002)
+
+    def _prepare_device(self, cause: Cause) -> bool:
+        """False if the stream must stay blocked, since a thread might get its data unawares."""
+        self._device.prepare(cause, self._timeouts.for_device)
+        while not (self._device.stop_readers() or self._may_retry()):
+            if self._is_tearing_down() and self._is_ending():
+                return False
+            self._end_if_blocked_on_device()
+            sync.sleep(0.1)
+        return True
+
+    def _end_if_blocked_on_device(self) -> None:
+        if self._owner.is_hopeless(self._device.has_drained, self._may_retry()):
+            self._deadline.expire(is_in_device_call=True)
+
+    def _has_waited(self, since: float, seconds: float) -> bool:
+        return min(self._detector.seconds_waited(), time.monotonic() - since) > seconds
+
+    def _groups_in_wait(self) -> list[Any]:
+        names = {op.group for op in self._detector.snapshot().ops if op.awaited}
+        return [group for group, name in world.groups().items() if name in names or not names]
+
+    def _wait_for_quiet(self, survivors: int) -> None:
+        """Let all ranks abort at a moment when no data moves.
+
+        If any had to wait for that, there is a second round, since each may have been quiet at a
+        different time.
+        """
+        if not any(backend.aborts_only_when_quiet for backend in world.backends_in_use()):
+            return
+        store, rank, due = self._store, self._detector.rank, time.monotonic() + _TRAFFIC_SECONDS
+        for name in "quiet/1", "quiet/2":
+            busy = f"{name}/busy"
+            if not _is_quiet():
+                store.join(busy, {rank: ""})
+                poll(_is_quiet, due - time.monotonic(), 0.002)
+            all_are_quiet = store.barrier(name, rank, survivors, _PEER_SECONDS)
+            if not store.count(busy):
+                return
+            if not (all_are_quiet or store.wait_for_count(name, survivors, due - time.monotonic())):
+                return
+
+    def _is_stranded(self) -> bool:
+        """Its connections are closed and it still waits, so the deadline would only be sat out."""
+        ops = self._detector.snapshot().ops
+        return bool(ops) and not any(op.on_device for op in ops) and _is_quiet()
+
+    def _release_creation(self, cause: Cause, survivors: int) -> list[Task[Any]]:
+        """The groups in the tasks must be kept until the real constructor has returned."""
+        # A rank that knows the outcome creates no more groups. So once all have said that they
+        # know it, a real rank and its dummy member never both join.
+        self._store.wait_for_count("stopped", survivors, 0.5)
+        creation = self._detector.creation()
+        able = [b for b in backends.KNOWN if creation and b.can_release_creation(creation.backend)]
+        if creation is None or creation.store is None or not able:
+            return []
+        self.used_dummies = True
+        tasks = able[0].release_creation(creation.store, creation.name, creation.size)
+        # After a mismatch the store holds another group's addresses, and no dummy helps.
+        seconds = 0.3 if cause.kind == "mismatch" else 3.0
+        if not poll(lambda: self._detector.creation() is None, seconds):
+            self._deadline.expire(is_in_device_call=bool(devices.type_for(creation.backend)))
+        for task in tasks:
+            task.wait(1.0)
+        return tasks
+
+
+def _is_quiet() -> bool:
+    return all(backend.is_quiet() for backend in world.backends_in_use())
+
 
 _AFTER_FAILURE_SECONDS = 1.0  # for a destroy that was under way when a peer failed
 
@@ -24,7 +207,7 @@ _AFTER_FAILURE_SECONDS = 1.0  # for a destroy that was under way when a peer fai
 class Teardown:
     def __init__(
         self,
-        connection: Connection,
+        connection: GroupConnection,
         machine: StateMachine,
         groups: OwnedGroups,
         detector: WaitDetector,

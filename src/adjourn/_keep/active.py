@@ -14,8 +14,7 @@ from typing import Any
 
 from adjourn._control import variables
 from adjourn._control.messages import Keeping, WriteFolder
-from adjourn._group import events, exceptions
-from adjourn._group.signals import delay
+from adjourn._group import async_raise, events, exceptions
 from adjourn._keep import folder_saves, ownership, start, training
 from adjourn._keep.context import RankContext
 from adjourn._keep.script import Script
@@ -38,20 +37,22 @@ def _watching_exit(is_stopping: Callable[[], bool], takes_sigterm: bool) -> Iter
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         # Torch's hook points `sys.stderr` at a buffer, in which a save's lines would be lost.
-        with delay.held_back([signal.SIGTERM] if takes_sigterm else [], _TRACEBACK_SECONDS):
+        with async_raise.signals_held_back(
+            [signal.SIGTERM] if takes_sigterm else [], _TRACEBACK_SECONDS
+        ):
             before(kind, error, trace)
         if not console.is_interactive():
-            events.ending(events.Ending(None, error=error))
+            events.ending(events.RankEnding(None, error=error))
 
     def on_sigterm(number: int, frame: FrameType | None) -> None:
         if os.getpid() == pid:
-            events.ending(events.Ending(None, error=exceptions.Terminated(number)))
+            events.ending(events.RankEnding(None, error=exceptions.Terminated(number)))
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
     def at_exit() -> None:
         if is_stopping():
-            events.ending(events.Ending(None, may_call_device=False))
+            events.ending(events.RankEnding(None, may_call_device=False))
 
     sys.excepthook = on_uncaught
     atexit.register(at_exit)
@@ -216,7 +217,7 @@ class ActiveState:
         if self.started and self._is_ours(guard):
             self.started.saver.on_closing()
 
-    def on_ending(self, facts: events.Ending) -> None:
+    def on_ending(self, facts: events.RankEnding) -> None:
         if (started := self.started) and self._is_ours(facts.guard):
             try:
                 started.saver.on_closing()

@@ -12,9 +12,7 @@ import torch.distributed as dist
 
 from adjourn._control import variables
 from adjourn._control.messages import SecondCopyChanged
-from adjourn._group import exceptions, launcher_client, process
-from adjourn._group.device import fence
-from adjourn._group.signals import async_raise
+from adjourn._group import async_raise, exceptions, launcher_client, process
 from adjourn._keep import catalog, mirror, serialize
 from adjourn._keep.slots import Memory
 from adjourn._model.cause import AdjournError
@@ -45,7 +43,7 @@ def gather(value: Any, device: Any) -> list[Any]:
         parts = [torch.empty_like(tensor, device=device) for _ in range(size)]
         dist.all_gather(parts, tensor.to(device))
         whole = torch.stack(parts).cpu()
-        fence.raise_if_up()
+        device.raise_if_fenced()
         return list(whole)
 
     longest = max(each.item() for each in from_all(torch.tensor([len(data)], device="cpu")))

@@ -8,9 +8,7 @@ from dataclasses import dataclass, replace
 
 from adjourn._control import variables
 from adjourn._control.messages import Holding
-from adjourn._group import events, exceptions
-from adjourn._group.device import fence
-from adjourn._group.signals import async_raise, delay
+from adjourn._group import accelerator, async_raise, events, exceptions
 from adjourn._keep import repeats, restore, serialize
 from adjourn._keep.catalog import CHECK, COMMIT, FAILURE, Refused
 from adjourn._keep.context import KeepGroup, RankContext
@@ -70,8 +68,8 @@ class FailureSaver:
             self.steps.update.release()
 
     @async_raise.protected
-    def save(self, facts: events.Ending) -> None:
-        with delay.held_back(handled_signals(), LONGEST_SAVE_SECONDS):
+    def save(self, facts: events.RankEnding) -> None:
+        with async_raise.signals_held_back(handled_signals(), LONGEST_SAVE_SECONDS):
             progress = self._asking_for_time(facts.grant)
             if self.peers.server:
                 self.peers.server.drain()
@@ -116,7 +114,7 @@ class FailureSaver:
         progress()
         return progress
 
-    def _is_wanted(self, facts: events.Ending) -> bool:
+    def _is_wanted(self, facts: events.RankEnding) -> bool:
         """Not if nothing could use the copy, which may take seconds to make."""
         cause, launcher = facts.cause, self.job.launcher
         is_orphan = launcher and launcher.is_killed
@@ -128,13 +126,13 @@ class FailureSaver:
             return bool(launcher and launcher.config.may_resize)
         return self.job.may_restart
 
-    def _save_state(self, facts: events.Ending, progress: Callable[[], None]) -> None:
+    def _save_state(self, facts: events.RankEnding, progress: Callable[[], None]) -> None:
         if self.job.uses_device and not facts.may_call_device:
             advice = "Use adjourn.process_group()"
             return self._say_unsaved(f"the program has ended with its group open. {advice}")
         cause = facts.cause
         is_blamed = bool(cause and cause.kind == "exception" and self.peers.rank in cause.ranks)
-        with fence.passing():
+        with accelerator.passing_fence():
             if not isinstance(header := self.steps.header_for_copy(), str):
                 self.writer.save(header._replace(is_suspect=is_blamed), progress)
             elif header:
@@ -148,9 +146,9 @@ class FailureSaver:
                 return True
         return False
 
-    def _note_checks(self, facts: events.Ending) -> None:
+    def _note_checks(self, facts: events.RankEnding) -> None:
         if self.job.may_restart and (facts.may_call_device or not self.job.uses_device):
-            with fence.passing():
+            with accelerator.passing_fence():
                 data = self.steps.checks.dumps()
             if data:
                 header = self.steps.committed._replace(kind=CHECK, run=self.next_failure.run)

@@ -8,9 +8,7 @@ from typing import Any
 
 import torch
 
-from adjourn._group import process
-from adjourn._group.device import fence
-from adjourn._group.signals import async_raise, delay
+from adjourn._group import accelerator, async_raise, process
 from adjourn._keep import checks, optimizer_state, rank_state, samples, serialize
 from adjourn._keep.catalog import BACKWARD, COMMIT, LATER, MOST_TURNS, TURN, Header, Refused
 from adjourn._keep.checks import Checks
@@ -118,7 +116,7 @@ HOLD_SECONDS = 10.0
 
 def handled_signals() -> list[int]:
     """The guard's own handlers respect a hold. A signal with no handler is left to its default."""
-    numbers = [number for number in delay.STOPPING if callable(internals.get_handler(number))]
+    numbers = [number for number in async_raise.STOPPING if callable(internals.get_handler(number))]
     return [n for n in numbers if not any(guard.handlers.is_ours(n) for guard in process.guards)]
 
 
@@ -167,7 +165,7 @@ class Update:
         """After a wait for the GPU, which an abort ends without an error."""
         if not self._devices:
             return
-        fence.raise_if_up()
+        accelerator.raise_if_fenced()
         for _, native in world.on_device(world.groups()):
             if hasattr(native, "get_error") and native.get_error().name != "SUCCESS":
                 raise AdjournError("a collective has failed, so this step cannot be completed")
@@ -181,7 +179,9 @@ class Update:
 
     def protect(self) -> None:
         if not self.is_open:
-            self._delay.enter_context(delay.held_back(handled_signals(), HOLD_SECONDS))
+            self._delay.enter_context(
+                async_raise.signals_held_back(handled_signals(), HOLD_SECONDS)
+            )
         self.hold()
 
     def release(self) -> None:

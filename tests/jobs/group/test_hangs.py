@@ -155,7 +155,7 @@ def test_a_long_wait_is_told_ever_more_rarely(run, launcher):
 @pytest.mark.slow
 def test_a_long_wait_is_told_once_if_two_ranks_ask_about_it(run):
     in_turn = """
-        from adjourn._group.monitor.watchdog import Watchdog
+        from adjourn._group.watchdog import Watchdog
         start = Watchdog._start_probe
         def start_in_turn(self, function):  # rank 2 reads rank 1's probe, then sends its own
             if function == self._report_long_wait and not os.path.exists(f"due{rank}"):

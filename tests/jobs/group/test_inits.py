@@ -114,7 +114,7 @@ def test_a_rank_that_stops_in_init_before_its_guard_is_up_is_blamed_alone(run):
     job = run.adjourn(
         """
         from adjourn._group import process
-        from adjourn._group.monitor.watchdog import Watchdog
+        from adjourn._group.watchdog import Watchdog
         if rank == 0:
             process.open_guard = lambda *_, **__: os.kill(os.getpid(), signal.SIGSTOP)
             while not os.path.exists("started"):

@@ -67,8 +67,8 @@ def test_gloos_abort_waits_for_a_message_that_another_thread_is_printing(run):
 def test_gloos_abort_waits_for_a_rank_that_has_issued_its_call_and_does_not_yet_wait(run):
     source = """
         from dataclasses import replace
-        from adjourn._group.monitor.snapshots import Snapshots
-        full, looks = Snapshots.full, []
+        from adjourn._group.probes import StatusSource
+        full, looks = StatusSource.full, []
         def still_moving_at_first(self, exact=False, thorough=False):
             snapshot = full(self, exact, thorough)
             if rank and exact and thorough:
@@ -76,7 +76,7 @@ def test_gloos_abort_waits_for_a_rank_that_has_issued_its_call_and_does_not_yet_
                 if len(looks) == 1:
                     return replace(snapshot, state="running", ops=(), pinned=False)
             return snapshot
-        Snapshots.full = still_moving_at_first
+        StatusSource.full = still_moving_at_first
         with adjourn.process_group("gloo"):
             dist.broadcast(torch.ones(400 if rank else 800), 0)
             dist.barrier()

@@ -10,7 +10,7 @@ from harness import until
 from namespaces import ENVIRONMENT, new_network
 from node_jobs import all_end_alike
 
-from adjourn._group.connect.rank_info import locate
+from adjourn._group.rank_info import locate
 
 RESTARTS_ONCE = """
     dist.init_process_group("gloo")

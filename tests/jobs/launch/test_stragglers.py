@@ -63,8 +63,8 @@ def test_a_rank_that_waits_least_may_be_no_straggler(run, form):
 
 def test_ranks_train_on_while_their_launcher_reads_nothing(run):
     source = """
-        from adjourn._group.monitor import activity; activity.REPORT_SECONDS = 0
-        from adjourn._group.monitor import watchdog; watchdog._RARE_TICK_AFTER_SECONDS = 0
+        from adjourn._group import activity; activity.REPORT_SECONDS = 0
+        from adjourn._group import watchdog; watchdog._RARE_TICK_AFTER_SECONDS = 0
         activity._PAUSE_SECONDS = 0.001, 0.002
         with adjourn.process_group() as group:
             say("READY")

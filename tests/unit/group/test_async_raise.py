@@ -2,7 +2,7 @@
 
 import pytest
 
-from adjourn._group.signals import async_raise
+from adjourn._group import async_raise
 from adjourn._os import sync
 
 
@@ -15,7 +15,7 @@ def test_a_signal_that_arrives_in_the_handler_does_not_lose_a_forced_exception()
         async_raise.signal_main_thread()
         return False
 
-    request = async_raise.Request(KeyError, over, is_ready=is_ready)
+    request = async_raise.RaiseRequest(KeyError, over, is_ready=is_ready)
     with async_raise.installed():
         async_raise._requests.append(request)
         try:

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from harness import until
 
-from adjourn._group.connect.rank_info import first_host, locate
+from adjourn._group.rank_info import first_host, locate
 from adjourn._os import processes
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from adjourn._group.signals.saves import SaveWatch
+from adjourn._group.saves import SaveWatch
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="open files are read from /proc")
 

@@ -5,9 +5,8 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from adjourn._control.connections import StoreError
-from adjourn._group import launcher_client, process
-from adjourn._group.connect.rank_info import RankInfo, locate, locate_if_valid
-from adjourn._group.signals import async_raise
+from adjourn._group import async_raise, launcher_client, process
+from adjourn._group.rank_info import RankInfo, locate, locate_if_valid
 from adjourn._launch.script import drill_hook, keep_flag, wrapped
 from adjourn._model.guard_state import BlockExit
 from adjourn._os import internals, network
@@ -45,7 +44,7 @@ def _locate(arguments: dict[str, Any]) -> RankInfo | None:
 @async_raise.protected
 def _guarded_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
     """If the guard has to step aside, gives the arguments for torch's own init."""
-    from adjourn._group.connect.script_store import NotTheJobs
+    from adjourn._group.connect import NotTheJobs
 
     if internals.has_green_threads():
         launcher_client.step_aside(_GREEN_THREADS)
@@ -83,7 +82,7 @@ def _close(guard: "Guard", in_flight: BaseException | None) -> None:
 
 
 def _init(*args: Any, **kwargs: Any) -> None:
-    from adjourn._group.connect import announce
+    from adjourn._group import announce
     from adjourn._torch import world
 
     arguments = world.init_arguments(*args, **kwargs)

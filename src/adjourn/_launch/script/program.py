@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable, Collection
 from typing import Any
 
-from adjourn._group.signals import async_raise
+from adjourn._group import async_raise
 from adjourn._model.program import MODULE, Program
 from adjourn._os import frames, internals
 

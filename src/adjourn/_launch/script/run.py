@@ -10,9 +10,8 @@ from typing import NoReturn
 
 from adjourn._control import messages
 from adjourn._control.variables import STANDBY_VARIABLE, StandbyConfig
-from adjourn._group import events, exceptions, launcher_client, process
+from adjourn._group import async_raise, events, exceptions, launcher_client, process, saves
 from adjourn._group.launcher_client import LauncherClient
-from adjourn._group.signals import async_raise, saves
 from adjourn._launch.script import finalize, patched_init
 from adjourn._launch.script import program as programs
 from adjourn._launch.standby import api as standby_api
@@ -80,7 +79,7 @@ def _exit(launcher: LauncherClient, error: BaseException | None) -> NoReturn:
             exit_hooks.after_script(guard)
         if error is None and launcher.cause is None:
             if launcher.shutdown:
-                events.ending(events.Ending(None))
+                events.ending(events.RankEnding(None))
             launcher.send(messages.ClosedCleanly())
             if launcher.exits_quickly:
                 files.close_unclosed()
@@ -105,7 +104,7 @@ def _exit(launcher: LauncherClient, error: BaseException | None) -> NoReturn:
         _wind_down()
         saves.wait_for_other_threads()
         _close_groups(error, scripts_too=True)
-        events.ending(events.Ending(None, launcher.cause, error))
+        events.ending(events.RankEnding(None, launcher.cause, error))
         if exceptions.own(error):  # under torchrun, its peers die of SIGTERM with no destructors
             finalize.run_destructors()
         finalize.close_files(error, [launcher.stack_descriptor])

@@ -17,10 +17,9 @@ from typing import Any
 
 from adjourn._control import messages, variables
 from adjourn._control.connections import StoreError
-from adjourn._group import exceptions, launcher_client, process
-from adjourn._group.connect.rank_info import RankInfo
+from adjourn._group import async_raise, exceptions, launcher_client, process
 from adjourn._group.launcher_client import LauncherClient
-from adjourn._group.signals import async_raise
+from adjourn._group.rank_info import RankInfo
 from adjourn._model.guard_state import BlockExit
 from adjourn._model.log_entries import Outcome
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
@@ -40,7 +39,7 @@ def take_place(info: RankInfo) -> LauncherClient | None:
     """None if that group is not the job's, or if another process is this rank."""
     import multiprocessing
 
-    from adjourn._group.connect import announce
+    from adjourn._group import announce
 
     global _launcher
     config = variables.own_config()

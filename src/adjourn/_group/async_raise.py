@@ -1,4 +1,4 @@
-"""Raising an exception in the main thread, at a moment when that does no harm.
+"""Raises an exception in a rank's main thread, at a moment when that does no harm.
 
 A thread cannot raise in another without the C API, and that would not end a sleep. So we send
 the main thread a signal, again and again, and its handler decides. Imports no torch.
@@ -11,13 +11,13 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from adjourn._group import exceptions
-from adjourn._group.signals.saves import SaveWatch
+from adjourn._group.saves import SaveWatch
 from adjourn._model.cause import Cause
 from adjourn._model.timeouts import Timeouts
 from adjourn._os import frames, internals, sync, threads
@@ -106,7 +106,7 @@ def _anywhere(frame: FrameType | None) -> bool:
 
 
 @dataclass(eq=False)
-class Request:
+class RaiseRequest:
     make_error: Callable[[], BaseException]
     withdrawn: sync.Flag
     import_depth: int | None = None  # imports deeper than this are left to finish; None for none
@@ -121,7 +121,7 @@ class Request:
     raised_at: float = -math.inf
     raised_in: set[CodeType] = field(default_factory=set)  # the functions on the stack then
 
-    def timed_for(self, cause: Cause, rank: int, timeouts: Timeouts) -> "Request":
+    def timed_for(self, cause: Cause, rank: int, timeouts: Timeouts) -> "RaiseRequest":
         """The rank that has raised is on its way out, and its handlers are never cut short."""
         if not (cause.kind == "exception" and rank in cause.ranks):
             self.for_import, self.for_handler = timeouts.before_forced_raise, timeouts.for_handler
@@ -143,7 +143,7 @@ def has_taken_result(callers: Collection[Instruction]) -> Callable[[FrameType | 
     return is_ready
 
 
-_requests: list[Request] = []
+_requests: list[RaiseRequest] = []
 _forced: list[tuple[Callable[[], BaseException], Callable[[], bool]]] = []
 
 
@@ -151,7 +151,7 @@ def installed() -> contextlib.AbstractContextManager[None]:
     return threads.handling_spare_signal(_handle)
 
 
-def submit(request: Request) -> None:
+def submit(request: RaiseRequest) -> None:
     """On return the signal is pending, so the caller may wake the main thread."""
     _requests.append(request)
     signal_main_thread()
@@ -246,7 +246,7 @@ def _mute_next_unraisable() -> None:
     sys.unraisablehook = hook
 
 
-def _is_good_moment(request: Request, frame: FrameType | None) -> bool:
+def _is_good_moment(request: RaiseRequest, frame: FrameType | None) -> bool:
     now = time.monotonic()
     if now < request.raised_at + _AGAIN_SECONDS or hold.remaining(request.since):
         return False
@@ -272,10 +272,53 @@ def _is_good_moment(request: Request, frame: FrameType | None) -> bool:
     return _has_waited_enough(request)
 
 
-def _has_waited_enough(request: Request) -> bool:
+def _has_waited_enough(request: RaiseRequest) -> bool:
     """For a handler or a save. While a file is being written, only the deadline ends that wait."""
     return time.monotonic() >= request.since + request.for_handler and not request.writers.paths()
 
 
 protected(_handle)
 os.register_at_fork(after_in_child=_requests.clear)
+
+
+STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP
+
+
+@contextlib.contextmanager
+def signals_held_back(numbers: Iterable[int], seconds: float) -> Iterator[None]:
+    """To the block's end, or by `seconds`. Only the main thread can do this."""
+    found = {n: internals.get_handler(n) for n in numbers} if threads.in_main_thread() else {}
+    handlers: dict[int, Any] = {n: h for n, h in found.items() if h not in (None, signal.SIG_IGN)}
+    delayed: dict[int, bool] = {}  # whoever pops a number delivers it, so that happens once
+    overdue: set[int] = set()
+    ended, main_thread = sync.Flag(), threads.own_id()
+
+    def deliver_late(number: int) -> None:
+        if not ended.wait(seconds) and delayed.pop(number, False):
+            overdue.add(number)
+            signal.pthread_kill(main_thread, number)
+
+    def delay(number: int, frame: FrameType | None) -> None:
+        if ended.is_set() and callable(handler := found[number]):
+            handler(number, frame)  # a handler that was installed in the block has called ours
+        elif number in overdue:
+            internals.set_handler(number, handlers.pop(number))
+            signal.raise_signal(number)
+        elif number not in delayed:
+            delayed[number] = True
+            on_error = threads.warn("delaying a signal", "it waits for the end of the block")
+            with contextlib.suppress(threads.ThreadStartError):  # so it waits for the end
+                threads.background(lambda: deliver_late(number), on_error)
+
+    for number in list(handlers):
+        internals.set_handler(number, delay)
+    try:
+        yield
+    finally:
+        ended.set()
+        for number, handler in list(handlers.items()):
+            if internals.get_handler(number) is delay and threads.in_main_thread():
+                internals.set_handler(number, handler)
+        for number in list(delayed):
+            if delayed.pop(number, False):
+                signal.raise_signal(number)

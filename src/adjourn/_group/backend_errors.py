@@ -1,14 +1,21 @@
-"""Turning what torch's own NCCL watchdog has found into a cause, before it kills this rank."""
+"""Names the cause when NCCL's watchdog or gloo is about to kill this rank.
+
+Gloo throws on its own thread when a message is larger than the buffer that awaits it.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from adjourn._control.store_client import StoreLog
+from adjourn._group import probes
 from adjourn._group.agreement import Agreement
-from adjourn._group.monitor import probe
-from adjourn._group.monitor.snapshots import Snapshots
-from adjourn._model import blame, deadlock, log_entries
+from adjourn._group.probes import StatusSource
+from adjourn._group.state_machine import StateMachine
+from adjourn._model import blame, deadlock, log_entries, render
+from adjourn._model.cause import Cause
+from adjourn._model.rank_status import RankStatus
 from adjourn._model.timeouts import STUCK_SECONDS
+from adjourn._os import threads
 from adjourn._os.threads import Task
 from adjourn._torch import backends, devices, world
 
@@ -18,7 +25,7 @@ _ASYNCHRONOUS = (
 
 
 class DeviceErrors:
-    def __init__(self, log: StoreLog, agreement: Agreement, snapshots: Snapshots) -> None:
+    def __init__(self, log: StoreLog, agreement: Agreement, snapshots: StatusSource) -> None:
         self._log, self._agreement, self._snapshots = log, agreement, snapshots
         self._harmless: set[str] = set()  # groups that the script has aborted itself
 
@@ -47,7 +54,7 @@ class DeviceErrors:
 
     def _propose_timeout(self, seconds: float) -> None:
         snapshots = (
-            probe.collect(self._log, self._snapshots.rank, log_entries.LONG_WAIT_PROBE) or {}
+            probes.collect(self._log, self._snapshots.rank, log_entries.LONG_WAIT_PROBE) or {}
         )
         if proof := deadlock.diagnose(snapshots):
             return self._agreement.propose(proof.cause)
@@ -62,3 +69,50 @@ class DeviceErrors:
         error = RuntimeError("ncclRemoteError: a peer has gone, or the network has failed")
         if cause := self._agreement.explain(error):
             self._agreement.propose(cause)
+
+
+_EXCEPTION = "N4gloo13EnforceNotMetE"
+_SECONDS = 4.0
+
+
+def explain_gloo_abort(
+    log: StoreLog, machine: StateMachine, agreement: Agreement, snapshots: StatusSource, thrown: str
+) -> None:
+    def propose() -> None:
+        me = _once_waiting(snapshots)
+        if cause := probes.explain_abort(log, me, machine.decided) or _of_receive(me):
+            agreement.propose(cause)
+
+    if thrown == _EXCEPTION and machine.state.outcome is None:
+        on_error = threads.warn("explaining an abort", "only the signal is reported")
+        threads.background(propose, on_error).wait(_SECONDS)
+    if machine.state.outcome:
+        machine.decided.wait(1.0)  # another thread may have seen it first, and not yet reported it
+    agreement.finish_report(1.0)
+
+
+def _once_waiting(snapshots: StatusSource) -> RankStatus:
+    """The message may have come before the main thread has begun to wait for it."""
+    me: RankStatus
+
+    def shows_a_call() -> bool:
+        nonlocal me
+        me = snapshots.full(exact=True, thorough=True)
+        return bool(me.ops or me.transfer)
+
+    threads.poll(shows_a_call, 0.5)
+    return me
+
+
+def _of_receive(me: RankStatus) -> Cause | None:
+    """Where no two sizes can be compared. Gloo's own message has both, in bytes."""
+    if me.transfer and me.transfer.call == "recv":
+        shape = me.transfer.shape
+    elif me.ops:
+        shape = me.ops[0].shape
+    else:
+        return None
+    message = f"gloo aborted rank {me.rank}: a peer sent more than it had room for"
+    line = f"rank {me.rank}: {render.position(me)}" + (f" with {shape}" if shape else "")
+    cause = Cause("mismatch", (me.rank,), message, me.location or None, me.host, me.pid)
+    return replace(cause, detail=f"{line}\n{deadlock.USUAL_ADVICE['tensors']}")

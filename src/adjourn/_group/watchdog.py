@@ -6,14 +6,13 @@ import time
 from collections.abc import Callable
 
 from adjourn._control.connections import StoreError
+from adjourn._group import probes
+from adjourn._group.activity import ActivityReporter
 from adjourn._group.agreement import Agreement
-from adjourn._group.connect.store import Connection
-from adjourn._group.device.errors import DeviceErrors
-from adjourn._group.monitor import probe
-from adjourn._group.monitor.activity import ActivityReporter
-from adjourn._group.monitor.snapshots import Snapshots
-from adjourn._group.signals.handlers import Handlers
-from adjourn._group.signals.preemption import Preemption
+from adjourn._group.backend_errors import DeviceErrors
+from adjourn._group.connect import GroupConnection
+from adjourn._group.probes import StatusSource
+from adjourn._group.signals import Preemption, SignalHandlers
 from adjourn._group.state_machine import StateMachine
 from adjourn._model import blame, log_entries, timeouts
 from adjourn._model.codec import Message
@@ -33,12 +32,12 @@ _PROBE_GAP_SECONDS = 0.75  # however many ranks start to wait, all are asked no 
 class Watchdog:
     def __init__(
         self,
-        connection: Connection,
+        connection: GroupConnection,
         machine: StateMachine,
         agreement: Agreement,
-        snapshots: Snapshots,
+        snapshots: StatusSource,
         mailbox: Mailbox,
-        handlers: Handlers,
+        handlers: SignalHandlers,
         preemption: Preemption,
         activity: ActivityReporter,
     ) -> None:
@@ -221,12 +220,12 @@ class Watchdog:
         self._prober = threads.background(run, self._on_error)
 
     def _find_deadlock(self, cursor: int) -> None:
-        if cause := probe.find_deadlock(self._log, self._rank, cursor, self._machine.decided):
+        if cause := probes.find_deadlock(self._log, self._rank, cursor, self._machine.decided):
             self._agreement.propose(cause)
 
     def _report_long_wait(self, cursor: int) -> None:
         waited = self._waited
-        snapshots = probe.collect(self._log, self._rank, log_entries.LONG_WAIT_PROBE, cursor)
+        snapshots = probes.collect(self._log, self._rank, log_entries.LONG_WAIT_PROBE, cursor)
         if snapshots is None or self._waited < waited:
             return
         mine = snapshots.get(self._rank)

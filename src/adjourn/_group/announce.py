@@ -13,10 +13,9 @@ import torch
 
 from adjourn._control import variables
 from adjourn._control.variables import RankConfig
-from adjourn._group import exceptions, launcher_client
-from adjourn._group.connect import reach, script_store
-from adjourn._group.connect.rank_info import RankInfo, locate_if_valid
+from adjourn._group import connect, exceptions, launcher_client
 from adjourn._group.launcher_client import LauncherClient
+from adjourn._group.rank_info import RankInfo, locate_if_valid
 from adjourn._model.rank_status import LAUNCHERS_STORE, Init
 from adjourn._os import frames, internals, network, source_code, sync, threads
 from adjourn._torch import waits, world
@@ -28,7 +27,7 @@ _LOOK_SECONDS = 0.5
 
 def is_plain(info: RankInfo, config: RankConfig) -> bool:
     """Whether it passes the launcher's own rank and store."""
-    return info.rank == config.rank and script_store.names_launchers(info, config)
+    return info.rank == config.rank and connect.names_launchers_store(info, config)
 
 
 def for_library(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
@@ -72,7 +71,7 @@ def _describe(arguments: dict[str, Any], config: RankConfig) -> Init | None:
         return None
     stack, store, admits_others = frames.here(), _store(info, arguments, config), True
     if info.size > config.size and info.scheme in ("env", "tcp") and not _has_other_threads():
-        if script_store.names_launchers(info, config):
+        if connect.names_launchers_store(info, config):
             admits_others = _reads_port(stack)
         elif info.host and info.port and _no_rank_serves(info):
             admits_others = not network.is_ours(info.host) or network.accepts(info.host, info.port)
@@ -83,7 +82,7 @@ def _no_rank_serves(info: RankInfo) -> bool:
     """Torch takes any address for the launcher's. Since 2.14, only the one in the environment."""
     named = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     is_named = named == (info.host, str(info.port))
-    return reach.is_agents_store() and (is_named or torch.__version__ < "2.14")
+    return connect.is_agents_store() and (is_named or torch.__version__ < "2.14")
 
 
 def _store(info: RankInfo, arguments: dict[str, Any], config: RankConfig) -> str:
@@ -92,7 +91,7 @@ def _store(info: RankInfo, arguments: dict[str, Any], config: RankConfig) -> str
         return urlparse(arguments["init_method"]).path + node
     if info.scheme not in ("env", "tcp") or not info.host:
         return ""
-    if script_store.names_launchers(info, config):
+    if connect.names_launchers_store(info, config):
         return LAUNCHERS_STORE
     return f"{info.host}:{info.port}{node if network.is_loopback(info.host) else ''}"
 

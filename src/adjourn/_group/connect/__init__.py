@@ -1,1 +1,0 @@
-"""Finding the other ranks and the store."""

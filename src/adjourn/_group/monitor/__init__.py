@@ -1,1 +1,0 @@
-"""Watching an open group for deadlocks and long waits."""

@@ -1,0 +1,318 @@
+"""Builds this rank's status, and collects all ranks' statuses to explain a wait or a failure."""
+
+import contextlib
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import FrameType
+
+from adjourn._control.store_client import StoreLog
+from adjourn._control.variables import STACK_SIGNAL
+from adjourn._group import exceptions
+from adjourn._group.launcher_client import LauncherClient
+from adjourn._group.owned_groups import OwnedGroups
+from adjourn._model import blame, codec, deadlock, render
+from adjourn._model.cause import Cause
+from adjourn._model.codec import Message
+from adjourn._model.log_entries import (
+    FAILURE_PROBE,
+    FIRST_PROBE,
+    LONG_WAIT_PROBE,
+    SECOND_PROBE,
+    StatusProbe,
+)
+from adjourn._model.rank_status import (
+    BROKEN,
+    FINISHED,
+    LOADER,
+    RUNNING,
+    WAITING,
+    Op,
+    RankStatus,
+    TimedOut,
+    Transfer,
+)
+from adjourn._os import clock, frames, internals, source_code, sync, threads
+from adjourn._os.threads import never
+from adjourn._torch import ddp, errors, missing, wait_detector, waits
+from adjourn._torch.wait_detector import WaitDetector
+
+_WORKER_SECONDS = 0.2
+
+
+def _model_evidence(
+    snapshot: RankStatus, models: ddp.Models, frame: FrameType | None
+) -> RankStatus:
+    if waits.call(frames.of_frame(frame)) == "backward":
+        return snapshot
+    is_alone = ddp.is_forward_for_some_ranks(frame)
+    return replace(snapshot, unused=models.unused_parameters(), forward_alone=is_alone)
+
+
+def _loader_evidence(snapshot: RankStatus, frame: FrameType | None, path: str) -> RankStatus:
+    """A forked worker has inherited the rank's handler that writes stacks to `path`."""
+    if snapshot.call != LOADER or not (found := waits.awaited_worker(frame)):
+        return snapshot
+    number, worker = found
+    lines = [f"its DataLoader's worker {number} (pid {worker.pid})"]
+    if worker.state() == "D":
+        lines[0] += " is in uninterruptible sleep, as on a file system that does not answer"
+    elif STACK_SIGNAL and worker.catches(STACK_SIGNAL):
+        if (start := frames.dump_size(path)) is not None:
+            worker.send_to_main_thread(STACK_SIGNAL)
+            stack = frames.wait_for_dump(path, start, _WORKER_SECONDS)
+            lines = [f"{lines[0]}:", *render.indent(frames.shown(waits.worker_frames(stack)))]
+    return replace(snapshot, stack=(*snapshot.stack, *lines))
+
+
+def _timeout_evidence(snapshot: RankStatus, error: BaseException) -> RankStatus:
+    """Torch's error does not say what it waited for, so that comes from the traceback."""
+    stack = frames.of_traceback(error.__traceback__)
+    call, location = waits.call(stack), frames.location(stack)
+    innermost = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
+    if transfer := innermost and wait_detector.transfer_in_frame(innermost[0], {}):
+        wait = TimedOut(call, location, transfer=transfer)
+    elif waits.is_making_group(stack):
+        wait = TimedOut(call, location, (Op(str(snapshot.known_until - 1), 0, "new_group"),))
+    elif errors.is_store_timeout(error) or call == "monitored_barrier":  # which names the ranks
+        return snapshot
+    else:
+        ops = tuple(replace(op, awaited=True) for op in snapshot.recent[-1:])
+        wait = TimedOut(call or "wait", location, ops)
+    return replace(snapshot, timed_out=wait)
+
+
+_STILL_SECONDS = 0.2
+
+
+class StatusSource:
+    """Made on the thread that opens the group, and asked from any."""
+
+    def __init__(
+        self, detector: WaitDetector, groups: OwnedGroups, launcher: LauncherClient | None
+    ) -> None:
+        self._detector, self._groups, self._launcher = detector, groups, launcher
+        self.models = ddp.Models()
+        self.rank, self.seconds_waited = detector.rank, detector.seconds_waited
+        self.opened_at = frames.location(frames.here())
+        self.earlier_error = sys.exc_info()[1]  # a group may be opened inside an `except` block
+        self.entered_at: frames.Stack = ()  # where the library's block began
+        self.uncaught: BaseException | None = None  # behind a wrapper, where it fails no group
+        self.finished_at: float | None = None
+        self._at_finish: RankStatus | None = None
+        self._at_failure: RankStatus | None = None
+
+    @property
+    def has_broken(self) -> bool:
+        """Whether this rank has failed because a connection to a peer broke."""
+        return self._at_failure is not None and self._at_failure.state == BROKEN
+
+    @property
+    def own_cause(self) -> Cause | None:
+        return self._at_failure.error if self._at_failure else None
+
+    def device_seems_stuck(self) -> bool:
+        return self._detector.queue.seems_stuck
+
+    def is_in_debugger(self) -> bool:
+        """Only the stack of a thread that stands still is looked at."""
+        if clock.now() - self._detector.since < _STILL_SECONDS:
+            return False
+        return frames.is_in_debugger(internals.frames_by_thread().get(self._detector.owner))
+
+    def place(self) -> str:
+        return self._detector.locate().place or self.opened_at
+
+    def cause_here(self, kind: str, message: str, status: int = 1) -> Cause:
+        me = self._detector.locate()
+        return Cause(kind, (me.rank,), message, me.location or None, me.host, me.pid, status)
+
+    def brief(self) -> RankStatus:
+        """Where the rank is or where it failed, without its collectives."""
+        error = internals.exception_in_flight(self._detector.owner)
+        return self._at_failure or self._with_exception(self._detector.locate(), error)
+
+    def full(self, exact: bool = False, thorough: bool = False) -> RankStatus:
+        """Only a `thorough` one can prove a deadlock."""
+        error = internals.exception_in_flight(self._detector.owner)
+        is_torchs = error is not None and errors.is_timeout(error)
+        exact = exact or is_torchs or exceptions.is_secondary(error, self.earlier_error)
+        snapshot = self._detector.snapshot(exact, thorough)
+        if thorough:
+            snapshot = self._with_evidence(self._with_escapes(snapshot))
+        if self._groups.world_is_gone:
+            snapshot = replace(snapshot, state=FINISHED, ops=(), transfer=None)
+        return self._with_exception(snapshot, error)
+
+    def for_failure(self) -> RankStatus:
+        """As `full`. A rank that has failed too, and is asking why, is still where that was."""
+        snapshot, failed = self.full(exact=True, thorough=True), self._at_failure
+        if failed is None or snapshot.state != RUNNING or snapshot.error:
+            return snapshot
+        return replace(failed, groups=snapshot.groups, recent=snapshot.recent)
+
+    def _with_escapes(self, snapshot: RankStatus) -> RankStatus:
+        """The ways in which torch may end the wait with an error that the program gets over."""
+        waits: list[Op | Transfer] = [op for op in snapshot.ops if op.awaited and not op.on_device]
+        waits += filter(None, [snapshot.transfer])
+        is_short = any(wait.times_out for wait in waits)
+        is_script = not self.entered_at  # in a block, a rank that has finished waits for the others
+        if not (waits and (is_short or is_script)):
+            return snapshot
+        is_wrapped = is_script and self._launcher and self._launcher.is_wrapped
+        stack = frames.of_thread(self._detector.owner)
+        # A wrapper may get over the error too, by running the program again.
+        if not (is_wrapped or source_code.may_catch(stack, self.entered_at)):
+            return snapshot
+        return replace(snapshot, survives_timeout=is_short, survives_departure=is_script)
+
+    def _with_evidence(self, snapshot: RankStatus) -> RankStatus:
+        if self._detector.owner == threads.own_id():
+            return snapshot
+        frame = internals.frames_by_thread().get(self._detector.owner)
+        path = self._launcher.stack_file if self._launcher else ""
+        with ddp.tolerating_changes():
+            snapshot = _model_evidence(snapshot, self.models, frame)
+        with missing.tolerated("DataLoader state", "a worker's stack is not shown"):
+            snapshot = _loader_evidence(snapshot, frame, path)
+        return snapshot
+
+    def find_unreduced(self) -> str | None:
+        # The recorder's dump queries events, which fails in a broken context.
+        with ddp.tolerating_changes(), contextlib.suppress(RuntimeError):
+            return self.models.find_unreduced(self._detector.history)
+        return None
+
+    def after(self, error: BaseException) -> RankStatus:
+        return self._with_exception(self.last(), error)
+
+    def last(self) -> RankStatus:
+        """With exact counts of its collectives, also after the groups have been destroyed."""
+        return self._at_finish or self._detector.snapshot(exact=True)
+
+    def note_finish(self, error: BaseException | None) -> RankStatus:
+        self._at_finish = replace(self._detector.snapshot(exact=True), ops=())
+        self.finished_at = clock.now()
+        return self._with_exception(self._at_finish, error or self.uncaught)
+
+    def note_failure(self, error: BaseException) -> None:
+        place = self._detector.locate(frames.of_traceback(error.__traceback__))
+        self._at_failure = self._with_exception(place, error)
+
+    def _with_exception(self, snapshot: RankStatus, error: BaseException | None) -> RankStatus:
+        earlier = self.earlier_error
+        if self.finished_at is not None:
+            snapshot = replace(snapshot, state=FINISHED)
+        if (own := exceptions.own(error, earlier)) and not exceptions.is_interrupt(own):
+            if errors.is_timeout(handled := exceptions.behind_exit(own, earlier)):
+                with missing.tolerated("frame of send or recv", "a timeout names no absent rank"):
+                    snapshot = _timeout_evidence(snapshot, handled)
+            return replace(snapshot, error=exceptions.describe(own, snapshot.rank, earlier))
+        if exceptions.is_secondary(error, earlier) and not snapshot.ops:
+            first = [e for e in exceptions.chain(error) if exceptions.is_secondary(e, earlier)][-1]
+            place = self._detector.locate(frames.of_traceback(first.__traceback__))
+            return replace(snapshot, state=BROKEN, call=place.call, location=place.location)
+        return snapshot
+
+
+_BETWEEN_PROBES_SECONDS = 0.25
+_LATE_RANK_SECONDS = 1.0  # for ranks whose arrival may show who is in the minority
+_SETTLE_SECONDS = 0.3
+_SUSPECTED = "suspected"
+
+
+@dataclass(frozen=True)
+class _Suspicion:
+    cause: Cause
+    locations: dict[str, str]  # of the waiting ranks
+
+
+def collect(
+    log: StoreLog,
+    rank: int,
+    purpose: str,
+    start: int | None = None,
+    is_moot: Callable[[], bool] = never,
+) -> dict[int, RankStatus] | None:
+    """Everyone's snapshot. With `start`, None if another rank has asked since that slot."""
+
+    def is_same(other: Message | None) -> bool:
+        return start is not None and isinstance(other, StatusProbe) and other.purpose == purpose
+
+    slot = log.post(StatusProbe(purpose, f"{rank}.{time.monotonic_ns()}"), start, unless=is_same)
+    seconds = {LONG_WAIT_PROBE: 2.0, FAILURE_PROBE: 1.5}.get(purpose, 0.5) + log.size / 1000
+    return None if slot is None else log.gather(slot, seconds, is_moot)
+
+
+def _issued(snapshot: RankStatus) -> list[Op | Transfer | None]:
+    return [snapshot.transfer, *(replace(op, awaited=True) for op in snapshot.ops)]
+
+
+def find_deadlock(log: StoreLog, rank: int, start: int, over: sync.Flag) -> Cause | None:
+    """A deadlock counts only if two probes prove the same, with no waiting rank having moved."""
+    snapshots = collect(log, rank, FIRST_PROBE, start, over.is_set) or {}
+    proof = deadlock.diagnose(snapshots)
+    give_up = time.monotonic() + _LATE_RANK_SECONDS
+    while proof is not None and not over.wait(_BETWEEN_PROBES_SECONDS):
+        before, earlier = snapshots, proof.cause
+        snapshots = collect(log, rank, SECOND_PROBE, is_moot=over.is_set) or {}
+        proof = deadlock.diagnose(snapshots)
+        if proof is None and (suspected := deadlock.but_for_timeouts(snapshots)):
+            places = {str(n): s.location for n, s in snapshots.items() if s.state == WAITING}
+            log.store.set({_SUSPECTED: codec.encode(_Suspicion(suspected.cause, places))})
+        steady = all(
+            number in snapshots and _issued(snapshots[number]) == _issued(snapshot)
+            for number, snapshot in before.items()
+            if snapshot.state == WAITING
+        )
+        late = time.monotonic() > give_up
+        if proof and steady and proof.cause.kind == earlier.kind and (proof.complete or late):
+            return proof.cause
+        if time.monotonic() > give_up + _LATE_RANK_SECONDS:
+            break
+    return None
+
+
+def suspected_deadlock(log: StoreLog, rank: int, location: str | None) -> Cause | None:
+    """The deadlock that was left to the program's own timeout, which it has not got over."""
+    found = codec.decode(_Suspicion, log.store.get(_SUSPECTED) or b"")
+    return found.cause if found and found.locations.get(str(rank)) == location else None
+
+
+def explain_timeout(log: StoreLog, me: RankStatus, over: sync.Flag) -> Cause | None:
+    """Who was absent when torch ended this rank's wait."""
+    snapshots = collect(log, me.rank, FAILURE_PROBE, is_moot=over.is_set) or {}
+    return blame.for_timeout({**snapshots, me.rank: me}, log.size)
+
+
+def explain_abort(log: StoreLog, me: RankStatus, over: sync.Flag) -> Cause | None:
+    """The mismatch over which gloo is about to abort this process."""
+    give_up = time.monotonic() + _LATE_RANK_SECONDS
+    while True:
+        snapshots = collect(log, me.rank, FAILURE_PROBE, is_moot=over.is_set) or {}
+        proof = deadlock.behind_abort({**snapshots, me.rank: me}, me.rank)
+        is_final = proof is None or proof.complete or time.monotonic() > give_up
+        if is_final or over.wait(_BETWEEN_PROBES_SECONDS):
+            return proof.cause if proof else None
+
+
+def explain_broken_connection(
+    log: StoreLog, me: RankStatus, silence: float, over: sync.Flag
+) -> Cause | None:
+    """Why our connection broke. A rank that gives no answer for `silence` seconds is lost."""
+    began = time.monotonic()
+    if not log.store.claim("explaining") and over.wait(silence + 2):
+        return None
+    while not over.is_set():
+        # A rank that was killed never answers, but the launcher soon names it.
+        snapshots = collect(log, me.rank, FIRST_PROBE, is_moot=over.is_set) or {}
+        snapshots[me.rank] = replace(me, state=BROKEN)
+        limit = silence if blame.silent(snapshots, log.size) else _SETTLE_SECONDS
+        patient = time.monotonic() < began + limit
+        cause = blame.for_broken_connection(snapshots, log.size, patient)
+        if cause or not patient:
+            return cause
+        over.wait(0.02)
+    return None

@@ -1,1 +1,0 @@
-"""Signal handlers, raising in the main thread, and pre-emption."""
