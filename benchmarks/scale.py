@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from adjourn._control.store_client import StoreClient, StoreLog
 from adjourn._group import probes
-from adjourn._launch.agent import node_summaries
+from adjourn._launch.agent import watches
 from adjourn._model import codec, render, stragglers, timeouts
 from adjourn._model.cause import Cause
 from adjourn._model.deadlock import diagnose
@@ -127,9 +127,9 @@ def summaries(size, address):
         nodes.append(stragglers.summarize(0.0, tallies))
     requests.clear()
     for number, summary in enumerate(nodes[1:], 1):
-        node_summaries.give(store, number, summary)
+        watches.give_summary(store, number, summary)
     began = time.monotonic()
-    suspect = stragglers.find([nodes[0], *node_summaries.take(store).values()])
+    suspect = stragglers.find([nodes[0], *watches.take_summaries(store).values()])
     assert suspect.ranks == (size - 3,), suspect
     cells = f"{len(requests) / size:.2f} | {time.monotonic() - began:.3f} s"
     store.close(1)

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from adjourn._control.variables import UNKNOWN
-from adjourn._launch.standby.late_variables import LateVariables
+from adjourn._launch.standby.isolation import LateVariables
 
 VALUES = {"LATE_PORT": "2000", "LATE_RANK": "3"}
 

@@ -4,7 +4,7 @@ import functools
 
 from adjourn._cli import status
 from adjourn._cli.parser import Parser
-from adjourn._launch import job_list, registry
+from adjourn._launch import registry
 from adjourn._launch.start.keeper import GRACE_SECONDS
 from adjourn._model.render import printable
 from adjourn._os import processes
@@ -14,7 +14,7 @@ def main(arguments: list[str]) -> int:
     parser = Parser(prog="adjourn reap")
     parser.add_argument("--dry-run", action="store_true", help="only list what would be ended")
     dry_run = parser.parse_args(arguments).dry_run
-    entries = job_list.find_all()
+    entries = registry.find_jobs()
     status.warn_of_unreadable(entries)
     dead = [entry for entry in entries if entry.record and not entry.alive]
     failed = False

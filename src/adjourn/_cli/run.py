@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from adjourn._cli import flags, rendezvous_flags, values
 from adjourn._control.variables import KeepConfig
-from adjourn._launch.agent import error_file
+from adjourn._launch import reporting
+from adjourn._launch.agent import conclusion
 from adjourn._launch.config import Job, LogOptions, Reporting
-from adjourn._launch.reporting import metrics
 from adjourn._launch.script import command as commands
 from adjourn._model import events, report
 from adjourn._model.cause import Cause, UsageError
@@ -24,7 +24,7 @@ from adjourn._os import console, files
 _OUTPUTS = {
     "report": ("a report", report.SIGNATURE),
     "events": ("an event log", events.SIGNATURE),
-    "metrics": ("a metrics file", metrics.SIGNATURE),
+    "metrics": ("a metrics file", reporting.SIGNATURE),
 }
 _NEEDLESS = {
     "monitor_interval": "failures are seen as they happen",
@@ -184,7 +184,7 @@ def main(arguments: list[str]) -> int:
     try:
         _run(arguments)
     except UsageError as error:
-        error_file.write(Cause("lost", (), str(error), status=2))
+        conclusion.write_error_file(Cause("lost", (), str(error), status=2))
         console.say(f"error: {error}")
         console.flush()
         os._exit(2)  # in interpreter shutdown, a thread that returns from the store would abort

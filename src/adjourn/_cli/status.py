@@ -11,8 +11,8 @@ from adjourn._cli.parser import Parser
 from adjourn._control import variables
 from adjourn._control.channel import Channel
 from adjourn._control.messages import StatusReply, StatusRequest
-from adjourn._launch import job_list, registry
-from adjourn._launch.job_list import Entry, Member
+from adjourn._launch import registry
+from adjourn._launch.registry import ListedJob, ListedProcess
 from adjourn._model import codec, rank_sets, render
 from adjourn._model.cause import UsageError
 from adjourn._model.rank_status import WAITING, RankStatus
@@ -23,24 +23,24 @@ _ANSWER_SECONDS = 4.0
 _EXACT_SHARES = 16  # for more ranks, the shares are rounded so that they fit on a few lines
 
 
-def memory(members: Sequence[Member]) -> str:
+def memory(members: Sequence[ListedProcess]) -> str:
     text = f"{sum(member.memory for member in members) >> 20} MiB"
     if any(member.gpu_memory is not None for member in members):
         text += f", GPU {sum(member.gpu_memory or 0 for member in members) >> 20} MiB"
     return text
 
 
-def command(entry: Entry) -> str:
+def command(entry: ListedJob) -> str:
     return render.shorten(shlex.join(entry.record.command if entry.record else ()), 120)
 
 
-def warn_of_unreadable(entries: list[Entry]) -> None:
+def warn_of_unreadable(entries: list[ListedJob]) -> None:
     for entry in entries:
         if entry.record is None and not entry.alive:
             console.say(f"warning: the record in {entry.folder} is unreadable, so it is left alone")
 
 
-def _as_json(entry: Entry) -> dict[str, Any]:
+def _as_json(entry: ListedJob) -> dict[str, Any]:
     assert entry.record
     return {
         "pid": entry.record.launcher.pid,
@@ -60,7 +60,7 @@ def _as_json(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _standbys(standbys: Sequence[registry.Standby], is_spare: bool) -> list[str]:
+def _standbys(standbys: Sequence[registry.StandbyRecord], is_spare: bool) -> list[str]:
     """A line for each state that some are in."""
     by_state = collections.defaultdict(list)
     for each in standbys:
@@ -82,7 +82,7 @@ def _duration(seconds: float) -> str:
 
 
 def _listing(as_json: bool) -> str:
-    entries = job_list.find_all()
+    entries = registry.find_jobs()
     warn_of_unreadable(entries)
     running = [entry for entry in entries if entry.record and entry.alive]
     dead = [entry for entry in entries if entry.record and not entry.alive and entry.members]
@@ -105,11 +105,11 @@ def _listing(as_json: bool) -> str:
     return "\n".join(lines) or "No jobs are running, and nothing is left over."
 
 
-def _ask(pid: int) -> tuple[StatusReply | None, list[registry.Standby]]:
+def _ask(pid: int) -> tuple[StatusReply | None, list[registry.StandbyRecord]]:
     """A spare node has no ranks to ask."""
     for folder in registry.folders():
         record = registry.read(folder)
-        if record and record.launcher.pid == pid and job_list.is_alive(folder, record):
+        if record and record.launcher.pid == pid and registry.is_alive(folder, record):
             if registry.is_spare(folder):
                 return None, registry.read_standbys(folder)
             try:

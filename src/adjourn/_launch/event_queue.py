@@ -43,14 +43,14 @@ class NodeWaiting:
     round: int
 
 
-class Event(NamedTuple):
+class LauncherEvent(NamedTuple):
     message: object
     channel: Channel | None = None  # that it came over
 
 
 class EventQueue:
     def __init__(self, signals: Iterable[int]) -> None:
-        self._queue: sync.Queue[Event | BaseException] = sync.Queue()
+        self._queue: sync.Queue[LauncherEvent | BaseException] = sync.Queue()
         self.signals: list[int] = []  # every one so far, for code that is not reading the queue
         self._listener: socket.socket | None = None
         for number in signals:
@@ -62,13 +62,13 @@ class EventQueue:
         self.put(Signal(number))
 
     def put(self, message: object) -> None:
-        self._queue.put(Event(message))
+        self._queue.put(LauncherEvent(message))
 
     def fail(self, error: BaseException) -> None:
         """For a thread that the launcher cannot do without: `get` raises its error."""
         self._queue.put(error)
 
-    def get(self, seconds: float) -> Event | None:
+    def get(self, seconds: float) -> LauncherEvent | None:
         try:
             event = self._queue.get(timeout=min(max(seconds, 0), 3600))
         except queue.Empty:
@@ -127,6 +127,6 @@ class EventQueue:
     def _read(self, channel: Channel) -> None:
         if (received := channel.read()) is None:
             self._selector.unregister(channel.socket)
-            self._queue.put(Event(Disconnected(), channel))
+            self._queue.put(LauncherEvent(Disconnected(), channel))
         for message in received or ():
-            self._queue.put(Event(message, channel))
+            self._queue.put(LauncherEvent(message, channel))

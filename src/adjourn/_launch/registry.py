@@ -1,4 +1,4 @@
-"""This user's jobs on this machine, and proof of which processes belong to each.
+"""Records this user's jobs on this machine, with proof of which processes belong to each.
 
 A job has a private folder with a record, a control socket, and a lock that its launcher holds.
 Its processes carry the folder's random name: in `ADJOURN_JOB` if they were started by exec, and
@@ -24,7 +24,7 @@ import psutil
 from adjourn._control.variables import JOB_VARIABLE, STACK_FILE_PREFIX
 from adjourn._model import codec
 from adjourn._model.cause import UsageError
-from adjourn._os import files, processes
+from adjourn._os import files, nvml, processes
 from adjourn._os.processes import Process
 
 FORMAT = 1
@@ -35,7 +35,7 @@ _held: list[int] = []  # the launcher's locks
 
 
 @dataclass(frozen=True)
-class Record:
+class JobRecord:
     format: int
     launcher: Process
     command: tuple[str, ...]
@@ -43,7 +43,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Standby:
+class StandbyRecord:
     process: Process
     rank: int
     is_ready: bool
@@ -113,7 +113,7 @@ def _fill(folder: str) -> None:
     fcntl.flock(_held[-1], fcntl.LOCK_SH)
     _held.append(os.open(os.path.join(folder, _LOCK), os.O_RDWR | os.O_CREAT, 0o600))
     fcntl.lockf(_held[-1], fcntl.LOCK_EX)
-    record = Record(FORMAT, me, tuple(sys.argv[1:]), _started)
+    record = JobRecord(FORMAT, me, tuple(sys.argv[1:]), _started)
     files.write_atomically(os.path.join(folder, _RECORD), codec.encode(record))
     os.chmod(os.path.join(folder, _RECORD), 0o600)
 
@@ -154,24 +154,24 @@ def folders() -> list[str]:
     return sorted(entry.path for entry in os.scandir(root()) if entry.is_dir(follow_symlinks=False))
 
 
-def read(folder: str) -> Record | None:
+def read(folder: str) -> JobRecord | None:
     try:
         with open(os.path.join(folder, _RECORD), "rb") as file:
-            return codec.decode(Record, file.read(codec.MAX_RECORD_BYTES + 1))
+            return codec.decode(JobRecord, file.read(codec.MAX_RECORD_BYTES + 1))
     except OSError:
         return None
 
 
-def write_standbys(folder: str, standbys: Iterable[Standby]) -> None:
+def write_standbys(folder: str, standbys: Iterable[StandbyRecord]) -> None:
     with contextlib.suppress(OSError):  # only `adjourn status` would miss them
         text = "".join(f"{codec.encode(standby)}\n" for standby in standbys)
         files.write_atomically(os.path.join(folder, _STANDBYS), text)
 
 
-def read_standbys(folder: str) -> list[Standby]:
+def read_standbys(folder: str) -> list[StandbyRecord]:
     try:
         with open(os.path.join(folder, _STANDBYS), "rb") as file:
-            found = [codec.decode(Standby, line) for line in file]
+            found = [codec.decode(StandbyRecord, line) for line in file]
     except OSError:
         return []
     return [standby for standby in found if standby and standby.process.is_alive()]
@@ -235,3 +235,44 @@ def still_there(folder: str, known: set[Process]) -> list[Process]:
     """
     known.update(members_of_each([folder])[folder])
     return [process for process in known if process.is_alive()]
+
+
+@dataclass(frozen=True)
+class ListedProcess:
+    process: Process
+    name: str
+    memory: int
+    gpu_memory: int | None  # None unless NVML lists it; in a container it may list the host's pids
+    standby: StandbyRecord | None
+
+
+@dataclass(frozen=True)
+class ListedJob:
+    folder: str
+    record: JobRecord | None  # None if it cannot be read
+    alive: bool
+    members: tuple[ListedProcess, ...]
+
+
+def _member(process: Process, gpu: dict[int, int], standby: StandbyRecord | None) -> ListedProcess:
+    name, memory = "?", 0
+    with contextlib.suppress(psutil.Error):  # it has exited
+        details = psutil.Process(process.pid)
+        name, memory = details.name(), details.memory_info().rss
+    return ListedProcess(process, name, memory, gpu.get(process.pid), standby)
+
+
+def is_alive(folder: str, record: JobRecord | None) -> bool:
+    return is_locked(folder) or (record is not None and record.launcher.is_alive())
+
+
+def find_jobs() -> list[ListedJob]:
+    jobs = folders()
+    gpu = nvml.memory_by_pid() if jobs else {}
+    entries = []
+    for folder, members in members_of_each(jobs).items():
+        record = read(folder)
+        standbys = {each.process: each for each in read_standbys(folder)}
+        found = tuple(_member(process, gpu, standbys.get(process)) for process in members)
+        entries.append(ListedJob(folder, record, is_alive(folder, record), found))
+    return sorted(entries, key=lambda entry: entry.record.started if entry.record else 0)

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from adjourn._launch.agent.rank import Rank
+from adjourn._launch.agent.ranks import Rank
 from adjourn._model.timeouts import Timeouts
 from adjourn._os import clock
 from adjourn._os.processes import Process

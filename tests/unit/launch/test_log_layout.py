@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from adjourn._launch.agent.log_layout import Layout
+from adjourn._launch.agent.output import LogLayout
 from adjourn._launch.config import LogOptions
 
 
@@ -27,4 +27,4 @@ def test_log_files_are_laid_out_as_torchrun_does(tmp_path, seed):
         return re.sub(r"job_\w{8}", "job", repr([environments, *map(places.get, names)]))
 
     theirs = DefaultLogsSpecs(root, Std.from_str(redirects), Std.from_str(tee), shown)
-    assert result(Layout(LogOptions(None, redirects, tee, shown), root, "job")) == result(theirs)
+    assert result(LogLayout(LogOptions(None, redirects, tee, shown), root, "job")) == result(theirs)

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from adjourn._launch.agent.rank import Rank
-from adjourn._launch.agent.rank_states import RankStates
+from adjourn._launch.agent.ranks import Rank
+from adjourn._launch.agent.watches import KernelStateWatch
 from adjourn._model.timeouts import Timeouts
 from adjourn._os import clock
 from adjourn._os.processes import Process
@@ -19,6 +19,6 @@ def test_uninterruptible_sleep_is_a_stall_past_its_limit(monkeypatch, limit, sta
     monkeypatch.setenv("TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT", limit)
     monkeypatch.setattr(Process, "state", lambda self: next(letters))
     monkeypatch.setattr(clock, "now", lambda: next(seconds))
-    watch = RankStates([Rank(7, Timeouts(), Process.find(os.getpid()))])
+    watch = KernelStateWatch([Rank(7, Timeouts(), Process.find(os.getpid()))])
     causes = [cause for _ in states if (cause := watch.look()[1])]
     assert [cause.ranks for cause in causes] == ([(7,)] if stalls else [])

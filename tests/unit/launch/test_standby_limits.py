@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from adjourn._launch.agent.standbys.scheduler import memory_suffices
-from adjourn._os import memory, throttle
+from adjourn._launch.agent import standby_schedule
+from adjourn._launch.agent.standby_schedule import Load, memory_suffices
+from adjourn._os import memory
 from adjourn._os.memory import Limit
-from adjourn._os.throttle import Load
 
 MIB = 1 << 20
 
@@ -64,9 +64,14 @@ def test_the_throttle_settles_on_the_idle_cores(seed):
     for _ in range(10):
         share = min(cores / (ranks + running), 1)
         load, idle = Load(share, 1 - share), max(cores - ranks - running, 0)
-        running = min(throttle.allowance([load] * running, [load] * ranks, idle), 8)
+        running = min(
+            standby_schedule.background_allowance([load] * running, [load] * ranks, idle), 8
+        )
     assert running == max(cores - ranks, 0)
 
 
 def test_ranks_that_sleep_hold_no_standby_back():
-    assert throttle.allowance([Load(0.2, 0.8)], [Load(0.01, 0.1)] * 4, idle_cores=0) > 4
+    assert (
+        standby_schedule.background_allowance([Load(0.2, 0.8)], [Load(0.01, 0.1)] * 4, idle_cores=0)
+        > 4
+    )

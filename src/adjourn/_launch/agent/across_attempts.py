@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from adjourn._launch.agent.kept_state import KeptState
-from adjourn._launch.reporting.event_log import EventLog
+from adjourn._launch.reporting import EventLog
 from adjourn._model.restarts import Signature
 
 

@@ -10,19 +10,17 @@ from dataclasses import dataclass
 from adjourn._control import messages
 from adjourn._control.channel import Channel
 from adjourn._launch.agent.across_attempts import AcrossAttempts
-from adjourn._launch.agent.attempt_log import AttemptLog
-from adjourn._launch.agent.deaths import Deaths
-from adjourn._launch.agent.failure_printer import FailurePrinter
-from adjourn._launch.agent.peers import Peers
-from adjourn._launch.agent.rank import Rank
+from adjourn._launch.agent.failures import AttemptLog, ExitDiagnosis, FailurePrinter
+from adjourn._launch.agent.outcome import LauncherLog
+from adjourn._launch.agent.ranks import Rank
 from adjourn._launch.agent.shutdown import Shutdown
 from adjourn._launch.agent.starter import Starter
-from adjourn._launch.agent.watch import Watch
+from adjourn._launch.agent.watches import Watch
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import (
     Disconnected,
-    Event,
     EventQueue,
+    LauncherEvent,
     NodeLost,
     NodeWaiting,
     Signal,
@@ -46,11 +44,11 @@ _TICK_SECONDS = 0.5
 class _Callback:
     """From one of an attempt's threads. The queue outlives the attempt, so it says whose it is."""
 
-    attempt: "Attempt"
+    attempt: "AttemptLoop"
     run: Callable[[], object]
 
 
-class Attempt:
+class AttemptLoop:
     """Takes over the ranks that `starter` has just started."""
 
     def __init__(
@@ -59,7 +57,7 @@ class Attempt:
         assignment: Assignment,
         events: EventQueue,
         starter: Starter,
-        deaths: Deaths,
+        deaths: ExitDiagnosis,
         carried: AcrossAttempts,
     ) -> None:
         self._job, self._assignment, self._carried = job, assignment, carried
@@ -69,7 +67,7 @@ class Attempt:
             assignment, ranks, job.for_caller, carried.printed, deaths, log
         )
         self._shutdown = Shutdown(self._ranks, self._printer, job.shutdown_timeout)
-        self._peers = Peers(
+        self._peers = LauncherLog(
             assignment, self._ranks, events, functools.partial(self._in_loop, self._on_entry)
         )
         self._watch = Watch(job, assignment, ranks, self._peers, deaths, log, carried.stragglers)
@@ -136,7 +134,7 @@ class Attempt:
         """For other threads: have the event loop make this call."""
         self._events.put(_Callback(self, functools.partial(function, *arguments)))
 
-    def _handle(self, event: Event) -> None:
+    def _handle(self, event: LauncherEvent) -> None:
         message, channel = event
         if self._starter.is_forged(event):
             return

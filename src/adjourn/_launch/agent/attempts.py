@@ -3,19 +3,19 @@
 import time
 from dataclasses import dataclass
 
-from adjourn._launch.agent import attempt_log, conclusion
+from adjourn._launch.agent import conclusion, failures
 from adjourn._launch.agent.across_attempts import AcrossAttempts
-from adjourn._launch.agent.attempt import Attempt
-from adjourn._launch.agent.deaths import Deaths
+from adjourn._launch.agent.attempt import AttemptLoop
+from adjourn._launch.agent.failures import ExitDiagnosis
 from adjourn._launch.agent.file_timers import FileTimers
-from adjourn._launch.agent.logs import Logs
+from adjourn._launch.agent.output import Logs
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue
 from adjourn._launch.nodes.assignment import Assignment, EndedWithoutUs, Membership, NoAssignment
 from adjourn._launch.nodes.health import Health
 from adjourn._launch.nodes.multi_node import MultiNode
-from adjourn._launch.reporting.event_log import EventLog
+from adjourn._launch.reporting import EventLog
 from adjourn._model import cause as causes
 from adjourn._model import report
 from adjourn._model.report import AttemptResult
@@ -75,15 +75,15 @@ class Attempts:
     ) -> Assignment | None:
         """Gives the next."""
         started, starter, membership = time.time(), self.starter, self.membership
-        attempt_log.add_attempt(self.log, assignment, self.previous)
+        failures.add_attempt(self.log, assignment, self.previous)
         following = None if self.job.cold else membership.following(assignment)
         starter.start(assignment, following, self.logs)
-        deaths = Deaths(starter.ranks)
+        deaths = ExitDiagnosis(starter.ranks)
         if not results:
             preload.load_torch()  # while the ranks import it too
         assignment = membership.with_store(assignment)
         self.timers.enforce(assignment, starter.ranks)
-        attempt = Attempt(self.job, assignment, self.events, starter, deaths, carried)
+        attempt = AttemptLoop(self.job, assignment, self.events, starter, deaths, carried)
         new, self.previous = attempt.run(), assignment
         results += report.with_times(new, started, [*attempt.ends, time.time()])
         cause, seconds = new[-1].cause, attempt.seconds_of_work

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from adjourn._launch.agent.rank import Rank
+from adjourn._launch.agent.ranks import Rank
 from adjourn._launch.event_queue import EventQueue, NodeLost
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._model import render

@@ -9,10 +9,10 @@ import sys
 from dataclasses import replace
 
 from adjourn._launch import registry
-from adjourn._launch.agent import backlog, conclusion, environment, file_limit
+from adjourn._launch.agent import conclusion, environment, file_limit, output
 from adjourn._launch.agent.attempts import Attempts
 from adjourn._launch.agent.file_timers import FileTimers
-from adjourn._launch.agent.logs import Logs
+from adjourn._launch.agent.output import Logs
 from adjourn._launch.agent.standing_by import StandingBy
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job
@@ -21,7 +21,7 @@ from adjourn._launch.nodes.assignment import Membership
 from adjourn._launch.nodes.health import Health
 from adjourn._launch.nodes.multi_node import MultiNode
 from adjourn._launch.nodes.single_node import SingleNode
-from adjourn._launch.reporting.event_log import EventLog
+from adjourn._launch.reporting import EventLog
 from adjourn._launch.script import command as commands
 from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model import report
@@ -144,7 +144,7 @@ def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
     keeper.start_keeper(fork_without=sockets if inheritable else None)
     try:
         file_limit.lift()
-        backlog.take_over_console()
+        output.take_over_console()
         log.open()
         events.serve()
         timers.listen(keeper.is_member)

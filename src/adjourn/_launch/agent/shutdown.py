@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from adjourn._launch.agent.failure_printer import FailurePrinter
-from adjourn._launch.agent.rank import Rank
-from adjourn._launch.agent.ranks import Ranks
+from adjourn._launch.agent.failures import FailurePrinter
+from adjourn._launch.agent.ranks import Rank, Ranks
 from adjourn._model import cause as causes
 from adjourn._model.cause import Cause
 from adjourn._model.log_entries import LauncherSignal, StopRequest

@@ -1,7 +1,7 @@
 """The event loop of a spare node, which has standbys and no ranks."""
 
 from adjourn._launch import registry
-from adjourn._launch.agent.logs import Outputs
+from adjourn._launch.agent.output import Outputs
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import Disconnected, EventQueue

@@ -12,21 +12,18 @@ from dataclasses import replace
 from adjourn._control.messages import RankSpec
 from adjourn._control.variables import UNKNOWN
 from adjourn._launch import registry
-from adjourn._launch.agent import environment
-from adjourn._launch.agent.logs import Outputs
-from adjourn._launch.agent.rank import Rank
-from adjourn._launch.agent.ranks import Ranks
-from adjourn._launch.agent.standbys.fallbacks import Fallbacks
-from adjourn._launch.agent.standbys.pool import Standbys
-from adjourn._launch.agent.standbys.scheduler import Scheduler
-from adjourn._launch.agent.standbys.startup import Startup
+from adjourn._launch.agent import environment, standby_schedule
+from adjourn._launch.agent.output import Outputs
+from adjourn._launch.agent.ranks import Rank, Ranks
+from adjourn._launch.agent.standby_pool import DisabledFeatures, StandbyPool
+from adjourn._launch.agent.standby_schedule import StandbyScheduler, Startup
 from adjourn._launch.config import Job
-from adjourn._launch.event_queue import Event
+from adjourn._launch.event_queue import LauncherEvent
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._launch.script import command as commands
 from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model.cause import Cause
-from adjourn._os import console, throttle
+from adjourn._os import console
 from adjourn._os.processes import Process
 from adjourn._torch import elastic
 
@@ -39,9 +36,9 @@ class Starter:
     def __init__(self, job: Job, folder: str, keeper: KeeperClient) -> None:
         self._job, self._folder, self._keeper = job, folder, keeper
         self.is_forged, self.is_member = keeper.is_forged, keeper.is_member
-        self._fallbacks = Fallbacks()
-        self._standbys = Standbys(folder, keeper, self._fallbacks)
-        self._scheduler: Scheduler | None = None
+        self._fallbacks = DisabledFeatures()
+        self._standbys = StandbyPool(folder, keeper, self._fallbacks)
+        self._scheduler: StandbyScheduler | None = None
         self._next_specs: list[RankSpec] = []
         self._unreleased: dict[str, RankSpec] = {}  # by the rank's key
         self._has_replaced = False
@@ -73,7 +70,7 @@ class Starter:
         self._unreleased = dict(zip(self.ranks.by_key, specs, strict=True))
         self._has_replaced = False
         self._release_by = time.monotonic() + 2 * self.startup.longest + _PATIENCE_SECONDS
-        self.due = time.monotonic() + throttle.INTERVAL_SECONDS
+        self.due = time.monotonic() + standby_schedule.THROTTLE_SECONDS
         self._release_together()
 
     def start_as_spare(self, guess: Assignment, logs: Outputs) -> None:
@@ -156,7 +153,7 @@ class Starter:
 
     def _schedule_standbys(self) -> None:
         if self._next_specs:
-            self._scheduler = Scheduler(
+            self._scheduler = StandbyScheduler(
                 self._next_specs, self.ranks, self.startup, self._standbys, self._fallbacks
             )
 
@@ -166,7 +163,7 @@ class Starter:
     def note(self, rank: Rank, message: object) -> None:
         self.startup.note(rank.number - self._first_rank, message)
 
-    def notice(self, event: Event) -> str | None:
+    def notice(self, event: LauncherEvent) -> str | None:
         """Keep track of our own processes. Gives the reason if the ranks cannot be relied on."""
         if loss := self._keeper.notice(event):
             self._standbys.dismiss(self._standbys)
@@ -186,7 +183,7 @@ class Starter:
                 self._standbys.drop(each, "it prints too much")
         if self._unreleased:
             self._release_together()
-        seconds = throttle.INTERVAL_SECONDS if self._unreleased else _IDLE_SECONDS
+        seconds = standby_schedule.THROTTLE_SECONDS if self._unreleased else _IDLE_SECONDS
         self.due = time.monotonic() + (self._scheduler.tick() if self._scheduler else seconds)
         self._standbys.publish()
 

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Job
-from adjourn._launch.reporting.event_log import EventLog
+from adjourn._launch.reporting import EventLog
 from adjourn._model import events, rank_sets, restarts
 from adjourn._model.cause import Cause, UsageError
 from adjourn._model.restarts import FailureHistory, RestartPolicy

@@ -16,8 +16,8 @@ from adjourn._launch.nodes.responder import Responder
 from adjourn._launch.nodes.roll_call import Answer, RollCall, Verdict
 from adjourn._launch.nodes.round import Round, Stores
 from adjourn._launch.nodes.spare import Spare
-from adjourn._launch.nodes.spare_list import News, SpareList
-from adjourn._launch.reporting.event_log import EventLog
+from adjourn._launch.nodes.spare_list import JobStatus, SpareList
+from adjourn._launch.reporting import EventLog
 from adjourn._model import cause as causes
 from adjourn._model.cause import Cause
 from adjourn._model.events import NOTICE
@@ -162,7 +162,7 @@ class Forming:
             if self._spare and self.spares:
                 self._spare.refuse_second_job(roster.nodes)
                 if roster.rank_of(self._me) == 0:
-                    self.spares.publish(News(roster))
+                    self.spares.publish(JobStatus(roster))
             return self._open_round(roster, keys)
 
     def _open_round(self, roster: Roster, keys: StoreClient) -> bool:
@@ -205,7 +205,7 @@ class Forming:
             if news and news.roster.token != self._roster.token:
                 return  # it has gone on without this node
             if self.spares:
-                self.spares.publish(News(self._roster, has_ended=True, cause=cause))
+                self.spares.publish(JobStatus(self._roster, has_ended=True, cause=cause))
             self.rendezvous.close()
 
         _try(tell)

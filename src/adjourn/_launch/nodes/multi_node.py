@@ -9,7 +9,7 @@ from adjourn._launch.nodes.assignment import Assignment, NoAssignment, own_node
 from adjourn._launch.nodes.forming import Forming
 from adjourn._launch.nodes.health import Health
 from adjourn._launch.nodes.round import NodeStatus
-from adjourn._launch.reporting.event_log import EventLog
+from adjourn._launch.reporting import EventLog
 from adjourn._model import cause as causes
 from adjourn._model import restarts
 from adjourn._model.cause import Cause

@@ -24,7 +24,7 @@ _CONFLICT = "conflict"
 
 
 @dataclass(frozen=True)
-class _Claim:
+class _NodeRankClaim:
     job: str
     host: str
     pid: int
@@ -37,11 +37,11 @@ class NodeRank:
     def __init__(self, job: Job) -> None:
         options = self._options = job.rendezvous
         name = f"{options.run_id} {options.max_nodes} {os.path.basename(job.program.target)}"
-        self._own = _Claim(name, socket.gethostname(), os.getpid())
+        self._own = _NodeRankClaim(name, socket.gethostname(), os.getpid())
         self._key = f"claims/{options.node_rank}"
         self.conflict: str | None = None
 
-    def _message(self, holder: _Claim, other: _Claim) -> str:
+    def _message(self, holder: _NodeRankClaim, other: _NodeRankClaim) -> str:
         number, last = self._options.node_rank, self._options.max_nodes - 1
         return (
             f"--node-rank={number} is taken twice, by the launchers on {holder} and on {other}. "
@@ -50,10 +50,10 @@ class NodeRank:
 
     def claim(self, store: StoreClient) -> str | None:
         """Gives the error if another launcher has the number."""
-        holder = codec.decode(_Claim, store.set_once(self._key, codec.encode(self._own)))
+        holder = codec.decode(_NodeRankClaim, store.set_once(self._key, codec.encode(self._own)))
         return self._dispute(store, holder) if holder and holder != self._own else None
 
-    def _dispute(self, store: StoreClient, holder: _Claim) -> str:
+    def _dispute(self, store: StoreClient, holder: _NodeRankClaim) -> str:
         if holder.job == self._own.job:
             with contextlib.suppress(StoreError):  # our own error stands without the others'
                 store.set({f"{self._key}/disputed": codec.encode(self._own)})
@@ -69,7 +69,7 @@ class NodeRank:
             connected = stores.connect(host, port, timedelta(seconds=_ANSWER_SECONDS))
             with contextlib.closing(StoreClient.over(connected, _ANSWER_SECONDS)) as store:
                 threads.poll(lambda: store.get(self._key), _LOOK_SECONDS)
-                holder = codec.decode(_Claim, store.get(self._key) or b"")
+                holder = codec.decode(_NodeRankClaim, store.get(self._key) or b"")
                 is_ours = holder and holder.job == self._own.job
                 return self._dispute(store, holder) if holder and is_ours else None
 
@@ -82,7 +82,7 @@ class NodeRank:
         """Sets `conflict` if there is one before the job has formed."""
         with contextlib.suppress(StoreError):  # the rendezvous fails too, and says why
             while not has_formed.wait(_LOOK_SECONDS):
-                other = codec.decode(_Claim, store.get(f"{self._key}/disputed") or b"")
+                other = codec.decode(_NodeRankClaim, store.get(f"{self._key}/disputed") or b"")
                 if other and not has_formed.is_set():
                     store.set_once(_CONFLICT, self._message(self._own, other))
                 if text := store.get(_CONFLICT):

@@ -14,7 +14,7 @@ from adjourn._launch.config import Job
 from adjourn._launch.nodes import liveness
 from adjourn._launch.nodes.assignment import Node, Roster
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
-from adjourn._launch.nodes.spare_list import News, SpareList
+from adjourn._launch.nodes.spare_list import JobStatus, SpareList
 from adjourn._model import codec, restarts
 from adjourn._os.threads import poll
 
@@ -107,7 +107,7 @@ class RollCall:
             return
         if verdict.roster:
             self._spares.publish(
-                News(verdict.roster, is_swap=True, excluded_for=verdict.excluded_for)
+                JobStatus(verdict.roster, is_swap=True, excluded_for=verdict.excluded_for)
             )
         elif participants := self._rendezvous.participants:  # which would wait 15 s for the others
             participants.keep_only({last[n].elastic_name for n in answers if n not in excluded})

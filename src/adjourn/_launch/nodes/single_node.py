@@ -8,7 +8,7 @@ from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue
 from adjourn._launch.nodes.assignment import Assignment, NoAssignment, listen, own_node
 from adjourn._launch.nodes.health import Health, left_out
-from adjourn._launch.reporting.event_log import EventLog
+from adjourn._launch.reporting import EventLog
 from adjourn._model import restarts
 from adjourn._model.cause import Cause, interrupted
 from adjourn._os import console, network

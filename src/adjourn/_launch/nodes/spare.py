@@ -9,8 +9,8 @@ from adjourn._launch.nodes import responder
 from adjourn._launch.nodes.assignment import Assignment, EndedWithoutUs, NoAssignment, Node
 from adjourn._launch.nodes.health import Health, left_out
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
-from adjourn._launch.nodes.spare_list import News, SpareList
-from adjourn._launch.reporting.event_log import EventLog
+from adjourn._launch.nodes.spare_list import JobStatus, SpareList
+from adjourn._launch.reporting import EventLog
 from adjourn._model import events
 from adjourn._model.cause import Cause
 from adjourn._os import clock
@@ -39,7 +39,7 @@ class Spare:
         self.guess: Assignment | None = None  # while it stands by: all but the node rank is right
         self.compiler: CompilerSetting | None = None  # as the job's ranks have imported it
 
-    def wait(self, me: Node) -> News | None:
+    def wait(self, me: Node) -> JobStatus | None:
         """Until the job calls this node. None if elastic has given it a place instead."""
         try:
             news = self._wait(me)
@@ -50,7 +50,7 @@ class Spare:
         self._spares.withdraw()
         return news
 
-    def _wait(self, me: Node) -> News | None:
+    def _wait(self, me: Node) -> JobStatus | None:
         joining = self._rendezvous.join(me)
         while True:
             has_answer = joining.wait(_LOOK_SECONDS)
@@ -73,7 +73,7 @@ class Spare:
                         raise
                 joining = self._rendezvous.join(me)
 
-    def _look(self, me: Node) -> News | None:
+    def _look(self, me: Node) -> JobStatus | None:
         if self.guess and (news := self._spares.news()):
             if news.has_ended:
                 if self._rendezvous.server and (participants := self._rendezvous.participants):

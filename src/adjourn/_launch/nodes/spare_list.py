@@ -27,7 +27,7 @@ def _running(nodes: Sequence[Node], answers: dict[str, bytes]) -> list[Node]:
 
 
 @dataclass(frozen=True)
-class News:
+class JobStatus:
     roster: Roster
     is_swap: bool = False  # a spare that finds itself in the roster has been called
     excluded_for: int = 0  # as in `Suspicion`
@@ -39,7 +39,7 @@ class SpareList:
     def __init__(self, rendezvous: ElasticRendezvous, store: StoreClient) -> None:
         self._rendezvous, self._store = rendezvous, store
         self._own_key = ""
-        self._news: tuple[bytes | None, News | None] = None, None
+        self._news: tuple[bytes | None, JobStatus | None] = None, None
 
     def add(self, me: Node) -> None:
         self._own_key = f"spares/{self._store.take_number('spares')}"
@@ -77,13 +77,13 @@ class SpareList:
         nodes = news.roster.nodes[:_NODES_ASKED] if news and not news.has_ended else ()
         return not {responder.RUNNING, responder.STOPPED}.isdisjoint(self.ask(nodes, bool).values())
 
-    def publish(self, news: News) -> None:
+    def publish(self, news: JobStatus) -> None:
         self._store.set({"news": codec.encode(news), "edition": os.urandom(8).hex()})
 
-    def news(self) -> News | None:
+    def news(self) -> JobStatus | None:
         """The record is read only when its small `edition` key has changed."""
         if (edition := self._store.get("edition")) != self._news[0]:
-            self._news = edition, codec.decode(News, self._store.get("news") or b"")
+            self._news = edition, codec.decode(JobStatus, self._store.get("news") or b"")
         return self._news[1]
 
     def share_compiler(self, setting: CompilerSetting) -> None:

@@ -42,7 +42,7 @@ class RanksFailed(PeerFailed):
         return render.printable(render.failure(self.cause))
 
 
-class _Output:
+class _OutputCopier:
     """Copies what the ranks write to `sys.stdout` and `sys.stderr`, whatever those are now."""
 
     def __init__(self, folder: str, stack: contextlib.ExitStack) -> None:
@@ -72,7 +72,7 @@ class _Launcher:
             )
         self.channel = Channel(ours, SpawnCallEnded)
 
-    def wait(self, output: _Output, seconds: float = math.inf) -> Cause | None:
+    def wait(self, output: _OutputCopier, seconds: float = math.inf) -> Cause | None:
         """Until the call has ended, or for about `seconds`."""
         poller = select.poll()
         poller.register(self.channel.socket, select.POLLIN)
@@ -173,7 +173,7 @@ def call(work: bytes, nprocs: int, modules: Iterable[str]) -> list[Any]:
         }
         with open(os.path.join(folder, CALL), "wb") as file:
             pickle.dump((os.getcwd(), sys.path, changes, cells, work), file)
-        output = _Output(folder, stack)
+        output = _OutputCopier(folder, stack)
         try:
             launcher.channel.send(SpawnCall(folder, nprocs, tuple(modules)))
             cause = launcher.wait(output)

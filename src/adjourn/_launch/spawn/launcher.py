@@ -13,16 +13,16 @@ from adjourn._control.variables import CALL_VARIABLE
 from adjourn._launch import registry
 from adjourn._launch.agent import environment
 from adjourn._launch.agent.across_attempts import AcrossAttempts
-from adjourn._launch.agent.attempt import Attempt
-from adjourn._launch.agent.deaths import Deaths
+from adjourn._launch.agent.attempt import AttemptLoop
+from adjourn._launch.agent.failures import ExitDiagnosis
 from adjourn._launch.agent.kept_state import KeptState
-from adjourn._launch.agent.log_layout import Environments
+from adjourn._launch.agent.output import Environments
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job, Rendezvous
 from adjourn._launch.event_queue import EventQueue, Signal
 from adjourn._launch.nodes.health import Health
 from adjourn._launch.nodes.single_node import SingleNode
-from adjourn._launch.reporting.event_log import EventLog
+from adjourn._launch.reporting import EventLog
 from adjourn._launch.spawn import api as spawn
 from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model.cause import Cause
@@ -106,9 +106,9 @@ def _serve(
         keeper.preload(["cloudpickle", *call.modules])
         assignment = membership.first(call.ranks)
         starter.start(assignment, None, _ToCaller(call.folder))
-        assignment, deaths = membership.with_store(assignment), Deaths(starter.ranks)
+        assignment, deaths = membership.with_store(assignment), ExitDiagnosis(starter.ranks)
         with contextlib.closing(KeptState()) as kept:
-            results = Attempt(
+            results = AttemptLoop(
                 job, assignment, events, starter, deaths, AcrossAttempts(log, kept)
             ).run()
             if results[-1].cause:

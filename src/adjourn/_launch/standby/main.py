@@ -28,7 +28,7 @@ from adjourn._launch.standby import audit, isolation, pause_point
 from adjourn._launch.standby.effects import Effects, shown
 from adjourn._launch.standby.footprint import Footprint
 from adjourn._launch.standby.import_watcher import Imports
-from adjourn._launch.standby.late_variables import LateVariables
+from adjourn._launch.standby.isolation import LateVariables
 from adjourn._launch.standby.pause_point import PausePoint
 from adjourn._model import codec
 from adjourn._model.codec import Message
@@ -65,7 +65,7 @@ class Standby:
         self._channel.send(messages.StandbyHello(config.key))
         self._requests: sync.Queue[Message] = sync.Queue()
         self._streams = isolation.Streams(config.consoles)
-        self._handlers = isolation.Handlers(config.signals)
+        self._handlers = isolation.DeferredHandlers(config.signals)
         self._footprint = Footprint(os.path.join(self._folder, f"{config.key}.journal"))
         self._effects = Effects(self._footprint, bool(config.route), config.avoided)
         self._watching = contextlib.ExitStack()

@@ -1,4 +1,7 @@
-"""Whether the statements on a line can run early without anyone being able to tell.
+"""Decides whether a standby can run the statements on a line early, without anyone telling.
+
+Each one changes nothing outside the process, and gives the same result whenever it runs. A call
+that is missing here only makes the standby pause earlier.
 
 A line is judged just before it runs, so its names are looked up in the real namespace. None of the
 user's code is run for that. A call to a function of the user's is allowed, since its own lines
@@ -18,11 +21,100 @@ from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
-from adjourn._launch.standby import safe_calls
+
+def _names(by_module: dict[str, str]) -> frozenset[str]:
+    return frozenset(f"{m}.{name}" for m, names in by_module.items() for name in names.split())
+
+
+_VERBOSITY = (
+    "get_logger set_verbosity set_verbosity_debug set_verbosity_info set_verbosity_warning "
+    "set_verbosity_error disable_progress_bar enable_default_handler enable_explicit_format"
+)
+
+# These give text, numbers, containers, paths, loggers or nothing.
+RETURN_DATA = _names(
+    {
+        "builtins": "abs all any bool bytes callable dict enumerate float frozenset hasattr int "
+        "isinstance issubclass len list range repr round set str sum tuple zip",
+        "collections": "OrderedDict",
+        "importlib.metadata": "version",
+        "logging": "Formatter NullHandler StreamHandler addLevelName captureWarnings disable "
+        "getLogger",
+        "math": "ceil exp floor log log2 sqrt",
+        "os": "cpu_count fspath getcwd getenv putenv unsetenv",
+        "os.path": "abspath basename dirname expanduser join normpath split splitext",
+        "packaging.version": "Version parse",
+        "pathlib": "Path Path.cwd Path.home PurePath",
+        "platform": "machine python_version system",
+        "re": "compile escape match search sub",
+        "sys": "setrecursionlimit",
+        "warnings": "filterwarnings resetwarnings simplefilter",
+        "accelerate.logging": "get_logger",
+        "datasets.logging": _VERBOSITY,
+        "datasets.utils.logging": _VERBOSITY,
+        "diffusers.utils": "check_min_version",
+        "diffusers.utils.logging": _VERBOSITY,
+        "matplotlib": "use",
+        "torch": "device set_default_dtype set_float32_matmul_precision set_num_threads",
+        "torch.distributed": "is_available",
+        "torch.multiprocessing": "set_sharing_strategy",
+        "transformers.logging": _VERBOSITY,
+        "transformers.utils": "check_min_version is_torch_available",
+        "transformers.utils.logging": _VERBOSITY,
+        "transformers.utils.versions": "require_version",
+    }
+)
+
+# These give an object that we know nothing about.
+RETURN_OBJECTS = _names(
+    {
+        "builtins": "__import__ object type",
+        "click": "Choice Path",
+        "collections": "namedtuple",
+        "dataclasses": "field",
+        "enum": "auto",
+        "functools": "partial",
+        "importlib": "import_module",
+        "importlib.util": "find_spec",
+        "typing": "NamedTuple NewType ParamSpec TypedDict TypeVar cast",
+    }
+)
+
+# These, and what they return, may be applied to a function or a class.
+DECORATORS = _names(
+    {
+        "abc": "abstractmethod",
+        "builtins": "classmethod property staticmethod",
+        "click": "argument command group option pass_context",
+        "contextlib": "contextmanager",
+        "dataclasses": "dataclass",
+        "enum": "unique",
+        "functools": "cache cached_property lru_cache total_ordering wraps",
+        "hydra": "main",
+        "lightning_utilities.core.rank_zero": "rank_zero_only",
+        "torch": "compile enable_grad inference_mode no_grad",
+        "torch.distributed.elastic.multiprocessing.errors": "record",
+        "typing": "final overload runtime_checkable",
+        "typing_extensions": "override",
+    }
+)
+
+CONTEXT_MANAGERS = _names({"contextlib": "suppress", "warnings": "catch_warnings"})
+
+# Without an argument, these would take their seed from the moment.
+SEEDS = _names({"numpy.random": "seed", "random": "seed", "torch": "manual_seed"})
+
+# Methods that are harmless on anything that RETURN_DATA gives. `Path.replace` renames a file.
+METHODS = frozenset(
+    "absolute addFilter addHandler as_posix endswith expanduser format get getChild items join "
+    "joinpath keys lower lstrip partition removeprefix removesuffix rpartition rsplit rstrip "
+    "setFormatter setLevel split startswith strip upper values with_name with_suffix".split()
+)
+
 
 _BUILTIN_DATA = (str, bytes, int, float, tuple, list, dict, set, frozenset, type(os.environ))
 _UNKNOWN = object()
-_DATA = object()  # not computed yet, but of a kind that `safe_calls.METHODS` is harmless on
+_DATA = object()  # not computed yet, but of a kind that `METHODS` is harmless on
 
 # Nodes that do nothing beyond evaluating their parts.
 _PLAIN_STATEMENTS = (
@@ -157,7 +249,7 @@ class _Judge:
             parts = [item.context_expr for item in statement.items]
             for manager in parts:
                 callee = self._value(manager.func) if isinstance(manager, ast.Call) else _Value()
-                _require(callee.is_one_of(safe_calls.CONTEXT_MANAGERS))
+                _require(callee.is_one_of(CONTEXT_MANAGERS))
         elif isinstance(statement, ast.For):
             _require(self._value(statement.iter).is_passive)
         elif isinstance(statement, ast.Raise):
@@ -239,7 +331,7 @@ class _Judge:
             if owner.is_data:
                 return self._method(call, owner, call.func.attr)
         callee = self._value(call.func)
-        if callee.is_one_of(safe_calls.RETURN_DATA):
+        if callee.is_one_of(RETURN_DATA):
             return _Value(_DATA)
         if callee.is_one_of(["os.path.realpath"]):
             _require(_is_about_own_file(call))
@@ -248,10 +340,10 @@ class _Judge:
             _require(not {keyword.arg for keyword in call.keywords} & {"filename", None})
         elif callee.is_one_of(["builtins.min", "builtins.max", "builtins.sorted"]):
             _require(not call.keywords)  # `key` would be called
-        elif callee.is_one_of(safe_calls.SEEDS):
+        elif callee.is_one_of(SEEDS):
             _require(call.args)
         else:
-            listed = safe_calls.RETURN_OBJECTS | safe_calls.DECORATORS | safe_calls.CONTEXT_MANAGERS
+            listed = RETURN_OBJECTS | DECORATORS | CONTEXT_MANAGERS
             _require(
                 self._is_users_function(callee)
                 or callee.is_one_of(listed)
@@ -265,14 +357,14 @@ class _Judge:
             _require(name != "sort")  # as above
             holds_text = owner.thing is os.environ or type(owner.thing) is str
             return _Value(_DATA if holds_text else _UNKNOWN)
-        _require(name in safe_calls.METHODS or (name == "resolve" and _is_about_own_file(call)))
+        _require(name in METHODS or (name == "resolve" and _is_about_own_file(call)))
         return _Value(_DATA)
 
     def _decorator(self, node: ast.expr) -> None:
         if isinstance(node, ast.Attribute) and _is_a(self._value(node.value).thing, property):
             return  # `@name.setter`
         callee = self._value(node.func if isinstance(node, ast.Call) else node)
-        _require(self._is_users_function(callee) or callee.is_one_of(safe_calls.DECORATORS))
+        _require(self._is_users_function(callee) or callee.is_one_of(DECORATORS))
 
     def _is_users_function(self, value: _Value) -> bool:
         return _is_a(value.thing, FunctionType) and self._is_users(value.thing.__code__.co_filename)

@@ -15,7 +15,7 @@ from adjourn._control.messages import RankSpec
 from adjourn._control.variables import StandbyConfig
 from adjourn._launch import registry
 from adjourn._launch.config import Job
-from adjourn._launch.event_queue import Disconnected, Event, EventQueue
+from adjourn._launch.event_queue import Disconnected, EventQueue, LauncherEvent
 from adjourn._launch.script import command as commands
 from adjourn._launch.start import keeper, suspend
 from adjourn._model.cause import UsageError
@@ -120,7 +120,7 @@ class KeeperClient:
         keys, self._unsent = list(self._unsent), {}
         return keys
 
-    def is_forged(self, event: Event) -> bool:
+    def is_forged(self, event: LauncherEvent) -> bool:
         """Only the keeper and the fork server may say that a rank has exited, or name its pid."""
         is_parent = event.channel and event.channel in (self._to_keeper, self._to_server)
         return isinstance(event.message, messages.FromParent) and not is_parent
@@ -130,7 +130,7 @@ class KeeperClient:
             return True
         return registry.is_marked(self._folder, process)
 
-    def notice(self, event: Event) -> str | None:
+    def notice(self, event: LauncherEvent) -> str | None:
         """Keep track of our own processes. Gives the reason if the ranks cannot be relied on."""
         message, channel = event
         match message:

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from adjourn._launch.script.command import ENTRY
-from adjourn._launch.start.supervisor import Result
+from adjourn._launch.start.supervisor import CommandResult
 from adjourn._model import codec
 from adjourn._os.errors import suppress_system_errors
 
@@ -16,19 +16,19 @@ class ShellCommand:
         self._supervisors: set[socket.socket] = set()
         self.is_cancelled = False
 
-    def run(self, line: str = "") -> Result:
+    def run(self, line: str = "") -> CommandResult:
         """`line` is its input. Several threads may call this at once."""
         try:
             return self._supervised(line)
         except OSError as error:
-            return Result(f"cannot be started: {error.strerror}")
+            return CommandResult(f"cannot be started: {error.strerror}")
 
-    def _supervised(self, line: str) -> Result:
+    def _supervised(self, line: str) -> CommandResult:
         ours, theirs = socket.socketpair()
         self._supervisors.add(ours)
         try:
             if self.is_cancelled:
-                return Result()
+                return CommandResult()
             arguments = "supervisor", str(theirs.fileno()), self._command, str(self._seconds)
             supervisor = subprocess.Popen(
                 [sys.executable, ENTRY, *arguments],
@@ -46,7 +46,9 @@ class ShellCommand:
             ours.close()
             theirs.close()
         status = supervisor.wait()
-        return codec.decode(Result, answer) or Result(f"lost its supervisor, with status {status}")
+        return codec.decode(CommandResult, answer) or CommandResult(
+            f"lost its supervisor, with status {status}"
+        )
 
     def cancel(self) -> None:
         """End the runs that are under way, and start no more."""

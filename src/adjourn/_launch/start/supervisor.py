@@ -1,7 +1,7 @@
 """The parent of one of the user's shell commands. It ends all that the command has started, once
 their time is up or the launcher has hung up.
 
-The launcher sends the command's input as one line, and is answered with a `Result`.
+The launcher sends the command's input as one line, and is answered with a `CommandResult`.
 """
 
 import functools
@@ -26,7 +26,7 @@ _TAIL_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Result:
+class CommandResult:
     problem: str = ""  # empty after success
     status: int = 0  # if the command has exited by itself
 
@@ -50,13 +50,13 @@ def _scratch_file() -> int:
         return os.dup(file.fileno())
 
 
-def _run(command: str, line: bytes, seconds: float, launcher: socket.socket) -> Result:
+def _run(command: str, line: bytes, seconds: float, launcher: socket.socket) -> CommandResult:
     try:
         stdin, stderr = _scratch_file(), _scratch_file()
         os.pwrite(stdin, line, 0)
         shell = subprocess.Popen(command, shell=True, stdin=stdin, stderr=stderr)
     except OSError as error:
-        return Result(f"cannot be started: {error.strerror}")
+        return CommandResult(f"cannot be started: {error.strerror}")
     running = functools.partial(processes.descendants, os.getpid())
 
     hang_up = select.poll()
@@ -77,6 +77,6 @@ def _run(command: str, line: bytes, seconds: float, launcher: socket.socket) -> 
         problem = f"exited with status {status}" if status > 0 else killed
     else:
         console.go_on(lines)
-        return Result()
+        return CommandResult()
     last = [render.shorten(each, 200) for each in lines[-1:]]
-    return Result(": ".join([problem, *last]), max(status, 0))
+    return CommandResult(": ".join([problem, *last]), max(status, 0))

@@ -1,29 +1,182 @@
-"""This machine's standbys: starting, following, releasing and ending them.
+"""The launcher's side of this machine's standbys: it starts, follows, releases and ends them.
 
 Whatever goes wrong with one, the answer is to do without it, so it costs only time.
 """
 
 import collections
+import contextlib
 import itertools
 import os
+import signal
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+
+import psutil
 
 from adjourn._control import messages
+from adjourn._control.channel import Channel
 from adjourn._control.messages import GaveUp, RankSpec
-from adjourn._control.variables import Caller, StandbyConfig
+from adjourn._control.variables import RANK_VARIABLE, UNKNOWN, Caller, StandbyConfig
 from adjourn._launch import registry
-from adjourn._launch.agent.standbys import fallbacks
-from adjourn._launch.agent.standbys.fallbacks import Fallbacks
-from adjourn._launch.agent.standbys.handle import StandbyHandle
-from adjourn._launch.agent.standbys.held_output import HeldOutput
-from adjourn._launch.event_queue import Disconnected, Event
+from adjourn._launch.agent.output import HeldOutput
+from adjourn._launch.event_queue import Disconnected, LauncherEvent
 from adjourn._launch.start import keeper
 from adjourn._launch.start.keeper_client import KeeperClient
+from adjourn._model import render
 from adjourn._model.cause import died
-from adjourn._os import memory, processes
+from adjourn._model.codec import Message
+from adjourn._os import console, memory, processes
 from adjourn._os.processes import Process
 from adjourn._os.threads import poll
+from adjourn._torch.preload import CompilerSetting
+
+# From the least loss to the greatest.
+COMPILER = "compiler"  # importing torch's compiler early
+CALL = "call"  # running as far as `adjourn.standby()`
+STANDBYS = "standbys"
+
+_CONSEQUENCES = {
+    CALL: "restarts will repeat the code above adjourn.standby(), which a standby could not run",
+    STANDBYS: "restarts will repeat the imports, since there are no standbys",
+}
+
+
+class DisabledFeatures:
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+        self._for_job: set[str] = set()
+        self._for_attempt: set[str] = set()
+
+    def begin_attempt(self, code_has_changed: bool) -> None:
+        self._for_attempt.clear()
+        if code_has_changed:
+            self._for_job.clear()
+
+    def allow(self, feature: str) -> bool:
+        return feature not in self._for_job | self._for_attempt
+
+    def drop(self, feature: str, reason: str, for_job: bool) -> None:
+        """Unless `for_job`, the next attempt tries again."""
+        (self._for_job if for_job else self._for_attempt).add(feature)
+        if feature in _CONSEQUENCES:
+            self.say_once(feature, f"{_CONSEQUENCES[feature]}: {render.first_line(reason)}")
+
+    def say_once(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            console.say(text)
+
+
+@dataclass(eq=False)
+class StandbyHandle:
+    key: str
+    spec: RankSpec
+    route: tuple[Caller, ...]
+    output: HeldOutput
+    process: Process | None = None
+    channel: Channel | None = None
+    exit_code: int | None = None
+    is_paused: bool = False
+    location: str = ""  # of the pause
+    reason: str = ""  # for that pause, such as "lab writes to train.log"
+    is_at_call: bool = False
+    modules: frozenset[str] = frozenset()
+    mentions_call: bool = False  # `adjourn.standby()` stands somewhere in its source
+    children: list[Process] = field(default_factory=list)
+    is_checked: bool = False  # at its turn, it has found itself fit to be a rank
+    _requests: set[type] = field(default_factory=set)
+
+    @property
+    def rank(self) -> int:
+        """On a spare node, its local rank."""
+        number = self.spec.environment["RANK"]
+        return self.spec.local_rank if number == UNKNOWN else int(number)
+
+    def is_subject_of(self, event: LauncherEvent) -> bool:
+        match event.message:
+            case messages.ProcessStarted(key) | messages.StartFailed(key):
+                return key == self.key
+            case messages.StandbyHello(key):
+                return key == self.key and self.channel is None
+            case messages.Exited(pid):
+                return self.process is not None and pid == self.process.pid
+        return self.channel is not None and event.channel is self.channel
+
+    def fits(self, spec: RankSpec) -> bool:
+        """Our own variable counts attempts in the process too, so it is set again at release."""
+        own = self.spec
+        # Its children have copies of the variables, and we cannot tell what they have read.
+        late = () if self.children else own.late
+        kept = {name: own.environment[name] for name in (RANK_VARIABLE, *late)}
+        outputs = own.outputs if late else spec.outputs  # the folder has the attempt's number
+        return own == replace(
+            spec, environment=spec.environment | kept, outputs=outputs, late=own.late
+        )
+
+    def _late_values(self, spec: RankSpec) -> dict[str, str]:
+        return {name: spec.environment[name] for name in self.spec.late}
+
+    def _request_once(self, request: Message) -> bool:
+        if not (self.is_paused and self.channel) or type(request) in self._requests:
+            return False
+        self._requests.add(type(request))
+        self.channel.send(request)
+        return True
+
+    def import_compiler(self, setting: CompilerSetting) -> None:
+        if self._request_once(messages.ImportCompiler(setting)):
+            self.is_paused = False
+
+    def forget_check(self) -> None:
+        self.is_checked = False
+        self._requests.discard(messages.Check)
+
+    def ask_to_check(self, spec: RankSpec) -> None:
+        if self._request_once(messages.Check(self._late_values(spec))) and self.process:
+            self.process.send(signal.SIGCONT)
+
+    def children_among(self, candidates: list[Process]) -> list[Process]:
+        """Those that it has started, even if they have detached themselves since."""
+        others = [each for each in candidates if each != self.process]
+        below = processes.descendants(self.process.pid) if others and self.process else []
+        return [each for each in others if each in below or self._marks(each)]
+
+    def _marks(self, process: Process) -> bool:
+        with contextlib.suppress(psutil.Error):  # it has exited
+            found = psutil.Process(process.pid).environ().get(RANK_VARIABLE)
+            return self.process is not None and found == self.spec.environment[RANK_VARIABLE]
+        return False
+
+    def has_reached_the_store(self) -> bool:
+        """That store is the running attempt's, and will be gone when the standby's turn comes."""
+        port = self.spec.environment["MASTER_PORT"]
+        with contextlib.suppress(psutil.Error):  # it has exited
+            sockets = (
+                psutil.Process(self.process.pid).net_connections("tcp") if self.process else []
+            )
+            return any(each.raddr and str(each.raddr.port) == port for each in sockets)
+        return False
+
+    def release(self, spec: RankSpec) -> Process:
+        """Make it the rank that `spec` describes."""
+        assert self.process and self.channel
+        for process in self.process, *self.children:
+            memory.undo_kill_first(process)
+        self.output.send_to(spec.outputs)
+        self.output.pass_on()
+        if self.children:
+            self.output.follow()
+        self.channel.send(
+            messages.Release(spec.environment[RANK_VARIABLE], spec.outputs, self._late_values(spec))
+        )
+        return self.process
+
+    def ask_to_exit(self) -> None:
+        if self.channel:
+            self.channel.hang_up()
+        if self.process:
+            self.process.send(signal.SIGCONT if self.channel else signal.SIGKILL)
+
 
 _KEY = "standby"
 _EXIT_SECONDS = 1.0
@@ -31,14 +184,14 @@ _STRIKES = 2  # one change of a file only costs a new standby; after two, they p
 _MOST_AVOIDED = 200  # they travel in an environment variable
 
 
-class Standbys:
-    def __init__(self, folder: str, client: KeeperClient, given_up: Fallbacks) -> None:
+class StandbyPool:
+    def __init__(self, folder: str, client: KeeperClient, given_up: DisabledFeatures) -> None:
         self._signals = client.signals
         self._folder, self._keeper, self._fallbacks = folder, client, given_up
         self._by_rank: dict[int, StandbyHandle] = {}  # by local rank
         self._released: list[HeldOutput] = []
         self._numbers = itertools.count()
-        self._published: tuple[registry.Standby, ...] = ()
+        self._published: tuple[registry.StandbyRecord, ...] = ()
         # How often a path or an address has made a standby unfit, by its local rank
         self._strikes: dict[int, collections.Counter[str]] = collections.defaultdict(
             collections.Counter
@@ -53,7 +206,7 @@ class Standbys:
         return self._by_rank.get(local_rank)
 
     def start(self, spec: RankSpec, route: tuple[Caller, ...]) -> None:
-        if self._keeper.is_lost or not self._fallbacks.allow(fallbacks.STANDBYS):
+        if self._keeper.is_lost or not self._fallbacks.allow(STANDBYS):
             return
         key = f"{_KEY}{next(self._numbers)}"
         try:
@@ -66,7 +219,7 @@ class Standbys:
         config = StandbyConfig(key, self._signals, route, spec.late, avoided)
         self._keeper.start_standby(key, replace(spec, outputs=output.paths), config)
 
-    def notice(self, event: Event) -> None:
+    def notice(self, event: LauncherEvent) -> None:
         message, channel = event
         each = next((each for each in self if each.is_subject_of(event)), None)
         if each is None:
@@ -109,7 +262,7 @@ class Standbys:
         # If it was told to pause before a path and has not, native code has used that path.
         is_hopeless = any(strikes[name] > _STRIKES for name in message.to_avoid)
         if kind == GaveUp.COMPILER_SHOWS:
-            self._fallbacks.drop(fallbacks.COMPILER, reason, for_job=True)
+            self._fallbacks.drop(COMPILER, reason, for_job=True)
         elif kind != GaveUp.STALE or is_hopeless:
             self.drop(each, reason, for_job=kind == GaveUp.OPENED_GPU)
         self.dismiss([each])
@@ -128,15 +281,15 @@ class Standbys:
         """It has failed. The next one tries less, if there is less to try."""
         if each.route:
             self.dismiss([each])
-            self._fallbacks.drop(fallbacks.CALL, reason, for_job)
+            self._fallbacks.drop(CALL, reason, for_job)
         else:
             self.dismiss(self)
-            self._fallbacks.drop(fallbacks.STANDBYS, reason, for_job)
+            self._fallbacks.drop(STANDBYS, reason, for_job)
 
     def drop_all(self, reason: str) -> None:
         """At once, since memory may be running out."""
         self.dismiss(self, seconds=0.05)
-        self._fallbacks.drop(fallbacks.STANDBYS, reason, for_job=False)
+        self._fallbacks.drop(STANDBYS, reason, for_job=False)
 
     def dismiss_late(self) -> None:
         """Their time is up. The first time, the machine may just have been busy."""
@@ -185,7 +338,7 @@ class Standbys:
     def publish(self) -> None:
         """For `adjourn status`."""
         listed = tuple(
-            registry.Standby(each.process, each.rank, each.is_paused, each.location)
+            registry.StandbyRecord(each.process, each.rank, each.is_paused, each.location)
             for each in self
             if each.process
         )

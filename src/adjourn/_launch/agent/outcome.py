@@ -11,8 +11,7 @@ from collections.abc import Callable
 from adjourn._control import store_client
 from adjourn._control.connections import StoreError
 from adjourn._control.store_client import StoreClient, StoreLog
-from adjourn._launch.agent.rank import Rank
-from adjourn._launch.agent.ranks import Ranks
+from adjourn._launch.agent.ranks import Rank, Ranks
 from adjourn._launch.event_queue import EventQueue, NodeLost
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._model import log_entries
@@ -32,7 +31,7 @@ _PROBE_SECONDS = 0.6
 _MAX_HOOK_FAILURES = 100
 
 
-class Peers:
+class LauncherLog:
     def __init__(
         self,
         assignment: Assignment,

@@ -1,0 +1,384 @@
+"""Explains why a rank has died, and tells the user and the event log."""
+
+import linecache
+import math
+import os
+import re
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from adjourn._control.connections import StoreError
+from adjourn._control.store_client import StoreLog
+from adjourn._launch.agent import output
+from adjourn._launch.agent.ranks import Rank, Ranks
+from adjourn._launch.nodes.assignment import Assignment
+from adjourn._launch.reporting import EventLog
+from adjourn._model import blame, deadlock, events, rank_sets, render, timeouts
+from adjourn._model.cause import Cause, died
+from adjourn._model.log_entries import NO_GENERATION, Notice, RestoreNotice, Straggler
+from adjourn._model.rank_status import WAITING, RankStatus
+from adjourn._model.restarts import Signature, signature
+from adjourn._os import clock, console, frames, memory, threads
+from adjourn._os.threads import poll
+
+_CRASHES = signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT
+_INTERVAL_SECONDS = 0.5
+_KILL_SECONDS = 30.0  # a large process may need this long to exit
+_FULL_SECONDS = 5.0
+_SMALL_BYTES = 1 << 30
+_SHARES = re.compile(r"/dev/shm|SharedMemory|share_memory|_share_f|_new_shared|collate")
+_WORKER_DIED = re.compile(r"DataLoader worker \(pid.*?\) (?:is killed by signal: (.+?)\.|exited)")
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.0f} MiB"
+
+
+def _shares_memory(stack: frames.Stack) -> bool:
+    texts = [frame.function for frame in stack[-4:]]
+    texts += [line for frame in frames.users(stack)[-1:] for line in linecache.getlines(frame.file)]
+    return any(map(_SHARES.search, texts))
+
+
+class ExitDiagnosis:
+    """A death frees what was short, and takes its cgroup's name with it. So we look beforehand."""
+
+    def __init__(self, ranks: Iterable[Rank]) -> None:
+        self._ranks = ranks
+        self._kills: dict[Path | None, int] = {}
+        self._killed_at: dict[Path | None, float] = {}
+        self._looked_at = self._full_at = -math.inf
+        # All that each rank was seen in, since an exiting process seems to be in the top one.
+        own = memory.cgroup_of(os.getpid())
+        self._cgroups = {rank.number: {own} for rank in ranks}
+        self._read_counters()
+
+    def look(self) -> None:
+        """Call this often."""
+        if clock.now() < self._looked_at + _INTERVAL_SECONDS:
+            return
+        for rank in self._ranks:
+            if (process := rank.connected or rank.process) and not rank.gone:
+                self._cgroups[rank.number].update(filter(None, [memory.cgroup_of(process.pid)]))
+        self._read_counters()
+
+    def _read_counters(self) -> None:
+        now = self._looked_at = clock.now()
+        for cgroup in set().union(*self._cgroups.values()):
+            if (kills := memory.oom_kills(cgroup)) is not None:
+                if kills > self._kills.get(cgroup, kills):
+                    self._killed_at[cgroup] = now
+                self._kills[cgroup] = kills
+        if (space := memory.shared_space()) and space[0] <= space[1] / 50:
+            self._full_at = now
+
+    def of_rank(self, rank: Rank, code: int) -> Cause:
+        process = rank.process
+        # A shell gives 128 and the signal's number. The program itself would have cleaned up.
+        if rank.connected not in (None, process) and not rank.is_cleaning_up:
+            if code - 128 in (*_CRASHES, signal.SIGKILL):
+                code, process = 128 - code, rank.connected
+        cause = died(rank.number, code, socket.gethostname(), process.pid if process else 0)
+        stack = frames.read_dump(rank.stack_file, rank.main_thread) if -code in _CRASHES else []
+        lines = list(frames.shown(stack))
+        self._read_counters()
+        if code == -signal.SIGKILL and not rank.killed:
+            lines += self._out_of_memory(rank.number, "it")
+        if code == -signal.SIGBUS:
+            lines += self._out_of_shared_memory(_shares_memory(stack))
+        return replace(cause, location=frames.location(stack) or None, detail="\n".join(lines))
+
+    def with_hint(self, cause: Cause) -> Cause:
+        """For torch's error that a DataLoader's worker has died."""
+        found = _WORKER_DIED.search(cause.detail) if cause.kind == "exception" else None
+        if not (found and cause.ranks and cause.ranks[0] in self._cgroups):
+            return cause
+        self._read_counters()
+        lines = []
+        if found[1] in (None, "Killed"):
+            lines += self._out_of_memory(cause.ranks[0], "the worker")
+        if found[1] == "Bus error":
+            lines += self._out_of_shared_memory(may_be_in_use=True)
+        return replace(cause, detail="\n".join([cause.detail, *lines]))
+
+    def _out_of_memory(self, rank: int, victim: str) -> list[str]:
+        since = clock.now() - _KILL_SECONDS
+        hit = [each for each in self._cgroups[rank] if self._killed_at.get(each, since) > since]
+        if not hit:
+            return []
+        cgroup = max(hit, key=lambda each: len(str(each)))  # the innermost
+        used, place = memory.usage(cgroup), "its cgroup" if cgroup else "this machine"
+        figures = [f"oom_kill of {place} has risen to {self._kills[cgroup]}"]
+        figures += [f"the {'machine has' if used.is_machines else 'limit is'} {_mib(used.limit)}"]
+        figures += [f"the peak was {_mib(used.peak)}"] if used.peak else []
+        return [
+            f"The kernel killed {victim} because host memory ran out: {', '.join(figures)}.",
+            "Ask for more memory, or use fewer ranks or DataLoader workers on this machine.",
+        ]
+
+    def _out_of_shared_memory(self, may_be_in_use: bool) -> list[str]:
+        if not (space := memory.shared_space()):
+            return []
+        free, total = space
+        if clock.now() < self._full_at + _FULL_SECONDS:
+            finding = f"{memory.SHARED_MEMORY} is full ({_mib(total)})"
+        elif may_be_in_use and free < _SMALL_BYTES:
+            finding = f"{memory.SHARED_MEMORY} ran full (it has {_mib(free)} free of {_mib(total)})"
+        else:
+            return []
+        return [f"Likely cause: {finding}. Enlarge it, as with docker run --shm-size."]
+
+
+# A killed launcher's log ends at its last `progress` event, so those come ever more rarely.
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10.0, 600.0
+_PAUSE_SHARE = 0.1
+_TEXT_LIMIT = 500
+
+
+def add_attempt(log: EventLog, assignment: Assignment, last: Assignment | None) -> None:
+    before, now = (
+        {n.id: n.host for n in (each or assignment).nodes} for each in (last, assignment)
+    )
+    for host in (before[node] for node in before if node not in now):
+        log.add(events.NODE_LEFT, f"the node on {host} has left", host=host)
+    for host in (now[node] for node in now if node not in before):
+        log.add(events.NODE_JOINED, f"a node on {host} has joined", host=host)
+    _begin(log, assignment, assignment.attempts, in_process=False)
+
+
+def _begin(log: EventLog, assignment: Assignment, number: int, in_process: bool) -> None:
+    log.attempt = number
+    size = {"world_size": assignment.size, "nodes": len(assignment.nodes)}
+    log.add(events.ATTEMPT, f"attempt {number} begins", None, in_process=in_process, **size)
+
+
+def add_cause(
+    log: EventLog, cause: Cause, assignment: Assignment | None, idle: float | None = None
+) -> float:
+    """Gives its time. Without an `assignment`, the cause is known to this launcher alone."""
+    at, text = time.time(), render.first_line(cause, _TEXT_LIMIT)
+    if cause.kind == "interrupt":
+        log.add(events.INTERRUPT, text, at)
+        return at
+    hosts = assignment.hosts_of(cause.ranks) if assignment else []
+    record = log.add(
+        events.FAILURE,
+        text,
+        at,
+        cause=asdict(cause),
+        ranks=cause.ranks,
+        hosts=hosts or [*filter(None, [cause.host])],
+        restarts_left=max(assignment.restarts_left, 0) if assignment else 0,
+        idle=idle and round(idle, 1),
+    )
+    if assignment is None or assignment.is_ours_to_alert(cause):
+        log.alerts.send(record)
+    return at
+
+
+class AttemptLog:
+    def __init__(self, log: EventLog, assignment: Assignment, ranks: Ranks) -> None:
+        self._log, self._assignment, self._ranks, self.add = log, assignment, ranks, log.add
+        self._failed = NO_GENERATION  # the last group that has
+        self._is_between_attempts = self._is_hanging = False
+        self._stepped_at: float | None = None
+        self._progress_at = 0.0
+
+    @property
+    def has_stepped(self) -> bool:
+        return self._stepped_at is not None
+
+    def add_cause(self, cause: Cause, generation: int) -> float:
+        self._begin_retry(generation)
+        at = add_cause(self._log, cause, self._assignment, self._ranks.idle(grace=0))
+        self._failed, self._is_between_attempts = max(generation, self._failed), True
+        self._stepped_at, self._is_hanging = None, False
+        return at
+
+    def _begin_retry(self, generation: int) -> None:
+        if self._is_between_attempts and generation > self._failed:
+            self._is_between_attempts = False
+            _begin(self._log, self._assignment, (self._log.attempt or 0) + 1, in_process=True)
+
+    def look(self) -> None:
+        """Call this often, until the attempt has an outcome."""
+        self._begin_retry(max(rank.generation for rank in self._ranks))
+        if self._stepped_at is not None:
+            self._note_progress(clock.now() - self._stepped_at)
+        elif any(
+            each.has_stepped and each.generation > self._failed
+            for each in (rank.activity.last for rank in self._ranks)
+        ):
+            self._stepped_at, self._progress_at = clock.now(), _SHORTEST_PAUSE_SECONDS
+            self.add(events.FIRST_STEP, "the first step is done")
+
+    def _note_progress(self, age: float) -> None:
+        idle, was_hanging = self._ranks.idle(), self._is_hanging
+        self._is_hanging = idle is not None and idle >= timeouts.NOTICE_SECONDS
+        if age >= self._progress_at or was_hanging != self._is_hanging:
+            pause = min(max(_PAUSE_SHARE * age, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+            self._progress_at = age + pause
+            event = events.HANG if self._is_hanging else events.PROGRESS
+            text = (
+                "no group is open" if idle is None else f"the last collective was {idle:.0f} s ago"
+            )
+            self.add(event, text, idle=idle and round(idle, 1))
+
+    def measure(self) -> None:
+        shares = {rank.number: rank.activity.wait_share for rank in self._ranks}
+        known = {rank: share for rank, share in shares.items() if share is not None}
+        self._log.measure(self._ranks.idle(), known)
+
+
+_STOPPED_SECONDS = 0.7
+_HANG_SECONDS = 1.0
+
+
+class FailurePrinter:
+    def __init__(
+        self,
+        assignment: Assignment,
+        ranks: Iterable[Rank],
+        for_caller: bool,
+        printed: set[Signature],
+        deaths: ExitDiagnosis,
+        log: AttemptLog,
+    ) -> None:
+        """`printed` collects the failures that have been shown in full, over the whole job."""
+        self._assignment, self._for_caller, self._printed = assignment, for_caller, printed
+        self._ranks, self._deaths = {rank.number: rank for rank in ranks}, deaths
+        self._log = log
+        self._worker = threads.Worker(threads.warn("the failure message", "it is not printed"))
+        self._ranks_gone = threading.Event()
+        self._last: tuple[Cause, int] | None = None
+        self.completed: dict[Cause, Cause] = {}  # with what we have learned of each since
+
+    def say(
+        self, text: str, once: bool = False, event: str = events.NOTICE, **fields: object
+    ) -> None:
+        if once and (text,) in self._printed:
+            return
+        if once:
+            self._printed.add((text,))
+        self._log.add(event, text, at := time.time(), **fields)
+        self._worker.add(lambda: console.announce(text, at))
+
+    def print_news(self, entry: Notice | RestoreNotice | Straggler) -> None:
+        if isinstance(entry, Notice):
+            self.say(entry.text, entry.once)
+        else:
+            event = events.RESTORE if isinstance(entry, RestoreNotice) else events.STRAGGLER
+            self.say(event=event, **asdict(entry))
+
+    def print_failure(self, cause: Cause, generation: int) -> None:
+        if self._last == (cause, generation):
+            return
+        self._last = cause, generation
+        self.completed.setdefault(cause, cause)
+        full = self._deaths.with_hint(cause)
+        at = self._log.add_cause(full, generation)
+        needs_stack = cause.kind == "stall" and cause.location is None
+        if signature(cause) in self._printed and not needs_stack and not self._for_caller:
+            first_line = str(cause).partition("\n")[0]
+            self._worker.add(lambda: console.announce(f"{first_line}, as before", at))
+            return
+        self._printed.add(signature(cause))
+        # A rank that did not answer cannot end itself. We get its stack, and then kill it.
+        silent = [
+            self._ranks[number] for number in cause.ranks if needs_stack and number in self._ranks
+        ]
+        starts = [rank.request_stack() for rank in silent]
+        for rank in silent:
+            if rank.connected:
+                rank.connected.send(signal.SIGCONT)
+        stacks = list(zip(silent, starts, strict=True))
+        self._worker.add(lambda: self._print(cause, full, generation, stacks, at))
+
+    def _print(
+        self,
+        cause: Cause,
+        full: Cause,
+        generation: int,
+        silent: list[tuple[Rank, int | None]],
+        at: float,
+    ) -> None:
+        for rank, start in silent:
+            snapshot = rank.silent_snapshot(start, 0.5)
+            if not rank.hold:
+                rank.killed_for = cause, generation
+                rank.kill()
+            if snapshot.stack and full is cause:
+                lines = [
+                    cause.detail,
+                    f"rank {rank.number}'s stack:",
+                    *render.indent(snapshot.stack),
+                ]
+                full = replace(
+                    cause,
+                    location=snapshot.location,
+                    host=socket.gethostname(),
+                    pid=snapshot.pid,
+                    detail="\n".join(lines),
+                )
+        if len(self._assignment.nodes) == 1:  # or the nodes' reports would differ
+            self.completed[cause] = full
+        try:
+            others = self._stopped_ranks(cause, generation)
+        except StoreError:
+            others = []
+        lines = render.stopped(cause, others)
+        if self._for_caller:
+            self.completed[cause] = replace(
+                full, detail="\n".join(filter(None, [full.detail, *lines]))
+            )
+        else:
+            console.announce(render.failure(full, lines), at)
+
+    def _stopped_ranks(self, cause: Cause, generation: int) -> list[RankStatus]:
+        if generation == NO_GENERATION or cause.kind in ("mismatch", "stall"):
+            return []
+        store = self._assignment.store.with_timeout(_STOPPED_SECONDS)
+        log = StoreLog.of_generation(store, generation, self._assignment.size)
+        dead = len(cause.ranks) if cause.kind in ("signal", "lost") else 0
+
+        def answers() -> dict[int, RankStatus]:
+            return log.snapshots("stopped") | log.snapshots("finished")
+
+        def complete() -> bool:
+            if self._ranks_gone.is_set() and len(self._assignment.nodes) == 1:
+                return True
+            # The counts are cheap, but a rank may be in both lists.
+            enough = log.store.count("stopped") + log.store.count("finished") + dead >= log.size
+            return enough and len(answers()) + dead >= log.size
+
+        poll(complete, _STOPPED_SECONDS, 0.01)
+        return list(answers().values())
+
+    def print_kill(self, ranks: list[Rank]) -> None:
+        """Call this before the kill, while their files are still open."""
+        names, waited = rank_sets.name(r.number for r in ranks), clock.now() - ranks[0].stopped_at
+        files = [path for rank in ranks if rank.allowance for path in rank.allowance.files()]
+        advice = render.more_time(ranks[0].flag, files)
+        self.say(f"{names} did not stop in {waited:.0f} s, and had to be killed. {advice}")
+
+    def print_signal(self, cause: Cause, snapshots: list[RankStatus]) -> None:
+        """One line, and where the ranks are too if the signal has found the job hanging."""
+        by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
+        line = cause.headline + "; stopping the ranks"
+        if cause.status == 128 + signal.SIGINT:
+            line += " (Ctrl-C again kills them)"
+        positions: Iterable[str] = ()
+        if proof := deadlock.diagnose(by_rank):
+            positions = render.failure(proof.cause).splitlines()
+        elif any(s.state == WAITING and s.waited >= _HANG_SECONDS for s in snapshots):
+            positions = blame.waiting_positions(by_rank, self._assignment.size)
+        self.say("\n".join([line, *render.indent(positions)]), event=events.INTERRUPT)
+
+    def finish(self) -> None:
+        self._ranks_gone.set()
+        output.add_to_backlog(self._worker.finish(5.0))

@@ -1,0 +1,371 @@
+"""What the launcher looks for by itself while an attempt runs."""
+
+import contextlib
+import functools
+import math
+import os
+import socket
+import time
+from collections.abc import Sequence
+
+from adjourn._control import variables
+from adjourn._control.connections import StoreError
+from adjourn._control.store_client import StoreClient
+from adjourn._launch.agent.failures import AttemptLog, ExitDiagnosis
+from adjourn._launch.agent.outcome import LauncherLog
+from adjourn._launch.agent.ranks import Rank, Ranks
+from adjourn._launch.config import Job
+from adjourn._launch.nodes.assignment import Assignment
+from adjourn._model import blame, codec, log_entries, stragglers, timeouts
+from adjourn._model.cause import Cause
+from adjourn._model.log_entries import Notice
+from adjourn._model.rank_status import RankStatus
+from adjourn._model.stragglers import NodeSummary, StepsRequest, Suspect, Tally
+from adjourn._os import clock, threads
+
+_STUCK_VARIABLE = "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
+_KERNEL_STATE_SECONDS = 0.5
+_TRACED, _UNINTERRUPTIBLE = "t", "D"
+
+
+def _stuck_limit() -> float:
+    """As in torchrun, anything but a positive number means no limit."""
+    try:
+        return float(os.environ.get(_STUCK_VARIABLE, ""))
+    except ValueError:
+        return 0.0
+
+
+class KernelStateWatch:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._limit = ranks, _stuck_limit()
+        self._looked_at = clock.now()
+        self._stuck_since: dict[int, float] = {}
+
+    def look(self) -> tuple[bool, Cause | None]:
+        """Call this often. Gives whether a debugger holds a rank, and a rank that is stuck."""
+        now = clock.now()
+        if now < self._looked_at + _KERNEL_STATE_SECONDS:
+            return False, None
+        self._looked_at = now
+        processes = {r.number: r.connected or r.process for r in self._ranks if not r.gone}
+        states = {number: process.state() for number, process in processes.items() if process}
+        self._stuck_since = {
+            number: self._stuck_since.get(number, now)
+            for number, state in states.items()
+            if state == _UNINTERRUPTIBLE
+        }
+        stuck = tuple(n for n, since in self._stuck_since.items() if 0 < self._limit < now - since)
+        cause = None
+        if stuck:
+            message = (
+                f"stall: rank {stuck[0]} has been in uninterruptible sleep for {self._limit:g} s, "
+                f"the limit of {_STUCK_VARIABLE}"
+            )
+            cause = Cause("stall", stuck, message, host=socket.gethostname())
+        return _TRACED in states.values(), cause
+
+
+_FIRST_LOOK_SECONDS = 1.0
+_LONGEST_INIT_PAUSE_SECONDS = 5.0
+_MISTAKE_NOTICE_SECONDS = 10.0
+
+
+class InitWatch:
+    def __init__(
+        self, ranks: Ranks, size: int, peers: LauncherLog, hang_timeout: float | None
+    ) -> None:
+        self._ranks, self._size, self._peers = ranks, size, peers
+        self._hang_timeout = hang_timeout or math.inf
+        self._debugged_at = -math.inf
+        self._task: threads.Task[None] | None = None
+        self._begin(math.inf)
+
+    def _begin(self, since: float) -> None:
+        self._since = since
+        # These are lengths of the wait.
+        self._compare_after, self._notice_after = _FIRST_LOOK_SECONDS, timeouts.NOTICE_SECONDS
+
+    def _is_odd(self, rank: Rank) -> bool:
+        return bool(rank.init and (rank.init.rank, rank.init.size) != (rank.number, self._size))
+
+    def look(self, is_debugged: bool) -> None:
+        """Call this often, until the attempt has an outcome."""
+        now = clock.now()
+        if is_debugged:
+            self._debugged_at = now
+        if threads.is_running(self._task):
+            return
+        waiting = [rank for rank in self._ranks if rank.is_in_init]
+        if (since := min((rank.init_since for rank in waiting), default=math.inf)) != self._since:
+            self._begin(since)
+        waited = now - since
+        is_timed = not all(rank.is_guarded for rank in waiting)  # a guard times its own wait
+        stalled = min(waited, now - self._debugged_at) if is_timed else 0.0
+        wants_comparison = waited >= self._compare_after and any(map(self._is_odd, waiting))
+        if wants_comparison or stalled >= min(self._hang_timeout, self._notice_after):
+            on_error = threads.warn("the watch on init", "a wait there is not explained")
+            examine = functools.partial(self._examine, waited, stalled)
+            self._task = threads.background(examine, on_error, or_inline=True)
+
+    def _probe(self) -> dict[int, RankStatus]:
+        return {snapshot.rank: snapshot for snapshot in self._peers.probe(log_entries.INIT_PROBE)}
+
+    def _examine(self, waited: float, stalled: float) -> None:
+        if not self._peers.take_turn():
+            return
+        self._compare_after = waited + min(waited, _LONGEST_INIT_PAUSE_SECONDS)
+        snapshots = self._probe()
+        mistake = blame.find_init_mistake(snapshots, self._size)
+        # The ranks were not asked at one instant, so a proof has to hold twice.
+        again = blame.find_init_mistake(self._probe(), self._size) if mistake else None
+        if not any(rank.is_in_init and rank.init_since == self._since for rank in self._ranks):
+            return
+        if mistake and mistake.is_proved and again and again.is_proved:
+            self._peers.propose(again.cause)
+        elif stalled >= self._hang_timeout:
+            cause = blame.long_init_wait(snapshots, self._size, stalled)
+            self._peers.propose(blame.as_failure(cause))
+        elif mistake and again and _MISTAKE_NOTICE_SECONDS <= waited < timeouts.NOTICE_SECONDS:
+            self._notify(mistake.cause, "Unless other processes join, this wait will not end.")
+        elif stalled >= self._notice_after:
+            self._notify(blame.long_init_wait(snapshots, self._size, self._notice_after))
+            self._notice_after *= 3
+
+    def _notify(self, cause: Cause, *after: str) -> None:
+        self._peers.post(log_entries.Notice(blame.as_notice(cause, after), once=True))
+
+
+_LONGEST_UNGUARDED_PAUSE_SECONDS = 10.0
+_UNGUARDED_NOTE = (
+    "note: these ranks are not watched, since the process that opened their group did not load "
+    "adjourn. Deadlocks go undiagnosed. Install adjourn for that Python, and leave "
+    "TORCH_DEVICE_BACKEND_AUTOLOAD unset."
+)
+
+
+class UnguardedGroupWatch:
+    def __init__(self, ranks: Ranks, size: int, peers: LauncherLog) -> None:
+        self._ranks, self._size, self._peers = ranks, size, peers
+        self._began = time.monotonic()
+        self._due = self._began + 1
+
+    def _has_seen_init(self) -> bool:
+        has_called = any(rank.has_called_init for rank in self._ranks)
+        return has_called or os.path.exists(variables.loaded_path(self._ranks.folder))
+
+    def look(self, at_once: bool = False) -> None:
+        """Call this often. It asks the store ever more rarely, until a rank calls init."""
+        now = time.monotonic()
+        has_first = any(rank.number == 0 for rank in self._ranks)  # one node speaks for all
+        if (at_once or now >= self._due) and has_first and not self._has_seen_init():
+            self._due = now + min((now - self._began) / 4, _LONGEST_UNGUARDED_PAUSE_SECONDS)
+            self._peers.post_if(self._is_open_unseen, Notice(_UNGUARDED_NOTE, once=True))
+
+    def _is_open_unseen(self, store: StoreClient) -> bool:
+        """Torch writes these keys for a default group: each rank on gloo, and rank 0 on NCCL."""
+        on_gloo = (f"default_pg/0//cpu//0/{rank}" for rank in range(self._size))
+        is_open = all(map(store.has_foreign, on_gloo)) or store.has_foreign("default_pg/0//cuda//0")
+        return is_open and not self._has_seen_init()
+
+
+SUMMARY_SECONDS = 4.0
+_SUMMARIES = "summaries"
+
+
+def give_summary(store: StoreClient, node_rank: int, summary: NodeSummary) -> None:
+    store.join(_SUMMARIES, {node_rank: codec.encode(summary)})
+
+
+def take_summaries(store: StoreClient) -> dict[int, NodeSummary]:
+    """Those that have come since the last call. One that comes during the call may be lost."""
+    texts = store.members(_SUMMARIES)
+    store.delete_list(_SUMMARIES)
+    found = {node: codec.decode(NodeSummary, text) for node, text in texts.items()}
+    return {node: summary for node, summary in found.items() if summary}
+
+
+class NodeSummaries:
+    def __init__(self, assignment: Assignment, ranks: Ranks) -> None:
+        self._assignment, self._ranks = assignment, ranks
+        self._task: threads.Task[None] | None = None
+        self._others: dict[int, NodeSummary] = {}
+        self._own = NodeSummary()
+        self._due = clock.now() + SUMMARY_SECONDS
+
+    def renew(self) -> bool:
+        """Call this often. True when it has."""
+        if clock.now() < self._due:
+            return False
+        self._due = clock.now() + SUMMARY_SECONDS
+        training = (rank for rank in self._ranks if rank.activity.last.idle is not None)
+        tallies = {rank.number: [*rank.activity.tallies] for rank in training if not rank.gone}
+        self._own = stragglers.summarize(self._ranks.idle(), tallies)
+        if len(self._assignment.nodes) > 1 and not threads.is_running(self._task):
+            on_error = threads.warn("the nodes' summaries", "stragglers go unnoticed")
+            self._task = threads.background(functools.partial(self._exchange, self._own), on_error)
+        return True
+
+    def _exchange(self, own: NodeSummary) -> None:
+        store = self._assignment.store.with_timeout(SUMMARY_SECONDS)
+        with contextlib.suppress(StoreError):  # whether that is a loss is for the heartbeat
+            if self._assignment.node_rank == 0:
+                self._others = self._others | take_summaries(store)
+            else:
+                give_summary(store, self._assignment.node_rank, own)
+
+    def of_all(self) -> list[NodeSummary]:
+        return [self._own, *self._others.values()]
+
+    def idle(self) -> float | None:
+        """Of the whole job, as far as it is known here."""
+        known = self._ranks.idle(), *(summary.idle for summary in self._others.values())
+        return min((seconds for seconds in known if seconds is not None), default=None)
+
+
+_UNCOUNTED = (
+    "warning: --progress-timeout has no effect while the job uses CUDA graphs, or a backend that "
+    "does not count its collectives"
+)
+
+
+class ProgressWatch:
+    """Only node 0 has one."""
+
+    def __init__(self, ranks: Ranks, size: int, peers: LauncherLog, timeout: float | None) -> None:
+        self._ranks, self._size, self._peers = ranks, size, peers
+        self._timeout, self._notice_after = timeout or math.inf, timeouts.NOTICE_SECONDS
+        self._counts_from = -math.inf
+        self._task: threads.Task[None] | None = None
+        self._may_warn = timeout is not None
+
+    def look(self, idle: float | None, has_stepped: bool, is_debugged: bool) -> None:
+        """Call this often, until the attempt has an outcome."""
+        if is_debugged:
+            self._counts_from = clock.now()
+        if self._may_warn and any(rank.activity.last.is_uncounted for rank in self._ranks):
+            self._may_warn = False
+            self._peers.post(log_entries.Notice(_UNCOUNTED, once=True))
+        if idle is None or threads.is_running(self._task):
+            return
+        limit = min(self._timeout, self._notice_after if has_stepped else math.inf)
+        idle = min(idle, clock.now() - self._counts_from)
+        if idle >= limit:
+            on_error = threads.warn("the watch on progress", "a hang of all ranks goes unnoticed")
+            self._task = threads.background(lambda: self._examine(idle, limit), on_error)
+
+    def _examine(self, idle: float, limit: float) -> None:
+        """What the ranks have sent may be old, so each is asked before anything is concluded."""
+        self._counts_from = clock.now()  # or we would ask again and again
+        snapshots = {each.rank: each for each in self._peers.probe(log_entries.SECOND_PROBE)}
+        answered = blame.idle_seconds(snapshots)
+        is_silent = any(each.state == blame.SILENT for each in snapshots.values())
+        if answered is None and not is_silent:
+            return
+        idle = idle if answered is None else answered
+        cause = blame.no_progress(snapshots, self._size, idle)
+        if idle >= self._timeout:
+            return self._peers.propose(blame.as_failure(cause))
+        self._counts_from -= idle
+        if idle < limit:
+            return
+        self._notice_after = 3 * idle
+        if not blame.has_waiters(snapshots):
+            self._peers.post(log_entries.Notice(blame.as_notice(cause)))
+
+
+_FIRST_STRAGGLER_PAUSE_SECONDS = 20.0
+_LONGEST_STRAGGLER_PAUSE_SECONDS = 600.0
+_HOSTS_NAMED = 4
+
+
+class StragglerWatch:
+    def __init__(
+        self, assignment: Assignment, ranks: Ranks, peers: LauncherLog, named: set[tuple[int, str]]
+    ) -> None:
+        """`named` collects the stragglers of the whole job, each with its host."""
+        self._assignment, self._peers, self._named = assignment, peers, named
+        self._asked = next(iter(ranks))  # all ranks' steps take equally long, so any will do
+        self._pending: tuple[Suspect, Tally] | None = None
+        # The question costs that rank some time, and a rank that saves is suspected for good.
+        self._pauses: dict[int, float] = {}
+        self._ignored_until: dict[int, float] = {}
+
+    def compare(self, nodes: Sequence[NodeSummary]) -> None:
+        hosts_of, now = self._assignment.hosts_of, clock.now()
+        ignored = {rank for rank, host in self._named if hosts_of([rank]) == [host]}
+        ignored |= {rank for rank, until in self._ignored_until.items() if now < until}
+        suspect, channel = stragglers.find(nodes, ignored), self._asked.channel
+        if not (suspect and channel):
+            return
+        for rank in suspect.ranks:
+            pause = self._pauses.get(rank, _FIRST_STRAGGLER_PAUSE_SECONDS)
+            self._ignored_until[rank] = now + pause
+            self._pauses[rank] = min(3 * pause, _LONGEST_STRAGGLER_PAUSE_SECONDS)
+        recent = stragglers.newer_half([*self._asked.activity.tallies])
+        self._pending, self._asked.activity.steps = (suspect, recent), None
+        channel.send(StepsRequest(recent.seconds))
+
+    def look(self) -> None:
+        """Call this often."""
+        if not (self._pending and (steps := self._asked.activity.steps)):
+            return
+        (suspect, recent), self._pending = self._pending, None
+        if stragglers.is_late_in_most_steps(suspect, steps, recent):
+            hosts_of = self._assignment.hosts_of
+            self._named |= {(rank, host) for rank in suspect.ranks for host in hosts_of([rank])}
+            self._peers.post(stragglers.describe(suspect, hosts_of(suspect.ranks)[:_HOSTS_NAMED]))
+
+
+_on_memory_error = threads.warn("the watch on memory", "a kill for memory is not named")
+_on_progress_error = threads.warn("the watch on progress", "stragglers and hangs may go unnoticed")
+
+
+class Watch:
+    def __init__(
+        self,
+        job: Job,
+        assignment: Assignment,
+        ranks: Ranks,
+        peers: LauncherLog,
+        deaths: ExitDiagnosis,
+        log: AttemptLog,
+        stragglers: set[tuple[int, str]],
+    ) -> None:
+        self._peers, self._states, self.deaths, self._log = (
+            peers,
+            KernelStateWatch(ranks),
+            deaths,
+            log,
+        )
+        self._inits = InitWatch(ranks, assignment.size, peers, job.hang_timeout)
+        self.unwatched = UnguardedGroupWatch(ranks, assignment.size, peers)
+        self._summaries, self._compares = (
+            NodeSummaries(assignment, ranks),
+            assignment.node_rank == 0,
+        )
+        self._progress = ProgressWatch(ranks, assignment.size, peers, job.progress_timeout)
+        self._stragglers = StragglerWatch(assignment, ranks, peers, stragglers)
+
+    def look(self, is_stopping: bool) -> None:
+        """Call this often, until the attempt has an outcome."""
+        is_debugged, stall = self._states.look()
+        if is_debugged:
+            self._peers.announce_debugger()
+        if stall:
+            self._peers.propose(stall)
+        threads.call_reporting(self.deaths.look, _on_memory_error)
+        self._inits.look(is_debugged)
+        self.unwatched.look()
+        if not is_stopping:
+            threads.call_reporting(lambda: self._look_at_progress(is_debugged), _on_progress_error)
+
+    def _look_at_progress(self, is_debugged: bool) -> None:
+        self._log.look()
+        if is_renewed := self._summaries.renew():
+            self._log.measure()
+        if self._compares:
+            self._progress.look(self._summaries.idle(), self._log.has_stepped, is_debugged)
+            self._stragglers.look()
+            if is_renewed:
+                self._stragglers.compare(self._summaries.of_all())

@@ -1,0 +1,262 @@
+"""Sends a job's events to `--events`, `--metrics`, `--event-log-handler` and `--on-failure`.
+
+Each of those has a thread, so that neither a full disk nor a slow one holds up the launcher.
+"""
+
+import collections
+import functools
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from adjourn._launch.config import Job
+from adjourn._launch.start import supervisor
+from adjourn._launch.start.shell_command import ShellCommand
+from adjourn._model import events
+from adjourn._model.timeouts import OUTPUT_SECONDS
+from adjourn._os import console, files, sync, threads
+from adjourn._torch import elastic
+
+SIGNATURE = rb"\A# HELP adjourn_"  # how the file begins
+
+_HELP = {
+    "running": "1 until the launcher ends.",
+    "updated_timestamp_seconds": "When this file was written.",
+    "attempts_total": "Attempts that have begun.",
+    "failures_total": "Failures, by the kind of their cause.",
+    "restores_total": "Times that keep() has restored the state.",
+    "second_copy_missing": "1 while a state that this node keeps has no copy on another node.",
+    "stragglers_total": "Stragglers that have been named.",
+    "world_size": "Ranks of the latest attempt.",
+    "idle_seconds": "Since a rank of this node last completed a collective.",
+    "wait_ratio": "The share of its recent time that a rank has waited for others.",
+}
+_COUNTED = {
+    events.ATTEMPT: "attempts_total",
+    events.RESTORE: "restores_total",
+    events.STRAGGLER: "stragglers_total",
+}
+# Each starts at zero, since `increase()` does not see the first value of a new series.
+_KINDS = "exception", "exit", "signal", "left", "mismatch", "stall", "lost", "repeat", "unsaved"
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+
+def _label(name: str, value: object) -> str:
+    text = str(value).encode(errors="replace").decode()
+    return f'{name}="{text.translate(_ESCAPES)}"'
+
+
+class Metrics:
+    def __init__(self, run_id: str) -> None:
+        self._job = _label("run_id", run_id)
+        self._plain: dict[str, float] = dict.fromkeys(_COUNTED.values(), 0)
+        self._plain |= {"running": 1, "second_copy_missing": 0}
+        self._failures = collections.Counter(dict.fromkeys(_KINDS, 0))
+        self._wait_shares: Mapping[int, float] = {}
+
+    def count(self, record: Mapping[str, Any]) -> None:
+        event = record["event"]
+        if event in _COUNTED:
+            self._plain[_COUNTED[event]] += 1
+        if event == events.ATTEMPT:
+            self._plain |= {"world_size": record["world_size"], "second_copy_missing": 0}
+        elif event == events.SECOND_COPY:
+            self._plain["second_copy_missing"] = int(record["missing"])
+        elif event == events.FAILURE:
+            self._failures[record["cause"]["kind"]] += 1
+        elif event == events.END:
+            self._plain["running"] = 0
+        if event in (events.FAILURE, events.END):
+            self.measure(None, {})
+
+    def measure(self, idle: float | None, wait_shares: Mapping[int, float]) -> None:
+        self._wait_shares = wait_shares
+        self._plain.pop("idle_seconds", None)
+        if idle is not None:
+            self._plain["idle_seconds"] = idle
+
+    def text(self) -> str:
+        plain = {**self._plain, "updated_timestamp_seconds": time.time()}
+        series: dict[str, Mapping[str, float]] = {name: {"": n} for name, n in plain.items()}
+        series["failures_total"] = {f",{_label('kind', k)}": n for k, n in self._failures.items()}
+        series["wait_ratio"] = {f",{_label('rank', r)}": n for r, n in self._wait_shares.items()}
+        lines = []
+        for name, text in _HELP.items():
+            kind = "counter" if name.endswith("_total") else "gauge"
+            lines += [f"# HELP adjourn_{name} {text}", f"# TYPE adjourn_{name} {kind}"]
+            for labels, value in series.get(name, {}).items():
+                lines.append(f"adjourn_{name}{{{self._job}{labels}}} {round(value, 3)}")
+        return "\n".join(lines) + "\n"
+
+
+_AT_ONCE = 8
+_LIMIT_SECONDS = 20.0
+
+
+class Alerts:
+    def __init__(self, command: str | None) -> None:
+        self._command = ShellCommand(command, _LIMIT_SECONDS) if command else None
+        self._turns = threading.Semaphore(_AT_ONCE)
+        self._tasks: list[threads.Task[None]] = []
+
+    def send(self, event: Mapping[str, object]) -> None:
+        if self._command:
+            run = functools.partial(self._run, self._command, json.dumps(event))
+            try:
+                task = threads.background(run, threads.warn("--on-failure", "an alert is lost"))
+            except threads.ThreadStartError as error:
+                return console.say(f"warning: the --on-failure command cannot be started: {error}")
+            self._tasks = [*self._unfinished(), task]
+
+    def _unfinished(self) -> list[threads.Task[None]]:
+        return [task for task in self._tasks if not task.wait(0)]
+
+    def _run(self, command: ShellCommand, event: str) -> None:
+        with self._turns:
+            problem = command.run(event).problem
+        if problem and not command.is_cancelled:
+            console.say(f"warning: the --on-failure command {problem}")
+
+    def wait(self, is_hurried: Callable[[], object]) -> None:
+        """Before the launcher exits. Commands that are still running then are ended."""
+        threads.poll(lambda: not self._unfinished() or is_hurried(), _LIMIT_SECONDS + 5)
+        if self._command and (count := len(self._unfinished())):
+            self._command.cancel()
+            console.say(f"warning: the --on-failure command is cut short for {count} failure(s)")
+            threads.poll(lambda: not self._unfinished(), supervisor.GRACE_SECONDS + 2)
+
+
+Record = dict[str, Any]
+
+_EVENTS_QUEUED = 10_000  # for a file system that hangs. The oldest are then dropped.
+
+
+class _Sink:
+    def __init__(
+        self,
+        flag: str,
+        target: str,
+        write: Callable[[str, Any], object],
+        room: int = _EVENTS_QUEUED,
+    ) -> None:
+        self._queue = collections.deque[object](maxlen=room)
+        self._lock, self._is_writing = sync.RLock(), False
+        self._flag, self._target, self._write = flag, target, write
+        self._has_warned = False
+        self._worker = threads.Worker(threads.warn(flag, "it misses events"))
+
+    def add(self, item: object) -> None:
+        with self._lock:
+            self._queue.append(item)
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._queue and not self._is_writing:
+            self._is_writing = True
+            self._worker.add(self._write_queued)
+
+    def _write_queued(self) -> None:
+        try:
+            while self._queue:
+                self._try(self._queue.popleft())
+        finally:
+            with self._lock:
+                self._is_writing = False
+                self._wake()
+
+    def _try(self, item: object) -> None:
+        try:
+            self._write(self._target, item)
+        except OSError as error:
+            self._warn(error.strerror or str(error))
+
+    def _warn(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            console.say(
+                f"warning: {self._flag}: cannot write to {self._target} ({reason}). "
+                "It misses what happens until that is mended."
+            )
+
+    def close(self) -> None:
+        self._worker.add(self._write_queued)  # whatever a wake-up that comes too late would have
+        if not self._worker.finish(OUTPUT_SECONDS).wait(0):
+            self._warn(f"no answer in {OUTPUT_SECONDS:g} s")
+
+
+def _append(path: str, record: Record) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    files.append_line(path, json.dumps(record))
+
+
+class EventLog:
+    """Until it is opened, it drops all events."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self.started = job, time.time()
+        self._launcher = f"{socket.gethostname()}:{os.getpid()}"
+        self._is_open = False
+        self._outputs: list[_Sink] = []
+        self._metrics, self._metrics_file = Metrics(job.rendezvous.run_id), list[_Sink]()
+        self.alerts = Alerts(job.reporting.on_failure)
+        self.attempt: int | None = None  # the number of the latest
+        self.is_aside = False  # this node is a spare, or is out
+
+    def open(self) -> None:
+        """Starts threads, so it comes after any fork."""
+        if self._is_open:
+            return
+        self._is_open, wanted = True, self._job.reporting
+        if wanted.events:
+            self._outputs.append(_Sink("--events", wanted.events, _append))
+        if wanted.handler:
+            record = functools.partial(elastic.record_event, role=self._job.role)
+            self._outputs.append(_Sink("--event-log-handler", wanted.handler, record))
+        if wanted.metrics:
+            write = functools.partial(files.write_output, signature=SIGNATURE)
+            self._metrics_file.append(_Sink("--metrics", wanted.metrics, write, room=1))
+        console.on_say = functools.partial(self.add, events.NOTICE)
+        # Without our own flags, since that for alerts may hold a secret.
+        command = [self._job.program.target, *self._job.program.arguments]
+        self.add(events.START, "the launcher has started", self.started, command=command)
+
+    def add(self, event: str, text: str, at: float | None = None, **fields: object) -> Record:
+        record = {
+            "time": events.iso_time(at or time.time()),
+            "event": event,
+            "text": text,
+            **({} if self.attempt is None else {"attempt": self.attempt}),
+            **fields,
+            **({"aside": True} if self.is_aside else {}),
+            "run_id": self._job.rendezvous.run_id,
+            "launcher": self._launcher,
+            "format": events.FORMAT,
+        }
+        for output in self._outputs:
+            output.add(record)
+        if event != events.NOTICE:  # which any thread may add
+            self._metrics.count(record)
+            self._write_metrics()
+        return record
+
+    def say(self, event: str, text: str, **fields: object) -> None:
+        """On the console too."""
+        self.add(event, text, at := time.time(), **fields)
+        console.say_with_time(text, at)
+
+    def measure(self, idle: float | None, wait_shares: Mapping[int, float]) -> None:
+        self._metrics.measure(idle, wait_shares)
+        self._write_metrics()
+
+    def _write_metrics(self) -> None:
+        for output in self._metrics_file:
+            output.add(self._metrics.text())
+
+    def close(self) -> None:
+        console.on_say = None
+        for output in *self._outputs, *self._metrics_file:
+            output.close()

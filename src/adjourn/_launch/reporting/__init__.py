@@ -1,1 +1,0 @@
-"""Telling people and their tools what happens to a job, as it happens."""
