@@ -68,11 +68,11 @@ def live(rank, size, name, client, requests):
             log.decide(Outcome(sender=rank))
     for slot, entry in log.follow():
         if isinstance(entry, StatusProbe):
-            log.add_snapshots(f"answers/{slot}", [stuck(rank, size)])
+            log.add_statuses(f"answers/{slot}", [stuck(rank, size)])
         elif isinstance(entry, Outcome):
             heard = time.monotonic()
             if entry.cause:
-                log.add_snapshots("stopped", [stuck(rank, size)])
+                log.add_statuses("stopped", [stuck(rank, size)])
             return heard, requests
 
 

@@ -14,10 +14,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from adjourn._keep import adapter, lightning_logs, wandb_runs
-from adjourn._keep.adapter import Adapter, Request
+from adjourn._keep import adapter, trackers
+from adjourn._keep.adapter import Adapter, KeepRequest
 from adjourn._keep.lightning_state import FitState
-from adjourn._keep.loaders import Position
+from adjourn._keep.loaders import LoaderPosition
 from adjourn._keep.stateful import Stateful
 from adjourn._torch.patch import wrapped
 
@@ -40,14 +40,14 @@ _NEEDED = (  # of the trainer
     "_logger_connector",
 )
 
-lightning_logs.follow()
-wandb_runs.follow()
+trackers.follow_lightning_logs()
+trackers.follow_wandb()
 
 
 class _Hooks:
     """Of `Keep`. Under `--keep` they get the base class from the trainer's own package."""
 
-    _request = Request()
+    _request = KeepRequest()
     _fit: "_Fit | None" = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -82,12 +82,12 @@ class Keep(_Hooks, pl.Callback):  # type: ignore[misc]
     def __init__(
         self, every: int | None = None, folder: str | os.PathLike[str] | None = None
     ) -> None:
-        self._request = Request(every, folder)
+        self._request = KeepRequest(every, folder)
 
 
 def kept(own: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps `Trainer.fit` for `--keep`."""
-    request = Request(is_flag=True)
+    request = KeepRequest(is_flag=True)
     if any(isinstance(each, _Hooks) for each in trainer.callbacks):
         return own(trainer, *args, **kwargs)
     if hasattr(getattr(trainer.strategy, "launcher", None), "_start_method"):
@@ -119,10 +119,10 @@ def _obstacle(trainer: Any) -> str:
 
 
 class _Fit:
-    def __init__(self, trainer: Any, request: Request) -> None:
+    def __init__(self, trainer: Any, request: KeepRequest) -> None:
         self._trainer, self._request, self._loop = trainer, request, trainer.fit_loop
         self.keeper: Adapter | None = None
-        self._position = Position([])
+        self._position = LoaderPosition([])
         self._kept: dict[str, Any] = {}  # until the loop is resumed
         self._state = FitState(trainer)
         self._committed: Any = None  # `_work()` at the commit, until the next batch
@@ -183,7 +183,7 @@ class _Fit:
                 tracker.ready, tracker.started = tracker.ready - 1, tracker.started - 1
         self._wrap(loop.epoch_loop, "advance", self._advance)
         self._wrap(loop, "on_run_end", self._end)
-        self.patches.enter_context(lightning_logs.written_once(trainer, keeper.rows))
+        self.patches.enter_context(trackers.written_once(trainer, keeper.rows))
 
     def _end(self, end: Callable[[], None]) -> None:
         """Before the hooks for the end of the training, which may put an average in the model."""

@@ -15,10 +15,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
-from adjourn._keep import adapter, trainer_resume, trainer_state, wandb_runs
-from adjourn._keep.adapter import Adapter, Elsewhere, Request
-from adjourn._keep.epochs import Epoch, Place
-from adjourn._keep.trainer_state import TrainerState
+from adjourn._keep import adapter, trackers, transformers_state
+from adjourn._keep.adapter import Adapter, Elsewhere, KeepRequest
+from adjourn._keep.transformers_state import Epoch, EpochPlace, TrainerState
 from adjourn._torch.patch import wrapped
 
 __all__ = ["train"]
@@ -33,7 +32,7 @@ _NEEDED = {  # the trainer's methods that we must wrap, each with its first argu
     "set_initial_training_values": "args dataloader",
 }
 
-wandb_runs.follow()
+trackers.follow_wandb()
 
 
 def train(
@@ -51,11 +50,13 @@ def train(
 
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"train() takes a Trainer of transformers, not a {type(trainer).__name__}")
-    with wrapped(transformers.Trainer, "train", functools.partial(kept, Request(every, folder))):
+    with wrapped(
+        transformers.Trainer, "train", functools.partial(kept, KeepRequest(every, folder))
+    ):
         return trainer.train(resume_from_checkpoint=resume_from_checkpoint, **options)
 
 
-def kept(request: Request, own: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def kept(request: KeepRequest, own: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps `Trainer.train`, so that a subclass's `train` sees the script's own arguments."""
     names = "resume_from_checkpoint", "trial", "ignore_keys_for_eval"
     given, arguments = dict(zip(names, args, strict=False), **kwargs), trainer.args
@@ -64,16 +65,18 @@ def kept(request: Request, own: Method, trainer: Any, *args: Any, **kwargs: Any)
     if reason := _obstacle(trainer, given) or adapter.obstacle(arguments.world_size, request):
         adapter.decline(reason, request)
         return own(trainer, **given)
-    checkpoint = trainer_resume.whole_checkpoint(given.pop(names[0], None), arguments.output_dir)
+    checkpoint = transformers_state.whole_checkpoint(
+        given.pop(names[0], None), arguments.output_dir
+    )
     keeper = Adapter(request, checkpoint.step, arguments.device)
     settings = arguments.learning_rate, arguments.max_steps, arguments.num_train_epochs
-    place = keeper.peek(settings, trainer_state.place_in)
+    place = keeper.peek(settings, transformers_state.place_in)
     with keeper.during_training(trainer):
         while True:
             if checkpoint.cut and not place:
                 keeper.say(f"{checkpoint.cut} is half written, and so is passed over")
             try:
-                run = _Run(trainer, keeper, Place(*place) if place else None, given)
+                run = _TrainCall(trainer, keeper, EpochPlace(*place) if place else None, given)
                 return run.train(functools.partial(own, trainer), checkpoint.path)
             except Elsewhere as elsewhere:
                 place = elsewhere.place
@@ -96,11 +99,11 @@ def _obstacle(trainer: Any, given: dict[str, Any]) -> str:
     return "auto_find_batch_size is set" if trainer.args.auto_find_batch_size else ""
 
 
-class _Run:
+class _TrainCall:
     """One call of `Trainer.train`. A method that wraps one of the trainer's gets that one first."""
 
     def __init__(
-        self, trainer: Any, keeper: Adapter, place: Place | None, options: dict[str, Any]
+        self, trainer: Any, keeper: Adapter, place: EpochPlace | None, options: dict[str, Any]
     ) -> None:
         self._trainer, self._keeper, self._options = trainer, keeper, options
         self._epoch = Epoch(place, trainer.args)
@@ -127,7 +130,7 @@ class _Run:
             ):
                 self._patches.enter_context(wrapped(owner, name, wrapper))
             if self._epoch.is_resuming:
-                empty = trainer_resume.empty_checkpoint(trainer, lambda: self._epoch.place)
+                empty = transformers_state.empty_checkpoint(trainer, lambda: self._epoch.place)
                 checkpoint = self._until_arrival.enter_context(empty)
             result = own(resume_from_checkpoint=checkpoint, **self._options)
         self._keeper.finish()
@@ -145,7 +148,7 @@ class _Run:
         if epoch.is_resuming:
             state.global_step, state.epoch = epoch.place.step, epoch.place.epoch
         epoch.follow(trainer.callback_handler.train_dataloader)
-        with trainer_resume.in_same_trackers(trainer, self._keeper.rows, self._patches):
+        with transformers_state.in_same_trackers(trainer, self._keeper.rows, self._patches):
             trainer.control = begin(args, state, control, **more)
         if self._keeper.start(self._state.objects(), self._state.owners()):
             self._until_arrival.enter_context(patch.object(args, "eval_on_start", False))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adjourn._check.analysis import managed
-from adjourn._check.analysis.effects import Effects, Report
+from adjourn._check.analysis.effects import GroupEffects, RuleHit
 from adjourn._check.analysis.names import Names
 from adjourn._check.analysis.project import Project
 from adjourn._check.analysis.scopes import Scope, last_name
@@ -49,13 +49,13 @@ _RULES = (unpaired, rank_conditions, cleanup, order)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     sources: list[Source]
     findings: list[Finding]
     problems: list[Problem]
 
 
-def check(paths: list[Path], settings: Settings) -> Outcome:
+def check(paths: list[Path], settings: Settings) -> CheckResult:
     was_collecting = gc.isenabled()
     gc.disable()  # syntax trees are millions of objects, and all are kept to the end
     try:
@@ -65,7 +65,7 @@ def check(paths: list[Path], settings: Settings) -> Outcome:
             gc.enable()
 
 
-def _check(paths: list[Path], settings: Settings) -> Outcome:
+def _check(paths: list[Path], settings: Settings) -> CheckResult:
     sources, problems = [], []
     for path in paths:
         try:
@@ -73,12 +73,12 @@ def _check(paths: list[Path], settings: Settings) -> Outcome:
         except Unreadable as error:
             problems.append(error.at(path))
     project = Project(sources)
-    effects = Effects(Names(project))
+    effects = GroupEffects(Names(project))
     chosen, rest = _split(sources, _CLUES)
     with validation.meanwhile(rest, problems):
         scopes = _analyse(effects, chosen, rest)
         findings = [*_findings(effects, scopes, settings), *_resumed_loops(scopes, settings)]
-    return Outcome(sources, sorted(findings), sorted({*problems, *project.problems}))
+    return CheckResult(sources, sorted(findings), sorted({*problems, *project.problems}))
 
 
 def _split(sources: list[Source], patterns: Iterable[str]) -> tuple[list[Source], list[Source]]:
@@ -88,7 +88,7 @@ def _split(sources: list[Source], patterns: Iterable[str]) -> tuple[list[Source]
     return [each for each in sources if holds[each]], [each for each in sources if not holds[each]]
 
 
-def _analyse(effects: Effects, chosen: list[Source], rest: list[Source]) -> list[Scope]:
+def _analyse(effects: GroupEffects, chosen: list[Source], rest: list[Source]) -> list[Scope]:
     """Every scope of every file that may hold a finding."""
     scopes: list[Scope] = []
     tried: set[str] = set()
@@ -104,7 +104,7 @@ def _analyse(effects: Effects, chosen: list[Source], rest: list[Source]) -> list
     return scopes
 
 
-def _told_the_rank(effects: Effects, scope: Scope) -> Iterator[Source]:
+def _told_the_rank(effects: GroupEffects, scope: Scope) -> Iterator[Source]:
     """The files to which this scope passes a rank. They may keep it under any name."""
     for step in effects.flows[scope].steps:
         passed = (*step.call.args, *(each.value for each in step.call.keywords))
@@ -113,7 +113,7 @@ def _told_the_rank(effects: Effects, scope: Scope) -> Iterator[Source]:
                 yield callee.source
 
 
-def _scopes(effects: Effects, source: Source) -> list[Scope]:
+def _scopes(effects: GroupEffects, source: Source) -> list[Scope]:
     project = effects.names.project
     module = project.load(source)
     scopes = list(module.family()) if module else []
@@ -126,7 +126,7 @@ def _scopes(effects: Effects, source: Source) -> list[Scope]:
     return scopes
 
 
-def _telling_names(effects: Effects, scope: Scope) -> Iterator[str]:
+def _telling_names(effects: GroupEffects, scope: Scope) -> Iterator[str]:
     """Patterns for the names by which other files may open or end a group, or learn their rank."""
     # A method that only may open a group, such as `from_pretrained`, is named in every file.
     kinds = {each.api.kind for each in effects.of(scope) if each.likely or not scope.is_method}
@@ -146,8 +146,8 @@ def _word(name: str) -> str:
     return rf"{re.escape(name)}\b(?<!\w{re.escape(name)})"
 
 
-def _findings(effects: Effects, scopes: list[Scope], settings: Settings) -> list[Finding]:
-    first: dict[object, Report] = {}  # a helper may do several wrong things at one call
+def _findings(effects: GroupEffects, scopes: list[Scope], settings: Settings) -> list[Finding]:
+    first: dict[object, RuleHit] = {}  # a helper may do several wrong things at one call
     for rule in _RULES:
         for report in rule.check(effects, scopes):
             first.setdefault((report.effect.step, report.code), report)
@@ -169,7 +169,7 @@ def _resumed_loops(scopes: list[Scope], settings: Settings) -> Iterator[Finding]
                 yield Finding(source.path, *place, "ADJ007", text)
 
 
-def _is_wanted(coverage: managed.Coverage, report: Report, settings: Settings) -> bool:
+def _is_wanted(coverage: managed.Coverage, report: RuleHit, settings: Settings) -> bool:
     scope, step = report.effect.scope, report.effect.step
     return (
         report.code in settings.codes(scope.source.path)
@@ -179,7 +179,7 @@ def _is_wanted(coverage: managed.Coverage, report: Report, settings: Settings) -
     )
 
 
-def _finding(effects: Effects, report: Report) -> Finding:
+def _finding(effects: GroupEffects, report: RuleHit) -> Finding:
     effect = report.effect
     source, node = effect.scope.source, report.exit or effect.step.call
     return Finding(

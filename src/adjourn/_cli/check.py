@@ -40,7 +40,7 @@ def _write(lines: list[str]) -> None:
     sys.stdout.flush()
 
 
-def _mend(outcome: engine.Outcome, only_show: bool, problems: list[Problem]) -> int:
+def _mend(outcome: engine.CheckResult, only_show: bool, problems: list[Problem]) -> int:
     """Fix each file that can be, or show how; return how many that is."""
     count = 0
     for source in outcome.sources:

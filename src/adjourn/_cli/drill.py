@@ -10,7 +10,7 @@ from types import FrameType
 from adjourn._cli import flags, run, values
 from adjourn._cli.parser import Parser
 from adjourn._drill import plan, scratch, screen
-from adjourn._drill.rehearsal import Rehearsal, Request
+from adjourn._drill.rehearsal import DrillRequest, Rehearsal
 from adjourn._model.cause import UsageError
 from adjourn._os import console, threads
 
@@ -45,12 +45,12 @@ def _parser() -> Parser:
     return parser
 
 
-def _request(own: argparse.Namespace, theirs: list[str], program: list[str]) -> Request:
+def _request(own: argparse.Namespace, theirs: list[str], program: list[str]) -> DrillRequest:
     if not program:
         raise UsageError("drill needs a program, as in: adjourn drill --nproc-per-node 2 train.py")
     given = flags.parse([*theirs, "--", *program[:1]])
     run.program(given)
-    return Request(
+    return DrillRequest(
         theirs,
         program,
         own.steps,

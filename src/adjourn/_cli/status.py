@@ -126,10 +126,10 @@ def _ask(pid: int) -> tuple[StatusReply | None, list[registry.StandbyRecord]]:
     raise UsageError(f"{pid} is not the launcher of a job of yours. `adjourn status` lists them.")
 
 
-def _wait_shares(snapshots: Sequence[RankStatus]) -> list[str]:
-    step = 1 if len(snapshots) <= _EXACT_SHARES else 10
+def _wait_shares(statuses: Sequence[RankStatus]) -> list[str]:
+    step = 1 if len(statuses) <= _EXACT_SHARES else 10
     by_percent = collections.defaultdict(list)
-    for each in snapshots:
+    for each in statuses:
         if each.wait_share is not None:
             by_percent[round(100 * each.wait_share / step) * step].append(each.rank)
     lines = [f"{n:3}%  {rank_sets.name(ranks)}" for n, ranks in sorted(by_percent.items())]
@@ -139,12 +139,11 @@ def _wait_shares(snapshots: Sequence[RankStatus]) -> list[str]:
 def _ranks(pid: int, as_json: bool) -> str:
     reply, standbys = _ask(pid)
     answer, is_spare = reply or StatusReply(0, 0, ()), reply is None
-    snapshots = [s for s in (codec.decode(RankStatus, text) for text in answer.ranks) if s]
+    statuses = [s for s in (codec.decode(RankStatus, text) for text in answer.ranks) if s]
     if as_json:
         names = "rank", "host", "pid", "state", "call", "location", "waited", "last", "stack"
         rows = [
-            {name: getattr(snapshot, name) for name in (*names, "wait_share")}
-            for snapshot in snapshots
+            {name: getattr(status, name) for name in (*names, "wait_share")} for status in statuses
         ]
         facts: dict[str, Any] = {"pid": pid, "world_size": answer.size, "restarts": answer.restarts}
         spares = {"spare": is_spare, "spares": answer.spares}
@@ -157,24 +156,24 @@ def _ranks(pid: int, as_json: bool) -> str:
         return json.dumps({**facts, "ranks": rows, "standbys": waiting, **spares})
     if is_spare:
         return "\n".join([f"job {pid}: a spare node", *_standbys(standbys, is_spare)])
-    by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
+    by_rank = {status.rank: status for status in statuses}
     lines = [f"job {pid}: {answer.size} ranks, {answer.restarts} restarts"]
     if answer.kept_step is not None:
         protection = f"not protected: {answer.kept_gap}" if answer.kept_gap else "protected"
         lines.append(f"keep(): step {answer.kept_step}, {protection}")
-    for members in render.grouped(snapshots, lambda s: str((s.state, s.stack))).values():
+    for members in render.grouped(statuses, lambda s: str((s.state, s.stack))).values():
         first, alike = by_rank[members[0]], [by_rank[member] for member in members]
         state = first.state
         if state == WAITING:
-            state += f" for {_duration(max(snapshot.waited for snapshot in alike))}"
+            state += f" for {_duration(max(status.waited for status in alike))}"
         place = f" in {first.place}" if first.call else f" {first.place}"
-        lasts = sorted({snapshot.last for snapshot in alike if snapshot.last})
+        lasts = sorted({status.last for status in alike if status.last})
         last = f"; last collective: {', '.join(lasts[:3])}" if lasts else ""
         lines.append(f"{rank_sets.name(members)}: {state}{place.rstrip()}{last}")
         lines += render.indent(first.stack)
     if missing := set(range(answer.size)) - by_rank.keys():
         lines.append(f"{rank_sets.name(missing)}: no answer from their machine")
-    lines += [*_wait_shares(snapshots), *_standbys(standbys, is_spare)]
+    lines += [*_wait_shares(statuses), *_standbys(standbys, is_spare)]
     return "\n".join([*lines, *(f"spare node on {host}" for host in answer.spares)])
 
 

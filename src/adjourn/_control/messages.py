@@ -31,7 +31,7 @@ class GroupOpened(Message):
 
     generation: int
     close_timeout: float
-    is_exact: bool = False
+    is_user_set: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class ClosedCleanly(Message):
 @dataclass(frozen=True)
 class RankStatusReply(Message):
     request: int
-    snapshot: RankStatus
+    status: RankStatus
 
 
 @dataclass(frozen=True)
@@ -315,7 +315,7 @@ class StatusReply(Message):
 
     restarts: int
     size: int
-    ranks: tuple[str, ...]  # encoded snapshots
+    ranks: tuple[str, ...]  # encoded statuses
     spares: tuple[str, ...] = ()  # their hosts
     kept_step: int | None = None  # of the last commit; None without `keep()`
     kept_gap: str = ""

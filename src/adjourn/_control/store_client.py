@@ -7,9 +7,9 @@ Each raises `StoreError` when the store has gone, or has not answered within the
     failure     behind wrappers, the first error that has ended a program; set once
     log/N       entries in one order; each reader blocks on the next
     length      no more than the length of the log
-    answers/N   snapshots that answer the probe in log/N
-    finished    snapshots of the ranks that will issue no more collectives
-    stopped     snapshots of the ranks that the outcome has stopped
+    answers/N   statuses that answer the probe in log/N
+    finished    statuses of the ranks that will issue no more collectives
+    stopped     statuses of the ranks that the outcome has stopped
     cleaning    a count that rises while some rank's own clean-up runs
 
 Values are JSON.
@@ -174,7 +174,7 @@ class StoreClient:
         is_yes: bool,
         seconds: float,
         extra_seconds: Callable[[], float],
-        is_moot: Callable[[], bool] = never,
+        is_cancelled: Callable[[], bool] = never,
         wait_longer: Callable[[Callable[[], bool]], None] | None = None,
     ) -> Vote:
         """Passes if all say yes in time. The first no, or the first to give up, decides for all.
@@ -184,7 +184,7 @@ class StoreClient:
         key = f"{name}/result"
 
         def is_decided() -> bool:
-            return self.get(key) is not None or is_moot()
+            return self.get(key) is not None or is_cancelled()
 
         if not is_yes or self.join_as_last(name, member, size):
             return Vote(self.set_once(key, _YES if is_yes else _NO) == _YES.encode())
@@ -194,7 +194,7 @@ class StoreClient:
             wait_longer(is_decided)
         gave_up = f"{_NO} {member}"
         result = self.set_once(key, gave_up)
-        if result == gave_up.encode() and not is_moot():
+        if result == gave_up.encode() and not is_cancelled():
             return Vote(False, frozenset(range(size)).difference(self.members(name)))
         return Vote(result == _YES.encode())
 
@@ -287,10 +287,10 @@ class StoreLog:
         while (count := self.store.count(CLEANING_UP)) != seen and not poll(is_over, 10.0):
             seen = count
 
-    def add_snapshots(self, name: str, snapshots: Iterable[RankStatus]) -> None:
-        self.store.join(name, {snapshot.rank: codec.encode(snapshot) for snapshot in snapshots})
+    def add_statuses(self, name: str, statuses: Iterable[RankStatus]) -> None:
+        self.store.join(name, {status.rank: codec.encode(status) for status in statuses})
 
-    def snapshots(self, name: str) -> dict[int, RankStatus]:
+    def statuses(self, name: str) -> dict[int, RankStatus]:
         return self._decoded(self.store.members(name))
 
     def _decoded(self, members: dict[int, bytes]) -> dict[int, RankStatus]:
@@ -299,16 +299,16 @@ class StoreLog:
 
     def finished(self, with_all_exits: bool = False) -> dict[int, RankStatus]:
         """The ranks that have finished, in order, and those that exited without saying so."""
-        found = self.snapshots("finished")
+        found = self.statuses("finished")
         if self.generation != NO_GENERATION and (self.trusts_exits or with_all_exits):
-            for rank, snapshot in self._decoded(self._root.members(_EXITED)).items():
+            for rank, status in self._decoded(self._root.members(_EXITED)).items():
                 # Here `known_until` counts generations. If it joined ours, we know nothing.
-                known = UNKNOWN if snapshot.known_until > self.generation else 0
-                found.setdefault(rank, replace(snapshot, known_from=known, known_until=known))
+                known = UNKNOWN if status.known_until > self.generation else 0
+                found.setdefault(rank, replace(status, known_from=known, known_until=known))
         return found
 
     def gather(
-        self, slot: int, seconds: float, is_moot: Callable[[], bool] = never
+        self, slot: int, seconds: float, is_cancelled: Callable[[], bool] = never
     ) -> dict[int, RankStatus]:
         """The answers to a probe, once all are in, the time is up or they no longer matter."""
         name = f"answers/{slot}"
@@ -323,10 +323,10 @@ class StoreLog:
             return len(found) == self.size
 
         def read() -> dict[int, RankStatus]:
-            answers, gone = self.snapshots(name), self.finished()
+            answers, gone = self.statuses(name), self.finished()
             return gone | {rank: answer for rank, answer in answers.items() if rank not in gone}
 
-        if not poll(lambda: complete() or is_moot(), seconds):
+        if not poll(lambda: complete() or is_cancelled(), seconds):
             found = read()
         self.store.delete_list(name)
         return found

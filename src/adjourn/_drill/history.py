@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from adjourn._probe.records import Evaluation, Record, Save, Strike, Update
+from adjourn._probe.records import DrillRecord, Evaluation, Save, Strike, Update
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=DrillRecord)
 Key = tuple[int, str, int]  # of an update: its rank, its optimizer and the steps before it
 
 
@@ -19,14 +19,14 @@ def key_of(update: Update) -> Key:
 class Stretch:
     """What the job did from one start to its fault or its end, or in a whole undisturbed run."""
 
-    def __init__(self, records: Iterable[Record]) -> None:
+    def __init__(self, records: Iterable[DrillRecord]) -> None:
         self.records = sorted(records, key=lambda each: each.time)
         self.strike = next(self._all(Strike), None)
 
     def _all(self, kind: type[R]) -> Iterator[R]:
         return (each for each in self.records if isinstance(each, kind))
 
-    def _sound(self, each: Record) -> bool:
+    def _sound(self, each: DrillRecord) -> bool:
         """After the fault, a rank may compute with tensors that were never reduced."""
         return self.strike is None or each.time < self.strike.time
 
@@ -80,16 +80,16 @@ class Stretch:
         return max(self.finished, default=0)
 
 
-def by_life(records: Iterable[Record]) -> list[Stretch]:
+def by_life(records: Iterable[DrillRecord]) -> list[Stretch]:
     lives = collections.defaultdict(list)
     for each in records:
         lives[each.life].append(each)
     return [Stretch(lives[name]) for name in sorted(lives)]
 
 
-def by_fault(records: Iterable[Record]) -> list[Stretch]:
+def by_fault(records: Iterable[DrillRecord]) -> list[Stretch]:
     """One more than there were faults. A healthy script may open several groups, and so lives."""
-    stretches: list[list[Record]] = [[]]
+    stretches: list[list[DrillRecord]] = [[]]
     for life in by_life(records):
         stretches[-1] += life.records
         if life.strike:

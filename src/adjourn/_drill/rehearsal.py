@@ -11,11 +11,11 @@ from pathlib import Path
 from adjourn._drill import compare, history, plan, remarks, verdict
 from adjourn._drill.compare import Difference, Noise
 from adjourn._drill.history import Stretch
-from adjourn._drill.runs import Ending, Run, Runner
-from adjourn._drill.verdict import Cost, Judge, Outcome
+from adjourn._drill.runs import Run, RunEnding, Runner
+from adjourn._drill.verdict import Cost, FaultOutcome, Judge
 from adjourn._model.cause import UsageError
 from adjourn._os import console
-from adjourn._probe.records import Fault, Record
+from adjourn._probe.records import DrillRecord, Fault
 from adjourn._report import words
 
 SNAPSHOT_STEPS = 4
@@ -25,7 +25,7 @@ _QUIET_SECONDS = 30.0  # after which a log gets another line of progress
 
 
 @dataclass(frozen=True)
-class Request:
+class DrillRequest:
     flags: list[str]
     program: list[str]
     steps: int
@@ -36,12 +36,12 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Result:
+class DrillResult:
     steps: int
     ranks: int
     is_kept: bool
     is_deterministic: bool
-    outcomes: list[Outcome]
+    outcomes: list[FaultOutcome]
     cost: Cost | None
     not_tested: list[str]
     notes: list[str]
@@ -58,8 +58,8 @@ def _longest_silence(run: Run) -> float:
 
 @contextlib.contextmanager
 def _progress(
-    request: Request, name: str, steps: int, faults: Sequence[Fault] = ()
-) -> Iterator[Callable[[list[Record]], None]]:
+    request: DrillRequest, name: str, steps: int, faults: Sequence[Fault] = ()
+) -> Iterator[Callable[[list[DrillRecord]], None]]:
     """Gives a function that shows on standard error how far a run has got.
 
     A terminal gets one line that changes. A log gets a line for each run and each fault.
@@ -67,7 +67,7 @@ def _progress(
     is_terminal = sys.stderr.isatty() and not request.shows_output
     began, last_said, said_at = time.monotonic(), "", 0.0
 
-    def show(found: list[Record]) -> None:
+    def show(found: list[DrillRecord]) -> None:
         nonlocal last_said, said_at
         stretches, now = history.by_fault(found), time.monotonic()
         news, done = name, stretches[-1].steps
@@ -88,14 +88,14 @@ def _progress(
 
 
 class Rehearsal:
-    def __init__(self, request: Request, folder: Path) -> None:
+    def __init__(self, request: DrillRequest, folder: Path) -> None:
         self._request = request
         self._runner = Runner(request.flags, request.program, folder, request.shows_output)
         self._config = replace(
             self._runner.config(), steps=request.steps, snapshot_steps=SNAPSHOT_STEPS
         )
 
-    def hold(self) -> Result:
+    def hold(self) -> DrillResult:
         """Raises `UsageError` if the drill cannot be made."""
         first = self._undisturbed("the undisturbed run")
         reference = Stretch(first.records)
@@ -134,7 +134,7 @@ class Rehearsal:
         skipped |= {fault.kind: why for fault in faults[len(outcomes) :]}
         has_rounded = judge.comparison.has_rounded
         counts = compare.other_schedule(stretches, reference)
-        return Result(
+        return DrillResult(
             reference.steps,
             len(reference.resumed),
             judge.is_kept,
@@ -150,9 +150,9 @@ class Rehearsal:
         with _progress(self._request, name, self._request.steps) as show:
             run = self._runner.run(self._config, flags, _FIRST_SILENCE_SECONDS, show)
         steps = Stretch(run.records).steps
-        if run.ending is Ending.FAILED or (run.ending is Ending.SILENT and steps):
+        if run.ending is RunEnding.FAILED or (run.ending is RunEnding.SILENT and steps):
             raise UsageError(f"the job does not work even without a fault. {self._why(run)}")
-        if run.ending is Ending.UNSEEN or not steps:
+        if run.ending is RunEnding.UNSEEN or not steps:
             raise UsageError(
                 "the job has made no step that the drill can see. It needs a torch.optim optimizer "
                 "whose step() is called outside of a CUDA graph. If the job has found its work "
@@ -164,7 +164,7 @@ class Rehearsal:
         request, slowest = self._request, _longest_silence(first)
         pause = min(2 * slowest + 10, request.longest_pause) if request.has_standbys else 0.0
         # A job that has ended by itself does so again, unless its resume has lost count.
-        steps = reference.steps + (first.ending is Ending.FINISHED)
+        steps = reference.steps + (first.ending is RunEnding.FINISHED)
         config = replace(self._config, steps=steps, faults=tuple(faults), standby_seconds=pause)
         silence = max(_LEAST_SILENCE_SECONDS, _SILENCE_FACTOR * slowest) + pause
         with _progress(request, "the run with faults", reference.steps, faults) as show:
@@ -175,9 +175,9 @@ class Rehearsal:
 
     @staticmethod
     def _failure(run: Run, last: Stretch) -> Difference | None:
-        if run.ending is Ending.SILENT:
+        if run.ending is RunEnding.SILENT:
             return Difference(last.steps, (verdict.HANGS,), ())
-        if run.ending in (Ending.FAILED, Ending.UNSEEN):
+        if run.ending in (RunEnding.FAILED, RunEnding.UNSEEN):
             return Difference(last.steps, (verdict.FAILS,), (), remarks.error(run))
         return None
 

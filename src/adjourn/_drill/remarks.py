@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from adjourn._drill import compare, fence, plan
 from adjourn._drill.compare import Noise
-from adjourn._drill.runs import Ending, Run
-from adjourn._drill.verdict import Outcome
+from adjourn._drill.runs import Run, RunEnding
+from adjourn._drill.verdict import FaultOutcome
 from adjourn._model import render
 from adjourn._probe import records
 from adjourn._report import words
@@ -47,7 +47,7 @@ def why_it_failed(run: Run, kind_of_fence: str) -> str:
     """The next step, and below it the job's error or its last lines."""
     text = run.output.decode(errors="replace")
     advice = "Mend that first."
-    if run.ending is Ending.SILENT:
+    if run.ending is RunEnding.SILENT:
         advice = "It has stopped making steps. `--verbose` shows all of its output."
     elif "No space left" in text:
         advice = "All that it writes goes to TMPDIR. Set that to a folder with more room."
@@ -96,7 +96,7 @@ def notes(
     run: Run,
     is_kept: bool,
     has_rounded: bool,
-    outcomes: list[Outcome],
+    outcomes: list[FaultOutcome],
     counts: tuple[str, str] | None,
 ) -> list[str]:
     """`counts` are those of a restarted scheduler and of the undisturbed one, if they differ."""
@@ -108,7 +108,7 @@ def notes(
             "After a restart, DDP adds its first gradients in another order, which changes their "
             "last bits. That is no fault of the script's."
         )
-    if run.cause and run.ending is not Ending.FAILED:
+    if run.cause and run.ending is not RunEnding.FAILED:
         found.append(f"One restart failed, and the next one worked: {error(run)}")
     if counts and not any(each.difference for each in outcomes):
         found.append(

@@ -18,8 +18,8 @@ from adjourn._model import codec, events
 from adjourn._model.cause import Cause
 from adjourn._os import processes
 from adjourn._probe import records, uploads
-from adjourn._probe.records import Config, Record, Strike, Unseen
-from adjourn._report.reading import Event
+from adjourn._probe.records import Config, DrillRecord, Strike, Unseen
+from adjourn._report.reading import LoggedEvent
 
 _POLL_SECONDS = 0.05
 _LAGGING_SECONDS = 10.0  # for a rank that has made no step since another made its last
@@ -40,7 +40,7 @@ _OVERRIDES = [
 ]
 
 
-class Ending(enum.Enum):
+class RunEnding(enum.Enum):
     STOPPED = enum.auto()  # by the drill, after its last step
     FINISHED = enum.auto()  # by itself
     FAILED = enum.auto()
@@ -51,8 +51,8 @@ class Ending(enum.Enum):
 @dataclass
 class Run:
     began: float
-    ending: Ending = Ending.STOPPED
-    records: list[Record] = field(default_factory=list)
+    ending: RunEnding = RunEnding.STOPPED
+    records: list[DrillRecord] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)  # the launcher's
     cause: Cause | None = None  # of the last failure that was not planned
     output: bytes = b""  # the end of it
@@ -83,7 +83,7 @@ class Runner:
         config: Config,
         more_flags: Sequence[str],
         silence: float,
-        on_progress: Callable[[list[Record]], None],
+        on_progress: Callable[[list[DrillRecord]], None],
     ) -> Run:
         """From the user's files as they are. `silence` is the longest time without a record."""
         scratch.renew(self._folder)
@@ -167,14 +167,14 @@ class _Watch:
         self._log, self._silence, self._began = log, silence, time.monotonic()
         self.is_preempted = False
 
-    def _events(self) -> list[Event]:
+    def _events(self) -> list[LoggedEvent]:
         lines = self._log.read_bytes().split(b"\n") if self._log.exists() else []
-        return [each for line in lines if (each := codec.decode(Event, line))]
+        return [each for line in lines if (each := codec.decode(LoggedEvent, line))]
 
     def notices(self) -> list[str]:
         return [each.text for each in self._events()]
 
-    def look(self, reader: records.Reader) -> Ending | None:
+    def look(self, reader: records.Reader) -> RunEnding | None:
         run, config, status = self._run, self._config, self._launcher.poll()
         run.records = reader.read()
         strikes = [each for each in run.records if isinstance(each, Strike)]
@@ -185,21 +185,21 @@ class _Watch:
             self._launcher.terminate()
         quiet = time.monotonic() - max([self._began, *(each.time for each in run.records[-1:])])
         if self.is_preempted:  # a scheduler's grace time ends too
-            return Ending.STOPPED if status is not None or quiet > self._silence else None
+            return RunEnding.STOPPED if status is not None or quiet > self._silence else None
         # The log is read after the records, so a strike may have come in between.
         causes = [each.cause for each in self._events() if each.event == events.FAILURE]
         struck = sum(isinstance(e, Strike) and e.life[0] == config.start for e in reader.read())
         if len(causes) > struck:
             run.cause = causes[-1]
         if status is not None:
-            return Ending.FAILED if status else Ending.FINISHED
+            return RunEnding.FAILED if status else RunEnding.FINISHED
         if len(causes) - struck >= (_SPARE_RESTARTS if config.faults else 1):
-            return Ending.FAILED
+            return RunEnding.FAILED
         if any(isinstance(each, Unseen) for each in run.records):
-            return Ending.UNSEEN
+            return RunEnding.UNSEEN
         if self._is_at_end(quiet):
-            return Ending.STOPPED
-        return Ending.SILENT if quiet > self._silence else None
+            return RunEnding.STOPPED
+        return RunEnding.SILENT if quiet > self._silence else None
 
     def _is_at_end(self, quiet: float) -> bool:
         stretches = history.by_fault(self._run.records)

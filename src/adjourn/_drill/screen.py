@@ -7,8 +7,8 @@ from typing import Any
 
 from adjourn._drill import compare, verdict
 from adjourn._drill.compare import Difference
-from adjourn._drill.rehearsal import SNAPSHOT_STEPS, Result
-from adjourn._drill.verdict import Cost, Outcome
+from adjourn._drill.rehearsal import SNAPSHOT_STEPS, DrillResult
+from adjourn._drill.verdict import Cost, FaultOutcome
 from adjourn._keep import budget
 from adjourn._model import rank_sets, render
 from adjourn._probe import records
@@ -20,7 +20,7 @@ _DIFFERENCES_SHOWN = 3
 _NOT_OF_A_STEP = verdict.FAILS, verdict.HANGS, verdict.ANEW, verdict.END
 
 
-def _step(outcome: Outcome) -> int:
+def _step(outcome: FaultOutcome) -> int:
     return outcome.fault.done - (outcome.fault.kind == records.AFTER_UPDATE)
 
 
@@ -38,7 +38,7 @@ def describe(difference: Difference) -> str:
     return words.one_line(text if text.endswith(".") else f"{text}.", 600)
 
 
-def _verdict(outcome: Outcome, is_deterministic: bool) -> str:
+def _verdict(outcome: FaultOutcome, is_deterministic: bool) -> str:
     if difference := outcome.difference:
         thing = difference.things[0]
         step = "" if thing in _NOT_OF_A_STEP else f" at step {difference.done}"
@@ -48,8 +48,8 @@ def _verdict(outcome: Outcome, is_deterministic: bool) -> str:
     return "exact" if is_deterministic else "exact, as far as tested"
 
 
-def _table(result: Result) -> list[str]:
-    rows = [("Fault", "Rank", "Step", "Repeated", "Lost", "Result")]
+def _table(result: DrillResult) -> list[str]:
+    rows = [("Fault", "Rank", "Step", "Repeated", "Lost", "DrillResult")]
     for each in result.outcomes:
         rank = "all" if each.fault.kind == records.PREEMPTION else str(each.fault.rank)
         repeated = "-" if each.repeated is None else words.count(each.repeated, "step")
@@ -90,7 +90,7 @@ def _wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
     )
 
 
-def text(result: Result, program: str) -> str:
+def text(result: DrillResult, program: str) -> str:
     wrong = [each for each in result.outcomes if each.difference]
     recovery = "keep()" if result.is_kept else "its own checkpoints"
     title = (
@@ -115,7 +115,7 @@ def text(result: Result, program: str) -> str:
     return "\n".join([*lines, "", last if wrong else f"All {count} recoveries were exact."])
 
 
-def _fault_as_json(outcome: Outcome) -> dict[str, Any]:
+def _fault_as_json(outcome: FaultOutcome) -> dict[str, Any]:
     difference = None
     if found := outcome.difference:
         difference = {
@@ -136,7 +136,7 @@ def _fault_as_json(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def as_json(result: Result) -> dict[str, Any]:
+def as_json(result: DrillResult) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "exact": result.is_exact,

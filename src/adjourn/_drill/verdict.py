@@ -51,7 +51,7 @@ _FIX_UNDER_KEEP = (
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FaultOutcome:
     fault: Fault  # with the step at which it really came
     repeated: int | None = None  # None, in both, if the job has not got past the fault
     seconds: float | None = None
@@ -115,7 +115,7 @@ class Judge:
         self.is_kept = any(each.is_kept for each in reference.updates)
         self.has_resumed = any(min(each.resumed.values(), default=0) for each in stretches[1:])
 
-    def outcomes(self, problem: Difference | None) -> list[Outcome]:
+    def outcomes(self, problem: Difference | None) -> list[FaultOutcome]:
         """`problem` is how the run has ended, if that was not as the undisturbed run did."""
         found = [self._outcome(index) for index in range(1, len(self._stretches))]
         # Two faults in one step share the recovery that follows the second.
@@ -131,7 +131,7 @@ class Judge:
             for each in found
         ]
 
-    def _outcome(self, index: int) -> Outcome:
+    def _outcome(self, index: int) -> FaultOutcome:
         before, stretch = self._stretches[index - 1 : index + 1]
         strike = before.strike
         assert strike
@@ -139,7 +139,7 @@ class Judge:
         fault = fault if strike.done is None else replace(fault, done=strike.done)
         difference, is_compared = self.comparison.first_difference(index)
         if not stretch.resumed:
-            return Outcome(fault, difference=difference)
+            return FaultOutcome(fault, difference=difference)
         resumed = min(stretch.resumed.values())
         if not (difference or resumed) and self._should_have_resumed(index):
             difference, is_compared = (
@@ -154,7 +154,7 @@ class Judge:
         if past and fault.done in times:
             undisturbed = times[min(past)] - times[fault.done]
             seconds = max(stretch.finished[min(past)] - strike.step_began - undisturbed, 0.0)
-        return Outcome(
+        return FaultOutcome(
             fault, max(reached - resumed, 0), seconds, resumed, difference, "", is_compared
         )
 

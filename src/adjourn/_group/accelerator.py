@@ -200,8 +200,8 @@ class BeforeAbort:
         """Whether the owner is blocked behind a collective that the failure has doomed."""
         if cause.kind == "interrupt" or self._detector.seconds_waited() < _STUCK_SECONDS:
             return False
-        snapshot = self._detector.snapshot()
-        groups = [snapshot.groups.get(op.group) for op in snapshot.ops if op.on_device]
+        status = self._detector.status()
+        groups = [status.groups.get(op.group) for op in status.ops if op.on_device]
         members = {rank for each in groups if each for rank in rank_sets.unpack(each.members)}
         if members.isdisjoint(cause.ranks):
             return False

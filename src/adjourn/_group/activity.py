@@ -72,11 +72,11 @@ class ActivityReporter:
         if self._is_open:
             self._try(self._sample)
 
-    def note_debugger(self) -> None:
+    def record_debugger(self) -> None:
         self._progress.reset_idle()
 
     def measure_idle(self) -> float | None:
-        """Just after a snapshot. It does not rely on the watchdog, which may wait for the store."""
+        """Just after a status. It does not rely on the watchdog, which may wait for the store."""
         if self._is_open:
             self._try(self._progress.update)
         return self._progress.idle if self._is_open else None

@@ -28,19 +28,19 @@ _notified: set[str] = set()
 
 class Agreement:
     def __init__(
-        self, connection: GroupConnection, machine: StateMachine, snapshots: StatusSource
+        self, connection: GroupConnection, machine: StateMachine, status_source: StatusSource
     ) -> None:
-        self._connection, self._machine, self._snapshots = connection, machine, snapshots
+        self._connection, self._machine, self._status_source = connection, machine, status_source
         self._rank, self._launcher, self._log = connection.rank, connection.launcher, connection.log
         self._hurried_log = connection.log.with_timeout(STORE_AFTER_FAILURE_SECONDS)
-        is_script = machine.state.policy.for_script
+        is_script = machine.state.mode.is_implicit
         self._log_at_finish = (
             self._log if is_script else self._log.with_timeout(connection.patience)
         )
         self._reporter: threads.Task[None] | None = None
 
     def _outcome(self, cause: Cause | None) -> Outcome:
-        is_fatal = self._machine.state.policy.for_script and cause is not None
+        is_fatal = self._machine.state.mode.is_implicit and cause is not None
         return Outcome(cause, self._rank, is_fatal, self._log.generation)
 
     def propose(self, cause: Cause | None) -> None:
@@ -49,7 +49,7 @@ class Agreement:
         try:
             outcome = log.decide(self._outcome(cause), self._log.cursor)
         except StoreError as error:
-            if not cause and self._machine.state.policy.for_script:
+            if not cause and self._machine.state.mode.is_implicit:
                 return  # its launcher is stopped, and will judge by the exit statuses
             outcome = self._outcome(cause or _lost_store(error))
         self._machine.dispatch(OutcomeKnown(outcome))
@@ -59,17 +59,17 @@ class Agreement:
 
     def propose_error(self, error: BaseException) -> None:
         if self._machine.state.outcome is None:
-            self._snapshots.note_failure(error)
+            self._status_source.record_failure(error)
             if cause := self.explain(error):
                 self.propose(cause)
 
     def explain(self, error: BaseException) -> Cause | None:
         """The cause behind an exception of this rank, or None if another rank has named it."""
-        earlier = self._snapshots.earlier_error
+        earlier = self._status_source.earlier_error
         if cause := self._wait_behind(exceptions.behind_exit(error, earlier)):
             return cause
         if own := exceptions.own(error, earlier):
-            return self._snapshots.own_cause or exceptions.describe(own, self._rank, earlier)
+            return self._status_source.own_cause or exceptions.describe(own, self._rank, earlier)
         if isinstance(error, exceptions.PEER_FAILURES):
             return error.cause
         named, silence = self._machine.decided, _SILENCE_SECONDS
@@ -79,7 +79,9 @@ class Agreement:
                 named = self._launcher.ended
         log, cause = self._log.with_timeout(silence + STORE_AFTER_FAILURE_SECONDS), None
         try:
-            cause = probes.explain_broken_connection(log, self._snapshots.last(), silence, named)
+            cause = probes.explain_broken_connection(
+                log, self._status_source.last(), silence, named
+            )
         except StoreError as store_error:
             # The reader is about to say the same. Otherwise our own error is all that we know.
             if isinstance(store_error, StoreGone) and self._machine.state.phase is not Phase.CLOSED:
@@ -94,18 +96,18 @@ class Agreement:
         with contextlib.suppress(StoreError):  # then the error has to speak for itself
             if cause := probes.suspected_deadlock(log, self._rank, location):
                 return cause
-            if (me := self._snapshots.after(error)).timed_out:
+            if (me := self._status_source.after(error)).timed_out:
                 return probes.explain_timeout(log, me, self._machine.decided)
         return None
 
     def announce_finish(self, error: BaseException | None) -> bool:
         """Say that this rank will issue nothing more. True if others have yet to say so."""
-        text = codec.encode(self._snapshots.note_finish(error))
+        text = codec.encode(self._status_source.record_finish(error))
         try:
             store = self._log_at_finish.store
             is_last = store.join_as_last("finished", self._rank, self._log.size, text)
         except StoreError as store_error:
-            if not self._machine.state.policy.for_script:  # whose destroy needs no store
+            if not self._machine.state.mode.is_implicit:  # whose destroy needs no store
                 self.fail_without_store(store_error)
             return False
         if is_last:
@@ -147,7 +149,7 @@ class Agreement:
             self._launcher.send(outcome)
         elif outcome.sender == self._rank:
             console.announce(render.failure(outcome.cause))
-        here = self._snapshots.brief()
+        here = self._status_source.brief()
         self._reporter = threads.background(
             lambda: self._report_stopped(outcome, here),
             threads.warn("the failure message", "it may leave out where the ranks were"),
@@ -160,13 +162,13 @@ class Agreement:
         try:
             if held := async_raise.hold.bound:
                 log.store.join("holds", {self._rank: str(math.ceil(held))})
-            log.add_snapshots("stopped", [here])
+            log.add_statuses("stopped", [here])
             if outcome.sender == LAUNCHER:
                 log.decide(outcome, self._log.cursor)  # or the ranks' readers would stay blocked
             if prints or self._connection.serves_store:
                 log.store.wait_for_count("stopped", log.size, _STOPPED_SECONDS)
             if prints and outcome.cause:
-                console.go_on(render.stopped(outcome.cause, log.snapshots("stopped").values()))
+                console.go_on(render.stopped(outcome.cause, log.statuses("stopped").values()))
         except StoreError as error:
             debug.log("cannot say where the ranks were stopped: %s", error)
 

@@ -41,7 +41,7 @@ def for_library(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[
 
 @contextlib.contextmanager
 def opening(launcher: LauncherClient | None, arguments: dict[str, Any]) -> Iterator[None]:
-    """Around all that an init waits for. Whoever closes the group calls `note_group_closed`."""
+    """Around all that an init waits for. Whoever closes the group calls `record_group_closed`."""
     is_real = str(arguments.get("backend")).lower() not in ("fake", "mpi")
     if launcher is None or not is_real or world.default() is not None:
         yield

@@ -170,7 +170,7 @@ def _attempts_before_this_process(guard: "Guard") -> int:
 def innermost_block() -> "Guard | None":
     """The library's open guard, after closing any whose world somebody else has destroyed."""
     guard = process.guards[-1] if process.guards else None
-    if guard is None or guard.state.policy.for_script:
+    if guard is None or guard.state.mode.is_implicit:
         return None
     if guard.groups.world_is_gone and not guard.state.is_closing:
         Group(guard).close()

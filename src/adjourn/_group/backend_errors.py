@@ -25,8 +25,8 @@ _ASYNCHRONOUS = (
 
 
 class DeviceErrors:
-    def __init__(self, log: StoreLog, agreement: Agreement, snapshots: StatusSource) -> None:
-        self._log, self._agreement, self._snapshots = log, agreement, snapshots
+    def __init__(self, log: StoreLog, agreement: Agreement, status_source: StatusSource) -> None:
+        self._log, self._agreement, self._status_source = log, agreement, status_source
         self._harmless: set[str] = set()  # groups that the script has aborted itself
 
     def find(self, waited: float) -> Callable[[], None] | None:
@@ -36,7 +36,7 @@ class DeviceErrors:
             for backend, native in world.on_device([group]):
                 if name not in self._harmless and (failure := backend.failure(native)):
                     failures[failure] = name, native.options._timeout.total_seconds()
-        if failures or (waited >= STUCK_SECONDS and self._snapshots.device_seems_stuck()):
+        if failures or (waited >= STUCK_SECONDS and self._status_source.device_seems_stuck()):
             if error := devices.sticky_error():
                 return lambda: self._propose_sticky(error)
         if backends.TIMEOUT in failures:
@@ -48,17 +48,17 @@ class DeviceErrors:
     def _propose_sticky(self, error: RuntimeError) -> None:
         first_line = str(error).partition("\n")[0]
         message = f"{type(error).__name__}: {first_line}"
-        cause = self._snapshots.cause_here("exception", message)
+        cause = self._status_source.cause_here("exception", message)
         cause = replace(cause, detail=f"{message}\n{_ASYNCHRONOUS}")
-        self._agreement.propose(self._snapshots.brief().error or cause)
+        self._agreement.propose(self._status_source.brief().error or cause)
 
     def _propose_timeout(self, seconds: float) -> None:
-        snapshots = (
-            probes.collect(self._log, self._snapshots.rank, log_entries.LONG_WAIT_PROBE) or {}
+        statuses = (
+            probes.collect(self._log, self._status_source.rank, log_entries.LONG_WAIT_PROBE) or {}
         )
-        if proof := deadlock.diagnose(snapshots):
+        if proof := deadlock.diagnose(statuses):
             return self._agreement.propose(proof.cause)
-        cause = blame.long_wait(snapshots, self._log.size, seconds)
+        cause = blame.long_wait(statuses, self._log.size, seconds)
         cause = replace(cause, message=f"{cause.message}, which is the group's timeout")
         self._agreement.propose(blame.as_failure(cause))
 
@@ -76,10 +76,14 @@ _SECONDS = 4.0
 
 
 def explain_gloo_abort(
-    log: StoreLog, machine: StateMachine, agreement: Agreement, snapshots: StatusSource, thrown: str
+    log: StoreLog,
+    machine: StateMachine,
+    agreement: Agreement,
+    status_source: StatusSource,
+    thrown: str,
 ) -> None:
     def propose() -> None:
-        me = _once_waiting(snapshots)
+        me = _once_waiting(status_source)
         if cause := probes.explain_abort(log, me, machine.decided) or _of_receive(me):
             agreement.propose(cause)
 
@@ -91,13 +95,13 @@ def explain_gloo_abort(
     agreement.finish_report(1.0)
 
 
-def _once_waiting(snapshots: StatusSource) -> RankStatus:
+def _once_waiting(status_source: StatusSource) -> RankStatus:
     """The message may have come before the main thread has begun to wait for it."""
     me: RankStatus
 
     def shows_a_call() -> bool:
         nonlocal me
-        me = snapshots.full(exact=True, thorough=True)
+        me = status_source.full(exact=True, thorough=True)
         return bool(me.ops or me.transfer)
 
     threads.poll(shows_a_call, 0.5)

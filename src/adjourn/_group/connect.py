@@ -331,7 +331,7 @@ class GroupConnection:
             return math.inf  # it ends its ranks if the store's node is lost
         if self.timeouts.hang:
             return self.timeouts.store_while_running
-        return self.timeouts.store if self.timeouts.is_exact else self.group_timeout
+        return self.timeouts.store if self.timeouts.is_user_set else self.group_timeout
 
     @property
     def log_while_running(self) -> StoreLog:
@@ -356,7 +356,7 @@ def connect(
     arguments: dict[str, Any],
     close_timeout: float | None,
     hang_timeout: float | None,
-    for_script: bool,
+    is_implicit: bool,
 ) -> tuple[GroupConnection, dist.Store | None]:
     """Also gives the store for torch's init, or None if the default group exists already."""
     forget_if_closed()
@@ -371,7 +371,7 @@ def connect(
     timeouts = launcher.config.timeouts if launcher else Timeouts()
     timeouts = replace(timeouts, hang=hang_timeout or timeouts.hang)
     if close_timeout:
-        timeouts = replace(timeouts, close=close_timeout, is_exact=True)
+        timeouts = replace(timeouts, close=close_timeout, is_user_set=True)
     place, seconds = (info.rank, info.size, info.local_rank), timeout.total_seconds()
     # A fake group's other ranks are pretended, and an MPI group has no store to talk through.
     if not launcher and (backend == "fake" or (backend == "mpi" and not is_new)):
@@ -386,7 +386,7 @@ def connect(
         log = StoreLog.of_generation(root, generation, info.size)
         name, is_server, scripts = f"{config.attempt}.{generation}", False, None
         store, has_own_keys = None, True
-        if for_script:
+        if is_implicit:
             found = find_script_store(info, arguments, config, log, root, timeout)
             store, has_own_keys = found.store, needs_fresh_keys(found, log, root)
             scripts = None if found.is_launchers else stores.address(store)

@@ -117,13 +117,16 @@ class CloseDeadline:
         self,
         connection: GroupConnection,
         machine: StateMachine,
-        snapshots: StatusSource,
+        status_source: StatusSource,
         hooks: Hooks,
     ) -> None:
         self._rank, self._launcher = connection.rank, connection.launcher
-        self._seconds, self._is_exact = connection.timeouts.close, connection.timeouts.is_exact
+        self._seconds, self._is_user_set = (
+            connection.timeouts.close,
+            connection.timeouts.is_user_set,
+        )
         self._store = connection.log.store.with_timeout(_TELL_PEERS_SECONDS)
-        self._machine, self._snapshots, self._hooks = machine, snapshots, hooks
+        self._machine, self._status_source, self._hooks = machine, status_source, hooks
         self._owner = threads.own_id()
         self._deadline = Deadline(self._clean_up, self._tick)
         self.remaining, self.cancel = self._deadline.remaining, self._deadline.cancel
@@ -140,7 +143,7 @@ class CloseDeadline:
         self._allowance = CleanUpAllowance()
         if self._launcher:
             self._launcher.writers = self._allowance.writers
-        self._may_extend = not self._is_exact and state.phase < Phase.TEARING_DOWN
+        self._may_extend = not self._is_user_set and state.phase < Phase.TEARING_DOWN
         self._deadline.set(hold.bound + self._seconds_after_failure())
         self._tick()
 
@@ -218,7 +221,7 @@ class CloseDeadline:
     def _clean_up(self) -> int:
         """Gives the exit status."""
         state = self._machine.state
-        cause, place = state.cause, self._snapshots.place()
+        cause, place = state.cause, self._status_source.place()
         assert cause
         doing = f"did not stop ({place}) in time"
         if state.phase >= Phase.TEARING_DOWN:

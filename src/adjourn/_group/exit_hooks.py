@@ -62,7 +62,7 @@ def _at_exit() -> None:
     """An exit hook, so it talks to the store and never to a device."""
     uncaught = None if console.is_interactive() else getattr(sys, "last_value", None)
     for guard in reversed(process.guards.copy()):
-        if guard.state.policy.for_script or guard.state.is_closing:
+        if guard.state.mode.is_implicit or guard.state.is_closing:
             continue
         _warn_of_open_group(guard)
         if not (guard.launcher and guard.launcher.runs_script):  # that closes it properly
@@ -94,6 +94,6 @@ def after_script(guard: Guard) -> None:
 def _warn_of_open_group(guard: Guard) -> None:
     if not guard.groups.world_is_gone and guard.connection.is_first_on_host("warned"):
         console.say(
-            f"warning: the process group opened at {guard.snapshots.opened_at} was never "
+            f"warning: the process group opened at {guard.status_source.opened_at} was never "
             f"closed. Use `with` or call close(): see {DOCS_PAGE}"
         )

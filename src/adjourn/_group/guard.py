@@ -42,14 +42,14 @@ class Guard:
         arguments: dict[str, Any],
         close_timeout: float | None,
         hang_timeout: float | None,
-        for_script: bool,
+        is_implicit: bool,
     ) -> None:
         """Connect to the other ranks and start watching. `init` has yet to be called."""
         world.free_closed(wait=False)
         accelerator.lift_fence()
         self._arguments = arguments
         self.connection, self._torch_store = connect.connect(
-            arguments, close_timeout, hang_timeout, for_script
+            arguments, close_timeout, hang_timeout, is_implicit
         )
         self.rank, self.launcher = self.connection.rank, self.connection.launcher
         self.retries = 0  # how many groups came before this one in a retry loop
@@ -58,8 +58,8 @@ class Guard:
         self._import_depth = frames.import_depth(internals.frame(1))
         self._error: BaseException | None = None  # the one that closing began with, or has met
         self._too_late_to_raise = sync.Flag()
-        policy = GuardMode(for_script, self._torch_store is not None, self.connection.serves_store)
-        self._machine = StateMachine(GuardState(policy), self._perform)
+        mode = GuardMode(is_implicit, self._torch_store is not None, self.connection.serves_store)
+        self._machine = StateMachine(GuardState(mode), self._perform)
         self.cleanup = contextlib.ExitStack()
         try:
             self._build_parts()
@@ -80,11 +80,11 @@ class Guard:
         cleanup.enter_context(endings.watching_destroy())
         log, port = connection.log, connection.log.store.connections.port
         self._detector = detector = WaitDetector(self.rank, self._tracker, self._owns_world, port)
-        self.snapshots = snapshots = StatusSource(detector, groups, self.launcher)
-        cleanup.enter_context(snapshots.models.watching())
-        self.deadline = deadline = CloseDeadline(connection, machine, snapshots, self.hooks)
+        self.status_source = status_source = StatusSource(detector, groups, self.launcher)
+        cleanup.enter_context(status_source.models.watching())
+        self.deadline = deadline = CloseDeadline(connection, machine, status_source, self.hooks)
         cleanup.callback(deadline.cancel)
-        self.agreement = agreement = Agreement(connection, machine, snapshots)
+        self.agreement = agreement = Agreement(connection, machine, status_source)
         cleanup.callback(lambda: agreement.finish_report(self._seconds_for_threads()))
         self._aborter = aborter = Aborter(
             connection, machine, groups, detector, deadline, lambda: self.will_reopen
@@ -95,22 +95,29 @@ class Guard:
         self._mailbox = mailbox = Mailbox()
         self.preemption = preemption = Preemption(connection, agreement, mailbox)
         self.handlers = SignalHandlers(
-            connection, machine, agreement, snapshots, preemption, mailbox
+            connection, machine, agreement, status_source, preemption, mailbox
         )
         activity = self.activity = ActivityReporter(self.launcher, log.generation, detector)
         self.watchdog = Watchdog(
-            connection, machine, agreement, snapshots, mailbox, self.handlers, preemption, activity
+            connection,
+            machine,
+            agreement,
+            status_source,
+            mailbox,
+            self.handlers,
+            preemption,
+            activity,
         )
         cleanup.callback(lambda: self.watchdog.close(self._seconds_for_threads() / 2))
         cleanup.callback(self.handlers.restore)
         self.watchdog.start()
-        if not self.state.policy.for_script:
+        if not self.state.mode.is_implicit:
             self.handlers.install()
         if self.launcher:
             timeouts = connection.timeouts
             group = OpenGroup(
-                GroupOpened(log.generation, timeouts.close, timeouts.is_exact),
-                self._snapshot_for_launcher,
+                GroupOpened(log.generation, timeouts.close, timeouts.is_user_set),
+                self._status_for_launcher,
                 activity.examine_steps,
                 lambda cause: machine.dispatch(
                     guard_state.OutcomeKnown(Outcome(cause, fatal=True))
@@ -120,9 +127,9 @@ class Guard:
             if self.launcher.cause:
                 agreement.propose(self.launcher.cause)
 
-    def _snapshot_for_launcher(self, thorough: bool) -> RankStatus:
-        snapshot = self.snapshots.full(True, thorough)
-        return replace(snapshot, idle=None if self.state.outcome else self.activity.measure_idle())
+    def _status_for_launcher(self, thorough: bool) -> RankStatus:
+        status = self.status_source.full(True, thorough)
+        return replace(status, idle=None if self.state.outcome else self.activity.measure_idle())
 
     @property
     def state(self) -> GuardState:
@@ -136,12 +143,12 @@ class Guard:
 
     @property
     def _owns_world(self) -> bool:
-        return self.state.policy.owns_world
+        return self.state.mode.owns_world
 
     def _explain_abort(self, thrown: str) -> None:
         log = self.connection.log
         backend_errors.explain_gloo_abort(
-            log, self._machine, self.agreement, self.snapshots, thrown
+            log, self._machine, self.agreement, self.status_source, thrown
         )
 
     def _seconds_for_threads(self) -> float:
@@ -153,7 +160,7 @@ class Guard:
         arguments, self._arguments = self._arguments, {}
         store, self._torch_store = self._torch_store, None
         if self._owns_world:
-            if not self.state.policy.for_script:
+            if not self.state.mode.is_implicit:
                 arguments = self.groups.bind_device(arguments, self.connection.local_rank)
             place = {"store": store, "rank": self.rank, "world_size": self.connection.size}
             self.groups.create_world({**arguments, **place, "init_method": None})
@@ -167,7 +174,7 @@ class Guard:
 
     def enter(self) -> None:
         """From now on a failure is raised in the user's code."""
-        self.snapshots.entered_at = () if self.state.policy.for_script else frames.here()
+        self.status_source.entered_at = () if self.state.mode.is_implicit else frames.here()
         self._machine.dispatch(guard_state.BlockEntered())
 
     def exception(self) -> BaseException:
@@ -195,7 +202,7 @@ class Guard:
         """
         if self.state.is_closing:
             return error
-        is_older = exit is BlockExit.DESTROY_CALL and error is self.snapshots.earlier_error
+        is_older = exit is BlockExit.DESTROY_CALL and error is self.status_source.earlier_error
         has_error = exceptions.is_failure(error) and not is_older
         self._error = error if has_error else None
         try:
@@ -217,7 +224,7 @@ class Guard:
             finally:
                 self._machine.dispatch(guard_state.Released())
         if exit is BlockExit.END_OF_BLOCK:
-            return _error_to_raise(error, self.state, self.snapshots, self.exception)
+            return _error_to_raise(error, self.state, self.status_source, self.exception)
         return self.exception() if self.state.cause and not self.state.has_error else error
 
     def on_fork(self) -> None:
@@ -275,13 +282,13 @@ class Guard:
         if self._detector.owner != threads.main_id():
             return
         shutdown = self.launcher and self.launcher.shutdown
-        if self.state.policy.for_script and shutdown and shutdown.forwarded:
+        if self.state.mode.is_implicit and shutdown and shutdown.forwarded:
             # The script handles the signal itself, and may be saving its work just now. We leave
             # it alone, unless it is blocked.
             if not self._detector.seems_blocked():
                 return
         assert self.state.cause
-        if self.state.policy.for_script:
+        if self.state.mode.is_implicit:
             exceptions.device_wait = accelerator.wait_for_collective(self._detector)
         request = async_raise.RaiseRequest(
             self.exception,
@@ -310,12 +317,12 @@ class Guard:
 def _error_to_raise(
     error: BaseException | None,
     state: GuardState,
-    snapshots: StatusSource,
+    status_source: StatusSource,
     for_cause: Callable[[], BaseException],
 ) -> BaseException | None:
     cause = state.cause
-    own = exceptions.own(error, snapshots.earlier_error)
-    if cause and cause.kind in ("exception", "exit") and snapshots.rank in cause.ranks:
+    own = exceptions.own(error, status_source.earlier_error)
+    if cause and cause.kind in ("exception", "exit") and status_source.rank in cause.ranks:
         own = own or error  # even a broken connection, if nobody else was to blame
     elif own is not error:
         own = None  # it was being handled when the peer's failure struck
@@ -323,7 +330,7 @@ def _error_to_raise(
         pass
     elif own:
         error = own
-    elif state.signal_is_deferred and state.signal and not snapshots.has_broken:
+    elif state.signal_is_deferred and state.signal and not status_source.has_broken:
         error = exceptions.for_signal(state.signal)
     elif cause and not isinstance(error, PeerFailed):
         error = for_cause()

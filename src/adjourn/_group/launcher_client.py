@@ -108,7 +108,7 @@ class OpenGroup:
     """What the launcher may want of a guard."""
 
     opened: messages.GroupOpened
-    snapshot: Callable[[bool], RankStatus]  # takes `thorough`
+    status: Callable[[bool], RankStatus]  # takes `thorough`
     examine_steps: Callable[[float], StepsReply]
     end: Callable[[Cause], object]
 
@@ -201,7 +201,7 @@ class LauncherClient:
                 self.is_refused = is_refused
                 self._welcomed.set()
             case messages.RankStatusRequest(number, thorough):
-                self.send(messages.RankStatusReply(number, self._snapshot(thorough)))
+                self.send(messages.RankStatusReply(number, self._status(thorough)))
             case StepsRequest(seconds):
                 for group in self._groups[-1:]:
                     self.send(group.examine_steps(seconds))
@@ -221,9 +221,9 @@ class LauncherClient:
         if signal.getsignal(number) is signal.default_int_handler:
             self._leave_init(interrupted(number))
 
-    def _snapshot(self, thorough: bool) -> RankStatus:
+    def _status(self, thorough: bool) -> RankStatus:
         if groups := self._groups.copy():
-            return groups[-1].snapshot(thorough)
+            return groups[-1].status(thorough)
         blank = RankStatus(self.config.rank, host=socket.gethostname(), pid=os.getpid())
         return waits.placed(blank, frames.of_thread(threads.main_id()))
 
@@ -325,7 +325,7 @@ def connect(folder: str, config: RankConfig, displaces: bool = False) -> None:
         _client = LauncherClient(folder, config, displaces)
 
 
-def note_group_closed() -> None:
+def record_group_closed() -> None:
     if _client:
         _client.set_init(None)
 

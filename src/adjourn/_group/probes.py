@@ -42,19 +42,17 @@ from adjourn._torch.wait_detector import WaitDetector
 _WORKER_SECONDS = 0.2
 
 
-def _model_evidence(
-    snapshot: RankStatus, models: ddp.Models, frame: FrameType | None
-) -> RankStatus:
+def _model_evidence(status: RankStatus, models: ddp.Models, frame: FrameType | None) -> RankStatus:
     if waits.call(frames.of_frame(frame)) == "backward":
-        return snapshot
+        return status
     is_alone = ddp.is_forward_for_some_ranks(frame)
-    return replace(snapshot, unused=models.unused_parameters(), forward_alone=is_alone)
+    return replace(status, unused=models.unused_parameters(), forward_alone=is_alone)
 
 
-def _loader_evidence(snapshot: RankStatus, frame: FrameType | None, path: str) -> RankStatus:
+def _loader_evidence(status: RankStatus, frame: FrameType | None, path: str) -> RankStatus:
     """A forked worker has inherited the rank's handler that writes stacks to `path`."""
-    if snapshot.call != LOADER or not (found := waits.awaited_worker(frame)):
-        return snapshot
+    if status.call != LOADER or not (found := waits.awaited_worker(frame)):
+        return status
     number, worker = found
     lines = [f"its DataLoader's worker {number} (pid {worker.pid})"]
     if worker.state() == "D":
@@ -64,10 +62,10 @@ def _loader_evidence(snapshot: RankStatus, frame: FrameType | None, path: str) -
             worker.send_to_main_thread(STACK_SIGNAL)
             stack = frames.wait_for_dump(path, start, _WORKER_SECONDS)
             lines = [f"{lines[0]}:", *render.indent(frames.shown(waits.worker_frames(stack)))]
-    return replace(snapshot, stack=(*snapshot.stack, *lines))
+    return replace(status, stack=(*status.stack, *lines))
 
 
-def _timeout_evidence(snapshot: RankStatus, error: BaseException) -> RankStatus:
+def _timeout_evidence(status: RankStatus, error: BaseException) -> RankStatus:
     """Torch's error does not say what it waited for, so that comes from the traceback."""
     stack = frames.of_traceback(error.__traceback__)
     call, location = waits.call(stack), frames.location(stack)
@@ -75,13 +73,13 @@ def _timeout_evidence(snapshot: RankStatus, error: BaseException) -> RankStatus:
     if transfer := innermost and wait_detector.transfer_in_frame(innermost[0], {}):
         wait = TimedOut(call, location, transfer=transfer)
     elif waits.is_making_group(stack):
-        wait = TimedOut(call, location, (Op(str(snapshot.known_until - 1), 0, "new_group"),))
+        wait = TimedOut(call, location, (Op(str(status.known_until - 1), 0, "new_group"),))
     elif errors.is_store_timeout(error) or call == "monitored_barrier":  # which names the ranks
-        return snapshot
+        return status
     else:
-        ops = tuple(replace(op, awaited=True) for op in snapshot.recent[-1:])
+        ops = tuple(replace(op, awaited=True) for op in status.recent[-1:])
         wait = TimedOut(call or "wait", location, ops)
-    return replace(snapshot, timed_out=wait)
+    return replace(status, timed_out=wait)
 
 
 _STILL_SECONDS = 0.2
@@ -139,45 +137,45 @@ class StatusSource:
         error = internals.exception_in_flight(self._detector.owner)
         is_torchs = error is not None and errors.is_timeout(error)
         exact = exact or is_torchs or exceptions.is_secondary(error, self.earlier_error)
-        snapshot = self._detector.snapshot(exact, thorough)
+        status = self._detector.status(exact, thorough)
         if thorough:
-            snapshot = self._with_evidence(self._with_escapes(snapshot))
+            status = self._with_evidence(self._with_escapes(status))
         if self._groups.world_is_gone:
-            snapshot = replace(snapshot, state=FINISHED, ops=(), transfer=None)
-        return self._with_exception(snapshot, error)
+            status = replace(status, state=FINISHED, ops=(), transfer=None)
+        return self._with_exception(status, error)
 
     def for_failure(self) -> RankStatus:
         """As `full`. A rank that has failed too, and is asking why, is still where that was."""
-        snapshot, failed = self.full(exact=True, thorough=True), self._at_failure
-        if failed is None or snapshot.state != RUNNING or snapshot.error:
-            return snapshot
-        return replace(failed, groups=snapshot.groups, recent=snapshot.recent)
+        status, failed = self.full(exact=True, thorough=True), self._at_failure
+        if failed is None or status.state != RUNNING or status.error:
+            return status
+        return replace(failed, groups=status.groups, recent=status.recent)
 
-    def _with_escapes(self, snapshot: RankStatus) -> RankStatus:
+    def _with_escapes(self, status: RankStatus) -> RankStatus:
         """The ways in which torch may end the wait with an error that the program gets over."""
-        waits: list[Op | Transfer] = [op for op in snapshot.ops if op.awaited and not op.on_device]
-        waits += filter(None, [snapshot.transfer])
+        waits: list[Op | Transfer] = [op for op in status.ops if op.awaited and not op.on_device]
+        waits += filter(None, [status.transfer])
         is_short = any(wait.times_out for wait in waits)
         is_script = not self.entered_at  # in a block, a rank that has finished waits for the others
         if not (waits and (is_short or is_script)):
-            return snapshot
+            return status
         is_wrapped = is_script and self._launcher and self._launcher.is_wrapped
         stack = frames.of_thread(self._detector.owner)
         # A wrapper may get over the error too, by running the program again.
         if not (is_wrapped or source_code.may_catch(stack, self.entered_at)):
-            return snapshot
-        return replace(snapshot, survives_timeout=is_short, survives_departure=is_script)
+            return status
+        return replace(status, survives_timeout=is_short, survives_departure=is_script)
 
-    def _with_evidence(self, snapshot: RankStatus) -> RankStatus:
+    def _with_evidence(self, status: RankStatus) -> RankStatus:
         if self._detector.owner == threads.own_id():
-            return snapshot
+            return status
         frame = internals.frames_by_thread().get(self._detector.owner)
         path = self._launcher.stack_file if self._launcher else ""
         with ddp.tolerating_changes():
-            snapshot = _model_evidence(snapshot, self.models, frame)
+            status = _model_evidence(status, self.models, frame)
         with missing.tolerated("DataLoader state", "a worker's stack is not shown"):
-            snapshot = _loader_evidence(snapshot, frame, path)
-        return snapshot
+            status = _loader_evidence(status, frame, path)
+        return status
 
     def find_unreduced(self) -> str | None:
         # The recorder's dump queries events, which fails in a broken context.
@@ -190,31 +188,31 @@ class StatusSource:
 
     def last(self) -> RankStatus:
         """With exact counts of its collectives, also after the groups have been destroyed."""
-        return self._at_finish or self._detector.snapshot(exact=True)
+        return self._at_finish or self._detector.status(exact=True)
 
-    def note_finish(self, error: BaseException | None) -> RankStatus:
-        self._at_finish = replace(self._detector.snapshot(exact=True), ops=())
+    def record_finish(self, error: BaseException | None) -> RankStatus:
+        self._at_finish = replace(self._detector.status(exact=True), ops=())
         self.finished_at = clock.now()
         return self._with_exception(self._at_finish, error or self.uncaught)
 
-    def note_failure(self, error: BaseException) -> None:
+    def record_failure(self, error: BaseException) -> None:
         place = self._detector.locate(frames.of_traceback(error.__traceback__))
         self._at_failure = self._with_exception(place, error)
 
-    def _with_exception(self, snapshot: RankStatus, error: BaseException | None) -> RankStatus:
+    def _with_exception(self, status: RankStatus, error: BaseException | None) -> RankStatus:
         earlier = self.earlier_error
         if self.finished_at is not None:
-            snapshot = replace(snapshot, state=FINISHED)
+            status = replace(status, state=FINISHED)
         if (own := exceptions.own(error, earlier)) and not exceptions.is_interrupt(own):
             if errors.is_timeout(handled := exceptions.behind_exit(own, earlier)):
                 with missing.tolerated("frame of send or recv", "a timeout names no absent rank"):
-                    snapshot = _timeout_evidence(snapshot, handled)
-            return replace(snapshot, error=exceptions.describe(own, snapshot.rank, earlier))
-        if exceptions.is_secondary(error, earlier) and not snapshot.ops:
+                    status = _timeout_evidence(status, handled)
+            return replace(status, error=exceptions.describe(own, status.rank, earlier))
+        if exceptions.is_secondary(error, earlier) and not status.ops:
             first = [e for e in exceptions.chain(error) if exceptions.is_secondary(e, earlier)][-1]
             place = self._detector.locate(frames.of_traceback(first.__traceback__))
-            return replace(snapshot, state=BROKEN, call=place.call, location=place.location)
-        return snapshot
+            return replace(status, state=BROKEN, call=place.call, location=place.location)
+        return status
 
 
 _BETWEEN_PROBES_SECONDS = 0.25
@@ -234,38 +232,38 @@ def collect(
     rank: int,
     purpose: str,
     start: int | None = None,
-    is_moot: Callable[[], bool] = never,
+    is_cancelled: Callable[[], bool] = never,
 ) -> dict[int, RankStatus] | None:
-    """Everyone's snapshot. With `start`, None if another rank has asked since that slot."""
+    """Everyone's status. With `start`, None if another rank has asked since that slot."""
 
     def is_same(other: Message | None) -> bool:
         return start is not None and isinstance(other, StatusProbe) and other.purpose == purpose
 
     slot = log.post(StatusProbe(purpose, f"{rank}.{time.monotonic_ns()}"), start, unless=is_same)
     seconds = {LONG_WAIT_PROBE: 2.0, FAILURE_PROBE: 1.5}.get(purpose, 0.5) + log.size / 1000
-    return None if slot is None else log.gather(slot, seconds, is_moot)
+    return None if slot is None else log.gather(slot, seconds, is_cancelled)
 
 
-def _issued(snapshot: RankStatus) -> list[Op | Transfer | None]:
-    return [snapshot.transfer, *(replace(op, awaited=True) for op in snapshot.ops)]
+def _issued(status: RankStatus) -> list[Op | Transfer | None]:
+    return [status.transfer, *(replace(op, awaited=True) for op in status.ops)]
 
 
 def find_deadlock(log: StoreLog, rank: int, start: int, over: sync.Flag) -> Cause | None:
     """A deadlock counts only if two probes prove the same, with no waiting rank having moved."""
-    snapshots = collect(log, rank, FIRST_PROBE, start, over.is_set) or {}
-    proof = deadlock.diagnose(snapshots)
+    statuses = collect(log, rank, FIRST_PROBE, start, over.is_set) or {}
+    proof = deadlock.diagnose(statuses)
     give_up = time.monotonic() + _LATE_RANK_SECONDS
     while proof is not None and not over.wait(_BETWEEN_PROBES_SECONDS):
-        before, earlier = snapshots, proof.cause
-        snapshots = collect(log, rank, SECOND_PROBE, is_moot=over.is_set) or {}
-        proof = deadlock.diagnose(snapshots)
-        if proof is None and (suspected := deadlock.but_for_timeouts(snapshots)):
-            places = {str(n): s.location for n, s in snapshots.items() if s.state == WAITING}
+        before, earlier = statuses, proof.cause
+        statuses = collect(log, rank, SECOND_PROBE, is_cancelled=over.is_set) or {}
+        proof = deadlock.diagnose(statuses)
+        if proof is None and (suspected := deadlock.but_for_timeouts(statuses)):
+            places = {str(n): s.location for n, s in statuses.items() if s.state == WAITING}
             log.store.set({_SUSPECTED: codec.encode(_Suspicion(suspected.cause, places))})
         steady = all(
-            number in snapshots and _issued(snapshots[number]) == _issued(snapshot)
-            for number, snapshot in before.items()
-            if snapshot.state == WAITING
+            number in statuses and _issued(statuses[number]) == _issued(status)
+            for number, status in before.items()
+            if status.state == WAITING
         )
         late = time.monotonic() > give_up
         if proof and steady and proof.cause.kind == earlier.kind and (proof.complete or late):
@@ -283,16 +281,16 @@ def suspected_deadlock(log: StoreLog, rank: int, location: str | None) -> Cause 
 
 def explain_timeout(log: StoreLog, me: RankStatus, over: sync.Flag) -> Cause | None:
     """Who was absent when torch ended this rank's wait."""
-    snapshots = collect(log, me.rank, FAILURE_PROBE, is_moot=over.is_set) or {}
-    return blame.for_timeout({**snapshots, me.rank: me}, log.size)
+    statuses = collect(log, me.rank, FAILURE_PROBE, is_cancelled=over.is_set) or {}
+    return blame.for_timeout({**statuses, me.rank: me}, log.size)
 
 
 def explain_abort(log: StoreLog, me: RankStatus, over: sync.Flag) -> Cause | None:
     """The mismatch over which gloo is about to abort this process."""
     give_up = time.monotonic() + _LATE_RANK_SECONDS
     while True:
-        snapshots = collect(log, me.rank, FAILURE_PROBE, is_moot=over.is_set) or {}
-        proof = deadlock.behind_abort({**snapshots, me.rank: me}, me.rank)
+        statuses = collect(log, me.rank, FAILURE_PROBE, is_cancelled=over.is_set) or {}
+        proof = deadlock.behind_abort({**statuses, me.rank: me}, me.rank)
         is_final = proof is None or proof.complete or time.monotonic() > give_up
         if is_final or over.wait(_BETWEEN_PROBES_SECONDS):
             return proof.cause if proof else None
@@ -307,11 +305,11 @@ def explain_broken_connection(
         return None
     while not over.is_set():
         # A rank that was killed never answers, but the launcher soon names it.
-        snapshots = collect(log, me.rank, FIRST_PROBE, is_moot=over.is_set) or {}
-        snapshots[me.rank] = replace(me, state=BROKEN)
-        limit = silence if blame.silent(snapshots, log.size) else _SETTLE_SECONDS
+        statuses = collect(log, me.rank, FIRST_PROBE, is_cancelled=over.is_set) or {}
+        statuses[me.rank] = replace(me, state=BROKEN)
+        limit = silence if blame.silent(statuses, log.size) else _SETTLE_SECONDS
         patient = time.monotonic() < began + limit
-        cause = blame.for_broken_connection(snapshots, log.size, patient)
+        cause = blame.for_broken_connection(statuses, log.size, patient)
         if cause or not patient:
             return cause
         over.wait(0.02)

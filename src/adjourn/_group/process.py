@@ -24,18 +24,18 @@ def open_guard(
     arguments: dict[str, Any],
     close_timeout: float | None = None,
     hang_timeout: float | None = None,
-    for_script: bool = False,
+    is_implicit: bool = False,
 ) -> "Guard":
     from adjourn._group.guard import Guard
 
     global has_opened
-    guard = Guard(arguments, close_timeout, hang_timeout, for_script)
+    guard = Guard(arguments, close_timeout, hang_timeout, is_implicit)
     has_opened = True
-    exceptions.has_used_library |= not for_script
+    exceptions.has_used_library |= not is_implicit
     guards.append(guard)
     guard.cleanup.callback(guards.remove, guard)
-    if guard.state.policy.owns_world:
-        guard.cleanup.callback(launcher_client.note_group_closed)
+    if guard.state.mode.owns_world:
+        guard.cleanup.callback(launcher_client.record_group_closed)
     return guard
 
 

@@ -113,7 +113,7 @@ class Attempt:
                 is_yes,
                 seconds,
                 extra_seconds=lambda: max(store.numbers("holds"), default=0),
-                is_moot=lambda: bool(guard.launcher and guard.launcher.cause),
+                is_cancelled=lambda: bool(guard.launcher and guard.launcher.cause),
                 wait_longer=log.wait_while_peers_clean_up,
             )
         except StoreError:

@@ -109,12 +109,12 @@ class SignalHandlers:
         connection: GroupConnection,
         machine: StateMachine,
         agreement: Agreement,
-        snapshots: StatusSource,
+        status_source: StatusSource,
         preemption: Preemption,
         mailbox: Mailbox,
     ) -> None:
         self._rank, self._launcher = connection.rank, connection.launcher
-        self._machine, self._agreement, self._snapshots = machine, agreement, snapshots
+        self._machine, self._agreement, self._status_source = machine, agreement, status_source
         self._preemption, self._wakeup = preemption, mailbox.descriptor
         self._replaced: list[int] = []
         self._has_wakeup = False
@@ -184,13 +184,13 @@ class SignalHandlers:
         state = self._machine.state
         number, is_blocked = state.signal, self._arrivals > self._handlings
         is_overdue = is_blocked and time.monotonic() > self._arrived_at + _BLOCKED_SECONDS
-        if state.policy.for_script:
+        if state.mode.is_implicit:
             number, is_overdue = signal.SIGINT, self._ctrl_c_is_blocked()
         if number is None or not (is_overdue or state.signal_is_deferred):
             return
-        if not self._snapshots.has_broken and not async_raise.hold.remaining(self._arrived_at):
+        if not self._status_source.has_broken and not async_raise.hold.remaining(self._arrived_at):
             cause = causes.interrupted(number, self._rank)
-            here = self._snapshots.cause_here(cause.kind, cause.message, cause.status)
+            here = self._status_source.cause_here(cause.kind, cause.message, cause.status)
             self._agreement.propose(here)
 
     def _ctrl_c_is_blocked(self) -> bool:
@@ -201,7 +201,7 @@ class SignalHandlers:
         if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
             return False
         age = time.monotonic() - shutdown.since
-        return self._snapshots.seconds_waited() > age > _BLOCKED_SECONDS
+        return self._status_source.seconds_waited() > age > _BLOCKED_SECONDS
 
     def raise_deferred(self) -> None:
         if self._machine.state.signal_is_deferred and not async_raise.hold.bound:

@@ -65,8 +65,8 @@ class Aborter:
         due = time.monotonic() + UNWAKEABLE_SECONDS
 
         def is_over() -> bool:
-            is_moot = self._is_ending() and time.monotonic() > due  # the exit releases it all
-            return is_moot or all(task.wait(0) for task in self._tasks)
+            is_cancelled = self._is_ending() and time.monotonic() > due  # the exit releases it all
+            return is_cancelled or all(task.wait(0) for task in self._tasks)
 
         poll(is_over, math.inf, 0.01)
 
@@ -108,7 +108,7 @@ class Aborter:
             is_last_round = self._is_tearing_down()
             victims = self._groups.all()
             # A borrowed group is broken only if nothing else gets the rank out of it.
-            is_borrowed = not self._machine.state.policy.owns_world
+            is_borrowed = not self._machine.state.mode.owns_world
             if is_borrowed and not is_last_round and self._has_waited(began, _BORROWED_SECONDS):
                 victims += self._groups_in_wait()
             if is_borrowed and self._device.fence:  # any stuck kernel would block our own aborts
@@ -149,7 +149,7 @@ class Aborter:
         return min(self._detector.seconds_waited(), time.monotonic() - since) > seconds
 
     def _groups_in_wait(self) -> list[Any]:
-        names = {op.group for op in self._detector.snapshot().ops if op.awaited}
+        names = {op.group for op in self._detector.status().ops if op.awaited}
         return [group for group, name in world.groups().items() if name in names or not names]
 
     def _wait_for_quiet(self, survivors: int) -> None:
@@ -174,7 +174,7 @@ class Aborter:
 
     def _is_stranded(self) -> bool:
         """Its connections are closed and it still waits, so the deadline would only be sat out."""
-        ops = self._detector.snapshot().ops
+        ops = self._detector.status().ops
         return bool(ops) and not any(op.on_device for op in ops) and _is_quiet()
 
     def _release_creation(self, cause: Cause, survivors: int) -> list[Task[Any]]:
@@ -217,7 +217,7 @@ class Teardown:
         self._connection, self._machine, self._groups = connection, machine, groups
         self._seconds = connection.timeouts.close
         self._detector, self._deadline, self._aborter = detector, deadline, aborter
-        self._owns_world = machine.state.policy.owns_world
+        self._owns_world = machine.state.mode.owns_world
         self.finish_abort = functools.partial(self._abort, self._aborter.wait)
         self.abort_alone = functools.partial(self._abort, self._abort_and_wait)
 

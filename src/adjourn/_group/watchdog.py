@@ -35,7 +35,7 @@ class Watchdog:
         connection: GroupConnection,
         machine: StateMachine,
         agreement: Agreement,
-        snapshots: StatusSource,
+        status_source: StatusSource,
         mailbox: Mailbox,
         handlers: SignalHandlers,
         preemption: Preemption,
@@ -44,9 +44,9 @@ class Watchdog:
         self._activity = activity
         self._rank, self._followed = connection.rank, connection.log
         self._log = connection.log_while_running
-        self._machine, self._agreement, self._snapshots = machine, agreement, snapshots
+        self._machine, self._agreement, self._status_source = machine, agreement, status_source
         self._mailbox, self._handlers, self._preemption = mailbox, handlers, preemption
-        self._device_errors = DeviceErrors(self._log, agreement, snapshots)
+        self._device_errors = DeviceErrors(self._log, agreement, status_source)
         self._hang_timeout = connection.timeouts.hang or math.inf
         self._is_reading = self._is_watching = True
         self._reader: threads.Task[None] | None = None
@@ -146,7 +146,7 @@ class Watchdog:
                 self._probe_after = STUCK_SECONDS
             case log_entries.InDebugger():
                 self._debugged_at = clock.now()
-                self._activity.note_debugger()
+                self._activity.record_debugger()
             case log_entries.StopRequest():
                 self._preemption.send_call_count()
             case log_entries.StopAt(call):
@@ -157,20 +157,20 @@ class Watchdog:
         self._measure_wait()
         if purpose == log_entries.LONG_WAIT_PROBE and self._waited:
             self._notice_after = 3 * max(self._waited, timeouts.NOTICE_SECONDS)
-        if self._snapshots.finished_at is None:
+        if self._status_source.finished_at is None:
             if purpose == log_entries.FAILURE_PROBE:
-                snapshot = self._snapshots.for_failure()
+                status = self._status_source.for_failure()
             else:
-                snapshot = self._snapshots.full(thorough=purpose != log_entries.FIRST_PROBE)
-            if snapshot.state == WAITING or self._waited >= STUCK_SECONDS:
+                status = self._status_source.full(thorough=purpose != log_entries.FIRST_PROBE)
+            if status.state == WAITING or self._waited >= STUCK_SECONDS:
                 self._probe_after = 2 * max(self._waited, STUCK_SECONDS)
-            self._log.add_snapshots(f"answers/{slot}", [snapshot])
+            self._log.add_statuses(f"answers/{slot}", [status])
 
     def _measure_wait(self) -> None:
-        finished_at = self._snapshots.finished_at
+        finished_at = self._status_source.finished_at
         if finished_at is None:
-            waited = self._snapshots.seconds_waited()
-        elif self._machine.state.policy.for_script:
+            waited = self._status_source.seconds_waited()
+        elif self._machine.state.mode.is_implicit:
             waited = 0.0  # its destroy does not wait for the other ranks
         else:
             waited = clock.now() - finished_at
@@ -189,11 +189,11 @@ class Watchdog:
         self._activity.tick()
         self._handlers.tick()
         self.warn_of_unreduced_gradients()
-        if self._snapshots.is_in_debugger():
+        if self._status_source.is_in_debugger():
             self._log.post(log_entries.InDebugger(f"{self._rank}.{time.monotonic_ns()}"))
         if threads.is_running(self._prober):
             return
-        has_finished = self._snapshots.finished_at is not None
+        has_finished = self._status_source.finished_at is not None
         if not has_finished and (propose := self._device_errors.find(self._waited)):
             self._start_probe(lambda cursor: propose())
         if now < self._last_probe_at + _PROBE_GAP_SECONDS:
@@ -205,7 +205,7 @@ class Watchdog:
             self._start_probe(self._report_long_wait)
 
     def warn_of_unreduced_gradients(self) -> None:
-        if location := self._snapshots.find_unreduced():
+        if location := self._status_source.find_unreduced():
             self._agreement.notify_once(
                 "unreduced",
                 f"warning: the DDP model from {location} is being trained, but no gradient has "
@@ -225,13 +225,13 @@ class Watchdog:
 
     def _report_long_wait(self, cursor: int) -> None:
         waited = self._waited
-        snapshots = probes.collect(self._log, self._rank, log_entries.LONG_WAIT_PROBE, cursor)
-        if snapshots is None or self._waited < waited:
+        statuses = probes.collect(self._log, self._rank, log_entries.LONG_WAIT_PROBE, cursor)
+        if statuses is None or self._waited < waited:
             return
-        mine = snapshots.get(self._rank)
-        if self._snapshots.finished_at is None and not (mine and mine.state == WAITING):
+        mine = statuses.get(self._rank)
+        if self._status_source.finished_at is None and not (mine and mine.state == WAITING):
             return  # a long call into native code, with no collective pending
-        cause = blame.long_wait(snapshots, self._log.size, waited)
+        cause = blame.long_wait(statuses, self._log.size, waited)
         if min(waited, clock.now() - self._debugged_at) >= self._hang_timeout:
             self._agreement.propose(blame.as_failure(cause))
         else:

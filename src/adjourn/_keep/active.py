@@ -130,7 +130,7 @@ class ActiveState:
         """An adapter may have begun its training already."""
         self._job = job = own.job if own else RankContext()
         self._pid, self._values = os.getpid(), options.values
-        contents = start.Contents(options, caller)
+        contents = start.KeptObjects(options, caller)
         self.attributes = contents.attributes  # under an adapter
         own = own or begin_training(options, contents.settings, caller, contents.gather, job)
         self._training = own
@@ -147,7 +147,7 @@ class ActiveState:
         except BaseException:
             own.abandon()
             raise
-        self.started: start.Started | None = started  # None once the state has ended
+        self.started: start.StartedKeep | None = started  # None once the state has ended
         self.step, self._gap = started.saver.steps.step, ""
         self._watching = contextlib.ExitStack()
         if not (job.launcher and job.launcher.runs_script):
@@ -171,7 +171,7 @@ class ActiveState:
             self._gap = gap
             launcher.send(Keeping(own.name, own.claim.directory, own.memory.name, self.step, gap))
 
-    def _require_started(self, call: str) -> start.Started:
+    def _require_started(self, call: str) -> start.StartedKeep:
         if self.started is None:
             raise AdjournError(
                 f"{call} was called on a state that has ended, by a failure or by a later keep(). "

@@ -34,7 +34,7 @@ _ROWS = "rows"
 
 
 @dataclass(frozen=True)
-class Request:
+class KeepRequest:
     every: int | None = None
     folder: str | os.PathLike[str] | None = None
     is_flag: bool = False  # `--keep` has asked, and not the script
@@ -48,7 +48,7 @@ class Elsewhere(Exception):
         self.place = place
 
 
-def obstacle(world_size: int, request: Request) -> str:
+def obstacle(world_size: int, request: KeepRequest) -> str:
     """Why a trainer of so many ranks cannot be kept, in any framework."""
     size = dist.get_world_size() if dist.is_initialized() else os.environ.get("WORLD_SIZE") or 1
     if world_size != int(size):
@@ -62,7 +62,7 @@ def obstacle(world_size: int, request: Request) -> str:
     return "" if RankContext().launcher else "its process is not a rank of `adjourn run`"
 
 
-def decline(reason: str, request: Request) -> None:
+def decline(reason: str, request: KeepRequest) -> None:
     """Raises if the script has asked. The flag never fails a job."""
     if not request.is_flag:
         raise AdjournError(f"This trainer's state cannot be kept, since {reason}.")
@@ -77,7 +77,7 @@ def decline(reason: str, request: Request) -> None:
 class Adapter:
     running: object = None  # the trainer that trains now
 
-    def __init__(self, request: Request, step: int, device: Any) -> None:
+    def __init__(self, request: KeepRequest, step: int, device: Any) -> None:
         """`step` is that of the script's own checkpoint."""
         every, path = checked_options(request.every, request.folder)
         self._options, self._request = Options({}, {}, step, every, path), request

@@ -15,7 +15,7 @@ import torch
 
 from adjourn._keep import samples, search
 from adjourn._keep.script import Owner, Script
-from adjourn._keep.variables import MOST_BYTES, Variables, is_plain
+from adjourn._keep.variables import MOST_BYTES, ScriptVariables, is_plain
 
 _LARGE = "tensors"  # the name under which `_LargeTensors` is kept
 
@@ -74,7 +74,7 @@ def _form(item: tuple[Any, Any]) -> tuple[Any, ...]:
 
 
 class Attributes:
-    def __init__(self, script: Script, found: search.Found) -> None:
+    def __init__(self, script: Script, found: search.FoundState) -> None:
         """Adds the large tensors to what was found."""
         self._script, self._known = script, found.known
         modules = [each for each in found.known if isinstance(each, torch.nn.Module)]
@@ -85,7 +85,7 @@ class Attributes:
 
     def watch(self, warn: Callable[[str], None]) -> None:
         """What changes from now on is kept."""
-        self._warn, self._variables = warn, Variables(self._script, {}, self._known)
+        self._warn, self._variables = warn, ScriptVariables(self._script, {}, self._known)
         self._variables.has_committed = True  # no set-up follows
         owners = self._script.owners.items()
         self._made = {path: {k for k, v in e.names.items() if v is not None} for path, e in owners}

@@ -31,7 +31,7 @@ class Claim:
     has_gone_on: bool = False  # an earlier attempt or job had finished this training
     is_known: bool = False  # from an earlier attempt
     outage: str = ""  # why the folder cannot be used now
-    record: ownership.Record | None = None  # on rank 0
+    record: ownership.OwnerRecord | None = None  # on rank 0
 
     def _reach(self, work: Callable[[folder_saves.Progress], T]) -> T | None:
         """Gives None, and notes the outage, if the file system fails or does not answer."""
@@ -85,7 +85,7 @@ class Claim:
 
 def make(
     path: str,
-    wanted: ownership.Record,
+    wanted: ownership.OwnerRecord,
     has_statements: Callable[[list[str]], bool],
     memory: Memory,
     gather: Callable[[Any], list[Any]],

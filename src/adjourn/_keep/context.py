@@ -102,11 +102,11 @@ class KeepGroup:
             return 0
         return int(self.server.port)
 
-    def connect(self, rank: int, is_moot: Callable[[], bool]) -> mirror.Client:
+    def connect(self, rank: int, is_cancelled: Callable[[], bool]) -> mirror.Client:
         host = self._addresses[rank]
         if network.is_loopback(host) and not network.is_loopback(self._addresses[self.rank]):
             host = _store_host()
-        return mirror.Client((host, self.ports[rank]), self._token, is_moot)
+        return mirror.Client((host, self.ports[rank]), self._token, is_cancelled)
 
 
 class RankContext:

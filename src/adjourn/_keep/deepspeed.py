@@ -79,7 +79,7 @@ def apart(objects: dict[str, Any], found: list[Any]) -> dict[str, Any]:
         return is_accelerates or any(thing is each for each in parts)
 
     rest = {name: _partitions_of(each) for name, each in objects.items() if not is_part(each)}
-    model = _Buffers(engine.module) if _is_wrapper(wrapper) else engine.module
+    model = _WithoutParameters(engine.module) if _is_wrapper(wrapper) else engine.module
     optimizer = Masters(engine) if _is_wrapper(wrapper) else wrapper
     state = _EngineState(engine)
     small = Stateful(state.get, state.set, is_shared=True)
@@ -96,7 +96,7 @@ def _partitions_of(thing: Any) -> Any:
     return shell
 
 
-class _Buffers(torch.nn.Module):  # type: ignore[misc]
+class _WithoutParameters(torch.nn.Module):  # type: ignore[misc]
     """The model without its parameters."""
 
     def __init__(self, model: Any) -> None:

@@ -14,9 +14,8 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from adjourn._keep.catalog import Header, Refused, Version
-from adjourn._keep.repeats import Failure
-from adjourn._keep.serialize import Piece, Table
+from adjourn._keep.catalog import Header, Refused, RepeatedFailure, Version
+from adjourn._keep.serialize import CopyTable, Piece
 from adjourn._model import codec
 from adjourn._model.cause import AdjournError
 from adjourn._os import clock, files, sync
@@ -57,13 +56,13 @@ def prepare(folder: str) -> None:
         )
 
 
-def write_failure(folder: str, failure: Failure) -> None:
+def write_failure(folder: str, failure: RepeatedFailure) -> None:
     files.write_atomically(os.path.join(folder, _FAILURE), codec.encode(failure))
 
 
-def read_failure(folder: str) -> Failure | None:
+def read_failure(folder: str) -> RepeatedFailure | None:
     try:
-        return codec.decode(Failure, Path(folder, _FAILURE).read_bytes())
+        return codec.decode(RepeatedFailure, Path(folder, _FAILURE).read_bytes())
     except FileNotFoundError:
         return None
 
@@ -82,7 +81,7 @@ def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
             raise
 
 
-class _Output:
+class _TorchSaveTarget:
     """What `torch.save` writes to. It copies nothing, and so hardly ever holds the GIL."""
 
     def __init__(self, file: IO[bytes], progress: Callable[[], None]) -> None:
@@ -120,7 +119,7 @@ def write_file(
     """A note and a table are written as they are, and all else by `torch.save`."""
     index = {}
     with replacing(path, Path(f"{path}.{draft}")) as file:
-        output: Any = _Output(file, progress)
+        output: Any = _TorchSaveTarget(file, progress)
         for name, thing in items:
             start, output.checksum = file.tell(), 0
             output.write(thing) if name in (NOTE, TABLE) else torch.save(thing, output)
@@ -195,7 +194,7 @@ class FileCopy:
 
     def __init__(self, file: File) -> None:
         self._file = file
-        self.table = Table.decode(file.read(TABLE))
+        self.table = CopyTable.decode(file.read(TABLE))
 
     def read(self, piece: Piece, into: Any) -> None:
         into.copy_(torch.load(io.BytesIO(self._file.read(piece.name)), weights_only=True))

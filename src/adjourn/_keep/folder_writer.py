@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from adjourn._keep import catalog, folder, ownership, repeats, serialize
+from adjourn._keep import catalog, folder, ownership, serialize
 from adjourn._keep.catalog import (
     BACKWARD,
     COPIES,
@@ -27,7 +27,7 @@ from adjourn._keep.catalog import (
     Refused,
 )
 from adjourn._keep.optimizer_state import TENSOR, WRAPPER, is_marker
-from adjourn._keep.serialize import Table
+from adjourn._keep.serialize import CopyTable
 from adjourn._keep.slots import Memory
 from adjourn._model import codec
 from adjourn._torch import checkpoint, subclasses
@@ -58,7 +58,7 @@ def _loaded(pickles: dict[str, bytes]) -> Iterator[tuple[str, Any]]:
             yield name, serialize.loads(data, on_cpu=True)
 
 
-def _of_copy(table: Table) -> Leaves:
+def _of_copy(table: CopyTable) -> Leaves:
     of_optimizers = tuple(f"{name}." for name in table.optimizers)
     names = {name: name for name in table.pieces if not name.startswith(of_optimizers)}
     for name, piece in (names | table.aliases).items():
@@ -88,7 +88,7 @@ def _small_objects(directory: str, state: Candidate, first_committed: int) -> di
     return objects
 
 
-def _of_objects(objects: dict[str, Any], table: Table) -> Leaves:
+def _of_objects(objects: dict[str, Any], table: CopyTable) -> Leaves:
     for name, state in objects.items():
         if name in table.optimizers:
             state = {"param_groups": state}
@@ -104,7 +104,7 @@ def publish(directory: str, state: Candidate, progress: Progress) -> None:
         if kind not in COPIES:
             continue
         file = folder.File(folder.path_for(directory, found.entry))
-        table = Table.decode(file.read(folder.TABLE))
+        table = CopyTable.decode(file.read(folder.TABLE))
         progress()
         prefix = () if state.replicas_agree else (f"rank{rank}",)
         for path, leaf in _of_copy(table):
@@ -191,8 +191,10 @@ def write(directory: str, memory: Memory, progress: Progress) -> Candidate | Non
     held = sorted(memory.entries(), key=lambda entry: entry.label, reverse=True)
     written = [e for e in held if e.kind in NOTES or (e.kind in COPIES and e.is_aside)]
     _add_files(directory, memory, written, progress)
-    failures = (codec.decode(repeats.Failure, memory.read(e)) for e in held if e.kind == FAILURE)
-    if failure := repeats.latest(failures):
+    failures = (
+        codec.decode(catalog.RepeatedFailure, memory.read(e)) for e in held if e.kind == FAILURE
+    )
+    if failure := catalog.latest_failure(failures):
         folder.write_failure(directory, failure)
     copies = [entry for entry in held if entry.kind in COPIES and not entry.is_aside]
     for label in dict.fromkeys(entry.label for entry in copies):

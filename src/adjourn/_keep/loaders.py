@@ -168,7 +168,7 @@ class _Prepared:
 
     def __init__(self, loader: Any) -> None:
         self._loader, self._inner = loader, loader.base_dataloader
-        self._position, self._epoch = Position([self._inner]), None
+        self._position, self._epoch = LoaderPosition([self._inner]), None
         self._is_read = False
         self.target: dict[str, Any] | None = None  # its state where the way back ends
         self._inner.__iter__ = self  # Accelerate calls it by name
@@ -210,7 +210,7 @@ class _Prepared:
             self.target, self._position.target = None, {}
 
 
-class Position:
+class LoaderPosition:
     """Where loaders are in their epoch, whether or not they have a state of their own.
 
     We note the random generators when the epoch begins, which decide the shuffle, and before each

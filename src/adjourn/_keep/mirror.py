@@ -29,16 +29,16 @@ _PROBE_SECONDS = 10  # of idleness. The probes keep a firewall from dropping the
 _UNANSWERED_SECONDS = 15  # after which the kernel gives up on one that was dropped all the same
 
 
-class _Stream:
-    """With `is_moot`, a wait ends when that holds, or after a long silence."""
+class _CheckedStream:
+    """With `is_cancelled`, a wait ends when that holds, or after a long silence."""
 
-    def __init__(self, connection: socket.socket, is_moot: Callable[[], bool] | None) -> None:
+    def __init__(self, connection: socket.socket, is_cancelled: Callable[[], bool] | None) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL:
             connection.setsockopt(socket.IPPROTO_TCP, option, _PROBE_SECONDS)
-        connection.settimeout(_LOOK_SECONDS if is_moot else None)
-        self.socket, self._is_moot = connection, is_moot or threads.never
+        connection.settimeout(_LOOK_SECONDS if is_cancelled else None)
+        self.socket, self._is_moot = connection, is_cancelled or threads.never
         self._checksum = 0
 
     def _move(self, call: Callable[[memoryview], int], view: memoryview) -> None:
@@ -104,7 +104,9 @@ class Server:
         self._listener = network.listen(host, 0, for_other_nodes=True)
         self.port = self._listener.getsockname()[1]
         self._served: dict[socket.socket, threads.Task[None]] = {}
-        self._senders: dict[tuple[str, int], _Stream] = {}  # the latest, for each kind and rank
+        self._senders: dict[
+            tuple[str, int], _CheckedStream
+        ] = {}  # the latest, for each kind and rank
         self._on_error = threads.warn("keep()'s server", "a second copy may be missing")
         self._accepting = threads.background(self._accept, self._on_error)
 
@@ -122,7 +124,7 @@ class Server:
     def _serve(self, connection: socket.socket) -> None:
         with connection:
             try:
-                stream = _Stream(connection, None)
+                stream = _CheckedStream(connection, None)
                 connection.settimeout(_CONNECT_SECONDS)
                 if hmac.compare_digest(stream.receive(len(self._token)), self._token):
                     connection.settimeout(None)
@@ -133,7 +135,7 @@ class Server:
             except OSError as error:
                 debug.log("a connection for kept state has ended: %s", error)
 
-    def _answer(self, stream: _Stream) -> None:
+    def _answer(self, stream: _CheckedStream) -> None:
         verb, header, start, length = _REQUEST.unpack(stream.receive(_REQUEST.size))
         stream.verify()
         (entry,) = catalog.unpack(header)
@@ -176,8 +178,12 @@ class Server:
 class Client:
     """For one thread at a time. After an error it is closed."""
 
-    def __init__(self, address: tuple[str, int], token: bytes, is_moot: Callable[[], bool]) -> None:
-        self._stream = _Stream(socket.create_connection(address, _CONNECT_SECONDS), is_moot)
+    def __init__(
+        self, address: tuple[str, int], token: bytes, is_cancelled: Callable[[], bool]
+    ) -> None:
+        self._stream = _CheckedStream(
+            socket.create_connection(address, _CONNECT_SECONDS), is_cancelled
+        )
         self.close = self._stream.socket.close
         limit = socket.TCP_USER_TIMEOUT, 1000 * _UNANSWERED_SECONDS
         self._stream.socket.setsockopt(socket.IPPROTO_TCP, *limit)
@@ -192,7 +198,9 @@ class Client:
         self.close()
 
     @contextlib.contextmanager
-    def _request(self, verb: bytes, entry: Header, start: int, length: int) -> Iterator[_Stream]:
+    def _request(
+        self, verb: bytes, entry: Header, start: int, length: int
+    ) -> Iterator[_CheckedStream]:
         try:
             self._stream.send_last(_REQUEST.pack(verb, entry.pack(), start, length))
             yield self._stream

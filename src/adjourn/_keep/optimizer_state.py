@@ -12,7 +12,7 @@ import torch
 
 from adjourn._keep import serialize
 from adjourn._keep.catalog import Refused
-from adjourn._keep.serialize import Piece, Table
+from adjourn._keep.serialize import CopyTable, Piece
 from adjourn._torch import sharding, subclasses
 
 TENSOR = "adjourn.tensor"  # with a name
@@ -93,7 +93,7 @@ def _wrapper(description: tuple[Any, ...], inner: dict[str, Any]) -> Any:
 class Builder:
     """Makes a state whose tensors are yet to be filled, and adds those to `targets`."""
 
-    table: Table
+    table: CopyTable
     existing: dict[str, Any]  # the tensors that the optimizers have now
     targets: dict[str, Any]
 

@@ -30,7 +30,7 @@ _locks: dict[str, int] = {}  # by folder. To close any descriptor of the file wo
 
 
 @dataclass(frozen=True)
-class Record:
+class OwnerRecord:
     command: list[str]  # the script's name and arguments
     training: str  # which of the script's calls of `keep()`
     calls: list[str]
@@ -46,10 +46,10 @@ def own_command() -> list[str]:
     return [os.path.basename(sys.argv[0]), *arguments]
 
 
-def _read(directory: str) -> Record | None:
+def _read(directory: str) -> OwnerRecord | None:
     path = Path(directory, RECORD)
     try:
-        return Record(**json.loads(path.read_bytes()))
+        return OwnerRecord(**json.loads(path.read_bytes()))
     except FileNotFoundError:
         return None
     except (ValueError, TypeError):
@@ -59,7 +59,7 @@ def _read(directory: str) -> Record | None:
         ) from None
 
 
-def write(directory: str, record: Record) -> None:
+def write(directory: str, record: OwnerRecord) -> None:
     draft = Path(directory, f".{uuid.uuid4().hex}.tmp")
     draft.write_text(json.dumps(dataclasses.asdict(record), indent=1))
     draft.replace(Path(directory, RECORD))
@@ -99,8 +99,8 @@ def _lock(folder: str, kind: int) -> bool:
 
 
 def claim(
-    folder: str, wanted: Record, has_statements: Callable[[list[str]], bool]
-) -> tuple[str, Record, str]:
+    folder: str, wanted: OwnerRecord, has_statements: Callable[[list[str]], bool]
+) -> tuple[str, OwnerRecord, str]:
     """Gives the directory for this training, the record to write there, and a notice.
 
     The script's first training gets the folder itself, and each other a directory in it.
@@ -150,7 +150,7 @@ def claim(
     )
 
 
-def has_state(directory: str, record: Record) -> bool:
+def has_state(directory: str, record: OwnerRecord) -> bool:
     return not record.is_finished and any(run >= record.first_run for run in _runs(directory))
 
 
@@ -163,7 +163,7 @@ def is_resumed(folder: str) -> bool:
 
 
 def _require_same_experiment(
-    directory: str, record: Record, wanted: Record, is_unedited: bool
+    directory: str, record: OwnerRecord, wanted: OwnerRecord, is_unedited: bool
 ) -> None:
     if record.command != wanted.command:
         _refuse(

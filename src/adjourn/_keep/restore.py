@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from adjourn._keep import catalog, folder, mirror, repeats, serialize
+from adjourn._keep import catalog, folder, mirror, serialize
 from adjourn._keep.catalog import (
     BACKWARD,
     CHECK,
@@ -22,11 +22,11 @@ from adjourn._keep.catalog import (
     Header,
     Located,
     Refused,
+    RepeatedFailure,
 )
 from adjourn._keep.context import KeepGroup
-from adjourn._keep.following import BACKWARDS, ENTRY, IS_TURN, LOOPS, PLACE, UNFINISHED, VARIABLES
 from adjourn._keep.rank_state import INEXACT, ORDER, RANDOM, SETTINGS, RankState
-from adjourn._keep.repeats import Failure
+from adjourn._keep.resume import BACKWARDS, ENTRY, IS_TURN, LOOPS, PLACE, UNFINISHED, VARIABLES
 from adjourn._keep.serialize import Copy, Note, ReadInto
 from adjourn._keep.slots import Memory
 from adjourn._keep.tensors import Changed, ModelTensors
@@ -47,10 +47,10 @@ class Sources:
         memory: Memory,
         peers: KeepGroup,
         directory: str,
-        is_moot: Callable[[], bool],
+        is_cancelled: Callable[[], bool],
     ) -> None:
         self.state, self._memory, self._peers = state, memory, peers
-        self._folder, self._is_moot = directory, is_moot
+        self._folder, self._is_moot = directory, is_cancelled
         self._clients: dict[int, mirror.Client] = {}
         self._copies: dict[int, Copy] = {}
         self.origins: set[str] = set()  # of the copies
@@ -133,7 +133,7 @@ class Inventory:
     """What all nodes and the folder hold."""
 
     found: list[Located] = field(default_factory=list)
-    failure: Failure | None = None
+    failure: RepeatedFailure | None = None
     damage: list[str] = field(default_factory=list)
 
 
@@ -154,7 +154,7 @@ def in_folder(directory: str, first_run: int, progress: Callable[[], None]) -> d
     }
     if (failure := folder.read_failure(directory)) and failure.run >= first_run:
         is_edited = source_checksums(failure.sources) != failure.sources
-        share["earlier_failure"] = codec.encode(repeats.for_next_job(failure, is_edited))
+        share["earlier_failure"] = codec.encode(catalog.failure_for_next_job(failure, is_edited))
     return share
 
 
@@ -171,19 +171,19 @@ def whole_inventory(shares: list[dict[str, Any]]) -> Inventory:
         whole.found += [Located(Header(*each), rank) for each in share.get("held", ())]
     texts = [text for share in shares for text in share.get("failures", ())]
     texts.append(shares[0].get("earlier_failure", ""))
-    whole.failure = repeats.latest(codec.decode(Failure, text) for text in texts)
+    whole.failure = catalog.latest_failure(codec.decode(RepeatedFailure, text) for text in texts)
     return whole
 
 
 def _in_order(inventory: Inventory, size: int) -> list[Candidate]:
-    states = repeats.in_order_to_try(catalog.candidates(inventory.found), inventory.failure)
+    states = catalog.in_order_to_try(catalog.candidates(inventory.found), inventory.failure)
     return catalog.exact_first(states, size)
 
 
 def likely_note(inventory: Inventory, size: int, first_step: int) -> Located | None:
     """A note of the state that a restore will take, unless it finds a fault in that state."""
     for state in (each for each in _in_order(inventory, size) if each.label.step >= first_step):
-        if not (inventory.failure and repeats.is_under_suspicion(state.label, inventory.failure)):
+        if not (inventory.failure and catalog.is_under_suspicion(state.label, inventory.failure)):
             return next(each for rank in range(state.size) for each in state.committed(rank))
     return None
 
@@ -349,10 +349,10 @@ class Restore:
                 self.refusals.append(f"the script's own state, of step {first_step}, has NaN")
                 first_step = 0
         if failure and self.is_last_try and first_step:
-            failure = repeats.for_last_try(failure)
+            failure = catalog.failure_for_last_try(failure)
         for state in (each for each in states if each.label.step >= first_step):
             try:
-                if failure and repeats.is_under_suspicion(state.label, failure):
+                if failure and catalog.is_under_suspicion(state.label, failure):
                     raise _Declined(f"step {failure.step} has failed again after a restore")
                 with contextlib.ExitStack() as on_error:
                     sources = on_error.enter_context(contextlib.closing(self.open_sources(state)))
@@ -428,7 +428,7 @@ class Restore:
         return None
 
 
-class Outcome(NamedTuple):
+class RestoreOutcome(NamedTuple):
     """Of a restore, on all ranks together."""
 
     origins: list[str]
@@ -450,7 +450,7 @@ def _last_commit(inventory: Inventory) -> int | None:
 
 
 def summary(
-    outcome: Outcome | None, inventory: Inventory, refusals: list[str], step: int
+    outcome: RestoreOutcome | None, inventory: Inventory, refusals: list[str], step: int
 ) -> list[str]:
     """The parts of the line that says where the state came from. Empty if none was ever kept."""
     lost = repeated_steps(inventory, step)

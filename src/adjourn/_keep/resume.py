@@ -1,18 +1,25 @@
-"""`state.resume()`: follows the script's loops, and after a restart leads it back into them.
+"""`state.resume()` follows the script's loops, and after a restart leads it back into them.
 
 A *turn* is one run of a loop's body. The moment before a turn's item is fetched is a place where
 a restart can go on without repeating anything. This runs in the rank's main thread.
+
+A rank follows the script unless an adapter keeps the state. The adapters for Lightning and
+transformers find their own way back into their loops.
 """
 
 import itertools
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from adjourn._keep import loaders
+from adjourn._keep import loaders, search, serialize
 from adjourn._keep import script as scripts
 from adjourn._keep.passes import Passes
 from adjourn._keep.script import Script
+from adjourn._keep.serialize import Note
+from adjourn._keep.stateful import Generators
+from adjourn._keep.variables import ScriptVariables
 from adjourn._model.cause import AdjournError
 
 _END: Any = object()
@@ -33,7 +40,7 @@ class _Level:
     has_trained: bool = False
 
 
-class Listener(Protocol):
+class LoopListener(Protocol):
     def on_turn(self) -> None: ...
 
     def on_item(self, key: str, item: Any) -> None: ...
@@ -69,7 +76,7 @@ class Loops:
         self._commits = 0
         self._innermost: _Level | None = None  # its last turn had one commit, and no loop in it
         self._is_accumulating = False  # a turn has ended without a commit
-        self.listener: Listener | None = None
+        self.listener: LoopListener | None = None
         # After a restart:
         self._kept: list[_Level] = []
         self._on_progress: Callable[[], None] = lambda: None
@@ -235,3 +242,73 @@ def _from_number(iterable: Any, number: int | None, is_repeated: bool) -> Iterat
         return iter(range(number if is_repeated else number + step, iterable.stop, step))
     step = -next(iterable) + next(iterable)
     return itertools.count(number if is_repeated else number + step, step)
+
+
+# In a note, beside the objects, whose names have no spaces.
+VARIABLES, PASSES, LOOPS = "the variables", "the loaders", "the loops"
+TIME = "the time"
+PLACE = "the place"  # of a commit
+ENTRY = "the entry"  # in a commit's note, the note of the place from which its step began
+IS_TURN = "is a turn"
+BACKWARDS = "the backwards"  # in a note from backward: how many its step has had
+UNFINISHED = "is unfinished"  # the rank had sent its gradients, and never reached the commit
+
+
+class Follower:
+    def __init__(
+        self,
+        script: Script,
+        variables: ScriptVariables,
+        passes: Passes,
+        devices: Iterable[Any],
+        positions: Callable[[], bytes],
+    ) -> None:
+        """`positions` gives the state of the kept objects that a loop may draw its items from."""
+        self.script, self.variables, self.passes = script, variables, passes
+        self._generators = Generators(devices)
+        self.loops = Loops(script, passes, self._get_random, self._set_random, positions)
+        self._places: dict[tuple[int, ...], bytes] = {}
+
+    def _get_random(self) -> dict[str, bytes]:
+        return self._generators.get() | {"own": self.variables.get_generators()}
+
+    def _set_random(self, states: dict[str, bytes]) -> None:
+        self._generators.set({name: each for name, each in states.items() if name != "own"})
+        if "own" in states:
+            self.variables.set_generators(states["own"])
+
+    def note(self) -> tuple[Note, bool]:
+        """Also gives whether a restart could go on at a turn that begins here."""
+        variables = self.variables.get()
+        parts = {
+            TIME: time.time(),
+            VARIABLES: variables,
+            PASSES: self.passes.get(),
+            LOOPS: self.loops.get(),
+        }
+        return {k: serialize.dumps(v) for k, v in parts.items()}, not variables["unmade"]
+
+    def place(self) -> bytes:
+        """What the source says of the code around this commit."""
+        self.variables.has_committed = True
+        calls = self.script.calls()[::-1]
+        sites = [each.site for each in calls]
+        key = tuple(map(id, sites))
+        if key not in self._places:
+            innermost = next((each for each in sites if each.loops), None)
+            inside = sites[: sites.index(innermost) + 1] if innermost else []
+            self._places[key] = serialize.dumps(
+                {
+                    "statements": [each.text for each in sites],
+                    "assigned_below": innermost.assigned_below if innermost else frozenset(),
+                    "reads_gradients": any(each.reads_gradients_below for each in inside),
+                    "loop_variables": [
+                        (search.path_of(call), name)
+                        for call in calls
+                        for loop in call.site.loops
+                        for name in loop.variables
+                        if loop.is_for and not loop.is_resumed and name != "_"
+                    ],
+                }
+            )
+        return self._places[key]

@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from adjourn._control import variables
 from adjourn._control.messages import Holding
 from adjourn._group import accelerator, async_raise, events, exceptions
-from adjourn._keep import repeats, restore, serialize
-from adjourn._keep.catalog import CHECK, COMMIT, FAILURE, Refused
+from adjourn._keep import catalog, restore, serialize
+from adjourn._keep.catalog import CHECK, COMMIT, FAILURE, Refused, RepeatedFailure
 from adjourn._keep.context import KeepGroup, RankContext
 from adjourn._keep.folder_saves import FolderSaves
-from adjourn._keep.repeats import Failure
 from adjourn._keep.slots import LaunchersMemory, Memory
 from adjourn._keep.steps import HOLD_SECONDS, Steps, handled_signals
 from adjourn._keep.writer import Writer
@@ -36,8 +35,8 @@ class FailureSaver:
     writer: Writer
     folder: FolderSaves | None
     size: int  # of a copy, in bytes
-    last_failure: Failure | None
-    next_failure: Failure  # but for its step and error
+    last_failure: RepeatedFailure | None
+    next_failure: RepeatedFailure  # but for its step and error
 
     def on_cause(self, cause: Cause) -> None:
         """If a rank that has failed is a commit ahead, this one gets the time to catch up."""
@@ -175,7 +174,7 @@ class FailureSaver:
             error=f"{type(own).__name__} at {frames.location(stack)}",
             sources=sources,
         )
-        record = codec.encode(repeats.after_failure(self.last_failure, new))
+        record = codec.encode(catalog.after_failure(self.last_failure, new))
         self.memory.put(committed._replace(kind=FAILURE, run=new.run), record.encode())
 
     def close(self) -> None:

@@ -138,7 +138,7 @@ def _earlier_twins(around: list[ast.AST], text: str) -> int:
     return sum(e.lineno < own.lineno and e not in excluded and _text(e) == text for e in alike)
 
 
-class Call(NamedTuple):
+class CallFrame(NamedTuple):
     frame: FrameType
     site: Site
     name: str  # under which its variables are kept
@@ -236,7 +236,7 @@ class Script:
     def sites(self) -> list[Site]:
         return [self.site(frame) for frame in self.frames()]
 
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[CallFrame]:
         """Outermost first.
 
         A function that has led to `keep()`, such as a timer or a decorator's wrapper, may be called
@@ -247,11 +247,13 @@ class Script:
             site, code = self.site(frame), frame.f_code
             is_another = not (is_same_call or code.co_flags & _SUSPENDS)
             is_again = is_another and code.co_name in self._names_at_keep
-            found.append(Call(frame, site, f"{code.co_name} again" if is_again else code.co_name))
+            found.append(
+                CallFrame(frame, site, f"{code.co_name} again" if is_again else code.co_name)
+            )
             is_same_call = is_same_call and site is next(at_keep, None)
         return found
 
-    def training(self) -> "Training":
+    def training(self) -> "TrainingIdentity":
         """Call this in `keep()`."""
         calls, values, arguments = [], [self.process] if self.process else [], []
         for frame in reversed(self.frames()):
@@ -264,7 +266,7 @@ class Script:
                         values += [f"{name}={describe(value)}" for name, value in found.items()]
                 given = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
                 arguments += [describe(names.get(name)) for name in given]
-        return Training(calls, values, arguments)
+        return TrainingIdentity(calls, values, arguments)
 
     def has_statements(self, names: list[str]) -> bool:
         """Whether the functions that are running now still have those statements."""
@@ -289,7 +291,7 @@ class Script:
 _unparsed = functools.lru_cache(maxsize=16)(ast.unparse)
 
 
-class Training(NamedTuple):
+class TrainingIdentity(NamedTuple):
     """What tells one call of `keep()` from the script's others, in this run and in the next."""
 
     calls: list[str]  # the statements that lead to it, outermost first

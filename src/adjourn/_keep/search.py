@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from adjourn._keep import loaders, tensors
-from adjourn._keep.script import Call, Script, Site, is_ours, variables_of
+from adjourn._keep.script import CallFrame, Script, Site, is_ours, variables_of
 from adjourn._os import frames
 
 DEEPEST, MOST_ITEMS = 4, 256  # of the objects and containers that are looked into
@@ -127,7 +127,7 @@ def roots(
         yield [*filter(None, selves), *modules.values(), *others, Namespace(PASSED, passed)]
 
 
-def path_of(call: Call) -> str:
+def path_of(call: CallFrame) -> str:
     is_module = call.frame.f_code.co_name == "<module>"
     return _path_of_module(call.frame) if is_module else f"{call.name}:"
 
@@ -162,16 +162,16 @@ def is_kept_whole(thing: Any) -> bool:
 
 
 @dataclass
-class Found:
+class FoundState:
     objects: dict[str, Any] = field(default_factory=dict)  # to keep, beside those that were passed
     loaders: dict[str, Any] = field(default_factory=dict)  # that have no state of their own
     iterators: list[Any] = field(default_factory=list)  # over those
     known: list[Any] = field(default_factory=list)  # also those that are a part of another
 
 
-def find(script: Script, objects: dict[str, Any], values: dict[str, Any]) -> Found:
+def find(script: Script, objects: dict[str, Any], values: dict[str, Any]) -> FoundState:
     """`objects` and `values` are what `keep()` was given."""
-    found, names = Found(known=list(objects.values())), set(objects)
+    found, names = FoundState(known=list(objects.values())), set(objects)
     seen = set(map(id, objects.values()))
 
     def free_name(path: str, name: object) -> str:

@@ -109,7 +109,7 @@ class TooLarge(Exception):
     pass
 
 
-class _Output(io.BytesIO):
+class _LimitedBuffer(io.BytesIO):
     """Ends a pickle early, so that a large value is never copied whole."""
 
     def __init__(self, limit: int) -> None:
@@ -200,7 +200,7 @@ def dumps(
     check: Callable[[Any], None] | None = None,
 ) -> bytes:
     """`names` has the kept objects, by id. `check` sees all but Python's own kinds of data."""
-    output = io.BytesIO() if limit is None else _Output(limit)
+    output = io.BytesIO() if limit is None else _LimitedBuffer(limit)
     pickler = _Pickler(output, protocol=5)
     pickler.limit, pickler.names, pickler.check = limit, names, check
     pickler.dump(thing)
@@ -298,7 +298,7 @@ class Piece(NamedTuple):
         return int(math.prod(self.sizes) * dtype_named(self.dtype).itemsize)
 
 
-class Table(NamedTuple):
+class CopyTable(NamedTuple):
     pieces: dict[str, Piece]
     aliases: dict[str, str]  # other names of tied parameters
     optimizers: dict[str, bytes]  # the pickled state of each, with names in place of its tensors
@@ -311,12 +311,12 @@ class Table(NamedTuple):
         return dumps(([tuple(each) for each in self.pieces.values()], *self[1:]))
 
     @classmethod
-    def decode(cls, data: bytes) -> "Table":
+    def decode(cls, data: bytes) -> "CopyTable":
         pieces, *rest = loads(data)
         return cls({each[0]: Piece(*each) for each in pieces}, *rest)
 
 
-class Contents(NamedTuple):
+class CopyContents(NamedTuple):
     tensors: dict[str, Any]
     aliases: dict[str, str]
     optimizers: dict[str, bytes]
@@ -331,14 +331,14 @@ def piece_of(name: str, tensor: Any, start: int = 0) -> Piece:
 
 
 def write_copy(
-    slot: Slot, entry: Header, contents: Contents, progress: Callable[[], object] | None = None
+    slot: Slot, entry: Header, contents: CopyContents, progress: Callable[[], object] | None = None
 ) -> Header:
     """The tensors, then their table, then its length. Without `progress`, through a mapping."""
     pieces, end = {}, 0
     for name, tensor in contents.tensors.items():
         pieces[name] = piece = piece_of(name, tensor, end)
         end += math.ceil(piece.length / _ALIGNMENT) * _ALIGNMENT
-    table = Table(pieces, *contents[1:]).encode()
+    table = CopyTable(pieces, *contents[1:]).encode()
     entry = entry._replace(length=end + len(table) + _LENGTH_BYTES)
     parts = [(p, sharding.local(contents.tensors[p.name]).detach()) for p in pieces.values()]
     parts = [(piece, local) for piece, local in parts if local.numel()]
@@ -370,7 +370,7 @@ def _copy_to(mapped: memoryview, parts: list[tuple[Piece, Any]]) -> None:
 
 
 class Copy(Protocol):
-    table: Table
+    table: CopyTable
     is_local: bool  # in this node's memory
 
     def read(self, piece: Piece, into: Any) -> None:
@@ -392,7 +392,7 @@ class SlotCopy:
         length = int.from_bytes(read_bytes(read_into, end, _LENGTH_BYTES), "little")
         if length > end:
             raise Refused("it is damaged")
-        self.table = Table.decode(read_bytes(read_into, end - length, length))
+        self.table = CopyTable.decode(read_bytes(read_into, end - length, length))
 
     def read(self, piece: Piece, into: Any) -> None:
         if piece.length:

@@ -28,7 +28,7 @@ _PEERS_COMPARED = 2
 
 
 @dataclass(frozen=True)
-class Plan:
+class SnapshotPlan:
     step: int
     is_for_folder: bool = False
     is_sharded: bool = False
@@ -74,7 +74,7 @@ class Snapshots:
         self._tensors, self._job = tensors, job
         self._every, self._write_folder = every, write_folder
         self._divergence: Divergence | None = None
-        self._plan: Plan | None = None
+        self._plan: SnapshotPlan | None = None
         self._planned = self._last = step  # the steps of the newest plan and snapshot
         self._waited = 0.0  # for the mirror, since the last snapshot
         sizes = [each["bytes"] for each in peers.facts]
@@ -112,14 +112,14 @@ class Snapshots:
             self._writer.wait_for_mirror()
             self._waited += time.monotonic() - began
 
-    def _read_plan(self, header: Header) -> Plan | None:
+    def _read_plan(self, header: Header) -> SnapshotPlan | None:
         for entry in self._memory.held(PLAN, 0):
             if entry.run == header.run and entry.step > self._planned:
                 self._planned = entry.step
-                return codec.decode(Plan, self._memory.read(entry))
+                return codec.decode(SnapshotPlan, self._memory.read(entry))
         return None
 
-    def _make_plan(self, header: Header) -> Plan | None:
+    def _make_plan(self, header: Header) -> SnapshotPlan | None:
         now, peers = time.monotonic(), self._peers
         has_diverged = bool(self._divergence and self._divergence.is_seen(header))
         is_for_folder = bool(self._write_folder) and now >= self._folder_at
@@ -136,7 +136,7 @@ class Snapshots:
             self._folder_at = now + FOLDER_SECONDS
         if has_diverged:
             self._divergence = None
-        plan = Plan(step, is_for_folder, has_diverged or self._writer.is_sharded)
+        plan = SnapshotPlan(step, is_for_folder, has_diverged or self._writer.is_sharded)
         self._announce(header._replace(kind=PLAN, step=step), codec.encode(plan).encode())
         return plan
 

@@ -40,27 +40,26 @@ from adjourn._keep.catalog import (
     SHARD,
     Header,
     Refused,
+    RepeatedFailure,
     Version,
 )
 from adjourn._keep.claims import Claim
 from adjourn._keep.context import KeepGroup, RankContext
 from adjourn._keep.folder_saves import FolderSaves
-from adjourn._keep.following import LOOPS, VARIABLES, Follower
 from adjourn._keep.passes import Passes
 from adjourn._keep.rank_state import RankState
-from adjourn._keep.repeats import Failure
-from adjourn._keep.restore import Inventory, Outcome, Restored, Sources
+from adjourn._keep.restore import Inventory, Restored, RestoreOutcome, Sources
+from adjourn._keep.resume import LOOPS, VARIABLES, Follower
 from adjourn._keep.save import FailureSaver
 from adjourn._keep.script import Script
-from adjourn._keep.second_copy import SecondCopy
 from adjourn._keep.slots import Memory
 from adjourn._keep.snapshots import Snapshots
 from adjourn._keep.stateful import Stateful, groups_of
 from adjourn._keep.steps import Backward, Steps
 from adjourn._keep.tensors import ModelTensors
-from adjourn._keep.variables import Variables
+from adjourn._keep.variables import ScriptVariables
 from adjourn._keep.way_back import WayBack
-from adjourn._keep.writer import Writer
+from adjourn._keep.writer import SecondCopy, Writer
 from adjourn._model.cause import Cause
 from adjourn._os import console
 from adjourn._torch import ddp
@@ -86,7 +85,7 @@ def _of_type(objects: dict[str, Any], kind: type) -> dict[str, Any]:
     return {name: each for name, each in objects.items() if isinstance(each, kind)}
 
 
-class Contents:
+class KeptObjects:
     """All that one call of `keep()` keeps: what it was given, and what it has found."""
 
     def __init__(self, options: Options, caller: Script) -> None:
@@ -159,7 +158,7 @@ class Contents:
 
 
 @dataclass
-class Started:
+class StartedKeep:
     saver: FailureSaver
     follower: Follower | None
     gap: str  # a fault that the state is not protected from
@@ -169,13 +168,13 @@ class Started:
 
 def start(
     options: Options,
-    contents: Contents,
+    contents: KeptObjects,
     caller: Script,
     memory: Memory,
     claim: Claim,
     write_folder: Callable[[], None],
     job: RankContext,
-) -> Started:
+) -> StartedKeep:
     """A collective. `write_folder` asks the launcher to write the snapshot that is held for it."""
     directory = claim.directory
     if directory and not memory.is_launchers:
@@ -208,7 +207,7 @@ def start(
         unrestorable = next(filter(None, (each["problem"] for each in peers.facts)), "")
         _stop_if_hopeless(inventory.failure, job)
         sources = functools.partial(
-            Sources, memory=memory, peers=peers, directory=directory, is_moot=job.has_failed
+            Sources, memory=memory, peers=peers, directory=directory, is_cancelled=job.has_failed
         )
         restoring = restore.Restore(model, small, peers, sources, bool(follower), job.is_last_try)
         restored = None if unrestorable else restoring.run(inventory, options.step, directory)
@@ -268,15 +267,22 @@ def start(
         if restored and contents.attributes:
             arrive = _arriving(restored, small, steps, contents.attributes, job)
         on_error.pop_all()
-    history = inventory.failure, Failure(run, first.step, "", first.step if restored else None)
+    history = (
+        inventory.failure,
+        RepeatedFailure(run, first.step, "", first.step if restored else None),
+    )
     sizes = [each["bytes"] for each in peers.facts]
     size = sum(sizes) if is_sharded else sizes[peers.rank]
     saver = FailureSaver(job, memory, peers, steps, writer, saves, size, *history)
-    return Started(saver, follower, gap, repeat, arrive)
+    return StartedKeep(saver, follower, gap, repeat, arrive)
 
 
 def _facts(
-    options: Options, contents: Contents, model: ModelTensors, wrappers: list[Any], job: RankContext
+    options: Options,
+    contents: KeptObjects,
+    model: ModelTensors,
+    wrappers: list[Any],
+    job: RankContext,
 ) -> dict[str, Any]:
     """What the other ranks must know of this one."""
     try:
@@ -297,7 +303,7 @@ def _facts(
 
 def _small_state(
     options: Options,
-    contents: Contents,
+    contents: KeptObjects,
     caller: Script,
     model: ModelTensors,
     wrappers: list[DistributedDataParallel],
@@ -313,14 +319,14 @@ def _small_state(
     )
     if caller.is_in_adapter:
         return small, None
-    variables = Variables(caller, options.values, found.known)
+    variables = ScriptVariables(caller, options.values, found.known)
     passes = Passes(found.loaders, list(objects.values()))
     return small, Follower(caller, variables, passes, model.devices, small.positions)
 
 
 def _set_small_state(
     restored: Restored, small: RankState, steps: Steps, peers: KeepGroup, is_followed: bool
-) -> Outcome:
+) -> RestoreOutcome:
     """A collective."""
     note, inexact = restored.note, restored.inexact
     order = serialize.loads(note[rank_state.ORDER]) if rank_state.ORDER in note else []
@@ -339,7 +345,7 @@ def _set_small_state(
     merged = (
         [*dict.fromkeys(t for each in lists for t in each)] for lists in zip(*told, strict=True)
     )
-    return Outcome(*merged)
+    return RestoreOutcome(*merged)
 
 
 def _arriving(
@@ -361,7 +367,7 @@ def _arriving(
 
 
 def _say_contents(
-    contents: Contents,
+    contents: KeptObjects,
     model: ModelTensors,
     peers: KeepGroup,
     is_sharded: bool,
@@ -382,7 +388,7 @@ def _say_contents(
 
 
 def _say_origin(
-    outcome: Outcome | None,
+    outcome: RestoreOutcome | None,
     inventory: Inventory,
     refusals: list[str],
     steps: Steps,
@@ -472,7 +478,7 @@ def _room(peers: KeepGroup, is_sharded: bool, held: list[Header]) -> list[str]:
     return [slots.shortage(largest, more) or "", crowding]
 
 
-def _stop_if_hopeless(failure: Failure | None, job: RankContext) -> None:
+def _stop_if_hopeless(failure: RepeatedFailure | None, job: RankContext) -> None:
     if failure is None or not failure.is_hopeless:
         return
     message = (
@@ -516,7 +522,7 @@ def _begin(
     writer: Writer,
     peers: KeepGroup,
     options: Options,
-    contents: Contents,
+    contents: KeptObjects,
     job: RankContext,
     restored: Restored | None,
 ) -> None:

@@ -1,4 +1,8 @@
-"""Follows one rank's steps through backward, the update and the commit, and notes its state."""
+"""Follows one rank's steps through backward, the update and the commit, and notes its state.
+
+A rank holds a few samples of its current step, and stores them only when the attempt fails. The
+next rank of that number compares them with its own, and says what it has found.
+"""
 
 import contextlib
 import functools
@@ -9,22 +13,82 @@ from typing import Any
 import torch
 
 from adjourn._group import accelerator, async_raise, process
-from adjourn._keep import checks, optimizer_state, rank_state, samples, serialize
+from adjourn._keep import optimizer_state, rank_state, samples, serialize
 from adjourn._keep.catalog import BACKWARD, COMMIT, LATER, MOST_TURNS, TURN, Header, Refused
-from adjourn._keep.checks import Checks
 from adjourn._keep.context import RankContext
-from adjourn._keep.following import BACKWARDS, ENTRY, IS_TURN, PLACE, Follower
 from adjourn._keep.rank_state import RankState
+from adjourn._keep.resume import BACKWARDS, ENTRY, IS_TURN, PLACE, Follower
 from adjourn._keep.samples import Signature
 from adjourn._keep.serialize import Note
 from adjourn._keep.snapshots import Snapshots
 from adjourn._keep.tensors import ModelTensors
 from adjourn._keep.way_back import WayBack
 from adjourn._keep.writer import Writer
+from adjourn._model import render
 from adjourn._model.cause import AdjournError
 from adjourn._os import internals, sync, threads
 from adjourn._os.errors import is_from_signal_handler
 from adjourn._torch import ddp, device_queue, devices, missing, world
+
+BATCH, RATES, RANDOM, GRADIENTS = "batch", "learning rates", "random numbers", "gradients"
+
+_ROUNDING = 1e-2  # of the largest gradient; kernels that are not deterministic stay well within it
+
+Seen = dict[str, tuple[str, Any]]  # by what it is: which one it was, and the sample
+
+
+class ReplayChecks:
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._seen: dict[int, Seen] = {}  # by step
+        self._expected: dict[int, Seen] = {}
+        self._found: dict[str, str] = {}
+
+    def dumps(self) -> bytes | None:
+        return serialize.dumps(self._seen) if any(self._seen.values()) else None
+
+    def expect(self, data: bytes) -> None:
+        self._expected = serialize.loads(data, on_cpu=True)
+
+    def see(self, step: int, what: str, sample: Any, which: str = "") -> None:
+        self._seen.setdefault(step, {})[what] = which, sample
+        which_before, before = self._expected.get(step, {}).get(what, (None, None))
+        if what == GRADIENTS and not all(each.isfinite().all() for each in before or ()):
+            return  # the first run was spoiled, which may be why the step runs again
+        if which_before == which and self._found.get(what) != "different":
+            now = serialize.loads(serialize.dumps(sample), on_cpu=True)
+            self._found[what] = _compare(what, before, now)
+
+    def end_step(self, step: int) -> None:
+        self._seen = {step: self._seen.get(step, {})}
+        if self._found:
+            self._say(_verdict(step, self._found))
+            self._expected, self._found = {}, {}
+
+
+def _compare(what: str, before: Any, now: Any) -> str:
+    if what == RANDOM:  # NumPy may have been imported in only one of the runs
+        before, now = ({k: each[k] for k in before.keys() & now.keys()} for each in (before, now))
+    if serialize.equal(before, now):
+        return "equal"
+    if what == GRADIENTS and [each.shape for each in before] == [each.shape for each in now]:
+        pairs = [(a.float(), b.float()) for a, b in zip(before, now, strict=True)]
+        if all(torch.dist(a, b, torch.inf) <= _ROUNDING * a.abs().max() for a, b in pairs):
+            return "close"
+    return "different"
+
+
+def _verdict(step: int, found: dict[str, str]) -> str:
+    def those(result: str) -> str:
+        names = BATCH, RATES, RANDOM, GRADIENTS
+        return render.listed([each for each in names if found.get(each) == result])
+
+    if "different" in found.values():
+        return f"not exact: step {step} differs from its first run in its {those('different')}"
+    parts = [f"exact in its {those('equal')}"] if "equal" in found.values() else []
+    if "close" in found.values():
+        parts.append("its gradients differ by under 1%, as from kernels that are not deterministic")
+    return f"step {step} was checked against its first run: {'; '.join(parts)}"
 
 
 class Backward:
@@ -120,7 +184,7 @@ def handled_signals() -> list[int]:
     return [n for n in numbers if not any(guard.handlers.is_ours(n) for guard in process.guards)]
 
 
-class Update:
+class OptimizerUpdate:
     def __init__(self, used: set[Any]) -> None:
         self._devices = used
         self.lock = sync.RLock()
@@ -218,7 +282,7 @@ class Steps:
         self.backward, self._writer, self._job = backward, writer, job
         self._run = run
         self.snapshots: Snapshots | None = None
-        self.update, self.checks = Update(model.devices), Checks(job.say)
+        self.update, self.checks = OptimizerUpdate(model.devices), ReplayChecks(job.say)
         self.committed = start  # the last commit that has a note
         self.step = self._first_step = start.step
         self.way_back: WayBack | None = None
@@ -347,14 +411,14 @@ class Steps:
     def on_item(self, key: str, item: Any) -> None:
         if not self._is_idle():
             with self._never_failing():
-                self.checks.see(self.step, checks.BATCH, samples.sample_of(item), key)
+                self.checks.see(self.step, BATCH, samples.sample_of(item), key)
 
     def _see_backward(self, gradient: Any, generators: dict[str, Any]) -> None:
         small, see = self._small, functools.partial(self.checks.see, self.step)
-        see(checks.RANDOM, generators, str(self._backwards))
-        see(checks.RATES, samples.sample_of(small.rates()), str(self._backwards))
+        see(RANDOM, generators, str(self._backwards))
+        see(RATES, samples.sample_of(small.rates()), str(self._backwards))
         if sample := samples.sample_of(gradient):
-            see(checks.GRADIENTS, sample, str(self._backwards))
+            see(GRADIENTS, sample, str(self._backwards))
 
     @async_raise.protected
     def on_last_gradient(self, gradient: Any) -> None:

@@ -17,7 +17,7 @@ from adjourn._keep import deepspeed, optimizer_state, samples, serialize
 from adjourn._keep.catalog import Refused
 from adjourn._keep.optimizer_state import parameters_of
 from adjourn._keep.samples import Checksums, Signature, is_ordinary
-from adjourn._keep.serialize import Contents, Copy, Piece, Table
+from adjourn._keep.serialize import Copy, CopyContents, CopyTable, Piece
 from adjourn._torch import devices, sharding, subclasses
 
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
@@ -197,7 +197,7 @@ class ModelTensors:
         """What is not finite as the script has made it, such as a mask, need never be."""
         self._unbounded = tuple(samples.non_finite(self.contents().tensors))
 
-    def finite_contents(self) -> Contents:
+    def finite_contents(self) -> CopyContents:
         """Raises NotFinite if some tensor has stopped being finite."""
         contents = self.contents()
         watched = {n: each for n, each in contents.tensors.items() if n not in self._unbounded}
@@ -236,7 +236,7 @@ class ModelTensors:
         except KeyError:
             raise Refused("an optimizer was given parameters that were made after keep()") from None
 
-    def contents(self) -> Contents:
+    def contents(self) -> CopyContents:
         awake, optimizers = self._awake(), {}
         if problem := _unreadable(awake):
             raise Refused(problem)
@@ -246,7 +246,9 @@ class ModelTensors:
                 name, optimizer, self._keys_of(optimizer), tensors
             )
         aliases = {name: first for name, first in self._aliases.items() if first in tensors}
-        return Contents(tensors, aliases, optimizers, tuple(sorted(self._found)), self._unbounded)
+        return CopyContents(
+            tensors, aliases, optimizers, tuple(sorted(self._found)), self._unbounded
+        )
 
     def check(self, copy: Copy) -> list[str]:
         """Raises Changed if it does not fit. Gives the found objects that the copy lacks."""
@@ -280,7 +282,7 @@ class ModelTensors:
                 raise NotFinite(f"{piece.name} is not finite")
         return sorted(lacked)
 
-    def _missing_groups(self, name: str, table: Table) -> list[list[Any]] | None:
+    def _missing_groups(self, name: str, table: CopyTable) -> list[list[Any]] | None:
         """Those that the script had added since `keep()`. None if the groups differ otherwise."""
         optimizer = self._optimizers[name]
         keys = iter(self._keys_of(optimizer).values())
@@ -292,7 +294,7 @@ class ModelTensors:
             return None
         return [[by_key[key] for key in group] for group in added]
 
-    def _tree(self, name: str, table: Table) -> Any:
+    def _tree(self, name: str, table: CopyTable) -> Any:
         return serialize.loads(table.optimizers[name], self.contents)
 
     def load(

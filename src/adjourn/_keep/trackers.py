@@ -3,14 +3,23 @@
 A tracker picks its run before any state is restored, often above the trainer. So a rank writes
 those choices into a small file in the job's folder, beside how far it has logged. Rank 0 copies
 that file to `folder=` for the next job. This imports no torch.
+
+Weights & Biases buffers rows in a process that ends with a killed rank. So the rank also appends
+them to a journal, from which its next attempt logs those that the run lacks.
+
+A script may ask a logger for its folder long before `fit()`, so this wraps the loggers' classes.
+It imports neither torch nor Lightning.
 """
 
 import collections
 import contextlib
+import csv
 import functools
 import json
 import os
 import shlex
+import struct
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +27,10 @@ from typing import Any
 from adjourn._control import variables
 from adjourn._keep import ownership
 from adjourn._keep.script import Script
-from adjourn._os import files, threads
+from adjourn._model.cause import AdjournError
+from adjourn._os import console, files, threads
+from adjourn._os.errors import is_from_signal_handler
+from adjourn._torch import patch
 
 _IN_FOLDER = "adjourn-trackers.json"
 _FOLDER_SECONDS = 5.0
@@ -147,3 +159,187 @@ class Rows:
         if _is_first_rank():
             remember(self._key, [self.step, self._count])
         return result
+
+
+_JOURNAL_BYTES = 1 << 20  # of each of its two files
+# An offline run is a log in LevelDB's format, after a header as long as that of a record.
+_BLOCK_BYTES, _HEADER = 1 << 15, struct.Struct("<IHB")
+_WHOLE, _FIRST, _LAST = 1, 2, 4
+
+_next_steps: dict[tuple[int, str], int] = {}  # by the process and the run that it has begun
+
+
+@functools.cache
+def follow_wandb() -> None:
+    patch.after_import("wandb", _wrap_wandb)
+
+
+def _wrap_wandb(wandb: Any) -> None:
+    if runs := sys.modules.get("wandb.sdk.wandb_run"):  # not so for a folder of runs
+        patch.wrap(wandb, "init", _init)
+        patch.wrap(runs.Run, "log", _log)
+
+
+def _init(init: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    key = key_of_call("wandb")
+    before = recall(key) or {"id": None, "files": []}
+    chosen = options.get("id") or os.environ.get("WANDB_RUN_ID") or before["id"]
+    is_scripts_choice = args[3:] or options.get("resume_from") or options.get("fork_from")
+    if is_same := chosen and chosen == before["id"] and not is_scripts_choice:
+        options |= {"id": chosen, "resume": "allow"}
+    run = init(*args, **options)
+    try:
+        _follow_run(run, key, before["files"] if is_same else [])
+    except Exception as error:  # from a version of theirs that we do not know
+        if isinstance(error, AdjournError) or is_from_signal_handler(error):
+            raise
+        console.say(f"warning: {threads.describe('following a W&B run', error)}")
+    return run
+
+
+def _follow_run(run: Any, key: str, earlier: list[str]) -> None:
+    if run.disabled:
+        return
+    remember(key, {"id": run.id, "files": [*earlier, run.settings.sync_file]})
+    if run.settings.mode != "shared":  # in that mode, rows have no steps
+        first = run.step
+        if _journal(run):
+            _next_steps[os.getpid(), run.id] = first
+        if earlier:
+            _catch_up(run, first, earlier)
+
+
+def _log(
+    log: Callable[..., Any], run: Any, data: Any, step: Any = None, commit: Any = None, **more: Any
+) -> Any:
+    result = log(run, data, step=step, commit=commit, **more)
+    # We count the steps ourselves, since `run.step` waits for that other process.
+    if (own := _next_steps.get(key := (os.getpid(), run.id))) is None:
+        return result
+    if (at := own if step is None else int(step)) >= own:  # an earlier step is dropped
+        _next_steps[key] = at + bool(commit or (step is None and commit is None))
+        plain = {name: each for name, each in data.items() if isinstance(each, int | float | str)}
+        path = _journal(run)
+        with contextlib.suppress(OSError):  # a kill may then lose this row, as under torchrun
+            if os.path.exists(path) and os.path.getsize(path) > _JOURNAL_BYTES:
+                os.replace(path, f"{path}.old")
+            files.append_line(path, json.dumps([at, plain]))
+    return result
+
+
+def _journal(run: Any) -> str:
+    return path_for(f"wandb-{run.id}")
+
+
+def _catch_up(run: Any, own: int, earlier: list[str]) -> None:
+    """A server tells a resumed run its next step. An offline run would begin at zero again."""
+    first = own
+    if run.offline:
+        first = max([first, *(step + 1 for path in earlier for step in _steps_in(path))])
+    journal, rows = _journal(run), dict[int, Any]()
+    for path in filter(os.path.exists, [f"{journal}.old", journal] if journal else []):
+        for step, row in map(json.loads, Path(path).read_text().split("\n")[:-1]):
+            if step >= first:
+                rows.setdefault(step, {}).update(row)
+    for step in sorted(rows):
+        run.log(rows[step], step=step, commit=True)
+    if not rows and first > own:
+        run.log({}, step=first, commit=False)
+
+
+def _steps_in(path: str) -> Iterator[int]:
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data = Path(path).read_bytes() if os.path.exists(path) else b""
+    at, parts = _HEADER.size, b""
+    while at + _HEADER.size <= len(data):
+        if (left := -at % _BLOCK_BYTES) and left < _HEADER.size:  # the block's padding
+            at += left
+            continue
+        _, length, kind = _HEADER.unpack_from(data, at)
+        start, at = at + _HEADER.size, at + _HEADER.size + length
+        parts = (b"" if kind in (_WHOLE, _FIRST) else parts) + data[start:at]
+        if kind in (_WHOLE, _LAST) and at <= len(data):
+            if (record := Record.FromString(parts)).HasField("history"):
+                yield record.history.step.num
+
+
+_PACKAGES = "lightning.fabric", "lightning_fabric", "lightning.pytorch", "pytorch_lightning"
+
+
+@functools.cache
+def follow_lightning_logs() -> None:
+    for package in _PACKAGES:
+        for module in "csv_logs", "tensorboard":
+            patch.after_import(f"{package}.loggers.{module}", _wrap_lightning)
+        patch.after_import(f"{package}.cli", _wrap_command_line)
+
+
+def _wrap_lightning(module: Any) -> None:
+    wrappers: dict[str, Callable[..., Any]] = {
+        "_get_next_version": _same_version,
+        "_check_log_dir_exists": _same_file,
+    }
+    for kind in [*vars(module).values()]:
+        if isinstance(kind, type) and kind.__module__ == module.__name__:
+            for name in wrappers.keys() & vars(kind).keys():
+                patch.wrap(kind, name, wrappers[name])
+
+
+def _wrap_command_line(module: Any) -> None:
+    if hasattr(module, "SaveConfigCallback"):
+        patch.wrap(module.SaveConfigCallback, "setup", _same_config)
+
+
+def _same_config(save: Callable[..., None], callback: Any, *args: Any, **kwargs: Any) -> None:
+    """LightningCLI refuses a folder that has a `config.yaml`, even if this job has written it."""
+    key = key_of_call("config")
+    callback.overwrite |= bool(recall(key))
+    save(callback, *args, **kwargs)
+    remember(key, True)
+
+
+def _same_version(choose: Callable[[Any], int], logger: Any) -> Any:
+    return as_before(f"version in {logger.root_dir}", lambda: choose(logger))
+
+
+def _same_file(delete_rows: Callable[[Any], None], writer: Any) -> None:
+    """A new CSV writer deletes the file that it finds. After a restart, that holds our rows."""
+    key = key_of_call(writer.metrics_file_path)
+    if not recall(key):
+        delete_rows(writer)
+        remember(key, True)
+    elif writer._fs.isfile(writer.metrics_file_path):
+        with writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
+            writer.metrics_keys = next(csv.reader(file), [])
+
+
+@contextlib.contextmanager
+def written_once(trainer: Any, rows: Rows) -> Iterator[None]:
+    """A collective. What a restart repeats adds no row, and no checkpoint with a `-v1` name."""
+    key = key_of_call("checkpoints")
+    names = recall(key) or {}  # each with the commit after which its file was begun
+    again = trainer.strategy.broadcast([name for name in names if names[name] >= rows.step])
+
+    def exists(ask: Callable[..., bool], path: Any, *args: Any, **kwargs: Any) -> bool:
+        if str(path) in again:
+            again.remove(str(path))
+        elif ask(path, *args, **kwargs):
+            return True
+        names[str(path)] = rows.step
+        remember(key, names)
+        return False
+
+    def log(logger: Any, own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        def flushed() -> None:
+            own(*args, **kwargs)
+            logger.save()
+
+        rows.once(flushed)
+
+    with contextlib.ExitStack() as stack:
+        for callback in trainer.checkpoint_callbacks:
+            stack.enter_context(patch.wrapped(callback, "file_exists", exists))
+        for each in trainer.loggers:
+            stack.enter_context(patch.wrapped(each, "log_metrics", functools.partial(log, each)))
+        yield

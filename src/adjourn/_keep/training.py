@@ -155,7 +155,9 @@ def begin(
         _memories[key] = LaunchersMemory(job.job_folder, key) if job.job_folder else Memory()
     if options.folder:
         command, memory = ownership.own_command(), _memories[key]
-        wanted = ownership.Record(command, name, identity.calls, sorted({*launchers}), options.step)
+        wanted = ownership.OwnerRecord(
+            command, name, identity.calls, sorted({*launchers}), options.step
+        )
         try:
             claim = claims.make(options.folder, wanted, caller.has_statements, memory, gather, job)
         except AdjournError:

@@ -117,7 +117,7 @@ def is_plain(value: object) -> bool:
     return is_data or _is_array(value) or _generator(value) is not None
 
 
-class Variables:
+class ScriptVariables:
     def __init__(self, script: Script, passed: dict[str, Any], known: list[Any]) -> None:
         """`known` has the objects that are kept in another way."""
         self._script, self._passed = script, passed

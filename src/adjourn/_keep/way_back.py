@@ -16,7 +16,9 @@ from typing import Any
 
 from adjourn._keep import search, serialize
 from adjourn._keep.context import KeepGroup
-from adjourn._keep.following import (
+from adjourn._keep.rank_state import RANDOM, RankState
+from adjourn._keep.restore import Restored
+from adjourn._keep.resume import (
     ENTRY,
     IS_TURN,
     LOOPS,
@@ -27,8 +29,6 @@ from adjourn._keep.following import (
     VARIABLES,
     Follower,
 )
-from adjourn._keep.rank_state import RANDOM, RankState
-from adjourn._keep.restore import Restored
 from adjourn._keep.serialize import Note
 from adjourn._keep.tensors import ModelTensors
 from adjourn._keep.undo import Undo

@@ -75,5 +75,5 @@ class Job:
     @property
     def timeouts(self) -> Timeouts:
         node = self.rendezvous.node_timeout if self.rendezvous.max_nodes > 1 else 0.0
-        is_exact = self.close_timeout is not None
-        return Timeouts(self.close_timeout or Timeouts.close, self.hang_timeout, node, is_exact)
+        is_user_set = self.close_timeout is not None
+        return Timeouts(self.close_timeout or Timeouts.close, self.hang_timeout, node, is_user_set)

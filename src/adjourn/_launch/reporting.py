@@ -121,9 +121,9 @@ class Alerts:
         if problem and not command.is_cancelled:
             console.say(f"warning: the --on-failure command {problem}")
 
-    def wait(self, is_hurried: Callable[[], object]) -> None:
+    def wait(self, is_cancelled: Callable[[], object]) -> None:
         """Before the launcher exits. Commands that are still running then are ended."""
-        threads.poll(lambda: not self._unfinished() or is_hurried(), _LIMIT_SECONDS + 5)
+        threads.poll(lambda: not self._unfinished() or is_cancelled(), _LIMIT_SECONDS + 5)
         if self._command and (count := len(self._unfinished())):
             self._command.cancel()
             console.say(f"warning: the --on-failure command is cut short for {count} failure(s)")

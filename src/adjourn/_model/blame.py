@@ -3,7 +3,7 @@
 It covers a broken connection, a timeout, a long wait in a collective or in init, and a job that
 has stopped making progress.
 
-Here a snapshot's `rank` is the launcher's number for it, and `init.rank` is what it has passed.
+Here a status's `rank` is the launcher's number for it, and `init.rank` is what it has passed.
 """
 
 from collections import defaultdict
@@ -26,44 +26,44 @@ from adjourn._model.wait_graph import RankStatuses, WaitGraph
 SILENT = "no answer (not in the group yet, stopped, or holding the GIL)"
 
 
-def silent(snapshots: RankStatuses, size: int) -> list[int]:
-    return [rank for rank in range(size) if rank not in snapshots]
+def silent(statuses: RankStatuses, size: int) -> list[int]:
+    return [rank for rank in range(size) if rank not in statuses]
 
 
-def _counts(snapshot: RankStatus) -> Iterator[tuple[tuple[str, str, bool], int]]:
-    for name, group in snapshot.groups.items():
+def _counts(status: RankStatus) -> Iterator[tuple[tuple[str, str, bool], int]]:
+    for name, group in status.groups.items():
         for on_device in False, True:
             if (count := group.count(on_device)) is not None:
                 yield (name, group.members, on_device), count
 
 
-def for_broken_connection(snapshots: RankStatuses, size: int, patient: bool) -> Cause | None:
-    """Why a connection broke. `snapshots` lists those who left first, in the order they left.
+def for_broken_connection(statuses: RankStatuses, size: int, patient: bool) -> Cause | None:
+    """Why a connection broke. `statuses` lists those who left first, in the order they left.
 
     While `patient`, only strong evidence counts, since a launcher may yet report a death.
     """
-    if cause := for_timeout(snapshots, size):  # upon which gloo closes its connections
+    if cause := for_timeout(statuses, size):  # upon which gloo closes its connections
         return cause
-    gone = [snapshot for snapshot in snapshots.values() if snapshot.state == FINISHED]
+    gone = [status for status in statuses.values() if status.state == FINISHED]
     furthest: dict[tuple[str, str, bool], int] = defaultdict(int)
-    for snapshot in snapshots.values():
-        if snapshot.state == BROKEN:
-            for sequence, count in _counts(snapshot):
+    for status in statuses.values():
+        if status.state == BROKEN:
+            for sequence, count in _counts(status):
                 furthest[sequence] = max(furthest[sequence], count)
 
-    def fell_short(snapshot: RankStatus) -> bool:
+    def fell_short(status: RankStatus) -> bool:
         return any(
             count < furthest[sequence]
-            for sequence, count in _counts(snapshot)
-            if snapshot.state == FINISHED or snapshot.groups[sequence[0]].destroyed
+            for sequence, count in _counts(status)
+            if status.state == FINISHED or status.groups[sequence[0]].destroyed
         )
 
-    short = [s for s in snapshots.values() if s.state != BROKEN and fell_short(s)]
-    missing = silent(snapshots, size)
-    for snapshot in short or ([] if missing else gone):
-        if snapshot.error:
-            return snapshot.error
-    unsettled = missing or any(snapshot.state == RUNNING for snapshot in snapshots.values())
+    short = [s for s in statuses.values() if s.state != BROKEN and fell_short(s)]
+    missing = silent(statuses, size)
+    for status in short or ([] if missing else gone):
+        if status.error:
+            return status.error
+    unsettled = missing or any(status.state == RUNNING for status in statuses.values())
     if patient and unsettled:
         return None
     if short:
@@ -73,54 +73,54 @@ def for_broken_connection(snapshots: RankStatuses, size: int, patient: bool) -> 
         return Cause("lost", tuple(missing), message)
     if gone:
         return deadlock.left(gone)
-    return next((snapshot.error for snapshot in snapshots.values() if snapshot.error), None)
+    return next((status.error for status in statuses.values() if status.error), None)
 
 
-def for_timeout(snapshots: RankStatuses, size: int) -> Cause | None:
+def for_timeout(statuses: RankStatuses, size: int) -> Cause | None:
     """The ranks that had not come when the group's own timeout ended another rank's wait."""
     waiters = {
-        rank: replace(snapshot, state=WAITING, **vars(snapshot.timed_out))
-        for rank, snapshot in snapshots.items()
-        if snapshot.timed_out
+        rank: replace(status, state=WAITING, **vars(status.timed_out))
+        for rank, status in statuses.items()
+        if status.timed_out
     }
     if not waiters:
         return None
-    snapshots = {**snapshots, **waiters}
-    graph, needed = WaitGraph(snapshots), set(waiters)
+    statuses = {**statuses, **waiters}
+    graph, needed = WaitGraph(statuses), set(waiters)
     while not needed.issuperset(more := graph.needed_by(needed)):
         needed |= more
-    absent = [n for n in sorted(needed) if n in snapshots and snapshots[n].state == RUNNING]
+    absent = [n for n in sorted(needed) if n in statuses and statuses[n].state == RUNNING]
     if not (absent := absent or sorted(graph.unseen_by(needed))):
         return None
     first = waiters[min(waiters)]
     message = f"stall: torch's timeout passed while waiting for {rank_sets.name(absent)}"
-    cause = stall(snapshots, size, absent, message)
+    cause = stall(statuses, size, absent, message)
     error = first.error.message.partition("\n")[0] if first.error else ""
     return replace(cause, detail=f"{cause.detail}\nrank {first.rank}'s error: {error}")
 
 
-def awaited(snapshots: RankStatuses, size: int) -> list[int]:
+def awaited(statuses: RankStatuses, size: int) -> list[int]:
     """The ranks that others wait for and that wait for nobody themselves."""
-    graph = WaitGraph(snapshots)
-    busy = [rank for rank, snapshot in snapshots.items() if snapshot.state == RUNNING]
-    waiting = [rank for rank, snapshot in snapshots.items() if snapshot.state == WAITING]
-    finished = [rank for rank, snapshot in snapshots.items() if snapshot.state == FINISHED]
+    graph = WaitGraph(statuses)
+    busy = [rank for rank, status in statuses.items() if status.state == RUNNING]
+    waiting = [rank for rank, status in statuses.items() if status.state == WAITING]
+    finished = [rank for rank, status in statuses.items() if status.state == FINISHED]
     # For a wait on the handle of an `isend` or an `irecv`, the partner is not known.
     needed = graph.needed_by(waiting).intersection([*busy, *finished])
-    return sorted(needed.union(silent(snapshots, size))) or sorted(busy) or sorted(waiting)
+    return sorted(needed.union(silent(statuses, size))) or sorted(busy) or sorted(waiting)
 
 
-def waiting_positions(snapshots: RankStatuses, size: int) -> list[str]:
-    lines = render.positions(snapshots.values())
-    if missing := silent(snapshots, size):
+def waiting_positions(statuses: RankStatuses, size: int) -> list[str]:
+    lines = render.positions(statuses.values())
+    if missing := silent(statuses, size):
         lines.append(f"{rank_sets.name(missing)}: {SILENT}")
     return lines
 
 
-def long_wait(snapshots: RankStatuses, size: int, seconds: float) -> Cause:
+def long_wait(statuses: RankStatuses, size: int, seconds: float) -> Cause:
     """A stall if the user set a limit, and otherwise only a notice."""
-    absent = awaited(snapshots, size)
-    return stall(snapshots, size, absent, f"waited {seconds:.0f} s for {rank_sets.name(absent)}")
+    absent = awaited(statuses, size)
+    return stall(statuses, size, absent, f"waited {seconds:.0f} s for {rank_sets.name(absent)}")
 
 
 def as_failure(wait: Cause) -> Cause:
@@ -131,15 +131,15 @@ def as_notice(wait: Cause, after: Iterable[str] = ()) -> str:
     return render.failure(replace(wait, message=f"no failure yet: {wait.message}"), after)
 
 
-def stall(snapshots: RankStatuses, size: int, absent: list[int], message: str) -> Cause:
-    lines = waiting_positions(snapshots, size)
-    first = snapshots.get(absent[0]) if absent else None
+def stall(statuses: RankStatuses, size: int, absent: list[int], message: str) -> Cause:
+    lines = waiting_positions(statuses, size)
+    first = statuses.get(absent[0]) if absent else None
     if first is None:
         return Cause("stall", tuple(absent), message, detail="\n".join(lines))
     if first.error:
         lines.append(f"rank {first.rank} is handling {first.error.message}")
     lines += [f"rank {first.rank}'s stack:", *render.indent(first.stack)]
-    if unused := deadlock.unused_parameters_advice(list(snapshots.values())):
+    if unused := deadlock.unused_parameters_advice(list(statuses.values())):
         lines.append(unused.text)
     location = first.location or None
     detail = "\n".join(lines)
@@ -158,18 +158,18 @@ class InitMistake:
     is_proved: bool  # otherwise, a process from outside the job may yet join
 
 
-def find_init_mistake(snapshots: RankStatuses, size: int) -> InitMistake | None:
+def find_init_mistake(statuses: RankStatuses, size: int) -> InitMistake | None:
     by_store: dict[str, dict[int, Init]] = defaultdict(dict)
-    for rank, snapshot in sorted(snapshots.items()):
-        if (init := snapshot.init) and init.store and init.size > 1:
+    for rank, status in sorted(statuses.items()):
+        if (init := status.init) and init.store and init.size > 1:
             by_store[init.store][rank] = init
-    gone = sum(snapshot.state == FINISHED for snapshot in snapshots.values())
+    gone = sum(status.state == FINISHED for status in statuses.values())
     for inits in by_store.values():
         if found := _one_number_twice(inits):
-            return InitMistake(_init_cause(snapshots, *found), is_proved=True)
+            return InitMistake(_init_cause(statuses, *found), is_proved=True)
         if len(inits) + gone == size and (found := _numbers_missing(inits, size)):
             return InitMistake(
-                _init_cause(snapshots, *found), _is_closed(list(inits.values()), size)
+                _init_cause(statuses, *found), _is_closed(list(inits.values()), size)
             )
     return None
 
@@ -205,33 +205,33 @@ def _numbers_missing(inits: dict[int, Init], size: int) -> tuple[list[int], str]
     return odd, f"{rank_sets.name(odd)} passed world_size={wanted} to init, but {started}"
 
 
-def _init_position(snapshot: RankStatus) -> str:
-    if not (init := snapshot.init):
-        return render.position(snapshot)
-    number = "" if init.rank == snapshot.rank else f"rank={init.rank}, "
+def _init_position(status: RankStatus) -> str:
+    if not (init := status.init):
+        return render.position(status)
+    number = "" if init.rank == status.rank else f"rank={init.rank}, "
     return f"init with {number}world_size={init.size} at {init.location}"
 
 
-def _init_cause(snapshots: RankStatuses, odd: list[int], message: str) -> Cause:
-    first = snapshots[odd[0]]
-    detail = "\n".join([*render.positions(snapshots.values(), _init_position), _INIT_ADVICE])
+def _init_cause(statuses: RankStatuses, odd: list[int], message: str) -> Cause:
+    first = statuses[odd[0]]
+    detail = "\n".join([*render.positions(statuses.values(), _init_position), _INIT_ADVICE])
     location = first.init.location if first.init else None
     return Cause("mismatch", tuple(odd), message, location, first.host, first.pid, detail=detail)
 
 
-def long_init_wait(snapshots: RankStatuses, size: int, seconds: float) -> Cause:
+def long_init_wait(statuses: RankStatuses, size: int, seconds: float) -> Cause:
     """As `long_wait`. Whoever is not in init yet, or gives no answer, is awaited."""
-    mistake = find_init_mistake(snapshots, size)
+    mistake = find_init_mistake(statuses, size)
     if mistake:
         return replace(mistake.cause, message=f"waited {seconds:.0f} s: {mistake.cause.message}")
-    present = {n for n, each in snapshots.items() if each.init and each.state != SILENT}
+    present = {n for n, each in statuses.items() if each.init and each.state != SILENT}
     if late := [n for n in range(size) if n not in present]:
         message = f"waited {seconds:.0f} s in init for {rank_sets.name(late)}"
-        return stall(snapshots, size, late, message)
-    waiting = [n for n, each in sorted(snapshots.items()) if each.init and each.init.is_opening]
+        return stall(statuses, size, late, message)
+    waiting = [n for n, each in sorted(statuses.items()) if each.init and each.init.is_opening]
     message = f"{rank_sets.name(waiting)} waited {seconds:.0f} s in init"
-    cause = stall(snapshots, size, waiting, message)
-    stores = render.grouped(snapshots.values(), lambda s: s.init.store if s.init else "")
+    cause = stall(statuses, size, waiting, message)
+    stores = render.grouped(statuses.values(), lambda s: s.init.store if s.init else "")
     lines = [f"{rank_sets.name(ranks)}: store at {name}" for name, ranks in stores.items() if name]
     return replace(cause, detail="\n".join([cause.detail, *lines[:8]]))
 
@@ -239,28 +239,28 @@ def long_init_wait(snapshots: RankStatuses, size: int, seconds: float) -> Cause:
 _MORE_STACKS = 3
 
 
-def idle_seconds(snapshots: RankStatuses) -> float | None:
+def idle_seconds(statuses: RankStatuses) -> float | None:
     """None if no rank that has answered has an open group."""
-    return min((s.idle for s in snapshots.values() if s.idle is not None), default=None)
+    return min((s.idle for s in statuses.values() if s.idle is not None), default=None)
 
 
-def has_waiters(snapshots: RankStatuses) -> bool:
+def has_waiters(statuses: RankStatuses) -> bool:
     """Those tell of their long wait themselves."""
-    return any(snapshot.state in (WAITING, FINISHED) for snapshot in snapshots.values())
+    return any(status.state in (WAITING, FINISHED) for status in statuses.values())
 
 
-def no_progress(snapshots: RankStatuses, size: int, seconds: float) -> Cause:
+def no_progress(statuses: RankStatuses, size: int, seconds: float) -> Cause:
     """With a stack for each of the first few places where ranks are."""
-    unfinished = {n: s for n, s in snapshots.items() if s.state != FINISHED}
+    unfinished = {n: s for n, s in statuses.items() if s.state != FINISHED}
     absent = [n for n, s in unfinished.items() if s.state != WAITING]
-    if any(snapshot.state == WAITING for snapshot in unfinished.values()):
-        absent = [n for n in awaited(snapshots, size) if n in absent or n not in snapshots]
+    if any(status.state == WAITING for status in unfinished.values()):
+        absent = [n for n in awaited(statuses, size) if n in absent or n not in statuses]
     absent = sorted(absent or unfinished)
     message = f"no rank has completed a collective for {seconds:.0f} s"
-    cause = stall(snapshots, size, absent, message)
-    others = render.grouped(unfinished.values(), lambda snapshot: str(snapshot.stack)).values()
+    cause = stall(statuses, size, absent, message)
+    others = render.grouped(unfinished.values(), lambda status: str(status.stack)).values()
     lines = [cause.detail]
     for first, *_ in [ranks for ranks in others if absent[0] not in ranks][:_MORE_STACKS]:
-        lines += [f"rank {first}'s stack:", *render.indent(snapshots[first].stack)]
+        lines += [f"rank {first}'s stack:", *render.indent(statuses[first].stack)]
     cause = replace(cause, detail="\n".join(lines))
     return cause if len(absent) == 1 else replace(cause, host=None, pid=None)

@@ -1,8 +1,8 @@
 """Proves a deadlock from the statuses of the ranks, and names its likely cause.
 
-The snapshots were taken at different moments, so only facts that stay true count: what a rank
+The statuses were taken at different moments, so only facts that stay true count: what a rank
 has issued, that it has finished, and that it cannot move before an operation completes. A rank
-with no snapshot, and a number that the recorder no longer knows, prove nothing.
+with no status, and a number that the recorder no longer knows, prove nothing.
 """
 
 from collections.abc import Iterable
@@ -39,11 +39,11 @@ class Advice(NamedTuple):
 
 
 def advice_for(conflict: Conflict, graph: WaitGraph) -> Advice:
-    snapshots = [snapshot for _, snapshot in sorted(graph.snapshots.items())]
+    statuses = [status for _, status in sorted(graph.statuses.items())]
     specific = (
         _shared_by_threads(conflict, graph)
-        or unused_parameters_advice(snapshots)
-        or _forward_on_some_ranks(snapshots)
+        or unused_parameters_advice(statuses)
+        or _forward_on_some_ranks(statuses)
     )
     return specific or Advice(USUAL_ADVICE[conflict.reason], conflict.blamed)
 
@@ -52,7 +52,7 @@ def _shared_by_threads(conflict: Conflict, graph: WaitGraph) -> Advice | None:
     if conflict.slot is None or conflict.reason not in ("operations", "tensors"):
         return None
     group, ops = conflict.slot.group, graph.filled[conflict.slot].values()
-    by_rank = ({op.thread for op in s.ops if op.group == group} for s in graph.snapshots.values())
+    by_rank = ({op.thread for op in s.ops if op.group == group} for s in graph.statuses.values())
     shared = next((threads for threads in by_rank if len(threads) > 1), set())
     if len({bool(op.thread) for op in ops}) > 1:
         shared = {op.thread for op in ops}
@@ -66,12 +66,12 @@ def _shared_by_threads(conflict: Conflict, graph: WaitGraph) -> Advice | None:
     return Advice(text, conflict.blamed)
 
 
-def unused_parameters_advice(snapshots: list[RankStatus]) -> Advice | None:
+def unused_parameters_advice(statuses: list[RankStatus]) -> Advice | None:
     """Only while another rank's backward waits for those gradients."""
-    short = [snapshot for snapshot in snapshots if snapshot.unused]
-    if not short or not any(snapshot.call == "backward" for snapshot in snapshots):
+    short = [status for status in statuses if status.unused]
+    if not short or not any(status.call == "backward" for status in statuses):
         return None
-    names, ranks = short[0].unused, tuple(snapshot.rank for snapshot in short)
+    names, ranks = short[0].unused, tuple(status.rank for status in short)
     shown = ", ".join(names[:_SHOWN_PARAMETERS]) + (", ..." if names[_SHOWN_PARAMETERS:] else "")
     text = (
         f"Likely cause: on {rank_sets.name(ranks)} the loss did not depend on "
@@ -81,9 +81,9 @@ def unused_parameters_advice(snapshots: list[RankStatus]) -> Advice | None:
     return Advice(text, ranks)
 
 
-def _forward_on_some_ranks(snapshots: list[RankStatus]) -> Advice | None:
-    ranks = tuple(snapshot.rank for snapshot in snapshots if snapshot.forward_alone)
-    if len(ranks) in (0, len(snapshots)):
+def _forward_on_some_ranks(statuses: list[RankStatus]) -> Advice | None:
+    ranks = tuple(status.rank for status in statuses if status.forward_alone)
+    if len(ranks) in (0, len(statuses)):
         return None
     text = (
         f"Likely cause: only {rank_sets.name(ranks)} called the DDP model, whose forward "
@@ -98,16 +98,16 @@ class Proof:
     complete: bool  # false while members that could tip the blame are still on their way
 
 
-def but_for_timeouts(snapshots: RankStatuses) -> Proof | None:
+def but_for_timeouts(statuses: RankStatuses) -> Proof | None:
     """What would be proved if no program caught a timeout."""
-    if not any(snapshot.survives_timeout for snapshot in snapshots.values()):
+    if not any(status.survives_timeout for status in statuses.values()):
         return None
-    return diagnose({rank: replace(s, survives_timeout=False) for rank, s in snapshots.items()})
+    return diagnose({rank: replace(s, survives_timeout=False) for rank, s in statuses.items()})
 
 
-def can_complete(snapshots: RankStatuses, rank: int, ops: Iterable[Op]) -> bool:
+def can_complete(statuses: RankStatuses, rank: int, ops: Iterable[Op]) -> bool:
     """Whether any of a rank's unfinished collectives may, once all ranks have finished."""
-    graph, groups = WaitGraph(snapshots), snapshots[rank].groups
+    graph, groups = WaitGraph(statuses), statuses[rank].groups
     slots = (
         CollectiveId(o.group, groups[o.group].members, False, o.number)
         for o in ops
@@ -121,46 +121,46 @@ def _comparable(op: Op) -> Op:
     return replace(op, awaited=True, payload=op.payload or sizes)
 
 
-def behind_abort(snapshots: RankStatuses, rank: int) -> Proof | None:
+def behind_abort(statuses: RankStatuses, rank: int) -> Proof | None:
     """The mismatch over which gloo is aborting this rank. Its peers may have completed their call.
 
     Only the abort makes it a proof: gloo lets some unequal calls pass.
     """
-    pending = {(op.group, op.number) for op in snapshots[rank].ops if not op.on_device}
+    pending = {(op.group, op.number) for op in statuses[rank].ops if not op.on_device}
 
-    def at_abort(snapshot: RankStatus) -> RankStatus:
+    def at_abort(status: RankStatus) -> RankStatus:
         ops = [
             _comparable(op)
-            for op in (*snapshot.recent, *snapshot.ops)
+            for op in (*status.recent, *status.ops)
             if (op.group, op.number) in pending and not op.on_device
         ]
-        if ops and not pending & {(op.group, op.number) for op in snapshot.ops}:
-            snapshot = replace(snapshot, call=ops[0].name, location="", within="", transfer=None)
-        state = WAITING if ops else snapshot.state
-        return replace(snapshot, state=state, ops=tuple(ops), error=None, survives_timeout=False)
+        if ops and not pending & {(op.group, op.number) for op in status.ops}:
+            status = replace(status, call=ops[0].name, location="", within="", transfer=None)
+        state = WAITING if ops else status.state
+        return replace(status, state=state, ops=tuple(ops), error=None, survives_timeout=False)
 
-    seen = {number: at_abort(snapshot) for number, snapshot in snapshots.items()}
+    seen = {number: at_abort(status) for number, status in statuses.items()}
     proof = diagnose(seen)
     if proof is None or proof.cause.kind != "mismatch":
         return None
     message = proof.cause.message.replace("deadlock: ", f"gloo aborted rank {rank}: ")
-    location = proof.cause.location or snapshots[rank].location or None
+    location = proof.cause.location or statuses[rank].location or None
     # A member that waits in an earlier call may still make this one, and tip the blame.
-    known = snapshots[rank].groups
+    known = statuses[rank].groups
     groups = {known[group].members for group, _ in pending if group in known}
     members = {member for each in groups for member in rank_sets.unpack(each)}
     complete = all(seen[n].ops or seen[n].state == FINISHED for n in members & seen.keys())
     return Proof(replace(proof.cause, message=message, location=location), complete)
 
 
-def diagnose(snapshots: RankStatuses) -> Proof | None:
-    """The deadlock that the snapshots prove, if any."""
-    graph = WaitGraph(snapshots)
+def diagnose(statuses: RankStatuses) -> Proof | None:
+    """The deadlock that the statuses prove, if any."""
+    graph = WaitGraph(statuses)
     conflict = graph.impossible_wait() or graph.circle()
     if conflict is None:
         return None
     coming = graph.absent(conflict.slot) if conflict.slot else ()
-    complete = all(snapshots[rank].state in (WAITING, FINISHED) for rank in coming)
+    complete = all(statuses[rank].state in (WAITING, FINISHED) for rank in coming)
     if not complete and conflict.slot and conflict.slot.on_device:
         # Numbers on a device can be offset, and then a late member would end the wait.
         if conflict.reason in ("operations", "tensors"):
@@ -171,17 +171,17 @@ def diagnose(snapshots: RankStatuses) -> Proof | None:
 def left(leavers: list[RankStatus], detail: str = USUAL_ADVICE["left"]) -> Cause:
     first = leavers[0]
     message = f"while others still needed {'it' if len(leavers) == 1 else 'them'}"
-    blamed = tuple(sorted(snapshot.rank for snapshot in leavers))
+    blamed = tuple(sorted(status.rank for status in leavers))
     location = first.location or None
     return Cause("left", blamed, message, location, first.host, first.pid, detail=detail)
 
 
 def _cause(conflict: Conflict, graph: WaitGraph) -> Cause:
-    snapshots = graph.snapshots
-    blamed = [snapshots[rank] for rank in conflict.blamed]
-    stuck = [snapshots[rank] for rank in graph.awaited]
+    statuses = graph.statuses
+    blamed = [statuses[rank] for rank in conflict.blamed]
+    stuck = [statuses[rank] for rank in graph.awaited]
     suspects = blamed + stuck
-    failed = [snapshot for snapshot in suspects if snapshot.error]
+    failed = [status for status in suspects if status.error]
     # When every rank is inside the same handler, the exception is no difference between them.
     if failed and len({s.error and s.error.location for s in suspects}) > 1:
         first = failed[0]
@@ -194,16 +194,16 @@ def _cause(conflict: Conflict, graph: WaitGraph) -> Cause:
     if conflict.reason == "left" and likely.blamed == conflict.blamed:
         return left(blamed, likely.text)
 
-    def position(snapshot: RankStatus) -> str:
-        op = graph.filled[conflict.slot].get(snapshot.rank) if conflict.slot else None
-        known = snapshot.groups.get(conflict.slot.group) if conflict.slot else None
-        text = render.position(snapshot)
+    def position(status: RankStatus) -> str:
+        op = graph.filled[conflict.slot].get(status.rank) if conflict.slot else None
+        known = status.groups.get(conflict.slot.group) if conflict.slot else None
+        text = render.position(status)
         if op and conflict.reason == "tensors":
             return f"{text} with {op.shape}"
         if known and conflict.reason == "groups":
             members = rank_sets.name(rank_sets.unpack(known.members))
             return f"{text}; its new_group at {known.location} asked for {members}"
-        if op and op.name and (op.thread or op.name not in snapshot.call):
+        if op and op.name and (op.thread or op.name not in status.call):
             return f"{text}, waiting for {op.name}" + (" of another thread" if op.thread else "")
         return text
 
@@ -213,7 +213,7 @@ def _cause(conflict: Conflict, graph: WaitGraph) -> Cause:
         "groups": "deadlock: the ranks made different new_group calls",
         "left": "deadlock: a rank waits for others that have finished",
     }.get(conflict.reason, "deadlock: the ranks wait for each other in a circle")
-    first = snapshots[likely.blamed[0]]
-    detail = "\n".join([*render.positions(snapshots.values(), position), likely.text])
+    first = statuses[likely.blamed[0]]
+    detail = "\n".join([*render.positions(statuses.values(), position), likely.text])
     location = first.location or None
     return Cause("mismatch", likely.blamed, message, location, first.host, first.pid, detail=detail)

@@ -62,14 +62,14 @@ class Action(Enum):
 class GuardMode:
     # The guard is behind an unchanged script's own init and destroy. Then it leaves signal handlers
     # alone, a failure ends the processes, and destroy does not wait for the other ranks.
-    for_script: bool = False
+    is_implicit: bool = False
     owns_world: bool = True  # false if the default group existed already
     serves_store: bool = False  # the other ranks may need this process to stay
 
 
 @dataclass(frozen=True)
 class GuardState:
-    policy: GuardMode
+    mode: GuardMode
     phase: Phase = Phase.OPENING
     outcome: Outcome | None = None  # set once
     exit: BlockExit | None = None  # set once
@@ -177,7 +177,7 @@ def at_exit(state: GuardState) -> bool:
 
 
 def waits_for_peers(state: GuardState) -> bool:
-    return state.policy.serves_store if at_exit(state) else not state.policy.for_script
+    return state.mode.serves_store if at_exit(state) else not state.mode.is_implicit
 
 
 Condition = Callable[[GuardState], bool]

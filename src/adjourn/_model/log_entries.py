@@ -28,7 +28,7 @@ class Outcome(Message):
 
 @dataclass(frozen=True)
 class StatusProbe(Message):
-    """Asks every rank for a snapshot."""
+    """Asks every rank for a status."""
 
     purpose: str
     token: str  # makes it differ from every other probe

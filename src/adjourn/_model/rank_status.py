@@ -113,7 +113,7 @@ class RankStatus:
     unused: tuple[str, ...] = ()  # the DDP parameters that its last backward has left out
     forward_alone: bool = False  # in DDP's forward, for evaluation or under a rank condition
     init: Init | None = None  # only in the launcher's probe of the ranks' inits
-    pinned: bool = False  # no thread can issue anything until an awaited op completes
+    is_blocked: bool = False  # no thread can issue anything until an awaited op completes
     # The program may catch torch's error: of a short timeout, or when a peer has left.
     survives_timeout: bool = False
     survives_departure: bool = False

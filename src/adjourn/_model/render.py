@@ -36,12 +36,12 @@ def indent(lines: Iterable[str]) -> list[str]:
 
 
 def grouped(
-    snapshots: Iterable[RankStatus], key: Callable[[RankStatus], str]
+    statuses: Iterable[RankStatus], key: Callable[[RankStatus], str]
 ) -> dict[str, list[int]]:
     """The ranks that share each key, in the order of their lowest rank."""
     groups = defaultdict(list)
-    for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.rank):
-        groups[key(snapshot)].append(snapshot.rank)
+    for status in sorted(statuses, key=lambda status: status.rank):
+        groups[key(status)].append(status.rank)
     return groups
 
 
@@ -56,38 +56,38 @@ def _lines(groups: dict[str, list[int]], line: Callable[[list[int], str], str]) 
     return lines
 
 
-def position(snapshot: RankStatus) -> str:
-    if snapshot.call == LOADER:
-        return f"waiting for its {snapshot.place}"
-    if snapshot.state in (RUNNING, FINISHED):
-        return f"{snapshot.state} {snapshot.place}".strip()
-    return snapshot.place or snapshot.state
+def position(status: RankStatus) -> str:
+    if status.call == LOADER:
+        return f"waiting for its {status.place}"
+    if status.state in (RUNNING, FINISHED):
+        return f"{status.state} {status.place}".strip()
+    return status.place or status.state
 
 
 def positions(
-    snapshots: Iterable[RankStatus], key: Callable[[RankStatus], str] = position
+    statuses: Iterable[RankStatus], key: Callable[[RankStatus], str] = position
 ) -> list[str]:
     """A line for each place: `ranks 0-6: all_reduce at train.py:58`."""
     return _lines(
-        grouped(snapshots, key), lambda members, text: f"{rank_sets.name(members)}: {text}"
+        grouped(statuses, key), lambda members, text: f"{rank_sets.name(members)}: {text}"
     )
 
 
-def stopped(cause: Cause, snapshots: Iterable[RankStatus]) -> list[str]:
+def stopped(cause: Cause, statuses: Iterable[RankStatus]) -> list[str]:
     """Where the cause found the other ranks. Their own errors are only counted."""
     if cause.kind in ("mismatch", "stall"):
         return []  # its detail says that already
 
-    def key(snapshot: RankStatus) -> str:
-        if snapshot.error:
+    def key(status: RankStatus) -> str:
+        if status.error:
             return (
-                f"also failed at {snapshot.error.location}"
-                if snapshot.error.location
+                f"also failed at {status.error.location}"
+                if status.error.location
                 else "also failed"
             )
-        if snapshot.state == FINISHED:
+        if status.state == FINISHED:
             return "had finished"
-        return f"stopped {'in ' if snapshot.call else ''}{snapshot.place}".strip()
+        return f"stopped {'in ' if status.call else ''}{status.place}".strip()
 
     def line(members: list[int], text: str) -> str:
         if text.startswith("stopped"):
@@ -95,7 +95,7 @@ def stopped(cause: Cause, snapshots: Iterable[RankStatus]) -> list[str]:
         return f"{rank_sets.name(members)} {text}"
 
     blamed = set(cause.ranks if cause.kind != "interrupt" else ())
-    return _lines(grouped((s for s in snapshots if s.rank not in blamed), key), line)
+    return _lines(grouped((s for s in statuses if s.rank not in blamed), key), line)
 
 
 def more_time(flag: str, files: list[str]) -> str:

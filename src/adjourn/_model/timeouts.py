@@ -23,7 +23,7 @@ class Timeouts:
     close: float = 10.0  # from the outcome until a rank ends its own process
     hang: float | None = None
     node: float = 0.0  # of silence until a node is lost; 0 on a single node
-    is_exact: bool = False  # the user has chosen `close`, so no clean-up extends it
+    is_user_set: bool = False  # the user has chosen `close`, so no clean-up extends it
 
     @property
     def before_forced_raise(self) -> float:
@@ -33,7 +33,7 @@ class Timeouts:
     @property
     def for_handler(self) -> float:
         """For a rank that is in an `except` or `finally` block for an exception of its own."""
-        return self.before_forced_raise if self.is_exact else CLEAN_UP_SECONDS
+        return self.before_forced_raise if self.is_user_set else CLEAN_UP_SECONDS
 
     @property
     def for_device(self) -> float:

@@ -51,25 +51,25 @@ def _serial(group: str) -> int | None:
 class WaitGraph:
     """Each slot is worked out once, however many ranks wait in it."""
 
-    def __init__(self, snapshots: RankStatuses) -> None:
-        self.snapshots = snapshots
+    def __init__(self, statuses: RankStatuses) -> None:
+        self.statuses = statuses
         self.filled: dict[CollectiveId, dict[int, Op]] = defaultdict(dict)
         self.awaited: dict[int, list[CollectiveId]] = defaultdict(list)
         self._absent: dict[CollectiveId, frozenset[int]] = {}
         self._conflicts: dict[CollectiveId, Conflict | None] = {}
         self.transfers = {
-            rank: snapshot.transfer
-            for rank, snapshot in snapshots.items()
-            if snapshot.transfer and snapshot.state == WAITING
+            rank: status.transfer
+            for rank, status in statuses.items()
+            if status.transfer and status.state == WAITING
         }
-        for rank, snapshot in sorted(snapshots.items()):
-            for op in snapshot.ops:
-                known = snapshot.groups.get(op.group)
+        for rank, status in sorted(statuses.items()):
+            for op in status.ops:
+                known = status.groups.get(op.group)
                 slot = CollectiveId(
                     op.group, known.members if known else "", op.on_device, op.number
                 )
                 self.filled[slot][rank] = op
-                if op.awaited and snapshot.state == WAITING:
+                if op.awaited and status.state == WAITING:
                     self.awaited[rank].append(slot)
         self._mismatches: dict[tuple[str, str, bool], Conflict] = {}
         for slot in sorted(self.filled, key=lambda slot: slot.number):
@@ -77,7 +77,7 @@ class WaitGraph:
                 self._mismatches.setdefault(slot.sequence, conflict)
 
     def _members(self, slot: CollectiveId) -> list[RankStatus]:
-        return [self.snapshots[r] for r in rank_sets.unpack(slot.members) if r in self.snapshots]
+        return [self.statuses[r] for r in rank_sets.unpack(slot.members) if r in self.statuses]
 
     def absent(self, slot: CollectiveId) -> frozenset[int]:
         """The members that are known not to have reached the slot."""
@@ -110,7 +110,7 @@ class WaitGraph:
         return Conflict("groups", minority(sides.values()), slot) if len(sides) > 1 else None
 
     def _left_by_member(self, slot: CollectiveId) -> Conflict | None:
-        gone = [rank for rank in self.absent(slot) if _has_left(self.snapshots[rank], slot.group)]
+        gone = [rank for rank in self.absent(slot) if _has_left(self.statuses[rank], slot.group)]
         return Conflict("left", tuple(sorted(gone)), slot) if gone else None
 
     def conflict(self, slot: CollectiveId) -> Conflict | None:
@@ -126,7 +126,7 @@ class WaitGraph:
 
     def _final_conflict(self, rank: int, slot: CollectiveId) -> Conflict | None:
         """None if torch is going to raise in this rank, and the program may go on from there."""
-        waiter, conflict = self.snapshots[rank], self.conflict(slot)
+        waiter, conflict = self.statuses[rank], self.conflict(slot)
         is_left = conflict is not None and conflict.reason == "left"
         goes_on = waiter.survives_timeout or (is_left and waiter.survives_departure)
         return None if goes_on else conflict
@@ -151,8 +151,8 @@ class WaitGraph:
         return not absent.isdisjoint(stuck)
 
     def circle(self) -> Conflict | None:
-        waiters = (self.snapshots[rank] for rank in [*self.awaited, *self.transfers])
-        stuck = {each.rank for each in waiters if each.pinned and not each.survives_timeout}
+        waiters = (self.statuses[rank] for rank in [*self.awaited, *self.transfers])
+        stuck = {each.rank for each in waiters if each.is_blocked and not each.survives_timeout}
         while True:
             slots = {slot for rank in stuck for slot in self.awaited.get(rank, ())}
             held = {slot for slot in slots if self._held_by(slot, stuck)}
@@ -173,7 +173,7 @@ class WaitGraph:
         reason = "circle" if stuck.isdisjoint(self.transfers) else "transfers"
         if any(slot.number == 0 for rank in stuck for slot in self.awaited.get(rank, ())):
             reason = "groups"
-        sides = render.grouped((self.snapshots[rank] for rank in stuck), render.position)
+        sides = render.grouped((self.statuses[rank] for rank in stuck), render.position)
         return Conflict(reason, minority(sides.values()))
 
     def _partners(self, rank: int) -> list[int]:
@@ -181,7 +181,7 @@ class WaitGraph:
         transfer = self.transfers[rank]
         if transfer.peer is not None:
             return [transfer.peer]
-        known = self.snapshots[rank].groups.get(transfer.group)
+        known = self.statuses[rank].groups.get(transfer.group)
         return [each for each in rank_sets.unpack(known.members if known else "") if each != rank]
 
     def _has_no_partner(self, rank: int, stuck: set[int]) -> bool:
@@ -196,7 +196,7 @@ class WaitGraph:
             mine.is_blocking
             and bool(partners)
             and stuck.issuperset(partners)
-            and not any(self.snapshots[each].moves_data for each in (rank, *partners))
+            and not any(self.statuses[each].moves_data for each in (rank, *partners))
             and not any(fits(self.transfers[each]) for each in partners if each in self.transfers)
         )
 
@@ -206,9 +206,9 @@ class WaitGraph:
         return set().union(*map(self.absent, slots), *partners)
 
     def unseen_by(self, waiters: Collection[int]) -> set[int]:
-        """The ranks that these may be waiting for, and that have given no snapshot."""
+        """The ranks that these may be waiting for, and that have given no status."""
         groups = {slot.members for rank in waiters for slot in self.awaited.get(rank, ())}
-        return self.needed_by(waiters).union(*map(rank_sets.unpack, groups)) - set(self.snapshots)
+        return self.needed_by(waiters).union(*map(rank_sets.unpack, groups)) - set(self.statuses)
 
 
 def _lacks(member: RankStatus, slot: CollectiveId) -> bool:

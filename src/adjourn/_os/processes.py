@@ -133,7 +133,7 @@ def adopt_orphans() -> None:
 
 
 def end_all(
-    find: Callable[[], Iterable[Process]], grace: float, hurry: Callable[[], object] = never
+    find: Callable[[], Iterable[Process]], grace: float, is_cancelled: Callable[[], object] = never
 ) -> list[Process]:
     """Ask everything that `find` gives to end, then kill it. Gives what survived even that.
 
@@ -156,7 +156,7 @@ def end_all(
         return not found
 
     if grace > 0:
-        poll(lambda: ask() or hurry(), grace)
+        poll(lambda: ask() or is_cancelled(), grace)
         if not asked:
             return []
     return [] if poll(kill, _KILL_SECONDS) else list(find())

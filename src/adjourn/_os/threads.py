@@ -177,12 +177,12 @@ def in_main_thread() -> bool:
     return own_id() == _main
 
 
-def _note_main_thread() -> None:
+def _record_main_thread() -> None:
     global _main
     _main = own_id()
 
 
-os.register_at_fork(after_in_child=_note_main_thread)
+os.register_at_fork(after_in_child=_record_main_thread)
 
 
 def id_in_proc() -> int:

@@ -68,7 +68,7 @@ class _Life:
     def _note_strike(self) -> None:
         self.write(Strike, step_began=self.step_began)
 
-    def write(self, kind: type[records.Record], **fields: Any) -> None:
+    def write(self, kind: type[records.DrillRecord], **fields: Any) -> None:
         fields = {"done": self.done} | fields
         records.append(self._folder, kind(self._name, self.rank, time.monotonic(), **fields))
 

@@ -49,7 +49,7 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Record(codec.Message):
+class DrillRecord(codec.Message):
     life: tuple[int, ...]
     rank: int
     time: float  # on the machine's monotonic clock
@@ -57,7 +57,7 @@ class Record(codec.Message):
 
 
 @dataclass(frozen=True)
-class Update(Record):
+class Update(DrillRecord):
     """One call of an optimizer's `step()`. Each optimizer counts its own."""
 
     done: int
@@ -76,7 +76,7 @@ class Update(Record):
 
 
 @dataclass(frozen=True)
-class Evaluation(Record):
+class Evaluation(DrillRecord):
     """A call of a model without gradients."""
 
     given: str
@@ -84,25 +84,25 @@ class Evaluation(Record):
 
 
 @dataclass(frozen=True)
-class Save(Record):
+class Save(DrillRecord):
     path: str
     parts: dict[str, str]  # by the checkpoint's top keys; empty if we cannot see into it
     renamed_from: str = ""
 
 
 @dataclass(frozen=True)
-class Strike(Record):
+class Strike(DrillRecord):
     """The next fault of the plan is made now."""
 
     step_began: float  # after the last update, and any wait for the standbys
 
 
 @dataclass(frozen=True)
-class Unseen(Record):
+class Unseen(DrillRecord):
     """The job trains without any `torch.optim` optimizer that the drill can see."""
 
 
-def append(folder: str, record: Record) -> None:
+def append(folder: str, record: DrillRecord) -> None:
     name = ".".join(map(str, [*record.life, record.rank]))
     with open(os.path.join(folder, f"{name}.jsonl"), "a") as file:
         file.write(codec.encode_message(record) + "\n")
@@ -114,9 +114,9 @@ class Reader:
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
         self._offsets: dict[Path, int] = {}
-        self._records: list[Record] = []
+        self._records: list[DrillRecord] = []
 
-    def read(self) -> list[Record]:
+    def read(self) -> list[DrillRecord]:
         """All that are whole so far, oldest first."""
         for path in self._folder.glob("*.jsonl"):
             with open(path, "rb") as file:
@@ -125,7 +125,7 @@ class Reader:
             self._offsets[path] = offset + data.rfind(b"\n") + 1
             for line in data.split(b"\n")[:-1]:
                 kinds = Update | Evaluation | Save | Strike | Unseen
-                if isinstance(record := codec.decode_message(kinds, line, len(line)), Record):
+                if isinstance(record := codec.decode_message(kinds, line, len(line)), DrillRecord):
                     self._records.append(record)
         self._records.sort(key=lambda each: each.time)
         return self._records.copy()

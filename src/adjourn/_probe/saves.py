@@ -20,7 +20,7 @@ _NOT_THE_SCRIPTS = re.compile(
 )
 
 
-class Listener(Protocol):
+class SaveListener(Protocol):
     def is_watching(self) -> bool: ...
     def before_save(self, has_tensors: bool) -> None: ...
     def on_saved(self, path: str, parts: dict[str, str], renamed_from: str = "") -> None: ...
@@ -34,7 +34,7 @@ def _name(file: Any) -> str:
 
 
 class Saves:
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: SaveListener) -> None:
         self._listener = listener
         self._saved: dict[str, dict[str, str]] = {}  # in this step, by path
         self._in_memory: dict[str, str] = {}  # Lightning saves to a buffer, and then opens a file

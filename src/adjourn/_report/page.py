@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from adjourn._model import render
 from adjourn._report import timeline, words
-from adjourn._report.story import Failure, Story
+from adjourn._report.story import Story, StoryFailure
 
 # Okabe and Ito's, which people who are colour-blind can tell apart.
 _COLOURS = dict(zip(timeline.PHASES, ["#999999", "#009e73", "#d55e00", "#e69f00"], strict=True))
@@ -88,7 +88,7 @@ def _table(heading: str, names: list[str], rows: Iterable[list[str]]) -> Iterato
         yield "</table>"
 
 
-def _failure_rows(story: Story, alike: list[Failure]) -> Iterator[list[str]]:
+def _failure_rows(story: Story, alike: list[StoryFailure]) -> Iterator[list[str]]:
     for number, each in enumerate(alike, 1):
         what = _escaped(words.one_line(each.what))
         if each.cause.detail:

@@ -9,7 +9,7 @@ from adjourn._model.cause import Cause, UsageError
 
 
 @dataclass(frozen=True)
-class Event:
+class LoggedEvent:
     """The fields that we use, of all kinds of event."""
 
     time: str
@@ -35,7 +35,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Log:
-    events: list[Event] = field(default_factory=list)
+    events: list[LoggedEvent] = field(default_factory=list)
     skipped: int = 0  # lines that are no event
 
 
@@ -46,7 +46,7 @@ class ReportedAttempt:
 
 
 @dataclass(frozen=True)
-class Report:
+class StoredReport:
     outcome: str
     exit_code: int
     attempts: tuple[ReportedAttempt, ...]
@@ -75,7 +75,7 @@ def _check_version(path: str, text: str, known: int) -> None:
         )
 
 
-def read(path: str) -> Log | Report:
+def read(path: str) -> Log | StoredReport:
     try:
         with open(path, "rb") as file:
             data = file.read()
@@ -83,11 +83,11 @@ def read(path: str) -> Log | Report:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the name.") from None
     # After a crash of its machine, a file may have zeros where its last lines were.
     text = data.decode(json.detect_encoding(data), "replace").replace("\0", "\n")
-    if stored := codec.decode(Report, text, len(text)):
+    if stored := codec.decode(StoredReport, text, len(text)):
         _check_version(path, text, report.FORMAT)
         return stored
     lines = [line for line in text.split("\n") if line.strip()]
-    decoded = [codec.decode(Event, line, len(line)) for line in lines]
+    decoded = [codec.decode(LoggedEvent, line, len(line)) for line in lines]
     found = [event for event in decoded if event and parse_time(event.time)]
     for line, event in zip(lines, decoded, strict=True):
         if event is None or event.event == events.START:

@@ -4,19 +4,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from adjourn._model import events
-from adjourn._report.reading import Event
+from adjourn._report.reading import LoggedEvent
 
 
 @dataclass
 class _Run:
-    launchers: list[list[Event]]
-    last: Event
+    launchers: list[list[LoggedEvent]]
+    last: LoggedEvent
 
 
-def _by_launcher(log: Iterable[Event]) -> list[list[Event]]:
+def _by_launcher(log: Iterable[LoggedEvent]) -> list[list[LoggedEvent]]:
     """In the order of their starts. In a container, a pid comes again at every start."""
-    found: list[list[Event]] = []
-    latest: dict[str, list[Event]] = {}
+    found: list[list[LoggedEvent]] = []
+    latest: dict[str, list[LoggedEvent]] = {}
     for event in log:
         if event.event == events.START or event.launcher not in latest:
             latest[event.launcher] = []
@@ -27,7 +27,7 @@ def _by_launcher(log: Iterable[Event]) -> list[list[Event]]:
     return sorted(found, key=lambda own: own[0].at)
 
 
-def _told_once(run: _Run) -> list[Event]:
+def _told_once(run: _Run) -> list[LoggedEvent]:
     """Every launcher tells of a failure. The first to tell of a thing speaks for all."""
     tellers: dict[object, str] = {}
     kept = []
@@ -44,7 +44,7 @@ def _told_once(run: _Run) -> list[Event]:
     return [*(event for event in kept if event.event != events.END), *filter(None, [last])]
 
 
-def split(log: Iterable[Event]) -> tuple[list[list[Event]], int]:
+def split(log: Iterable[LoggedEvent]) -> tuple[list[list[LoggedEvent]], int]:
     """The runs in order, and how many are left out since another job ran at the same time."""
     runs: list[_Run] = []
     latest: dict[str, _Run] = {}  # by the job's id
@@ -55,7 +55,7 @@ def split(log: Iterable[Event]) -> tuple[list[list[Event]], int]:
             runs.append(run)
         run.launchers.append(own)
         run.last = max(run.last, own[-1], key=lambda event: event.at)
-    apart: list[list[Event]] = []
+    apart: list[list[LoggedEvent]] = []
     for run in reversed(runs):
         if not apart or run.last.at <= apart[-1][0].at:
             apart.append(_told_once(run))

@@ -8,12 +8,12 @@ from datetime import datetime
 from adjourn._model import events, restarts
 from adjourn._model.cause import Cause
 from adjourn._report import runs, timeline
-from adjourn._report.reading import Event, Log, Report, parse_time
+from adjourn._report.reading import Log, LoggedEvent, StoredReport, parse_time
 from adjourn._report.timeline import Span
 
 
 @dataclass(frozen=True)
-class Failure:
+class StoryFailure:
     at: datetime | None
     attempt: int | None
     cause: Cause
@@ -31,20 +31,20 @@ class Story:
     outcome: str | None  # None if the log has no end
     exit_code: int | None
     attempts: int
-    failures: list[Failure]
+    failures: list[StoryFailure]
     started: datetime | None = None
     ended: datetime | None = None
     command: tuple[str, ...] = ()
     world_size: int | None = None
     run_starts: list[datetime] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    stragglers: list[Event] = field(default_factory=list)
-    changes: list[Event] = field(default_factory=list)  # restores, nodes, signals, giving up
+    stragglers: list[LoggedEvent] = field(default_factory=list)
+    changes: list[LoggedEvent] = field(default_factory=list)  # restores, nodes, signals, giving up
     notes: list[str] = field(default_factory=list)  # on the file itself
     repeated_steps: int = 0  # committed ones, in all restores
     unended_runs: list[int] = field(default_factory=list)  # counted from 1
 
-    def repeats(self, by_rank: bool = True) -> list[list[Failure]]:
+    def repeats(self, by_rank: bool = True) -> list[list[StoryFailure]]:
         """The failures that differ only in their numbers, in the order of their first."""
         groups = collections.defaultdict(list)
         for each in self.failures:
@@ -62,9 +62,9 @@ _NODE_CHANGES = events.NODE_JOINED, events.NODE_LEFT, events.NODE_UNFIT
 _CHANGES = events.RESTORE, events.SECOND_COPY, events.INTERRUPT, events.GIVE_UP, *_NODE_CHANGES
 
 
-def _of_report(report: Report) -> Story:
+def _of_report(report: StoredReport) -> Story:
     failures = [
-        Failure(parse_time(each.ended), number, cause, (cause.host,) if cause.host else ())
+        StoryFailure(parse_time(each.ended), number, cause, (cause.host,) if cause.host else ())
         for number, each in enumerate(report.attempts)
         if (cause := each.cause) and cause.kind != "interrupt"
     ]
@@ -83,7 +83,7 @@ def _of_log(log: Log) -> Story:
     found, left_out = runs.split(log.events)
     every = [event for run in found for event in run]
 
-    def named(*names: str) -> Sequence[Event]:
+    def named(*names: str) -> Sequence[LoggedEvent]:
         return [event for event in every if event.event in names]
 
     last, attempts = every[-1], named(events.ATTEMPT)
@@ -101,7 +101,7 @@ def _of_log(log: Log) -> Story:
         last.outcome if has_ended else None,
         last.exit_code if has_ended else None,
         len(attempts),
-        [Failure(e.at, e.attempt, e.cause, e.hosts) for e in named(events.FAILURE) if e.cause],
+        [StoryFailure(e.at, e.attempt, e.cause, e.hosts) for e in named(events.FAILURE) if e.cause],
         every[0].at,
         last.at,
         found[-1][0].command,
@@ -116,5 +116,5 @@ def _of_log(log: Log) -> Story:
     )
 
 
-def tell(stored: Log | Report) -> Story:
+def tell(stored: Log | StoredReport) -> Story:
     return _of_log(stored) if isinstance(stored, Log) else _of_report(stored)

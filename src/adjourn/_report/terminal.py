@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from adjourn._model import render
 from adjourn._report import timeline, words
-from adjourn._report.story import Failure, Story
+from adjourn._report.story import Story, StoryFailure
 
 _MARKS = dict(zip(timeline.PHASES, ".=!~", strict=True))
 _FAILURES_SHOWN = 6
@@ -42,7 +42,7 @@ def _timeline(story: Story, width: int) -> Iterator[str]:
         yield f"{_MARKS[phase]} {phase:11}{time:>12}{share:>8}      {other}".rstrip()
 
 
-def _row(story: Story, alike: list[Failure]) -> list[str]:
+def _row(story: Story, alike: list[StoryFailure]) -> list[str]:
     what = words.one_line(alike[0].what, _CAUSE_LIMIT)
     if len(alike) > 1:
         last = alike[-1].at and f", last at {words.moment(story, alike[-1].at)}"

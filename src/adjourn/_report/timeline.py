@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from adjourn._model import events
 from adjourn._model.stragglers import REPORT_SECONDS
-from adjourn._report.reading import Event
+from adjourn._report.reading import LoggedEvent
 
 PHASES = STARTING, TRAINING, HANGING, RECOVERING = "starting", "training", "hanging", "recovering"
 
@@ -29,7 +29,7 @@ class Span:
         return (self.end - self.start).total_seconds()
 
 
-def _seconds_hung(event: Event) -> float:
+def _seconds_hung(event: LoggedEvent) -> float:
     """Before this event."""
     idle, kind = max(event.idle or 0.0, 0.0), event.cause and event.cause.kind
     # `idle` may be too high by the age of the ranks' last messages.
@@ -38,7 +38,7 @@ def _seconds_hung(event: Event) -> float:
     return idle if is_hang else 0.0
 
 
-def spans(run: Sequence[Event]) -> list[Span]:
+def spans(run: Sequence[LoggedEvent]) -> list[Span]:
     changes = [(STARTING, run[0].at)]
     for event in run:
         phase, since = changes[-1]

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from adjourn._model import rank_sets, render
 from adjourn._report import timeline
-from adjourn._report.story import Failure, Story
+from adjourn._report.story import Story, StoryFailure
 
 _OUTCOMES = {"ok": "succeeded", "interrupted": "was interrupted", None: "has not ended"}
 _HOSTS_NAMED = 3
@@ -68,7 +68,7 @@ def shares(story: Story) -> list[tuple[str, str, str]]:
     return [(phase, duration(seconds), f"{seconds / whole:.1%}") for phase, seconds in by_phase]
 
 
-def ranks(failures: Sequence[Failure]) -> str:
+def ranks(failures: Sequence[StoryFailure]) -> str:
     blamed = {rank for each in failures for rank in each.cause.ranks}
     return rank_sets.name(blamed) if blamed else ""
 

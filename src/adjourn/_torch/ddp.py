@@ -54,10 +54,10 @@ class Models:
     def _on_built(self, original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(model, *args, **kwargs)
         with tolerating_changes():
-            self._note(model)
+            self._record(model)
         return result
 
-    def _note(self, model: Any) -> None:
+    def _record(self, model: Any) -> None:
         reference = weakref.ref(model)
         self._all = [*(each for each in self._all if each() is not None), reference]
         if model.process_group.size() > 1:

@@ -98,7 +98,7 @@ class GroupTracker:
     def _making(self, creation: Creation, members: Collection[int]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.callback(self.creating.pop, threads.own_id(), None)
-            self._note(creation, members)
+            self._record(creation, members)
             self._before_creation()
             for backend in backends.KNOWN:
                 stack.enter_context(backend.around_creation(creation.backend))
@@ -113,7 +113,7 @@ class GroupTracker:
                 self._without_device.close()
                 self._wrappers.enter_context(host_reads.without_the_gil())
 
-    def _note(self, creation: Creation, members: Collection[int]) -> None:
+    def _record(self, creation: Creation, members: Collection[int]) -> None:
         name = creation.name
         if self._rank in members:
             stack = frames.here()

@@ -128,13 +128,13 @@ class WaitDetector:
         """Only where the owner is."""
         return waits.placed(self._blank, stack or frames.of_thread(self.owner))
 
-    def snapshot(self, exact: bool = False, thorough: bool = False) -> RankStatus:
+    def status(self, exact: bool = False, thorough: bool = False) -> RankStatus:
         """A full dump holds the GIL for some 30 ms, so a running rank skips it unless `exact`."""
         with _without_diagnosis_on_error():
-            return self._snapshot(exact, thorough)
+            return self._status(exact, thorough)
         return self.locate()
 
-    def _snapshot(self, exact: bool, thorough: bool) -> RankStatus:
+    def _status(self, exact: bool, thorough: bool) -> RankStatus:
         with self._lock:
             waited, since = self.seconds_waited(), self.since
             known_until = self._tracker.known_until
@@ -151,7 +151,7 @@ class WaitDetector:
                 self._destroyed = {
                     name: flight_recorder.issued(reading, name, None) for name in destroyed
                 }
-            snapshot = replace(
+            status = replace(
                 self.locate(),
                 last=self._last(reading),
                 recent=tuple(flight_recorder.as_op(each, False) for each in reading.recent),
@@ -162,18 +162,18 @@ class WaitDetector:
                 known_until=known_until,
             )
             if waiting:
-                snapshot = self._on_host(snapshot, reading, counts)
-            if thorough and self._kind == waits.HANDLE and snapshot.state == WAITING:
-                snapshot = self._with_handle_checked(snapshot)
+                status = self._on_host(status, reading, counts)
+            if thorough and self._kind == waits.HANDLE and status.state == WAITING:
+                status = self._with_handle_checked(status)
             if thorough and flight_recorder.has_hooks():
-                snapshot = self._with_barrier_timeout(snapshot)
+                status = self._with_barrier_timeout(status)
             if self._device_behind:
-                snapshot = self._on_device(snapshot, thorough)
-            snapshot = self._without_false_numbers(snapshot, live, counts)
+                status = self._on_device(status, thorough)
+            status = self._without_false_numbers(status, live, counts)
             self.seconds_waited()
             if self.since != since and not self._device_behind:  # it has moved on
-                return replace(snapshot, state=RUNNING, ops=(), transfer=None, pinned=False)
-            return replace(snapshot, waited=waited if snapshot.state == WAITING else 0.0)
+                return replace(status, state=RUNNING, ops=(), transfer=None, is_blocked=False)
+            return replace(status, waited=waited if status.state == WAITING else 0.0)
 
     def _membership(self, name: str, known: GroupInfo, counts: Counts, seen: Reading) -> GroupInfo:
         if name in self._destroyed:
@@ -188,21 +188,21 @@ class WaitDetector:
         return self._tracker.has_captured
 
     def _without_false_numbers(
-        self, snapshot: RankStatus, live: dict[Any, str], counts: Counts
+        self, status: RankStatus, live: dict[Any, str], counts: Counts
     ) -> RankStatus:
         shared = device_queue.sharing_a_counter(live, counts)
         ops = (
             op.unnumbered() if op.group in shared or (op.on_device and self.uses_graphs) else op
-            for op in snapshot.ops
+            for op in status.ops
         )
-        return replace(snapshot, ops=tuple(ops))
+        return replace(status, ops=tuple(ops))
 
     @staticmethod
     def _last(reading: Reading) -> str:
         entry = max(reading.last.values(), key=lambda entry: entry["record_id"], default=None)
         return f"{flight_recorder.operation(entry)} #{entry['collective_seq_id']}" if entry else ""
 
-    def _on_host(self, snapshot: RankStatus, reading: Reading, counts: Counts) -> RankStatus:
+    def _on_host(self, status: RankStatus, reading: Reading, counts: Counts) -> RankStatus:
         sequences = {name: count for (name, gpu), count in counts.items() if not gpu}
         sends = flight_recorder.used_point_to_point(reading, sequences)
         newest = reading.newest_by_thread.get(str(self.owner))
@@ -217,11 +217,11 @@ class WaitDetector:
             frames.of_thread(self.owner)
         )
         if every and not (ops or is_connecting):
-            return snapshot
+            return status
         others = internals.frames_by_thread()
         transfer = transfer_in_frame(others.get(self.owner), counts)
         moves_data = bool(sends or transfer) and backends.GLOO.may_move_data(self._store_port)
-        snapshot = replace(snapshot, transfer=transfer, moves_data=moves_data)
+        status = replace(status, transfer=transfer, moves_data=moves_data)
         for ident in self.owner, threads.own_id(), *threads.ours.copy():
             others.pop(ident, None)
         unsure = (
@@ -231,43 +231,43 @@ class WaitDetector:
             # With a GPU, backward runs on threads of torch's own.
             or (self._kind == waits.ANY and bool(devices.used()))
         )
-        call = snapshot.call or ("wait" if self._kind == waits.HANDLE else "")
-        return replace(snapshot, state=WAITING, call=call, ops=tuple(ops), pinned=not unsure)
+        call = status.call or ("wait" if self._kind == waits.HANDLE else "")
+        return replace(status, state=WAITING, call=call, ops=tuple(ops), is_blocked=not unsure)
 
-    def _with_barrier_timeout(self, snapshot: RankStatus) -> RankStatus:
+    def _with_barrier_timeout(self, status: RankStatus) -> RankStatus:
         """A barrier is the one collective that takes a timeout of its own."""
         frame = internals.frames_by_thread().get(self.owner)
         ops = (
             replace(op, times_out=True)
             if op.name == "barrier" and not op.on_device and waits.may_have_short_timeout(frame)
             else op
-            for op in snapshot.ops
+            for op in status.ops
         )
-        return replace(snapshot, ops=tuple(ops))
+        return replace(status, ops=tuple(ops))
 
-    def _with_handle_checked(self, snapshot: RankStatus) -> RankStatus:
+    def _with_handle_checked(self, status: RankStatus) -> RankStatus:
         """So far we know only that a method named `wait` is being called."""
         frame = internals.frames_by_thread().get(self.owner)
         things = list(source_code.waited_on(frame)) if frame else []
         if things and all(map(world.is_work, things)):
-            return snapshot
+            return status
         if things and all(map(inspect.ismodule, things)):  # such as `os`
-            return replace(snapshot, state=RUNNING, call="", ops=(), pinned=False)
-        return replace(snapshot, ops=tuple(replace(op, awaited=False) for op in snapshot.ops))
+            return replace(status, state=RUNNING, call="", ops=(), is_blocked=False)
+        return replace(status, ops=tuple(replace(op, awaited=False) for op in status.ops))
 
-    def _on_device(self, snapshot: RankStatus, stacks: bool) -> RankStatus:
+    def _on_device(self, status: RankStatus, stacks: bool) -> RankStatus:
         reading = self.queue.read(stacks)
         if not (reading and reading.pending):
-            return snapshot
+            return status
         oldest = reading.pending[0]
         if issued_at := flight_recorder.stack(oldest):
-            snapshot = waits.placed(snapshot, issued_at)
+            status = waits.placed(status, issued_at)
         # The host may issue more at any time, so nothing here pins the rank.
-        ops = (*snapshot.ops, *flight_recorder.device_ops(reading))
-        call = flight_recorder.operation(oldest) or snapshot.call
+        ops = (*status.ops, *flight_recorder.device_ops(reading))
+        call = flight_recorder.operation(oldest) or status.call
         last = self._last(reading)
-        snapshot = replace(snapshot, transfer=transfer_in_entry(oldest))
-        return replace(snapshot, state=WAITING, call=call, last=last, ops=ops, pinned=False)
+        status = replace(status, transfer=transfer_in_entry(oldest))
+        return replace(status, state=WAITING, call=call, last=last, ops=ops, is_blocked=False)
 
     def history(self) -> list[flight_recorder.Entry]:
         """Every collective that the recorders still hold."""

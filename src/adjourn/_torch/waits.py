@@ -102,9 +102,9 @@ def is_with_peers(name: str) -> bool:
     return name not in ("", LOADER) and not name.startswith(("get_", "is_"))
 
 
-def placed(snapshot: RankStatus, stack: Stack) -> RankStatus:
+def placed(status: RankStatus, stack: Stack) -> RankStatus:
     location, within, shown = frames.location(stack), frames.within(stack), frames.shown(stack)
-    return replace(snapshot, call=call(stack), location=location, within=within, stack=shown)
+    return replace(status, call=call(stack), location=location, within=within, stack=shown)
 
 
 def could_issue(threads: Mapping[int, FrameType]) -> bool:

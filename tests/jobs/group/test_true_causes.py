@@ -74,7 +74,7 @@ def test_gloos_abort_waits_for_a_rank_that_has_issued_its_call_and_does_not_yet_
             if rank and exact and thorough:
                 looks.append(snapshot)
                 if len(looks) == 1:
-                    return replace(snapshot, state="running", ops=(), pinned=False)
+                    return replace(snapshot, state="running", ops=(), is_blocked=False)
             return snapshot
         StatusSource.full = still_moving_at_first
         with adjourn.process_group("gloo"):

@@ -9,6 +9,7 @@ from datetime import timedelta
 import pytest
 from harness import SECONDS, until
 
+from adjourn._control import store_client
 from adjourn._control.connections import StoreGone, StoreTimeout
 from adjourn._control.store_client import StoreClient, StoreLog, Vote
 from adjourn._model import timeouts
@@ -95,8 +96,8 @@ def conversation(store):
         (lambda: store.join_as_last("c", 1, 2, "8"), True),
         (lambda: store.numbers("c"), [7, 8]),
         (lambda: store.vote("d", 0, 2, True, 0, lambda: 0), Vote(False, frozenset([1]))),
-        (lambda: store.next_generation(store, 3), 0),
-        (lambda: store.next_generation(store, 3), 1),
+        (lambda: store_client.next_generation(store, 3), 0),
+        (lambda: store_client.next_generation(store, 3), 1),
         (lambda: log.post(Notice("hello")), 0),
         (lambda: log.decide(Outcome(sender=1)), Outcome(sender=1)),
         (lambda: next(log.follow()), (0, Notice("hello"))),

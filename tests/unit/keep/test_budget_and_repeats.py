@@ -4,10 +4,9 @@ import random
 
 import pytest
 
-from adjourn._keep import repeats
+from adjourn._keep import catalog
 from adjourn._keep.budget import Budget
-from adjourn._keep.catalog import Version
-from adjourn._keep.repeats import Failure
+from adjourn._keep.catalog import RepeatedFailure, Version
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -38,7 +37,7 @@ def history(*failures):
     """Each failure has a step, an error, and the step of the kept state that its run began from."""
     last, found = None, []
     for run, failure in enumerate(failures):
-        last = repeats.after_failure(last, Failure(run, *failure))
+        last = catalog.after_failure(last, RepeatedFailure(run, *failure))
         found.append(
             "stop" if last.is_hopeless else "furthest" if last.is_innocent else last.barred_from
         )
@@ -66,8 +65,10 @@ def test_progress_begins_the_count_anew():
 
 
 def test_only_the_states_that_existed_then_are_under_suspicion():
-    failure = Failure(run=2, step=5, error="a", restored=5, count=2, barred_from=5)
+    failure = RepeatedFailure(run=2, step=5, error="a", restored=5, count=2, barred_from=5)
     labels = Version(1, 3), Version(1, 5), Version(3, 5)
-    assert [repeats.is_under_suspicion(each, failure) for each in labels] == [False, True, False]
-    assert repeats.is_under_suspicion(labels[0], repeats.for_last_try(failure))
-    assert not repeats.is_under_suspicion(labels[1], repeats.for_next_job(failure, is_edited=True))
+    assert [catalog.is_under_suspicion(each, failure) for each in labels] == [False, True, False]
+    assert catalog.is_under_suspicion(labels[0], catalog.failure_for_last_try(failure))
+    assert not catalog.is_under_suspicion(
+        labels[1], catalog.failure_for_next_job(failure, is_edited=True)
+    )

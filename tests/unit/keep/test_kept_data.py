@@ -86,7 +86,7 @@ def test_a_copy_that_is_cut_short_leaves_the_newest_whole_one(memory, progress):
     def write(step, tensors):
         entry = Header(WEIGHTS, 0, 1, 1, step)
         return serialize.write_copy(
-            memory.slot_for(entry), entry, serialize.Contents(tensors, {}, {}), progress
+            memory.slot_for(entry), entry, serialize.CopyContents(tensors, {}, {}), progress
         )
 
     tensors = {"a": torch.randn(5, 3).t(), "b": torch.arange(3).half(), "c": torch.empty(0)}
@@ -110,7 +110,7 @@ def test_a_tensor_is_put_together_from_any_sharding(seed):
             self.part = whole[slice(*rows), slice(*columns)]
             offsets, sizes = (rows[0], columns[0]), tuple(self.part.shape)
             piece = serialize.Piece("w", "torch.float32", (7, 5), offsets, sizes, "cpu")
-            self.table = serialize.Table({"w": piece}, {}, {})
+            self.table = serialize.CopyTable({"w": piece}, {}, {})
 
         def read(self, piece, into):
             into.copy_(self.part)
@@ -215,7 +215,7 @@ def test_a_later_format_and_a_strangers_checkpoint_are_left_alone(sample):
 def test_a_full_disk_leaves_the_folder_as_it_was(sample, memory, monkeypatch):
     entry, said = Header(WEIGHTS, 0, 1, 1 << 62, 9), []
     serialize.write_copy(
-        memory.slot_for(entry), entry, serialize.Contents({"m.w": torch.ones(2)}, {}, {})
+        memory.slot_for(entry), entry, serialize.CopyContents({"m.w": torch.ones(2)}, {}, {})
     )
     before = {path: path.read_bytes() for path in sample.iterdir()}
 
@@ -239,7 +239,7 @@ def test_a_killed_writers_draft_does_not_keep_another_from_writing(tmp_path, mon
 
 def test_a_copy_that_is_overwritten_on_its_way_never_reaches_the_folder(memory, tmp_path):
     entry = Header(WEIGHTS, 0, 1, 1, 1)
-    slot, contents = memory.slot_for(entry), serialize.Contents({"m.w": torch.ones(2)}, {}, {})
+    slot, contents = memory.slot_for(entry), serialize.CopyContents({"m.w": torch.ones(2)}, {}, {})
     entry = serialize.write_copy(slot, entry, contents)
     with pytest.raises(Refused, match="overwritten meanwhile"):
         folder_writer.add(str(tmp_path), memory, [entry], slot.clear)

@@ -6,9 +6,9 @@ import pytest
 
 from adjourn import AdjournError
 from adjourn._keep import ownership
-from adjourn._keep.ownership import Record
+from adjourn._keep.ownership import OwnerRecord
 
-FIRST = Record(["train.py", "--lr=1"], "fold=0", ["main: keep()"], ["launcher"], step=10)
+FIRST = OwnerRecord(["train.py", "--lr=1"], "fold=0", ["main: keep()"], ["launcher"], step=10)
 NEXT = replace(FIRST, launchers=["another"])
 
 

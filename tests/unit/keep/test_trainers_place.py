@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from adjourn._keep import context, epochs
-from adjourn._keep.trainer_resume import whole_checkpoint
+from adjourn._keep import context, transformers_state
+from adjourn._keep.transformers_state import whole_checkpoint
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -19,7 +19,7 @@ def test_the_rest_of_an_epoch_has_each_sample_once(seed, monkeypatch):
     of_ranks = []
     for rank in range(ranks):
         monkeypatch.setattr(context, "place", lambda rank=rank: (rank, ranks))
-        rest = epochs._Rest(range(length), order, [used, skipped])
+        rest = transformers_state._Rest(range(length), order, [used, skipped])
         of_ranks.append(list(rest))
     seen = []
     for number, batches in enumerate(zip(*of_ranks, strict=True), skipped + 1):

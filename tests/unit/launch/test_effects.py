@@ -58,7 +58,7 @@ class Standby:
                 exec(code, self.names)
             finally:
                 point.stop()
-        self.footprint.note_pause()
+        self.footprint.record_pause()
         self.unfinished = self.effects.unfinished()
 
     def changed(self):

@@ -20,5 +20,5 @@ def test_uninterruptible_sleep_is_a_stall_past_its_limit(monkeypatch, limit, sta
     monkeypatch.setattr(Process, "state", lambda self: next(letters))
     monkeypatch.setattr(clock, "now", lambda: next(seconds))
     watch = KernelStateWatch([Rank(7, Timeouts(), Process.find(os.getpid()))])
-    causes = [cause for _ in states if (cause := watch.look()[1])]
+    causes = [cause for _ in states if (cause := watch.poll()[1])]
     assert [cause.ranks for cause in causes] == ([(7,)] if stalls else [])

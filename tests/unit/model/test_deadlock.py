@@ -90,7 +90,7 @@ class Simulation:
         )
         in_sight = any(e["record_id"] == awaited for e in reading.pending)
         return replace(
-            snapshot, state=WAITING, ops=ops, pinned=in_sight, location=f"a.py:{awaited}"
+            snapshot, state=WAITING, ops=ops, is_blocked=in_sight, location=f"a.py:{awaited}"
         )
 
 

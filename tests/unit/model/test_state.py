@@ -28,9 +28,9 @@ class Store:
 
 
 class Rank:
-    def __init__(self, number, policy, store, rng, trouble):
+    def __init__(self, number, mode, store, rng, trouble):
         self.number, self.store, self.rng, self.trouble = number, store, rng, trouble
-        self.state = GuardState(policy)
+        self.state = GuardState(mode)
         self.log = []  # each action, with the state in which it was asked for
         self.was_cut_short = self.has_forked = False
         self.main = self.live()
@@ -89,7 +89,7 @@ class Rank:
         if self.rng.random() < 0.3:
             way = (
                 BlockExit.DESTROY_CALL
-                if self.state.policy.for_script
+                if self.state.mode.is_implicit
                 else BlockExit.INTERPRETER_EXIT
             )
         yield from self.run(guard_state.CloseRequested(way, has_error))
@@ -125,10 +125,10 @@ class Rank:
 
 
 def simulate(rng):
-    size, trouble, for_script = rng.randint(1, 4), rng.choice([0, 0.05, 0.3]), rng.random() < 0.5
+    size, trouble, is_implicit = rng.randint(1, 4), rng.choice([0, 0.05, 0.3]), rng.random() < 0.5
     store = Store(size)
-    policies = [GuardMode(for_script, serves_store=number == 0) for number in range(size)]
-    ranks = [Rank(number, policy, store, rng, trouble) for number, policy in enumerate(policies)]
+    policies = [GuardMode(is_implicit, serves_store=number == 0) for number in range(size)]
+    ranks = [Rank(number, mode, store, rng, trouble) for number, mode in enumerate(policies)]
     alive = ranks.copy()
     for _ in range(5000):
         if not alive:
@@ -193,7 +193,7 @@ def check_all_ranks(store, ranks, trouble):
         assert store.outcome.cause is None
         assert not any({Action.START_ABORT, Action.RAISE_CAUSE} & {*r.actions} for r in ranks)
     # All take the same way. A script's own destroy does not wait to learn which that is.
-    if not ranks[0].state.policy.for_script:
+    if not ranks[0].state.mode.is_implicit:
         ways = {action for rank in ranks for action in rank.actions if action in TEARDOWNS}
         assert ways <= {Action.FINISH_ABORT if store.outcome.cause else Action.DESTROY}
 

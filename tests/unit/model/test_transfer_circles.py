@@ -17,7 +17,7 @@ def random_job(rng):
         peer = None if call == "recv" and rng.random() < 0.2 else peer
         transfer = Transfer(call, "0", peer, rng.choice([0, 0, 1]), is_blocking=True)
         waiting = RankStatus(
-            rank, WAITING, call=call, transfer=transfer, pinned=True, groups=groups
+            rank, WAITING, call=call, transfer=transfer, is_blocked=True, groups=groups
         )
         snapshots[rank] = waiting if rng.random() < 0.85 else RankStatus(rank, groups=groups)
     return snapshots
@@ -49,12 +49,12 @@ def test_a_proof_exactly_when_some_call_can_never_return(seed):
 
 
 @pytest.mark.parametrize(
-    "doubt", [{"moves_data": True}, {"pinned": False}, {"survives_timeout": True}]
+    "doubt", [{"moves_data": True}, {"is_blocked": False}, {"survives_timeout": True}]
 )
 def test_any_doubt_about_one_rank_of_a_circle_takes_the_proof_away(doubt):
     def sending(rank):
         transfer = Transfer("send", "0", 1 - rank, is_blocking=True)
-        return RankStatus(rank, WAITING, transfer=transfer, pinned=True)
+        return RankStatus(rank, WAITING, transfer=transfer, is_blocked=True)
 
     assert deadlock.diagnose({0: sending(0), 1: sending(1)})
     assert not deadlock.diagnose({0: sending(0), 1: replace(sending(1), **doubt)})

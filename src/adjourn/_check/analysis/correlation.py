@@ -5,8 +5,8 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from adjourn._check.analysis.flow import Guard
-from adjourn._check.analysis.ranks import Ranks
+from adjourn._check.analysis.flow import Condition
+from adjourn._check.analysis.ranks import RankConditions
 from adjourn._check.analysis.scopes import Assigned, Scope, shape
 from adjourn._check.analysis.values import NOTHING
 
@@ -31,11 +31,11 @@ class _Claim:
 
 
 class Correlation:
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: RankConditions) -> None:
         self._ranks = ranks
         self._claims = functools.cache(lambda *given: frozenset(self._parts(*given)))
 
-    def may_exclude(self, leaving: Guard, others: list[Guard], scope: Scope) -> bool:
+    def may_exclude(self, leaving: Condition, others: list[Condition], scope: Scope) -> bool:
         """Whether nobody may have left, given that the other conditions hold.
 
         After `if not sharded and rank != 0: return`, every rank is there under `if sharded:`.
@@ -47,7 +47,7 @@ class Correlation:
             for other in self._claims(guard.test, guard.holds, scope)
         )
 
-    def _is_set_on_the_way(self, leaving: Guard, later: Guard, scope: Scope) -> bool:
+    def _is_set_on_the_way(self, leaving: Condition, later: Condition, scope: Scope) -> bool:
         """Whether the branch that holds the exit also turns off the switch of the later call."""
         test, holds = later.test, later.holds
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 
 from adjourn._check.analysis import libraries, torch_api
 from adjourn._check.analysis.correlation import Correlation
-from adjourn._check.analysis.flow import Flows, Guard, Step
+from adjourn._check.analysis.flow import Condition, Flows, Step
 from adjourn._check.analysis.names import Names
 from adjourn._check.analysis.objects import Objects
-from adjourn._check.analysis.ranks import Ranks
+from adjourn._check.analysis.ranks import RankConditions
 from adjourn._check.analysis.scopes import Assigned, Scope, last_name, words
 from adjourn._check.analysis.torch_api import OPENING, Api, Kind
 from adjourn._check.analysis.values import EVERYONE, UNKNOWN, varies
@@ -69,7 +69,7 @@ class Effect:
 
 
 @dataclass(frozen=True)
-class Report:
+class RuleHit:
     code: str
     effect: Effect
     complaint: str  # continues the effect's subject
@@ -94,10 +94,10 @@ def _flags(test: ast.expr) -> Iterator[ast.expr]:
             yield test
 
 
-class Effects:
+class GroupEffects:
     def __init__(self, names: Names) -> None:
         self.names, self.flows = names, Flows()
-        self.ranks = Ranks(names, self.flows)
+        self.ranks = RankConditions(names, self.flows)
         self._objects = Objects(names, self.flows, self.ranks.variables)
         self._correlation = Correlation(self.ranks)
         self.callers: dict[Scope, list[tuple[Scope, Step]]] = defaultdict(list)
@@ -129,7 +129,7 @@ class Effects:
         )
         return ranks & {0} if is_alone else ranks
 
-    def exits_before(self, effect: Effect) -> list[Guard]:
+    def exits_before(self, effect: Effect) -> list[Condition]:
         """The early exits by which some ranks miss a call."""
         guards, scope = self._guards(effect), effect.scope
         exits = [
@@ -138,20 +138,20 @@ class Effects:
         others = [each for each in guards if each not in exits]
         return [each for each in exits if not self._correlation.may_exclude(each, others, scope)]
 
-    def _guards(self, effect: Effect) -> list[Guard]:
+    def _guards(self, effect: Effect) -> list[Condition]:
         """The pretend job's group is open, but `if not is_initialized(): init()` still counts."""
         opens = effect.api.kind in OPENING
         guards = effect.step.place.guards
         return [each for each in guards if not (opens and self.checks_liveness(each, effect.scope))]
 
-    def _checks_liveness(self, guard: Guard, scope: Scope) -> bool:
+    def _checks_liveness(self, guard: Condition, scope: Scope) -> bool:
         calls = [node for node in ast.walk(guard.test) if isinstance(node, ast.Call)]
         helpers = [helper.node for call in calls if (helper := self.names.callee(call, scope))]
         return any(
             _LIVENESS.search(word) for node in (guard.test, *helpers) for word in words(node)
         )
 
-    def _holds_in_any_job(self, guard: Guard, scope: Scope) -> bool:
+    def _holds_in_any_job(self, guard: Condition, scope: Scope) -> bool:
         """Whether a condition only asks if the run is distributed."""
         values = self.ranks.of(guard.test, scope)
         if UNKNOWN not in values or varies(values):
@@ -185,7 +185,7 @@ class Effects:
             if not any(verdicts[guard] is False for guard in self._guards(each))
         ]
 
-    def _verdict(self, guard: Guard, callee: Scope, given: dict[str, object]) -> bool | None:
+    def _verdict(self, guard: Condition, callee: Scope, given: dict[str, object]) -> bool | None:
         """Whether a call with these arguments gets past a helper's condition, if that is known."""
         values = self.ranks.of(guard.test, callee, given)
         if UNKNOWN in values or varies(values):
@@ -193,7 +193,7 @@ class Effects:
         return bool(values[0]) == guard.holds
 
     def _lift(
-        self, effect: Effect, step: Step, scope: Scope, verdicts: dict[Guard, bool | None]
+        self, effect: Effect, step: Step, scope: Scope, verdicts: dict[Condition, bool | None]
     ) -> Effect:
         """A helper's effect as its caller sees it."""
         callee, place = effect.scope, effect.step.place
@@ -215,7 +215,7 @@ class Effects:
             ranks=effect.ranks & self.reaching(effect),
         )
 
-    def _tests_an_unknown_flag(self, guard: Guard, scope: Scope) -> bool:
+    def _tests_an_unknown_flag(self, guard: Condition, scope: Scope) -> bool:
         return any(
             not _DISTRIBUTED.search(last_name(flag)) and UNKNOWN in self.ranks.of(flag, scope)
             for flag in _flags(guard.test)

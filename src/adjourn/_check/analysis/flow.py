@@ -10,7 +10,7 @@ _MAX_EXITS = 32  # per block; a generated table of early returns would take quad
 
 
 @dataclass(frozen=True)
-class Guard:
+class Condition:
     """Code runs only if `test` comes out as `holds`."""
 
     test: ast.expr
@@ -19,28 +19,28 @@ class Guard:
 
 
 @dataclass(frozen=True)
-class Place:
-    guards: tuple[Guard, ...] = ()
+class FlowPlace:
+    guards: tuple[Condition, ...] = ()
     loops: tuple[ast.stmt, ...] = ()
     managers: tuple[ast.expr, ...] = ()  # of the `with` blocks around it
     final: ast.Try | None = None  # whose `finally` it is in
     on_error: bool = False  # in an `except`, or in a branch that ends by failing
     may_fail: bool = False  # it is alone in a `try` with an `except`, or in a `suppress`
 
-    def given(self, test: ast.expr, holds: bool) -> "Place":
-        return replace(self, guards=(*self.guards, Guard(test, holds)))
+    def given(self, test: ast.expr, holds: bool) -> "FlowPlace":
+        return replace(self, guards=(*self.guards, Condition(test, holds)))
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
     call: ast.Call
-    place: Place
+    place: FlowPlace
 
 
 @dataclass(frozen=True)
-class Exit:
+class EarlyExit:
     statement: ast.stmt
-    guards: tuple[Guard, ...]
+    guards: tuple[Condition, ...]
 
 
 @dataclass
@@ -67,7 +67,7 @@ def _leaves(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Return | ast.Break | ast.Continue)
 
 
-def _branch(block: list[ast.stmt], place: Place) -> Place:
+def _branch(block: list[ast.stmt], place: FlowPlace) -> FlowPlace:
     match block[-1:]:
         case [ast.Raise() as last] if not _leaves(last):
             return replace(place, on_error=True)
@@ -78,12 +78,12 @@ def _branch(block: list[ast.stmt], place: Place) -> Place:
     return place
 
 
-def _staying(guards: tuple[Guard, ...], statement: ast.stmt) -> Guard:
+def _staying(guards: tuple[Condition, ...], statement: ast.stmt) -> Condition:
     """What is true of those who did not take an exit."""
     if len(guards) == 1:
-        return Guard(guards[0].test, not guards[0].holds, statement)
+        return Condition(guards[0].test, not guards[0].holds, statement)
     tests = [each.test if each.holds else ast.UnaryOp(ast.Not(), each.test) for each in guards]
-    return Guard(ast.BoolOp(ast.And(), tests), False, statement)
+    return Condition(ast.BoolOp(ast.And(), tests), False, statement)
 
 
 def _case_test(subject: ast.expr, pattern: ast.pattern) -> ast.expr:
@@ -101,21 +101,21 @@ class _Walker:
     def __init__(self) -> None:
         self.flow = Flow()
 
-    def block(self, block: list[ast.stmt], place: Place) -> list[Exit]:
+    def block(self, block: list[ast.stmt], place: FlowPlace) -> list[EarlyExit]:
         """Record a block's calls, and return the ways out of it."""
-        exits: list[Exit] = []
+        exits: list[EarlyExit] = []
         here = place
         for statement in block:
             for found in self._statement(statement, here):
                 own = found.guards[len(here.guards) :]
-                exits.append(Exit(found.statement, place.guards + own))
+                exits.append(EarlyExit(found.statement, place.guards + own))
                 if not own and (found.statement is statement or isinstance(statement, ast.With)):
                     return exits
                 if own and len(exits) <= _MAX_EXITS:
                     here = replace(here, guards=(*here.guards, _staying(own, found.statement)))
         return exits[:_MAX_EXITS]
 
-    def _statement(self, statement: ast.stmt, place: Place) -> list[Exit]:
+    def _statement(self, statement: ast.stmt, place: FlowPlace) -> list[EarlyExit]:
         match statement:
             case ast.If(test, body, orelse):
                 self._expression(test, place)
@@ -137,9 +137,9 @@ class _Walker:
             self._expression(statement, place)
         if isinstance(statement, ast.Return) and statement.value:
             self.flow.returns.append(statement.value)
-        return [Exit(statement, place.guards)] if _leaves(statement) else []
+        return [EarlyExit(statement, place.guards)] if _leaves(statement) else []
 
-    def _loop(self, loop: ast.For | ast.AsyncFor | ast.While, place: Place) -> list[Exit]:
+    def _loop(self, loop: ast.For | ast.AsyncFor | ast.While, place: FlowPlace) -> list[EarlyExit]:
         inside = replace(place, loops=(*place.loops, loop))
         if isinstance(loop, ast.While):
             self._expression(loop.test, place)
@@ -154,7 +154,7 @@ class _Walker:
         outer = [each for each in exits if not isinstance(each.statement, ast.Break | ast.Continue)]
         return outer + self.block(loop.orelse, place)
 
-    def _guard_next_round(self, start: int, found: Exit, own: tuple[Guard, ...]) -> None:
+    def _guard_next_round(self, start: int, found: EarlyExit, own: tuple[Condition, ...]) -> None:
         """Whoever leaves a loop also misses the calls above the exit, on the next round."""
         staying = _staying(own, found.statement)
         for index, step in enumerate(self.flow.steps[start:], start):
@@ -163,7 +163,7 @@ class _Walker:
                 place = replace(step.place, guards=(*step.place.guards, staying))
                 self.flow.steps[index] = Step(step.call, place)
 
-    def _match(self, statement: ast.Match, place: Place) -> list[Exit]:
+    def _match(self, statement: ast.Match, place: FlowPlace) -> list[EarlyExit]:
         self._expression(statement.subject, place)
         exits = []
         for case in statement.cases:
@@ -173,7 +173,7 @@ class _Walker:
             place = place.given(test, False)
         return exits
 
-    def _try(self, statement: ast.Try, place: Place) -> list[Exit]:
+    def _try(self, statement: ast.Try, place: FlowPlace) -> list[EarlyExit]:
         body, *handlers, orelse, final = blocks(statement)
         exits = self.block(body, replace(place, may_fail=len(body) == 1 and bool(handlers)))
         for handler in handlers:
@@ -181,7 +181,7 @@ class _Walker:
         exits += self.block(orelse, place)
         return exits + self.block(final, replace(place, final=statement))
 
-    def _expression(self, root: ast.AST, place: Place) -> None:
+    def _expression(self, root: ast.AST, place: FlowPlace) -> None:
         # Without recursion, as a sum of a thousand terms is a tree a thousand deep.
         steps, stack = [], [(root, place)]
         while stack:
@@ -196,7 +196,7 @@ class _Walker:
         self.flow.steps += reversed(steps)
 
 
-def _operands(node: ast.AST, place: Place) -> Iterator[tuple[ast.AST, Place]]:
+def _operands(node: ast.AST, place: FlowPlace) -> Iterator[tuple[ast.AST, FlowPlace]]:
     if isinstance(node, ast.IfExp):
         yield node.test, place
         yield node.body, place.given(node.test, True)
@@ -213,6 +213,6 @@ def _operands(node: ast.AST, place: Place) -> Iterator[tuple[ast.AST, Place]]:
 class Flows(dict[Scope, Flow]):
     def __missing__(self, scope: Scope) -> Flow:
         walker = _Walker()
-        walker.block(scope.node.body, Place())
+        walker.block(scope.node.body, FlowPlace())
         self[scope] = walker.flow
         return walker.flow

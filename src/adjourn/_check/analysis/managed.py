@@ -4,7 +4,7 @@ import ast
 import functools
 from collections.abc import Iterator
 
-from adjourn._check.analysis.effects import Effects
+from adjourn._check.analysis.effects import GroupEffects
 from adjourn._check.analysis.flow import Step
 from adjourn._check.analysis.names import Names
 from adjourn._check.analysis.scopes import Assigned, Scope
@@ -32,7 +32,7 @@ def closes(names: Names, call: ast.Call, scope: Scope) -> bool:
 
 
 class Coverage:
-    def __init__(self, effects: Effects) -> None:
+    def __init__(self, effects: GroupEffects) -> None:
         self._effects = effects
         self._inside = functools.cache(lambda scope: set(self._steps_inside(scope)))
         self._is_entered_inside = functools.cache(self._has_only_callers_inside)

@@ -9,7 +9,7 @@ from adjourn._check.analysis.libraries import Type
 from adjourn._check.analysis.names import Instance, Names
 from adjourn._check.analysis.scopes import Assigned, Binding, Scope, last_name, words
 from adjourn._check.analysis.torch_api import Api
-from adjourn._check.analysis.variables import Variable, Variables
+from adjourn._check.analysis.variables import Variable, VariableSources
 
 _MAX_DEPTH = 16
 _MAX_BINDINGS = 32  # each use of a variable looks through them
@@ -17,7 +17,7 @@ _RETURNS_ITSELF = ("to", "cuda", "cpu", "train", "eval", "float", "half", "clone
 
 
 class Objects:
-    def __init__(self, names: Names, flows: Flows, variables: Variables) -> None:
+    def __init__(self, names: Names, flows: Flows, variables: VariableSources) -> None:
         self._names, self._flows, self._variables = names, flows, variables
         self._bound: dict[Binding, Type | None] = {}
         self._inherited = functools.cache(self._library_base)

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from adjourn._check.analysis import libraries
-from adjourn._check.analysis.flow import Flows, Guard
+from adjourn._check.analysis.flow import Condition, Flows
 from adjourn._check.analysis.names import Names
 from adjourn._check.analysis.scopes import Assigned, Binding, Scope, last_name, words
 from adjourn._check.analysis.values import (
@@ -32,7 +32,7 @@ from adjourn._check.analysis.values import (
     same,
     varies,
 )
-from adjourn._check.analysis.variables import Variable, Variables
+from adjourn._check.analysis.variables import Variable, VariableSources
 
 _MAX_DEPTH = 40
 _MAIN_ONLY = re.compile(
@@ -44,21 +44,21 @@ _TOTAL = re.compile(r"(?i)size|count|gpus|nproc|devices|world")  # every rank is
 _OTHER_RANKS = ("len", "dim", "ndim", "ndimension", "matrix_rank")  # of tensors and matrices
 
 
-class Ranks:
+class RankConditions:
     def __init__(self, names: Names, flows: Flows) -> None:
         self._names, self._flows = names, flows
-        self.variables = Variables(names, flows)
+        self.variables = VariableSources(names, flows)
         self._bound: dict[Binding, Values] = {}
         self._held: dict[Variable, Values] = {}
         self._brought: dict[object, Values] = {}  # attributes, by their object and their name
         self.entering = functools.cache(self._entering)
         self._passing = functools.cache(self._passing_one)
 
-    def passing(self, guards: Iterable[Guard], scope: Scope) -> frozenset[int]:
+    def passing(self, guards: Iterable[Condition], scope: Scope) -> frozenset[int]:
         """The ranks that may get past all of these."""
         return EVERYONE.intersection(*(self._passing(guard, scope) for guard in guards))
 
-    def _passing_one(self, guard: Guard, scope: Scope) -> set[int]:
+    def _passing_one(self, guard: Condition, scope: Scope) -> set[int]:
         values = self.of(guard.test, scope, hopeful=bool(guard.exit) and not guard.holds)
         return {
             rank

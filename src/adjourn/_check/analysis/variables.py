@@ -32,7 +32,7 @@ class Variable:
         return any(isinstance(each, Assigned) and each.over for each in self.bindings)
 
 
-class Variables:
+class VariableSources:
     def __init__(self, names: Names, flows: Flows) -> None:
         self._names, self._flows, self._project = names, flows, names.project
         self._known: dict[object, Variable] = {}

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from adjourn._check.analysis.effects import Effect, Effects
+from adjourn._check.analysis.effects import Effect, GroupEffects
 from adjourn._check.analysis.flow import is_exit_call
 from adjourn._check.analysis.scopes import Function, Imported, Scope, last_name
 from adjourn._check.analysis.torch_api import Kind
@@ -16,7 +16,7 @@ _OUTLIVES = re.compile(
 _DESTROY = "destroy_process_group"
 
 
-def plan(effects: Effects, opening: Effect) -> tuple[Insertion, ...]:
+def plan(effects: GroupEffects, opening: Effect) -> tuple[Insertion, ...]:
     scope, source, call = opening.scope, opening.scope.source, opening.step.call
     if source.cell_lines or not opening.is_direct or _OUTLIVES.search(source.text):
         return ()
@@ -33,7 +33,7 @@ def plan(effects: Effects, opening: Effect) -> tuple[Insertion, ...]:
     return _insertions(scope, call, block, last)
 
 
-def _is_imported(effects: Effects, scope: Scope) -> bool:
+def _is_imported(effects: GroupEffects, scope: Scope) -> bool:
     stem = re.escape(scope.source.path.stem)
     pattern = re.compile(rf"^\s*(from|import)\b.*\b{stem}\b", re.MULTILINE)
     others = (each for each in effects.names.project.sources if each is not scope.source)
@@ -47,7 +47,7 @@ def _is_main_guard(statement: ast.stmt) -> bool:
     return False
 
 
-def _last_block(effects: Effects, scope: Scope) -> list[ast.stmt]:
+def _last_block(effects: GroupEffects, scope: Scope) -> list[ast.stmt]:
     """The scope's main block, provided that the process has nothing left to do after it."""
     module = scope.module
     top = module.node.body

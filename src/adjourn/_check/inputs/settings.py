@@ -44,14 +44,14 @@ def ignore_spec(patterns: list[str]) -> GitIgnoreSpec:
 
 
 @dataclass(frozen=True)
-class Table:
+class SettingsTable:
     folder: Path = Path("/")
     select: frozenset[str] = frozenset(ADVICE)
     ignore: frozenset[str] = frozenset()
     exclude: GitIgnoreSpec = field(default_factory=lambda: GitIgnoreSpec.from_lines([]))
 
 
-def _read(path: Path) -> Table | None:
+def _read(path: Path) -> SettingsTable | None:
     try:
         tools = tomllib.loads(path.read_text("utf-8-sig")).get("tool")
     except (OSError, ValueError, RecursionError) as error:
@@ -73,20 +73,20 @@ def _read(path: Path) -> Table | None:
     except ValueError as error:
         raise CheckError(f"{path}: {error}. Write exclude as in a .gitignore file.") from error
     select, ignore = table.get("select", ["ALL"]), table.get("ignore", [])
-    return Table(path.parent, expand(select, str(path)), expand(ignore, str(path)), exclude)
+    return SettingsTable(path.parent, expand(select, str(path)), expand(ignore, str(path)), exclude)
 
 
 class Settings:
     def __init__(self, select: frozenset[str] | None, ignore: frozenset[str]) -> None:
         self._select, self._ignore = select, ignore
-        self._tables: dict[Path, Table] = {}
+        self._tables: dict[Path, SettingsTable] = {}
 
-    def table(self, folder: Path) -> Table:
+    def table(self, folder: Path) -> SettingsTable:
         if folder not in self._tables:
             path = folder / "pyproject.toml"
             own = _read(path) if os.path.isfile(path) else None
             self._tables[folder] = own or (
-                Table() if folder == folder.parent else self.table(folder.parent)
+                SettingsTable() if folder == folder.parent else self.table(folder.parent)
             )
         return self._tables[folder]
 

@@ -5,7 +5,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from adjourn._check.analysis.effects import Effect, Effects, Report
+from adjourn._check.analysis.effects import Effect, GroupEffects, RuleHit
 from adjourn._check.analysis.scopes import Scope, last_name, words
 from adjourn._check.analysis.torch_api import Kind, argument, is_pretend
 from adjourn._check.analysis.values import varies
@@ -14,16 +14,16 @@ _IN_DEL = "is in __del__, which each rank runs at its own time."
 _IN_FINALLY = "is in `finally`, where one rank's error can deadlock it."
 
 
-def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
+def check(effects: GroupEffects, scopes: list[Scope]) -> Iterator[RuleHit]:
     for scope in scopes:
         excuses = _Excuses(effects, scope)
         for effect in effects.of(scope):
             kind, statement = effect.api.kind, effect.step.place.final
             if scope.name == "__del__" and kind in (Kind.DESTROY, Kind.COLLECTIVE, Kind.NEW_GROUP):
-                yield Report("ADJ004", effect, _IN_DEL)
+                yield RuleHit("ADJ004", effect, _IN_DEL)
             elif statement and (kind is Kind.DESTROY or effect.api.operation.endswith("barrier")):
                 if not excuses.cover(effect, statement):
-                    yield Report("ADJ003", effect, _IN_FINALLY)
+                    yield RuleHit("ADJ003", effect, _IN_FINALLY)
 
 
 def _success(statement: ast.Try) -> tuple[set[str], set[ast.AST]]:
@@ -45,7 +45,7 @@ def _success(statement: ast.Try) -> tuple[set[str], set[ast.AST]]:
 class _Excuses:
     """What makes a call in one function's `finally` harmless."""
 
-    def __init__(self, effects: Effects, scope: Scope) -> None:
+    def __init__(self, effects: GroupEffects, scope: Scope) -> None:
         self._effects, self._scope = effects, scope
         self._successes: dict[ast.Try, tuple[set[str], set[ast.AST]]] = {}
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from adjourn._check.analysis.effects import Effects, Report
+from adjourn._check.analysis.effects import GroupEffects, RuleHit
 from adjourn._check.analysis.scopes import last_name
 
 
-def merged(effects: Effects, reports: Iterable[Report]) -> Iterator[Report]:
-    by_exit: dict[ast.stmt, list[Report]] = defaultdict(list)
+def merged(effects: GroupEffects, reports: Iterable[RuleHit]) -> Iterator[RuleHit]:
+    by_exit: dict[ast.stmt, list[RuleHit]] = defaultdict(list)
     for report in reports:
         if report.exit:
             by_exit[report.exit].append(report)
@@ -23,13 +23,13 @@ def merged(effects: Effects, reports: Iterable[Report]) -> Iterator[Report]:
         yield replace(first, exit=None) if is_stray_call else first
 
 
-def _importance(report: Report) -> tuple[bool, bool, int]:
+def _importance(report: RuleHit) -> tuple[bool, bool, int]:
     """The call to name is the one in which the other ranks will be found waiting."""
     line = report.effect.step.call.lineno
     return report.code != "ADJ005", report.exit is not None and line < report.exit.lineno, line
 
 
-def message(report: Report, statement: ast.stmt) -> str:
+def message(report: RuleHit, statement: ast.stmt) -> str:
     effect = report.effect
     if isinstance(statement, ast.Expr):
         leaving = f"{last_name(statement.value)}()"

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from adjourn._check.analysis import managed
-from adjourn._check.analysis.effects import Effect, Effects, Report
+from adjourn._check.analysis.effects import Effect, GroupEffects, RuleHit
 from adjourn._check.analysis.flow import Step
 from adjourn._check.analysis.scopes import Scope, last_name, shape
 from adjourn._check.analysis.torch_api import MAY_OPEN, OPENING, Kind, argument
@@ -15,7 +15,7 @@ _WORLD = ""  # the key of the default group; a subgroup's is the variable that h
 _MAX_ENDS = 32  # the latest destroys that each use is compared with
 
 
-def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
+def check(effects: GroupEffects, scopes: list[Scope]) -> Iterator[RuleHit]:
     for scope in scopes:
         if any(each.api.kind in (Kind.DESTROY, Kind.MANAGED) for each in effects.of(scope)):
             yield from _Timeline(effects, scope).misuses()
@@ -41,7 +41,7 @@ def _subgroup(effect: Effect) -> str | None:
 
 
 class _Timeline:
-    def __init__(self, effects: Effects, scope: Scope) -> None:
+    def __init__(self, effects: GroupEffects, scope: Scope) -> None:
         self._effects, self._scope = effects, scope
         self._ended: dict[str, list[Step]] = defaultdict(list)
         self._by_step: dict[Step, list[Effect]] = defaultdict(list)
@@ -51,7 +51,7 @@ class _Timeline:
         # adjourn leaves alone a group that it found open.
         self._adjourn_owns = not scope.source.mentions("init_process_group")
 
-    def misuses(self) -> Iterator[Report]:
+    def misuses(self) -> Iterator[RuleHit]:
         block: Step | None = None  # the last step inside `with adjourn.process_group()`
         for step in _rounds(self._effects.flows[self._scope].steps):
             managers = [
@@ -64,7 +64,7 @@ class _Timeline:
             block = (block or step) if managers else None
             yield from self._take(step)
 
-    def _take(self, step: Step) -> Iterator[Report]:
+    def _take(self, step: Step) -> Iterator[RuleHit]:
         effects = self._by_step.get(step, [])
         if managed.closes(self._effects.names, step.call, self._scope) and self._adjourn_owns:
             self._ended[_WORLD].append(step)
@@ -75,7 +75,7 @@ class _Timeline:
                 self._ended.clear()
             elif end := self._end_before(effect):
                 line = self._scope.source.cell_and_line(end.call.lineno)[1]
-                yield Report("ADJ006", effect, f"uses the group after its end at line {line}.")
+                yield RuleHit("ADJ006", effect, f"uses the group after its end at line {line}.")
             elif effect.api.kind is Kind.DESTROY and effect.certain:
                 self._note_end(effect)
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from adjourn._check.analysis import libraries
-from adjourn._check.analysis.effects import Effect, Effects
+from adjourn._check.analysis.effects import Effect, GroupEffects
 from adjourn._check.analysis.scopes import Scope, last_name, shape
 from adjourn._check.analysis.torch_api import MAY_SYNCHRONISE, Kind
 from adjourn._check.analysis.values import EVERYONE, UNKNOWN
@@ -14,7 +14,7 @@ Reach = dict[Effect, frozenset[int]]  # the ranks that make each call
 _ANY_OPERATION = "*"
 
 
-def unanswered(effects: Effects, scope: Scope, partial: Reach) -> Reach:
+def unanswered(effects: GroupEffects, scope: Scope, partial: Reach) -> Reach:
     """Of a function's calls that only some ranks make, those that the others never match."""
     if not partial:
         return {}
@@ -40,7 +40,7 @@ def unanswered(effects: Effects, scope: Scope, partial: Reach) -> Reach:
     }
 
 
-def _unmatched(effects: Effects, calls: Reach) -> Iterator[Effect]:
+def _unmatched(effects: GroupEffects, calls: Reach) -> Iterator[Effect]:
     taking_part = frozenset().union(*calls.values())
     if not _can_be_counted(effects, calls):
         yield from (effect for effect, ranks in calls.items() if ranks == taking_part)
@@ -55,7 +55,7 @@ def _unmatched(effects: Effects, calls: Reach) -> Iterator[Effect]:
             yield effect
 
 
-def _can_be_counted(effects: Effects, calls: Reach) -> bool:
+def _can_be_counted(effects: GroupEffects, calls: Reach) -> bool:
     """Whether nothing but the rank decides how often each of them runs."""
 
     def circumstances(effect: Effect) -> object:
@@ -67,7 +67,7 @@ def _can_be_counted(effects: Effects, calls: Reach) -> bool:
     return is_plain and len(set(map(circumstances, calls))) == 1
 
 
-def _unseen_calls(effects: Effects, scope: Scope) -> dict[str, set[frozenset[int]]]:
+def _unseen_calls(effects: GroupEffects, scope: Scope) -> dict[str, set[frozenset[int]]]:
     """By operation, the ranks that may make it from a callback or through an unknown object."""
     found = defaultdict(set)
     known = {each.step for each in effects.of(scope) if each.is_direct}
@@ -79,7 +79,7 @@ def _unseen_calls(effects: Effects, scope: Scope) -> dict[str, set[frozenset[int
     return found
 
 
-def _may_make(effects: Effects, call: ast.Call, scope: Scope) -> Iterator[str]:
+def _may_make(effects: GroupEffects, call: ast.Call, scope: Scope) -> Iterator[str]:
     for node in (*call.args, *(each.value for each in call.keywords)):
         if isinstance(callback := effects.names.resolve(node, scope), Scope):
             yield from (each.api.operation for each in effects.of(callback))
@@ -89,7 +89,9 @@ def _may_make(effects: Effects, call: ast.Call, scope: Scope) -> Iterator[str]:
         yield _ANY_OPERATION
 
 
-def _destroys_before_another(effects: Effects, scope: Scope, partial: Reach) -> Iterator[Effect]:
+def _destroys_before_another(
+    effects: GroupEffects, scope: Scope, partial: Reach
+) -> Iterator[Effect]:
     """A later destroy may take in whoever is left."""
     later: frozenset[int] = frozenset()
     for effect in reversed(effects.of(scope)):
@@ -100,7 +102,7 @@ def _destroys_before_another(effects: Effects, scope: Scope, partial: Reach) -> 
 
 
 def _answered_in_the_other_branch(
-    effects: Effects, scope: Scope, partial: Reach
+    effects: GroupEffects, scope: Scope, partial: Reach
 ) -> Iterator[Effect]:
     """With `if rank == 0 and stale:`, any rank may be in the `else`, and make the same call."""
     branches = {
@@ -118,7 +120,7 @@ def _answered_in_the_other_branch(
             yield effect
 
 
-def _inferences_between_steps(effects: Effects, scope: Scope) -> Iterator[Effect]:
+def _inferences_between_steps(effects: GroupEffects, scope: Scope) -> Iterator[Effect]:
     """DDP forwards without gradients, unless the other ranks surely go on to another collective.
 
     Such a forward broadcasts the buffers once and turns off the broadcast of the rank's next
@@ -143,7 +145,7 @@ def _inferences_between_steps(effects: Effects, scope: Scope) -> Iterator[Effect
             following = effect
 
 
-def _cached_metrics(effects: Effects, scope: Scope) -> Iterator[Effect]:
+def _cached_metrics(effects: GroupEffects, scope: Scope) -> Iterator[Effect]:
     """Once every rank has called compute(), a metric returns that result without syncing."""
     computed = set()
     for effect in effects.of(scope):

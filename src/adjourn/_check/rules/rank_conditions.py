@@ -4,7 +4,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
-from adjourn._check.analysis.effects import Effect, Effects, Members, Report
+from adjourn._check.analysis.effects import Effect, GroupEffects, Members, RuleHit
 from adjourn._check.analysis.scopes import Scope
 from adjourn._check.analysis.torch_api import OPENING, Kind
 from adjourn._check.analysis.values import EVERYONE
@@ -16,7 +16,7 @@ _COMPLAINTS = {
 }
 
 
-def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
+def check(effects: GroupEffects, scopes: list[Scope]) -> Iterator[RuleHit]:
     partial: Reach = {}
     alone: Reach = {}
     alone_anyway: Reach = {}  # even if no rank left early
@@ -29,10 +29,10 @@ def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
     for effect, code in codes.items():
         if not any(each in codes for each in _in_helpers(effect)):
             leaving = None if effect in alone_anyway else _first_exit(effects, effect)
-            yield Report(code, effect, _COMPLAINTS[code], leaving)
+            yield RuleHit(code, effect, _COMPLAINTS[code], leaving)
 
 
-def _partial(effects: Effects, scope: Scope, with_exits: bool) -> Reach:
+def _partial(effects: GroupEffects, scope: Scope, with_exits: bool) -> Reach:
     return {
         effect: ranks
         for effect in effects.of(scope)
@@ -47,11 +47,11 @@ def _in_helpers(effect: Effect) -> Iterator[Effect]:
         yield effect
 
 
-def _first_exit(effects: Effects, effect: Effect) -> ast.stmt | None:
+def _first_exit(effects: GroupEffects, effect: Effect) -> ast.stmt | None:
     return next((each.exit for each in effects.exits_before(effect)), None)
 
 
-def _mistakes(effects: Effects, partial: Reach, alone: Reach) -> Iterator[tuple[Effect, str]]:
+def _mistakes(effects: GroupEffects, partial: Reach, alone: Reach) -> Iterator[tuple[Effect, str]]:
     opened = {(each.scope.module, partial[each]) for each in partial if each.api.kind in OPENING}
     halves: dict[object, dict[Scope, set[Scope]]] = defaultdict(lambda: defaultdict(set))
     for effect, ranks in alone.items():
@@ -85,6 +85,6 @@ def _needs_the_others(effect: Effect, ranks: frozenset[int]) -> bool:
     return is_everyone or (effect.group is Members.SEVERAL and len(ranks) == 1)
 
 
-def _are_linked(effects: Effects, one: Scope, other: Scope) -> bool:
+def _are_linked(effects: GroupEffects, one: Scope, other: Scope) -> bool:
     imports = effects.names.project.imported_by
     return one is other or other.source in imports(one) or one.source in imports(other)

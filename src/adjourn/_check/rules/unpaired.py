@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from adjourn._check.analysis import torch_api
-from adjourn._check.analysis.effects import Effect, Effects, Members, Report
+from adjourn._check.analysis.effects import Effect, GroupEffects, Members, RuleHit
 from adjourn._check.analysis.scopes import Function, Scope, last_name
 from adjourn._check.analysis.torch_api import Kind
 
@@ -59,7 +59,7 @@ def _may_end(target: object, name: str) -> bool:
 
 
 class _Graph:
-    def __init__(self, effects: Effects, scopes: list[Scope]) -> None:
+    def __init__(self, effects: GroupEffects, scopes: list[Scope]) -> None:
         self._effects, self._names = effects, effects.names
         self._mentions: dict[Scope, _Mentions] = {}
         self._methods: dict[str, list[Scope]] = defaultdict(list)
@@ -120,7 +120,7 @@ class _Graph:
 
 
 class _Survey:
-    def __init__(self, effects: Effects, scopes: list[Scope], opens: list[Effect]) -> None:
+    def __init__(self, effects: GroupEffects, scopes: list[Scope], opens: list[Effect]) -> None:
         self._effects, self._project, self._opens = effects, effects.names.project, opens
         self._graph = _Graph(effects, scopes)
         self._modules = [scope for scope in scopes if scope.module is scope]
@@ -225,7 +225,7 @@ class _Survey:
         return any(each.is_direct and each.scope.module is module for each in self._opens)
 
 
-def _reopened(effects: Effects, script: Scope) -> Iterator[Effect]:
+def _reopened(effects: GroupEffects, script: Scope) -> Iterator[Effect]:
     """The last opening of a script that destroyed an earlier group, but not this one."""
     own = [each for scope in script.family() for each in effects.of(scope) if each.is_direct]
     run = [each for each in effects.of(script) if each.api.kind in (Kind.OPEN, Kind.DESTROY)]
@@ -244,7 +244,7 @@ def _reopened(effects: Effects, script: Scope) -> Iterator[Effect]:
         yield from (each for each in own if each.origin == run[-1].origin)
 
 
-def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
+def check(effects: GroupEffects, scopes: list[Scope]) -> Iterator[RuleHit]:
     opens = [
         each
         for scope in scopes
@@ -260,4 +260,4 @@ def check(effects: Effects, scopes: list[Scope]) -> Iterator[Report]:
         if not torch_api.is_pretend(leak.origin[1]):
             first.setdefault(leak.scope.module, leak)
     for leak in first.values():
-        yield Report("ADJ001", leak, "opens a process group that is never destroyed.")
+        yield RuleHit("ADJ001", leak, "opens a process group that is never destroyed.")

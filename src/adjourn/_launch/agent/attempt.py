@@ -57,20 +57,22 @@ class AttemptLoop:
         assignment: Assignment,
         events: EventQueue,
         starter: Starter,
-        deaths: ExitDiagnosis,
+        diagnosis: ExitDiagnosis,
         carried: AcrossAttempts,
     ) -> None:
         self._job, self._assignment, self._carried = job, assignment, carried
         self._events, self._starter, self._ranks = events, starter, starter.ranks
         ranks, log = self._ranks, AttemptLog(carried.log, assignment, self._ranks)
         self._printer = FailurePrinter(
-            assignment, ranks, job.for_caller, carried.printed, deaths, log
+            assignment, ranks, job.for_caller, carried.printed, diagnosis, log
         )
         self._shutdown = Shutdown(self._ranks, self._printer, job.shutdown_timeout)
-        self._peers = LauncherLog(
+        self._launcher_log = LauncherLog(
             assignment, self._ranks, events, functools.partial(self._in_loop, self._on_entry)
         )
-        self._watch = Watch(job, assignment, ranks, self._peers, deaths, log, carried.stragglers)
+        self._watch = Watch(
+            job, assignment, ranks, self._launcher_log, diagnosis, log, carried.stragglers
+        )
         self._handled: list[Cause] = []  # failures of groups, which the processes may outlive
         self._outcome: Outcome | None = None
         self.ends: list[float] = []  # the times of those failures, and of the outcome
@@ -87,17 +89,17 @@ class AttemptLoop:
                     self._handle(event)
                 self._kill_overdue()
                 if not self._outcome:
-                    self._watch.look(is_stopping=self._shutdown.cause is not None)
+                    self._watch.poll(is_stopping=self._shutdown.cause is not None)
                 self._starter.tick()
         finally:
             signals = len(self._events.signals)
             impatient = self._events.signals.count(signal.SIGINT) > 1
             self._starter.clean_up(
                 self._outcome.cause if self._outcome else None,
-                hurry=lambda: impatient or len(self._events.signals) > signals,
+                is_cancelled=lambda: impatient or len(self._events.signals) > signals,
             )
             self._printer.finish()
-            self._peers.close()
+            self._launcher_log.close()
         last = self._outcome.cause if self._outcome else Cause("lost", (), "no outcome was reached")
         completed = self._printer.completed
         return report.results(
@@ -105,7 +107,7 @@ class AttemptLoop:
             last and completed.get(last, last),
             self._shutdown.cause,
             self._shutdown.came_first,
-            self._peers.hook_failures,
+            self._launcher_log.hook_failures,
         )
 
     def _is_over(self) -> bool:
@@ -114,7 +116,7 @@ class AttemptLoop:
         if not all(rank.gone for rank in self._ranks):
             return False
         if not self._outcome:
-            self._peers.say_done()
+            self._launcher_log.say_done()
         return self._outcome is not None
 
     def _give_up_in(self, seconds: float) -> None:
@@ -138,7 +140,7 @@ class AttemptLoop:
         message, channel = event
         if self._starter.is_forged(event):
             return
-        if loss := self._starter.notice(event):
+        if loss := self._starter.on_event(event):
             self._propose(Cause("lost", (), loss, host=self._assignment.own_host))
             self._give_up_in(1.0)  # nobody may report the exits now, so `clean_up` ends the ranks
         match message:
@@ -153,7 +155,9 @@ class AttemptLoop:
                     self._propose(cause)
             case NodeWaiting(round) if round == self._assignment.round:
                 if self._shutdown.number is None:
-                    self._peers.post(LauncherSignal(signal.SIGTERM, "another node has joined"))
+                    self._launcher_log.post(
+                        LauncherSignal(signal.SIGTERM, "another node has joined")
+                    )
             case messages.StatusRequest() if channel:
                 self._in_background(functools.partial(self._answer_status, channel))
             case messages.ProcessStarted(key, pid, start_time) if key in self._ranks.by_key:
@@ -199,7 +203,7 @@ class AttemptLoop:
             case log_entries.StopRequest() | LauncherSignal() if (
                 entry.signal in signal.valid_signals()
             ):
-                self._shutdown.hear(entry, before_outcome=self._outcome is None)
+                self._shutdown.on_entry(entry, before_outcome=self._outcome is None)
                 if isinstance(entry, LauncherSignal) and self._shutdown.number is None:
                     self._begin_shutdown(entry.signal)
 
@@ -207,7 +211,7 @@ class AttemptLoop:
         self, cause: Cause, generation: int = NO_GENERATION, may_be_secondary: bool = False
     ) -> None:
         if not self._outcome:
-            self._peers.propose(cause, generation, may_be_secondary)
+            self._launcher_log.propose(cause, generation, may_be_secondary)
 
     def _print(self, cause: Cause, generation: int) -> None:
         if not self._shutdown.explains(cause):
@@ -215,7 +219,7 @@ class AttemptLoop:
 
     def _on_signal(self, number: int) -> None:
         if self._shutdown.number is None:
-            self._peers.post(LauncherSignal(number))
+            self._launcher_log.post(LauncherSignal(number))
             self._begin_shutdown(number)
         elif number == signal.SIGINT:
             self._give_up_in(2.0)
@@ -231,11 +235,11 @@ class AttemptLoop:
         self._starter.cancel()
 
         def probe_first() -> None:
-            snapshots: list[RankStatus] = []
+            statuses: list[RankStatus] = []
             try:
-                snapshots = self._peers.probe(log_entries.FIRST_PROBE)
+                statuses = self._launcher_log.probe(log_entries.FIRST_PROBE)
             finally:
-                self._in_loop(self._shutdown.go_ahead, snapshots)
+                self._in_loop(self._shutdown.go_ahead, statuses)
 
         self._in_background(probe_first)
 
@@ -246,10 +250,10 @@ class AttemptLoop:
         threads.background(probe, on_error, or_inline=True)
 
     def _answer_status(self, channel: Channel) -> None:
-        snapshots = tuple(map(codec.encode, self._peers.probe(log_entries.SECOND_PROBE)))
+        statuses = tuple(map(codec.encode, self._launcher_log.probe(log_entries.SECOND_PROBE)))
         now, spares = self._assignment, tuple(self._carried.spares())
         kept = self._carried.kept.status()
-        channel.send(messages.StatusReply(now.restarts, now.size, snapshots, spares, *kept))
+        channel.send(messages.StatusReply(now.restarts, now.size, statuses, spares, *kept))
 
     def _catch_up(self, rank: Rank) -> None:
         """For a rank that has connected too late to hear what the others were told."""
@@ -263,32 +267,32 @@ class AttemptLoop:
         rank = self._ranks.greet(hello, channel, self._starter.is_member) if is_current else None
         channel.send(messages.Welcome(is_refused=rank is None))
         if rank:
-            self._starter.note(rank, hello)
+            self._starter.record(rank, hello)
             self._catch_up(rank)
 
     def _on_started(self, rank: Rank, process: Process) -> None:
         rank.process = process
-        self._starter.note_start(rank)
+        self._starter.record_start(rank)
         if rank.killed:
             rank.kill()
         elif not rank.channel:
             self._catch_up(rank)
 
     def _from_rank(self, rank: Rank, message: object) -> None:
-        rank.note(message)
-        self._starter.note(rank, message)
+        rank.record(message)
+        self._starter.record(rank, message)
         match message:
             case Outcome(Cause() as cause, fatal=True):
                 self._propose(cause, rank.generation, may_be_secondary=cause.kind == "exit")
             case Outcome(Cause() as cause):
-                self._peers.post(log_entries.GroupFailure(cause, message.generation))
+                self._launcher_log.post(log_entries.GroupFailure(cause, message.generation))
             case (
                 log_entries.Notice()
                 | log_entries.RestoreNotice()
                 | log_entries.StopRequest()
                 | log_entries.HookFailure()
             ):
-                self._peers.post(message)
+                self._launcher_log.post(message)
             case messages.Keeping():
                 self._carried.kept.on_keeping(message)
             case messages.TrainerFound():
@@ -306,13 +310,13 @@ class AttemptLoop:
         rank.gone = True
         if self._outcome:
             return
-        self._watch.unwatched.look(at_once=True)
+        self._watch.unwatched.poll(at_once=True)
         if code == 0:
-            self._peers.announce_exit(rank, pid)
+            self._launcher_log.announce_exit(rank, pid)
         elif rank.killed_for:
             self._propose(*rank.killed_for)
         else:
-            cause = self._watch.deaths.of_rank(rank, code)
+            cause = self._watch.diagnosis.of_rank(rank, code)
             # Gloo aborts over a mismatch, which the rank has named by then.
             is_named = cause.kind == "exit" or cause.status == 128 + signal.SIGABRT
             self._propose(cause, rank.generation, is_named or rank.killed)

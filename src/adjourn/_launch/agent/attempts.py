@@ -78,12 +78,12 @@ class Attempts:
         failures.add_attempt(self.log, assignment, self.previous)
         following = None if self.job.cold else membership.following(assignment)
         starter.start(assignment, following, self.logs)
-        deaths = ExitDiagnosis(starter.ranks)
+        diagnosis = ExitDiagnosis(starter.ranks)
         if not results:
             preload.load_torch()  # while the ranks import it too
         assignment = membership.with_store(assignment)
         self.timers.enforce(assignment, starter.ranks)
-        attempt = AttemptLoop(self.job, assignment, self.events, starter, deaths, carried)
+        attempt = AttemptLoop(self.job, assignment, self.events, starter, diagnosis, carried)
         new, self.previous = attempt.run(), assignment
         results += report.with_times(new, started, [*attempt.ends, time.time()])
         cause, seconds = new[-1].cause, attempt.seconds_of_work

@@ -82,7 +82,7 @@ def end(log: EventLog, cause: Cause | None) -> None:
     text = f"the job has ended: {outcome}, with status {status}"
     signals = output.catch_signals()
     log.add(events.END, text, outcome=outcome, exit_code=status)
-    log.alerts.wait(is_hurried=lambda: signals)
+    log.alerts.wait(is_cancelled=lambda: signals)
     log.close()
     output.wait_for_backlog(signals, has_failed=status != 0)
 

@@ -46,7 +46,7 @@ def _shares_memory(stack: frames.Stack) -> bool:
 
 
 class ExitDiagnosis:
-    """A death frees what was short, and takes its cgroup's name with it. So we look beforehand."""
+    """A death frees what was short, and takes its cgroup's name with it. So we poll beforehand."""
 
     def __init__(self, ranks: Iterable[Rank]) -> None:
         self._ranks = ranks
@@ -58,7 +58,7 @@ class ExitDiagnosis:
         self._cgroups = {rank.number: {own} for rank in ranks}
         self._read_counters()
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Call this often."""
         if clock.now() < self._looked_at + _INTERVAL_SECONDS:
             return
@@ -205,11 +205,11 @@ class AttemptLog:
             self._is_between_attempts = False
             _begin(self._log, self._assignment, (self._log.attempt or 0) + 1, in_process=True)
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Call this often, until the attempt has an outcome."""
         self._begin_retry(max(rank.generation for rank in self._ranks))
         if self._stepped_at is not None:
-            self._note_progress(clock.now() - self._stepped_at)
+            self._record_progress(clock.now() - self._stepped_at)
         elif any(
             each.has_stepped and each.generation > self._failed
             for each in (rank.activity.last for rank in self._ranks)
@@ -217,7 +217,7 @@ class AttemptLog:
             self._stepped_at, self._progress_at = clock.now(), _SHORTEST_PAUSE_SECONDS
             self.add(events.FIRST_STEP, "the first step is done")
 
-    def _note_progress(self, age: float) -> None:
+    def _record_progress(self, age: float) -> None:
         idle, was_hanging = self._ranks.idle(), self._is_hanging
         self._is_hanging = idle is not None and idle >= timeouts.NOTICE_SECONDS
         if age >= self._progress_at or was_hanging != self._is_hanging:
@@ -246,12 +246,12 @@ class FailurePrinter:
         ranks: Iterable[Rank],
         for_caller: bool,
         printed: set[Signature],
-        deaths: ExitDiagnosis,
+        diagnosis: ExitDiagnosis,
         log: AttemptLog,
     ) -> None:
         """`printed` collects the failures that have been shown in full, over the whole job."""
         self._assignment, self._for_caller, self._printed = assignment, for_caller, printed
-        self._ranks, self._deaths = {rank.number: rank for rank in ranks}, deaths
+        self._ranks, self._diagnosis = {rank.number: rank for rank in ranks}, diagnosis
         self._log = log
         self._worker = threads.Worker(threads.warn("the failure message", "it is not printed"))
         self._ranks_gone = threading.Event()
@@ -280,7 +280,7 @@ class FailurePrinter:
             return
         self._last = cause, generation
         self.completed.setdefault(cause, cause)
-        full = self._deaths.with_hint(cause)
+        full = self._diagnosis.with_hint(cause)
         at = self._log.add_cause(full, generation)
         needs_stack = cause.kind == "stall" and cause.location is None
         if signature(cause) in self._printed and not needs_stack and not self._for_caller:
@@ -308,21 +308,21 @@ class FailurePrinter:
         at: float,
     ) -> None:
         for rank, start in silent:
-            snapshot = rank.silent_snapshot(start, 0.5)
+            status = rank.silent_status(start, 0.5)
             if not rank.hold:
                 rank.killed_for = cause, generation
                 rank.kill()
-            if snapshot.stack and full is cause:
+            if status.stack and full is cause:
                 lines = [
                     cause.detail,
                     f"rank {rank.number}'s stack:",
-                    *render.indent(snapshot.stack),
+                    *render.indent(status.stack),
                 ]
                 full = replace(
                     cause,
-                    location=snapshot.location,
+                    location=status.location,
                     host=socket.gethostname(),
-                    pid=snapshot.pid,
+                    pid=status.pid,
                     detail="\n".join(lines),
                 )
         if len(self._assignment.nodes) == 1:  # or the nodes' reports would differ
@@ -347,7 +347,7 @@ class FailurePrinter:
         dead = len(cause.ranks) if cause.kind in ("signal", "lost") else 0
 
         def answers() -> dict[int, RankStatus]:
-            return log.snapshots("stopped") | log.snapshots("finished")
+            return log.statuses("stopped") | log.statuses("finished")
 
         def complete() -> bool:
             if self._ranks_gone.is_set() and len(self._assignment.nodes) == 1:
@@ -366,16 +366,16 @@ class FailurePrinter:
         advice = render.more_time(ranks[0].flag, files)
         self.say(f"{names} did not stop in {waited:.0f} s, and had to be killed. {advice}")
 
-    def print_signal(self, cause: Cause, snapshots: list[RankStatus]) -> None:
+    def print_signal(self, cause: Cause, statuses: list[RankStatus]) -> None:
         """One line, and where the ranks are too if the signal has found the job hanging."""
-        by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
+        by_rank = {status.rank: status for status in statuses}
         line = cause.headline + "; stopping the ranks"
         if cause.status == 128 + signal.SIGINT:
             line += " (Ctrl-C again kills them)"
         positions: Iterable[str] = ()
         if proof := deadlock.diagnose(by_rank):
             positions = render.failure(proof.cause).splitlines()
-        elif any(s.state == WAITING and s.waited >= _HANG_SECONDS for s in snapshots):
+        elif any(s.state == WAITING and s.waited >= _HANG_SECONDS for s in statuses):
             positions = blame.waiting_positions(by_rank, self._assignment.size)
         self.say("\n".join([line, *render.indent(positions)]), event=events.INTERRUPT)
 

@@ -80,11 +80,11 @@ class FileTimers:
             if poller.poll(_INTERVAL_MILLISECONDS):
                 *lines, rest = (rest[-_PIPE_BYTES:] + os.read(pipe, _PIPE_BYTES)).split(b"\n")
                 for line in lines:
-                    self._note(line, is_member)
+                    self._record(line, is_member)
             if self._server:
                 self._expire(now)
 
-    def _note(self, line: bytes, is_member: Callable[[Process], bool]) -> None:
+    def _record(self, line: bytes, is_member: Callable[[Process], bool]) -> None:
         try:
             sent = json.loads(line)
             pid, scope = int(sent["pid"]), str(sent["scope_id"])

@@ -138,7 +138,7 @@ class LauncherLog:
 
     def _answer(self, slot: int, purpose: str) -> None:
         with contextlib.suppress(StoreError):  # the node that has asked does without us
-            self._log.add_snapshots(f"answers/{slot}", self._ranks.probe(purpose))
+            self._log.add_statuses(f"answers/{slot}", self._ranks.probe(purpose))
 
     def close(self) -> None:
         self._is_closed = True

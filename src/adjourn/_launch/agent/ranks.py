@@ -34,7 +34,7 @@ class RankActivity:
         self.tallies: collections.deque[Tally] = collections.deque()  # of the window
         self.steps: StepsReply | None = None
 
-    def note(self, message: Activity) -> None:
+    def record(self, message: Activity) -> None:
         if message.generation != self.last.generation:
             self.tallies.clear()
         self.last, self._heard_at = message, clock.now()
@@ -103,16 +103,19 @@ class Rank:
         if self.gone or self.killed:
             return math.inf
         due = self.stopped_at + self.allowed + self.hold
-        if self.allowance and self.may_extend and not self.timeouts.is_exact:
+        if self.allowance and self.may_extend and not self.timeouts.is_user_set:
             return max(due, self.allowance.due + self.timeouts.kill - self.timeouts.close)
         return due
 
-    def note(self, message: object) -> None:
+    def record(self, message: object) -> None:
         """Keep what the rank says of itself."""
         match message:
-            case messages.GroupOpened(generation, close_timeout, is_exact):
+            case messages.GroupOpened(generation, close_timeout, is_user_set):
                 self.generation, self.is_cleaning_up = generation, False
-                self.timeouts, self.is_guarded = Timeouts(close_timeout, is_exact=is_exact), True
+                self.timeouts, self.is_guarded = (
+                    Timeouts(close_timeout, is_user_set=is_user_set),
+                    True,
+                )
             case messages.CleaningUp():
                 self._begin_clean_up()
             case messages.InitChanged(init):
@@ -121,14 +124,14 @@ class Rank:
             case messages.ClosedCleanly():
                 self.closed_cleanly = True
             case Activity() if message.generation == self.generation:  # of its innermost group
-                self.activity.note(message)
+                self.activity.record(message)
             case StepsReply():
                 self.activity.steps = message
             case messages.Holding(seconds):
                 self._set_hold(seconds)
-            case messages.RankStatusReply(request, snapshot):
+            case messages.RankStatusReply(request, status):
                 recent = list(self.answers.items())[-_ANSWERS_KEPT:]
-                self.answers = {**dict(recent), request: snapshot}
+                self.answers = {**dict(recent), request: status}
 
     @property
     def is_in_init(self) -> bool:
@@ -208,7 +211,7 @@ class Rank:
             self.signal_tree(number)
             return
         forwarded = self.connected.catches(number)
-        if forwarded is not False or (chosen is not None and not self.timeouts.is_exact):
+        if forwarded is not False or (chosen is not None and not self.timeouts.is_user_set):
             self._allow(seconds, "--shutdown-timeout", may_extend=False)
         else:
             self._allow(min(seconds, self.timeouts.kill), "--close-timeout", may_extend=True)
@@ -247,7 +250,7 @@ class Rank:
             self.connected.send_to_main_thread(STACK_SIGNAL)
         return start
 
-    def silent_snapshot(self, start: int | None, seconds: float) -> RankStatus:
+    def silent_status(self, start: int | None, seconds: float) -> RankStatus:
         """For a rank that does not answer. `start` is what `request_stack` gave."""
         process = self.connected or self.process
         pid = process.pid if process else None
@@ -332,11 +335,11 @@ class Ranks:
         due = time.monotonic() + 0.1
         others_may_join = purpose == log_entries.INIT_PROBE and self._others_may_join()
 
-        def snapshot(rank: Rank) -> RankStatus:
+        def status(rank: Rank) -> RankStatus:
             if rank.gone:
                 return RankStatus(rank.number, FINISHED)
             start = starts.get(rank.number)
-            found = answers[rank.number] or rank.silent_snapshot(start, due - time.monotonic())
+            found = answers[rank.number] or rank.silent_status(start, due - time.monotonic())
             if rank.is_in_init and not (rank.is_guarded or rank.is_paused):  # it cannot say so
                 found = replace(found, state=WAITING, waited=clock.now() - rank.init_since)
             if purpose != log_entries.INIT_PROBE:
@@ -345,4 +348,4 @@ class Ranks:
                 init = replace(init, admits_others=True)
             return replace(found, rank=rank.number, init=init)
 
-        return [snapshot(rank) for rank in self]
+        return [status(rank) for rank in self]

@@ -24,7 +24,7 @@ class Shutdown:
         """What all launchers have read, or our own signal if the store never heard of it."""
         return self._agreed or (causes.interrupted(self.number) if self.number else None)
 
-    def hear(self, entry: StopRequest | LauncherSignal, before_outcome: bool) -> None:
+    def on_entry(self, entry: StopRequest | LauncherSignal, before_outcome: bool) -> None:
         if self._agreed:
             return
         self.came_first = before_outcome
@@ -39,10 +39,10 @@ class Shutdown:
     def explains(self, cause: Cause) -> bool:
         return bool(self.cause) and (cause.kind in ("interrupt", "exit") or cause.status > 128)
 
-    def go_ahead(self, snapshots: list[RankStatus]) -> None:
+    def go_ahead(self, statuses: list[RankStatus]) -> None:
         """The ranks are left alone until we have seen where the signal found them."""
         assert self.cause
-        self._printer.print_signal(self.cause, snapshots)
+        self._printer.print_signal(self.cause, statuses)
         self._under_way = True
         self.pass_on(self._ranks)
 

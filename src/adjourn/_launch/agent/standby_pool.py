@@ -187,7 +187,7 @@ _MOST_AVOIDED = 200  # they travel in an environment variable
 class StandbyPool:
     def __init__(self, folder: str, client: KeeperClient, given_up: DisabledFeatures) -> None:
         self._signals = client.signals
-        self._folder, self._keeper, self._fallbacks = folder, client, given_up
+        self._folder, self._keeper, self._disabled = folder, client, given_up
         self._by_rank: dict[int, StandbyHandle] = {}  # by local rank
         self._released: list[HeldOutput] = []
         self._numbers = itertools.count()
@@ -206,7 +206,7 @@ class StandbyPool:
         return self._by_rank.get(local_rank)
 
     def start(self, spec: RankSpec, route: tuple[Caller, ...]) -> None:
-        if self._keeper.is_lost or not self._fallbacks.allow(STANDBYS):
+        if self._keeper.is_lost or not self._disabled.allow(STANDBYS):
             return
         key = f"{_KEY}{next(self._numbers)}"
         try:
@@ -219,7 +219,7 @@ class StandbyPool:
         config = StandbyConfig(key, self._signals, route, spec.late, avoided)
         self._keeper.start_standby(key, replace(spec, outputs=output.paths), config)
 
-    def notice(self, event: LauncherEvent) -> None:
+    def on_event(self, event: LauncherEvent) -> None:
         message, channel = event
         each = next((each for each in self if each.is_subject_of(event)), None)
         if each is None:
@@ -262,7 +262,7 @@ class StandbyPool:
         # If it was told to pause before a path and has not, native code has used that path.
         is_hopeless = any(strikes[name] > _STRIKES for name in message.to_avoid)
         if kind == GaveUp.COMPILER_SHOWS:
-            self._fallbacks.drop(COMPILER, reason, for_job=True)
+            self._disabled.drop(COMPILER, reason, for_job=True)
         elif kind != GaveUp.STALE or is_hopeless:
             self.drop(each, reason, for_job=kind == GaveUp.OPENED_GPU)
         self.dismiss([each])
@@ -275,21 +275,21 @@ class StandbyPool:
         if -code not in self._signals:  # or the whole job is being stopped
             what = died(each.rank, code, "", 0).message
             text = f"the standby of rank {each.rank} {what}, so the next restart will be slower"
-            self._fallbacks.say_once("death", text)
+            self._disabled.say_once("death", text)
 
     def drop(self, each: StandbyHandle, reason: str, for_job: bool = True) -> None:
         """It has failed. The next one tries less, if there is less to try."""
         if each.route:
             self.dismiss([each])
-            self._fallbacks.drop(CALL, reason, for_job)
+            self._disabled.drop(CALL, reason, for_job)
         else:
             self.dismiss(self)
-            self._fallbacks.drop(STANDBYS, reason, for_job)
+            self._disabled.drop(STANDBYS, reason, for_job)
 
     def drop_all(self, reason: str) -> None:
         """At once, since memory may be running out."""
         self.dismiss(self, seconds=0.05)
-        self._fallbacks.drop(STANDBYS, reason, for_job=False)
+        self._disabled.drop(STANDBYS, reason, for_job=False)
 
     def dismiss_late(self) -> None:
         """Their time is up. The first time, the machine may just have been busy."""
@@ -301,7 +301,7 @@ class StandbyPool:
             self._were_late = True
             self.dismiss(self)
             text = "a standby was not ready at its turn, so this restart uses new processes"
-            self._fallbacks.say_once("late", text)
+            self._disabled.say_once("late", text)
 
     def dismiss(self, victims: Iterable[StandbyHandle], seconds: float = _EXIT_SECONDS) -> None:
         if not (victims := [each for each in victims if each in self]):

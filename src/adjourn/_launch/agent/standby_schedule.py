@@ -155,7 +155,7 @@ class Startup:
         self.ranks = [RankStartup(busy_until=-math.inf) for _ in range(count)]
         self.longest = max(self.longest, _UNSEEN_START_SECONDS)
 
-    def note(self, local_rank: int, message: object) -> None:
+    def record(self, local_rank: int, message: object) -> None:
         rank, now = self.ranks[local_rank], time.monotonic()
         match message:
             case messages.Hello():
@@ -219,7 +219,7 @@ class StandbyScheduler:
     ) -> None:
         """`specs` are for the next attempt, and `ranks` are those of this one."""
         self._specs, self._ranks, self._startup = specs, list(ranks), startup
-        self._standbys, self._fallbacks = standbys, given_up
+        self._standbys, self._disabled = standbys, given_up
         self._throttle = Throttle()
         self._starts: collections.Counter[int] = collections.Counter()
         standbys.dead.clear()
@@ -244,7 +244,7 @@ class StandbyScheduler:
         self._throttle.lift()
 
     def _route(self, local_rank: int) -> tuple[Caller, ...]:
-        allowed = self._fallbacks.allow(standby_pool.CALL)
+        allowed = self._disabled.allow(standby_pool.CALL)
         return self._startup.ranks[local_rank].route if allowed else ()
 
     def _start_missing(self) -> None:
@@ -259,7 +259,7 @@ class StandbyScheduler:
             and spec.local_rank not in self._standbys.dead
             and self._starts[spec.local_rank] < _STARTS_AT_MOST
         ]
-        if missing and self._fallbacks.allow(standby_pool.STANDBYS):
+        if missing and self._disabled.allow(standby_pool.STANDBYS):
             self._check_memory(sum(self._expected_size(spec.local_rank) for spec in missing))
             for spec in missing:
                 self._starts[spec.local_rank] += 1
@@ -278,7 +278,7 @@ class StandbyScheduler:
 
     def _offer_compiler(self, each: StandbyHandle) -> None:
         setting = self._startup.ranks[each.spec.local_rank].compiler
-        if setting and each.is_paused and self._fallbacks.allow(standby_pool.COMPILER):
+        if setting and each.is_paused and self._disabled.allow(standby_pool.COMPILER):
             each.import_compiler(setting)
 
     def _report_early_pause(self, each: StandbyHandle) -> None:
@@ -290,7 +290,7 @@ class StandbyScheduler:
         where = each.location or "the start"
         where += f", where {each.reason}" if each.reason else ""
         if each.route and each.reason and not each.is_at_call:
-            self._fallbacks.say_once(
+            self._disabled.say_once(
                 "set-up",
                 f"restarts will repeat part of the code above adjourn.standby(), as standbys pause "
                 f"at {where}. Move that line below the call.",
@@ -308,7 +308,7 @@ class StandbyScheduler:
                 amount, advice = f"up to {total:.1f} s", "Move the other imports above that line"
             elif not each.route:
                 advice += ", or call adjourn.standby() below them"
-            self._fallbacks.say_once(
+            self._disabled.say_once(
                 "imports",
                 f"restarts will repeat {amount} of imports ({slowest}), as standbys pause at "
                 f"{where}. {advice}.",

@@ -35,7 +35,7 @@ class StandingBy:
         if event := self._events.get(_TICK_SECONDS):
             message, channel = event
             if not self._starter.is_forged(event):
-                self._starter.notice(event)
+                self._starter.on_event(event)
             if isinstance(message, Disconnected) and channel:
                 channel.close()
         self._starter.tick()

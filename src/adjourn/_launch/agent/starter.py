@@ -36,8 +36,8 @@ class Starter:
     def __init__(self, job: Job, folder: str, keeper: KeeperClient) -> None:
         self._job, self._folder, self._keeper = job, folder, keeper
         self.is_forged, self.is_member = keeper.is_forged, keeper.is_member
-        self._fallbacks = DisabledFeatures()
-        self._standbys = StandbyPool(folder, keeper, self._fallbacks)
+        self._disabled = DisabledFeatures()
+        self._standbys = StandbyPool(folder, keeper, self._disabled)
         self._scheduler: StandbyScheduler | None = None
         self._next_specs: list[RankSpec] = []
         self._unreleased: dict[str, RankSpec] = {}  # by the rank's key
@@ -55,7 +55,7 @@ class Starter:
         registry.remove_stack_files(self._folder)
         changed = self.startup.begin(assignment.processes)
         self._print_changes(changed)
-        self._fallbacks.begin_attempt(bool(changed))
+        self._disabled.begin_attempt(bool(changed))
         numbers = assignment.ranks_of(assignment.node_rank)
         self.ranks = Ranks(numbers, self._folder, self._job.timeouts, self._others_may_join)
         specs = self._specs(assignment, logs.begin)
@@ -146,7 +146,7 @@ class Starter:
         for key, spec in specs.items():
             if self._standbys.get(spec.local_rank):
                 self.ranks.by_key[key].process = self._standbys.release(spec)
-                self.note_start(self.ranks.by_key[key])
+                self.record_start(self.ranks.by_key[key])
             else:
                 self._keeper.start(key, spec)
         self._schedule_standbys()
@@ -154,21 +154,21 @@ class Starter:
     def _schedule_standbys(self) -> None:
         if self._next_specs:
             self._scheduler = StandbyScheduler(
-                self._next_specs, self.ranks, self.startup, self._standbys, self._fallbacks
+                self._next_specs, self.ranks, self.startup, self._standbys, self._disabled
             )
 
-    def note_start(self, rank: Rank) -> None:
+    def record_start(self, rank: Rank) -> None:
         self.startup.ranks[rank.number - self._first_rank].started_at = time.monotonic()
 
-    def note(self, rank: Rank, message: object) -> None:
-        self.startup.note(rank.number - self._first_rank, message)
+    def record(self, rank: Rank, message: object) -> None:
+        self.startup.record(rank.number - self._first_rank, message)
 
-    def notice(self, event: LauncherEvent) -> str | None:
+    def on_event(self, event: LauncherEvent) -> str | None:
         """Keep track of our own processes. Gives the reason if the ranks cannot be relied on."""
-        if loss := self._keeper.notice(event):
+        if loss := self._keeper.on_event(event):
             self._standbys.dismiss(self._standbys)
             return loss
-        self._standbys.notice(event)
+        self._standbys.on_event(event)
         if self._unreleased:
             self._release_together()
         return None
@@ -198,11 +198,11 @@ class Starter:
             self._scheduler.stop()
             self._scheduler = None
 
-    def clean_up(self, cause: Cause | None, hurry: Callable[[], object]) -> None:
+    def clean_up(self, cause: Cause | None, is_cancelled: Callable[[], object]) -> None:
         """End what the attempt has left, but not the standbys."""
         self.cancel()
         started: list[Process] = [rank.process for rank in self.ranks if rank.process]
-        self._keeper.clean_up(started, self._standbys.without_ours, hurry)
+        self._keeper.clean_up(started, self._standbys.without_ours, is_cancelled)
         self._standbys.close_released()
         self._logs.end(cause)
 

@@ -42,7 +42,7 @@ class KernelStateWatch:
         self._looked_at = clock.now()
         self._stuck_since: dict[int, float] = {}
 
-    def look(self) -> tuple[bool, Cause | None]:
+    def poll(self) -> tuple[bool, Cause | None]:
         """Call this often. Gives whether a debugger holds a rank, and a rank that is stuck."""
         now = clock.now()
         if now < self._looked_at + _KERNEL_STATE_SECONDS:
@@ -73,9 +73,9 @@ _MISTAKE_NOTICE_SECONDS = 10.0
 
 class InitWatch:
     def __init__(
-        self, ranks: Ranks, size: int, peers: LauncherLog, hang_timeout: float | None
+        self, ranks: Ranks, size: int, launcher_log: LauncherLog, hang_timeout: float | None
     ) -> None:
-        self._ranks, self._size, self._peers = ranks, size, peers
+        self._ranks, self._size, self._launcher_log = ranks, size, launcher_log
         self._hang_timeout = hang_timeout or math.inf
         self._debugged_at = -math.inf
         self._task: threads.Task[None] | None = None
@@ -89,7 +89,7 @@ class InitWatch:
     def _is_odd(self, rank: Rank) -> bool:
         return bool(rank.init and (rank.init.rank, rank.init.size) != (rank.number, self._size))
 
-    def look(self, is_debugged: bool) -> None:
+    def poll(self, is_debugged: bool) -> None:
         """Call this often, until the attempt has an outcome."""
         now = clock.now()
         if is_debugged:
@@ -109,31 +109,31 @@ class InitWatch:
             self._task = threads.background(examine, on_error, or_inline=True)
 
     def _probe(self) -> dict[int, RankStatus]:
-        return {snapshot.rank: snapshot for snapshot in self._peers.probe(log_entries.INIT_PROBE)}
+        return {status.rank: status for status in self._launcher_log.probe(log_entries.INIT_PROBE)}
 
     def _examine(self, waited: float, stalled: float) -> None:
-        if not self._peers.take_turn():
+        if not self._launcher_log.take_turn():
             return
         self._compare_after = waited + min(waited, _LONGEST_INIT_PAUSE_SECONDS)
-        snapshots = self._probe()
-        mistake = blame.find_init_mistake(snapshots, self._size)
+        statuses = self._probe()
+        mistake = blame.find_init_mistake(statuses, self._size)
         # The ranks were not asked at one instant, so a proof has to hold twice.
         again = blame.find_init_mistake(self._probe(), self._size) if mistake else None
         if not any(rank.is_in_init and rank.init_since == self._since for rank in self._ranks):
             return
         if mistake and mistake.is_proved and again and again.is_proved:
-            self._peers.propose(again.cause)
+            self._launcher_log.propose(again.cause)
         elif stalled >= self._hang_timeout:
-            cause = blame.long_init_wait(snapshots, self._size, stalled)
-            self._peers.propose(blame.as_failure(cause))
+            cause = blame.long_init_wait(statuses, self._size, stalled)
+            self._launcher_log.propose(blame.as_failure(cause))
         elif mistake and again and _MISTAKE_NOTICE_SECONDS <= waited < timeouts.NOTICE_SECONDS:
             self._notify(mistake.cause, "Unless other processes join, this wait will not end.")
         elif stalled >= self._notice_after:
-            self._notify(blame.long_init_wait(snapshots, self._size, self._notice_after))
+            self._notify(blame.long_init_wait(statuses, self._size, self._notice_after))
             self._notice_after *= 3
 
     def _notify(self, cause: Cause, *after: str) -> None:
-        self._peers.post(log_entries.Notice(blame.as_notice(cause, after), once=True))
+        self._launcher_log.post(log_entries.Notice(blame.as_notice(cause, after), once=True))
 
 
 _LONGEST_UNGUARDED_PAUSE_SECONDS = 10.0
@@ -145,8 +145,8 @@ _UNGUARDED_NOTE = (
 
 
 class UnguardedGroupWatch:
-    def __init__(self, ranks: Ranks, size: int, peers: LauncherLog) -> None:
-        self._ranks, self._size, self._peers = ranks, size, peers
+    def __init__(self, ranks: Ranks, size: int, launcher_log: LauncherLog) -> None:
+        self._ranks, self._size, self._launcher_log = ranks, size, launcher_log
         self._began = time.monotonic()
         self._due = self._began + 1
 
@@ -154,13 +154,13 @@ class UnguardedGroupWatch:
         has_called = any(rank.has_called_init for rank in self._ranks)
         return has_called or os.path.exists(variables.loaded_path(self._ranks.folder))
 
-    def look(self, at_once: bool = False) -> None:
+    def poll(self, at_once: bool = False) -> None:
         """Call this often. It asks the store ever more rarely, until a rank calls init."""
         now = time.monotonic()
         has_first = any(rank.number == 0 for rank in self._ranks)  # one node speaks for all
         if (at_once or now >= self._due) and has_first and not self._has_seen_init():
             self._due = now + min((now - self._began) / 4, _LONGEST_UNGUARDED_PAUSE_SECONDS)
-            self._peers.post_if(self._is_open_unseen, Notice(_UNGUARDED_NOTE, once=True))
+            self._launcher_log.post_if(self._is_open_unseen, Notice(_UNGUARDED_NOTE, once=True))
 
     def _is_open_unseen(self, store: StoreClient) -> bool:
         """Torch writes these keys for a default group: each rank on gloo, and rank 0 on NCCL."""
@@ -232,20 +232,22 @@ _UNCOUNTED = (
 class ProgressWatch:
     """Only node 0 has one."""
 
-    def __init__(self, ranks: Ranks, size: int, peers: LauncherLog, timeout: float | None) -> None:
-        self._ranks, self._size, self._peers = ranks, size, peers
+    def __init__(
+        self, ranks: Ranks, size: int, launcher_log: LauncherLog, timeout: float | None
+    ) -> None:
+        self._ranks, self._size, self._launcher_log = ranks, size, launcher_log
         self._timeout, self._notice_after = timeout or math.inf, timeouts.NOTICE_SECONDS
         self._counts_from = -math.inf
         self._task: threads.Task[None] | None = None
         self._may_warn = timeout is not None
 
-    def look(self, idle: float | None, has_stepped: bool, is_debugged: bool) -> None:
+    def poll(self, idle: float | None, has_stepped: bool, is_debugged: bool) -> None:
         """Call this often, until the attempt has an outcome."""
         if is_debugged:
             self._counts_from = clock.now()
         if self._may_warn and any(rank.activity.last.is_uncounted for rank in self._ranks):
             self._may_warn = False
-            self._peers.post(log_entries.Notice(_UNCOUNTED, once=True))
+            self._launcher_log.post(log_entries.Notice(_UNCOUNTED, once=True))
         if idle is None or threads.is_running(self._task):
             return
         limit = min(self._timeout, self._notice_after if has_stepped else math.inf)
@@ -257,21 +259,21 @@ class ProgressWatch:
     def _examine(self, idle: float, limit: float) -> None:
         """What the ranks have sent may be old, so each is asked before anything is concluded."""
         self._counts_from = clock.now()  # or we would ask again and again
-        snapshots = {each.rank: each for each in self._peers.probe(log_entries.SECOND_PROBE)}
-        answered = blame.idle_seconds(snapshots)
-        is_silent = any(each.state == blame.SILENT for each in snapshots.values())
+        statuses = {each.rank: each for each in self._launcher_log.probe(log_entries.SECOND_PROBE)}
+        answered = blame.idle_seconds(statuses)
+        is_silent = any(each.state == blame.SILENT for each in statuses.values())
         if answered is None and not is_silent:
             return
         idle = idle if answered is None else answered
-        cause = blame.no_progress(snapshots, self._size, idle)
+        cause = blame.no_progress(statuses, self._size, idle)
         if idle >= self._timeout:
-            return self._peers.propose(blame.as_failure(cause))
+            return self._launcher_log.propose(blame.as_failure(cause))
         self._counts_from -= idle
         if idle < limit:
             return
         self._notice_after = 3 * idle
-        if not blame.has_waiters(snapshots):
-            self._peers.post(log_entries.Notice(blame.as_notice(cause)))
+        if not blame.has_waiters(statuses):
+            self._launcher_log.post(log_entries.Notice(blame.as_notice(cause)))
 
 
 _FIRST_STRAGGLER_PAUSE_SECONDS = 20.0
@@ -281,10 +283,14 @@ _HOSTS_NAMED = 4
 
 class StragglerWatch:
     def __init__(
-        self, assignment: Assignment, ranks: Ranks, peers: LauncherLog, named: set[tuple[int, str]]
+        self,
+        assignment: Assignment,
+        ranks: Ranks,
+        launcher_log: LauncherLog,
+        named: set[tuple[int, str]],
     ) -> None:
         """`named` collects the stragglers of the whole job, each with its host."""
-        self._assignment, self._peers, self._named = assignment, peers, named
+        self._assignment, self._launcher_log, self._named = assignment, launcher_log, named
         self._asked = next(iter(ranks))  # all ranks' steps take equally long, so any will do
         self._pending: tuple[Suspect, Tally] | None = None
         # The question costs that rank some time, and a rank that saves is suspected for good.
@@ -306,7 +312,7 @@ class StragglerWatch:
         self._pending, self._asked.activity.steps = (suspect, recent), None
         channel.send(StepsRequest(recent.seconds))
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Call this often."""
         if not (self._pending and (steps := self._asked.activity.steps)):
             return
@@ -314,7 +320,9 @@ class StragglerWatch:
         if stragglers.is_late_in_most_steps(suspect, steps, recent):
             hosts_of = self._assignment.hosts_of
             self._named |= {(rank, host) for rank in suspect.ranks for host in hosts_of([rank])}
-            self._peers.post(stragglers.describe(suspect, hosts_of(suspect.ranks)[:_HOSTS_NAMED]))
+            self._launcher_log.post(
+                stragglers.describe(suspect, hosts_of(suspect.ranks)[:_HOSTS_NAMED])
+            )
 
 
 _on_memory_error = threads.warn("the watch on memory", "a kill for memory is not named")
@@ -327,45 +335,45 @@ class Watch:
         job: Job,
         assignment: Assignment,
         ranks: Ranks,
-        peers: LauncherLog,
-        deaths: ExitDiagnosis,
+        launcher_log: LauncherLog,
+        diagnosis: ExitDiagnosis,
         log: AttemptLog,
         stragglers: set[tuple[int, str]],
     ) -> None:
-        self._peers, self._states, self.deaths, self._log = (
-            peers,
+        self._launcher_log, self._states, self.diagnosis, self._log = (
+            launcher_log,
             KernelStateWatch(ranks),
-            deaths,
+            diagnosis,
             log,
         )
-        self._inits = InitWatch(ranks, assignment.size, peers, job.hang_timeout)
-        self.unwatched = UnguardedGroupWatch(ranks, assignment.size, peers)
+        self._inits = InitWatch(ranks, assignment.size, launcher_log, job.hang_timeout)
+        self.unwatched = UnguardedGroupWatch(ranks, assignment.size, launcher_log)
         self._summaries, self._compares = (
             NodeSummaries(assignment, ranks),
             assignment.node_rank == 0,
         )
-        self._progress = ProgressWatch(ranks, assignment.size, peers, job.progress_timeout)
-        self._stragglers = StragglerWatch(assignment, ranks, peers, stragglers)
+        self._progress = ProgressWatch(ranks, assignment.size, launcher_log, job.progress_timeout)
+        self._stragglers = StragglerWatch(assignment, ranks, launcher_log, stragglers)
 
-    def look(self, is_stopping: bool) -> None:
+    def poll(self, is_stopping: bool) -> None:
         """Call this often, until the attempt has an outcome."""
-        is_debugged, stall = self._states.look()
+        is_debugged, stall = self._states.poll()
         if is_debugged:
-            self._peers.announce_debugger()
+            self._launcher_log.announce_debugger()
         if stall:
-            self._peers.propose(stall)
-        threads.call_reporting(self.deaths.look, _on_memory_error)
-        self._inits.look(is_debugged)
-        self.unwatched.look()
+            self._launcher_log.propose(stall)
+        threads.call_reporting(self.diagnosis.poll, _on_memory_error)
+        self._inits.poll(is_debugged)
+        self.unwatched.poll()
         if not is_stopping:
-            threads.call_reporting(lambda: self._look_at_progress(is_debugged), _on_progress_error)
+            threads.call_reporting(lambda: self._poll_progress(is_debugged), _on_progress_error)
 
-    def _look_at_progress(self, is_debugged: bool) -> None:
-        self._log.look()
+    def _poll_progress(self, is_debugged: bool) -> None:
+        self._log.poll()
         if is_renewed := self._summaries.renew():
             self._log.measure()
         if self._compares:
-            self._progress.look(self._summaries.idle(), self._log.has_stepped, is_debugged)
-            self._stragglers.look()
+            self._progress.poll(self._summaries.idle(), self._log.has_stepped, is_debugged)
+            self._stragglers.poll()
             if is_renewed:
                 self._stragglers.compare(self._summaries.of_all())

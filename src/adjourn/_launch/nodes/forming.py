@@ -103,7 +103,7 @@ class Forming:
 
         verdict = self.rendezvous.wait(answer, extra=CHECK_SECONDS + self._job.timeouts.node)
         health.cancel()
-        health.note_exclusion(verdict.excluded_for)
+        health.record_exclusion(verdict.excluded_for)
         for each in verdict.unfit:
             if each.is_excluded and each.node_rank == own:
                 raise NoAssignment(left_out(each.problem), goes_on=True)
@@ -151,7 +151,7 @@ class Forming:
         rendezvous = self.rendezvous
         if roster is None and self._spare and (news := self._spare.wait(self._me)):
             roster, own = news.roster, news.roster.rank_of(self._me) or 0
-            self._health.note_exclusion(news.excluded_for)
+            self._health.record_exclusion(news.excluded_for)
             self._log.say(NOTICE, f"this spare takes over as node {own}")
             rendezvous.take_place(roster, own)
         if roster and rendezvous.store:

@@ -90,7 +90,7 @@ class Health:
                 f"it has caused {self.suspicion.strikes} failures that look like hardware ({last})"
             )
 
-    def note_exclusion(self, error: int) -> None:
+    def record_exclusion(self, error: int) -> None:
         """A node has been left out after that error, unless it is 0."""
         self.suspicion = replace(self.suspicion, excluded_for=error or self.suspicion.excluded_for)
 

@@ -75,7 +75,7 @@ class Heartbeat:
         if isinstance(error, StoreTimeout):
             self._lose((0,), self._no_answer)
         elif isinstance(error, StoreError):
-            self.note_store_gone()
+            self.record_store_gone()
         else:  # the others are about to miss this node's beats
             self._lose((self._assignment.node_rank,), threads.describe("its heartbeat", error))
 
@@ -83,7 +83,7 @@ class Heartbeat:
     def _no_answer(self) -> str:
         return f"no answer for {self._seconds:g} s"
 
-    def note_store_gone(self) -> None:
+    def record_store_gone(self) -> None:
         self._lose((0,), "its store has gone")
 
     def look_now(self) -> bool:

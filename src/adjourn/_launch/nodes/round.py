@@ -140,7 +140,7 @@ class Round:
             try:
                 return poll(lambda: heartbeat.look_now() or ready(), math.inf, 0.01)
             except StoreGone:
-                heartbeat.note_store_gone()
+                heartbeat.record_store_gone()
             except StoreError:  # the heartbeat is about to name the loss
                 poll(lambda: heartbeat.lost, self._job.timeouts.node)
             return False

@@ -15,21 +15,21 @@ from adjourn._torch import patch
 def install() -> None:
     if variables.keep_config() is None:
         return
-    from adjourn._keep import lightning_logs, wandb_runs
+    from adjourn._keep import trackers
 
     def train(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         from adjourn import transformers
-        from adjourn._keep.adapter import Request
+        from adjourn._keep.adapter import KeepRequest
 
-        return transformers.kept(Request(is_flag=True), own, *args, **kwargs)
+        return transformers.kept(KeepRequest(is_flag=True), own, *args, **kwargs)
 
     def fit(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         from adjourn import lightning
 
         return lightning.kept(own, *args, **kwargs)
 
-    wandb_runs.follow()
-    lightning_logs.follow()
+    trackers.follow_wandb()
+    trackers.follow_lightning_logs()
     for module, method in variables.TRAINERS.items():
         around = train if method == "train" else fit
         patch.after_import(module, functools.partial(_wrap, method=method, around=around))

@@ -52,7 +52,7 @@ def _guarded_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
     if process.last_script_guard:
         process.last_script_guard.connection.close()
     try:
-        guard = process.last_script_guard = process.open_guard(arguments, for_script=True)
+        guard = process.last_script_guard = process.open_guard(arguments, is_implicit=True)
     except NotTheJobs as other:
         place = locate(arguments, os.environ)
         numbers = {"rank": place.rank, "world_size": place.size}
@@ -87,7 +87,7 @@ def _init(*args: Any, **kwargs: Any) -> None:
 
     arguments = world.init_arguments(*args, **kwargs)
     for guard in process.guards[-1:]:
-        if guard.state.policy.for_script and guard.groups.world_is_gone:  # by torch's own abort
+        if guard.state.mode.is_implicit and guard.groups.world_is_gone:  # by torch's own abort
             _close(guard, None)
     info = _locate(arguments) if world.default() is None and not process.guards else None
     if not launcher_client.is_below_rank():
@@ -95,7 +95,7 @@ def _init(*args: Any, **kwargs: Any) -> None:
     elif info is None:
         return _unguarded_init(arguments)
     elif internals.has_green_threads():  # since before our import, so no thread of ours would work
-        wrapped.note_loaded()
+        wrapped.record_loaded()
         if info.rank == 0:
             launcher_client.step_aside(_GREEN_THREADS)
         return _unguarded_init(arguments)
@@ -122,10 +122,10 @@ def _destroy(group: Any = None) -> None:
 
     guard = process.guards[-1] if process.guards else None
     whole = group is None or group == world.default()
-    is_scripts = guard and guard.state.policy.for_script and not guard.groups.world_is_gone
+    is_scripts = guard and guard.state.mode.is_implicit and not guard.groups.world_is_gone
     if guard and is_scripts and whole and not guard.state.is_closing:
         _close(guard, sys.exc_info()[1])
     else:
         patch.original("destroy_process_group")(group)
         if whole:
-            launcher_client.note_group_closed()
+            launcher_client.record_group_closed()

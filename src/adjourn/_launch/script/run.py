@@ -33,7 +33,7 @@ def _wind_down() -> None:
 
 def _close_groups(error: BaseException | None, scripts_too: bool) -> BaseException | None:
     for guard in reversed(process.guards.copy()):
-        if scripts_too or not guard.state.policy.for_script:
+        if scripts_too or not guard.state.mode.is_implicit:
             error = guard.close(error) or error
     return error
 

@@ -55,7 +55,7 @@ def take_place(info: RankInfo) -> LauncherClient | None:
     if _launcher := launcher_client.ask_for_place(config, displaces=is_plain):
         _launcher.is_wrapped = True
         _for_good.enter_context(async_raise.installed())
-        _for_good.enter_context(patch.wrapped(sys, "exit", _note_exit))
+        _for_good.enter_context(patch.wrapped(sys, "exit", _record_exit))
         watch_exit()
         if sys.excepthook is sys.__excepthook__:
             sys.excepthook = _on_uncaught
@@ -66,7 +66,7 @@ def take_place(info: RankInfo) -> LauncherClient | None:
     return _launcher
 
 
-def note_loaded() -> None:
+def record_loaded() -> None:
     """For a group that we leave unguarded, so that the launcher does not ask to install adjourn."""
     with contextlib.suppress(KeyError, OSError):  # the folder is out of this process's reach
         Path(variables.loaded_path(os.environ[variables.JOB_VARIABLE])).touch()
@@ -80,7 +80,7 @@ def as_own_rank(info: RankInfo) -> Iterator[None]:
     of the script's own nobody does, so the first of these ranks must, as without a launcher.
     """
     config = variables.inherited_config()
-    note_loaded()
+    record_loaded()
     is_first = info.rank == 0 and info.scheme in ("env", "tcp")
     if not (config and is_first and info.host and info.port):
         yield
@@ -107,7 +107,7 @@ def watch_exit() -> None:
     atexit.register(_at_exit)
 
 
-def _note_exit(original: Callable[..., Any], *args: Any) -> None:
+def _record_exit(original: Callable[..., Any], *args: Any) -> None:
     global _last_exit
     try:
         original(*args)
@@ -121,7 +121,7 @@ def _has_ended_program(error: BaseException) -> bool:
     if (trace := error.__traceback__) is None:
         return False
     # Python 3.10 adds frames to the error's traceback only when a handler sees it.
-    is_unseen = trace.tb_frame.f_code is _note_exit.__code__
+    is_unseen = trace.tb_frame.f_code is _record_exit.__code__
     return is_unseen or trace.tb_frame.f_lasti == trace.tb_lasti
 
 
@@ -140,7 +140,7 @@ def _report(error: BaseException | None) -> bool:
     if not (_launcher and guard and error and exceptions.is_failure(error)):
         return False
     _launcher.script_is_over.set()
-    guard.snapshots.uncaught = error
+    guard.status_source.uncaught = error
     if _launcher.cause or guard.state.cause or exceptions.reported_cause(error):
         return True
     log = guard.connection.log.with_timeout(STORE_AFTER_FAILURE_SECONDS)
@@ -163,11 +163,11 @@ def _at_exit() -> None:
 
     _launcher.script_is_over.set()
     _launcher.send(messages.CleaningUp())
-    if guard.snapshots.uncaught is None and not console.is_interactive():
+    if guard.status_source.uncaught is None and not console.is_interactive():
         errors = filter(None, [_last_exit, getattr(sys, "last_value", None)])
         _report(next(filter(_has_ended_program, errors), None))
     guard.close(None, BlockExit.INTERPRETER_EXIT)
     world.never_free()
-    if not (guard.snapshots.uncaught or guard.state.cause):
+    if not (guard.status_source.uncaught or guard.state.cause):
         exit_hooks.after_script(guard)
     guard.connection.close()

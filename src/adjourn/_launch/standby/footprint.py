@@ -180,7 +180,7 @@ class Footprint:
             return self._digest(kind, path) != known.digest
         return not is_same
 
-    def note_pause(self) -> None:
+    def record_pause(self) -> None:
         """Any later change to what the standby has made is somebody else's."""
         self.hear_children()
         made = [path for path, reason in list(self._own.items()) if reason != LOCK]

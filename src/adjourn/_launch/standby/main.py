@@ -209,7 +209,7 @@ class Standby:
         self._list_folders()
         gc.collect()  # or a full collection could fall into the first step
         unfinished = self._effects.unfinished()
-        self._footprint.note_pause()
+        self._footprint.record_pause()
         self._require_none(unfinished)
         self._check(frame)
         mentions_call = any(b"standby(" in text for text in source_code.texts.values())

@@ -259,14 +259,14 @@ class _Judge:
         for part in parts:
             self._value(part)
         self._forget(_header_nodes(statement))
-        self._note_imports(statement)
+        self._record_imports(statement)
 
     def _forget(self, nodes: Iterable[ast.AST]) -> None:
         for node in nodes:
             if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
                 self._rebound[node.id] = _Value()
 
-    def _note_imports(self, statement: Statement) -> None:
+    def _record_imports(self, statement: Statement) -> None:
         if isinstance(statement, ast.Import):
             for alias in statement.names:
                 name = alias.name if alias.asname else alias.name.partition(".")[0]

@@ -130,7 +130,7 @@ class KeeperClient:
             return True
         return registry.is_marked(self._folder, process)
 
-    def notice(self, event: LauncherEvent) -> str | None:
+    def on_event(self, event: LauncherEvent) -> str | None:
         """Keep track of our own processes. Gives the reason if the ranks cannot be relied on."""
         message, channel = event
         match message:
@@ -186,7 +186,7 @@ class KeeperClient:
         self,
         ranks: list[Process],
         without_standbys: Callable[[list[Process]], list[Process]],
-        hurry: Callable[[], object],
+        is_cancelled: Callable[[], object],
     ) -> None:
         """End what an attempt has left. Nothing of it may hold a GPU when the next one starts."""
         self._unconfirmed.clear()
@@ -200,7 +200,7 @@ class KeeperClient:
                 return [rank for rank in ranks if rank.is_alive()]
             return without_standbys(self.of_programs(known))
 
-        for process in processes.end_all(leftovers, keeper.GRACE_SECONDS, hurry):
+        for process in processes.end_all(leftovers, keeper.GRACE_SECONDS, is_cancelled):
             console.say(f"warning: process {process.pid} is still there after SIGKILL")
 
     def close(self) -> None:
