@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from adjourn._control import variables
 from adjourn._control.messages import SecondCopyChanged
-from adjourn._group import async_raise, exceptions, launcher_client, process
+from adjourn._group import accelerator, async_raise, exceptions, launcher_client, process
 from adjourn._keep import catalog, mirror, serialize
 from adjourn._keep.slots import Memory
 from adjourn._model.cause import AdjournError
@@ -43,7 +43,7 @@ def gather(value: Any, device: Any) -> list[Any]:
         parts = [torch.empty_like(tensor, device=device) for _ in range(size)]
         dist.all_gather(parts, tensor.to(device))
         whole = torch.stack(parts).cpu()
-        device.raise_if_fenced()
+        accelerator.raise_if_fenced()
         return list(whole)
 
     longest = max(each.item() for each in from_all(torch.tensor([len(data)], device="cpu")))
