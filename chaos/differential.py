@@ -35,7 +35,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "RES_OPTIONS": "attempts:0",  # torch looks up each store's name, and a lost query costs 5 s
 }
-ADJOURN_MODULES = "adjourn._cli.run", "adjourn._launch.agent.main", "adjourn._group.exit_hooks"
+ADJOURN_MODULES = "adjourn._cli.run", "adjourn._launch.agent.main", "adjourn._group.guard"
 ADVICE = "adjourn: restarts will repeat"  # the one line of ours that a healthy job may get
 RANK_LINE = re.compile(r"\[(rank \d+)\] (.*)\n")
 GLOO_GREETING = re.compile(r"^.*(\[Gloo\] Rank|connected peer ranks).*\n(\d*\n)*", re.MULTILINE)

@@ -1,6 +1,7 @@
 """The shape of the package."""
 
 import ast
+import collections
 import graphlib
 import re
 import sys
@@ -39,7 +40,6 @@ LAYERS = {
         "script",
         "standby",
         "event_queue",
-        "job_list",
         "registry",
         "config",
     ],
@@ -86,7 +86,6 @@ def test_imports_point_down(package):
         (("adjourn._os", "adjourn._model", "adjourn._control"), ("torch",)),
         (("adjourn._check",), ("torch", *(f"adjourn.{n}" for n in LAYERS["adjourn"][2:]))),
         (("adjourn._launch.agent", "adjourn._launch.nodes"), ("adjourn._group",)),
-        (("adjourn._group", "adjourn._launch"), ("adjourn._torch.backends.",)),
     ],
 )
 def test_what_is_never_imported(importers, banned):
@@ -104,6 +103,21 @@ def test_private_names_of_the_standard_library_are_used_in_one_file():
         for node in ast.walk(TREES[module]):
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in standard:
                 assert not is_private(node.attr), (module, node.attr)
+
+
+def test_no_two_classes_have_one_name():
+    nodes = (node for tree in TREES.values() for node in tree.body)
+    counts = collections.Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_the_launcher_and_the_guard_wait_on_one_clock():
+    """A deadline on any other would pass while the job is suspended."""
+    waiting = "_launch.agent", "_launch.nodes", "_launch.start", "_group", "_control", "_os"
+    for module in TREES.keys() - {"adjourn._os.clock"}:
+        if module.removeprefix("adjourn.").startswith(waiting):
+            names = {getattr(node, "attr", "") for node in ast.walk(TREES[module])}
+            assert "monotonic" not in names, module
 
 
 def test_each_suppress_is_narrow_and_says_why():

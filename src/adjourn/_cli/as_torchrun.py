@@ -15,7 +15,7 @@ from typing import Any
 
 from adjourn._cli import flags, run
 from adjourn._control import variables
-from adjourn._launch.script import keep_flag
+from adjourn._launch.script import import_hooks
 from adjourn._model import codec
 from adjourn._model.cause import UsageError
 from adjourn._os import threads
@@ -52,7 +52,7 @@ def take_over() -> None:
         command, environment = _launcher(sys.argv[1:])
         os.execve(command[0], command, environment)
     patch.after_import(_MODULE, lambda module: patch.wrap(module, "run", _run))
-    keep_flag.install()
+    import_hooks.install_keep()
 
 
 def _launcher(words: list[str]) -> tuple[list[str], dict[str, str]]:

@@ -10,7 +10,6 @@ import contextlib
 import math
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,7 +17,7 @@ from adjourn._group import async_raise, exceptions
 from adjourn._model import rank_sets
 from adjourn._model.cause import Cause, PeerFailed
 from adjourn._model.timeouts import UNWAKEABLE_SECONDS, Timeouts
-from adjourn._os import console, frames, internals, sync, threads
+from adjourn._os import clock, console, frames, internals, sync, threads
 from adjourn._os.frames import Instruction
 from adjourn._os.threads import Task, poll
 from adjourn._os.writers import Writers
@@ -75,7 +74,7 @@ class BlockedOwner:
     def is_hopeless(self, has_drained: bool, may_retry: bool) -> bool:
         """Ask again and again: it counts how long the owner stays at one instruction."""
         frame = internals.frames_by_thread().get(self._detector.owner)
-        position, now = frames.positions(frame)[:1], time.monotonic()
+        position, now = frames.positions(frame)[:1], clock.now()
         if position != self._position:
             self._position, self._since = position, now
         kind = waits.kind(frame)
@@ -213,13 +212,13 @@ class BeforeAbort:
 
     def prepare(self, cause: Cause, seconds: float) -> None:
         """Let the work finish that can, for up to `seconds`. If any is left, put up the fence."""
-        due = time.monotonic() + seconds
+        due = clock.now() + seconds
         self._wait_for_backward(due)
         queue, issued = self._detector.queue, device_queue.counts(world.groups())
         self._drain = drain = Task(_drain_devices)
         grace = _GRACE_SECONDS.get(cause.kind, _SHORT_GRACE_SECONDS)
         before = queue.status()
-        while not drain.wait(grace) and time.monotonic() < due and before != queue.status():
+        while not drain.wait(grace) and clock.now() < due and before != queue.status():
             before = queue.status()
         is_clean = drain.wait(0)
         if not is_clean and not self._detector.uses_graphs and (reading := queue.read()):
@@ -239,7 +238,7 @@ class BeforeAbort:
                 or self._detector.seconds_waited() > _STUCK_SECONDS
             )
 
-        poll(is_over, due - time.monotonic(), 0.01)
+        poll(is_over, due - clock.now(), 0.01)
 
     def stop_readers(self) -> bool:
         """Have an exception ready for each thread that is waiting for the device's data.

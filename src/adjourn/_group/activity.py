@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from adjourn._group.launcher_client import LauncherClient
 from adjourn._model.stragglers import REPORT_SECONDS, Activity, StepsReply, Tally
-from adjourn._os import errors, threads
+from adjourn._os import clock, errors, threads
 from adjourn._torch.progress import Progress, Sampler
 from adjourn._torch.wait_detector import WaitDetector
 
@@ -91,12 +91,12 @@ class ActivityReporter:
         self._progress.update()
         is_first_step = self._progress.has_stepped and self.sample_at == math.inf
         if is_first_step:
-            self.sample_at = time.monotonic()
-        if is_first_step or time.monotonic() >= self._last.seconds + REPORT_SECONDS:
+            self.sample_at = clock.now()
+        if is_first_step or time.perf_counter() >= self._last.seconds + REPORT_SECONDS:
             self._report()
 
     def _sample(self) -> None:
-        self.sample_at = time.monotonic() + self._random.uniform(*_PAUSE_SECONDS)
+        self.sample_at = clock.now() + self._random.uniform(*_PAUSE_SECONDS)
         if sample := self._sampler.take():
             self._waiting += sample.is_waiting
             self._places[sample.place] += 1
@@ -105,7 +105,7 @@ class ActivityReporter:
         last, places, waiting = self._last, self._places, self._waiting
         self._places, self._waiting = collections.Counter(), 0
         self._last = now = Tally(
-            time.monotonic(),
+            time.perf_counter(),
             collectives=self._progress.collectives,
             on_core=self._cpu_clock(),
             without_core=threads.seconds_without_core(self._sampler.native_id),

@@ -144,7 +144,7 @@ class Group:
             del failure, error  # a cycle through this frame would keep the user's model alive
 
     def _close(self, error: BaseException | None) -> BaseException | None:
-        from adjourn._group import exit_hooks
+        from adjourn._group import exits
 
         guard = self._guard
         if self._closed or guard.state.is_closing:
@@ -157,7 +157,7 @@ class Group:
         try:
             return guard.close(error)
         finally:
-            exit_hooks.closed(guard)
+            exits.on_group_closed(guard)
 
 
 def _attempts_before_this_process(guard: "Guard") -> int:
@@ -180,16 +180,16 @@ def innermost_block() -> "Guard | None":
 
 def start(guard: "Guard") -> BaseException | None:
     """Init under a new guard. If that fails, close it and give what should be raised."""
-    from adjourn._group import exit_hooks
+    from adjourn._group import exits
 
-    exit_hooks.opened()
+    exits.on_group_opened()
     try:
         guard.init()
     except BaseException as error:
         return guard.close(error)
     finally:
         if guard.state.is_closing:
-            exit_hooks.closed(guard)
+            exits.on_group_closed(guard)
     return None
 
 

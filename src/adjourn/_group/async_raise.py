@@ -10,7 +10,6 @@ import math
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -20,7 +19,7 @@ from adjourn._group import exceptions
 from adjourn._group.saves import SaveWatch
 from adjourn._model.cause import Cause
 from adjourn._model.timeouts import Timeouts
-from adjourn._os import frames, internals, sync, threads
+from adjourn._os import clock, frames, internals, sync, threads
 from adjourn._os.frames import Instruction
 from adjourn._os.writers import Writers
 from adjourn._torch import errors
@@ -87,7 +86,7 @@ class Hold:
 
     def remaining(self, since: float) -> float:
         """For how much longer something that happened at `since` is held back."""
-        return 0.0 if self._is_cut_short else max(since + self.bound - time.monotonic(), 0.0)
+        return 0.0 if self._is_cut_short else max(since + self.bound - clock.now(), 0.0)
 
     def wait(self, since: float, is_doomed: Callable[[], bool]) -> None:
         """A block that can never end by itself holds nothing back any longer."""
@@ -117,7 +116,7 @@ class RaiseRequest:
     spares_files: bool = False  # even the first exception waits for any file that is opened later
     writers: Writers = field(default_factory=Writers)
     save: SaveWatch = field(default_factory=SaveWatch)
-    since: float = field(default_factory=time.monotonic)
+    since: float = field(default_factory=clock.now)
     raised_at: float = -math.inf
     raised_in: set[CodeType] = field(default_factory=set)  # the functions on the stack then
 
@@ -158,7 +157,7 @@ def submit(request: RaiseRequest) -> None:
 
     def repeat() -> None:
         has_begun = False
-        while not request.withdrawn.wait(0.01 if time.monotonic() < request.since + 0.2 else 0.1):
+        while not request.withdrawn.wait(0.01 if clock.now() < request.since + 0.2 else 0.1):
             signal_main_thread()
             if not has_begun and _is_cleaning_up():
                 has_begun = True
@@ -224,7 +223,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
         for each in _requests.copy():
             if each.raised_at == -math.inf and not each.withdrawn.is_set():
                 each.on_clean_up()
-            each.raised_at = time.monotonic()
+            each.raised_at = clock.now()
             each.raised_in.update(caller.f_code for caller in frames.outwards(frame))
         if any(each.f_code.co_name == "__del__" for each in frames.outwards(frame)):
             _mute_next_unraisable()
@@ -247,7 +246,7 @@ def _mute_next_unraisable() -> None:
 
 
 def _is_good_moment(request: RaiseRequest, frame: FrameType | None) -> bool:
-    now = time.monotonic()
+    now = clock.now()
     if now < request.raised_at + _AGAIN_SECONDS or hold.remaining(request.since):
         return False
     if is_protected(frame) or not request.is_ready(frame):
@@ -274,7 +273,7 @@ def _is_good_moment(request: RaiseRequest, frame: FrameType | None) -> bool:
 
 def _has_waited_enough(request: RaiseRequest) -> bool:
     """For a handler or a save. While a file is being written, only the deadline ends that wait."""
-    return time.monotonic() >= request.since + request.for_handler and not request.writers.paths()
+    return clock.now() >= request.since + request.for_handler and not request.writers.paths()
 
 
 protected(_handle)

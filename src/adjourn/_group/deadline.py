@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import math
 import os
-import time
 from collections.abc import Callable
 
 from adjourn._control.messages import CleaningUp
@@ -135,7 +134,7 @@ class CloseDeadline:
         self._allowance: CleanUpAllowance | None = None
 
     def arm(self) -> None:
-        self._armed_at, self._was_held = time.monotonic(), bool(hold.bound)
+        self._armed_at, self._was_held = clock.now(), bool(hold.bound)
         self._told_at, state = self._armed_at, self._machine.state
         if not (state.outcome and state.cause):
             return self._deadline.set(self._seconds, ends_process=False)  # the job has succeeded
@@ -167,7 +166,7 @@ class CloseDeadline:
             return
         seconds = self.remaining()
         if self._may_extend:
-            usual = self._seconds_after_failure() - (time.monotonic() - self._armed_at)
+            usual = self._seconds_after_failure() - (clock.now() - self._armed_at)
             seconds = max(usual, _FOR_ABORT_SECONDS)
         self._may_extend = self._deadline.is_watched = False  # the launcher would wait longer
         self._deadline.set(seconds)
@@ -191,8 +190,8 @@ class CloseDeadline:
             self._tell_peers()
 
     def _tell_peers(self) -> None:
-        if time.monotonic() > self._told_at + _TELL_PEERS_SECONDS:
-            self._told_at = time.monotonic()
+        if clock.now() > self._told_at + _TELL_PEERS_SECONDS:
+            self._told_at = clock.now()
             with contextlib.suppress(threads.ThreadStartError):  # then they may not wait for us
                 threads.Task(lambda: self._store.take_number(CLEANING_UP))
 
@@ -206,7 +205,7 @@ class CloseDeadline:
             self._deadline.set(hold.remaining(self._armed_at) + self._seconds_after_failure())
             hold.wait(self._armed_at, is_doomed)
             self._deadline.set(self._seconds_after_failure())
-            self._armed_at = time.monotonic()
+            self._armed_at = clock.now()
 
     def expire(self, is_in_device_call: bool = False) -> None:
         """For a rank that nothing can wake."""
@@ -216,7 +215,7 @@ class CloseDeadline:
     def _seconds_after_failure(self) -> float:
         """A rank that the launcher has asked to stop keeps the time that it was given for that."""
         shutdown = self._launcher and self._launcher.shutdown
-        return max(self._seconds, shutdown.due - time.monotonic() if shutdown else 0)
+        return max(self._seconds, shutdown.due - clock.now() if shutdown else 0)
 
     def _clean_up(self) -> int:
         """Gives the exit status."""

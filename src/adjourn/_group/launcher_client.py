@@ -6,7 +6,6 @@ import functools
 import os
 import signal
 import socket
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -21,76 +20,13 @@ from adjourn._model.log_entries import Notice, Outcome
 from adjourn._model.rank_status import Init, RankStatus
 from adjourn._model.stragglers import StepsReply, StepsRequest
 from adjourn._model.timeouts import UNWAKEABLE_SECONDS
-from adjourn._os import console, debug, files, frames, internals, sync, threads
+from adjourn._os import clock, console, debug, files, frames, internals, sync, threads
 from adjourn._os.writers import Writers
 from adjourn._torch import waits
 
-
-class Line:
-    def __init__(
-        self,
-        folder: str,
-        greeting: Callable[[], list[Message]],
-        on_message: Callable[[Message], None],
-        on_hang_up: Callable[[], None],
-    ) -> None:
-        self._path = variables.socket_path(folder)
-        self._greeting, self._on_message, self._on_hang_up = greeting, on_message, on_hang_up
-        self._on_error = threads.warn("the connection to the launcher", "a request was lost")
-        self._lock = sync.RLock()
-        self._open: tuple[Channel, files.WatchedDescriptor] | None = None
-        self.is_given_up = False
-
-    def connect(self) -> None:
-        with Channel.connect(self._path, messages.ToRank).socket as low:
-            number = files.high_copy(low.fileno())
-        channel = Channel(socket.socket(fileno=number), messages.ToRank)
-        self._open = channel, files.WatchedDescriptor(number)
-        for message in self._greeting():
-            channel.send(message)
-        threads.background(lambda: self._listen(channel), self._on_error)
-
-    def send(self, message: Message) -> None:
-        if channel := self._channel():
-            channel.send(message)
-
-    def send_if_room(self, message: Message) -> None:
-        """Drops the message if the launcher has long read none, as when it is stopped."""
-        if (channel := self._channel()) and channel.has_room():
-            channel.send(message)
-
-    def _channel(self) -> Channel | None:
-        with self._lock:
-            if self._open and self._open[1].is_lost():
-                self.close()
-                try:
-                    self.connect()
-                except (OSError, threads.ThreadStartError) as error:
-                    self.is_given_up = True
-                    console.say(f"warning: this rank has lost touch with its launcher ({error})")
-            return self._open[0] if self._open else None
-
-    def _listen(self, channel: Channel) -> None:
-        def is_ours() -> bool:
-            return self._channel() is channel
-
-        while is_ours() and (received := channel.read()) is not None:
-            for message in received:
-                debug.log("from the launcher: %.300r", message)
-                threads.call_reporting(functools.partial(self._on_message, message), self._on_error)
-        if is_ours():
-            self._on_hang_up()
-
-    def close(self) -> None:
-        """Takes no lock, since a forked child calls it."""
-        opened, self._open = self._open, None
-        if opened and opened[1].is_lost():
-            opened[0].socket.detach()  # the number may be one of the script's files by now
-        elif opened:
-            opened[0].close()
-
-
 _WELCOME_SECONDS = 600.0  # the launcher answers nobody until it has imported torch
+
+_on_error = threads.warn("the connection to the launcher", "a request was lost")
 
 
 @dataclass(frozen=True)
@@ -121,7 +57,7 @@ class LauncherClient:
         self.is_killed = False
         self.shutdown: ShutdownRequest | None = None
         self.runs_script = False  # `_launch/script/run.py` is beneath the script, and will exit
-        self.is_wrapped = False  # or a wrapper has started it, and `script/wrapped.py` is in place
+        self.is_wrapped = False  # or a wrapper has started it, and `exits.py` watches for its end
         self.init: Init | None = None
         self.exits_quickly = False  # without interpreter shutdown, even after success
         self.script_is_over = sync.Flag()
@@ -130,15 +66,63 @@ class LauncherClient:
         self._welcomed, self.is_refused = sync.Flag(), False
         self._groups: list[OpenGroup] = []  # outermost first
         self._folder = folder
-        self._line = Line(folder, self._greeting, self._handle, self._on_hang_up)
-        self.send, self.send_if_room = self._line.send, self._line.send_if_room
-        self._line.connect()
+        self._lock = sync.RLock()
+        self._socket: tuple[Channel, files.WatchedDescriptor] | None = None
+        self._has_lost_touch = False
+        self._connect()
 
-    def _greeting(self) -> list[Message]:
+    def _connect(self) -> None:
+        with Channel.connect(variables.socket_path(self._folder), messages.ToRank).socket as low:
+            number = files.high_copy(low.fileno())
+        channel = Channel(socket.socket(fileno=number), messages.ToRank)
+        self._socket = channel, files.WatchedDescriptor(number)
         stack_file = self._open_stack_file(self._folder)
         rank, attempt = self.config.rank, self.config.attempt
-        hello = messages.Hello(rank, attempt, threads.main_id(), stack_file, self._displaces)
-        return [hello, *(group.opened for group in self._groups[-1:])]
+        channel.send(messages.Hello(rank, attempt, threads.main_id(), stack_file, self._displaces))
+        for group in self._groups[-1:]:
+            channel.send(group.opened)
+        threads.background(lambda: self._listen(channel), _on_error)
+
+    def _channel(self) -> Channel | None:
+        """Returns the open channel. It connects again if the script has closed our descriptor."""
+        with self._lock:
+            if self._socket and self._socket[1].is_lost():
+                self._close_socket()
+                try:
+                    self._connect()
+                except (OSError, threads.ThreadStartError) as error:
+                    self._has_lost_touch = True
+                    console.say(f"warning: this rank has lost touch with its launcher ({error})")
+            return self._socket[0] if self._socket else None
+
+    def _close_socket(self) -> None:
+        opened, self._socket = self._socket, None
+        if opened and opened[1].is_lost():
+            opened[0].socket.detach()  # the number may be one of the script's files by now
+        elif opened:
+            opened[0].close()
+
+    def disconnect(self) -> None:
+        """Drops all further messages. In a forked child, a vanished thread may hold the lock."""
+        self._lock = sync.RLock()
+        self._close_socket()
+
+    def send(self, message: Message) -> None:
+        if channel := self._channel():
+            channel.send(message)
+
+    def send_if_room(self, message: Message) -> None:
+        """Sends the message, unless the launcher has long read none, as when it is stopped."""
+        if (channel := self._channel()) and channel.has_room():
+            channel.send(message)
+
+    def _listen(self, channel: Channel) -> None:
+        while self._channel() is channel and (received := channel.read()) is not None:
+            for message in received:
+                debug.log("from the launcher: %.300r", message)
+                threads.call_reporting(functools.partial(self._handle, message), _on_error)
+        if self._channel() is channel:
+            self._on_hang_up()
 
     def is_accepted(self) -> bool:
         """Whether the launcher takes this process for the rank. Waits for its answer."""
@@ -183,7 +167,7 @@ class LauncherClient:
     def fail(self, cause: Cause) -> None:
         """End the attempt, and wait to hear that the launcher knows why before we exit."""
         self.send(Outcome(cause, self.config.rank, fatal=True))
-        if self._line.is_given_up:
+        if self._has_lost_touch:
             return console.announce(render.failure(cause))
         self._welcomed.wait(_WELCOME_SECONDS)
         self.ended.wait(self.config.timeouts.close)
@@ -212,7 +196,7 @@ class LauncherClient:
 
     def _stop(self, number: int, seconds: float, forwarded: bool | None) -> None:
         is_handled = signal.getsignal(number) != signal.SIG_DFL if forwarded is None else forwarded
-        now = time.monotonic()
+        now = clock.now()
         self.shutdown = ShutdownRequest(number, now, now + seconds, is_handled)
         if forwarded is None and is_handled:
             os.kill(os.getpid(), number)
@@ -279,11 +263,6 @@ class LauncherClient:
             return exceptions.for_signal(self.shutdown.signal)
         return exceptions.for_cause(self.cause)
 
-    def close_in_child(self) -> None:
-        self._line.close()
-        self._line = Line(self._folder, list, self._handle, self._on_hang_up)
-        self.send, self.send_if_room = self._line.send, self._line.send_if_room
-
 
 _client: LauncherClient | None = None
 _is_forked = False
@@ -314,7 +293,7 @@ def ask_for_place(config: RankConfig, displaces: bool) -> LauncherClient | None:
     if _client is None or _client.is_accepted():
         return _client
     if is_new:
-        _client.close_in_child()
+        _client.disconnect()
         _client = None
     return None
 
@@ -341,7 +320,7 @@ def step_aside(reason: str) -> None:
 def _on_fork() -> None:
     global _client, _is_forked
     if _client is not None:
-        _client.close_in_child()
+        _client.disconnect()
         _client, _is_forked = None, True
 
 

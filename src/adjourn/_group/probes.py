@@ -252,7 +252,7 @@ def find_deadlock(log: StoreLog, rank: int, start: int, over: sync.Flag) -> Caus
     """A deadlock counts only if two probes prove the same, with no waiting rank having moved."""
     statuses = collect(log, rank, FIRST_PROBE, start, over.is_set) or {}
     proof = deadlock.diagnose(statuses)
-    give_up = time.monotonic() + _LATE_RANK_SECONDS
+    give_up = clock.now() + _LATE_RANK_SECONDS
     while proof is not None and not over.wait(_BETWEEN_PROBES_SECONDS):
         before, earlier = statuses, proof.cause
         statuses = collect(log, rank, SECOND_PROBE, is_cancelled=over.is_set) or {}
@@ -265,10 +265,10 @@ def find_deadlock(log: StoreLog, rank: int, start: int, over: sync.Flag) -> Caus
             for number, status in before.items()
             if status.state == WAITING
         )
-        late = time.monotonic() > give_up
+        late = clock.now() > give_up
         if proof and steady and proof.cause.kind == earlier.kind and (proof.complete or late):
             return proof.cause
-        if time.monotonic() > give_up + _LATE_RANK_SECONDS:
+        if clock.now() > give_up + _LATE_RANK_SECONDS:
             break
     return None
 
@@ -287,11 +287,11 @@ def explain_timeout(log: StoreLog, me: RankStatus, over: sync.Flag) -> Cause | N
 
 def explain_abort(log: StoreLog, me: RankStatus, over: sync.Flag) -> Cause | None:
     """The mismatch over which gloo is about to abort this process."""
-    give_up = time.monotonic() + _LATE_RANK_SECONDS
+    give_up = clock.now() + _LATE_RANK_SECONDS
     while True:
         statuses = collect(log, me.rank, FAILURE_PROBE, is_cancelled=over.is_set) or {}
         proof = deadlock.behind_abort({**statuses, me.rank: me}, me.rank)
-        is_final = proof is None or proof.complete or time.monotonic() > give_up
+        is_final = proof is None or proof.complete or clock.now() > give_up
         if is_final or over.wait(_BETWEEN_PROBES_SECONDS):
             return proof.cause if proof else None
 
@@ -300,7 +300,7 @@ def explain_broken_connection(
     log: StoreLog, me: RankStatus, silence: float, over: sync.Flag
 ) -> Cause | None:
     """Why our connection broke. A rank that gives no answer for `silence` seconds is lost."""
-    began = time.monotonic()
+    began = clock.now()
     if not log.store.claim("explaining") and over.wait(silence + 2):
         return None
     while not over.is_set():
@@ -308,7 +308,7 @@ def explain_broken_connection(
         statuses = collect(log, me.rank, FIRST_PROBE, is_cancelled=over.is_set) or {}
         statuses[me.rank] = replace(me, state=BROKEN)
         limit = silence if blame.silent(statuses, log.size) else _SETTLE_SECONDS
-        patient = time.monotonic() < began + limit
+        patient = clock.now() < began + limit
         cause = blame.for_broken_connection(statuses, log.size, patient)
         if cause or not patient:
             return cause

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -62,10 +61,10 @@ class Aborter:
     def wait(self) -> None:
         """Until its last round. If that hangs, the deadline ends the process."""
         self._thread.wait(None)
-        due = time.monotonic() + UNWAKEABLE_SECONDS
+        due = clock.now() + UNWAKEABLE_SECONDS
 
         def is_over() -> bool:
-            is_cancelled = self._is_ending() and time.monotonic() > due  # the exit releases it all
+            is_cancelled = self._is_ending() and clock.now() > due  # the exit releases it all
             return is_cancelled or all(task.wait(0) for task in self._tasks)
 
         poll(is_over, math.inf, 0.01)
@@ -103,7 +102,7 @@ class Aborter:
             return
         done: set[Any] = set()
         dummies: list[Task[Any]] | None = None
-        began = woken = time.monotonic()
+        began = woken = clock.now()
         while True:
             is_last_round = self._is_tearing_down()
             victims = self._groups.all()
@@ -117,7 +116,7 @@ class Aborter:
                 done.update(victims)
                 world.wake(victims)
                 self._tasks += endings.abort(victims)
-                woken = time.monotonic()
+                woken = clock.now()
             if is_last_round:
                 return
             creation = self._detector.creation()
@@ -146,7 +145,7 @@ class Aborter:
             self._deadline.expire(is_in_device_call=True)
 
     def _has_waited(self, since: float, seconds: float) -> bool:
-        return min(self._detector.seconds_waited(), time.monotonic() - since) > seconds
+        return min(self._detector.seconds_waited(), clock.now() - since) > seconds
 
     def _groups_in_wait(self) -> list[Any]:
         names = {op.group for op in self._detector.status().ops if op.awaited}
@@ -160,16 +159,16 @@ class Aborter:
         """
         if not any(backend.aborts_only_when_quiet for backend in world.backends_in_use()):
             return
-        store, rank, due = self._store, self._detector.rank, time.monotonic() + _TRAFFIC_SECONDS
+        store, rank, due = self._store, self._detector.rank, clock.now() + _TRAFFIC_SECONDS
         for name in "quiet/1", "quiet/2":
             busy = f"{name}/busy"
             if not _is_quiet():
                 store.join(busy, {rank: ""})
-                poll(_is_quiet, due - time.monotonic(), 0.002)
+                poll(_is_quiet, due - clock.now(), 0.002)
             all_are_quiet = store.barrier(name, rank, survivors, _PEER_SECONDS)
             if not store.count(busy):
                 return
-            if not (all_are_quiet or store.wait_for_count(name, survivors, due - time.monotonic())):
+            if not (all_are_quiet or store.wait_for_count(name, survivors, due - clock.now())):
                 return
 
     def _is_stranded(self) -> bool:

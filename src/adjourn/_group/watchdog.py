@@ -68,18 +68,18 @@ class Watchdog:
 
     def tell_waiting_peers_soon(self) -> None:
         """This rank has finished. Usually the others are right behind it, so we wait a moment."""
-        self._tell_peers_at = time.monotonic() + 0.05 + self._log.size / 2000
+        self._tell_peers_at = clock.now() + 0.05 + self._log.size / 2000
         self._mailbox.wake()
 
     def close(self, seconds: float) -> None:
         """A thread that returns from the store during interpreter shutdown aborts the process."""
-        due = time.monotonic() + seconds
+        due = clock.now() + seconds
         if self._reader and self._tell_peers_at < math.inf:
-            self._reader.wait(self._tell_peers_at - time.monotonic())
+            self._reader.wait(self._tell_peers_at - clock.now())
         self._is_reading = False
         self._mailbox.put(self._stop)
         for thread in filter(None, (self._watcher, self._reader, self._prober)):
-            thread.wait(due - time.monotonic())
+            thread.wait(due - clock.now())
 
     def has_stopped(self) -> bool:
         return not any(map(threads.is_running, (self._watcher, self._reader, self._prober)))
@@ -124,9 +124,9 @@ class Watchdog:
         ticked_at = -math.inf
         while self._is_watching:
             due = min(self._tell_peers_at, self._activity.sample_at)
-            for number in self._mailbox.wait(min(_TICK_SECONDS, max(due - time.monotonic(), 0))):
+            for number in self._mailbox.wait(min(_TICK_SECONDS, max(due - clock.now(), 0))):
                 callbacks.append(functools.partial(self._handlers.on_arrival, number))
-            now = time.monotonic()
+            now = clock.now()
             if is_sample := now >= self._activity.sample_at:
                 self._activity.sample()
             pause = _TICK_AFTER_SECONDS if self._waited else _RARE_TICK_AFTER_SECONDS
@@ -153,7 +153,7 @@ class Watchdog:
                 self._preemption.stop_at(call)
 
     def _answer(self, slot: int, purpose: str) -> None:
-        self._last_probe_at = time.monotonic()
+        self._last_probe_at = clock.now()
         self._measure_wait()
         if purpose == log_entries.LONG_WAIT_PROBE and self._waited:
             self._notice_after = 3 * max(self._waited, timeouts.NOTICE_SECONDS)
@@ -179,7 +179,7 @@ class Watchdog:
         self._waited = waited
 
     def _tick(self) -> None:
-        now = time.monotonic()
+        now = clock.now()
         if self._machine.state.outcome or not self._is_watching:
             self._tell_peers_at = math.inf
             return
@@ -215,7 +215,7 @@ class Watchdog:
 
     def _start_probe(self, function: Callable[[int], None]) -> None:
         """On a thread of its own, since this one has to answer the probe too."""
-        self._last_probe_at = time.monotonic()
+        self._last_probe_at = clock.now()
         run = functools.partial(function, self._first_unhandled)
         self._prober = threads.background(run, self._on_error)
 

@@ -10,7 +10,7 @@ import sys
 _SERVERS = {
     "keeper": "adjourn._launch.start.keeper",
     "spawner": "adjourn._launch.spawn.launcher",
-    "supervisor": "adjourn._launch.start.supervisor",
+    "supervisor": "adjourn._launch.start.shell_command",
 }
 
 

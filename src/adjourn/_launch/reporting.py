@@ -14,9 +14,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from adjourn._launch.config import Job
-from adjourn._launch.start import supervisor
+from adjourn._launch.start import shell_command
 from adjourn._launch.start.shell_command import ShellCommand
-from adjourn._model import events
+from adjourn._model import events, restarts
 from adjourn._model.timeouts import OUTPUT_SECONDS
 from adjourn._os import console, files, sync, threads
 from adjourn._torch import elastic
@@ -127,7 +127,7 @@ class Alerts:
         if self._command and (count := len(self._unfinished())):
             self._command.cancel()
             console.say(f"warning: the --on-failure command is cut short for {count} failure(s)")
-            threads.poll(lambda: not self._unfinished(), supervisor.GRACE_SECONDS + 2)
+            threads.poll(lambda: not self._unfinished(), shell_command.GRACE_SECONDS + 2)
 
 
 Record = dict[str, Any]
@@ -205,6 +205,9 @@ class EventLog:
         self.alerts = Alerts(job.reporting.on_failure)
         self.attempt: int | None = None  # the number of the latest
         self.is_aside = False  # this node is a spare, or is out
+        # What the user has been told already, in any attempt, and is not told in full again.
+        self.printed_failures: set[restarts.Signature] = set()
+        self.named_stragglers: set[tuple[int, str]] = set()  # each rank with its host
 
     def open(self) -> None:
         """Starts threads, so it comes after any fork."""

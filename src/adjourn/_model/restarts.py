@@ -166,7 +166,7 @@ _DEVICE_ERRORS = re.compile(
 
 @dataclass(frozen=True)
 class HardwareStrikes:
-    strikes: int = 0
+    count: int = 0
     error: int = 0  # that the last attempt has ended of, if it looks like hardware
     own_error: int = 0  # of the last strike
     excluded_for: int = 0  # an error for which a node has been left out
@@ -193,6 +193,6 @@ def record_strike(
     if not error or error == excluded_for:  # then the program is at fault
         return new
     if not is_ours:
-        return replace(new, strikes=0) if error == last.own_error else new
-    strikes = last.strikes + 1
-    return replace(new, strikes=strikes, own_error=error, is_repeated=strikes >= _STRIKES)
+        return replace(new, count=0) if error == last.own_error else new
+    count = last.count + 1
+    return replace(new, count=count, own_error=error, is_repeated=count >= _STRIKES)

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from adjourn._os import internals
+from adjourn._os import clock, internals
 
 T = TypeVar("T")
 
@@ -35,8 +35,14 @@ class _Waiter:
             self._lock.release()
 
     def wait(self, seconds: float | None) -> bool:
-        """Gives False if the time ran out."""
-        return bool(self._lock.acquire(timeout=-1 if seconds is None else max(seconds, 0)))
+        """Returns False if `seconds` have passed on `clock` first."""
+        if seconds is None:
+            return bool(self._lock.acquire())
+        due = clock.now() + seconds
+        while not self._lock.acquire(timeout=min(max(due - clock.now(), 0), clock.READ_SECONDS)):
+            if clock.now() >= due:
+                return False
+        return True
 
 
 class Flag:
@@ -83,9 +89,9 @@ class Queue(Generic[T]):
 
     def get(self, timeout: float) -> T:
         """Gives the oldest item. Raises `queue.Empty` if none comes within `timeout` seconds."""
-        due = time.monotonic() + timeout
+        due = clock.now() + timeout
         while not self._items:
-            if not self._reader.wait(due - time.monotonic()) and not self._items:
+            if not self._reader.wait(due - clock.now()) and not self._items:
                 raise queue.Empty
         return self._items.popleft()
 

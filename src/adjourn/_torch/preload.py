@@ -19,7 +19,7 @@ from adjourn._os import internals
 from adjourn._torch import gpu_context, patch
 
 # Importing these brings in the whole guard, and all of `keep()`.
-OURS = "adjourn._group.exit_hooks", "adjourn._keep.adapter"
+OURS = "adjourn._group.guard", "adjourn._keep.adapter"
 
 
 @contextlib.contextmanager

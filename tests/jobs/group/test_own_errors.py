@@ -9,8 +9,8 @@ import pytest
 @pytest.mark.parametrize(
     ("target", "name"),
     [
-        ("monitor.watchdog.Watchdog._measure_wait", "the watchdog"),
-        ("monitor.watchdog.Watchdog._read", "the reader of the store"),
+        ("watchdog.Watchdog._measure_wait", "the watchdog"),
+        ("watchdog.Watchdog._read", "the reader of the store"),
     ],
 )
 def test_the_job_goes_on_without_a_thread_and_says_so_once(run, target, name):

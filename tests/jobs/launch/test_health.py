@@ -84,7 +84,7 @@ def test_a_node_that_serves_the_rendezvous_is_left_out_if_min_allows_and_serves_
 @pytest.mark.slow
 def test_a_spare_that_goes_bad_gets_no_place_and_leaves_a_newer_report_alone(run):
     """It serves the rendezvous, so it stays to the end. Its first check makes it come last."""
-    often = "from adjourn._launch.nodes import spare; spare._CHECK_AGAIN_SECONDS = 0.5"
+    often = "from adjourn._launch.nodes import spares; spares._CHECK_AGAIN_SECONDS = 0.5"
     run.write(often, "site/sitecustomize.py", prelude="")
     name, port = run.write(WAITS), free_port()
     check = "--health-check=until test -e formed; do sleep 0.02; done; ! test -e sick"

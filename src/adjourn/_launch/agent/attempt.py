@@ -1,21 +1,20 @@
-"""The event loop of one attempt, from the start of its ranks until they have gone."""
+"""The launcher's event loop for one attempt, from the start of its ranks until they have gone."""
 
 import functools
 import math
 import signal
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 from adjourn._control import messages
 from adjourn._control.channel import Channel
-from adjourn._launch.agent.across_attempts import AcrossAttempts
+from adjourn._launch.agent import watches
 from adjourn._launch.agent.failures import AttemptLog, ExitDiagnosis, FailurePrinter
+from adjourn._launch.agent.kept_state import KeptState
 from adjourn._launch.agent.outcome import LauncherLog
-from adjourn._launch.agent.ranks import Rank
-from adjourn._launch.agent.shutdown import Shutdown
+from adjourn._launch.agent.ranks import Rank, Ranks
 from adjourn._launch.agent.starter import Starter
-from adjourn._launch.agent.watches import Watch
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import (
     Disconnected,
@@ -26,11 +25,13 @@ from adjourn._launch.event_queue import (
     Signal,
 )
 from adjourn._launch.nodes.assignment import Assignment
+from adjourn._launch.reporting import EventLog
+from adjourn._model import cause as causes
 from adjourn._model import codec, log_entries, report
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
 from adjourn._model.events import SECOND_COPY
-from adjourn._model.log_entries import NO_GENERATION, LauncherSignal, Outcome
+from adjourn._model.log_entries import NO_GENERATION, LauncherSignal, Outcome, StopRequest
 from adjourn._model.rank_status import RankStatus
 from adjourn._model.report import AttemptResult
 from adjourn._os import clock, threads
@@ -38,6 +39,9 @@ from adjourn._os.processes import Process
 
 _UNKILLABLE_SECONDS = 10.0
 _TICK_SECONDS = 0.5
+
+_on_memory_error = threads.warn("the watch on memory", "a kill for memory is not named")
+_on_progress_error = threads.warn("the watch on progress", "stragglers and hangs may go unnoticed")
 
 
 @dataclass(frozen=True)
@@ -58,38 +62,43 @@ class AttemptLoop:
         events: EventQueue,
         starter: Starter,
         diagnosis: ExitDiagnosis,
-        carried: AcrossAttempts,
+        log: EventLog,
+        kept: KeptState,
     ) -> None:
-        self._job, self._assignment, self._carried = job, assignment, carried
-        self._events, self._starter, self._ranks = events, starter, starter.ranks
-        ranks, log = self._ranks, AttemptLog(carried.log, assignment, self._ranks)
+        self._job, self._assignment, self._kept = job, assignment, kept
+        self._events, self._starter, self._diagnosis = events, starter, diagnosis
+        self._ranks = ranks = starter.ranks
+        self.spares: Callable[[], list[str]] = list  # returns their hosts, for `adjourn status`
+        self._log = AttemptLog(log, assignment, ranks)
         self._printer = FailurePrinter(
-            assignment, ranks, job.for_caller, carried.printed, diagnosis, log
+            assignment, ranks, job.for_caller, log.printed_failures, diagnosis, self._log
         )
-        self._shutdown = Shutdown(self._ranks, self._printer, job.shutdown_timeout)
-        self._launcher_log = LauncherLog(
-            assignment, self._ranks, events, functools.partial(self._in_loop, self._on_entry)
+        self._shutdown = Shutdown(ranks, self._printer, job.shutdown_timeout)
+        self._launcher_log = shared = LauncherLog(
+            assignment, ranks, events, functools.partial(self._in_loop, self._on_entry)
         )
-        self._watch = Watch(
-            job, assignment, ranks, self._launcher_log, diagnosis, log, carried.stragglers
-        )
+        self._kernel_states = watches.KernelStateWatch(ranks)
+        self._inits = watches.InitWatch(ranks, assignment.size, shared, job.hang_timeout)
+        self._unguarded = watches.UnguardedGroupWatch(ranks, assignment.size, shared)
+        self._summaries = watches.NodeSummaries(assignment, ranks)
+        self._progress = watches.ProgressWatch(ranks, assignment.size, shared, job.progress_timeout)
+        self._stragglers = watches.StragglerWatch(assignment, ranks, shared, log.named_stragglers)
         self._handled: list[Cause] = []  # failures of groups, which the processes may outlive
         self._outcome: Outcome | None = None
         self.ends: list[float] = []  # the times of those failures, and of the outcome
         self._give_up_at = math.inf
-        carried.kept.without_second_copy.clear()
+        kept.without_second_copy.clear()
         self.seconds_of_work = 0.0  # until the outcome
 
     def run(self) -> list[AttemptResult]:
         try:
             while not self._is_over():
-                due = min(self._give_up_at, *(rank.due for rank in self._ranks))
-                seconds = min(due - clock.now(), self._starter.due - time.monotonic())
-                if event := self._events.get(min(seconds, _TICK_SECONDS)):
+                due = min(self._give_up_at, self._starter.due, *(rank.due for rank in self._ranks))
+                if event := self._events.get(min(due - clock.now(), _TICK_SECONDS)):
                     self._handle(event)
                 self._kill_overdue()
                 if not self._outcome:
-                    self._watch.poll(is_stopping=self._shutdown.cause is not None)
+                    self._poll_watches()
                 self._starter.tick()
         finally:
             signals = len(self._events.signals)
@@ -132,6 +141,28 @@ class AttemptLoop:
         if remaining and all(rank.killed for rank in remaining):
             self._give_up_in(_UNKILLABLE_SECONDS)
 
+    def _poll_watches(self) -> None:
+        is_debugged, stall = self._kernel_states.poll()
+        if is_debugged:
+            self._launcher_log.announce_debugger()
+        if stall:
+            self._launcher_log.propose(stall)
+        threads.call_reporting(self._diagnosis.poll, _on_memory_error)
+        self._inits.poll(is_debugged)
+        self._unguarded.poll()
+        if self._shutdown.cause is None:
+            threads.call_reporting(lambda: self._poll_progress(is_debugged), _on_progress_error)
+
+    def _poll_progress(self, is_debugged: bool) -> None:
+        self._log.poll()
+        if is_renewed := self._summaries.renew():
+            self._log.measure()
+        if self._assignment.node_rank == 0:  # only this node has the summaries of all
+            self._progress.poll(self._summaries.idle(), self._log.has_stepped, is_debugged)
+            self._stragglers.poll()
+            if is_renewed:
+                self._stragglers.compare(self._summaries.of_all())
+
     def _in_loop(self, function: Callable[..., object], *arguments: object) -> None:
         """For other threads: have the event loop make this call."""
         self._events.put(_Callback(self, functools.partial(function, *arguments)))
@@ -169,7 +200,7 @@ class AttemptLoop:
             case messages.Exited(pid, code) if rank := self._ranks.with_pid(pid):
                 self._on_exit(rank, pid, code)
             case messages.OpenSlot() | messages.ListSlots() | messages.FreeSlots() if channel:
-                self._carried.kept.answer(message, channel, self._starter.is_member)
+                self._kept.answer(message, channel, self._starter.is_member)
             case messages.Hello() if channel:
                 self._on_hello(message, channel)
             case Disconnected() if channel and (rank := self._ranks.on(channel)):
@@ -251,8 +282,8 @@ class AttemptLoop:
 
     def _answer_status(self, channel: Channel) -> None:
         statuses = tuple(map(codec.encode, self._launcher_log.probe(log_entries.SECOND_PROBE)))
-        now, spares = self._assignment, tuple(self._carried.spares())
-        kept = self._carried.kept.status()
+        now, spares = self._assignment, tuple(self.spares())
+        kept = self._kept.status()
         channel.send(messages.StatusReply(now.restarts, now.size, statuses, spares, *kept))
 
     def _catch_up(self, rank: Rank) -> None:
@@ -294,13 +325,13 @@ class AttemptLoop:
             ):
                 self._launcher_log.post(message)
             case messages.Keeping():
-                self._carried.kept.on_keeping(message)
+                self._kept.on_keeping(message)
             case messages.TrainerFound():
-                self._carried.kept.on_trainer(message)
+                self._kept.on_trainer(message)
             case messages.WriteFolder(training):
-                self._carried.kept.write_held(training)
+                self._kept.write_held(training)
             case messages.SecondCopyChanged(text, is_missing) if not self._outcome:
-                missing = self._carried.kept.without_second_copy
+                missing = self._kept.without_second_copy
                 had_all = not missing
                 (missing.add if is_missing else missing.discard)(rank.number)
                 if had_all != (not missing):
@@ -310,13 +341,54 @@ class AttemptLoop:
         rank.gone = True
         if self._outcome:
             return
-        self._watch.unwatched.poll(at_once=True)
+        self._unguarded.poll(at_once=True)
         if code == 0:
             self._launcher_log.announce_exit(rank, pid)
         elif rank.killed_for:
             self._propose(*rank.killed_for)
         else:
-            cause = self._watch.diagnosis.of_rank(rank, code)
+            cause = self._diagnosis.of_rank(rank, code)
             # Gloo aborts over a mismatch, which the rank has named by then.
             is_named = cause.kind == "exit" or cause.status == 128 + signal.SIGABRT
             self._propose(cause, rank.generation, is_named or rank.killed)
+
+
+class Shutdown:
+    def __init__(self, ranks: Ranks, printer: FailurePrinter, seconds: float | None) -> None:
+        self._ranks, self._printer, self._seconds = ranks, printer, seconds
+        self.number: int | None = None  # of the signal, once this launcher acts on it
+        self.came_first = True  # before any failure
+        self._agreed: Cause | None = None
+        self._under_way = False
+
+    @property
+    def cause(self) -> Cause | None:
+        """What all launchers have read, or our own signal if the store never heard of it."""
+        return self._agreed or (causes.interrupted(self.number) if self.number else None)
+
+    def on_entry(self, entry: StopRequest | LauncherSignal, before_outcome: bool) -> None:
+        if self._agreed:
+            return
+        self.came_first = before_outcome
+        if isinstance(entry, LauncherSignal):
+            cause = causes.interrupted(entry.signal)
+            self._agreed = replace(cause, message=entry.reason or cause.message)
+            return
+        self._agreed = causes.interrupted(entry.signal, entry.rank)
+        if self.number is None:
+            self._printer.say(f"{self._agreed.headline}; the ranks will stop together")
+
+    def explains(self, cause: Cause) -> bool:
+        return bool(self.cause) and (cause.kind in ("interrupt", "exit") or cause.status > 128)
+
+    def go_ahead(self, statuses: list[RankStatus]) -> None:
+        """The ranks are left alone until we have seen where the signal found them."""
+        assert self.cause
+        self._printer.print_signal(self.cause, statuses)
+        self._under_way = True
+        self.pass_on(self._ranks)
+
+    def pass_on(self, ranks: Iterable[Rank], number: int | None = None) -> None:
+        if self._under_way and (number := number or self.number):
+            for rank in ranks:
+                rank.stop(number, self._seconds)

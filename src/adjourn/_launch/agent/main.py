@@ -6,30 +6,36 @@ import io
 import os
 import signal
 import sys
+import time
 from dataclasses import replace
 
 from adjourn._launch import registry
-from adjourn._launch.agent import conclusion, environment, file_limit, output
-from adjourn._launch.agent.attempts import Attempts
+from adjourn._launch.agent import conclusion, environment, failures, file_limit, output
+from adjourn._launch.agent.attempt import AttemptLoop
+from adjourn._launch.agent.failures import ExitDiagnosis
 from adjourn._launch.agent.file_timers import FileTimers
+from adjourn._launch.agent.kept_state import KeptState
 from adjourn._launch.agent.output import Logs
-from adjourn._launch.agent.standing_by import StandingBy
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job
-from adjourn._launch.event_queue import EventQueue
-from adjourn._launch.nodes.assignment import Membership
+from adjourn._launch.event_queue import Disconnected, EventQueue
+from adjourn._launch.nodes.assignment import Assignment, EndedWithoutUs, Membership, NoAssignment
 from adjourn._launch.nodes.health import Health
 from adjourn._launch.nodes.multi_node import MultiNode
 from adjourn._launch.nodes.single_node import SingleNode
 from adjourn._launch.reporting import EventLog
 from adjourn._launch.script import command as commands
 from adjourn._launch.start.keeper_client import KeeperClient
+from adjourn._model import cause as causes
 from adjourn._model import report
 from adjourn._model.cause import UsageError
 from adjourn._model.program import EXECUTABLE
 from adjourn._model.report import AttemptResult
 from adjourn._os import console
 from adjourn._torch import elastic, preload
+from adjourn._torch.preload import CompilerSetting
+
+_SPARE_TICK_SECONDS = 0.02
 
 
 def _set_up_as_for_a_rank() -> None:
@@ -150,13 +156,119 @@ def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
         timers.listen(keeper.is_member)
         health.begin()
         with contextlib.closing(Starter(job, folder, keeper)) as starter:
-            logs = Logs(job, folder)
-            if isinstance(membership, MultiNode):
-                membership.forming.own_ranks = StandingBy(job, folder, events, starter, logs)
-            attempts = Attempts(job, events, membership, health, starter, logs, timers, log)
-            attempts.run(processes, results)
+            launcher = _Launcher(job, folder, events, membership, health, starter, timers, log)
+            launcher.run(processes, results)
     finally:
         health.cancel()
         timers.close()
         membership.close()
         keeper.close()
+
+
+class _Launcher:
+    """Runs one attempt after another, and holds what outlasts each of them."""
+
+    def __init__(
+        self,
+        job: Job,
+        folder: str,
+        events: EventQueue,
+        membership: Membership,
+        health: Health,
+        starter: Starter,
+        timers: FileTimers,
+        log: EventLog,
+    ) -> None:
+        self._job, self._folder, self._events, self._log = job, folder, events, log
+        self._membership, self._health = membership, health
+        self._starter, self._timers = starter, timers
+        self._logs, self._kept = Logs(job, folder), KeptState()
+        self._previous: Assignment | None = None
+        self._is_spare = False
+        if isinstance(membership, MultiNode):
+            membership.standbys = self
+
+    def run(self, processes: int, results: list[AttemptResult]) -> None:
+        """Runs attempts until one is final or this node has no place, and adds to `results`."""
+        signals, log = self._events.signals, self._log
+        try:
+            if self._job.rendezvous.max_nodes > 1:
+                preload.load_torch()  # for the rendezvous
+            assignment = None if signals else self._membership.first(processes)
+            while assignment:
+                assignment = self._run_attempt(assignment, results)
+        except EndedWithoutUs as end:
+            log.is_aside = True
+            results.append(AttemptResult(end.cause, ended=time.time()))
+            why = f": {end.cause}" if end.cause else ""
+            return console.say(f"the job has ended without this node{why}")
+        except NoAssignment as refusal:
+            assert refusal.cause
+            # All nodes know of a node's loss, but a rendezvous may fail for this node alone.
+            shared = self._previous if refusal.cause.ranks else None
+            log.is_aside |= refusal.goes_on
+            results.append(conclusion.between_attempts(log, refusal.cause, shared))
+            if refusal.goes_on and isinstance(self._membership, MultiNode):
+                self._kept.close()  # it is out of date, so it must not be written anywhere
+                self._starter.dismiss_standbys()
+                return self._membership.serve_until_the_end()
+        last = results[-1].cause if results else None
+        if signals and (not results or (last and last.kind != "interrupt")):
+            results.append(conclusion.between_attempts(log, causes.interrupted(signals[0]), None))
+        if last := results[-1].cause:
+            for problem in self._kept.write_folders(signals):
+                cause = causes.unsaved(problem, after=last)
+                results.append(conclusion.between_attempts(log, cause, None))
+        else:
+            self._kept.finish()
+
+    def _run_attempt(
+        self, assignment: Assignment, results: list[AttemptResult]
+    ) -> Assignment | None:
+        """Starts the ranks, waits until they have gone, and returns the next attempt, if any."""
+        started, starter, membership = time.time(), self._starter, self._membership
+        failures.add_attempt(self._log, assignment, self._previous)
+        following = None if self._job.cold else membership.following(assignment)
+        starter.start(assignment, following, self._logs)
+        diagnosis = ExitDiagnosis(starter.ranks)
+        if not results:
+            preload.load_torch()  # for the store, while the first ranks import it too
+        assignment = membership.with_store(assignment)
+        self._timers.enforce(assignment, starter.ranks)
+        attempt = AttemptLoop(
+            self._job, assignment, self._events, starter, diagnosis, self._log, self._kept
+        )
+        attempt.spares = membership.spares
+        new, self._previous = attempt.run(), assignment
+        results += report.with_times(new, started, [*attempt.ends, time.time()])
+        cause, seconds = new[-1].cause, attempt.seconds_of_work
+        pids = {each.pid for r in starter.ranks for each in (r.process, r.connected) if each}
+        self._health.after_attempt(assignment, cause, seconds, pids)
+        following = membership.next(assignment, cause, assignment.attempts + len(new), seconds)
+        if assignment.node_rank == 0 and (following or not cause):
+            self._kept.advise(bool(self._job.keep), has_succeeded=not cause)
+        return following
+
+    # The next two methods are the `LocalStandbys` that a job with spares needs.
+
+    def compiler(self) -> CompilerSetting | None:
+        return next((rank.compiler for rank in self._starter.startup.ranks), None)
+
+    def stand_by(self, guess: Assignment | None, compiler: CompilerSetting | None) -> None:
+        """Runs one turn of the event loop of a spare, which has standbys and no ranks."""
+        if self._is_spare != (guess is not None):
+            self._is_spare = guess is not None
+            registry.mark_as_spare(self._folder, self._is_spare)
+            if guess and not self._job.cold:
+                self._starter.start_as_spare(guess, self._logs)
+        if guess is None:
+            return
+        for rank in self._starter.startup.ranks:
+            rank.compiler = compiler
+        if event := self._events.get(_SPARE_TICK_SECONDS):
+            message, channel = event
+            if not self._starter.is_forged(event):
+                self._starter.on_event(event)
+            if isinstance(message, Disconnected) and channel:
+                channel.close()
+        self._starter.tick()

@@ -6,7 +6,6 @@ import math
 import os
 import signal
 import socket
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -332,14 +331,14 @@ class Ranks:
         answers = {rank.number: rank.answers.pop(number, None) for rank in self}
         silent = [rank for rank in asked if with_stacks and not answers[rank.number]]
         starts = {rank.number: rank.request_stack() for rank in silent if not rank.is_paused}
-        due = time.monotonic() + 0.1
+        due = clock.now() + 0.1
         others_may_join = purpose == log_entries.INIT_PROBE and self._others_may_join()
 
         def status(rank: Rank) -> RankStatus:
             if rank.gone:
                 return RankStatus(rank.number, FINISHED)
             start = starts.get(rank.number)
-            found = answers[rank.number] or rank.silent_status(start, due - time.monotonic())
+            found = answers[rank.number] or rank.silent_status(start, due - clock.now())
             if rank.is_in_init and not (rank.is_guarded or rank.is_paused):  # it cannot say so
                 found = replace(found, state=WAITING, waited=clock.now() - rank.init_since)
             if purpose != log_entries.INIT_PROBE:

@@ -82,7 +82,7 @@ class Throttle:
         """Call this once in each interval. The first of `processes` are preferred."""
         if not processes:
             return self.lift()
-        now, (busy, cores) = time.monotonic(), _busy_seconds()
+        now, (busy, cores) = time.perf_counter(), _busy_seconds()
         totals = {process: Load.of(process) for process in (*processes, *foreground)}
         count = 1.0
         if self._totals:
@@ -156,7 +156,7 @@ class Startup:
         self.longest = max(self.longest, _UNSEEN_START_SECONDS)
 
     def record(self, local_rank: int, message: object) -> None:
-        rank, now = self.ranks[local_rank], time.monotonic()
+        rank, now = self.ranks[local_rank], time.perf_counter()
         match message:
             case messages.Hello():
                 rank.busy_until = now
@@ -178,7 +178,7 @@ class Startup:
 
     def is_over(self) -> bool:
         """Whether the attempt is under way."""
-        now = time.monotonic()
+        now = time.perf_counter()
         is_over = all(
             rank.importing_since is None
             and now - rank.busy_until
@@ -192,7 +192,7 @@ class Startup:
 
     def seconds_of_work(self) -> float:
         """For how long the attempt has run, without the time that its slowest rank imported."""
-        now = time.monotonic()
+        now = time.perf_counter()
         spans = (now - rank.started_at - rank.seconds_importing(now) for rank in self.ranks)
         return max(min(spans), 0.0)
 

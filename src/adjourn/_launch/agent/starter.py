@@ -23,7 +23,7 @@ from adjourn._launch.nodes.assignment import Assignment
 from adjourn._launch.script import command as commands
 from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model.cause import Cause
-from adjourn._os import console
+from adjourn._os import clock, console
 from adjourn._os.processes import Process
 from adjourn._torch import elastic
 
@@ -69,8 +69,8 @@ class Starter:
         )
         self._unreleased = dict(zip(self.ranks.by_key, specs, strict=True))
         self._has_replaced = False
-        self._release_by = time.monotonic() + 2 * self.startup.longest + _PATIENCE_SECONDS
-        self.due = time.monotonic() + standby_schedule.THROTTLE_SECONDS
+        self._release_by = clock.now() + 2 * self.startup.longest + _PATIENCE_SECONDS
+        self.due = clock.now() + standby_schedule.THROTTLE_SECONDS
         self._release_together()
 
     def start_as_spare(self, guess: Assignment, logs: Outputs) -> None:
@@ -84,7 +84,7 @@ class Starter:
             for spec in self._specs(guess, logs.plan)
         ]
         self._schedule_standbys()
-        self.due = time.monotonic()
+        self.due = clock.now()
 
     def _others_may_join(self) -> bool:
         """Anyone may know a port that the user has chosen. Wrappers and children know ours."""
@@ -128,7 +128,7 @@ class Starter:
                 standby.ask_to_check(spec)
             elif standby:
                 self._standbys.dismiss([standby])
-        if time.monotonic() >= self._release_by:
+        if clock.now() >= self._release_by:
             self._standbys.dismiss_late()
         if any(each.is_paused and not each.is_checked for each in self._standbys):
             return
@@ -158,7 +158,7 @@ class Starter:
             )
 
     def record_start(self, rank: Rank) -> None:
-        self.startup.ranks[rank.number - self._first_rank].started_at = time.monotonic()
+        self.startup.ranks[rank.number - self._first_rank].started_at = time.perf_counter()
 
     def record(self, rank: Rank, message: object) -> None:
         self.startup.record(rank.number - self._first_rank, message)
@@ -174,7 +174,7 @@ class Starter:
         return None
 
     def tick(self) -> None:
-        if time.monotonic() < self.due:
+        if clock.now() < self.due:
             return
         self._keeper.restore_folder()
         for each in self._standbys:
@@ -184,7 +184,7 @@ class Starter:
         if self._unreleased:
             self._release_together()
         seconds = standby_schedule.THROTTLE_SECONDS if self._unreleased else _IDLE_SECONDS
-        self.due = time.monotonic() + (self._scheduler.tick() if self._scheduler else seconds)
+        self.due = clock.now() + (self._scheduler.tick() if self._scheduler else seconds)
         self._standbys.publish()
 
     def cancel(self) -> None:

@@ -5,16 +5,13 @@ import functools
 import math
 import os
 import socket
-import time
 from collections.abc import Sequence
 
 from adjourn._control import variables
 from adjourn._control.connections import StoreError
 from adjourn._control.store_client import StoreClient
-from adjourn._launch.agent.failures import AttemptLog, ExitDiagnosis
 from adjourn._launch.agent.outcome import LauncherLog
 from adjourn._launch.agent.ranks import Rank, Ranks
-from adjourn._launch.config import Job
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._model import blame, codec, log_entries, stragglers, timeouts
 from adjourn._model.cause import Cause
@@ -147,7 +144,7 @@ _UNGUARDED_NOTE = (
 class UnguardedGroupWatch:
     def __init__(self, ranks: Ranks, size: int, launcher_log: LauncherLog) -> None:
         self._ranks, self._size, self._launcher_log = ranks, size, launcher_log
-        self._began = time.monotonic()
+        self._began = clock.now()
         self._due = self._began + 1
 
     def _has_seen_init(self) -> bool:
@@ -156,7 +153,7 @@ class UnguardedGroupWatch:
 
     def poll(self, at_once: bool = False) -> None:
         """Call this often. It asks the store ever more rarely, until a rank calls init."""
-        now = time.monotonic()
+        now = clock.now()
         has_first = any(rank.number == 0 for rank in self._ranks)  # one node speaks for all
         if (at_once or now >= self._due) and has_first and not self._has_seen_init():
             self._due = now + min((now - self._began) / 4, _LONGEST_UNGUARDED_PAUSE_SECONDS)
@@ -323,57 +320,3 @@ class StragglerWatch:
             self._launcher_log.post(
                 stragglers.describe(suspect, hosts_of(suspect.ranks)[:_HOSTS_NAMED])
             )
-
-
-_on_memory_error = threads.warn("the watch on memory", "a kill for memory is not named")
-_on_progress_error = threads.warn("the watch on progress", "stragglers and hangs may go unnoticed")
-
-
-class Watch:
-    def __init__(
-        self,
-        job: Job,
-        assignment: Assignment,
-        ranks: Ranks,
-        launcher_log: LauncherLog,
-        diagnosis: ExitDiagnosis,
-        log: AttemptLog,
-        stragglers: set[tuple[int, str]],
-    ) -> None:
-        self._launcher_log, self._states, self.diagnosis, self._log = (
-            launcher_log,
-            KernelStateWatch(ranks),
-            diagnosis,
-            log,
-        )
-        self._inits = InitWatch(ranks, assignment.size, launcher_log, job.hang_timeout)
-        self.unwatched = UnguardedGroupWatch(ranks, assignment.size, launcher_log)
-        self._summaries, self._compares = (
-            NodeSummaries(assignment, ranks),
-            assignment.node_rank == 0,
-        )
-        self._progress = ProgressWatch(ranks, assignment.size, launcher_log, job.progress_timeout)
-        self._stragglers = StragglerWatch(assignment, ranks, launcher_log, stragglers)
-
-    def poll(self, is_stopping: bool) -> None:
-        """Call this often, until the attempt has an outcome."""
-        is_debugged, stall = self._states.poll()
-        if is_debugged:
-            self._launcher_log.announce_debugger()
-        if stall:
-            self._launcher_log.propose(stall)
-        threads.call_reporting(self.diagnosis.poll, _on_memory_error)
-        self._inits.poll(is_debugged)
-        self.unwatched.poll()
-        if not is_stopping:
-            threads.call_reporting(lambda: self._poll_progress(is_debugged), _on_progress_error)
-
-    def _poll_progress(self, is_debugged: bool) -> None:
-        self._log.poll()
-        if is_renewed := self._summaries.renew():
-            self._log.measure()
-        if self._compares:
-            self._progress.poll(self._summaries.idle(), self._log.has_stepped, is_debugged)
-            self._stragglers.poll()
-            if is_renewed:
-                self._stragglers.compare(self._summaries.of_all())

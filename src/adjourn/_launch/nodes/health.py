@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from adjourn._launch.config import Job
 from adjourn._launch.nodes.assignment import Assignment
-from adjourn._launch.start import supervisor
+from adjourn._launch.start import shell_command
 from adjourn._launch.start.shell_command import ShellCommand
 from adjourn._model import render, restarts
 from adjourn._model.cause import Cause
@@ -57,7 +57,7 @@ class Health:
         self._tasks: list[threads.Task[None]] = []
         self._found: dict[str, str] = {}
         self._gpus: list[Gpu] | None = None  # once NVML has been asked
-        self.suspicion = HardwareStrikes()
+        self.strikes = HardwareStrikes()
         self.began_at = -math.inf
 
     def begin(self, pids: Collection[int] = ()) -> None:
@@ -80,19 +80,19 @@ class Health:
         """Start the checks if that attempt has failed, and another may follow."""
         self.cancel()
         is_ours = cause is not None and assignment.nodes_of(cause.ranks) == [assignment.node_rank]
-        self.suspicion = restarts.record_strike(self.suspicion, cause, is_ours, seconds)
+        self.strikes = restarts.record_strike(self.strikes, cause, is_ours, seconds)
         may_go_on = self._may_shrink or assignment.after(cause, seconds).restarts_left > 0
         if cause and cause.kind != "interrupt" and may_go_on:
             self.begin(pids)
-        if cause and self.suspicion.is_repeated:
+        if cause and self.strikes.is_repeated:
             last = render.first_line(cause.message, 200)
             self._found["failures"] = (
-                f"it has caused {self.suspicion.strikes} failures that look like hardware ({last})"
+                f"it has caused {self.strikes.count} failures that look like hardware ({last})"
             )
 
     def record_exclusion(self, error: int) -> None:
         """A node has been left out after that error, unless it is 0."""
-        self.suspicion = replace(self.suspicion, excluded_for=error or self.suspicion.excluded_for)
+        self.strikes = replace(self.strikes, excluded_for=error or self.strikes.excluded_for)
 
     def _ask(self, found: dict[str, str], pids: Collection[int]) -> None:
         now = nvml.gpus()
@@ -133,5 +133,5 @@ class Health:
         """End the checks that are running, and forget what they have found."""
         if self._shell:
             self._shell.cancel()
-            threads.poll(self.is_done, supervisor.GRACE_SECONDS + 2)
+            threads.poll(self.is_done, shell_command.GRACE_SECONDS + 2)
         self._shell, self._tasks, self._found = None, [], {}

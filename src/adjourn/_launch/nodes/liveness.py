@@ -1,47 +1,106 @@
-"""Telling, from their responders, which other launchers have gone."""
+"""Tells whether another node is alive. This runs on threads of the launcher.
 
+There is one rule. A node is alive if its responder answers, also if that says that the launcher is
+stopped. It is lost at once if the responder's port refuses, since its launcher has then gone. It is
+lost after `--node-timeout` if it is silent, as a frozen machine or a cut network is.
+
+While an attempt runs, a `Heartbeat` applies that rule. Every launcher keeps changing a key in node
+0's store, which also works where a firewall hides the responders. Node 0 watches those keys, and
+asks a node's responder before it counts that node as lost. Any other node knows only whether node
+0's store answers. If not, it cannot tell which of them is cut off, so it ends its own ranks.
+"""
+
+import contextlib
+import enum
+import functools
+import os
 import selectors
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import TypeVar
 
+from adjourn._control.connections import StoreError, StoreTimeout
+from adjourn._control.store_client import StoreClient
+from adjourn._launch.event_queue import EventQueue, NodeLost
 from adjourn._launch.nodes import responder
-from adjourn._model.timeouts import KEEP_ALIVE_SECONDS
-from adjourn._os import clock, sync
+from adjourn._launch.nodes.assignment import Assignment
+from adjourn._model import codec
+from adjourn._model.cause import Cause
+from adjourn._model.timeouts import KEEP_ALIVE_SECONDS, Timeouts
+from adjourn._os import clock, sync, threads
 from adjourn._os.threads import Task, poll
 
 K = TypeVar("K")
+Endpoint = tuple[str, int]  # the host and the port of a responder
 
 ASK_SECONDS = 1.5
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
+
+
+class NodeState(enum.Enum):
+    """What a node's responder has shown of its launcher."""
+
+    RUNNING = enum.auto()
+    STOPPED = enum.auto()  # by SIGSTOP or a debugger
+    GONE = enum.auto()
+    SILENT = enum.auto()
+
+    @property
+    def is_alive(self) -> bool:
+        return self in (NodeState.RUNNING, NodeState.STOPPED)
+
+
+def _connect(where: Endpoint) -> socket.socket:
+    return socket.create_connection((where[0].strip("[]"), where[1]), ASK_SECONDS)
+
+
+def ask(where: Endpoint) -> NodeState:
+    """Asks one responder. Connecting and reading each take up to `ASK_SECONDS`."""
+    try:
+        with _connect(where) as connection:
+            answer = connection.recv(1)
+    except ConnectionRefusedError:
+        return NodeState.GONE
+    except (OSError, OverflowError, UnicodeError):
+        return NodeState.SILENT
+    states = {responder.RUNNING: NodeState.RUNNING, responder.STOPPED: NodeState.STOPPED}
+    return states.get(answer, NodeState.SILENT)
 
 
 def ask_all(
-    asks: Mapping[K, Callable[[], bytes]],
+    nodes: Iterable[K],
+    locate: Callable[[K], Endpoint],
     seconds: float,
-    are_enough: Callable[[dict[K, bytes]], object] = lambda _: False,
-) -> dict[K, bytes]:
-    """Ask several responders at once. One that has not answered by the end has said nothing."""
-    tasks = {key: Task(ask, or_inline=True) for key, ask in asks.items()}
+    are_enough: Callable[[dict[K, NodeState]], object] = lambda _: False,
+) -> dict[K, NodeState]:
+    """Asks several responders at once, for `seconds` or until the answers so far `are_enough`."""
 
-    def answers() -> dict[K, bytes]:
-        return {key: task.result(0) if task.wait(0) else b"" for key, task in tasks.items()}
+    def ask_one(node: K) -> NodeState:
+        return ask(locate(node))
+
+    tasks = {node: Task(functools.partial(ask_one, node), or_inline=True) for node in nodes}
+
+    def states() -> dict[K, NodeState]:
+        return {
+            n: task.result(0) if task.wait(0) else NodeState.SILENT for n, task in tasks.items()
+        }
 
     def is_done() -> object:
-        return all(task.wait(0) for task in tasks.values()) or are_enough(answers())
+        return all(task.wait(0) for task in tasks.values()) or are_enough(states())
 
     poll(is_done, seconds, 0.005)
-    return answers()
+    return states()
 
 
-def wait_while_alive(ready: Callable[[], object], where: tuple[str, int], silence: float) -> bool:
-    """Wait for something that one node has to do. False if it goes, or falls silent, first."""
+def wait_while_alive(is_ready: Callable[[], object], where: Endpoint, silence: float) -> bool:
+    """Waits for something that one node has to do. Returns False if that node is lost first."""
     heard = clock.now()
-    while not poll(ready, _LOOK_SECONDS, 0.01):
-        if (answer := responder.ask(*where, ASK_SECONDS)) in (responder.RUNNING, responder.STOPPED):
+    while not poll(is_ready, _POLL_SECONDS, 0.01):
+        if (state := ask(where)).is_alive:
             heard = clock.now()
-        elif answer == responder.REFUSED or clock.now() > heard + silence:
-            return bool(ready())
+        elif state is NodeState.GONE or clock.now() > heard + silence:
+            return bool(is_ready())
     return True
 
 
@@ -52,19 +111,20 @@ def _is_open(connection: socket.socket) -> bool:
         return False
 
 
-def _hold(where: tuple[str, int]) -> socket.socket:
-    connection = responder.connect(*where, ASK_SECONDS)
+def _hold(where: Endpoint) -> socket.socket:
+    connection = _connect(where)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_KEEPIDLE"):  # firewalls forget idle connections
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, int(KEEP_ALIVE_SECONDS))
     return connection
 
 
-def deaths(responders: Mapping[int, tuple[str, int]], is_over: Callable[[], bool]) -> Iterator[int]:
-    """The nodes whose launchers die, as they do. This holds a connection to each responder.
+def _deaths(responders: Mapping[int, Endpoint], is_over: Callable[[], bool]) -> Iterator[int]:
+    """Yields each node whose launcher dies, as soon as it does.
 
-    The end of one proves nothing, since a firewall may have reset it. Neither does a refusal at a
-    port that has never been reached. A death is the one followed by the other.
+    It holds a connection to each responder. The end of one proves nothing, since a firewall may
+    have reset it. Neither does a refusal at a port that has never been reached. Only an ended
+    connection that is followed by a refusal shows a death.
     """
     held: dict[int, socket.socket] = {}
     ended: set[int] = set()
@@ -83,7 +143,7 @@ def deaths(responders: Mapping[int, tuple[str, int]], is_over: Callable[[], bool
                         selector.register(held[node], selectors.EVENT_READ, node)
                     ended.discard(node)
                 untried.clear()
-                for key, _ in selector.select(0.02 if ended else _LOOK_SECONDS):
+                for key, _ in selector.select(0.02 if ended else _POLL_SECONDS):
                     if not _is_open(held[key.data]):
                         selector.unregister(key.fileobj)
                         held.pop(key.data).close()
@@ -92,3 +152,135 @@ def deaths(responders: Mapping[int, tuple[str, int]], is_over: Callable[[], bool
         finally:
             for connection in held.values():
                 connection.close()
+
+
+LEFT = "round/left"  # the list of nodes that are done with the round
+
+
+@dataclass(frozen=True)
+class _Loss:
+    nodes: tuple[int, ...]
+    why: str
+
+
+class Heartbeat:
+    def __init__(
+        self,
+        assignment: Assignment,
+        store: StoreClient,
+        timeouts: Timeouts,
+        events: EventQueue,
+        responders: list[Endpoint],
+    ) -> None:
+        """`store` becomes ours, so that no beat waits behind a large request."""
+        self._responders = responders  # by node
+        self._excused: set[int] = set()  # those that have had their one more timeout
+        self._assignment, self._events = assignment, events
+        self._seconds, self._interval = timeouts.node, timeouts.heartbeat
+        self._store = store.within("heartbeat").with_timeout(timeouts.node)
+        self._over = sync.Flag()
+        self._beats: dict[int, bytes | None] = {}
+        # Counted in intervals, so that time for which we were paused is not held against others.
+        self._silence = dict.fromkeys(range(1, len(assignment.nodes)), 0.0)
+        self.lost: tuple[int, ...] = ()
+        self.cause: Cause | None = None
+        threads.background(self._run, self._on_error)
+        if assignment.node_rank == 0:
+            on_error = threads.warn("the watch for dead nodes", "each takes --node-timeout")
+            threads.background(self._watch_for_deaths, on_error)
+
+    def stop(self) -> None:
+        self._over.set()
+
+    def _run(self) -> None:
+        try:
+            while not self._over.wait(self._interval):
+                if self._assignment.node_rank != 0:
+                    self._beat()
+                elif not self.lost:
+                    self._watch()
+        finally:
+            self._store.close()
+
+    def _on_error(self, error: BaseException) -> None:
+        if isinstance(error, StoreTimeout):
+            self._lose((0,), self._no_answer)
+        elif isinstance(error, StoreError):
+            self.record_store_gone()
+        else:  # the others are about to miss this node's beats
+            self._lose((self._assignment.node_rank,), threads.describe("its heartbeat", error))
+
+    @property
+    def _no_answer(self) -> str:
+        return f"no answer for {self._seconds:g} s"
+
+    def record_store_gone(self) -> None:
+        self._lose((0,), "its store has gone")
+
+    def poll_loss(self) -> bool:
+        """Whether a node is lost, without waiting for the next beat."""
+        if not self.lost:
+            self._on_loss_record(self._assignment.store.within("heartbeat").get("lost"))
+        return bool(self.lost)
+
+    def _watch_for_deaths(self) -> None:
+        others = dict(enumerate(self._responders[1:], start=1))
+        with contextlib.suppress(StoreError):  # the round is over
+            for node in _deaths(others, lambda: bool(self._over.is_set() or self.lost)):
+                if node not in self._assignment.store.members(LEFT):
+                    self._announce(_Loss((node,), "its launcher has gone"))
+
+    def _beat(self) -> None:
+        try:
+            self._store.set({f"beat/{self._assignment.node_rank}": os.urandom(8).hex()})
+            listed = self._store.get("lost")
+        except StoreTimeout:
+            if self._still_there([0]):
+                return
+            raise
+        self._excused.clear()
+        self._on_loss_record(listed)
+
+    def _watch(self) -> None:
+        for node in self._silence:
+            beat = self._store.get(f"beat/{node}")
+            has_moved = beat != self._beats.get(node)
+            self._beats[node] = beat
+            if has_moved:
+                self._excused.discard(node)
+            self._silence[node] = 0.0 if has_moved else self._silence[node] + self._interval
+        if max(self._silence.values(), default=0) <= self._seconds:
+            return
+        # Nodes that failed together are named together, though their last beats differ.
+        silent = [node for node, quiet in self._silence.items() if quiet > self._seconds * 0.7]
+        for node in self._still_there(silent):
+            self._silence[node] = 0.0
+            silent.remove(node)
+        if max(self._silence.values()) > self._seconds:
+            self._announce(_Loss(tuple(silent), self._no_answer))
+
+    def _still_there(self, nodes: list[int]) -> list[int]:
+        """Returns those of the nodes without a heartbeat that are not to count as lost yet.
+
+        A stopped launcher is waited for without a limit. A running one gets one more timeout, since
+        the network may only just have come back.
+        """
+        states = ask_all(nodes, self._responders.__getitem__, ASK_SECONDS)
+        running = {node for node in states if states[node] is NodeState.RUNNING} - self._excused
+        self._excused |= running
+        return [node for node in states if states[node] is NodeState.STOPPED or node in running]
+
+    def _announce(self, loss: _Loss) -> None:
+        self._on_loss_record(self._store.set_once("lost", codec.encode(loss)))
+
+    def _on_loss_record(self, record: bytes | None) -> None:
+        if record and (loss := codec.decode(_Loss, record)):
+            known = range(len(self._assignment.nodes))
+            self._lose(tuple(node for node in loss.nodes if node in known), loss.why)
+
+    def _lose(self, nodes: tuple[int, ...], why: str) -> None:
+        is_news = not self.lost or (0 in nodes and 0 not in self.lost)
+        if nodes and is_news and not self._over.is_set():
+            self.cause = self.cause or self._assignment.loss(nodes, why)
+            self.lost = (*self.lost, *nodes)
+            self._events.put(NodeLost(self._assignment.round, self.cause, is_cut_off=0 in nodes))

@@ -1,4 +1,8 @@
-"""Torch elastic's rendezvous, and telling the user who has joined so far."""
+"""Brings the nodes together through torch elastic's rendezvous.
+
+Some number is then missing, so the launchers that wait for it fail too. That takes the word of
+the number's holder, which only gives it while it is waiting itself, and only to its own job.
+"""
 
 import contextlib
 import functools
@@ -7,6 +11,8 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from adjourn._control.connections import Connections, StoreError
@@ -21,11 +27,10 @@ from adjourn._launch.nodes.assignment import (
     Roster,
     listen,
 )
-from adjourn._launch.nodes.node_ranks import NodeRank
 from adjourn._model import cause as causes
 from adjourn._model import codec, render, restarts
 from adjourn._model.cause import Cause, UsageError
-from adjourn._os import console, debug, network, threads
+from adjourn._os import clock, console, debug, network, threads
 from adjourn._os.threads import Task, bounded, poll
 from adjourn._torch import elastic
 
@@ -45,7 +50,7 @@ def _names_this_machine(host: str) -> bool:
 class ElasticRendezvous:
     def __init__(self, job: Job, events: EventQueue) -> None:
         options = self._options = job.rendezvous
-        self._events, self._node_rank = events, NodeRank(job)
+        self._events, self._node_rank = events, NodeRankCheck(job)
         self.is_static = options.backend == "static"
         self.listener = self._listen()
         self.handler: Any = None
@@ -120,16 +125,16 @@ class ElasticRendezvous:
         `stand_by` is a spare's work on this thread. While it says True, the wait has no limit.
         `extra` is how many seconds `work` may spend on other things than the rendezvous.
         """
-        task, began, pause = Task(work), time.monotonic(), 0.05
+        task, began, pause = Task(work), clock.now(), 0.05
         while not task.wait(pause):
             pause = 0.05
             if stand_by():
-                began, pause = time.monotonic(), 0
+                began, pause = clock.now(), 0
             if self._events.signals:
                 raise NoAssignment(causes.interrupted(self._events.signals[0]))
             if self._node_rank.conflict:
                 raise UsageError(self._node_rank.conflict)
-            if time.monotonic() > began + 2 * self.join_seconds + extra:
+            if clock.now() > began + 2 * self.join_seconds + extra:
                 raise NoAssignment(Cause("lost", (), "the rendezvous does not answer"))
         try:
             return task.result(0)
@@ -161,7 +166,7 @@ class ElasticRendezvous:
             self.store = own.with_timeout(max(self._options.node_timeout, _ANSWER_SECONDS))
 
     def join(self, me: Node) -> Task[Any]:
-        """Ask for a place in the next round. `meeting` takes the answer."""
+        """Ask for a place in the next round. `joined` takes the answer."""
         if self._joining and self._is_placed:
             self._joining.wait(None)
         if self._joining and not self._joining.wait(0):
@@ -196,7 +201,7 @@ class ElasticRendezvous:
         self._is_placed = self.participants.keep_only(names, node_rank)
 
     @contextlib.contextmanager
-    def meeting(self, me: Node) -> Iterator[tuple[Roster, StoreClient]]:
+    def joined(self, me: Node) -> Iterator[tuple[Roster, StoreClient]]:
         """The nodes that elastic has brought together, and their store, for the block."""
         from adjourn._torch import stores
 
@@ -295,3 +300,77 @@ class ElasticRendezvous:
             self.handler.shutdown()
         except Exception:  # as above; they find out when the endpoint goes
             debug.log("cannot close the rendezvous", exc_info=True)
+
+
+_CONFLICT_POLL_SECONDS = 0.25
+_DISPUTE_SECONDS = 2.0
+_CONFLICT = "conflict"
+
+
+@dataclass(frozen=True)
+class _NodeRankClaim:
+    job: str
+    host: str
+    pid: int
+
+    def __str__(self) -> str:
+        return f"{render.shorten(self.host, 64)} (pid {self.pid})"
+
+
+class NodeRankCheck:
+    def __init__(self, job: Job) -> None:
+        options = self._options = job.rendezvous
+        name = f"{options.run_id} {options.max_nodes} {os.path.basename(job.program.target)}"
+        self._own = _NodeRankClaim(name, socket.gethostname(), os.getpid())
+        self._key = f"claims/{options.node_rank}"
+        self.conflict: str | None = None
+
+    def _message(self, holder: _NodeRankClaim, other: _NodeRankClaim) -> str:
+        number, last = self._options.node_rank, self._options.max_nodes - 1
+        return (
+            f"--node-rank={number} is taken twice, by the launchers on {holder} and on {other}. "
+            f"Give each node a number of its own, from 0 to {last}."
+        )
+
+    def claim(self, store: StoreClient) -> str | None:
+        """Gives the error if another launcher has the number."""
+        holder = codec.decode(_NodeRankClaim, store.set_once(self._key, codec.encode(self._own)))
+        return self._dispute(store, holder) if holder and holder != self._own else None
+
+    def _dispute(self, store: StoreClient, holder: _NodeRankClaim) -> str:
+        if holder.job == self._own.job:
+            with contextlib.suppress(StoreError):  # our own error stands without the others'
+                store.set({f"{self._key}/disputed": codec.encode(self._own)})
+                threads.poll(lambda: store.get(_CONFLICT), _DISPUTE_SECONDS)
+        return self._message(holder, self._own)
+
+    def dispute_endpoint(self) -> str | None:
+        """For node 0, whose port is in use. Gives the error if another node 0 is what listens."""
+        from adjourn._torch import stores
+
+        def ask() -> str | None:
+            host, port = self._options.host or "", self._options.port
+            connected = stores.connect(host, port, timedelta(seconds=_DISPUTE_SECONDS))
+            with contextlib.closing(StoreClient.over(connected, _DISPUTE_SECONDS)) as store:
+                threads.poll(lambda: store.get(self._key), _CONFLICT_POLL_SECONDS)
+                holder = codec.decode(_NodeRankClaim, store.get(self._key) or b"")
+                is_ours = holder and holder.job == self._own.job
+                return self._dispute(store, holder) if holder and is_ours else None
+
+        try:
+            return threads.bounded(ask, 3 * _DISPUTE_SECONDS)
+        except (RuntimeError, StoreError, TimeoutError):  # it is no store
+            return None
+
+    def watch(self, store: StoreClient, has_formed: threading.Event) -> None:
+        """Sets `conflict` if there is one before the job has formed."""
+        with contextlib.suppress(StoreError):  # the rendezvous fails too, and says why
+            while not has_formed.wait(_CONFLICT_POLL_SECONDS):
+                other = codec.decode(_NodeRankClaim, store.get(f"{self._key}/disputed") or b"")
+                if other and not has_formed.is_set():
+                    store.set_once(_CONFLICT, self._message(self._own, other))
+                if text := store.get(_CONFLICT):
+                    if self._options.node_rank == 0:  # the others read it from our store
+                        time.sleep(4 * _CONFLICT_POLL_SECONDS)
+                    self.conflict = text[:1000].decode(errors="replace")
+                    return

@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 
-STOPPED, RUNNING, REFUSED = b"T", b"R", b"refused"
+STOPPED, RUNNING = b"T", b"R"  # the one byte that each caller is sent
 
 
 class Responder:
@@ -32,21 +32,6 @@ class Responder:
         self._listener.close()
         self._process.kill()
         self._process.communicate()
-
-
-def connect(host: str, port: int, seconds: float) -> socket.socket:
-    return socket.create_connection((host.strip("[]"), port), seconds)
-
-
-def ask(host: str, port: int, seconds: float) -> bytes:
-    """STOPPED, RUNNING, REFUSED, or nothing."""
-    try:
-        with connect(host, port, seconds) as connection:
-            return connection.recv(1)
-    except ConnectionRefusedError:
-        return REFUSED
-    except (OSError, OverflowError, UnicodeError):
-        return b""
 
 
 def _serve(listener: socket.socket, launcher: int) -> None:

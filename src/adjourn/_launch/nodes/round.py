@@ -5,13 +5,11 @@ each later attempt, on a port that standbys know in advance. While the nodes sta
 are agreed in the round's store, and elastic with its one-second polls is not asked.
 """
 
-import functools
 import math
 import socket
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from adjourn._control.connections import StoreError, StoreGone
 from adjourn._control.store_client import StoreClient
@@ -19,25 +17,20 @@ from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue, NodeWaiting
 from adjourn._launch.nodes import liveness
 from adjourn._launch.nodes.assignment import Address, Assignment, Node, Roster
-from adjourn._launch.nodes.heartbeat import LEFT, Heartbeat
+from adjourn._launch.nodes.liveness import LEFT, Heartbeat
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
 from adjourn._model import codec
 from adjourn._model.restarts import FailureHistory
-from adjourn._os import debug, threads
+from adjourn._os import clock, debug, threads
 from adjourn._os.threads import poll
+
+T = TypeVar("T")
 
 _LEAVE_SECONDS = 3.0
 
 
-@dataclass(frozen=True)
-class NodeStatus:
-    """What a node tells the others between two attempts."""
-
-    signal: int  # that has asked it to stop, or 0
-    seconds: float  # for which the attempt has worked
-    problem: str | None  # that its health checks have found; None while they run
-    may_leave: bool = False  # because of that problem, as far as this node can tell
-    joining: bool = False  # another node waits to join
+class _NodeIsLost(Exception):
+    """Ends the work that `Round.run` was given."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +75,7 @@ class Round:
     ) -> None:
         self._job, self._events, self._rendezvous, self._stores = job, events, rendezvous, stores
         self.is_over = False
-        self._used: list[str] = []  # keys and lists in the round's store, since the last exchange
+        self.has_joiner = False  # node 0 has seen that another node waits to join
 
     def open(self, roster: Roster, me: Node, number: int, keys: StoreClient) -> bool:
         """`keys` is a store that the nodes share already. False if node 0 has gone."""
@@ -116,7 +109,7 @@ class Round:
             return False
         self.first, store = connecting.result(0)
         self.heartbeat = Heartbeat(self.first, store, self._job.timeouts, self._events, responders)
-        self._store = self.first.store.within("round")
+        self.store = self.first.store.within("round")
         if node_rank == 0 and len(nodes) < self._job.rendezvous.max_nodes:
             on_error = threads.warn("the watch for new nodes", "they wait for the next rendezvous")
             threads.background(self._watch_for_new_nodes, on_error)
@@ -126,85 +119,68 @@ class Round:
         try:
             while not poll(lambda: self.is_over, 1.0, 0.25):
                 if self._rendezvous.handler.num_nodes_waiting() and not self.is_over:
-                    self._store.set({"joining": "yes"})
+                    self.has_joiner = True
                     self._events.put(NodeWaiting(self.first.round))
         except Exception:
             if not self.is_over:  # or the rendezvous has been closed under us
                 raise
 
-    def _until(self, ready: Callable[[], object]) -> bool:
-        """Wait on the round's store. False if a node is lost, or a signal comes, first."""
+    def run(self, work: Callable[[], T]) -> T | None:
+        """Does `work` with the round's store. Returns None if a node is lost or a signal comes.
+
+        The work runs on another thread, because a request to a frozen node 0 never returns.
+        """
         heartbeat, signals = self.heartbeat, len(self._events.signals)
 
-        def wait() -> bool:
+        def work_unless_lost() -> T | None:
             try:
-                return poll(lambda: heartbeat.look_now() or ready(), math.inf, 0.01)
+                return None if heartbeat.poll_loss() else work()
+            except _NodeIsLost:
+                pass
             except StoreGone:
                 heartbeat.record_store_gone()
             except StoreError:  # the heartbeat is about to name the loss
                 poll(lambda: heartbeat.lost, self._job.timeouts.node)
-            return False
+            return None
 
-        task = threads.Task(wait)
+        task = threads.Task(work_unless_lost)
         while not task.wait(0.05):
             if heartbeat.lost or len(self._events.signals) > signals:
-                return False
-        return task.result(0) and not heartbeat.lost
+                return None
+        result = task.result(0)
+        return None if heartbeat.lost else result
 
-    def exchange(self, name: str, ours: NodeStatus) -> dict[int, NodeStatus] | None:
-        """Every node's status, once all have given theirs. None if one has been lost instead."""
-        store, first = self._store, self.first
-        found: dict[int, NodeStatus] = {}
-
-        def give_ours() -> bool:
-            status = replace(ours, joining=store.get("joining") is not None)
-            store.join(name, {first.node_rank: codec.encode(status)})
-            return True
-
-        def has_all() -> bool:
-            if store.is_complete(name, len(first.nodes)):
-                for node, text in sorted(store.members(name).items()):
-                    if node < len(first.nodes) and (status := codec.decode(NodeStatus, text)):
-                        found[node] = status
-            return bool(found)
-
-        if not (self._until(give_ours) and self._until(has_all)):
-            return None
-        # Every node has read the earlier keys, or it would not have given its status.
-        earlier, self._used = self._used, [name]
-        if earlier and first.node_rank == 0:
-            self._until(functools.partial(self._delete, earlier))
-        return found
-
-    def _delete(self, names: list[str]) -> bool:
-        for name in names:
-            self._store.delete_list(name)
-        return True
+    def wait_for(self, is_ready: Callable[[], object]) -> None:
+        """Waits, inside `run`, until `is_ready()` holds. Raises if a node is lost first."""
+        poll(lambda: is_ready() or self.heartbeat.poll_loss(), math.inf, 0.01)
+        if self.heartbeat.lost:
+            raise _NodeIsLost
 
     def wait_together(self, name: str, seconds: float, is_ready: Callable[[], bool]) -> None:
-        """For that long, and until this node is ready. A signal to any launcher ends all waits."""
-        store, due, signals = self._store, time.monotonic() + seconds, self._events.signals
-        self._until(lambda: signals or (time.monotonic() >= due and is_ready()) or store.get(name))
+        """Waits for `seconds`, and until `is_ready()`. A signal to any launcher ends all waits."""
+        store, due, signals = self.store, clock.now() + seconds, self._events.signals
+
+        def is_over() -> object:
+            return signals or (clock.now() >= due and is_ready()) or store.get(name)
+
+        self.run(lambda: self.wait_for(is_over))
         if signals:
-            self._until(lambda: store.set_once(name, "interrupted"))
+            self.run(lambda: store.set_once(name, "interrupted"))
 
     def with_fresh_store(self, assignment: Assignment) -> Assignment | None:
-        """None if a node is lost, or a signal comes, first."""
+        """Connects to a new store for that attempt. Returns None as `run` does."""
         host, port = self.for_restarts
-        assignment, name = replace(assignment, host=host, port=port), f"store/{assignment.attempts}"
+        number = str(assignment.attempts)
 
-        def connect() -> bool:
-            nonlocal assignment
+        def connect() -> Assignment:
             if assignment.node_rank == 0:
                 self._stores.serve_attempt()
-                self._store.set({name: "served"})
-                self._used.append(name)
-            elif not self._store.get(name):
-                return False
-            assignment = assignment.connected()
-            return True
+                self.store.set({"served": number})
+            else:  # until then, the last attempt's store has that port
+                self.wait_for(lambda: self.store.get("served") == number.encode())
+            return replace(assignment, host=host, port=port).connected()
 
-        return assignment if self._until(connect) else None
+        return self.run(connect)
 
     def leave(self, last_act: Callable[[], object] = threads.never) -> None:
         """Whoever serves a store stays until the others have read what they need."""

@@ -1,15 +1,20 @@
-"""The guard behind `init_process_group` and `destroy_process_group`, for an unchanged script."""
+"""Puts the guard behind an unchanged script's `init_process_group` and `destroy_process_group`."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from adjourn._control import variables
 from adjourn._control.connections import StoreError
-from adjourn._group import async_raise, launcher_client, process
+from adjourn._group import async_raise, exits, launcher_client, process
+from adjourn._group.launcher_client import LauncherClient
 from adjourn._group.rank_info import RankInfo, locate, locate_if_valid
-from adjourn._launch.script import drill_hook, keep_flag, wrapped
+from adjourn._launch.script import import_hooks
 from adjourn._model.guard_state import BlockExit
-from adjourn._os import internals, network
+from adjourn._os import console, internals, network
 from adjourn._os.threads import ThreadStartError
 from adjourn._torch import patch
 
@@ -21,15 +26,15 @@ _GREEN_THREADS = "gevent or eventlet has replaced Python's threads"
 
 def install() -> None:
     patch.replace({"init_process_group": _init, "destroy_process_group": _destroy})
-    keep_flag.install()
-    drill_hook.install()
+    import_hooks.install_keep()
+    import_hooks.install_drill()
 
 
 def install_below_rank() -> None:
     """Called as torch is imported, in any process that has a rank's environment."""
     if launcher_client.is_below_rank():
         install()
-        wrapped.watch_exit()
+        exits.hook_early()
 
 
 def _locate(arguments: dict[str, Any]) -> RankInfo | None:
@@ -95,12 +100,12 @@ def _init(*args: Any, **kwargs: Any) -> None:
     elif info is None:
         return _unguarded_init(arguments)
     elif internals.has_green_threads():  # since before our import, so no thread of ours would work
-        wrapped.record_loaded()
+        _record_loaded()
         if info.rank == 0:
             launcher_client.step_aside(_GREEN_THREADS)
         return _unguarded_init(arguments)
-    elif (launcher := wrapped.take_place(info)) is None:
-        with wrapped.as_own_rank(info):
+    elif (launcher := _take_place(info)) is None:
+        with _as_own_rank(info):
             return _unguarded_init(arguments)
     # A group with other members than the job's ranks is not ours to guard.
     spans_job = info and launcher and info.size == launcher.config.size
@@ -129,3 +134,65 @@ def _destroy(group: Any = None) -> None:
         patch.original("destroy_process_group")(group)
         if whole:
             launcher_client.record_group_closed()
+
+
+_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+
+_IF_TORCHRUN = " If it uses torchrun, start it with `adjourn as-torchrun` instead."
+
+
+def _take_place(info: RankInfo) -> LauncherClient | None:
+    """None if that group is not the job's, or if another process is this rank."""
+    import multiprocessing
+
+    from adjourn._group import announce
+
+    config = variables.own_config()
+    if config is None:
+        return None
+    is_plain = announce.is_plain(info, config)
+    if multiprocessing.parent_process():
+        is_jobs = is_plain and info.size == config.size
+    else:  # a size that is too large may be a mistake, which the launcher has to hear of
+        is_jobs = info.size == config.size or (is_plain and info.size > config.size)
+    if not is_jobs:
+        return None
+    if launcher := launcher_client.ask_for_place(config, displaces=is_plain):
+        launcher.is_wrapped = True
+        exits.watch_wrapped(launcher)
+    return launcher
+
+
+def _record_loaded() -> None:
+    """For a group that we leave unguarded, so that the launcher does not ask to install adjourn."""
+    with contextlib.suppress(KeyError, OSError):  # the folder is out of this process's reach
+        Path(variables.loaded_path(os.environ[variables.JOB_VARIABLE])).touch()
+
+
+@contextlib.contextmanager
+def _as_own_rank(info: RankInfo) -> Iterator[None]:
+    """Around the init of a rank that the script has started.
+
+    It has inherited the variable which tells torch that a launcher serves the store. At an address
+    of the script's own nobody does, so the first of these ranks must, as without a launcher.
+    """
+    config = variables.inherited_config()
+    _record_loaded()
+    is_first = info.rank == 0 and info.scheme in ("env", "tcp")
+    if not (config and is_first and info.host and info.port):
+        yield
+        return
+    serves = os.environ.get(_AGENT_STORE) == "True" and not network.accepts(info.host, info.port)
+    if info.size > 1 and (serves or config.size == 1) and not config.attempt:
+        console.announce(
+            f"note: the program has started {info.size} ranks of its own. They get restarts and "
+            "clean-up, but are not watched, so their deadlocks go undiagnosed."
+            + (_IF_TORCHRUN if os.environ.get("TORCHELASTIC_RUN_ID") != config.run_id else "")
+        )
+    if serves:
+        os.environ[_AGENT_STORE] = "False"
+    try:
+        yield
+    finally:
+        if serves:
+            os.environ[_AGENT_STORE] = "True"

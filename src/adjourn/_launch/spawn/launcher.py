@@ -12,7 +12,6 @@ from adjourn._control.messages import SpawnCall, SpawnCallEnded
 from adjourn._control.variables import CALL_VARIABLE
 from adjourn._launch import registry
 from adjourn._launch.agent import environment
-from adjourn._launch.agent.across_attempts import AcrossAttempts
 from adjourn._launch.agent.attempt import AttemptLoop
 from adjourn._launch.agent.failures import ExitDiagnosis
 from adjourn._launch.agent.kept_state import KeptState
@@ -94,8 +93,8 @@ def _serve(
             events.put(Signal(signal.SIGINT))
 
     threads.background(listen, events.fail)
-    log = EventLog(job)
-    membership, starter = SingleNode(job, events, log, Health(job)), Starter(job, folder, keeper)
+    membership = SingleNode(job, events, EventLog(job), Health(job))
+    starter = Starter(job, folder, keeper)
     while not events.signals:
         try:
             call = calls.get(timeout=0.5)
@@ -106,11 +105,10 @@ def _serve(
         keeper.preload(["cloudpickle", *call.modules])
         assignment = membership.first(call.ranks)
         starter.start(assignment, None, _ToCaller(call.folder))
-        assignment, deaths = membership.with_store(assignment), ExitDiagnosis(starter.ranks)
+        assignment, diagnosis = membership.with_store(assignment), ExitDiagnosis(starter.ranks)
         with contextlib.closing(KeptState()) as kept:
-            results = AttemptLoop(
-                job, assignment, events, starter, deaths, AcrossAttempts(log, kept)
-            ).run()
+            log = EventLog(job)  # a new one, so that each call prints its failure in full
+            results = AttemptLoop(job, assignment, events, starter, diagnosis, log, kept).run()
             if results[-1].cause:
                 for problem in kept.write_folders(events.signals):
                     console.say(problem)

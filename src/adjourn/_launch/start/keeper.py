@@ -1,25 +1,31 @@
-"""The ancestor of every process of a job, which ends them all when the launcher has gone."""
+"""The keeper is the ancestor of a job's processes, and ends them all when the launcher has gone."""
 
 import contextlib
 import fcntl
 import functools
+import importlib
 import math
 import os
+import select
 import signal
 import socket
 import sys
+from collections.abc import Generator, Iterable
 from dataclasses import replace
 from typing import NoReturn
 
-from adjourn._control import messages
+from adjourn._control import messages, variables
 from adjourn._control.channel import Channel
+from adjourn._control.messages import ForkServerReady, StartForkServer, StartRank
 from adjourn._control.variables import STANDBY_VARIABLE, saving_path
 from adjourn._launch import registry
-from adjourn._launch.start import children
+from adjourn._launch.standby import isolation
 from adjourn._model import codec
+from adjourn._model.codec import Message
 from adjourn._model.timeouts import FOLDER_STALL_SECONDS
 from adjourn._os import clock, console, files, processes
 from adjourn._os.threads import poll
+from adjourn._torch import preload
 
 GRACE_SECONDS = 3.0  # between asking a leftover process to end and killing it
 _NOTIFY_SECONDS = 0.3  # for ranks to tell other machines that the launcher has gone
@@ -51,19 +57,17 @@ def main(connection: socket.socket, folder: str) -> NoReturn:
     registry.mark_as_member(folder)
     connection.set_inheritable(False)
     channel = Channel(connection, messages.ToKeeper)
-    requests = children.requests(channel)
+    requests = _requests(channel)
     for request in requests:
         match request:
             case messages.Detach():
                 os._exit(0)
-            case messages.StartRank(key) if children.fork(channel, key):
+            case messages.StartRank(key) if _fork(channel, key):
                 requests.close()
                 _exec(request)
-            case messages.StartForkServer(key) if children.fork(channel, key):
+            case messages.StartForkServer(key) if _fork(channel, key):
                 requests.close()
-                from adjourn._launch.start import fork_server
-
-                fork_server.main(folder, request)
+                _serve_forks(folder, request)
     pid = os.getpid()
 
     def others() -> list[processes.Process]:
@@ -115,9 +119,99 @@ def _exec(request: messages.StartRank) -> NoReturn:
         signal.signal(number, signal.SIG_DFL)
     command = request.spec.command
     try:
-        children.become_rank(request)
+        _become_rank(request)
         os.execvp(command[0], command)
     except OSError as error:
         console.say(f"cannot run {command[0]}: {error.strerror}")
         sys.stderr.flush()
         os._exit(127)
+
+
+def _serve_forks(folder: str, request: StartForkServer) -> NoReturn:
+    from adjourn._launch.script import run as script
+
+    preload.load_torch()
+    _preload([*preload.OURS, *request.modules])
+    channel = Channel.connect(variables.socket_path(folder), StartRank)
+    channel.send(ForkServerReady())
+    start = _next_rank(channel)
+    _become_rank(start)
+    preload.refresh()
+    script.run(request.program.for_rank(start.spec.local_rank))
+
+
+def _preload(modules: Iterable[str]) -> None:
+    with preload.frozen():
+        for name in [each for each in modules if each not in sys.modules]:
+            if name == preload.COMPILER:
+                preload.load_compiler()
+            else:
+                importlib.import_module(name)
+
+
+def _next_rank(channel: Channel) -> StartRank:
+    """Fork ranks until the launcher has gone. Returns in each of them, with its request."""
+    with contextlib.closing(_requests(channel)) as requests:
+        for request in requests:
+            assert isinstance(request, StartRank)
+            _preload(request.modules)
+            if _fork(channel, request.key):
+                return request
+    os._exit(0)
+
+
+def _requests(channel: Channel) -> Generator[Message, None, None]:
+    """The launcher's messages until it has gone. Meanwhile, it is told of each child's exit.
+
+    A forked child closes this generator, which undoes all that it has set up.
+    """
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    poller = select.poll()
+    for descriptor in woken, channel.socket.fileno():
+        poller.register(descriptor, select.POLLIN)
+    try:
+        while True:
+            for pid, code in processes.reap():
+                channel.send(messages.Exited(pid, code))
+            ready = dict(poller.poll())
+            if woken in ready:
+                os.read(woken, 4096)
+            if channel.socket.fileno() in ready:
+                if (received := channel.read()) is None:
+                    return
+                yield from received
+    finally:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.close(woken)
+        os.close(wake)
+        channel.close()
+
+
+def _fork(channel: Channel, key: str) -> bool:
+    """Fork, and tell the launcher. Gives True in the child."""
+    try:
+        pid = os.fork()
+    except OSError as error:
+        channel.send(messages.StartFailed(key, str(error.strerror)))
+        return False
+    if pid == 0:
+        os.setsid()
+        return True
+    child = processes.Process.find(pid)  # it stays a zombie until we reap it
+    channel.send(messages.ProcessStarted(key, pid, child.start if child else 0))
+    return False
+
+
+def _become_rank(request: messages.StartRank) -> None:
+    for number in request.default_signals:
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ.update(request.spec.environment)
+    for descriptor, path in enumerate(request.spec.outputs, start=1):
+        isolation.redirect(descriptor, path)
+    if request.spec.cpus:
+        os.sched_setaffinity(0, request.spec.cpus)

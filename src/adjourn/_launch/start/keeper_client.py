@@ -1,4 +1,4 @@
-"""In the launcher: asking the keeper or the fork server for processes, and ending what is left."""
+"""Asks the keeper or the fork server for processes, and ends what an attempt has left."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from adjourn._launch import registry
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import Disconnected, EventQueue, LauncherEvent
 from adjourn._launch.script import command as commands
-from adjourn._launch.start import keeper, suspend
+from adjourn._launch.start import keeper
 from adjourn._model.cause import UsageError
 from adjourn._os import console, debug, processes
 from adjourn._os.processes import Process
@@ -66,7 +66,7 @@ class KeeperClient:
         self._server = self._to_server = None
         self._server_asked = False
         self._events.attach(self._to_keeper)
-        suspend.pass_on(self.processes)
+        _pass_on_ctrl_z(self.processes)
         self._ask_for_server()
 
     def restore_folder(self) -> None:
@@ -218,3 +218,26 @@ class KeeperClient:
             with contextlib.suppress(ChildProcessError):  # `subprocess` has reaped it
                 os.waitpid(kept.pid, os.WNOHANG)
         registry.remove(self._folder)
+
+
+_SUSPEND_ROUNDS = 5  # a process may fork just before it stops
+
+
+def _pass_on_ctrl_z(find: Callable[[], Iterable[Process]]) -> None:
+    """From now on, SIGTSTP stops what `find` gives, for as long as this process is stopped."""
+
+    def suspend(number: int, frame: object) -> None:
+        stopped: set[Process] = set()
+        for _ in range(_SUSPEND_ROUNDS):
+            running = {each for each in find() if each.state() != "T"} - stopped
+            if not running:
+                break
+            for process in running:
+                process.send(signal.SIGSTOP)
+            stopped |= running
+        os.kill(os.getpid(), signal.SIGSTOP)
+        for process in stopped:
+            process.send(signal.SIGCONT)
+
+    if signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+        signal.signal(signal.SIGTSTP, suspend)

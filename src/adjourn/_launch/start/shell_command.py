@@ -1,13 +1,86 @@
-"""In the launcher: running a shell command of the user's, under a supervisor."""
+"""Runs a shell command of the user's for the launcher, under a supervisor process.
 
+The launcher sends the command's input as one line, and is answered with a `CommandResult`.
+"""
+
+import functools
+import os
+import select
+import signal
 import socket
 import subprocess
 import sys
+import tempfile
+from dataclasses import dataclass
+from typing import NoReturn
 
 from adjourn._launch.script.command import ENTRY
-from adjourn._launch.start.supervisor import CommandResult
-from adjourn._model import codec
+from adjourn._launch.start.keeper import IGNORED_SIGNALS
+from adjourn._model import codec, render
+from adjourn._model.cause import signal_name
+from adjourn._os import console, processes
 from adjourn._os.errors import suppress_system_errors
+from adjourn._os.threads import poll
+
+GRACE_SECONDS = 1.0
+_TAIL_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    problem: str = ""  # empty after success
+    status: int = 0  # if the command has exited by itself
+
+
+def main(launcher: socket.socket, command: str, seconds: str) -> NoReturn:
+    for number in IGNORED_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started us had blocked them
+    processes.adopt_orphans()
+    with suppress_system_errors():  # the launcher has gone
+        if line := launcher.makefile("rb").readline():
+            launcher.sendall(codec.encode(_run(command, line, float(seconds), launcher)).encode())
+    os._exit(0)
+
+
+def _scratch_file() -> int:
+    """In memory where we can, since a full disk is a failure that must be told."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("adjourn-command")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _run(command: str, line: bytes, seconds: float, launcher: socket.socket) -> CommandResult:
+    try:
+        stdin, stderr = _scratch_file(), _scratch_file()
+        os.pwrite(stdin, line, 0)
+        shell = subprocess.Popen(command, shell=True, stdin=stdin, stderr=stderr)
+    except OSError as error:
+        return CommandResult(f"cannot be started: {error.strerror}")
+    running = functools.partial(processes.descendants, os.getpid())
+
+    hang_up = select.poll()
+    hang_up.register(launcher, select.POLLIN)
+
+    def is_over() -> bool:
+        return bool(hang_up.poll(0)) or (shell.poll() is not None and not running())
+
+    is_in_time = poll(is_over, seconds)
+    status = shell.poll() or 0
+    processes.end_all(running, GRACE_SECONDS)
+    start = max(os.fstat(stderr).st_size - _TAIL_BYTES, 0)
+    lines = os.pread(stderr, _TAIL_BYTES, start).decode(errors="replace").strip().splitlines()
+    if not is_in_time:
+        problem = f"was ended after {seconds:g} s"
+    elif status:
+        killed = f"was killed by {signal_name(-status)}"
+        problem = f"exited with status {status}" if status > 0 else killed
+    else:
+        console.go_on(lines)
+        return CommandResult()
+    last = [render.shorten(each, 200) for each in lines[-1:]]
+    return CommandResult(": ".join([problem, *last]), max(status, 0))
 
 
 class ShellCommand:
