@@ -1,21 +1,20 @@
-"""Real jobs for tests. Every wait is bounded, and every job ends with a search for survivors."""
+"""Pytest's process starts real jobs and asserts on them with this layer over `chaos/runner.py`.
 
-import contextlib
-import itertools
+Every wait is bounded, and every job ends with a search for survivors.
+"""
+
 import json
 import os
-import random
 import re
 import signal
-import socket
-import subprocess
 import sys
 import textwrap
-import time
 import uuid
 from pathlib import Path
 
-import psutil
+sys.path.append(str(Path(__file__).resolve().parents[1] / "chaos"))
+import runner
+from runner import GLOO_GREETING, events_in, free_port, is_alive  # noqa: F401  the tests use these
 
 from adjourn._launch import registry
 
@@ -25,9 +24,6 @@ ADJOURN = [BIN / "adjourn"] if (BIN / "adjourn").exists() else [sys.executable, 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 SECONDS = int(os.environ.get("TEST_SECONDS", 180))  # far more than any job needs on busy cores
-
-# Torch 2.9 prints this in pieces, so one rank's last number can end up on a line of its own.
-GLOO_GREETING = re.compile(r"^.*(\[Gloo\] Rank|connected peer ranks).*\n(\d*\n)*", re.MULTILINE)
 
 # Torch looks up the name of each store that it connects to, and a lost query costs 5 s.
 # With this setting the first lookup fails at once. Torch then warns, and makes no more.
@@ -44,39 +40,10 @@ PRELUDE = (
 )
 
 
-# The kernel gives ports from 32768 on to any process, so one of those may be taken before a job
-# binds it. Each of pytest's workers has a range of its own below that.
-_FIRST_PORT = 10_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 19)
-_PORTS = itertools.cycle(random.sample(range(_FIRST_PORT, _FIRST_PORT + 1000), 1000))
-
-
-def free_port():
-    for port in itertools.islice(_PORTS, 1000):
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise AssertionError("no port is free")
-
-
 def until(condition, what, seconds=SECONDS):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, (
-            f"gave up waiting for {what() if callable(what) else what}"
-        )
-        time.sleep(0.02)
+    value = runner.poll(condition, seconds)
+    assert value, f"gave up waiting for {what() if callable(what) else what}"
     return value
-
-
-def events_in(path):
-    """The whole lines of an event log, which may not exist yet."""
-    return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 def as_from_a_terminal():
@@ -85,26 +52,18 @@ def as_from_a_terminal():
         signal.signal(number, signal.SIG_DFL)
 
 
-class Job:
-    """A command and all that it starts, known by a mark in their environment."""
+class Job(runner.Job):
+    """A test's job has a session and a log of its own, and methods that assert on its outcome."""
 
     def __init__(self, command, folder, env=None, report=None, **options):
-        self.mark = uuid.uuid4().hex
-        self._log = folder / f"output-{self.mark}"
+        self._log = folder / f"output-{uuid.uuid4().hex}"
         self._report = report
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "PET_"))}
-        ours = {"TEST_MARK": self.mark, "ADJOURN_RUNTIME_DIR": str(folder / "jobs")}
+        ours = {name: None for name in os.environ if name.startswith(("OMP_", "PET_"))}
+        ours["ADJOURN_RUNTIME_DIR"] = folder / "jobs"
         ours["PATH"] = os.pathsep.join([str(BIN), os.environ["PATH"]])  # for a wrapper's `python`
+        options |= {"start_new_session": True, "preexec_fn": as_from_a_terminal}
         with open(self._log, "wb") as log:
-            options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, **options}
-            self.process = subprocess.Popen(
-                [str(word) for word in command],
-                cwd=folder,
-                env={**inherited, **ours, **(env or {})},
-                start_new_session=True,
-                preexec_fn=as_from_a_terminal,
-                **options,
-            )
+            super().__init__(command, folder, log, ours | (env or {}), **options)
 
     @property
     def output(self):
@@ -140,7 +99,7 @@ class Job:
 
     def wait_for(self, text, count=1):
         def printed():
-            over = self.process.poll() is not None
+            over = self.has_ended()
             found = self.output.count(text) >= count
             assert found or not over, f"ended without {text!r}:\n{self.output}"
             return found
@@ -148,23 +107,13 @@ class Job:
         until(printed, lambda: f"{text!r} in:\n{self.output}")
         return self
 
-    def processes(self):
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get("TEST_MARK") == self.mark and is_alive(process):
-                    found.append(process)
-        return found
-
     def send(self, number):
-        self.process.send_signal(number)
+        runner.send([self.process], number)
         return self
 
     def ends(self, status, seconds=SECONDS):
         """`status` None stands for any failure."""
-        until(
-            lambda: self.process.poll() is not None, lambda: f"the end of:\n{self.output}", seconds
-        )
+        until(self.has_ended, lambda: f"the end of:\n{self.output}", seconds)
         code = self.process.returncode
         assert code == status or (status is None and code != 0), f"status {code}:\n{self.output}"
         if code < 0:  # it had no chance to clean up, so its keeper is doing that now
@@ -181,13 +130,6 @@ class Job:
         for text in texts:
             assert text not in self.output, f"{text!r} in:\n{self.output}"
         return self
-
-    def kill_all(self):
-        while found := self.processes():
-            for process in found:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-        self.process.wait(SECONDS)
 
 
 class Bench:

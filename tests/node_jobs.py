@@ -1,10 +1,9 @@
-"""Jobs of several launchers."""
+"""Pytest's process uses these helpers to start, signal and kill the nodes of a multi-node job."""
 
-import contextlib
-import signal
+from harness import Job, free_port
+from runner import send
 
-import psutil
-from harness import free_port
+kill_node = Job.kill_all
 
 
 def static(run, source, *flags, ranks=(1, 1), host="127.0.0.1", before=None, **options):
@@ -29,14 +28,7 @@ def c10d(run, name, port, nodes, *flags, **options):
 
 
 def signal_node(job, number):
-    for process in job.processes():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
-
-
-def kill_node(job):
-    signal_node(job, signal.SIGSTOP)
-    job.kill_all()
+    send(job.processes(), number)
 
 
 def all_end_alike(jobs, status):

@@ -1,4 +1,4 @@
-"""Three nodes and their spares, each on a host of its own, training under `keep()`."""
+"""Pytest's process starts three nodes and their spares here, each on a host of its own."""
 
 import re
 import sys
@@ -6,13 +6,9 @@ import sys
 from harness import until
 from kept_jobs import toy_script
 from namespaces import ENVIRONMENT
+from runner import STORE_SERVER
 
 ENDPOINT = "10.77.0.1", 29400
-SERVER = f"""
-import time, torch.distributed as dist
-store = dist.TCPStore(*{ENDPOINT}, is_master=True, wait_for_workers=False)
-time.sleep(1000)
-"""
 # It trains until the test says `finish`.
 TRAIN = """
     import socket
@@ -44,7 +40,8 @@ class Cluster:
         count = int(nodes.rpartition(":")[2])
         network.build(1 + count + spares)
         self._env = ENVIRONMENT | (env or {})
-        self.server = run.start(*network.on(0), sys.executable, "-c", SERVER, env=self._env)
+        server = sys.executable, "-c", STORE_SERVER, *ENDPOINT
+        self.server = run.start(*network.on(0), *server, env=self._env)
         self._words = [
             f"--nnodes={nodes}",
             "--rdzv-backend=c10d",

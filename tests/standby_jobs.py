@@ -1,10 +1,10 @@
-"""Jobs that fail once, when the test says so."""
+"""Pytest's process uses these helpers to start jobs that fail once, when the test says so."""
 
-import os
 import re
 import textwrap
 
 from harness import until
+from runner import python_path
 
 # Most scripts here import no torch, which would only add seconds.
 HEAD = (
@@ -27,8 +27,7 @@ def start(run, source="", *flags, library=None, ranks=1, tail=TAIL, env=None, **
     if library is not None:
         run.write(library, "site-packages/library.py", prelude=HEAD)
     name = run.write(textwrap.dedent(source).rstrip() + tail, prelude=HEAD)
-    paths = filter(None, [str(run.folder / "site-packages"), os.environ.get("PYTHONPATH")])
-    env = {"PYTHONPATH": os.pathsep.join(paths), **(env or {})}
+    env = {"PYTHONPATH": python_path(run.folder / "site-packages"), **(env or {})}
     return run.launch("--max-restarts=1", *flags, name, ranks=ranks, env=env, **options)
 
 

@@ -1,4 +1,4 @@
-"""Runs a script that knows nothing of adjourn twice: undisturbed, and kept through faults."""
+"""Pytest's process runs a plain script twice here: undisturbed, and with `--keep` and faults."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from harness import ADJOURN, BIN, SECONDS, TESTS, Bench, free_port
+from runner import python_path
 
 SCRIPTS = TESTS / "frameworks"
 
@@ -21,9 +22,8 @@ def environment(*apart, **more):
         pytest.skip(
             f"needs {' and '.join(apart)}, which `make test-slow` or `make test-tools` installs"
         )
-    paths = [SCRIPTS / "planned_faults", *folders, *filter(None, [os.environ.get("PYTHONPATH")])]
     return {
-        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "PYTHONPATH": python_path(SCRIPTS / "planned_faults", *folders),
         "PATH": os.pathsep.join([str(BIN), os.environ["PATH"]]),
         "HF_HUB_OFFLINE": "1",
         "WANDB_MODE": "offline",

@@ -5,15 +5,14 @@ run side by side, and timings alone. Arguments choose those whose name holds one
 """
 
 import concurrent.futures
-import contextlib
 import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import psutil
+sys.path.append(str(Path(__file__).resolve().parents[2] / "chaos"))
+from runner import run_command
 
 ROOT = Path(__file__).resolve().parents[2]
 SECONDS = float(os.environ.get("CHECK_SECONDS", 460))
@@ -52,26 +51,6 @@ TESTS = [
 TIMINGS = "kept", "steps", "restart", "torchrun", "lifecycle", "steps-alone"
 
 
-def run(command, seconds, env=None):
-    """Gives the status, which is None if the time was up, and the output."""
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
-        process = psutil.Popen(
-            command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output
-        )
-        status = None
-        try:
-            with contextlib.suppress(psutil.TimeoutExpired):
-                status = process.wait(seconds)
-        finally:
-            # Psutil knows each by its pid and start time. One that hangs in a driver is left.
-            # Parents go first: a launcher that saw its rank die would start one that we miss.
-            for each in [process, *process.children(recursive=True)] if status is None else ():
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    each.kill()
-        output.seek(0)
-        return status, output.read()
-
-
 def check(name, command, limit, due, shows_output=False):
     """Prints the result at once. Gives whether it is no failure."""
     began = time.monotonic()
@@ -79,8 +58,8 @@ def check(name, command, limit, due, shows_output=False):
         print(f"NOT RUN           {name}", flush=True)
         return True
     # A test gives up a little sooner by itself, and then shows its job's output.
-    env = os.environ | {"TEST_SECONDS": str(max(int(seconds) - 15, 1)), "PYTHONUNBUFFERED": "1"}
-    status, output = run(command, seconds, env)
+    env = {"TEST_SECONDS": str(max(int(seconds) - 15, 1)), "PYTHONUNBUFFERED": "1"}
+    status, output = run_command(command, seconds, env=env, cwd=ROOT)
     verdict = {0: "PASSED", None: "TIMED OUT"}.get(status, "FAILED")
     verdict = "SKIPPED" if status == 0 and "SKIPPED" in output else verdict
     lines = output.splitlines()[-LINES_SHOWN:] if shows_output or verdict != "PASSED" else []
@@ -103,7 +82,7 @@ def main(words):
 
     began, lanes = time.monotonic(), max(len(os.sched_getaffinity(0)) // CORES_A_TEST, 1)
     has_gpu = "import torch; assert torch.cuda.device_count(); print(torch.cuda.get_device_name())"
-    if run([sys.executable, "-c", has_gpu], TEST_SECONDS)[0] != 0:
+    if run_command([sys.executable, "-c", has_gpu], TEST_SECONDS, cwd=ROOT)[0] != 0:
         sys.exit("This needs a GPU and a CUDA build of torch. `make test-nccl` simulates GPUs.")
     due = began + SECONDS * TESTS_SHARE
     with tempfile.TemporaryDirectory() as folder:
