@@ -24,8 +24,9 @@ from pathlib import Path
 from typing import NoReturn
 
 import psutil
-from launchers import FORKED, FRESH, Launcher, preload, shorten_exits
+from launchers import FORKED, FRESH, Launcher, detach, preload, shorten_exits
 from programs import PARTS, Program, generate
+from runner import GLOO_GREETING, is_alive, kill, send
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 LINES = 12  # shown for each seed
@@ -38,7 +39,6 @@ ENVIRONMENT = {
 ADJOURN_MODULES = "adjourn._cli.run", "adjourn._launch.agent.main", "adjourn._group.guard"
 ADVICE = "adjourn: restarts will repeat"  # the one line of ours that a healthy job may get
 RANK_LINE = re.compile(r"\[(rank \d+)\] (.*)\n")
-GLOO_GREETING = re.compile(r"^.*(\[Gloo\] Rank|connected peer ranks).*\n(\d*\n)*", re.MULTILINE)
 # torchrun's own logs, and a cache that only a process with its own import of torch makes.
 IGNORED_FILES = re.compile(r"tmp/(torchelastic|torchinductor)_")
 
@@ -59,26 +59,20 @@ def prctl(option: int, value: int) -> None:
 
 def enter(folder: Path) -> None:
     """Give this process the run's own session, folders and output."""
-    os.setsid()
-    os.chdir(folder / "work")
+    detach(folder / "work", "../stdout", "../stderr")
     os.environ.update(TMPDIR=str(folder / "tmp"), ADJOURN_RUNTIME_DIR=str(folder / "jobs"))
     tempfile.tempdir = None
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
-    for number, path in enumerate([os.devnull, folder / "stdout", folder / "stderr"]):
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
-        os.dup2(descriptor, number)
-        os.close(descriptor)
 
 
 def kill_descendants() -> list[str]:
-    """Gives the names of those that were alive."""
+    """The result names the descendants that were still alive."""
     names = {}
     while found := psutil.Process().children(recursive=True):
-        for process in found:
+        for process in filter(is_alive, found):
             with contextlib.suppress(psutil.Error):
-                if process.status() != psutil.STATUS_ZOMBIE:
-                    names[process.pid] = process.name()
-                process.kill()
+                names[process.pid] = process.name()
+        kill(found)
         os.wait()
     return [f"{name} (pid {pid})" for pid, name in names.items()]
 
@@ -99,8 +93,7 @@ def supervise(launcher: Launcher, program: Program, folder: Path, seconds: float
 
     def stop(number: int, _: object) -> None:
         stops.append(f"not finished in {seconds:g} s" if number == signal.SIGALRM else "stopped")
-        with contextlib.suppress(psutil.Error):
-            child.kill()
+        send([child], signal.SIGKILL)
 
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM:
         signal.signal(number, stop)

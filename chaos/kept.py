@@ -1,4 +1,4 @@
-"""Seeded kills and exceptions at random moments, in a job that uses `keep()`.
+"""This program runs a job that uses `keep()` through seeded kills and exceptions.
 
 No committed step may be lost, or one for each fault with snapshots. The probe of `adjourn drill`
 records the job, and its comparison must find every step, evaluation and saved file equal to those
@@ -6,18 +6,12 @@ of a run without `keep()`, bit for bit.
 """
 
 import argparse
-import contextlib
-import json
-import os
 import random
-import socket
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-import psutil
+from runner import CHAOS, Runner, events_in, free_port
 
 from adjourn._control.variables import DRILL_VARIABLE
 from adjourn._drill import history, screen
@@ -44,65 +38,54 @@ FORMS = "ddp", "accumulate", "fsdp2", "ddp-gpu", "fsdp2-gpu", *FRAMEWORKS
 SILENCE_SECONDS = 180
 
 
-class Storm:
-    def __init__(self, options, folder):
-        self.options, self.folder, self.launchers = options, folder, []
+class Storm(Runner):
+    def __init__(self, options):
+        super().__init__(options.folder)
+        self.options = options
         self.random = random.Random(options.seed)
         self.losses = sorted(self.random.sample(range(options.faults), options.lost_nodes))
         name = options.form if options.form in FRAMEWORKS else "job"
-        self.script = [Path(__file__).with_name(f"kept_{name}.py").absolute(), options.form]
+        self.script = [CHAOS / f"kept_{name}.py", options.form]
 
     def launch(self, *words, place="kept"):
         """`place` is the folder in which the job runs, and leaves the drill's records."""
-        options, work = self.options, self.folder.absolute() / place
-        work.mkdir(exist_ok=True)
+        options, work = self.options, self.folder / place
         settings = {"KEPT_SEED": options.seed, "KEPT_FAULTS": options.faults}
         settings |= {"KEPT_NODE_LOSSES": self.losses, "PYTHONWARNINGS": "ignore"}
         settings[DRILL_VARIABLE] = codec.encode(Config(str(work)))
         program = "-m", "adjourn"
         if options.form in FRAMEWORKS and options.start_method == "forkserver":
-            folder, modules = str(self.script[0].parent), FRAMEWORKS[options.form]
-            program = "-c", PRELOADING.format(folder=folder, modules=modules)
+            program = "-c", PRELOADING.format(folder=str(CHAOS), modules=FRAMEWORKS[options.form])
             settings["OMP_NUM_THREADS"] = 1  # the launcher would set it too late
         command = [sys.executable, *program, "run", "--start-method", options.start_method]
-        with open(self.folder / "output", "a") as output:
-            launcher = subprocess.Popen(
-                [str(word) for word in (*command, *words)],
-                cwd=work,
-                env=os.environ | {name: str(value) for name, value in settings.items()},
-                stdout=output,
-                stderr=output,
-            )
-        self.launchers.append(launcher)
-        return launcher
+        return self.start([*command, *words], settings, cwd=place)
 
     def events(self):
-        path = self.folder / "kept" / "steps.log"
-        lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return list(map(json.loads, lines))
+        return events_in(self.folder / "kept" / "steps.log")
 
     def wait(self, is_over):
-        output, size, since = self.folder / "output", 0, time.monotonic()
+        """The job may take any time, as long as it prints something every SILENCE_SECONDS."""
+        size, since = 0, time.monotonic()
         while not is_over():
-            if output.stat().st_size != size:
-                size, since = output.stat().st_size, time.monotonic()
+            if self.log.stat().st_size != size:
+                size, since = self.log.stat().st_size, time.monotonic()
             self.require(time.monotonic() < since + SILENCE_SECONDS, "the job hangs")
             time.sleep(0.02)
 
     def require(self, condition, complaint):
         if not condition:
-            sys.exit(f"{(self.folder / 'output').read_text()[-6000:]}\nFAILED: {complaint}")
+            sys.exit(f"{self.output[-6000:]}\nFAILED: {complaint}")
 
     def finish(self, *launchers):
-        self.wait(lambda: all(each.poll() is not None for each in launchers))
-        self.require(not any(each.returncode for each in launchers), "the job has failed")
+        self.wait(lambda: all(each.has_ended() for each in launchers))
+        self.require(not any(each.process.returncode for each in launchers), "the job has failed")
+        self.require(not (left := self.survivors()), f"{left} survived the job")
 
     def run_on_one_node(self, flags):
         self.finish(self.launch("--nproc-per-node", self.options.ranks, *flags, *self.script))
 
     def run_on_two_nodes(self, flags):
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            endpoint = f"127.0.0.1:{listener.getsockname()[1]}"
+        endpoint = f"127.0.0.1:{free_port()}"
         flags += ["--nnodes=2", "--nproc-per-node", self.options.ranks // 2, "--node-timeout=4"]
         flags += ["--rdzv-backend=c10d", "--rdzv-endpoint", endpoint, "--rdzv-id=1"]
         settings = "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=4,is_host="
@@ -111,13 +94,13 @@ class Storm:
         for attempt in self.losses:
 
             def is_training(attempt=attempt):
-                self.require(first.poll() is None, "the job has ended early")
+                self.require(not first.has_ended(), "the job has ended early")
                 commits = [e for e in self.events() if e[:2] == [attempt, "committed"]]
                 return len(commits) > 2 * self.options.ranks
 
             self.wait(is_training)
             time.sleep(self.random.uniform(0, 0.1))
-            kill_tree(second)
+            second.kill_all()
             second = self.launch(*flags, f"{settings}0", *self.script)
         self.finish(first, second)
 
@@ -132,7 +115,7 @@ class Storm:
             lost += max(missing, 0)
         self.require(events[-1][0] == self.options.faults, f"{events[-1][0]} restarts")
         self.compare(steps=events[-1][2])
-        self.require("not exact" not in (self.folder / "output").read_text(), "it says: not exact")
+        self.require("not exact" not in self.output, "it says: not exact")
         return lost
 
     def compare(self, steps):
@@ -149,22 +132,6 @@ class Storm:
             self.require(not difference, difference and screen.describe(difference))
 
 
-def kill_all(processes):
-    """At once. Psutil knows each process by its pid and start time."""
-    for step in psutil.Process.suspend, psutil.Process.kill:
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                step(process)
-
-
-def kill_tree(launcher):
-    """As when a machine loses power."""
-    if launcher.poll() is None:
-        top = psutil.Process(launcher.pid)
-        kill_all([top, *top.children(recursive=True)])
-    launcher.wait()
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("form", choices=FORMS, nargs="?", default="ddp")
@@ -176,17 +143,12 @@ def main():
     parser.add_argument("--folder", type=Path, help="a new one for the logs, which then stay")
     options = parser.parse_args()
     options.ranks += options.ranks % 2 if options.lost_nodes else 0
-    with tempfile.TemporaryDirectory() as temporary:
-        if options.folder:
-            options.folder.mkdir()
-        storm = Storm(options, options.folder or Path(temporary))
+    if options.folder:
+        options.folder.mkdir()
+    with Storm(options) as storm:
         flags = ["--max-restarts", options.faults, "--restart-wait=0"]
-        try:
-            (storm.run_on_two_nodes if options.lost_nodes else storm.run_on_one_node)(flags)
-            lost = storm.judge()
-        finally:
-            for launcher in storm.launchers:
-                kill_tree(launcher)
+        (storm.run_on_two_nodes if options.lost_nodes else storm.run_on_one_node)(flags)
+        lost = storm.judge()
         steps = storm.events()[-1][2]
     print(f"{options.faults} faults in {steps} steps: {lost} committed steps lost, weights equal")
 

@@ -1,21 +1,19 @@
-"""One seeded fault in each attempt of a job of `kept.py`, and the log from which it is judged."""
+"""Each rank of `kept.py`'s job imports this file, which injects the faults and logs the steps."""
 
 import json
 import os
-import random
-import signal
-import threading
 import time
 
 import torch
+from injector import draw_victim, kill_self, kill_timer, raise_after
 
 RANK, LOCAL_RANK = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
 ATTEMPT = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 FAULTS = int(os.environ.get("KEPT_FAULTS", 0))
 LAST_STEPS, ENDLESS = 5, 10**6
 
-_random = random.Random(f"{os.environ.get('KEPT_SEED')} {ATTEMPT}")
-_is_victim = _random.randrange(int(os.environ["WORLD_SIZE"])) == RANK and ATTEMPT < FAULTS
+_random, _is_victim = draw_victim(os.environ.get("KEPT_SEED"), ATTEMPT)
+_is_victim &= ATTEMPT < FAULTS
 _kind = _random.choice(["kill in restore", "kill at commit", *["kill", "exception"] * 3])
 if ATTEMPT in json.loads(os.environ.get("KEPT_NODE_LOSSES", "[]")):
     _is_victim = False  # `kept.py` ends a whole node
@@ -28,23 +26,9 @@ def _log(event, step):
         file.write(json.dumps([ATTEMPT, event, step]) + "\n")
 
 
-def _kill(*_):
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def _raise(*_):
-    """Of a new type each time. `keep()` takes one that recurs at equal intervals for a check."""
-    raise type(f"Fault{ATTEMPT}", (RuntimeError,), {})("a seeded fault")
-
-
-def _kill_after(seconds):
-    """From another thread, so that it also strikes in native code."""
-    threading.Timer(seconds, _kill).start()
-
-
 def before_restore():
     if _is_victim and _kind == "kill in restore":
-        _kill_after(_random.uniform(0, 0.06))
+        kill_timer(_random.uniform(0, 0.06)).start()
 
 
 def resumed(step, runs_again=False):
@@ -62,12 +46,12 @@ def committed(step):
     if _is_victim and not _commits_left:
         delay = _random.uniform(1e-4, 2 * seconds)
         if _kind == "kill at commit":
-            _kill()
+            kill_self()
         elif _kind == "kill":
-            _kill_after(delay)
+            kill_timer(delay).start()
         elif _kind == "exception":
-            signal.signal(signal.SIGALRM, _raise)
-            signal.setitimer(signal.ITIMER_REAL, delay, 2.0)  # a destructor would swallow it
+            # The type is new each time: `keep()` takes one that recurs regularly for a check.
+            raise_after(delay, type(f"Fault{ATTEMPT}", (RuntimeError,), {}))
 
 
 def finish(tensors):

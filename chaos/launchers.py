@@ -1,4 +1,4 @@
-"""The ways to start a program's ranks: with or without adjourn, forked or as new interpreters.
+"""These launchers start a program's ranks with or without adjourn, forked or as new interpreters.
 
 A launcher takes over the process that calls it. Forked ranks exit by a SystemExit that passes
 through the caller's frames, so no `with` or `finally` may enclose that call.
@@ -36,6 +36,15 @@ def shorten_exits() -> None:
     gc.unfreeze = lambda: None
     libc = ctypes.CDLL(None)
     libc.on_exit(libc._exit, None)
+
+
+def detach(folder: Path | str, stdout: str, stderr: str) -> None:
+    """This forked launcher gets a session, a working folder and output files of its own."""
+    os.setsid()
+    os.chdir(folder)
+    for number, path in enumerate([os.devnull, stdout, stderr]):
+        with open(path, "a+") as file:
+            os.dup2(file.fileno(), number)
 
 
 def run_script(script: str) -> NoReturn:

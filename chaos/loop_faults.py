@@ -1,19 +1,17 @@
-"""Stops a rank of a script of `loop_programs.py` at seeded moments, and judges the outcome.
+"""Each rank of `loops.py`'s jobs imports this file, which injects faults and judges the outcome.
 
 The last attempt runs the script once more, without `keep()` and in another folder, to compare with.
 """
 
 import os
-import random
 import runpy
-import signal
 import sys
-import threading
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from injector import draw_victim, kill_self, kill_timer
 
 import adjourn
 from adjourn._keep import budget, snapshots
@@ -23,13 +21,12 @@ ATTEMPT = int(os.environ["LOOP_FIRST_ATTEMPT"]) + int(os.environ["TORCHELASTIC_R
 KINDS = ["kill", "kill", "kill later", "exception", "NaN", "kill all"]
 KINDS += ["kill launcher"] * 2 if os.environ["LOOP_HAS_FOLDER"] == "True" else []
 
-_random = random.Random(f"{os.environ['LOOP_SEED']} {ATTEMPT}")
-_is_victim = _random.randrange(int(os.environ["WORLD_SIZE"])) == int(os.environ["RANK"])
+_random, _is_victim = draw_victim(os.environ["LOOP_SEED"], ATTEMPT)
 _kind = _random.choice(KINDS)
 # A step has about seven calls. Some faults come early, while the script is on its way back.
 _most_calls = 12 if _random.random() < 0.3 else 4 * int(os.environ["LOOP_TURNS"])
 _calls_left = _random.randint(1, _most_calls)
-_timer = threading.Timer(_random.uniform(0, 0.005), os.kill, [os.getpid(), signal.SIGKILL])
+_timer = kill_timer(_random.uniform(0, 0.005))
 _outcomes = []
 _spoils_next = False
 
@@ -53,7 +50,7 @@ def fault():
         (TOP / f"{_kind} {ATTEMPT}").touch()
         time.sleep(60)
     else:
-        _timer.start() if _kind == "kill later" else os.kill(os.getpid(), signal.SIGKILL)
+        _timer.start() if _kind == "kill later" else kill_self()
 
 
 def spoil(loss):

@@ -1,22 +1,18 @@
-"""Generated training loops with `keep()`, each stopped at random moments.
+"""This program runs generated training loops with `keep()`, and stops each at seeded moments.
 
-Each must end with the weights, rates, counters and files of an undisturbed run.
+Each loop must end with the weights, rates, counters and files of an undisturbed run.
 """
 
 import argparse
 import collections
 import concurrent.futures
-import os
 import re
-import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import psutil
-from kept import kill_all, kill_tree
 from loop_programs import Program
+from runner import CHAOS, Runner, kill, python_path, tree
 
 FAULTS, SECONDS = 3, 300
 # Since a wrong word teaches users to ignore the right ones, these count too.
@@ -33,17 +29,17 @@ def alarms_in(text):
 def follow(launcher, top):
     """Strikes when a rank asks for it. Gives the attempt whose launcher was killed, if any."""
     due = time.monotonic() + SECONDS
-    while launcher.poll() is None and time.monotonic() < due:
+    while not launcher.has_ended() and time.monotonic() < due:
         for request in top.glob("kill *"):
             _, victim, attempt = request.name.split()
             request.unlink()
-            below = psutil.Process(launcher.pid).children(recursive=True)
+            below = tree(launcher.process)[1:]
             if victim == "launcher":
-                launcher.kill()
+                launcher.process.kill()  # alone, because its keeper must end the rest
+                launcher.wait(SECONDS)
                 left = psutil.wait_procs(below, SECONDS)[1]
-                kill_all(left)
                 return None if left else int(attempt)
-            kill_all([each for each in below if (top / f"rank-{attempt}-{each.pid}").exists()])
+            kill([each for each in below if (top / f"rank-{attempt}-{each.pid}").exists()])
         time.sleep(0.01)
     return None
 
@@ -51,30 +47,18 @@ def follow(launcher, top):
 def play(seed, start_method):
     """Gives the verdict and the output. A job whose launcher is killed is queued again."""
     program, killed_in = Program(seed), -1
-    with tempfile.TemporaryDirectory() as temporary:
-        script, log, folder = (Path(temporary, name) for name in ("train.py", "log", "work"))
-        script.write_text(program.text)
-        folder.mkdir()
+    with Runner() as runner:
+        (script := runner.folder / "train.py").write_text(program.text)
         settings = {"LOOP_SEED": seed, "LOOP_FAULTS": FAULTS, "LOOP_TURNS": program.turns}
-        settings |= {"PYTHONPATH": Path(__file__).parent.absolute(), "OMP_NUM_THREADS": 1}
+        settings |= {"PYTHONPATH": python_path(CHAOS), "OMP_NUM_THREADS": 1}
         flags = f"--nproc-per-node={program.ranks}", f"--max-restarts={FAULTS}", "--restart-wait=0"
         command = sys.executable, "-m", "adjourn", "run", f"--start-method={start_method}", *flags
         while killed_in is not None:
             settings |= {"LOOP_FIRST_ATTEMPT": killed_in + 1, "LOOP_HAS_FOLDER": program.has_folder}
-            with open(log, "a") as output:
-                launcher = subprocess.Popen(
-                    [*command, script],
-                    cwd=folder,
-                    env=os.environ | {name: str(value) for name, value in settings.items()},
-                    stdout=output,
-                    stderr=output,
-                )
-            try:
-                killed_in = follow(launcher, Path(temporary))
-            finally:
-                kill_tree(launcher)
-        text = log.read_text()
-    if launcher.returncode != 0 or text.count("RIGHT") != program.ranks:
+            launcher = runner.start([*command, script], settings, cwd="work")
+            killed_in = follow(launcher, runner.folder)
+        status, text, left = launcher.process.poll(), runner.output, runner.survivors()
+    if status != 0 or left or text.count("RIGHT") != program.ranks:
         return "wrong", text
     return "right, with an alarm" if alarms_in(text) else "right", text
 

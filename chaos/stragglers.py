@@ -1,22 +1,18 @@
-"""Count the balanced jobs in which a straggler is named, and time the naming of real ones."""
+"""This program counts false stragglers in balanced jobs, and times the naming of real ones."""
 
 import argparse
-import contextlib
-import json
 import os
 import random
 import re
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-JOB = Path(__file__).parent / "straggler_job.py"
+from runner import CHAOS, Runner, events_in, poll
+
+JOB = CHAOS / "straggler_job.py"
 BALANCED = "code", "compute", "uneven", "loader", "fsdp", "saver", "pipeline"
 SLOW = {
     "cpu": ["code", "compute", "uneven", "loader", "fsdp", "code --from-second=60"],
@@ -27,8 +23,7 @@ START_SECONDS = 300
 
 def read(log: Path) -> dict[str, dict]:
     """The first event of each kind."""
-    lines = log.read_text().split("\n")[:-1] if log.exists() else []
-    return {event["event"]: event for event in map(json.loads, reversed(lines))}
+    return {event["event"]: event for event in reversed(events_in(log))}
 
 
 class Result(NamedTuple):
@@ -39,25 +34,16 @@ class Result(NamedTuple):
 
 def train(arguments: list[str], ranks: int, seconds: float) -> Result:
     """Until a straggler is named, or for `seconds` from the first step."""
-    with tempfile.TemporaryDirectory() as name:
-        log, output = Path(name, "events"), Path(name, "output")
+    with Runner() as runner:
+        log = runner.folder / "events"
         flags = [f"--nproc-per-node={ranks}", f"--events={log}", "--start-method=forkserver"]
         command = [sys.executable, "-m", "adjourn", "run", *flags, JOB, *arguments]
         timing = {"TORCH_NCCL_ENABLE_TIMING": "1"}  # a slow GPU is not found without it
-        with output.open("w") as file:
-            job = subprocess.Popen(
-                command, cwd=name, env=os.environ | timing, stdout=file, stderr=file
-            )
-        try:
-            for event, limit in ("first_step", START_SECONDS), ("straggler", seconds):
-                due = time.monotonic() + limit
-                while event not in read(log) and time.monotonic() < due and job.poll() is None:
-                    time.sleep(0.5)
-            Path(name, "stop").touch()
-            status, events = job.wait(START_SECONDS), read(log)
-        finally:
-            job.kill()
-        text = output.read_text()
+        job = runner.start(command, timing)
+        poll(lambda: "first_step" in read(log) or job.has_ended(), START_SECONDS, interval=0.5)
+        poll(lambda: "straggler" in read(log) or job.has_ended(), seconds, interval=0.5)
+        (runner.folder / "stop").touch()
+        status, events, text = job.wait(START_SECONDS), read(log), runner.output
     assert status == 0 and "first_step" in events and "internal error" not in text, text
     slowdown = "".join(re.findall(r"steps took (\S+) longer", text))
     if found := events.get("straggler"):
@@ -84,19 +70,6 @@ def slow(case: str, ranks: int, device: str) -> bool:
     return event is not None and event["ranks"] == [1] and seconds - onset < 60
 
 
-@contextlib.contextmanager
-def busy_cores() -> Iterator[None]:
-    """A loop for each core, which also ends if we are killed."""
-    loop = [sys.executable, "-c", f"import os\nwhile os.getppid() == {os.getpid()}: pass"]
-    loops = [subprocess.Popen(loop) for _ in range(os.cpu_count() or 1)]
-    try:
-        yield
-    finally:
-        for each in loops:
-            each.kill()
-            each.wait()
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=SLOW, default="cpu")
@@ -106,7 +79,10 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, nargs="*", default=[2, 4], help="with a slow one")
     given = parser.parse_args()
     found = [slow(case, n, given.device) for case in SLOW[given.device] for n in given.ranks]
-    with busy_cores(), ThreadPoolExecutor(given.at_once) as pool:
+    busy_loop = f"import os\nwhile os.getppid() == {os.getpid()}: pass"  # it ends if we are killed
+    with Runner() as runner, ThreadPoolExecutor(given.at_once) as pool:
+        for _ in range(os.cpu_count() or 1):
+            runner.start([sys.executable, "-c", busy_loop])
         seeds = range(given.balanced)
         clean = list(pool.map(lambda seed: balanced(seed, given.device, given.seconds), seeds))
     print(f"{sum(found)} of {len(found)} stragglers were named within a minute")

@@ -15,10 +15,12 @@ import signal
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 # Torch reads the first as it is imported. The second spares each store a reverse name lookup.
 os.environ |= {"TORCH_CPP_LOG_LEVEL": "ERROR", "RES_OPTIONS": "attempts:0"}
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 import faults
 import psutil
 import torch

@@ -1,23 +1,20 @@
-"""The faults. Each strikes a job, and gives the causes that would be a right account of it.
+"""The storm's process injects these faults into a job. Each returns the causes that may be blamed.
 
-The one with no cause must not fail the job at all.
+A fault with no cause must not fail the job at all.
 """
 
 import contextlib
 import signal
-import sys
 import time
-from pathlib import Path
 from typing import NamedTuple
 
+import resets
+import runner
 from job import NODE_TIMEOUT
-from starter import is_gone, send
+from runner import is_alive, send
 from usage import listening_ports
 
 from adjourn._launch import registry
-
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
-import resets
 
 PHASES = {
     "plain": ["start-up", "init", "training", "checkpoint", "teardown"],
@@ -191,21 +188,20 @@ def rank_connection(job, rng):
     return Blame([("exception", [rank]) for rank in ends], may_pass=True)
 
 
-def _lose_node(job, rng, spares_node_0, *numbers):
-    """Gives the launcher, its processes and its ranks."""
+def _lose_node(job, rng, spares_node_0, strike):
+    """`strike` gets a node's processes. The result is its launcher, those and its ranks."""
     ranks, each = aim(job, rng), job.options.ranks // job.options.nodes
     rank = next(rank for rank in ranks if rank >= each * spares_node_0)
     launcher, first = job.launcher_of(rank), rank - rank % each
     processes, lost = launcher.processes(), list(range(first, first + each))
-    send(processes, *numbers)
+    strike(processes)
     job.launchers.remove(launcher)
     job.lost = [job.ranks[rank] for rank in lost]
     return launcher, processes, lost
 
 
 def node(job, rng, spares_node_0=True):
-    """All its processes are stopped first, so that none can tell of the others' deaths."""
-    launcher, _, lost = _lose_node(job, rng, spares_node_0, signal.SIGSTOP, signal.SIGKILL)
+    launcher, _, lost = _lose_node(job, rng, spares_node_0, runner.kill)
     job.until(launcher.has_exited, "end of the killed launcher")
     job.add_launcher()
     return Blame([("lost", lost)])
@@ -218,12 +214,12 @@ def any_node(job, rng):
 def frozen_node(job, rng):
     """It thaws once it has been replaced, and must then leave."""
     before = job.attempt
-    launcher, processes, lost = _lose_node(job, rng, True, signal.SIGSTOP)
+    launcher, processes, lost = _lose_node(job, rng, True, lambda some: send(some, signal.SIGSTOP))
     job.add_launcher()
     time.sleep(NODE_TIMEOUT)
     job.until(lambda: job.attempt.first > before.first, "attempt without the frozen node")
     send(processes, signal.SIGCONT)
-    job.until(lambda: launcher.has_exited() and all(map(is_gone, processes)), "end of that node")
+    job.until(lambda: launcher.has_exited() and not any(map(is_alive, processes)), "node's end")
     job.check(launcher.exit_code == 69, f"the replaced node exited with {launcher.exit_code}")
     return Blame([("lost", lost)])
 

@@ -1,4 +1,4 @@
-"""One job under the storm: its launchers, and what its ranks and its event log have told."""
+"""The storm's process follows one job here: its launchers, its ranks' phases and its event log."""
 
 import collections
 import contextlib
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import psutil
 import torch
-from starter import is_gone
+from runner import is_alive
 
 from adjourn._launch import registry
 
@@ -161,9 +161,7 @@ class Job:
 
     def _begin(self, attempt):
         if attempt.first > self.attempt.first:
-            left = [
-                each for each in self.ranks.values() if not (is_gone(each) or each in self.lost)
-            ]
+            left = [each for each in filter(is_alive, self.ranks.values()) if each not in self.lost]
             self.check(not left, f"{left} outlived their attempt")
             self.ranks = {}
         self.attempt, self._must_resume_at = attempt, self.committed

@@ -1,19 +1,21 @@
-"""Starts the storm's launchers, and knows of every process that descends from one.
+"""The storm's process starts its launchers here, and adopts every process that descends from one.
 
 Run as a script, this is a server that has imported torch. A launcher that is going to fork its
 ranks is itself forked from it, since its imports would be most of a healthy run. Any other is a
 new interpreter, as it is for users.
 """
 
-import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import psutil
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+import launchers
+from runner import is_alive, kill_all, tree
 
 from adjourn._os import processes
 
@@ -31,23 +33,7 @@ class Launcher(psutil.Process):
         return self.exit_code is not None
 
     def processes(self):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return [] if self.has_exited() else [self, *self.children(recursive=True)]
-        return []
-
-
-def send(some, *numbers):
-    for number in numbers:
-        for process in some:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
-
-
-def is_gone(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return True
+        return [] if self.has_exited() else tree(self)
 
 
 class Starter:
@@ -68,11 +54,10 @@ class Starter:
 
     def survivors(self):
         found = psutil.Process().children(recursive=True)
-        return [each for each in found if each.pid != self._server.pid and not is_gone(each)]
+        return [each for each in found if each.pid != self._server.pid and is_alive(each)]
 
     def close(self):
-        while left := self.survivors():
-            send(left, signal.SIGKILL)
+        kill_all(self.survivors)
         self._server.communicate()
 
 
@@ -95,17 +80,10 @@ def next_request():
 
 
 if __name__ == "__main__":
-    sys.path.append(str(Path(__file__).parents[1]))
-    import launchers
-
     launchers.preload("torch", "torch._dynamo", "torch.distributed.elastic.rendezvous")
     arguments, folder, variables = next_request()
-    os.setsid()
-    os.chdir(folder)
+    launchers.detach(folder, "output", "output")
     os.environ.update(variables)
-    with open(os.devnull) as nothing, open("output", "a") as output:
-        for descriptor, file in enumerate([nothing, output, output]):
-            os.dup2(file.fileno(), descriptor)
     if FORKS not in arguments:
         os.execv(sys.executable, [sys.executable, "-m", "adjourn", *arguments])
     from adjourn._cli import main

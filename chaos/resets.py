@@ -1,4 +1,4 @@
-"""Dropping a job's connections, as a firewall does."""
+"""These functions drop a job's connections, as a firewall does. A test or the storm calls them."""
 
 import contextlib
 import ctypes
