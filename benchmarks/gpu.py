@@ -1,14 +1,15 @@
-"""Times init, destroy, abort, a restart and `keep()` on real GPUs, with the jobs of gpu_job.py."""
+"""This program times init, destroy, abort, a restart and `keep()` on GPUs, with gpu_job.py."""
 
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 
 import torch
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "chaos"))
+from runner import CHAOS, Runner, python_path
 
 JOB = Path(__file__).resolve().with_name("gpu_job.py")
 ADJOURN, TORCHRUN = ("adjourn", "run"), ("torch.distributed.run", "--standalone")
@@ -26,16 +27,16 @@ RUNS = {
 def measure(launcher: tuple[str, ...], ranks: int, part: str) -> bool:
     """Prints the median of each time that the job has noted. Returns whether it succeeded."""
     flags = [f"--nproc-per-node={ranks}", "--max-restarts=3"]
-    command = ["timeout", str(JOB_SECONDS), sys.executable, "-m", *launcher, *flags, JOB, part]
-    env = {"NCCL_SOCKET_IFNAME": "lo", **os.environ}
+    command = [sys.executable, "-m", *launcher, *flags, JOB, part]
+    env = {"NCCL_SOCKET_IFNAME": "lo", **os.environ, "PYTHONPATH": python_path(CHAOS)}
     times = defaultdict(list)
     print(f"{part}, {ranks} ranks, under {launcher[0]}")
-    with tempfile.TemporaryDirectory() as folder:
-        job = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-        if job.returncode:
-            print(f"{job.stdout}{job.stderr}The job failed with status {job.returncode}.")
+    with Runner() as runner:
+        if (status := runner.start(command, env).wait(JOB_SECONDS)) != 0:
+            ending = "timed out" if status is None else f"failed with status {status}"
+            print(f"{runner.output}The job {ending}.")
             return False
-        for line in Path(folder, "times").read_text().splitlines():
+        for line in (runner.folder / "times").read_text().splitlines():
             name, seconds = line.split("\t")
             times[name].append(float(seconds))
     for name, values in times.items():

@@ -1,9 +1,8 @@
-"""The jobs that gpu.py times: `gpu_job.py PART`. On a single GPU the ranks share it."""
+"""The ranks that gpu.py times run this script: `gpu_job.py PART`. They may share a single GPU."""
 
 import contextlib
 import itertools
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from injector import kill_self
 from torch import nn
 
 import adjourn
@@ -67,7 +67,7 @@ def kill_when_standbys_are_ready() -> None:
         assert time.monotonic() < due, "the standbys did not get ready"
         time.sleep(0.1)
     stamp()
-    os.kill(os.getpid(), signal.SIGKILL)
+    kill_self()
 
 
 def lifecycle() -> None:

@@ -1,4 +1,4 @@
-"""The DDP job that every launcher is given. It notes the time of each event in a file."""
+"""The ranks of every launcher run this DDP job, which notes the time of each event in a file."""
 
 import os
 import signal
@@ -7,12 +7,19 @@ import time
 
 import torch
 import torch.distributed as dist
+from injector import kill_self
 from torch import nn
 
 
 def note(event, attempt, value=None):
     with open(os.environ["BENCH_EVENTS"], "a") as file:
         file.write(f"{event} {attempt} {time.monotonic() if value is None else value}\n")
+
+
+def die(attempt):
+    """This rank notes the time from which the recovery is measured, and is killed."""
+    note("fault", attempt)
+    kill_self()
 
 
 def faults_so_far():
@@ -40,8 +47,7 @@ def train(attempt, steps=3, may_fail=True, after_first_step=bool, mode="early"):
         if has_fault and dist.get_rank() == 1 and step == steps - 1:
             if mode == "killed":
                 wait_until_settled(attempt)
-                note("fault", attempt)
-                os.kill(os.getpid(), signal.SIGKILL)
+                die(attempt)
             note("fault", attempt)
             raise RuntimeError("injected fault")
         model(torch.randn(16, 64)).sum().backward()

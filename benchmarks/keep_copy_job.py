@@ -1,10 +1,9 @@
 """One rank that takes snapshots, is killed and restores: `keep_copy_job.py MEGABYTES KIND`."""
 
 import os
-import signal
 import sys
 
-from job import faults_so_far, note
+from job import die, faults_so_far, note
 from keep_layers import Memcpy, checksum, make_state, update
 
 import adjourn
@@ -32,5 +31,4 @@ if attempt < int(os.environ["BENCH_FAULTS"]):
         memcpy.compare(name, attempt, state.commit)
     memcpy.compare("pieces", attempt, memcpy.in_pieces)
     note("checksum.before", attempt, checksum(model, optimizer))
-    note("fault", attempt)
-    os.kill(os.getpid(), signal.SIGKILL)
+    die(attempt)

@@ -4,11 +4,10 @@ With the mode "keep", the survivor saves the state. There are no snapshots.
 """
 
 import os
-import signal
 import sys
 import time
 
-from job import faults_so_far, note
+from job import die, faults_so_far, note
 
 attempt = faults_so_far()
 note("started", attempt)
@@ -41,7 +40,6 @@ if attempt < int(os.environ["BENCH_FAULTS"]):
         time.sleep(0.5)  # until rank 0 waits for the gradients
         note("memcpy", attempt, sorted(memcpy.seconds() for _ in range(3))[1])
         del memcpy
-        note("fault", attempt)
-        os.kill(os.getpid(), signal.SIGKILL)
+        die(attempt)
     update(model, optimizer)
 dist.destroy_process_group()

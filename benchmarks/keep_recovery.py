@@ -1,13 +1,13 @@
-"""From a kill until training is past the step where it died, under each contender."""
+"""keep.py calls this file to time each contender from a kill until it is past the fatal step."""
 
 import itertools
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from measure import ADJOURN, BIN, HERE, LIMIT_SECONDS, PEERS, Run, heading, row
+from runner import poll
 
 INTERVAL = 50  # steps between checkpoints
 CONTENDERS = {
@@ -35,20 +35,13 @@ def launch(contender, env):
     return Run([*launcher, *FLAGS, "--nproc-per-node=2", HERE / "keep_job.py"], env=env)
 
 
-def wait_for_standbys(run):
-    due = time.monotonic() + LIMIT_SECONDS
-    while not run.standbys_are_ready():
-        if time.monotonic() > due:
-            raise RuntimeError("the standbys never got ready")
-        time.sleep(1)
-
-
 def kill_once(contender, env, fatal):
     """Each phase ends when the slowest rank is through it, so the phases add up to the total."""
     with launch(contender, env) as run:
         run.wait_for("held", 2)
         if contender in ("adjourn", "keep", "trainer-keep"):
-            wait_for_standbys(run)
+            if not poll(run.standbys_are_ready, LIMIT_SECONDS, interval=1):
+                raise RuntimeError("the standbys never got ready")
         run.wait_until_quiet()
         run.allow_fault(0)
         run.finish()

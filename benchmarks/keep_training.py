@@ -4,11 +4,10 @@ Run by itself, it makes the first step and writes the checkpoint that they start
 """
 
 import os
-import signal
 import zlib
 
 import torch
-from job import note, wait_until_settled
+from job import die, note, wait_until_settled
 from transformers import AutoConfig, AutoModelForCausalLM
 
 MODEL = "distilbert/distilgpt2"
@@ -68,8 +67,7 @@ def hold_before_fault(attempt, step):
 
 def die_if_due(attempt, step, rank):
     if (attempt, step, rank) == (0, FATAL_STEP, 1):
-        note("fault", attempt)
-        os.kill(os.getpid(), signal.SIGKILL)
+        die(attempt)
 
 
 def note_weights(model, attempt):

@@ -1,16 +1,17 @@
-"""Running one benchmark job, and reading its times."""
+"""A benchmark's own process uses this file to run one job and to read the times that it notes."""
 
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import psutil
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "chaos"))
+from runner import CHAOS, Runner, free_port, poll, python_path, tree
 
 HERE = Path(__file__).resolve().parent
 BIN = Path(sys.executable).parent
@@ -23,11 +24,6 @@ QUIET_SECONDS = 2.5
 os.environ["RES_OPTIONS"] = "attempts:0"
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def row(*cells):
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
@@ -38,19 +34,19 @@ def heading(*columns):
     print(f"{'|---' * len(columns)}|")
 
 
-class Run:
+class Run(Runner):
+    """A run starts one launcher for each command. Their ranks write events with `job.note`."""
+
     def __init__(self, *commands, faults=0, env=None):
+        super().__init__()
         self._faults = faults
-        self._folder = tempfile.TemporaryDirectory()
-        self._events = Path(self._folder.name, "events")
+        self._events = self.folder / "events"
         self._events.touch()
-        self._log = Path(self._folder.name, "log")
         env = {
-            **os.environ,
-            "BENCH_EVENTS": str(self._events),
-            "BENCH_FAULTS": str(faults),
-            "BENCH_PORT": str(free_port()),
-            "PYTHONPATH": str(HERE),
+            "BENCH_EVENTS": self._events,
+            "BENCH_FAULTS": faults,
+            "BENCH_PORT": free_port(),
+            "PYTHONPATH": python_path(HERE, CHAOS),
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             # Without this and --standalone, torchrun's restart meets stale keys and fails or hangs.
@@ -58,29 +54,10 @@ class Run:
             **(env or {}),
         }
         self.began = time.monotonic()
-        with open(self._log, "w") as log:
-            self.launchers = [
-                psutil.Popen(
-                    list(map(str, command)), env=env, stdout=log, stderr=log, cwd=self._folder.name
-                )
-                for command in commands
-            ]
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        self._folder.cleanup()
+        self.launchers = [self.start(command, env).process for command in commands]
 
     def processes(self):
-        found = []
-        for launcher in self.launchers:
-            with contextlib.suppress(psutil.Error):
-                found += [launcher, *launcher.children(recursive=True)]
-        return found
+        return [process for launcher in self.launchers for process in tree(launcher)]
 
     def note(self, name, attempt, value):
         with open(self._events, "a") as file:
@@ -99,11 +76,12 @@ class Run:
         return max(self.values(name, attempt))
 
     def wait_for(self, name, count):
-        due = time.monotonic() + LIMIT_SECONDS
-        while len(self.events(name)) < count:
-            if self.launchers[0].poll() is not None or time.monotonic() > due:
-                raise RuntimeError(f"the job never got to {name}:\n{self._log.read_text()[-3000:]}")
-            time.sleep(0.05)
+        def has_come():
+            return len(self.events(name)) >= count
+
+        poll(lambda: has_come() or self.jobs[0].has_ended(), LIMIT_SECONDS, interval=0.05)
+        if not has_come():
+            raise RuntimeError(f"the job never got to {name}:\n{self.output[-3000:]}")
 
     def cpu_seconds(self):
         total = 0
@@ -144,9 +122,10 @@ class Run:
     def finish(self, succeeds=True):
         """Gives the time at which the launchers had gone."""
         self._events.with_suffix(".seen").touch()
-        for launcher in self.launchers:
-            if (launcher.wait(LIMIT_SECONDS) == 0) != succeeds:
-                raise RuntimeError(f"the job ended wrongly:\n{self._log.read_text()[-3000:]}")
+        for job in self.jobs:
+            status = job.wait(LIMIT_SECONDS)
+            if status is None or (status == 0) != succeeds:
+                raise RuntimeError(f"the job's status is {status}:\n{self.output[-3000:]}")
         return time.monotonic()
 
     def recoveries(self):

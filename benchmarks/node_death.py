@@ -1,33 +1,24 @@
-"""From the death of one of three nodes to the next first step, with a fourth as the spare."""
+"""run.py calls this file to kill one of three nodes, and to time the next step with a spare."""
 
-import contextlib
 import sys
 import time
 
 import psutil
-from measure import HERE, Run, free_port
+from measure import HERE, Run
+from runner import STORE_SERVER, free_port, kill, tree
 
 NODES = 3
-# As on a host of its own, so that any node may die.
-RENDEZVOUS = """
-import sys, time, torch.distributed as dist
-store = dist.TCPStore("127.0.0.1", int(sys.argv[1]), is_master=True, wait_for_workers=False)
-time.sleep(3600)
-"""
 
 
 def kill_node(run, rank):
-    """Gives the time. All its processes are stopped first, so that none can tell of the others."""
+    """The node of that rank dies with all its processes. The result is the time of its death."""
     ranks = map(psutil.Process, map(int, run.values("ready")))
     victim = next(each for each in ranks if each.environ()["RANK"] == str(rank))
     launcher = next(each for each in victim.parents() if each in run.launchers)
-    doomed = [launcher, *launcher.children(recursive=True)]
+    doomed = tree(launcher)
     moment = time.monotonic()
     run.note("fault", 0, moment)
-    for act in psutil.Process.suspend, psutil.Process.kill:
-        for process in doomed:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                act(process)
+    kill(doomed)
     return moment
 
 
@@ -36,7 +27,8 @@ def seconds(launcher, rank=1):
     flags = [f"--nnodes={NODES}", "--max-restarts=3", "--local-addr=127.0.0.1", "--rdzv-id=1"]
     flags += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
     command = [*launcher, *flags, "--rdzv-conf=is_host=0", HERE / "job.py", "idle"]
-    with Run([sys.executable, "-c", RENDEZVOUS, port], *[command] * (NODES + 1)) as run:
+    server = [sys.executable, "-c", STORE_SERVER, "127.0.0.1", port]
+    with Run(server, *[command] * (NODES + 1)) as run:
         run.wait_for("ready", NODES)
         run.wait_until_quiet()
         moment = kill_node(run, rank)

@@ -5,7 +5,6 @@ Peers other than torchrun are used if `.venv-peers` exists, as `make bench` sees
 
 import itertools
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -13,7 +12,8 @@ from pathlib import Path
 
 import node_death
 import psutil
-from measure import ADJOURN, BIN, HERE, PEERS, Run, free_port
+from measure import ADJOURN, BIN, HERE, PEERS, Run
+from runner import free_port, poll, run_command
 
 FORKING = "adjourn, fork server"
 LAUNCHERS = {
@@ -199,8 +199,7 @@ def slowdown():
     with launch("adjourn", "steady", restarts=1) as run:
         run.wait_for("ready", 4)
         began = time.monotonic()
-        while not run.standbys_are_ready() and time.monotonic() < began + 900:
-            time.sleep(20)
+        poll(run.standbys_are_ready, 900, interval=20)
         ready = time.monotonic()
         time.sleep(60)
         moments = [moment for _, moment in run.events("round")]
@@ -223,9 +222,20 @@ def growth():
             )
 
 
-def overhead():
+def check(command, seconds, **options):
+    status, output = run_command(command, seconds, **options)
+    if status != 0:
+        raise RuntimeError(f"the status of {command} is {status}:\n{output}")
+
+
+def show(command, seconds):
+    """The command prints a table of its own."""
     print(flush=True)
-    subprocess.run([*ADJOURN, "--nproc-per-node=2", HERE / "watch.py"], check=True, timeout=300)
+    check(command, seconds, cwd=Path.cwd(), stdout=None, stderr=None)
+
+
+def overhead():
+    show([*ADJOURN, "--nproc-per-node=2", HERE / "watch.py"], 300)
 
 
 def marker():
@@ -234,20 +244,16 @@ def marker():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_small.py").write_text(test)
         began = time.monotonic()
-        subprocess.run(
-            [BIN / "pytest", "-q"], cwd=folder, check=True, capture_output=True, timeout=300
-        )
+        check([BIN / "pytest", "-q"], 300, cwd=folder)
     print(f"\nTwenty 3-rank tests under pytest: {time.monotonic() - began:.1f} s")
 
 
 def scale():
-    print(flush=True)
-    subprocess.run([sys.executable, HERE / "scale.py"], check=True, timeout=600)
+    show([sys.executable, HERE / "scale.py"], 600)
 
 
 def keep():
-    print(flush=True)
-    subprocess.run([sys.executable, HERE / "keep.py"], check=True, timeout=1800)
+    show([sys.executable, HERE / "keep.py"], 1800)
 
 
 def plot(rows, path):
