@@ -41,6 +41,12 @@ def test_links(page):
             ]
 
 
+def test_the_architecture_names_only_files_that_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    paths = re.findall(r"`(_[\w/.]+|\w+\.py)`", text)
+    assert paths and [each for each in paths if not (ROOT / "src/adjourn" / each).exists()] == []
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_our_own_terms_are_explained_where_they_first_appear(page):
