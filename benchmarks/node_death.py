@@ -11,7 +11,7 @@ NODES = 3
 
 
 def kill_node(run, rank):
-    """The node of that rank dies with all its processes. The result is the time of its death."""
+    """Kills the node of that rank with all its processes, and returns the time of its death."""
     ranks = map(psutil.Process, map(int, run.values("ready")))
     victim = next(each for each in ranks if each.environ()["RANK"] == str(rank))
     launcher = next(each for each in victim.parents() if each in run.launchers)

@@ -66,7 +66,7 @@ def enter(folder: Path) -> None:
 
 
 def kill_descendants() -> list[str]:
-    """The result names the descendants that were still alive."""
+    """Returns the names of the descendants that were still alive."""
     names = {}
     while found := psutil.Process().children(recursive=True):
         for process in filter(is_alive, found):

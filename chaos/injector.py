@@ -11,7 +11,7 @@ import threading
 
 
 def draw_victim(seed, attempt):
-    """The result is an attempt's random generator, and whether this rank is the one to fail.
+    """Returns an attempt's random generator, and whether this rank is the one to fail.
 
     Every rank gets the same generator, so they agree on the victim without communicating. A draw
     that is added or moved, here or in a caller, changes the faults of the seeds in docs/storm.md.
@@ -25,7 +25,7 @@ def kill_self():
 
 
 def kill_timer(seconds):
-    """The timer kills this rank `seconds` after its `start()`, even in native code."""
+    """Returns a timer that kills this rank `seconds` after its `start()`, even in native code."""
     return threading.Timer(seconds, kill_self)
 
 

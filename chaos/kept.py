@@ -52,11 +52,12 @@ class Storm(Runner):
         options, work = self.options, self.folder / place
         settings = {"KEPT_SEED": options.seed, "KEPT_FAULTS": options.faults}
         settings |= {"KEPT_NODE_LOSSES": self.losses, "PYTHONWARNINGS": "ignore"}
+        # A node with one rank would get more threads than the reference run, and add up otherwise.
+        settings["OMP_NUM_THREADS"] = 1
         settings[DRILL_VARIABLE] = codec.encode(Config(str(work)))
         program = "-m", "adjourn"
         if options.form in FRAMEWORKS and options.start_method == "forkserver":
             program = "-c", PRELOADING.format(folder=str(CHAOS), modules=FRAMEWORKS[options.form])
-            settings["OMP_NUM_THREADS"] = 1  # the launcher would set it too late
         command = [sys.executable, *program, "run", "--start-method", options.start_method]
         return self.start([*command, *words], settings, cwd=place)
 

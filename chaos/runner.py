@@ -48,17 +48,17 @@ def free_port():
 
 
 def python_path(*folders):
-    """The result is a PYTHONPATH with `folders` before our own, which may be where adjourn is."""
+    """Returns a PYTHONPATH with `folders` before our own, which may be where adjourn is."""
     return os.pathsep.join(map(str, filter(None, [*folders, os.environ.get("PYTHONPATH")])))
 
 
 def events_in(path):
-    """The result has each whole line of a JSON log, which may be missing or half written."""
+    """Returns each whole line of a JSON log, which may be missing or half written."""
     return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
 
 
 def poll(condition, seconds, interval=0.02):
-    """The result is the first true value of `condition()`, or its last one if the time is up."""
+    """Returns the first true value of `condition()`, or its last one if the time is up."""
     due = time.monotonic() + seconds
     while not (value := condition()) and time.monotonic() < due:
         time.sleep(interval)
@@ -73,14 +73,14 @@ def is_alive(process):
 
 
 def tree(process):
-    """A tree is a living process and its descendants, with parents before their children."""
+    """Returns a living process and its descendants, with parents before their children."""
     with contextlib.suppress(psutil.NoSuchProcess):
         return [process, *process.children(recursive=True)] if process.is_running() else []
     return []
 
 
 def send(processes, number):
-    """Each process is known by its pid and start time, so a reused pid never gets the signal."""
+    """Sends a signal. A process is known by its pid and start time, so a reused pid never gets it."""
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             if process.is_running():  # psutil stops checking for reuse once it has seen an exit
@@ -98,7 +98,7 @@ def kill(processes):
 
 
 def kill_all(find):
-    """The processes of `find()` are killed until it finds none, since one may just have forked."""
+    """Kills the processes of `find()` until it finds none, since one may just have forked."""
 
     def none_is_left():
         kill(found := find())
@@ -132,12 +132,12 @@ class Job:
         return self.process.poll() is not None
 
     def wait(self, seconds):
-        """The result is the command's exit status, or None if it still runs after `seconds`."""
+        """Returns the command's exit status, or None if it still runs after `seconds`."""
         with contextlib.suppress(psutil.TimeoutExpired):
             return self.process.wait(seconds)
 
     def processes(self):
-        """The result has the job's living processes, with parents before their children."""
+        """Returns the job's living processes, with parents before their children."""
         parents = {}
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
@@ -169,7 +169,7 @@ class Runner:
         self.log, self.jobs = self.folder / "output", []
 
     def start(self, command, env=None, cwd=".", **options):
-        """The new job runs in `cwd`, which is absolute or below the runner's folder."""
+        """Starts a job in `cwd`, which is absolute or below the runner's folder."""
         (self.folder / cwd).mkdir(exist_ok=True)
         with open(self.log, "ab") as log:
             self.jobs.append(Job(command, self.folder / cwd, log, env, **options))
@@ -180,7 +180,7 @@ class Runner:
         return self.log.read_text(errors="replace")
 
     def survivors(self):
-        """A survivor is a process that is still alive after its job's command has ended."""
+        """Returns the processes that are still alive after their job's command has ended."""
         return [process for job in self.jobs if job.has_ended() for process in job.processes()]
 
     def __enter__(self):
@@ -196,6 +196,6 @@ class Runner:
 
 
 def run_command(command, seconds, **options):
-    """The result is the command's exit status, which is None if the time was up, and its output."""
+    """Returns the command's exit status, which is None if the time was up, and its output."""
     with Runner() as runner:
         return runner.start(command, **options).wait(seconds), runner.output

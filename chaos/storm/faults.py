@@ -189,7 +189,7 @@ def rank_connection(job, rng):
 
 
 def _lose_node(job, rng, spares_node_0, strike):
-    """`strike` gets a node's processes. The result is its launcher, those and its ranks."""
+    """Calls `strike` with a node's processes, and returns its launcher, those and its ranks."""
     ranks, each = aim(job, rng), job.options.ranks // job.options.nodes
     rank = next(rank for rank in ranks if rank >= each * spares_node_0)
     launcher, first = job.launcher_of(rank), rank - rank % each
