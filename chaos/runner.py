@@ -80,7 +80,7 @@ def tree(process):
 
 
 def send(processes, number):
-    """Sends a signal. A process is known by its pid and start time, so a reused pid never gets it."""
+    """Signals each process. It is known by its pid and start time, so a reused pid is spared."""
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             if process.is_running():  # psutil stops checking for reuse once it has seen an exit

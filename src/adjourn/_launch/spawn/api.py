@@ -57,7 +57,7 @@ class _OutputCopier:
                 print(text, end="", file=getattr(sys, name), flush=True)
 
 
-class _Launcher:
+class _WarmLauncher:
     def __init__(self) -> None:
         self.environment = dict(os.environ)
         ours, theirs = socket.socketpair()
@@ -95,17 +95,17 @@ class _Launcher:
             self.process.kill()  # its keeper then ends the rest
 
 
-_launcher: _Launcher | None = None
+_launcher: _WarmLauncher | None = None
 _one_at_a_time = threading.Lock()
 
 
-def warm_up() -> _Launcher:
+def warm_up() -> _WarmLauncher:
     global _launcher
     if _launcher and _launcher.process.poll() is not None:
         _close()
     if _launcher is None:
         processes.require_own_proc()
-        _launcher = _Launcher()
+        _launcher = _WarmLauncher()
         atexit.register(_close)
     return _launcher
 
