@@ -15,6 +15,7 @@ from typing import Any
 
 from adjourn._cli import flags, run
 from adjourn._control import variables
+from adjourn._launch.config import run_command
 from adjourn._launch.script import import_hooks
 from adjourn._model import codec
 from adjourn._model.cause import UsageError
@@ -59,7 +60,7 @@ def _launcher(words: list[str]) -> tuple[list[str], dict[str, str]]:
     environment = dict(os.environ)
     ours = json.loads(environment.pop(variables.AS_TORCHRUN_VARIABLE))
     theirs, program = flags.split(words)
-    return [sys.executable, "-m", "adjourn", "run", *theirs, *ours, "--", *program], environment
+    return run_command([*theirs, *ours, "--", *program]), environment
 
 
 def _run(own: Callable[[Any], None], given: Any) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from adjourn._control.variables import DRILL_VARIABLE
 from adjourn._drill import fence, history, scratch
+from adjourn._launch.config import run_command
 from adjourn._model import codec, events
 from adjourn._model.cause import Cause
 from adjourn._os import processes
@@ -26,12 +27,6 @@ _LAGGING_SECONDS = 10.0  # for a rank that has made no step since another made i
 _OUTPUT_BYTES = 1 << 16
 _SPARE_RESTARTS = 2  # a restart that fails this often has not recovered
 
-# As the `adjourn` command: with `-m`, a file in the working folder could hide one of Python's.
-# The entry keeps its place, since the launcher removes the first before it forks ranks.
-_LAUNCHER = """import sys
-sys.path[0] = sys.path[0] or '/dev/null'
-from adjourn._cli import main
-sys.exit(main())"""
 # The drill must not join the real job's rendezvous, raise its alerts, or give up between faults.
 _OVERRIDES = [
     *("--standalone", "--nnodes=1", "--node-rank=0", "--rdzv-backend=static", "--rdzv-conf="),
@@ -112,16 +107,7 @@ class Runner:
     def _launcher(self, config: Config, more: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
         ours = [f"--max-restarts={len(config.faults) + _SPARE_RESTARTS}", *_OVERRIDES, *more]
         ours.append(f"--events={self._events(config)}")
-        command = [
-            sys.executable,
-            "-c",
-            _LAUNCHER,
-            "run",
-            *self._flags,
-            *ours,
-            "--",
-            *self._program,
-        ]
+        command = run_command([*self._flags, *ours, "--", *self._program])
         settings = {
             DRILL_VARIABLE: codec.encode(config),
             "ADJOURN_RUNTIME_DIR": str(self._shared / "jobs"),

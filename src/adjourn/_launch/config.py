@@ -1,11 +1,25 @@
 """What the user asked the launcher for."""
 
+import sys
 from dataclasses import dataclass, field
 
 from adjourn._control.variables import KeepConfig
 from adjourn._model.program import Program
 from adjourn._model.restarts import RestartPolicy
 from adjourn._model.timeouts import Timeouts
+
+# `python -m adjourn` would put the working directory on `sys.path`, where a user's `signal.py`
+# would hide the real module. The entry is replaced and not removed, because the launcher itself
+# removes the first entry before it forks ranks.
+_MAIN = (
+    "import sys; sys.path[0] = sys.path[0] or '/dev/null'; "
+    "from adjourn._cli import main; sys.exit(main())"
+)
+
+
+def run_command(arguments: list[str]) -> list[str]:
+    """Returns the command line that starts `adjourn run` in a new process of this interpreter."""
+    return [sys.executable, "-c", _MAIN, "run", *arguments]
 
 
 @dataclass(frozen=True)

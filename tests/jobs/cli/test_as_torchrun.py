@@ -49,6 +49,17 @@ def test_adjourn_run_stands_in_for_a_tools_torchrun(run, tool):
     )
 
 
+def test_files_in_the_tools_folder_hide_no_module_from_the_launcher(run, tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    (folder / "train.py").write_text("print('has trained')")
+    for name in "adjourn", "signal":
+        (folder / f"{name}.py").write_text(f"raise SystemExit('{name}.py was imported')")
+    tool = "sh", "-c", 'cd "$0" && torchrun --standalone train.py', str(folder)
+    # Without the `sitecustomize` of `environment()`, which would import the real ones first.
+    path = {"PATH": environment()["PATH"]}
+    run.command("as-torchrun", *tool, env=path).ends(0).says("has trained")
+
+
 @pytest.mark.slow
 def test_sigterm_reaches_the_launcher_through_a_tool_that_calls_torchrun(run):
     run.write('say("waits"); time.sleep(600)')
