@@ -149,8 +149,8 @@ def _word(name: str) -> str:
 def _findings(effects: GroupEffects, scopes: list[Scope], settings: Settings) -> list[Finding]:
     first: dict[object, RuleHit] = {}  # a helper may do several wrong things at one call
     for rule in _RULES:
-        for report in rule.check(effects, scopes):
-            first.setdefault((report.effect.step, report.code), report)
+        for hit in rule.check(effects, scopes):
+            first.setdefault((hit.effect.step, hit.code), hit)
     coverage = managed.Coverage(effects)
     wanted = [each for each in first.values() if _is_wanted(coverage, each, settings)]
     return [
@@ -169,27 +169,25 @@ def _resumed_loops(scopes: list[Scope], settings: Settings) -> Iterator[Finding]
                 yield Finding(source.path, *place, "ADJ007", text)
 
 
-def _is_wanted(coverage: managed.Coverage, report: RuleHit, settings: Settings) -> bool:
-    scope, step = report.effect.scope, report.effect.step
+def _is_wanted(coverage: managed.Coverage, hit: RuleHit, settings: Settings) -> bool:
+    scope, step = hit.effect.scope, hit.effect.step
     return (
-        report.code in settings.codes(scope.source.path)
-        and not scope.source.is_silenced(step.call, report.code)
+        hit.code in settings.codes(scope.source.path)
+        and not scope.source.is_silenced(step.call, hit.code)
         and not any(_EXPECTS_AN_ERROR.fullmatch(last_name(each)) for each in step.place.managers)
         and not coverage.includes(scope, step)
     )
 
 
-def _finding(effects: GroupEffects, report: RuleHit) -> Finding:
-    effect = report.effect
-    source, node = effect.scope.source, report.exit or effect.step.call
+def _finding(effects: GroupEffects, hit: RuleHit) -> Finding:
+    effect = hit.effect
+    source, node = effect.scope.source, hit.exit or effect.step.call
     return Finding(
         source.path,
         *source.cell_and_line(node.lineno),
         source.column(node),
-        report.code,
-        early_exits.message(report, report.exit)
-        if report.exit
-        else f"{effect.subject} {report.complaint}",
-        add_destroy.plan(effects, effect) if report.code == "ADJ001" else (),
-        is_at_an_exit=report.exit is not None,
+        hit.code,
+        early_exits.message(hit, hit.exit) if hit.exit else f"{effect.subject} {hit.complaint}",
+        add_destroy.plan(effects, effect) if hit.code == "ADJ001" else (),
+        is_at_an_exit=hit.exit is not None,
     )

@@ -40,7 +40,7 @@ def _write(lines: list[str]) -> None:
     sys.stdout.flush()
 
 
-def _mend(outcome: engine.CheckResult, only_show: bool, problems: list[Problem]) -> int:
+def _apply_fixes(outcome: engine.CheckResult, only_show: bool, problems: list[Problem]) -> int:
     """Fix each file that can be, or show how; return how many that is."""
     count = 0
     for source in outcome.sources:
@@ -70,8 +70,8 @@ def _run(options: argparse.Namespace) -> int:
         console.say("no Python files or notebooks were found. Name them, if they are ignored.")
     outcome = engine.check(paths, settings)
     if options.diff:
-        _mend(outcome, True, problems)
-    elif options.fix and (count := _mend(outcome, False, problems)):
+        _apply_fixes(outcome, True, problems)
+    elif options.fix and (count := _apply_fixes(outcome, False, problems)):
         console.say(f"fixed {count} {'file' if count == 1 else 'files'}")
         outcome = engine.check(paths, settings)
     lines = output.FORMATS[options.output_format](outcome.findings)

@@ -16,7 +16,7 @@ from adjourn._os import console, threads
 
 _STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
 _FEWEST_STEPS, _MOST_STEPS = plan.FIRST + plan.LAST, 10_000
-_FENCE = (
+_FENCE_NOTICE = (
     "drill: your files stay as they are, and the common trackers are switched off. The network is "
     "not fenced, so what the script uploads or writes to a bucket by itself is real."
 )
@@ -77,8 +77,8 @@ def main(arguments: list[str]) -> int:
         request = _request(own, theirs, program)
         with scratch.made() as folder:
             rehearsal = Rehearsal(request, folder)
-            console.say(_FENCE)
-            result = rehearsal.hold()
+            console.say(_FENCE_NOTICE)
+            result = rehearsal.run()
     except Exception as error:  # uncaught, it would give status 1, which means a wrong recovery
         reason = str(error) if isinstance(error, UsageError) else threads.describe("drill", error)
         if isinstance(error, OSError):

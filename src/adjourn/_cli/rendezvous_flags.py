@@ -71,7 +71,7 @@ def _check_settings(given: argparse.Namespace) -> None:
             raise UsageError(f"--rdzv-conf: {key} must be {expected}, not {value!r}.")
 
 
-def settle(given: argparse.Namespace, notes: list[str]) -> Rendezvous:
+def resolve(given: argparse.Namespace, notes: list[str]) -> Rendezvous:
     """Adds a note for each flag that makes no difference."""
     least, _, most = given.nnodes.partition(":")
     min_nodes, max_nodes = int(least), int(most or least)

@@ -24,7 +24,7 @@ from adjourn._os import console, files
 _OUTPUTS = {
     "report": ("a report", report.SIGNATURE),
     "events": ("an event log", events.SIGNATURE),
-    "metrics": ("a metrics file", reporting.SIGNATURE),
+    "metrics": ("a metrics file", reporting.METRICS_SIGNATURE),
 }
 _NEEDLESS = {
     "monitor_interval": "failures are seen as they happen",
@@ -64,9 +64,9 @@ def _check_writable(flag: str, path: str, folder: str) -> None:
         ) from None
 
 
-def _nearest(path: str) -> str:
+def _nearest_existing(path: str) -> str:
     """The folder in which the path would be made."""
-    return path if os.path.lexists(path) else _nearest(os.path.dirname(path))
+    return path if os.path.lexists(path) else _nearest_existing(os.path.dirname(path))
 
 
 def _check_outputs(given: argparse.Namespace) -> None:
@@ -101,7 +101,9 @@ def _reporting(given: argparse.Namespace, notes: list[str]) -> Reporting:
 
 def _logs(given: argparse.Namespace) -> LogOptions:
     if given.log_dir and given.log_dir != os.devnull:
-        _check_writable("--log-dir", given.log_dir, _nearest(os.path.abspath(given.log_dir)))
+        _check_writable(
+            "--log-dir", given.log_dir, _nearest_existing(os.path.abspath(given.log_dir))
+        )
     filters = given.duplicate_stdout_filters, given.duplicate_stderr_filters
     if any(filters) and given.tee == "0":
         raise UsageError("--duplicate-stdout-filters and --duplicate-stderr-filters need --tee.")
@@ -123,7 +125,7 @@ def keep_config(given: argparse.Namespace) -> KeepConfig | None:
         return None
     folder = os.path.abspath(os.path.expanduser(given.keep_folder)) if given.keep_folder else ""
     if folder:
-        _check_writable("--keep-folder", given.keep_folder, _nearest(folder))
+        _check_writable("--keep-folder", given.keep_folder, _nearest_existing(folder))
     return KeepConfig(given.keep_every, folder)
 
 
@@ -165,7 +167,7 @@ def parse(arguments: list[str]) -> tuple[Job, list[str]]:
     job = Job(
         program=program(given),
         processes=int(processes) if processes.isdigit() else processes,
-        rendezvous=rendezvous_flags.settle(given, notes),
+        rendezvous=rendezvous_flags.resolve(given, notes),
         logs=_logs(given),
         reporting=_reporting(given, notes),
         keep=keep,

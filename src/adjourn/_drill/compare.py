@@ -126,7 +126,7 @@ class Comparison:
     def __init__(self, reference: Stretch, noise: Noise, stretches: Sequence[Stretch]) -> None:
         self._reference, self._noise, self._stretches = reference, noise, stretches
         self._follows_reference = noise.is_deterministic
-        self._is_sound = True  # no recovery so far was wrong
+        self._is_exact_so_far = True  # no recovery so far was wrong
         self.has_rounded = False
         self._has_plateau = any(each.has_plateau for each in reference.updates)
 
@@ -144,9 +144,9 @@ class Comparison:
             self._follows_reference |= all(a.before[WEIGHTS] == b.before[WEIGHTS] for a, b in first)
         if self._follows_reference and self._is_rounding(first):
             self._follows_reference, self.has_rounded = False, True
-        is_compared = self._follows_reference or self._is_sound
+        is_compared = self._follows_reference or self._is_exact_so_far
         if len(set(stretch.resumed.values())) > 1:
-            found = [_astray(stretch.resumed)]
+            found = [_unequal_resume(stretch.resumed)]
         elif stretch.updates and not any(_pairs(stretch, self._reference)):
             done, ranks = stretch.updates[0].done, tuple(stretch.resumed)
             found = [Difference(done, (PARAMETERS,), ranks)]
@@ -157,7 +157,7 @@ class Comparison:
             found = [*self._restored(stretch, earlier), *self._inputs(stretch, first_run, earlier)]
         if not found:
             return None, is_compared
-        self._follows_reference = self._is_sound = False
+        self._follows_reference = self._is_exact_so_far = False
         return self._merged(found, stretch), True
 
     @staticmethod
@@ -278,12 +278,12 @@ class Comparison:
         """Whether the steps get what they got in their first run, or in the undisturbed one."""
         stable = {*_INPUTS, SCALE} - self._noise.facts
         seen = [pair for each in earlier for pair in _pairs(each, self._reference)]
-        for ours, theirs in seen if self._is_sound else ():  # noise has moved these by now
+        for ours, theirs in seen if self._is_exact_so_far else ():  # noise has moved these by now
             stable -= _differing(ours.before, theirs.before) & {RATE, SETTINGS, SCALE}
         drift = max((_gap(*pair) for pair in seen), default=0.0)
         for one in stretch.updates:
             other = first_run.all_updates.get(key_of(one)) if first_run else None
-            if not other and self._is_sound:
+            if not other and self._is_exact_so_far:
                 other = self._reference.all_updates.get(key_of(one))
             if not other:
                 continue
@@ -313,7 +313,7 @@ class Comparison:
         return replace(first, ranks=ranks, is_on_some_ranks=some)
 
 
-def _astray(resumed: Mapping[int, int]) -> Difference:
+def _unequal_resume(resumed: Mapping[int, int]) -> Difference:
     ahead = max(resumed, key=resumed.__getitem__)
     behind = tuple(sorted(rank for rank in resumed if resumed[rank] < resumed[ahead]))
     detail = (

@@ -179,10 +179,10 @@ class _Layers:
         options = "lowerdir={},upperdir={},workdir={}".format(
             *(f"/proc/self/fd/{n}" for n in numbers)
         )
+        if self._is_user:
+            options += ",userxattr"
         try:
-            _mount(
-                "overlay", self._root + real, "overlay", 0, options + ",userxattr" * self._is_user
-            )
+            _mount("overlay", self._root + real, "overlay", 0, options)
         finally:
             for number in numbers:
                 os.close(number)

@@ -26,7 +26,7 @@ class Stretch:
     def _all(self, kind: type[R]) -> Iterator[R]:
         return (each for each in self.records if isinstance(each, kind))
 
-    def _sound(self, each: DrillRecord) -> bool:
+    def _is_before_fault(self, each: DrillRecord) -> bool:
         """After the fault, a rank may compute with tensors that were never reduced."""
         return self.strike is None or each.time < self.strike.time
 
@@ -37,12 +37,14 @@ class Stretch:
     @functools.cached_property
     def updates(self) -> list[Update]:
         """Those that can be compared, step by step."""
-        return sorted(filter(self._sound, self._all(Update)), key=lambda e: (e.done, e.rank))
+        return sorted(
+            filter(self._is_before_fault, self._all(Update)), key=lambda e: (e.done, e.rank)
+        )
 
     @functools.cached_property
     def evaluations(self) -> list[Evaluation]:
         """Without those before the first update, when the script may not have loaded its state."""
-        return [e for e in self._all(Evaluation) if self._sound(e) and e.done is not None]
+        return [e for e in self._all(Evaluation) if self._is_before_fault(e) and e.done is not None]
 
     @functools.cached_property
     def all_saves(self) -> list[Save]:
@@ -59,7 +61,7 @@ class Stretch:
         first = self.resumed
         return [
             replace(each, done=first.get(each.rank)) if each.done is None else each
-            for each in filter(self._sound, self.all_saves)
+            for each in filter(self._is_before_fault, self.all_saves)
         ]
 
     @functools.cached_property

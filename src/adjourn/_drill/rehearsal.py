@@ -95,7 +95,7 @@ class Rehearsal:
             self._runner.config(), steps=request.steps, snapshot_steps=SNAPSHOT_STEPS
         )
 
-    def hold(self) -> DrillResult:
+    def run(self) -> DrillResult:
         """Raises `UsageError` if the drill cannot be made."""
         first = self._undisturbed("the undisturbed run")
         reference = Stretch(first.records)

@@ -87,7 +87,7 @@ class Runner:
             with self._launcher(config, more_flags) as launcher:
                 watch = _Watch(run, config, launcher, self._events(config), silence)
                 began = time.thread_time()
-                while not (ending := watch.look(reader)):
+                while not (ending := watch.poll(reader)):
                     on_progress(run.records)
                     # A look takes longer as the records grow, and must not slow the job.
                     pause = max(_POLL_SECONDS, 10 * (time.thread_time() - began))
@@ -160,7 +160,7 @@ class _Watch:
     def notices(self) -> list[str]:
         return [each.text for each in self._events()]
 
-    def look(self, reader: records.Reader) -> RunEnding | None:
+    def poll(self, reader: records.Reader) -> RunEnding | None:
         run, config, status = self._run, self._config, self._launcher.poll()
         run.records = reader.read()
         strikes = [each for each in run.records if isinstance(each, Strike)]

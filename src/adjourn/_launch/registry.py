@@ -93,7 +93,7 @@ def create() -> str:
     """Register the calling process as the launcher of a new job, and give the job's folder."""
     folder = os.path.join(root(), uuid.uuid4().hex[:16])
     try:
-        _fill(folder)
+        _write_job_files(folder)
     except OSError as error:
         remove(folder)
         raise UsageError(
@@ -102,7 +102,7 @@ def create() -> str:
     return folder
 
 
-def _fill(folder: str) -> None:
+def _write_job_files(folder: str) -> None:
     me = Process.find(os.getpid())
     assert me
     os.makedirs(folder, 0o700, exist_ok=True)
@@ -122,7 +122,7 @@ def restore(folder: str) -> None:
     """Put back what a cleaner of temporary files has removed."""
     if not all(os.path.exists(os.path.join(folder, name)) for name in (_RECORD, _LOCK)):
         _make_private(os.path.dirname(folder))
-        _fill(folder)
+        _write_job_files(folder)
 
 
 def remove(folder: str) -> None:
@@ -254,7 +254,9 @@ class ListedJob:
     members: tuple[ListedProcess, ...]
 
 
-def _member(process: Process, gpu: dict[int, int], standby: StandbyRecord | None) -> ListedProcess:
+def _listed_process(
+    process: Process, gpu: dict[int, int], standby: StandbyRecord | None
+) -> ListedProcess:
     name, memory = "?", 0
     with contextlib.suppress(psutil.Error):  # it has exited
         details = psutil.Process(process.pid)
@@ -273,6 +275,6 @@ def find_jobs() -> list[ListedJob]:
     for folder, members in members_of_each(jobs).items():
         record = read(folder)
         standbys = {each.process: each for each in read_standbys(folder)}
-        found = tuple(_member(process, gpu, standbys.get(process)) for process in members)
+        found = tuple(_listed_process(process, gpu, standbys.get(process)) for process in members)
         entries.append(ListedJob(folder, record, is_alive(folder, record), found))
     return sorted(entries, key=lambda entry: entry.record.started if entry.record else 0)

@@ -21,9 +21,15 @@ from adjourn._model.timeouts import OUTPUT_SECONDS
 from adjourn._os import console, files, sync, threads
 from adjourn._torch import elastic
 
-SIGNATURE = rb"\A# HELP adjourn_"  # how the file begins
+Record = dict[str, Any]
 
-_HELP = {
+_EVENTS_QUEUED = 10_000  # for a file system that hangs. The oldest are then dropped.
+_ALERTS_AT_ONCE = 8
+_ALERT_SECONDS = 20.0
+
+METRICS_SIGNATURE = rb"\A# HELP adjourn_"  # how the file begins
+
+_METRIC_HELP = {
     "running": "1 until the launcher ends.",
     "updated_timestamp_seconds": "When this file was written.",
     "attempts_total": "Attempts that have begun.",
@@ -35,33 +41,43 @@ _HELP = {
     "idle_seconds": "Since a rank of this node last completed a collective.",
     "wait_ratio": "The share of its recent time that a rank has waited for others.",
 }
-_COUNTED = {
+_COUNTER_BY_EVENT = {
     events.ATTEMPT: "attempts_total",
     events.RESTORE: "restores_total",
     events.STRAGGLER: "stragglers_total",
 }
 # Each starts at zero, since `increase()` does not see the first value of a new series.
-_KINDS = "exception", "exit", "signal", "left", "mismatch", "stall", "lost", "repeat", "unsaved"
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+_FAILURE_KINDS = (
+    "exception",
+    "exit",
+    "signal",
+    "left",
+    "mismatch",
+    "stall",
+    "lost",
+    "repeat",
+    "unsaved",
+)
+_LABEL_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
-def _label(name: str, value: object) -> str:
+def _metric_label(name: str, value: object) -> str:
     text = str(value).encode(errors="replace").decode()
-    return f'{name}="{text.translate(_ESCAPES)}"'
+    return f'{name}="{text.translate(_LABEL_ESCAPES)}"'
 
 
 class Metrics:
     def __init__(self, run_id: str) -> None:
-        self._job = _label("run_id", run_id)
-        self._plain: dict[str, float] = dict.fromkeys(_COUNTED.values(), 0)
+        self._job = _metric_label("run_id", run_id)
+        self._plain: dict[str, float] = dict.fromkeys(_COUNTER_BY_EVENT.values(), 0)
         self._plain |= {"running": 1, "second_copy_missing": 0}
-        self._failures = collections.Counter(dict.fromkeys(_KINDS, 0))
+        self._failures = collections.Counter(dict.fromkeys(_FAILURE_KINDS, 0))
         self._wait_shares: Mapping[int, float] = {}
 
     def count(self, record: Mapping[str, Any]) -> None:
         event = record["event"]
-        if event in _COUNTED:
-            self._plain[_COUNTED[event]] += 1
+        if event in _COUNTER_BY_EVENT:
+            self._plain[_COUNTER_BY_EVENT[event]] += 1
         if event == events.ATTEMPT:
             self._plain |= {"world_size": record["world_size"], "second_copy_missing": 0}
         elif event == events.SECOND_COPY:
@@ -82,10 +98,14 @@ class Metrics:
     def text(self) -> str:
         plain = {**self._plain, "updated_timestamp_seconds": time.time()}
         series: dict[str, Mapping[str, float]] = {name: {"": n} for name, n in plain.items()}
-        series["failures_total"] = {f",{_label('kind', k)}": n for k, n in self._failures.items()}
-        series["wait_ratio"] = {f",{_label('rank', r)}": n for r, n in self._wait_shares.items()}
+        series["failures_total"] = {
+            f",{_metric_label('kind', k)}": n for k, n in self._failures.items()
+        }
+        series["wait_ratio"] = {
+            f",{_metric_label('rank', r)}": n for r, n in self._wait_shares.items()
+        }
         lines = []
-        for name, text in _HELP.items():
+        for name, text in _METRIC_HELP.items():
             kind = "counter" if name.endswith("_total") else "gauge"
             lines += [f"# HELP adjourn_{name} {text}", f"# TYPE adjourn_{name} {kind}"]
             for labels, value in series.get(name, {}).items():
@@ -93,14 +113,10 @@ class Metrics:
         return "\n".join(lines) + "\n"
 
 
-_AT_ONCE = 8
-_LIMIT_SECONDS = 20.0
-
-
 class Alerts:
     def __init__(self, command: str | None) -> None:
-        self._command = ShellCommand(command, _LIMIT_SECONDS) if command else None
-        self._turns = threading.Semaphore(_AT_ONCE)
+        self._command = ShellCommand(command, _ALERT_SECONDS) if command else None
+        self._semaphore = threading.Semaphore(_ALERTS_AT_ONCE)
         self._tasks: list[threads.Task[None]] = []
 
     def send(self, event: Mapping[str, object]) -> None:
@@ -116,23 +132,18 @@ class Alerts:
         return [task for task in self._tasks if not task.wait(0)]
 
     def _run(self, command: ShellCommand, event: str) -> None:
-        with self._turns:
+        with self._semaphore:
             problem = command.run(event).problem
         if problem and not command.is_cancelled:
             console.say(f"warning: the --on-failure command {problem}")
 
     def wait(self, is_cancelled: Callable[[], object]) -> None:
         """Before the launcher exits. Commands that are still running then are ended."""
-        threads.poll(lambda: not self._unfinished() or is_cancelled(), _LIMIT_SECONDS + 5)
+        threads.poll(lambda: not self._unfinished() or is_cancelled(), _ALERT_SECONDS + 5)
         if self._command and (count := len(self._unfinished())):
             self._command.cancel()
             console.say(f"warning: the --on-failure command is cut short for {count} failure(s)")
             threads.poll(lambda: not self._unfinished(), shell_command.GRACE_SECONDS + 2)
-
-
-Record = dict[str, Any]
-
-_EVENTS_QUEUED = 10_000  # for a file system that hangs. The oldest are then dropped.
 
 
 class _Sink:
@@ -141,9 +152,9 @@ class _Sink:
         flag: str,
         target: str,
         write: Callable[[str, Any], object],
-        room: int = _EVENTS_QUEUED,
+        capacity: int = _EVENTS_QUEUED,
     ) -> None:
-        self._queue = collections.deque[object](maxlen=room)
+        self._queue = collections.deque[object](maxlen=capacity)
         self._lock, self._is_writing = sync.RLock(), False
         self._flag, self._target, self._write = flag, target, write
         self._has_warned = False
@@ -162,13 +173,13 @@ class _Sink:
     def _write_queued(self) -> None:
         try:
             while self._queue:
-                self._try(self._queue.popleft())
+                self._write_one(self._queue.popleft())
         finally:
             with self._lock:
                 self._is_writing = False
                 self._wake()
 
-    def _try(self, item: object) -> None:
+    def _write_one(self, item: object) -> None:
         try:
             self._write(self._target, item)
         except OSError as error:
@@ -188,7 +199,7 @@ class _Sink:
             self._warn(f"no answer in {OUTPUT_SECONDS:g} s")
 
 
-def _append(path: str, record: Record) -> None:
+def _append_event(path: str, record: Record) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     files.append_line(path, json.dumps(record))
 
@@ -215,13 +226,13 @@ class EventLog:
             return
         self._is_open, wanted = True, self._job.reporting
         if wanted.events:
-            self._outputs.append(_Sink("--events", wanted.events, _append))
+            self._outputs.append(_Sink("--events", wanted.events, _append_event))
         if wanted.handler:
             record = functools.partial(elastic.record_event, role=self._job.role)
             self._outputs.append(_Sink("--event-log-handler", wanted.handler, record))
         if wanted.metrics:
-            write = functools.partial(files.write_output, signature=SIGNATURE)
-            self._metrics_file.append(_Sink("--metrics", wanted.metrics, write, room=1))
+            write = functools.partial(files.write_output, signature=METRICS_SIGNATURE)
+            self._metrics_file.append(_Sink("--metrics", wanted.metrics, write, capacity=1))
         console.on_say = functools.partial(self.add, events.NOTICE)
         # Without our own flags, since that for alerts may hold a secret.
         command = [self._job.program.target, *self._job.program.arguments]

@@ -94,7 +94,7 @@ def _failure_rows(story: Story, alike: list[StoryFailure]) -> Iterator[list[str]
         if each.cause.detail:
             detail = f"<pre>{_escaped(each.cause.detail)}</pre>"
             what = f"<details><summary>{what}</summary>{detail}</details>"
-        where = words.ranks([each]), _escaped(words.some(each.hosts))
+        where = words.ranks([each]), _escaped(words.few_names(each.hosts))
         repeat = f"{number} of {len(alike)}" if len(alike) > 1 else ""
         yield [words.moment(story, each.at), *where, repeat, what]
 

@@ -11,6 +11,9 @@ from adjourn._report import runs, timeline
 from adjourn._report.reading import Log, LoggedEvent, StoredReport, parse_time
 from adjourn._report.timeline import Span
 
+_NODE_CHANGES = events.NODE_JOINED, events.NODE_LEFT, events.NODE_UNFIT
+_CHANGES = events.RESTORE, events.SECOND_COPY, events.INTERRUPT, events.GIVE_UP, *_NODE_CHANGES
+
 
 @dataclass(frozen=True)
 class StoryFailure:
@@ -56,10 +59,6 @@ class Story:
         """A failure of several hosts at once says nothing of any of them."""
         counts = collections.Counter(f.hosts[0] for f in self.failures if len(f.hosts) == 1)
         return {host: count for host, count in counts.most_common() if count > 1}
-
-
-_NODE_CHANGES = events.NODE_JOINED, events.NODE_LEFT, events.NODE_UNFIT
-_CHANGES = events.RESTORE, events.SECOND_COPY, events.INTERRUPT, events.GIVE_UP, *_NODE_CHANGES
 
 
 def _of_report(report: StoredReport) -> Story:

@@ -37,7 +37,9 @@ def _timeline(story: Story, width: int) -> Iterator[str]:
     yield _bar(story, width)
     first, last = (words.moment(story, at) for at in (story.started, story.ended))
     yield first + last.rjust(width - len(first))
-    others = ["x failure" * bool(story.failures), "| new run" * (len(story.run_starts) > 1), "", ""]
+    failure = "x failure" if story.failures else ""
+    new_run = "| new run" if len(story.run_starts) > 1 else ""
+    others = [failure, new_run, "", ""]
     for (phase, time, share), other in zip(words.shares(story), others, strict=True):
         yield f"{_MARKS[phase]} {phase:11}{time:>12}{share:>8}      {other}".rstrip()
 
@@ -48,7 +50,12 @@ def _row(story: Story, alike: list[StoryFailure]) -> list[str]:
         last = alike[-1].at and f", last at {words.moment(story, alike[-1].at)}"
         what += f" ({len(alike)} times{last or ''})"
     when = words.moment(story, alike[0].at) or f"attempt {alike[0].attempt}"
-    return [when, words.ranks(alike), words.some(h for each in alike for h in each.hosts), what]
+    return [
+        when,
+        words.ranks(alike),
+        words.few_names(h for each in alike for h in each.hosts),
+        what,
+    ]
 
 
 def _failures(story: Story) -> Iterator[str]:

@@ -73,12 +73,12 @@ def ranks(failures: Sequence[StoryFailure]) -> str:
     return rank_sets.name(blamed) if blamed else ""
 
 
-def some(names: Iterable[str]) -> str:
+def few_names(names: Iterable[str]) -> str:
     unique = [one_line(name, 80) for name in dict.fromkeys(names)]
     more = f" and {len(unique) - _HOSTS_NAMED} more" if len(unique) > _HOSTS_NAMED else ""
     return ", ".join(unique[:_HOSTS_NAMED]) + more
 
 
 def repeated_hosts(story: Story) -> str:
-    found = some(f"{host} ({times} times)" for host, times in story.repeated_hosts().items())
+    found = few_names(f"{host} ({times} times)" for host, times in story.repeated_hosts().items())
     return found and f"Hosts that failed more than once: {found}"

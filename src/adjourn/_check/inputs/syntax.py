@@ -128,7 +128,7 @@ def lower(text: str) -> str:
     for found in _LAZY.finditer(code):
         _overwrite(result, found.start(1), found[2].ljust(len(found[1])))
     for found in _EXCEPT.finditer(code):
-        kinds = found[1].replace("*", " ", found[1].lstrip().startswith("*"))
+        kinds = found[1].replace("*", " ", 1) if found[1].lstrip().startswith("*") else found[1]
         _overwrite(result, found.start(1), kinds if "(" in kinds else kinds.replace(",", "|"))
     for at in _unpackings(code):
         result[at] = " "

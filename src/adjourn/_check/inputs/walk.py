@@ -49,7 +49,7 @@ def _inherited(folder: Path) -> _Rules:
 
 def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
     for folder, spec in reversed(rules):
-        verdict = spec.check_file(f"{path.relative_to(folder)}{'/' * is_folder}").include
+        verdict = spec.check_file(f"{path.relative_to(folder)}{'/' if is_folder else ''}").include
         if verdict is not None:
             return verdict
     return False

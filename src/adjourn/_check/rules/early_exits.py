@@ -9,13 +9,13 @@ from adjourn._check.analysis.effects import GroupEffects, RuleHit
 from adjourn._check.analysis.scopes import last_name
 
 
-def merged(effects: GroupEffects, reports: Iterable[RuleHit]) -> Iterator[RuleHit]:
+def merged(effects: GroupEffects, hits: Iterable[RuleHit]) -> Iterator[RuleHit]:
     by_exit: dict[ast.stmt, list[RuleHit]] = defaultdict(list)
-    for report in reports:
-        if report.exit:
-            by_exit[report.exit].append(report)
+    for hit in hits:
+        if hit.exit:
+            by_exit[hit.exit].append(hit)
         else:
-            yield report
+            yield hit
     for missed in by_exit.values():
         first = min(missed, key=_importance)
         # `if rank != 0: return` marks the rest as one rank's work, so a lone call is to blame.
@@ -23,18 +23,18 @@ def merged(effects: GroupEffects, reports: Iterable[RuleHit]) -> Iterator[RuleHi
         yield replace(first, exit=None) if is_stray_call else first
 
 
-def _importance(report: RuleHit) -> tuple[bool, bool, int]:
+def _importance(hit: RuleHit) -> tuple[bool, bool, int]:
     """The call to name is the one in which the other ranks will be found waiting."""
-    line = report.effect.step.call.lineno
-    return report.code != "ADJ005", report.exit is not None and line < report.exit.lineno, line
+    line = hit.effect.step.call.lineno
+    return hit.code != "ADJ005", hit.exit is not None and line < hit.exit.lineno, line
 
 
-def message(report: RuleHit, statement: ast.stmt) -> str:
-    effect = report.effect
+def message(hit: RuleHit, statement: ast.stmt) -> str:
+    effect = hit.effect
     if isinstance(statement, ast.Expr):
         leaving = f"{last_name(statement.value)}()"
     else:
         leaving = f"`{type(statement).__name__.lower()}`"
     line = effect.scope.source.cell_and_line(effect.step.call.lineno)[1]
-    does = "ends the group" if report.code == "ADJ002" else "waits for every rank"
+    does = "ends the group" if hit.code == "ADJ002" else "waits for every rank"
     return f"{leaving} makes some ranks skip line {line}, where {effect.subject} {does}."

@@ -77,9 +77,9 @@ class _Timeline:
                 line = self._scope.source.cell_and_line(end.call.lineno)[1]
                 yield RuleHit("ADJ006", effect, f"uses the group after its end at line {line}.")
             elif effect.api.kind is Kind.DESTROY and effect.certain:
-                self._note_end(effect)
+                self._record_end(effect)
 
-    def _note_end(self, destroy: Effect) -> None:
+    def _record_end(self, destroy: Effect) -> None:
         if destroy.ends_the_world:
             self._ended[_WORLD].append(destroy.step)
         # A variable that is set again, as in a loop, holds another group by then.

@@ -77,7 +77,7 @@ class _Graph:
             }
             for node in _own_nodes(scope):
                 if isinstance(node, ast.Name | ast.Attribute) and node not in of_subgroups:
-                    self._note(node, scope, found)
+                    self._record(node, scope, found)
             # A decorator may register a function, and a framework may call any method.
             found.scopes.update(
                 child for child in scope.children if self._is_called_unseen(child, scope)
@@ -88,7 +88,7 @@ class _Graph:
                 found.destroys |= any(each.startswith(_OWNS_THE_GROUP) for each in bases)
         return self._mentions[scope]
 
-    def _note(self, node: ast.Name | ast.Attribute, scope: Scope, found: _Mentions) -> None:
+    def _record(self, node: ast.Name | ast.Attribute, scope: Scope, found: _Mentions) -> None:
         target = self._names.resolve(node, scope)
         api = torch_api.lookup(target)
         found.destroys |= api.kind is Kind.DESTROY if api else _may_end(target, last_name(node))

@@ -214,7 +214,7 @@ class Effects:
     # Changes to files
 
     def _change(self, verb: str, path: str) -> None:
-        self._footprint.hear_children()
+        self._footprint.read_journal()
         if not os.path.lexists(path):  # so the call is going to fail
             self._rely_on(STATUS, path)
         elif not self._footprint.owns(path):

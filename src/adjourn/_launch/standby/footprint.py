@@ -141,7 +141,7 @@ class Footprint:
             case str():
                 self.held_back = news
 
-    def hear_children(self) -> None:
+    def read_journal(self) -> None:
         with (
             self._journal_lock,
             contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError),  # no more yet
@@ -182,7 +182,7 @@ class Footprint:
 
     def record_pause(self) -> None:
         """Any later change to what the standby has made is somebody else's."""
-        self.hear_children()
+        self.read_journal()
         made = [path for path, reason in list(self._own.items()) if reason != LOCK]
         self._as_left = {path: self._take(STATUS, path) for path in made}
 
@@ -191,7 +191,7 @@ class Footprint:
 
         Those below site-packages are many, and seldom change.
         """
-        self.hear_children()
+        self.read_journal()
         inputs = [each for each in list(self._inputs.values()) if each.path not in self._own]
         return [
             each.path

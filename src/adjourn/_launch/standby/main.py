@@ -38,8 +38,8 @@ from adjourn._torch import gpu_context, preload
 _IMPORTABLE = (".py", ".so", ".dist-info")
 # A new process would be handling these too. The footprint covers what the last two depend on.
 _REPEATABLE = ImportError, SystemExit, FileNotFoundError, FileExistsError
-_STUCK_SECONDS, _STUCK_LOOKS = 5.0, 20
-_FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 1.0, 60.0
+_STUCK_SECONDS, _STUCK_POLLS = 5.0, 20
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 1.0, 60.0
 _MOST_TO_AVOID = 100
 
 
@@ -127,12 +127,12 @@ class Standby:
         """A main thread that waits for such a thread or child would never get to its pause."""
         last, times = None, 0
         while not self._is_paused:
-            sync.sleep(_STUCK_SECONDS / _STUCK_LOOKS)
-            self._footprint.hear_children()
+            sync.sleep(_STUCK_SECONDS / _STUCK_POLLS)
+            self._footprint.read_journal()
             frame = internals.frames_by_thread().get(threads.main_id())
             position = self._footprint.held_back and frames.positions(frame)
             last, times = position, times + 1 if position and position == last else 0
-            if times == _STUCK_LOOKS and not self._is_paused:
+            if times == _STUCK_POLLS and not self._is_paused:
                 line, effect = pause_point.place(frame)[0], self._footprint.held_back
                 self._fail(f"{line} waits for a thread or process of its own, in which {effect}")
             del frame
@@ -196,27 +196,27 @@ class Standby:
 
         It looks ever less often, since thousands of standbys may share one file server.
         """
-        seconds = _FIRST_LOOK_SECONDS
+        seconds = _FIRST_POLL_SECONDS
         while True:
             with contextlib.suppress(queue.Empty):  # it is time to look
                 return self._requests.get(timeout=seconds)
             began = time.monotonic()
-            self._require_none(self._footprint.changed(installed_too=False))
-            by_age = min((began - paused_at) / 10, _LONGEST_LOOK_SECONDS)
-            seconds = max(_FIRST_LOOK_SECONDS, by_age, 100 * (time.monotonic() - began))
+            self._give_up_if_any(self._footprint.changed(installed_too=False))
+            by_age = min((began - paused_at) / 10, _LONGEST_POLL_SECONDS)
+            seconds = max(_FIRST_POLL_SECONDS, by_age, 100 * (time.monotonic() - began))
 
     def _say_paused(self, frame: FrameType | None, paused: messages.Paused) -> None:
         self._list_folders()
         gc.collect()  # or a full collection could fall into the first step
         unfinished = self._effects.unfinished()
         self._footprint.record_pause()
-        self._require_none(unfinished)
+        self._give_up_if_any(unfinished)
         self._check(frame)
         mentions_call = any(b"standby(" in text for text in source_code.texts.values())
         modules = tuple(sys.modules.copy().keys() - _unfinished_modules())
         self._channel.send(replace(paused, modules=modules, mentions_call=mentions_call))
 
-    def _require_none(self, obstacles: list[str]) -> None:
+    def _give_up_if_any(self, obstacles: list[str]) -> None:
         """The next standby may do better if it pauses before these paths or addresses."""
         if obstacles:
             to_avoid = tuple(dict.fromkeys(obstacles))[:_MOST_TO_AVOID]
@@ -231,7 +231,7 @@ class Standby:
     def _check(self, frame: FrameType | None) -> None:
         if gpu_context.is_open():
             self._opened_gpu(frame)
-        self._require_none(self._footprint.changed(installed_too=True))
+        self._give_up_if_any(self._footprint.changed(installed_too=True))
         stamps = [*source_code.stamps.values(), *(self._imports.libraries or ())]
         if any(stamp.has_changed() for stamp in stamps) or any(
             _importable(folder) != names for folder, names in self._listings.items()

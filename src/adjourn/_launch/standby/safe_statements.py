@@ -22,7 +22,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 
-def _names(by_module: dict[str, str]) -> frozenset[str]:
+def _dotted_names(by_module: dict[str, str]) -> frozenset[str]:
     return frozenset(f"{m}.{name}" for m, names in by_module.items() for name in names.split())
 
 
@@ -32,7 +32,7 @@ _VERBOSITY = (
 )
 
 # These give text, numbers, containers, paths, loggers or nothing.
-RETURN_DATA = _names(
+RETURN_DATA = _dotted_names(
     {
         "builtins": "abs all any bool bytes callable dict enumerate float frozenset hasattr int "
         "isinstance issubclass len list range repr round set str sum tuple zip",
@@ -66,7 +66,7 @@ RETURN_DATA = _names(
 )
 
 # These give an object that we know nothing about.
-RETURN_OBJECTS = _names(
+RETURN_OBJECTS = _dotted_names(
     {
         "builtins": "__import__ object type",
         "click": "Choice Path",
@@ -81,7 +81,7 @@ RETURN_OBJECTS = _names(
 )
 
 # These, and what they return, may be applied to a function or a class.
-DECORATORS = _names(
+DECORATORS = _dotted_names(
     {
         "abc": "abstractmethod",
         "builtins": "classmethod property staticmethod",
@@ -99,10 +99,10 @@ DECORATORS = _names(
     }
 )
 
-CONTEXT_MANAGERS = _names({"contextlib": "suppress", "warnings": "catch_warnings"})
+CONTEXT_MANAGERS = _dotted_names({"contextlib": "suppress", "warnings": "catch_warnings"})
 
 # Without an argument, these would take their seed from the moment.
-SEEDS = _names({"numpy.random": "seed", "random": "seed", "torch": "manual_seed"})
+SEEDS = _dotted_names({"numpy.random": "seed", "random": "seed", "torch": "manual_seed"})
 
 # Methods that are harmless on anything that RETURN_DATA gives. `Path.replace` renames a file.
 METHODS = frozenset(
