@@ -1,4 +1,9 @@
-"""One run of the checker over some files."""
+"""Runs the checker over a list of files, for `adjourn check`.
+
+A search of the text first picks the files that could break a rule, since analysis is slow. Those
+are analysed and given to the rules, and the others are only checked for syntax errors. The rules'
+hits are then filtered by the settings and `noqa` comments, and become findings.
+"""
 
 import gc
 import re
@@ -50,12 +55,15 @@ _RULES = (unpaired, rank_conditions, cleanup, order)
 
 @dataclass(frozen=True)
 class CheckResult:
+    """The files that were read, the findings, and the errors of files that could not be checked."""
+
     sources: list[Source]
     findings: list[Finding]
     problems: list[Problem]
 
 
 def check(paths: list[Path], settings: Settings) -> CheckResult:
+    """Checks the files, and returns the findings and problems in sorted order."""
     was_collecting = gc.isenabled()
     gc.disable()  # syntax trees are millions of objects, and all are kept to the end
     try:
@@ -82,14 +90,18 @@ def _check(paths: list[Path], settings: Settings) -> CheckResult:
 
 
 def _split(sources: list[Source], patterns: Iterable[str]) -> tuple[list[Source], list[Source]]:
-    """Those that hold one of the patterns, and the others."""
+    """Returns the sources whose text matches one of the patterns, and the others."""
     searches = [re.compile(pattern).search for pattern in patterns]
     holds = {each: any(search(each.text) for search in searches) for each in sources}
     return [each for each in sources if holds[each]], [each for each in sources if not holds[each]]
 
 
 def _analyse(effects: GroupEffects, chosen: list[Source], rest: list[Source]) -> list[Scope]:
-    """Every scope of every file that may hold a finding."""
+    """Analyses every file that may hold a finding, and returns all of their scopes.
+
+    It begins with `chosen`. A file of `rest` is added once it mentions a relevant name from an
+    analysed file, or is passed a rank by one.
+    """
     scopes: list[Scope] = []
     tried: set[str] = set()
     while chosen:
@@ -105,7 +117,7 @@ def _analyse(effects: GroupEffects, chosen: list[Source], rest: list[Source]) ->
 
 
 def _told_the_rank(effects: GroupEffects, scope: Scope) -> Iterator[Source]:
-    """The files to which this scope passes a rank. They may keep it under any name."""
+    """Yields the files to which this scope passes a rank. They may keep it under any name."""
     for step in effects.flows[scope].steps:
         passed = (*step.call.args, *(each.value for each in step.call.keywords))
         if any(last_name(each).endswith("rank") for each in passed):
@@ -114,6 +126,7 @@ def _told_the_rank(effects: GroupEffects, scope: Scope) -> Iterator[Source]:
 
 
 def _scopes(effects: GroupEffects, source: Source) -> list[Scope]:
+    """Computes the effects of a file's scopes and returns them, or [] if that fails."""
     project = effects.names.project
     module = project.load(source)
     scopes = list(module.family()) if module else []
@@ -127,7 +140,7 @@ def _scopes(effects: GroupEffects, source: Source) -> list[Scope]:
 
 
 def _telling_names(effects: GroupEffects, scope: Scope) -> Iterator[str]:
-    """Patterns for the names by which other files may open or end a group, or learn their rank."""
+    """Yields patterns for names by which other files may open or end a group, or get a rank."""
     # A method that only may open a group, such as `from_pretrained`, is named in every file.
     kinds = {each.api.kind for each in effects.of(scope) if each.likely or not scope.is_method}
     is_nested = scope.parent not in (None, scope.module) and not scope.is_method
@@ -143,10 +156,12 @@ def _telling_names(effects: GroupEffects, scope: Scope) -> Iterator[str]:
 
 
 def _word(name: str) -> str:
+    """Returns a pattern for a whole word. It begins with the literal, which `re` finds fast."""
     return rf"{re.escape(name)}\b(?<!\w{re.escape(name)})"
 
 
 def _findings(effects: GroupEffects, scopes: list[Scope], settings: Settings) -> list[Finding]:
+    """Runs the rules ADJ001 to ADJ006, and returns at most one finding for each call and rule."""
     first: dict[object, RuleHit] = {}  # a helper may do several wrong things at one call
     for rule in _RULES:
         for hit in rule.check(effects, scopes):
@@ -161,6 +176,7 @@ def _findings(effects: GroupEffects, scopes: list[Scope], settings: Settings) ->
 
 
 def _resumed_loops(scopes: list[Scope], settings: Settings) -> Iterator[Finding]:
+    """Runs the rule ADJ007, which needs only the syntax of each module."""
     for module in (each for each in scopes if each.parent is None):
         source = module.source
         for call, text in resumed_loops.check(module):
@@ -170,6 +186,7 @@ def _resumed_loops(scopes: list[Scope], settings: Settings) -> Iterator[Finding]
 
 
 def _is_wanted(coverage: managed.Coverage, hit: RuleHit, settings: Settings) -> bool:
+    """True unless a hit is turned off, silenced, expected by a test, or in a managed group."""
     scope, step = hit.effect.scope, hit.effect.step
     return (
         hit.code in settings.codes(scope.source.path)

@@ -1,4 +1,4 @@
-"""What the checker has to say."""
+"""Defines what `adjourn check` reports: findings, problems with files, and each rule's advice."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,11 +17,13 @@ _AT_AN_EXIT = "Let all ranks leave together, or make the call before any of them
 
 
 class CheckError(Exception):
-    """The request cannot be carried out. The text names the cause and the next step."""
+    """The whole check cannot be carried out. The text names the cause and the next step."""
 
 
 @dataclass(frozen=True, order=True)
 class Problem:
+    """An error that kept one file or folder from being checked or fixed."""
+
     path: Path
     line: int
     column: int
@@ -29,13 +31,14 @@ class Problem:
 
 
 class Unreadable(Exception):
-    """One file cannot be checked or written; the others still can."""
+    """One file cannot be checked or written. The others still can."""
 
     def __init__(self, reason: str, line: int = 1, column: int = 1) -> None:
         super().__init__(reason)
         self._line, self._column = line, column
 
     def at(self, path: Path) -> Problem:
+        """Returns this error as a `Problem` of the file at `path`."""
         return Problem(path, self._line, self._column, str(self))
 
 
@@ -49,6 +52,8 @@ class Insertion:
 
 @dataclass(frozen=True, order=True)
 class Finding:
+    """One mistake in the user's code, with its safe fix if there is one."""
+
     path: Path
     cell: int  # 0 outside notebooks
     line: int

@@ -1,4 +1,4 @@
-"""Findings as text, as JSON and as GitHub's annotations."""
+"""Formats the findings of `adjourn check` as text, as JSON or as GitHub's annotations."""
 
 import json
 from pathlib import Path
@@ -7,11 +7,12 @@ from adjourn._check.findings import Finding, Problem
 
 
 def shown(path: Path) -> str:
+    """Returns a path for display: relative to the working directory if it lies below that."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _printable(text: str) -> str:
-    """A file's name may hold anything, and must still make one line."""
+    """Escapes unprintable characters. A file's name may hold any, and must still make one line."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -50,6 +51,7 @@ def as_json(findings: list[Finding]) -> list[str]:
 
 
 def _escape(text: str, special: str) -> str:
+    """Percent-encodes the `special` characters, as GitHub's workflow commands require."""
     return _printable("".join(f"%{ord(each):02X}" if each in special else each for each in text))
 
 

@@ -1,4 +1,8 @@
-"""Whether the condition of an early exit has to do with the conditions of a later call."""
+"""Tells whether the condition of an early exit is related to the conditions of a later call.
+
+If so, the exit may never be taken when the call is made, and `adjourn check` does not blame it.
+`effects.py` asks this for each exit that only some ranks take.
+"""
 
 import ast
 import functools
@@ -31,12 +35,14 @@ class _Claim:
 
 
 class Correlation:
+    """Compares conditions by splitting them into claims, and looking for two that conflict."""
+
     def __init__(self, ranks: RankConditions) -> None:
         self._ranks = ranks
         self._claims = functools.cache(lambda *given: frozenset(self._parts(*given)))
 
     def may_exclude(self, leaving: Condition, others: list[Condition], scope: Scope) -> bool:
-        """Whether nobody may have left, given that the other conditions hold.
+        """True if it may be that no rank takes the exit `leaving` when the `others` hold.
 
         After `if not sharded and rank != 0: return`, every rank is there under `if sharded:`.
         """
@@ -48,7 +54,7 @@ class Correlation:
         )
 
     def _is_set_on_the_way(self, leaving: Condition, later: Condition, scope: Scope) -> bool:
-        """Whether the branch that holds the exit also turns off the switch of the later call."""
+        """True if the branch with the exit also turns off a flag that the later call depends on."""
         test, holds = later.test, later.holds
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             test, holds = test.operand, not holds
@@ -64,6 +70,7 @@ class Correlation:
         )
 
     def _parts(self, test: ast.expr, holds: bool, scope: Scope, depth: int = 0) -> Iterator[_Claim]:
+        """Yields the claims in a condition, and follows variables that are set only once."""
         match test if depth < _MAX_DEPTH else None:
             case ast.BoolOp(_, values):
                 for value in values:

@@ -1,4 +1,9 @@
-"""What each function does to the process group, itself or through the functions that it calls."""
+"""Works out what each function does to the process group, itself or through its helpers.
+
+The rules of `adjourn check` are written against `GroupEffects`. A direct call of torch or of a
+known library is an `Effect`. A call of a function in sight gets a copy of each of that function's
+effects, *lifted* into the caller.
+"""
 
 import ast
 import enum
@@ -27,23 +32,29 @@ _DISTRIBUTED = re.compile(
 
 
 class Members(enum.Enum):
+    """Which ranks belong to the group that a call uses."""
+
     WORLD = enum.auto()  # the default group
     ALL = enum.auto()  # another group of every rank
     SEVERAL = enum.auto()  # another group, of two or more
-    SUBGROUP = enum.auto()
+    SUBGROUP = enum.auto()  # another group, which may have just one rank
     UNKNOWN = enum.auto()
 
 
 @dataclass(frozen=True, eq=False)
 class Effect:
-    """A known call, as seen from a call in some function: the same one, or a helper's."""
+    """A known call, such as a collective, as seen from one call in the function `scope`.
+
+    `step` is the call in that function, and `origin` is the known call itself. They are the same
+    call unless `step` calls a helper.
+    """
 
     api: Api
     scope: Scope
     step: Step
     group: Members | str  # or the parameter of `scope` that holds it
     origin: tuple[Scope, ast.Call]
-    # The rest speaks of the way from `step` down to `origin`.
+    # The other fields describe the way through the helpers, from `step` down to `origin`.
     likely: bool = True  # no option that we cannot see turns it off
     certain: bool = True  # it happens whenever the job is distributed
     checked: bool = False  # it is skipped unless the group is open
@@ -52,15 +63,17 @@ class Effect:
 
     @property
     def is_direct(self) -> bool:
+        """True if the function makes the known call itself, and not through a helper."""
         return self.origin[1] is self.step.call
 
     @property
     def ends_the_world(self) -> bool:
+        """True if this destroys the default process group."""
         return self.api.kind is Kind.DESTROY and self.group is Members.WORLD
 
     @property
     def subject(self) -> str:
-        """How a message names it."""
+        """The words for this call at the start of a message."""
         if self.is_direct:
             return f"{self.api.name}()"
         scope, call = self.origin
@@ -70,6 +83,8 @@ class Effect:
 
 @dataclass(frozen=True)
 class RuleHit:
+    """A rule's objection to an effect, before the settings and `noqa` comments are applied."""
+
     code: str
     effect: Effect
     complaint: str  # continues the effect's subject
@@ -77,7 +92,7 @@ class RuleHit:
 
 
 def _flags(test: ast.expr) -> Iterator[ast.expr]:
-    """The variables that a condition treats as switches."""
+    """Yields the variables that a condition treats as switches."""
     match test:
         case ast.BoolOp(_, values):
             for value in values:
@@ -95,6 +110,12 @@ def _flags(test: ast.expr) -> Iterator[ast.expr]:
 
 
 class GroupEffects:
+    """The effects of every function, computed on demand, and which ranks get to each of them.
+
+    `reaching`, `checks_liveness` and `holds_in_any_job` are the cached forms of the private methods
+    of those names.
+    """
+
     def __init__(self, names: Names) -> None:
         self.names, self.flows = names, Flows()
         self.ranks = RankConditions(names, self.flows)
@@ -102,13 +123,14 @@ class GroupEffects:
         self._correlation = Correlation(self.ranks)
         self.callers: dict[Scope, list[tuple[Scope, Step]]] = defaultdict(list)
         self._known: dict[Scope, list[Effect]] = {}
-        # Asked again for every call of a helper.
+        # These are cached, since they are asked again for every call of a helper.
         self.reaching = functools.cache(self._reaching)
         self.checks_liveness = functools.cache(self._checks_liveness)
         self.holds_in_any_job = functools.cache(self._holds_in_any_job)
         self._is_an_option = functools.cache(self._tests_an_unknown_flag)
 
     def of(self, scope: Scope, depth: int = 0) -> list[Effect]:
+        """Returns a scope's effects in the order in which they run. Recursive calls add none."""
         if scope not in self._known and depth <= MAX_CALL_DEPTH:
             self._known[scope] = []  # ends recursion
             steps = self.flows[scope].steps
@@ -116,21 +138,25 @@ class GroupEffects:
         return self._known.get(scope, [])
 
     def _reaching(self, effect: Effect, with_exits: bool = True) -> frozenset[int]:
-        """The ranks that make the call in `effect.scope`."""
+        """Returns the ranks that get to `effect.step`, leaving aside conditions inside helpers.
+
+        Without `with_exits`, it is as if no rank left early.
+        """
         guards = [each for each in self._guards(effect) if not each.exit]
         guards += self.exits_before(effect) if with_exits else []
         ranks = self.ranks.passing(guards, effect.scope) & self.ranks.entering(effect.scope)
         is_first = any(
             last_name(each) in libraries.RANK_0_FIRST for each in effect.step.place.managers
         )
-        # A barrier in there pairs with the block's own, and the counts come out even.
+        # In a block such as `main_process_first()`, rank 0 runs alone while the others wait. Only a
+        # barrier works there: it pairs with the block's own, and the counts come out even.
         is_alone = (
             is_first and effect.api.kind is Kind.COLLECTIVE and effect.api.operation != "barrier"
         )
         return ranks & {0} if is_alone else ranks
 
     def exits_before(self, effect: Effect) -> list[Condition]:
-        """The early exits by which some ranks miss a call."""
+        """Returns the conditions of the early exits by which some ranks miss a call."""
         guards, scope = self._guards(effect), effect.scope
         exits = [
             each for each in guards if each.exit and self.ranks.passing([each], scope) < EVERYONE
@@ -139,12 +165,17 @@ class GroupEffects:
         return [each for each in exits if not self._correlation.may_exclude(each, others, scope)]
 
     def _guards(self, effect: Effect) -> list[Condition]:
-        """The pretend job's group is open, but `if not is_initialized(): init()` still counts."""
+        """Returns the conditions on a call, without tests of `is_initialized()` for an opening.
+
+        The pretend job's group is always open, so `if not is_initialized(): init()` would otherwise
+        count as never running.
+        """
         opens = effect.api.kind in OPENING
         guards = effect.step.place.guards
         return [each for each in guards if not (opens and self.checks_liveness(each, effect.scope))]
 
     def _checks_liveness(self, guard: Condition, scope: Scope) -> bool:
+        """True if a condition, or a helper that it calls, asks whether the group is initialised."""
         calls = [node for node in ast.walk(guard.test) if isinstance(node, ast.Call)]
         helpers = [helper.node for call in calls if (helper := self.names.callee(call, scope))]
         return any(
@@ -152,7 +183,10 @@ class GroupEffects:
         )
 
     def _holds_in_any_job(self, guard: Condition, scope: Scope) -> bool:
-        """Whether a condition only asks if the run is distributed."""
+        """True if a condition holds on every rank of a distributed job.
+
+        Where its value is unknown, names such as `use_ddp` are taken to ask only that.
+        """
         values = self.ranks.of(guard.test, scope)
         if UNKNOWN not in values or varies(values):
             return all(value is not UNKNOWN and bool(value) == guard.holds for value in values)
@@ -163,6 +197,7 @@ class GroupEffects:
         return holds and all(any(map(_DISTRIBUTED.search, words(part))) for part in parts)
 
     def _at(self, step: Step, scope: Scope, depth: int) -> list[Effect]:
+        """Returns the effects of one call: its own if it is known, or else those of its callee."""
         if api := self._objects.api(step.call, scope):
             group = self._group_of(api, step.call, scope)
             api = libraries.inside(api, (*step.place.managers, *scope.decorators))
@@ -186,7 +221,7 @@ class GroupEffects:
         ]
 
     def _verdict(self, guard: Condition, callee: Scope, given: dict[str, object]) -> bool | None:
-        """Whether a call with these arguments gets past a helper's condition, if that is known."""
+        """Returns whether these constants pass a helper's condition, or None if unknown."""
         values = self.ranks.of(guard.test, callee, given)
         if UNKNOWN in values or varies(values):
             return self.holds_in_any_job(guard, callee) or None
@@ -195,7 +230,7 @@ class GroupEffects:
     def _lift(
         self, effect: Effect, step: Step, scope: Scope, verdicts: dict[Condition, bool | None]
     ) -> Effect:
-        """A helper's effect as its caller sees it."""
+        """Returns a helper's effect as its caller sees it, at the call `step`."""
         callee, place = effect.scope, effect.step.place
         undecided = [guard for guard in place.guards if not verdicts[guard]]
         # A context manager's second half runs later than the call that makes it.
@@ -216,12 +251,14 @@ class GroupEffects:
         )
 
     def _tests_an_unknown_flag(self, guard: Condition, scope: Scope) -> bool:
+        """True if a condition tests an unknown switch that is not about distribution."""
         return any(
             not _DISTRIBUTED.search(last_name(flag)) and UNKNOWN in self.ranks.of(flag, scope)
             for flag in _flags(guard.test)
         )
 
     def _constants(self, call: ast.Call, scope: Scope, callee: Scope) -> dict[str, object]:
+        """Returns the constants that a call passes for parameters that are never reassigned."""
         result: dict[str, object] = {}
         for name, bindings in callee.bindings.items():
             if len(bindings) == 1 and callee.is_parameter(name):
@@ -231,6 +268,7 @@ class GroupEffects:
         return result
 
     def _lift_group(self, effect: Effect, call: ast.Call, scope: Scope) -> Members | str:
+        """Returns the group of a helper's effect, with a parameter replaced by its argument."""
         if isinstance(effect.group, Members):
             return effect.group
         if passed := self.names.passed(call, scope, effect.scope, effect.group):
@@ -239,6 +277,7 @@ class GroupEffects:
         return self.members(default, effect.scope.module) if default else Members.UNKNOWN
 
     def _group_of(self, api: Api, call: ast.Call, scope: Scope) -> Members | str:
+        """Returns the group whose ranks must all make a known call."""
         if api.name == "new_group":
             local = torch_api.argument(call, 4, "use_local_synchronization")
             return Members.SUBGROUP if local and getattr(local, "value", True) else Members.WORLD
@@ -246,6 +285,7 @@ class GroupEffects:
         return self.members(torch_api.argument(call, api.group_position, *keywords), scope)
 
     def members(self, node: ast.expr | None, scope: Scope, hops: int = 0) -> Members | str:
+        """Returns who is in the group that `node` names, or the parameter that holds the group."""
         if node is None or (isinstance(node, ast.Constant) and node.value is None):
             return Members.WORLD
         if last_name(node) in ("WORLD", "_get_default_group"):
@@ -261,6 +301,7 @@ class GroupEffects:
         return Members.UNKNOWN
 
     def _members_of_new(self, call: ast.Call, scope: Scope) -> Members:
+        """Returns who is in the group that a call creates, which is known only for `new_group`."""
         api = self.names.api(call.func, scope)
         if api is None or api.name != "new_group":
             return Members.UNKNOWN

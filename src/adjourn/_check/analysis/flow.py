@@ -1,4 +1,8 @@
-"""The calls of one function in the order that they run, each with the conditions on its way."""
+"""Lists the calls of one function in the order in which they run, each with its conditions.
+
+This is pure, and part of `adjourn check`. It looks only at the syntax of that one function. An
+early exit, such as `if x: return`, becomes a condition on all the calls that follow it.
+"""
 
 import ast
 from collections.abc import Iterator
@@ -11,15 +15,17 @@ _MAX_EXITS = 32  # per block; a generated table of early returns would take quad
 
 @dataclass(frozen=True)
 class Condition:
-    """Code runs only if `test` comes out as `holds`."""
+    """A condition on some code, which runs only if `test` comes out as `holds`."""
 
     test: ast.expr
     holds: bool
-    exit: ast.stmt | None = None  # by which those for whom it came out otherwise have left
+    exit: ast.stmt | None = None  # the early exit that is taken otherwise, if any
 
 
 @dataclass(frozen=True)
 class FlowPlace:
+    """Where a call stands in its function: the conditions, loops and blocks around it."""
+
     guards: tuple[Condition, ...] = ()
     loops: tuple[ast.stmt, ...] = ()
     managers: tuple[ast.expr, ...] = ()  # of the `with` blocks around it
@@ -28,29 +34,37 @@ class FlowPlace:
     may_fail: bool = False  # it is alone in a `try` with an `except`, or in a `suppress`
 
     def given(self, test: ast.expr, holds: bool) -> "FlowPlace":
+        """Returns this place with one more condition."""
         return replace(self, guards=(*self.guards, Condition(test, holds)))
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One call in a function, with its place. It has nothing to do with a training step."""
+
     call: ast.Call
     place: FlowPlace
 
 
 @dataclass(frozen=True)
 class EarlyExit:
+    """A `return`, `break`, `continue` or clean exit, with the conditions under which it runs."""
+
     statement: ast.stmt
     guards: tuple[Condition, ...]
 
 
 @dataclass
 class Flow:
+    """The calls of one scope in order, and the expressions that it returns."""
+
     steps: list[Step] = field(default_factory=list)
     returns: list[ast.expr] = field(default_factory=list)
     is_generator: bool = False
 
 
 def is_exit_call(node: ast.AST) -> bool:
+    """True for a call such as `sys.exit()`, `os._exit()`, `quit()` or `SystemExit()`."""
     if not isinstance(node, ast.Call):
         return False
     owner = last_name(node.func.value) if isinstance(node.func, ast.Attribute) else "sys"
@@ -58,7 +72,7 @@ def is_exit_call(node: ast.AST) -> bool:
 
 
 def _leaves(statement: ast.stmt) -> bool:
-    """Whether it leaves in good order. After an error the job is over anyway."""
+    """True if a statement leaves its block cleanly. After an error the job is over anyway."""
     value = getattr(statement, "exc", None) or getattr(statement, "value", None)
     if isinstance(statement, ast.Raise) and getattr(value, "id", "") == "SystemExit":
         return True
@@ -68,6 +82,7 @@ def _leaves(statement: ast.stmt) -> bool:
 
 
 def _branch(block: list[ast.stmt], place: FlowPlace) -> FlowPlace:
+    """Returns the place of a branch, marked `on_error` if it ends by raising or a failing exit."""
     match block[-1:]:
         case [ast.Raise() as last] if not _leaves(last):
             return replace(place, on_error=True)
@@ -79,7 +94,7 @@ def _branch(block: list[ast.stmt], place: FlowPlace) -> FlowPlace:
 
 
 def _staying(guards: tuple[Condition, ...], statement: ast.stmt) -> Condition:
-    """What is true of those who did not take an exit."""
+    """Returns the condition that holds for the ranks that did not take an exit under `guards`."""
     if len(guards) == 1:
         return Condition(guards[0].test, not guards[0].holds, statement)
     tests = [each.test if each.holds else ast.UnaryOp(ast.Not(), each.test) for each in guards]
@@ -87,6 +102,7 @@ def _staying(guards: tuple[Condition, ...], statement: ast.stmt) -> Condition:
 
 
 def _case_test(subject: ast.expr, pattern: ast.pattern) -> ast.expr:
+    """Returns an expression for a `case` pattern, or an unknown name if it is not a simple one."""
     match pattern:
         case ast.MatchValue(value):
             return ast.Compare(subject, [ast.Eq()], [value])
@@ -98,11 +114,13 @@ def _case_test(subject: ast.expr, pattern: ast.pattern) -> ast.expr:
 
 
 class _Walker:
+    """Builds a `Flow`. Its methods for statements record their calls and return their exits."""
+
     def __init__(self) -> None:
         self.flow = Flow()
 
     def block(self, block: list[ast.stmt], place: FlowPlace) -> list[EarlyExit]:
-        """Record a block's calls, and return the ways out of it."""
+        """Records a block's calls, and returns the ways out of it."""
         exits: list[EarlyExit] = []
         here = place
         for statement in block:
@@ -155,7 +173,10 @@ class _Walker:
         return outer + self.block(loop.orelse, place)
 
     def _guard_next_round(self, start: int, found: EarlyExit, own: tuple[Condition, ...]) -> None:
-        """Whoever leaves a loop also misses the calls above the exit, on the next round."""
+        """Adds an exit's condition to the calls above it in a loop, which begin at index `start`.
+
+        A rank that leaves the loop misses those calls too, in the next iteration.
+        """
         staying = _staying(own, found.statement)
         for index, step in enumerate(self.flow.steps[start:], start):
             is_above = step.call.lineno < found.statement.lineno
@@ -182,6 +203,7 @@ class _Walker:
         return exits + self.block(final, replace(place, final=statement))
 
     def _expression(self, root: ast.AST, place: FlowPlace) -> None:
+        """Records the calls in an expression or a simple statement, with arguments before calls."""
         # Without recursion, as a sum of a thousand terms is a tree a thousand deep.
         steps, stack = [], [(root, place)]
         while stack:
@@ -197,6 +219,7 @@ class _Walker:
 
 
 def _operands(node: ast.AST, place: FlowPlace) -> Iterator[tuple[ast.AST, FlowPlace]]:
+    """Yields a node's children, each with the conditions that `and`, `or` or `if` put on it."""
     if isinstance(node, ast.IfExp):
         yield node.test, place
         yield node.body, place.given(node.test, True)
@@ -211,6 +234,8 @@ def _operands(node: ast.AST, place: FlowPlace) -> Iterator[tuple[ast.AST, FlowPl
 
 
 class Flows(dict[Scope, Flow]):
+    """The `Flow` of each scope, which is computed when it is first looked up."""
+
     def __missing__(self, scope: Scope) -> Flow:
         walker = _Walker()
         walker.block(scope.node.body, FlowPlace())

@@ -1,4 +1,7 @@
-"""The collectives that libraries make for their callers.
+"""Lists the collectives that libraries make for their callers, for `adjourn check`.
+
+The tables say which classes, methods and functions communicate. The functions below them take into
+account the arguments that turn that off. `objects.py` finds the type of each object.
 
 Each entry was read from the source of torch 2.13, accelerate 1.16, lightning 2.6 or torchmetrics
 1.9. A call that communicates only in some set-ups is listed only with what shows that set-up.
@@ -34,10 +37,15 @@ class Type(enum.Enum):
 
 
 def _calls(operation: str, *names: str, group: int | None = None) -> dict[str, Api]:
+    """Returns table entries for calls that come down to `operation`.
+
+    `group` is the position of their argument for the process group.
+    """
     return {name: Api(name, Kind.COLLECTIVE, group, operation) for name in names}
 
 
 def _optional(calls: dict[str, Api]) -> dict[str, Api]:
+    """Returns the same entries, marked as calls that also work without an open group."""
     return {name: replace(api, needs_group=False) for name, api in calls.items()}
 
 
@@ -46,7 +54,8 @@ def _destroy(name: str, group: int | None = None) -> dict[str, Api]:
 
 
 # With gradients, DDP agrees on its buckets and expects a backward pass. Without, it only
-# broadcasts the model's buffers, if there are any.
+# broadcasts the model's buffers, if there are any. An `Api` is compared by identity, so the
+# copies below are distinct entries.
 FORWARD = Api("DistributedDataParallel.forward", Kind.COLLECTIVE, operation="forward")
 INFERENCE = replace(FORWARD)
 _FORWARD_WITHOUT_BUFFERS = replace(FORWARD)
@@ -170,7 +179,7 @@ WRAPPERS = {
     Type.ACCELERATOR: ("prepare", "prepare_model"),
     Type.FABRIC: ("setup", "setup_module"),
 }
-# What a variable is taken for when its value is out of sight, and a word that its file must hold.
+# The type assumed for a variable of unknown value by its name, and a word its file must contain.
 USUAL_NAMES = {
     "accelerator": (Type.ACCELERATOR, ""),
     "fabric": (Type.FABRIC, ""),
@@ -183,18 +192,22 @@ Written = Callable[[ast.expr | None], ast.expr | None]  # a variable's one value
 
 
 def _may_be(call: ast.Call, keyword: str, value: bool, position: int | None = None) -> bool:
-    """Whether a call may give a switch this value, when its default is the other."""
+    """True if a call may pass `value` for a switch whose default is the opposite."""
     given = argument(call, position, keyword)
     return given is not None and (not isinstance(given, ast.Constant) or bool(given.value) == value)
 
 
 def _is_on(call: ast.expr | None, keyword: str) -> bool:
+    """True if `call` is a call that passes a literal `True` for the keyword."""
     given = argument(call, None, keyword) if isinstance(call, ast.Call) else None
     return isinstance(given, ast.Constant) and given.value is True
 
 
 def inside(api: Api, around: Iterable[ast.expr]) -> Api:
-    """What a DDP forward becomes under these context managers and decorators."""
+    """Returns what a DDP forward becomes under these context managers and decorators.
+
+    Any other call is returned as it is.
+    """
     names = set(map(last_name, around)) if api.operation == FORWARD.operation else set()
     if names & {"join", "Join", "join_uneven_inputs"}:  # ranks that are done answer the others
         return _LOCAL_FORWARD
@@ -203,11 +216,12 @@ def inside(api: Api, around: Iterable[ast.expr]) -> Api:
 
 
 def class_named(dotted: str) -> Type | None:
+    """Returns the type of the library class with this dotted name, or None."""
     return next((each for path, each in _CLASSES.items() if re.fullmatch(path, dotted)), None)
 
 
 def as_made(kind: Type, call: ast.Call, written: Written) -> Type:
-    """What the arguments of a constructor make of its object."""
+    """Returns an object's type given its constructor's arguments, as `LOCAL` for one device."""
     given = {each.arg: written(each.value) for each in call.keywords}
     if kind is Type.ACCELERATOR:
         plugins = [given.get("deepspeed_plugin"), given.get("fsdp_plugin")]
@@ -232,6 +246,10 @@ def as_made(kind: Type, call: ast.Call, written: Written) -> Type:
 
 
 def method(kind: Type | None, name: str, call: ast.Call) -> Api | None:
+    """Returns the entry for a method call on an object of this type, or None if it has none.
+
+    `kind` is None for an object of unknown type.
+    """
     if kind is None:
         return _OF_ANY_OBJECT.get(name)
     if name in ("log", "log_dict"):
@@ -242,6 +260,7 @@ def method(kind: Type | None, name: str, call: ast.Call) -> Api | None:
 
 
 def function(dotted: str) -> Api | None:
+    """Returns the entry for the library function with this dotted name, or None."""
     module, _, name = dotted.rpartition(".")
     found = (
         each for path, each in _FUNCTIONS.items() if name in each and re.fullmatch(path, module)
@@ -250,7 +269,10 @@ def function(dotted: str) -> Api | None:
 
 
 def communicates(api: Api, call: ast.Call, written: Written, is_of_fsdp: bool) -> bool:
-    """Whether a function is a collective with these arguments."""
+    """True if a listed function is a collective with these arguments.
+
+    `is_of_fsdp` says whether its first argument is an FSDP model.
+    """
     if api.name in _STATE_DICT:  # a sharded state dict is read and written locally
         options = written(argument(call, None, "options"))
         if api.operation == "broadcast":

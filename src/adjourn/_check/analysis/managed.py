@@ -1,4 +1,7 @@
-"""Which calls run in a group that `adjourn.process_group()` opened, and that it will end."""
+"""Finds the calls that run in a group which `adjourn.process_group()` opens and will end.
+
+`adjourn check` drops the findings of the process group rules for such calls.
+"""
 
 import ast
 import functools
@@ -12,7 +15,7 @@ from adjourn._check.analysis.torch_api import Kind
 
 
 def is_managed(names: Names, node: ast.expr, scope: Scope) -> bool:
-    """Whether this is `adjourn.process_group(...)`, or a variable that holds its result."""
+    """True for `adjourn.process_group(...)` or `attempts(...)`, or a variable that holds one."""
     if isinstance(node, ast.Call):
         api = names.api(node.func, scope)
         return api is not None and api.kind is Kind.MANAGED
@@ -25,6 +28,7 @@ def is_managed(names: Names, node: ast.expr, scope: Scope) -> bool:
 
 
 def closes(names: Names, call: ast.Call, scope: Scope) -> bool:
+    """True for `group.close()` on a group that `is_managed`."""
     match call.func:
         case ast.Attribute(group, "close"):
             return is_managed(names, group, scope)
@@ -32,16 +36,19 @@ def closes(names: Names, call: ast.Call, scope: Scope) -> bool:
 
 
 class Coverage:
+    """Tells which calls run inside a managed group, be it their function's or its callers'."""
+
     def __init__(self, effects: GroupEffects) -> None:
         self._effects = effects
         self._inside = functools.cache(lambda scope: set(self._steps_inside(scope)))
         self._is_entered_inside = functools.cache(self._has_only_callers_inside)
 
     def includes(self, scope: Scope, step: Step) -> bool:
-        """Whether every known way to a call passes through such a group."""
+        """True if every known way to a call passes through a managed group."""
         return step in self._inside(scope) or self._is_entered_inside(scope)
 
     def _has_only_callers_inside(self, function: Scope) -> bool:
+        """True if every chain of known callers of a function leads back into a managed group."""
         stack, seen, is_covered = [function], {function}, False
         while stack:
             if not (callers := self._effects.callers.get(stack.pop())):
@@ -55,6 +62,7 @@ class Coverage:
         return is_covered
 
     def _steps_inside(self, scope: Scope) -> Iterator[Step]:
+        """Yields a scope's calls in a managed `with` block, or between an opening and its close."""
         if not scope.source.mentions("adjourn"):
             return
         names, steps, is_open = self._effects.names, self._effects.flows[scope].steps, False

@@ -1,4 +1,7 @@
-"""What an expression refers to, through aliases, imports, classes and other files."""
+"""Resolves what an expression refers to, through aliases, imports, classes and other files.
+
+This is part of `adjourn check`. Whatever is ambiguous or too deeply nested resolves to None.
+"""
 
 import ast
 from collections.abc import Iterator
@@ -14,20 +17,26 @@ _MAX_STARS = 32  # a facade with more would have us parse a whole library to fin
 
 @dataclass(frozen=True)
 class Instance:
+    """An object of a class that is defined in the checked files."""
+
     of: Scope
 
 
-# A dotted name outside the given files, a module among them, a function or class, or an object.
+# What an expression refers to: a dotted name outside of the checked files, the place of a module
+# among them, a function or class, an object, or None if it is unknown.
 Target = str | Parts | Scope | Instance | None
 
 
 class Names:
+    """Resolves names across the files of a project, and caches the results."""
+
     def __init__(self, project: Project) -> None:
         self.project = project
         self._known: dict[tuple[Scope, str], Target] = {}
         self._lineages: dict[Scope, list[Scope]] = {}
 
     def resolve(self, node: ast.expr | None, scope: Scope, hops: int = 0) -> Target:
+        """Returns what a name, an attribute or a constructor call refers to, or None if unknown."""
         if hops > _MAX_HOPS:
             return None
         match node:
@@ -44,10 +53,11 @@ class Names:
         return None
 
     def api(self, node: ast.expr, scope: Scope) -> torch_api.Api | None:
+        """Returns the entry of `torch_api` that an expression names, or None."""
         return torch_api.lookup(self.resolve(node, scope))
 
     def lineage(self, cls: Scope, hops: int = 0) -> list[Scope]:
-        """A class and those of its bases that are in sight."""
+        """Returns a class, followed by those of its bases that are defined in the checked files."""
         if hops > _MAX_HOPS:
             return [cls]
         if cls not in self._lineages:
@@ -65,7 +75,7 @@ class Names:
         return self._lineages[cls]
 
     def unseen_bases(self, cls: Scope) -> list[str]:
-        """The dotted names of a class's bases whose source was not given."""
+        """Returns the dotted names of a class's bases whose source is not in the checked files."""
         bases = [
             self.resolve(base, each.parent or each)
             for each in self.lineage(cls)
@@ -74,7 +84,7 @@ class Names:
         return [base for base in bases if isinstance(base, str)]
 
     def bindings(self, node: ast.expr, scope: Scope) -> list[Binding]:
-        """Every value that a variable or an attribute is given."""
+        """Returns every binding of a variable or an attribute."""
         if isinstance(node, ast.Name):
             owner = scope.owner(node.id)
             return list(self._origins(owner, node.id)) if owner else []
@@ -88,6 +98,7 @@ class Names:
         return []
 
     def _origins(self, owner: Scope, name: str) -> Iterator[Binding]:
+        """Yields a name's bindings. For an import, it yields those in the source module."""
         for binding in owner.bindings[name]:
             if isinstance(binding, Imported):
                 path, _, last = binding.dotted.rpartition(".")
@@ -98,6 +109,7 @@ class Names:
                 yield binding
 
     def _class_bindings(self, cls: Scope, name: str) -> tuple[Scope, list[Binding]]:
+        """Returns the first class in the lineage that binds an attribute, and those bindings."""
         for each in self.lineage(cls):
             if found := each.bindings.get(name, []) + each.fields.get(name, []):
                 return each, found
@@ -117,6 +129,7 @@ class Names:
         return self._known[owner, name]
 
     def _starred(self, name: str, module: Scope, hops: int) -> Target:
+        """Resolves a name that may come from a `from ... import *`."""
         for prefix in module.stars if len(module.stars) <= _MAX_STARS else ():
             target = self._import(prefix + name, module, hops)
             if target and (not isinstance(target, str) or torch_api.is_known(target)):
@@ -124,7 +137,11 @@ class Names:
         return None
 
     def _agreed(self, bindings: list[Binding], owner: Scope, hops: int) -> Target:
-        """The one thing that a name means. A fallback, such as `dist = None`, does not count."""
+        """Returns the one target that all bindings agree on, or None.
+
+        A constant fallback, such as `dist = None`, does not count. Of several definitions the last
+        wins.
+        """
         real = [each for each in bindings if not _is_placeholder(each)]
         if real and all(isinstance(each, Scope) for each in real):
             return self._follow(real[-1], owner, hops)
@@ -132,6 +149,7 @@ class Names:
         return targets.pop() if len(targets) == 1 else None
 
     def _follow(self, binding: Binding, owner: Scope, hops: int) -> Target:
+        """Returns the target of one binding. A parameter is resolved by its annotation."""
         match binding:
             case Imported(dotted):
                 return self._import(dotted, owner, hops)
@@ -143,6 +161,7 @@ class Names:
         return binding if isinstance(binding, Scope) else None
 
     def _import(self, dotted: str, scope: Scope, hops: int) -> Target:
+        """Resolves an import within the checked files, or else returns its dotted name."""
         # Even when torch's own source is given, its calls mean what the table says.
         start = None if torch_api.is_known(dotted) else self.project.start(dotted, scope.source)
         if start is None:
@@ -153,6 +172,7 @@ class Names:
         return target or dotted
 
     def _member(self, target: Target, name: str, hops: int) -> Target:
+        """Resolves the attribute `name` of a target."""
         if hops > _MAX_HOPS:
             return None
         match target:
@@ -169,6 +189,7 @@ class Names:
         return None
 
     def _in_module(self, place: Parts, name: str, hops: int) -> Target:
+        """Resolves a name in a checked module or package, where it may also be a submodule."""
         module = self.project.module_at(place)
         submodule = (*place, name) if self.project.has((*place, name)) else None
         if module is None or (submodule and name not in module.bindings):
@@ -176,7 +197,10 @@ class Names:
         return self._name(name, module, hops + 1) or submodule
 
     def callee(self, call: ast.Call, scope: Scope) -> Scope | None:
-        """The function among the given files that a call runs."""
+        """Returns the function in the checked files that a call runs, or None.
+
+        That is `__init__` for a class, and `__call__` or `forward` for an object.
+        """
         match self.resolve(call.func, scope):
             case Scope(is_class=True) as cls:
                 target = self._member(cls, "__init__", 0)
@@ -189,7 +213,7 @@ class Names:
         return target if isinstance(target, Scope) and not target.is_class else None
 
     def passed(self, call: ast.Call, scope: Scope, callee: Scope, name: str) -> ast.expr | None:
-        """The argument that `call` gives for the parameter `name`, if it gives one."""
+        """Returns the argument that `call` passes for the callee's parameter `name`, or None."""
         positional = callee.positional
         if callee.receiver and not self._names_the_receiver(call, scope, callee):
             positional = positional[1:]
@@ -198,7 +222,7 @@ class Names:
         )
 
     def _names_the_receiver(self, call: ast.Call, scope: Scope, callee: Scope) -> bool:
-        """As in `Base.method(self)`."""
+        """True if a call passes `self` explicitly, as in `Base.method(self)`."""
         if not isinstance(call.func, ast.Attribute) or call.func.attr != callee.name:
             return False
         is_bound = any(last_name(node) == "classmethod" for node in callee.decorators)

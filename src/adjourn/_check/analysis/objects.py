@@ -1,4 +1,8 @@
-"""Which library object an expression holds, and so which of a library's calls a call is."""
+"""Infers which library object an expression holds, and so whether a call on it is a collective.
+
+This is part of `adjourn check`. It follows assignments, arguments, return values and annotations to
+the types of `libraries.py`, and as a last resort goes by a variable's name.
+"""
 
 import ast
 import functools
@@ -17,12 +21,15 @@ _RETURNS_ITSELF = ("to", "cuda", "cpu", "train", "eval", "float", "half", "clone
 
 
 class Objects:
+    """Infers the library types of expressions, and caches that of each binding."""
+
     def __init__(self, names: Names, flows: Flows, variables: VariableSources) -> None:
         self._names, self._flows, self._variables = names, flows, variables
         self._bound: dict[Binding, Type | None] = {}
         self._inherited = functools.cache(self._library_base)
 
     def api(self, call: ast.Call, scope: Scope) -> Api | None:
+        """Returns the known call of torch or of a library that this call is, or None."""
         target = self._names.resolve(call.func, scope)
         if api := torch_api.lookup(target):
             return api
@@ -32,13 +39,15 @@ class Objects:
             return api if libraries.communicates(api, call, written, is_of_fsdp) else None
         if isinstance(call.func, ast.Attribute) and call.func.attr in libraries.METHOD_NAMES:
             api = libraries.method(self._type(call.func.value, scope, 0), call.func.attr, call)
-            # A method in sight speaks for itself, but torchmetrics wraps a subclass's compute().
+            # A method in the checked files is analysed by its own body. The exception is
+            # `compute()`, which torchmetrics wraps in a subclass too.
             return api if not isinstance(target, Scope) or api is libraries.COMPUTE else None
         if target is None and (kind := self._type(call.func, scope, 0)):
             return libraries.method(kind, "forward", call)
         return None
 
     def _type(self, node: ast.expr | None, scope: Scope, depth: int) -> Type | None:
+        """Returns the library type of an expression's value, or None if it is not known."""
         match node if depth < _MAX_DEPTH else None:
             case (ast.Name() | ast.Attribute()) as variable:
                 return self._of_variable(variable, scope, depth + 1)
@@ -59,10 +68,11 @@ class Objects:
         return None
 
     def _metric(self, node: ast.expr, scope: Scope, depth: int) -> Type | None:
-        """Only metrics are followed into containers and out again."""
+        """Returns `METRIC` if the node is one. Only metrics are followed through containers."""
         return Type.METRIC if self._type(node, scope, depth) is Type.METRIC else None
 
     def _wrapped(self, call: ast.Call, scope: Scope, depth: int) -> Type | None:
+        """Returns `DDP` if a call wraps a model for training, as `accelerator.prepare()` does."""
         for kind, methods in libraries.WRAPPERS.items():
             if isinstance(call.func, ast.Attribute) and call.func.attr in methods:
                 is_for_training = torch_api.argument(call, None, "evaluation_mode") is None
@@ -87,12 +97,14 @@ class Objects:
         return self._wrapped(call, scope, depth)
 
     def _may_turn_off_sync(self, call: ast.Call, scope: Scope, cls: object) -> bool:
+        """True if a metric's class or the calling file may set `sync_on_compute` elsewhere."""
         if isinstance(cls, Scope):
             lineage = self._names.lineage(cls)
             return any(each.source.mentions("sync_on_compute") for each in lineage)
         return scope.source.mentions("sync_on_compute" if call.args else ".sync_on_compute")
 
     def _class(self, target: object) -> Type | None:
+        """Returns the library type that a class is, or inherits from."""
         if isinstance(target, Scope) and target.is_class:
             return self._inherited(target)
         return libraries.class_named(target) if isinstance(target, str) else None
@@ -101,6 +113,7 @@ class Objects:
         return next(filter(None, map(self._class, self._names.unseen_bases(cls))), None)
 
     def _of_variable(self, node: ast.expr, scope: Scope, depth: int) -> Type | None:
+        """Returns a variable's type from its bindings, or else its holder, declaration or name."""
         if isinstance(node, ast.Name) and node.id == scope.receiver and scope.parent:
             kind = self._inherited(scope.parent)
             return kind if kind is not Type.METRIC else None  # its own methods may be in a sync
@@ -123,6 +136,7 @@ class Objects:
         return kind if not is_known and scope.source.mentions(word) else None
 
     def _declared(self, node: ast.Attribute, scope: Scope) -> Type | None:
+        """Returns the type of an attribute from an annotation in its class, such as `x: Fabric`."""
         holder = self._names.resolve(node.value, scope)
         lineage = self._names.lineage(holder.of) if isinstance(holder, Instance) else []
         kinds = (self._annotated(each.declared.get(node.attr), each) for each in lineage)
@@ -135,7 +149,10 @@ class Objects:
         return self._bound[binding]
 
     def _given_by(self, binding: Binding, scope: Scope, depth: int) -> Type | None:
-        """The object that an assignment, a parameter, or a function's result holds."""
+        """Returns the type that an assignment, a parameter or a function's result holds.
+
+        For the last two, all callers or all `return` statements must agree.
+        """
         if isinstance(binding, Assigned) and binding.over:
             return self._metric(binding.over, binding.scope, depth)
         if isinstance(binding, Assigned):
@@ -153,6 +170,7 @@ class Objects:
         return kinds.pop() if len(kinds) == 1 else None
 
     def _annotated(self, node: ast.expr | None, scope: Scope) -> Type | None:
+        """Returns the type that an annotation names, also if it is quoted or optional."""
         match node:
             case ast.Constant(str(quoted)):
                 first, *rest = quoted.split(".")[:_MAX_DEPTH]
@@ -168,7 +186,11 @@ class Objects:
 
 
 def _latest_first(variable: Variable, use: ast.expr, scope: Scope) -> list[Binding]:
-    """The bindings that may be in force, as a model is often wrapped under its old name."""
+    """Returns the bindings that may be in force at `use`, latest first.
+
+    The order matters because a model is often wrapped under its old name. The list ends at a
+    binding that has surely run, or that unwraps the model.
+    """
     local = [each for each in variable.bindings if getattr(each, "scope", None) is scope]
     later = [each for each in local if isinstance(each, Assigned) and each.line >= use.lineno]
     order = [each for each in variable.bindings if each not in local]

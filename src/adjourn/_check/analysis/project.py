@@ -1,4 +1,8 @@
-"""The files being checked, and which of them an import means. Each is parsed when first needed."""
+"""Holds the files that `adjourn check` was given, and works out which of them an import means.
+
+Each file is parsed when it is first needed. A module or a package is identified by its *place*: the
+parts of its path, without `.py` or `__init__.py`.
+"""
 
 import functools
 import sys
@@ -17,6 +21,8 @@ def _parts(path: Path) -> Parts:
 
 
 class Project:
+    """The checked files. `problems` collects the errors of those that could not be parsed."""
+
     def __init__(self, sources: list[Source]) -> None:
         self.sources = sources
         self.problems: list[Problem] = []
@@ -29,6 +35,7 @@ class Project:
         self.imported_by = functools.cache(self._imported_by)
 
     def load(self, source: Source) -> Scope | None:
+        """Returns a file's module scope, or None if it cannot be parsed."""
         if source not in self._loaded:
             self._loaded[source] = None
             try:
@@ -38,6 +45,7 @@ class Project:
         return self._loaded[source]
 
     def has(self, place: Parts) -> bool:
+        """True if the place is a checked module, or a folder above one."""
         return place in self._places
 
     def module_at(self, place: Parts) -> Scope | None:
@@ -47,7 +55,7 @@ class Project:
         return folder in self._files and self._files[folder].path.name == "__init__.py"
 
     def home(self, source: Source) -> Parts:
-        """The outermost package that holds a file, or else its folder."""
+        """Returns the outermost package that holds a file, or else the file's folder."""
         folder = source.path.parent.parts
         packages = (
             folder[:end] for end in range(len(folder) + 1) if self._is_package(folder[:end])
@@ -58,7 +66,11 @@ class Project:
         return self._is_package(self.home(source))
 
     def start(self, dotted: str, importer: Source) -> tuple[Parts, list[str]] | None:
-        """Where an import begins among the given files, and the names to follow from there."""
+        """Returns the place at which an import begins, and the names to follow from there.
+
+        Returns None if it leads outside of the checked files, or is ambiguous. The real `sys.path`
+        is unknown, so this guesses from where the importer lies.
+        """
         folder, names = importer.path.parent.parts, dotted.lstrip(".").split(".")
         if level := len(dotted) - len(dotted.lstrip(".")):
             return folder[: len(folder) - level + 1], names
@@ -80,7 +92,7 @@ class Project:
         return None
 
     def _imported_by(self, module: Scope) -> set[Source]:
-        """The given files that a module names in its imports."""
+        """Returns the checked files that a module imports."""
         result = set()
         for dotted in module.imports:
             place, names = self.start(dotted, module.source) or ((), [])

@@ -1,8 +1,8 @@
-"""Which ranks pass a condition.
+"""Works out which ranks pass a condition, for `adjourn check`.
 
-Conditions are worked out for each rank of a pretend job, with whatever cannot be known left
-unknown. So `rank == 0`, `not rank` and `local_rank in (-1, 0)` come out alike, and
-`local_rank != -1` is true everywhere.
+Conditions are evaluated for each rank of a pretend job, with whatever cannot be known left unknown.
+So `rank == 0`, `not rank` and `local_rank in (-1, 0)` come out alike, and `local_rank != -1` is
+true everywhere. `values.py` has the arithmetic on such values.
 """
 
 import ast
@@ -45,6 +45,8 @@ _OTHER_RANKS = ("len", "dim", "ndim", "ndimension", "matrix_rank")  # of tensors
 
 
 class RankConditions:
+    """Evaluates expressions for each rank of the pretend job, following variables and calls."""
+
     def __init__(self, names: Names, flows: Flows) -> None:
         self._names, self._flows = names, flows
         self.variables = VariableSources(names, flows)
@@ -55,7 +57,7 @@ class RankConditions:
         self._passing = functools.cache(self._passing_one)
 
     def passing(self, guards: Iterable[Condition], scope: Scope) -> frozenset[int]:
-        """The ranks that may get past all of these."""
+        """Returns the ranks that may get past all of these conditions."""
         return EVERYONE.intersection(*(self._passing(guard, scope) for guard in guards))
 
     def _passing_one(self, guard: Condition, scope: Scope) -> set[int]:
@@ -67,7 +69,7 @@ class RankConditions:
         }
 
     def _entering(self, function: Scope) -> frozenset[int]:
-        """The ranks that a function's decorators let in."""
+        """Returns the ranks that a function's decorators, such as `rank_zero_only`, let in."""
         if function.name == "prepare_data" and function.parent:  # Lightning calls it on rank 0
             if any(map(libraries.class_named, self._names.unseen_bases(function.parent))):
                 return frozenset({0})
@@ -84,7 +86,7 @@ class RankConditions:
         return EVERYONE
 
     def telling_names(self, module: Scope) -> Iterator[str]:
-        """A module's variables, functions and decorators that depend on the rank."""
+        """Yields the names of a module's rank-dependent variables, functions and decorators."""
         for name, bindings in module.bindings.items():
             for each in bindings:
                 is_wrapper = isinstance(each, Scope) and not each.is_class and each.children
@@ -94,6 +96,7 @@ class RankConditions:
                     yield name
 
     def _wrapped_on(self, decorator: Scope) -> frozenset[int]:
+        """Returns the ranks on which a decorator's wrapper calls the function that it wraps."""
         passing = [
             self.passing(step.place.guards, scope)
             for scope in decorator.family()
@@ -113,7 +116,7 @@ class RankConditions:
         hopeful: bool = False,
         depth: int = 0,
     ) -> Values:
-        """An expression's value on each rank, with `given` parameters.
+        """Returns an expression's value on each rank. `given` has the values of some parameters.
 
         With `hopeful`, the unknown part of `rank == 0 and converged` is taken to come true.
         """
@@ -173,6 +176,7 @@ class RankConditions:
         nodes: tuple[ast.expr, ...],
         scope: Scope,
     ) -> Values:
+        """Evaluates one comparison. An unknown value compared with a rank gets a stand-in."""
         # `rank == source` and `rank in members` pick some ranks, whichever those are.
         if {left, right} == {RANKS, NOTHING}:
             if isinstance(kind, ast.In | ast.NotIn):
@@ -186,6 +190,7 @@ class RankConditions:
         return apply(OPERATORS[type(kind)], left, right)
 
     def _call(self, call: ast.Call, scope: Scope, depth: int) -> Values:
+        """Evaluates a call as a read of the environment, by its callee's result, or by its name."""
         target = self._names.resolve(call.func, scope)
         name = target.rpartition(".")[2] if isinstance(target, str) else last_name(call)
         is_get = name == "get" and last_name(getattr(call.func, "value", call)) == "environ"
@@ -196,7 +201,7 @@ class RankConditions:
         return NOTHING if call.args and name == "rank" else by_name(name)
 
     def _item(self, call: ast.Call, index: int, scope: Scope, depth: int) -> Values:
-        """One of the values that a function returns, as in `rank, size = get_dist_info()`."""
+        """Evaluates one item of a function's result, as in `rank, size = get_dist_info()`."""
         if not (callee := self._names.callee(call, scope)):
             return NOTHING
         rows = [getattr(each, "elts", [])[index:] for each in self._flows[callee].returns]
@@ -204,13 +209,14 @@ class RankConditions:
         return self._agreed(items, callee, depth) or NOTHING
 
     def _agreed(self, bindings: Iterable[Binding], scope: Scope, depth: int) -> Values | None:
-        """The values of a variable, if each of its bindings depends on the rank."""
+        """Returns a variable's values if every non-constant binding depends on rank, or None."""
         values = [self._binding(each, scope, depth) for each in bindings if not _is_constant(each)]
         if not values or not all(map(varies, values)):
             return None
         return next((each for each in values if not isinstance(each[0], str)), values[0])
 
     def _attribute(self, node: ast.Attribute, scope: Scope, depth: int) -> Values:
+        """Evaluates an attribute by its bindings or name, or else by its object's origin."""
         variable = self.variables.at(node, scope)
         values = self._variable(variable, depth)
         if values != NOTHING or variable.bindings:
@@ -230,6 +236,7 @@ class RankConditions:
         return self._held[variable]
 
     def _held_by(self, variable: Variable, depth: int) -> Values:
+        """Evaluates a variable by its bindings, and falls back on what its name suggests."""
         name, bindings, scope = variable.name, variable.bindings, variable.scope
         written = [each.value for each in bindings if isinstance(each, Assigned)]
         if variable.is_set_by_a_loop or any(
@@ -255,6 +262,7 @@ class RankConditions:
         return self._bound[binding]
 
     def _value_of(self, binding: Binding, scope: Scope, depth: int) -> Values:
+        """Evaluates one binding: an assignment, a function's result, or a parameter's arguments."""
         if isinstance(binding, Assigned):
             return self.of(binding.value, binding.scope, depth=depth)
         if isinstance(binding, Scope):
@@ -274,10 +282,13 @@ class RankConditions:
 
 
 def _is_constant(binding: Binding) -> bool:
-    """A constant is the stand-in for a run without torchrun, or a first value."""
+    """True for an assigned constant, which is often a first value or a single-process fallback."""
     return isinstance(binding, Assigned) and isinstance(binding.value, ast.Constant)
 
 
 def _flat(*items: object) -> object:
-    """Tuples of tuples could double in size with each assignment."""
+    """Returns the items as a tuple, or `UNKNOWN` if one of them is a tuple itself.
+
+    Tuples of tuples could double in size with each assignment.
+    """
     return UNKNOWN if any(isinstance(item, tuple) for item in items) else items

@@ -1,4 +1,8 @@
-"""The modules, classes and functions of a file, and what each name in them is bound to."""
+"""Finds the modules, classes and functions of a file, and what each name in them is bound to.
+
+This is pure, and part of `adjourn check`. It also has the small helpers for syntax trees that the
+rest of the checker shares.
+"""
 
 import ast
 from collections import defaultdict
@@ -14,21 +18,27 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 @dataclass(frozen=True)
 class Imported:
+    """A binding by an import."""
+
     dotted: str  # a relative import keeps its leading dots
 
 
 @dataclass(frozen=True)
 class Assigned:
-    """`value` is None where it is not written out, as for the target of a loop."""
+    """A binding by an assignment, a `with` or a loop, whose value is evaluated in `scope`.
+
+    `value` is None where it is not written out, as for the target of a loop.
+    """
 
     value: ast.expr | None
     scope: "Scope"
     over: ast.expr | None = None  # what the loop goes through, for its target
-    line: int = 0  # the last of the assignment
+    line: int = 0  # the last line of the assignment
     until: int = 0  # the last line of its block; below that, it may not have run
 
 
 def blocks(statement: ast.AST) -> Iterator[list[ast.stmt]]:
+    """Yields a statement's body, handlers or cases, `else` and `finally`, even if empty."""
     yield getattr(statement, "body", [])
     for part in (*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())):
         yield part.body
@@ -37,14 +47,14 @@ def blocks(statement: ast.AST) -> Iterator[list[ast.stmt]]:
 
 
 def last_name(node: ast.AST) -> str:
-    """`c` for `a.b.c`, `a.b.c()` and `c`."""
+    """Returns `c` for `a.b.c`, `a.b.c()` and `c`, and "" for any other kind of expression."""
     if isinstance(node, ast.Call):
         node = node.func
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
 
 
 def words(node: ast.AST) -> list[str]:
-    """The names and strings in an expression."""
+    """Returns the names and strings in an expression."""
     found = (
         getattr(each, "value", "") if isinstance(each, ast.Constant) else last_name(each)
         for each in ast.walk(node)
@@ -53,7 +63,10 @@ def words(node: ast.AST) -> list[str]:
 
 
 def shape(node: ast.AST) -> object:
-    """Equal for expressions that are written alike. `ast.dump` would overflow on a long sum."""
+    """Returns a key that is equal for expressions which are written alike.
+
+    `ast.dump` would overflow the stack on a long sum.
+    """
     return tuple(
         (type(each), last_name(each), each.value if isinstance(each, ast.Constant) else None)
         for each in ast.walk(node)
@@ -61,6 +74,11 @@ def shape(node: ast.AST) -> object:
 
 
 class Scope:
+    """A module, a class or a function, with the bindings of its names and its nested scopes.
+
+    The constructor raises `Unreadable` if blocks are nested too deeply.
+    """
+
     def __init__(
         self, node: ast.Module | ast.ClassDef | Function, source: Source, parent: "Scope | None"
     ) -> None:
@@ -88,17 +106,18 @@ class Scope:
 
     @property
     def receiver(self) -> str:
-        """The name of `self` or `cls`, if there is one."""
+        """The name of a method's `self` or `cls` parameter, or "" if there is none."""
         is_static = any(last_name(node) == "staticmethod" for node in self.decorators)
         return self.positional[0] if self.is_method and self.positional and not is_static else ""
 
     def family(self) -> Iterator["Scope"]:
+        """Yields this scope, and all the scopes that are nested in it."""
         yield self
         for child in self.children:
             yield from child.family()
 
     def owner(self, name: str) -> "Scope | None":
-        """The scope whose binding of `name` is seen from here."""
+        """Returns the scope whose binding of `name` is seen from here, or None."""
         scope: Scope | None = self
         while scope and (name not in scope.bindings or (scope.is_class and scope is not self)):
             scope = scope.parent
@@ -132,6 +151,8 @@ class Scope:
                     self._bind_block(inner, depth + 1)
 
     def _bind_statement(self, statement: ast.stmt, until: int) -> None:
+        """Records the names that a statement binds. `until` is the last line of its block."""
+
         def assigned(value: ast.expr | None, over: ast.expr | None = None) -> Assigned:
             return Assigned(value, self, over, (value or over or statement).end_lineno or 0, until)
 
@@ -185,14 +206,17 @@ class Scope:
                     self._bind(part, replace(given, value=_item(given.value, index, parts)))
 
     def _bind_fields(self, holder: str, given: Assigned) -> None:
-        """A dataclass or a namespace keeps its keyword arguments as attributes."""
+        """Records a constructor's keyword arguments as attributes of the variable `holder`.
+
+        A dataclass or a namespace keeps them so.
+        """
         if isinstance(given.value, ast.Call) and last_name(given.value)[:1].isupper():
             for each in given.value.keywords:
                 self.module.stores[holder, each.arg or ""].append(replace(given, value=each.value))
 
 
 def _item(value: ast.expr | None, index: int, targets: list[ast.expr]) -> ast.expr | None:
-    """What one of several targets is given."""
+    """Returns the expression for one target of a tuple assignment, or None if it is unknown."""
     if any(isinstance(each, ast.Starred) for each in targets):
         return None
     if isinstance(value, ast.Tuple) and len(value.elts) == len(targets):

@@ -1,4 +1,7 @@
-"""The calls that begin, use and end a process group."""
+"""Lists the calls of torch and adjourn that begin, use and end a process group.
+
+This is pure, and part of `adjourn check`. `libraries.py` lists the calls of other libraries.
+"""
 
 import ast
 import enum
@@ -7,6 +10,8 @@ from dataclasses import dataclass
 
 
 class Kind(enum.Enum):
+    """What a known call does to a process group."""
+
     OPEN = enum.auto()
     MESH = enum.auto()  # opens the default group unless it is open already
     MANAGED = enum.auto()  # adjourn opens and ends it
@@ -21,6 +26,8 @@ OPENING = (Kind.OPEN, Kind.MESH, Kind.MANAGED)
 
 @dataclass(frozen=True, eq=False)
 class Api:
+    """One known call. `group_position` is the index of its group argument, if it has one."""
+
     name: str
     kind: Kind
     group_position: int | None = None
@@ -29,6 +36,7 @@ class Api:
 
 
 def _table(kind: Kind, **positions: int | None) -> dict[str, Api]:
+    """Returns entries of one kind. Each keyword is a call, with the index of its group argument."""
     return {name: Api(name, kind, position, name) for name, position in positions.items()}
 
 
@@ -85,22 +93,27 @@ MAY_OPEN = re.compile(
 
 
 def lookup(dotted: object) -> Api | None:
+    """Returns the entry for a full dotted name, or None for anything else."""
     return _CALLS.get(dotted) if isinstance(dotted, str) else None
 
 
 def is_known(dotted: str) -> bool:
-    """Whether this is one of the calls or a module on the way to one."""
+    """True for the dotted name of a known call, or of a module on the way to one."""
     return dotted in _PREFIXES
 
 
 def is_pretend(opening: ast.Call) -> bool:
-    """Whether an init names a backend for tests, which has no other process behind it."""
+    """True if an init names a backend for tests, which has no other process behind it."""
     backend = str(getattr(argument(opening, 0, "backend"), "value", ""))
     return backend.startswith(("fake", "threaded", "mock"))
 
 
 def argument(call: ast.Call, position: int | None, *keywords: str) -> ast.expr | None:
-    """What a call passes for a parameter: None if nothing, the starred part if that may hold it."""
+    """Returns what a call passes for a parameter, by position or by one of the keywords.
+
+    If `*args` or `**kwargs` may hold it, that is returned as an `ast.Starred`. None means that
+    nothing is passed.
+    """
     for keyword in call.keywords:
         if keyword.arg in keywords:
             return keyword.value

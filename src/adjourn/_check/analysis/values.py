@@ -1,4 +1,8 @@
-"""What an expression comes to on each rank of a pretend job, and what usual names stand for."""
+"""Represents an expression's value on each rank of a pretend job, for `adjourn check`.
+
+`Values` is a tuple with one item for each of `SIZE` ranks, any of which may be `UNKNOWN`. This pure
+module has the arithmetic on them, and the values that common names such as `rank` stand for.
+"""
 
 import ast
 import functools
@@ -12,7 +16,7 @@ EVERYONE = frozenset(range(SIZE))
 UNKNOWN: Any = object()
 Values = tuple[Any, ...]  # one for each rank
 
-NOTHING: Values = (UNKNOWN,) * SIZE
+NOTHING: Values = (UNKNOWN,) * SIZE  # nothing is known on any rank
 RANKS: Values = tuple(range(SIZE))
 _MAIN: Values = tuple(rank == 0 for rank in RANKS)
 _BY_NAME = {
@@ -55,14 +59,17 @@ BUILTINS: dict[str, Callable[..., Any]] = {
 
 
 def same(value: Any) -> Values:
+    """Returns `value` on every rank."""
     return (value,) * SIZE
 
 
 def varies(values: Values) -> bool:
+    """True if the ranks do not all have the same value."""
     return any(value != values[0] for value in values)
 
 
 def apply(function: Callable[..., Any], *operands: Values) -> Values:
+    """Applies a function rank by rank. An unknown operand or an error gives an unknown result."""
     try:
         rows = zip(*operands, strict=True)
         return tuple(UNKNOWN if UNKNOWN in row else function(*row) for row in rows) or NOTHING
@@ -71,7 +78,10 @@ def apply(function: Callable[..., Any], *operands: Values) -> Values:
 
 
 def combine(operands: list[Values], decisive: bool, hopeful: bool) -> Values:
-    """`or` where a true operand is decisive, `and` where a false one is."""
+    """Evaluates `or` rank by rank if `decisive` is True, and `and` if it is False.
+
+    With `hopeful`, an `and` that depends on the rank ignores its wholly unknown operands.
+    """
     if hopeful and not decisive and any(map(varies, operands)):
         operands = [each for each in operands if each != NOTHING]
 
@@ -87,6 +97,7 @@ def combine(operands: list[Values], decisive: bool, hopeful: bool) -> Values:
 
 @functools.lru_cache(4096)
 def by_name(name: str) -> Values:
+    """Returns the values that a name such as `local_rank` or `is_main` suggests, or `NOTHING`."""
     name = name.strip("_").lower()
     return next(
         (found for pattern, found in _BY_NAME.items() if re.fullmatch(pattern, name)), NOTHING
@@ -94,6 +105,7 @@ def by_name(name: str) -> Values:
 
 
 def environment(key: ast.expr) -> Values:
+    """Returns the values of the environment variable that `key` names, as strings, or `NOTHING`."""
     name = str(getattr(key, "value", ""))
     if _RANK_VARIABLE.fullmatch(name):
         return apply(str, RANKS)

@@ -1,4 +1,7 @@
-"""Where a variable gets its values: assignments, the calls of its function, and other files."""
+"""Finds where a variable gets its values: assignments, the calls of its function, and other files.
+
+This is part of `adjourn check`. `ranks.py` and `objects.py` evaluate the expressions that it finds.
+"""
 
 import ast
 import functools
@@ -20,7 +23,7 @@ _Site = tuple[Scope, ast.Call]
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """A name, or an attribute of some object. Each use of it gets the same record."""
+    """A name, or an attribute of some object. Every use of it gets the same record."""
 
     name: str
     bindings: list[Binding]
@@ -33,6 +36,8 @@ class Variable:
 
 
 class VariableSources:
+    """Looks up variables and their sources. It parses only files whose text looks relevant."""
+
     def __init__(self, names: Names, flows: Flows) -> None:
         self._names, self._flows, self._project = names, flows, names.project
         self._known: dict[object, Variable] = {}
@@ -41,6 +46,7 @@ class VariableSources:
         self._neighbours = functools.cache(self._linked_files)
 
     def at(self, node: ast.expr, scope: Scope) -> Variable:
+        """Returns the variable that a name or an attribute refers to in this scope."""
         name, holder = last_name(node), ""
         if isinstance(node, ast.Attribute):
             owner, holder = scope.module, last_name(node.value)
@@ -53,14 +59,14 @@ class VariableSources:
         return self._known[key]
 
     def written(self, node: ast.expr | None, scope: Scope) -> ast.expr | None:
-        """The value of a variable that is set once, or else the expression itself."""
+        """Returns the value of a variable that is set once, or else the expression itself."""
         match self.at(node, scope).bindings if node else None:
             case [Assigned(value)] if value:
                 return value
         return node
 
     def stored(self, variable: Variable) -> list[Assigned]:
-        """What an attribute is given from outside its class, as by `args.gpu = rank`."""
+        """Returns the assignments to an attribute from outside its class, as `args.gpu = rank`."""
         if variable.holder in ("", "self"):
             return []
         others = [
@@ -74,7 +80,11 @@ class VariableSources:
         ]
 
     def sources(self, holder: ast.expr, name: str, scope: Scope) -> list[Assigned]:
-        """An attribute as it is read wherever its object came from: a caller, or a function."""
+        """Traces the attribute `name` of `holder` one step back, to where that object came from.
+
+        It returns expressions for the same attribute in a caller, an assignment or a function's
+        result, or the argument of a constructor.
+        """
         origins: list[Assigned] = []
         if not isinstance(holder, ast.Call):
             variable = self.at(holder, scope)
@@ -97,7 +107,7 @@ class VariableSources:
         ]
 
     def arguments(self, function: Scope, name: str) -> list[Assigned]:
-        """What each call in sight passes for a parameter."""
+        """Returns what each call of a function in the checked files passes for a parameter."""
         called_as = {function.name}
         if function.name == "__init__" and function.parent:
             called_as.add(function.parent.name)
@@ -116,7 +126,7 @@ class VariableSources:
         ]
 
     def is_spawned(self, function: Scope) -> bool:
-        """Whether its file passes it to `spawn`, which calls it with the rank."""
+        """True if a function's own file passes it to `spawn`, which calls it with the rank."""
         return function.source.mentions("spawn") and any(
             last_name(each) == function.name
             for _, call in self._calls(function.module).get("spawn", ())
@@ -131,6 +141,7 @@ class VariableSources:
         return calls
 
     def _sites_by_callee(self, module: Scope, name: str) -> dict[Scope | None, list[_Site]]:
+        """Returns a module's calls of something named `name`, grouped by the function they run."""
         sites = defaultdict(list)
         for scope, call in self._calls(module).get(name, ()):
             sites[self._names.callee(call, scope)].append((scope, call))
@@ -138,7 +149,10 @@ class VariableSources:
 
     @functools.cached_property
     def _by_imported_word(self) -> dict[str, list[Source]]:
-        """Read from the text, so that files need not be parsed to find who imports what."""
+        """The files that have each word in an import line.
+
+        This is read from the text, so that files need not be parsed to find who imports what.
+        """
         index = defaultdict(list)
         for source in self._project.sources:
             lines = " ".join(_IMPORT.findall(f"\n{source.text}"))
@@ -147,11 +161,13 @@ class VariableSources:
         return index
 
     def _importers(self, source: Source) -> list[Source]:
+        """Returns the files that seem to import this one, or none if there are too many."""
         found = self._by_imported_word.get(source.path.stem, [])
         return (
             [each for each in found if each is not source] if len(found) <= _MAX_NEIGHBOURS else []
         )
 
     def _linked_files(self, module: Scope) -> list[Source]:
+        """Returns the files that a module imports, and those that seem to import it."""
         linked = {*self._project.imported_by(module), *self._importers(module.source)}
         return sorted(linked, key=lambda each: each.path)

@@ -1,1 +1,1 @@
-"""`--fix` and `--diff`."""
+"""Plans and applies the changes of `adjourn check --fix` and `--diff`."""

@@ -1,4 +1,8 @@
-"""The one change that is safe to make unasked: a destroy as the last thing a script does."""
+"""Plans the fix for ADJ001: a `destroy_process_group()` as the last thing that a script does.
+
+This is the only change that `adjourn check --fix` makes. It is planned only if nothing can use the
+group afterwards and every rank gets there. `rewrite.py` applies it.
+"""
 
 import ast
 import re
@@ -17,6 +21,7 @@ _DESTROY = "destroy_process_group"
 
 
 def plan(effects: GroupEffects, opening: Effect) -> tuple[Insertion, ...]:
+    """Returns the insertions that destroy the group of `opening`, or none if that is not safe."""
     scope, source, call = opening.scope, opening.scope.source, opening.step.call
     if source.cell_lines or not opening.is_direct or _OUTLIVES.search(source.text):
         return ()
@@ -34,6 +39,7 @@ def plan(effects: GroupEffects, opening: Effect) -> tuple[Insertion, ...]:
 
 
 def _is_imported(effects: GroupEffects, scope: Scope) -> bool:
+    """True if another checked file seems to import this scope's file."""
     stem = re.escape(scope.source.path.stem)
     pattern = re.compile(rf"^\s*(from|import)\b.*\b{stem}\b", re.MULTILINE)
     others = (each for each in effects.names.project.sources if each is not scope.source)
@@ -48,7 +54,7 @@ def _is_main_guard(statement: ast.stmt) -> bool:
 
 
 def _last_block(effects: GroupEffects, scope: Scope) -> list[ast.stmt]:
-    """The scope's main block, provided that the process has nothing left to do after it."""
+    """Returns the scope's main block if the process has nothing left to do after it, or else []."""
     module = scope.module
     top = module.node.body
     is_guarded = _is_main_guard(top[-1])
@@ -83,7 +89,10 @@ def _last_block(effects: GroupEffects, scope: Scope) -> list[ast.stmt]:
 
 
 def _last_work(block: list[ast.stmt]) -> ast.stmt | None:
-    """The statement to put the destroy after, unless some ranks could leave before it."""
+    """Returns the statement to put the destroy after, or None if some ranks could leave before it.
+
+    A final `return` or exit stays last, provided that it computes nothing.
+    """
     *rest, last = block
     value = getattr(last, "value", None)
     if isinstance(last, ast.Return) or (value and is_exit_call(value)):
@@ -103,7 +112,7 @@ def _last_work(block: list[ast.stmt]) -> ast.stmt | None:
 
 
 def _spelling(scope: Scope, call: ast.Call) -> str | None:
-    """How this scope can name the destroy without a new import."""
+    """Returns how this scope can name the destroy without a new import, or None if it cannot."""
     if last_name(call) == "init_process_group" and isinstance(call.func, ast.Attribute):
         return f"{ast.unparse(call.func.value)}.{_DESTROY}"
     for name in (*scope.bindings, *scope.module.bindings):
@@ -119,6 +128,7 @@ def _spelling(scope: Scope, call: ast.Call) -> str | None:
 def _insertions(
     scope: Scope, call: ast.Call, block: list[ast.stmt], last: ast.stmt
 ) -> tuple[Insertion, ...]:
+    """Returns the lines to insert after `last`, with the file's own indent and line ends."""
     lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", scope.source.saved)
     indent = lines[block[0].lineno - 1][: scope.source.column(block[0]) - 1]
     end = last.end_lineno or last.lineno

@@ -1,4 +1,4 @@
-"""Applying fixes to a file, or showing them."""
+"""Applies fixes to a file for `adjourn check --fix`, or shows them for `--diff`."""
 
 import difflib
 import os
@@ -12,6 +12,7 @@ from adjourn._check.inputs.source import Source
 
 
 def apply(source: Source, insertions: Iterable[Insertion]) -> bytes:
+    """Returns the file's bytes with the insertions. Raises `Unreadable` if they would not parse."""
     text = source.saved
     for insertion in sorted(insertions, reverse=True):
         text = text[: insertion.offset] + insertion.text + text[insertion.offset :]
@@ -20,7 +21,7 @@ def apply(source: Source, insertions: Iterable[Insertion]) -> bytes:
 
 
 def diff(source: Source, new: bytes, name: str) -> bytes:
-    """In the file's own bytes, so that `patch` takes it."""
+    """Returns a unified diff in the file's own encoding, so that `patch` accepts it."""
     old, label = source.saved.encode(source.encoding), os.fsencode(name)
     lines = difflib.diff_bytes(
         difflib.unified_diff, old.splitlines(True), new.splitlines(True), label, label
@@ -32,6 +33,10 @@ def diff(source: Source, new: bytes, name: str) -> bytes:
 
 
 def write(source: Source, new: bytes) -> None:
+    """Replaces the file atomically, and keeps its mode.
+
+    Raises `Unreadable` if it has changed since it was read, is read-only, or cannot be written.
+    """
     path = source.path.resolve()  # replace what a link points to, not the link
     try:
         if path.read_bytes() != source.saved.encode(source.encoding):

@@ -1,1 +1,1 @@
-"""Finding, reading and parsing the files to check."""
+"""Finds, reads and parses the files for `adjourn check`, and reads its settings."""

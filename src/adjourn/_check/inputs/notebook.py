@@ -1,4 +1,4 @@
-"""The Python in a Jupyter notebook."""
+"""Extracts the Python code of a Jupyter notebook, for `adjourn check`. This is pure."""
 
 import json
 import re
@@ -20,7 +20,10 @@ _MAX_VALUES = 1_000_000  # outside the outputs; each line of a cell is one
 
 
 def _is_another_language(lines: list[str]) -> bool:
-    """Colab allows comments, such as `#@title`, above a cell magic."""
+    """True if a cell begins with a cell magic whose body is not Python, such as `%%bash`.
+
+    Colab allows comments, such as `#@title`, above a cell magic.
+    """
     for line in map(str.strip, lines):
         if line.startswith("%%"):
             if line.split()[0][2:] not in _PYTHON_CELL_MAGICS:
@@ -31,7 +34,7 @@ def _is_another_language(lines: list[str]) -> bool:
 
 
 def without_magics(cell: str) -> list[str]:
-    """A cell's lines, with IPython's own syntax blanked out."""
+    """Returns a cell's lines, with IPython's own syntax replaced by `pass` or by blank lines."""
     lines = re.split(r"\r\n|\r|\n", cell)
     if _is_another_language(lines):
         return [""] * len(lines)
@@ -60,7 +63,7 @@ def _is_python(notebook: Any) -> bool:
 
 
 def _end_of_value(masked: bytes, at: int) -> int:
-    """Where the list or object that begins at `at` ends."""
+    """Returns the offset just after the JSON list or object that begins at `at`."""
     depth = 0
     while (found := _UP_TO_A_BRACKET.match(masked, at)) and found.end() > at:
         at, depth = found.end(), depth + bool(found[1]) - bool(found[2])
@@ -70,6 +73,7 @@ def _end_of_value(masked: bytes, at: int) -> int:
 
 
 def _without_outputs(data: bytes) -> bytes:
+    """Replaces outputs, attachments and widgets with `null`, so that they are never parsed."""
     # With the escapes overwritten, every quote begins or ends a string.
     masked = data.replace(rb"\\", b"__").replace(rb"\"", b"__")
     kept, at = [], 0
@@ -80,7 +84,10 @@ def _without_outputs(data: bytes) -> bytes:
 
 
 def cells(data: bytes) -> dict[int, str]:
-    """The text of each code cell, by the cell's number among all cells."""
+    """Returns the text of each code cell, by the cell's number among all cells, counted from 1.
+
+    A notebook in another language has none. Raises `Unreadable` for a malformed or huge notebook.
+    """
     try:
         data = _without_outputs(data)
         if data.count(b",") > _MAX_VALUES:

@@ -1,4 +1,7 @@
-"""`[tool.adjourn]` in the nearest pyproject.toml, and the flags that override it."""
+"""Reads the settings of `adjourn check`: `[tool.adjourn]` in the nearest pyproject.toml with one.
+
+The flags `--select` and `--ignore` are applied on top of that.
+"""
 
 import os
 import re
@@ -21,6 +24,10 @@ _KEYS = ("select", "ignore", "exclude")
 
 
 def expand(prefixes: Iterable[str], origin: str) -> frozenset[str]:
+    """Returns the rule codes that begin with one of the prefixes, or all of them for `ALL`.
+
+    Raises `CheckError` for a prefix that matches none, and names `origin` as its source.
+    """
     codes = set()
     for prefix in prefixes:
         wanted = prefix.strip().upper()
@@ -34,7 +41,10 @@ def expand(prefixes: Iterable[str], origin: str) -> frozenset[str]:
 
 
 def ignore_spec(patterns: list[str]) -> GitIgnoreSpec:
-    """Raises ValueError for a malformed pattern, which pathspec may only notice through `re`."""
+    """Compiles gitignore patterns. Raises `ValueError` for a malformed one.
+
+    Pathspec may notice that only through an error of `re`, which is converted here.
+    """
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # `re` warns of `[[` and `--` in a set
@@ -45,6 +55,8 @@ def ignore_spec(patterns: list[str]) -> GitIgnoreSpec:
 
 @dataclass(frozen=True)
 class SettingsTable:
+    """One `[tool.adjourn]` table. Its `exclude` patterns are relative to `folder`."""
+
     folder: Path = Path("/")
     select: frozenset[str] = frozenset(ADVICE)
     ignore: frozenset[str] = frozenset()
@@ -52,6 +64,7 @@ class SettingsTable:
 
 
 def _read(path: Path) -> SettingsTable | None:
+    """Returns the table of a pyproject.toml, or None. Raises `CheckError` if it is invalid."""
     try:
         tools = tomllib.loads(path.read_text("utf-8-sig")).get("tool")
     except (OSError, ValueError, RecursionError) as error:
@@ -77,11 +90,14 @@ def _read(path: Path) -> SettingsTable | None:
 
 
 class Settings:
+    """The settings for each folder, together with the command's `--select` and `--ignore`."""
+
     def __init__(self, select: frozenset[str] | None, ignore: frozenset[str]) -> None:
         self._select, self._ignore = select, ignore
         self._tables: dict[Path, SettingsTable] = {}
 
     def table(self, folder: Path) -> SettingsTable:
+        """Returns the nearest table in or above a folder, or else the defaults."""
         if folder not in self._tables:
             path = folder / "pyproject.toml"
             own = _read(path) if os.path.isfile(path) else None
@@ -91,6 +107,10 @@ class Settings:
         return self._tables[folder]
 
     def codes(self, path: Path) -> frozenset[str]:
+        """Returns the rules that apply to a file.
+
+        `--select` replaces the table's `select` and `ignore`, and `--ignore` is subtracted last.
+        """
         table = self.table(path.parent)
         return (
             table.select - table.ignore if self._select is None else self._select

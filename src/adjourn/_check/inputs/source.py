@@ -1,4 +1,4 @@
-"""One file, from its bytes to its syntax tree."""
+"""Reads one Python file or notebook for `adjourn check`, and parses it when it is needed."""
 
 import ast
 import codecs
@@ -22,6 +22,8 @@ _NOQA = re.compile(r"#\s*noqa\b(?:\s*:\s*(?P<codes>[A-Z]+\d+(?:[\s,]+[A-Z]+\d+)*
 
 @dataclass(eq=False)
 class Source:
+    """The code of one file. That of a notebook is all of its code cells, joined."""
+
     path: Path
     saved: str  # decoded, with the file's own line ends
     encoding: str
@@ -30,6 +32,7 @@ class Source:
 
     @cached_property
     def text(self) -> str:
+        """The code, with every line end turned into a newline."""
         return self.saved.replace("\r\n", "\n").replace("\r", "\n")
 
     @cached_property
@@ -42,6 +45,7 @@ class Source:
 
     @cached_property
     def _parsed(self) -> tuple[ast.Module, str]:
+        """The syntax tree, and the text that it came from, which is lowered if that was needed."""
         try:
             try:
                 return _parse(self.text), self.text
@@ -61,10 +65,11 @@ class Source:
         return Unreadable(f"{reason}. Fix the file, or exclude it.", line, error.offset or 1)
 
     def tree(self) -> ast.Module:
+        """Returns the syntax tree. Raises `Unreadable` if the code cannot be parsed."""
         return self._parsed[0]
 
     def validate(self) -> None:
-        """Raise what `tree` would, in half the time: `symtable` builds no Python objects."""
+        """Raises what `tree` would, in half the time, since `symtable` builds no Python objects."""
         # After any of these, the full parse below decides, and words the error.
         with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
             with warnings.catch_warnings():
@@ -74,22 +79,26 @@ class Source:
         self.tree()
 
     def mentions(self, word: str) -> bool:
-        """Remembered, as it is asked for each function or call of the file."""
+        """True if the text contains `word`. Cached, as it is asked for each function or call."""
         if word not in self._mentioned:
             self._mentioned[word] = word in self.text
         return self._mentioned[word]
 
     def cell_and_line(self, line: int) -> tuple[int, int]:
+        """Returns the cell and the line within it for a line of `text`. A plain file has cell 0."""
         if not self.cell_lines:
             return 0, line
         return self.cell_lines[min(line, len(self.cell_lines)) - 1]
 
     def column(self, node: ast.expr | ast.stmt | ast.alias) -> int:
-        """Counted in characters from 1; `ast` counts bytes from 0."""
+        """Returns a node's column in characters from 1. `ast` counts bytes from 0."""
         return len(self._lines[node.lineno - 1].encode()[: node.col_offset].decode()) + 1
 
     def is_silenced(self, node: ast.expr | ast.stmt, code: str) -> bool:
-        """Formatters move a trailing comment to a call's last line, so any of its lines counts."""
+        """True if a `noqa` comment on any line of the node covers this rule.
+
+        Any line counts because formatters move a trailing comment to a call's last line.
+        """
         for line in range(node.lineno, (node.end_lineno or node.lineno) + 1):
             for found in _NOQA.finditer(self._comments.get(line, "")):
                 if not found["codes"] or code in re.split(r"[\s,]+", found["codes"].upper()):
@@ -108,6 +117,7 @@ def _parse(text: str) -> ast.Module:
 
 
 def _decode(data: bytes) -> tuple[str, str]:
+    """Returns a file's text and its encoding, which is detected as Python does it."""
     try:
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             encoding = "utf-16-le" if data.startswith(codecs.BOM_UTF16_LE) else "utf-16-be"
@@ -126,6 +136,7 @@ def _check_size(size: int, mebibytes: int) -> None:
 
 
 def read(path: Path) -> Source:
+    """Reads a file without parsing its code. Raises `Unreadable` if it cannot or it is too big."""
     limit = MAX_NOTEBOOK_MIB if path.suffix.lower() == ".ipynb" else MAX_CODE_MIB
     try:
         if not path.is_file():  # opening a pipe would block

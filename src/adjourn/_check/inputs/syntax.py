@@ -1,8 +1,9 @@
-"""Reading Python that is newer than the running interpreter.
+"""Lets `adjourn check` read Python that is newer than the running interpreter. This is pure.
 
-The new forms say nothing about process groups, so each is overwritten with an older form of the
-same width. Every line and column then stays where it was. `tokenize` cannot do this: before
-3.12 it loses its way in f-strings that reuse their own quotes.
+The new forms say nothing about process groups, so `lower` overwrites each with an older form of the
+same width. Every line and column then stays where it was. `tokenize` cannot do this: before 3.12 it
+loses its way in f-strings that reuse their own quotes. So this file has its own scanner for strings
+and comments, which `comments` and `is_complete` use too.
 """
 
 import re
@@ -26,6 +27,7 @@ def _is_formatted(opening: re.Match[str]) -> bool:
 
 
 def _string_end(text: str, opening: re.Match[str]) -> int:
+    """Returns the offset at which a string ends, given the match of its opening quote."""
     quote, at = opening["quote"], opening.end()
     while found := _IN_STRING.search(text, at):
         at = found.end()
@@ -39,6 +41,7 @@ def _string_end(text: str, opening: re.Match[str]) -> int:
 
 
 def _field_end(text: str, at: int) -> int:
+    """Returns the offset just after an f-string's `{...}` field, whose contents begin at `at`."""
     depth = 0
     while found := _IN_FIELD.search(text, at):
         at = _string_end(text, found) if found["quote"] else found.end()
@@ -53,7 +56,7 @@ def _field_end(text: str, at: int) -> int:
 
 
 def _literals(text: str) -> Iterator[tuple[re.Match[str], int]]:
-    """The start and the end of each comment and string."""
+    """Yields the opening match and the end offset of each comment and string."""
     at = 0
     while found := _IN_CODE.search(text, at):
         at = found.end() if found["comment"] else _string_end(text, found)
@@ -61,7 +64,7 @@ def _literals(text: str) -> Iterator[tuple[re.Match[str], int]]:
 
 
 def comments(text: str) -> dict[int, str]:
-    """The comment on each line that has one."""
+    """Returns the comment on each line that has one, by line number."""
     result, line, at = {}, 1, 0
     for found, _ in _literals(text):
         if found["comment"]:
@@ -75,6 +78,7 @@ def _blank(text: str) -> str:
 
 
 def _plain(literal: str) -> str:
+    """Returns a blank string literal that takes up the same lines as `literal`."""
     if "\n" not in literal:
         return f'"{_blank(literal[2:])}"'
     head, _, last = _blank(literal).rpartition("\n")
@@ -82,7 +86,10 @@ def _plain(literal: str) -> str:
 
 
 def _without_formatting(text: str) -> tuple[str, str]:
-    """The text with plain strings for f- and t-strings, and a copy with only its code."""
+    """Returns the text with plain strings for f- and t-strings, and a copy with only its code.
+
+    In that copy, every string and comment is replaced by spaces.
+    """
     plain, code, at = [], [], 0
     for found, end in _literals(text):
         literal = text[found.start() : end]
@@ -95,13 +102,14 @@ def _without_formatting(text: str) -> tuple[str, str]:
 
 
 def is_complete(text: str) -> bool:
-    """Whether a new statement may begin on the next line."""
+    """True if a new statement may begin on the line after `text`."""
     code = _without_formatting(f"{text}\n.")[1]  # the dot vanishes in an open string
     depth = sum(1 if bracket in "([{" else -1 for bracket in _BRACKETS.findall(code))
     return depth <= 0 and code.endswith(".") and not code.endswith("\\\n.")
 
 
 def _closing(code: str, at: int) -> int:
+    """Returns the offset after the bracket that closes the one at `at`, or `at` if none does."""
     depth = 0
     for found in _BRACKETS.finditer(code, at):
         depth += 1 if found[0] in "([{" else -1
@@ -115,7 +123,7 @@ def _overwrite(characters: list[str], at: int, text: str) -> None:
 
 
 def lower(text: str) -> str:
-    """Rewrite the syntax of Python 3.11 to 3.15 so that 3.10 parses it."""
+    """Rewrites the syntax of Python 3.11 to 3.15 so that 3.10 parses it."""
     plain, code = _without_formatting(text)
     result = list(plain)
     for found in _GENERIC.finditer(code):
@@ -136,7 +144,7 @@ def lower(text: str) -> str:
 
 
 def _unpackings(code: str) -> Iterator[int]:
-    """The stars of `x[*Ts]` and `*args: *Ts`."""
+    """Yields the offsets of the stars in `x[*Ts]` and `*args: *Ts`."""
     opened = [""]
     for found in _STARS_AND_BRACKETS.finditer(code):
         if found[0] in ")]}":

@@ -1,4 +1,8 @@
-"""Making sure that the files with nothing to analyse do parse: most of the work in a large tree."""
+"""Looks for syntax errors in the files that `adjourn check` has no reason to analyse.
+
+In a large tree that is most of the work, so forked workers do it while the command's own process
+analyses the other files.
+"""
 
 import contextlib
 import multiprocessing
@@ -25,14 +29,18 @@ def _problems(sources: list[Source]) -> list[Problem]:
 
 
 def _work(sources: list[Source], pipe: Connection, parents_end: Connection) -> None:
+    """Runs in a forked worker: validates its share of the files, and sends back the problems."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     parents_end.close()  # or a send to a dead parent could block for ever
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # the parent has gone
         pipe.send(_problems(sources))
 
 
 def _start(sources: list[Source], stack: contextlib.ExitStack) -> Callable[[], list[Problem]]:
-    """A share whose worker cannot start, or dies, is done in this process after all."""
+    """Forks a worker for these files, and returns a function that waits for its problems.
+
+    If the worker cannot start, or dies, that function validates the files in this process.
+    """
     ours, theirs = multiprocessing.Pipe(duplex=False)
     stack.enter_context(ours)
     with theirs, contextlib.suppress(OSError, ValueError):  # no fork: we do the work ourselves
@@ -54,7 +62,10 @@ def _start(sources: list[Source], stack: contextlib.ExitStack) -> Callable[[], l
 
 @contextlib.contextmanager
 def meanwhile(sources: list[Source], problems: list[Problem]) -> Iterator[None]:
-    """Validate while the block runs, on other cores where that pays, and add to `problems`."""
+    """Validates the files while the block runs, and adds their errors to `problems` after it.
+
+    With too little text to be worth a worker, it validates them in this process after the block.
+    """
     size = sum(len(source.text) for source in sources)
     count = min(size // _CHARACTERS_PER_WORKER, (os.cpu_count() or 1) - 1, _MAX_WORKERS)
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,8 @@
-"""Finding the files to check."""
+"""Finds the files for `adjourn check`, from the files and folders on its command line.
+
+A file that is named is always checked. In a folder, it takes the Python files and notebooks, and
+skips virtual environments, build folders, and whatever ignore files or the settings exclude.
+"""
 
 import contextlib
 import os
@@ -20,6 +24,7 @@ _Rules = list[tuple[Path, GitIgnoreSpec]]  # each with the folder that it applie
 
 
 def _patterns(path: Path) -> list[str]:
+    """Returns the valid lines of an ignore file, or none if it is missing or unreadable."""
     if not os.path.isfile(path):
         return []
     patterns = []
@@ -32,6 +37,7 @@ def _patterns(path: Path) -> list[str]:
 
 
 def _rules(folder: Path, named: Path | None = None) -> _Rules:
+    """Returns the rules of one folder's ignore files, without those that would ignore `named`."""
     files = (".git/info/exclude", ".gitignore", ".ignore")
     patterns = [line for name in files for line in _patterns(folder / name)]
     if named:  # a folder that was asked for by name is walked even if it is ignored
@@ -41,7 +47,7 @@ def _rules(folder: Path, named: Path | None = None) -> _Rules:
 
 
 def _inherited(folder: Path) -> _Rules:
-    """The rules of the folders above, as far as the top of the repository."""
+    """Returns the rules of the folders above, as far as the top of the git repository."""
     chain = [folder, *folder.parents]
     top = next((index for index, each in enumerate(chain) if os.path.exists(each / ".git")), 0)
     return [rule for above in reversed(chain[1 : top + 1]) for rule in _rules(above, folder)]
@@ -56,6 +62,7 @@ def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
 
 
 def _below(root: Path, settings: Settings, problems: list[Problem]) -> Iterator[Path]:
+    """Yields the files to check below a folder. A folder that cannot be listed is a problem."""
     stack = [(root, _inherited(root))]
     while stack:
         folder, rules = stack.pop()
@@ -83,6 +90,7 @@ def _below(root: Path, settings: Settings, problems: list[Problem]) -> Iterator[
 
 
 def find(names: list[str], settings: Settings, problems: list[Problem]) -> list[Path]:
+    """Returns the files to check, sorted. Raises `CheckError` if a name does not exist."""
     found: list[Path] = []
     for name in names:
         if not os.path.exists(name):

@@ -1,4 +1,8 @@
-"""ADJ003 and ADJ004: calls in places that one rank may reach long before the others."""
+"""ADJ003 and ADJ004 of `adjourn check`: calls that one rank may reach long before the others.
+
+ADJ003 is a destroy or a barrier in `finally`, which a rank that has raised reaches alone. ADJ004 is
+a destroy, a collective or a new group in `__del__`.
+"""
 
 import ast
 import functools
@@ -27,7 +31,11 @@ def check(effects: GroupEffects, scopes: list[Scope]) -> Iterator[RuleHit]:
 
 
 def _success(statement: ast.Try) -> tuple[set[str], set[ast.AST]]:
-    """The names that tell of success, and the nodes of the `finally` that may test them."""
+    """Returns the names that may show whether a `try` has succeeded, and its `finally` nodes.
+
+    Those names are what its other blocks assign, `exc_info` and `exception`, and what the `finally`
+    derives from them.
+    """
     parts = [*statement.body, *statement.handlers, *statement.orelse]
     nodes = [node for part in parts for node in ast.walk(part)]
     signs = {last_name(node) for node in nodes if isinstance(getattr(node, "ctx", 0), ast.Store)}
@@ -43,13 +51,14 @@ def _success(statement: ast.Try) -> tuple[set[str], set[ast.AST]]:
 
 
 class _Excuses:
-    """What makes a call in one function's `finally` harmless."""
+    """Recognises the cases in which a call in one function's `finally` is harmless."""
 
     def __init__(self, effects: GroupEffects, scope: Scope) -> None:
         self._effects, self._scope = effects, scope
         self._successes: dict[ast.Try, tuple[set[str], set[ast.AST]]] = {}
 
     def cover(self, effect: Effect, statement: ast.Try) -> bool:
+        """True if this call in the `finally` of `statement` is harmless."""
         return (
             self._only_on_success(effect, statement)
             or self._releases_the_others(effect, statement)
@@ -57,7 +66,7 @@ class _Excuses:
         )
 
     def _only_on_success(self, effect: Effect, statement: ast.Try) -> bool:
-        """Success is told by testing the exception, or something that the `try` sets."""
+        """True if the call depends on a test of the exception, or of something the `try` sets."""
         if statement not in self._successes:
             self._successes[statement] = _success(statement)
         signs, final = self._successes[statement]
@@ -68,7 +77,10 @@ class _Excuses:
         return any(signs.intersection(words(test)) for test in tests)
 
     def _releases_the_others(self, effect: Effect, statement: ast.Try) -> bool:
-        """In "rank 0 first" the others already wait at a barrier, and `finally` lets them go."""
+        """True for the barrier of "rank 0 first", at which the other ranks are waiting already.
+
+        There it is right that `finally` lets them go.
+        """
         if effect.api.kind is Kind.DESTROY:
             return False
         ranks = self._effects.reaching(effect) & effect.ranks
@@ -82,7 +94,7 @@ class _Excuses:
 
     @functools.cached_property
     def _callers(self) -> dict[str, set[frozenset[int]]]:
-        """By operation, each set of ranks that makes it."""
+        """For each operation in the function, the sets of ranks that make a call of it."""
         found = defaultdict(set)
         for each in self._effects.of(self._scope):
             found[each.api.operation].add(self._effects.reaching(each) & each.ranks)
@@ -90,6 +102,7 @@ class _Excuses:
 
     @functools.cached_property
     def _has_no_peers(self) -> bool:
+        """True if the function opens groups, and each has one rank or a backend for tests."""
         effects = self._effects.of(self._scope)
         calls = [each.origin[1] for each in effects if each.api.kind is Kind.OPEN]
         return bool(calls) and all(

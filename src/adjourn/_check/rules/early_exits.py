@@ -1,4 +1,7 @@
-"""One finding for an early exit, in place of one for each call that it makes some ranks miss."""
+"""Merges the hits of `adjourn check` that one early exit causes into one finding at that exit.
+
+Otherwise there would be a finding for each call that the exit makes some ranks miss.
+"""
 
 import ast
 from collections import defaultdict
@@ -10,6 +13,7 @@ from adjourn._check.analysis.scopes import last_name
 
 
 def merged(effects: GroupEffects, hits: Iterable[RuleHit]) -> Iterator[RuleHit]:
+    """Yields one hit for each early exit, and all hits without an exit as they are."""
     by_exit: dict[ast.stmt, list[RuleHit]] = defaultdict(list)
     for hit in hits:
         if hit.exit:
@@ -24,12 +28,13 @@ def merged(effects: GroupEffects, hits: Iterable[RuleHit]) -> Iterator[RuleHit]:
 
 
 def _importance(hit: RuleHit) -> tuple[bool, bool, int]:
-    """The call to name is the one in which the other ranks will be found waiting."""
+    """Returns a sort key that puts first the call in which the other ranks will be waiting."""
     line = hit.effect.step.call.lineno
     return hit.code != "ADJ005", hit.exit is not None and line < hit.exit.lineno, line
 
 
 def message(hit: RuleHit, statement: ast.stmt) -> str:
+    """Returns the text of a finding at the exit `statement`."""
     effect = hit.effect
     if isinstance(statement, ast.Expr):
         leaving = f"{last_name(statement.value)}()"

@@ -1,4 +1,4 @@
-"""ADJ006: use of the group after it has been destroyed."""
+"""ADJ006 of `adjourn check`: a use of the process group after it has been destroyed."""
 
 import ast
 import functools
@@ -22,7 +22,10 @@ def check(effects: GroupEffects, scopes: list[Scope]) -> Iterator[RuleHit]:
 
 
 def _rounds(steps: list[Step]) -> Iterator[Step]:
-    """The steps, with a second round of each outermost loop that surely has one."""
+    """Yields the steps, and repeats those of each outermost loop that has no `break` or `return`.
+
+    The repeat shows a use at the top of a loop that follows a destroy at its bottom.
+    """
     body: list[Step] = []
     for step in [*steps, None]:
         if body and (step is None or step.place.loops[:1] != body[0].place.loops[:1]):
@@ -36,11 +39,14 @@ def _rounds(steps: list[Step]) -> Iterator[Step]:
 
 
 def _subgroup(effect: Effect) -> str | None:
+    """Returns the name of the variable that a direct call passes as its group, or None."""
     node = argument(effect.step.call, effect.api.group_position, "group")
     return node.id if effect.is_direct and isinstance(node, ast.Name) else None
 
 
 class _Timeline:
+    """Goes through one function's calls in order, and tracks which groups have been ended."""
+
     def __init__(self, effects: GroupEffects, scope: Scope) -> None:
         self._effects, self._scope = effects, scope
         self._ended: dict[str, list[Step]] = defaultdict(list)
@@ -52,7 +58,8 @@ class _Timeline:
         self._adjourn_owns = not scope.source.mentions("init_process_group")
 
     def misuses(self) -> Iterator[RuleHit]:
-        block: Step | None = None  # the last step inside `with adjourn.process_group()`
+        """Yields a hit for each use of a group that has been ended."""
+        block: Step | None = None  # the first step of the current managed `with` block
         for step in _rounds(self._effects.flows[self._scope].steps):
             managers = [
                 each
@@ -65,6 +72,7 @@ class _Timeline:
             yield from self._take(step)
 
     def _take(self, step: Step) -> Iterator[RuleHit]:
+        """Handles one call, which may open a group, end one, or use one that has been ended."""
         effects = self._by_step.get(step, [])
         if managed.closes(self._effects.names, step.call, self._scope) and self._adjourn_owns:
             self._ended[_WORLD].append(step)
@@ -88,6 +96,7 @@ class _Timeline:
                 self._ended[name].append(destroy.step)
 
     def _may_open(self, call: ast.Call) -> bool:
+        """True if a call without known effects may still open a group, by its name or its class."""
         names = self._effects.names
         target = names.resolve(call.func, self._scope)
         if isinstance(target, Scope) and target.is_class:  # it may be a context manager
@@ -95,6 +104,7 @@ class _Timeline:
         return bool(MAY_OPEN.search(last_name(call)))
 
     def _end_before(self, use: Effect) -> Step | None:
+        """Returns a call that has surely ended the group before this use, or None."""
         guards, subgroup = use.step.place.guards, _subgroup(use)
         if use.api.kind is Kind.DESTROY and use.step.place.may_fail:
             return None
@@ -103,12 +113,12 @@ class _Timeline:
             self._effects.checks_liveness(each, self._scope) for each in guards
         ):
             ends += self._ended[_WORLD][-_MAX_ENDS:]
-        # Within one helper, the helper's own check has the last word.
+        # An end and a use within one call of a helper are judged when that helper is checked.
         ends = [end for end in ends if end is not use.step or use.is_direct]
         return next((end for end in ends if use.likely and self._precedes(end, use.step)), None)
 
     def _precedes(self, end: Step, use: Step) -> bool:
-        """Whether whoever gets to `use` has been through `end`."""
+        """True if every rank that gets to `use` has been through `end`."""
         if end.place.on_error or use.place.on_error:
             return end.place == use.place
         # On a loop's next round, the same condition may come out another way.

@@ -1,4 +1,8 @@
-"""Whether the other ranks make a matching call elsewhere in the same function."""
+"""Tells whether the other ranks make a matching call elsewhere in the same function.
+
+`rank_conditions.py` asks this for `adjourn check`. A call that only some ranks make is correct if
+the others *answer* it, as with a `broadcast` in both branches of `if rank == 0`.
+"""
 
 import ast
 from collections import Counter, defaultdict
@@ -15,7 +19,10 @@ _ANY_OPERATION = "*"
 
 
 def unanswered(effects: GroupEffects, scope: Scope, partial: Reach) -> Reach:
-    """Of a function's calls that only some ranks make, those that the others never match."""
+    """Returns those of a function's calls in `partial` that the other ranks never match.
+
+    `partial` has the calls that only some ranks make.
+    """
     if not partial:
         return {}
     alike: dict[str, Reach] = defaultdict(dict)
@@ -41,6 +48,10 @@ def unanswered(effects: GroupEffects, scope: Scope, partial: Reach) -> Reach:
 
 
 def _unmatched(effects: GroupEffects, calls: Reach) -> Iterator[Effect]:
+    """Yields the calls of one operation that are left over when the ranks' calls are paired up.
+
+    If the calls cannot be counted, it yields only those that no other rank could answer.
+    """
     taking_part = frozenset().union(*calls.values())
     if not _can_be_counted(effects, calls):
         yield from (effect for effect, ranks in calls.items() if ranks == taking_part)
@@ -56,7 +67,7 @@ def _unmatched(effects: GroupEffects, calls: Reach) -> Iterator[Effect]:
 
 
 def _can_be_counted(effects: GroupEffects, calls: Reach) -> bool:
-    """Whether nothing but the rank decides how often each of them runs."""
+    """True if nothing but the rank decides how often each of these calls runs."""
 
     def circumstances(effect: Effect) -> object:
         place, scope = effect.step.place, effect.scope
@@ -68,7 +79,7 @@ def _can_be_counted(effects: GroupEffects, calls: Reach) -> bool:
 
 
 def _unseen_calls(effects: GroupEffects, scope: Scope) -> dict[str, set[frozenset[int]]]:
-    """By operation, the ranks that may make it from a callback or through an unknown object."""
+    """Returns, by operation, the ranks that may make it in a callback or through unknown code."""
     found = defaultdict(set)
     known = {each.step for each in effects.of(scope) if each.is_direct}
     for step in effects.flows[scope].steps:
@@ -80,6 +91,7 @@ def _unseen_calls(effects: GroupEffects, scope: Scope) -> dict[str, set[frozense
 
 
 def _may_make(effects: GroupEffects, call: ast.Call, scope: Scope) -> Iterator[str]:
+    """Yields the operations that a call may make through a callback, or going by its name."""
     for node in (*call.args, *(each.value for each in call.keywords)):
         if isinstance(callback := effects.names.resolve(node, scope), Scope):
             yield from (each.api.operation for each in effects.of(callback))
@@ -92,7 +104,7 @@ def _may_make(effects: GroupEffects, call: ast.Call, scope: Scope) -> Iterator[s
 def _destroys_before_another(
     effects: GroupEffects, scope: Scope, partial: Reach
 ) -> Iterator[Effect]:
-    """A later destroy may take in whoever is left."""
+    """Yields the destroys whose missing ranks may reach a later destroy of the default group."""
     later: frozenset[int] = frozenset()
     for effect in reversed(effects.of(scope)):
         if effect.api.kind is Kind.DESTROY and later - partial.get(effect, EVERYONE):
@@ -104,7 +116,10 @@ def _destroys_before_another(
 def _answered_in_the_other_branch(
     effects: GroupEffects, scope: Scope, partial: Reach
 ) -> Iterator[Effect]:
-    """With `if rank == 0 and stale:`, any rank may be in the `else`, and make the same call."""
+    """Yields the calls for which the opposite branch of their condition has the same operation.
+
+    With `if rank == 0 and stale:`, any rank may be in the `else`, and make the same call there.
+    """
     branches = {
         (guard.test, guard.holds, effect.api.operation)
         for effect in effects.of(scope)
@@ -121,7 +136,7 @@ def _answered_in_the_other_branch(
 
 
 def _inferences_between_steps(effects: GroupEffects, scope: Scope) -> Iterator[Effect]:
-    """DDP forwards without gradients, unless the other ranks surely go on to another collective.
+    """Yields DDP forwards without gradients, unless the others surely go on to another collective.
 
     Such a forward broadcasts the buffers once and turns off the broadcast of the rank's next
     forward. So the other ranks answer it, if the next thing that they do is a training step.
@@ -146,7 +161,7 @@ def _inferences_between_steps(effects: GroupEffects, scope: Scope) -> Iterator[E
 
 
 def _cached_metrics(effects: GroupEffects, scope: Scope) -> Iterator[Effect]:
-    """Once every rank has called compute(), a metric returns that result without syncing."""
+    """Yields each `compute()` that follows one by all ranks, and so returns a cached result."""
     computed = set()
     for effect in effects.of(scope):
         if effect.api is libraries.COMPUTE:

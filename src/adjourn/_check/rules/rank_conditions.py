@@ -1,4 +1,8 @@
-"""ADJ002 and ADJ005: calls that every rank must make, and that only some do."""
+"""ADJ002 and ADJ005 of `adjourn check`: calls that every rank must make, and that only some do.
+
+ADJ002 is such a destroy, and ADJ005 such a collective or new group. `partners.py` rules out the
+calls that the other ranks match in the same function, and this file those matched elsewhere.
+"""
 
 import ast
 from collections import defaultdict
@@ -17,9 +21,9 @@ _COMPLAINTS = {
 
 
 def check(effects: GroupEffects, scopes: list[Scope]) -> Iterator[RuleHit]:
-    partial: Reach = {}
-    alone: Reach = {}
-    alone_anyway: Reach = {}  # even if no rank left early
+    partial: Reach = {}  # the calls that only some ranks make
+    alone: Reach = {}  # those of them that the other ranks do not answer
+    alone_anyway: Reach = {}  # those that would be unanswered even if no rank left early
     for scope in scopes:
         if own := _partial(effects, scope, with_exits=True):
             partial |= own
@@ -33,6 +37,7 @@ def check(effects: GroupEffects, scopes: list[Scope]) -> Iterator[RuleHit]:
 
 
 def _partial(effects: GroupEffects, scope: Scope, with_exits: bool) -> Reach:
+    """Returns a scope's calls that some but not all ranks make, each with those ranks."""
     return {
         effect: ranks
         for effect in effects.of(scope)
@@ -42,6 +47,7 @@ def _partial(effects: GroupEffects, scope: Scope, with_exits: bool) -> Reach:
 
 
 def _in_helpers(effect: Effect) -> Iterator[Effect]:
+    """Yields the same call as each helper on the way down to it sees it."""
     while effect.inner:
         effect = effect.inner
         yield effect
@@ -52,6 +58,7 @@ def _first_exit(effects: GroupEffects, effect: Effect) -> ast.stmt | None:
 
 
 def _mistakes(effects: GroupEffects, partial: Reach, alone: Reach) -> Iterator[tuple[Effect, str]]:
+    """Yields each unanswered call in `alone` that nothing else excuses, with its rule's code."""
     opened = {(each.scope.module, partial[each]) for each in partial if each.api.kind in OPENING}
     halves: dict[object, dict[Scope, set[Scope]]] = defaultdict(lambda: defaultdict(set))
     for effect, ranks in alone.items():
@@ -79,6 +86,7 @@ def _mistakes(effects: GroupEffects, partial: Reach, alone: Reach) -> Iterator[t
 
 
 def _needs_the_others(effect: Effect, ranks: frozenset[int]) -> bool:
+    """True if a call that only `ranks` make surely waits for a rank that is not among them."""
     if effect.api.kind not in (Kind.COLLECTIVE, Kind.NEW_GROUP):
         return False
     is_everyone = effect.group in (Members.WORLD, Members.ALL)
@@ -86,5 +94,6 @@ def _needs_the_others(effect: Effect, ranks: frozenset[int]) -> bool:
 
 
 def _are_linked(effects: GroupEffects, one: Scope, other: Scope) -> bool:
+    """True if two modules are the same, or one imports the other."""
     imports = effects.names.project.imported_by
     return one is other or other.source in imports(one) or one.source in imports(other)

@@ -1,6 +1,8 @@
-"""ADJ007: a loop under `state.resume()` that a restart could not go on in.
+"""ADJ007 of `adjourn check`: a loop under `state.resume()` that a restart could not go on in.
 
-`resume()` raises for both mistakes, but for one of them only when the second epoch begins.
+There are two such mistakes: `resume()` inside `enumerate()` or `zip()`, and `resume()` inside an
+outer loop that is not resumed itself. `resume()` raises for both at run time, but for one of them
+only when the second epoch begins.
 """
 
 import ast
@@ -10,7 +12,7 @@ from adjourn._check.analysis.scopes import Scope, last_name
 
 
 def check(module: Scope) -> Iterator[tuple[ast.expr, str]]:
-    """Gives each wrong call, and what is wrong with it."""
+    """Yields each wrong call of `resume()` in a module, and what is wrong with it."""
     if ".resume" not in module.source.text or "keep" not in module.source.text:
         return
     assignments = (each for each in ast.walk(module.node) if isinstance(each, ast.Assign))
@@ -37,6 +39,7 @@ def check(module: Scope) -> Iterator[tuple[ast.expr, str]]:
 
 
 def _calls(node: ast.AST, name: str) -> list[ast.Call]:
+    """Returns the calls of a function or method named `name`, anywhere inside a node."""
     return [
         each for each in ast.walk(node) if isinstance(each, ast.Call) and last_name(each) == name
     ]

@@ -1,7 +1,8 @@
-"""ADJ001: a group that is opened and never destroyed.
+"""ADJ001 of `adjourn check`: a process group that is opened and never destroyed.
 
 A script shows its whole life, so a destroy must be in reach of its top level. A library does not,
 so any destroy near it will do. Reach is drawn generously: a mere mention of a function counts.
+`_Graph` computes that reach, and `_Survey` judges each opening by it.
 """
 
 import ast
@@ -36,12 +37,15 @@ _SUBGROUPS = (Members.ALL, Members.SEVERAL, Members.SUBGROUP)
 
 @dataclass
 class _Mentions:
+    """The scopes that one scope refers to, and whether it mentions something that destroys."""
+
     scopes: set[Scope] = field(default_factory=set)
     methods: set[Scope] = field(default_factory=set)  # meant, perhaps, by `unknown.name`
     destroys: bool = False
 
 
 def _own_nodes(scope: Scope) -> Iterator[ast.AST]:
+    """Yields the nodes of a scope. Of its nested definitions, it enters only the decorators."""
     stack: list[ast.AST] = list(scope.node.body)
     while stack:
         yield (node := stack.pop())
@@ -52,13 +56,15 @@ def _own_nodes(scope: Scope) -> Iterator[ast.AST]:
 
 
 def _may_end(target: object, name: str) -> bool:
-    """Whether something whose source was not given is named like the end of a process group."""
+    """True if something outside of the checked files is named like the end of a process group."""
     if isinstance(target, str):
         return bool(_OWN_HELPER.fullmatch(target) or _ENDS.search(target.rpartition(".")[2]))
     return target is None and bool(_ENDS.search(name))
 
 
 class _Graph:
+    """Tracks which scopes mention which others, as a generous stand-in for a call graph."""
+
     def __init__(self, effects: GroupEffects, scopes: list[Scope]) -> None:
         self._effects, self._names = effects, effects.names
         self._mentions: dict[Scope, _Mentions] = {}
@@ -68,6 +74,7 @@ class _Graph:
                 self._methods[scope.name].append(scope)
 
     def mentions(self, scope: Scope) -> _Mentions:
+        """Returns what a scope mentions. The direct destroy of a subgroup does not count."""
         if scope not in self._mentions:
             self._mentions[scope] = found = _Mentions()
             of_subgroups = {
@@ -98,12 +105,17 @@ class _Graph:
             found.methods.update(self._methods.get(node.attr, ()))
 
     def _is_called_unseen(self, child: Scope, parent: Scope) -> bool:
+        """True if a nested definition may run without a mention, by a decorator or a base class."""
         if any(last_name(node) not in _PLAIN_DECORATORS for node in child.decorators):
             return True
         bases = [last_name(base) for base in getattr(parent.node, "bases", ())]
         return parent.is_class and (child.name.startswith("__") or bool(set(bases) - {"object"}))
 
     def reach(self, root: Scope) -> set[Scope]:
+        """Returns all scopes that mentions lead to from `root`.
+
+        A destroying method that is matched only by its name counts once its module is in reach.
+        """
         seen: set[Scope] = set()
         methods: set[Scope] = set()
         new = {root}
@@ -120,6 +132,11 @@ class _Graph:
 
 
 class _Survey:
+    """Tells the scripts from the libraries, and decides which openings are never destroyed.
+
+    A script is a module that opens a group, makes calls at its top level, and is not imported.
+    """
+
     def __init__(self, effects: GroupEffects, scopes: list[Scope], opens: list[Effect]) -> None:
         self._effects, self._project, self._opens = effects, effects.names.project, opens
         self._graph = _Graph(effects, scopes)
@@ -142,7 +159,7 @@ class _Survey:
         self._is_ended_nearby = functools.cache(self._has_a_destroy_nearby)
 
     def judge(self, opening: Effect) -> Iterator[Effect]:
-        """The calls to blame for one direct opening, if it leaks."""
+        """Yields the calls to blame for one direct opening, if its group is never destroyed."""
         users = [script for script, reach in self.scripts.items() if opening.scope in reach]
         if opening.api.kind is Kind.MESH and self._finds_it_open(opening, users):
             return
@@ -164,6 +181,7 @@ class _Survey:
             yield from [each for each in calls if each.likely][:1]
 
     def _finds_it_open(self, mesh: Effect, users: list[Scope]) -> bool:
+        """True if an `init_device_mesh` probably finds the group open, and so does not open it."""
         if not users and self._project.is_in_package(mesh.scope.source):
             return True  # a library's mesh is nearly always made in its caller's group
         if self._may_be_wrapped(mesh.scope, is_run_by_a_script=bool(users)):
@@ -174,6 +192,7 @@ class _Survey:
         return first is not mesh and not first.step.place.guards
 
     def _opens_explicitly(self, module: Scope, *users: Scope) -> bool:
+        """True if the module, or the reach of these scripts, opens a group other than by a mesh."""
         scopes = {*module.family()}.union(*(self.scripts[script] for script in users))
         return any(
             each.api.kind in (Kind.OPEN, Kind.MANAGED)
@@ -182,7 +201,7 @@ class _Survey:
         )
 
     def _may_be_wrapped(self, scope: Scope, is_run_by_a_script: bool) -> bool:
-        """Whether a decorator, a base class or a test fixture may hold a group open around it."""
+        """True if a decorator, a base class or a test fixture may hold a group open around it."""
         names, cls = self._effects.names, scope.parent if scope.is_method else None
         decorators = [
             names.resolve(getattr(node, "func", node), scope.module)
@@ -206,6 +225,10 @@ class _Survey:
         )
 
     def _has_a_destroy_nearby(self, module: Scope) -> bool:
+        """True if a destroy is in the module, in a file linked to it by imports, or in its package.
+
+        A file of the package that opens a group of its own does not count.
+        """
         importers = [each for each in self._modules if module.source in self._imports[each]]
         linked = {module.source, *self._imports[module]}.union(
             *({each.source, *self._imports[each]} for each in importers)
@@ -226,7 +249,7 @@ class _Survey:
 
 
 def _reopened(effects: GroupEffects, script: Scope) -> Iterator[Effect]:
-    """The last opening of a script that destroyed an earlier group, but not this one."""
+    """Yields the last opening of a script that has destroyed an earlier group, but not this one."""
     own = [each for scope in script.family() for each in effects.of(scope) if each.is_direct]
     run = [each for each in effects.of(script) if each.api.kind in (Kind.OPEN, Kind.DESTROY)]
     destroys = {each.origin for each in run if each.api.kind is Kind.DESTROY}
