@@ -1,4 +1,8 @@
-"""The `adjourn` command."""
+"""The `adjourn` command, which hands its arguments to the module of one subcommand.
+
+Each subcommand is a module of this package with a `main(arguments)` that returns the exit status.
+Only the chosen one is imported.
+"""
 
 import importlib
 import os
@@ -24,6 +28,7 @@ def _help() -> str:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Runs the command and returns its exit status: 2 for a `UsageError`, 141 for a broken pipe."""
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
     try:
         if command in _COMMANDS:

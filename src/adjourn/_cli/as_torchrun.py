@@ -1,7 +1,9 @@
 """`adjourn as-torchrun`: runs a tool, with `adjourn run` in place of the torchrun that it starts.
 
-Tools start torchrun as a command, as a module, or by calling it. All three import torch first,
-which calls `take_over` through our entry point. So nothing on the PATH need change.
+`main` runs in the command's own process: it stores our flags in the environment and execs the tool.
+The rest runs in the tool's processes. Tools start torchrun as a command, as a module, or by calling
+it. All three import torch first, which calls `take_over` through our entry point, so nothing on the
+PATH has to change.
 """
 
 import json
@@ -40,14 +42,19 @@ def main(arguments: list[str]) -> int:
     if not shutil.which(command[0]):
         raise UsageError(f"{command[0]!r} is not an executable on PATH. Check the name.")
     os.environ[variables.AS_TORCHRUN_VARIABLE] = json.dumps(ours)
-    if keep := run.keep_config(given):  # so that a trainer outside of any torchrun says so
+    # If the tool starts no torchrun after all, this lets its trainer say that it is not kept.
+    if keep := run.keep_config(given):
         os.environ[variables.KEEP_VARIABLE] = codec.encode(keep)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the tool would too
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or the tool inherits Python's SIG_IGN
     os.execvp(command[0], command)
 
 
 def take_over() -> None:
-    """In a process of the tool's, as it imports torch."""
+    """Replaces torchrun in a process of the tool. Called while that process imports torch.
+
+    If the process is torchrun itself, it execs `adjourn run`. Any other process gets patches for a
+    later call of `torch.distributed.run.run`, and for `--keep`.
+    """
     is_module = sys.argv[0] == "-m" and _MODULE in sys.orig_argv
     if is_module or os.path.basename(sys.argv[0]) == "torchrun":
         command, environment = _launcher(sys.argv[1:])
@@ -57,6 +64,11 @@ def take_over() -> None:
 
 
 def _launcher(words: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Returns the command and the environment of the `adjourn run` for these torchrun arguments.
+
+    The user's flags come after the tool's, and so override them. The environment lacks
+    `ADJOURN_AS_TORCHRUN`, so that the launcher and its ranks are not taken over in turn.
+    """
     environment = dict(os.environ)
     ours = json.loads(environment.pop(variables.AS_TORCHRUN_VARIABLE))
     theirs, program = flags.split(words)
@@ -64,7 +76,11 @@ def _launcher(words: list[str]) -> tuple[list[str], dict[str, str]]:
 
 
 def _run(own: Callable[[Any], None], given: Any) -> None:
-    """For `torch.distributed.run.run`, which Accelerate calls with the flags already parsed."""
+    """Replaces `torch.distributed.run.run`, which Accelerate calls with the flags already parsed.
+
+    It turns the values that differ from torchrun's defaults back into flags, runs `adjourn run` as
+    a child, and raises `SystemExit` if that fails.
+    """
     usual = vars(sys.modules[_MODULE].get_args_parser().parse_args(["script"]))
     words = [
         f"--{name}" if value is True else f"--{name}={_text(value)}"

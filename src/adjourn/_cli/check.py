@@ -1,4 +1,7 @@
-"""`adjourn check`: find lifecycle mistakes in source, without running it."""
+"""`adjourn check`: finds lifecycle mistakes in source code, without running it.
+
+This file reads the command's flags and prints the result. The analysis is in `adjourn._check`.
+"""
 
 import argparse
 import sys
@@ -30,10 +33,12 @@ def _parser() -> Parser:
 
 
 def _codes(values: list[str] | None, flag: str) -> frozenset[str]:
+    """Returns the rule codes that `--select` or `--ignore` names, over all uses of that flag."""
     return expand([code for value in values or () for code in value.strip(", ").split(",")], flag)
 
 
 def _write(lines: list[str]) -> None:
+    """Prints lines, and escapes the characters that the encoding of stdout lacks."""
     encoding = sys.stdout.encoding or "utf-8"
     for line in lines:
         print(line.encode(encoding, "backslashreplace").decode(encoding))
@@ -41,7 +46,10 @@ def _write(lines: list[str]) -> None:
 
 
 def _apply_fixes(outcome: engine.CheckResult, only_show: bool, problems: list[Problem]) -> int:
-    """Fix each file that can be, or show how; return how many that is."""
+    """Fixes each file that has a safe fix, or prints its diff, and returns the number of files.
+
+    A file that cannot be fixed is added to `problems`.
+    """
     count = 0
     for source in outcome.sources:
         insertions = [
@@ -62,6 +70,7 @@ def _apply_fixes(outcome: engine.CheckResult, only_show: bool, problems: list[Pr
 
 
 def _run(options: argparse.Namespace) -> int:
+    """Returns 2 if a file could not be checked or fixed, or else 1 if there are findings, or 0."""
     select = _codes(options.select, "--select") if options.select else None
     settings = Settings(select, _codes(options.ignore, "--ignore"))
     problems: list[Problem] = []

@@ -1,4 +1,9 @@
-"""`adjourn drill`: from its flags to a rehearsal, and from that to a status."""
+"""`adjourn drill`: tests whether a job recovers exactly from injected faults.
+
+This file reads the command's flags, runs the `Rehearsal` of `adjourn._drill`, and prints its
+result. The exit status is 0 if every recovery was exact, 1 if one was not, and 2 if the drill could
+not be made.
+"""
 
 import argparse
 import json
@@ -46,6 +51,7 @@ def _parser() -> Parser:
 
 
 def _request(own: argparse.Namespace, theirs: list[str], program: list[str]) -> DrillRequest:
+    """Validates the arguments and builds the request. `theirs` are the flags of `adjourn run`."""
     if not program:
         raise UsageError("drill needs a program, as in: adjourn drill --nproc-per-node 2 train.py")
     given = flags.parse([*theirs, "--", *program[:1]])
@@ -62,6 +68,7 @@ def _request(own: argparse.Namespace, theirs: list[str], program: list[str]) -> 
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
+    """Raises `SystemExit`, whose unwinding ends the job and removes the scratch folder."""
     for each in _STOPPING:
         signal.signal(each, signal.SIG_IGN)  # a second one must not cut the clean-up short
     sys.exit(128 + number)

@@ -1,4 +1,8 @@
-"""The flags of `adjourn run`: all of torchrun's, and a few of our own."""
+"""The flags of `adjourn run`: all of torchrun's, and a few of our own.
+
+`adjourn run`, `adjourn drill` and `adjourn as-torchrun` all parse them here. `values.py` checks
+each single value, and `run.py` checks how they combine.
+"""
 
 import argparse
 import functools
@@ -11,7 +15,7 @@ from adjourn._cli.parser import Parser
 
 
 class _Flag(NamedTuple):
-    """Each is also read from PET_<NAME>."""
+    """One flag. Its value can also come from the environment variable `PET_<NAME>`."""
 
     name: str
     help: str
@@ -105,13 +109,15 @@ _SHORT = {"module": "-m", "redirects": "-r", "tee": "-t"}
 
 
 class _Formatter(argparse.HelpFormatter):
+    """A help formatter that lists each flag once, without its spelling with underscores."""
+
     def _format_action_invocation(self, action: argparse.Action) -> str:
-        """Each flag once, without its other spelling."""
         names = ", ".join(name for name in action.option_strings if "_" not in name)
         return f"{names} {action.metavar or ''}".strip()
 
 
 def _read(flag: _Flag, variable: str, text: str) -> Any:
+    """Converts a flag's value. If a bad value came from `variable`, the error says so."""
     try:
         return flag.read(text)
     except argparse.ArgumentTypeError as error:
@@ -148,7 +154,11 @@ def parser() -> Parser:
 
 
 def _meant_by(name: str) -> _Flag | None:
-    """A flag may be abbreviated, and ours never make one of torchrun's ambiguous."""
+    """Returns the flag that `name` spells or abbreviates, or None if it is unknown or ambiguous.
+
+    Torchrun's flags are searched first, so that ours never make an abbreviation ambiguous that
+    works with torchrun.
+    """
     start = name.removeprefix("--").replace("_", "-")
     for flags in _TORCHRUN, _OURS:
         if found := [flag for flag in flags if flag.name.startswith(start)]:
@@ -158,7 +168,11 @@ def _meant_by(name: str) -> _Flag | None:
 
 
 def split(words: list[str], with_values: Collection[str] = ()) -> tuple[list[str], list[str]]:
-    """The flags, and the program with its arguments. `with_values` are another command's flags."""
+    """Splits a command line into the flags, and the program with its arguments.
+
+    Abbreviated flags are returned in full. `with_values` names the calling command's own flags that
+    take a value, such as the drill's `--steps`.
+    """
     ours, rest = [], list(words)
     while rest and rest[0].startswith("-") and rest[0] != "--":
         name, equals, value = rest.pop(0).partition("=")
@@ -177,7 +191,10 @@ def split(words: list[str], with_values: Collection[str] = ()) -> tuple[list[str
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    """Argparse never sees the program's own arguments, or it would refuse some as ambiguous."""
+    """Parses the command line of `adjourn run`.
+
+    The program's own arguments are kept from argparse, which would refuse some as ambiguous.
+    """
     ours, rest = split(words)
     given = parser().parse_args([*ours, "--", *rest[:1]])
     given.arguments = rest[1:]

@@ -1,4 +1,7 @@
-"""`adjourn reap`: end what dead jobs left. Imports no torch."""
+"""`adjourn reap`: ends the processes that this user's dead jobs left on this machine.
+
+It finds them through `_launch/registry.py`, and does not import torch.
+"""
 
 import functools
 
@@ -11,6 +14,7 @@ from adjourn._os import processes
 
 
 def main(arguments: list[str]) -> int:
+    """Returns 1 if a process could not be ended, or else 0."""
     parser = Parser(prog="adjourn reap")
     parser.add_argument("--dry-run", action="store_true", help="only list what would be ended")
     dry_run = parser.parse_args(arguments).dry_run

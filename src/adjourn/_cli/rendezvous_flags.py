@@ -1,4 +1,7 @@
-"""From torchrun's flags to where, and how, the nodes of a job meet."""
+"""Works out from torchrun's flags where and how the nodes of a job meet.
+
+`run.py` calls `resolve` in the launcher, before anything is started. Nothing here uses the network.
+"""
 
 import argparse
 import re
@@ -10,7 +13,8 @@ from adjourn._model.cause import UsageError
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _NUMBER = r"\+?\d{1,9}", "a whole number"
-# What torch reads of --rdzv-conf. It would complain only once the first node is up.
+# The keys of --rdzv-conf that torch reads, with a pattern and a description of their values.
+# Torch would complain of a bad one only once the first node is up.
 _SETTINGS = {
     "static": {"timeout": _NUMBER},
     "c10d": {
@@ -32,6 +36,7 @@ _SET_BY_FLAGS = {
 
 
 def _endpoint(text: str, default_port: int) -> tuple[str, int]:
+    """Splits `--rdzv-endpoint` into its host and port. An IPv6 address must be in brackets."""
     match = re.fullmatch(r"(\[[^]]+\]|[^:]+)(?::(\d+))?", text.strip())
     try:
         if match:
@@ -42,7 +47,11 @@ def _endpoint(text: str, default_port: int) -> tuple[str, int]:
 
 
 def _address(given: argparse.Namespace, notes: list[str]) -> tuple[str | None, int | None]:
-    """No host for a backend whose endpoint only it understands."""
+    """Returns the host and the port that the flags name for the rendezvous, or None for each.
+
+    Both are None with `--standalone`, and for an endpoint that only its backend understands, such
+    as the path of a file store.
+    """
     host, port = given.master_addr or None, given.master_port
     if given.standalone:
         if host or port or given.rdzv_endpoint:
@@ -62,6 +71,7 @@ def _is_c10d_over_tcp(given: argparse.Namespace) -> bool:
 
 
 def _check_settings(given: argparse.Namespace) -> None:
+    """Raises `UsageError` for an invalid `--rdzv-conf` or `--rdzv-id`."""
     if key := next((key for key in given.rdzv_conf if key in _SET_BY_FLAGS), None):
         raise UsageError(f"--rdzv-conf cannot set {key}. Use {_SET_BY_FLAGS[key]}.")
     if not (given.rdzv_id or "").isprintable():
@@ -72,7 +82,10 @@ def _check_settings(given: argparse.Namespace) -> None:
 
 
 def resolve(given: argparse.Namespace, notes: list[str]) -> Rendezvous:
-    """Adds a note for each flag that makes no difference."""
+    """Returns the rendezvous that the flags ask for, or raises `UsageError` if they conflict.
+
+    It appends a line to `notes` for each flag that has no effect.
+    """
     least, _, most = given.nnodes.partition(":")
     min_nodes, max_nodes = int(least), int(most or least)
     if min_nodes > max_nodes:

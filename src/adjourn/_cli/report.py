@@ -1,4 +1,7 @@
-"""`adjourn report`: the story of a job, for a terminal, a browser or a program."""
+"""`adjourn report`: shows what happened to a job, as text, as JSON or as an HTML page.
+
+This file has the command's flags and its JSON format. The rest is in `adjourn._report`.
+"""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""`adjourn run`: from flags to a job, checked before torch is imported or anything is started."""
+"""`adjourn run`: turns the flags into a `Job`, and then runs the launcher in this process.
+
+The flags are checked before torch is imported or anything is started, so a mistake shows at once.
+"""
 
 import argparse
 import contextlib
@@ -21,11 +24,13 @@ from adjourn._model.program import EXECUTABLE, MODULE, SCRIPT, Program
 from adjourn._model.restarts import RestartPolicy
 from adjourn._os import console, files
 
+# For each flag that names an output file: what to call that file, and how one of ours begins.
 _OUTPUTS = {
     "report": ("a report", report.SIGNATURE),
     "events": ("an event log", events.SIGNATURE),
     "metrics": ("a metrics file", reporting.METRICS_SIGNATURE),
 }
+# Torchrun's flags that are accepted and ignored, with the reason.
 _NEEDLESS = {
     "monitor_interval": "failures are seen as they happen",
     "exit_barrier_timeout": "a node that has finished waits for as long as the others live",
@@ -33,6 +38,10 @@ _NEEDLESS = {
 
 
 def program(given: argparse.Namespace) -> Program:
+    """Returns the program that the flags name. Raises `UsageError` if it cannot be found.
+
+    A module is only required to exist if the ranks will use this same interpreter.
+    """
     target = given.program
     if given.module and given.no_python:
         raise UsageError("--module and --no-python exclude each other. Leave one out.")
@@ -53,7 +62,10 @@ def program(given: argparse.Namespace) -> Program:
 
 
 def _check_writable(flag: str, path: str, folder: str) -> None:
-    """By trying, since `os.access` says yes to root even in /proc."""
+    """Raises `UsageError` unless `path` is a valid name and a file can be created in `folder`.
+
+    It really creates one, because `os.access` says yes to root even in /proc.
+    """
     try:
         with contextlib.suppress(FileNotFoundError):  # any other error is about the name
             os.stat(path)
@@ -65,11 +77,16 @@ def _check_writable(flag: str, path: str, folder: str) -> None:
 
 
 def _nearest_existing(path: str) -> str:
-    """The folder in which the path would be made."""
+    """Returns the absolute `path` if it exists, or else its nearest ancestor that does."""
     return path if os.path.lexists(path) else _nearest_existing(os.path.dirname(path))
 
 
 def _check_outputs(given: argparse.Namespace) -> None:
+    """Raises `UsageError` if `--report`, `--events` or `--metrics` names an unsuitable file.
+
+    That is a folder, an existing file of another kind, a file that cannot be created, or the file
+    of another of these flags.
+    """
     flags_by_file: dict[str, str] = {}
     for name, (kind, signature) in _OUTPUTS.items():
         if not (path := getattr(given, name)):
@@ -89,10 +106,11 @@ def _check_outputs(given: argparse.Namespace) -> None:
 
 
 def _reporting(given: argparse.Namespace, notes: list[str]) -> Reporting:
+    """Returns where events are sent. Without `--events`, the event log goes into `--log-dir`."""
     log = given.events
     if log is None and given.log_dir and given.log_dir != os.devnull:
         log = os.path.join(given.log_dir, events.FILE_NAME)
-        if files.is_of_another_kind(log, events.SIGNATURE):  # torchrun would run this job
+        if files.is_of_another_kind(log, events.SIGNATURE):  # no error: torchrun has none
             notes.append(f"no event log is kept, since {log} is another file. Use --events FILE.")
             log = None
     handler = None if given.event_log_handler == "null" else given.event_log_handler
@@ -121,6 +139,7 @@ def _logs(given: argparse.Namespace) -> LogOptions:
 
 
 def keep_config(given: argparse.Namespace) -> KeepConfig | None:
+    """Returns the settings of `--keep`, or None if no flag asks for it."""
     if not (given.keep or given.keep_every or given.keep_folder):
         return None
     folder = os.path.abspath(os.path.expanduser(given.keep_folder)) if given.keep_folder else ""
@@ -130,6 +149,7 @@ def keep_config(given: argparse.Namespace) -> KeepConfig | None:
 
 
 def _shutdown_timeout(given: argparse.Namespace) -> float | None:
+    """Returns `--shutdown-timeout`, or else the value of torchrun's variable for it, or None."""
     text = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
     if given.shutdown_timeout is not None or text is None:
         return given.shutdown_timeout
@@ -140,7 +160,7 @@ def _shutdown_timeout(given: argparse.Namespace) -> float | None:
 
 
 def parse(arguments: list[str]) -> tuple[Job, list[str]]:
-    """The job, and a note for each flag that makes no difference to it."""
+    """Returns the job, and a note for each flag that has no effect on it."""
     given = flags.parse(arguments)
     notes = [
         f"--{name.replace('_', '-')} has no effect: {reason}"
@@ -183,6 +203,7 @@ def parse(arguments: list[str]) -> tuple[Job, list[str]]:
 
 
 def main(arguments: list[str]) -> int:
+    """Runs the job. It never returns, but ends the process with the job's exit status."""
     try:
         _run(arguments)
     except UsageError as error:

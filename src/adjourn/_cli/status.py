@@ -1,4 +1,8 @@
-"""`adjourn status`: list jobs, or look into one. Imports no torch."""
+"""`adjourn status`: lists this user's jobs on this machine, or shows the ranks of one job.
+
+The list comes from `_launch/registry.py`. For one job, the command asks its launcher over the
+control socket. It does not import torch.
+"""
 
 import collections
 import json
@@ -24,6 +28,7 @@ _EXACT_SHARES = 16  # for more ranks, the shares are rounded so that they fit on
 
 
 def memory(members: Sequence[ListedProcess]) -> str:
+    """Returns the total memory of these processes as text, with their GPU memory if it is known."""
     text = f"{sum(member.memory for member in members) >> 20} MiB"
     if any(member.gpu_memory is not None for member in members):
         text += f", GPU {sum(member.gpu_memory or 0 for member in members) >> 20} MiB"
@@ -31,6 +36,7 @@ def memory(members: Sequence[ListedProcess]) -> str:
 
 
 def command(entry: ListedJob) -> str:
+    """Returns a job's command line, shortened for display."""
     return render.shorten(shlex.join(entry.record.command if entry.record else ()), 120)
 
 
@@ -61,7 +67,7 @@ def _as_json(entry: ListedJob) -> dict[str, Any]:
 
 
 def _standbys(standbys: Sequence[registry.StandbyRecord], is_spare: bool) -> list[str]:
-    """A line for each state that some are in."""
+    """Returns one line for each state that a standby is in, with the ranks and their memory."""
     by_state = collections.defaultdict(list)
     for each in standbys:
         paused = f"ready, paused at {each.location}" if each.location else "ready"
@@ -82,6 +88,7 @@ def _duration(seconds: float) -> str:
 
 
 def _listing(as_json: bool) -> str:
+    """Returns the output without a pid: the running jobs, and the processes that dead ones left."""
     entries = registry.find_jobs()
     warn_of_unreadable(entries)
     running = [entry for entry in entries if entry.record and entry.alive]
@@ -106,7 +113,11 @@ def _listing(as_json: bool) -> str:
 
 
 def _ask(pid: int) -> tuple[StatusReply | None, list[registry.StandbyRecord]]:
-    """A spare node has no ranks to ask."""
+    """Asks the launcher `pid` about its ranks, and returns its reply and its standbys.
+
+    The reply is None for a spare node, which has no ranks. Raises `UsageError` if there is no such
+    launcher, or if it does not answer.
+    """
     for folder in registry.folders():
         record = registry.read(folder)
         if record and record.launcher.pid == pid and registry.is_alive(folder, record):
@@ -127,6 +138,7 @@ def _ask(pid: int) -> tuple[StatusReply | None, list[registry.StandbyRecord]]:
 
 
 def _wait_shares(statuses: Sequence[RankStatus]) -> list[str]:
+    """Returns lines that group the ranks by the share of their time that they wait for others."""
     step = 1 if len(statuses) <= _EXACT_SHARES else 10
     by_percent = collections.defaultdict(list)
     for each in statuses:
@@ -137,6 +149,7 @@ def _wait_shares(statuses: Sequence[RankStatus]) -> list[str]:
 
 
 def _ranks(pid: int, as_json: bool) -> str:
+    """Returns the output for one job. The text groups the ranks with the same state and stack."""
     reply, standbys = _ask(pid)
     answer, is_spare = reply or StatusReply(0, 0, ()), reply is None
     statuses = [s for s in (codec.decode(RankStatus, text) for text in answer.ranks) if s]

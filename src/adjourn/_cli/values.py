@@ -1,4 +1,7 @@
-"""Reading the values of flags. Each function refuses a bad value by saying what it expects."""
+"""Converts the values of flags from text, as argparse's `type=` functions. This is pure.
+
+Each function refuses a bad value with an `ArgumentTypeError` that says what it expects.
+"""
 
 import argparse
 import ipaddress
@@ -16,6 +19,8 @@ def _expected(what: str, text: str) -> argparse.ArgumentTypeError:
 
 
 def matching(pattern: str, expected: str, convert: Reader = str) -> Reader:
+    """Returns a reader that requires the text to match `pattern`, and then converts it."""
+
     def parse(text: str) -> Any:
         if not re.fullmatch(pattern, text.strip(), re.ASCII):
             raise _expected(expected, text)
@@ -25,6 +30,7 @@ def matching(pattern: str, expected: str, convert: Reader = str) -> Reader:
 
 
 def seconds(text: str, least: float = 1e-3) -> float:
+    """Reads a finite duration of at least `least` seconds, and caps it at about three years."""
     try:
         if least <= float(text) < math.inf:
             return min(float(text), 1e8)
@@ -44,7 +50,10 @@ def port(text: str) -> int:
 
 
 def host(text: str) -> str:
-    """Without IPv6's brackets. Only the form is checked, since a name may resolve later."""
+    """Reads a host name or an IP address, and removes the brackets of IPv6.
+
+    Only the form is checked, because a name that does not resolve yet may do so later.
+    """
     name = re.sub(r"^\[(.+)\]$", r"\1", text.strip())
     try:
         if ":" in name or re.fullmatch(r"(\d+\.){3,}\d+", name):
@@ -65,6 +74,7 @@ def signals(text: str) -> tuple[int, ...]:
 
 
 def filters(text: str) -> tuple[str, ...]:
+    """Reads a comma-separated list, in which `,,` stands for a literal comma."""
     return tuple(part.replace("\0", ",") for part in text.replace(",,", "\0").split(",") if part)
 
 
@@ -75,6 +85,7 @@ def _settings(text: str) -> dict[str, str]:
 
 
 def refused(text: str) -> NoReturn:
+    """Refuses any value, for a flag of torchrun's that adjourn does not support."""
     raise argparse.ArgumentTypeError("adjourn has no such feature")
 
 
