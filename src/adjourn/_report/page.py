@@ -1,4 +1,7 @@
-"""A story as one HTML page, which loads nothing and runs no script."""
+"""Renders a `Story` as one HTML page, for `adjourn report --html`. This is pure.
+
+The page loads no other file and runs no script.
+"""
 
 import html
 from collections.abc import Iterable, Iterator
@@ -7,11 +10,11 @@ from adjourn._model import render
 from adjourn._report import timeline, words
 from adjourn._report.story import Story, StoryFailure
 
-# Okabe and Ito's, which people who are colour-blind can tell apart.
+# Okabe and Ito's colours, which people who are colour-blind can tell apart.
 _COLOURS = dict(zip(timeline.PHASES, ["#999999", "#009e73", "#d55e00", "#e69f00"], strict=True))
 _MARGIN, _WIDTH = 10, 880
 
-# How every page of ours begins.
+# How every page of ours begins, so that `--html` can tell it from a file of the user's.
 SIGNATURE = rb"""(?s)\A<!doctype html>.{,200}"default-src 'none'; style-src 'unsafe-inline'">"""
 
 _HEAD = """<!doctype html>
@@ -35,6 +38,7 @@ def _escaped(text: str) -> str:
 
 
 def _shapes(story: Story) -> Iterator[str]:
+    """Yields the timeline's SVG: a bar per span, a line per new run, and a triangle per failure."""
     left, whole = float(_MARGIN), timeline.total(story.spans)
     for span in story.spans:
         width = _WIDTH * span.seconds / whole
@@ -57,6 +61,7 @@ def _shapes(story: Story) -> Iterator[str]:
 
 
 def _labels(story: Story) -> Iterator[str]:
+    """Yields the SVG below the timeline: its start and end times, and the legend."""
     yield f'<text x="{_MARGIN}" y="80">{words.moment(story, story.started)}</text>'
     end = words.moment(story, story.ended)
     yield f'<text x="{_MARGIN + _WIDTH}" y="80" text-anchor="end">{end}</text>'
@@ -68,6 +73,7 @@ def _labels(story: Story) -> Iterator[str]:
 
 
 def picture(story: Story) -> str:
+    """Returns the timeline as an SVG element."""
     return "\n".join(
         [
             '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 900 120" role="img" '
@@ -81,7 +87,7 @@ def picture(story: Story) -> str:
 
 
 def _table(heading: str, names: list[str], rows: Iterable[list[str]]) -> Iterator[str]:
-    """The cells are HTML already."""
+    """Yields a heading and a table, or nothing without rows. The cells must be HTML already."""
     if lines := ["".join(f"<td>{cell}</td>" for cell in row) for row in rows]:
         yield f"<h2>{heading}</h2><table><tr>{''.join(f'<th>{name}</th>' for name in names)}</tr>"
         yield from (f"<tr>{line}</tr>" for line in lines)
@@ -89,6 +95,7 @@ def _table(heading: str, names: list[str], rows: Iterable[list[str]]) -> Iterato
 
 
 def _failure_rows(story: Story, alike: list[StoryFailure]) -> Iterator[list[str]]:
+    """Yields a table row for each failure in one group of `Story.repeats`."""
     for number, each in enumerate(alike, 1):
         what = _escaped(words.one_line(each.what))
         if each.cause.detail:
@@ -100,6 +107,7 @@ def _failure_rows(story: Story, alike: list[StoryFailure]) -> Iterator[list[str]
 
 
 def text(story: Story) -> str:
+    """Returns the whole page."""
     title = _escaped(words.title(story))
     rows = {
         id(failure): row

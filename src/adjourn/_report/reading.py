@@ -1,4 +1,8 @@
-"""Reading an event log, which may be growing or damaged, or a file that `--report` has written."""
+"""Reads the input of `adjourn report`: an event log, or a file that `--report` has written.
+
+An event log may be damaged or still growing, so lines that cannot be decoded are counted and
+skipped.
+"""
 
 import json
 from dataclasses import dataclass, field
@@ -10,7 +14,7 @@ from adjourn._model.cause import Cause, UsageError
 
 @dataclass(frozen=True)
 class LoggedEvent:
-    """The fields that we use, of all kinds of event."""
+    """One line of an event log. It has the fields that the report uses, of all kinds of event."""
 
     time: str
     event: str
@@ -35,18 +39,24 @@ class LoggedEvent:
 
 @dataclass(frozen=True)
 class Log:
+    """The readable events of an event log, in the order of the file."""
+
     events: list[LoggedEvent] = field(default_factory=list)
     skipped: int = 0  # lines that are no event
 
 
 @dataclass(frozen=True)
 class ReportedAttempt:
+    """One attempt in a `--report` file."""
+
     cause: Cause | None
     ended: str | None = None
 
 
 @dataclass(frozen=True)
 class StoredReport:
+    """The fields of a `--report` file that `adjourn report` uses."""
+
     outcome: str
     exit_code: int
     attempts: tuple[ReportedAttempt, ...]
@@ -56,11 +66,17 @@ class StoredReport:
 
 @dataclass(frozen=True)
 class _Version:
+    """Only the `format` field of a record, which can be decoded even if the rest has changed."""
+
     format: int
 
 
 def parse_time(text: str | None) -> datetime | None:
-    """None unless it has an offset, and a year in which any arithmetic works."""
+    """Parses an ISO time, or returns None.
+
+    The time must have a UTC offset, and a year far enough from the limits of `datetime` that
+    arithmetic cannot overflow.
+    """
     try:
         at = datetime.fromisoformat(text or "")
     except ValueError:
@@ -69,6 +85,7 @@ def parse_time(text: str | None) -> datetime | None:
 
 
 def _check_version(path: str, text: str, known: int) -> None:
+    """Raises `UsageError` if the JSON `text` has a newer format than `known`."""
     if (found := codec.decode(_Version, text, len(text))) and found.format > known:
         raise UsageError(
             f"{path} has format {found.format}, which is newer than this adjourn. Upgrade it."
@@ -76,6 +93,7 @@ def _check_version(path: str, text: str, known: int) -> None:
 
 
 def read(path: str) -> Log | StoredReport:
+    """Reads a file of either kind. Raises `UsageError` if it is unreadable, too new, or neither."""
     try:
         with open(path, "rb") as file:
             data = file.read()

@@ -1,4 +1,8 @@
-"""Sorting a log's events into runs. A requeued job has several, and each has several launchers."""
+"""Sorts the events of a log into runs, for `adjourn report`. This is pure.
+
+A run is one start of the job, with a launcher on each node. A job that a scheduler requeues has
+several runs in one log, and all the launchers may write to that log.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,12 +13,17 @@ from adjourn._report.reading import LoggedEvent
 
 @dataclass
 class _Run:
+    """The events of each launcher of one run, and the latest of them all."""
+
     launchers: list[list[LoggedEvent]]
     last: LoggedEvent
 
 
 def _by_launcher(log: Iterable[LoggedEvent]) -> list[list[LoggedEvent]]:
-    """In the order of their starts. In a container, a pid comes again at every start."""
+    """Returns the events of each launcher process, in the order in which the launchers started.
+
+    A start event always begins a new list, because in a container every start has the same pid.
+    """
     found: list[list[LoggedEvent]] = []
     latest: dict[str, list[LoggedEvent]] = {}
     for event in log:
@@ -28,7 +37,11 @@ def _by_launcher(log: Iterable[LoggedEvent]) -> list[list[LoggedEvent]]:
 
 
 def _told_once(run: _Run) -> list[LoggedEvent]:
-    """Every launcher tells of a failure. The first to tell of a thing speaks for all."""
+    """Merges the events of a run's launchers by time, without duplicates.
+
+    Every launcher logs the same failure, so only the first launcher to log something is kept for
+    it. The result has an end event only if that is the run's last event.
+    """
     tellers: dict[object, str] = {}
     kept = []
     every = sorted((event for own in run.launchers for event in own), key=lambda event: event.at)
@@ -39,13 +52,16 @@ def _told_once(run: _Run) -> list[LoggedEvent]:
         thing = event.attempt, "" if is_periodic else (event.event, event.text)
         if tellers.setdefault(thing, event.launcher) == event.launcher:
             kept.append(event)
-    # The launcher of a node that has left early ends long before the job does.
+    # Only the last end counts: the launcher of a node that has left ends long before the job does.
     last = every[-1] if every[-1].event == events.END else None
     return [*(event for event in kept if event.event != events.END), *filter(None, [last])]
 
 
 def split(log: Iterable[LoggedEvent]) -> tuple[list[list[LoggedEvent]], int]:
-    """The runs in order, and how many are left out since another job ran at the same time."""
+    """Returns the runs in order, and the number left out because they overlap a later run.
+
+    A launcher belongs to a run if it has the same run id and starts before that run's last event.
+    """
     runs: list[_Run] = []
     latest: dict[str, _Run] = {}  # by the job's id
     for own in _by_launcher(log):

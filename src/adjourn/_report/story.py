@@ -1,4 +1,4 @@
-"""What a log or a report tells of a job, before it is put into any form."""
+"""Summarises an event log or a report as a `Story`, for `adjourn report`. This is pure."""
 
 import collections
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ _CHANGES = events.RESTORE, events.SECOND_COPY, events.INTERRUPT, events.GIVE_UP,
 
 @dataclass(frozen=True)
 class StoryFailure:
+    """One failure of the job, with the hosts that it is blamed on."""
+
     at: datetime | None
     attempt: int | None
     cause: Cause
@@ -24,13 +26,15 @@ class StoryFailure:
 
     @property
     def what(self) -> str:
-        """One line, without the rank and the host."""
+        """The failure's message and location on one line, without the rank and the host."""
         first_line = self.cause.message.partition("\n")[0]
         return f"{first_line} at {self.cause.location}" if self.cause.location else first_line
 
 
 @dataclass(frozen=True)
 class Story:
+    """What happened to a job. The text, the JSON and the HTML page are all made from this."""
+
     outcome: str | None  # None if the log has no end
     exit_code: int | None
     attempts: int
@@ -43,12 +47,15 @@ class Story:
     spans: list[Span] = field(default_factory=list)
     stragglers: list[LoggedEvent] = field(default_factory=list)
     changes: list[LoggedEvent] = field(default_factory=list)  # restores, nodes, signals, giving up
-    notes: list[str] = field(default_factory=list)  # on the file itself
-    repeated_steps: int = 0  # committed ones, in all restores
+    notes: list[str] = field(default_factory=list)  # about the file itself, such as lost lines
+    repeated_steps: int = 0  # committed steps that ran again, summed over all restores
     unended_runs: list[int] = field(default_factory=list)  # counted from 1
 
     def repeats(self, by_rank: bool = True) -> list[list[StoryFailure]]:
-        """The failures that differ only in their numbers, in the order of their first."""
+        """Groups the failures whose messages differ only in numbers, in order of first occurrence.
+
+        With `by_rank`, the failures of a group must also have the same ranks and hosts.
+        """
         groups = collections.defaultdict(list)
         for each in self.failures:
             what = restarts.signature(replace(each.cause, detail=""))
@@ -56,7 +63,10 @@ class Story:
         return list(groups.values())
 
     def repeated_hosts(self) -> dict[str, int]:
-        """A failure of several hosts at once says nothing of any of them."""
+        """Returns the number of failures of each host that has failed more than once.
+
+        A failure of several hosts at once is not counted, since it points to none of them.
+        """
         counts = collections.Counter(f.hosts[0] for f in self.failures if len(f.hosts) == 1)
         return {host: count for host, count in counts.most_common() if count > 1}
 
@@ -116,4 +126,5 @@ def _of_log(log: Log) -> Story:
 
 
 def tell(stored: Log | StoredReport) -> Story:
+    """Returns the story of a log or a report. That of a report has no timeline."""
     return _of_log(stored) if isinstance(stored, Log) else _of_report(stored)

@@ -1,4 +1,4 @@
-"""A story on one screen."""
+"""Renders a `Story` as one screen of text, for `adjourn report`. This is pure."""
 
 import collections
 import textwrap
@@ -15,7 +15,7 @@ _CAUSE_LIMIT = 160
 
 
 def _bar(story: Story, width: int) -> str:
-    """Each column has the phase that fills most of it."""
+    """Returns the timeline as characters. Each column shows the phase that fills most of it."""
     columns: list[dict[str, float]] = [collections.defaultdict(float) for _ in range(width)]
     left, whole = 0.0, timeline.total(story.spans)
     for span in story.spans:
@@ -27,6 +27,7 @@ def _bar(story: Story, width: int) -> str:
 
 
 def _timeline(story: Story, width: int) -> Iterator[str]:
+    """Yields the marks for failures and new runs, the bar, its times, and the legend."""
     above = [" "] * width
     marks = [(at, "|") for at in story.run_starts[1:]] + [(each.at, "x") for each in story.failures]
     for at, mark in marks:
@@ -45,6 +46,7 @@ def _timeline(story: Story, width: int) -> Iterator[str]:
 
 
 def _row(story: Story, alike: list[StoryFailure]) -> list[str]:
+    """Returns the cells for a group of repeated failures: time, ranks, hosts and message."""
     what = words.one_line(alike[0].what, _CAUSE_LIMIT)
     if len(alike) > 1:
         last = alike[-1].at and f", last at {words.moment(story, alike[-1].at)}"
@@ -59,6 +61,7 @@ def _row(story: Story, alike: list[StoryFailure]) -> list[str]:
 
 
 def _failures(story: Story) -> Iterator[str]:
+    """Yields the table of failures, with repeats on one row and only the newest rows shown."""
     groups = story.repeats()
     if len(groups) > _FAILURES_SHOWN:
         groups = story.repeats(by_rank=False)
@@ -73,7 +76,7 @@ def _failures(story: Story) -> Iterator[str]:
 
 
 def _changes(story: Story) -> Iterator[str]:
-    """The last of each kind."""
+    """Yields a line for the last event of each kind in `story.changes`."""
     by_kind = collections.defaultdict(list)
     for event in story.changes:
         by_kind[event.event].append(event)
@@ -91,6 +94,7 @@ def _stragglers(story: Story, width: int) -> Iterator[str]:
 
 
 def text(story: Story, width: int) -> str:
+    """Returns the whole report, for a terminal of `width` columns."""
     parts = (
         [words.title(story), *filter(None, [words.period(story)])],
         [*_timeline(story, width)] if story.spans else [],

@@ -1,4 +1,7 @@
-"""Dividing a run's time into starting, training, hanging and recovering."""
+"""Divides a run's time into starting, training, hanging and recovering, for `adjourn report`.
+
+This is pure.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +13,7 @@ from adjourn._report.reading import LoggedEvent
 
 PHASES = STARTING, TRAINING, HANGING, RECOVERING = "starting", "training", "hanging", "recovering"
 
+# The phase that begins with each event.
 _BEGUN_BY = {
     events.FIRST_STEP: TRAINING,
     events.PROGRESS: TRAINING,
@@ -20,6 +24,8 @@ _BEGUN_BY = {
 
 @dataclass(frozen=True)
 class Span:
+    """A period in which the job stayed in one phase."""
+
     phase: str
     start: datetime
     end: datetime
@@ -30,7 +36,7 @@ class Span:
 
 
 def _seconds_hung(event: LoggedEvent) -> float:
-    """Before this event."""
+    """Returns how long the job had been hanging before this event, or 0 if it shows no hang."""
     idle, kind = max(event.idle or 0.0, 0.0), event.cause and event.cause.kind
     # `idle` may be too high by the age of the ranks' last messages.
     is_silence = kind == "lost" and idle > REPORT_SECONDS + 1
@@ -39,6 +45,10 @@ def _seconds_hung(event: LoggedEvent) -> float:
 
 
 def spans(run: Sequence[LoggedEvent]) -> list[Span]:
+    """Returns the phases of one run in order.
+
+    A hang is logged only once it is noticed, so its start is moved back to the last progress.
+    """
     changes = [(STARTING, run[0].at)]
     for event in run:
         phase, since = changes[-1]
@@ -61,6 +71,6 @@ def seconds_by_phase(some: Sequence[Span]) -> dict[str, float]:
 
 
 def position(every: Sequence[Span], at: datetime) -> float:
-    """From 0 to 1, on an axis that leaves out the time between runs."""
+    """Returns where `at` lies from 0 to 1, on an axis that leaves out the time between runs."""
     before = (min((at - span.start).total_seconds(), span.seconds) for span in every)
     return sum(seconds for seconds in before if seconds > 0) / total(every)

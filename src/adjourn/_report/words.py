@@ -1,4 +1,7 @@
-"""The phrases that the terminal and the page share. Each is one line."""
+"""The one-line phrases that the report's text and HTML page share. This is pure.
+
+`adjourn drill` uses some of them too.
+"""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -13,6 +16,7 @@ _HOSTS_NAMED = 3
 
 
 def one_line(text: str, limit: int = 400) -> str:
+    """Returns the text as one printable line, shortened to `limit`."""
     return render.shorten(render.printable(" ".join(text.split())), limit)
 
 
@@ -32,7 +36,7 @@ def duration(seconds: float) -> str:
 
 
 def moment(story: Story, at: datetime | None) -> str:
-    """With its date if the job has run on several days."""
+    """Formats a time of day, with its date unless the job began and ended on the same day."""
     if at is None:
         return ""
     is_one_day = story.started and story.ended and story.started.date() == story.ended.date()
@@ -40,6 +44,7 @@ def moment(story: Story, at: datetime | None) -> str:
 
 
 def title(story: Story) -> str:
+    """Returns the headline: the command, its outcome, and the numbers of attempts and failures."""
     outcome = _OUTCOMES.get(story.outcome, f"failed with status {story.exit_code}")
     counts = f"{count(story.attempts, 'attempt')}, {count(len(story.failures), 'failure')}"
     if story.repeated_steps:
@@ -49,6 +54,7 @@ def title(story: Story) -> str:
 
 
 def period(story: Story) -> str:
+    """Returns when the job ran, for how long and on how many ranks, or "" if that is unknown."""
     if not (story.started and story.ended):
         return ""
     whole = (story.ended - story.started).total_seconds()
@@ -62,18 +68,20 @@ def period(story: Story) -> str:
 
 
 def shares(story: Story) -> list[tuple[str, str, str]]:
-    """Each phase, with its time and its share."""
+    """Returns the name, the duration and the percentage of each phase, as text."""
     whole = timeline.total(story.spans)
     by_phase = timeline.seconds_by_phase(story.spans).items()
     return [(phase, duration(seconds), f"{seconds / whole:.1%}") for phase, seconds in by_phase]
 
 
 def ranks(failures: Sequence[StoryFailure]) -> str:
+    """Names the ranks that these failures are blamed on."""
     blamed = {rank for each in failures for rank in each.cause.ranks}
     return rank_sets.name(blamed) if blamed else ""
 
 
 def few_names(names: Iterable[str]) -> str:
+    """Lists the first few distinct names, and says how many more there are."""
     unique = [one_line(name, 80) for name in dict.fromkeys(names)]
     more = f" and {len(unique) - _HOSTS_NAMED} more" if len(unique) > _HOSTS_NAMED else ""
     return ", ".join(unique[:_HOSTS_NAMED]) + more
