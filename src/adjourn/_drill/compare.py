@@ -1,11 +1,14 @@
-"""Finds the first thing in which a recovered job differs from an undisturbed one. This is pure.
+"""Finds the first thing in which a recovered job differs from an undisturbed one.
 
-A deterministic job is compared with the undisturbed run, bit for bit. Only effects count there: a
+This is pure, and called by `adjourn drill`. The undisturbed run is the *reference*. A *fact* is one
+thing that a rank records at each optimizer update, such as the weights, the batch or the rate.
+
+A deterministic job is compared with the reference, bit for bit. Only effects count there: a random
 generator in another state is named once the gradients differ, and is no fault before.
 
-Any other job drifts away from the undisturbed run by itself. Its restored state is compared with
-what it had had before the fault, and its inputs with the undisturbed run's, as far as two
-undisturbed runs agree in them.
+Any other job drifts away from the reference by itself. Its restored state is compared with what it
+had before the fault, and its inputs with the reference's, as far as two undisturbed runs agree in
+them.
 """
 
 import collections
@@ -36,47 +39,57 @@ GENERATORS = records.TORCH, records.PYTHON, records.NUMPY
 _RESTORED = WEIGHTS, STATE, SCALE, BUFFERS
 _INPUTS = RATE, SETTINGS, BATCH, DRAWS
 _EFFECTS = {*_RESTORED, RATE, SETTINGS, GRADIENTS}
-_ORDER = PLACE, PARAMETERS, *_RESTORED, *_INPUTS, GRADIENTS, UPDATE, EVALUATION, FILE  # of blame
+# The order of blame: of several things that differ, the first is the likeliest cause.
+_ORDER = PLACE, PARAMETERS, *_RESTORED, *_INPUTS, GRADIENTS, UPDATE, EVALUATION, FILE
 
-_ROUNDING = 1e-3  # of the gradients' size
+_ROUNDING = 1e-3  # the largest relative change in the gradients' size that counts as rounding
+# In a job that drifts, that size is wrong if it changes by more than this share, and by more than
+# this multiple of the drift so far.
 _LEAST_JUMP, _JUMP_OVER_DRIFT = 0.1, 20
 
 
 @dataclass(frozen=True)
 class Difference:
+    """What went wrong in a recovery, on which ranks, and after how many steps (`done`)."""
+
     done: int
     things: tuple[str, ...]  # the likeliest cause first
     ranks: tuple[int, ...]
     detail: str = ""
-    generators: tuple[str, ...] = ()  # that differ too
-    is_on_some_ranks: bool = False  # and rank 0 is not among them
+    generators: tuple[str, ...] = ()  # the random generators that differ too
+    is_on_some_ranks: bool = False  # rank 0 has restored its state, and these ranks have not
 
 
 def _differing(one: Mapping[str, str], other: Mapping[str, str]) -> set[str]:
+    """Returns the keys that both mappings have, with different values."""
     return {name for name in one.keys() & other.keys() if one[name] != other[name]}
 
 
 def _contrast(label: str, values: str, wanted: str) -> str:
-    """The first of several values that differs, such as the rates of the parameter groups."""
+    """Describes the first value in which two lists differ, such as the parameter groups' rates."""
     pairs = itertools.zip_longest(values.split(", "), wanted.split(", "), fillvalue="missing")
     now, then = next(pair for pair in pairs if pair[0] != pair[1])
     return f"{label} is {now}, and should be {then}"
 
 
 def _gap(one: Update, other: Update) -> float:
-    """Between the sizes of their gradients, as a share of the larger."""
+    """Returns the difference between two updates' gradient sizes, as a share of the larger."""
     sizes = one.gradient_size or 0.0, other.gradient_size or 0.0
     return (max(sizes) - min(sizes)) / max(*sizes, 1e-30)
 
 
 def _pairs(stretch: Stretch, other: Stretch) -> Iterator[tuple[Update, Update]]:
+    """Yields each update of `stretch` with that of the same rank, optimizer and step in `other`."""
     for each in stretch.updates:
         if match := other.all_updates.get(key_of(each)):
             yield each, match
 
 
 def _results(stretch: Stretch) -> dict[tuple[int, int | None, str], set[str]]:
-    """The same batch may go to several models, such as the model and its average."""
+    """Returns the results of the evaluations, by rank, step and input.
+
+    Each is a set, since the same batch may go to several models, such as a model and its average.
+    """
     results = collections.defaultdict(set)
     for each in stretch.evaluations:
         results[each.rank, each.done, each.given].add(each.result)
@@ -84,15 +97,16 @@ def _results(stretch: Stretch) -> dict[tuple[int, int | None, str], set[str]]:
 
 
 def _saves(stretch: Stretch) -> dict[tuple[int, int | None, str], Save]:
+    """Returns the saves whose contents the drill could see, by rank, step and path."""
     return {(each.rank, each.done, each.path): each for each in stretch.saves if each.parts}
 
 
 class Noise:
-    """All that differs between undisturbed runs, and so says nothing about a recovery."""
+    """Everything that differs between undisturbed runs, and so says nothing about a recovery."""
 
     def __init__(self, reference: Stretch, others: Iterable[Stretch]) -> None:
         self.facts: set[str] = set()
-        self.parts: set[str] = set()  # of checkpoints, such as the time
+        self.parts: set[str] = set()  # the checkpoint keys that differ, such as a timestamp
         self.has_same_start = True
         for other in others:
             self._add(reference, other)
@@ -117,23 +131,29 @@ class Noise:
 
     @property
     def is_deterministic(self) -> bool:
+        """True if undisturbed runs agree in the weights, optimizer state and gradients."""
         return self.facts.isdisjoint({WEIGHTS, STATE, GRADIENTS})
 
 
 class Comparison:
-    """Takes the stretches of a run with faults, in their order."""
+    """Compares the stretches of a run with faults against the reference.
+
+    Call `first_difference` for them in order, because each result decides how the next stretch can
+    be compared.
+    """
 
     def __init__(self, reference: Stretch, noise: Noise, stretches: Sequence[Stretch]) -> None:
         self._reference, self._noise, self._stretches = reference, noise, stretches
         self._follows_reference = noise.is_deterministic
-        self._is_exact_so_far = True  # no recovery so far was wrong
+        self._is_exact_so_far = True
         self.has_rounded = False
         self._has_plateau = any(each.has_plateau for each in reference.updates)
 
     def first_difference(self, index: int) -> tuple[Difference | None, bool]:
-        """Of that stretch. Also gives whether its verdict stands by itself.
+        """Returns the first difference in a stretch, or None, and whether that verdict counts.
 
-        It does not if it has found nothing in a run that an earlier recovery has changed.
+        It does not count if nothing was found in a run that an earlier recovery had changed
+        already.
         """
         stretch, earlier = self._stretches[index], self._stretches[:index]
         first = [
@@ -162,11 +182,14 @@ class Comparison:
 
     @staticmethod
     def _is_first(stretch: Stretch, update: Update) -> bool:
+        """True if this is an update of its rank's first step in the stretch."""
         return update.done == stretch.resumed[update.rank]
 
     def _is_rounding(self, first: list[tuple[Update, Update]]) -> bool:
-        """A new DDP has other buckets in its first step, and with three ranks the order of a sum
-        matters. `keep()` makes up for that, and a script cannot.
+        """True if the first step after a restart differs only by rounding in DDP's reduction.
+
+        A new DDP has other buckets in its first step, and with three or more ranks the order of a
+        sum matters. `keep()` makes up for that, and a script cannot.
         """
         is_open_to_it = len(self._reference.resumed) > 2 and all(
             each.has_ddp and each.done and not each.is_kept for each, _ in first[:1]
@@ -180,6 +203,7 @@ class Comparison:
         )
 
     def _difference(self, one: Update, other: Update, things: Iterable[str]) -> Difference:
+        """Describes how the update `one` differs in `things` from the expected update, `other`."""
         named = sorted(things, key=_ORDER.index)
         named = [each for each in named if each != GRADIENTS] or named  # they follow from the rest
         named = [WEIGHTS] if WEIGHTS in named else named  # then even the step is a guess
@@ -198,6 +222,7 @@ class Comparison:
         return Difference(one.done, tuple(named), (one.rank,), "; ".join(details), generators)
 
     def _exactly(self, stretch: Stretch) -> Iterator[Difference]:
+        """Yields a difference for each update whose effects are not bit for bit the reference's."""
         for one, other in _pairs(stretch, self._reference):
             things = _differing(one.before, other.before) - self._noise.facts
             if things & _EFFECTS:
@@ -206,12 +231,14 @@ class Comparison:
                 yield self._difference(one, other, [UPDATE])
 
     def _evaluations(self, stretch: Stretch) -> Iterator[Difference]:
+        """Yields a difference for each evaluation with another result for the same input."""
         wanted = _results(self._reference) if EVALUATION not in self._noise.facts else {}
         for (rank, done, given), results in _results(stretch).items():
             if not results <= wanted.get((rank, done, given), results):
                 yield Difference(done or 0, (EVALUATION,), (rank,))
 
     def _files(self, index: int) -> Iterator[Difference]:
+        """Yields a difference for each checkpoint that differs, is extra or is never written."""
         if FILE in self._noise.facts:
             return
         stretch, wanted = self._stretches[index], _saves(self._reference)
@@ -240,7 +267,7 @@ class Comparison:
                 yield found(save, "is never written")
 
     def _restored(self, stretch: Stretch, earlier: Sequence[Stretch]) -> Iterator[Difference]:
-        """Whether the first step begins from a state that the job has had."""
+        """Yields a difference if the first step begins from a state that the job has never had."""
         reference = self._reference.all_updates
         for one in (each for each in stretch.updates if self._is_first(stretch, each)):
             rank, optimizer, done = key_of(one)
@@ -254,7 +281,8 @@ class Comparison:
                 e.all_updates.get(key_of(one)) for e in earlier if done not in e.resumed.values()
             ]
             candidates = [each for each in known if each]
-            # They are as the last update has left them, unless the script changes them in between.
+            # The state after the previous update is a candidate too, but only for the facts that
+            # the script does not change between two updates.
             then, now = reference.get((rank, optimizer, done - 1)), reference.get(key_of(one))
             if then and now:
                 unchanged = then.after.keys() - _differing(then.after, now.before)
@@ -275,10 +303,15 @@ class Comparison:
     def _inputs(
         self, stretch: Stretch, first_run: Stretch | None, earlier: Sequence[Stretch]
     ) -> Iterator[Difference]:
-        """Whether the steps get what they got in their first run, or in the undisturbed one."""
+        """Yields a difference for each step whose inputs, such as the batch or the rate, are wrong.
+
+        A step is compared with its own run before the fault, in `first_run`, or else with the
+        reference. A large jump in the size of the first gradients counts too.
+        """
         stable = {*_INPUTS, SCALE} - self._noise.facts
         seen = [pair for each in earlier for pair in _pairs(each, self._reference)]
-        for ours, theirs in seen if self._is_exact_so_far else ():  # noise has moved these by now
+        for ours, theirs in seen if self._is_exact_so_far else ():
+            # What has differed in an exact recovery was moved by noise, and cannot be compared.
             stable -= _differing(ours.before, theirs.before) & {RATE, SETTINGS, SCALE}
         drift = max((_gap(*pair) for pair in seen), default=0.0)
         for one in stretch.updates:
@@ -301,7 +334,10 @@ class Comparison:
 
     @staticmethod
     def _merged(found: list[Difference], stretch: Stretch) -> Difference:
-        """The first. Within a step, the training itself matters more than what is saved of it."""
+        """Returns the earliest difference, with all the ranks that have it.
+
+        Within a step, the training itself matters more than what is saved of it.
+        """
         first = min(found, key=lambda each: (each.done, _ORDER.index(each.things[0])))
         same = (each for each in found if (each.done, each.things) == (first.done, first.things))
         ranks = tuple(sorted({rank for each in same for rank in each.ranks}))
@@ -314,6 +350,7 @@ class Comparison:
 
 
 def _unequal_resume(resumed: Mapping[int, int]) -> Difference:
+    """Describes a restart after which the ranks resumed at different steps."""
     ahead = max(resumed, key=resumed.__getitem__)
     behind = tuple(sorted(rank for rank in resumed if resumed[rank] < resumed[ahead]))
     detail = (
@@ -324,7 +361,7 @@ def _unequal_resume(resumed: Mapping[int, int]) -> Difference:
 
 
 def _first_run(stretch: Stretch, earlier: Sequence[Stretch]) -> Stretch | None:
-    """The stretch that made the state which this one resumes from, and then trained on."""
+    """Returns the stretch that made the state which this one resumes from, and then trained on."""
     for one in stretch.updates[:1]:
         for each in earlier:
             other = each.all_updates.get(key_of(one))
@@ -335,7 +372,7 @@ def _first_run(stretch: Stretch, earlier: Sequence[Stretch]) -> Stretch | None:
 
 
 def other_schedule(stretches: Iterable[Stretch], reference: Stretch) -> tuple[str, str] | None:
-    """The first counts in which a scheduler differs from the undisturbed run's."""
+    """Returns the first scheduler count that differs from the reference, and the expected one."""
     for one, other in (pair for each in stretches for pair in _pairs(each, reference)):
         if records.SCHEDULE in _differing(one.before, other.before):
             return one.before[records.SCHEDULE], other.before[records.SCHEDULE]

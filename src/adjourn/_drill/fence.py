@@ -45,6 +45,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _call(name: str, *arguments: object) -> int:
+    """Calls a function of the C library, and raises `OSError` if it fails."""
     words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
     if (result := int(getattr(_libc, name)(*words))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -76,7 +77,10 @@ def _ancestors(path: str) -> Iterator[str]:
 
 
 def _places(words: Iterable[str]) -> list[str]:
-    """The real folders that the job is likely to use."""
+    """Returns the real folders that the job is likely to use, with the working folder first.
+
+    The others are the home folder, and the nearest existing folder for each word of the command.
+    """
     values = (os.path.expanduser(each.rpartition("=")[2]) for each in [".", "~", *words])
     paths = (os.path.realpath(each) for each in values if "\0" not in each)
     return [*dict.fromkeys(next(filter(os.path.isdir, [p, *_ancestors(p)])) for p in paths)]
@@ -92,14 +96,18 @@ def _mount_points() -> set[str]:
 
 
 def _sockets() -> set[str]:
-    """Those that a service listens on, such as the one that knows a cluster's users."""
+    """Returns the paths of the machine's Unix sockets, such as that of a cluster's user service."""
     with open("/proc/net/unix", "rb") as lines:
         names = [os.fsdecode(line.rstrip(b"\n").split(maxsplit=7)[-1]) for line in lines]
     return {os.path.realpath(each) for each in names if each.startswith("/")}
 
 
 def _enter_namespaces() -> bool:
-    """Gives whether that took a user namespace, which knows only this user and one group."""
+    """Moves this process into a private mount namespace, by way of a user namespace if need be.
+
+    Returns True if the process is then in a user namespace, which does not know all users and
+    groups.
+    """
     user, group = os.getuid(), os.getgid()
     try:
         _call("unshare", _CLONE_NEWNS)
@@ -115,6 +123,8 @@ def _enter_namespaces() -> bool:
 
 
 class _Layers:
+    """The fence of overlays. The constructor enters the namespaces, and `enter` does the rest."""
+
     def __init__(self, scratch: str, places: list[str]) -> None:
         self._scratch, self._root = scratch, f"{scratch}/root"
         self._places = places
@@ -123,11 +133,13 @@ class _Layers:
         self._split = {above for each in _mount_points() for above in _ancestors(each)}
 
     def enter(self) -> None:
+        """Builds the new root and changes into it, with the same working folder as before."""
         here, root, shared = os.getcwd(), self._root, f"{self._scratch}/{SHARED}"
         self._add("/")
         for each in "/proc", "/dev":
             _mount(each, root + each, flags=_MS_BIND | _MS_REC)
-        # GPUs cannot pin memory that lies on a disk. This layer goes with the namespace.
+        # The overlay of /dev/shm is backed by a tmpfs, since GPUs cannot pin memory that lies on a
+        # disk. Its contents vanish with the namespace.
         os.makedirs(memory := f"{self._scratch}/memory", exist_ok=True)
         _mount("tmpfs", memory, "tmpfs")
         self._overlay(os.path.realpath(_SHM), memory)
@@ -164,8 +176,9 @@ class _Layers:
                 _bind_read_only(each.path, target)
 
     def _overlay(self, real: str, store: str) -> None:
+        """Mounts an overlay of the folder `real` in the new root. Its writes land below `store`."""
         top = f"{store}/layers/{hashlib.sha256(os.fsencode(real)).hexdigest()[:16]}"
-        is_new = not os.path.exists(top)  # or an earlier start has left its files in it
+        is_new = not os.path.exists(top)  # it exists if this run had an earlier launcher
         for name in "upper", "work":
             os.makedirs(f"{top}/{name}", exist_ok=True)
         os.chmod(f"{top}/upper", stat.S_IMODE(os.stat(real).st_mode) | stat.S_IRWXU)
@@ -188,9 +201,11 @@ class _Layers:
                 os.close(number)
 
     def _shared_folders(self, real: str) -> Iterator[str]:
-        """In a user namespace, an overlay cannot copy a folder of another user or group by itself.
+        """Yields the folders below `real` that must be made in the upper layer beforehand.
 
-        A cluster's project folders are such, so we make them in the upper layer beforehand.
+        Those are the job's likely folders, and the writable ones below them that belong to another
+        user or group, as a cluster's project folders do. In a user namespace, an overlay cannot
+        copy such a folder up by itself.
         """
         queue = collections.deque(p for p in self._places if real in (p, *_ancestors(p)))
         yield from queue.copy()
@@ -208,7 +223,10 @@ class _Layers:
 
 
 def _copy_if_small(entry: os.DirEntry[str], target: str) -> bool:
-    """Gives False for what has to be referred to instead. An earlier start's file stays."""
+    """Copies a symlink or a small writable file, unless an earlier start has left one there.
+
+    Returns False for any other file, which the caller must then link to or mount.
+    """
     try:
         if entry.is_symlink():
             if not os.path.lexists(target):
@@ -225,7 +243,11 @@ def _copy_if_small(entry: os.DirEntry[str], target: str) -> bool:
 
 
 def _copy_working_folder(root: str, scratch: str) -> None:
-    """Links stand for large files, for a data set's many files, and for all around the folder."""
+    """Copies the working folder to the same path below `root`.
+
+    Symlinks stand in for large files, for a folder with too many files, such as a data set, and for
+    everything outside of the working folder.
+    """
     here = os.getcwd()
     os.makedirs(root + here)
     for above in _ancestors(here):
@@ -249,10 +271,15 @@ def _copy_working_folder(root: str, scratch: str) -> None:
 
 
 def _enter_copy(scratch: str) -> None:
+    """Changes into the copy of the working folder, and has Landlock refuse writes elsewhere.
+
+    Devices, /proc and /dev/shm stay writable. Raises `OSError` if Landlock is missing or too old,
+    or if /dev/shm holds files that the job could damage.
+    """
     version = _libc.syscall(*map(ctypes.c_long, (_LANDLOCK_CREATE, 0, 0, 1)))
     if version < 3:  # before that, it lets a file be truncated
         raise OSError(0, "this needs Linux 6.2 with Landlock")
-    # Loaders and NCCL must write there, and Landlock cannot tell their files from others.
+    # Loaders and NCCL must write to /dev/shm, and Landlock cannot tell their files from others.
     for each in _entries(_SHM):
         is_at_risk = _entries(each.path) if each.is_dir() else os.access(each, os.W_OK)
         if is_at_risk and not _TRANSIENT.match(each.name):
@@ -276,7 +303,7 @@ def _enter_copy(scratch: str) -> None:
 
 
 def main(kind: str, scratch: str, *command: str) -> None:
-    """Without a command, this only shows whether the fence can be made."""
+    """Sets up the fence and execs the command. Without one, it only tests that the fence works."""
     try:
         if kind == LAYERS:
             _Layers(scratch, _places(command)).enter()

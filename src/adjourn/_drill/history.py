@@ -1,4 +1,8 @@
-"""The records of one run, sorted into its lives. This is pure."""
+"""Sorts the ranks' records of one run into stretches, for `adjourn drill`. This is pure.
+
+A *life* is one start of the script's training, as `_probe/records.py` defines it. A *strike* is the
+record of a fault that the drill has injected.
+"""
 
 import collections
 import functools
@@ -17,7 +21,7 @@ def key_of(update: Update) -> Key:
 
 
 class Stretch:
-    """What the job did from one start to its fault or its end, or in a whole undisturbed run."""
+    """The records from a start of the job to its fault or end, or of a whole undisturbed run."""
 
     def __init__(self, records: Iterable[DrillRecord]) -> None:
         self.records = sorted(records, key=lambda each: each.time)
@@ -27,28 +31,32 @@ class Stretch:
         return (each for each in self.records if isinstance(each, kind))
 
     def _is_before_fault(self, each: DrillRecord) -> bool:
-        """After the fault, a rank may compute with tensors that were never reduced."""
+        """True if a record precedes the fault. Later ones may come from unreduced tensors."""
         return self.strike is None or each.time < self.strike.time
 
     @functools.cached_property
     def all_updates(self) -> dict[Key, Update]:
+        """Every update by its key, including those after the fault."""
         return {key_of(each): each for each in self._all(Update)}
 
     @functools.cached_property
     def updates(self) -> list[Update]:
-        """Those that can be compared, step by step."""
+        """The updates before the fault, which can be compared, in the order of step and rank."""
         return sorted(
             filter(self._is_before_fault, self._all(Update)), key=lambda e: (e.done, e.rank)
         )
 
     @functools.cached_property
     def evaluations(self) -> list[Evaluation]:
-        """Without those before the first update, when the script may not have loaded its state."""
+        """The evaluations between the first update and the fault.
+
+        Before the first update, the script may not have loaded its state.
+        """
         return [e for e in self._all(Evaluation) if self._is_before_fault(e) and e.done is not None]
 
     @functools.cached_property
     def all_saves(self) -> list[Save]:
-        """Each under its last name."""
+        """Every save, including those after the fault. A renamed file has only its last name."""
         saves: dict[tuple[int, int | None, str], Save] = {}
         for each in self._all(Save):
             saves.pop((each.rank, each.done, each.renamed_from), None)
@@ -57,7 +65,10 @@ class Stretch:
 
     @functools.cached_property
     def saves(self) -> list[Save]:
-        """Without an emergency save after the fault. One before the first update gets its step."""
+        """The saves before the fault, and so without an emergency save.
+
+        One that came before the first update is given the step at which its rank resumed.
+        """
         first = self.resumed
         return [
             replace(each, done=first.get(each.rank)) if each.done is None else each
@@ -66,12 +77,12 @@ class Stretch:
 
     @functools.cached_property
     def resumed(self) -> dict[int, int]:
-        """By rank, the steps that were complete before its first update."""
+        """The step at which each rank began: the steps complete before its first update."""
         return {each.rank: each.done for each in reversed([*self._all(Update)])}
 
     @functools.cached_property
     def finished(self) -> dict[int, float]:
-        """When the job had completed each number of steps, on all the ranks that did."""
+        """For each number of steps, when the last rank to get that far completed them."""
         times: dict[int, float] = collections.defaultdict(float)
         for each in self._all(Update):
             times[each.done + 1] = max(times[each.done + 1], each.time)
@@ -79,10 +90,12 @@ class Stretch:
 
     @property
     def steps(self) -> int:
+        """The highest number of steps that any rank has completed."""
         return max(self.finished, default=0)
 
 
 def by_life(records: Iterable[DrillRecord]) -> list[Stretch]:
+    """Returns one stretch for each life, in order."""
     lives = collections.defaultdict(list)
     for each in records:
         lives[each.life].append(each)
@@ -90,7 +103,10 @@ def by_life(records: Iterable[DrillRecord]) -> list[Stretch]:
 
 
 def by_fault(records: Iterable[DrillRecord]) -> list[Stretch]:
-    """One more than there were faults. A healthy script may open several groups, and so lives."""
+    """Splits the records after each life with a fault, into one stretch more than there are faults.
+
+    A stretch may have several lives, since a healthy script may open several groups.
+    """
     stretches: list[list[DrillRecord]] = [[]]
     for life in by_life(records):
         stretches[-1] += life.records

@@ -1,4 +1,8 @@
-"""Chooses the step and the rank of each fault, from what the undisturbed run did. This is pure."""
+"""Chooses the step and the rank of each fault, from what the undisturbed run did.
+
+This is pure, and called by `adjourn drill`. A fault in a save or an evaluation must go where the
+job makes one, so those two are placed first. The other kinds are spread over the remaining steps.
+"""
 
 import collections
 import itertools
@@ -26,7 +30,11 @@ _NONE_SEEN = "the job made none between steps {} and {}. Raise --steps, or make 
 
 
 def _evaluations(reference: Stretch, steps: range) -> list[Evaluation]:
-    """The first after each step that has more than the others. A teacher is called in all."""
+    """Returns one evaluation for each step after which a fault could interrupt one.
+
+    Steps with more evaluations than usual are preferred, since a model such as a teacher is called
+    without gradients in every step.
+    """
     counts = collections.Counter(each.done for each in reference.evaluations)
     usual = min(counts[done] for done in steps)
     chosen = [d for d in steps if counts[d] > usual] or [d for d in steps if counts[d]]
@@ -35,16 +43,17 @@ def _evaluations(reference: Stretch, steps: range) -> list[Evaluation]:
 
 
 def _saves(reference: Stretch, steps: range) -> list[Save]:
-    """The first after each step, of the checkpoints with tensors if there are any."""
+    """Returns the first save after each step, of the checkpoints with tensors if there are any."""
     found = [each for each in reference.all_saves if each.done in steps]
     found = [each for each in found if each.parts] or found
     return sorted({e.done: e for e in reversed(found)}.values(), key=lambda each: each.time)
 
 
 def _placed(kinds: list[str], steps: range, taken: list[int], start: int, gap: int) -> list[int]:
-    """A step for as many of these kinds as fit.
+    """Returns a step for as many of these kinds as fit, from `start` on and at least `gap` apart.
 
-    A restarted rank learns its step at its first update, so one must come between two faults.
+    The steps in `taken` are avoided. A restarted rank learns its step at its first update, so an
+    update must come between two faults.
     """
     chosen, done = [], start
     for kind in kinds:
@@ -58,7 +67,7 @@ def _placed(kinds: list[str], steps: range, taken: list[int], start: int, gap: i
 
 
 def make(reference: Stretch) -> tuple[list[Fault], dict[str, str]]:
-    """The faults in their order, and why each other kind cannot be made."""
+    """Returns the faults in their order, and for each kind that cannot be made the reason."""
     steps = range(FIRST, reference.steps - LAST + 1)
     if not steps:
         return [], dict.fromkeys(KINDS, _MORE_STEPS)

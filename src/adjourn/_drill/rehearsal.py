@@ -1,4 +1,9 @@
-"""The course of a drill: an undisturbed run, one with faults, and a third if those two differ."""
+"""Leads a drill from start to end, in the process of `adjourn drill`.
+
+It runs the job undisturbed, plans the faults from that run, and runs the job again with them. If
+the two differ in a way that chance could explain, a second undisturbed run tells whether the job
+differs from itself in the same way.
+"""
 
 import contextlib
 import itertools
@@ -26,17 +31,21 @@ _QUIET_SECONDS = 30.0  # after which a log gets another line of progress
 
 @dataclass(frozen=True)
 class DrillRequest:
+    """What the user asked for. `flags` go to `adjourn run`, and `program` includes its arguments."""
+
     flags: list[str]
     program: list[str]
     steps: int
     has_standbys: bool
-    longest_pause: float  # that the user's timeouts allow
+    longest_pause: float  # seconds that a fault may wait, given --progress-timeout
     has_several_nodes: bool
     shows_output: bool
 
 
 @dataclass(frozen=True)
 class DrillResult:
+    """Everything that the drill reports, with one outcome for each fault that was made."""
+
     steps: int
     ranks: int
     is_kept: bool
@@ -52,6 +61,7 @@ class DrillResult:
 
 
 def _longest_silence(run: Run) -> float:
+    """Returns the longest time in seconds that a run went without a new record."""
     times = [run.began, *(each.time for each in run.records)]
     return max((later - earlier for earlier, later in itertools.pairwise(times)), default=0.0)
 
@@ -60,7 +70,7 @@ def _longest_silence(run: Run) -> float:
 def _progress(
     request: DrillRequest, name: str, steps: int, faults: Sequence[Fault] = ()
 ) -> Iterator[Callable[[list[DrillRecord]], None]]:
-    """Gives a function that shows on standard error how far a run has got.
+    """Yields a function that takes a run's records, and shows on stderr how far it has got.
 
     A terminal gets one line that changes. A log gets a line for each run and each fault.
     """
@@ -88,6 +98,8 @@ def _progress(
 
 
 class Rehearsal:
+    """One drill of one job, with `folder` as its scratch folder."""
+
     def __init__(self, request: DrillRequest, folder: Path) -> None:
         self._request = request
         self._runner = Runner(request.flags, request.program, folder, request.shows_output)
@@ -96,7 +108,7 @@ class Rehearsal:
         )
 
     def run(self) -> DrillResult:
-        """Raises `UsageError` if the drill cannot be made."""
+        """Makes all the runs and judges them. Raises `UsageError` if the drill cannot be made."""
         first = self._undisturbed("the undisturbed run")
         reference = Stretch(first.records)
         faults, skipped = plan.make(reference)
@@ -117,7 +129,8 @@ class Rehearsal:
         outcomes = judge.outcomes(problem)
         certain = {verdict.FAILS, verdict.HANGS, verdict.ANEW, compare.PLACE}
         if any(each.difference and each.difference.things[0] not in certain for each in outcomes):
-            # The job may have chance in it that its first steps have not shown.
+            # The job may be nondeterministic in a way that its steps before the first fault have
+            # not shown.
             others.append(Stretch(self._undisturbed("a second undisturbed run").records))
             problem = (
                 problem
@@ -146,7 +159,8 @@ class Rehearsal:
         )
 
     def _undisturbed(self, name: str) -> Run:
-        flags = ["--cold"] if self._request.has_standbys else []  # their loading would slow it
+        """Runs the job without faults. Raises `UsageError` if it fails or makes no visible step."""
+        flags = ["--cold"] if self._request.has_standbys else []  # loading standbys would slow it
         with _progress(self._request, name, self._request.steps) as show:
             run = self._runner.run(self._config, flags, _FIRST_SILENCE_SECONDS, show)
         steps = Stretch(run.records).steps
@@ -161,6 +175,7 @@ class Rehearsal:
         return run
 
     def _with_faults(self, first: Run, reference: Stretch, faults: list[Fault]) -> Run:
+        """Runs the job with the faults, under time limits that follow from the undisturbed run."""
         request, slowest = self._request, _longest_silence(first)
         pause = min(2 * slowest + 10, request.longest_pause) if request.has_standbys else 0.0
         # A job that has ended by itself does so again, unless its resume has lost count.
@@ -175,6 +190,7 @@ class Rehearsal:
 
     @staticmethod
     def _failure(run: Run, last: Stretch) -> Difference | None:
+        """Returns a difference if the run hung or failed, or else None."""
         if run.ending is RunEnding.SILENT:
             return Difference(last.steps, (verdict.HANGS,), ())
         if run.ending in (RunEnding.FAILED, RunEnding.UNSEEN):
@@ -182,6 +198,7 @@ class Rehearsal:
         return None
 
     def _problem(self, run: Run, reference: Stretch, last: Stretch) -> Difference | None:
+        """Returns a difference if the run hung, failed, or ended at the wrong step."""
         if (failure := self._failure(run, last)) or last.steps == reference.steps:
             return failure
         detail = "it ends without a further step"

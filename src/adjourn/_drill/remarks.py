@@ -1,4 +1,7 @@
-"""The sentences around a drill's table: why it could not be made, and what it has not shown."""
+"""Words the sentences around a drill's table: why it could not be made, and what it has not shown.
+
+This is pure, and called by `adjourn drill`.
+"""
 
 import re
 import textwrap
@@ -27,7 +30,7 @@ _KEEP_WARNS = re.compile(r"not exact|warning: keep\(\)|--keep[: ]")
 
 
 def error(run: Run) -> str:
-    """The job's own words, on one line."""
+    """Returns a run's error on one line: its cause if that is known, or else its last output."""
     text = run.output.decode(errors="replace").strip().rpartition("\n")[2]
     if cause := run.cause:
         text = replace(cause, host=None).headline
@@ -36,7 +39,7 @@ def error(run: Run) -> str:
 
 
 def _warnings(run: Run) -> list[str]:
-    """What `keep()` has said itself, once for all steps."""
+    """Returns the warnings of `keep()` in a run, without repeats that differ only in numbers."""
     said = [words.one_line(each) for each in run.notices if _KEEP_WARNS.search(each)]
     return sorted(
         {re.sub(r"\d+", "", each): each for each in reversed(said)}.values(), key=said.index
@@ -44,7 +47,7 @@ def _warnings(run: Run) -> list[str]:
 
 
 def why_it_failed(run: Run, kind_of_fence: str) -> str:
-    """The next step, and below it the job's error or its last lines."""
+    """Returns advice for a run that failed, and below it the job's error or its last lines."""
     text = run.output.decode(errors="replace")
     advice = "Mend that first."
     if run.ending is RunEnding.SILENT:
@@ -60,6 +63,7 @@ def why_it_failed(run: Run, kind_of_fence: str) -> str:
 
 
 def nothing_to_test(steps: int, run: Run) -> str:
+    """Returns the message for a job that started from step 0 after every fault."""
     reason = (
         f"the job began anew after each fault, so it has no recovery to test in its first {steps} "
         "steps. Raise --steps until it has saved two checkpoints, or let it save more often, or "
@@ -71,7 +75,7 @@ def nothing_to_test(steps: int, run: Run) -> str:
 def not_tested(
     skipped: dict[str, str], noise: Noise, has_rounded: bool, has_several_nodes: bool
 ) -> list[str]:
-    """`skipped` has the reason for each kind of fault that was not made."""
+    """Returns the items under "Not tested". `skipped` says why each missing fault was not made."""
     by_reason: dict[str, list[str]] = {}
     for kind in filter(skipped.__contains__, plan.KINDS):
         by_reason.setdefault(skipped[kind], []).append(kind)
@@ -99,7 +103,10 @@ def notes(
     outcomes: list[FaultOutcome],
     counts: tuple[str, str] | None,
 ) -> list[str]:
-    """`counts` are those of a restarted scheduler and of the undisturbed one, if they differ."""
+    """Returns remarks on things that the user should know, though they spoil no recovery.
+
+    `counts` are those of a restarted scheduler and of the undisturbed one, if they differ.
+    """
     found = _warnings(run)[:3]
     if is_kept and any(e.fault.kind == records.PREEMPTION and e.resumed == 0 for e in outcomes):
         found.append("A pre-emption loses all the work. Give --keep-folder, or folder= to keep().")

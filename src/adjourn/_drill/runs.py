@@ -1,4 +1,9 @@
-"""Runs the job once behind the fence, follows its records, and ends it."""
+"""Runs the job behind the fence, follows the ranks' records, and ends it.
+
+This runs in the process of `adjourn drill`. `Runner` starts `adjourn run` as a child, and `_Watch`
+decides when that launcher is done. To play a pre-emption, the drill sends SIGTERM to the launcher
+and then starts a new one, as a scheduler would. So one run may have several launchers.
+"""
 
 import contextlib
 import enum
@@ -36,31 +41,41 @@ _OVERRIDES = [
 
 
 class RunEnding(enum.Enum):
+    """How a run ended."""
+
     STOPPED = enum.auto()  # by the drill, after its last step
     FINISHED = enum.auto()  # by itself
     FAILED = enum.auto()
-    SILENT = enum.auto()
+    SILENT = enum.auto()  # no new record for too long
     UNSEEN = enum.auto()  # it trains, and makes no update that the drill can see
 
 
 @dataclass
 class Run:
+    """What the drill has collected from one run. `began` is on the monotonic clock."""
+
     began: float
     ending: RunEnding = RunEnding.STOPPED
     records: list[DrillRecord] = field(default_factory=list)
-    notices: list[str] = field(default_factory=list)  # the launcher's
+    notices: list[str] = field(default_factory=list)  # the texts of the launchers' events
     cause: Cause | None = None  # of the last failure that was not planned
-    output: bytes = b""  # the end of it
+    output: bytes = b""  # the tail of the job's stdout and stderr
 
 
 def _end_all() -> None:
-    """All stop first, so that no rank sees its launcher die and runs the script's handlers."""
+    """Ends all descendants of the drill.
+
+    They all get SIGSTOP first, so that no rank sees its launcher die and runs the script's
+    handlers.
+    """
     for each in processes.descendants(os.getpid()):
         each.send(signal.SIGSTOP)
     processes.end_all(lambda: processes.descendants(os.getpid()), grace=0)
 
 
 class Runner:
+    """Runs the job as often as asked. The constructor chooses the fence, or raises `UsageError`."""
+
     def __init__(
         self, flags: Sequence[str], program: Sequence[str], folder: Path, shows_output: bool
     ) -> None:
@@ -71,6 +86,7 @@ class Runner:
         self.fence = scratch.choose_fence(folder)
 
     def config(self) -> Config:
+        """Returns the ranks' basic settings, which name only the folder for their records."""
         return Config(str(self._shared))
 
     def run(
@@ -80,7 +96,11 @@ class Runner:
         silence: float,
         on_progress: Callable[[list[DrillRecord]], None],
     ) -> Run:
-        """From the user's files as they are. `silence` is the longest time without a record."""
+        """Runs the job once, from the user's files as they are, without those of earlier runs.
+
+        The run counts as hung after `silence` seconds without a record. `on_progress` is called
+        with all records after each poll.
+        """
         scratch.renew(self._folder)
         run, reader = Run(time.monotonic()), records.Reader(config.folder)
         while True:
@@ -89,7 +109,7 @@ class Runner:
                 began = time.thread_time()
                 while not (ending := watch.poll(reader)):
                     on_progress(run.records)
-                    # A look takes longer as the records grow, and must not slow the job.
+                    # A poll takes longer as the records grow, and must not slow the job.
                     pause = max(_POLL_SECONDS, 10 * (time.thread_time() - began))
                     self._read_output(run, launcher, pause)
                     began = time.thread_time()
@@ -105,6 +125,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _launcher(self, config: Config, more: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
+        """Starts `adjourn run` behind the fence, and ends all of its processes after the block."""
         ours = [f"--max-restarts={len(config.faults) + _SPARE_RESTARTS}", *_OVERRIDES, *more]
         ours.append(f"--events={self._events(config)}")
         command = run_command([*self._flags, *ours, "--", *self._program])
@@ -130,6 +151,7 @@ class Runner:
             processes.reap()
 
     def _read_output(self, run: Run, launcher: subprocess.Popen[bytes], seconds: float) -> None:
+        """Collects the job's output for about `seconds`, which is also the pause between polls."""
         assert launcher.stdout
         due = time.monotonic() + seconds
         while select.select([launcher.stdout], [], [], max(due - time.monotonic(), 0))[0]:
@@ -144,7 +166,7 @@ class Runner:
 
 
 class _Watch:
-    """Decides when one launcher's part of a run is over."""
+    """Follows one launcher, pre-empts it when the plan says so, and decides when it is done."""
 
     def __init__(
         self, run: Run, config: Config, launcher: subprocess.Popen[bytes], log: Path, silence: float
@@ -158,9 +180,11 @@ class _Watch:
         return [each for line in lines if (each := codec.decode(LoggedEvent, line))]
 
     def notices(self) -> list[str]:
+        """Returns the text of every event that the launcher has logged."""
         return [each.text for each in self._events()]
 
     def poll(self, reader: records.Reader) -> RunEnding | None:
+        """Reads new records into the run, and returns its ending, or None while it goes on."""
         run, config, status = self._run, self._config, self._launcher.poll()
         run.records = reader.read()
         strikes = [each for each in run.records if isinstance(each, Strike)]
@@ -188,6 +212,7 @@ class _Watch:
         return RunEnding.SILENT if quiet > self._silence else None
 
     def _is_at_end(self, quiet: float) -> bool:
+        """True once every rank has made the last step, or one has and the others stay silent."""
         stretches = history.by_fault(self._run.records)
         last, steps = stretches[-1], self._config.steps
         at_end = {each.rank for each in last.updates if each.done + 1 == steps}

@@ -1,4 +1,7 @@
-"""The drill's temporary folder, which takes all that the job writes, and the fence around it."""
+"""Manages the drill's scratch folder, which takes all that the job writes, and picks the fence.
+
+This runs in the process of `adjourn drill`.
+"""
 
 import contextlib
 import fcntl
@@ -18,7 +21,11 @@ _TRIAL_SECONDS = 120
 
 
 def remove(folder: Path) -> None:
-    """An overlay leaves a folder that even its owner may not enter. No link is followed."""
+    """Removes a folder, without following links.
+
+    It first makes each subfolder accessible, since an overlay leaves one that even its owner may
+    not enter.
+    """
     for parent, names, _ in os.walk(folder):
         for each in (Path(parent, name) for name in names):
             with contextlib.suppress(OSError):  # the removal below then leaves it
@@ -28,7 +35,7 @@ def remove(folder: Path) -> None:
 
 
 def _sweep() -> None:
-    """Removes what this user's killed drills have left."""
+    """Removes the scratch folders that this user's killed drills have left."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError), open(folder / _LOCK, "r+") as lock:  # it is in use
             if folder.lstat().st_uid == os.getuid() and not folder.is_symlink() and lock.read():
@@ -38,29 +45,31 @@ def _sweep() -> None:
 
 @contextlib.contextmanager
 def made() -> Iterator[Path]:
-    """Gives the path of the scratch folder, which each run makes anew."""
+    """Yields the path of the scratch folder, and removes it afterwards. `renew` creates it."""
     _sweep()
     top = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
     with open(top / _LOCK, "w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            print(os.getpid(), file=lock, flush=True)  # from now on, no lock means no drill
+            print(os.getpid(), file=lock, flush=True)  # `_sweep` spares an empty lock file
             yield top / "run"
         finally:
             remove(top)
 
 
 def renew(folder: Path) -> None:
+    """Replaces the scratch folder with an empty one, so that a run sees no earlier run's files."""
     remove(folder)
     (folder / fence.SHARED).mkdir(parents=True)
 
 
 def fenced(kind: str, folder: Path) -> list[str]:
-    """The words before a command. The fence's module needs nothing but Python's own."""
+    """Returns the words to put before a command to run it behind the fence."""
     return [sys.executable, "-I", "-S", fence.__file__, kind, str(folder)]
 
 
 def choose_fence(folder: Path) -> str:
+    """Returns the first kind of fence that works here. Raises `UsageError` if none does."""
     if sys.platform != "linux":
         raise UsageError("the drill needs Linux, to keep the job from changing your files.")
     problems = []

@@ -1,4 +1,4 @@
-"""The result of a drill, as one screen of text or as JSON."""
+"""Renders the result of `adjourn drill` as one screen of text, or as JSON. This is pure."""
 
 import os
 import textwrap
@@ -21,10 +21,12 @@ _NOT_OF_A_STEP = verdict.FAILS, verdict.HANGS, verdict.ANEW, verdict.END
 
 
 def _step(outcome: FaultOutcome) -> int:
+    """Returns the step to show for a fault. A kill after an update belongs to that update."""
     return outcome.fault.done - (outcome.fault.kind == records.AFTER_UPDATE)
 
 
 def describe(difference: Difference) -> str:
+    """Returns one sentence that says what differs, and where."""
     things, detail = difference.things, difference.detail
     if things[0] in _NOT_OF_A_STEP:
         text = {verdict.END: "the job ends elsewhere"}.get(things[0], things[0])
@@ -39,6 +41,7 @@ def describe(difference: Difference) -> str:
 
 
 def _verdict(outcome: FaultOutcome, is_deterministic: bool) -> str:
+    """Returns the last cell of a fault's row, which says whether its recovery was exact."""
     if difference := outcome.difference:
         thing = difference.things[0]
         step = "" if thing in _NOT_OF_A_STEP else f" at step {difference.done}"
@@ -64,10 +67,12 @@ def _table(result: DrillResult) -> list[str]:
 
 
 def _short(seconds: float) -> str:
+    """Formats a duration, in milliseconds if it is under half a second."""
     return f"{seconds * 1000:.3g} ms" if seconds < 0.5 else words.duration(seconds)
 
 
 def _cost(cost: Cost) -> str:
+    """Returns the sentences on how much time `keep()` takes."""
     share = f"{cost.keeping / max(cost.step, cost.keeping, 1e-9):.1%}"
     text = f"keep() takes {_short(cost.keeping)} of a step's {_short(cost.step)} here ({share})."
     if cost.snapshot:

@@ -1,4 +1,7 @@
-"""Works out what each fault has cost, and what the user can do about it. This is pure."""
+"""Works out what each fault has cost, and what the user can do about a wrong recovery.
+
+This is pure, and called by `adjourn drill`. The differences themselves come from `compare.py`.
+"""
 
 import itertools
 import statistics
@@ -52,10 +55,12 @@ _FIX_UNDER_KEEP = (
 
 @dataclass(frozen=True)
 class FaultOutcome:
+    """What followed one fault: the steps repeated, the seconds lost, and any difference."""
+
     fault: Fault  # with the step at which it really came
-    repeated: int | None = None  # None, in both, if the job has not got past the fault
+    repeated: int | None = None  # this and `seconds` are None if the job never resumed
     seconds: float | None = None
-    resumed: int | None = None
+    resumed: int | None = None  # the step at which the job went on
     difference: Difference | None = None
     fix: str = ""
     is_compared: bool = False
@@ -63,7 +68,7 @@ class FaultOutcome:
 
 @dataclass(frozen=True)
 class Cost:
-    """Of `keep()`, in seconds."""
+    """What `keep()` costs, in seconds: its time per step, the whole step, and one snapshot."""
 
     keeping: float
     step: float
@@ -71,7 +76,7 @@ class Cost:
 
 
 def cost(reference: Stretch) -> Cost | None:
-    """Medians over the steps, on the rank where `keep()` takes longest."""
+    """Returns the median costs on the rank where `keep()` takes longest, or None without it."""
     costs = []
     for rank in reference.resumed:
         own = (e for e in reference.updates if e.rank == rank and e.is_kept)
@@ -90,6 +95,7 @@ def cost(reference: Stretch) -> Cost | None:
 
 
 def _fix(difference: Difference, fault: Fault, is_kept: bool) -> str:
+    """Returns the advice that is most likely to mend a difference."""
     things = difference.things
     if things[0] in (FAILS, ANEW) and fault.kind == records.SAVE:
         return f"The kill has left half a checkpoint. {_ATOMIC}"
@@ -107,6 +113,8 @@ def _fix(difference: Difference, fault: Fault, is_kept: bool) -> str:
 
 
 class Judge:
+    """Turns the stretches of a run with faults into one outcome for each fault."""
+
     def __init__(
         self, reference: Stretch, noise: Noise, faults: Sequence[Fault], stretches: list[Stretch]
     ) -> None:
@@ -116,7 +124,11 @@ class Judge:
         self.has_resumed = any(min(each.resumed.values(), default=0) for each in stretches[1:])
 
     def outcomes(self, problem: Difference | None) -> list[FaultOutcome]:
-        """`problem` is how the run has ended, if that was not as the undisturbed run did."""
+        """Returns the outcome of each fault that was made.
+
+        `problem` is how the run ended, if that was not as the undisturbed run did. It is blamed on
+        the last fault, unless that has a difference of its own.
+        """
         found = [self._outcome(index) for index in range(1, len(self._stretches))]
         # Two faults in one step share the recovery that follows the second.
         for index in reversed(range(len(found) - 1)):
@@ -132,6 +144,7 @@ class Judge:
         ]
 
     def _outcome(self, index: int) -> FaultOutcome:
+        """Returns the outcome of the fault that came just before the stretch `index`."""
         before, stretch = self._stretches[index - 1 : index + 1]
         strike = before.strike
         assert strike
@@ -159,7 +172,11 @@ class Judge:
         )
 
     def _should_have_resumed(self, index: int) -> bool:
-        """Without a folder, `keep()` does not promise to outlast a pre-emption."""
+        """True if it is a mistake that the stretch `index` began at step 0.
+
+        It is one if the job has resumed before or, in a job that never resumes, has saved before.
+        It is none under `keep()`, which without a folder does not promise to outlast a pre-emption.
+        """
         earlier = self._stretches[:index]
         if self.is_kept:
             return False
