@@ -1,4 +1,4 @@
-"""`adjourn.standby()`."""
+"""The public `adjourn.standby()`, which the user's script calls in ranks and in standbys."""
 
 import sys
 from collections.abc import Callable
@@ -12,10 +12,11 @@ on_first_call: Callable[[FrameType], None] | None = None  # set under `adjourn r
 
 
 def standby() -> None:
-    """Let all that comes before this call run ahead of a restart.
+    """Let everything before this call run ahead of a restart.
 
     A standby of `adjourn run` pauses here until it becomes a rank. In any other process the call
-    returns at once. Open the group, use the GPU and read the checkpoint after it.
+    returns at once. Open the group, use the GPU and read the checkpoint after it. Raises
+    `AdjournError` if a process group has been opened already.
     """
     global on_first_call
     dist = sys.modules.get("torch.distributed")

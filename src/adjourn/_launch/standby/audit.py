@@ -1,8 +1,8 @@
-"""Seeing what a standby's code is about to do to files, sockets and processes.
+"""Sees what a standby's code is about to do to files, sockets and processes.
 
-This runs in the standby. Python's audit hook announces most such calls before they are made. This
-file adds the ones that it leaves out: `os.stat` and its like, and as much of native code as shows
-from Python. `effects.py` judges them.
+This runs in the standby, on whichever thread makes the call. Python's audit hook announces most
+such calls before they are made. This file adds the ones that it leaves out: `os.stat` and its like,
+and as much of native code as shows from Python. `effects.py` judges them.
 """
 
 import contextlib
@@ -22,11 +22,11 @@ from adjourn._os import files, frames, internals
 Listener = Callable[[str, tuple[Any, ...], FrameType], None]  # the event, its arguments, the caller
 Tracer = Callable[[FrameType, str, Any], Any]
 
-# Our own events
-NATIVE_READ, NATIVE_WRITE = "adjourn.native_read", "adjourn.native_write"  # path
+# Our own events, which go straight to the listener. The first two have a path as their argument.
+NATIVE_READ, NATIVE_WRITE = "adjourn.native_read", "adjourn.native_write"
 NATIVE_OPENED = "adjourn.native_opened"  # native code may have a new file open now
 
-# `os.open` has an event, but that leaves out `dir_fd`.
+# The functions of `os` that raise no audit event. `os.open` has one, but without `dir_fd`.
 _UNAUDITED = "stat", "lstat", "access", "readlink", "open", "mkfifo", "mknod"
 
 # A library's function that hands a path to native code is known only by its name and parameters,
@@ -38,10 +38,10 @@ _NATIVE_OPENERS = frozenset({"safe_open", "memory_map"})  # of safetensors and p
 
 
 class _Announced:
-    """Stands in for a built-in function, and raises the event `adjourn.NAME` before each call.
+    """Wraps a built-in function, and raises the audit event `adjourn.NAME` before each call.
 
-    Whoever imports it by name keeps it for good, so it behaves like the original: it does not
-    become a method in a class, and `os.stat in os.supports_dir_fd` still holds.
+    A module that imports the function by name keeps the wrapper for good, so it behaves like the
+    original: it does not become a method in a class, and `os.stat in os.supports_dir_fd` holds.
     """
 
     def __init__(self, function: Any) -> None:
@@ -64,6 +64,7 @@ class _Announced:
 
 @contextlib.contextmanager
 def _announcing() -> Iterator[None]:
+    """Replaces the built-ins that lack a useful audit event with `_Announced`, for the block."""
     originals = [*(getattr(os, name) for name in _UNAUDITED), *internals.unaudited_functions()]
     stand_ins = {id(function): _Announced(function) for function in originals}
     # In some versions of Python, classes of `pathlib` and `glob` hold references of their own.
@@ -87,6 +88,8 @@ def _announcing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def listening(events: Collection[str], listener: Listener) -> Iterator[None]:
+    """Calls `listener` for each of these audit events during the block, in every thread."""
+
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in events and (caller := internals.frame().f_back):
             # An event of ours is raised in this file, on behalf of whoever has called into it.
@@ -99,6 +102,7 @@ def listening(events: Collection[str], listener: Listener) -> Iterator[None]:
 
 
 def _path_parameters(code: CodeType) -> list[str]:
+    """Returns the parameters that seem to be paths, if the function seems to use files."""
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     is_file_class = code.co_name == "__init__" and "mode" in parameters
     if not (is_file_class or _WRITING.search(code.co_name) or _READING.search(code.co_name)):
@@ -109,12 +113,16 @@ def _path_parameters(code: CodeType) -> list[str]:
 
 
 def may_take_a_path(code: CodeType) -> bool:
+    """True if a function outside of Python and adjourn seems, by its names, to use a file."""
     is_ours_or_pythons = frames.owner_of(code.co_filename) in (frames.PYTHON, frames.OURS)
     return not is_ours_or_pythons and bool(_path_parameters(code))
 
 
 def announce_paths(frame: FrameType, listener: Listener) -> None:
-    """For a function that `may_take_a_path`, and has just been called."""
+    """Tells `listener` of the paths that a function was given, as native reads or writes.
+
+    `frame` is that of a function that `may_take_a_path`, and that has just been called.
+    """
     code = frame.f_code
     values = frame.f_locals
     writes = bool(_WRITING.search(code.co_name))
@@ -128,11 +136,16 @@ def announce_paths(frame: FrameType, listener: Listener) -> None:
 
 
 def opens_natively(code: CodeType) -> bool:
+    """True if the code mentions a native function that opens files, such as `safe_open`."""
     return not _NATIVE_OPENERS.isdisjoint(code.co_names)
 
 
 def after_native_opens(frame: FrameType, tracer: Tracer | None, listener: Listener) -> Tracer:
-    """A trace function that does what `tracer` does, and announces each `safe_open` once made."""
+    """Returns a trace function that wraps `tracer`, and announces native opens afterwards.
+
+    Such a call has no Python frame to trace. So `NATIVE_OPENED` is sent after each line whose text
+    names one of those functions.
+    """
     frame.f_trace_lines, has_opened = True, False
 
     def on_event(frame: FrameType, event: str, argument: Any) -> None:
@@ -148,7 +161,7 @@ def after_native_opens(frame: FrameType, tracer: Tracer | None, listener: Listen
 
 
 def open_files() -> set[str]:
-    """The paths of the files that this process has open or mapped. Known on Linux alone."""
+    """Returns the paths of the files that this process has open or mapped. Needs Linux's /proc."""
     paths = {path_of(number) for number, _ in files.open_descriptors()}
     with contextlib.suppress(FileNotFoundError), open("/proc/self/maps", "rb") as maps:  # macOS
         paths.update(os.fsdecode(line.split(maxsplit=5)[-1].rstrip(b"\n")) for line in maps)
@@ -156,6 +169,7 @@ def open_files() -> set[str]:
 
 
 def path_of(descriptor: int) -> str:
+    """Returns what /proc shows as the target of an open descriptor, or "" if it shows nothing."""
     try:
         return os.readlink(f"/proc/self/fd/{descriptor}")
     except OSError:
@@ -163,7 +177,7 @@ def path_of(descriptor: int) -> str:
 
 
 def held_locks() -> Iterator[tuple[str, bool]]:
-    """The path of each file that this process has locked, and whether that lock is exclusive."""
+    """Yields the path of each file that this process has locked, and whether that is exclusive."""
     for number, _ in files.open_descriptors():
         with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{number}") as info:  # closed
             locks = [line for line in info if line.startswith("lock:")]

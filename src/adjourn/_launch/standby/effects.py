@@ -1,8 +1,9 @@
-"""What a standby may do to the world before its turn, whoever's code does it.
+"""Decides what a standby may do outside of its own process before it becomes a rank.
 
 This runs in the standby, and in the processes that it forks. Each call that `audit.py` sees is
-judged here just before it is made. A read is allowed, and noted in the footprint. For a call that
-the job could notice, the judge gives words such as "writes to train.log", and the standby pauses.
+judged here just before it is made, whether the script or a library makes it. A read is allowed, and
+recorded in the footprint. For a call that the running job could notice, the judge returns words
+such as "writes to train.log", and the standby pauses.
 
 Above `adjourn.standby()`, the user has asked for the set-up to run ahead. There the standby may
 also make new files, take locks for a while, download and fork.
@@ -47,10 +48,12 @@ _C_FUNCTIONS = frozenset(
     "connect fork system popen".split()
 )
 
-# Modules of the standard library, by what their calls are known to be
+# Modules of the standard library whose calls are harmless: they load code or query the system.
 _IMPORT_SYSTEM = "importlib._bootstrap", "importlib.metadata", "_frozen_importlib", "zipimport"
 _READ_CODE = *_IMPORT_SYSTEM, "linecache", "inspect"
 _ASK_THE_SYSTEM = "ctypes.util", "platform"  # they run `ldconfig -p` and `uname -p`
+
+# The functions that return a path's times to their caller.
 _GIVE_TIMES = "stat", "lstat", "getmtime", "getctime"
 
 # A request through these packages is a download, unless a client of some service is making it.
@@ -60,11 +63,16 @@ _UPLOADS = {"post", "put", "patch", "delete"}
 
 
 class _Pause(Exception):
-    """Its text says what the call would do."""
+    """Raised by a judge if the call must wait. Its text says what the call would do."""
 
 
 class _Call:
-    """Who makes a call: the frames of the standard library, up to the first one outside it."""
+    """The origin of an audited call, from the stack up to the first frame outside the stdlib.
+
+    `modules` are the modules of the standard library that the call has passed through. `function`
+    is the outermost of their functions, or "" if the built-in was called directly. `owner` says
+    whose code has made the call.
+    """
 
     def __init__(self, frame: FrameType) -> None:
         self.frame, self.modules, self.function, self.owner = frame, list[str](), "", frames.PYTHON
@@ -79,11 +87,12 @@ class _Call:
                 break
 
     def is_from(self, *modules: str) -> bool:
+        """True if the call went through a stdlib module whose name begins with one of these."""
         return any(name.startswith(modules) for name in self.modules)
 
 
 def _absolute(path: Any, folder: int | None = None) -> str:
-    """Of a path that may be a descriptor, or relative to the descriptor `folder`."""
+    """Returns an absolute path for a path or a descriptor. `folder` is the call's `dir_fd`."""
     if isinstance(path, int):
         return audit.path_of(path)
     name = os.fsdecode("." if path is None else path)
@@ -95,6 +104,7 @@ def _absolute(path: Any, folder: int | None = None) -> str:
 
 
 def shown(path: str) -> str:
+    """Returns a path for a message: relative to the working directory if that is shorter."""
     return min(path, os.path.relpath(path), key=len) if os.path.isabs(path) else path
 
 
@@ -108,8 +118,17 @@ def _is_empty(path: str) -> bool:
 
 
 class Effects:
+    """Judges the audited calls of one standby, and records what they use in its footprint.
+
+    `events` are the names of the audit events that `judge` accepts.
+    """
+
     def __init__(self, footprint: Footprint, runs_set_up: bool, avoided: Collection[str]) -> None:
-        """`avoided` are the paths and addresses over which earlier standbys had to be replaced."""
+        """`runs_set_up` is true if the standby is on its way to `adjourn.standby()`.
+
+        `avoided` are the paths and addresses because of which earlier standbys had to be replaced.
+        This one pauses before it uses them.
+        """
         self._footprint, self._runs_set_up, self._avoided = footprint, runs_set_up, set(avoided)
         self._pid = os.getpid()
         self._locked: set[str] = set()
@@ -120,7 +139,10 @@ class Effects:
         self.events = frozenset(self._judges)
 
     def _judges_by_event(self) -> dict[str, Judge]:
-        """Each judge takes the `_Call` and the event's arguments, and may raise `_Pause`."""
+        """Returns each event's judge, which takes a `_Call` and the event's arguments.
+
+        A judge returns if the call may be made, and raises `_Pause` if not.
+        """
 
         def as_called(judge: Judge) -> Judge:
             return lambda call, args, kwargs: judge(call, *args, **kwargs)
@@ -163,7 +185,7 @@ class Effects:
         return {event: judge for events, judge in judges.items() for event in events.split()}
 
     def judge(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> str | None:
-        """What the call would do that has to wait for the standby's turn, or None."""
+        """Returns None if the call may be made now, or else words for what it would do."""
         if threads.own_id() in self._busy:
             return None
         with self._unwatched():
@@ -180,7 +202,7 @@ class Effects:
 
     @contextlib.contextmanager
     def _unwatched(self) -> Iterator[None]:
-        """Around calls of our own that go through a library."""
+        """Turns off judging in this thread, since our own file calls raise audit events too."""
         self._busy.add(threads.own_id())
         try:
             yield
@@ -190,14 +212,18 @@ class Effects:
     # Reads
 
     def _rely_on(self, kind: str, path: str) -> None:
+        """Records a read in the footprint, or pauses if the path is one to avoid."""
         if path in self._avoided:
             raise _Pause(f"depends on {shown(path)}, which changes while the job runs")
         self._footprint.rely_on(kind, path)
 
     def _look_at(self, call: _Call, path: Any, *_: Any, dir_fd: Any = None, **__: Any) -> None:
-        """`os.path.isdir` does not tell the script a folder's times, but `os.stat` does."""
+        """Judges `os.stat` and its like, and records the path's times only if the caller gets them.
+
+        `os.path.isdir` does not tell the script a folder's times, but `os.stat` does.
+        """
         gives_times = not call.function or call.function in _GIVE_TIMES
-        if not isinstance(path, int):  # which was noted when it was opened
+        if not isinstance(path, int):  # a descriptor's file was recorded when it was opened
             self._rely_on(TIMES if gives_times else STATUS, _absolute(path, dir_fd))
 
     def _scan(self, call: _Call, path: Any) -> None:
@@ -208,12 +234,14 @@ class Effects:
                 self._rely_on(TIMES, os.path.join(folder, name))
 
     def _rely_on_open_files(self) -> None:
+        """Records the files opened since the start, which catches those that native code opened."""
         for path in audit.open_files() - self._open_at_start - {os.environ.get(debug.VARIABLE)}:
             self._footprint.rely_on_opened(path)
 
     # Changes to files
 
     def _change(self, verb: str, path: str) -> None:
+        """Judges a change to an existing path, which is allowed only if the standby owns it."""
         self._footprint.read_journal()
         if not os.path.lexists(path):  # so the call is going to fail
             self._rely_on(STATUS, path)
@@ -221,7 +249,11 @@ class Effects:
             raise _Pause(f"{verb} {shown(path)}")
 
     def _make(self, call: _Call, path: Any, *_: Any, dir_fd: Any = None, **__: Any) -> None:
-        """For a call that fails, and changes nothing, if the path exists."""
+        """Judges a call that creates a path, and that fails without effect if the path exists.
+
+        Temporary files and the compiler's cache folder are allowed. Anything else outside of the
+        standby's own paths is allowed only above `adjourn.standby()`.
+        """
         path = _absolute(path, dir_fd)
         is_temporary = _is_in_temporary_folder(path)
         is_compilers = path == os.environ.get("TORCHINDUCTOR_CACHE_DIR") or (
@@ -239,6 +271,7 @@ class Effects:
     def _open(
         self, call: _Call, path: Any, flags: int, *_: Any, dir_fd: Any = None, **__: Any
     ) -> None:
+        """Judges an `open` by its flags, as a read, a creation or a write."""
         if isinstance(path, int):
             return
         path = _absolute(path, dir_fd)
@@ -262,7 +295,10 @@ class Effects:
             self._open(call, path, flags)
 
     def _touch(self, call: _Call, path: Any, *rest: Any) -> None:
-        """Caches set the times and the mode of their empty lock files and markers at each use."""
+        """Judges a change of mode, owner or times. Above `standby()`, an empty file is exempt.
+
+        Caches set the times and the mode of their empty lock files and markers at each use.
+        """
         path = _absolute(path, rest[-1])
         if not (self._runs_set_up and _is_empty(path)):
             self._change("changes", path)
@@ -287,7 +323,10 @@ class Effects:
     # Locks
 
     def _flock(self, call: _Call, descriptor: int, how: int) -> None:
-        """We take the lock for the script, so that it never sees the running job hold it."""
+        """Judges `flock`. Above `adjourn.standby()`, it waits for the lock and takes it itself.
+
+        So the script's own call succeeds, and never sees that the running job held the lock.
+        """
         path = _absolute(descriptor)
         if how & fcntl.LOCK_UN or self._footprint.is_temporary(path):
             return
@@ -295,7 +334,7 @@ class Effects:
         def is_taken() -> bool:
             try:
                 fcntl.flock(descriptor, how | fcntl.LOCK_NB)
-            except OSError as error:  # any other is for the script's own call to meet
+            except OSError as error:  # the script's own call will raise any other error
                 return not isinstance(error, BlockingIOError)
             return True
 
@@ -310,14 +349,20 @@ class Effects:
             self._lock_range(call, descriptor)
 
     def _lock_range(self, call: _Call, descriptor: int, *_: Any) -> None:
-        """Such a lock would be lost as soon as the footprint opened and closed the file."""
+        """Judges a POSIX record lock, which is allowed only on the standby's temporary files.
+
+        Such a lock would be lost as soon as the footprint opened and closed the file.
+        """
         if not self._footprint.is_temporary(path := _absolute(descriptor)):
             raise _Pause(f"locks {shown(path)}")
 
     # The network
 
     def _bind(self, call: _Call, connection: socket.socket, address: Any) -> None:
-        """A free port of the kernel's choice takes nothing from the job. urllib3 tries one."""
+        """Judges `bind`. It allows port 0 on loopback, and Unix sockets in the standby's folders.
+
+        A free port of the kernel's choice takes nothing from the job, and urllib3 binds one.
+        """
         if isinstance(address, tuple):
             if address[1] or address[0] not in ("127.0.0.1", "::1", "localhost"):
                 raise _Pause(f"binds port {address[1]}")
@@ -325,6 +370,7 @@ class Effects:
             raise _Pause(f"binds the socket {os.fsdecode(address)!r}")
 
     def _connect(self, call: _Call, connection: socket.socket, address: Any) -> None:
+        """Judges a connection. It allows the standby's own sockets, and downloads in the set-up."""
         if address is None:  # it is connected already
             return
         is_remote = isinstance(address, tuple)
@@ -342,7 +388,7 @@ class Effects:
     # Processes
 
     def _start_program(self, call: _Call, program: Any, *_: Any) -> None:
-        """Nothing that another program does can be seen from here."""
+        """Pauses before another program runs, since nothing that it does can be seen from here."""
         if not call.is_from(*_ASK_THE_SYSTEM):
             raise _Pause(f"runs {os.path.basename(os.fsdecode(program).split()[0])}")
 
@@ -351,21 +397,24 @@ class Effects:
             raise _Pause("starts a process")
 
     def _kill(self, call: _Call, pid: int, number: int) -> None:
+        """Pauses before a signal to a process other than this one or the standby's children."""
         children = psutil.Process(self._pid).children(recursive=True)  # with those that have exited
         is_own = pid in (os.getpid(), *(each.pid for each in children))
         if number and not is_own and (pid <= 0 or psutil.pid_exists(pid)):
             raise _Pause(f"signals process {pid}")
 
     def _look_up(self, call: _Call, library: Any, name: Any) -> None:
+        """Pauses when ctypes looks up a C function that could use files, sockets or processes."""
         if name in _C_FUNCTIONS:
             raise _Pause(f"calls the C library's {name}")
 
     # At the pause
 
     def unfinished(self) -> list[str]:
-        """The locks and downloads that the standby is in the middle of, by path or address.
+        """Returns the paths of the locks that are held, and the addresses of unfinished downloads.
 
-        It cannot wait with those: the job may need the lock, and the server would hang up.
+        The standby cannot pause with those: the job may need the lock, and the server would hang
+        up. This also records the files that are open in the footprint.
         """
         with self._unwatched():
             locks = [
@@ -382,6 +431,7 @@ class Effects:
 
 
 def _is_download(call: _Call) -> bool:
+    """True if the stack shows an HTTP client, and neither an upload nor a service's own client."""
     stack = [
         (str(each.f_globals.get("__name__")).partition(".")[0], each.f_code.co_name)
         for each in frames.outwards(call.frame)
@@ -393,7 +443,7 @@ def _is_download(call: _Call) -> bool:
 
 
 def _has_data(descriptor: int, inode: int) -> bool:
-    """Whether that socket is still open, with an answer that the script has not read to its end."""
+    """True if that socket is still open, with an answer that the script has not read to its end."""
     try:
         if os.fstat(descriptor).st_ino != inode:
             return False

@@ -1,5 +1,8 @@
-"""Watching a rank's imports: which files it runs, how long they take, and when torch's compiler
-is loaded. The launcher needs all three to prepare a restart.
+"""Watches the imports of a rank or a standby, so that the launcher can prepare a restart.
+
+It records which source files are run, how long the imports take, and when torch's compiler or a
+framework's trainer is loaded. The hook runs in the importing thread, and a background thread does
+the timing. A standby only collects the files, and reports them once it is a rank.
 """
 
 import collections
@@ -23,21 +26,23 @@ _LONGEST_IMPORT_SECONDS = 120.0  # some programs do all their work while they ar
 
 
 class Imports:
+    """The import hook of one process, and its reports to the launcher."""
+
     def __init__(self, own_package: str | None) -> None:
         """`own_package` holds the program itself, so it is the user's even if it is installed."""
         self._own_package = own_package
         self._pid = os.getpid()
         self._launcher: LauncherClient | None = None
         self._is_timing = False
-        self.libraries: list[Stamp] | None = None  # a standby has these collected too
+        self.libraries: list[Stamp] | None = None  # installed files, collected only in a standby
 
     def watch(self) -> None:
-        """Python calls `path_stats` before it loads a module from source.
+        """Installs the hook, on `path_stats`, which Python calls before it loads a source module.
 
-        Unlike a finder on `sys.meta_path`, this changes no order of search. Unlike a wrapper
-        around `exec_module`, it adds no frame to tracebacks and warnings.
+        Unlike a finder on `sys.meta_path`, this changes no order of search. Unlike a wrapper around
+        `exec_module`, it adds no frame to tracebacks and warnings.
 
-        A signal handler of the script's may raise anywhere in here. So we must not catch its
+        A signal handler of the script's may raise anywhere in the hook. So we must not catch its
         exception, nor use a lock written in Python, such as an Event's, which could stay held.
         """
         loader_class: Any = importlib.machinery.SourceFileLoader
@@ -51,6 +56,7 @@ class Imports:
         loader_class.path_stats = path_stats
 
     def report_to(self, launcher: LauncherClient) -> None:
+        """Starts reporting, with the files that were read so far, if the job may restart at all."""
         if launcher.config.may_restart:
             self._launcher, self.libraries = launcher, None
             for stamp in list(source_code.stamps.values()):
@@ -59,6 +65,7 @@ class Imports:
                 launcher.send(messages.TrainerFound())
 
     def read(self, path: str) -> bytes:
+        """Returns a source file of the user's, and records and reports which version was read."""
         text = source_code.read_and_remember(path)
         if self._launcher:
             self._launcher.send(messages.SourceRead(source_code.stamps[path]))
@@ -67,7 +74,7 @@ class Imports:
     def _on_load(self, name: str, path: str) -> None:
         owner = frames.owner_of(path)
         is_program = name.partition(".")[0] == self._own_package
-        with suppress_system_errors():  # the loader will meet them too, if they matter
+        with suppress_system_errors():  # if they matter, the loader itself raises them next
             if owner == frames.USER or (is_program and owner not in (frames.TORCH, frames.OURS)):
                 self.read(path)
             elif owner == frames.FRAMEWORK and self.libraries is not None:
@@ -83,7 +90,7 @@ class Imports:
                 threads.background(self._time, on_error)
 
     def _time(self) -> None:
-        """Sample the main thread for as long as it imports."""
+        """Samples the main thread for as long as it imports, and reports the seconds by module."""
         assert self._launcher
         seconds: dict[str, float] = collections.defaultdict(float)
         began = last = time.monotonic()
@@ -102,6 +109,7 @@ class Imports:
 
 
 def _being_imported() -> str | None:
+    """Returns the innermost module that the main thread is importing, or None outside an import."""
     frame = internals.frames_by_thread().get(threads.main_id())
     if not frames.import_depth(frame):
         return None

@@ -1,7 +1,9 @@
-"""Keeps a standby from the job's input, output, signals and changing variables until its turn.
+"""Keeps a standby apart from the job's streams, signals and variables until it becomes a rank.
 
-A standby is used only if it has not read one that has changed. On a spare node some have no value
-yet, and the standby pauses where one of those is first read.
+This runs in the standby, which sets up all three classes before the script starts and undoes them
+when it is released. `Streams` holds back its input and output, `DeferredHandlers` holds back the
+script's signal handlers, and `LateVariables` watches the environment variables that may have other
+values after the restart.
 """
 
 import contextlib
@@ -17,23 +19,31 @@ from adjourn._os import files, frames, internals, threads
 
 
 class Streams:
-    """The keeper has already put files that the launcher reads in place of stdout and stderr."""
+    """The standby's substitutes for stdin, stdout and stderr, and the real ones to restore.
+
+    The keeper has already replaced stdout and stderr with files that the launcher reads. This class
+    replaces stdin, so that the standby cannot consume the job's input.
+    """
 
     def __init__(self, consoles: Sequence[int]) -> None:
-        """`consoles` are the descriptors that it moved aside."""
+        """`consoles` are the descriptors to which the keeper has moved stdout and stderr."""
         self._real = dict(enumerate(consoles, start=1))
         self._substitutes = {number: os.dup(number) for number in self._real}
         self._silent_input: tuple[int, ...] = ()
         for descriptor in consoles:
             os.set_inheritable(descriptor, False)
         if not os.path.samestat(os.fstat(0), os.stat(os.devnull)):
-            # A read from this blocks. The end of a file, or an error, could mislead the script.
+            # Nothing is ever written to the substitute, so a read blocks. An end of file or an
+            # error in its place could mislead the script.
             self._silent_input = os.openpty()[::-1] if os.isatty(0) else os.pipe()
             self._real[0], self._substitutes[0] = os.dup(0), self._silent_input[0]
             os.dup2(self._silent_input[0], 0)
 
     def restore(self, outputs: Sequence[str]) -> None:
-        """`outputs` are the rank's log files, or empty for the console."""
+        """Puts the real streams back, also in every duplicate of a substitute.
+
+        `outputs` are the rank's log files for stdout and stderr, or empty for the console.
+        """
         for number, path in enumerate(outputs, start=1):
             redirect(self._real[number], path)
         ours = {*self._real.values(), *self._substitutes.values(), *self._silent_input}
@@ -47,6 +57,7 @@ class Streams:
 
 
 def redirect(descriptor: int, path: str) -> None:
+    """Makes a descriptor append to `path`, unless that is empty or cannot be opened."""
     if path:
         with contextlib.suppress(OSError):  # with a full disk, the console is better than nothing
             file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY, 0o666)
@@ -55,10 +66,11 @@ def redirect(descriptor: int, path: str) -> None:
 
 
 class DeferredHandlers:
-    """Puts off the script's handlers for signals that stop a job.
+    """Holds back the script's handlers for the signals that stop a job, until `restore`.
 
     Schedulers signal every process. A handler that saves the model would then write a standby's
-    untrained weights over the checkpoint. So such a signal simply kills a standby.
+    untrained weights over the checkpoint. So such a signal simply kills a standby. This class
+    patches `signal.signal` and `signal.getsignal`, so the script still sees its own handlers.
     """
 
     def __init__(self, numbers: Iterable[int]) -> None:
@@ -88,17 +100,25 @@ class DeferredHandlers:
 
 
 def _is_of_mapping(frame: FrameType) -> bool:
-    """Such as `os.getenv` and `Mapping.get`, which read for their caller."""
+    """True for a frame such as `os.getenv` or `Mapping.get`, which only reads for its caller."""
     if frame.f_code is type(os.environ).__getitem__.__code__:  # another wrapper, around ours
         return True
     return frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc")
 
 
 def _references(values: list[str]) -> int:
+    """Returns the highest reference count among the values."""
     return max(map(sys.getrefcount, values), default=0)
 
 
 class LateVariables:
+    """Watches reads of the environment variables whose values may change before the restart.
+
+    A standby is used only if it has not read one that has changed. On a spare node some have no
+    value yet, and the standby pauses where its main thread first reads one of those. The reads are
+    seen by patching the class of `os.environ`.
+    """
+
     def __init__(self, names: Iterable[str], pause: Callable[[FrameType], None]) -> None:
         self._first = {name: os.environ.get(name) for name in names}
         self.pause: Callable[[FrameType], None] | None = pause
@@ -119,12 +139,20 @@ class LateVariables:
             setattr(type(os.environ), name, method)
 
     def _list(self, environ: Any) -> Iterator[Any]:
+        """Replaces `__iter__`, and remembers the key objects that it yields for watched names.
+
+        `_get` recognises a lookup that is part of an iteration by the identity of its key.
+        """
         for key in self._iter(environ):
             if key in self._first:
                 self._listed[key] = key
             yield key
 
     def _get(self, environ: Any, key: Any) -> Any:
+        """Replaces `__getitem__`, and records or pauses at a read of a watched variable.
+
+        Reads by adjourn itself do not count, nor do those of a value that the script has set.
+        """
         value = self._getitem(environ, key)
         name = os.fsdecode(key)
         if name not in self._first or os.fsdecode(value) != self._first[name]:
@@ -147,7 +175,7 @@ class LateVariables:
         return {name: values[name] for name, first in self._first.items() if values[name] != first}
 
     def allow(self, values: Mapping[str, str]) -> bool:
-        """Whether the script cannot tell that it has not had these from the start."""
+        """True if the script has not seen the old value of any variable that `values` changes."""
         # A value that a library has kept has more references than one that only our list holds.
         unused = _references([os.urandom(4).hex()])
         return not any(
@@ -156,11 +184,12 @@ class LateVariables:
         )
 
     def stop(self) -> None:
+        """Removes the patch from `os.environ`."""
         if self._first:
             self._install(self._getitem, self._iter)
 
     def set(self, values: Mapping[str, str]) -> None:
-        """Except for those that the script has set itself."""
+        """Sets the variables to their new values, except those that the script has set itself."""
         for name, value in self._changes(values).items():
             if os.environ.get(name) == self._first[name]:
                 os.environ[name] = value

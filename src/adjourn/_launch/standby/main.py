@@ -1,4 +1,8 @@
-"""A rank that was started early: it runs the top of the script, pauses, and waits for its turn.
+"""The life of a standby: it runs the top of the script, pauses, and waits to become a rank.
+
+This runs in the standby. The main thread runs the script, and at the pause it serves the launcher's
+requests from inside the script's stack. One background thread receives those requests, and another
+looks for a script that is stuck before its pause.
 
 A standby that cannot become a rank exits at once. It never raises in the script and runs no exit
 hook, since the script's clean-up could touch the files of the job that is running.
@@ -36,7 +40,8 @@ from adjourn._os import frames, internals, source_code, sync, threads
 from adjourn._torch import gpu_context, preload
 
 _IMPORTABLE = (".py", ".so", ".dist-info")
-# A new process would be handling these too. The footprint covers what the last two depend on.
+# A standby may pause while it handles one of these, since a new process would raise it too.
+# The footprint covers the files that the last two depend on.
 _REPEATABLE = ImportError, SystemExit, FileNotFoundError, FileExistsError
 _STUCK_SECONDS, _STUCK_POLLS = 5.0, 20
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 1.0, 60.0
@@ -44,7 +49,7 @@ _MOST_TO_AVOID = 100
 
 
 def _importable(folder: str) -> set[str]:
-    """This changes when a package is installed, or a module is added."""
+    """Returns a folder's module files and `.dist-info` names, which change with an install."""
     try:
         return {name for name in os.listdir(folder or ".") if name.endswith(_IMPORTABLE)}
     except OSError:
@@ -52,10 +57,17 @@ def _importable(folder: str) -> set[str]:
 
 
 def _unfinished_modules() -> set[str]:
+    """Returns the names of the modules whose import is still under way."""
     return {name for name, each in sys.modules.copy().items() if internals.is_being_imported(each)}
 
 
 class Standby:
+    """Controls this process from before its script starts until it becomes a rank or exits.
+
+    The constructor connects to the launcher and isolates the process. `on_release` is called once
+    the process is a rank, just before the script goes on.
+    """
+
     def __init__(
         self, config: StandbyConfig, imports: Imports, on_release: Callable[[], object]
     ) -> None:
@@ -72,7 +84,7 @@ class Standby:
         self._point = PausePoint(
             config.route, self.pause, self._on_event, self._fail, self._opened_gpu
         )
-        self._has_had_turn = mmap.mmap(-1, 1)  # one byte, which forked children share
+        self._has_had_turn = mmap.mmap(-1, 1)  # 1 once released; forked children share it
         self._is_paused = self._is_leaving = False
         self._leaving = sync.RLock()
         self._late = LateVariables(config.late, self.pause)
@@ -84,7 +96,7 @@ class Standby:
         threads.background(self._listen, self._on_error)
 
     def start(self) -> None:
-        """Call this just before the script."""
+        """Starts auditing and tracing. Call it just before the script runs."""
         self._list_folders()
         threads.background(self._watch_for_held_back, self._on_error)
         self._watching.enter_context(audit.listening(self._effects.events, self._on_event))
@@ -96,7 +108,11 @@ class Standby:
             self._point.start()
 
     def finish(self, error: BaseException | None) -> None:
-        """The script is over, and has had no reason to pause."""
+        """Handles a script that has ended without a pause, by raising `error` if that is set.
+
+        The standby gives up if the script has failed or has missed its `adjourn.standby()`.
+        Otherwise it pauses here.
+        """
         if error is not None and not isinstance(error, SystemExit):
             self._fail(pause_point.describe(error))
         if self._config.route:
@@ -104,27 +120,30 @@ class Standby:
         self.pause(None)
 
     def _on_event(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
-        """Returns when the call that the event announces may be made."""
+        """Judges an audited call, and returns only once that call may be made."""
         if self._has_had_turn[0] or not (effect := self._effects.judge(event, arguments, frame)):
             return
         if not (self.is_waiting and threads.in_main_thread()) or self._is_leaving:
             # Only the main thread of the standby itself can pause, so the others wait for its turn.
             self._footprint.hold_back(f"{pause_point.place(frame)[1] or 'the script'} {effect}")
             threads.poll(lambda: self._has_had_turn[0], math.inf)
-        elif self._is_paused:  # so it comes from an import that we are making early
+        elif self._is_paused:  # the script is paused, so our own early import made this call
             self._give_up(GaveUp.COMPILER_SHOWS, "")
         else:
             self.pause(frame, effect)
 
     def _trace_others(self, frame: FrameType, event: str, argument: Any) -> None:
-        """The trace function of other threads and forked children, whose lines are not judged."""
+        """Traces other threads and forked children, only to see paths that go to native code."""
         if self._has_had_turn[0]:
             sys.settrace(None)
         elif audit.may_take_a_path(frame.f_code):
             audit.announce_paths(frame, self._on_event)
 
     def _watch_for_held_back(self) -> None:
-        """A main thread that waits for such a thread or child would never get to its pause."""
+        """Gives up if the main thread stands still while another thread or a child is held back.
+
+        It is probably waiting for that thread or child, and so would never get to its pause.
+        """
         last, times = None, 0
         while not self._is_paused:
             sync.sleep(_STUCK_SECONDS / _STUCK_POLLS)
@@ -138,7 +157,11 @@ class Standby:
             del frame
 
     def pause(self, frame: FrameType | None, effect: str = "", is_at_call: bool = False) -> None:
-        """Returns when this process is a rank. `effect` is what the script was about to do."""
+        """Blocks the main thread until the launcher releases it, and makes this process a rank.
+
+        `frame` is where the script stands, and `effect` is what it was about to do. `is_at_call` is
+        true in `adjourn.standby()`. If the standby cannot be used, the process exits in here.
+        """
         self._point.stop()
         self._late.pause, self._is_paused = None, True
         error = sys.exc_info()[1]
@@ -168,6 +191,7 @@ class Standby:
         self._has_had_turn[0] = 1
 
     def _wait(self, frame: FrameType | None, paused: messages.Paused) -> messages.Release:
+        """Reports the pause, serves the launcher's requests, and returns the final `Release`."""
         unfinished = {name.partition(".")[0] for name in _unfinished_modules()}
         if "torch.distributed" in sys.modules and "torch" not in unfinished:
             for name in preload.OURS:
@@ -192,13 +216,14 @@ class Standby:
                     self._say_paused(frame, paused)
 
     def _next_request(self, paused_at: float) -> Message:
-        """Meanwhile it looks at its files, so that it is replaced before a restart needs it.
+        """Waits for a request, and meanwhile polls the files that the standby has relied on.
 
-        It looks ever less often, since thousands of standbys may share one file server.
+        A stale standby is so replaced before a restart needs it. The polls get ever rarer, since
+        thousands of standbys may share one file server.
         """
         seconds = _FIRST_POLL_SECONDS
         while True:
-            with contextlib.suppress(queue.Empty):  # it is time to look
+            with contextlib.suppress(queue.Empty):  # no request yet, so poll the files
                 return self._requests.get(timeout=seconds)
             began = time.monotonic()
             self._give_up_if_any(self._footprint.changed(installed_too=False))
@@ -206,6 +231,7 @@ class Standby:
             seconds = max(_FIRST_POLL_SECONDS, by_age, 100 * (time.monotonic() - began))
 
     def _say_paused(self, frame: FrameType | None, paused: messages.Paused) -> None:
+        """Tells the launcher that the standby is ready, or gives up if a last check fails."""
         self._list_folders()
         gc.collect()  # or a full collection could fall into the first step
         unfinished = self._effects.unfinished()
@@ -217,18 +243,23 @@ class Standby:
         self._channel.send(replace(paused, modules=modules, mentions_call=mentions_call))
 
     def _give_up_if_any(self, obstacles: list[str]) -> None:
-        """The next standby may do better if it pauses before these paths or addresses."""
+        """Gives up if there are obstacles: paths or addresses that have changed or are in use.
+
+        They are reported, since the next standby may do better if it pauses before them.
+        """
         if obstacles:
             to_avoid = tuple(dict.fromkeys(obstacles))[:_MOST_TO_AVOID]
             reason = f"it uses {shown(obstacles[0])}, which it locks or the job changes"
             self._give_up(GaveUp.STALE, reason, to_avoid)
 
     def _list_folders(self) -> None:
+        """Records what can be imported from each folder of `sys.path` that is not yet recorded."""
         for folder in map(str, sys.path):
             if folder not in self._listings:
                 self._listings[folder] = _importable(folder)
 
     def _check(self, frame: FrameType | None) -> None:
+        """Gives up if a CUDA context is open, or if a file or module that was used has changed."""
         if gpu_context.is_open():
             self._opened_gpu(frame)
         self._give_up_if_any(self._footprint.changed(installed_too=True))
@@ -239,6 +270,7 @@ class Standby:
             self._give_up(GaveUp.STALE, "")
 
     def _listen(self) -> None:
+        """Queues the launcher's requests until the release, or exits if the launcher hangs up."""
         with contextlib.closing(self._channel):
             for request in self._channel:
                 self._requests.put(request)
@@ -250,6 +282,7 @@ class Standby:
         self._fail(threads.describe("it", error))
 
     def _opened_gpu(self, frame: FrameType | None) -> NoReturn:
+        """Gives up because a CUDA context is open, and names the line or the import to blame."""
         who = pause_point.place(frame)[0] or "the script"
         for each in frames.outwards(frame):
             if each.f_code.co_filename in source_code.texts:
@@ -263,11 +296,12 @@ class Standby:
         self._give_up(GaveUp.FAILED, reason)
 
     def _give_up(self, kind: str, reason: str, to_avoid: tuple[str, ...] = ()) -> NoReturn:
+        """Tells the launcher why this standby cannot be used, and exits."""
         self._channel.send(GaveUp(kind, reason, to_avoid))
         self._exit()
 
     def _exit(self) -> NoReturn:
-        """Run nothing of what Python does at exit, and only remove what the standby has made."""
+        """Removes what the standby has made, and exits without Python's exit hooks or clean-up."""
         try:
             with self._leaving:  # the listener also gets here, once the launcher has hung up
                 self._is_leaving = True
@@ -276,7 +310,11 @@ class Standby:
             os._exit(0)
 
     def _on_fork(self) -> None:
-        """A process that the script forks is not a standby, but its effects wait for the turn."""
+        """Turns a child that the script forks into a plain process, which is not a standby.
+
+        Its calls are still judged, and one that the job could notice waits for the parent's
+        release.
+        """
         self._footprint.on_fork()
         self._effects.on_fork()
         if self.is_waiting:

@@ -1,6 +1,8 @@
-"""How far a standby runs. A trace function sees each line of the user's code before it runs.
+"""Decides how far a standby runs, with a trace function that sees each line before it runs.
 
-The code itself is not changed, and nothing of this is left once the standby has become a rank.
+This runs on the standby's main thread. Ranks use only `callers`, to report their way to
+`adjourn.standby()`. The user's code itself is not changed, and no tracing is left once the standby
+has become a rank.
 """
 
 import contextlib
@@ -24,7 +26,7 @@ _COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 
 
 def callers(frame: FrameType | None) -> tuple[Caller, ...]:
-    """The user's frames from the outermost to this one."""
+    """Returns the user's frames on the stack, from the outermost to `frame`."""
     return tuple(
         Caller(stamp.path, stamp.checksum, each.f_code.co_firstlineno, each.f_lineno)
         for each in reversed(list(frames.outwards(frame)))
@@ -37,7 +39,7 @@ def _package(frame: FrameType) -> str:
 
 
 def place(frame: FrameType | None) -> tuple[str, str]:
-    """The user's own innermost line, and the package that this line has gone into, if any.
+    """Returns the user's own innermost line, and the package that this line has called, or "".
 
     The user's own code is the program's package, and the modules beside its main file or in the
     working directory. An installed file is in `source_code.stamps` only if it is the program's.
@@ -61,6 +63,7 @@ def place(frame: FrameType | None) -> tuple[str, str]:
 
 
 def describe(error: BaseException) -> str:
+    """Returns words for an exception: where it was raised, and its message."""
     cause = exceptions.describe(error, rank=0)
     return f"{cause.location or 'it'} raised {cause.message}"
 
@@ -71,7 +74,10 @@ def _is_users(file: str) -> bool:
 
 
 def _is_in_library_import(frame: FrameType) -> bool:
-    """What a library imports is a library too, even from a folder that is only on PYTHONPATH."""
+    """True if the frame runs as part of the import of torch or another installed library.
+
+    What a library imports is a library too, even from a folder that is only on PYTHONPATH.
+    """
     return any(
         each.f_code.co_name == "<module>"
         and each.f_code.co_filename not in source_code.texts
@@ -87,13 +93,13 @@ def _statements(file: str) -> dict[int, list[safe_statements.Statement]]:
 
 
 class PausePoint:
-    """Calls `pause` before the first line that is not known to be safe.
+    """Traces the script, and calls `pause` before the first line that is not known to be safe.
 
-    With `route`, the frames through which the running rank reached `adjourn.standby()`, it lets
-    every line run. It then only makes sure that the script does not get past that call.
+    `route` holds the frames through which the running rank reached `adjourn.standby()`. If there is
+    one, every line may run, and this only calls `give_up` if the script gets past that call.
 
-    In any code, it pauses before torch opens a CUDA context, and tells `on_event` of the calls
-    that may give a path to native code.
+    In any code, it pauses before torch opens a CUDA context, and calls `opened_gpu` if one is open
+    all the same. It tells `on_event` of the calls that may give a path to native code.
     """
 
     def __init__(
@@ -113,15 +119,18 @@ class PausePoint:
         self._installed: weakref.ref[Tracer] | None = None
 
     def start(self) -> None:
+        """Installs the trace function in the calling thread."""
         tracer = self._on_call
         # If anything replaces the trace function, Python drops it. The script would then run on
         # unwatched, beside the job that it was to follow.
         self._installed = weakref.ref(tracer, lambda _: self._give_up("tracing was switched off"))
-        # Scripts take a trace function for a debugger, and then use no loader workers.
+        # Hide the trace function. Some scripts take one for a debugger, and then start no
+        # DataLoader workers.
         sys.gettrace = lambda: None if self._installed else self._gettrace()
         sys.settrace(tracer)
 
     def stop(self) -> None:
+        """Removes the trace function, also from the frames that are running."""
         if self._installed:
             self._installed = None
             self._on_route.clear()
@@ -135,7 +144,11 @@ class PausePoint:
                 self._gpu_queries.close()
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:
-        """Runs for every call in the process, so the usual way through it is short."""
+        """The global trace function, which returns the tracer for a new frame's lines, or None.
+
+        It runs for every call of the main thread, so functions of no interest are remembered and
+        passed over quickly.
+        """
         # Reading `f_code` raises an audit event, which would double the time of an import.
         file = frame.f_globals.get("__file__")
         if (function := (file, frame.f_lineno)) in self._plain:
@@ -160,6 +173,7 @@ class PausePoint:
         return tracer
 
     def _before_gpu_use(self, frame: FrameType) -> None:
+        """Pauses in torch's `_lazy_init`, unless its caller is a query that opens no context."""
         if not gpu_context.is_query(frame.f_back):
             self._pause(frame, "opens a CUDA context")
         elif not self._gpu_queries:
@@ -167,10 +181,15 @@ class PausePoint:
             self._gpu_queries.enter_context(gpu_context.still_announcing())
 
     def _check_gpu_after_import(self, frame: FrameType, event: str, argument: Any) -> None:
+        """Traces a frame, and calls `opened_gpu` if it returns with a CUDA context open."""
         if event == "return" and gpu_context.is_open():
             self._opened_gpu(frame)
 
     def _judge_lines(self, frame: FrameType) -> Tracer | None:
+        """Returns a trace function that pauses before the first unsafe line of this frame.
+
+        It pauses at once for a lambda, and for a file whose source was not recorded.
+        """
         file = frame.f_code.co_filename
         if file not in source_code.texts or frame.f_code.co_name == "<lambda>":
             self._pause(frame, "")
@@ -196,6 +215,11 @@ class PausePoint:
         return on_event
 
     def _follow_route(self, frame: FrameType) -> Tracer | None:
+        """Returns a trace function if this frame is the next one on the route, or else None.
+
+        That function gives up if the frame returns, or moves past the line that leads on to
+        `adjourn.standby()`.
+        """
         depth, code = len(self._on_route), frame.f_code
         if depth == len(self._route) or code.co_filename != self._route[depth].file:
             return None

@@ -1,11 +1,12 @@
-"""Decides whether a standby can run the statements on a line early, without anyone telling.
+"""Decides whether a standby can run the statements on a line early, without anyone noticing.
 
-Each one changes nothing outside the process, and gives the same result whenever it runs. A call
-that is missing here only makes the standby pause earlier.
+`pause_point.py` calls this on the standby's main thread. The tables at the top list the calls that
+are safe: each changes nothing outside the process, and returns the same result whenever it runs. A
+call that is missing from them only makes the standby pause earlier.
 
 A line is judged just before it runs, so its names are looked up in the real namespace. None of the
-user's code is run for that. A call to a function of the user's is allowed, since its own lines
-will be judged in their turn.
+user's code is run for that. A call to a function of the user's is allowed, since its own lines will
+be judged when they run.
 """
 
 import ast
@@ -23,6 +24,7 @@ from typing import Any
 
 
 def _dotted_names(by_module: dict[str, str]) -> frozenset[str]:
+    """Expands `{"math": "ceil floor"}` to `{"math.ceil", "math.floor"}`."""
     return frozenset(f"{m}.{name}" for m, names in by_module.items() for name in names.split())
 
 
@@ -31,7 +33,7 @@ _VERBOSITY = (
     "set_verbosity_error disable_progress_bar enable_default_handler enable_explicit_format"
 )
 
-# These give text, numbers, containers, paths, loggers or nothing.
+# These return text, numbers, containers, paths, loggers or nothing.
 RETURN_DATA = _dotted_names(
     {
         "builtins": "abs all any bool bytes callable dict enumerate float frozenset hasattr int "
@@ -65,7 +67,7 @@ RETURN_DATA = _dotted_names(
     }
 )
 
-# These give an object that we know nothing about.
+# These return an object that we know nothing about.
 RETURN_OBJECTS = _dotted_names(
     {
         "builtins": "__import__ object type",
@@ -104,7 +106,8 @@ CONTEXT_MANAGERS = _dotted_names({"contextlib": "suppress", "warnings": "catch_w
 # Without an argument, these would take their seed from the moment.
 SEEDS = _dotted_names({"numpy.random": "seed", "random": "seed", "torch": "manual_seed"})
 
-# Methods that are harmless on anything that RETURN_DATA gives. `Path.replace` renames a file.
+# Methods that are harmless on anything that RETURN_DATA returns. `replace` is missing because
+# `Path.replace` renames a file.
 METHODS = frozenset(
     "absolute addFilter addHandler as_posix endswith expanduser format get getChild items join "
     "joinpath keys lower lstrip partition removeprefix removesuffix rpartition rsplit rstrip "
@@ -138,7 +141,7 @@ Statement = ast.stmt | ast.ExceptHandler
 
 
 def _header(statement: Statement) -> list[ast.AST]:
-    """The parts of a statement, without the statements inside it."""
+    """Returns the parts of a statement, without the statements inside it."""
     return [part for part in ast.iter_child_nodes(statement) if not isinstance(part, _BLOCKS)]
 
 
@@ -147,7 +150,7 @@ def _header_nodes(statement: Statement) -> Iterator[ast.AST]:
 
 
 def by_line(source: bytes) -> dict[int, list[Statement]]:
-    """The statements on each line, in order. A compound one is on the lines of its header."""
+    """Returns the statements on each line, in order. A compound one is on its header's lines."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python gives them itself, as it compiles the file
         tree = ast.parse(source)
@@ -165,7 +168,10 @@ def by_line(source: bytes) -> dict[int, list[Statement]]:
 def are_safe(
     statements: Iterable[Statement], names: Mapping[str, Any], is_users: Callable[[str], bool]
 ) -> bool:
-    """`is_users` says whether the lines of a file are judged too."""
+    """True if all the statements may run early, given the namespace `names`.
+
+    `is_users` says whether the lines of a file are judged too, so that its functions may be called.
+    """
     judge = _Judge(names, is_users)
     try:
         for statement in statements:
@@ -176,6 +182,8 @@ def are_safe(
 
 
 class _Unsafe(Exception):
+    """Raised at the first part of a statement that is not known to be safe."""
+
     pass
 
 
@@ -185,15 +193,17 @@ def _require(condition: object) -> None:
 
 
 def _is_a(thing: object, *kinds: type) -> bool:
-    """`isinstance` would ask a lazy proxy for its `__class__`, which can run any code."""
+    """Like `isinstance`, but does not ask a lazy proxy for `__class__`, which can run any code."""
     return issubclass(type(thing), kinds)
 
 
 def _attribute(thing: object, name: str) -> object:
+    """Returns an attribute without running a property or `__getattr__`, or else `_UNKNOWN`."""
     return inspect.getattr_static(thing, name, _UNKNOWN)
 
 
 def _find(dotted: str) -> object:
+    """Returns the object of a dotted name if it is loaded already, or else `_UNKNOWN`."""
     top, *parts = dotted.split(".")
     thing: object = sys.modules.get(top, _UNKNOWN)
     for part in parts:
@@ -203,22 +213,26 @@ def _find(dotted: str) -> object:
 
 @dataclass(frozen=True)
 class _Value:
+    """What is known of an expression without running it: its object and its dotted name."""
+
     thing: Any = _UNKNOWN
     name: str = ""  # from the module's name on, for what a lazy module has not loaded yet
 
     def is_one_of(self, names: Iterable[str]) -> bool:
+        """True if this has one of the dotted names, or is the same object under an alias."""
         known = self.thing is not _UNKNOWN
         return any(name == self.name or (known and _find(name) is self.thing) for name in names)
 
     @property
     def is_data(self) -> bool:
+        """True for text, numbers, built-in containers, `os.environ`, paths and logging objects."""
         kinds = map(_find, ("pathlib.PurePath", "logging.Logger", "logging.Handler"))
         loaded = [kind for kind in kinds if isinstance(kind, type)]
         return self.thing is _DATA or _is_a(self.thing, *_BUILTIN_DATA, *loaded)
 
     @property
     def is_passive(self) -> bool:
-        """Reading from it runs no code that could reach outside, as a client object's might."""
+        """True if reading from it runs no code that could reach outside, as a client's might."""
         return (
             self.thing is _UNKNOWN
             or self.is_data
@@ -228,11 +242,14 @@ class _Value:
 
 
 class _Judge:
+    """Walks the statements of one line, and raises `_Unsafe` for anything not known to be safe."""
+
     def __init__(self, names: Mapping[str, Any], is_users: Callable[[str], bool]) -> None:
         self._names, self._is_users = collections.ChainMap(names, vars(builtins)), is_users  # type: ignore[arg-type]
-        self._rebound: dict[str, _Value] = {}  # by this same line, which has not run yet
+        self._rebound: dict[str, _Value] = {}  # names that this line binds, before it has run
 
     def statement(self, statement: Statement) -> None:
+        """Judges a statement without its body, and records the names that it binds."""
         for node in _header_nodes(statement):
             if isinstance(node, (ast.comprehension, ast.NamedExpr)):
                 self._forget(ast.walk(node.target))
@@ -262,6 +279,7 @@ class _Judge:
         self._record_imports(statement)
 
     def _forget(self, nodes: Iterable[ast.AST]) -> None:
+        """Marks the names that these nodes assign or delete as having an unknown value."""
         for node in nodes:
             if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
                 self._rebound[node.id] = _Value()
@@ -277,6 +295,7 @@ class _Judge:
                 self._rebound[alias.asname or alias.name] = _Value(_find(name), name)
 
     def _value(self, node: ast.AST) -> _Value:
+        """Judges an expression, and returns what is known of its value."""
         if isinstance(node, ast.Constant):
             return _Value(node.value)
         if isinstance(node, ast.Name):
@@ -353,8 +372,9 @@ class _Judge:
 
     @staticmethod
     def _method(call: ast.Call, owner: _Value, name: str) -> _Value:
+        """Judges a method call on a value that `is_data`."""
         if type(owner.thing) in _BUILTIN_DATA:
-            _require(name != "sort")  # as above
+            _require(name != "sort")  # its `key` would be called
             holds_text = owner.thing is os.environ or type(owner.thing) is str
             return _Value(_DATA if holds_text else _UNKNOWN)
         _require(name in METHODS or (name == "resolve" and _is_about_own_file(call)))
@@ -370,7 +390,7 @@ class _Judge:
         return _is_a(value.thing, FunctionType) and self._is_users(value.thing.__code__.co_filename)
 
     def _exits_after_main(self, node: ast.expr) -> bool:
-        """`sys.exit(main())`, as every console script has it."""
+        """True for `sys.exit(main())` with a `main` of the user's, as in every console script."""
         return (
             isinstance(node, ast.Call)
             and self._value(node.func).is_one_of(["sys.exit", "builtins.SystemExit"])
@@ -381,7 +401,10 @@ class _Judge:
 
 
 def _is_about_own_file(call: ast.Call) -> bool:
-    """`Path(__file__).resolve()`. Any other link, such as `latest`, may point elsewhere later."""
+    """True if a call resolves only a path made from `__file__`, as `Path(__file__).resolve()`.
+
+    Any other link, such as `latest`, may point elsewhere by the time of the restart.
+    """
     nodes = list(ast.walk(call))
     names = {node.id for node in nodes if isinstance(node, ast.Name)}
     texts = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
