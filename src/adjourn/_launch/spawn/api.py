@@ -1,4 +1,9 @@
-"""`spawn()`: call a function on several ranks. The work is done by a launcher that we keep warm."""
+"""`adjourn.spawn()`, which calls a function on several ranks. This runs in the caller.
+
+The first call starts a launcher process, which later calls reuse so that torch is imported only
+once. Each call has a temporary folder. The caller writes the pickled function there, and the ranks
+write their output and their results or exceptions. Calls from several threads run one at a time.
+"""
 
 import atexit
 import codecs
@@ -36,14 +41,21 @@ _STOP_SECONDS = 20.0
 
 
 class RanksFailed(PeerFailed):
-    """In the caller, where nobody has printed the failure message."""
+    """The failure of a call's ranks, as the caller sees it.
+
+    Its text is the whole failure message, because the launcher behind `spawn()` does not print
+    that.
+    """
 
     def __str__(self) -> str:
         return render.printable(render.failure(self.cause))
 
 
 class _OutputCopier:
-    """Copies what the ranks write to `sys.stdout` and `sys.stderr`, whatever those are now."""
+    """Copies the ranks' output from its two files to the caller's `sys.stdout` and `sys.stderr`.
+
+    The streams are looked up at each copy, since a notebook or pytest may have replaced them.
+    """
 
     def __init__(self, folder: str, stack: contextlib.ExitStack) -> None:
         self._files = [
@@ -58,6 +70,8 @@ class _OutputCopier:
 
 
 class _WarmLauncher:
+    """The launcher process that serves this caller, and the channel to it."""
+
     def __init__(self) -> None:
         self.environment = dict(os.environ)
         ours, theirs = socket.socketpair()
@@ -73,7 +87,10 @@ class _WarmLauncher:
         self.channel = Channel(ours, SpawnCallEnded)
 
     def wait(self, output: _OutputCopier, seconds: float = math.inf) -> Cause | None:
-        """Until the call has ended, or for about `seconds`."""
+        """Copies output until the call ends, and returns its cause of failure, or None on success.
+
+        If the launcher dies, or about `seconds` pass first, it returns a cause of the kind "lost".
+        """
         poller = select.poll()
         poller.register(self.channel.socket, select.POLLIN)
         due = time.monotonic() + seconds
@@ -87,6 +104,7 @@ class _WarmLauncher:
         return Cause("lost", (), "the launcher behind spawn() has ended")
 
     def close(self) -> None:
+        """Hangs up, which makes the launcher exit, and kills it if that takes too long."""
         self.channel.hang_up()
         self.channel.close()
         try:
@@ -100,6 +118,7 @@ _one_at_a_time = threading.Lock()
 
 
 def warm_up() -> _WarmLauncher:
+    """Returns the launcher, and first starts one if none is running."""
     global _launcher
     if _launcher and _launcher.process.poll() is not None:
         _close()
@@ -119,10 +138,11 @@ def _close() -> None:
 
 
 def _on_fork() -> None:
+    """Makes a forked child forget its parent's launcher, so that it neither uses nor ends it."""
     global _launcher, _one_at_a_time
     if _launcher:
         _launcher.channel.close()
-        _launcher.process.returncode = 0  # not our child
+        _launcher.process.returncode = 0  # it is not this process's child, so never wait for it
     _launcher, _one_at_a_time = None, threading.Lock()
 
 
@@ -130,9 +150,12 @@ os.register_at_fork(after_in_child=_on_fork)
 
 
 def pickled(thing: object, what: str) -> bytes:
+    """Serialises `thing` with cloudpickle, or raises an `AdjournError` that calls it `what`."""
     import cloudpickle
 
     class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+        """A cloudpickle pickler that sends code objects whole."""
+
         def reducer_override(self, part: object) -> Any:
             if isinstance(part, types.CodeType):  # some versions drop its file name
                 return marshal.loads, (marshal.dumps(part),)
@@ -146,10 +169,13 @@ def pickled(thing: object, what: str) -> bytes:
 
 
 def spawn(fn: Callable[..., T], nprocs: int, args: Sequence[Any] = (), **options: Any) -> list[T]:
-    """Call `fn(rank, *args)` on `nprocs` ranks, inside an open group, and give their results.
+    """Call `fn(rank, *args)` on `nprocs` ranks, inside an open group, and return their results.
 
-    The first failure is raised here, from an error that holds its rank and traceback. `options`
-    go to `process_group`.
+    The results are in the order of the ranks. `options` are passed to `process_group`.
+
+    If the first failure is an exception in a rank, it is raised here, chained from a `PeerFailed`
+    that has its rank and traceback. For any other failure, or an exception that cannot be pickled,
+    that `PeerFailed` is raised itself.
     """
     if not callable(fn):
         raise TypeError(f"spawn() takes the function to call, not {fn!r}")
@@ -159,6 +185,12 @@ def spawn(fn: Callable[..., T], nprocs: int, args: Sequence[Any] = (), **options
 
 
 def call(work: bytes, nprocs: int, modules: Iterable[str]) -> list[Any]:
+    """Runs `work`, a pickled `(function, args, options)`, on `nprocs` ranks, as `spawn` describes.
+
+    `modules` are imported in the fork server before the ranks are forked. The ranks get the
+    caller's present working directory, `sys.path` and environment, which may have changed since the
+    launcher started.
+    """
     __tracebackhide__ = True
     if not isinstance(nprocs, int) or isinstance(nprocs, bool) or nprocs < 1:
         raise ValueError(f"the number of ranks must be a whole number from 1, not {nprocs!r}")
@@ -197,6 +229,7 @@ def call(work: bytes, nprocs: int, modules: Iterable[str]) -> list[Any]:
 
 
 def _load(folder: str, name: str) -> Any:
+    """Unpickles a file that a rank has written, or returns None if there is no such file."""
     try:
         with open(os.path.join(folder, name), "rb") as file:
             return pickle.load(file)

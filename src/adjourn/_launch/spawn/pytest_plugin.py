@@ -1,6 +1,7 @@
 """The pytest plugin: `@pytest.mark.ranks(n)` runs a test function on n ranks.
 
-Fixtures are set up in pytest's own process, and their values are sent to the ranks.
+The hooks run in pytest's own process, which sets up the fixtures and sends their values to the
+ranks through `spawn`. `_run`, `_explain_comparison` and `_filter_warnings` run in each rank.
 """
 
 import ast
@@ -25,7 +26,10 @@ _EXPECTS_FAILURE = "__unittest_expecting_failure__"
 
 
 class _Outcome(Exception):
-    """`pytest.skip` and its kin, whose own exceptions cannot be pickled."""
+    """Carries a skip, an xfail or a `pytest.fail` back from a rank, as `(kind, message)`.
+
+    Pytest's own exceptions for these cannot be pickled.
+    """
 
     def __str__(self) -> str:
         return str(self.args[1])
@@ -40,6 +44,7 @@ def pytest_configure(config: Any) -> None:
 
 @functools.cache
 def _rewritten(path: str) -> bytes:
+    """Returns the marshalled code of a test file, with its asserts rewritten as pytest does it."""
     from _pytest.assertion.rewrite import rewrite_asserts
 
     with open(path, "rb") as file:
@@ -53,7 +58,10 @@ def _is_unittest(item: Any) -> bool:
 
 
 def pytest_itemcollected(item: Any) -> None:
-    """Pytest hands a TestCase to unittest, and never calls `pytest_pyfunc_call` for it."""
+    """Redirects a marked `unittest.TestCase` test to `pytest_pyfunc_call`.
+
+    Pytest hands such a test to unittest, and would never call that hook for it.
+    """
     if _is_unittest(item) and item.get_closest_marker("ranks"):
         item.runtest = functools.partial(pytest_pyfunc_call, item)
         if any(getattr(each, _EXPECTS_FAILURE, False) for each in (item.obj, item.cls)):
@@ -61,13 +69,14 @@ def pytest_itemcollected(item: Any) -> None:
 
 
 def _instance_state(item: Any) -> dict[str, Any]:
-    """What fixtures have added to the test's instance."""
+    """Returns the attributes that fixtures have added to the instance of the test's class."""
     own = vars(item.cls(item.name)) if _is_unittest(item) else {}
     state = vars(item.instance) if item.instance else {}
     return {name: value for name, value in state.items() if name not in own}
 
 
 def pytest_pyfunc_call(pyfuncitem: Any) -> bool | None:
+    """Runs a marked test on its ranks. Returns None for any other test, so that pytest runs it."""
     __tracebackhide__ = True
     item, marker = pyfuncitem, pyfuncitem.get_closest_marker("ranks")
     if marker is None:
@@ -103,7 +112,10 @@ def pytest_pyfunc_call(pyfuncitem: Any) -> bool | None:
 
 
 def _explain_comparison(verbosity: int, operator: str, left: object, right: object) -> str | None:
-    """Pytest's own diff. It needs a Config, which is slow to make, so we do that only now."""
+    """Returns pytest's own diff for a failed comparison in a rank, or None.
+
+    That needs a pytest `Config`, which is slow to make, so it is made only when an assert fails.
+    """
     from _pytest.config import _prepareconfig
 
     try:
@@ -130,7 +142,7 @@ def _explain_comparison(verbosity: int, operator: str, left: object, right: obje
 
 
 def _filter_warnings(filters: list[bytes]) -> None:
-    """As in pytest's process, where `-W`, the configuration and the marks have been applied."""
+    """Installs the warning filters of pytest's process, with its `-W`, configuration and marks."""
     warnings.resetwarnings()
     for each in filters:
         try:
@@ -151,6 +163,11 @@ def _run(
     state: bytes,
     values: dict[str, bytes],
 ) -> None:
+    """Runs one test in a rank: executes its module from `code`, and calls the test.
+
+    `names` is the path from the module through any classes to the function. `state` holds the
+    instance's attributes and `values` the test's arguments, both pickled.
+    """
     from _pytest.assertion import util
 
     util._reprcompare = functools.partial(_explain_comparison, verbosity)

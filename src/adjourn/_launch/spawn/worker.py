@@ -1,4 +1,8 @@
-"""The program that the ranks of `spawn()` run."""
+"""The program that each rank of `spawn()` runs.
+
+It takes on the caller's working directory, `sys.path` and environment, and calls the function
+inside `process_group()`. It leaves the result or the exception in the call's folder.
+"""
 
 import contextlib
 import linecache
@@ -16,6 +20,7 @@ _SET_BY_LAUNCHER = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", 
 
 
 def _write(folder: str, name: str, thing: object) -> None:
+    """Pickles `thing` into the file `NAME.RANK`, where the caller looks for it."""
     data = spawn.pickled(thing, "the result")
     with open(os.path.join(folder, f"{name}.{os.environ['RANK']}"), "wb") as file:
         file.write(data)
