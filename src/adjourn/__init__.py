@@ -1,4 +1,7 @@
-"""Process groups that begin and end together, on every rank. Importing this imports no torch."""
+"""Process groups that begin and end together, on every rank.
+
+This file lists the public API. Importing it does not import torch.
+"""
 
 from adjourn._group.api import Group, process_group
 from adjourn._group.retry import attempts

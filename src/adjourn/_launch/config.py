@@ -1,4 +1,8 @@
-"""What the user asked the launcher for."""
+"""What the user asked the launcher for, as frozen records.
+
+`adjourn run` builds a `Job` from its flags, and the launcher behind `spawn()` builds its own.
+`run_command` is for the commands that start `adjourn run` in another process.
+"""
 
 import sys
 from dataclasses import dataclass, field
@@ -24,6 +28,8 @@ def run_command(arguments: list[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class LogOptions:
+    """Where the ranks' output goes: torchrun's `--log-dir`, `--redirects`, `--tee` and the like."""
+
     folder: str | None = None
     redirects: str = "0"
     tee: str = "0"
@@ -35,19 +41,24 @@ class LogOptions:
 
     @property
     def has_plug_in(self) -> bool:
+        """True if `--logs-specs` names a layout other than torchrun's default."""
         return self.specs not in (None, "default")
 
 
 @dataclass(frozen=True)
 class Reporting:
+    """Where the job's events go, apart from the console. See `reporting.py`."""
+
     events: str | None = None  # an absolute path
     metrics: str | None = None
-    handler: str | None = None  # of torch elastic's events
+    handler: str | None = None  # the name of one of torch elastic's event handlers
     on_failure: str | None = None
 
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """Where and how the nodes of a job meet. The defaults describe a job on one machine."""
+
     backend: str = "static"
     host: str | None = None
     port: int = 0  # 0: any that is free
@@ -63,14 +74,16 @@ class Rendezvous:
 
 @dataclass(frozen=True)
 class Job:
+    """All settings of one launcher. Most fields are named after their flag of `adjourn run`."""
+
     program: Program
-    processes: int | str = 1  # or the kind of device to count
+    processes: int | str = 1  # per node, or the kind of device to count, such as "gpu"
     rendezvous: Rendezvous = Rendezvous()
     logs: LogOptions = LogOptions()
     max_restarts: int = 0
     role: str = "default"
     signals: tuple[int, ...] = ()
-    shutdown_timeout: float | None = None  # None, in both, lets a save take longer
+    shutdown_timeout: float | None = None  # here and below, None lets a save take longer
     close_timeout: float | None = None
     hang_timeout: float | None = None
     progress_timeout: float | None = None
@@ -88,6 +101,7 @@ class Job:
 
     @property
     def timeouts(self) -> Timeouts:
+        """The job's timeouts, with defaults filled in. A job on one node has no node timeout."""
         node = self.rendezvous.node_timeout if self.rendezvous.max_nodes > 1 else 0.0
         is_user_set = self.close_timeout is not None
         return Timeouts(self.close_timeout or Timeouts.close, self.hang_timeout, node, is_user_set)

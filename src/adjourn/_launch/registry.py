@@ -1,8 +1,11 @@
 """Records this user's jobs on this machine, with proof of which processes belong to each.
 
-A job has a private folder with a record, a control socket, and a lock that its launcher holds.
-Its processes carry the folder's random name: in `ADJOURN_JOB` if they were started by exec, and
-as an open descriptor if they were forked. No pid is ever trusted on its own.
+The launcher registers its job here. The launcher and the keeper look up the job's processes to end
+them, and `adjourn status` and `adjourn reap` read the records of all jobs.
+
+A job has a private folder with a record, a control socket, and a lock that its launcher holds. Its
+processes carry the folder's random name as a mark: in `ADJOURN_JOB` if they were started by exec,
+and as an open descriptor if they were forked. No pid is ever trusted on its own.
 """
 
 import collections
@@ -36,6 +39,8 @@ _held: list[int] = []  # the launcher's locks
 
 @dataclass(frozen=True)
 class JobRecord:
+    """The contents of a job's `job.json`."""
+
     format: int
     launcher: Process
     command: tuple[str, ...]
@@ -44,14 +49,20 @@ class JobRecord:
 
 @dataclass(frozen=True)
 class StandbyRecord:
+    """One standby, as the launcher lists it in the job's folder for other processes to read."""
+
     process: Process
     rank: int
     is_ready: bool
-    location: str  # of its pause
+    location: str  # the line at which it has paused
 
 
 def root() -> str:
-    """Not under TMPDIR or XDG_RUNTIME_DIR: a job and a login shell often disagree about those."""
+    """Returns the private folder that holds this user's job folders, and creates it if needed.
+
+    It is in /tmp where that is writable, and not under TMPDIR or XDG_RUNTIME_DIR, because a job and
+    a login shell often disagree about those. `ADJOURN_RUNTIME_DIR` overrides it.
+    """
     processes.require_own_proc()
     base = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
     path = os.environ.get("ADJOURN_RUNTIME_DIR") or os.path.join(base, f"adjourn-{os.getuid()}")
@@ -64,9 +75,9 @@ def root() -> str:
 
 
 def _uid_outside() -> int:
-    """Of our user namespace."""
+    """Returns this user's id outside of the current user namespace."""
     uid = os.getuid()
-    with contextlib.suppress(OSError), open("/proc/self/uid_map") as file:  # this is not Linux
+    with contextlib.suppress(OSError), open("/proc/self/uid_map") as file:  # absent outside Linux
         for inner, outer, count in (map(int, line.split()) for line in file):
             if inner <= uid < inner + count:
                 return outer + uid - inner
@@ -79,6 +90,7 @@ def _is_private(path: str) -> bool:
 
 
 def _make_private(path: str) -> None:
+    """Creates the folder if needed. Raises `UsageError` unless only this user can use it."""
     advice = "Set ADJOURN_RUNTIME_DIR to a folder that only you can use."
     try:
         os.makedirs(path, mode=0o700, exist_ok=True)
@@ -90,7 +102,7 @@ def _make_private(path: str) -> None:
 
 
 def create() -> str:
-    """Register the calling process as the launcher of a new job, and give the job's folder."""
+    """Registers the calling process as the launcher of a new job, and returns the job's folder."""
     folder = os.path.join(root(), uuid.uuid4().hex[:16])
     try:
         _write_job_files(folder)
@@ -103,12 +115,14 @@ def create() -> str:
 
 
 def _write_job_files(folder: str) -> None:
+    """Creates the job's folder, takes its locks anew, and writes its record."""
     me = Process.find(os.getpid())
     assert me
     os.makedirs(folder, 0o700, exist_ok=True)
     while _held:
         os.close(_held.pop())
-    # The first keeps cleaners of /tmp away; the second is not inherited.
+    # The folder's `flock` keeps cleaners of /tmp away. The file's `lockf` shows that the launcher
+    # is alive, since forked children do not inherit that kind of lock.
     _held.append(os.open(folder, os.O_RDONLY))
     fcntl.flock(_held[-1], fcntl.LOCK_SH)
     _held.append(os.open(os.path.join(folder, _LOCK), os.O_RDWR | os.O_CREAT, 0o600))
@@ -119,7 +133,7 @@ def _write_job_files(folder: str) -> None:
 
 
 def restore(folder: str) -> None:
-    """Put back what a cleaner of temporary files has removed."""
+    """Recreates the job's record and lock if a cleaner of temporary files has removed them."""
     if not all(os.path.exists(os.path.join(folder, name)) for name in (_RECORD, _LOCK)):
         _make_private(os.path.dirname(folder))
         _write_job_files(folder)
@@ -130,17 +144,19 @@ def remove(folder: str) -> None:
 
 
 def remove_stack_files(folder: str) -> None:
-    """Between two attempts. Each rank makes one."""
+    """Removes the file that each rank has made for its stack dumps. Called between attempts."""
     with contextlib.suppress(OSError):  # a cleaner of temporary files is at work there too
         for path in Path(folder).glob(f"{STACK_FILE_PREFIX}*"):
             path.unlink()
 
 
 def mark_as_member(folder: str) -> None:
+    """Marks this process and its forks as part of the job, by a descriptor that is left open."""
     os.open(os.path.join(folder, _MARK), os.O_RDONLY | os.O_CREAT, 0o600)
 
 
 def mark_as_spare(folder: str, is_spare: bool) -> None:
+    """Records for `adjourn status` whether this node is a spare."""
     with contextlib.suppress(OSError):  # only `adjourn status` would miss it
         path = Path(folder, _SPARE)
         path.touch() if is_spare else path.unlink()
@@ -151,10 +167,12 @@ def is_spare(folder: str) -> bool:
 
 
 def folders() -> list[str]:
+    """Returns the folders of all of this user's jobs, running or dead."""
     return sorted(entry.path for entry in os.scandir(root()) if entry.is_dir(follow_symlinks=False))
 
 
 def read(folder: str) -> JobRecord | None:
+    """Returns a job's record, or None if it is missing or damaged."""
     try:
         with open(os.path.join(folder, _RECORD), "rb") as file:
             return codec.decode(JobRecord, file.read(codec.MAX_RECORD_BYTES + 1))
@@ -169,6 +187,7 @@ def write_standbys(folder: str, standbys: Iterable[StandbyRecord]) -> None:
 
 
 def read_standbys(folder: str) -> list[StandbyRecord]:
+    """Returns the job's listed standbys that are still alive."""
     try:
         with open(os.path.join(folder, _STANDBYS), "rb") as file:
             found = [codec.decode(StandbyRecord, line) for line in file]
@@ -178,7 +197,10 @@ def read_standbys(folder: str) -> list[StandbyRecord]:
 
 
 def is_locked(folder: str) -> bool:
-    """Unlike a pid, the lock also shows a launcher in another container."""
+    """True if a launcher holds the job's lock, or if the lock cannot be tested.
+
+    Unlike a pid, the lock also shows a launcher in another container.
+    """
     try:
         with open(os.path.join(folder, _LOCK), "rb") as file:
             fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -190,7 +212,7 @@ def is_locked(folder: str) -> bool:
 
 
 def _marks(process: psutil.Process) -> set[str | None]:
-    """The folders of the jobs that the process belongs to."""
+    """Returns the job folders that a process's environment and open descriptors name."""
     marks = {process.environ().get(JOB_VARIABLE)}
     for entry in os.scandir(f"/proc/{process.pid}/fd") if processes.LINUX else ():
         with contextlib.suppress(OSError):  # it has been closed since
@@ -201,6 +223,7 @@ def _marks(process: psutil.Process) -> set[str | None]:
 
 
 def is_marked(folder: str, process: Process) -> bool:
+    """True if the process is alive and itself carries the mark of the job in `folder`."""
     try:
         return folder in _marks(psutil.Process(process.pid)) and process.is_alive()
     except (psutil.Error, OSError):
@@ -208,12 +231,16 @@ def is_marked(folder: str, process: Process) -> bool:
 
 
 def members_of_each(folders: list[str]) -> dict[str, list[Process]]:
-    """This user's processes that carry each job's mark, and their descendants, but not us."""
+    """Returns, for each job, this user's processes that carry its mark, and their descendants.
+
+    The calling process is left out.
+    """
     marks: dict[Process, set[str | None]] = {}
     children: dict[int, list[Process]] = collections.defaultdict(list)
     for pid in psutil.pids() if folders else ():
         with contextlib.suppress(psutil.Error, OSError):  # it has exited, or is not ours to read
-            # Identified first: if the pid is reused while we look, it is then not alive.
+            # The identity is taken first. If the pid is reused while we read its marks, that
+            # identity is no longer alive, and is dropped below.
             identity, process = Process.find(pid), psutil.Process(pid)
             if identity and pid != os.getpid() and process.uids().real == os.getuid():
                 children[process.ppid()].append(identity)
@@ -229,9 +256,10 @@ def members_of_each(folders: list[str]) -> dict[str, list[Process]]:
 
 
 def still_there(folder: str, known: set[Process]) -> list[Process]:
-    """The job's processes.
+    """Returns the job's living processes, and adds them to `known`.
 
-    `known` collects them, since an unmarked child cannot be traced once its parent has exited.
+    Pass the same `known` to repeated calls: a child without the mark cannot be traced to the job
+    once its parent has exited.
     """
     known.update(members_of_each([folder])[folder])
     return [process for process in known if process.is_alive()]
@@ -239,6 +267,8 @@ def still_there(folder: str, known: set[Process]) -> list[Process]:
 
 @dataclass(frozen=True)
 class ListedProcess:
+    """One process of a job, as `adjourn status` and `adjourn reap` show it. Sizes are in bytes."""
+
     process: Process
     name: str
     memory: int
@@ -248,6 +278,8 @@ class ListedProcess:
 
 @dataclass(frozen=True)
 class ListedJob:
+    """One job with its processes. `alive` says whether its launcher still runs."""
+
     folder: str
     record: JobRecord | None  # None if it cannot be read
     alive: bool
@@ -265,10 +297,12 @@ def _listed_process(
 
 
 def is_alive(folder: str, record: JobRecord | None) -> bool:
+    """True if the job's launcher still runs, going by its lock or by its recorded process."""
     return is_locked(folder) or (record is not None and record.launcher.is_alive())
 
 
 def find_jobs() -> list[ListedJob]:
+    """Returns all of this user's jobs on this machine, running or dead, oldest first."""
     jobs = folders()
     gpu = nvml.memory_by_pid() if jobs else {}
     entries = []

@@ -1,6 +1,9 @@
 """Sends a job's events to `--events`, `--metrics`, `--event-log-handler` and `--on-failure`.
 
-Each of those has a thread, so that neither a full disk nor a slow one holds up the launcher.
+This runs in the launcher, which gives every event to its one `EventLog`. The log passes it to a
+`_Sink` for each of the first three flags, and `Metrics` keeps the counters for the second. `Alerts`
+runs the command of the last. All writing and waiting happens in background threads, so that neither
+a full disk nor a slow one holds up the launcher.
 """
 
 import collections
@@ -23,11 +26,11 @@ from adjourn._torch import elastic
 
 Record = dict[str, Any]
 
-_EVENTS_QUEUED = 10_000  # for a file system that hangs. The oldest are then dropped.
+_EVENTS_QUEUED = 10_000  # at most, while a file system hangs. The oldest are then dropped.
 _ALERTS_AT_ONCE = 8
-_ALERT_SECONDS = 20.0
+_ALERT_SECONDS = 20.0  # the time limit of one `--on-failure` command
 
-METRICS_SIGNATURE = rb"\A# HELP adjourn_"  # how the file begins
+METRICS_SIGNATURE = rb"\A# HELP adjourn_"  # how a `--metrics` file of ours begins
 
 _METRIC_HELP = {
     "running": "1 until the launcher ends.",
@@ -62,11 +65,14 @@ _LABEL_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 def _metric_label(name: str, value: object) -> str:
+    """Formats a Prometheus label, with its value escaped."""
     text = str(value).encode(errors="replace").decode()
     return f'{name}="{text.translate(_LABEL_ESCAPES)}"'
 
 
 class Metrics:
+    """The job's counters and gauges, for the Prometheus text file of `--metrics`."""
+
     def __init__(self, run_id: str) -> None:
         self._job = _metric_label("run_id", run_id)
         self._plain: dict[str, float] = dict.fromkeys(_COUNTER_BY_EVENT.values(), 0)
@@ -75,6 +81,7 @@ class Metrics:
         self._wait_shares: Mapping[int, float] = {}
 
     def count(self, record: Mapping[str, Any]) -> None:
+        """Updates the metrics from one event."""
         event = record["event"]
         if event in _COUNTER_BY_EVENT:
             self._plain[_COUNTER_BY_EVENT[event]] += 1
@@ -90,12 +97,14 @@ class Metrics:
             self.measure(None, {})
 
     def measure(self, idle: float | None, wait_shares: Mapping[int, float]) -> None:
+        """Replaces the gauges of idle time and of each rank's waiting. None drops the first."""
         self._wait_shares = wait_shares
         self._plain.pop("idle_seconds", None)
         if idle is not None:
             self._plain["idle_seconds"] = idle
 
     def text(self) -> str:
+        """Returns the whole file in Prometheus's text format."""
         plain = {**self._plain, "updated_timestamp_seconds": time.time()}
         series: dict[str, Mapping[str, float]] = {name: {"": n} for name, n in plain.items()}
         series["failures_total"] = {
@@ -114,12 +123,15 @@ class Metrics:
 
 
 class Alerts:
+    """Runs the `--on-failure` command for each failure, in background threads, a few at a time."""
+
     def __init__(self, command: str | None) -> None:
         self._command = ShellCommand(command, _ALERT_SECONDS) if command else None
         self._semaphore = threading.Semaphore(_ALERTS_AT_ONCE)
         self._tasks: list[threads.Task[None]] = []
 
     def send(self, event: Mapping[str, object]) -> None:
+        """Starts the command with the event as JSON on its standard input, and does not wait."""
         if self._command:
             run = functools.partial(self._run, self._command, json.dumps(event))
             try:
@@ -138,7 +150,10 @@ class Alerts:
             console.say(f"warning: the --on-failure command {problem}")
 
     def wait(self, is_cancelled: Callable[[], object]) -> None:
-        """Before the launcher exits. Commands that are still running then are ended."""
+        """Waits for the running commands before the launcher exits, and then ends any that remain.
+
+        The wait has a time limit, and also ends once `is_cancelled()` is true.
+        """
         threads.poll(lambda: not self._unfinished() or is_cancelled(), _ALERT_SECONDS + 5)
         if self._command and (count := len(self._unfinished())):
             self._command.cancel()
@@ -147,6 +162,12 @@ class Alerts:
 
 
 class _Sink:
+    """One destination of events, with a queue and a thread that calls `write(target, item)`.
+
+    A full queue drops its oldest item. If a write raises `OSError`, its item is lost, and the user
+    is warned the first time.
+    """
+
     def __init__(
         self,
         flag: str,
@@ -166,6 +187,7 @@ class _Sink:
             self._wake()
 
     def _wake(self) -> None:
+        """Has the thread empty the queue, unless it is at work already. Needs the lock."""
         if self._queue and not self._is_writing:
             self._is_writing = True
             self._worker.add(self._write_queued)
@@ -194,7 +216,8 @@ class _Sink:
             )
 
     def close(self) -> None:
-        self._worker.add(self._write_queued)  # whatever a wake-up that comes too late would have
+        """Writes what is queued, and warns if that takes longer than `OUTPUT_SECONDS`."""
+        self._worker.add(self._write_queued)  # a `_wake` after `finish` would come too late
         if not self._worker.finish(OUTPUT_SECONDS).wait(0):
             self._warn(f"no answer in {OUTPUT_SECONDS:g} s")
 
@@ -205,7 +228,10 @@ def _append_event(path: str, record: Record) -> None:
 
 
 class EventLog:
-    """Until it is opened, it drops all events."""
+    """Takes the launcher's events and passes them to the destinations that the user has named.
+
+    Until `open` is called there are no destinations, so earlier events are not written.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job, self.started = job, time.time()
@@ -214,14 +240,18 @@ class EventLog:
         self._outputs: list[_Sink] = []
         self._metrics, self._metrics_file = Metrics(job.rendezvous.run_id), list[_Sink]()
         self.alerts = Alerts(job.reporting.on_failure)
-        self.attempt: int | None = None  # the number of the latest
-        self.is_aside = False  # this node is a spare, or is out
         # What the user has been told already, in any attempt, and is not told in full again.
         self.printed_failures: set[restarts.Signature] = set()
         self.named_stragglers: set[tuple[int, str]] = set()  # each rank with its host
+        self.attempt: int | None = None  # the number of the latest attempt
+        self.is_aside = False  # this node is a spare, or has left a job that goes on
 
     def open(self) -> None:
-        """Starts threads, so it comes after any fork."""
+        """Creates the destinations and logs the start event. A second call does nothing.
+
+        It starts threads, so it must come after any fork. From here on, whatever `console.say`
+        prints is logged too.
+        """
         if self._is_open:
             return
         self._is_open, wanted = True, self._job.reporting
@@ -234,11 +264,12 @@ class EventLog:
             write = functools.partial(files.write_output, signature=METRICS_SIGNATURE)
             self._metrics_file.append(_Sink("--metrics", wanted.metrics, write, capacity=1))
         console.on_say = functools.partial(self.add, events.NOTICE)
-        # Without our own flags, since that for alerts may hold a secret.
+        # The launcher's own flags are left out, since `--on-failure` may hold a secret.
         command = [self._job.program.target, *self._job.program.arguments]
         self.add(events.START, "the launcher has started", self.started, command=command)
 
     def add(self, event: str, text: str, at: float | None = None, **fields: object) -> Record:
+        """Logs an event and returns its record. `at` is its Unix time, by default the present."""
         record = {
             "time": events.iso_time(at or time.time()),
             "event": event,
@@ -252,17 +283,18 @@ class EventLog:
         }
         for output in self._outputs:
             output.add(record)
-        if event != events.NOTICE:  # which any thread may add
+        if event != events.NOTICE:  # any thread may add those, and `Metrics` has no lock
             self._metrics.count(record)
             self._write_metrics()
         return record
 
     def say(self, event: str, text: str, **fields: object) -> None:
-        """On the console too."""
+        """Logs an event, and also prints its text on the console."""
         self.add(event, text, at := time.time(), **fields)
         console.say_with_time(text, at)
 
     def measure(self, idle: float | None, wait_shares: Mapping[int, float]) -> None:
+        """Updates the gauges for idle time and waiting, and rewrites the metrics file."""
         self._metrics.measure(idle, wait_shares)
         self._write_metrics()
 
