@@ -31,7 +31,7 @@ _QUIET_SECONDS = 30.0  # after which a log gets another line of progress
 
 @dataclass(frozen=True)
 class DrillRequest:
-    """What the user asked for. `flags` go to `adjourn run`, and `program` includes its arguments."""
+    """What the user asked for. `flags` go to `adjourn run`, and `program` has its arguments."""
 
     flags: list[str]
     program: list[str]
