@@ -52,7 +52,7 @@ def _verdict(outcome: FaultOutcome, is_deterministic: bool) -> str:
 
 
 def _table(result: DrillResult) -> list[str]:
-    rows = [("Fault", "Rank", "Step", "Repeated", "Lost", "DrillResult")]
+    rows = [("Fault", "Rank", "Step", "Repeated", "Lost", "Result")]
     for each in result.outcomes:
         rank = "all" if each.fault.kind == records.PREEMPTION else str(each.fault.rank)
         repeated = "-" if each.repeated is None else words.count(each.repeated, "step")

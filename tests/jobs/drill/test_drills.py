@@ -109,6 +109,7 @@ def test_keep_on_the_default_path(run, form):
     job = ends(run, start(run, CASES / "kept_loop.py", form, steps=steps), 0)
     job.says("with keep(). The job is deterministic.", "keep() takes ", "recoveries were exact.")
     job.says("drill: fault 2 of", "The network is not fenced", "Not tested:")
+    job.says("  Lost  Result\n")
     assert form != "ddp" or job.output.count(" 0 steps ") == 2, job.output
 
 
