@@ -40,6 +40,9 @@ T = TypeVar("T")
 _MAX_LIST_BYTES = 1 << 27
 _YES, _NO = "yes", "no"
 
+CLEANING_UP = "cleaning"
+_EXITED = "exited"  # of all generations: the ranks that the launchers have seen exit with status 0
+
 
 class Vote(NamedTuple):
     passed: bool
@@ -212,11 +215,7 @@ def _is_number(text: bytes) -> bool:
     return text.isdigit() and len(text) < 19
 
 
-CLEANING_UP = "cleaning"
-_EXITED = "exited"  # of all generations: the ranks that the launchers have seen exit with status 0
-
-
-def _entry(data: bytes) -> Message | None:
+def _decode_entry(data: bytes) -> Message | None:
     return codec.decode_message(GroupEntry | LauncherEntry, data)
 
 
@@ -249,9 +248,9 @@ class StoreLog:
     ) -> int | None:
         """Append an entry and give its slot, or None if `unless` holds for one after `start`."""
         text = codec.encode_message(entry)
-        slot = _number(self.store.get("length")) if start is None else start
+        slot = _number_or_zero(self.store.get("length")) if start is None else start
         while (found := self.store.set_once(f"log/{slot}", text)) != text.encode():
-            if unless and unless(_entry(found)):
+            if unless and unless(_decode_entry(found)):
                 return None
             slot += 1
         self.store.set({"length": str(slot + 1)})
@@ -261,7 +260,7 @@ class StoreLog:
         """Every entry, with its slot. One that cannot be read is None."""
         while True:
             slot = self.cursor
-            entry = _entry(self.store.wait_for(f"log/{slot}"))
+            entry = _decode_entry(self.store.wait_for(f"log/{slot}"))
             self.cursor = slot + 1
             yield slot, entry
 
@@ -332,21 +331,21 @@ class StoreLog:
         return found
 
 
-def _number(data: bytes | None) -> int:
+def _number_or_zero(data: bytes | None) -> int:
     return int(data) if data and data.isdigit() else 0
 
 
 def next_generation(root: StoreClient, rank: int) -> int:
     """Counted in the store, because one rank may be several programs that run in turn."""
     opened = root.get(f"opened/{rank}") or b""
-    generation = _number(opened)
+    generation = _number_or_zero(opened)
     root.set_once(f"opened/{rank}", str(generation + 1), replacing=opened.decode())
     return generation
 
 
 def announce_exit(root: StoreClient, size: int, exited: RankStatus, closed_cleanly: bool) -> None:
     """For the launcher: a rank has exited with status 0, and others may be waiting for it."""
-    opened = _number(root.get(f"opened/{exited.rank}"))
+    opened = _number_or_zero(root.get(f"opened/{exited.rank}"))
     record = replace(exited, state=FINISHED, known_until=opened, is_unseen=not closed_cleanly)
     root.join(_EXITED, {exited.rank: codec.encode(record)})
     # Its peers may be opening the next group, or still be in one that it never closed.

@@ -28,6 +28,15 @@ from adjourn._torch.wait_detector import WaitDetector
 
 _LOOK_SECONDS = 1.0
 
+_fence: "Fence | None" = None
+_exempt_threads: set[int] = set()  # threads
+
+# For how long the device may complete no collective before the rest are given up.
+_GRACE_SECONDS = {"exception": 0.25, "exit": 0.25, "interrupt": 1.0}
+_SHORT_GRACE_SECONDS = 0.05  # when they can never complete
+_SAMPLE_SECONDS = 0.02
+_STUCK_SECONDS = 1.0
+
 
 def drain_current_streams() -> None:
     """Not the other streams, where a receive may have been posted long before its send."""
@@ -89,10 +98,6 @@ class BlockedOwner:
         return now > self._since + seconds
 
 
-_current: "Fence | None" = None
-_passing: set[int] = set()  # threads
-
-
 def _error_class(cause: Cause) -> type[BaseException]:
     """A class, since only that can be raised in another thread."""
 
@@ -112,14 +117,14 @@ def _error_class(cause: Cause) -> type[BaseException]:
 
 class Fence:
     def __init__(self, cause: Cause, is_ending: Callable[[], bool]) -> None:
-        global _current
+        global _fence
         lift_fence()
         self.error, self._is_ending = _error_class(cause), is_ending
         self._older_threads: list[threading.Thread] | None = None  # known once the group has closed
         self._wrappers = host_reads.checked(self._check)
         self._thread_hook = threading.excepthook
         threading.excepthook = self._on_thread_error
-        _current = self
+        _fence = self
 
     def group_has_closed(self) -> None:
         """A program that handles the failure and goes on gets its GPU back."""
@@ -127,7 +132,7 @@ class Fence:
         self._older_threads = [thread for thread in threading.enumerate() if thread is not me]
 
     def _check(self) -> None:
-        if threads.own_id() in _passing:
+        if threads.own_id() in _exempt_threads:
             return
         if self._older_threads is None or self._is_ending():
             raise self.error()
@@ -154,36 +159,29 @@ class Fence:
 
 def raise_if_fenced() -> None:
     """After a wait for the device: an abort may have ended it."""
-    if _current:
-        raise _current.error()
+    if _fence:
+        raise _fence.error()
 
 
 @contextlib.contextmanager
 def passing_fence() -> Iterator[None]:
     """For this thread's reads of data that is known to be sound."""
-    _passing.add(threads.own_id())
+    _exempt_threads.add(threads.own_id())
     try:
         yield
     finally:
-        _passing.discard(threads.own_id())
+        _exempt_threads.discard(threads.own_id())
 
 
 def lift_fence() -> None:
     """For a new group, which begins from a state that the program knows to be good."""
-    global _current
-    if _current:
-        _current.close()
-    _current = None
+    global _fence
+    if _fence:
+        _fence.close()
+    _fence = None
 
 
-# For how long the device may complete no collective before the rest are given up.
-_GRACE_SECONDS = {"exception": 0.25, "exit": 0.25, "interrupt": 1.0}
-_SHORT_GRACE_SECONDS = 0.05  # when they can never complete
-_SAMPLE_SECONDS = 0.02
-_STUCK_SECONDS = 1.0
-
-
-class BeforeAbort:
+class AbortPreparation:
     def __init__(self, detector: WaitDetector, is_ending: Callable[[], bool]) -> None:
         self._detector, self._is_ending = detector, is_ending
         self._drain: Task[None] | None = None
@@ -260,7 +258,7 @@ class BeforeAbort:
         return not any(
             wait is Wait.UNKNOWN and thread != self._detector.owner
             for thread, wait in blocked.items()
-            if not in_backward or _is_pythons(thread)
+            if not in_backward or _is_python_thread(thread)
         )
 
     def close(self) -> None:
@@ -296,7 +294,7 @@ def _is_stuck_in_save() -> bool:
     return False
 
 
-def _is_pythons(thread: int) -> bool:
+def _is_python_thread(thread: int) -> bool:
     return any(frame.file == threading.__file__ for frame in frames.of_thread(thread)[:1])
 
 

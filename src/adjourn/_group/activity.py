@@ -32,7 +32,7 @@ class ActivityReporter:
         self._waiting = 0
         self.sample_at = math.inf
 
-    def _try(self, work: Callable[[], object]) -> None:
+    def _try_or_close(self, work: Callable[[], object]) -> None:
         try:
             work()
         except Exception as error:
@@ -48,7 +48,7 @@ class ActivityReporter:
         if self._launcher and self._detector.has_recorder:
             self._progress.reset_idle()
             self._is_open = True
-            self._try(self._report)
+            self._try_or_close(self._report)
 
     def close(self) -> None:
         """Call this before telling of a failure, which may closely follow the first step."""
@@ -59,18 +59,18 @@ class ActivityReporter:
 
         if self._is_open:
             self._is_open, self.sample_at = False, math.inf
-            self._try(report_last)
+            self._try_or_close(report_last)
 
     def tick(self) -> None:
         """On the watchdog, just after the detector has looked."""
         if self._is_open:
-            self._try(self._update)
+            self._try_or_close(self._update)
 
     def sample(self) -> None:
         """On the watchdog, once `sample_at` has come."""
         self.sample_at = math.inf
         if self._is_open:
-            self._try(self._sample)
+            self._try_or_close(self._sample)
 
     def record_debugger(self) -> None:
         self._progress.reset_idle()
@@ -78,13 +78,13 @@ class ActivityReporter:
     def measure_idle(self) -> float | None:
         """Just after a status. It does not rely on the watchdog, which may wait for the store."""
         if self._is_open:
-            self._try(self._progress.update)
+            self._try_or_close(self._progress.update)
         return self._progress.idle if self._is_open else None
 
     def examine_steps(self, seconds: float) -> StepsReply:
         replies = [StepsReply()]
         if self._is_open:
-            self._try(lambda: replies.append(self._progress.examine_steps(seconds)))
+            self._try_or_close(lambda: replies.append(self._progress.examine_steps(seconds)))
         return replies[-1]
 
     def _update(self) -> None:

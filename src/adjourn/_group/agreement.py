@@ -35,7 +35,7 @@ class Agreement:
         self._hurried_log = connection.log.with_timeout(STORE_AFTER_FAILURE_SECONDS)
         is_script = machine.state.mode.is_implicit
         self._log_at_finish = (
-            self._log if is_script else self._log.with_timeout(connection.patience)
+            self._log if is_script else self._log.with_timeout(connection.store_silence_seconds)
         )
         self._reporter: threads.Task[None] | None = None
 
@@ -123,7 +123,10 @@ class Agreement:
                     self._machine.dispatch(OutcomeKnown(outcome))
             except StoreError as error:
                 silence += self._log.store.timeout
-                if not isinstance(error, StoreTimeout) or silence >= self._connection.patience:
+                if (
+                    not isinstance(error, StoreTimeout)
+                    or silence >= self._connection.store_silence_seconds
+                ):
                     self.fail_without_store(error)
             else:
                 silence = 0.0
@@ -179,7 +182,9 @@ class Agreement:
     def leave_store(self) -> None:
         """After success, the process that serves the store stays until the others have left."""
         state = self._machine.state
-        seconds = 0 if state.cause else min(self._connection.patience, _SERVER_STAYS_SECONDS)
+        seconds = (
+            0 if state.cause else min(self._connection.store_silence_seconds, _SERVER_STAYS_SECONDS)
+        )
         if state.exit is BlockExit.INTERPRETER_EXIT:
             seconds = STORE_AFTER_FAILURE_SECONDS
         elif not state.outcome:

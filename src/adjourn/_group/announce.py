@@ -46,7 +46,7 @@ def opening(launcher: LauncherClient | None, arguments: dict[str, Any]) -> Itera
     if launcher is None or not is_real or world.default() is not None:
         yield
         return
-    config, init = launcher.config, _describe(arguments, launcher.config)
+    config, init = launcher.config, _describe_init(arguments, launcher.config)
     is_odd = init is not None and (init.rank, init.size) != (config.rank, config.size)
     queue = DeviceQueue(fresh=True) if is_odd else None
     launcher.set_init(init)
@@ -66,10 +66,10 @@ def opening(launcher: LauncherClient | None, arguments: dict[str, Any]) -> Itera
                 threads.background(lambda: _watch_first_collective(launcher, init, queue), on_error)
 
 
-def _describe(arguments: dict[str, Any], config: RankConfig) -> Init | None:
+def _describe_init(arguments: dict[str, Any], config: RankConfig) -> Init | None:
     if (info := locate_if_valid(arguments, os.environ)) is None:
         return None
-    stack, store, admits_others = frames.here(), _store(info, arguments, config), True
+    stack, store, admits_others = frames.here(), _store_name(info, arguments, config), True
     if info.size > config.size and info.scheme in ("env", "tcp") and not _has_other_threads():
         if connect.names_launchers_store(info, config):
             admits_others = _reads_port(stack)
@@ -85,7 +85,7 @@ def _no_rank_serves(info: RankInfo) -> bool:
     return connect.is_agents_store() and (is_named or torch.__version__ < "2.14")
 
 
-def _store(info: RankInfo, arguments: dict[str, Any], config: RankConfig) -> str:
+def _store_name(info: RankInfo, arguments: dict[str, Any], config: RankConfig) -> str:
     node = f" on node {os.environ.get('GROUP_RANK')}"
     if info.scheme == "file":
         return urlparse(arguments["init_method"]).path + node

@@ -32,6 +32,8 @@ _LOOK_SECONDS = 0.25
 _marks: dict[CodeType, bool] = {}  # True for protected, False for interruptible
 _run_hooks: set[CodeType] = set()
 
+STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP
+
 
 def protected(function: F) -> F:
     """Nothing is thrown into this function, or its callees down to an `interruptible` one."""
@@ -278,9 +280,6 @@ def _has_waited_enough(request: RaiseRequest) -> bool:
 
 protected(_handle)
 os.register_at_fork(after_in_child=_requests.clear)
-
-
-STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP
 
 
 @contextlib.contextmanager

@@ -19,9 +19,12 @@ from adjourn._os import threads
 from adjourn._os.threads import Task
 from adjourn._torch import backends, devices, world
 
-_ASYNCHRONOUS = (
+_ASYNCHRONOUS_HINT = (
     "The GPU reported this after the call that caused it. CUDA_LAUNCH_BLOCKING=1 finds it."
 )
+
+_GLOO_EXCEPTION = "N4gloo13EnforceNotMetE"
+_EXPLAIN_SECONDS = 4.0
 
 
 class DeviceErrors:
@@ -49,7 +52,7 @@ class DeviceErrors:
         first_line = str(error).partition("\n")[0]
         message = f"{type(error).__name__}: {first_line}"
         cause = self._status_source.cause_here("exception", message)
-        cause = replace(cause, detail=f"{message}\n{_ASYNCHRONOUS}")
+        cause = replace(cause, detail=f"{message}\n{_ASYNCHRONOUS_HINT}")
         self._agreement.propose(self._status_source.brief().error or cause)
 
     def _propose_timeout(self, seconds: float) -> None:
@@ -71,10 +74,6 @@ class DeviceErrors:
             self._agreement.propose(cause)
 
 
-_EXCEPTION = "N4gloo13EnforceNotMetE"
-_SECONDS = 4.0
-
-
 def explain_gloo_abort(
     log: StoreLog,
     machine: StateMachine,
@@ -83,19 +82,19 @@ def explain_gloo_abort(
     thrown: str,
 ) -> None:
     def propose() -> None:
-        me = _once_waiting(status_source)
-        if cause := probes.explain_abort(log, me, machine.decided) or _of_receive(me):
+        me = _status_once_waiting(status_source)
+        if cause := probes.explain_abort(log, me, machine.decided) or _oversized_message(me):
             agreement.propose(cause)
 
-    if thrown == _EXCEPTION and machine.state.outcome is None:
+    if thrown == _GLOO_EXCEPTION and machine.state.outcome is None:
         on_error = threads.warn("explaining an abort", "only the signal is reported")
-        threads.background(propose, on_error).wait(_SECONDS)
+        threads.background(propose, on_error).wait(_EXPLAIN_SECONDS)
     if machine.state.outcome:
         machine.decided.wait(1.0)  # another thread may have seen it first, and not yet reported it
     agreement.finish_report(1.0)
 
 
-def _once_waiting(status_source: StatusSource) -> RankStatus:
+def _status_once_waiting(status_source: StatusSource) -> RankStatus:
     """The message may have come before the main thread has begun to wait for it."""
     me: RankStatus
 
@@ -108,7 +107,7 @@ def _once_waiting(status_source: StatusSource) -> RankStatus:
     return me
 
 
-def _of_receive(me: RankStatus) -> Cause | None:
+def _oversized_message(me: RankStatus) -> Cause | None:
     """Where no two sizes can be compared. Gloo's own message has both, in bytes."""
     if me.transfer and me.transfer.call == "recv":
         shape = me.transfer.shape

@@ -40,6 +40,9 @@ _clients: dict[Address, StoreClient] = {}
 # Made with the first of those. If the script has closed this, it has closed them too.
 _sentinel: files.WatchedDescriptor | None = None
 
+_LAUNCHERS_STORE, _OTHER_STORE = "launcher's", "other"
+GUARDED = "guarded"  # the list of the ranks that have a guard in one generation
+
 
 def is_agents_store() -> bool:
     """Then torch starts no server, whatever address it is given."""
@@ -169,7 +172,7 @@ def _never_free() -> None:
 os.register_at_fork(after_in_child=_never_free)
 
 
-_last_name = ""
+_last_group_name = ""
 
 
 def agree_on_name(store: StoreClient, rank: int, size: int, timeout: timedelta) -> str:
@@ -177,7 +180,7 @@ def agree_on_name(store: StoreClient, rank: int, size: int, timeout: timedelta) 
 
     No counter survives that, so each rank takes a ticket and the living rank 0 answers it.
     """
-    global _last_name
+    global _last_group_name
     if rank == 0:
         name = uuid.uuid4().hex[:12]
 
@@ -198,16 +201,14 @@ def agree_on_name(store: StoreClient, rank: int, size: int, timeout: timedelta) 
         if (answer := store.get(ticket)) is None:
             return False
         name, ticket = answer[:32].decode(errors="replace"), ""
-        return name != _last_name  # or rank 0 is still admitting others to the group that we left
+        return (
+            name != _last_group_name
+        )  # or rank 0 is still admitting others to the group that we left
 
     wait_in_store(has_name, timeout, "rank 0 has not joined")
     store.join(f"joined/{name}", {rank: ""})
-    _last_name = name
+    _last_group_name = name
     return name
-
-
-_LAUNCHERS, _OTHER = "launcher's", "other"
-GUARDED = "guarded"  # the list of the ranks that have a guard in one generation
 
 
 class ScriptStore(NamedTuple):
@@ -231,7 +232,7 @@ def find_script_store(
     root: StoreClient,
     timeout: timedelta,
 ) -> ScriptStore:
-    is_launchers = _means_launchers(info, config, log.store, timeout)
+    is_launchers = _should_use_launchers_store(info, config, log.store, timeout)
     if is_launchers:
         store = connection_to((config.host, config.port), timeout)
     else:
@@ -241,7 +242,7 @@ def find_script_store(
     try:
         identity = f"{config.attempt}/{os.urandom(8).hex()}"
         if is_launchers:
-            identity = f"{config.attempt}/{_LAUNCHERS}"
+            identity = f"{config.attempt}/{_LAUNCHERS_STORE}"
         else:
             identity = store.compare_set("adjourn/identity", "", identity).decode()
     except RuntimeError:  # a store that is written in Python need not have that method
@@ -272,7 +273,7 @@ def names_launchers_store(info: RankInfo, config: RankConfig) -> bool:
     return are_local or info.host in (config.host, config.master_addr)
 
 
-def _means_launchers(
+def _should_use_launchers_store(
     info: RankInfo, config: RankConfig, shared: StoreClient, timeout: timedelta
 ) -> bool:
     """If all ranks name one address and nobody listens there, torch would wait in vain."""
@@ -288,15 +289,17 @@ def _means_launchers(
     def decided() -> bytes | None:
         named = shared.members("addresses") if shared.count("addresses") >= info.size else {}
         if len(named) == info.size and len(set(named.values())) == 1:
-            return shared.set_once("store", _OTHER if network.accepts(host, port) else _LAUNCHERS)
-        return shared.set_once("store", _OTHER) if network.accepts(host, port) else None
+            return shared.set_once(
+                "store", _OTHER_STORE if network.accepts(host, port) else _LAUNCHERS_STORE
+            )
+        return shared.set_once("store", _OTHER_STORE) if network.accepts(host, port) else None
 
     if not threads.poll(decided, timeout.total_seconds(), 0.25):
         raise dist.DistNetworkError(
             f"no store is listening at {host}:{port} after {timeout.total_seconds():g} s. Under a "
             "launcher, torch starts none there. Leave MASTER_ADDR and MASTER_PORT as they were."
         )
-    return shared.get("store") == _LAUNCHERS.encode()
+    return shared.get("store") == _LAUNCHERS_STORE.encode()
 
 
 def _rendezvous(info: RankInfo, arguments: dict[str, Any], timeout: timedelta) -> dist.Store:
@@ -325,7 +328,7 @@ class GroupConnection:
     scripts_store: Address | None = None  # that of a TCPStore which is not the launcher's
 
     @property
-    def patience(self) -> float:
+    def store_silence_seconds(self) -> float:
         """How long a rank that has finished waits for a store that is silent, and may be paused."""
         if self.launcher:
             return math.inf  # it ends its ranks if the store's node is lost

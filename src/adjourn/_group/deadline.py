@@ -21,6 +21,9 @@ from adjourn._os.writers import CleanUpAllowance
 
 _TICK_SECONDS = 0.25
 
+_TELL_PEERS_SECONDS = 2.0
+_FOR_ABORT_SECONDS = 5.0
+
 
 class Deadline:
     """Once set, and unless cancelled, calls `clean_up` and exits with the status that it returns.
@@ -103,10 +106,6 @@ class Deadline:
         if not self._cancelled:
             sync.sleep(FINAL_CLEANUP_SECONDS)
             os._exit(1)
-
-
-_TELL_PEERS_SECONDS = 2.0
-_FOR_ABORT_SECONDS = 5.0
 
 
 class CloseDeadline:
@@ -233,14 +232,14 @@ class CloseDeadline:
         if self._allowance and not self._is_in_device_call:
             flag = "--close-timeout" if self._launcher else "close_timeout="
             text += f". {render.more_time(flag, self._allowance.files())}"
-        _try(lambda: console.say(text), share=0.1)
-        _try(self._hooks.run, share=0.5)
-        _try(files.close_unclosed, share=0.3)
-        _try(console.flush, share=0.1)
+        _run_final_step(lambda: console.say(text), share=0.1)
+        _run_final_step(self._hooks.run, share=0.5)
+        _run_final_step(files.close_unclosed, share=0.3)
+        _run_final_step(console.flush, share=0.1)
         return cause.status if cause.kind == "interrupt" else 1
 
 
-def _try(step: Callable[[], object], share: float) -> None:
+def _run_final_step(step: Callable[[], object], share: float) -> None:
     """Any step can block for good, even a print when nobody reads stderr."""
     on_error = threads.warn("the final clean-up", "a file may not have been flushed")
     threads.background(step, on_error, or_inline=True).wait(share * FINAL_CLEANUP_SECONDS)

@@ -41,6 +41,13 @@ from adjourn._torch.wait_detector import WaitDetector
 
 _WORKER_SECONDS = 0.2
 
+_STILL_SECONDS = 0.2
+
+_BETWEEN_PROBES_SECONDS = 0.25
+_LATE_RANK_SECONDS = 1.0  # for ranks whose arrival may show who is in the minority
+_SETTLE_SECONDS = 0.3
+_SUSPECTED = "suspected"
+
 
 def _model_evidence(status: RankStatus, models: ddp.Models, frame: FrameType | None) -> RankStatus:
     if waits.call(frames.of_frame(frame)) == "backward":
@@ -80,9 +87,6 @@ def _timeout_evidence(status: RankStatus, error: BaseException) -> RankStatus:
         ops = tuple(replace(op, awaited=True) for op in status.recent[-1:])
         wait = TimedOut(call or "wait", location, ops)
     return replace(status, timed_out=wait)
-
-
-_STILL_SECONDS = 0.2
 
 
 class StatusSource:
@@ -213,12 +217,6 @@ class StatusSource:
             place = self._detector.locate(frames.of_traceback(first.__traceback__))
             return replace(status, state=BROKEN, call=place.call, location=place.location)
         return status
-
-
-_BETWEEN_PROBES_SECONDS = 0.25
-_LATE_RANK_SECONDS = 1.0  # for ranks whose arrival may show who is in the minority
-_SETTLE_SECONDS = 0.3
-_SUSPECTED = "suspected"
 
 
 @dataclass(frozen=True)

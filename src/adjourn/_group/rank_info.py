@@ -38,7 +38,7 @@ class RankInfo:
     job: str = ""  # the scheduler's name for the job, if the port is derived from it
 
 
-class _Task(NamedTuple):
+class _SchedulerTask(NamedTuple):
     """What mpirun or srun says of this process."""
 
     rank: str
@@ -85,7 +85,7 @@ def _mpi_job(given: Mapping[str, str], rank_variable: str, one_machine: bool) ->
     return _slurm_job(given) if "SLURM_JOB_ID" in given else None
 
 
-def _mpi_task(given: Mapping[str, str]) -> _Task | None:
+def _mpi_task(given: Mapping[str, str]) -> _SchedulerTask | None:
     for rank, size, local_rank, local_size in _MPI_NAMES:
         if rank not in given or size not in given:
             continue
@@ -96,18 +96,22 @@ def _mpi_task(given: Mapping[str, str]) -> _Task | None:
         # A step here is mpirun's own, and leaves out the node that mpirun runs on.
         host = LOOPBACK if one_machine else _slurm_host(given, "SLURM_JOB_NODELIST")
         local = given.get(local_rank) or given.get("SLURM_LOCALID")
-        return _Task(given[rank], given[size], local, host, _mpi_job(given, rank, one_machine))
+        return _SchedulerTask(
+            given[rank], given[size], local, host, _mpi_job(given, rank, one_machine)
+        )
     return None
 
 
-def _slurm_task(given: Mapping[str, str]) -> _Task | None:
+def _slurm_task(given: Mapping[str, str]) -> _SchedulerTask | None:
     if not _is_slurm_step(given):
         return None
     if "SLURM_PTY_PORT" in given and processes.is_interactive_shell(given.get("SLURM_TASK_PID")):
         return None  # typed into `srun --pty bash`, so the step's other tasks do not run it
     size = given.get("SLURM_STEP_NUM_TASKS") or given["SLURM_NTASKS"]
     host = LOOPBACK if given.get("SLURM_STEP_NUM_NODES") == "1" else _slurm_host(given)
-    return _Task(given["SLURM_PROCID"], size, given.get("SLURM_LOCALID"), host, _slurm_job(given))
+    return _SchedulerTask(
+        given["SLURM_PROCID"], size, given.get("SLURM_LOCALID"), host, _slurm_job(given)
+    )
 
 
 def _from_scheduler(given: Mapping[str, str]) -> tuple[dict[str, str], str]:
@@ -132,7 +136,7 @@ def _number(name: str, value: Any) -> int:
         raise AdjournError(f"{name} must be a whole number, not {value!r}.") from None
 
 
-def _from(environment: Mapping[str, str], name: str) -> int | None:
+def _number_from(environment: Mapping[str, str], name: str) -> int | None:
     return _number(name, environment[name]) if environment.get(name) else None
 
 
@@ -145,7 +149,9 @@ def locate(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> Rank
     def given(name: str, variable: str) -> int | None:
         if arguments.get(name) not in (None, -1):
             return _number(name, arguments[name])
-        return _number(name, query[name][0]) if name in query else _from(environment, variable)
+        return (
+            _number(name, query[name][0]) if name in query else _number_from(environment, variable)
+        )
 
     rank, size = given("rank", "RANK"), given("world_size", "WORLD_SIZE")
     if rank is None and size in (None, 1):
@@ -157,11 +163,11 @@ def locate(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> Rank
         )
     if not 0 <= rank < size:
         raise AdjournError(f"rank {rank} is outside a world of {size}. Ranks count from 0.")
-    local_rank = _from(environment, "LOCAL_RANK")
+    local_rank = _number_from(environment, "LOCAL_RANK")
     if url.scheme == "tcp":
         host, port = url.hostname, url.port
     else:
-        host, port = environment.get("MASTER_ADDR"), _from(environment, "MASTER_PORT")
+        host, port = environment.get("MASTER_ADDR"), _number_from(environment, "MASTER_PORT")
     scheme = "" if arguments.get("store") is not None else url.scheme
     local_rank = rank if local_rank is None else local_rank
     return RankInfo(rank, size, local_rank, scheme, host, port, job if scheme == "env" else "")

@@ -20,14 +20,14 @@ from adjourn._os.frames import Instruction
 if TYPE_CHECKING:
     from adjourn._group.guard import Guard
 
-Kinds = type[BaseException] | tuple[type[BaseException], ...]
+ExceptionTypes = type[BaseException] | tuple[type[BaseException], ...]
 
 
 class Attempt:
     """One turn of the loop. `with attempt as group:` runs it."""
 
     def __init__(
-        self, guard: "Guard", on: Kinds, last_cause: Cause | None, loop: list[Instruction]
+        self, guard: "Guard", on: ExceptionTypes, last_cause: Cause | None, loop: list[Instruction]
     ) -> None:
         self._guard, self._on, self._last_cause, self._loop = guard, on, last_cause, loop
         self._group: Group | None = None
@@ -169,7 +169,7 @@ class Attempt:
 
 def attempts(
     n: int,
-    on: Kinds = Exception,
+    on: ExceptionTypes = Exception,
     *,
     close_timeout: float | None = None,
     hang_timeout: float | None = None,
@@ -207,7 +207,7 @@ def _refuse_borrowing() -> None:
 @async_raise.protected
 def _loop(
     n: int,
-    on: Kinds,
+    on: ExceptionTypes,
     close_timeout: float | None,
     hang_timeout: float | None,
     arguments: dict[str, Any],
@@ -217,7 +217,7 @@ def _loop(
 
     timeout = arguments.get("timeout") or world.default_timeout(arguments.get("backend"))
     seconds = timeout.total_seconds()
-    leaks, cause, is_polled = Leaks(), None, False
+    leaks, cause, is_polled = GroupLeakCheck(), None, False
     with contextlib.ExitStack() as settings:
         for backend in backends.KNOWN:
             settings.enter_context(backend.retry_settings())
@@ -266,7 +266,7 @@ def _not_entered(guard: "Guard") -> NoReturn:
         raise
 
 
-class Leaks:
+class GroupLeakCheck:
     def __init__(self) -> None:
         self._held_before: list[weakref.ref[Any]] = []
         self._has_warned = False

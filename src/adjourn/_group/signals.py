@@ -27,6 +27,13 @@ from adjourn._os.sync import Mailbox
 # A signal that no `should_stop()` has answered yet. It is kept for the process's next group.
 _pending_signal: int | None = None
 
+_DEFAULTS: dict[int, Any] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+    signal.SIGUSR1: signal.SIG_DFL,
+}
+_BLOCKED_SECONDS = 0.3
+
 
 class Preemption:
     def __init__(self, connection: GroupConnection, agreement: Agreement, mailbox: Mailbox) -> None:
@@ -92,14 +99,6 @@ class Preemption:
     def stop_at(self, call: int) -> None:
         self._stop_at = call
         self._agreed.set()
-
-
-_DEFAULTS: dict[int, Any] = {
-    signal.SIGINT: signal.default_int_handler,
-    signal.SIGTERM: signal.SIG_DFL,
-    signal.SIGUSR1: signal.SIG_DFL,
-}
-_BLOCKED_SECONDS = 0.3
 
 
 class SignalHandlers:

@@ -8,7 +8,7 @@ from typing import Any
 
 from adjourn._control.connections import StoreError
 from adjourn._group import async_raise, exceptions
-from adjourn._group.accelerator import BeforeAbort, BlockedOwner
+from adjourn._group.accelerator import AbortPreparation, BlockedOwner
 from adjourn._group.connect import GroupConnection
 from adjourn._group.deadline import CloseDeadline
 from adjourn._group.owned_groups import OwnedGroups
@@ -27,6 +27,8 @@ _BORROWED_SECONDS = 0.25
 _PEER_SECONDS = 0.25
 _TRAFFIC_SECONDS = 2.0
 
+_LATE_DESTROY_SECONDS = 1.0  # for a destroy that was under way when a peer failed
+
 
 class Aborter:
     def __init__(
@@ -44,8 +46,8 @@ class Aborter:
         self._machine, self._groups = machine, groups
         self._detector, self._deadline = detector, deadline
         self._may_retry = may_retry
-        self._device = BeforeAbort(detector, self._is_ending)
-        self._owner = BlockedOwner(detector, connection.timeouts)
+        self._preparation = AbortPreparation(detector, self._is_ending)
+        self._blocked_owner = BlockedOwner(detector, connection.timeouts)
         self._tasks: list[Task[None]] = []  # the aborts of groups on a device
         self._go = sync.Flag()
         self._is_wanted = False
@@ -72,12 +74,12 @@ class Aborter:
     def close(self, seconds: float) -> None:
         self._go.set()
         self._thread.wait(seconds)
-        self._device.close()
+        self._preparation.close()
 
     def _run(self) -> None:
         self._go.wait()
         if self._is_wanted and (cause := self._machine.state.cause):
-            self._deadline.wait_out_hold(lambda: self._device.waits_for_blamed_rank(cause))
+            self._deadline.wait_out_hold(lambda: self._preparation.waits_for_blamed_rank(cause))
             async_raise.signal_main_thread()  # so that the exception is pending before a wait ends
             self._abort(cause)
 
@@ -110,7 +112,8 @@ class Aborter:
             is_borrowed = not self._machine.state.mode.owns_world
             if is_borrowed and not is_last_round and self._has_waited(began, _BORROWED_SECONDS):
                 victims += self._groups_in_wait()
-            if is_borrowed and self._device.fence:  # any stuck kernel would block our own aborts
+            # A kernel that is stuck in any group would block the aborts of our own groups.
+            if is_borrowed and self._preparation.fence:
                 victims += [group for group in world.groups() if world.on_device([group])]
             if victims := [group for group in dict.fromkeys(victims) if group not in done]:
                 done.update(victims)
@@ -132,8 +135,8 @@ class Aborter:
 
     def _prepare_device(self, cause: Cause) -> bool:
         """False if the stream must stay blocked, since a thread might get its data unawares."""
-        self._device.prepare(cause, self._timeouts.for_device)
-        while not (self._device.stop_readers() or self._may_retry()):
+        self._preparation.prepare(cause, self._timeouts.for_device)
+        while not (self._preparation.stop_readers() or self._may_retry()):
             if self._is_tearing_down() and self._is_ending():
                 return False
             self._end_if_blocked_on_device()
@@ -141,7 +144,7 @@ class Aborter:
         return True
 
     def _end_if_blocked_on_device(self) -> None:
-        if self._owner.is_hopeless(self._device.has_drained, self._may_retry()):
+        if self._blocked_owner.is_hopeless(self._preparation.has_drained, self._may_retry()):
             self._deadline.expire(is_in_device_call=True)
 
     def _has_waited(self, since: float, seconds: float) -> bool:
@@ -198,9 +201,6 @@ class Aborter:
 
 def _is_quiet() -> bool:
     return all(backend.is_quiet() for backend in world.backends_in_use())
-
-
-_AFTER_FAILURE_SECONDS = 1.0  # for a destroy that was under way when a peer failed
 
 
 class Teardown:
@@ -267,7 +267,7 @@ class Teardown:
             while not destroy.task.wait(0.05):
                 state, now = self._machine.state, clock.now()
                 since = max(since, destroy.last_progress) if state.outcome else now
-                if now > since + (_AFTER_FAILURE_SECONDS if state.cause else self._seconds):
+                if now > since + (_LATE_DESTROY_SECONDS if state.cause else self._seconds):
                     break
                 # NCCL's destroy can wait for a peer that has not finished, and may be stuck.
                 if not state.outcome and now > began + (self._connection.timeouts.hang or math.inf):

@@ -20,6 +20,8 @@ from adjourn._os import debug, internals
 
 _SIGNATURE_WITHIN_BYTES = 1 << 16
 
+_HIGH_DESCRIPTOR = 960  # `select` takes none above 1023
+
 
 def is_of_another_kind(path: str, signature: bytes) -> bool:
     """Whether writing to this path would spoil a file that is not one of our outputs.
@@ -27,7 +29,7 @@ def is_of_another_kind(path: str, signature: bytes) -> bool:
     `signature` is a regular expression that matches near the start of every such output.
     """
     try:
-        if _stream(path) is not None:
+        if _stream_at(path) is not None:
             return False
         with open(path, "rb") as file:
             start = file.read(_SIGNATURE_WITHIN_BYTES).removeprefix(codecs.BOM_UTF8)
@@ -43,7 +45,7 @@ def write_output(path: str, text: str, signature: bytes = b"") -> None:
     """
     if signature and is_of_another_kind(path, signature):
         raise FileExistsError(errno.EEXIST, "a file of another kind is there")
-    if (target := _stream(path)) is None:
+    if (target := _stream_at(path)) is None:
         return write_atomically(path, text)
     with open(target, "w", encoding="utf-8", closefd=target == path) as stream:
         stream.write(text)
@@ -52,7 +54,7 @@ def write_output(path: str, text: str, signature: bytes = b"") -> None:
 def append_line(path: str, line: str) -> None:
     """The file is opened each time, so that it may be moved away, or read on another machine."""
     data = f"{line}\n".encode()
-    if (target := _stream(path)) is not None:
+    if (target := _stream_at(path)) is not None:
         with open(target, "ab", closefd=target == path) as stream:
             stream.write(data)
         return
@@ -65,7 +67,7 @@ def append_line(path: str, line: str) -> None:
         file.write(b"\n" + data if is_cut else data)
 
 
-def _stream(path: str) -> int | str | None:
+def _stream_at(path: str) -> int | str | None:
     """What to write to in place of opening a file of our own there, if anything."""
     try:
         found = os.stat(path)
@@ -162,13 +164,12 @@ def close_unclosed(objects: Sequence[Any] | None = None) -> None:
             debug.log("could not flush a %s", type(file), exc_info=True)
 
 
-_HIGH = 960  # `select` takes none above 1023
-
-
 def high_copy(descriptor: int) -> int:
     """A duplicate with a number that the script's next files are unlikely to get."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _HIGH if limit > _HIGH + 32 else 3)
+    return fcntl.fcntl(
+        descriptor, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR if limit > _HIGH_DESCRIPTOR + 32 else 3
+    )
 
 
 class WatchedDescriptor:

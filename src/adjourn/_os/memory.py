@@ -14,6 +14,13 @@ from adjourn._os.processes import Process
 
 _FIRST_TO_BE_KILLED = "1000"
 
+SHARED_MEMORY = "/dev/shm"
+
+# The files of cgroup v2 and v1.
+_EVENT_FILES = "memory.events", "memory.oom_control"
+_LIMIT_FILES = "memory.max", "memory.limit_in_bytes"
+_PEAK_FILES = "memory.peak", "memory.max_usage_in_bytes"
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -68,25 +75,20 @@ def kill_first(process: Process) -> None:
     """If memory runs out, have the kernel choose this process."""
     with contextlib.suppress(OSError):  # it has exited, or this is not Linux
         if process.is_alive():
-            _score(process.pid).write_text(_FIRST_TO_BE_KILLED)
+            _oom_score_path(process.pid).write_text(_FIRST_TO_BE_KILLED)
 
 
 def undo_kill_first(process: Process) -> None:
     with contextlib.suppress(OSError):  # as above
-        if process.is_alive() and _score(process.pid).read_text().strip() == _FIRST_TO_BE_KILLED:
-            _score(process.pid).write_text(_score("self").read_text())
+        if (
+            process.is_alive()
+            and _oom_score_path(process.pid).read_text().strip() == _FIRST_TO_BE_KILLED
+        ):
+            _oom_score_path(process.pid).write_text(_oom_score_path("self").read_text())
 
 
-def _score(pid: int | str) -> Path:
+def _oom_score_path(pid: int | str) -> Path:
     return Path(f"/proc/{pid}/oom_score_adj")
-
-
-SHARED_MEMORY = "/dev/shm"
-
-# The files of cgroup v2 and v1.
-_EVENTS = "memory.events", "memory.oom_control"
-_LIMIT = "memory.max", "memory.limit_in_bytes"
-_PEAK = "memory.peak", "memory.max_usage_in_bytes"
 
 
 class Usage(NamedTuple):
@@ -114,18 +116,18 @@ def cgroup_of(pid: int, root: Path = Path("/")) -> Path | None:
 
 def oom_kills(cgroup: Path | None) -> int | None:
     """How many processes the kernel has killed there for memory, or on the whole machine."""
-    text = _read(cgroup, *_EVENTS) if cgroup else _read(Path("/proc"), "vmstat")
+    text = _read(cgroup, *_EVENT_FILES) if cgroup else _read(Path("/proc"), "vmstat")
     found = re.search(r"^oom_kill (\d+)$", text, re.MULTILINE)
     return int(found[1]) if found else None
 
 
 def usage(cgroup: Path | None) -> Usage:
     """Under the lowest limit. Slurm, for one, sets it on a parent."""
-    peak = _number(cgroup, _PEAK) if cgroup else None
+    peak = _number(cgroup, _PEAK_FILES) if cgroup else None
     found = [Usage(psutil.virtual_memory().total, peak, is_machines=True)]
     for folder in (cgroup, *cgroup.parents) if cgroup else ():
-        if limit := _number(folder, _LIMIT):
-            found.append(Usage(limit, _number(folder, _PEAK), is_machines=False))
+        if limit := _number(folder, _LIMIT_FILES):
+            found.append(Usage(limit, _number(folder, _PEAK_FILES), is_machines=False))
     return min(found, key=lambda each: each.limit)
 
 

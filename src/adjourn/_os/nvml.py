@@ -10,7 +10,7 @@ from adjourn._os.threads import bounded
 
 T = TypeVar("T")
 
-_SECONDS = 5.0  # nvmlInit attaches to every GPU, which is slow without persistence mode
+_ANSWER_SECONDS = 5.0  # nvmlInit attaches to every GPU, which is slow without persistence mode
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def _ask() -> list[Gpu]:
 def gpus() -> list[Gpu] | None:
     """None without NVML, or when the driver is too slow to answer."""
     try:
-        return bounded(_ask, _SECONDS)
+        return bounded(_ask, _ANSWER_SECONDS)
     except Exception as error:  # without the package, its errors have no class to name
         debug.log("NVML does not answer: %r", error)
         return None

@@ -18,6 +18,8 @@ LINUX = sys.platform == "linux"
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_SECONDS = 10.0
 
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "fish", "csh", "tcsh"}
+
 
 def require_own_proc() -> None:
     """We know processes from /proc. Under another namespace's, each pid would name a stranger."""
@@ -169,9 +171,6 @@ def reap() -> list[tuple[int, int]]:
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
             ended.append((child[0], os.waitstatus_to_exitcode(child[1])))
     return ended
-
-
-_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "fish", "csh", "tcsh"}
 
 
 class Ancestor(NamedTuple):

@@ -115,13 +115,13 @@ def _spans(nodes: list[Any], line: int) -> bool:
     return hasattr(nodes[0], "lineno") and nodes[0].lineno <= line <= nodes[-1].end_lineno
 
 
-def _jumps(body: list[ast.stmt]) -> bool:
+def _has_jump(body: list[ast.stmt]) -> bool:
     nodes = (node for statement in body for node in ast.walk(statement))
     return any(isinstance(node, (ast.Return, ast.Break, ast.Continue)) for node in nodes)
 
 
 def _may_swallow(handler: ast.ExceptHandler) -> bool:
-    if isinstance(handler.body[-1], ast.Raise) and not _jumps(handler.body):
+    if isinstance(handler.body[-1], ast.Raise) and not _has_jump(handler.body):
         return False
     names = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
     kinds = [getattr(builtins, getattr(name, "id", ""), RuntimeError) for name in names]
@@ -142,7 +142,7 @@ def _may_catch_in(frame: Frame, entered: Stack) -> bool:
             if is_inside and not (is_outer and len(node.items) == 1):
                 return True
         elif hasattr(node, "handlers") and not is_outer:
-            if (is_inside and any(map(_may_swallow, node.handlers))) or _jumps(node.finalbody):
+            if (is_inside and any(map(_may_swallow, node.handlers))) or _has_jump(node.finalbody):
                 return True
     return False
 
@@ -228,7 +228,7 @@ def loop_paths(loop: Sequence[Instruction], frame: FrameType | None) -> LoopPath
     for code, offset in frames.positions(frame):
         offsets.setdefault(code, offset)
     head = next((position for position in loop if position.code in offsets), None)
-    return head and _paths(head.code, head.offset, offsets[head.code])
+    return head and _paths_in_code(head.code, head.offset, offsets[head.code])
 
 
 def _flow(code: CodeType) -> tuple[list[dis.Instruction], list[list[int]]]:
@@ -246,7 +246,7 @@ def _flow(code: CodeType) -> tuple[list[dis.Instruction], list[list[int]]]:
 
 
 @functools.lru_cache(maxsize=64)
-def _paths(code: CodeType, head_offset: int, offset: int) -> LoopPaths | None:
+def _paths_in_code(code: CodeType, head_offset: int, offset: int) -> LoopPaths | None:
     instructions, following = _flow(code)
 
     def index_at(offset: int) -> int:

@@ -12,6 +12,8 @@ from adjourn._os.errors import suppress_system_errors
 
 _IDLE_SECONDS = 10.0
 
+_BETWEEN_FILES_SECONDS = 10.0
+
 
 class _File(NamedTuple):
     path: str
@@ -65,9 +67,6 @@ class Writers:
             if key not in older or (not only_new and now < older[key][1] + _IDLE_SECONDS):
                 paths.append(file.path)
         return paths
-
-
-_BETWEEN_FILES_SECONDS = 10.0
 
 
 class CleanUpAllowance:
