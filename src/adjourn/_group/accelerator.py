@@ -1,9 +1,15 @@
 """What a guard does for a backend that queues its collectives on a device, as NCCL does.
 
-NCCL's init ignores an abort, and an abort can itself be stuck behind a kernel.
-
 An abort ends the unfinished collectives without an error, and the stream goes on to compute with
-their unreduced tensors. While the fence is up, a read from the device raises instead.
+their unreduced tensors. A program could then save that garbage as a checkpoint. So before an abort,
+`AbortPreparation` lets the work finish that still can. If any is left, it puts up a `Fence`, which
+makes every read from the device raise.
+
+NCCL's init ignores an abort, and an abort can itself be stuck behind a kernel. `BlockedOwner`
+recognizes such a rank, so that it is ended without waiting out its deadline.
+
+Those two classes work on the abort thread of `teardown.py`. The fence's check runs on whichever
+thread reads, and the `drain` functions on the program's own thread.
 """
 
 import contextlib
@@ -29,25 +35,30 @@ from adjourn._torch.wait_detector import WaitDetector
 _LOOK_SECONDS = 1.0
 
 _fence: "Fence | None" = None
-_exempt_threads: set[int] = set()  # threads
+_exempt_threads: set[int] = set()  # those that are inside `passing_fence`
 
-# For how long the device may complete no collective before the rest are given up.
+# By kind of cause: for how long the device may complete no collective before we give up the rest.
 _GRACE_SECONDS = {"exception": 0.25, "exit": 0.25, "interrupt": 1.0}
-_SHORT_GRACE_SECONDS = 0.05  # when they can never complete
+_SHORT_GRACE_SECONDS = 0.05  # for the other kinds, after which the collectives can never complete
 _SAMPLE_SECONDS = 0.02
 _STUCK_SECONDS = 1.0
 
 
 def drain_current_streams() -> None:
-    """Not the other streams, where a receive may have been posted long before its send."""
+    """Waits for the work on the current streams, if any group runs on a device.
+
+    Other streams are left alone, since a receive may have been posted there long before its send.
+    """
     if world.on_device(world.groups()):
         devices.wait_for_streams()
 
 
 def drain_all_streams(detector: WaitDetector, has_failed: Callable[[], bool]) -> None:
-    """Sends and receives that the script never waited for are left to the destroy.
+    """Waits until the devices have done all queued work, or the group has failed.
 
-    They may have no partner, which under torchrun does not keep a finished job from ending.
+    It raises the device's error, if there is one. Sends and receives that the script never waited
+    for are left to the destroy. They may have no partner, which under torchrun does not keep a
+    finished job from ending.
     """
     if not world.on_device(world.groups()):
         return
@@ -65,7 +76,10 @@ def drain_all_streams(detector: WaitDetector, has_failed: Callable[[], bool]) ->
 
 
 def wait_for_collective(detector: WaitDetector) -> Instruction | None:
-    """Where the owner seems to wait for a device that has unfinished collectives."""
+    """Returns the instruction at which the owner seems to wait behind a collective on a device.
+
+    It returns None if there is no such wait, and does not itself wait.
+    """
     frame = internals.frames_by_thread().get(detector.owner)
     if frame is None or not any(map(is_behind, detector.queue.status().values())):
         return None
@@ -75,13 +89,20 @@ def wait_for_collective(detector: WaitDetector) -> Instruction | None:
 
 
 class BlockedOwner:
+    """Tells, after a failure, whether the owner is blocked where no abort will wake it."""
+
     def __init__(self, detector: WaitDetector, timeouts: Timeouts) -> None:
         self._detector, self._timeouts = detector, timeouts
         self._position: list[Instruction] = []
         self._since = math.inf
 
     def is_hopeless(self, has_drained: bool, may_retry: bool) -> bool:
-        """Ask again and again: it counts how long the owner stays at one instruction."""
+        """Returns whether the owner has stayed in a wait for so long that it will not come back.
+
+        Call it repeatedly, since it times how long the owner stays at one instruction.
+        `has_drained` says that the device has done its queued work. An owner that is still inside a
+        collective then is in NCCL's init or a first connection, which ignore an abort.
+        """
         frame = internals.frames_by_thread().get(self._detector.owner)
         position, now = frames.positions(frame)[:1], clock.now()
         if position != self._position:
@@ -99,11 +120,16 @@ class BlockedOwner:
 
 
 def _error_class(cause: Cause) -> type[BaseException]:
-    """A class, since only that can be raised in another thread."""
+    """Returns the exception class that a fence raises, with `cause` built into it.
+
+    `threads.raise_in` can raise only a class in another thread, and not an instance.
+    """
 
     base: Any = PeerFailed if exceptions.program_knows_us() else exceptions.Stopped
 
     class DeviceDataSpoiled(base):  # type: ignore[misc]
+        """A peer's failure, raised in place of a read from the device."""
+
         __module__, __qualname__ = "adjourn", base.__name__
 
         def __init__(self, *_: object) -> None:
@@ -116,6 +142,13 @@ def _error_class(cause: Cause) -> type[BaseException]:
 
 
 class Fence:
+    """Makes torch's reads from a device raise, since an abort has spoiled the data there.
+
+    It goes up as it is made, and a process has one at most. It comes down when the next group
+    opens. For a program that handles the failure and goes on without a group, see
+    `group_has_closed`.
+    """
+
     def __init__(self, cause: Cause, is_ending: Callable[[], bool]) -> None:
         global _fence
         lift_fence()
@@ -127,11 +160,16 @@ class Fence:
         _fence = self
 
     def group_has_closed(self) -> None:
-        """A program that handles the failure and goes on gets its GPU back."""
+        """Lets a program that handles the failure and goes on get its GPU back.
+
+        From here on a read raises only while the failure is in flight, if the process is ending, or
+        on another thread that already existed at this call, which may still hold spoiled tensors.
+        """
         me = threading.current_thread()
         self._older_threads = [thread for thread in threading.enumerate() if thread is not me]
 
     def _check(self) -> None:
+        """Raises if the calling thread must not read. Removes the fence once no thread needs it."""
         if threads.own_id() in _exempt_threads:
             return
         if self._older_threads is None or self._is_ending():
@@ -145,6 +183,7 @@ class Fence:
             self.close()
 
     def _on_thread_error(self, arguments: Any) -> None:
+        """Prints one line in place of a traceback, for a thread that the fence has stopped."""
         if arguments.exc_type is self.error and self._thread_hook is threading.__excepthook__:
             name = arguments.thread.name if arguments.thread else "a thread"
             console.say(f"{name} was stopped as it read from the GPU, whose data is now spoiled")
@@ -158,14 +197,14 @@ class Fence:
 
 
 def raise_if_fenced() -> None:
-    """After a wait for the device: an abort may have ended it."""
+    """Raises if a fence has gone up. Call it after a device wait, which an abort may have ended."""
     if _fence:
         raise _fence.error()
 
 
 @contextlib.contextmanager
 def passing_fence() -> Iterator[None]:
-    """For this thread's reads of data that is known to be sound."""
+    """Lets this thread read through the fence, for data that is known to be sound."""
     _exempt_threads.add(threads.own_id())
     try:
         yield
@@ -174,7 +213,7 @@ def passing_fence() -> Iterator[None]:
 
 
 def lift_fence() -> None:
-    """For a new group, which begins from a state that the program knows to be good."""
+    """Removes the fence as a new group opens, which begins from a state known to be good."""
     global _fence
     if _fence:
         _fence.close()
@@ -182,6 +221,11 @@ def lift_fence() -> None:
 
 
 class AbortPreparation:
+    """Makes sure, before the groups are aborted, that no thread will read what the abort spoils.
+
+    The abort thread calls `prepare`, and then `stop_readers` until that returns True.
+    """
+
     def __init__(self, detector: WaitDetector, is_ending: Callable[[], bool]) -> None:
         self._detector, self._is_ending = detector, is_ending
         self._drain: Task[None] | None = None
@@ -194,7 +238,10 @@ class AbortPreparation:
         return self._drain is None or self._drain.wait(0)
 
     def waits_for_blamed_rank(self, cause: Cause) -> bool:
-        """Whether the owner is blocked behind a collective that the failure has doomed."""
+        """Whether the owner is blocked behind a device collective that includes a failed rank.
+
+        That collective never completes, so the abort must not wait for the owner's hold to end.
+        """
         if cause.kind == "interrupt" or self._detector.seconds_waited() < _STUCK_SECONDS:
             return False
         status = self._detector.status()
@@ -209,7 +256,7 @@ class AbortPreparation:
         return waits.call(frames.of_thread(self._detector.owner))
 
     def prepare(self, cause: Cause, seconds: float) -> None:
-        """Let the work finish that can, for up to `seconds`. If any is left, put up the fence."""
+        """Lets queued work finish for up to `seconds`, and puts up the fence if any is left."""
         due = clock.now() + seconds
         self._wait_for_backward(due)
         queue, issued = self._detector.queue, device_queue.counts(world.groups())
@@ -220,14 +267,15 @@ class AbortPreparation:
             before = queue.status()
         is_clean = drain.wait(0)
         if not is_clean and not self._detector.uses_graphs and (reading := queue.read()):
-            is_clean = bool(reading.last) and not reading.pending  # it only computes
+            is_clean = bool(reading.last) and not reading.pending  # only computation is left
         if not is_clean or issued != device_queue.counts(world.groups()):
             self.fence = Fence(cause, self._is_ending)
 
     def _wait_for_backward(self, due: float) -> None:
-        """Its threads issue collectives, and nccl2 frees a communicator under them with no lock.
+        """Waits until the owner has left `backward`, unless that is itself blocked on the device.
 
-        No exception reaches it, so we let it end, unless it is itself blocked on the device.
+        Autograd's threads issue collectives, and nccl2's abort would free a communicator under them
+        with no lock. No exception reaches those threads, so we let them finish.
         """
 
         def is_over() -> bool:
@@ -239,9 +287,10 @@ class AbortPreparation:
         poll(is_over, due - clock.now(), 0.01)
 
     def stop_readers(self) -> bool:
-        """Have an exception ready for each thread that is waiting for the device's data.
+        """Makes an exception pending in each thread that is already waiting for the device's data.
 
-        False if some thread is in a native call of which we cannot tell that.
+        Such a thread has passed the fence, and the abort would hand it garbage. Returns False if
+        some thread is in a native call that may or may not be a read, which makes an abort unsafe.
         """
         if self.fence is None:
             return True
@@ -262,6 +311,7 @@ class AbortPreparation:
         )
 
     def close(self) -> None:
+        """Withdraws a forced exception that has not been raised, as the guard closes."""
         self._over.set()
         if self.fence:
             self.fence.group_has_closed()
@@ -275,10 +325,11 @@ def _drain_devices() -> None:
 
 
 def _is_stuck_in_save() -> bool:
-    """A save holds the exception back, so a read that we do not recognize would reach its file.
+    """Returns whether the main thread stays in one call of a save, and has stopped writing.
 
-    A call that ends while the stream is blocked was no read, and the fence stops later ones.
-    We watch the call for as long as it writes, until the rank's deadline ends the process.
+    A save holds the failure's exception back, so a read that we do not recognize would put garbage
+    in its file. A call that ends while the stream is blocked was no read, and the fence stops later
+    ones. This blocks for as long as the call writes, until the rank's deadline ends the process.
     """
 
     def position() -> list[Instruction]:
@@ -295,11 +346,12 @@ def _is_stuck_in_save() -> bool:
 
 
 def _is_python_thread(thread: int) -> bool:
+    """Whether `threading` has started this thread. Torch starts autograd's threads natively."""
     return any(frame.file == threading.__file__ for frame in frames.of_thread(thread)[:1])
 
 
 def _blocked_threads() -> dict[int, Wait]:
-    """The program's threads that stay at one instruction."""
+    """Returns the program's threads that stay at one instruction, with what each may wait for."""
 
     def sample() -> dict[int, tuple[Instruction, Wait]]:
         sync.sleep(_SAMPLE_SECONDS)

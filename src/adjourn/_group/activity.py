@@ -1,4 +1,9 @@
-"""Telling the launcher of this rank's progress, and of where its time goes."""
+"""Tells the launcher of this rank's progress, and of where its time goes.
+
+From these reports the launchers find stragglers, and jobs in which no rank makes progress. The
+watchdog thread takes the samples and sends the reports. The owner opens and closes the reporter,
+and the thread that listens to the launcher calls `measure_idle` and `examine_steps`.
+"""
 
 import collections
 import math
@@ -12,13 +17,16 @@ from adjourn._os import clock, errors, threads
 from adjourn._torch.progress import Progress, Sampler
 from adjourn._torch.wait_detector import WaitDetector
 
-# Between two samples. It varies, so that they do not keep falling on one part of a step.
+# The range of the pause between samples. A fixed one might keep hitting one part of a step.
 _PAUSE_SECONDS = 0.09, 0.16
 _on_error = threads.warn("the watch on progress", "stragglers and hangs of all ranks go unnoticed")
 
 
 class ActivityReporter:
-    """Made on the thread that owns the group. It does nothing without a launcher."""
+    """Samples the owner's stack, and sends the launcher a tally every `REPORT_SECONDS`.
+
+    It must be made on the owner, whose CPU clock it reads. It does nothing without a launcher.
+    """
 
     def __init__(
         self, launcher: LauncherClient | None, generation: int, detector: WaitDetector
@@ -33,6 +41,7 @@ class ActivityReporter:
         self.sample_at = math.inf
 
     def _try_or_close(self, work: Callable[[], object]) -> None:
+        """Runs `work`. An error in it turns the reports off with a warning, and the job goes on."""
         try:
             work()
         except Exception as error:
@@ -44,14 +53,18 @@ class ActivityReporter:
             _on_error(error)
 
     def open(self) -> None:
-        """Init has returned."""
+        """Starts the reports, once torch's init has returned."""
         if self._launcher and self._detector.has_recorder:
             self._progress.reset_idle()
             self._is_open = True
             self._try_or_close(self._report)
 
     def close(self) -> None:
-        """Call this before telling of a failure, which may closely follow the first step."""
+        """Sends the last report, which tells the launcher to stop timing this rank.
+
+        Call it before reporting a failure. That may follow the first step so closely that no report
+        has told of the step yet.
+        """
 
         def report_last() -> None:
             self._progress.look_last()
@@ -62,26 +75,32 @@ class ActivityReporter:
             self._try_or_close(report_last)
 
     def tick(self) -> None:
-        """On the watchdog, just after the detector has looked."""
+        """Reports if that is due. The watchdog calls it just after it has measured the wait."""
         if self._is_open:
             self._try_or_close(self._update)
 
     def sample(self) -> None:
-        """On the watchdog, once `sample_at` has come."""
+        """Takes one sample of the owner. The watchdog calls it once `sample_at` has come."""
         self.sample_at = math.inf
         if self._is_open:
             self._try_or_close(self._sample)
 
     def record_debugger(self) -> None:
+        """Records that some rank is at a debugger's prompt, so no time until now counts as idle."""
         self._progress.reset_idle()
 
     def measure_idle(self) -> float | None:
-        """Just after a status. It does not rely on the watchdog, which may wait for the store."""
+        """Returns the seconds since this rank's last progress, or None if the reports are off.
+
+        Call it just after taking a status, which refreshes the counts of collectives. It does not
+        rely on the watchdog's last look, since the watchdog may be waiting for the store.
+        """
         if self._is_open:
             self._try_or_close(self._progress.update)
         return self._progress.idle if self._is_open else None
 
     def examine_steps(self, seconds: float) -> StepsReply:
+        """Returns what the flight recorder shows of the steps in the last `seconds`."""
         replies = [StepsReply()]
         if self._is_open:
             self._try_or_close(lambda: replies.append(self._progress.examine_steps(seconds)))

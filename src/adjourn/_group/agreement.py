@@ -1,4 +1,13 @@
-"""How the ranks of a group come to one outcome, and how its cause is reported once."""
+"""How the ranks of a group come to one outcome, and how its cause is reported once.
+
+A rank that fails proposes a cause in the store, and the last rank to finish proposes success. The
+first proposal stands. A rank's own exception is often just the echo of a peer's failure, such as a
+broken connection, so `explain` looks for what is behind it before anything is proposed.
+
+The thread that closes the group proposes its error or its finish. The watchdog and its probes
+propose what they find, and `report` runs on whichever thread first learns of the cause. After a
+failure, requests have a short timeout, since the store may have gone with the rank that failed.
+"""
 
 import contextlib
 import math
@@ -17,7 +26,8 @@ from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS
 from adjourn._os import console, debug, frames, sync, threads
 from adjourn._torch import errors, stores, world
 
-# With a bound, since a peer may have been killed, or be waiting for the store to go.
+# How long the process that serves the store waits for the others to leave. There is a bound, since
+# a peer may have been killed, or be waiting for the store to go.
 _SERVER_STAYS_SECONDS = 120.0
 _STOPPED_SECONDS = 1.0  # for the other ranks to say where the failure has found them
 # How long a peer may be silent after a connection has broken. A launcher knows if it has died.
@@ -27,6 +37,8 @@ _notified: set[str] = set()
 
 
 class Agreement:
+    """One rank's part in deciding the outcome, in reporting it, and in leaving the store."""
+
     def __init__(
         self, connection: GroupConnection, machine: StateMachine, status_source: StatusSource
     ) -> None:
@@ -44,27 +56,35 @@ class Agreement:
         return Outcome(cause, self._rank, is_fatal, self._log.generation)
 
     def propose(self, cause: Cause | None) -> None:
-        """Put a cause, or success, to the other ranks. Whatever came first is the outcome."""
+        """Proposes a cause, or success for None, and tells the state machine whichever came first.
+
+        If the store fails, this rank goes by its own cause, or else by the loss of the store.
+        """
         log = self._hurried_log if cause else self._log_at_finish
         try:
             outcome = log.decide(self._outcome(cause), self._log.cursor)
         except StoreError as error:
             if not cause and self._machine.state.mode.is_implicit:
-                return  # its launcher is stopped, and will judge by the exit statuses
+                return  # the launcher is stopped, and will judge by the exit statuses
             outcome = self._outcome(cause or _lost_store(error))
         self._machine.dispatch(OutcomeKnown(outcome))
 
     def fail_without_store(self, error: StoreError) -> None:
+        """Fails the group on this rank alone, with the loss of the store as the cause."""
         self._machine.dispatch(OutcomeKnown(self._outcome(_lost_store(error))))
 
     def propose_error(self, error: BaseException) -> None:
+        """Proposes the cause behind this rank's exception, unless there is an outcome already."""
         if self._machine.state.outcome is None:
             self._status_source.record_failure(error)
             if cause := self.explain(error):
                 self.propose(cause)
 
     def explain(self, error: BaseException) -> Cause | None:
-        """The cause behind an exception of this rank, or None if another rank has named it."""
+        """Returns the cause behind this rank's exception, or None if another rank has named it.
+
+        For a timeout or a broken connection it probes the other ranks, which can take seconds.
+        """
         earlier = self._status_source.earlier_error
         if cause := self._wait_behind(exceptions.behind_exit(error, earlier)):
             return cause
@@ -83,13 +103,14 @@ class Agreement:
                 log, self._status_source.last(), silence, named
             )
         except StoreError as store_error:
-            # The reader is about to say the same. Otherwise our own error is all that we know.
+            # If the store has gone, the reader thread is about to report the same. After any other
+            # failure of the store, our own error is all that we know.
             if isinstance(store_error, StoreGone) and self._machine.state.phase is not Phase.CLOSED:
                 cause = _lost_store(store_error)
         return None if named.is_set() else cause or exceptions.describe(error, self._rank)
 
     def _wait_behind(self, error: BaseException) -> Cause | None:
-        """The deadlock, or the absent rank, that has led to torch's error."""
+        """Returns the deadlock, or the absent rank, that has led to torch's error, if any has."""
         if not (errors.is_timeout(error) or errors.is_broken_connection(error)):
             return None
         log, location = self._hurried_log, frames.location(frames.of_traceback(error.__traceback__))
@@ -101,13 +122,16 @@ class Agreement:
         return None
 
     def announce_finish(self, error: BaseException | None) -> bool:
-        """Say that this rank will issue nothing more. True if others have yet to say so."""
+        """Records in the store that this rank will issue no more collectives.
+
+        The last rank to do so proposes success. Returns True if other ranks have yet to finish.
+        """
         text = codec.encode(self._status_source.record_finish(error))
         try:
             store = self._log_at_finish.store
             is_last = store.join_as_last("finished", self._rank, self._log.size, text)
         except StoreError as store_error:
-            if not self._machine.state.mode.is_implicit:  # whose destroy needs no store
+            if not self._machine.state.mode.is_implicit:  # a script's own destroy needs no store
                 self.fail_without_store(store_error)
             return False
         if is_last:
@@ -115,7 +139,11 @@ class Agreement:
         return not is_last
 
     def wait(self, ready: sync.Flag) -> None:
-        """Until `ready` or the outcome: as long as live peers need, but not for a dead store."""
+        """Blocks until `ready` is set or the outcome is known.
+
+        Live peers may take any time. The store is asked once a second, and the group fails if it
+        has gone, or has been silent for the connection's `store_silence_seconds`.
+        """
         silence = 0.0
         while not ready.wait(1.0) and self._machine.state.outcome is None:
             try:
@@ -132,21 +160,25 @@ class Agreement:
                 silence = 0.0
 
     def notify(self, text: str, once: bool = False) -> None:
-        """Tell the user, through every launcher if there are any."""
+        """Prints a notice for the user, through every launcher if there are any."""
         if self._launcher:
             self._launcher.send(Notice(text, once))
         else:
             console.announce(text)
 
     def notify_once(self, name: str, text: str) -> None:
-        """However many ranks call this, in this group and in later ones."""
+        """Prints a notice once, however many ranks call this with `name`, in any group."""
         with contextlib.suppress(StoreError):  # the job has failed or ended, which matters more
             if name not in _notified and self._hurried_log.store.claim(name):
                 self.notify(text, once=True)
             _notified.add(name)
 
     def report(self, outcome: Outcome) -> None:
-        """The rank that proposed the cause has it printed. Each says where the cause found it."""
+        """Has the cause printed if this rank proposed it, and records where it found this rank.
+
+        That record goes to the store on a new thread, so that a slow store does not delay the
+        abort.
+        """
         assert outcome.cause
         if outcome.sender == self._rank and self._launcher and not self._launcher.is_refused:
             self._launcher.send(outcome)
@@ -160,6 +192,10 @@ class Agreement:
         )
 
     def _report_stopped(self, outcome: Outcome, here: RankStatus) -> None:
+        """Puts this rank's position in the store. Without a launcher, the proposer prints them all.
+
+        The length of a hold goes there too, so that a vote on a retry waits for this rank.
+        """
         log = self._hurried_log
         prints = outcome.sender == self._rank and not self._launcher
         try:
@@ -176,11 +212,16 @@ class Agreement:
             debug.log("cannot say where the ranks were stopped: %s", error)
 
     def finish_report(self, seconds: float) -> None:
+        """Waits up to `seconds` for the thread that `report` has started."""
         if self._reporter:
             self._reporter.wait(seconds)
 
     def leave_store(self) -> None:
-        """After success, the process that serves the store stays until the others have left."""
+        """Records that this rank is done with the store. A launcher's store needs no such care.
+
+        After success, the process that serves the store stays until the others have left. If it
+        exited first, their last requests would fail.
+        """
         state = self._machine.state
         seconds = (
             0 if state.cause else min(self._connection.store_silence_seconds, _SERVER_STAYS_SECONDS)
@@ -192,7 +233,7 @@ class Agreement:
         if self._launcher:
             return
         store = self._log.store.with_timeout(min(seconds, STORE_AFTER_FAILURE_SECONDS) + 0.5)
-        with contextlib.suppress(StoreError):  # its server has not waited for us
+        with contextlib.suppress(StoreError):  # the store's server has not waited for us
             serves, size = self._connection.serves_store, self._log.size
             if serves and self._rank != 0:
                 store.barrier("closed", self._rank, size, seconds)
@@ -204,7 +245,10 @@ class Agreement:
             store.join("closed", {self._rank: ""})
 
     def stay_for_scripts_store(self) -> None:
-        """At the end of a script whose own TCPStore is served by this process."""
+        """Waits for the other ranks to finish, if this process serves the script's own TCPStore.
+
+        It is called at the end of the script, since the store would go with this process.
+        """
 
         def is_over() -> bool:
             has_failed = self._launcher and self._launcher.cause
@@ -217,13 +261,17 @@ class Agreement:
                     threads.poll(is_over, _SERVER_STAYS_SECONDS, 0.25)
 
     def wait_for_stopped_peers(self, seconds: float) -> None:
-        """The first rank to exit has torchrun signal the others, or takes the store with it."""
+        """Waits, before a failed rank exits, until the peers that were stopped have closed too.
+
+        The first rank to exit has torchrun signal the others, or takes the store with it. The wait
+        goes on beyond `seconds` while a peer's own clean-up runs.
+        """
         store = self._log.store.with_timeout(seconds)
 
         def all_have_closed() -> bool:
             return store.count("closed") >= store.count("stopped")
 
-        with contextlib.suppress(StoreError):  # so one of them has exited already
+        with contextlib.suppress(StoreError):  # the store has gone, so a peer has exited already
             if not threads.poll(all_have_closed, seconds):
                 self._hurried_log.wait_while_peers_clean_up(all_have_closed)
 

@@ -1,4 +1,9 @@
-"""Telling the launcher what a rank passes to init. Only it can compare that across ranks."""
+"""Tells the launcher what a rank passes to `init_process_group`, and when that call returns.
+
+Ranks that disagree on their numbers or their store never meet, and so cannot find that out from
+each other. Only the launchers can compare the arguments across ranks. This runs on the thread that
+calls init, with or without a guard, except for `_watch_first_collective`.
+"""
 
 import contextlib
 import linecache
@@ -26,12 +31,16 @@ _LOOK_SECONDS = 0.5
 
 
 def is_plain(info: RankInfo, config: RankConfig) -> bool:
-    """Whether it passes the launcher's own rank and store."""
+    """Whether an init is for the rank number and the store that the launcher gave this process."""
     return info.rank == config.rank and connect.names_launchers_store(info, config)
 
 
 def for_library(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
-    """As `opening`. Below a wrapper that is Python, the job's group brings the rank's place."""
+    """Returns `opening` for an init by `process_group()` or `attempts()`.
+
+    A wrapper that is itself Python may hold the rank's place. A process below it takes that place
+    over if it opens the job's own group.
+    """
     config, is_jobs = variables.own_config(), False
     if config and launcher_client.is_below_rank():
         if info := locate_if_valid(arguments, os.environ):
@@ -41,7 +50,10 @@ def for_library(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[
 
 @contextlib.contextmanager
 def opening(launcher: LauncherClient | None, arguments: dict[str, Any]) -> Iterator[None]:
-    """Around all that an init waits for. Whoever closes the group calls `record_group_closed`."""
+    """Reports an init to the launcher. Put it around everything that the init waits for.
+
+    Whoever closes the group must call `launcher_client.record_group_closed`.
+    """
     is_real = str(arguments.get("backend")).lower() not in ("fake", "mpi")
     if launcher is None or not is_real or world.default() is not None:
         yield
@@ -62,11 +74,16 @@ def opening(launcher: LauncherClient | None, arguments: dict[str, Any]) -> Itera
         launcher.set_init(init := replace(init, is_opening=False))
         if queue and init.size > 1 and world.on_device(world.groups()):
             on_error = threads.warn("watching the first collective", "its wait is not explained")
-            with contextlib.suppress(threads.ThreadStartError):  # as in that warning
+            with contextlib.suppress(threads.ThreadStartError):  # then the wait is not explained
                 threads.background(lambda: _watch_first_collective(launcher, init, queue), on_error)
 
 
 def _describe_init(arguments: dict[str, Any], config: RankConfig) -> Init | None:
+    """Returns the record for the launcher, or None if the arguments are invalid.
+
+    A world that is larger than the job is a mistake only if no outside process can join it. So
+    `admits_others` stays True unless we can rule that out.
+    """
     if (info := locate_if_valid(arguments, os.environ)) is None:
         return None
     stack, store, admits_others = frames.here(), _store_name(info, arguments, config), True
@@ -79,13 +96,20 @@ def _describe_init(arguments: dict[str, Any], config: RankConfig) -> Init | None
 
 
 def _no_rank_serves(info: RankInfo) -> bool:
-    """Torch takes any address for the launcher's. Since 2.14, only the one in the environment."""
+    """Whether torch will start no TCPStore at this address, as TORCHELASTIC_USE_AGENT_STORE is set.
+
+    Before torch 2.14 that holds for any address, and since then only for the environment's.
+    """
     named = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     is_named = named == (info.host, str(info.port))
     return connect.is_agents_store() and (is_named or torch.__version__ < "2.14")
 
 
 def _store_name(info: RankInfo, arguments: dict[str, Any], config: RankConfig) -> str:
+    """Returns a name by which ranks' stores are compared, or "" if the store cannot be named.
+
+    A file's path or a loopback address may mean another store on each node, so those name the node.
+    """
     node = f" on node {os.environ.get('GROUP_RANK')}"
     if info.scheme == "file":
         return urlparse(arguments["init_method"]).path + node
@@ -97,7 +121,7 @@ def _store_name(info: RankInfo, arguments: dict[str, Any], config: RankConfig) -
 
 
 def _has_other_threads() -> bool:
-    """One of them may yet start a process that joins."""
+    """Whether the program has another active thread, which may yet start a process that joins."""
     ours = {threads.own_id(), *threads.ours.copy()}
     return waits.could_issue(
         {n: f for n, f in internals.frames_by_thread().items() if n not in ours}
@@ -105,14 +129,21 @@ def _has_other_threads() -> bool:
 
 
 def _reads_port(stack: frames.Stack) -> bool:
-    """If it does, the program may have told another process where the launcher's store is."""
+    """Whether the program's source uses MASTER_PORT other than to set it.
+
+    If it does, it may have told another process where the launcher's store is.
+    """
     texts = [text.decode(errors="replace") for text in source_code.texts.copy().values()]
     texts += ["".join(linecache.getlines(frame.file)) for frame in frames.users(stack)]
     return any("MASTER_PORT" in _SETS_PORT.sub("", text) for text in texts)
 
 
 def _watch_first_collective(launcher: LauncherClient, opened: Init, queue: DeviceQueue) -> None:
-    """NCCL's init returns at once. The ranks meet in their first collective, before its record."""
+    """Reports the init as unfinished while the main thread waits in the group's first collective.
+
+    NCCL's init returns at once. The ranks meet in their first collective, before the flight
+    recorder lists it, so that is where wrong numbers hang. This runs on a thread of its own.
+    """
     connecting = replace(opened, is_opening=True)
 
     def is_same_group() -> bool:

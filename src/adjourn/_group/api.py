@@ -1,4 +1,9 @@
-"""`process_group()` and the handle that it gives. Torch is imported on the first call."""
+"""The public `process_group()`, and the `Group` handle that it returns.
+
+Both are a thin layer over `guard.py`, and run on the program's own thread. Calls that open or close
+a group are `protected`, since an exception in the middle of one would leave the group half open.
+Torch is imported on the first call.
+"""
 
 import contextlib
 import math
@@ -25,6 +30,7 @@ HOLD_SECONDS = 30.0
 
 
 def check_seconds(**values: float | None) -> None:
+    """Raises ValueError unless each value is None or a positive, finite number."""
     for name, value in values.items():
         if value is not None and not (isinstance(value, (int, float)) and 0 < value < math.inf):
             raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
@@ -73,7 +79,7 @@ class Group:
         return self._guard.state.cause is not None
 
     def on_close(self, hook: Hook) -> Hook:
-        """Call `hook()` on every way out, last in first out, while the group still exists."""
+        """Registers `hook()` to run on every way out, last in first out, while the group exists."""
         self._require_open("on_close")
         if not callable(hook):
             raise TypeError(f"on_close takes the function to call later, not {hook!r}")
@@ -81,7 +87,7 @@ class Group:
         return hook
 
     def should_stop(self) -> bool:
-        """True at the same call on every rank, once SIGTERM or SIGUSR1 has reached any."""
+        """Returns True at the same call on every rank, once SIGTERM or SIGUSR1 has reached any."""
         self._require_open("should_stop")
         answer = self._guard.preemption.should_stop()
         if answer is None:
@@ -90,7 +96,7 @@ class Group:
 
     @contextlib.contextmanager
     def uninterrupted(self, timeout: float = HOLD_SECONDS) -> Iterator[None]:
-        """Hold back signals and peers' failures until the block ends, or for `timeout` seconds.
+        """Holds back signals and peers' failures until the block ends, or for `timeout` seconds.
 
         It first waits for the GPU, so that what the block keeps has really been computed.
         """
@@ -108,8 +114,9 @@ class Group:
             if launcher := guard.launcher:
                 stack.callback(lambda: launcher.send(Holding(hold.bound)))
                 launcher.send(Holding(max(hold.bound, timeout)))
-            # The hold first, and then the check. Whoever learns of a cause does the reverse, so
-            # either the abort waits for this block, or the block does not start.
+            # We take the hold and then look for a cause. The thread that learns of a cause records
+            # it and then looks for a hold. So either the abort waits for this block, or the block
+            # does not start.
             stack.enter_context(hold.taken(timeout))
             if is_outermost and guard.state.cause:
                 raise guard.exception()
@@ -119,7 +126,7 @@ class Group:
 
     @async_raise.protected
     def close(self) -> None:
-        """End the group as leaving its `with` block would. Closing twice does nothing."""
+        """Ends the group as leaving its `with` block would. Closing twice does nothing."""
         error = sys.exc_info()[1]
         self.__exit__(None, None if error is self._earlier_error else error, None)
 
@@ -144,6 +151,10 @@ class Group:
             del failure, error  # a cycle through this frame would keep the user's model alive
 
     def _close(self, error: BaseException | None) -> BaseException | None:
+        """Closes the group, and returns the exception that should be in flight afterwards.
+
+        A nested handle runs only its own hooks, and leaves the group to the outer block.
+        """
         from adjourn._group import exits
 
         guard = self._guard
@@ -168,7 +179,10 @@ def _attempts_before_this_process(guard: "Guard") -> int:
 
 
 def innermost_block() -> "Guard | None":
-    """The library's open guard, after closing any whose world somebody else has destroyed."""
+    """Returns the innermost open guard of `process_group()` or `attempts()`, if there is one.
+
+    It first closes any whose default group somebody else has destroyed.
+    """
     guard = process.guards[-1] if process.guards else None
     if guard is None or guard.state.mode.is_implicit:
         return None
@@ -179,7 +193,7 @@ def innermost_block() -> "Guard | None":
 
 
 def start(guard: "Guard") -> BaseException | None:
-    """Init under a new guard. If that fails, close it and give what should be raised."""
+    """Runs torch's init under a new guard. If that fails, closes it and returns what to raise."""
     from adjourn._group import exits
 
     exits.on_group_opened()
@@ -197,7 +211,7 @@ def start(guard: "Guard") -> BaseException | None:
 def process_group(
     *args: Any, close_timeout: float | None = None, hang_timeout: float | None = None, **kwargs: Any
 ) -> Group:
-    """Open a process group now. End it with `with`, or with `close()`.
+    """Opens a process group now. End it with `with`, or with `close()`.
 
     Takes the arguments of `torch.distributed.init_process_group`. A group that exists already is
     borrowed, and left alive. `close_timeout` (10 s) bounds closing once the outcome is known.
@@ -218,5 +232,5 @@ def process_group(
             raise error from error.__cause__
         finally:
             del error
-    guard.enter()  # no `with` need follow
+    guard.enter()  # the caller may use `close()`, and never enter a `with`
     return Group(guard)

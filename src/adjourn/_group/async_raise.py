@@ -1,7 +1,15 @@
 """Raises an exception in a rank's main thread, at a moment when that does no harm.
 
-A thread cannot raise in another without the C API, and that would not end a sleep. So we send
-the main thread a signal, again and again, and its handler decides. Imports no torch.
+A thread cannot raise in another without the C API, and that would not end a sleep. So any thread
+may `submit` a request, and a helper thread then sends the main thread a spare signal again and
+again. Its handler, `_handle`, runs on the main thread and decides each time whether to raise.
+
+It does not raise in adjourn's own `protected` code, which would leave a group half open or half
+closed. It also waits, within limits, for a `Hold`, an import, a save and the handler of another
+exception. `force` does not wait for those four, and is for a call that is about to return garbage.
+
+`signals_held_back` delays the program's own signal handlers for the length of a block. This module
+imports no torch.
 """
 
 import contextlib
@@ -26,34 +34,36 @@ from adjourn._torch import errors
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_AGAIN_SECONDS = 1.0  # an `except Exception` may have swallowed it
+_AGAIN_SECONDS = 1.0  # between two raises, since an `except Exception` may swallow the first
 _LOOK_SECONDS = 0.25
 
 _marks: dict[CodeType, bool] = {}  # True for protected, False for interruptible
 _run_hooks: set[CodeType] = set()
 
+# The signals by which a job is asked to stop.
 STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP
 
 
 def protected(function: F) -> F:
-    """Nothing is thrown into this function, or its callees down to an `interruptible` one."""
+    """Marks a function that is not interrupted, nor its callees down to an `interruptible` one."""
     _marks[function.__code__] = True
     return function
 
 
 def interruptible(function: F) -> F:
-    """For a function that runs the user's code: the protection of its callers ends here."""
+    """Marks a function that runs the user's code, where the protection of its callers ends."""
     _marks[function.__code__] = False
     return function
 
 
 def runs_hooks(function: F) -> F:
-    """For a function that runs the user's clean-up, which only `force` interrupts."""
+    """Marks a function that runs the user's clean-up, which only `force` may interrupt."""
     _run_hooks.add(function.__code__)
     return function
 
 
 def is_protected(frame: FrameType | None, from_force: bool = False) -> bool:
+    """Whether nothing may be raised at this frame. The innermost marked function decides."""
     for each in frames.outwards(frame):
         if from_force and each.f_code in _run_hooks:
             return False
@@ -63,7 +73,11 @@ def is_protected(frame: FrameType | None, from_force: bool = False) -> bool:
 
 
 class Hold:
-    """The time for which `uninterrupted()` keeps signals and failures away from the process."""
+    """The stretches of the program, such as `uninterrupted()`, for which failures and signals wait.
+
+    Holds can nest, and the process has one such object, `hold`. A hold's bound counts from the
+    failure or the signal, and not from the start of its block.
+    """
 
     def __init__(self) -> None:
         self._lock, self._changed = sync.RLock(), sync.Flag()
@@ -72,6 +86,7 @@ class Hold:
 
     @contextlib.contextmanager
     def taken(self, seconds: float) -> Iterator[None]:
+        """Holds failures back until the block ends, but for no more than `seconds`."""
         self._bounds.append(seconds)
         try:
             yield
@@ -84,14 +99,19 @@ class Hold:
 
     @property
     def bound(self) -> float:
+        """The longest bound among the holds that are taken, in seconds, or 0 if none is."""
         return max(self._bounds.copy(), default=0.0)
 
     def remaining(self, since: float) -> float:
-        """For how much longer something that happened at `since` is held back."""
+        """Returns for how much longer something that happened at `since` is held back."""
         return 0.0 if self._is_cut_short else max(since + self.bound - clock.now(), 0.0)
 
     def wait(self, since: float, is_doomed: Callable[[], bool]) -> None:
-        """A block that can never end by itself holds nothing back any longer."""
+        """Blocks until something that happened at `since` is no longer held back.
+
+        If `is_doomed` says that the block can never end by itself, the hold is cut short for
+        everyone.
+        """
         while self.remaining(since):
             is_over = is_doomed()
             with self._lock:
@@ -108,29 +128,39 @@ def _anywhere(frame: FrameType | None) -> bool:
 
 @dataclass(eq=False)
 class RaiseRequest:
+    """A standing request to raise in the main thread, with the conditions for doing so.
+
+    It is raised again every second until `withdrawn` is set, in case the program swallows it.
+    """
+
     make_error: Callable[[], BaseException]
     withdrawn: sync.Flag
-    import_depth: int | None = None  # imports deeper than this are left to finish; None for none
-    is_ready: Callable[[FrameType | None], bool] = _anywhere
-    on_clean_up: Callable[[], object] = threads.never  # the program's `finally` blocks have begun
+    import_depth: int | None = None  # imports deeper than this are left to finish; None spares none
+    is_ready: Callable[[FrameType | None], bool] = _anywhere  # a further test of the main thread
+    # Called when the program's `finally` blocks begin, or it is finishing a save.
+    on_clean_up: Callable[[], object] = threads.never
     for_import: float = math.inf  # how long to wait for an import
-    for_handler: float = math.inf  # and for another exception's handler, or a save that is idle
+    for_handler: float = math.inf  # how long for another exception's handler, or an idle save
     spares_files: bool = False  # even the first exception waits for any file that is opened later
     writers: Writers = field(default_factory=Writers)
     save: SaveWatch = field(default_factory=SaveWatch)
     since: float = field(default_factory=clock.now)
     raised_at: float = -math.inf
-    raised_in: set[CodeType] = field(default_factory=set)  # the functions on the stack then
+    raised_in: set[CodeType] = field(default_factory=set)  # all functions on the stack at a raise
 
     def timed_for(self, cause: Cause, rank: int, timeouts: Timeouts) -> "RaiseRequest":
-        """The rank that has raised is on its way out, and its handlers are never cut short."""
+        """Limits how long the request waits for an import or a handler, and returns the request.
+
+        A rank whose own exception is the cause gets no limits. It is on its way out already, and
+        its handlers are never cut short.
+        """
         if not (cause.kind == "exception" and rank in cause.ranks):
             self.for_import, self.for_handler = timeouts.before_forced_raise, timeouts.for_handler
         return self
 
 
 def has_taken_result(callers: Collection[Instruction]) -> Callable[[FrameType | None], bool]:
-    """For `is_ready`: whether the program has moved on from the call that opened a group.
+    """Returns an `is_ready` test: whether the program has left the call that opened a group.
 
     An exception between that call's return and the start of `with` would leave the group open.
     """
@@ -149,11 +179,15 @@ _forced: list[tuple[Callable[[], BaseException], Callable[[], bool]]] = []
 
 
 def installed() -> contextlib.AbstractContextManager[None]:
+    """Installs the signal handler for the length of a block. It works only on the main thread."""
     return threads.handling_spare_signal(_handle)
 
 
 def submit(request: RaiseRequest) -> None:
-    """On return the signal is pending, so the caller may wake the main thread."""
+    """Has the request raised in the main thread at a good moment, until it is withdrawn.
+
+    The first signal is pending when this returns, so the caller may then wake the main thread.
+    """
     _requests.append(request)
     signal_main_thread()
 
@@ -186,11 +220,14 @@ def waits_for_save() -> bool:
 
 
 def force(make_error: Callable[[], BaseException], withdrawn: sync.Flag) -> None:
-    """Raise once, when the main thread's present call returns, even in a handler or a hook."""
+    """Raises once, as the main thread's present call returns, even in a handler or a hook.
+
+    It is dropped if the main thread is in `protected` code at that moment.
+    """
     handled = id(internals.exception_in_flight(threads.main_id()))
 
     def is_due() -> bool:
-        """Not if that call has raised by itself, or for a signal: the `finally` blocks must run."""
+        """False if the call has raised anyway, since that error's `finally` blocks must run."""
         return not withdrawn.is_set() and id(sys.exc_info()[1]) == handled
 
     _forced.append((make_error, is_due))
@@ -204,16 +241,19 @@ def has_interrupted(function: Callable[..., object]) -> bool:
 
 
 def is_installed() -> bool:
+    """Whether our handler has a signal. The program may have taken the spare signals for itself."""
     return threads.spare_signal() is not None
 
 
 def signal_main_thread() -> None:
+    """Has `_handle` run on the main thread, if any request stands."""
     is_wanted = _forced or any(not request.withdrawn.is_set() for request in _requests.copy())
     if is_wanted and (number := threads.spare_signal()):
         signal.pthread_kill(threads.main_id(), number)
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
+    """The signal handler. It raises if a forced exception is due, or any request finds it safe."""
     if any(each.f_code is _handle.__code__ for each in frames.outwards(frame)):
         return  # the signal has come again, and the first call has yet to look at `_forced`
     standing = (each for each in _requests.copy() if not each.withdrawn.is_set())
@@ -233,7 +273,10 @@ def _handle(number: int, frame: FrameType | None) -> None:
 
 
 def _mute_next_unraisable() -> None:
-    """The exception cuts a slow destructor short, and Python would print that it dropped it."""
+    """Keeps Python from printing our exception, which is about to be raised inside a `__del__`.
+
+    The exception cuts a slow destructor short, but Python then drops it with a warning.
+    """
     before = sys.unraisablehook
 
     def hook(unraisable: Any) -> None:
@@ -248,6 +291,7 @@ def _mute_next_unraisable() -> None:
 
 
 def _is_good_moment(request: RaiseRequest, frame: FrameType | None) -> bool:
+    """Whether the request may be raised at `frame`. It runs in the handler, on the main thread."""
     now = clock.now()
     if now < request.raised_at + _AGAIN_SECONDS or hold.remaining(request.since):
         return False
@@ -266,15 +310,15 @@ def _is_good_moment(request: RaiseRequest, frame: FrameType | None) -> bool:
         is_first = request.raised_at == -math.inf and not request.spares_files
         return is_first or not request.writers.paths(only_new=True)
     if errors.is_broken_connection(error) and error.__traceback__:
-        # Still inside torch, it can become PeerFailed before the user's code sees it.
+        # While torch's error is inside torch, we can replace it before the user's code sees it.
         return frames.owner_of(error.__traceback__.tb_frame.f_code.co_filename) == frames.TORCH
     if exceptions.is_secondary(error) or not isinstance(error, Exception):
-        return False  # it is on its way out already: leave its `finally` blocks alone
+        return False  # the program is ending already, so leave its `finally` blocks alone
     return _has_waited_enough(request)
 
 
 def _has_waited_enough(request: RaiseRequest) -> bool:
-    """For a handler or a save. While a file is being written, only the deadline ends that wait."""
+    """Whether a handler or a save has had its time. While it writes, only the deadline ends it."""
     return clock.now() >= request.since + request.for_handler and not request.writers.paths()
 
 
@@ -284,7 +328,11 @@ os.register_at_fork(after_in_child=_requests.clear)
 
 @contextlib.contextmanager
 def signals_held_back(numbers: Iterable[int], seconds: float) -> Iterator[None]:
-    """To the block's end, or by `seconds`. Only the main thread can do this."""
+    """Delays these signals until the block ends, but each for no more than `seconds`.
+
+    Only the main thread can change handlers, so on any other this does nothing. A signal that
+    arrives several times meanwhile is delivered once.
+    """
     found = {n: internals.get_handler(n) for n in numbers} if threads.in_main_thread() else {}
     handlers: dict[int, Any] = {n: h for n, h in found.items() if h not in (None, signal.SIG_IGN)}
     delayed: dict[int, bool] = {}  # whoever pops a number delivers it, so that happens once
@@ -305,7 +353,7 @@ def signals_held_back(numbers: Iterable[int], seconds: float) -> Iterator[None]:
         elif number not in delayed:
             delayed[number] = True
             on_error = threads.warn("delaying a signal", "it waits for the end of the block")
-            with contextlib.suppress(threads.ThreadStartError):  # so it waits for the end
+            with contextlib.suppress(threads.ThreadStartError):  # then it waits for the block's end
                 threads.background(lambda: deliver_late(number), on_error)
 
     for number in list(handlers):

@@ -1,6 +1,11 @@
 """Names the cause when NCCL's watchdog or gloo is about to kill this rank.
 
-Gloo throws on its own thread when a message is larger than the buffer that awaits it.
+Both find some errors on threads of their own, and then abort the process. The user would see only a
+SIGABRT, on a rank that is often not the one at fault.
+
+`DeviceErrors` is polled by our watchdog thread, for what NCCL has recorded. `explain_gloo_abort`
+runs on gloo's own thread, from the C++ terminate handler of `_os/terminate.py`. Gloo throws there
+when a message is larger than the buffer that awaits it.
 """
 
 from collections.abc import Callable
@@ -23,17 +28,23 @@ _ASYNCHRONOUS_HINT = (
     "The GPU reported this after the call that caused it. CUDA_LAUNCH_BLOCKING=1 finds it."
 )
 
-_GLOO_EXCEPTION = "N4gloo13EnforceNotMetE"
+_GLOO_EXCEPTION = "N4gloo13EnforceNotMetE"  # gloo::EnforceNotMet, as C++ mangles it
 _EXPLAIN_SECONDS = 4.0
 
 
 class DeviceErrors:
+    """Turns a CUDA error, or a group's timeout or broken connection on a device, into a cause."""
+
     def __init__(self, log: StoreLog, agreement: Agreement, status_source: StatusSource) -> None:
         self._log, self._agreement, self._status_source = log, agreement, status_source
         self._harmless: set[str] = set()  # groups that the script has aborted itself
 
     def find(self, waited: float) -> Callable[[], None] | None:
-        """On the watchdog. Gives what proposes the cause, which may block."""
+        """Returns a function that proposes the cause, or None if no backend has failed.
+
+        The watchdog runs that function on another thread, since it may block. `waited` is for how
+        long the owner has been waiting.
+        """
         failures = {}
         for group, name in world.groups().items():
             for backend, native in world.on_device([group]):
@@ -49,6 +60,7 @@ class DeviceErrors:
         return None
 
     def _propose_sticky(self, error: RuntimeError) -> None:
+        """Proposes an error that has broken the CUDA context, or the owner's own if it has one."""
         first_line = str(error).partition("\n")[0]
         message = f"{type(error).__name__}: {first_line}"
         cause = self._status_source.cause_here("exception", message)
@@ -56,6 +68,7 @@ class DeviceErrors:
         self._agreement.propose(self._status_source.brief().error or cause)
 
     def _propose_timeout(self, seconds: float) -> None:
+        """Proposes the deadlock behind a group's timeout, or else the ranks that were absent."""
         statuses = (
             probes.collect(self._log, self._status_source.rank, log_entries.LONG_WAIT_PROBE) or {}
         )
@@ -66,6 +79,7 @@ class DeviceErrors:
         self._agreement.propose(blame.as_failure(cause))
 
     def _propose_broken(self, group: str) -> None:
+        """Proposes the cause of a broken connection, unless the device still gets its work done."""
         if Task(devices.synchronize).wait(STUCK_SECONDS):
             self._harmless.add(group)
             return
@@ -81,6 +95,11 @@ def explain_gloo_abort(
     status_source: StatusSource,
     thrown: str,
 ) -> None:
+    """Proposes and reports the mismatch over which gloo has thrown, within a few seconds.
+
+    `thrown` is the mangled name of the exception's type. The process aborts when this returns.
+    """
+
     def propose() -> None:
         me = _status_once_waiting(status_source)
         if cause := probes.explain_abort(log, me, machine.decided) or _oversized_message(me):
@@ -95,7 +114,10 @@ def explain_gloo_abort(
 
 
 def _status_once_waiting(status_source: StatusSource) -> RankStatus:
-    """The message may have come before the main thread has begun to wait for it."""
+    """Returns this rank's status, after a short wait for it to show a collective or a transfer.
+
+    The message may have come before the main thread has begun to wait for it.
+    """
     me: RankStatus
 
     def shows_a_call() -> bool:
@@ -108,7 +130,10 @@ def _status_once_waiting(status_source: StatusSource) -> RankStatus:
 
 
 def _oversized_message(me: RankStatus) -> Cause | None:
-    """Where no two sizes can be compared. Gloo's own message has both, in bytes."""
+    """Returns a cause from this rank's side alone, for when no two sizes can be compared.
+
+    Gloo's own message has both sizes, in bytes.
+    """
     if me.transfer and me.transfer.call == "recv":
         shape = me.transfer.shape
     elif me.ops:

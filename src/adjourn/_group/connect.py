@@ -1,7 +1,15 @@
 """Finds the store on which a new group meets, and gives the group keys that no other has used.
 
-Some members of its group may have no guard: a rank that has run exec, or a process that is not the
-job's. So we use the store and the keys that torch would, wherever those can work.
+Torch's init would read the addresses that an earlier group has left in the store. So each group
+gets a prefix: under a launcher from its generation, which counts the groups that a rank has opened,
+and otherwise from a random name that rank 0 hands out.
+
+An unchanged script's group may have members without a guard: a rank that has run exec, or a process
+that is not the job's. So for that we use the store and the keys that torch would, wherever those
+can work.
+
+`connect`, at the end, is the entry point. It runs on the thread that opens the group, and blocks
+for the rendezvous.
 """
 
 import errno
@@ -31,13 +39,14 @@ from adjourn._torch import stores, world
 
 Address = tuple[str, int]
 
-# A store that this process serves lives as long as it does: with a new one for each group, a
-# fast peer would connect to the last.
+# The stores that this process serves, by port. Each lives as long as the process. With a new server
+# for each group, a fast peer would connect to the previous group's.
 _served: dict[int, dist.Store] = {}
 # Connections are kept too, since each new one costs a reverse DNS lookup, which can stall.
 _for_torch: dict[Address, dist.Store] = {}
 _clients: dict[Address, StoreClient] = {}
-# Made with the first of those. If the script has closed this, it has closed them too.
+# A spare descriptor, opened with the first client. If the script has closed it, as by closing all
+# descriptors, it has closed the kept connections too.
 _sentinel: files.WatchedDescriptor | None = None
 
 _LAUNCHERS_STORE, _OTHER_STORE = "launcher's", "other"
@@ -45,14 +54,17 @@ GUARDED = "guarded"  # the list of the ranks that have a guard in one generation
 
 
 def is_agents_store() -> bool:
-    """Then torch starts no server, whatever address it is given."""
+    """Whether the environment tells torch that a launcher serves the store, and no rank."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def store_for(
     info: RankInfo, arguments: dict[str, Any], launcher: LauncherClient | None, timeout: timedelta
 ) -> tuple[Address | None, dist.Store]:
-    """The store that the arguments mean, with its address if we keep connections to it."""
+    """Returns the store that the library's init arguments name, and starts its server if need be.
+
+    Its address comes first, or None unless it is a TCPStore to which we keep connections.
+    """
     if not info.scheme:
         return None, arguments["store"]
     agent_serves = is_agents_store()
@@ -75,13 +87,14 @@ def store_for(
 
 
 def connection_to(address: Address, timeout: timedelta) -> dist.Store:
+    """Returns a connection for torch's own use. It is kept for later groups at this address."""
     store = _for_torch[address] = _live_connection(address, timeout)
     store.set_timeout(timeout)
     return store
 
 
 def _live_connection(address: Address, timeout: timedelta) -> dist.Store:
-    """The last group's may have been dropped while it was idle."""
+    """Returns a connection that works. The last group's may have been dropped while it was idle."""
     if address not in _for_torch:
         return stores.connect(*address)
     client = StoreClient.over(_for_torch[address], timeout.total_seconds())
@@ -92,6 +105,7 @@ def _live_connection(address: Address, timeout: timedelta) -> dist.Store:
 
 
 def client_for(address: Address | None, store: dist.Store | None, seconds: float) -> StoreClient:
+    """Returns a client for adjourn's own requests, on another connection than torch's."""
     global _sentinel
     if address is None:
         return StoreClient.over(stores.another(store), seconds)
@@ -102,7 +116,7 @@ def client_for(address: Address | None, store: dist.Store | None, seconds: float
 
 
 def _wait_for_server(info: RankInfo, agent_serves: bool, timeout: timedelta) -> Address:
-    """Rank 0 starts it, unless a launcher has."""
+    """Waits until the store's server listens. Rank 0 starts it, unless a launcher has."""
     host, port = info.host, info.port
     if not host or port is None:
         raise AdjournError(
@@ -136,6 +150,7 @@ def _serve(host: str, port: int, size: int) -> dist.Store:
 
 
 def wait_in_store(ready: Callable[[], object], timeout: timedelta, complaint: str) -> None:
+    """Polls until `ready`. After `timeout`, raises an AdjournError that begins with `complaint`."""
     if not poll(ready, timeout.total_seconds(), longest_pause=0.25):
         raise AdjournError(
             f"{complaint} after {timeout.total_seconds():g} s. Check that every rank has started "
@@ -144,24 +159,31 @@ def wait_in_store(ready: Callable[[], object], timeout: timedelta, complaint: st
 
 
 def serves(address: Address | None) -> bool:
+    """Whether this process serves the store at this address."""
     return address is not None and address[1] in _served
 
 
 def keep_serving(port: int, store: dist.Store) -> None:
+    """Keeps a server that torch has started alive for as long as this process lives."""
     _served.setdefault(port, store)
 
 
 def is_kept(client: StoreClient) -> bool:
+    """Whether this client's connections are kept for later groups, and so must not be closed."""
     return any(client.connections is kept.connections for kept in _clients.values())
 
 
 def forget_if_closed() -> None:
-    """Their descriptors' numbers may be the script's own files by now."""
+    """Abandons the kept connections if the script has closed their file descriptors.
+
+    Those numbers may be the script's own files by now, which we must neither use nor close.
+    """
     if _sentinel and _sentinel.is_lost():
         _never_free()
 
 
 def _never_free() -> None:
+    """Forgets the kept stores without running their destructors."""
     global _sentinel
     _sentinel = None
     for kept in _served, _for_torch, _clients:
@@ -172,13 +194,14 @@ def _never_free() -> None:
 os.register_at_fork(after_in_child=_never_free)
 
 
-_last_group_name = ""
+_last_group_name = ""  # of the group that this process has last joined
 
 
 def agree_on_name(store: StoreClient, rank: int, size: int, timeout: timedelta) -> str:
-    """The store may hold the keys of dead processes, as it does after torchrun restarts.
+    """Returns a random name for a new group's keys, the same on every rank.
 
-    No counter survives that, so each rank takes a ticket and the living rank 0 answers it.
+    The store may hold the keys of dead processes, as it does after torchrun restarts. No counter
+    survives that, so each rank takes a ticket and the living rank 0 answers it.
     """
     global _last_group_name
     if rank == 0:
@@ -201,9 +224,8 @@ def agree_on_name(store: StoreClient, rank: int, size: int, timeout: timedelta) 
         if (answer := store.get(ticket)) is None:
             return False
         name, ticket = answer[:32].decode(errors="replace"), ""
-        return (
-            name != _last_group_name
-        )  # or rank 0 is still admitting others to the group that we left
+        # With the same name, rank 0 is still admitting others to the group that we have left.
+        return name != _last_group_name
 
     wait_in_store(has_name, timeout, "rank 0 has not joined")
     store.join(f"joined/{name}", {rank: ""})
@@ -212,13 +234,18 @@ def agree_on_name(store: StoreClient, rank: int, size: int, timeout: timedelta) 
 
 
 class ScriptStore(NamedTuple):
+    """The store that an unchanged script's own init would use."""
+
     store: dist.Store  # with torch's own prefix
     is_launchers: bool
     is_new: bool  # no earlier group has left keys in it
 
 
 class NotTheJobs(Exception):
-    """The job's other ranks are in another group than this one."""
+    """Raised if the job's other ranks are in another group than this one, which gets no guard.
+
+    `store` is the one for torch's init, since the rendezvous has been made by then.
+    """
 
     def __init__(self, store: dist.Store) -> None:
         self.store = store
@@ -232,6 +259,11 @@ def find_script_store(
     root: StoreClient,
     timeout: timedelta,
 ) -> ScriptStore:
+    """Makes the rendezvous for an unchanged script's init, and returns its store.
+
+    The ranks compare an identity of that store through the launcher's. One that has reached another
+    store than the first rank did raises `NotTheJobs`.
+    """
     is_launchers = _should_use_launchers_store(info, config, log.store, timeout)
     if is_launchers:
         store = connection_to((config.host, config.port), timeout)
@@ -258,7 +290,11 @@ def find_script_store(
 
 
 def needs_fresh_keys(found: ScriptStore, log: StoreLog, root: StoreClient) -> bool:
-    """Torch trips over the keys of an earlier group. Others help only if all ranks use them."""
+    """Whether a script's group gets a prefix of its own. All ranks get the same answer.
+
+    Torch trips over the keys of an earlier group. But a prefix helps only if all members use it, so
+    the previous group must have had a guard on every rank.
+    """
     if found.is_new:
         return False
     earlier = StoreLog.of_generation(root, log.generation - 1, log.size).store
@@ -267,6 +303,7 @@ def needs_fresh_keys(found: ScriptStore, log: StoreLog, root: StoreClient) -> bo
 
 
 def names_launchers_store(info: RankInfo, config: RankConfig) -> bool:
+    """Whether the init's address is that of the launcher's store, under any of its known names."""
     if info.scheme not in ("env", "tcp") or not info.host or info.port != config.port:
         return False
     are_local = network.is_loopback(info.host) and network.is_loopback(config.host)
@@ -276,7 +313,11 @@ def names_launchers_store(info: RankInfo, config: RankConfig) -> bool:
 def _should_use_launchers_store(
     info: RankInfo, config: RankConfig, shared: StoreClient, timeout: timedelta
 ) -> bool:
-    """If all ranks name one address and nobody listens there, torch would wait in vain."""
+    """Whether a script's init should meet on the launcher's store.
+
+    That is so if it names that store, and also if all ranks name one other address where nobody
+    listens. Torch starts no server there under a launcher, and would wait in vain.
+    """
     if info.scheme not in ("env", "tcp") or not is_agents_store():
         return False
     if not info.host or info.port is None:
@@ -303,7 +344,7 @@ def _should_use_launchers_store(
 
 
 def _rendezvous(info: RankInfo, arguments: dict[str, Any], timeout: timedelta) -> dist.Store:
-    """As in torch's init."""
+    """Makes the rendezvous as torch's init would, and returns the store."""
     numbers = arguments.get("rank", -1), arguments.get("world_size", -1)
     method = arguments.get("init_method") or "env://"
     store = next(dist.rendezvous(method, *numbers, timeout=timeout))[0]
@@ -315,7 +356,7 @@ def _rendezvous(info: RankInfo, arguments: dict[str, Any], timeout: timedelta) -
 
 @dataclass(frozen=True)
 class GroupConnection:
-    """This rank's place in one group, and its ways to the other ranks and to the launcher."""
+    """This rank's numbers in one group, and its connections to the store and to the launcher."""
 
     rank: int
     size: int
@@ -323,9 +364,9 @@ class GroupConnection:
     log: StoreLog
     timeouts: Timeouts
     launcher: LauncherClient | None
-    serves_store: bool  # possibly: the others may need this process to stay
+    serves_store: bool  # it may do so, and then the others need this process to stay
     group_timeout: float
-    scripts_store: Address | None = None  # that of a TCPStore which is not the launcher's
+    scripts_store: Address | None = None  # of the script's TCPStore, if not the launcher's
 
     @property
     def store_silence_seconds(self) -> float:
@@ -338,11 +379,16 @@ class GroupConnection:
 
     @property
     def log_while_running(self) -> StoreLog:
+        """The log with the timeout for a healthy rank, which training does not depend on.
+
+        There is no limit under a launcher, which judges a silent store itself, or without a hang
+        timeout.
+        """
         seconds = math.inf if self.launcher else self.timeouts.store_while_running
         return self.log.with_timeout(seconds)
 
     def is_first_on_host(self, name: str) -> bool:
-        """For a warning that each machine prints once."""
+        """Whether this rank is the first on its machine to ask, for a warning printed once."""
         store = self.log.store.with_timeout(STORE_AFTER_FAILURE_SECONDS)
         try:
             return store.claim(f"{name}/{socket.gethostname()}")
@@ -350,7 +396,7 @@ class GroupConnection:
             return False
 
     def close(self) -> None:
-        """Drop the connection now, and not whenever the collector finds whoever holds us."""
+        """Closes the store connection now, and not at a garbage collection, unless it is kept."""
         if not is_kept(self.log.store):
             self.log.store.close(seconds=0.1)
 
@@ -361,7 +407,10 @@ def connect(
     hang_timeout: float | None,
     is_implicit: bool,
 ) -> tuple[GroupConnection, dist.Store | None]:
-    """Also gives the store for torch's init, or None if the default group exists already."""
+    """Meets the other ranks, and returns the connection and the store for torch's init.
+
+    That store is None if the default group exists already, and is only borrowed.
+    """
     forget_if_closed()
     is_new = world.default() is None
     if is_new:
@@ -427,5 +476,6 @@ def _rank_and_timeout(arguments: dict[str, Any]) -> tuple[RankInfo, timedelta]:
 
 
 def _launcher_for(size: int) -> LauncherClient | None:
+    """Returns the launcher's client, if there is one and the group is as large as its job."""
     launcher = launcher_client.find()
     return launcher if launcher and launcher.config.size == size else None

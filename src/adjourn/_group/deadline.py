@@ -1,4 +1,13 @@
-"""Ends a rank whose closing takes too long."""
+"""Ends a rank whose closing takes too long after a failure.
+
+`Deadline` is the mechanism, and has two threads. One waits for the time, runs a last clean-up and
+exits the process. The other exits it if that clean-up blocks. Neither can run while another thread
+holds the GIL. For that case there is faulthandler's native timer, or the launcher's SIGKILL.
+
+`CloseDeadline` is the policy. A rank gets `close_timeout`, and more for a hold, for its own
+`finally` blocks and hooks, and for a file that it is writing. It is armed by whichever thread
+learns of the outcome, and moved by the deadline's thread, the abort thread and the main thread.
+"""
 
 import contextlib
 import faulthandler
@@ -22,17 +31,18 @@ from adjourn._os.writers import CleanUpAllowance
 _TICK_SECONDS = 0.25
 
 _TELL_PEERS_SECONDS = 2.0
-_FOR_ABORT_SECONDS = 5.0
+_FOR_ABORT_SECONDS = 5.0  # the least that is left for our abort after the program's clean-up
 
 
 class Deadline:
-    """Once set, and unless cancelled, calls `clean_up` and exits with the status that it returns.
+    """A timer that calls `clean_up`, and then exits the process with the status that it returns.
 
-    An interactive interpreter is never exited: there, only `remaining` has an effect.
+    It does nothing until it is `set`. An interactive interpreter is never exited: there, only
+    `remaining` has an effect.
     """
 
     def __init__(self, clean_up: Callable[[], int], tick: Callable[[], None]) -> None:
-        """`tick` is called often while the process is due to end, and may `set` a later time."""
+        """Starts the threads. `tick` is called often once it is set, and may `set` a later time."""
         self._clean_up, self._tick = clean_up, tick
         self.is_watched = False  # another process kills this one if it holds the GIL for good
         self._lock, self._changed = sync.RLock(), sync.Flag()
@@ -51,7 +61,7 @@ class Deadline:
                 raise
 
     def set(self, seconds: float, ends_process: bool = True) -> None:
-        """Without `ends_process`, only `remaining` has an effect."""
+        """Moves the deadline to `seconds` from now. Without `ends_process`, it is only a clock."""
         with self._lock:
             if self._cancelled:
                 return
@@ -67,9 +77,11 @@ class Deadline:
                     faulthandler.dump_traceback_later(native_seconds, exit=True, file=2)
 
     def remaining(self, default: float = 0.0) -> float:
+        """Returns the seconds that are left, or `default` if the deadline has not been set."""
         return default if self._due is None else max(self._due - clock.now(), 0)
 
     def cancel(self) -> None:
+        """Cancels the deadline for good, and ends its threads. Blocks if the exit has begun."""
         with self._lock:
             if self._has_timer and not self._cancelled:
                 faulthandler.cancel_dump_traceback_later()
@@ -101,7 +113,10 @@ class Deadline:
             os._exit(status)
 
     def _limit_clean_up(self) -> None:
-        """In a process that can start no thread, nothing else would end a clean-up that blocks."""
+        """Exits the process if the last clean-up takes more than `FINAL_CLEANUP_SECONDS`.
+
+        In a process that can start no thread, nothing else would end a clean-up that blocks.
+        """
         self._wait_is_over.wait()
         if not self._cancelled:
             sync.sleep(FINAL_CLEANUP_SECONDS)
@@ -109,7 +124,7 @@ class Deadline:
 
 
 class CloseDeadline:
-    """Made on the thread that opens the group."""
+    """Decides how long a rank may take to close. It must be made on the owner."""
 
     def __init__(
         self,
@@ -133,6 +148,7 @@ class CloseDeadline:
         self._allowance: CleanUpAllowance | None = None
 
     def arm(self) -> None:
+        """Starts the clock once the outcome is known. It ends the rank only after a failure."""
         self._armed_at, self._was_held = clock.now(), bool(hold.bound)
         self._told_at, state = self._armed_at, self._machine.state
         if not (state.outcome and state.cause):
@@ -146,13 +162,16 @@ class CloseDeadline:
         self._tick()
 
     def allow_for_hold(self) -> None:
-        """For one that was taken just after `arm`."""
+        """Adds the time for a hold that was taken just after `arm`, as `keep()` may do."""
         if self._allowance and hold.bound and not self._was_held:
             self._was_held = True
             self._deadline.set(max(hold.bound + self._seconds_after_failure(), self.remaining()))
 
     def begin_clean_up(self) -> None:
-        """The program's own `finally` blocks or hooks are running."""
+        """Extends the deadline, since the program's own `finally` blocks or hooks have begun.
+
+        A `close_timeout` that the user has set is not extended.
+        """
         if self._allowance and self._may_extend:
             self._allowance.begin()
             self._extend(self._allowance)
@@ -160,17 +179,18 @@ class CloseDeadline:
                 self._launcher.send(CleaningUp())
 
     def end_clean_up(self) -> None:
-        """Only our own abort is left, which gets no more time than it would have had."""
+        """Takes back what is left of the clean-up's time, since only our own abort remains."""
         if not self._allowance:
             return
         seconds = self.remaining()
         if self._may_extend:
             usual = self._seconds_after_failure() - (clock.now() - self._armed_at)
             seconds = max(usual, _FOR_ABORT_SECONDS)
-        self._may_extend = self._deadline.is_watched = False  # the launcher would wait longer
+        self._may_extend = self._deadline.is_watched = False  # the launcher would kill us too late
         self._deadline.set(seconds)
 
     def _tick(self) -> None:
+        """Notices that the program's clean-up has begun, and extends it while it writes files."""
         if not (self._allowance and self._may_extend):
             return
         if self._allowance.due == -math.inf:
@@ -183,12 +203,13 @@ class CloseDeadline:
         self._tell_peers()
 
     def grant(self, seconds: float) -> None:
-        """For work of our own that is making progress."""
+        """Leaves at least `seconds` after a failure, for work of ours that is making progress."""
         if self._allowance:
             self._deadline.set(max(seconds, self.remaining()))
             self._tell_peers()
 
     def _tell_peers(self) -> None:
+        """Raises a count in the store now and then, so that the peers keep waiting for us."""
         if clock.now() > self._told_at + _TELL_PEERS_SECONDS:
             self._told_at = clock.now()
             with contextlib.suppress(threads.ThreadStartError):  # then they may not wait for us
@@ -199,7 +220,7 @@ class CloseDeadline:
             self._deadline.set(seconds)
 
     def wait_out_hold(self, is_doomed: Callable[[], bool]) -> None:
-        """After a failure: wait for `uninterrupted()` to end, and count from then."""
+        """Blocks the abort thread until the program's hold has ended, and counts anew from then."""
         if self._was_held or hold.bound:
             self._deadline.set(hold.remaining(self._armed_at) + self._seconds_after_failure())
             hold.wait(self._armed_at, is_doomed)
@@ -207,17 +228,20 @@ class CloseDeadline:
             self._armed_at = clock.now()
 
     def expire(self, is_in_device_call: bool = False) -> None:
-        """For a rank that nothing can wake."""
+        """Ends the process now, for a rank that nothing can wake."""
         self._is_in_device_call, self._may_extend = is_in_device_call, False
         self._deadline.set(0)
 
     def _seconds_after_failure(self) -> float:
-        """A rank that the launcher has asked to stop keeps the time that it was given for that."""
+        """Returns `close_timeout`, or what is left of a launcher's time to stop if that is more."""
         shutdown = self._launcher and self._launcher.shutdown
         return max(self._seconds, shutdown.due - clock.now() if shutdown else 0)
 
     def _clean_up(self) -> int:
-        """Gives the exit status."""
+        """Says why the rank is ended, runs its hooks, flushes its files, and returns the status.
+
+        This runs on the deadline's thread, while the owner is still stuck.
+        """
         state = self._machine.state
         cause, place = state.cause, self._status_source.place()
         assert cause
@@ -240,6 +264,9 @@ class CloseDeadline:
 
 
 def _run_final_step(step: Callable[[], object], share: float) -> None:
-    """Any step can block for good, even a print when nobody reads stderr."""
+    """Runs `step` on a thread, and waits for its `share` of the time for the last clean-up.
+
+    Any step can block for good, even a print when nobody reads stderr.
+    """
     on_error = threads.warn("the final clean-up", "a file may not have been flushed")
     threads.background(step, on_error, or_inline=True).wait(share * FINAL_CLEANUP_SECONDS)

@@ -1,4 +1,9 @@
-"""What the guard tells `keep()`, which it knows nothing else of. Imports no torch."""
+"""The events by which a guard tells `keep()` of a failure and of closing.
+
+`keep()` sets `listener`, so this folder needs to know nothing else of it. Each event is delivered
+on the thread that sends it. An error in the listener is only a warning, since the closing must go
+on. This module imports no torch.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,9 +15,9 @@ from adjourn._os import threads
 
 @dataclass(frozen=True)
 class RankEnding:
-    """The rank has failed or was asked to stop, and no collective blocks it any longer."""
+    """Says that the rank has failed or was asked to stop, and no collective blocks it any more."""
 
-    guard: object  # that is closing, or None at the end of the program
+    guard: object  # the one that is closing, or None at the end of the program
     cause: Cause | None = None
     error: BaseException | None = None
     may_call_device: bool = True
@@ -20,13 +25,22 @@ class RankEnding:
 
 
 class GuardListener(Protocol):
+    """What `keep()` implements to receive the events."""
+
     def on_cause(self, cause: Cause) -> None:
-        """On any thread, before the cause is raised or a group is aborted. It may take a hold."""
+        """Called on any thread, before the cause is raised or a group is aborted.
+
+        It may take a hold.
+        """
 
     def on_closing(self, guard: object) -> None:
-        """Every hold must end."""
+        """Called as a guard begins to close, or with None as the script ends.
 
-    def on_ending(self, ending: RankEnding) -> None: ...
+        The listener must end its holds.
+        """
+
+    def on_ending(self, ending: RankEnding) -> None:
+        """Called when it is time to save the state, after a failure or a request to stop."""
 
 
 listener: GuardListener | None = None

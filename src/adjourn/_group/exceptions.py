@@ -1,4 +1,12 @@
-"""From exceptions to causes and back. Imports no torch."""
+"""Turns a rank's exception into a `Cause`, and a cause into the exception that a rank raises.
+
+An exception is *secondary* if another rank's failure has led to it: ours for a peer's failure, or
+torch's for a broken connection. Only a rank's *own* exception may be blamed on it. Many functions
+take `before`, the exception that was already being handled when the group opened, which is no part
+of this failure.
+
+Any thread of a rank may call these functions, and so may a signal handler. It imports no torch.
+"""
 
 import os
 import re
@@ -26,7 +34,11 @@ _IMPORTS_US = re.compile(rb"\bfrom\s+adjourn\b|\bimport\s[\w\s.,]*?\badjourn\b")
 
 
 class Stopped(SystemExit):
-    """A peer's failure, in a script that does not know of us. No `except Exception` catches it."""
+    """Raised for a peer's failure in a script that has not imported adjourn.
+
+    It is a SystemExit, so that an `except Exception` which was not written for it does not catch
+    it.
+    """
 
     def __init__(self, cause: Cause) -> None:
         super().__init__(1)
@@ -52,7 +64,7 @@ def for_signal(number: int) -> BaseException:
 
 
 def program_knows_us() -> bool:
-    """Whether it has imported adjourn. `sys.modules` cannot tell, since the launcher has too."""
+    """Whether the program has imported adjourn. `sys.modules` cannot tell, since we have too."""
     stack = frames.outwards(internals.frames_by_thread().get(threads.main_id()))
     return (
         has_used_library
@@ -68,7 +80,11 @@ def program_knows_us() -> bool:
 
 
 def for_cause(cause: Cause) -> BaseException:
-    """What to raise on this thread. In a collective it is a RuntimeError, as torch's would be."""
+    """Returns the exception to raise on this thread for a peer's failure.
+
+    A program that has imported adjourn gets `PeerFailed`. So does a thread in a collective, since
+    that is a RuntimeError as torch's own would be. Any other gets `Stopped`.
+    """
     error, call = sys.exc_info()[1], waits.call(frames.here())
     has_broken = error is not None and errors.is_broken_connection(error)
     is_in_call = waits.is_with_peers(call)
@@ -79,6 +95,7 @@ def for_cause(cause: Cause) -> BaseException:
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields `error`, and then each exception behind it by `__cause__` or `__context__`."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -87,20 +104,21 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _exit_status(error: SystemExit) -> int:
-    """As Python's. The code may be any object, even one that cannot be compared."""
+    """Returns the status that Python would exit with. The code may be any object at all."""
     if isinstance(error.code, int):
         return int(error.code) % 256 if abs(error.code) <= sys.maxsize else 255
     return 0 if error.code is None else 1
 
 
 def is_failure(error: BaseException | None) -> bool:
+    """Whether `error` is an exception other than a GeneratorExit or an exit with status 0."""
     if isinstance(error, SystemExit):
         return _exit_status(error) != 0
     return error is not None and not isinstance(error, GeneratorExit)
 
 
 def is_secondary(error: BaseException | None, before: BaseException | None = None) -> bool:
-    """Whether another rank's failure led to this. What was in flight `before` does not count."""
+    """Whether another rank's failure led to `error`. What was in flight `before` does not count."""
     for link in chain(error):
         if link is before:
             break
@@ -114,7 +132,7 @@ def is_interrupt(error: BaseException | None) -> bool:
 
 
 def own(error: BaseException | None, before: BaseException | None = None) -> BaseException | None:
-    """The rank's own failure, which secondary errors may since have covered."""
+    """Returns the rank's own failure in the chain, which secondary errors may have covered."""
     for link in chain(error):
         if link is before:
             break
@@ -124,22 +142,23 @@ def own(error: BaseException | None, before: BaseException | None = None) -> Bas
 
 
 def mark_reported(error: BaseException, cause: Cause) -> None:
-    """The error leaves a block whose cause has been printed, so it need not be again."""
+    """Notes on `error` that its cause has been printed, so that our excepthook prints no more."""
     vars(error)["_adjourn_cause"] = cause
 
 
 def add_hint(error: BaseException, text: str) -> None:
-    """For our message alone, if the program does not catch the error."""
+    """Attaches a line for our failure message. The exception's own text stays as it is."""
     vars(error)["_adjourn_hint"] = text
 
 
 def reported_cause(error: BaseException) -> Cause | None:
+    """Returns the cause that has already been printed for this exception, if there is one."""
     found: Cause | None = (vars(behind_exit(error)) | vars(error)).get("_adjourn_cause")
     return error.cause if isinstance(error, PEER_FAILURES) else found
 
 
 def behind_exit(error: BaseException, before: BaseException | None = None) -> BaseException:
-    """The exception whose handler has called `sys.exit`, or else `error` itself."""
+    """Returns the exception whose handler has called `sys.exit`, or else `error` itself."""
     handled = error.__context__
     is_exit = isinstance(error, SystemExit) and not is_interrupt(error) and is_failure(error)
     if is_exit and isinstance(handled, Exception) and handled is not before:
@@ -148,6 +167,7 @@ def behind_exit(error: BaseException, before: BaseException | None = None) -> Ba
 
 
 def describe(error: BaseException, rank: int, before: BaseException | None = None) -> Cause:
+    """Returns a cause that blames `rank` for this exception, with its line and its traceback."""
     location = frames.location(frames.of_traceback(error.__traceback__)) or None
     if isinstance(error, SystemExit) and (handled := behind_exit(error, before)) is not error:
         return _describe_handled(handled, rank, _exit_status(error))
@@ -167,7 +187,10 @@ def describe(error: BaseException, rank: int, before: BaseException | None = Non
 
 
 def _describe_handled(error: BaseException, rank: int, status: int) -> Cause:
-    """Such a handler has usually printed the traceback, so a short stack will do."""
+    """Returns the cause for an exception whose handler has exited with `status`.
+
+    Such a handler has usually printed the traceback, so a short stack will do.
+    """
     cause, stack = describe(error, rank), frames.of_traceback(error.__traceback__)
     ending = f"The program caught it, and exited with status {status}."
     lines = [*frames.shown(stack), cause.message, ending]

@@ -1,7 +1,17 @@
 """The guard around the life of one process group, for the library and the launcher alike.
 
 `_model/guard_state.py` decides what happens. This file puts the parts together, feeds the state
-machine the events of the user's own thread, and carries out its actions.
+machine the events of the program's own thread, and carries out its actions. These threads take
+part:
+
+- The owner makes the guard, runs torch's init, and as a rule runs every step of closing.
+- The reader and the watchdog (`watchdog.py`) learn of failures, and look for deadlocks.
+- The listener (`launcher_client.py`) takes the launcher's messages.
+- The abort thread (`teardown.py`) aborts the groups after a failure, which wakes a blocked owner.
+- The deadline's two threads (`deadline.py`) end the process if closing takes too long.
+
+An action runs on the thread that sent its event. So whichever thread first learns of a cause is the
+one that arms the deadline, reports the cause, has it raised and starts the abort.
 """
 
 import contextlib
@@ -37,6 +47,11 @@ from adjourn._torch.wait_detector import WaitDetector
 
 
 class Guard:
+    """Watches one process group in one rank, from its rendezvous until it is destroyed or aborted.
+
+    Make it with `process.open_guard`, and then call `init`, `enter` and `close` in that order.
+    """
+
     def __init__(
         self,
         arguments: dict[str, Any],
@@ -44,7 +59,7 @@ class Guard:
         hang_timeout: float | None,
         is_implicit: bool,
     ) -> None:
-        """Connect to the other ranks and start watching. `init` has yet to be called."""
+        """Connects to the other ranks and starts the threads. Torch's init has yet to be called."""
         world.free_closed(wait=False)
         accelerator.lift_fence()
         self._arguments = arguments
@@ -53,10 +68,10 @@ class Guard:
         )
         self.rank, self.launcher = self.connection.rank, self.connection.launcher
         self.retries = 0  # how many groups came before this one in a retry loop
-        self.will_reopen = False
+        self.will_reopen = False  # a retry loop has another attempt left
         self._opened_by = frames.positions(internals.frame(1))
         self._import_depth = frames.import_depth(internals.frame(1))
-        self._error: BaseException | None = None  # the one that closing began with, or has met
+        self._error: BaseException | None = None  # what closing began with, or has met since
         self._too_late_to_raise = sync.Flag()
         mode = GuardMode(is_implicit, self._torch_store is not None, self.connection.serves_store)
         self._machine = StateMachine(GuardState(mode), self._perform)
@@ -68,9 +83,11 @@ class Guard:
             raise
 
     def _build_parts(self) -> None:
-        """Each part's clean-up is registered with it. They run in reverse when the guard closes."""
+        """Makes the parts, and registers each one's clean-up. Those run in reverse at the close."""
         connection, machine, cleanup = self.connection, self._machine, self.cleanup
-        cleanup.callback([self._torch_store].clear)  # we may hold the last reference to its server
+        # This list keeps the store alive until all else has closed. We may hold the last reference
+        # to its server.
+        cleanup.callback([self._torch_store].clear)
         cleanup.enter_context(async_raise.installed())
         launcher_scope = cleanup.enter_context(contextlib.ExitStack())
         self.groups = groups = OwnedGroups()
@@ -137,7 +154,7 @@ class Guard:
 
     @property
     def is_stopping(self) -> bool:
-        """After a failure, or a request to stop."""
+        """Whether the group has failed, or a signal or the launcher has asked this rank to stop."""
         shutdown = self.launcher and self.launcher.shutdown
         return bool(self.state.cause or self.preemption.is_requested or shutdown)
 
@@ -152,11 +169,12 @@ class Guard:
         )
 
     def _seconds_for_threads(self) -> float:
+        """Returns how long closing may wait for one of our threads, within the deadline."""
         left = self.deadline.remaining() if self.state.cause else math.inf
         return min(left, STORE_AFTER_FAILURE_SECONDS)
 
     def init(self) -> None:
-        """Torch's own init, on this generation's keys."""
+        """Runs torch's own init on this group's keys, or borrows the default group that exists."""
         arguments, self._arguments = self._arguments, {}
         store, self._torch_store = self._torch_store, None
         if self._owns_world:
@@ -173,12 +191,12 @@ class Guard:
         self.activity.open()
 
     def enter(self) -> None:
-        """From now on a failure is raised in the user's code."""
+        """Marks the start of the user's block. From here on, a failure is raised in that code."""
         self.status_source.entered_at = () if self.state.mode.is_implicit else frames.here()
         self._machine.dispatch(guard_state.BlockEntered())
 
     def exception(self) -> BaseException:
-        """What this rank raises for the cause."""
+        """Returns the exception that this rank raises for the cause, which must be known."""
         cause, number = self.state.cause, self.state.signal
         assert cause
         shutdown = self.launcher and self.launcher.shutdown
@@ -189,6 +207,7 @@ class Guard:
         return exceptions.for_cause(cause)
 
     def raise_if_failed(self) -> None:
+        """Raises the exception for the cause, if there is one and no hold is taken."""
         if self.state.cause and not async_raise.hold.bound:
             raise self.exception()
 
@@ -196,9 +215,9 @@ class Guard:
     def close(
         self, error: BaseException | None, exit: BlockExit = BlockExit.END_OF_BLOCK
     ) -> BaseException | None:
-        """Destroy the groups after success, or abort them after a failure.
+        """Destroys the groups after success, or aborts them after a failure.
 
-        `error` is the exception in flight. Gives the one that should be in flight afterwards.
+        `error` is the exception in flight. Returns the one that should be in flight afterwards.
         """
         if self.state.is_closing:
             return error
@@ -228,15 +247,19 @@ class Guard:
         return self.exception() if self.state.cause and not self.state.has_error else error
 
     def on_fork(self) -> None:
-        """In the child, where a signal must not be taken for the parent's."""
+        """Closes a forked child's copy of the guard, and touches neither the groups nor the store.
+
+        With our handlers left in place, a signal to the child would be taken for one to the parent.
+        """
         self._machine.reset_lock()
         self._machine.dispatch(guard_state.Forked())
 
     def _perform(self, action: Action) -> None:
+        """Carries out one action of the state machine, on the thread that sent the event."""
         outcome, error = self.state.outcome, self._error
         match action:
             case Action.ARM_DEADLINE:
-                self.deadline.arm()  # first, since the listener may block
+                self.deadline.arm()  # first, since `keep()` may block in the next call
                 events.cause_known(self.state.cause)
                 self.deadline.allow_for_hold()
             case Action.REPORT_CAUSE if outcome:
@@ -256,7 +279,7 @@ class Guard:
             case Action.WAIT_FOR_DEVICE:
                 self._wait_for_device()
             case Action.ANNOUNCE_FINISH:
-                if self.state.exit is not BlockExit.INTERPRETER_EXIT:  # it may query the device
+                if self.state.exit is not BlockExit.INTERPRETER_EXIT:  # no device calls at exit
                     self.watchdog.warn_of_unreduced_gradients()
                 if self.agreement.announce_finish(error):
                     self.watchdog.tell_waiting_peers_soon()
@@ -279,6 +302,7 @@ class Guard:
                 self.handlers.restore()
 
     def _raise_cause(self) -> None:
+        """Has the cause raised in the main thread, if that is the owner. No other runs handlers."""
         if self._detector.owner != threads.main_id():
             return
         shutdown = self.launcher and self.launcher.shutdown
@@ -300,6 +324,7 @@ class Guard:
         async_raise.submit(request.timed_for(self.state.cause, self.rank, self.connection.timeouts))
 
     def _wait_for_device(self) -> None:
+        """Waits for the device's queued work. An error that shows only now still fails the rank."""
         try:
             accelerator.drain_all_streams(self._detector, lambda: self.state.cause is not None)
         except RuntimeError as error:
@@ -310,7 +335,7 @@ class Guard:
         outcome, cause = self.state.outcome, self.state.cause
         self._tracker.close()
         self.groups.drop_references()
-        if not (outcome and outcome.fatal):  # then the process is about to end
+        if not (outcome and outcome.fatal):  # a process that is ending need not free them
             world.free_closed(wait=not (self.will_reopen and cause))
 
 
@@ -320,6 +345,11 @@ def _error_to_raise(
     status_source: StatusSource,
     for_cause: Callable[[], BaseException],
 ) -> BaseException | None:
+    """Returns the exception that leaves the block, if any does.
+
+    The first of these wins: an interrupt in flight, the rank's own error, a signal that was
+    deferred, and the exception for a peer's failure.
+    """
     cause = state.cause
     own = exceptions.own(error, status_source.earlier_error)
     if cause and cause.kind in ("exception", "exit") and status_source.rank in cause.ranks:

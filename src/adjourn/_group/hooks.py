@@ -1,4 +1,8 @@
-"""The functions that `Group.on_close` has been given."""
+"""Keeps and runs the functions that `Group.on_close` has been given.
+
+They run on the thread that closes the group. If that is stuck, the deadline runs those that are
+left on another thread, just before it ends the process.
+"""
 
 import traceback
 from collections.abc import Callable
@@ -10,6 +14,8 @@ from adjourn._os import console
 
 
 class Hooks:
+    """The `on_close` hooks of one group. One that raises is reported, and the others still run."""
+
     def __init__(self, rank: int, launcher: LauncherClient | None) -> None:
         self._rank, self._launcher = rank, launcher
         self._functions: list[Callable[[], object]] = []
@@ -17,7 +23,7 @@ class Hooks:
 
     @async_raise.runs_hooks
     def run(self) -> None:
-        """Last in, first out. Each runs once, even if the deadline's thread takes over."""
+        """Runs the hooks, last in first out. Each runs once, even if the deadline takes over."""
         while self._functions:
             try:
                 self._functions.pop()()

@@ -1,4 +1,12 @@
-"""A rank's connection to `adjourn run`, if that started it. It does not import torch."""
+"""A rank's connection to `adjourn run`, if that started it.
+
+A process has one `LauncherClient` at most, which `find` returns, and which outlives its groups. Any
+thread may send. One thread, the listener, reads the launcher's messages and acts on them: it
+answers requests for a status, and ends the attempt when it is told to or the launcher has died.
+That works with no group open, so a rank that is still loading its data is stopped too.
+
+This module does not import torch.
+"""
 
 import contextlib
 import faulthandler
@@ -31,7 +39,7 @@ _on_error = threads.warn("the connection to the launcher", "a request was lost")
 
 @dataclass(frozen=True)
 class ShutdownRequest:
-    """The launcher has had a signal."""
+    """The launcher's request to stop, after it has had a signal. The times are on `clock`."""
 
     signal: int
     since: float
@@ -41,7 +49,7 @@ class ShutdownRequest:
 
 @dataclass(frozen=True, eq=False)
 class OpenGroup:
-    """What the launcher may want of a guard."""
+    """What an open guard gives the listener, to answer the launcher and to end the group."""
 
     opened: messages.GroupOpened
     status: Callable[[bool], RankStatus]  # takes `thorough`
@@ -50,18 +58,24 @@ class OpenGroup:
 
 
 class LauncherClient:
+    """The rank's end of the launcher's socket, and what it has heard there.
+
+    With `displaces`, it asks for the rank's place even if a process above this one has it.
+    """
+
     def __init__(self, folder: str, config: RankConfig, displaces: bool = False) -> None:
         self.config, self._displaces = config, displaces
-        self.cause: Cause | None = None
-        self.ended = sync.Flag()
-        self.is_killed = False
+        self.cause: Cause | None = None  # why the attempt has ended
+        self.ended = sync.Flag()  # set once the groups and the script have been told of `cause`
+        self.is_killed = False  # the launcher has died
         self.shutdown: ShutdownRequest | None = None
         self.runs_script = False  # `_launch/script/run.py` is beneath the script, and will exit
-        self.is_wrapped = False  # or a wrapper has started it, and `exits.py` watches for its end
+        self.is_wrapped = False  # a wrapper runs the script, and `exits.py` watches for its end
         self.init: Init | None = None
         self.exits_quickly = False  # without interpreter shutdown, even after success
         self.script_is_over = sync.Flag()
-        self.writers: Writers | None = None  # since a group's failure, which may have begun a save
+        # The files that are written since a group's failure, at which a save may have begun.
+        self.writers: Writers | None = None
         self.stack_descriptor, self.stack_file = -1, ""
         self._welcomed, self.is_refused = sync.Flag(), False
         self._groups: list[OpenGroup] = []  # outermost first
@@ -103,7 +117,10 @@ class LauncherClient:
             opened[0].close()
 
     def disconnect(self) -> None:
-        """Drops all further messages. In a forked child, a vanished thread may hold the lock."""
+        """Closes the connection, so that all further messages are dropped.
+
+        It replaces the lock, since in a forked child a thread that no longer exists may hold it.
+        """
         self._lock = sync.RLock()
         self._close_socket()
 
@@ -129,12 +146,20 @@ class LauncherClient:
         return self._welcomed.wait(_WELCOME_SECONDS) and not self.is_refused
 
     def set_init(self, init: Init | None, unless_closed: bool = False) -> None:
+        """Tells the launcher of the rank's init, or with None that its group has closed.
+
+        With `unless_closed`, a late update from another thread does not bring a closed group back.
+        """
         if init != self.init and not (unless_closed and self.init is None):
             self.init = init
             self.send(messages.InitChanged(init))
 
     def _open_stack_file(self, folder: str) -> str:
-        """Its name is not our pid, which may be 1 in every rank's own pid namespace."""
+        """Opens the file for faulthandler's stacks, at a crash or at the launcher's signal.
+
+        Returns its name, or "" if it cannot be made. The name is random, since our pid may be 1 in
+        every rank's own pid namespace.
+        """
         name = variables.STACK_FILE_PREFIX + os.urandom(8).hex()
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         try:
@@ -154,6 +179,7 @@ class LauncherClient:
 
     @contextlib.contextmanager
     def watching(self, group: OpenGroup) -> Iterator[None]:
+        """Makes `group` the one that answers the launcher's requests, for the length of a block."""
         self.writers = None
         self._groups.append(group)
         self.send(group.opened)
@@ -165,7 +191,10 @@ class LauncherClient:
                 self.send(self._groups[-1].opened)
 
     def fail(self, cause: Cause) -> None:
-        """End the attempt, and wait to hear that the launcher knows why before we exit."""
+        """Ends the attempt, and waits for the launcher to confirm.
+
+        If the rank exited first, the launcher might report its exit status in place of the cause.
+        """
         self.send(Outcome(cause, self.config.rank, fatal=True))
         if self._has_lost_touch:
             return console.announce(render.failure(cause))
@@ -175,7 +204,8 @@ class LauncherClient:
     def _on_hang_up(self) -> None:
         if self.is_refused:
             return
-        # This is how other machines hear of it at once. Here, the keeper is about to end us.
+        # The launcher has died. Failing the group is how other machines hear of that at once. On
+        # this one, the keeper is about to end us.
         rank, self.is_killed = self.config.rank, True
         self._end(Cause("lost", (rank,), f"lost rank {rank}: its launcher was killed"))
 
@@ -195,6 +225,11 @@ class LauncherClient:
                 self._end(cause)
 
     def _stop(self, number: int, seconds: float, forwarded: bool | None) -> None:
+        """Records the launcher's request to stop.
+
+        If `forwarded` is None, the launcher could not see the script's handlers. Then we send the
+        signal ourselves if there is one for it, and otherwise end the attempt.
+        """
         is_handled = signal.getsignal(number) != signal.SIG_DFL if forwarded is None else forwarded
         now = clock.now()
         self.shutdown = ShutdownRequest(number, now, now + seconds, is_handled)
@@ -212,6 +247,7 @@ class LauncherClient:
         return waits.placed(blank, frames.of_thread(threads.main_id()))
 
     def _end(self, cause: Cause) -> None:
+        """Ends the attempt in this rank: tells each open group, and has the script interrupted."""
         if self.cause is not None:
             return
         self.cause = cause
@@ -228,7 +264,10 @@ class LauncherClient:
         self._leave_init(cause)
 
     def _leave_init(self, cause: Cause) -> None:
-        """Without a guard nothing wakes torch's init, and the rank would wait to be killed."""
+        """Exits the process if it stays blocked in an init that has no guard.
+
+        Nothing wakes that init, so the rank would otherwise wait to be killed.
+        """
         if self._groups or not (self.init and self.init.is_opening):
             return
         waiting, writers = self.init, Writers()
@@ -243,7 +282,10 @@ class LauncherClient:
             os._exit(cause.exit_code)
 
     def _raise_in_script(self, cause: Cause) -> None:
-        """The process is ending, so no import needs to be left whole."""
+        """Has the cause raised in the main thread until the script is over, even with no group.
+
+        The process is ending, so the exception does not wait for an import to finish.
+        """
         # Under torchrun, the peers of a rank that has left fail only once it has saved and exited.
         has_left = cause.kind == "left" and self.config.rank in cause.ranks
         request = async_raise.RaiseRequest(
@@ -266,11 +308,16 @@ class LauncherClient:
 
 _client: LauncherClient | None = None
 _is_forked = False
-instead_of_connecting: Callable[[], object] | None = None  # in a standby, which is no rank yet
+# What `find` calls in a standby, which is no rank yet, and in a rank that could not connect.
+instead_of_connecting: Callable[[], object] | None = None
 
 
 def find(displaces: bool = False) -> LauncherClient | None:
-    """The client, made on first use. A child of a rank that is a job of its own has none."""
+    """Returns the client, and connects on first use.
+
+    It returns None without a launcher, in a rank's forked child, and in a process to which another
+    launcher below the rank has given other numbers.
+    """
     if instead_of_connecting:
         instead_of_connecting()
     elif _client is None and not _is_forked and (config := variables.own_config()):
@@ -279,13 +326,16 @@ def find(displaces: bool = False) -> LauncherClient | None:
 
 
 def is_below_rank() -> bool:
-    """Whether something other than the launcher has started this process, and it has no place."""
+    """Whether this process is neither run by the launcher nor has taken a rank's place."""
     has_place = _client is not None and (_client.runs_script or _client.is_wrapped)
     return not has_place and instead_of_connecting is None
 
 
 def ask_for_place(config: RankConfig, displaces: bool) -> LauncherClient | None:
-    """With `displaces`, also if a process above this one has the place, but no open group."""
+    """Asks the launcher to take this process for the rank. Returns the client, or None if not.
+
+    With `displaces`, it also gets the place from a process above it that has no open group.
+    """
     global _client
     is_new = _client is None
     if is_new:
@@ -310,6 +360,7 @@ def record_group_closed() -> None:
 
 
 def step_aside(reason: str) -> None:
+    """Tells the user that the script runs without a guard, and why."""
     text = f"note: the guard is off, since {reason}. Deadlocks go undiagnosed."
     if _client:
         _client.send(Notice(text, once=True))

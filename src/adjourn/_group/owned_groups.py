@@ -1,4 +1,8 @@
-"""The torch groups that a guard may end: the world if it made that, and all that came after."""
+"""Tracks which of torch's groups a guard may destroy or abort.
+
+Those are the default group, the *world*, if the guard has made it, and all groups that came after
+the guard. The owner changes this record, and the abort thread reads it.
+"""
 
 from typing import Any
 
@@ -9,6 +13,8 @@ from adjourn._torch import devices, world
 
 
 class OwnedGroups:
+    """The groups of one guard, and their device. It must be made before torch's init."""
+
     def __init__(self) -> None:
         self.device = torch.device("cpu")
         self._older = set(world.groups())
@@ -19,7 +25,10 @@ class OwnedGroups:
         self.device = devices.of_world()
 
     def bind_device(self, arguments: dict[str, Any], local_rank: int) -> dict[str, Any]:
-        """Gives the arguments for init, with the backend and the device filled in."""
+        """Makes this rank's device current, and returns the arguments for init.
+
+        The backend and the device are filled in.
+        """
         backend = arguments.get("backend") or devices.default_backend(arguments.get("device_id"))
         self.device = devices.bind(backend, arguments.get("device_id"), local_rank)
         is_lazy = self.device.type == "cpu" or arguments.get("device_id", self.device) is None
@@ -34,7 +43,7 @@ class OwnedGroups:
 
     @property
     def world_is_gone(self) -> bool:
-        """Somebody else, such as a framework, has destroyed it."""
+        """Whether somebody else, such as a framework, has destroyed the default group."""
         return self._world is not None and self._world is not world.default()
 
     def all(self) -> list[Any]:
@@ -46,8 +55,10 @@ class OwnedGroups:
         return [group for group in self.all() if group is not self._world]
 
     def disown(self) -> None:
+        """Gives up all groups, so that none is destroyed or aborted from here on."""
         self._is_disowned = True
 
     def drop_references(self) -> None:
+        """Gives up all groups, and lets go of them so that they can be freed."""
         self.disown()
         self._world, self._older = None, set()

@@ -1,4 +1,14 @@
-"""Builds this rank's status, and collects all ranks' statuses to explain a wait or a failure."""
+"""Builds this rank's status, and collects all ranks' statuses to explain a wait or a failure.
+
+`StatusSource` says where the owner is, which collectives it waits for, and which exception it has.
+The owner may be blocked, so other threads read all that from its stack and from torch's flight
+recorder.
+
+A *probe* is an entry in the group's log, which every rank's watchdog answers with its status. The
+functions from `collect` on make probes, and pass the answers to `_model/deadlock.py` and
+`_model/blame.py`. They block, on a thread that the watchdog has started or on the one that has the
+error. On the watchdog itself they would wait in vain for its own answer.
+"""
 
 import contextlib
 import sys
@@ -50,6 +60,7 @@ _SUSPECTED = "suspected"
 
 
 def _model_evidence(status: RankStatus, models: ddp.Models, frame: FrameType | None) -> RankStatus:
+    """Adds what the DDP models show: unused parameters, or a forward that only some ranks run."""
     if waits.call(frames.of_frame(frame)) == "backward":
         return status
     is_alone = ddp.is_forward_for_some_ranks(frame)
@@ -57,7 +68,10 @@ def _model_evidence(status: RankStatus, models: ddp.Models, frame: FrameType | N
 
 
 def _loader_evidence(status: RankStatus, frame: FrameType | None, path: str) -> RankStatus:
-    """A forked worker has inherited the rank's handler that writes stacks to `path`."""
+    """Adds the stack of the DataLoader worker that the rank waits for, if it waits for one.
+
+    A forked worker has inherited the rank's signal handler that writes stacks to `path`.
+    """
     if status.call != LOADER or not (found := waits.awaited_worker(frame)):
         return status
     number, worker = found
@@ -73,7 +87,10 @@ def _loader_evidence(status: RankStatus, frame: FrameType | None, path: str) -> 
 
 
 def _timeout_evidence(status: RankStatus, error: BaseException) -> RankStatus:
-    """Torch's error does not say what it waited for, so that comes from the traceback."""
+    """Adds what the rank was waiting for when it timed out.
+
+    Torch's error does not say, so that comes from the traceback.
+    """
     stack = frames.of_traceback(error.__traceback__)
     call, location = waits.call(stack), frames.location(stack)
     innermost = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
@@ -90,7 +107,7 @@ def _timeout_evidence(status: RankStatus, error: BaseException) -> RankStatus:
 
 
 class StatusSource:
-    """Made on the thread that opens the group, and asked from any."""
+    """Builds the status of this rank. It must be made on the owner, and any thread may ask it."""
 
     def __init__(
         self, detector: WaitDetector, groups: OwnedGroups, launcher: LauncherClient | None
@@ -113,31 +130,38 @@ class StatusSource:
 
     @property
     def own_cause(self) -> Cause | None:
+        """The cause for this rank's own exception, if `record_failure` has seen one."""
         return self._at_failure.error if self._at_failure else None
 
     def device_seems_stuck(self) -> bool:
         return self._detector.queue.seems_stuck
 
     def is_in_debugger(self) -> bool:
-        """Only the stack of a thread that stands still is looked at."""
+        """Whether the owner is at a debugger's prompt. Only a stack that stands still is read."""
         if clock.now() - self._detector.since < _STILL_SECONDS:
             return False
         return frames.is_in_debugger(internals.frames_by_thread().get(self._detector.owner))
 
     def place(self) -> str:
+        """Returns where the owner is, as text for a message."""
         return self._detector.locate().place or self.opened_at
 
     def cause_here(self, kind: str, message: str, status: int = 1) -> Cause:
+        """Returns a cause that names this rank, at the owner's present line."""
         me = self._detector.locate()
         return Cause(kind, (me.rank,), message, me.location or None, me.host, me.pid, status)
 
     def brief(self) -> RankStatus:
-        """Where the rank is or where it failed, without its collectives."""
+        """Returns where the rank is or where it failed, without its collectives."""
         error = internals.exception_in_flight(self._detector.owner)
         return self._at_failure or self._with_exception(self._detector.locate(), error)
 
     def full(self, exact: bool = False, thorough: bool = False) -> RankStatus:
-        """Only a `thorough` one can prove a deadlock."""
+        """Returns the rank's status with its collectives.
+
+        `exact` reads the flight recorder even if the rank is not waiting, which holds the GIL for a
+        moment. `thorough` adds costlier evidence, and only such a status can prove a deadlock.
+        """
         error = internals.exception_in_flight(self._detector.owner)
         is_torchs = error is not None and errors.is_timeout(error)
         exact = exact or is_torchs or exceptions.is_secondary(error, self.earlier_error)
@@ -149,14 +173,20 @@ class StatusSource:
         return self._with_exception(status, error)
 
     def for_failure(self) -> RankStatus:
-        """As `full`. A rank that has failed too, and is asking why, is still where that was."""
+        """Returns a thorough status, for a probe by a rank that has failed.
+
+        If this rank has failed too, and is busy asking why, it is shown where it failed.
+        """
         status, failed = self.full(exact=True, thorough=True), self._at_failure
         if failed is None or status.state != RUNNING or status.error:
             return status
         return replace(failed, groups=status.groups, recent=status.recent)
 
     def _with_escapes(self, status: RankStatus) -> RankStatus:
-        """The ways in which torch may end the wait with an error that the program gets over."""
+        """Adds whether the program may catch the error with which torch could end this wait.
+
+        A wait that the program gets out of in that way is no deadlock.
+        """
         waits: list[Op | Transfer] = [op for op in status.ops if op.awaited and not op.on_device]
         waits += filter(None, [status.transfer])
         is_short = any(wait.times_out for wait in waits)
@@ -182,28 +212,33 @@ class StatusSource:
         return status
 
     def find_unreduced(self) -> str | None:
+        """Returns where a DDP model was made that is trained without any gradient being reduced."""
         # The recorder's dump queries events, which fails in a broken context.
         with ddp.tolerating_changes(), contextlib.suppress(RuntimeError):
             return self.models.find_unreduced(self._detector.history)
         return None
 
     def after(self, error: BaseException) -> RankStatus:
+        """Returns the `last` status, with what `error` shows."""
         return self._with_exception(self.last(), error)
 
     def last(self) -> RankStatus:
-        """With exact counts of its collectives, also after the groups have been destroyed."""
+        """Returns a status with exact counts of collectives, also after a destroy."""
         return self._at_finish or self._detector.status(exact=True)
 
     def record_finish(self, error: BaseException | None) -> RankStatus:
+        """Marks the rank as finished, and returns the status that stands for it from here on."""
         self._at_finish = replace(self._detector.status(exact=True), ops=())
         self.finished_at = clock.now()
         return self._with_exception(self._at_finish, error or self.uncaught)
 
     def record_failure(self, error: BaseException) -> None:
+        """Remembers where `error` was raised, since the owner's stack has unwound by now."""
         place = self._detector.locate(frames.of_traceback(error.__traceback__))
         self._at_failure = self._with_exception(place, error)
 
     def _with_exception(self, status: RankStatus, error: BaseException | None) -> RankStatus:
+        """Adds the rank's own error, or marks it as broken if `error` comes from a peer."""
         earlier = self.earlier_error
         if self.finished_at is not None:
             status = replace(status, state=FINISHED)
@@ -221,6 +256,8 @@ class StatusSource:
 
 @dataclass(frozen=True)
 class _Suspicion:
+    """Waits that would be a deadlock but for a timeout that the program may catch."""
+
     cause: Cause
     locations: dict[str, str]  # of the waiting ranks
 
@@ -232,7 +269,11 @@ def collect(
     start: int | None = None,
     is_cancelled: Callable[[], bool] = never,
 ) -> dict[int, RankStatus] | None:
-    """Everyone's status. With `start`, None if another rank has asked since that slot."""
+    """Probes all ranks, and returns the statuses of those that answer in time or have finished.
+
+    With `start`, it returns None if another rank has made the same probe since that slot of the
+    log. So many waiting ranks do not each probe all the others.
+    """
 
     def is_same(other: Message | None) -> bool:
         return start is not None and isinstance(other, StatusProbe) and other.purpose == purpose
@@ -247,7 +288,11 @@ def _issued(status: RankStatus) -> list[Op | Transfer | None]:
 
 
 def find_deadlock(log: StoreLog, rank: int, start: int, over: sync.Flag) -> Cause | None:
-    """A deadlock counts only if two probes prove the same, with no waiting rank having moved."""
+    """Probes the ranks, and returns the deadlock that they are in, if any. `over` cancels it.
+
+    The statuses of one probe are taken at different moments. So a deadlock counts only if two
+    probes in a row prove the same, with no waiting rank having moved.
+    """
     statuses = collect(log, rank, FIRST_PROBE, start, over.is_set) or {}
     proof = deadlock.diagnose(statuses)
     give_up = clock.now() + _LATE_RANK_SECONDS
@@ -272,19 +317,22 @@ def find_deadlock(log: StoreLog, rank: int, start: int, over: sync.Flag) -> Caus
 
 
 def suspected_deadlock(log: StoreLog, rank: int, location: str | None) -> Cause | None:
-    """The deadlock that was left to the program's own timeout, which it has not got over."""
+    """Returns the deadlock that was left to the program's timeout, if this rank was in it here.
+
+    The caller has torch's error from `location`, so the program has not got over that timeout.
+    """
     found = codec.decode(_Suspicion, log.store.get(_SUSPECTED) or b"")
     return found.cause if found and found.locations.get(str(rank)) == location else None
 
 
 def explain_timeout(log: StoreLog, me: RankStatus, over: sync.Flag) -> Cause | None:
-    """Who was absent when torch ended this rank's wait."""
+    """Returns a cause that names the ranks which were absent when this rank's wait timed out."""
     statuses = collect(log, me.rank, FAILURE_PROBE, is_cancelled=over.is_set) or {}
     return blame.for_timeout({**statuses, me.rank: me}, log.size)
 
 
 def explain_abort(log: StoreLog, me: RankStatus, over: sync.Flag) -> Cause | None:
-    """The mismatch over which gloo is about to abort this process."""
+    """Returns the mismatch over which gloo is about to abort this process, if it can be proved."""
     give_up = clock.now() + _LATE_RANK_SECONDS
     while True:
         statuses = collect(log, me.rank, FAILURE_PROBE, is_cancelled=over.is_set) or {}
@@ -297,7 +345,11 @@ def explain_abort(log: StoreLog, me: RankStatus, over: sync.Flag) -> Cause | Non
 def explain_broken_connection(
     log: StoreLog, me: RankStatus, silence: float, over: sync.Flag
 ) -> Cause | None:
-    """Why our connection broke. A rank that gives no answer for `silence` seconds is lost."""
+    """Returns why this rank's connection to a peer broke, or None if it is not found out here.
+
+    A rank that gives no answer for `silence` seconds is taken for lost. Many ranks see the break at
+    once, so the first one probes, and the others wait for `over` before they try.
+    """
     began = clock.now()
     if not log.store.claim("explaining") and over.wait(silence + 2):
         return None

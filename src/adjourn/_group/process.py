@@ -1,4 +1,7 @@
-"""What is global to a rank: its open guards, and what a fork does to them. Imports no torch."""
+"""What is global to a rank's process: its open guards, and what a fork does to them.
+
+The threads that open and close groups change this state. This module imports no torch.
+"""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -9,8 +12,8 @@ if TYPE_CHECKING:
     from adjourn._group.guard import Guard
 
 guards: list["Guard"] = []  # those that are open, outermost first
-last_script_guard: "Guard | None" = None
-has_opened = False
+last_script_guard: "Guard | None" = None  # the latest implicit guard, even after it has closed
+has_opened = False  # this process has had a guard
 # A failure that a retry loop has swallowed, while the program might leave that loop.
 swallowed_error: BaseException | None = None
 
@@ -26,6 +29,7 @@ def open_guard(
     hang_timeout: float | None = None,
     is_implicit: bool = False,
 ) -> "Guard":
+    """Makes a guard and lists it in `guards` until it closes. It blocks for the rendezvous."""
     from adjourn._group.guard import Guard
 
     global has_opened

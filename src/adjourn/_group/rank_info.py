@@ -1,4 +1,9 @@
-"""Which rank this process is and where the others are, from arguments and the environment."""
+"""Works out which rank this process is and where its store is, from arguments and the environment.
+
+The arguments of init come first, then torchrun's variables, and then those of mpirun or srun. Those
+two name no port, so one is derived from the scheduler's name for the job, which all ranks share.
+`locate` is called on the thread that opens a group. It changes nothing, and imports no torch.
+"""
 
 import re
 import zlib
@@ -29,6 +34,8 @@ _MPI_JOB_NAMES = "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_KVSNAME"
 
 @dataclass(frozen=True)
 class RankInfo:
+    """This process's numbers in a group, and the address at which the group meets."""
+
     rank: int
     size: int
     local_rank: int
@@ -49,12 +56,15 @@ class _SchedulerTask(NamedTuple):
 
 
 def first_host(hosts: str) -> str:
-    """`gpu007` for Slurm's `gpu[007-010,015],login1`."""
+    """Returns the first host of a Slurm list: `gpu007` for `gpu[007-010,015],login1`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0].strip()
 
 
 def _is_slurm_step(given: Mapping[str, str]) -> bool:
-    """A batch script has SLURM_PROCID and SLURM_NTASKS too, but it is one process."""
+    """Whether srun has started this process as one task of a step.
+
+    A batch script has SLURM_PROCID and SLURM_NTASKS too, but it is a single process.
+    """
     if "SLURM_PROCID" not in given:
         return False
     step = given.get("SLURM_STEP_ID", "0")
@@ -74,7 +84,10 @@ def _slurm_host(given: Mapping[str, str], *preferred: str) -> str:
 
 
 def _mpi_job(given: Mapping[str, str], rank_variable: str, one_machine: bool) -> str | None:
-    """The same on all ranks, and different in any other job. MPICH has no variable for it."""
+    """Returns a name that is the same on all ranks of this MPI job, and different in any other.
+
+    MPICH has no variable for it, so there it comes from the proxy process that started this rank.
+    """
     if name := next((given[name] for name in _MPI_JOB_NAMES if given.get(name)), None):
         return name
     if proxy := processes.setter_of(rank_variable):
@@ -115,7 +128,10 @@ def _slurm_task(given: Mapping[str, str]) -> _SchedulerTask | None:
 
 
 def _from_scheduler(given: Mapping[str, str]) -> tuple[dict[str, str], str]:
-    """Those of torchrun's variables that are unset and that mpirun or srun tells, and the job."""
+    """Returns values from mpirun or srun for those of torchrun's variables that are unset.
+
+    The job's name comes second, or "" unless the port was derived from it.
+    """
     missing = [name for name in _VARIABLES if not given.get(name)]
     task = (_mpi_task(given) or _slurm_task(given)) if missing else None
     if task is None:
@@ -141,6 +157,7 @@ def _number_from(environment: Mapping[str, str], name: str) -> int | None:
 
 
 def locate(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> RankInfo:
+    """Returns the `RankInfo` for these init arguments. Raises AdjournError for bad ones."""
     scheduled, job = _from_scheduler(environment)
     environment = {**environment, **scheduled}
     url = urlparse(arguments.get("init_method") or "env://")
@@ -176,7 +193,7 @@ def locate(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> Rank
 def locate_if_valid(
     arguments: Mapping[str, Any], environment: Mapping[str, str]
 ) -> RankInfo | None:
-    """For arguments that are on their way to init, which has an error of its own for bad ones."""
+    """Returns what `locate` does, or None for bad arguments, which init itself will report."""
     try:
         return locate(arguments, environment)
     except (AdjournError, ValueError):

@@ -1,4 +1,12 @@
-"""`attempts()` opens a fresh group after a failure, in the same processes."""
+"""The public `attempts()`, which opens a fresh group after a failure, in the same processes.
+
+All ranks must retry or none, so they vote twice in the store. The vote on "retry" comes as the
+`with` block ends, and if it passes, each rank swallows its exception. The vote on "rejoin" comes as
+the loop asks for the next attempt. If a rank has left the loop in between, that vote fails and the
+swallowed exceptions are raised after all, so that a failure never passes for success.
+
+All of this runs on the thread that runs the loop.
+"""
 
 import contextlib
 import gc
@@ -24,7 +32,7 @@ ExceptionTypes = type[BaseException] | tuple[type[BaseException], ...]
 
 
 class Attempt:
-    """One turn of the loop. `with attempt as group:` runs it."""
+    """One pass of the retry loop. `with attempt as group:` runs it."""
 
     def __init__(
         self, guard: "Guard", on: ExceptionTypes, last_cause: Cause | None, loop: list[Instruction]
@@ -76,7 +84,7 @@ class Attempt:
             del failure, error  # a cycle through this frame would keep the user's model alive
 
     def _swallow(self, error: BaseException, is_able: bool = True) -> bool:
-        """Vote on a retry. If all ranks want one, keep the error until all are back for it."""
+        """Votes on a retry, and returns whether all ranks want one. If so, it keeps `error`."""
         from adjourn._torch import devices
 
         guard, state = self._guard, self._guard.state
@@ -103,6 +111,10 @@ class Attempt:
         return True
 
     def _vote(self, question: str, is_yes: bool, seconds: float) -> bool:
+        """Returns whether all ranks have said yes within `seconds`.
+
+        A rank that is in a hold or in its own clean-up is given longer.
+        """
         guard, log = self._guard, self._guard.connection.log
         store = log.store.with_timeout(seconds + STORE_AFTER_FAILURE_SECONDS)
         try:
@@ -130,7 +142,11 @@ class Attempt:
         return error
 
     def _rejoin(self, seconds: float) -> None:
-        """Code after the `with` may take any time, and may leave the loop."""
+        """Waits until all ranks are back for the retry. Raises the swallowed error if one is not.
+
+        This needs a vote of its own, since code after the `with` may take any time or leave the
+        loop.
+        """
         error = self._take_swallowed()
         try:
             if error is not None and not self._vote("rejoin", True, seconds):
@@ -139,7 +155,10 @@ class Attempt:
             del error
 
     def _raise_if_loop_is_left(self) -> None:
-        """Code after the `with` may yet leave the loop. The failure must not be lost then."""
+        """Has the swallowed error raised in the main thread, should the program leave the loop.
+
+        Code after the `with` may yet `break` or `return`, and the failure must not be lost then.
+        """
 
         def has_left(frame: FrameType | None) -> bool:
             if self._loop_was_dropped:
@@ -160,6 +179,7 @@ class Attempt:
         async_raise.submit(async_raise.RaiseRequest(give_up, self._settled, is_ready=has_left))
 
     def _on_loop_dropped(self) -> None:
+        """Closes an open group and votes against a retry, as the loop's generator is closed."""
         self._loop_was_dropped = True
         if not self._guard.state.is_closing:
             Group(self._guard).close()
@@ -175,10 +195,10 @@ def attempts(
     hang_timeout: float | None = None,
     **arguments: Any,
 ) -> Iterator[Attempt]:
-    """Give up to `n` attempts, each with a fresh group, until one succeeds on every rank.
+    """Yields up to `n` attempts, each with a fresh group, until one succeeds on every rank.
 
-    An exception of a type in `on`, on any rank, is retried by all. The other arguments are those
-    of `process_group`.
+    An exception of a type in `on`, on any rank, is retried by all. The other arguments are those of
+    `process_group`.
     """
     from adjourn._torch import world
 
@@ -194,6 +214,7 @@ def attempts(
 
 
 def _refuse_borrowing() -> None:
+    """Raises if a default group exists, since a retry would have to destroy it."""
     from adjourn._torch import world
 
     api.innermost_block()
@@ -212,6 +233,7 @@ def _loop(
     hang_timeout: float | None,
     arguments: dict[str, Any],
 ) -> Generator[Attempt, None, None]:
+    """The generator behind `attempts()`, which is apart so that bad arguments raise at the call."""
     from adjourn._group import announce
     from adjourn._torch import backends, world
 
@@ -267,12 +289,17 @@ def _not_entered(guard: "Guard") -> NoReturn:
 
 
 class GroupLeakCheck:
+    """Frees the groups of earlier attempts, and warns once if the program still refers to one."""
+
     def __init__(self) -> None:
         self._held_before: list[weakref.ref[Any]] = []
         self._has_warned = False
 
     def _is_old(self, held: list[weakref.ref[Any]]) -> bool:
-        """The newest group gets one attempt's grace: variables such as `model` still hold it."""
+        """Whether any of these groups was already held at the previous check.
+
+        The newest group gets one attempt's grace, since variables such as `model` still hold it.
+        """
         return any(group is before for group in held for before in self._held_before)
 
     def check(self) -> None:

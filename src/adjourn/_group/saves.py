@@ -1,8 +1,12 @@
-"""Telling whether a rank is in the middle of saving a file, which an exception would ruin.
+"""Tells whether a rank is in the middle of saving a file, which an exception would ruin.
 
-An open file proves nothing, since logs stay open for the whole job. So the thread's stack must
-show a save as well: a function such as `torch.save`, a statement that writes, or the block of a
-`with open(path, "wb")` that does not hold the training itself. A wrong guess only costs time.
+An open file proves nothing, since logs stay open for the whole job. So the thread's stack must show
+a save as well: a function such as `torch.save`, a statement that writes, or the block of a `with
+open(path, "wb")` that does not hold the training itself. To take something else for a save only
+costs time.
+
+`async_raise.py` asks from its signal handler on the main thread, and from other threads on a copy
+of the watch.
 """
 
 import ast
@@ -26,13 +30,17 @@ _MODE_THAT_OVERWRITES = re.compile(r"[wx][bt+]*(:\w+)?|r[bt]?\+[bt]?")
 
 
 class SaveWatch:
-    """Follows the main thread from a failure on."""
+    """Follows the main thread's saving after a failure, from one look at its stack to the next."""
 
     def __init__(self) -> None:
         self._call: FrameType | None = None  # of the outermost function that saves
 
     def is_saving(self, innermost: FrameType | None) -> bool:
-        """A function that has begun to save may also go on to its next file."""
+        """Returns whether the stack that ends in `innermost` is saving.
+
+        A function that was seen saving counts until it returns, so that it can go on to its next
+        file.
+        """
         stack, earlier, self._call = list(frames.outwards(innermost)), self._call, None
         if _waits_for_peers(innermost):  # the failure must end that wait
             return False
@@ -43,7 +51,7 @@ class SaveWatch:
 
 
 def wait_for_other_threads() -> None:
-    """Before a failed rank exits, which would cut a daemon thread's `torch.save` short."""
+    """Waits for saves on other threads. A failed rank's exit would cut a daemon's save short."""
 
     def is_saving() -> bool:
         stacks = map(frames.outwards, internals.frames_by_thread().values())
@@ -61,11 +69,17 @@ def _waits_for_peers(frame: FrameType | None) -> bool:
 
 
 def _is_saver(frame: FrameType) -> bool:
+    """Whether the frame's function is named like one that saves, and is not ours."""
     code = frame.f_code
     return bool(_SAVES.fullmatch(code.co_name)) and frames.owner_of(code.co_filename) != frames.OURS
 
 
 def _writes(frame: FrameType) -> bool:
+    """Whether the frame is a saver, is at a statement that writes, or is in a short file block.
+
+    That is a block which has a file open to overwrite it, and calls nothing that looks like
+    training.
+    """
     code = frame.f_code
     if _is_saver(frame):
         return True
@@ -85,7 +99,7 @@ def _writes(frame: FrameType) -> bool:
 
 
 def _blocks_with_a_file(around: list[ast.AST]) -> Iterator[list[ast.AST]]:
-    """The statements from the opening of a file to its closing, where the line is among them."""
+    """Yields each run of statements from a file's opening to its closing that holds the line."""
     for outer, inner in zip(around, [*around[1:], None], strict=True):
         if isinstance(outer, ast.With) and _opens_to_overwrite(outer.items):
             yield [outer]
@@ -100,7 +114,7 @@ def _blocks_with_a_file(around: list[ast.AST]) -> Iterator[list[ast.AST]]:
 
 
 def _closings(opening: ast.Assign, body: list[ast.AST]) -> Iterator[int]:
-    """The positions of the statements that close this file, or something that wraps it."""
+    """Yields the positions of the statements that close this file, or something that wraps it."""
     names = _names(opening.targets)
     for position, each in enumerate(body):
         if isinstance(each, ast.Assign) and names & _names([each.value]):
@@ -126,7 +140,7 @@ def _called(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def _opens_to_overwrite(nodes: Iterable[ast.AST]) -> bool:
-    """As `open(path, "wb")`, `path.open("w")` and `h5py.File(path, mode="w")` do."""
+    """Whether any call here is like `open(path, "wb")`, `path.open("w")` or `File(mode="w")`."""
     given = (v for c in _calls(nodes) for v in (*c.args, *(each.value for each in c.keywords)))
     return _any(_MODE_THAT_OVERWRITES, (str(v.value) for v in given if isinstance(v, ast.Constant)))
 

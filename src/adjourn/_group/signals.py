@@ -1,10 +1,16 @@
 """Handles Ctrl-C, SIGTERM and SIGUSR1 in a rank while a group is open.
 
-Each rank counts its calls. When a signal reaches any rank, every watchdog reports its count, and
-from then on calls wait for the answer: one more than the highest count.
+`SignalHandlers` turns a signal into an exception in the main thread, so that `finally` blocks and
+hooks run. A Python handler cannot run while that thread is blocked in a collective. So the watchdog
+thread hears of signals too, through Python's wakeup descriptor. If the handler does not run soon,
+it proposes the signal as the cause, and the abort ends the wait.
 
-A Python handler cannot run while the main thread is blocked in a collective. So the watchdog hears
-of signals too, through the wakeup descriptor, and ends the wait.
+In a program that calls `should_stop()`, SIGTERM and SIGUSR1 raise nothing, and `Preemption` has all
+ranks stop at the same call. Each rank counts its calls. When a signal reaches any rank, every
+watchdog reports its count, and from then on calls wait for the answer: one more than the highest
+count.
+
+An unchanged script keeps its own handlers, and we install none.
 """
 
 import contextlib
@@ -36,9 +42,14 @@ _BLOCKED_SECONDS = 0.3
 
 
 class Preemption:
+    """Agrees with the other ranks on the first call at which `should_stop()` returns True.
+
+    The program's thread calls `should_stop`. What writes to the store runs on the watchdog.
+    """
+
     def __init__(self, connection: GroupConnection, agreement: Agreement, mailbox: Mailbox) -> None:
         self._rank, self._launcher = connection.rank, connection.launcher
-        self._followed = connection.log
+        self._followed = connection.log  # the reader moves the cursor of this view alone
         self._log = connection.log_while_running
         self._agreement, self._mailbox = agreement, mailbox
         self.is_polled = False  # the program calls `should_stop()`
@@ -52,7 +63,7 @@ class Preemption:
         return self._has_sent_count or _pending_signal is not None
 
     def should_stop(self) -> bool | None:
-        """None if the group has failed before the ranks could agree."""
+        """Returns whether to stop at this call, or None if the group failed before ranks agreed."""
         global _pending_signal
         # We count the call and then read the flag. The watchdog sets the flag and then reads the
         # count. So either it sees this call, or we see the flag, and no lock is needed.
@@ -69,7 +80,7 @@ class Preemption:
         return self._calls >= self._stop_at
 
     def request(self, number: int) -> None:
-        """Safe in a signal handler."""
+        """Records a signal's request to stop. It takes no lock, so a handler may call it."""
         global _pending_signal
         if self._stop_at is None:
             _pending_signal = number
@@ -77,6 +88,7 @@ class Preemption:
             self._mailbox.put(self._post)
 
     def _post(self) -> None:
+        """Posts the request to the group's log, unless some rank has posted one already."""
         number = _pending_signal
         if number is None or self._has_posted or self._has_sent_count:
             return
@@ -89,6 +101,7 @@ class Preemption:
             self._launcher.send(request)
 
     def send_call_count(self) -> None:
+        """Answers a request with this rank's count. The last rank to answer posts where to stop."""
         if self._has_sent_count:
             return
         self._has_sent_count = True
@@ -97,11 +110,14 @@ class Preemption:
             self._log.post(StopAt(max(store.numbers("calls")) + 1), self._followed.cursor)
 
     def stop_at(self, call: int) -> None:
+        """Records the call that the ranks have agreed on, and wakes a `should_stop` that waits."""
         self._stop_at = call
         self._agreed.set()
 
 
 class SignalHandlers:
+    """The guard's signal handlers on the main thread, and their backstop on the watchdog."""
+
     def __init__(
         self,
         connection: GroupConnection,
@@ -120,7 +136,7 @@ class SignalHandlers:
         self._arrived_at = 0.0
 
     def install(self) -> None:
-        """Take only what the program has left alone."""
+        """Takes the signals and the wakeup descriptor, as far as the program has not set them."""
         if not threads.in_main_thread():
             return
         before = signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
@@ -133,6 +149,7 @@ class SignalHandlers:
                 self._replaced.append(number)
 
     def restore(self) -> None:
+        """Undoes `install`, except for what the program has replaced since."""
         if not threads.in_main_thread():
             return
         if self._has_wakeup:
@@ -147,14 +164,15 @@ class SignalHandlers:
         return bool(internals.get_handler(number) == self._handle)
 
     def _ends_block(self, number: int) -> bool:
-        """Otherwise it only makes `should_stop()` true."""
+        """Whether this signal ends the block with an exception, and is not for `should_stop()`."""
         is_for_should_stop = self._preemption.is_polled and number != signal.SIGINT
         return self.is_ours(number) and not is_for_should_stop
 
     @async_raise.protected
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        """The Python handler. The state machine raises the signal's exception, or defers it."""
         state = self._machine.state
-        if state.phase is Phase.CLOSED:  # by another thread, which cannot restore handlers
+        if state.phase is Phase.CLOSED:  # another thread closed it, and could not restore handlers
             raise exceptions.for_signal(number)
         if not self._ends_block(number):  # also if a framework's handler has called this one
             return self._preemption.request(number)
@@ -166,7 +184,7 @@ class SignalHandlers:
         self._machine.dispatch(SignalHandled(number, can_raise, is_unwinding))
 
     def on_arrival(self, number: int) -> None:
-        """On the watchdog: a signal has come, whether or not its handler could run."""
+        """Notes, on the watchdog, that a signal has come, whether or not its handler could run."""
         if number not in _DEFAULTS:
             return
         if self._ends_block(number):
@@ -178,7 +196,7 @@ class SignalHandlers:
             self._preemption.request(number)
 
     def tick(self) -> None:
-        """On the watchdog: end the block for a signal that the main thread cannot act on."""
+        """Proposes, on the watchdog, a signal that the main thread cannot act on as the cause."""
         state = self._machine.state
         number, is_blocked = state.signal, self._arrivals > self._handlings
         is_overdue = is_blocked and clock.now() > self._arrived_at + _BLOCKED_SECONDS
@@ -192,7 +210,10 @@ class SignalHandlers:
             self._agreement.propose(here)
 
     def _ctrl_c_is_blocked(self) -> bool:
-        """For an unchanged script, whose handlers we leave alone: the launcher tells us."""
+        """Whether an unchanged script has been in one wait since before a Ctrl-C.
+
+        We have no handler in such a script, so we know of the signal from the launcher.
+        """
         shutdown = self._launcher and self._launcher.shutdown
         if not shutdown or shutdown.signal != signal.SIGINT:
             return False
@@ -202,11 +223,12 @@ class SignalHandlers:
         return self._status_source.seconds_waited() > age > _BLOCKED_SECONDS
 
     def raise_deferred(self) -> None:
+        """Raises the exception of a signal that came during a hold, once all holds have ended."""
         if self._machine.state.signal_is_deferred and not async_raise.hold.bound:
             self._machine.dispatch(HoldEnded())
 
     def others_held_back(self, seconds: float) -> contextlib.AbstractContextManager[None]:
-        """Delay the signals that are not ours to handle."""
+        """Delays the stopping signals that we do not handle. Our own handler respects a hold."""
         return async_raise.signals_held_back(
             [n for n in async_raise.STOPPING if not self.is_ours(n)], seconds
         )

@@ -1,4 +1,8 @@
-"""The one writer of a guard's state. Threads and signal handlers read the state and send events."""
+"""The one writer of a guard's state. Threads and signal handlers read the state and send events.
+
+The state is a frozen record that is replaced whole, so reading it needs no lock. The transitions
+are in `_model/guard_state.py`.
+"""
 
 import collections
 from collections.abc import Callable
@@ -9,6 +13,8 @@ from adjourn._os import debug, sync
 
 
 class StateMachine:
+    """Applies events to a guard's state one at a time, and has `perform` carry out the actions."""
+
     def __init__(self, state: GuardState, perform: Callable[[Action], None]) -> None:
         self._state = state
         self._perform = perform
@@ -23,7 +29,10 @@ class StateMachine:
         return self._state
 
     def dispatch(self, event: GuardEvent) -> None:
-        """Apply the event, and carry out its actions on this thread."""
+        """Applies the event, and carries out its actions on this thread.
+
+        The actions run outside the lock. Some block until another thread sends an event.
+        """
         with self._lock:
             before = self._state
             actions = self._step(event)
@@ -36,7 +45,11 @@ class StateMachine:
                 self.decided.set()
 
     def _step(self, event: GuardEvent) -> list[Action]:
-        """A signal handler can call this in the middle of itself. Its event then waits its turn."""
+        """Applies the event, and returns its actions.
+
+        A signal handler can interrupt this and call it again, which the reentrant lock allows. Its
+        event is then queued for the outer call, which would otherwise overwrite the new state.
+        """
         self._events.append(event)
         if self._is_stepping:
             return []
@@ -53,5 +66,5 @@ class StateMachine:
         return actions
 
     def reset_lock(self) -> None:
-        """In a forked child, where the thread that may have held it does not exist."""
+        """Replaces the lock in a forked child, where a thread that held it no longer exists."""
         self._lock, self._is_stepping = sync.RLock(), False

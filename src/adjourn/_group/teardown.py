@@ -1,4 +1,13 @@
-"""Takes a guard's groups down: by a destroy after success, and by an abort after a failure."""
+"""Takes a guard's groups down: by a destroy after success, and by an abort after a failure.
+
+A destroy waits for unfinished collectives, so after a failure it would hang. The owner may also be
+blocked in a collective, and never get to close anything. So `Aborter` has a thread of its own, the
+abort thread, which aborts the groups as soon as a cause is known and thereby wakes the owner. If
+nothing can wake the owner, it has the deadline end the process at once.
+
+`Teardown` runs on the thread that closes the guard. It destroys the groups, or waits for the abort
+and then takes them out of torch's registry.
+"""
 
 import contextlib
 import functools
@@ -23,14 +32,16 @@ from adjourn._os.threads import Task, poll
 from adjourn._torch import backends, devices, endings, world
 from adjourn._torch.wait_detector import WaitDetector
 
-_BORROWED_SECONDS = 0.25
-_PEER_SECONDS = 0.25
-_TRAFFIC_SECONDS = 2.0
+_BORROWED_SECONDS = 0.25  # of waiting in a borrowed group, before that is aborted too
+_PEER_SECONDS = 0.25  # for the other ranks to say that they are quiet
+_TRAFFIC_SECONDS = 2.0  # for gloo's transfers to end before an abort
 
 _LATE_DESTROY_SECONDS = 1.0  # for a destroy that was under way when a peer failed
 
 
 class Aborter:
+    """The abort thread. It sleeps from the opening of the guard until `start` or `close`."""
+
     def __init__(
         self,
         connection: GroupConnection,
@@ -57,11 +68,12 @@ class Aborter:
         self._thread = threads.background(self._run, on_error)
 
     def start(self) -> None:
+        """Has the groups aborted, once any hold has ended. It returns at once."""
         self._is_wanted = True
         self._go.set()
 
     def wait(self) -> None:
-        """Until its last round. If that hangs, the deadline ends the process."""
+        """Blocks until the aborts are done. If one hangs, the deadline ends the process."""
         self._thread.wait(None)
         due = clock.now() + UNWAKEABLE_SECONDS
 
@@ -72,6 +84,7 @@ class Aborter:
         poll(is_over, math.inf, 0.01)
 
     def close(self, seconds: float) -> None:
+        """Ends the thread, also if no abort was wanted, and waits up to `seconds` for it."""
         self._go.set()
         self._thread.wait(seconds)
         self._preparation.close()
@@ -92,7 +105,7 @@ class Aborter:
         return self._machine.state.phase >= Phase.TEARING_DOWN
 
     def _abort(self, cause: Cause) -> None:
-        """Abort the guard's groups, and any that appear later, until the rank tears down."""
+        """Aborts the guard's groups, and any that appear later, until the rank tears down."""
         survivors = self._size
         if cause.kind in ("signal", "exit", "left", "lost"):
             survivors -= len(cause.ranks)
@@ -108,7 +121,7 @@ class Aborter:
         while True:
             is_last_round = self._is_tearing_down()
             victims = self._groups.all()
-            # A borrowed group is broken only if nothing else gets the rank out of it.
+            # A borrowed group is aborted only if nothing else gets the rank out of it.
             is_borrowed = not self._machine.state.mode.owns_world
             if is_borrowed and not is_last_round and self._has_waited(began, _BORROWED_SECONDS):
                 victims += self._groups_in_wait()
@@ -127,14 +140,17 @@ class Aborter:
                 self._end_if_blocked_on_device()
             if creation:
                 if dummies is None:
-                    with contextlib.suppress(RuntimeError):  # no store or thread; next round again
+                    with contextlib.suppress(RuntimeError):  # no store or thread, so try again
                         dummies = self._release_creation(cause, survivors)
             elif done and self._has_waited(woken, UNWAKEABLE_SECONDS) and self._is_stranded():
                 self._deadline.expire()
             poll(self._is_tearing_down, 0.05, 0.002)
 
     def _prepare_device(self, cause: Cause) -> bool:
-        """False if the stream must stay blocked, since a thread might get its data unawares."""
+        """Blocks until an abort cannot hand spoiled data to any thread, or a retry needs the abort.
+
+        Returns False if the process is ending first. The stream then stays blocked, with no abort.
+        """
         self._preparation.prepare(cause, self._timeouts.for_device)
         while not (self._preparation.stop_readers() or self._may_retry()):
             if self._is_tearing_down() and self._is_ending():
@@ -148,17 +164,19 @@ class Aborter:
             self._deadline.expire(is_in_device_call=True)
 
     def _has_waited(self, since: float, seconds: float) -> bool:
+        """Whether the owner has been in one wait for more than `seconds`, counted after `since`."""
         return min(self._detector.seconds_waited(), clock.now() - since) > seconds
 
     def _groups_in_wait(self) -> list[Any]:
+        """Returns the groups that the owner waits on, or all groups if we cannot tell which."""
         names = {op.group for op in self._detector.status().ops if op.awaited}
         return [group for group, name in world.groups().items() if name in names or not names]
 
     def _wait_for_quiet(self, survivors: int) -> None:
-        """Let all ranks abort at a moment when no data moves.
+        """Waits, for a short time at most, for a moment when no rank's gloo moves any data.
 
-        If any had to wait for that, there is a second round, since each may have been quiet at a
-        different time.
+        A send that is under way when its connection closes never ends. If any rank had to wait,
+        there is a second round, since each may have been quiet at a different time.
         """
         if not any(backend.aborts_only_when_quiet for backend in world.backends_in_use()):
             return
@@ -175,12 +193,19 @@ class Aborter:
                 return
 
     def _is_stranded(self) -> bool:
-        """Its connections are closed and it still waits, so the deadline would only be sat out."""
+        """Whether the owner still waits for gloo, whose connections are closed and quiet.
+
+        Nothing will wake it then, so there is no point in waiting for the deadline.
+        """
         ops = self._detector.status().ops
         return bool(ops) and not any(op.on_device for op in ops) and _is_quiet()
 
     def _release_creation(self, cause: Cause, survivors: int) -> list[Task[Any]]:
-        """The groups in the tasks must be kept until the real constructor has returned."""
+        """Wakes an owner that is blocked in making a group, by joining for the absent ranks.
+
+        There is no group to abort yet, so dummy members complete it. Returns their tasks, which the
+        caller must keep until the real constructor has returned.
+        """
         # A rank that knows the outcome creates no more groups. So once all have said that they
         # know it, a real rank and its dummy member never both join.
         self._store.wait_for_count("stopped", survivors, 0.5)
@@ -204,6 +229,12 @@ def _is_quiet() -> bool:
 
 
 class Teardown:
+    """The last step of closing, for which the state machine chooses one of three ways.
+
+    `destroy` follows success, and `finish_abort` waits for the abort thread after a failure.
+    `abort_alone` is for an exception in flight that has not become the group's cause.
+    """
+
     def __init__(
         self,
         connection: GroupConnection,
@@ -226,7 +257,7 @@ class Teardown:
         world.keep_backends(self._groups.subgroups())
 
     def destroy(self) -> None:
-        """After success, which nothing here may undo."""
+        """Destroys the groups. A destroy that hangs is given up, and does not fail the job."""
         if self._owns_world:
             self._wait_for_gloo()
             if self._machine.state.cause:  # a script's destroy has not waited for the outcome
@@ -238,7 +269,7 @@ class Teardown:
             self._destroy_or_give_up()
 
     def _wait_for_gloo(self) -> None:
-        """Its threads must not be left to finish their work during interpreter shutdown.
+        """Waits for gloo's unfinished collectives, which must not run into interpreter shutdown.
 
         The work may take any time. Only what some member has never issued is cancelled.
         """
@@ -260,7 +291,10 @@ class Teardown:
         threads.poll(is_over, math.inf, 0.2)
 
     def _destroy_or_give_up(self) -> None:
-        """Once the outcome is known, each group gets `close_timeout`, however many there are."""
+        """Destroys the groups on another thread, and leaves them behind if that takes too long.
+
+        Once the outcome is known, each group gets `close_timeout`, however many there are.
+        """
         destroy = endings.BackgroundDestroy(self._groups.all())
         since = began = clock.now()
         try:
@@ -288,6 +322,7 @@ class Teardown:
             launcher.exits_quickly = True  # interpreter shutdown would wait for the device
 
     def _abort(self, wait: Callable[[], None]) -> None:
+        """Calls `wait`, which returns once the groups are aborted, and then unregisters them."""
         self._deadline.end_clean_up()
         self._begin()
         if not console.is_interactive():
@@ -299,6 +334,6 @@ class Teardown:
         endings.forget(self._groups.all())
 
     def _abort_and_wait(self) -> None:
-        """With an exception in flight that the script may yet handle."""
+        """Aborts the groups from this thread, since the abort thread acts only on a cause."""
         for task in endings.abort(self._groups.all()):
             task.wait(None)

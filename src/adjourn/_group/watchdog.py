@@ -1,4 +1,13 @@
-"""Two threads beside an open group: the reader blocks on the log, and the watchdog keeps time."""
+"""The two threads that watch an open group: the reader and the watchdog.
+
+The reader blocks on the group's log in the store. It gives an outcome straight to the state
+machine, so that a busy watchdog cannot delay a failure, and puts every other entry in the
+watchdog's mailbox.
+
+The watchdog answers those entries, hears of signals, and looks at the owner several times a second.
+When the owner has waited for a while, it starts a third thread, the prober, which asks all ranks
+for their status to find a deadlock or to report a long wait.
+"""
 
 import functools
 import math
@@ -24,12 +33,15 @@ from adjourn._os import clock, threads
 from adjourn._os.sync import Mailbox
 
 _TICK_SECONDS = 0.25
-# While samples wake us, every second one brings a tick, or every fourth if the rank is not waiting.
+# While samples wake the watchdog, it ticks at about every second one, or at every fourth if the
+# rank is not waiting.
 _TICK_AFTER_SECONDS, _RARE_TICK_AFTER_SECONDS = 0.18, 0.43
 _PROBE_GAP_SECONDS = 0.75  # however many ranks start to wait, all are asked no more often
 
 
 class Watchdog:
+    """Runs the reader, the watchdog and the prober of one guard."""
+
     def __init__(
         self,
         connection: GroupConnection,
@@ -53,12 +65,12 @@ class Watchdog:
         self._watcher: threads.Task[None] | None = None
         self._prober: threads.Task[None] | None = None
         self._last_probe_at = -math.inf
-        # Our probes look for another rank's from here. The reader's cursor may be past a probe
-        # that the watchdog has yet to answer.
+        # Before we probe, we look for another rank's probe from this slot on. The reader's cursor
+        # would not do, since it may be past a probe that the watchdog has yet to answer.
         self._first_unhandled = connection.log.cursor
         self._waited = 0.0
         self._debugged_at = -math.inf
-        # These two are lengths of this rank's wait.
+        # How long this rank's wait must have lasted before it probes, and before it tells the user.
         self._probe_after, self._notice_after = STUCK_SECONDS, timeouts.NOTICE_SECONDS
         self._tell_peers_at = math.inf
 
@@ -67,12 +79,18 @@ class Watchdog:
         self._reader = threads.background(self._read, self._on_reader_error)
 
     def tell_waiting_peers_soon(self) -> None:
-        """This rank has finished. Usually the others are right behind it, so we wait a moment."""
+        """Has the peers told that this rank has finished, so that those that wait probe again.
+
+        Usually the others are right behind it, and the outcome comes first. So we wait a moment.
+        """
         self._tell_peers_at = clock.now() + 0.05 + self._log.size / 2000
         self._mailbox.wake()
 
     def close(self, seconds: float) -> None:
-        """A thread that returns from the store during interpreter shutdown aborts the process."""
+        """Ends the threads, and waits up to `seconds` for them.
+
+        A thread that returned from the store during interpreter shutdown would abort the process.
+        """
         due = clock.now() + seconds
         if self._reader and self._tell_peers_at < math.inf:
             self._reader.wait(self._tell_peers_at - clock.now())
@@ -98,7 +116,7 @@ class Watchdog:
         )
 
     def _on_error(self, error: BaseException) -> None:
-        """An error in our own diagnosis must never end the job."""
+        """Fails the group if the store is lost. An error in our own diagnosis is only a warning."""
         if not isinstance(error, StoreError):
             threads.warn("the watchdog", "a deadlock may go undiagnosed")(error)
         elif self._is_reading:
@@ -120,6 +138,7 @@ class Watchdog:
                 return
 
     def _watch(self) -> None:
+        """The watchdog's loop. Signals, entries and ticks all run as callbacks, one at a time."""
         callbacks = self._mailbox.callbacks
         ticked_at = -math.inf
         while self._is_watching:
@@ -153,6 +172,10 @@ class Watchdog:
                 self._preemption.stop_at(call)
 
     def _answer(self, slot: int, purpose: str) -> None:
+        """Answers a probe with this rank's status, and puts off its own next probe of that kind.
+
+        A rank that has finished gives no answer, since its last status is in the store already.
+        """
         self._last_probe_at = clock.now()
         self._measure_wait()
         if purpose == log_entries.LONG_WAIT_PROBE and self._waited:
@@ -167,6 +190,7 @@ class Watchdog:
             self._log.add_statuses(f"answers/{slot}", [status])
 
     def _measure_wait(self) -> None:
+        """Updates how long this rank has waited. A new wait resets when to probe and report."""
         finished_at = self._status_source.finished_at
         if finished_at is None:
             waited = self._status_source.seconds_waited()
@@ -179,6 +203,7 @@ class Watchdog:
         self._waited = waited
 
     def _tick(self) -> None:
+        """Makes the periodic checks, and starts a probe if one is due."""
         now = clock.now()
         if self._machine.state.outcome or not self._is_watching:
             self._tell_peers_at = math.inf
@@ -214,7 +239,7 @@ class Watchdog:
             )
 
     def _start_probe(self, function: Callable[[int], None]) -> None:
-        """On a thread of its own, since this one has to answer the probe too."""
+        """Runs `function` on a new thread, since the watchdog has to answer the probe too."""
         self._last_probe_at = clock.now()
         run = functools.partial(function, self._first_unhandled)
         self._prober = threads.background(run, self._on_error)
@@ -224,6 +249,7 @@ class Watchdog:
             self._agreement.propose(cause)
 
     def _report_long_wait(self, cursor: int) -> None:
+        """Tells the user who is waiting for whom, or fails the group after the hang timeout."""
         waited = self._waited
         statuses = probes.collect(self._log, self._rank, log_entries.LONG_WAIT_PROBE, cursor)
         if statuses is None or self._waited < waited:
