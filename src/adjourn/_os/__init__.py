@@ -1,1 +1,4 @@
-"""Threads, processes, signals, sockets and files, with no torch."""
+"""Threads, processes, signals, sockets, files and stacks, for any of adjourn's processes.
+
+Nothing here imports torch.
+"""

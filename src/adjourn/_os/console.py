@@ -1,4 +1,8 @@
-"""Our own lines on standard error."""
+"""Prints adjourn's own lines on standard error, from any process and thread.
+
+A stream that is closed or broken is ignored. A print can block if nobody reads the stream, so the
+launcher sets `hand_over` to have another thread do the writing.
+"""
 
 import contextlib
 import os
@@ -9,26 +13,29 @@ from collections.abc import Callable
 from adjourn._model.render import printable
 from adjourn._os import debug
 
-# In a launcher, the event log. It knows of the lines that have a time in another way.
+# In a launcher, adds each line of `say` to the event log. Lines with a time get there another way.
 on_say: Callable[[str], object] | None = None
-# In a launcher, which must not wait for the console: has another thread call the function.
+# In a launcher, which must not wait for the console, has another thread call the given function.
 hand_over: Callable[[Callable[[], object]], object] | None = None
 
 
 def _ignore_broken_streams() -> contextlib.suppress:
-    """The script may have closed them, or set them to None. That never ends a job."""
+    """Suppresses the errors of a stream that the script has closed, or has set to None."""
     return contextlib.suppress(OSError, ValueError, AttributeError)
 
 
 def say(text: str) -> None:
-    """Print `adjourn: text`."""
+    """Prints `adjourn: text`."""
     if on_say:
         on_say(text)
     _print(text)
 
 
 def say_with_time(text: str, at: float, before: str = "") -> None:
-    """The time ends the first line, so that the line starts as any other of ours does."""
+    """Prints as `say` does, with the time `at` at the end of the first line.
+
+    The time comes last, so that the line starts as any other of ours does.
+    """
     first, newline, rest = text.partition("\n")
     _print(
         f"{first} [{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(at))}]{newline}{rest}", before
@@ -52,12 +59,12 @@ def _print(text: str, before: str = "") -> None:
 
 
 def announce(text: str, at: float | None = None) -> None:
-    """While ranks run: one of them may have left a progress bar on the last line."""
+    """Prints with the time and after a line break, since a rank may have left a progress bar."""
     say_with_time(text, at or time.time(), before="\n")
 
 
 def go_on(lines: list[str]) -> None:
-    """Continue what `say` began."""
+    """Prints indented lines that continue the last message."""
     with _ignore_broken_streams():
         sys.stderr.write("".join(f"  {printable(line)}\n" for line in lines))
         sys.stderr.flush()
@@ -70,4 +77,5 @@ def flush() -> None:
 
 
 def is_interactive() -> bool:
+    """Whether this is a REPL, `python -i` or a Jupyter kernel."""
     return hasattr(sys, "ps1") or bool(sys.flags.inspect) or "ipykernel.zmqshell" in sys.modules

@@ -1,4 +1,8 @@
-"""The debug log. With `ADJOURN_DEBUG=FILE`, every process of a job appends to that file."""
+"""The debug log. With `ADJOURN_DEBUG=FILE`, every process of a job appends to that file.
+
+The file is opened as this module is imported. Any thread may call `log`, which does nothing without
+the variable.
+"""
 
 import logging
 import os
@@ -17,8 +21,10 @@ log = _logger.debug
 
 
 class _LineFormatter(logging.Formatter):
+    """Adds the rank to a line, and makes it printable."""
+
     def format(self, record: logging.LogRecord) -> str:
-        internals.unlist_thread()  # making the record has listed it
+        internals.unlist_thread()  # making the record has listed our thread in `threading`
         record.rank = os.environ.get("RANK", "-")
         return printable(super().format(record))
 

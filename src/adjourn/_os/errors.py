@@ -1,4 +1,8 @@
-"""Telling the system's errors from those that a script's signal handler raises."""
+"""Tells the system's errors from those that a script's signal handler raises.
+
+On a rank's main thread, the script's handlers run between any two of our instructions and may raise
+anything. Such an exception is meant for the script, so our code must not swallow it.
+"""
 
 import contextlib
 import inspect
@@ -9,7 +13,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def suppress_system_errors() -> Iterator[None]:
-    """As `suppress(OSError)`, but a TimeoutError from the script's SIGALRM handler gets through."""
+    """Suppresses an OSError with an errno. A TimeoutError from a SIGALRM handler gets through."""
     try:
         yield
     except OSError as error:
@@ -18,12 +22,12 @@ def suppress_system_errors() -> Iterator[None]:
 
 
 def is_from_signal_handler(error: BaseException) -> bool:
-    """The script's handlers run between any two of our instructions, and may raise anything."""
+    """Whether `error` was raised inside one of the signal handlers that are installed."""
     handlers = filter(inspect.isroutine, map(signal.getsignal, signal.valid_signals()))
     codes = {getattr(handler, "__code__", None) for handler in handlers}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def reason_of(error: Exception) -> str:
-    """For a message: the system's words without their number and path, or the error's own."""
+    """Returns the error's text for a message, without an OSError's number and path."""
     return getattr(error, "strerror", None) or str(error)

@@ -1,4 +1,10 @@
-"""Writes files whole, and keeps track of the files and descriptors that this process has open."""
+"""Writes output files, and looks after the files and descriptors that this process has open.
+
+The first part writes to paths that the user has named, for the launcher and the commands. The rest
+is mostly for a rank, which shares its process with the script: it flushes the script's files before
+an exit that skips interpreter shutdown, and notices when the script has closed a descriptor of
+ours.
+"""
 
 import codecs
 import contextlib
@@ -20,7 +26,7 @@ from adjourn._os import debug, internals
 
 _SIGNATURE_WITHIN_BYTES = 1 << 16
 
-_HIGH_DESCRIPTOR = 960  # `select` takes none above 1023
+_HIGH_DESCRIPTOR = 960  # `select` takes no descriptor above 1023
 
 
 def is_of_another_kind(path: str, signature: bytes) -> bool:
@@ -39,7 +45,7 @@ def is_of_another_kind(path: str, signature: bytes) -> bool:
 
 
 def write_output(path: str, text: str, signature: bytes = b"") -> None:
-    """Write to a path that the user has named, which may be a stream such as /dev/stdout.
+    """Writes to a path that the user has named, which may be a stream such as /dev/stdout.
 
     With a `signature`, only an earlier output of the same kind is replaced.
     """
@@ -52,7 +58,10 @@ def write_output(path: str, text: str, signature: bytes = b"") -> None:
 
 
 def append_line(path: str, line: str) -> None:
-    """The file is opened each time, so that it may be moved away, or read on another machine."""
+    """Appends a line, after a line break if the file's last line was cut off.
+
+    The file is opened each time, so that it may be moved away, or read on another machine.
+    """
     data = f"{line}\n".encode()
     if (target := _stream_at(path)) is not None:
         with open(target, "ab", closefd=target == path) as stream:
@@ -68,7 +77,10 @@ def append_line(path: str, line: str) -> None:
 
 
 def _stream_at(path: str) -> int | str | None:
-    """What to write to in place of opening a file of our own there, if anything."""
+    """Returns what to write to if `path` must not be replaced by a new file, or else None.
+
+    That is a descriptor which this process has open on it, or the path of a pipe or a device.
+    """
     try:
         found = os.stat(path)
     except FileNotFoundError:
@@ -81,7 +93,7 @@ def _stream_at(path: str) -> int | str | None:
 
 
 def open_descriptors() -> Iterator[tuple[int, os.stat_result]]:
-    """Each file descriptor of this process, with the status of its file."""
+    """Yields each file descriptor of this process, with the status of its file."""
     for descriptor in sorted(map(int, os.listdir("/dev/fd"))):
         try:
             found = os.fstat(descriptor)
@@ -102,12 +114,13 @@ def _writes_to(descriptor: int, opened: os.stat_result, file: os.stat_result) ->
 
 
 def copies_of(descriptor: int) -> list[int]:
-    """Every descriptor that is open on the same file, itself included."""
+    """Returns every descriptor that is open on the same file, itself included."""
     file = os.fstat(descriptor)
     return [other for other, found in open_descriptors() if os.path.samestat(found, file)]
 
 
 def write_atomically(path: str, text: str) -> None:
+    """Replaces the file by a rename, so that no reader sees a part of it. Links are followed."""
     path = os.path.realpath(path)
     draft = f"{path}.{uuid.uuid4().hex[:8]}.tmp"
     try:
@@ -124,7 +137,7 @@ def has_open_for_writing(apart_from: Collection[int]) -> bool:
     writes, reads = set(), set()
     for descriptor, found in open_descriptors():
         is_pipe, identity = stat.S_ISFIFO(found.st_mode), (found.st_dev, found.st_ino)
-        is_file = stat.S_ISREG(found.st_mode) and found.st_nlink  # nobody could open it later
+        is_file = stat.S_ISREG(found.st_mode) and found.st_nlink  # an unlinked one is lost anyway
         if descriptor in apart_from or not (is_pipe or is_file):
             continue
         if not _is_read_only(descriptor):
@@ -141,9 +154,10 @@ def _with_subclasses(kind: Any) -> Iterator[type]:
 
 
 def close_unclosed(objects: Sequence[Any] | None = None) -> None:
-    """Do for open files what interpreter shutdown would, for a process that will skip it.
+    """Flushes open files as interpreter shutdown would, for a process that will skip it.
 
-    Without `objects`, this looks at all that there are. Torch alone brings 300,000.
+    Compressed and temporary files are closed. Without `objects`, this searches all that the garbage
+    collector knows, which is slow: torch alone brings 300,000.
     """
     standard = {id(s) for s in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)}
     objects = gc.get_objects() if objects is None else objects
@@ -165,7 +179,7 @@ def close_unclosed(objects: Sequence[Any] | None = None) -> None:
 
 
 def high_copy(descriptor: int) -> int:
-    """A duplicate with a number that the script's next files are unlikely to get."""
+    """Returns a duplicate with a number that the script's next files are unlikely to get."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return fcntl.fcntl(
         descriptor, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR if limit > _HIGH_DESCRIPTOR + 32 else 3
@@ -173,12 +187,13 @@ def high_copy(descriptor: int) -> int:
 
 
 class WatchedDescriptor:
-    """Remembers what a descriptor refers to."""
+    """Remembers which file a descriptor refers to, in case the script closes it behind our back."""
 
     def __init__(self, number: int) -> None:
         self.number, self._file = number, os.fstat(number)
 
     def is_lost(self) -> bool:
+        """Whether the descriptor has been closed, or its number now refers to another file."""
         try:
             return not os.path.samestat(os.fstat(self.number), self._file)
         except OSError as error:

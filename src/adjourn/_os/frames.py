@@ -1,4 +1,11 @@
-"""Reads Python stacks, live or from a faulthandler dump, and finds the user's own place in them."""
+"""Reads Python stacks, live or from a faulthandler dump, and finds the user's own lines in them.
+
+Each source file has an *owner*: the user, a framework (any other installed package), torch, Python
+or adjourn. Messages use that to name the user's line and not one deep inside torch.
+
+A rank reads its own live stacks, from any thread. A dump serves for a process that has crashed or
+cannot answer, and is read by another process.
+"""
 
 import functools
 import glob
@@ -31,6 +38,8 @@ _SHOWN_FRAMES = 12
 
 
 class Frame(NamedTuple):
+    """One line of a stack, as plain data that keeps none of the program's objects alive."""
+
     file: str
     line: int
     function: str
@@ -48,7 +57,7 @@ class Frame(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """One instruction."""
+    """The position of one bytecode instruction, which is finer than a line."""
 
     code: CodeType
     offset: int
@@ -59,7 +68,7 @@ Stack = Sequence[Frame]  # outermost first
 
 @functools.cache
 def _installed_in(folder: str) -> frozenset[str]:
-    """The packages and modules that `pip install --target` or its like has put in this folder."""
+    """Returns the packages and modules that `pip install --target` or its like has put here."""
     names: set[str] = set()
     for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
         with suppress_system_errors(), open(record, errors="replace") as lines:
@@ -69,7 +78,7 @@ def _installed_in(folder: str) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=4096)
 def installed_name(file: str) -> str | None:
-    """`torch/nn/module.py` for a file of an installed package."""
+    """Returns a name like `torch/nn/module.py` for a file of an installed package, or None."""
     match = _INSTALLED.match(file)
     if match:
         return match[1]
@@ -83,6 +92,7 @@ def installed_name(file: str) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def owner_of(file: str) -> str:
+    """Returns whose code a file is: USER, FRAMEWORK, TORCH, PYTHON or OURS."""
     if file.startswith(PACKAGE):
         return OURS
     if name := installed_name(file):
@@ -96,6 +106,7 @@ def owner_of(file: str) -> str:
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yields the frame and then its callers, innermost first."""
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -110,7 +121,7 @@ def of_frame(frame: FrameType | None) -> Stack:
 
 
 def of_traceback(trace: TracebackType | None) -> Stack:
-    """The whole stack at the moment of the raise, with the callers of the frame that caught it."""
+    """Returns the whole stack at the raise, with the callers of the frame that caught it."""
     inner = [_frame(frame, line) for frame, line in traceback.walk_tb(trace)]
     return [*of_frame(trace.tb_frame.f_back if trace else None), *inner]
 
@@ -124,28 +135,38 @@ def of_thread(thread: int | None) -> Stack:
 
 
 def positions(frame: FrameType | None) -> list[Instruction]:
-    """Innermost first. Unlike frames, these keep none of the user's objects alive."""
+    """Returns the instruction that each frame of the stack is at, innermost first.
+
+    Unlike frames, these keep none of the user's objects alive.
+    """
     return [Instruction(each.f_code, each.f_lasti) for each in outwards(frame)]
 
 
 def import_depth(frame: FrameType | None) -> int:
+    """Returns how many imports are under way on this stack."""
     return sum(map(internals.is_import, outwards(frame)))
 
 
 def is_in_debugger(frame: FrameType | None) -> bool:
-    """Pdb, and those that are built on it or on `bdb`; and pydevd, of PyCharm and VS Code."""
+    """Whether the stack is paused in a debugger.
+
+    It knows pdb, those that are built on it or on `bdb`, and pydevd, of PyCharm and VS Code.
+    """
     modules = (str(each.f_globals.get("__name__")) for each in outwards(frame) if _is_paused(each))
     return any(name in ("bdb", "pdb") or "pydevd" in name for name in modules)
 
 
 def _is_paused(frame: FrameType) -> bool:
-    """A program that merely runs under a debugger has that debugger's frames beneath it too."""
+    """Whether this may be a function in which a debugger waits for the user.
+
+    A program that merely runs under a debugger has other frames of that debugger beneath it.
+    """
     return frame.f_code.co_name.startswith(("dispatch_", "interaction", "do_wait_suspend"))
 
 
 @functools.lru_cache(maxsize=4096)
 def package_of(file: str) -> str | None:
-    """The installed package that holds this file, or that this console script calls."""
+    """Returns the installed package that holds this file, or that this console script calls."""
     if name := installed_name(file):
         return name.partition("/")[0].removesuffix(".py")
     try:
@@ -158,13 +179,13 @@ def package_of(file: str) -> str | None:
 
 
 def _of_program(stack: Stack) -> Stack:
-    """Without our frames, and without the `adjourn` command beneath a forked rank."""
+    """Returns the stack without our frames, and without the command beneath a forked rank."""
     start = next((index for index, f in enumerate(stack) if f.file == STARTS_PROGRAM), 0)
     return [f for f in stack[start:] if f.owner != OURS and not f.file.startswith("<frozen")]
 
 
 def users(stack: Stack) -> Stack:
-    """The user's frames. In a program that is itself installed, those of its package."""
+    """Returns the user's frames. In a program that is itself installed, those of its package."""
     stack = _of_program(stack)
     own = [frame for frame in stack if frame.owner == USER]
     installed = [frame for frame in stack if frame.owner == FRAMEWORK]
@@ -179,12 +200,13 @@ def _innermost(stack: Stack, *owners: str) -> Frame | None:
 
 
 def location(stack: Stack) -> str:
-    """The user's innermost line, or torch's where there is no other."""
+    """Returns `file.py:LINE` for the user's innermost frame, or torch's if there is none."""
     frame = own[-1] if (own := users(stack)) else _innermost(stack, TORCH)
     return frame.location if frame else ""
 
 
 def within(stack: Stack) -> str:
+    """Returns the framework's innermost line, if the user's code has called into one, or ""."""
     frame = _innermost(stack, USER, FRAMEWORK)
     if frame and frame not in users(stack):
         return f"{installed_name(frame.file)}:{frame.line}"
@@ -192,14 +214,14 @@ def within(stack: Stack) -> str:
 
 
 def shown(stack: Stack) -> tuple[str, ...]:
-    """The user's frames and the last few of the rest."""
+    """Returns a stack's lines for a message: the user's frames, and the last few of the rest."""
     frames, own = _of_program(stack), set(users(stack))
     kept = [*(frame for frame in frames[:-4] if frame in own), *frames[-4:]]
     return tuple(str(frame) for frame in kept[-_SHOWN_FRAMES:])
 
 
 def from_fault_dump(text: str, thread: int | None) -> Stack:
-    """One thread's stack, from what `faulthandler` wrote last. None stands for any thread."""
+    """Returns one thread's stack, from what `faulthandler` wrote last. None is for any thread."""
     blocks = re.split(r"^(?:(?:Current t|T)hread 0x|Stack )", text, flags=re.MULTILINE)[1:]
     for block in reversed(blocks):
         if thread is None or block.lstrip("0").startswith(f"{thread:x}"):
@@ -209,6 +231,7 @@ def from_fault_dump(text: str, thread: int | None) -> Stack:
 
 
 def dump_size(path: str) -> int | None:
+    """Returns the size of a dump file, which is where the next stack will start, or None."""
     try:
         return os.path.getsize(path)
     except OSError:
@@ -226,7 +249,7 @@ def read_dump(path: str, thread: int | None, start: int = 0) -> Stack:
 
 
 def wait_for_dump(path: str, start: int, seconds: float) -> Stack:
-    """The stack that is about to be written from `start` on."""
+    """Returns the stack that is being written from `start` on, once it has stopped growing."""
     seen: list[Stack] = [[]]
 
     def settled() -> bool:

@@ -1,4 +1,7 @@
-"""Every use of the standard library's private names. Check these against each new Python."""
+"""Holds every use of the standard library's private names, for all of adjourn's processes.
+
+They are in one file so that they can be checked against each new Python.
+"""
 
 import _queue
 import _signal  # type: ignore[import-not-found]
@@ -20,7 +23,7 @@ from typing import Any
 
 frame = sys._getframe
 frames_by_thread = sys._current_frames
-# Gevent replaces the public name. A wait with a timeout needs `sync.Queue`, which says why.
+# Gevent replaces the public name. For a wait with a timeout use `sync.Queue`: `sync.py` says why.
 SimpleQueue = _queue.SimpleQueue
 TemporaryFile = tempfile._TemporaryFileWrapper
 # The public ones try to make an enum of each handler, and take ten times as long.
@@ -29,7 +32,7 @@ run_exit_hooks = atexit._run_exitfuncs
 
 
 def unpatched(module: ModuleType) -> Any:
-    """A new instance of a built-in module, which gevent's monkey patch has not reached."""
+    """Returns a new instance of a built-in module, which gevent's monkey patch has not reached."""
     spec: Any = module.__spec__
     copy = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(copy)
@@ -46,27 +49,29 @@ def has_green_threads() -> bool:
 
 
 def start_unlisted_thread(function: Callable[..., object], *arguments: object) -> None:
-    """Unlike a `threading.Thread`, it is not in `threading.enumerate()`."""
+    """Starts a thread that is not in `threading.enumerate()`, so the program never waits for it."""
     real_thread.start_new_thread(function, arguments)
 
 
 def unlist_thread() -> None:
-    """Undo `threading.current_thread()`, which lists a thread that it does not know."""
+    """Undoes `threading.current_thread()`, which lists a thread that it does not know."""
     if isinstance(threading.current_thread(), vars(threading)["_DummyThread"]):
         vars(threading)["_active"].pop(threading.get_ident(), None)
 
 
 def was_started_by_python(thread: threading.Thread) -> bool:
+    """Whether `Thread.start` has started this thread, so it is neither native nor the main one."""
     return not isinstance(thread, (vars(threading)["_DummyThread"], vars(threading)["_MainThread"]))
 
 
 def exception_in_flight(thread: int) -> BaseException | None:
+    """Returns the exception that a thread is handling in an `except` or `finally` block, if any."""
     found = sys._current_exceptions().get(thread)
     return found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
 
 
 def join_threads() -> None:
-    """Wait for the program's threads, as the interpreter does before it runs the exit hooks."""
+    """Waits for the program's threads, as the interpreter does before it runs the exit hooks."""
     vars(threading)["_shutdown"]()
 
 
@@ -75,7 +80,10 @@ def is_import(candidate: FrameType) -> bool:
 
 
 def runs_module_body(code: CodeType) -> bool:
-    """A compiled module has no frame of its own, so its calls seem to be made by importlib's."""
+    """Whether this code is a module's body, or the importlib function that runs a compiled one.
+
+    A compiled module has no frame of its own, so its calls seem to be made by importlib's.
+    """
     return code.co_name in ("<module>", "_call_with_frames_removed")
 
 
@@ -84,21 +92,22 @@ def is_native_file(file: object) -> bool:
 
 
 def run_module_as_main(name: str, alter_argv: bool = True) -> None:
-    """What `python -m` calls. The public `run_module` would use a temporary `__main__`."""
+    """Runs a module as `python -m` does. The public `run_module` uses a temporary `__main__`."""
     vars(runpy)["_run_module_as_main"](name, alter_argv)
 
 
 def finalizers() -> list[tuple[Any, Callable[..., object]]]:
-    """Each pending `weakref.finalize`, with its function."""
+    """Returns each pending `weakref.finalize`, with its function."""
     registry = vars(weakref.finalize)["_registry"]
     return [(finalizer, entry.func) for finalizer, entry in list(registry.items())]
 
 
 @contextlib.contextmanager
 def audit_hook(hook: Callable[[str, tuple[Any, ...]], None]) -> Iterator[None]:
-    """An audit hook cannot be removed, and Python calls it for every `id()`.
+    """Installs an audit hook for the length of a block.
 
-    So after the block, the process is left with a native function that does nothing.
+    An audit hook cannot be removed, and Python calls it even for every `id()`. So at the end of the
+    block it is turned into a native function that does nothing.
     """
     switch: Any = functools.partial(hook)
     sys.addaudithook(switch)
@@ -109,7 +118,10 @@ def audit_hook(hook: Callable[[str, tuple[Any, ...]], None]) -> Iterator[None]:
 
 
 def unaudited_functions() -> list[Any]:
-    """With these, multiprocessing starts programs and opens shared memory. They raise no event."""
+    """Returns the functions that start programs and open shared memory without an audit event.
+
+    Multiprocessing uses both.
+    """
     import _posixshmem  # type: ignore[import-not-found]
     import _posixsubprocess
 

@@ -1,4 +1,9 @@
-"""Reads how much memory is left on the machine, in cgroups and in /dev/shm, and the OOM kills."""
+"""Reads how much memory is left on the machine, in cgroups and in /dev/shm, and the OOM kills.
+
+With the first part, the launcher and `keep()` see whether there is room for standbys and for copies
+of the state. The part from `Usage` on lets the launcher tell whether a rank has died for lack of
+memory. Both versions of cgroups are understood, and all sizes are in bytes.
+"""
 
 import contextlib
 import os
@@ -24,11 +29,14 @@ _PEAK_FILES = "memory.peak", "memory.max_usage_in_bytes"
 
 @dataclass(frozen=True)
 class Limit:
+    """One bound on this process's memory, by the machine or by a cgroup, and what is left of it."""
+
     total: int
     available: int
 
 
 def limits(root: Path = Path("/")) -> list[Limit]:
+    """Returns the machine's limit, and each lower one that a cgroup puts on this process."""
     machine = psutil.virtual_memory()
     found = [Limit(machine.total, machine.available)]
     for folder in cgroups(root):
@@ -37,7 +45,7 @@ def limits(root: Path = Path("/")) -> list[Limit]:
             ("memory.high", "memory.current", ""),
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ):
-            with contextlib.suppress(OSError, ValueError):  # the other version, or "max"
+            with contextlib.suppress(OSError, ValueError):  # the other cgroup version, or "max"
                 if (total := int((folder / limit).read_text())) < machine.total:
                     used = int((folder / usage).read_text()) - _page_cache(folder, prefix)
                     found.append(Limit(total, total - used))
@@ -45,7 +53,10 @@ def limits(root: Path = Path("/")) -> list[Limit]:
 
 
 def cgroups(root: Path, pid: int | str = "self") -> Iterator[Path]:
-    """Its cgroup and its ancestors. A container sees its own cgroup as the top one."""
+    """Yields the folders of a process's memory cgroup and of its ancestors, innermost first.
+
+    A container sees its own cgroup as the top one, so some of these folders may not exist.
+    """
     try:
         lines = (root / f"proc/{pid}/cgroup").read_text().splitlines()
     except OSError:
@@ -57,13 +68,13 @@ def cgroups(root: Path, pid: int | str = "self") -> Iterator[Path]:
 
 
 def _page_cache(folder: Path, prefix: str) -> int:
-    """It counts as used, but the kernel gives it up before it kills anything."""
+    """Returns a cgroup's page cache, which counts as used but is given up before any OOM kill."""
     counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
     return sum(int(counters.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
 
 
 def private(process: Process) -> int:
-    """Resident bytes, without those of libraries and other mapped files."""
+    """Returns a process's resident bytes, without those of libraries and other mapped files."""
     try:
         found = psutil.Process(process.pid).memory_info()
     except psutil.Error:
@@ -72,14 +83,15 @@ def private(process: Process) -> int:
 
 
 def kill_first(process: Process) -> None:
-    """If memory runs out, have the kernel choose this process."""
+    """Has the kernel choose this process first if memory runs out."""
     with contextlib.suppress(OSError):  # it has exited, or this is not Linux
         if process.is_alive():
             _oom_score_path(process.pid).write_text(_FIRST_TO_BE_KILLED)
 
 
 def undo_kill_first(process: Process) -> None:
-    with contextlib.suppress(OSError):  # as above
+    """Gives the process our own OOM score again, unless it has set another one itself."""
+    with contextlib.suppress(OSError):  # it has exited, or this is not Linux
         if (
             process.is_alive()
             and _oom_score_path(process.pid).read_text().strip() == _FIRST_TO_BE_KILLED
@@ -92,14 +104,17 @@ def _oom_score_path(pid: int | str) -> Path:
 
 
 class Usage(NamedTuple):
+    """The lowest memory limit over a cgroup, and the peak of the usage that counts against it."""
+
     limit: int
     peak: int | None
     is_machines: bool  # no cgroup sets a lower limit
 
 
 def _read(folder: Path, *names: str) -> str:
+    """Returns the text of the first of these files that can be read, or ""."""
     for name in names:
-        with contextlib.suppress(OSError):  # it is the other version's
+        with contextlib.suppress(OSError):  # it is the other cgroup version's
             return (folder / name).read_text()
     return ""
 
@@ -110,19 +125,19 @@ def _number(folder: Path, names: tuple[str, str]) -> int | None:
 
 
 def cgroup_of(pid: int, root: Path = Path("/")) -> Path | None:
-    """The nearest that counts kills."""
+    """Returns the innermost of a process's cgroups that counts OOM kills."""
     return next((each for each in cgroups(root, pid) if oom_kills(each) is not None), None)
 
 
 def oom_kills(cgroup: Path | None) -> int | None:
-    """How many processes the kernel has killed there for memory, or on the whole machine."""
+    """Returns the count of OOM kills in a cgroup, or for None on the whole machine."""
     text = _read(cgroup, *_EVENT_FILES) if cgroup else _read(Path("/proc"), "vmstat")
     found = re.search(r"^oom_kill (\d+)$", text, re.MULTILINE)
     return int(found[1]) if found else None
 
 
 def usage(cgroup: Path | None) -> Usage:
-    """Under the lowest limit. Slurm, for one, sets it on a parent."""
+    """Returns the usage under the lowest limit, which Slurm, for one, sets on a parent cgroup."""
     peak = _number(cgroup, _PEAK_FILES) if cgroup else None
     found = [Usage(psutil.virtual_memory().total, peak, is_machines=True)]
     for folder in (cgroup, *cgroup.parents) if cgroup else ():
@@ -132,7 +147,7 @@ def usage(cgroup: Path | None) -> Usage:
 
 
 def shared_space() -> tuple[int, int] | None:
-    """The free and the total bytes of /dev/shm."""
+    """Returns the free and the total bytes of /dev/shm, or None if they are unknown."""
     try:
         found = os.statvfs(SHARED_MEMORY)
     except OSError:

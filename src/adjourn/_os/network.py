@@ -1,4 +1,8 @@
-"""Listening sockets, opened before anyone is told where to connect."""
+"""Opens listening sockets, and answers questions about addresses and TCP connections.
+
+Launchers and ranks both use it. A server's socket is opened before anyone is told where to connect,
+so that no other process can take the port in between.
+"""
 
 import errno
 import ipaddress
@@ -12,6 +16,7 @@ _BACKLOG = 65535
 
 
 def is_loopback_address(host: str) -> bool:
+    """Whether `host` is a numeric loopback address. No name is, not even `localhost`."""
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
@@ -27,18 +32,19 @@ def loopback_interface() -> str | None:
 
 
 def _resolve(host: str, port: int) -> Any:
+    """Returns one entry of `getaddrinfo` for the host, an IPv4 one if there is any."""
     found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     return min(found, key=lambda entry: entry[0] != socket.AF_INET)
 
 
 def is_not_ours(error: OSError) -> bool:
-    """Of an error from `listen`: the name does not resolve yet, or its address is elsewhere."""
+    """Whether an error from `listen` means that the name is unknown, or is another machine's."""
     elsewhere = errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT
     return isinstance(error, socket.gaierror) or error.errno in elsewhere
 
 
 def listen(host: str, port: int, for_other_nodes: bool = False) -> socket.socket:
-    """Listen on `host` alone, unless other nodes could not reach us there.
+    """Listens on `host` alone, or on every interface if other nodes could not reach us there.
 
     They could not if it is a name for loopback: Debian maps a machine's own name to 127.0.1.1, and
     TorchX gives node 0 `localhost`. Nor can we bind a service's address, or a name that Kubernetes
@@ -72,7 +78,7 @@ def is_on_every_interface(listener: socket.socket) -> bool:
 
 
 def address_towards(host: str) -> str:
-    """This machine's address on the route to `host`. Sends nothing."""
+    """Returns this machine's address on the route to `host`. It sends nothing."""
     family, *_, address = _resolve(host, 9)
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)
@@ -80,11 +86,12 @@ def address_towards(host: str) -> str:
 
 
 def knock(host: str, port: int) -> None:
-    """Connect and hang up. Raises OSError unless something listens there."""
+    """Connects and hangs up. Raises OSError unless something listens there."""
     socket.create_connection((host.strip("[]"), port), timeout=2.0).close()
 
 
 def accepts(host: str, port: int) -> bool:
+    """Whether something listens at this address. It may block for some seconds."""
     try:
         knock(host, port)
     except OSError:

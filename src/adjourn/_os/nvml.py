@@ -1,4 +1,8 @@
-"""What NVIDIA's driver says of its GPUs. NVML opens no CUDA context. nvidia-ml-py is optional."""
+"""Asks NVIDIA's driver about its GPUs, for the launcher's health checks and for `adjourn status`.
+
+It uses NVML, which opens no CUDA context, on a thread that is left behind if the driver hangs. The
+package nvidia-ml-py is optional.
+"""
 
 import collections
 from collections.abc import Callable
@@ -15,6 +19,8 @@ _ANSWER_SECONDS = 5.0  # nvmlInit attaches to every GPU, which is slow without p
 
 @dataclass(frozen=True)
 class Gpu:
+    """What the driver says of one GPU. What it cannot tell is left at the default."""
+
     index: int
     uuid: str = ""
     is_lost: bool = False  # it has fallen off the bus, or needs a reset
@@ -55,7 +61,7 @@ def _ask() -> list[Gpu]:
 
 
 def gpus() -> list[Gpu] | None:
-    """None without NVML, or when the driver is too slow to answer."""
+    """Returns the machine's GPUs, or None without NVML or if the driver is too slow to answer."""
     try:
         return bounded(_ask, _ANSWER_SECONDS)
     except Exception as error:  # without the package, its errors have no class to name
@@ -64,6 +70,7 @@ def gpus() -> list[Gpu] | None:
 
 
 def memory_by_pid() -> dict[int, int]:
+    """Returns the bytes of GPU memory that each process uses, summed over all GPUs."""
     used: collections.Counter[int] = collections.Counter()
     for gpu in gpus() or ():
         used.update(gpu.memory_by_pid)

@@ -1,4 +1,9 @@
-"""Identifies processes by pid and start time, looks at their ancestors, and ends whole trees."""
+"""Identifies processes by pid and start time, looks at their ancestors, and ends whole trees.
+
+The kernel reuses pids, so a bare pid could lead us to kill a stranger. The launcher, the keeper and
+the commands therefore refer to each process by a `Process`. The last two functions let a rank find
+out what has started it.
+"""
 
 import contextlib
 import ctypes
@@ -22,7 +27,10 @@ _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "fish", "csh", "tcsh"}
 
 
 def require_own_proc() -> None:
-    """We know processes from /proc. Under another namespace's, each pid would name a stranger."""
+    """Raises UsageError unless /proc belongs to this pid namespace.
+
+    We know processes from /proc. Under another namespace's, each pid would name a stranger.
+    """
     if LINUX and os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":
         raise UsageError(
             "/proc is missing or belongs to another pid namespace, so adjourn cannot tell its own "
@@ -31,7 +39,10 @@ def require_own_proc() -> None:
 
 
 def _state_and_start(pid: int) -> tuple[bool, int] | None:
-    """Whether the process still runs, and a start time that no change of the clock moves."""
+    """Returns whether the process still runs and when it started, or None if there is none.
+
+    On Linux, no change of the system's clock moves that start time.
+    """
     try:
         if not LINUX:
             process = psutil.Process(pid)
@@ -47,6 +58,8 @@ def _state_and_start(pid: int) -> tuple[bool, int] | None:
 
 @dataclass(frozen=True)
 class Process:
+    """One process. Its start time tells it from any later process with the same pid."""
+
     pid: int
     start: int
 
@@ -59,7 +72,7 @@ class Process:
         return _state_and_start(self.pid) == (True, self.start)
 
     def send(self, number: int) -> None:
-        """Signal this process, and never another that has been given its pid."""
+        """Signals this process, and never another that has been given its pid."""
         try:
             handle = os.pidfd_open(self.pid)
         except (AttributeError, OSError):
@@ -75,7 +88,10 @@ class Process:
             os.close(handle)
 
     def send_to_main_thread(self, number: int) -> None:
-        """`send` reaches it too, as a rule, but any thread of a process that is stopped."""
+        """Signals the process's main thread.
+
+        As a rule `send` reaches that thread too, but in a stopped process it may reach any.
+        """
         if self.is_alive() and not signal_thread(self.pid, number, self.pid):
             self.send(number)
 
@@ -93,7 +109,7 @@ class Process:
             return ""
 
     def state(self) -> str:
-        """The letter that `ps` shows, or nothing where we cannot tell."""
+        """Returns the letter that `ps` shows, or "" where we cannot tell."""
         try:
             with open(f"/proc/{self.pid}/stat", "rb") as file:
                 return file.read().rpartition(b") ")[2][:1].decode()
@@ -129,7 +145,7 @@ def descends_from(process: Process, ancestor: Process) -> bool:
 
 
 def adopt_orphans() -> None:
-    """Make orphaned descendants our children, so that `setsid` hides none of them."""
+    """Makes orphaned descendants our children, so that `setsid` hides none of them."""
     if LINUX:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
@@ -137,9 +153,10 @@ def adopt_orphans() -> None:
 def end_all(
     find: Callable[[], Iterable[Process]], grace: float, is_cancelled: Callable[[], object] = never
 ) -> list[Process]:
-    """Ask everything that `find` gives to end, then kill it. Gives what survived even that.
+    """Sends SIGTERM to all that `find` returns, and SIGKILL after `grace`. Returns the survivors.
 
-    `find` is asked again and again, because a dying process may leave new ones.
+    `find` is called again and again, because a dying process may leave new ones. `is_cancelled`
+    cuts the grace short.
     """
     asked: set[Process] = set()
 
@@ -165,7 +182,7 @@ def end_all(
 
 
 def reap() -> list[tuple[int, int]]:
-    """Collect every child that has ended: its pid, and its status or minus its signal."""
+    """Reaps the children that have ended. Returns each one's pid, and status or negated signal."""
     ended = []
     with contextlib.suppress(ChildProcessError):  # no child is left
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -174,12 +191,14 @@ def reap() -> list[tuple[int, int]]:
 
 
 class Ancestor(NamedTuple):
+    """A process above this one, with its command line."""
+
     pid: int
     command: list[str]
 
 
 def setter_of(variable: str) -> Ancestor | None:
-    """The process that put `variable` in our environment, above any wrappers that passed it on."""
+    """Returns the process that put `variable` in our environment, above any that passed it on."""
     try:
         below = psutil.Process()
         if variable not in below.environ():
@@ -193,7 +212,7 @@ def setter_of(variable: str) -> Ancestor | None:
 
 
 def is_interactive_shell(pid: str | None) -> bool:
-    """Whether it is a shell that was given neither a script nor a command."""
+    """Whether this process is a shell that was given neither a script nor a command."""
     try:
         program, *arguments = psutil.Process(int(pid or "")).cmdline()
     except (psutil.Error, ValueError):

@@ -1,8 +1,13 @@
-"""Answers questions about the user's code from its source and its bytecode.
+"""Answers questions about the user's code from its source and its bytecode, without running any.
 
-Python does not tell a context manager that its block was left by `break` or `return`, and an
-iterator that is dropped cannot raise in its caller. But the jumps that follow a frame's current
-instruction show where it can go.
+It is used in ranks and standbys, on any thread, and has four parts:
+
+- `texts` and `stamps` remember the user's files as they were run, since they may be edited later.
+- From the syntax tree, `may_catch` and its neighbours tell what stands around a frame's line.
+- `loop_paths` tells `attempts()` whether the program can leave its loop. Python does not tell a
+  context manager that its block was left by `break` or `return`, and an iterator that is dropped
+  cannot raise in its caller. But the jumps after a frame's instruction show where it can go.
+- `live_names` tells `keep()` which variables the program may still read, from the same jumps.
 """
 
 import ast
@@ -31,6 +36,8 @@ _stat = os.stat  # a standby wraps `os.stat`, and checks thousands of stamps dur
 
 @dataclass(frozen=True)
 class Stamp:
+    """A file's change time and size at one moment, to tell later whether it has changed."""
+
     path: str
     change_time: int
     size: int
@@ -54,12 +61,12 @@ class Stamp:
             return True
 
 
-texts: dict[str, bytes] = {}
+texts: dict[str, bytes] = {}  # the user's files that this process has run, by path
 stamps: dict[str, Stamp] = {}
 
 
 def read_and_remember(path: str) -> bytes:
-    """Read a file that is about to run, and remember it."""
+    """Returns the text of a file that is about to run, and records it in `texts` and `stamps`."""
     before = Stamp.of(path)
     with open(path, "rb") as file:
         texts[path] = text = file.read()
@@ -68,7 +75,7 @@ def read_and_remember(path: str) -> bytes:
 
 
 def quote_what_ran() -> None:
-    """Make tracebacks quote an edited file as it was read, and not as it is now."""
+    """Makes tracebacks quote an edited file as it was read, and not as it is now."""
     for path, stamp in stamps.copy().items():
         if stamp.has_changed():
             with contextlib.suppress(SyntaxError, UnicodeError):  # then it never ran
@@ -92,14 +99,14 @@ def _tree(file: str) -> ast.Module | None:
 
 @functools.lru_cache(maxsize=32)
 def _nodes_at(file: str, line: int) -> list[Any] | None:
-    """Those that span the line, outermost first. None if there is no source."""
+    """Returns the syntax nodes that span the line, outermost first, or None without source."""
     tree = _tree(file)
     return (tree and [node for node in ast.walk(tree) if _spans([node], line)]) or None
 
 
 @functools.lru_cache(maxsize=32)
 def statements_around(frame: Frame) -> list[ast.AST]:
-    """The frame's function or module, and then each statement in it that spans the frame's line."""
+    """Returns the frame's function or module, and then each statement in it that spans its line."""
     if (tree := _tree(frame.file)) is None:
         return []
     found: list[ast.AST] = [tree]
@@ -121,6 +128,10 @@ def _has_jump(body: list[ast.stmt]) -> bool:
 
 
 def _may_swallow(handler: ast.ExceptHandler) -> bool:
+    """Whether this `except` clause may catch a RuntimeError and not raise again.
+
+    A class that is not built in may be any, so it counts as one that catches.
+    """
     if isinstance(handler.body[-1], ast.Raise) and not _has_jump(handler.body):
         return False
     names = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
@@ -148,9 +159,10 @@ def _may_catch_in(frame: Frame, entered: Stack) -> bool:
 
 
 def may_catch(stack: Stack, entered: Stack = ()) -> bool:
-    """False if a RuntimeError is known to get out of this stack. Any `with` may swallow it.
+    """Returns False only if a RuntimeError is known to get out of this stack.
 
-    With `entered`, the stack at the start of a block, it need only get out of that block.
+    Any `with` may swallow it. With `entered`, the stack at the start of a block, it need only get
+    out of that block.
     """
     return any(
         _may_catch_in(frame, entered)
@@ -160,7 +172,7 @@ def may_catch(stack: Stack, entered: Stack = ()) -> bool:
 
 
 def statement_heads(frame: Frame) -> Iterator[str]:
-    """The conditions, context managers and decorators that stand around the frame's line."""
+    """Yields the conditions, context managers and decorators around the frame's line, as text."""
     for node in _nodes_at(frame.file, frame.line) or ():
         match node:
             case ast.If(test):
@@ -170,7 +182,10 @@ def statement_heads(frame: Frame) -> Iterator[str]:
 
 
 def _value(node: ast.expr, names: Mapping[str, Any]) -> Any:
-    """Runs none of the program's code. For a call, gives the function."""
+    """Returns the value of a simple expression, or UNKNOWN. For a call, it returns the function.
+
+    It runs none of the program's code, not even a property.
+    """
     match node:
         case ast.Constant(value):
             return value
@@ -192,7 +207,7 @@ def _value(node: ast.expr, names: Mapping[str, Any]) -> Any:
 
 
 def waited_on(frame: FrameType) -> Iterator[Any]:
-    """The `x` of each `x.wait()` on the frame's line, or `f` for `f().wait()`, or UNKNOWN.
+    """Yields the `x` of each `x.wait()` on the frame's line, or `f` for `f().wait()`, or UNKNOWN.
 
     Before Python 3.13 the frame keeps a copy of its variables after this, so it is for rare use.
     """
@@ -212,17 +227,18 @@ _ALWAYS_JUMP = "JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_
 
 
 class LoopPaths(NamedTuple):
-    """Where the code can go from here, if nothing raises."""
+    """Whether the code may reach its loop's next iteration, or leave it, if nothing raises."""
 
     may_continue: bool
     may_leave: bool
 
 
 def loop_paths(loop: Sequence[Instruction], frame: FrameType | None) -> LoopPaths | None:
-    """`loop` is the stack, innermost first, at the time of the last `next()`.
+    """Returns where the stack of `frame` can go, with respect to the `for` loop of an iterator.
 
-    Gives None unless a `for` statement on the stack of `frame` made that call. A generator that
-    lies in between, such as tqdm's, is suspended by now and so is passed over.
+    `loop` is the stack, innermost first, at the time of the last `next()`. The result is None
+    unless a `for` statement on the stack of `frame` made that call. A generator that lies in
+    between, such as tqdm's, is suspended by now and so is passed over.
     """
     offsets: dict[CodeType, int] = {}
     for code, offset in frames.positions(frame):
@@ -232,7 +248,10 @@ def loop_paths(loop: Sequence[Instruction], frame: FrameType | None) -> LoopPath
 
 
 def _flow(code: CodeType) -> tuple[list[dis.Instruction], list[list[int]]]:
-    """The instructions, and for each the indices of those that may follow it if nothing raises."""
+    """Returns the instructions, and for each the indices of those that may follow it.
+
+    Paths that only an exception takes are left out.
+    """
     instructions = list(dis.get_instructions(code))
     indices = {each.offset: index for index, each in enumerate(instructions)}
     following: list[list[int]] = [[] for _ in instructions]
@@ -273,7 +292,7 @@ def _paths_in_code(code: CodeType, head_offset: int, offset: int) -> LoopPaths |
 
 
 def live_names(code: CodeType, offset: int) -> frozenset[str]:
-    """The variables that the code may read after this instruction, before it assigns them.
+    """Returns the variables that the code may read after this instruction, before it assigns them.
 
     To name a nested function counts as reading what that function reads.
     """
@@ -283,14 +302,17 @@ def live_names(code: CodeType, offset: int) -> frozenset[str]:
 
 
 def _read_inside(code: CodeType) -> set[str]:
-    """The names that a nested function takes from around it."""
+    """Returns the names that a nested function takes from around it."""
     loads = (each for each in dis.get_instructions(code) if each.opname in _OUTER_LOADS)
     nested = (_read_inside(each) for each in code.co_consts if isinstance(each, CodeType))
     return {each.argval for each in loads}.union(*nested)
 
 
 def _read_by_methods(code: CodeType) -> set[str]:
-    """A method can be called under any name."""
+    """Returns the names that the classes defined in this code take from around them.
+
+    A method can be called under any name, so these always count as read.
+    """
     nested = (each for each in code.co_consts if isinstance(each, CodeType))
     classes = (each for each in nested if not each.co_flags & inspect.CO_OPTIMIZED)
     return set[str]().union(*map(_read_inside, classes))
@@ -298,6 +320,7 @@ def _read_by_methods(code: CodeType) -> set[str]:
 
 @functools.lru_cache(maxsize=16)
 def _liveness(code: CodeType) -> tuple[list[int], list[list[int]], list[frozenset[str]]]:
+    """Returns each instruction's offset, its successors, and the variables live before it."""
     instructions, following = _flow(code)
     nested = {c.co_name: _read_inside(c) for c in code.co_consts if isinstance(c, CodeType)}
 

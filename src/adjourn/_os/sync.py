@@ -1,7 +1,9 @@
-"""Locks, flags, queues and sleeps for adjourn's own threads, which stay real under gevent.
+"""Locks, flags, queues and sleeps for adjourn's own threads, in any of its processes.
 
-No timed wait may use `queue.SimpleQueue`. Before Python 3.13, its `get` waits for ever if a signal
-interrupts it and it resumes after its timeout. A rank's main thread gets signals at each failure.
+Unlike the standard library's, they stay real under gevent, and flags and queues time their waits on
+`clock`. No timed wait may use `queue.SimpleQueue`. Before Python 3.13, its `get` waits for ever if
+a signal interrupts it and it resumes after its timeout, and a rank's main thread gets signals at
+each failure.
 """
 
 import collections
@@ -35,7 +37,7 @@ class _Waiter:
             self._lock.release()
 
     def wait(self, seconds: float | None) -> bool:
-        """Returns False if `seconds` have passed on `clock` first."""
+        """Sleeps until it is woken. Returns False if `seconds` have passed on `clock` first."""
         if seconds is None:
             return bool(self._lock.acquire())
         due = clock.now() + seconds
@@ -46,7 +48,7 @@ class _Waiter:
 
 
 class Flag:
-    """As `threading.Event`. It holds no lock that an exception from a signal could leave taken."""
+    """A `threading.Event` without a lock, which an exception from a signal could leave taken."""
 
     def __init__(self) -> None:
         self._is_set = False
@@ -88,7 +90,7 @@ class Queue(Generic[T]):
         self._reader.wake()
 
     def get(self, timeout: float) -> T:
-        """Gives the oldest item. Raises `queue.Empty` if none comes within `timeout` seconds."""
+        """Returns the oldest item. Raises `queue.Empty` if none comes within `timeout` seconds."""
         due = clock.now() + timeout
         while not self._items:
             if not self._reader.wait(due - clock.now()) and not self._items:
@@ -97,7 +99,12 @@ class Queue(Generic[T]):
 
 
 class Mailbox:
-    """Its `descriptor` can be Python's signal wakeup descriptor too."""
+    """A queue of callbacks for one thread, which signals can wake as well.
+
+    Any thread or signal handler may `put`. The reader sleeps in `wait`, and takes from `callbacks`.
+    For signals, `descriptor` must be made Python's wakeup descriptor, to which it writes their
+    numbers.
+    """
 
     def __init__(self) -> None:
         self._reader, self._writer = socket.socketpair()
@@ -116,7 +123,7 @@ class Mailbox:
             os.write(self._writer.fileno(), b"\0")
 
     def wait(self, seconds: float) -> list[int]:
-        """Until it is woken. Gives the numbers of the signals that have arrived."""
+        """Sleeps until it is woken, or for `seconds`. Returns the signals that have arrived."""
         data = os.read(self._reader.fileno(), 4096) if self._poller.poll(seconds * 1000) else b""
         return [number for number in data if number]
 

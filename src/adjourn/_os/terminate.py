@@ -1,7 +1,8 @@
-"""A last call before C++ aborts the process over an exception that no thread has caught.
+"""Makes a last call in a rank, before C++ aborts it over an exception that no thread has caught.
 
-It runs as the C++ library's terminate handler, on the thread that has thrown. That is no signal
-handler, so it may run Python. Known for GNU's library alone, which torch uses on Linux.
+That lets the guard explain an error which gloo throws on a thread of its own. The call runs as the
+C++ library's terminate handler, on the thread that has thrown. That is no signal handler, so it may
+run Python. It works with GNU's library alone, which torch uses on Linux.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ _earlier: list[int] = []
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
+    """Returns GNU's C++ library, if the process has already loaded it."""
     try:
         library = ctypes.CDLL("libstdc++.so.6", os.RTLD_NOLOAD)
     except OSError:
@@ -28,6 +30,7 @@ def _library() -> ctypes.CDLL | None:
 
 
 def _set_handler(library: ctypes.CDLL, handler: int | None) -> int:
+    """Calls `std::set_terminate`, and returns the address of the previous handler."""
     set_terminate = library["_ZSt13set_terminatePFvvE"]
     set_terminate.restype = ctypes.c_void_p
     return set_terminate(ctypes.c_void_p(handler))
@@ -51,7 +54,10 @@ _HANDLER = _Handler(_on_terminate)
 
 @contextlib.contextmanager
 def calling(callback: Callable[[str], None]) -> Iterator[None]:
-    """`callback` gets the mangled name of the exception's type. Then the process aborts."""
+    """Has `callback` called if C++ terminates the process during the block.
+
+    It gets the mangled name of the exception's type. The process aborts when it returns.
+    """
     ours = ctypes.cast(_HANDLER, ctypes.c_void_p).value
     if (library := _library()) is None:
         yield

@@ -1,4 +1,12 @@
-"""Runs threads that the user's program neither sees nor waits for, and signals other threads."""
+"""Runs threads that the user's program neither sees nor waits for, and signals other threads.
+
+Every thread that adjourn starts is a `Task`, in any of its processes. Such a thread is not listed
+by `threading`, and blocks all signals but faults. So a signal goes to one of the program's own
+threads, where it can end a sleep.
+
+The file also has `poll`, which most waits are made of, what /proc tells of a thread, and the spare
+signal by which `_group/async_raise.py` reaches the main thread.
+"""
 
 import contextlib
 import ctypes
@@ -25,12 +33,12 @@ own_id = internals.thread_id
 _main = threading.main_thread().ident or 0
 _main = own_id() if threading.get_ident() == _main else _main
 
-ours: set[int] = set()
+ours: set[int] = set()  # the ids of adjourn's own running threads
 _reported: set[str] = set()
 
 
 class ThreadStartError(RuntimeError):
-    """The process is out of threads or memory, or Python 3.12 is running its exit hooks."""
+    """No thread can start: threads or memory have run out, or Python 3.12 is in its exit hooks."""
 
 
 class Task(Generic[T]):
@@ -70,9 +78,11 @@ class Task(Generic[T]):
         self._done.set()
 
     def wait(self, seconds: float | None) -> bool:
+        """Returns whether the function has ended, after waiting up to `seconds`, or for ever."""
         return self._done.wait(None if seconds is None else max(seconds, 0))
 
     def result(self, seconds: float | None) -> T:
+        """Returns what the function returned, or raises what it raised, or else TimeoutError."""
         if not self.wait(seconds):
             raise TimeoutError(f"no answer in {seconds:g} s")
         if self._error is not None:
@@ -81,7 +91,10 @@ class Task(Generic[T]):
 
 
 def _came_from_signal_handler(error: BaseException) -> bool:
-    """The script's handlers run between any two of our instructions, and may raise anything."""
+    """Whether `error` was raised somewhere else than in the call that starts a thread.
+
+    The script's signal handlers run between any two of our instructions, and may raise anything.
+    """
     trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next
@@ -93,7 +106,7 @@ def describe(name: str, error: BaseException) -> str:
 
 
 def warn(name: str, consequence: str) -> OnError:
-    """For the error of a thread that the job can do without. It is printed once for each name."""
+    """Returns an `on_error` for work that the job can do without. It warns once for each `name`."""
 
     def on_error(error: BaseException) -> None:
         if name not in _reported:
@@ -107,6 +120,7 @@ def warn(name: str, consequence: str) -> OnError:
 
 
 def call_reporting(function: Callable[[], object], on_error: OnError) -> None:
+    """Calls `function` on this thread, and passes any exception to `on_error`."""
     try:
         function()
     except BaseException as error:
@@ -117,12 +131,12 @@ def call_reporting(function: Callable[[], object], on_error: OnError) -> None:
 def background(
     function: Callable[[], object], on_error: OnError, or_inline: bool = False
 ) -> Task[None]:
-    """A thread whose result nobody collects. `on_error` must `warn`, or fail the job."""
+    """Starts a thread whose result nobody collects. `on_error` must `warn`, or fail the job."""
     return Task(functools.partial(call_reporting, function, on_error), or_inline)
 
 
 class Worker:
-    """Runs callbacks one after another, so that whoever hands them over never blocks."""
+    """A thread that runs callbacks one after another, so that whoever adds them never blocks."""
 
     def __init__(self, on_error: OnError) -> None:
         self._callbacks: internals.SimpleQueue[Callable[[], object] | None] = (
@@ -137,14 +151,17 @@ class Worker:
             del callback  # or all that it refers to would live until the next one
 
     def finish(self, seconds: float) -> Task[None]:
-        """End the thread after the callbacks that it has been given, and wait `seconds` for it."""
+        """Ends the thread after the callbacks that it has, and waits up to `seconds` for it."""
         self._callbacks.put(None)
         self._task.wait(seconds)
         return self._task
 
 
 def bounded(function: Callable[[], T], seconds: float) -> T:
-    """Call something that may never return. Raises TimeoutError after `seconds`."""
+    """Calls something that may never return. Raises TimeoutError after `seconds`.
+
+    The call then goes on, on its own thread.
+    """
     return Task(function, or_inline=True).result(seconds)
 
 
@@ -157,7 +174,7 @@ def never() -> bool:
 
 
 def poll(ready: Callable[[], object], seconds: float, longest_pause: float = 0.05) -> bool:
-    """Ask ever less often until `ready` says yes or the time is up."""
+    """Calls `ready` ever less often until it is true. Returns False if `seconds` pass first."""
     deadline = clock.now() + seconds
     pause = 0.0005
     while not ready():
@@ -186,7 +203,7 @@ os.register_at_fork(after_in_child=_record_main_thread)
 
 
 def id_in_proc() -> int:
-    """The calling thread's folder in /proc, which may belong to another pid namespace."""
+    """Returns the calling thread's id in /proc, which may belong to another pid namespace."""
     try:
         return int(os.path.basename(os.readlink("/proc/thread-self")))
     except OSError:
@@ -194,7 +211,7 @@ def id_in_proc() -> int:
 
 
 def is_runnable(thread: int) -> bool:
-    """Whether a thread is computing or waiting for a core. Known on Linux alone."""
+    """Whether the thread with this `id_in_proc` is in no ordinary sleep. Known on Linux alone."""
     try:
         with open(f"/proc/self/task/{thread}/stat", "rb") as file:
             return file.read().rpartition(b")")[2].split()[0] != b"S"
@@ -203,7 +220,7 @@ def is_runnable(thread: int) -> bool:
 
 
 def seconds_without_core(thread: int) -> float:
-    """For how long in all a thread has been ready to run, and has not run. Known on Linux alone."""
+    """Returns for how long in all a thread has waited for a core. It is known on Linux alone."""
     try:
         with open(f"/proc/self/task/{thread}/schedstat", "rb", buffering=0) as file:
             return int(file.read(256).split()[1]) / 1e9
@@ -212,30 +229,39 @@ def seconds_without_core(thread: int) -> float:
 
 
 def signal_thread(native_id: int, number: int, pid: int | None = None) -> bool:
-    """For a thread that Python did not start, or another process's. Gives whether it was sent."""
+    """Signals a thread by its native id, and returns whether the signal was sent.
+
+    Unlike `pthread_kill`, it reaches a thread that Python did not start, or another process's.
+    """
     tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
     return tgkill is not None and tgkill(pid or os.getpid(), native_id, number) == 0
 
 
 def raise_in(thread: int, kind: type[BaseException]) -> None:
-    """It is raised as soon as the thread's native call returns, before the result is used."""
+    """Raises `kind` in another thread as its native call returns, before the result is used.
+
+    It does not end that call.
+    """
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind))
 
 
 def cpu_clock() -> Callable[[], float]:
-    """The calling thread's CPU time, for other threads to read. On macOS, the process's."""
+    """Returns a function by which any thread can read the calling thread's CPU time.
+
+    On macOS it reads the whole process's.
+    """
     if not hasattr(time, "pthread_getcpuclockid"):
         return time.process_time
     return functools.partial(time.clock_gettime, time.pthread_getcpuclockid(own_id()))
 
 
-_SPARE_SIGNALS = signal.SIGURG, signal.SIGWINCH
+_SPARE_SIGNALS = signal.SIGURG, signal.SIGWINCH  # by default, a process ignores both
 
 _spare_handler: object = None
 
 
 def spare_signal() -> int | None:
-    """The signal that runs our handler, unless the program has since taken it for itself."""
+    """Returns the signal that runs our handler, or None if there is none or the program took it."""
     return next(
         (n for n in _SPARE_SIGNALS if _spare_handler and signal.getsignal(n) is _spare_handler),
         None,
@@ -244,7 +270,11 @@ def spare_signal() -> int | None:
 
 @contextlib.contextmanager
 def handling_spare_signal(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    """Takes only a signal that the program does not handle."""
+    """Installs `handler`, for a block, on a harmless signal that the program does not handle.
+
+    It does nothing off the main thread, if no such signal is free, or if the handler has one
+    already.
+    """
     global _spare_handler
     _spare_handler = handler
     before = {number: signal.getsignal(number) for number in _SPARE_SIGNALS}

@@ -1,4 +1,9 @@
-"""Finds the files that a process is in the middle of writing, and the time it gets to finish."""
+"""Finds the files that a process is in the middle of writing, and the time it gets to finish.
+
+After a failure, neither an exception nor a kill should cut a checkpoint short. A rank watches
+itself with this, for its exception and its deadline, and the launcher watches the rank for its
+SIGKILL. It reads /proc, and finds no files where there is none.
+"""
 
 import math
 import os
@@ -16,13 +21,15 @@ _BETWEEN_FILES_SECONDS = 10.0
 
 
 class _File(NamedTuple):
+    """A file that is open for writing. Two of these differ if it was written in between."""
+
     path: str
     modified: int
     is_log: bool  # it is opened for appending
 
 
 def _open_for_writing(pid: int | str) -> dict[tuple[int, int], _File]:
-    """By device and inode, without the files of standard output and error."""
+    """Returns the process's writable files by device and inode, without stdout's and stderr's."""
     found, consoles, names = {}, [], []
     with suppress_system_errors():  # it has exited or is setuid, or we are out of descriptors
         names = os.listdir(f"/proc/{pid}/fd")
@@ -48,9 +55,11 @@ def is_overwriting() -> bool:
 
 
 class Writers:
-    """Made at a failure. A file that is opened later counts for as long as it stays open.
+    """Tells which files a process is writing, from the moment of a failure on.
 
-    One that was open before may be a log, so it counts only while it changes.
+    A file that is opened after this object was made counts for as long as it stays open. One that
+    was open before may be a log, so it counts only while it changes, and never if it is open for
+    appending. With `all_are_new`, only files that are open for appending are taken for older ones.
     """
 
     def __init__(self, pid: int | str = "self", all_are_new: bool = False) -> None:
@@ -59,6 +68,7 @@ class Writers:
         self._older = {key: (f, -math.inf) for key, f in found if f.is_log or not all_are_new}
 
     def paths(self, only_new: bool = False) -> list[str]:
+        """Returns the files that count now. With `only_new`, it leaves out the older ones."""
         now, files, paths = clock.now(), _open_for_writing(self._pid), []
         self._older = older = {key: seen for key, seen in self._older.items() if key in files}
         for key, file in files.items():
@@ -70,7 +80,10 @@ class Writers:
 
 
 class CleanUpAllowance:
-    """Made at a failure."""
+    """Works out `due`, the time until which a failed rank's own clean-up may run.
+
+    Make it at the failure. The clean-up gets a fixed time, and more while it writes a file.
+    """
 
     def __init__(self, pid: int | str = "self") -> None:
         self.writers = Writers(pid)
@@ -78,11 +91,14 @@ class CleanUpAllowance:
         self.due = -math.inf  # on `clock`
 
     def begin(self) -> None:
-        """The rank's own clean-up has begun. The extra second is for an exception at its end."""
+        """Starts the clean-up's fixed time. The extra second is for an exception at its end."""
         self.due = max(self.due, clock.now() + CLEAN_UP_SECONDS + 1)
 
     def update(self) -> None:
-        """Also before `begin`, since a rank whose save holds the GIL cannot tell its launcher."""
+        """Moves `due` on while a file is being written, up to `LONGEST_SAVE_SECONDS` in all.
+
+        It works before `begin` too, since a rank whose save holds the GIL cannot tell its launcher.
+        """
         if self.files():
             self.due = max(self.due, min(clock.now() + _BETWEEN_FILES_SECONDS, self._limit))
 
