@@ -1,1 +1,1 @@
-"""What ranks and launchers both speak: socket messages, the store client and its keys."""
+"""How ranks and launchers talk: environment variables, socket messages, and the store's keys."""

@@ -1,4 +1,7 @@
-"""Typed messages over a Unix socket, between the processes of one job on one machine."""
+"""Sends typed messages over a Unix socket, between the processes of one job on one machine.
+
+Any thread may send on a channel, but only one may read it. The messages are in `messages.py`.
+"""
 
 import contextlib
 import math
@@ -22,7 +25,7 @@ _MACOS_SOL_LOCAL, _MACOS_LOCAL_PEERPID = 0, 2
 
 @contextlib.contextmanager
 def short_path(path: str) -> Iterator[str]:
-    """A name for a socket file that fits in the hundred bytes that the kernel allows."""
+    """Yields a name for a socket file that fits in the hundred bytes that the kernel allows."""
     if len(os.fsencode(path)) < 100:
         yield path
         return
@@ -34,7 +37,10 @@ def short_path(path: str) -> Iterator[str]:
 
 
 class Channel:
-    """One line of JSON for each message. A line that is none of the `expected` kinds is dropped."""
+    """One end of a connection, on which each message is a line of JSON.
+
+    A line that is none of the `expected` message types is dropped.
+    """
 
     def __init__(self, connection: socket.socket, expected: Any) -> None:
         connection.settimeout(None)
@@ -55,7 +61,11 @@ class Channel:
         return cls(connection, expected)
 
     def peer_pid(self) -> int:
-        """From the kernel. A process in another pid namespace knows itself by another number."""
+        """Returns the pid at the other end, from the kernel.
+
+        The peer could not tell us, since in another pid namespace it knows itself by another
+        number.
+        """
         if sys.platform == "linux":
             credentials = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             return int(struct.unpack("iII", credentials)[0])
@@ -65,6 +75,7 @@ class Channel:
             return 0
 
     def send(self, message: Message) -> None:
+        """Sends a message, or drops it if the peer has gone. Blocks while the socket is full."""
         line = codec.encode_message(message).encode() + b"\n"
         with self._sending, suppress_system_errors():  # if the peer has gone, the reader finds out
             self.socket.sendall(line, _NO_SIGNAL)
@@ -76,7 +87,7 @@ class Channel:
         return bool(poller.poll(0))
 
     def read(self) -> list[Message] | None:
-        """Block for one read. Gives the messages that it completed, or None at the end."""
+        """Blocks for one read. Returns the messages that it completed, or None at the end."""
         try:
             data = self.socket.recv(1 << 16)
         except OSError:
@@ -100,7 +111,7 @@ class Channel:
             yield from messages
 
     def hang_up(self) -> None:
-        """End the connection, even if forked processes hold copies of the socket."""
+        """Ends the connection, even if forked processes hold copies of the socket."""
         with contextlib.suppress(OSError):  # it has ended already
             self.socket.shutdown(socket.SHUT_RDWR)
 
@@ -128,7 +139,7 @@ class BufferedChannel(Channel):
                 threads.background(lambda: threads.poll(self._send_what_fits, math.inf), on_error)
 
     def _send_what_fits(self) -> bool:
-        """Returns whether nothing is left to send."""
+        """Sends as much as it can without a wait, and returns whether nothing is left."""
         with self._sending:
             try:
                 while self._unsent:

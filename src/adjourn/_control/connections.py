@@ -1,8 +1,11 @@
-"""Requests to a c10d store that end by a deadline, and that survive a dropped connection.
+"""Makes requests to a c10d store that end by a deadline, and that survive a dropped connection.
 
-Torch's client blocks for good on a frozen server or a connection that a firewall has forgotten,
-and cannot be interrupted. So each connection has a thread that makes its requests, and the caller
-waits for that thread. A request may be sent twice, so it must be safe to repeat.
+Torch's client blocks for good on a frozen server or a connection that a firewall has forgotten, and
+cannot be interrupted. So each connection has a thread that makes its requests, and the caller waits
+for that thread. After an error or a silence the request is sent again on a new connection, so it
+must be safe to repeat.
+
+Ranks and launchers use this through `store_client.py`, from any thread.
 """
 
 import contextlib
@@ -25,15 +28,21 @@ _TRIES = 4  # for errors in quick succession; silence is bounded by the timeout
 
 
 class StoreError(RuntimeError):
+    """A request to the store has failed, and trying again has not helped."""
+
     pass
 
 
 class StoreTimeout(StoreError):
+    """The store has not answered within the timeout. It may only be paused."""
+
     def __init__(self) -> None:
         super().__init__("it does not answer")
 
 
 class StoreGone(StoreError):
+    """The store's server has exited or been replaced, or our connections have been closed."""
+
     def __init__(self) -> None:
         super().__init__("the process that served it has gone")
 
@@ -52,7 +61,10 @@ def _in_torch() -> Iterator[None]:
 
 
 def wait_for_late_calls() -> None:
-    """Before interpreter shutdown, during which a thread that leaves torch aborts the process."""
+    """Waits briefly for requests that were given up to come back from torch.
+
+    Call it before interpreter shutdown, during which a thread that leaves torch aborts the process.
+    """
     if _has_stalled:
         threads.poll(lambda: not _calls, timeouts.STORE_AFTER_FAILURE_SECONDS)
 
@@ -63,12 +75,16 @@ def has_stalled() -> bool:
 
 
 class _Answer(NamedTuple):
+    """The result or the error of one request, with the connection that it came from."""
+
     source: "_Connection"
     value: Any = None
     error: BaseException | None = None
 
 
 class _Connection:
+    """One of torch's store clients, and the thread that makes all calls of it."""
+
     def __init__(self, connect: Callable[["_Connection"], Store]) -> None:
         self._connect = connect
         self.store: Store = None  # until the first request has connected
@@ -97,10 +113,10 @@ class _Connection:
 
 
 class Connections:
-    """One connection for requests, and one more for each thread that waits for a key."""
+    """A process's connections to one store: one for requests, and one for each wait for a key."""
 
     def __init__(self, store: Store) -> None:
-        """`store` becomes ours: nobody else may use that connection."""
+        """Takes `store` over. Nobody else may use that connection afterwards."""
         from adjourn._torch import stores
 
         self._original = store
@@ -116,6 +132,10 @@ class Connections:
         return self._address[1] if self._address else None
 
     def request(self, request: Callable[[Store], T], timeout: float) -> T:
+        """Calls `request` with torch's client on the connection's thread, and returns its result.
+
+        It may be called several times. Raises `StoreTimeout` after `timeout` seconds of silence.
+        """
         global _has_stalled
         pause = timeouts.before_reconnecting(timeout)
         answers: sync.Queue[_Answer] = sync.Queue()
@@ -144,7 +164,7 @@ class Connections:
         raise StoreTimeout
 
     def wait_for(self, key: str, look: Callable[[], bytes | None]) -> bytes:
-        """Block until the key is set.
+        """Blocks until the key is set, and returns its value.
 
         A wait sends nothing, and one that times out makes torch print warnings. So `look` asks for
         the key now and then. That keeps the main connection alive, and gets the key if the waiting
@@ -186,7 +206,10 @@ class Connections:
                     return _Answer(self._main, value)
 
     def close(self, seconds: float) -> None:
-        """Waits up to `seconds` for each thread: one that is freeing a store aborts an exit."""
+        """Closes the connections, and waits up to `seconds` for the thread of each.
+
+        A thread that is still freeing its store during interpreter shutdown aborts the process.
+        """
         with self._lock:
             connections, self._idle = [self._main, *self._idle], []
             self._original = None
@@ -194,6 +217,7 @@ class Connections:
             connection.close(seconds)
 
     def _raise_unless_dropped(self, error: BaseException, errors: int) -> None:
+        """Raises unless a new connection may get over `error`, the last of `errors` in a row."""
         if isinstance(error, StoreError) or not isinstance(error, RuntimeError):
             raise error
         if not self._address or errors >= _TRIES:
@@ -215,7 +239,7 @@ class Connections:
                 connection.close()
 
     def _connect(self, connection: _Connection, is_first: bool = False) -> Store:
-        """On the connection's own thread."""
+        """Returns torch's client for a connection. It runs on that connection's own thread."""
         original = self._original
         if original is None:
             raise StoreGone
@@ -232,7 +256,10 @@ class Connections:
     def _connect_again(
         self, connection: _Connection, original: Store, host: str, port: int
     ) -> Store:
-        """Torch tries for minutes if the server has gone, so we check before it and beside it."""
+        """Returns a new client, or raises `StoreGone` if the server has gone.
+
+        Torch would try for minutes in that case, so we test the port before and during its attempt.
+        """
         self._wait_until_reachable(connection, host, port)
         cloning = threads.Task(_in_torch()(lambda: self._clone(original)), or_inline=True)
         pause = 0.25
@@ -242,7 +269,7 @@ class Connections:
         return cloning.result(0)
 
     def _wait_until_reachable(self, connection: _Connection, host: str, port: int) -> None:
-        """A refusal is final, but an outage may end."""
+        """Waits until the port accepts. A refusal raises `StoreGone`, but an outage may end."""
         while self._original is not None:
             if connection.is_closed:
                 raise RuntimeError("this connection has been replaced")

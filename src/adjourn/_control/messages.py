@@ -1,4 +1,8 @@
-"""Every message on a job's sockets. The unions at the end say who may be sent which."""
+"""Defines the messages on a job's Unix sockets, grouped by who sends them to whom.
+
+They are frozen records, which `channel.py` sends as JSON. The unions at the end say which messages
+each kind of process accepts, and include some that are defined in `_model`.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -18,16 +22,18 @@ from adjourn._torch.preload import CompilerSetting
 
 @dataclass(frozen=True)
 class Hello(Message):
+    """The first message of a process that says it is this rank. The answer is `Welcome`."""
+
     rank: int
     attempt: int
     main_thread: int
     stack_file: str  # in the job's folder; empty if it could not be made
-    displaces: bool = False  # a process above it, if that one has no open group
+    displaces: bool = False  # take the place from a process above it that has no open group
 
 
 @dataclass(frozen=True)
 class GroupOpened(Message):
-    """This is now the rank's innermost group."""
+    """Names the rank's innermost group, as that opens or as one inside it closes."""
 
     generation: int
     close_timeout: float
@@ -36,11 +42,15 @@ class GroupOpened(Message):
 
 @dataclass(frozen=True)
 class InitChanged(Message):
+    """Tells what the rank has passed to `init_process_group`, and whether that has returned."""
+
     init: Init | None  # None once that group is closed
 
 
 @dataclass(frozen=True)
 class Holding(Message):
+    """The rank holds failures back, as in `uninterrupted()`, so it needs more time to stop."""
+
     seconds: float  # the bound of `uninterrupted()`, or 0 once the rank has left it
 
 
@@ -56,32 +66,44 @@ class ClosedCleanly(Message):
 
 @dataclass(frozen=True)
 class RankStatusReply(Message):
+    """Answers the `RankStatusRequest` whose number is `request`."""
+
     request: int
     status: RankStatus
 
 
 @dataclass(frozen=True)
 class ImportsBegan(Message):
+    """The rank's main thread has begun a run of imports."""
+
     pass
 
 
 @dataclass(frozen=True)
 class ImportsEnded(Message):
+    """That run of imports is over, and has taken this long."""
+
     seconds: dict[str, float]  # by module
 
 
 @dataclass(frozen=True)
 class SourceRead(Message):
+    """The rank runs this version of one of the user's files."""
+
     stamp: Stamp
 
 
 @dataclass(frozen=True)
 class CompilerImported(Message):
+    """The rank has imported torch's compiler, under this setting."""
+
     setting: CompilerSetting
 
 
 @dataclass(frozen=True)
 class ReachedStandbyCall(Message):
+    """The rank has called `adjourn.standby()` through these frames, so a standby may run as far."""
+
     route: tuple[Caller, ...]
 
 
@@ -95,10 +117,12 @@ class TrainingName:
 
 @dataclass(frozen=True)
 class Keeping(Message):
+    """The rank's `keep()` has started, or the gap in what it protects from has changed."""
+
     training: TrainingName
     directory: str  # where in its folder it is written
     launcher: str  # its name in the record there
-    step: int  # at which it begins
+    step: int  # the step that it is at
     gap: str  # a fault that the state is not protected from, or empty
 
 
@@ -129,17 +153,23 @@ class SecondCopyChanged(Message):
 
 @dataclass(frozen=True)
 class OpenSlot(Message):
+    """Asks for the descriptor of a slot, a file in memory that the launcher holds for `keep()`."""
+
     training: TrainingName
     name: str
 
 
 @dataclass(frozen=True)
 class ListSlots(Message):
+    """Asks for the descriptor of a file that lists the headers of this training's slots."""
+
     training: TrainingName
 
 
 @dataclass(frozen=True)
 class FreeSlots(Message):
+    """Has the launcher free this training's slots."""
+
     training: TrainingName
 
 
@@ -148,18 +178,22 @@ class FreeSlots(Message):
 
 @dataclass(frozen=True)
 class Welcome(Message):
+    """Answers `Hello`: whether the launcher takes this process for the rank."""
+
     is_refused: bool = False  # another process is that rank
 
 
 @dataclass(frozen=True)
 class RankStatusRequest(Message):
+    """Asks the rank where it is and what it waits for."""
+
     number: int
     thorough: bool
 
 
 @dataclass(frozen=True)
 class Stop(Message):
-    """The launcher has had a signal."""
+    """Asks the rank to stop, because the launcher has had a signal."""
 
     signal: int
     seconds: float  # until SIGKILL
@@ -170,6 +204,8 @@ class Stop(Message):
 
 @dataclass(frozen=True)
 class End(Message):
+    """The attempt is over for this cause, and the rank must exit."""
+
     cause: Cause
 
 
@@ -178,11 +214,15 @@ class End(Message):
 
 @dataclass(frozen=True)
 class StandbyHello(Message):
+    """A standby's first message, with the key under which it was started."""
+
     key: str
 
 
 @dataclass(frozen=True)
 class Paused(Message):
+    """The standby has run as far as it may, and waits at `location` for its turn."""
+
     location: str
     modules: tuple[str, ...]
     mentions_call: bool  # `adjourn.standby()` stands somewhere in its source
@@ -192,23 +232,29 @@ class Paused(Message):
 
 @dataclass(frozen=True)
 class ImportCompiler(Message):
+    """Has a paused standby import torch's compiler ahead of its turn."""
+
     setting: CompilerSetting  # what the running rank had at that import
 
 
 @dataclass(frozen=True)
 class Check(Message):
-    """Its turn has come. It answers with `Checked` or `GaveUp`."""
+    """Asks a standby whose turn has come whether it is fit. It answers `Checked` or `GaveUp`."""
 
     late: dict[str, str]  # the values of those variables that could change
 
 
 @dataclass(frozen=True)
 class Checked(Message):
+    """The standby is fit to become a rank, and waits for `Release`."""
+
     pass
 
 
 @dataclass(frozen=True)
 class GaveUp(Message):
+    """The standby cannot become a rank. `kind` is one of the constants below."""
+
     FAILED: ClassVar[str] = "failed"
     OPENED_GPU: ClassVar[str] = "gpu"
     COMPILER_SHOWS: ClassVar[str] = "compiler"  # the script could tell that it was imported early
@@ -221,6 +267,8 @@ class GaveUp(Message):
 
 @dataclass(frozen=True)
 class Release(Message):
+    """Makes the standby a rank, which goes on from where it has paused."""
+
     config: str  # the new value of `ADJOURN_RANK`
     outputs: tuple[str, ...]
     late: dict[str, str]
@@ -243,6 +291,8 @@ class RankSpec:
 
 @dataclass(frozen=True)
 class StartRank(Message):
+    """Has the keeper or the fork server start a rank or a standby. The answer repeats `key`."""
+
     key: str
     spec: RankSpec
     default_signals: tuple[int, ...]  # whose handlers to reset
@@ -252,6 +302,8 @@ class StartRank(Message):
 
 @dataclass(frozen=True)
 class StartForkServer(Message):
+    """Has the keeper start the fork server, which imports `modules`."""
+
     key: str
     program: Program
     modules: tuple[str, ...]
@@ -259,16 +311,20 @@ class StartForkServer(Message):
 
 @dataclass(frozen=True)
 class Detach(Message):
-    """The keeper exits, and leaves its descendants running."""
+    """Has the keeper exit, and leave its descendants running."""
 
 
 @dataclass(frozen=True)
 class ForkServerReady(Message):
+    """The fork server has done its imports, and takes `StartRank` on this connection."""
+
     pass
 
 
 @dataclass(frozen=True)
 class ProcessStarted(Message):
+    """The process that was asked for under `key` has started."""
+
     key: str
     pid: int
     start_time: int
@@ -276,12 +332,16 @@ class ProcessStarted(Message):
 
 @dataclass(frozen=True)
 class StartFailed(Message):
+    """The process that was asked for under `key` could not be started."""
+
     key: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Exited(Message):
+    """A child of the keeper or of the fork server has ended."""
+
     pid: int
     code: int  # negative for a signal
 
@@ -291,6 +351,8 @@ class Exited(Message):
 
 @dataclass(frozen=True)
 class SpawnCall(Message):
+    """Has the launcher run one call of `spawn()`, whose files are in `folder`."""
+
     folder: str
     ranks: int
     modules: tuple[str, ...]
@@ -298,6 +360,8 @@ class SpawnCall(Message):
 
 @dataclass(frozen=True)
 class SpawnCallEnded(Message):
+    """That call is over. `cause` is None if it has succeeded."""
+
     cause: Cause | None = None
 
 
@@ -306,11 +370,15 @@ class SpawnCallEnded(Message):
 
 @dataclass(frozen=True)
 class StatusRequest(Message):
+    """Asks a launcher for the state of its job."""
+
     TYPE = "status"
 
 
 @dataclass(frozen=True)
 class StatusReply(Message):
+    """The state of a job, for `adjourn status` to print."""
+
     TYPE = "status"
 
     restarts: int

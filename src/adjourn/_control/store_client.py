@@ -1,18 +1,21 @@
 """The client for adjourn's own traffic with a c10d store, and the log that it keeps there.
 
-Every operation is safe to repeat, since a request is sent again when its connection has dropped.
-Each raises `StoreError` when the store has gone, or has not answered within the timeout.
+Ranks and launchers use both, from any thread. `StoreClient` has single keys, counters, votes, and
+*lists*, to which each member appends one line. Every operation is safe to repeat, since a request
+is sent again when its connection has dropped. Each raises `StoreError` when the store has gone, or
+has not answered within the timeout.
+
+`StoreLog` is what the ranks of one group share, or the launchers of one attempt. It has these keys,
+whose records are JSON:
 
     outcome     the first cause, or success; set once
     failure     behind wrappers, the first error that has ended a program; set once
-    log/N       entries in one order; each reader blocks on the next
-    length      no more than the length of the log
+    log/N       the entry in slot N; all readers see one order, and each blocks on the next slot
+    length      where to look for a free slot; no more than the length of the log
     answers/N   statuses that answer the probe in log/N
     finished    statuses of the ranks that will issue no more collectives
     stopped     statuses of the ranks that the outcome has stopped
     cleaning    a count that rises while some rank's own clean-up runs
-
-Values are JSON.
 """
 
 import copy
@@ -45,13 +48,15 @@ _EXITED = "exited"  # of all generations: the ranks that the launchers have seen
 
 
 class Vote(NamedTuple):
+    """The result of a vote, with the members that never came to it."""
+
     passed: bool
     missing: frozenset[int] = frozenset()  # only for the member that gave up waiting first
 
 
 @dataclass(frozen=True)
 class StoreClient:
-    """A view of some keys. The views that are made from it share its connections."""
+    """A view of the store's keys under one prefix. Views made from it share its connections."""
 
     connections: Connections
     timeout: float  # for each request
@@ -59,6 +64,7 @@ class StoreClient:
 
     @classmethod
     def over(cls, store: Store, timeout: float) -> "StoreClient":
+        """Returns a client that takes over torch's `store`, which nobody else may then use."""
         return cls(Connections(store), timeout)
 
     def within(self, name: str) -> "StoreClient":
@@ -77,7 +83,7 @@ class StoreClient:
         return self.connections.request(request, self.timeout)
 
     def live_store(self) -> Store:
-        """Torch's own client, on a connection that has just answered."""
+        """Returns torch's own client, on a connection that has just answered."""
 
         def answering(store: Store) -> Store:
             store.check([self.prefix])
@@ -86,15 +92,16 @@ class StoreClient:
         return self._request(answering)
 
     def get(self, name: str) -> bytes | None:
+        """Returns the key's value, or None if unset. Unlike torch's `get`, it does not wait."""
         key = self._key(name)
         return self._request(lambda store: store.get(key) if store.check([key]) else None)
 
     def has_foreign(self, key: str) -> bool:
-        """For a key outside our prefix."""
+        """Whether a key outside our prefix is set, such as one of torch's own."""
         return self._request(lambda store: store.check([key]))
 
     def wait_for(self, name: str) -> bytes:
-        """Has no deadline, but raises if the store has gone."""
+        """Returns the key's value once it is set. It waits for ever, unless the store goes."""
 
         def look() -> bytes | None:
             try:
@@ -114,11 +121,11 @@ class StoreClient:
         self._request(set_and_confirm)
 
     def set_once(self, name: str, value: str, replacing: str = "") -> bytes:
-        """Set a key if it is unset, or if it holds `replacing`. Gives what it holds now."""
+        """Sets a key if it is unset, or if it holds `replacing`. Returns what it then holds."""
         return self._request(lambda store: store.compare_set(self._key(name), replacing, value))
 
     def claim(self, name: str) -> bool:
-        """True for the first caller alone."""
+        """Returns True to the first caller with this name, and False to all others."""
         token = os.urandom(8).hex()
         return self.set_once(name, token) == token.encode()
 
@@ -127,11 +134,11 @@ class StoreClient:
         self._request(lambda store: [store.delete_key(key) for key in keys])
 
     def take_number(self, name: str) -> int:
-        """One that nobody else gets. Numbers may be skipped."""
+        """Returns a number that no other caller gets. A repeated request skips one."""
         return self._request(lambda store: store.add(self._key(f"{name}/count"), 1))
 
     def join(self, name: str, values: Mapping[int, str]) -> int:
-        """Add members to a list, each with one line of text. Gives the new `count`."""
+        """Adds members to a list, each with one line of text. Returns the new `count`."""
         key = self._key(name)
         lines = "".join(f"{member} {value}\n" for member, value in values.items())
 
@@ -142,27 +149,31 @@ class StoreClient:
         return self._request(append)
 
     def count(self, name: str) -> int:
-        """Cheap, but too high if a request was repeated. `members` is exact."""
+        """Returns a list's length cheaply, but too high after a repeated request. See `members`."""
         return self._request(lambda store: store.add(self._key(f"{name}/count"), 0))
 
     def members(self, name: str) -> dict[int, bytes]:
-        """In the order in which they joined."""
+        """Returns exactly who is in a list, with each one's line, in the order of joining."""
         lines = (self.get(name) or b"")[:_MAX_LIST_BYTES].splitlines()
         parts = (line.partition(b" ") for line in lines)
         return {int(member): value for member, _, value in parts if _is_number(member)}
 
     def numbers(self, name: str) -> list[int]:
+        """Returns the members' lines as whole numbers, and leaves out any that is not one."""
         return [int(value) for value in self.members(name).values() if _is_number(value)]
 
     def is_complete(self, name: str, size: int) -> bool:
         return self.count(name) >= size and len(self.members(name)) >= size
 
     def join_as_last(self, name: str, member: int, size: int, value: str = "") -> bool:
-        """Join a list, and say whether that has completed it."""
+        """Joins a list, and returns whether it then has all `size` members."""
         return self.join(name, {member: value}) >= size and len(self.members(name)) >= size
 
     def barrier(self, name: str, member: int, size: int, seconds: float) -> bool:
-        """Join, and wait for `size` members. It goes by `count`, so it may open early."""
+        """Joins a list, and returns whether it gets `size` members within `seconds`.
+
+        It goes by `count`, so it may open early.
+        """
         return self.join(name, {member: ""}) >= size or self.wait_for_count(name, size, seconds)
 
     def wait_for_count(self, name: str, size: int, seconds: float) -> bool:
@@ -180,9 +191,11 @@ class StoreClient:
         is_cancelled: Callable[[], bool] = never,
         wait_longer: Callable[[Callable[[], bool]], None] | None = None,
     ) -> Vote:
-        """Passes if all say yes in time. The first no, or the first to give up, decides for all.
+        """Casts this member's vote, and returns the result, which is the same for all members.
 
-        `extra_seconds` is asked once, when `seconds` are over. `wait_longer` comes after those.
+        It passes if all say yes in time. The first no, or the first member to give up waiting,
+        fails it. `extra_seconds` is asked once, when `seconds` are over, and `wait_longer` is
+        called after those.
         """
         key = f"{name}/result"
 
@@ -202,7 +215,11 @@ class StoreClient:
         return Vote(result == _YES.encode())
 
     def _get_soon(self, name: str) -> bytes | None:
-        """Poll briefly on the connection's own thread. On busy cores, each switch costs time."""
+        """Returns the key's value if it is set within a moment, or else None.
+
+        It polls on the connection's own thread, since on busy cores each switch of threads costs
+        time.
+        """
         key = self._key(name)
 
         def get(store: Store) -> bytes | None:
@@ -220,6 +237,8 @@ def _decode_entry(data: bytes) -> Message | None:
 
 
 class StoreLog:
+    """The ordered entries, outcome and statuses of one group, or of an attempt's launchers."""
+
     def __init__(
         self, root: StoreClient, name: str, size: int, generation: int = NO_GENERATION
     ) -> None:
@@ -228,14 +247,15 @@ class StoreLog:
         self.size = size
         self.generation = generation
         self.trusts_exits = True  # the group's members are known to be the job's ranks
-        self.cursor = 0  # the first slot that `follow` has not given yet
+        self.cursor = 0  # the first slot that `follow` has not yielded yet
 
     @classmethod
     def of_generation(cls, root: StoreClient, generation: int, size: int) -> "StoreLog":
-        """On a launcher's store, where generations are simply counted."""
+        """Returns the log of a group on a launcher's store, where groups are simply counted."""
         return cls(root, str(generation), size, generation)
 
     def with_timeout(self, seconds: float) -> "StoreLog":
+        """Returns a view with another timeout. Its `cursor` is a copy, which ours does not move."""
         view = copy.copy(self)
         view._root, view.store = self._root.with_timeout(seconds), self.store.with_timeout(seconds)
         return view
@@ -246,7 +266,12 @@ class StoreLog:
         start: int | None = None,
         unless: Callable[[Message | None], bool] | None = None,
     ) -> int | None:
-        """Append an entry and give its slot, or None if `unless` holds for one after `start`."""
+        """Appends an entry, and returns its slot.
+
+        The search for a free slot begins at `start`. If `unless` holds for an entry on the way,
+        nothing is appended and the result is None. An equal entry on the way is taken for this one,
+        which makes the request safe to repeat.
+        """
         text = codec.encode_message(entry)
         slot = _number_or_zero(self.store.get("length")) if start is None else start
         while (found := self.store.set_once(f"log/{slot}", text)) != text.encode():
@@ -257,7 +282,7 @@ class StoreLog:
         return slot
 
     def follow(self) -> Iterator[tuple[int, Message | None]]:
-        """Every entry, with its slot. One that cannot be read is None."""
+        """Yields every entry with its slot, and blocks for the next. An unreadable one is None."""
         while True:
             slot = self.cursor
             entry = _decode_entry(self.store.wait_for(f"log/{slot}"))
@@ -268,7 +293,7 @@ class StoreLog:
         return codec.decode(Outcome, self.store.get("outcome") or b"")
 
     def decide(self, outcome: Outcome, start: int | None = None) -> Outcome:
-        """Propose an outcome, and give the one that came first."""
+        """Proposes an outcome, and returns the one that came first."""
         stored = self.store.set_once("outcome", codec.encode(outcome))
         first = codec.decode(Outcome, stored) or outcome
         # Losers post too, in case the winner died between the two steps.
@@ -276,12 +301,16 @@ class StoreLog:
         return first
 
     def first_failure(self, own: Cause | None = None) -> Cause | None:
-        """Unlike an outcome it stops no rank, since the program's wrapper may get over it."""
+        """Returns the first failure of a wrapped program, after proposing `own` if that is given.
+
+        Unlike an outcome it stops no rank, since the program's wrapper may get over it.
+        """
         store = self.store
         found = store.set_once("failure", codec.encode(own)) if own else store.get("failure")
         return codec.decode(Cause, found or b"")
 
     def wait_while_peers_clean_up(self, is_over: Callable[[], object]) -> None:
+        """Waits until `is_over`, for as long as some rank keeps saying that its clean-up runs."""
         seen = 0
         while (count := self.store.count(CLEANING_UP)) != seen and not poll(is_over, 10.0):
             seen = count
@@ -297,11 +326,16 @@ class StoreLog:
         return {s.rank: s for s in decoded if s is not None and 0 <= s.rank < self.size}
 
     def finished(self, with_all_exits: bool = False) -> dict[int, RankStatus]:
-        """The ranks that have finished, in order, and those that exited without saying so."""
+        """Returns the ranks that have finished, in order, and those that exited without saying so.
+
+        Exits are left out if the group's members may not be the job's ranks, unless
+        `with_all_exits`.
+        """
         found = self.statuses("finished")
         if self.generation != NO_GENERATION and (self.trusts_exits or with_all_exits):
             for rank, status in self._decoded(self._root.members(_EXITED)).items():
-                # Here `known_until` counts generations. If it joined ours, we know nothing.
+                # In these records, `known_until` is how many groups the rank had opened. If ours
+                # was one, we do not know what it did there. Otherwise it has done nothing in it.
                 known = UNKNOWN if status.known_until > self.generation else 0
                 found.setdefault(rank, replace(status, known_from=known, known_until=known))
         return found
@@ -309,7 +343,10 @@ class StoreLog:
     def gather(
         self, slot: int, seconds: float, is_cancelled: Callable[[], bool] = never
     ) -> dict[int, RankStatus]:
-        """The answers to a probe, once all are in, the time is up or they no longer matter."""
+        """Returns the answers to the probe in `slot`, once all are in or the wait has ended.
+
+        A rank that has finished is represented by its last status. The answers are then deleted.
+        """
         name = f"answers/{slot}"
         found: dict[int, RankStatus] = {}
         total = -1
@@ -336,7 +373,10 @@ def _number_or_zero(data: bytes | None) -> int:
 
 
 def next_generation(root: StoreClient, rank: int) -> int:
-    """Counted in the store, because one rank may be several programs that run in turn."""
+    """Returns how many groups this rank has opened before, and counts one more.
+
+    The count is in the store, because one rank may be several programs that run in turn.
+    """
     opened = root.get(f"opened/{rank}") or b""
     generation = _number_or_zero(opened)
     root.set_once(f"opened/{rank}", str(generation + 1), replacing=opened.decode())
@@ -344,7 +384,10 @@ def next_generation(root: StoreClient, rank: int) -> int:
 
 
 def announce_exit(root: StoreClient, size: int, exited: RankStatus, closed_cleanly: bool) -> None:
-    """For the launcher: a rank has exited with status 0, and others may be waiting for it."""
+    """Records, for the launcher, that a rank has exited with status 0, and tells its peers.
+
+    They may be waiting for it, in a collective or in the init of the next group.
+    """
     opened = _number_or_zero(root.get(f"opened/{exited.rank}"))
     record = replace(exited, state=FINISHED, known_until=opened, is_unseen=not closed_cleanly)
     root.join(_EXITED, {exited.rank: codec.encode(record)})

@@ -1,4 +1,8 @@
-"""What a process of a job is told in its environment, and where it finds the launcher."""
+"""What a process of a job is told in its environment, and where it finds the launcher.
+
+The launcher sets these variables, with the records below as JSON, and ranks and standbys read them.
+Any process that a rank starts inherits them too.
+"""
 
 import os
 import signal
@@ -25,17 +29,24 @@ TRAINERS = {
 }
 
 STACK_FILE_PREFIX = "stack."  # in the job's folder
-# Makes a rank write its stack without the GIL. Without real-time signals we do without.
+# Makes a rank write its stack, even if it is stuck with the GIL. None without real-time signals.
 STACK_SIGNAL: int | None = signal.SIGRTMAX - 2 if hasattr(signal, "SIGRTMAX") else None
 
 
 def loaded_path(folder: str) -> str:
-    """Exists once a process below a rank has loaded adjourn, and has opened a group without it."""
+    """Returns the path of a marker: a process below a rank has opened a group without a guard.
+
+    It tells the launcher that adjourn is installed there, so that it does not ask the user for
+    that.
+    """
     return os.path.join(folder, "loaded")
 
 
 def saving_path(folder: str) -> str:
-    """Ranks lock it while they hold a state that they would save if their launcher were killed."""
+    """Returns the path of a file that makes the keeper wait for saves if the launcher is killed.
+
+    Ranks lock it while they hold a state that they would save then.
+    """
     return os.path.join(folder, "saving")
 
 
@@ -45,7 +56,7 @@ def socket_path(folder: str) -> str:
 
 @dataclass(frozen=True)
 class RankConfig:
-    """In `ADJOURN_RANK`."""
+    """What a rank is told of itself and of its attempt, in `ADJOURN_RANK`."""
 
     rank: int
     size: int
@@ -60,12 +71,12 @@ class RankConfig:
 
 
 def inherited_config() -> RankConfig | None:
-    """That of the rank which this process is, or is below."""
+    """Returns the config of the rank that this process is, or descends from."""
     return codec.decode(RankConfig, os.environ.get(RANK_VARIABLE, ""))
 
 
 def own_config() -> RankConfig | None:
-    """The same, unless another launcher below that rank has given this process other numbers."""
+    """Returns that config, unless another launcher below the rank has given us other numbers."""
     config = inherited_config()
     seen = [os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")]
     return (
@@ -75,14 +86,14 @@ def own_config() -> RankConfig | None:
 
 @dataclass(frozen=True)
 class KeepConfig:
-    """In `ADJOURN_KEEP`."""
+    """The settings of `--keep`, in `ADJOURN_KEEP`."""
 
     every: int | None = None
     folder: str = ""  # an absolute path
 
 
 def keep_config() -> KeepConfig | None:
-    """None without `--keep`."""
+    """Returns the settings of `--keep`, or None without that flag."""
     return codec.decode(KeepConfig, os.environ.get(KEEP_VARIABLE, ""))
 
 
@@ -98,7 +109,7 @@ class Caller:
 
 @dataclass(frozen=True)
 class StandbyConfig:
-    """In `ADJOURN_STANDBY`."""
+    """What a standby is told of how far it may run, in `ADJOURN_STANDBY`."""
 
     key: str
     signals: tuple[int, ...]  # those that stop a job
