@@ -18,15 +18,16 @@ class Hooks:
 
     def __init__(self, rank: int, launcher: LauncherClient | None) -> None:
         self._rank, self._launcher = rank, launcher
-        self._functions: list[Callable[[], object]] = []
+        self._functions: list[Callable[[], object] | None] = []
         self.add = self._functions.append
 
     @async_raise.runs_hooks
     def run(self) -> None:
         """Runs the hooks, last in first out. Each runs once, even if the deadline takes over."""
-        while self._functions:
+        self._functions.insert(0, None)  # an end mark for each caller, so that no `pop` can fail
+        while (function := self._functions.pop()) is not None:
             try:
-                self._functions.pop()()
+                function()
             except BaseException as error:
                 if self._launcher:
                     self._launcher.send(HookFailure(exceptions.describe(error, self._rank)))

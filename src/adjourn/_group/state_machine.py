@@ -44,18 +44,19 @@ class StateMachine:
             if after.outcome is not before.outcome:
                 self.decided.set()
 
-    def _step(self, event: GuardEvent) -> list[Action]:
-        """Applies the event, and returns its actions.
+    def _step(self, *events: GuardEvent) -> list[Action]:
+        """Applies the events and any that are queued, and returns their actions.
 
         A signal handler can interrupt this and call it again, which the reentrant lock allows. Its
         event is then queued for the outer call, which would otherwise overwrite the new state.
         """
-        self._events.append(event)
         if self._is_stepping:
+            self._events.extend(events)
             return []
         actions: list[Action] = []
         try:
             self._is_stepping = True
+            self._events.extend(events)  # only now, or a handler could take them for its own
             while self._events:
                 event = self._events.popleft()
                 self._state, more = guard_state.step(self._state, event)
@@ -63,7 +64,8 @@ class StateMachine:
                 debug.log("%.500r -> %s %s", event, self._state.phase.name, more)
         finally:
             self._is_stepping = False
-        return actions
+        # A handler may have queued an event just after the loop.
+        return actions + self._step() if self._events else actions
 
     def reset_lock(self) -> None:
         """Replaces the lock in a forked child, where a thread that held it no longer exists."""
