@@ -8,7 +8,6 @@ loop where the state was taken, and Lightning goes on from there.
 import contextlib
 import functools
 import importlib.util
-import operator
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from adjourn._keep.adapter import Adapter, KeepRequest
 from adjourn._keep.lightning_state import FitState
 from adjourn._keep.loaders import LoaderPosition
 from adjourn._keep.stateful import Stateful
+from adjourn._torch import contract
 from adjourn._torch.patch import wrapped
 
 if "lightning" in sys.modules or (
@@ -29,16 +29,6 @@ else:
     import pytorch_lightning as pl  # type: ignore[no-redef, unused-ignore]
 
 __all__ = ["Keep"]
-
-_NEEDED = (  # of the trainer
-    "fit_loop._load_combined_loader_states",
-    "fit_loop._last_train_dl_reload_epoch",
-    "fit_loop._data_fetcher",
-    "fit_loop.on_iteration_done",
-    "fit_loop.epoch_loop._batches_that_stepped",
-    "fit_loop.epoch_loop._results",
-    "_logger_connector",
-)
 
 trackers.follow_lightning_logs()
 trackers.follow_wandb()
@@ -58,6 +48,7 @@ class _Hooks:
         # The commit follows each callback that may change the state, and precedes the checkpoints.
         last = [self, *trainer.checkpoint_callbacks]
         trainer.callbacks = [each for each in trainer.callbacks if each not in last] + last
+        contract.check(_in_its_package(contract.LIGHTNING_LOGS, trainer))
         self._fit = _Fit(trainer, self._request)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
@@ -106,12 +97,14 @@ def _package_of(trainer: Any) -> Any:
     return sys.modules["pytorch_lightning" if is_old else "lightning.pytorch"]
 
 
+def _in_its_package(feature: contract.Feature, trainer: Any) -> contract.Feature:
+    is_old = _package_of(trainer).__name__ == "pytorch_lightning"
+    return contract.for_pytorch_lightning(feature) if is_old else feature
+
+
 def _obstacle(trainer: Any) -> str:
-    try:
-        operator.attrgetter(*_NEEDED)(trainer)
-    except AttributeError:
-        version = _package_of(trainer).__version__
-        return f"adjourn does not know Lightning {version} (it knows 2.5 and 2.6)"
+    if lack := contract.obstacle(_in_its_package(contract.LIGHTNING, trainer), live=trainer):
+        return lack
     if sum(isinstance(each, _Hooks) for each in trainer.callbacks) > 1:
         return "it has another Keep callback"
     is_deepspeed = "deepspeed" in type(trainer.strategy).__name__.lower()

@@ -7,7 +7,6 @@ no file to load. In place of the first batch, it then sets the rest of the state
 
 import contextlib
 import functools
-import inspect
 import os
 import re
 import time
@@ -18,19 +17,14 @@ from unittest.mock import patch
 from adjourn._keep import adapter, trackers, transformers_state
 from adjourn._keep.adapter import Adapter, Elsewhere, KeepRequest
 from adjourn._keep.transformers_state import Epoch, EpochPlace, TrainerState
-from adjourn._torch.patch import wrapped
+from adjourn._torch import contract
+from adjourn._torch.patch import all_wrapped, wrapped
 
 __all__ = ["train"]
 
 Method = Callable[..., Any]
 
 _OLDEST, _NEXT_MAJOR = (4, 57), (6, 0)
-_NEEDED = {  # the trainer's methods that we must wrap, each with its first arguments
-    "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval",
-    "_load_from_checkpoint": "",
-    "get_batch_samples": "epoch_iterator",
-    "set_initial_training_values": "args dataloader",
-}
 
 trackers.follow_wandb()
 
@@ -85,15 +79,14 @@ def kept(request: KeepRequest, own: Method, trainer: Any, *args: Any, **kwargs: 
 def _obstacle(trainer: Any, given: dict[str, Any]) -> str:
     import transformers
 
-    version = transformers.__version__
-    is_known = _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _NEXT_MAJOR
-    for name, first in _NEEDED.items():
-        method = getattr(transformers.Trainer, name, None)
-        names = " ".join(inspect.signature(method).parameters) if method else ""
-        # A tool that has put its own wrapper on the class may hide the arguments.
-        is_known &= bool(names) and (first in names or names.endswith("args kwargs"))
-    if not is_known:
-        return f"adjourn does not know transformers {version} (it knows 4.57 to 5.27)"
+    version = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
+    if not _OLDEST <= version < _NEXT_MAJOR:
+        return contract.unknown_version("transformers")
+    needed = [contract.TRANSFORMERS, contract.KEEP_ACCELERATE]
+    if getattr(trainer, "is_deepspeed_enabled", False):
+        needed.append(contract.TRANSFORMERS_DEEPSPEED)
+    if lack := contract.obstacle(*needed, live=trainer):
+        return lack
     if given.get("trial") is not None:
         return "it is a trial of a hyperparameter search"
     return "auto_find_batch_size is set" if trainer.args.auto_find_batch_size else ""
@@ -115,7 +108,7 @@ class _TrainCall:
     def train(self, own: Method, checkpoint: Any) -> Any:
         trainer, handler = self._trainer, self._trainer.callback_handler
         with self._patches, self._until_arrival:
-            for owner, name, wrapper in (
+            wrappers = (
                 (trainer, "set_initial_training_values", self._epoch.count_steps),
                 (handler, "on_train_begin", self._begin),
                 (handler, "on_epoch_begin", self._begin_epoch),
@@ -127,8 +120,8 @@ class _TrainCall:
                 (trainer, "_maybe_log_save_evaluate", self._after_step),
                 (trainer, "_evaluate", self._after_turn),
                 (trainer, "_save_checkpoint", self._after_turn),
-            ):
-                self._patches.enter_context(wrapped(owner, name, wrapper))
+            )
+            self._patches.enter_context(all_wrapped(wrappers))
             if self._epoch.is_resuming:
                 empty = transformers_state.empty_checkpoint(trainer, lambda: self._epoch.place)
                 checkpoint = self._until_arrival.enter_context(empty)

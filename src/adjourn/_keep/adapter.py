@@ -29,6 +29,7 @@ from adjourn._model.cause import AdjournError
 from adjourn._model.log_entries import Notice
 from adjourn._os import console, threads
 from adjourn._os.errors import is_from_signal_handler
+from adjourn._torch import contract
 
 _ROWS = "rows"
 
@@ -55,6 +56,8 @@ def obstacle(world_size: int, request: KeepRequest) -> str:
         return f"the trainer uses {world_size} of the job's {size} ranks"
     if Adapter.running is not None:
         return "it runs inside another training"
+    if lack := contract.obstacle(contract.KEEP):
+        return lack
     if not request.is_flag:
         return ""
     if isinstance(events.listener, ActiveState) and not events.listener.attributes:
@@ -149,6 +152,11 @@ class Adapter:
         options = replace(self._options, objects=objects, check_note=self._check)
         try:
             self._state = state = ActiveState(options, self._caller, self._training)
+        except contract.MissingName as error:
+            if self._expected:  # the loop is at the kept place already
+                raise
+            self.give_up(error.reason)
+            return False
         except Exception as error:
             is_meant = isinstance(error, Elsewhere | AdjournError) or is_from_signal_handler(error)
             # A state that was kept may be partly loaded, and the loop at its place.

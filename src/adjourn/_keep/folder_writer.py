@@ -30,7 +30,7 @@ from adjourn._keep.optimizer_state import TENSOR, WRAPPER, is_marker
 from adjourn._keep.serialize import CopyTable
 from adjourn._keep.slots import Memory
 from adjourn._model import codec
-from adjourn._torch import checkpoint, subclasses
+from adjourn._torch import checkpoint, contract, subclasses
 
 Leaves = Iterator[tuple[tuple[str | int, ...], Any]]
 Progress = Callable[[], None]
@@ -98,6 +98,8 @@ def _of_objects(objects: dict[str, Any], table: CopyTable) -> Leaves:
 
 
 def publish(directory: str, state: Candidate, progress: Progress) -> None:
+    if not contract.check(contract.STOCK_CHECKPOINT):
+        return  # `keep()` itself reads no `.metadata`
     metadata = checkpoint.Metadata()
     values: dict[tuple[str | int, ...], Any] = {("step",): state.label.step}
     for (kind, rank), (found, *_) in sorted(state.found.items()):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 from adjourn._group import exceptions, process
 from adjourn._keep import (
@@ -62,7 +63,7 @@ from adjourn._keep.way_back import WayBack
 from adjourn._keep.writer import SecondCopy, Writer
 from adjourn._model.cause import Cause
 from adjourn._os import console
-from adjourn._torch import ddp
+from adjourn._torch import contract, ddp
 
 REPEAT_STATUS = 65  # EX_DATAERR
 _SETTLING_STEPS = 4  # by which an average that was copied above DDP's broadcast is often even
@@ -85,11 +86,25 @@ def _of_type(objects: dict[str, Any], kind: type) -> dict[str, Any]:
     return {name: each for name, each in objects.items() if isinstance(each, kind)}
 
 
+def _require_private_names(things: list[Any]) -> None:
+    """Raises MissingName if a library lacks what `keep()` needs for one of these objects."""
+    parts = [*things, *(each.optimizer for each in deepspeed.engines(things))]
+    parts += [vars(each).get("base_dataloader") for each in things if isinstance(each, DataLoader)]
+    kinds, seen = set(map(type, parts)), set[Any]()
+    for model in (each for each in things if isinstance(each, torch.nn.Module)):
+        for _, module in torch.nn.Module.named_modules(model, seen):
+            kinds.update([type(module), *map(type, module._parameters.values())])
+    names = {base.__name__ for kind in kinds for base in kind.__mro__}
+    contract.require(*(each for name, each in contract.KEEP_BY_CLASS.items() if name in names))
+
+
 class KeptObjects:
     """All that one call of `keep()` keeps: what it was given, and what it has found."""
 
     def __init__(self, options: Options, caller: Script) -> None:
+        contract.require(contract.KEEP)
         self.found = search.find(caller, options.objects, options.values)
+        _require_private_names([*self.found.known, *options.values.values()])
         self.attributes = Attributes(caller, self.found) if caller.is_in_adapter else None
         self.objects: dict[str, Any] = {}
         engines = deepspeed.engines(self.found.known)
@@ -180,6 +195,7 @@ def start(
     if directory and not memory.is_launchers:
         # Now, and not at the failure: it takes a second, and would change Ctrl-C's exit status.
         importlib.import_module("adjourn._keep.folder_writer")
+        contract.check(contract.STOCK_CHECKPOINT)
     contents.compare_untrained()
     model = ModelTensors(contents.modules, contents.optimizers, contents.found_names)
     needs_ddp = job.size > 1 and not model.has_shards
@@ -319,6 +335,7 @@ def _small_state(
     )
     if caller.is_in_adapter:
         return small, None
+    contract.check(contract.SAFETENSORS)  # which only the way back uses
     variables = ScriptVariables(caller, options.values, found.known)
     passes = Passes(found.loaders, list(objects.values()))
     return small, Follower(caller, variables, passes, model.devices, small.positions)

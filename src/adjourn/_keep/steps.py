@@ -28,7 +28,7 @@ from adjourn._model import render
 from adjourn._model.cause import AdjournError
 from adjourn._os import internals, sync, threads
 from adjourn._os.errors import is_from_signal_handler
-from adjourn._torch import ddp, device_queue, devices, missing, world
+from adjourn._torch import contract, ddp, device_queue, devices, world
 
 BATCH, RATES, RANDOM, GRADIENTS = "batch", "learning rates", "random numbers", "gradients"
 
@@ -96,6 +96,8 @@ class Backward:
 
     def __init__(self, parameters: list[Any], models: list[Any], used: set[Any]) -> None:
         self._parameters, self._models, self._devices = parameters, models, used
+        if any(map(ddp.changes_layout, models)):
+            contract.check(contract.DDP_BUCKETS)
         self._may_skip_some = any(each.find_unused_parameters for each in models)
         self._hooks: dict[int, Any] = {}
         self._seen: dict[int, None] = {}  # in order
@@ -163,7 +165,7 @@ class Backward:
             numbers = {id(each): n for n, each in enumerate(ddp.reduced_parameters(model))}
             replayed = [numbers[each] for each in ids if each in numbers]
             if len(replayed) == len(numbers) and not model.static_graph:
-                with missing.tolerated("DDP reducer", "a resumed run is not exact"):
+                with contract.tolerated(contract.DDP_BUCKETS):
                     ddp.replay_buckets(model, replayed)
             if ddp.changes_layout(model):
                 inexact.append("DDP adds the first gradients in another order")

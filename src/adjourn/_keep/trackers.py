@@ -30,7 +30,7 @@ from adjourn._keep.script import Script
 from adjourn._model.cause import AdjournError
 from adjourn._os import console, files, threads
 from adjourn._os.errors import is_from_signal_handler
-from adjourn._torch import patch
+from adjourn._torch import contract, patch
 
 _IN_FOLDER = "adjourn-trackers.json"
 _FOLDER_SECONDS = 5.0
@@ -175,12 +175,16 @@ def follow_wandb() -> None:
 
 
 def _wrap_wandb(wandb: Any) -> None:
-    if runs := sys.modules.get("wandb.sdk.wandb_run"):  # not so for a folder of runs
+    run = getattr(sys.modules.get("wandb.sdk.wandb_run"), "Run", None)
+    if hasattr(run, "log") and hasattr(wandb, "init"):
         patch.wrap(wandb, "init", _init)
-        patch.wrap(runs.Run, "log", _log)
+        patch.wrap(run, "log", _log)
+    elif hasattr(wandb, "sdk"):  # a folder of runs is imported under that name too
+        contract.warn(contract.WANDB, ["wandb.init or wandb.sdk.wandb_run.Run.log"])
 
 
 def _init(init: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    contract.check(contract.WANDB)
     key = key_of_call("wandb")
     before = recall(key) or {"id": None, "files": []}
     chosen = options.get("id") or os.environ.get("WANDB_RUN_ID") or before["id"]
@@ -287,7 +291,7 @@ def _wrap_lightning(module: Any) -> None:
 
 
 def _wrap_command_line(module: Any) -> None:
-    if hasattr(module, "SaveConfigCallback"):
+    if hasattr(getattr(module, "SaveConfigCallback", None), "setup"):  # or the adapter warns
         patch.wrap(module.SaveConfigCallback, "setup", _same_config)
 
 
@@ -309,7 +313,7 @@ def _same_file(delete_rows: Callable[[Any], None], writer: Any) -> None:
     if not recall(key):
         delete_rows(writer)
         remember(key, True)
-    elif writer._fs.isfile(writer.metrics_file_path):
+    elif hasattr(writer, "_fs") and writer._fs.isfile(writer.metrics_file_path):
         with writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
             writer.metrics_keys = next(csv.reader(file), [])
 
@@ -338,8 +342,9 @@ def written_once(trainer: Any, rows: Rows) -> Iterator[None]:
         rows.once(flushed)
 
     with contextlib.ExitStack() as stack:
-        for callback in trainer.checkpoint_callbacks:
-            stack.enter_context(patch.wrapped(callback, "file_exists", exists))
-        for each in trainer.loggers:
-            stack.enter_context(patch.wrapped(each, "log_metrics", functools.partial(log, each)))
+        for callback in trainer.checkpoint_callbacks:  # only a ModelCheckpoint asks that
+            stack.enter_context(patch.wrapped(callback, "file_exists", exists, is_optional=True))
+        for each in trainer.loggers:  # Lightning takes any object as a logger
+            once = functools.partial(log, each)
+            stack.enter_context(patch.wrapped(each, "log_metrics", once, is_optional=True))
         yield

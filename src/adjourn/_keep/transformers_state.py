@@ -26,6 +26,7 @@ from adjourn._keep.loaders import LoaderPosition
 from adjourn._keep.script import Owner
 from adjourn._keep.serialize import Note
 from adjourn._keep.stateful import Stateful
+from adjourn._torch import contract
 from adjourn._torch.patch import wrapped
 
 
@@ -368,13 +369,16 @@ def in_same_trackers(
     trainer: Any, rows: trackers.Rows, patches: contextlib.ExitStack
 ) -> Iterator[None]:
     """Around `on_train_begin`, where TensorBoard's callback opens a folder named by the time."""
+    contract.check(contract.TRANSFORMERS_LOGS)
     callbacks = trainer.callback_handler.callbacks
     for each in callbacks:
         if type(each).__module__.startswith("transformers.integrations"):
-            patches.enter_context(wrapped(each, "on_log", rows.once))
+            patches.enter_context(
+                contract.wrapped(contract.TRANSFORMERS_LOGS, each, "on_log", rows.once)
+            )
     key = trackers.key_of_call("tensorboard")
     board = next((each for each in callbacks if getattr(each, "tb_writer", True) is None), None)
-    if board and (folder := trackers.recall(key)):
+    if board and hasattr(board, "_SummaryWriter") and (folder := trackers.recall(key)):
         board.tb_writer = board._SummaryWriter(log_dir=folder)
         patches.enter_context(wrapped(board, "on_train_begin", _nothing))
     yield

@@ -27,7 +27,7 @@ from adjourn._keep.catalog import UNDO, Header
 from adjourn._keep.slots import Memory
 from adjourn._os import frames, internals, writers
 from adjourn._os.errors import suppress_system_errors
-from adjourn._torch import patch
+from adjourn._torch import contract, patch
 
 # What is written below these is a cache, such as a compiled kernel, and is never wrong.
 _CACHING = {"_call_impl", "_engine_run_backward", "_next_data"}
@@ -55,7 +55,11 @@ class Undo:
         writer = sys.modules["torch.serialization"]._open_zipfile_writer_file
         enter(patch.wrapped(writer, "__init__", self._before_native_write))
         if safetensors := sys.modules.get("safetensors.torch"):
-            enter(patch.wrapped(safetensors, "serialize_file", self._before_native_write))
+            enter(
+                contract.wrapped(
+                    contract.SAFETENSORS, safetensors, "serialize_file", self._before_native_write
+                )
+            )
 
     def _applies(self) -> bool:
         if self._is_busy or (os.getpid(), internals.thread_id()) != (self._pid, self._thread):

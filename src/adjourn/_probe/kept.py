@@ -3,16 +3,22 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from adjourn._group import events
 from adjourn._keep.budget import Budget
 from adjourn._probe import records
 from adjourn._torch import devices, patch
 
-# All that `keep()` does in a step begins in one of these.
-_ENTRIES = {
-    ("steps", "Steps"): (
+if TYPE_CHECKING:
+    from adjourn._keep.active import ActiveState
+    from adjourn._keep.steps import Steps
+
+# The methods that are timed, by their module in `_keep`, their class and their account. All that
+# `keep()` does in a step begins in one of them. They are named as text, since a script without
+# `keep()` should not import those modules, and so a test checks that they exist.
+TIMED = {
+    ("steps", "Steps", "keeping"): (
         "commit",
         "on_turn",
         "on_pass",
@@ -20,13 +26,14 @@ _ENTRIES = {
         "on_last_gradient",
         "on_update",
     ),
-    ("adapter", "Adapter"): ("commit", "turn"),
+    ("adapter", "Adapter", "keeping"): ("commit", "turn"),
+    ("snapshots", "Snapshots", "snapshot"): ("_take",),
 }
 
 
-def _steps() -> Any:
-    started = getattr(events.listener, "started", None)
-    return started and started.saver.steps
+def _steps() -> "Steps | None":
+    state = cast("ActiveState | None", events.listener)
+    return state.started.saver.steps if state and state.started else None
 
 
 def is_on() -> bool:
@@ -35,12 +42,12 @@ def is_on() -> bool:
 
 def step(ahead: int = 0) -> dict[str, str]:
     """As a fact of an update."""
-    return {records.KEPT_STEP: str(_steps().step + ahead)} if is_on() else {}
+    return {records.KEPT_STEP: str(steps.step + ahead)} if (steps := _steps()) else {}
 
 
 def is_on_way_back() -> bool:
     """What the script computes and saves meanwhile is dropped, so the drill does not count it."""
-    return bool(_steps() and _steps().way_back)
+    return bool((steps := _steps()) and steps.way_back)
 
 
 def take_snapshots_when(is_due: Callable[[], bool]) -> None:
@@ -54,9 +61,7 @@ class Stopwatch:
         self._running: set[str] = set()
 
     def install(self) -> None:
-        timed = {key: (names, "keeping") for key, names in _ENTRIES.items()}
-        timed["snapshots", "Snapshots"] = ("_take",), "snapshot"
-        for (module, kind), (names, account) in timed.items():
+        for (module, kind, account), names in TIMED.items():
             wrap = functools.partial(self._wrap, kind, names, account)
             patch.after_import(f"adjourn._keep.{module}", wrap)
 

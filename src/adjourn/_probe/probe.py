@@ -29,7 +29,7 @@ from adjourn._probe import digests, faults, kept, records
 from adjourn._probe.faults import Faults
 from adjourn._probe.records import Config, Evaluation, Save, Strike, Unseen, Update
 from adjourn._probe.saves import Saves
-from adjourn._torch import devices, patch
+from adjourn._torch import contract, devices, patch
 
 _EVALUATIONS_RECORDED = 4  # calls of each model, after each step
 _IN_A_STEP = records.EXCEPTION, records.PREEMPTION
@@ -108,6 +108,7 @@ class Probe:
         self._probing = 0.0
 
     def install(self) -> None:
+        contract.check(contract.DRILL)
         patch.wrap(torch.nn.Module, "__call__", self._call)
         register_optimizer_step_pre_hook(_uncompiled(self._before_step))
         register_optimizer_step_post_hook(_uncompiled(self._after_step))

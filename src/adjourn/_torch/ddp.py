@@ -16,7 +16,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from adjourn._os import frames, source_code, threads
-from adjourn._torch import flight_recorder, missing, patch
+from adjourn._torch import contract, flight_recorder
 from adjourn._torch.flight_recorder import Entry
 
 _UPDATES = 5  # in-place changes of a parameter, more than loading checkpoints explains
@@ -26,7 +26,7 @@ _NOT_FOR_ALL = re.compile(r"no_grad|inference_mode|rank|main_process|is_main|mas
 
 
 def tolerating_changes() -> contextlib.AbstractContextManager[None]:
-    return missing.tolerated("DDP state", "faults of DDP models get a general message or none")
+    return contract.tolerated(contract.DDP_FAULTS)
 
 
 def trained(model: Any) -> dict[str, Any]:
@@ -49,7 +49,10 @@ class Models:
         self._unproven: dict[int, _Unproven] = {}
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
-        return patch.wrapped(DistributedDataParallel, "_ddp_init_helper", self._on_built)
+        contract.check(contract.DDP_FAULTS)
+        return contract.wrapped(
+            contract.DDP_FAULTS, DistributedDataParallel, "_ddp_init_helper", self._on_built
+        )
 
     def _on_built(self, original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(model, *args, **kwargs)

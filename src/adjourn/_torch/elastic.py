@@ -12,15 +12,20 @@ from typing import Any
 
 from adjourn._model import events
 from adjourn._model.cause import UsageError
+from adjourn._torch import contract
 
+_DYNAMIC = "c10d", "etcd-v2"  # the backends whose handlers share a state
+_STATES = {events.ATTEMPT: "START", events.FAILURE: "FAILED", events.INTERRUPT: "TERMINATED"}
 _CONTENTION_SECONDS = 10.0  # for a change of the state, which fails if another node's came first
 
 
 def names_this_machine(host: str) -> bool:
-    from torch.distributed.elastic.rendezvous.utils import _matches_machine_hostname
+    from torch.distributed.elastic.rendezvous import utils
 
     try:
-        return _matches_machine_hostname(host)
+        return utils._matches_machine_hostname(host)
+    except AttributeError:  # `rendezvous_handler` warns of it
+        return False
     except socket.gaierror:
         return False
 
@@ -36,6 +41,7 @@ def rendezvous_handler(
     """A store that this process already serves on the endpoint's port is the one it will use."""
     from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
 
+    contract.check(contract.RENDEZVOUS)
     # Otherwise it opens a store for the ranks on every interface. We open our own.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     parameters = RendezvousParameters(backend, endpoint, run_id, *nodes, local_addr, **settings)
@@ -72,10 +78,11 @@ class Participants:
 
     @classmethod
     def of(cls, handler: Any) -> "Participants | None":
-        try:
-            return cls(handler)
-        except AttributeError:
-            return None
+        """Returns None if the handler shares no such state, or, after a warning, another kind."""
+        is_dynamic = handler.get_backend() in _DYNAMIC or hasattr(handler, "_state_holder")
+        return (
+            cls(handler) if is_dynamic and contract.check(contract.SPARES, live=handler) else None
+        )
 
     def send_through(self, request: Callable[[Callable[[Any], Any]], Any]) -> None:
         """For c10d. `request` calls its argument with a client of the store that works."""
@@ -119,9 +126,6 @@ class Participants:
 def is_rendezvous_closed(error: BaseException) -> bool:
     """Whether the job ended while this node was waiting to join it."""
     return type(error).__name__ in ("RendezvousClosedError", "RendezvousGracefulExitError")
-
-
-_STATES = {events.ATTEMPT: "START", events.FAILURE: "FAILED", events.INTERRUPT: "TERMINATED"}
 
 
 def has_event_handler(name: str) -> bool:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from adjourn._os import clock, debug, sync, threads
 from adjourn._os.threads import Task
-from adjourn._torch import devices, missing, patch, stores, world
+from adjourn._torch import contract, devices, patch, stores, world
 from adjourn._torch.world import ProcessGroup
 
 # For each group whose end has begun: an event that is set after its abort, or None for a destroy.
@@ -33,7 +33,8 @@ def watching_destroy() -> contextlib.AbstractContextManager[None]:
         else:
             original(group)
 
-    return patch.wrapped(dist.ProcessGroup, "shutdown", shutdown)
+    contract.check(contract.BACKENDS, contract.ABORT)
+    return contract.wrapped(contract.BACKENDS, dist.ProcessGroup, "shutdown", shutdown)
 
 
 def abort(victims: Collection[ProcessGroup]) -> list[Task[None]]:
@@ -98,7 +99,8 @@ class BackgroundDestroy:
         self._wrappers = contextlib.ExitStack()
         self._victims = victims
         for kind in {type(group) for group in victims}:
-            self._wrappers.enter_context(patch.wrapped(kind, "shutdown", self._shut_down))
+            wrapper = contract.wrapped(contract.BACKENDS, kind, "shutdown", self._shut_down)
+            self._wrappers.enter_context(wrapper)
         self.task = Task(self._run, or_inline=True)
 
     def _run(self) -> None:
@@ -133,7 +135,7 @@ def forget(victims: Collection[ProcessGroup]) -> None:
     """Unregister groups that have been aborted or given up, with no call that could block."""
     c10d, names = world.c10d, world.registry().pg_names
     if not hasattr(c10d, "_abort_process_group"):
-        missing.warn("_abort_process_group", "aborted groups are destroyed as well")
+        contract.warn(contract.ABORT)
         return destroy(victims)
     if world.default() in victims:
         if release := getattr(c10d, "_release_nvshmem_team_pool_after_abort", None):  # 2.16
@@ -141,9 +143,10 @@ def forget(victims: Collection[ProcessGroup]) -> None:
                 release(name)
         names.clear()  # torch ends what it finds here, and resets the rest
         victims = [None]
+    skip = _skipped_on_this_thread()
     with (
-        patch.wrapped(dist.ProcessGroup, "abort", _skipped_on_this_thread()),
-        patch.wrapped(dist.ProcessGroup, "_get_backend", _skipped_on_this_thread()),
+        contract.wrapped(contract.BACKENDS, dist.ProcessGroup, "abort", skip),
+        contract.wrapped(contract.BACKENDS, dist.ProcessGroup, "_get_backend", skip),
     ):
         for group in victims:
             c10d._abort_process_group(group)

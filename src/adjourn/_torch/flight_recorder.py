@@ -18,7 +18,7 @@ from adjourn._model import timeouts
 from adjourn._model.rank_status import Op
 from adjourn._os import internals, threads
 from adjourn._os.frames import Frame, Stack
-from adjourn._torch import gpu_context, patch
+from adjourn._torch import contract, gpu_context
 
 Entry = dict[str, Any]
 
@@ -116,7 +116,7 @@ def _without_inductor() -> contextlib.AbstractContextManager[None]:
             raise AttributeError(name)
         return original(name)
 
-    return patch.wrapped(torch, "__getattr__", get)
+    return contract.wrapped(contract.RECORDER, torch, "__getattr__", get)
 
 
 def read(recorder: str, earlier: frozenset[str], stacks: bool = False) -> Reading:

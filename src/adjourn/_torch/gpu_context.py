@@ -32,7 +32,8 @@ def still_announcing() -> contextlib.AbstractContextManager[None]:
     Its native code makes that call only once, and `current_device()` would use it up. The answer
     is 0 until the process sets a device, which is no query.
     """
-    return patch.wrapped(sys.modules["torch._C"], "_cuda_getDevice", lambda _: 0)
+    native = sys.modules["torch._C"]  # which lacks this function in a build for the CPU
+    return patch.wrapped(native, "_cuda_getDevice", lambda _: 0, is_optional=True)
 
 
 def is_open() -> bool:

@@ -6,6 +6,7 @@ and the start of a CUDA graph's capture. Collectives are never wrapped.
 
 import contextlib
 import inspect
+import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ import torch.distributed as dist
 from adjourn._model import rank_sets, timeouts
 from adjourn._model.rank_status import GroupInfo
 from adjourn._os import console, frames, terminate, threads
-from adjourn._torch import backends, host_reads, missing, patch, world
+from adjourn._torch import backends, contract, host_reads, patch, world
 
 _HELPER = "_new_process_group_helper"
 _REMEMBERED = 64  # destroyed groups
@@ -39,6 +40,11 @@ class GroupTracker:
     def __init__(
         self, rank: int, before_creation: Callable[[], None], before_abort: Callable[[str], None]
     ) -> None:
+        contract.check(contract.REGISTRY, contract.NEW_GROUPS)
+        if dist.is_gloo_available():
+            contract.check(contract.GLOO_DEVICES)
+        if "ADJOURN_RANK" in os.environ:
+            contract.check(contract.STANDBYS)
         self._rank = rank
         self._before_creation = before_creation
         self._made: dict[str, GroupInfo] = {}
@@ -55,15 +61,15 @@ class GroupTracker:
             self._on_made(group)
         self.close = self._wrappers.close
         for wrapper in (
-            (dist.ProcessGroup, "split_group", self._split),
-            (torch.cuda.CUDAGraph, "capture_begin", self._capture),
+            (contract.NEW_GROUPS, dist.ProcessGroup, "split_group", self._split),
+            (contract.RECORDER, torch.cuda.CUDAGraph, "capture_begin", self._capture),
         ):
-            self._wrappers.enter_context(patch.wrapped(*wrapper))
+            self._wrappers.enter_context(contract.wrapped(*wrapper))
         if helper := getattr(world.c10d, _HELPER, None):
             self._signature = inspect.signature(helper)
             self._wrappers.enter_context(patch.wrapped(world.c10d, _HELPER, self._create))
         else:
-            missing.warn(_HELPER, "ranks that wait in new_group are neither named nor woken")
+            contract.warn(contract.NEW_GROUPS)
 
     def _capture(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.has_captured = True
@@ -107,10 +113,11 @@ class GroupTracker:
     def _on_made(self, group: Any) -> None:
         for backend, native in world.on_device([group]):
             if backend.recorder(native) is None:
-                missing.warn_of_backend(type(native).__name__)
+                contract.warn_of_backend(type(native).__name__)
             if not self._has_device_group:
                 self._has_device_group = True
                 self._without_device.close()
+                contract.check(contract.HOST_READS)
                 self._wrappers.enter_context(host_reads.without_the_gil())
 
     def _record(self, creation: Creation, members: Collection[int]) -> None:

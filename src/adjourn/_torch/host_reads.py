@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from adjourn._os import frames, internals
-from adjourn._torch import devices, patch
+from adjourn._torch import contract, devices
 
 _ALWAYS_TO_HOST = "cpu", "item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"
 _READS = re.compile(
@@ -34,7 +34,7 @@ def _is_on_device(thing: Any) -> bool:
 def _wrap_all(wrappers: Iterable[tuple[Any, str, Callable[..., Any]]]) -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
     for wrapper in wrappers:
-        stack.enter_context(patch.wrapped(*wrapper))
+        stack.enter_context(contract.wrapped(contract.HOST_READS, *wrapper))
     return stack
 
 

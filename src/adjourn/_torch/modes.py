@@ -7,6 +7,8 @@ has cached, and training would silently make no progress.
 
 import torch
 
+from adjourn._torch import contract
+
 
 def _autocast_depth() -> int:
     torch.autocast_increment_nesting()
@@ -15,6 +17,8 @@ def _autocast_depth() -> int:
 
 class Modes:
     def __init__(self) -> None:
+        # Each attempt begins here, and `world.py` needs these names only after one has failed.
+        contract.check(contract.MESH_CACHES, contract.ACCELERATE_STATE)
         accelerator = torch.accelerator.current_accelerator()
         kinds = ["cpu", accelerator.type] if accelerator else ["cpu"]
         self._has_grad, self._depth = torch.is_grad_enabled(), _autocast_depth()

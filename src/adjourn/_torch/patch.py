@@ -5,7 +5,7 @@ import functools
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -28,12 +28,17 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 
 @contextlib.contextmanager
-def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """Inside the block, `owner.name(*args)` calls `around(original, *args)`, if it exists."""
-    function, own = getattr(owner, name, None), vars(owner).get(name)
-    if function is None:
+def wrapped(
+    owner: Any, name: str, around: Callable[..., Any], is_optional: bool = False
+) -> Iterator[None]:
+    """Inside the block, `owner.name(*args)` calls `around(original, *args)`.
+
+    Raises AttributeError if there is no such function, unless the caller says that it is optional.
+    """
+    if is_optional and getattr(owner, name, None) is None:
         yield
         return
+    function, own = getattr(owner, name), vars(owner).get(name)
     active = [around]  # somebody may have wrapped our wrapper by the end, and so keep it
 
     @functools.wraps(function)
@@ -49,6 +54,14 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
         active.clear()
         if vars(owner).get(name) is wrapper:
             delattr(owner, name) if own is None else setattr(owner, name, own)
+
+
+def all_wrapped(wrappers: Iterable[tuple[Any, str, Callable[..., Any]]]) -> contextlib.ExitStack:
+    """Enters `wrapped` for each owner, name and wrapper, until the result is closed."""
+    with contextlib.ExitStack() as stack:
+        for wrapper in wrappers:
+            stack.enter_context(wrapped(*wrapper))
+        return stack.pop_all()
 
 
 def original(name: str) -> Callable[..., Any]:

@@ -14,12 +14,13 @@ import torch
 from adjourn._model import timeouts
 from adjourn._model.rank_status import RUNNING, WAITING, GroupInfo, Op, RankStatus, Transfer
 from adjourn._os import clock, frames, internals, source_code, sync, threads
-from adjourn._torch import backends, device_queue, devices, flight_recorder, missing, waits, world
+from adjourn._torch import backends, contract, device_queue, devices, flight_recorder, waits, world
 from adjourn._torch.device_queue import Counts, DeviceQueue
 from adjourn._torch.flight_recorder import GLOO, Entry, Reading
 from adjourn._torch.group_tracker import Creation, GroupTracker
 
-_PEER_ARGUMENTS = {"send": "dst", "recv": "src"}
+_PEER_ARGUMENTS = {"send": ("dst", "group_dst"), "recv": ("src", "group_src")}
+_IDLE_SHARE = 0.1  # of the time on a CPU, up to which a thread counts as waiting
 
 
 def transfer_in_frame(frame: FrameType | None, counts: Counts) -> Transfer | None:
@@ -30,7 +31,8 @@ def transfer_in_frame(frame: FrameType | None, counts: Counts) -> Transfer | Non
     name = world.groups().get(group)
     if name is None or not isinstance(tensor, torch.Tensor):
         return None
-    peer, in_group = names[_PEER_ARGUMENTS[call]], names.get(f"group_{_PEER_ARGUMENTS[call]}")
+    global_name, name_in_group = _PEER_ARGUMENTS[call]
+    peer, in_group = names[global_name], names.get(name_in_group)
     if peer is None and in_group is not None:
         peer = list(world.members(group))[in_group]
     gloo = world.by_backend([group]).get(backends.GLOO, []) if tensor.is_cpu else []
@@ -42,7 +44,7 @@ def transfer_in_frame(frame: FrameType | None, counts: Counts) -> Transfer | Non
         counts.get((name, False), 0),
         f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}",
         is_blocking=bool(gloo),
-        times_out=any(timeouts.is_short(g.options._timeout) for g in gloo),
+        times_out=any(timeouts.is_short(world.timeout_of(g)) for g in gloo),
     )
 
 
@@ -56,11 +58,8 @@ def transfer_in_entry(entry: Entry) -> Transfer | None:
     return None
 
 
-_IDLE_SHARE = 0.1
-
-
 def _without_diagnosis_on_error() -> contextlib.AbstractContextManager[None]:
-    return missing.tolerated("flight recorder", "deadlocks go undiagnosed")
+    return contract.tolerated(contract.RECORDER)
 
 
 class WaitDetector:
@@ -69,6 +68,9 @@ class WaitDetector:
     def __init__(
         self, rank: int, tracker: GroupTracker, fresh: bool, store_port: int | None
     ) -> None:
+        contract.check(
+            contract.RECORDER, contract.WAITS, contract.TRANSFERS, contract.LOADER_WORKERS
+        )
         self.rank, self._store_port = rank, store_port
         self.owner = threads.own_id()
         self._native_id = threads.id_in_proc()

@@ -14,7 +14,7 @@ import torch
 from torch.distributed import distributed_c10d
 
 from adjourn._os.threads import Task, poll
-from adjourn._torch import backends, missing, patch, stores
+from adjourn._torch import backends, contract, patch, stores
 from adjourn._torch.backends import Backend
 
 c10d: Any = distributed_c10d
@@ -61,7 +61,7 @@ def registry() -> Any:
     found = getattr(c10d, "_world", None)
     if all(hasattr(found, name) for name in ("pg_names", "pg_group_ranks", "group_count")):
         return found
-    missing.warn("registry of groups", "subgroups are left to it")
+    contract.warn(contract.REGISTRY)
     names = {group: group.group_name for group in filter(None, [default()])}
     return SimpleNamespace(pg_names=names, pg_group_ranks={}, group_count=0)
 
@@ -86,6 +86,12 @@ def default_timeout(backend: str | None) -> timedelta:
 def groups() -> dict[ProcessGroup, str]:
     """Every live group with its name, in the order in which torch closes them."""
     return dict(sorted(registry().pg_names.copy().items(), key=lambda item: item[1], reverse=True))
+
+
+def timeout_of(native: Any) -> timedelta:
+    """Returns the timeout of one of torch's backend objects, or the default if it shows none."""
+    found = getattr(getattr(native, "options", None), "_timeout", None)
+    return default_timeout(None) if found is None else found
 
 
 def shortest_timeout() -> float:
@@ -195,9 +201,9 @@ def _unpin() -> None:
 def clear_caches() -> None:
     """Forget what torch and frameworks remember of the meshes of an earlier world."""
     if api := sys.modules.get("torch.distributed.tensor._api"):
-        with contextlib.suppress(AttributeError):  # these names differ between versions
+        with contract.tolerated(contract.MESH_CACHES):
             propagator = api.DTensor._op_dispatcher.sharding_propagator
-            propagator.propagate_op_sharding.cache_clear()
+            propagator.propagate_op_sharding.cache.cache_clear()
         if clear := getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", None):
             clear()
     for module in filter(None, map(sys.modules.get, _MESH_CACHES)):
@@ -230,5 +236,6 @@ def wait_for_inductor() -> None:
 def reset_frameworks() -> None:
     """Accelerate keeps the world in singletons, which a new attempt must build again."""
     if state := sys.modules.get("accelerate.state"):
-        for singleton in state.PartialState, state.AcceleratorState, state.GradientState:
-            singleton._reset_state()
+        with contract.tolerated(contract.ACCELERATE_STATE):
+            for singleton in state.PartialState, state.AcceleratorState, state.GradientState:
+                singleton._reset_state()
