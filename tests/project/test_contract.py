@@ -73,34 +73,42 @@ def lacking(library, folder):
     return [*dict.fromkeys(found)]
 
 
+def decline_without_a_name(library):
+    """Takes away a name that only a resume uses, and starts the library's adapter."""
+    from adjourn._keep.adapter import KeepRequest
+
+    trainer = trainer_of(library, "out")
+    if library == "transformers":
+        del type(trainer.state).load_from_json
+        kept = importlib.import_module("adjourn.transformers").kept
+        kept(KeepRequest(is_flag=True), lambda trainer: print("it trains on"), trainer)
+    else:
+        del trainer.fit_loop._last_train_dl_reload_epoch
+        with pytest.raises(adjourn.AdjournError) as refusal:
+            importlib.import_module("adjourn.lightning").Keep().setup(trainer, None, "fit")
+        print(refusal.value)
+
+
 def check_in_a_process(run, libraries, *apart):
-    """So that the frameworks are not imported into the process that runs the other tests."""
-    job = run.start(
-        sys.executable,
-        __file__,
-        *libraries,
-        env={
-            **environment(*apart),
-            "PYTHONPATH": os.pathsep.join([environment(*apart)["PYTHONPATH"], str(ROOT / "tests")]),
-        },
-    )
-    job.ends(0).says(*(f"{each} lacks []" for each in libraries))
+    """Runs this file, which keeps the frameworks out of the process that runs the other tests."""
+    env = environment(*apart)
+    env["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'tests'}"
+    job = run.start(sys.executable, __file__, *libraries, env=env).ends(0)
+    job.says(*(f"{each} lacks []" for each in libraries))
+    if "transformers" in libraries:
+        job.says("TrainerState.load_from_json; upgrade adjourn", "it trains on")
+    if "pytorch_lightning" in libraries:
+        job.says("state cannot be kept", "lacks fit_loop._last_train_dl_reload_epoch; upgrade")
 
 
-def test_the_installed_versions_have_every_entry(run):
+def test_the_installed_versions_have_every_entry_and_an_adapter_declines_without_one(run):
     check_in_a_process(run, [each for each in LIBRARIES if importlib.util.find_spec(each)])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("apart", "libraries"),
-    [
-        ("oldest", "transformers lightning pytorch_lightning"),
-        ("deepspeed trackers", "deepspeed wandb"),
-    ],
-)
-def test_the_versions_that_are_installed_apart_have_every_entry(run, apart, libraries):
-    check_in_a_process(run, libraries.split(), *apart.split())
+def test_so_do_the_oldest_frameworks_and_those_that_are_installed_apart(run):
+    libraries = "transformers", "lightning", "pytorch_lightning", "deepspeed", "wandb"
+    check_in_a_process(run, libraries, "oldest", "deepspeed", "trackers")
 
 
 # The table and the source name the same things.
@@ -303,32 +311,6 @@ def test_a_tools_wrapper_that_hides_a_name_is_no_false_alarm(monkeypatch):
         assert contract.missing(feature, is_strict=True) and not contract.missing(feature)
 
 
-@pytest.mark.slow
-def test_the_adapters_decline_at_the_start_for_a_name_that_only_a_resume_uses(run):
-    for name in "transformers", "lightning":
-        if not importlib.util.find_spec(name):
-            pytest.skip(f"needs {name}")
-    source = """
-        import lightning, transformers, transformers.trainer_callback
-        from lightning.pytorch.demos import BoringModel
-        del transformers.trainer_callback.TrainerState.load_from_json
-        data = [{"input": torch.ones(1)}] * 2
-        class Model(torch.nn.Linear):
-            def forward(self, input): return {"loss": super().forward(input).sum()}
-        arguments = transformers.TrainingArguments("out", use_cpu=True, report_to=[], save_strategy="no")
-        say("steps", transformers.Trainer(Model(1, 1), arguments, train_dataset=data).train().global_step)
-        trainer = lightning.Trainer(accelerator="cpu", max_steps=2, logger=False)
-        del trainer.fit_loop._last_train_dl_reload_epoch
-        import adjourn.lightning
-        trainer.callbacks.append(adjourn.lightning.Keep())
-        try: trainer.fit(BoringModel())
-        except adjourn.AdjournError as error: say("refused:", error)
-    """
-    job = run.adjourn(source, "--keep", "--max-restarts=1", ranks=1, env=environment()).ends(0)
-    job.says("TrainerState.load_from_json; upgrade adjourn", "Training goes on", "steps 3")
-    job.says("refused: This trainer's state cannot be kept", "lacks fit_loop._last_train_dl")
-
-
 def test_the_methods_of_keep_that_a_drill_times_exist():
     from adjourn._keep.budget import Budget
     from adjourn._probe import kept
@@ -343,3 +325,5 @@ if __name__ == "__main__":
     for each in sys.argv[1:]:
         names = lacking(each, "out")
         print(each, "lacks", names, "in", contract.version_of(each), flush=True)
+    for each in {"transformers", "pytorch_lightning"}.intersection(sys.argv):
+        decline_without_a_name(each)
