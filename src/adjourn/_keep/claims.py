@@ -76,7 +76,7 @@ class Claim:
             self._reach(write)
             self.go_on_despite(self.outage, True, job)
 
-    def note_gone_on(self) -> None:
+    def record_gone_on(self) -> None:
         """A later job that runs this training again must not overwrite the next one's files."""
         if self.record:
             record, self.outage = replace(self.record, has_gone_on=True), ""

@@ -4,6 +4,8 @@ import copy
 import inspect
 from typing import Any
 
+import torch
+
 from adjourn._keep import serialize
 from adjourn._keep.script import Owner
 from adjourn._keep.stateful import Stateful
@@ -11,6 +13,31 @@ from adjourn._keep.variables import MOST_BYTES
 
 _LOG_OPTIONS = "fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx"
 _LOG_VALUES = "value", "cumulated_batch_size", "_forward_cache", "has_reset"
+_TINY = 256  # characters of a text, and items of a dict: far below MOST_BYTES even together
+
+
+def _is_tiny(value: Any) -> bool:
+    if type(value) is torch.Tensor:
+        return bool(value.numel() == 1)
+    if type(value) is str:
+        return len(value) <= _TINY
+    return value is None or type(value) in (bool, int, float)
+
+
+def _is_large(value: Any) -> bool:
+    """Whether its pickle has over MOST_BYTES. The usual values are judged without pickling them.
+
+    This runs for every note, which pickles them again, and each pickle of a tensor waits for its
+    device.
+    """
+    is_table = type(value) is dict and len(value) <= _TINY  # such as the best checkpoints' scores
+    if all(map(_is_tiny, [*value, *value.values()] if is_table else [value])):
+        return False
+    try:
+        serialize.dumps(value, limit=MOST_BYTES)
+    except serialize.TooLarge:
+        return True
+    return False
 
 
 class FitState:
@@ -58,10 +85,8 @@ class FitState:
         """Without large values, such as an average of the weights, which are kept as attributes."""
         states = {each.state_key: each.state_dict() for each in self._trainer.callbacks}
         for name, state in states.items():
-            for key in (key for key in state if (name, key) not in self._large):
-                try:
-                    serialize.dumps(state[key], limit=MOST_BYTES)
-                except serialize.TooLarge:
+            for key, value in state.items():
+                if (name, key) not in self._large and _is_large(value):
                     self._large.add((name, key))
         return {
             name: {key: each for key, each in state.items() if (name, key) not in self._large}

@@ -38,7 +38,7 @@ class _CheckedStream:
         for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL:
             connection.setsockopt(socket.IPPROTO_TCP, option, _PROBE_SECONDS)
         connection.settimeout(_LOOK_SECONDS if is_cancelled else None)
-        self.socket, self._is_moot = connection, is_cancelled or threads.never
+        self.socket, self._is_cancelled = connection, is_cancelled or threads.never
         self._checksum = 0
 
     def _move(self, call: Callable[[memoryview], int], view: memoryview) -> None:
@@ -47,7 +47,7 @@ class _CheckedStream:
             try:
                 count = call(view)
             except TimeoutError as error:
-                if error.errno or error.args != ("timed out",) or self._is_moot():
+                if error.errno or error.args != ("timed out",) or self._is_cancelled():
                     raise
                 if (silence := silence + _LOOK_SECONDS) > _SILENCE_SECONDS:
                     raise Refused(f"the other rank was silent for {silence:.0f} s") from None

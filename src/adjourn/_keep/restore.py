@@ -24,7 +24,7 @@ from adjourn._keep.catalog import (
     Refused,
     RepeatedFailure,
 )
-from adjourn._keep.context import KeepGroup
+from adjourn._keep.context import KeepGroup, RankContext
 from adjourn._keep.rank_state import INEXACT, ORDER, RANDOM, SETTINGS, RankState
 from adjourn._keep.resume import BACKWARDS, ENTRY, IS_TURN, LOOPS, PLACE, UNFINISHED, VARIABLES
 from adjourn._keep.serialize import Copy, Note, ReadInto
@@ -38,6 +38,8 @@ from adjourn._torch import subclasses
 T = TypeVar("T")
 
 OWN, PEERS = "memory", "a peer's memory"
+_SHOWN = 4
+_PEERS_COMPARED = 2
 
 
 class Sources:
@@ -50,14 +52,14 @@ class Sources:
         is_cancelled: Callable[[], bool],
     ) -> None:
         self.state, self._memory, self._peers = state, memory, peers
-        self._folder, self._is_moot = directory, is_cancelled
+        self._folder, self._is_cancelled = directory, is_cancelled
         self._clients: dict[int, mirror.Client] = {}
         self._copies: dict[int, Copy] = {}
         self.origins: set[str] = set()  # of the copies
 
     def _client(self, leader: int) -> mirror.Client:
         if leader not in self._clients:
-            self._clients[leader] = self._peers.connect(leader, self._is_moot)
+            self._clients[leader] = self._peers.connect(leader, self._is_cancelled)
         return self._clients[leader]
 
     def _reader(self, found: Located) -> ReadInto:
@@ -122,10 +124,6 @@ class Sources:
     def close(self) -> None:
         for client in self._clients.values():
             client.close()
-
-
-_SHOWN = 4
-_PEERS_COMPARED = 2
 
 
 @dataclass
@@ -328,104 +326,107 @@ class _Declined(Exception):
         self.is_changed = is_changed
 
 
-@dataclass
-class Restore:
-    tensors: ModelTensors
-    small: RankState
-    peers: KeepGroup
-    open_sources: Callable[[Candidate], Sources]
-    is_followed: bool  # or else an adapter finds the way back
-    is_last_try: bool  # no restart is left after this attempt
-    refusals: list[str] = field(default_factory=list)
-    _has_overwritten: bool = False
+def load_newest(
+    inventory: Inventory,
+    tensors: ModelTensors,
+    small: RankState,
+    peers: KeepGroup,
+    memory: Memory,
+    job: RankContext,
+    *,
+    first_step: int,
+    directory: str,
+    is_followed: bool,
+) -> tuple[Restored | None, list[str]]:
+    """Loads the newest state that all ranks can use, and returns it with the reasons for refusals.
 
-    def run(self, inventory: Inventory, first_step: int, directory: str) -> Restored | None:
-        """A collective. `first_step` is where the script's own checkpoint has left it."""
-        self.refusals += inventory.damage[:_SHOWN]
-        failure = inventory.failure
-        states = _in_order(inventory, self.peers.size)
-        if any(each.label.step < first_step for each in states):
-            if any(self.peers.gather(self.tensors.has_nan())):
-                self.refusals.append(f"the script's own state, of step {first_step}, has NaN")
-                first_step = 0
-        if failure and self.is_last_try and first_step:
-            failure = catalog.failure_for_last_try(failure)
-        for state in (each for each in states if each.label.step >= first_step):
-            try:
-                if failure and catalog.is_under_suspicion(state.label, failure):
-                    raise _Declined(f"step {failure.step} has failed again after a restore")
-                with contextlib.ExitStack() as on_error:
-                    sources = on_error.enter_context(contextlib.closing(self.open_sources(state)))
-                    restored = self._load(sources, inventory)
-                    on_error.pop_all()
-                return restored
-            except _Declined as reason:
-                places = {each.leader for found in state.found.values() for each in found}
-                if reason.is_changed and FOLDER in places:
-                    raise AdjournError(
-                        f"keep(): the state in {directory} does not fit this script: {reason}. "
-                        "Undo that change, or give another folder= to start anew."
-                    ) from None
-                refusal = f"step {state.label.step} is refused: {reason}"
-                if refusal not in self.refusals:
-                    self.refusals.append(refusal)
-        if self._has_overwritten:
-            raise AdjournError(
-                f"keep(): {'; '.join(self.refusals)}. The model was partly overwritten by then, "
-                "so this attempt cannot go on. Start it again."
-            )
-        return None
-
-    def _on_all_ranks(self, work: Callable[[], Any]) -> Any:
-        result = problem = None
+    This is a collective. `first_step` is where the script's own checkpoint has left it, so older
+    states are passed over. `is_followed` is false if an adapter finds the way back into the loop.
+    """
+    refusals, failure, has_overwritten = inventory.damage[:_SHOWN], inventory.failure, False
+    states = _in_order(inventory, peers.size)
+    if any(each.label.step < first_step for each in states):
+        if any(peers.gather(tensors.has_nan())):
+            refusals.append(f"the script's own state, of step {first_step}, has NaN")
+            first_step = 0
+    if failure and job.is_last_try and first_step:
+        failure = catalog.failure_for_last_try(failure)
+    for state in (each for each in states if each.label.step >= first_step):
         try:
-            result = work()
-        except (Refused, OSError) as error:
-            if is_from_signal_handler(error):
-                raise
-            problem = str(error), isinstance(error, Changed)
-        if found := next(filter(None, self.peers.gather(problem)), None):
-            raise _Declined(*found)
-        return result
+            if failure and catalog.is_under_suspicion(state.label, failure):
+                raise _Declined(f"step {failure.step} has failed again after a restore")
+            with contextlib.ExitStack() as on_error:
+                sources = Sources(state, memory, peers, directory, job.has_failed)
+                on_error.callback(sources.close)
+                note, inexact = _on_all_ranks(peers, _check, sources, tensors, small, peers)
+                has_overwritten = True
+                is_last_load = is_followed and LOOPS not in note
+                first = next(sources.copies())
+                load = functools.partial(tensors.load, adds_groups=is_last_load)
+                _on_all_ranks(peers, load, first, sources.copies)()
+                samples = _samples_of_step(sources, inventory, peers)
+                on_error.pop_all()
+            return Restored(sources, tensors, note, inexact, samples), refusals
+        except _Declined as reason:
+            places = {each.leader for found in state.found.values() for each in found}
+            if reason.is_changed and FOLDER in places:
+                raise AdjournError(
+                    f"keep(): the state in {directory} does not fit this script: {reason}. "
+                    "Undo that change, or give another folder= to start anew."
+                ) from None
+            refusal = f"step {state.label.step} is refused: {reason}"
+            if refusal not in refusals:
+                refusals.append(refusal)
+    if has_overwritten:
+        raise AdjournError(
+            f"keep(): {'; '.join(refusals)}. The model was partly overwritten by then, "
+            "so this attempt cannot go on. Start it again."
+        )
+    return None, refusals
 
-    def _check(self, sources: Sources) -> tuple[Note, list[str]]:
-        state, size = sources.state, self.peers.size
-        if state.is_replicated and not state.replicas_agree:
-            raise Refused("the ranks' parameters had come to differ")
-        first = next(sources.copies())
-        is_ranks_own = self.tensors.has_own_parts or not state.replicas_agree
-        is_ranks_own |= any(subclasses.LOCAL in name for name in first.table.pieces)
-        if state.size != size and is_ranks_own:
-            raise Changed(
-                f"each of {state.size} ranks had a state of its own, and there are {size}"
-            )
-        lacked = self.tensors.check(first)
-        note, inexact = recover_note(self.small, sources, self.peers.rank, size)
-        inexact += [serialize.loads(note[INEXACT])] if INEXACT in note else []
-        return note, inexact + [f"{name} is left as the script has made it" for name in lacked]
 
-    def _load(self, sources: Sources, inventory: Inventory) -> Restored:
-        note, inexact = self._on_all_ranks(lambda: self._check(sources))
-        self._has_overwritten = True
-        is_last_load = self.is_followed and LOOPS not in note
-        first, every = next(sources.copies()), sources.copies
-        self._on_all_ranks(lambda: self.tensors.load(first, every, adds_groups=is_last_load))()
-        return Restored(sources, self.tensors, note, inexact, self._check_of(sources, inventory))
+def _on_all_ranks(peers: KeepGroup, work: Callable[..., Any], *args: Any) -> Any:
+    """Returns what `work` does, or raises _Declined on all ranks if it is refused on any."""
+    result = problem = None
+    try:
+        result = work(*args)
+    except (Refused, OSError) as error:
+        if is_from_signal_handler(error):
+            raise
+        problem = str(error), isinstance(error, Changed)
+    if found := next(filter(None, peers.gather(problem)), None):
+        raise _Declined(*found)
+    return result
 
-    def _check_of(self, sources: Sources, inventory: Inventory) -> bytes | None:
-        wanted, run = (CHECK, self.peers.rank, self.peers.size), sources.state.label.run
-        found = [
-            each for each in inventory.found if each.entry[:3] == wanted and each.entry.run >= run
-        ]
-        if inventory.failure and inventory.failure.barred_from is not None:
-            return None  # the first run began from a state under suspicion, so it should differ
+
+def _check(
+    sources: Sources, tensors: ModelTensors, small: RankState, peers: KeepGroup
+) -> tuple[Note, list[str]]:
+    """Returns this rank's note and what is not exact, or raises Refused. It sets nothing."""
+    state, size = sources.state, peers.size
+    if state.is_replicated and not state.replicas_agree:
+        raise Refused("the ranks' parameters had come to differ")
+    first = next(sources.copies())
+    is_ranks_own = tensors.has_own_parts or not state.replicas_agree
+    is_ranks_own |= any(subclasses.LOCAL in name for name in first.table.pieces)
+    if state.size != size and is_ranks_own:
+        raise Changed(f"each of {state.size} ranks had a state of its own, and there are {size}")
+    lacked = tensors.check(first)
+    note, inexact = recover_note(small, sources, peers.rank, size)
+    inexact += [serialize.loads(note[INEXACT])] if INEXACT in note else []
+    return note, inexact + [f"{name} is left as the script has made it" for name in lacked]
+
+
+def _samples_of_step(sources: Sources, inventory: Inventory, peers: KeepGroup) -> bytes | None:
+    """Returns this rank's samples of the step that was in flight, to compare its next run with."""
+    if inventory.failure and inventory.failure.barred_from is not None:
+        return None  # the first run began from a state under suspicion, so it should differ
+    wanted, run = (CHECK, peers.rank, peers.size), sources.state.label.run
+    found = [e for e in inventory.found if e.entry[:3] == wanted and e.entry.run >= run]
+    if found:
         with contextlib.suppress(Refused, OSError):  # the step then goes unchecked
-            return (
-                sources.note([max(found, key=lambda each: each.entry.label)])[CHECK]
-                if found
-                else None
-            )
-        return None
+            return sources.note([max(found, key=lambda each: each.entry.label)])[CHECK]
+    return None
 
 
 class RestoreOutcome(NamedTuple):

@@ -74,8 +74,8 @@ class FailureSaver:
                 self.peers.server.drain()
             try:
                 self._take_over_if_orphaned()
-                self._note_failure(facts.error)
-                self._note_checks(facts)
+                self._record_failure(facts.error)
+                self._record_checks(facts)
                 if self._is_wanted(facts):
                     self._save_state(facts, progress)
             except (Refused, OSError, RuntimeError) as error:
@@ -145,7 +145,7 @@ class FailureSaver:
                 return True
         return False
 
-    def _note_checks(self, facts: events.RankEnding) -> None:
+    def _record_checks(self, facts: events.RankEnding) -> None:
         if self.job.may_restart and (facts.may_call_device or not self.job.uses_device):
             with accelerator.passing_fence():
                 data = self.steps.checks.dumps()
@@ -156,7 +156,7 @@ class FailureSaver:
     def _say_unsaved(self, reason: str) -> None:
         self.job.warn(f"a rank's state is not saved, since {reason}")
 
-    def _note_failure(self, error: BaseException | None) -> None:
+    def _record_failure(self, error: BaseException | None) -> None:
         """An outage of a disk or of the network is not the state's fault, and nor is an alarm."""
         own = exceptions.own(error)
         own = own and exceptions.behind_exit(own)

@@ -1,7 +1,6 @@
 """What `keep()` does on all ranks together: decide how the state is kept, and restore it."""
 
 import contextlib
-import functools
 import importlib
 import time
 from collections.abc import Callable
@@ -49,7 +48,7 @@ from adjourn._keep.context import KeepGroup, RankContext
 from adjourn._keep.folder_saves import FolderSaves
 from adjourn._keep.passes import Passes
 from adjourn._keep.rank_state import RankState
-from adjourn._keep.restore import Inventory, Restored, RestoreOutcome, Sources
+from adjourn._keep.restore import Inventory, Restored, RestoreOutcome
 from adjourn._keep.resume import LOOPS, VARIABLES, Follower
 from adjourn._keep.save import FailureSaver
 from adjourn._keep.script import Script
@@ -205,39 +204,35 @@ def start(
     peers = KeepGroup(memory, model.devices, _facts(options, contents, model, wrappers, job))
     if any(each["arguments"] != peers.facts[0]["arguments"] for each in peers.facts):
         raise ValueError("keep() needs the same step= and every= on all ranks")
-    is_sharded = contents.is_ranks_own or bool(contents.is_uneven and options.every)
-    is_sharded |= any(each["is_sharded"] for each in peers.facts)
-    is_sharded |= not catalog.agree([each["fingerprint"] for each in peers.facts])
+    is_sharded = _is_sharded(options, contents, peers)
     with contextlib.ExitStack() as on_error:
         port = peers.serve(job.warn)
         if peers.server:
             on_error.callback(peers.server.hang_up)
-        share, room = claim.inventory() if peers.rank == 0 else {}, ["", ""]
-        if peers.rank == peers.leader:
-            undo.recover(memory)
-            share |= restore.in_memory(memory)
-            room = _room(peers, is_sharded, share["held"])
-        ports, rooms, shares = zip(*peers.gather([port, room, share]), strict=True)
-        peers.ports, inventory = list(ports), restore.whole_inventory(list(shares))
-        lack, crowding = (next(filter(None, each), "") for each in zip(*rooms, strict=True))
+        inventory, outage, lack, crowding = _take_inventory(memory, claim, peers, port, is_sharded)
         unrestorable = next(filter(None, (each["problem"] for each in peers.facts)), "")
         _stop_if_hopeless(inventory.failure, job)
-        sources = functools.partial(
-            Sources, memory=memory, peers=peers, directory=directory, is_cancelled=job.has_failed
-        )
-        restoring = restore.Restore(model, small, peers, sources, bool(follower), job.is_last_try)
-        restored = None if unrestorable else restoring.run(inventory, options.step, directory)
+        restored, refusals = None, list[str]()
+        if not unrestorable:
+            restored, refusals = restore.load_newest(
+                inventory,
+                model,
+                small,
+                peers,
+                memory,
+                job,
+                first_step=options.step,
+                directory=directory,
+                is_followed=bool(follower),
+            )
         if restored:
             on_error.callback(restored.close)
         options.check_note(restored.note if restored else None)
-        claim.go_on_despite(shares[0].get("outage", ""), bool(restored), job)
+        claim.go_on_despite(outage, bool(restored), job)
         run = max([peers.time_ns, claim.first_run, *(e.run + 1 for e, _ in inventory.found)])
-        first = Header(COMMIT, peers.rank, peers.size, run, options.step)
-        if restored:
-            state = restored.state
-            first = first._replace(step=state.label.step, turn=state.turn)
-            first = first._replace(run=state.label.run if state.size == peers.size else run)
-            is_sharded |= state.size == peers.size and not state.is_replicated
+        first = _first_header(peers, run, options.step, restored)
+        if restored and restored.state.size == peers.size and not restored.state.is_replicated:
+            is_sharded = True
         writer = Writer(memory, peers, model, is_sharded)
         on_error.callback(writer.close)
         first = first._replace(checked_at=first.step, fingerprint=model.fingerprint())
@@ -261,7 +256,7 @@ def start(
         has_finished = claim.has_gone_on or any(
             entry.kind == FINISHED for entry, _ in inventory.found
         )
-        _say_origin(outcome, inventory, restoring.refusals, steps, options, has_finished, job)
+        _say_origin(outcome, inventory, refusals, steps, options, has_finished, job)
         saves = FolderSaves(directory, memory, console.say) if directory else None
         gap = lack or _gap(options, peers, job, crowding)
         if lack:
@@ -291,6 +286,45 @@ def start(
     size = sum(sizes) if is_sharded else sizes[peers.rank]
     saver = FailureSaver(job, memory, peers, steps, writer, saves, size, *history)
     return StartedKeep(saver, follower, gap, repeat, arrive)
+
+
+def _is_sharded(options: Options, contents: KeptObjects, peers: KeepGroup) -> bool:
+    """Whether each rank needs a copy of its own, since its tensors may differ from the others'."""
+    return (
+        contents.is_ranks_own
+        or bool(contents.is_uneven and options.every)
+        or any(each["is_sharded"] for each in peers.facts)
+        or not catalog.agree([each["fingerprint"] for each in peers.facts])
+    )
+
+
+def _take_inventory(
+    memory: Memory, claim: Claim, peers: KeepGroup, port: int, is_sharded: bool
+) -> tuple[Inventory, str, str, str]:
+    """A collective, which finds out what all nodes and the folder hold, and shares the ports.
+
+    It also returns three reasons, each empty if all is well: why the folder cannot be used, why no
+    copy fits into memory, and why snapshots do not.
+    """
+    share, room = claim.inventory() if peers.rank == 0 else {}, ["", ""]
+    if peers.rank == peers.leader:
+        undo.recover(memory)
+        share |= restore.in_memory(memory)
+        room = _room(peers, is_sharded, share["held"])
+    ports, rooms, shares = zip(*peers.gather([port, room, share]), strict=True)
+    peers.ports = list(ports)
+    lack, crowding = (next(filter(None, each), "") for each in zip(*rooms, strict=True))
+    return restore.whole_inventory(list(shares)), shares[0].get("outage", ""), lack, crowding
+
+
+def _first_header(peers: KeepGroup, run: int, step: int, restored: Restored | None) -> Header:
+    """Returns the header of the commit from which this rank goes on."""
+    first = Header(COMMIT, peers.rank, peers.size, run, step)
+    if restored is None:
+        return first
+    state = restored.state
+    run = state.label.run if state.size == peers.size else run
+    return first._replace(step=state.label.step, turn=state.turn, run=run)
 
 
 def _facts(

@@ -396,7 +396,7 @@ class Steps:
             if is_kept and is_whole and self._turn <= MOST_TURNS:
                 kind, signature = LATER if self._turn > 1 else TURN, self._tensors.signature()
                 header = self.committed._replace(kind=kind, turn=self._turn)
-                self._writer.note(header, serialize.pack(note))
+                self._writer.write_note(header, serialize.pack(note))
                 first = max(min(self._places), 1)  # a later one, if that was restored
                 earlier = {turn: each for turn, each in self._places.items() if turn <= first}
                 self._places = earlier | {self._turn: signature}
@@ -433,7 +433,7 @@ class Steps:
         with self._never_failing():
             note = self._with_entry(self._make_note()[0])
             note[BACKWARDS] = serialize.dumps(self._backwards)
-            self._writer.note(self._next(BACKWARD), serialize.pack(note))
+            self._writer.write_note(self._next(BACKWARD), serialize.pack(note))
             self._see_backward(gradient, self._small.generators_at_last_note())
 
     def on_update(self) -> None:
@@ -519,7 +519,7 @@ class Steps:
         for text in self._follower.variables.warnings if self._follower else ():
             self._job.warn(text)
         data = serialize.pack(self._with_entry(note) | place)
-        self._writer.note(header, data)
+        self._writer.write_note(header, data)
         self._entry = note
         if self._classes is not None:
             self._small.rehearse(note, self._classes, self._job.warn)
@@ -552,7 +552,7 @@ class Steps:
                 header = self.committed._replace(run=self._run, step=self.step, turn=0)
                 self.snapshots.on_commit(header, note)
             if self._writer.second_copy:
-                self._writer.second_copy.look()
+                self._writer.second_copy.poll()
 
     def header_for_copy(self) -> Header | str:
         """Says at which places the tensors were as they are now.

@@ -65,14 +65,14 @@ class Training:
         count, job = len(_calls), self.job
         _calls.append(self.call)
 
-        def note_failure() -> None:
+        def record_failure() -> None:
             global _before_failure
             self.has_failed |= job.has_failed()
             if job.may_retry and job.has_failed():
                 _before_failure = count  # the guard runs its earliest callback last
 
         if job.guards:
-            job.guards[0].cleanup.callback(note_failure)
+            job.guards[0].cleanup.callback(record_failure)
 
     def save_last_state(self, saver: FailureSaver) -> None:
         """So that a restart need not train this again, on its way to a later training."""
@@ -112,7 +112,7 @@ class Training:
         if self.is_leader and is_marked and not (is_same_call or self.has_failed):
             self.memory.put(Header(FINISHED, self.job.rank, self.job.size, 0, 0), b"")
         if self.memory.is_launchers and not (is_same_call or self.has_failed):
-            self.claim.note_gone_on()
+            self.claim.record_gone_on()
         if self.memory.is_launchers:
             _memories.pop(self.name).close()
 

@@ -41,7 +41,7 @@ class _Link:
         self._connect, self.rank = connect, rank
         self.problem, self.broken_at, self._retry_at = "", 0.0, 0.0
 
-    def _note_break(self, error: Exception) -> None:
+    def _record_break(self, error: Exception) -> None:
         if is_from_signal_handler(error):
             raise error
         debug.log("no second copy with rank %s: %s", self.rank, error)
@@ -74,14 +74,14 @@ class _NoteLink(_Link):
             return
         self._connecting = self._connecting or threads.Task(self._connect, or_inline=True)
         if not self._connecting.wait(0 if self.problem else _FIRST_TRY_SECONDS):
-            return self._note_break(TimeoutError("it does not answer"))
+            return self._record_break(TimeoutError("it does not answer"))
         connecting, self._connecting = self._connecting, None
         try:
             client = connecting.result(0)
             for note in (each for some in self._newest.values() for each in some):
                 client.put_note(*note)
         except (OSError, Refused) as error:
-            return self._note_break(error)
+            return self._record_break(error)
         self._client, self.problem = client, ""
 
     def close(self) -> None:
@@ -116,7 +116,7 @@ class _ShardLink(_Link):
                 sending.result(0)
                 self._unsent, self.problem = None, ""
             except (OSError, Refused) as error:
-                self._note_break(error)
+                self._record_break(error)
 
 
 class SecondCopy:
@@ -125,7 +125,7 @@ class SecondCopy:
     ) -> None:
         """`on_change` gets why there is no second copy, and an empty text once there is again."""
         assert peers.mirrors
-        self._is_moot, self._on_change, self._is_missing = is_cancelled, on_change, False
+        self._is_cancelled, self._on_change, self._is_missing = is_cancelled, on_change, False
         first = peers.mirrors[peers.rank]
         # Notes go to two other nodes, since a second may be lost before the first is replaced.
         ranks = [r for r in (first, peers.mirrors[first]) if peers.leaders[r] != peers.leader]
@@ -144,14 +144,14 @@ class SecondCopy:
     def wait_for_shard(self) -> None:
         self._shards.mend(waits=True)
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Call this at each commit."""
         self._shards.mend()
         broken: list[_Link] = [self._shards] if self._shards.problem else []
         if all(link.problem for link in self._notes):
             broken += self._notes
         lasting = [each for each in broken if time.monotonic() > each.broken_at + _QUIET_SECONDS]
-        if lasting and not (self._is_missing or self._is_moot()):
+        if lasting and not (self._is_missing or self._is_cancelled()):
             self._is_missing = True
             self._on_change(f"rank {lasting[0].rank} does not take it ({lasting[0].problem})")
         elif self._is_missing and not broken:
@@ -197,7 +197,7 @@ class Writer:
         kind, rank = self._copy_place
         return note._replace(kind=kind, rank=rank)
 
-    def note(self, entry: Header, data: bytes) -> None:
+    def write_note(self, entry: Header, data: bytes) -> None:
         entry = entry._replace(length=len(data))
         # Only this rank writes its notes, so it looks at their headers just once.
         label, slot = self._last_notes.get(entry.kind, (None, None))
@@ -212,7 +212,7 @@ class Writer:
             self.second_copy.put_note(entry, data)
 
     def pin(self, note: Header, data: bytes) -> None:
-        self.note(note._replace(kind=PINNED), data)
+        self.write_note(note._replace(kind=PINNED), data)
 
     def is_writing_folder(self) -> bool:
         """Whether an earlier snapshot of this rank is still on its way there."""

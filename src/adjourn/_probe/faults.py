@@ -51,9 +51,9 @@ def stand_still() -> NoReturn:
 class Faults:
     """Of one life, which has at most one."""
 
-    def __init__(self, fault: Fault | None, rank: int, note_strike: Callable[[], None]) -> None:
+    def __init__(self, fault: Fault | None, rank: int, record_strike: Callable[[], None]) -> None:
         """`fault` is this life's, which may be for another rank."""
-        self.fault, self._rank, self._note_strike = fault, rank, note_strike
+        self.fault, self._rank, self._record_strike = fault, rank, record_strike
         self.has_struck = self._has_raised = False
 
     def reach(self, kind: str, done: int | None, has_tensors: bool = False) -> None:
@@ -67,7 +67,7 @@ class Faults:
         if not is_due or (fault.needs_tensors and not has_tensors):
             return
         self.has_struck = True
-        self._note_strike()
+        self._record_strike()
         if kind == records.EXCEPTION:
             self._has_raised = True
             raise PlannedFault("adjourn drill has raised this on purpose")

@@ -59,13 +59,13 @@ class _Life:
         self._earlier = [each for each in earlier if isinstance(each, Update)]
         self._saved = [None, *(each.done for each in earlier if isinstance(each, Save))][-1]
         left = config.faults[sum(isinstance(each, Strike) for each in earlier) :]
-        self.faults = Faults(left[0] if left else None, self.rank, self._note_strike)
+        self.faults = Faults(left[0] if left else None, self.rank, self._record_strike)
         self.done: int | None = None
         self._counts: dict[tuple[str, int], tuple[str, int]] = {}
         self.step = _Step()
         self.step_began = time.monotonic()
 
-    def _note_strike(self) -> None:
+    def _record_strike(self) -> None:
         self.write(Strike, step_began=self.step_began)
 
     def write(self, kind: type[records.DrillRecord], **fields: Any) -> None:

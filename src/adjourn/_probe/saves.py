@@ -81,11 +81,11 @@ class Saves:
         finally:
             self._is_saving = False
         if path:
-            self._note(path, parts)
+            self._record(path, parts)
         else:
             self._in_memory = parts
 
-    def _note(self, path: str, parts: dict[str, str], renamed_from: str = "") -> None:
+    def _record(self, path: str, parts: dict[str, str], renamed_from: str = "") -> None:
         self._saved[path] = parts
         self._listener.on_saved(path, parts, renamed_from)
 
@@ -96,7 +96,7 @@ class Saves:
         elif event in ("os.rename", "shutil.move") and self._saved:
             old, new = _name(args[0]), _name(args[1])
             for path in [each for each in self._saved if f"{each}/".startswith(f"{old}/")]:
-                self._note(new + path.removeprefix(old), self._saved.pop(path), renamed_from=path)
+                self._record(new + path.removeprefix(old), self._saved.pop(path), renamed_from=path)
 
     def _on_open(self, path: str) -> None:
         is_checkpoint = self._in_memory or _CHECKPOINT.search(os.path.basename(path))
@@ -104,4 +104,4 @@ class Saves:
             if self._listener.is_watching():
                 parts, self._in_memory = self._in_memory, {}
                 self._listener.before_save(bool(parts))
-                self._note(path, parts)
+                self._record(path, parts)

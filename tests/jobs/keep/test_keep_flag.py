@@ -159,11 +159,11 @@ def test_a_refused_state_sends_the_trainer_to_an_older_one(run):
             if state.global_step == 6 and int(os.environ["TORCHELASTIC_RESTART_COUNT"]) == 0:
                 raise OSError("a passing fault")
     from adjourn._keep import restore, catalog
-    check = restore.Restore._check
-    def refusing(self, sources):
+    check = restore._check
+    def refusing(sources, *more):
         if sources.state.label.step == 6: raise catalog.Refused("the test says so")
-        return check(self, sources)
-    restore.Restore._check = refusing
+        return check(sources, *more)
+    restore._check = refusing
     (kept := make(max_steps=9)).add_callback(Spoils())
     kept.train()
     (plain := make(max_steps=9)).train()
