@@ -101,15 +101,15 @@ class Gloo(Backend):
 
     def is_quiet(self) -> bool:
         """Known on Linux alone."""
-        threads = _threads_named(b"gloo") or self._started  # they have no names in torch 2.9
+        own = _threads_named(b"gloo") or self._started  # they have no names in torch 2.9
 
         def cpu_nanoseconds() -> int:
-            return sum(int(_read(each, "schedstat").partition(b" ")[0] or 0) for each in threads)
+            return sum(int(_read(each, "schedstat").partition(b" ")[0] or 0) for each in own)
 
         before = cpu_nanoseconds()
         sync.sleep(0.001)
         was_idle = cpu_nanoseconds() - before < _QUIET_NANOSECONDS
-        return was_idle and not any(map(is_runnable, threads))
+        return was_idle and not any(map(is_runnable, own))
 
     def may_move_data(self, store_port: int | None) -> bool:
         """A slow link leaves the threads idle, but then the peer has yet to acknowledge data."""

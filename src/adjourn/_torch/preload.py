@@ -20,6 +20,10 @@ from adjourn._torch import gpu_context, patch
 
 # Importing these brings in the whole guard, and all of `keep()`.
 OURS = "adjourn._group.guard", "adjourn._keep.adapter"
+COMPILER = "torch._dynamo"
+_USES_COMPILER = re.compile(r"optim|compile|[pP]arallel|fsdp|distributed\.tensor|checkpoint")
+
+_initial_environment = dict(os.environ)
 
 
 @contextlib.contextmanager
@@ -88,12 +92,6 @@ def count_devices(kind: str) -> int:
         count = int(answer.read() or 0)
     os.waitpid(pid, 0)
     return count
-
-
-COMPILER = "torch._dynamo"
-_USES_COMPILER = re.compile(r"optim|compile|[pP]arallel|fsdp|distributed\.tensor|checkpoint")
-
-_initial_environment = dict(os.environ)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,12 @@ _STILL_SECONDS = 1.0
 _REDUCTIONS = "all_reduce", "reduce_scatter", "reduce"
 _MOST_BEFORE_A_STEP = 50  # collectives, for a program whose steps reduce nothing
 _MOST_TRANSFERS = 20  # in a program that is no pipeline
+_LIBRARIES = {
+    IN_LOADER: ("torch/utils/data/", "torchdata/"),
+    SAVING: ("torch/serialization.py", "torch/distributed/checkpoint/", "safetensors/"),
+    ON_DEVICE: ("torch/cuda/", "torch/accelerator/", "torch/xpu/"),
+}
+_POSITIONS_KEPT = 4096
 
 
 def _is_reduction(entry: Entry) -> bool:
@@ -95,14 +101,6 @@ class Progress:
         }
         in_order = sorted(calls.values(), key=lambda call: call.time)
         return StepsReply(usual_seconds=stragglers.usual_seconds(in_order, seconds))
-
-
-_LIBRARIES = {
-    IN_LOADER: ("torch/utils/data/", "torchdata/"),
-    SAVING: ("torch/serialization.py", "torch/distributed/checkpoint/", "safetensors/"),
-    ON_DEVICE: ("torch/cuda/", "torch/accelerator/", "torch/xpu/"),
-}
-_POSITIONS_KEPT = 4096
 
 
 class Sample(NamedTuple):
