@@ -1,8 +1,9 @@
 """`keep()` for Lightning's `Trainer`: `Trainer(callbacks=[Keep()])`, or `adjourn run --keep`.
 
-Lightning's own way to resume leaves out a validation that was due, and draws other random numbers.
-So a resumed fit enters the kept epoch as if it were new. In place of its first batch, we put the
-loop where the state was taken, and Lightning goes on from there.
+This runs in each rank's main thread. Lightning's own way to resume leaves out a validation that was
+due, and draws other random numbers. So a resumed fit enters the kept epoch as if it were new. In
+place of its first batch, we put the loop where the state was taken, and Lightning goes on from
+there.
 """
 
 import contextlib
@@ -35,7 +36,11 @@ trackers.follow_wandb()
 
 
 class _Hooks:
-    """Of `Keep`. Under `--keep` they get the base class from the trainer's own package."""
+    """The hooks of `Keep`, without a base class.
+
+    Lightning exists under two package names. Under `--keep`, the callback takes its base class from
+    the package that the trainer is from.
+    """
 
     _request = KeepRequest()
     _fit: "_Fit | None" = None
@@ -77,7 +82,7 @@ class Keep(_Hooks, pl.Callback):  # type: ignore[misc]
 
 
 def kept(own: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wraps `Trainer.fit` for `--keep`."""
+    """Wraps `Trainer.fit` for `--keep`, and adds the callback for the length of that call."""
     request = KeepRequest(is_flag=True)
     if any(isinstance(each, _Hooks) for each in trainer.callbacks):
         return own(trainer, *args, **kwargs)
@@ -93,6 +98,7 @@ def kept(own: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> An
 
 
 def _package_of(trainer: Any) -> Any:
+    """Returns `lightning.pytorch` or `pytorch_lightning`, whichever the trainer is from."""
     is_old = any(each.__module__.startswith("pytorch_lightning.") for each in type(trainer).__mro__)
     return sys.modules["pytorch_lightning" if is_old else "lightning.pytorch"]
 
@@ -103,6 +109,7 @@ def _in_its_package(feature: contract.Feature, trainer: Any) -> contract.Feature
 
 
 def _obstacle(trainer: Any) -> str:
+    """Returns why this trainer's state cannot be kept, or an empty text if it can."""
     if lack := contract.obstacle(_in_its_package(contract.LIGHTNING, trainer), live=trainer):
         return lack
     if sum(isinstance(each, _Hooks) for each in trainer.callbacks) > 1:
@@ -112,11 +119,16 @@ def _obstacle(trainer: Any) -> str:
 
 
 class _Fit:
+    """One call of `Trainer.fit`, whose loop stays wrapped until `patches` is closed.
+
+    A method that wraps one of Lightning's gets that one as its first argument.
+    """
+
     def __init__(self, trainer: Any, request: KeepRequest) -> None:
         self._trainer, self._request, self._loop = trainer, request, trainer.fit_loop
         self.keeper: Adapter | None = None
         self._position = LoaderPosition([])
-        self._kept: dict[str, Any] = {}  # until the loop is resumed
+        self._kept: dict[str, Any] = {}  # the restored parts, until the loop is resumed
         self._state = FitState(trainer)
         self._committed: Any = None  # `_work()` at the commit, until the next batch
         self._is_turn = False
@@ -135,7 +147,7 @@ class _Fit:
         self.patches.enter_context(wrapped(owner, name, wrapper))
 
     def _on_new_loader(self, load_states: Callable[[], None]) -> None:
-        """The last moment before Lightning makes the first iterator."""
+        """Follows a new training loader, just before Lightning makes its first iterator."""
         load_states()
         combined, position = self._loop._combined_loader, self._position
         position.loaders, kind = combined.flattened, type(combined)
@@ -150,11 +162,14 @@ class _Fit:
         self.patches.callback(setattr, combined, "__class__", kind)
 
     def _start(self, start: Callable[[], None]) -> None:
-        """After all other hooks for the start of the training."""
+        """Starts `keep()`, after all other hooks for the start of the training.
+
+        If it restores a state, the loop is set back to the start of the kept epoch.
+        """
         start()
         trainer, loop = self._trainer, self._loop
         if not any(isinstance(each, _Hooks) for each in trainer.callbacks):
-            return  # the tuner has put them aside, for a few steps that it will undo
+            return  # the tuner has put the callbacks aside, for a few steps that it will undo
         # A batch with several updates is one step.
         step = min(trainer.global_step, loop.epoch_loop._batches_that_stepped + 1)
         self.keeper = keeper = Adapter(self._request, step, trainer.strategy.root_device)
@@ -179,28 +194,32 @@ class _Fit:
         self.patches.enter_context(trackers.written_once(trainer, keeper.rows))
 
     def _end(self, end: Callable[[], None]) -> None:
-        """Before the hooks for the end of the training, which may put an average in the model."""
+        """Finishes `keep()` before the end-of-training hooks, which may put an average in the
+        model.
+        """
         assert self.keeper
         self.keeper.finish()
         end()
 
     def _work(self) -> list[Any]:
-        """Changes with an epoch's end, a validation and a checkpoint."""
+        """Returns a value that changes with each epoch's end, validation and checkpoint."""
         trainer, validation = self._trainer, self._loop.epoch_loop.val_loop.batch_progress
         saves = (getattr(c, "_last_global_step_saved", 0) for c in trainer.checkpoint_callbacks)
         return [trainer.current_epoch, validation.total.ready, *saves]
 
     def commit(self) -> None:
+        """Commits the step, if an optimizer has stepped since the last commit."""
         if self.keeper and self._trainer.global_step != self._global_step:
             self._global_step, self._committed = self._trainer.global_step, self._work()
             self.keeper.commit()
 
     def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
+        """Wraps one batch. The first call after a restore resumes the loop instead."""
         assert self.keeper
         if self._kept and not self._resume(fetcher):
             return
         self._state.begin_batch()
-        if self._committed not in (None, self._work()):  # so that a restart does not repeat it
+        if self._committed not in (None, self._work()):  # so a restart does not repeat that work
             self._is_turn = True
             self.keeper.turn()
         self._committed, self._is_turn = None, False
@@ -208,6 +227,7 @@ class _Fit:
         self.commit()
 
     def _progress(self) -> dict[str, Any]:
+        """Returns Lightning's progress counters, by their names in the kept state."""
         inner = self._loop.epoch_loop
         return {
             "epoch_progress": self._loop.epoch_progress,
@@ -244,7 +264,12 @@ class _Fit:
         fetcher.batches = last if state["has_read_ahead"] else []
 
     def _resume(self, fetcher: Any) -> bool:
-        """Overrules the hooks for the start of the epoch. Gives whether a batch begins here."""
+        """Puts the loop at the kept place, over what the hooks for the start of the epoch have
+        done.
+
+        Returns True if a batch begins there. Otherwise it finishes the kept batch as Lightning
+        would, and a validation may follow.
+        """
         assert self.keeper
         trainer, inner, kept = self._trainer, self._loop.epoch_loop, self._kept["loop"]
         for name, each in self._progress().items():

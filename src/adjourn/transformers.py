@@ -1,8 +1,9 @@
 """`keep()` for the `Trainer` of transformers: `train(trainer)` in place of `trainer.train()`.
 
-`adjourn run --keep` runs the same code. It wraps methods that the loop calls, and never the loop,
-which some tools rewrite. A restart lets the trainer's own resume find the epoch and the step, with
-no file to load. In place of the first batch, it then sets the rest of the state.
+`adjourn run --keep` runs the same code, in each rank's main thread. It wraps methods that the
+training loop calls, and never the loop itself, which some tools rewrite. After a restart, the
+trainer's own resume finds the epoch and the step, from a checkpoint with nothing to load. In place
+of the first batch, we then set the rest of the state.
 """
 
 import contextlib
@@ -36,7 +37,7 @@ def train(
     resume_from_checkpoint: str | bool | None = None,
     **options: Any,
 ) -> Any:
-    """`trainer.train()`, with its state kept across a restart.
+    """Calls `trainer.train()`, and keeps the trainer's state across a restart.
 
     `every` and `folder` are those of `keep()`, and the rest goes to `trainer.train()`.
     """
@@ -51,7 +52,11 @@ def train(
 
 
 def kept(request: KeepRequest, own: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wraps `Trainer.train`, so that a subclass's `train` sees the script's own arguments."""
+    """Wraps `Trainer.train`, which is `own`.
+
+    The base class is wrapped, so that a subclass's `train` sees the script's own arguments. If the
+    state that can be restored is not the expected one, `own` is called again for the new place.
+    """
     names = "resume_from_checkpoint", "trial", "ignore_keys_for_eval"
     given, arguments = dict(zip(names, args, strict=False), **kwargs), trainer.args
     if Adapter.running is trainer:  # `train()` under `--keep`
@@ -77,6 +82,7 @@ def kept(request: KeepRequest, own: Method, trainer: Any, *args: Any, **kwargs: 
 
 
 def _obstacle(trainer: Any, given: dict[str, Any]) -> str:
+    """Returns why this trainer's state cannot be kept, or an empty text if it can."""
     import transformers
 
     version = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
@@ -93,7 +99,10 @@ def _obstacle(trainer: Any, given: dict[str, Any]) -> str:
 
 
 class _TrainCall:
-    """One call of `Trainer.train`. A method that wraps one of the trainer's gets that one first."""
+    """One call of `Trainer.train`, which resumes at `place` if there is one.
+
+    A method that wraps one of the trainer's gets that one as its first argument.
+    """
 
     def __init__(
         self, trainer: Any, keeper: Adapter, place: EpochPlace | None, options: dict[str, Any]
@@ -130,10 +139,12 @@ class _TrainCall:
         return result
 
     def _step_aside(self) -> None:
+        """Removes our wrappers, since the loop has skipped a method that they depend on."""
         self._patches.close()
         self._keeper.give_up("its class has a training loop of its own")
 
     def _begin(self, begin: Method, args: Any, state: Any, control: Any, **more: Any) -> Any:
+        """Wraps `on_train_begin`, and starts `keep()` after the script's callbacks have run."""
         trainer, epoch, self._began = self._trainer, self._epoch, time.time()
         if not epoch.length:
             self._step_aside()
@@ -155,6 +166,7 @@ class _TrainCall:
         return control
 
     def _arrive(self) -> None:
+        """Sets the rest of the restored state, now that the loop is at the kept place."""
         trainer, state = self._trainer, self._state
         self._until_arrival.close()
         self._batches, self._has_fetched = self._epoch.resume(), True
@@ -167,6 +179,7 @@ class _TrainCall:
             state.carried = loss
 
     def _get_batches(self, get: Method, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        """Wraps `get_batch_samples`, so that the batches come from an iterator that we follow."""
         if self._epoch.is_resuming:
             self._arrive()
             control = self._trainer.control
@@ -177,6 +190,7 @@ class _TrainCall:
         return get(self._batches, *args, **kwargs)
 
     def _end_epoch(self, end: Method, args: Any, state: Any, control: Any, **more: Any) -> Any:
+        """Wraps `on_epoch_end`, and skips it if it has run for this epoch before the restart."""
         if self._epoch.is_resuming:  # no step of this epoch was left
             self._arrive()
         has_ended, self._state.has_ended_epoch = self._state.has_ended_epoch, True
@@ -186,7 +200,10 @@ class _TrainCall:
     def _after_step(
         self, own: Method, tr_loss: Any, grad_norm: Any, *args: Any, **more: Any
     ) -> Any:
-        """The trainer calls this after each step and each epoch, to log, evaluate and save."""
+        """Wraps `_maybe_log_save_evaluate`, and commits the step before it.
+
+        The trainer calls that after each step and each epoch, to log, evaluate and save.
+        """
         control, keeper, state = self._trainer.control, self._keeper, self._state
         if not self._has_fetched:
             self._step_aside()
@@ -209,7 +226,10 @@ class _TrainCall:
         return result
 
     def _after_turn(self, work: Method, *args: Any, **kwargs: Any) -> Any:
-        """A fault in an evaluation or a save does not repeat what came before it."""
+        """Wraps an evaluation or a save, and marks the place before it.
+
+        A fault in there then does not repeat the logging or the evaluation that came earlier.
+        """
         was_after_step, self._is_after_step = self._is_after_step, False
         if was_after_step:
             self._keeper.turn()

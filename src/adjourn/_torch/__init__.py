@@ -1,1 +1,4 @@
-"""Every private torch call and every difference between torch versions."""
+"""The calls into torch's private parts, and the differences between torch's versions.
+
+`contract.py` lists every such name, also those that `_keep` and the adapters use.
+"""

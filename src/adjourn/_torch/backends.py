@@ -1,4 +1,9 @@
-"""What differs between gloo, NCCL and the other backends, behind one interface."""
+"""Puts the differences between gloo, NCCL and the other backends behind one interface.
+
+A rank's guard uses it from several threads, to make groups, to see their failures and to abort
+them. A `native` is one of torch's backend objects behind a process group, such as a
+`ProcessGroupGloo`.
+"""
 
 import contextlib
 import ctypes
@@ -19,7 +24,7 @@ TIMEOUT, BROKEN = "timeout", "broken"
 
 
 class Backend:
-    """The defaults are right for a backend whose own `abort()` and `shutdown()` do all the work."""
+    """One kind of backend. The defaults suit one whose `abort()` and `shutdown()` suffice."""
 
     # Collectives are queued on a device, so the host runs ahead of them, and a wait that an abort
     # has ended returns without raising.
@@ -28,14 +33,15 @@ class Backend:
     aborts_only_when_quiet = False
 
     def includes(self, native: Any) -> bool:
+        """Whether torch's backend object is of this kind."""
         raise NotImplementedError
 
     def recorder(self, native: Any) -> str | None:
-        """The name of the flight recorder that follows its collectives, if any does."""
+        """Returns the name of the flight recorder that follows its collectives, if any does."""
         return None
 
     def failure(self, native: Any) -> str | None:
-        """TIMEOUT or BROKEN, if torch has seen that and will not raise it in the script."""
+        """Returns TIMEOUT or BROKEN, if torch has seen that and will not raise it in the script."""
         return None
 
     def is_quiet(self) -> bool:
@@ -43,21 +49,22 @@ class Backend:
         return True
 
     def may_move_data(self, store_port: int | None) -> bool:
-        """False only if it is certain that nothing of this process is on its way to a peer."""
+        """Returns False only if it is certain that no data of ours is on its way to a peer."""
         return True
 
     def wake(self, natives: Sequence[Any]) -> None:
-        """Make the calls that are blocked in these fail, if `abort()` would not."""
+        """Makes the calls that are blocked in these objects raise, where `abort()` would not."""
 
     def aborts_together(self, native: Any) -> bool:
-        """Whether it must be aborted on one thread with its like, inside `aborting`."""
+        """Whether all such objects must be aborted on one thread, inside one `aborting()` block."""
         return False
 
     def aborting(self) -> contextlib.AbstractContextManager[None]:
+        """Returns the context for aborting the objects that `aborts_together` is true of."""
         return contextlib.nullcontext()
 
     def around_creation(self, backend_argument: str) -> contextlib.AbstractContextManager[None]:
-        """Around the making of a group that was asked for with this backend."""
+        """Returns the context for making a group. Torch was given that `backend` argument."""
         return contextlib.nullcontext()
 
     def can_release_creation(self, backend_argument: str) -> bool:
@@ -65,11 +72,11 @@ class Backend:
         return False
 
     def release_creation(self, store: Any, group: str, size: int) -> list[Task[Any]]:
-        """Make a blocked constructor return. Keep the tasks until it has."""
+        """Makes a group's blocked constructor return. The caller keeps the tasks until it has."""
         return []
 
     def retry_settings(self) -> contextlib.AbstractContextManager[None]:
-        """Around a retry loop: keeps torch from ending the process after a failure."""
+        """Returns the context for a retry loop, in which torch must not end a failed process."""
         return contextlib.nullcontext()
 
 
@@ -80,6 +87,8 @@ _QUIET_NANOSECONDS = 100_000  # of CPU time in a millisecond
 
 
 class Gloo(Backend):
+    """Gloo, whose `abort()` does not wake a blocked collective, so we close its connections."""
+
     aborts_only_when_quiet = True  # a send that is under way when its connection closes never ends
 
     def __init__(self) -> None:
@@ -100,7 +109,7 @@ class Gloo(Backend):
             self._started = _threads() - unrelated
 
     def is_quiet(self) -> bool:
-        """Known on Linux alone."""
+        """Whether gloo's threads stay idle for a millisecond. Only Linux shows that."""
         own = _threads_named(b"gloo") or self._started  # they have no names in torch 2.9
 
         def cpu_nanoseconds() -> int:
@@ -112,7 +121,10 @@ class Gloo(Backend):
         return was_idle and not any(map(is_runnable, own))
 
     def may_move_data(self, store_port: int | None) -> bool:
-        """A slow link leaves the threads idle, but then the peer has yet to acknowledge data."""
+        """Looks at gloo's threads and at the sockets.
+
+        On a slow link the threads are idle, but the peer has yet to acknowledge some data.
+        """
         is_tcp = os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP").startswith("TCP")
         if not (is_tcp and os.path.exists("/proc/self/schedstat")):  # gVisor reports no queues
             return True
@@ -123,9 +135,10 @@ class Gloo(Backend):
         return not poll(is_still, 0.05, 0.002)  # an idle event loop wakes up every 10 ms
 
     def wake(self, natives: Sequence[Any]) -> None:
-        """Gloo waits for a turn of its event loop, up to 10 ms, for each connection that it closes.
+        """Closes the connections of these objects, so that their blocked calls raise.
 
-        A signal makes the loop turn.
+        For each connection, gloo waits up to 10 ms for its event loop to run. We send signals to
+        the loop's thread meanwhile, which make it run at once.
         """
         closing = Task(lambda: list(map(_close_connections, natives)), or_inline=True)
         loops, pause = _threads_named(b"gloo_tcp_loop"), 0.0005
@@ -140,7 +153,7 @@ class Gloo(Backend):
         return _may_mean_gloo(backend_argument)
 
     def release_creation(self, store: Any, group: str, size: int) -> list[Task[Any]]:
-        """The constructor waits for every member. So a dummy joins for each that is missing."""
+        """Joins the group in place of each missing member, since the constructor waits for all."""
         store = dist.PrefixStore("cpu/", dist.PrefixStore(f"{group}/", stores.another(store)))
 
         def join_as(rank: int) -> Any:
@@ -160,6 +173,7 @@ def _may_mean_gloo(backend_argument: str) -> bool:
 
 
 def _read(thread: int, name: str) -> bytes:
+    """Returns the start of one of a thread's files in /proc."""
     try:
         with open(f"/proc/self/task/{thread}/{name}", "rb", buffering=0) as file:
             return file.read(1024)
@@ -179,7 +193,7 @@ def _threads_named(name: bytes) -> set[int]:
 
 
 def _close_connections(native: Any) -> None:
-    """Let a receive time out, upon which gloo closes every connection of that context."""
+    """Lets a receive time out, upon which gloo closes every connection of that context."""
     contexts = len(getattr(native.options, "_devices", ())) or 1
     peers = [rank for rank in range(native.size()) if rank != native.rank()]
     for tag in range(_UNUSED_TAG, _UNUSED_TAG + contexts):
@@ -204,6 +218,8 @@ _RECORDERS = {"ProcessGroupNCCL2": "nccl2", "ProcessGroupNCCLLazy": "nccl-lazy"}
 
 
 class Nccl(Backend):
+    """NCCL, through torch's legacy `ProcessGroupNCCL` or its newer nccl2 and nccl-lazy."""
+
     runs_on_device = True
 
     def __init__(self) -> None:
@@ -229,15 +245,15 @@ class Nccl(Backend):
         return {"SUCCESS": None, "TIMEOUT": TIMEOUT}.get(native.get_error().name, BROKEN)
 
     def aborts_together(self, native: Any) -> bool:
-        """Nccl2 aborts on the calling thread, under a lock that a group shares with its splits.
+        """True for nccl2, which aborts on the calling thread, under a lock shared with its splits.
 
-        The legacy backend aborts on a thread of its own, which no group call of ours reaches.
+        The legacy backend aborts on a thread of its own, which our `ncclGroupStart` does not reach.
         """
         return type(native).__name__ in _RECORDERS and _library() is not None
 
     @contextlib.contextmanager
     def aborting(self) -> Iterator[None]:
-        """In a group call, NCCL releases the kernels of all before it waits for any."""
+        """Opens an NCCL group call, in which NCCL releases all kernels before it waits for any."""
         library = _library()
         assert library
         library.ncclGroupStart()
@@ -247,7 +263,10 @@ class Nccl(Backend):
             library.ncclGroupEnd()
 
     def around_creation(self, backend_argument: str) -> contextlib.AbstractContextManager[None]:
-        """Torch reads these as it makes a group. Our watchdog acts on `failure` in their place."""
+        """Sets the variables that torch reads as it makes a group, so that we handle its errors.
+
+        Our watchdog learns of those errors from `failure`.
+        """
         values = {}
         if "nccl" in backend_argument.lower() or backend_argument == "undefined":
             # Otherwise a CUDA error that the legacy watchdog sees first becomes a SIGABRT.
@@ -279,6 +298,7 @@ class Nccl(Backend):
 
 @contextlib.contextmanager
 def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets these environment variables inside the block."""
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
@@ -291,7 +311,10 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
-    """The NCCL that torch calls, looked up in the linker's order. Nccl2 has no `_group_start`."""
+    """Returns the NCCL library that torch calls, looked up in the linker's order.
+
+    We call it directly since torch's nccl2 backend has no `_group_start`.
+    """
     for name in None, "libnccl.so.2", "librccl.so.1":
         with contextlib.suppress(OSError):  # it is not loaded
             if hasattr(library := ctypes.CDLL(name, os.RTLD_NOLOAD), "ncclGroupStart"):
@@ -300,13 +323,16 @@ def _library() -> ctypes.CDLL | None:
 
 
 def _waits_are_blocking() -> bool:
-    """Then torch runs no watchdog, and raises in the rank that waits."""
+    """Whether waits block. Torch then runs no watchdog, and raises in the waiting rank."""
     value = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
     return value.lower() in ("1", "y", "yes", "t", "true")
 
 
 def _error_handling_came_from_launcher() -> bool:
-    """torchrun and `adjourn run` both set it to 1 if the user did not."""
+    """Whether TORCH_NCCL_ASYNC_ERROR_HANDLING is a launcher's default, not the user's choice.
+
+    Both torchrun and `adjourn run` set it to 1 if the user has not set it.
+    """
     if os.environ.get(_ERROR_HANDLING) != _ABORT_AND_EXIT or _OLD_ERROR_HANDLING in os.environ:
         return False
     if "ADJOURN_RANK" in os.environ:
@@ -322,6 +348,8 @@ def _error_handling_came_from_launcher() -> bool:
 
 
 class OtherAccelerator(Backend):
+    """Any other backend that queues its collectives on a device, such as XCCL."""
+
     runs_on_device = True
 
     def includes(self, native: Any) -> bool:

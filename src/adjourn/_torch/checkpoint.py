@@ -1,4 +1,8 @@
-"""The `.metadata` file of `torch.distributed.checkpoint`, for data that is on disk already."""
+"""Builds the `.metadata` file with which `torch.distributed.checkpoint` reads `keep()`'s folder.
+
+The data is on disk already, so the file only says where each item is. The process that writes the
+folder runs this: the launcher, or a rank if there is none.
+"""
 
 import pickle
 from typing import Any, NamedTuple
@@ -11,7 +15,7 @@ FILE = ".metadata"
 
 
 class StoredRange(NamedTuple):
-    """Of what `torch.save` has written."""
+    """The bytes of a file that hold one item, in the format of `torch.save`."""
 
     file: str
     start: int
@@ -19,12 +23,15 @@ class StoredRange(NamedTuple):
 
 
 class Metadata:
+    """Collects the items of one checkpoint. A `path` is an item's keys in the nested state dict."""
+
     def __init__(self) -> None:
         self._items: dict[str, Any] = {}
         self._places: dict[Any, Any] = {}
         self._paths: dict[str, tuple[str | int, ...]] = {}
 
     def add_value(self, path: tuple[str | int, ...], place: StoredRange) -> None:
+        """Adds an item that is not a tensor."""
         name = self._name(path)
         self._items[name] = types.BytesStorageMetadata()
         self._places[types.MetadataIndex(name)] = filesystem._StorageInfo(*place)
@@ -37,7 +44,7 @@ class Metadata:
         chunk: tuple[tuple[int, ...], tuple[int, ...]],
         place: StoredRange,
     ) -> None:
-        """`chunk` is its offsets and sizes. Of equal chunks, the first is taken."""
+        """Adds a part of a tensor. `chunk` is its offsets and sizes, and a repeat is ignored."""
         name, (offsets, sizes) = self._name(path), map(torch.Size, chunk)
         new = types.TensorStorageMetadata(types.TensorProperties(dtype), torch.Size(shape), [])
         item, index = self._items.setdefault(name, new), types.MetadataIndex(name, offsets)

@@ -1,6 +1,11 @@
 """Finds a rank's DistributedDataParallel models, and reads their reducers.
 
-We only note each model as it is built. No hook is put on a model, a tensor or an optimizer.
+The first half serves the diagnosis: `Models` records each model as it is built, so that a failure
+can be traced to unused parameters or to a forward that bypasses DDP. It puts no hook on a model, a
+tensor or an optimizer.
+
+The second half serves `keep()`, which must know which parameters DDP reduces, and after a restart
+lays out the buckets as they were, since their layout decides the order of additions.
 """
 
 import contextlib
@@ -26,11 +31,12 @@ _NOT_FOR_ALL = re.compile(r"no_grad|inference_mode|rank|main_process|is_main|mas
 
 
 def tolerating_changes() -> contextlib.AbstractContextManager[None]:
+    """Returns a context that turns an error from a changed DDP into one warning."""
     return contract.tolerated(contract.DDP_FAULTS)
 
 
 def trained(model: Any) -> dict[str, Any]:
-    """In the order in which DDP numbers them."""
+    """Returns the parameters that DDP reduces, by name, in the order in which it numbers them."""
     named = model.module.named_parameters()
     return {n: p for n, p in named if p.requires_grad and n not in model.parameters_to_ignore}
 
@@ -44,11 +50,14 @@ class _Unproven(NamedTuple):
 
 
 class Models:
+    """The DDP models that this rank has built while its guard was open."""
+
     def __init__(self) -> None:
         self._all: list[weakref.ref[Any]] = []
         self._unproven: dict[int, _Unproven] = {}
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context in which each new model is recorded."""
         contract.check(contract.DDP_FAULTS)
         return contract.wrapped(
             contract.DDP_FAULTS, DistributedDataParallel, "_ddp_init_helper", self._on_built
@@ -71,7 +80,10 @@ class Models:
             )
 
     def unused_parameters(self) -> tuple[str, ...]:
-        """Those that a backward has left without a gradient. Not for a rank that is in backward."""
+        """Returns the names of some parameters that the last backward left without a gradient.
+
+        Do not call it for a rank that is in backward, where more gradients may yet come.
+        """
         for model in (model for reference in self._all if (model := reference()) is not None):
             try:
                 threads.bounded(model._check_reducer_finalized, _CHECK_SECONDS)
@@ -85,7 +97,10 @@ class Models:
         return ()
 
     def find_unreduced(self, recorded: Callable[[], list[Entry]]) -> str | None:
-        """The line that built a model which is being trained, with no gradient reduced so far."""
+        """Returns the line that built a model which is being trained without any reduction.
+
+        `recorded` returns the flight recorder's entries. Each model is judged only once.
+        """
         for key, (reference, location, versions) in self._unproven.copy().items():
             model = reference()
             if model is None or vars(model).get("_has_rebuilt_buckets"):  # after two reductions
@@ -100,7 +115,10 @@ class Models:
 
 
 def _may_be_reduced(model: Any, entries: list[Entry]) -> bool:
-    """By DDP or by hand. A recorder that is off, and a hook that compresses, prove nothing."""
+    """Whether DDP or the script may have reduced the model's gradients.
+
+    It may if the recorder is off, or if a communication hook could have compressed them.
+    """
     largest = max(parameter.numel() for parameter in trained(model).values())
     sums = (entry for entry in entries if "reduce" in flight_recorder.operation(entry))
     sizes = (sum(map(math.prod, entry.get("input_sizes", []))) for entry in sums)
@@ -108,7 +126,10 @@ def _may_be_reduced(model: Any, entries: list[Entry]) -> bool:
 
 
 def _is_optimized(parameter: Any) -> bool:
-    """As opposed to a moving average of another model. Searches the heap, so it is for rare use."""
+    """Whether an optimizer updates the parameter, which may else be a moving average of a model.
+
+    This searches the heap, so it is for rare use.
+    """
     if parameter.grad is not None:
         return True
     lists = [each for each in gc.get_referrers(parameter) if type(each) is list]
@@ -130,14 +151,15 @@ def is_forward_for_some_ranks(frame: FrameType | None) -> bool:
 
 
 def reduced_parameters(model: Any) -> list[Any]:
-    """In the order in which the reducer numbers them."""
+    """Returns the parameters that DDP reduces, in the order in which the reducer numbers them."""
     return list(trained(model).values())
 
 
 def left_out_of_reduction(model: Any) -> list[Any]:
-    """The frozen parameters that it may never reduce, since they were frozen as it wrapped them.
+    """Returns the frozen parameters that DDP may not reduce, even if the script unfreezes them.
 
-    The reducer tells only how many it has, so these are all or none.
+    DDP leaves out those that were frozen when it was built. The reducer tells only how many
+    parameters it has, so the result is all of the frozen ones or none.
     """
     every = list(model.parameters())
     count = model.logger and model._get_ddp_logging_data().get("num_parameter_tensors")
@@ -145,7 +167,10 @@ def left_out_of_reduction(model: Any) -> list[Any]:
 
 
 def models_of(modules: list[Any], parameters: list[Any]) -> list[Any]:
-    """The DDP models that reduce any of `parameters`: in `modules`, or else on the heap."""
+    """Returns the DDP models that reduce any of `parameters`.
+
+    It looks in `modules` first, and searches the heap if some parameters are left over.
+    """
     wanted = set(map(id, parameters))
 
     def among(things: list[Any]) -> list[Any]:
@@ -160,16 +185,19 @@ def models_of(modules: list[Any], parameters: list[Any]) -> list[Any]:
 
 
 def changes_layout(model: Any) -> bool:
-    """Whether its buckets are yet to be laid out anew, and that changes the sums.
+    """Whether DDP has yet to rebuild its buckets, and that will change the sums' rounding.
 
-    The sum of two numbers is the same in any order.
+    With two ranks it will not, since the sum of two numbers is the same in either order.
     """
     will_rebuild = model.static_graph or not model.find_unused_parameters
     return will_rebuild and not model._has_rebuilt_buckets and model.process_group.size() > 2
 
 
 def replay_buckets(model: Any, order: list[int]) -> None:
-    """Reduce zeros in that order, after which the buckets are as a first step leaves them."""
+    """Makes DDP rebuild its buckets as after a first step whose gradients came in that order.
+
+    This is a collective, which reduces zeros. The parameters keep their gradients.
+    """
     parameters, are_sparse = model._build_params_for_reducer()
     gradients = [parameter.grad for parameter in parameters]
 
@@ -193,9 +221,10 @@ def replay_buckets(model: Any, order: list[int]) -> None:
 
 
 def after_reduction(function: Callable[[], None]) -> None:
-    """From a hook: call this at the end of backward, unless DDP's wait for its buckets raises.
+    """Has `function` called at the end of this backward, unless DDP's wait for its buckets raises.
 
-    DDP queues that wait later than any hook of ours runs, so we join the queue twice.
+    Call it from a gradient hook. DDP's final callback is queued after ours, so ours queues a second
+    one, which runs after DDP's.
     """
     queue = torch.autograd.Variable._execution_engine.queue_callback
     queue(lambda: queue(function))

@@ -1,4 +1,8 @@
-"""How far a rank's devices have got with the collectives that its host has queued."""
+"""Tells how far a rank's devices have got with the collectives that its host has queued.
+
+With NCCL the host runs ahead of the device, so a Python stack does not show a stuck collective. The
+rank's watchdog compares the backends' counters with the flight recorder's instead.
+"""
 
 from typing import Any
 
@@ -12,7 +16,7 @@ Status = dict[tuple[str, str], dict[str, int]]  # by recorder and group id
 
 
 def counts(live: dict[Any, str]) -> Counts:
-    """How many collectives each backend has been given."""
+    """Returns how many collectives each backend of these groups has been given."""
     found = {}
     for group, name in live.items():
         for backend, natives in world.by_backend([group]).items():
@@ -24,9 +28,9 @@ def counts(live: dict[Any, str]) -> Counts:
 
 
 def sharing_a_counter(live: dict[Any, str], issued: Counts) -> set[str]:
-    """Groups in which torch 2.16 has numbered gloo's collectives and NCCL's in one sequence.
+    """Returns the groups in which torch 2.16 has numbered gloo's and NCCL's collectives together.
 
-    If two threads use the halves, as `async_save` does, each rank numbers them differently.
+    If two threads use the two backends, as with `async_save`, the numbers differ between ranks.
     """
     return {
         name
@@ -38,12 +42,15 @@ def sharing_a_counter(live: dict[Any, str], issued: Counts) -> set[str]:
 
 
 def _recorders() -> set[str | None]:
+    """Returns the recorders of all backends on a device, with None for a backend without one."""
     return {backend.recorder(native) for backend, native in world.on_device(world.groups())}
 
 
 class DeviceQueue:
+    """Follows the collectives on this rank's devices, for the groups of one guard."""
+
     def __init__(self, fresh: bool) -> None:
-        """If `fresh`, what the recorders hold by now belongs to earlier worlds."""
+        """If `fresh`, the groups that the recorders already know are from earlier inits."""
         self._earlier = {
             name: frozenset(flight_recorder.status(name) if fresh else ())
             for name in (flight_recorder.LEGACY_NCCL, *flight_recorder.HOOKED)
@@ -56,13 +63,15 @@ class DeviceQueue:
 
     @staticmethod
     def has_recorders() -> bool:
+        """Whether a flight recorder follows every backend on a device."""
         return None not in _recorders()
 
     def status(self) -> Status:
+        """Returns the recorders' counters for each group on a device."""
         return self._status_in(_recorders())
 
     def recent_status(self) -> Status:
-        """Cheaper, since it goes by the backends that `sample` has last seen."""
+        """As `status`, but cheaper, since it uses the backends that `sample` last saw."""
         return self._status_in(self._recent_recorders)
 
     def _status_in(self, recorders: set[str | None]) -> Status:
@@ -74,7 +83,10 @@ class DeviceQueue:
         }
 
     def sample(self, issued: Counts, now: float) -> None:
-        """Calls no device, and reads no recorder while the host goes on issuing collectives."""
+        """Updates `since` and `seems_stuck`, given the current `counts()`.
+
+        It calls no device, and reads no recorder while the host goes on issuing collectives.
+        """
         self.seems_stuck = False
         if issued.keys() != self._counts.keys():
             self._recent_recorders = _recorders()
@@ -88,11 +100,12 @@ class DeviceQueue:
             self.seems_stuck = any(map(flight_recorder.is_behind, status.values()))
 
     def history(self) -> list[flight_recorder.Entry]:
+        """Returns every collective on a device that the recorders still hold."""
         names = filter(None, _recorders())
         return [e for name in names for e in flight_recorder.history(name, self._earlier[name])]
 
     def read(self, stacks: bool = False) -> Reading | None:
-        """None if the recorders cannot tell what is unfinished."""
+        """Returns the last and the unfinished collectives, or None if the recorders cannot tell."""
         names, merged = _recorders(), Reading()
         if None in names:
             return None

@@ -1,4 +1,8 @@
-"""Choosing a rank's backend and device, and waiting for the devices that it has used."""
+"""Chooses a rank's backend and device, and waits for the devices that it has used.
+
+This runs in a rank. Many calls open a context on the current GPU, which costs memory there, so
+these functions touch only the devices on which the process has one already.
+"""
 
 import contextlib
 import functools
@@ -22,6 +26,7 @@ _VISIBLE_DEVICES = (
 
 
 def default_backend(device: Any) -> str:
+    """Returns torch's backend for that device, or for this machine's accelerator, or else gloo."""
     if not isinstance(device, (str, torch.device)):
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     backend = dist.Backend.default_device_backend_map.get(torch.device(device).type, "gloo")
@@ -29,7 +34,7 @@ def default_backend(device: Any) -> str:
 
 
 def type_for(backend: str) -> str | None:
-    """The kind of accelerator for `nccl`, `cpu:gloo,xpu:xccl` and the like. None for the CPU."""
+    """Returns the device type of a backend such as `nccl` or `cpu:gloo,xpu:xccl`; None for CPUs."""
     if backend == dist.Backend.UNDEFINED:
         backend = default_backend(None)
     for part in backend.lower().split(","):
@@ -46,7 +51,10 @@ def type_for(backend: str) -> str | None:
 
 
 def bind(backend: str, given: Any, local_rank: int) -> torch.device:
-    """Make this rank's device the current one, so that no rank opens a context on GPU 0."""
+    """Makes this rank's device the current one and returns it, so that not all ranks use GPU 0.
+
+    `given` is the script's `device_id`, if it has passed one.
+    """
     kind = type_for(backend)
     if given is not None and not isinstance(given, int):
         device = torch.device(given)
@@ -75,7 +83,7 @@ def _index(kind: str, local_rank: int) -> int:
 
 
 def of_world() -> torch.device:
-    """The device of a group that somebody else made."""
+    """Returns this rank's device in a default group that the script or a framework has made."""
     if bound := getattr(dist.group.WORLD, "bound_device_id", None):
         return torch.device(bound)
     if (kind := type_for(dist.get_backend())) is None:
@@ -86,7 +94,7 @@ def of_world() -> torch.device:
 
 
 def used() -> list[torch.device]:
-    """Those on which this process has a context. A call on any other would open one."""
+    """Returns the devices on which this process has a context. A call on another would open one."""
     accelerator = torch.accelerator.current_accelerator()
     module = accelerator and torch.get_device_module(accelerator)
     if not (hasattr(module, "is_initialized") and module.is_initialized()):
@@ -97,7 +105,10 @@ def used() -> list[torch.device]:
 
 
 def adopt_thread() -> None:
-    """For our own threads. Each starts on GPU 0, where many calls would open a context."""
+    """Gives one of our threads the rank's device.
+
+    A new thread starts on GPU 0, where many calls would open a context.
+    """
     for device in used()[:1]:
         with contextlib.suppress(RuntimeError):  # a broken context must not prevent the abort
             torch.get_device_module(device).set_device(device)
@@ -115,7 +126,7 @@ def is_capturing(some: Iterable[torch.device]) -> bool:
 
 
 def wait_for_stream(device: torch.device) -> None:
-    """For this thread's current stream, with the GIL released. An abort ends the wait."""
+    """Waits for this thread's current stream, with the GIL released. An abort ends the wait."""
     if not is_capturing([device]):
         torch.get_device_module(device).current_stream(device).synchronize()
 
@@ -126,7 +137,7 @@ def wait_for_streams() -> None:
 
 
 def synchronize() -> None:
-    """Wait for all queued work. Call it on a thread of ours, whose device it changes."""
+    """Waits for all queued work. Call it on one of our threads, since it changes the device."""
     for device in used():
         module = torch.get_device_module(device)
         module.set_device(device)
@@ -134,7 +145,10 @@ def synchronize() -> None:
 
 
 def sticky_error() -> RuntimeError | None:
-    """After an illegal access or a device-side assert, every call fails for good. Never waits."""
+    """Returns the error that every call raises after an illegal access or a device-side assert.
+
+    It returns None for healthy devices, and never waits.
+    """
     for device in used():
         module = torch.get_device_module(device)
         stream = functools.partial(getattr(module, "default_stream", module.current_stream), device)

@@ -1,4 +1,7 @@
-"""What the launcher takes from torch elastic: the rendezvous, event handlers and NUMA binding."""
+"""Calls the parts of torch elastic that the launcher uses: rendezvous, events and NUMA binding.
+
+Each function imports torch only when it is called, since a job may need none of them.
+"""
 
 import importlib
 import inspect
@@ -16,10 +19,11 @@ from adjourn._torch import contract
 
 _DYNAMIC = "c10d", "etcd-v2"  # the backends whose handlers share a state
 _STATES = {events.ATTEMPT: "START", events.FAILURE: "FAILED", events.INTERRUPT: "TERMINATED"}
-_CONTENTION_SECONDS = 10.0  # for a change of the state, which fails if another node's came first
+_CONTENTION_SECONDS = 10.0  # to repeat a write of the state if another node's came first
 
 
 def names_this_machine(host: str) -> bool:
+    """Whether torchrun would take that host name or address for this machine's."""
     from torch.distributed.elastic.rendezvous import utils
 
     try:
@@ -38,7 +42,10 @@ def rendezvous_handler(
     local_addr: str | None,
     settings: dict[str, Any],
 ) -> Any:
-    """A store that this process already serves on the endpoint's port is the one it will use."""
+    """Returns elastic's handler for that backend.
+
+    If this process already serves a store on the endpoint's port, the handler uses that one.
+    """
     from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
 
     contract.check(contract.RENDEZVOUS)
@@ -53,7 +60,7 @@ def is_rendezvous_timeout(error: BaseException) -> bool:
 
 
 class _Reconnecting:
-    """Stands for the store in a c10d handler, whose own client is dead after one reset."""
+    """Replaces the store in a c10d handler, whose own client is dead after one connection reset."""
 
     def __init__(self, handler: Any, request: Callable[[Callable[[Any], Any]], Any]) -> None:
         self._handler, self._request = handler, request
@@ -67,9 +74,10 @@ class _Reconnecting:
 
 
 class Participants:
-    """Who takes part, in the state that elastic's dynamic handlers share: c10d and etcd-v2.
+    """The nodes that take part in a dynamic rendezvous, which is that of c10d or etcd-v2.
 
-    Elastic cannot give one node's place to another, so we edit that state by its own protocol.
+    Elastic cannot give one node's place to another, so we edit the state that its handlers share,
+    by its own protocol.
     """
 
     def __init__(self, handler: Any) -> None:
@@ -85,11 +93,14 @@ class Participants:
         )
 
     def send_through(self, request: Callable[[Callable[[Any], Any]], Any]) -> None:
-        """For c10d. `request` calls its argument with a client of the store that works."""
+        """Sends a c10d handler's requests through `request`, which reconnects after a reset.
+
+        `request` calls its argument with a working client of the store.
+        """
         self._theirs._backend._store = _Reconnecting(self._handler, request)
 
     def _read(self) -> Any:
-        """Into a holder of our own, since the handler's threads use theirs."""
+        """Reads the shared state into a new holder, since the handler's threads use their own."""
         holder = type(self._theirs)(self._theirs._backend, self._theirs._settings, cache_duration=0)
         holder.sync()
         return holder
@@ -98,10 +109,14 @@ class Participants:
         return len(self._read().state.participants)
 
     def have_closed(self) -> bool:
+        """Whether some node has closed the rendezvous, which means that the job is over."""
         return bool(self._read().state.closed)
 
     def keep_only(self, names: Collection[str], own_rank: int | None = None) -> bool:
-        """With `own_rank` this node becomes one of them, and its `next_rendezvous` returns."""
+        """Removes all other participants from a complete round, and returns whether that worked.
+
+        With `own_rank` this node becomes a participant too, and its `next_rendezvous` returns.
+        """
         due = time.monotonic() + _CONTENTION_SECONDS
         while time.monotonic() < due:
             holder = self._read()
@@ -139,10 +154,10 @@ def has_event_handler(name: str) -> bool:
 
 
 def record_event(handler: str, event: Mapping[str, Any], role: str) -> None:
-    """Under torchrun's name where it has such an event."""
+    """Sends one of our events to an elastic event handler, under torchrun's name if it has one."""
     from torch.distributed.elastic import events as elastic
 
-    if not has_event_handler(handler):  # which is why the job ends
+    if not has_event_handler(handler):  # the job is ending because that name is unknown
         return
     state, cause = _STATES.get(event["event"]), event.get("cause", {})
     if event["event"] == events.END:
@@ -164,6 +179,7 @@ def record_event(handler: str, event: Mapping[str, Any], role: str) -> None:
 
 
 def numa_cpus(local_rank: int, mode: str) -> list[int]:
+    """Returns the CPUs that torchrun's `--numa-binding` gives that rank, or raises UsageError."""
     try:
         binding = importlib.import_module("torch.numa.binding")
         choose = binding._get_logical_cpus_to_bind_to

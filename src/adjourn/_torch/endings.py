@@ -1,6 +1,7 @@
-"""Destroying and aborting groups. Each group gets one or the other, whichever comes first.
+"""Destroys and aborts a rank's process groups. Any of the rank's threads may call this.
 
-NCCL frees a communicator in both, and neither of torch's backends is safe if they overlap.
+Each group is either destroyed or aborted, whichever begins first. Both free NCCL's communicator,
+and neither of torch's NCCL backends is safe if the two overlap.
 """
 
 import contextlib
@@ -25,7 +26,10 @@ _begun = weakref.WeakKeyDictionary()
 
 
 def watching_destroy() -> contextlib.AbstractContextManager[None]:
-    """The script, or a framework, may destroy a group at any time."""
+    """Returns a context that keeps a destroy by the script or a framework apart from our abort.
+
+    A destroy that comes second waits for the abort, and then leaves the backends alone.
+    """
 
     def shutdown(original: Callable[[ProcessGroup], None], group: ProcessGroup) -> None:
         if aborted := _begun.setdefault(group, None):
@@ -38,7 +42,7 @@ def watching_destroy() -> contextlib.AbstractContextManager[None]:
 
 
 def abort(victims: Collection[ProcessGroup]) -> list[Task[None]]:
-    """End the groups' work, from any thread. They stay registered for `finally` blocks.
+    """Aborts the groups, which stay registered so that `finally` blocks can still destroy them.
 
     NCCL's abort releases its own kernels, and then waits for the whole device, where another
     group's kernel may be stuck. So the groups on a device are aborted side by side, on threads
@@ -81,17 +85,21 @@ def _abort_on_device(batch: list[ProcessGroup]) -> None:
 
 
 def destroy(victims: Collection[ProcessGroup]) -> None:
+    """Calls torch's own `destroy_process_group` for these groups. The default group ends all."""
     function = patch.original("destroy_process_group")
     for group in [None] if world.default() in victims else victims:
         function(group)
 
 
 class _GivenUp(Exception):
-    """Keeps a destroy that returns late from resetting the registry under a later world."""
+    """Ends a destroy that returns late, before it resets the registry of a later init."""
 
 
 class BackgroundDestroy:
-    """A destroy that can be left behind. NCCL's waits for every CUDA graph that uses the group."""
+    """A destroy on another thread, which the caller can give up by `close()`.
+
+    NCCL's destroy waits for every CUDA graph that uses the group, and so may never return.
+    """
 
     def __init__(self, victims: Collection[ProcessGroup]) -> None:
         self.last_progress = clock.now()
@@ -122,9 +130,10 @@ class BackgroundDestroy:
 
 
 def leave_behind(victims: Collection[ProcessGroup]) -> None:
-    """For groups whose destroy is blocked. A destructor would wait as well, so none may run.
+    """Unregisters groups whose destroy is blocked, and makes sure that they are never freed.
 
-    Nor may the end of a CUDA graph release that destroy during interpreter shutdown.
+    Their destructors would block too. CUDA graphs are leaked as well, since freeing one could let
+    that destroy go on during interpreter shutdown.
     """
     graphs = [each for each in gc.get_objects() if issubclass(type(each), torch.cuda.CUDAGraph)]
     stores.leak([*victims, *graphs])
@@ -132,7 +141,7 @@ def leave_behind(victims: Collection[ProcessGroup]) -> None:
 
 
 def forget(victims: Collection[ProcessGroup]) -> None:
-    """Unregister groups that have been aborted or given up, with no call that could block."""
+    """Unregisters groups that were aborted or given up, without any call that could block."""
     c10d, names = world.c10d, world.registry().pg_names
     if not hasattr(c10d, "_abort_process_group"):
         contract.warn(contract.ABORT)
@@ -153,5 +162,6 @@ def forget(victims: Collection[ProcessGroup]) -> None:
 
 
 def _skipped_on_this_thread() -> Callable[..., Any]:
+    """Returns a wrapper that does nothing on the calling thread, and calls through on others."""
     thread = threads.own_id()
     return lambda original, *args: None if threads.own_id() == thread else original(*args)

@@ -1,4 +1,8 @@
-"""Torch's errors, recognised by their text. This module does not import torch."""
+"""Recognises torch's errors by their text, since most of them are a plain RuntimeError.
+
+`contract.ERRORS` lists the texts, so that a test finds them in each version. This module does not
+import torch.
+"""
 
 import re
 
@@ -28,6 +32,7 @@ def is_broken_connection(error: BaseException) -> bool:
 
 
 def is_timeout(error: BaseException) -> bool:
+    """Whether a collective, or a wait for a key in the store, has timed out."""
     return isinstance(error, RuntimeError) and _matches(_TIMEOUT, error)
 
 
@@ -36,4 +41,5 @@ def is_store_timeout(error: BaseException) -> bool:
 
 
 def is_missing_group(error: BaseException) -> bool:
+    """Whether torch has refused a call because its group was destroyed, or never made."""
     return _matches(_NO_GROUP, error)

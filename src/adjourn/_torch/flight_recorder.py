@@ -1,4 +1,11 @@
-"""Reading PyTorch's flight recorder, which has a ring buffer for each kind of backend."""
+"""Reads PyTorch's flight recorder, which keeps a ring buffer of recent collectives.
+
+There is one recorder for each kind of backend. It has cheap counters for each group, and entries
+that take milliseconds to dump. A rank's watchdog reads both, to tell what the rank waits for.
+
+The recorders outlive a destroyed group, and a later init uses the same group names again. So
+callers pass `earlier`, the ids of the groups from earlier inits, whose entries are left out.
+"""
 
 import contextlib
 import functools
@@ -35,14 +42,14 @@ _SIZE_VARIABLES = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 
 @dataclass
 class Reading:
-    """What one recorder holds about the groups of this generation."""
+    """What one recorder holds about the groups of the current init."""
 
     last: dict[str, Entry] = field(default_factory=dict)  # by group name
     pending: list[Entry] = field(default_factory=list)  # oldest first
     recent: list[Entry] = field(default_factory=list)  # the last few, finished or not
     newest_by_thread: dict[str, Entry] = field(default_factory=dict)
-    whole: bool = False  # nothing of this generation has been overwritten
-    is_empty: bool = False  # and no setting has turned it off
+    whole: bool = False  # no entry of the current groups has been overwritten
+    is_empty: bool = False  # it has no entries, although no setting has turned it off
     lost_pending: bool = False  # some group has unfinished work that is no longer recorded
 
 
@@ -57,6 +64,7 @@ def has_hooks() -> bool:
 
 @functools.cache
 def _dumper(recorder: str) -> Callable[..., bytes] | None:
+    """Returns torch's function that dumps that recorder, or None if this build has none."""
     native: Any = torch._C._distributed_c10d
     if recorder == GLOO:
         dump = native._dump_fr_trace
@@ -87,28 +95,34 @@ def _dump(recorder: str, entries: bool, stacks: bool = False) -> dict[str, Any]:
 
 
 def status(recorder: str) -> dict[str, dict[str, int]]:
-    """Counters by group. Unlike the entries, they cost microseconds and no device call."""
+    """Returns the counters by group id. Unlike entries, they take microseconds and no GPU call."""
     found = _dump(recorder, entries=False).get("pg_status", {})
     return {key: {name: int(n) for name, n in counters.items()} for key, counters in found.items()}
 
 
 def is_behind(counters: Mapping[str, int]) -> bool:
-    """Only a hint: legacy NCCL mixes the numbers of sends with those of collectives here."""
+    """Whether the group seems to have unfinished collectives.
+
+    This is only a hint, since legacy NCCL mixes the numbers of sends with those of collectives.
+    """
     return counters["last_enqueued_collective"] != counters["last_completed_collective"]
 
 
 def knows_starts(counters: Mapping[str, int]) -> bool:
-    """Only legacy NCCL does, and only with TORCH_NCCL_ENABLE_TIMING."""
+    """Whether the recorder sees kernels start: only legacy NCCL with TORCH_NCCL_ENABLE_TIMING."""
     return counters["last_started_collective"] >= 0
 
 
 def is_in_collective(counters: Mapping[str, int]) -> bool:
-    """Whether the device was when torch's watchdog last looked, which it does every 0.1 s."""
+    """Whether the device was in a collective at torch's last check, made every 0.1 s."""
     return counters["last_started_collective"] > counters["last_completed_collective"]
 
 
 def _without_inductor() -> contextlib.AbstractContextManager[None]:
-    """For stacks, torch asks for `torch._inductor`, which would be imported on this thread."""
+    """Returns a context that hides `torch._inductor` from this thread.
+
+    A dump with stacks asks for it, and so would import it on our thread.
+    """
     reader = threads.own_id()
 
     def get(original: Callable[[str], Any], name: str) -> Any:
@@ -120,6 +134,7 @@ def _without_inductor() -> contextlib.AbstractContextManager[None]:
 
 
 def read(recorder: str, earlier: frozenset[str], stacks: bool = False) -> Reading:
+    """Dumps and interprets a recorder. With `stacks`, entries tell where they were issued."""
     if recorder == GLOO:
         return interpret(_dump(recorder, True), earlier, on_device=False)
     with gpu_context.beside_capture(), _without_inductor() if stacks else contextlib.nullcontext():
@@ -127,21 +142,24 @@ def read(recorder: str, earlier: frozenset[str], stacks: bool = False) -> Readin
 
 
 def history(recorder: str, earlier: frozenset[str]) -> list[Entry]:
+    """Returns all entries of the current groups that the recorder still holds."""
     with contextlib.nullcontext() if recorder == GLOO else gpu_context.beside_capture():
         found = _dump(recorder, True).get("entries", [])
     return [entry for entry in found if str(entry["pg_id"]) not in earlier]
 
 
 def _call(entry: Entry) -> tuple[int, int, int]:
+    """Returns a key that the entries of one coalesced call share."""
     return entry["pg_id"], entry["collective_seq_id"], entry["p2p_seq_id"]
 
 
 def _closes_batch(entry: Entry) -> bool:
+    """Whether this is the entry that torch adds at the end of a coalesced call."""
     return entry["profiling_name"].endswith("coalesced") and not entry.get("input_sizes")
 
 
 def interpret(dump: dict[str, Any], earlier: frozenset[str], on_device: bool) -> Reading:
-    """`earlier` holds the ids of past generations' groups, whose names are in use again."""
+    """Picks the last and the unfinished collectives of the current groups out of a dump."""
     everything = dump.get("entries", [])
     entries = [entry for entry in everything if str(entry["pg_id"]) not in earlier]
     if not on_device:  # 2.16 records gloo's sends, under the number of the last collective
@@ -172,7 +190,10 @@ def interpret(dump: dict[str, Any], earlier: frozenset[str], on_device: bool) ->
 
 
 def issued(reading: Reading, group: str, sequence: int | None) -> int | None:
-    """An upper bound on gloo's count of collectives. `sequence` counts sends and receives too."""
+    """Returns an upper bound on the number of collectives that gloo has issued in the group.
+
+    `sequence` is the backend's own counter, which counts sends and receives too.
+    """
     last = reading.last.get(group)
     if last is None:
         return 0 if reading.whole else sequence
@@ -180,6 +201,7 @@ def issued(reading: Reading, group: str, sequence: int | None) -> int | None:
 
 
 def used_point_to_point(reading: Reading, sequences: Mapping[str, int]) -> bool:
+    """Whether gloo may have sent or received, since its counters differ from the recorder's."""
     return any(
         sequence != reading.last.get(group, {}).get("collective_seq_id", 0)
         for group, sequence in sequences.items()
@@ -187,13 +209,14 @@ def used_point_to_point(reading: Reading, sequences: Mapping[str, int]) -> bool:
 
 
 def operation(entry: Entry) -> str:
-    """One name for the variants of a collective that may meet each other."""
+    """Returns the collective's name, which is the same for variants that may meet each other."""
     name = entry["profiling_name"].rpartition(":")[2].lstrip("_").lower()
     name = re.sub(r"(_base|_oop|_into_tensor|_tensor|_single|_coalesced)+$", "", name)
     return "" if name == "coalesced" else _NAMES.get(name, name)
 
 
 def as_op(entry: Entry, awaited: bool, on_device: bool = False) -> Op:
+    """Converts an entry for the comparison between ranks. `awaited` says that the rank waits."""
     name, shape, payload = operation(entry), "", ""
     sizes, types = entry.get("input_sizes", []), entry.get("input_dtypes", [])
     if len(sizes) == len(types) == 1:
@@ -211,7 +234,7 @@ def as_op(entry: Entry, awaited: bool, on_device: bool = False) -> Op:
 
 
 def _thread(entry: Entry) -> str:
-    """The name of the thread that issued it, if Python started that. Backward's own are not."""
+    """Returns the name of the issuing thread. It is empty for torch's own, such as backward's."""
     for thread in threading.enumerate():
         if str(thread.ident) == entry.get("thread_id") and internals.was_started_by_python(thread):
             return thread.name
@@ -219,7 +242,7 @@ def _thread(entry: Entry) -> str:
 
 
 def device_ops(reading: Reading) -> list[Op]:
-    """The oldest unfinished collectives of each group, which is where the device is."""
+    """Returns the oldest unfinished collectives of each group, which is where the device is."""
     by_group: dict[str, dict[int, Op]] = {}
     for entry in reading.pending:
         # Batched sends can move one rank's count and not another's, so such groups prove nothing.
@@ -234,9 +257,10 @@ def device_ops(reading: Reading) -> list[Op]:
 
 
 def is_send_or_receive(entry: Entry) -> bool:
-    """A batch of them counts too, although torch records it as a collective."""
+    """Whether the entry is a send, a receive, or a batch of them (a collective to torch)."""
     return bool(entry["is_p2p"] or (entry["p2p_seq_id"] and not operation(entry)))
 
 
 def stack(entry: Entry) -> Stack:
+    """Returns where the collective was issued, if the dump was made with stacks."""
     return [Frame(f["filename"], f["line"], f["name"]) for f in reversed(entry.get("frames", []))]

@@ -1,4 +1,8 @@
-"""Whether this process has a context on a GPU, found out without opening one. Imports no torch."""
+"""Tells whether this process has a context on a GPU, without opening one.
+
+A standby must not use a GPU before its turn, and finds out here whether it has or is about to. A
+rank's own threads use `beside_capture`. This asks CUDA's driver, and does not import torch.
+"""
 
 import contextlib
 import ctypes
@@ -15,7 +19,7 @@ _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def is_lazy_init(code: CodeType) -> bool:
-    """Torch calls this function of a device's module before it uses the device in any way."""
+    """Whether this is the `_lazy_init` that torch calls before it uses a device in any way."""
     return code.co_name == "_lazy_init" and frames.owner_of(code.co_filename) == frames.TORCH
 
 
@@ -27,17 +31,17 @@ def is_query(caller: FrameType | None) -> bool:
 
 
 def still_announcing() -> contextlib.AbstractContextManager[None]:
-    """Around queries, so that torch still calls `_lazy_init` before its first tensor on the GPU.
+    """Returns a context for queries, after which torch still calls `_lazy_init` for a tensor.
 
-    Its native code makes that call only once, and `current_device()` would use it up. The answer
-    is 0 until the process sets a device, which is no query.
+    Torch's native code makes that call only once, and `current_device()` would use it up. So we
+    answer for it: the device is 0 until the process sets one, which is not a query.
     """
     native = sys.modules["torch._C"]  # which lacks this function in a build for the CPU
     return patch.wrapped(native, "_cuda_getDevice", lambda _: 0, is_optional=True)
 
 
 def is_open() -> bool:
-    """The driver knows of contexts that torch, CuPy, JAX or any other library has opened."""
+    """Whether any library in this process, such as torch, CuPy or JAX, has opened a context."""
     flags, active = ctypes.c_uint(), ctypes.c_int()
     for device in _devices():
         _driver().cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
@@ -47,13 +51,16 @@ def is_open() -> bool:
 
 
 def driver_has_started() -> bool:
-    """It reads `CUDA_VISIBLE_DEVICES` as it starts, and a forked child can then use no GPU."""
+    """Whether CUDA's driver has started in this process.
+
+    It has then read `CUDA_VISIBLE_DEVICES`, and a forked child can use no GPU.
+    """
     return bool(_devices())
 
 
 @contextlib.contextmanager
 def beside_capture() -> Iterator[None]:
-    """Without this, a query on one thread ruins the capture of a CUDA graph on another."""
+    """Lets this thread query the GPU without ruining another thread's capture of a CUDA graph."""
     mode, exchange = ctypes.c_int(_RELAXED), None
     with contextlib.suppress(OSError, AttributeError):  # this process does not use CUDA
         exchange = _driver().cuThreadExchangeStreamCaptureMode
@@ -70,7 +77,7 @@ def _driver() -> ctypes.CDLL:
 
 
 def _devices() -> range:
-    """Empty until something else has loaded the driver and started it."""
+    """Returns the GPUs' indices, or none until other code has loaded and started the driver."""
     count = ctypes.c_int()
     with contextlib.suppress(OSError):  # it is not loaded
         _driver().cuDeviceGetCount(ctypes.byref(count))

@@ -1,7 +1,8 @@
-"""Which groups a rank has made, where, and which it is making now.
+"""Records which process groups a rank has made, at which line, and which it is making now.
 
 Torch keeps no such record, so while a guard is open we wrap the two functions that build groups,
-and the start of a CUDA graph's capture. Collectives are never wrapped.
+and the start of a CUDA graph's capture. Collectives are never wrapped. The wrappers run on the
+script's threads, and the guard's threads read the record.
 """
 
 import contextlib
@@ -21,20 +22,29 @@ from adjourn._os import console, frames, terminate, threads
 from adjourn._torch import backends, contract, host_reads, patch, world
 
 _HELPER = "_new_process_group_helper"
-_REMEMBERED = 64  # destroyed groups
+_REMEMBERED = 64  # how many destroyed groups stay in the record
 _LEAK_COUNT = 20  # live groups with the same members, from the same line
 
 
 @dataclass(frozen=True)
 class Creation:
+    """A group whose constructor has not returned yet."""
+
     name: str
     size: int
     store: Any  # None for a split
     backend: str  # as it was passed to torch
-    times_out: bool = False  # soon
+    times_out: bool = False  # its timeout is short
 
 
 class GroupTracker:
+    """The record of one guard, whose wrappers are in place until `close()`.
+
+    `before_creation` is called before each new group, and may raise. `before_abort` is called if an
+    uncaught C++ exception is about to abort a process that has no group on a device. Torch numbers
+    its groups, and the record is complete from `known_from` to just below `known_until`.
+    """
+
     warned = False
 
     def __init__(
@@ -54,7 +64,8 @@ class GroupTracker:
         self.has_captured = False  # a CUDA graph, which may hold collectives
         self._has_device_group = False
         self._wrappers = contextlib.ExitStack()
-        # NCCL's watchdog aborts the same way, and must never wait for a GIL that a hung call holds.
+        # The first group on a device removes this handler of C++ exceptions. NCCL's watchdog ends
+        # the process by one, and must never wait for a GIL that a hung call holds.
         self._without_device = self._wrappers.enter_context(contextlib.ExitStack())
         self._without_device.enter_context(terminate.calling(before_abort))
         for group in world.groups():
@@ -76,13 +87,14 @@ class GroupTracker:
         return original(*args, **kwargs)
 
     def _create(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Wraps torch's `_new_process_group_helper`, which builds all groups but splits."""
         given = self._signature.bind(*args, **kwargs).arguments
         try:
             name, size, store = str(given["group_name"]), given["group_size"], given["store"]
             members = given["global_ranks_in_group"] or range(size)
             is_short = timeouts.is_short(given.get("timeout"))
             creation = Creation(name, size, store, str(given["backend"]), is_short)
-        except KeyError:  # another version of torch: we learn nothing, and so prove nothing
+        except KeyError:  # an argument was renamed, so this group goes unrecorded
             self._before_creation()
             return original(*args, **kwargs)
         with self._making(creation, members):
@@ -91,7 +103,7 @@ class GroupTracker:
         return made
 
     def _split(self, original: Callable[..., Any], parent: Any, *args: Any, **options: Any) -> Any:
-        """`split_group` goes around the helper. Its first argument holds ranks of the parent."""
+        """Wraps `ProcessGroup.split_group`, whose first argument has ranks within the parent."""
         in_parent, name = list(world.members(parent)), options.get("group_name")
         ranks = args[0] if args else ()
         if not (name and ranks and all(rank in range(len(in_parent)) for rank in ranks)):
@@ -111,6 +123,7 @@ class GroupTracker:
             yield
 
     def _on_made(self, group: Any) -> None:
+        """Prepares the rank for its first group on a device, and warns if it has no recorder."""
         for backend, native in world.on_device([group]):
             if backend.recorder(native) is None:
                 contract.warn_of_backend(type(native).__name__)
@@ -140,6 +153,7 @@ class GroupTracker:
     def _check_for_leak(
         self, name: str, stack: frames.Stack, live: set[str], should_warn: bool
     ) -> None:
+        """Warns once if one call site has made many live groups of the same ranks."""
         alike = self._alike[self._made[name].members, tuple(stack)]
         alike &= live
         alike.add(name)
@@ -152,7 +166,7 @@ class GroupTracker:
             )
 
     def table(self, live: dict[Any, str]) -> dict[str, GroupInfo]:
-        """Every group that we know of, with those that were made out of our sight."""
+        """Returns the recorded groups by name, and the live ones made before the guard."""
         table = self._made.copy()
         for group, name in live.items():
             if name not in table and (members := world.members(group)):

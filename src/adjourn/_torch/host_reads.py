@@ -1,4 +1,10 @@
-"""The calls by which data gets from a device to the host, which are where garbage would be seen."""
+"""Wraps and recognises the calls by which a rank's data gets from a device to the host.
+
+After an abort of NCCL, the tensors of the aborted collectives hold garbage, and the script goes on
+without an error. `checked` lets the guard raise before such data is read or saved.
+`without_the_gil` keeps our threads running while a read waits, and `wait_in` tells whether a thread
+is in one.
+"""
 
 import contextlib
 import dis
@@ -32,6 +38,7 @@ def _is_on_device(thing: Any) -> bool:
 
 
 def _wrap_all(wrappers: Iterable[tuple[Any, str, Callable[..., Any]]]) -> contextlib.ExitStack:
+    """Applies the wrappers until the result is closed. A missing target gets a warning."""
     stack = contextlib.ExitStack()
     for wrapper in wrappers:
         stack.enter_context(contract.wrapped(contract.HOST_READS, *wrapper))
@@ -39,9 +46,10 @@ def _wrap_all(wrappers: Iterable[tuple[Any, str, Callable[..., Any]]]) -> contex
 
 
 def without_the_gil() -> contextlib.ExitStack:
-    """`torch.save`, `torch.load` and pickle wait for the stream with the GIL held.
+    """Makes `torch.save`, `torch.load` and pickle release the GIL while they wait for a stream.
 
-    That would stop all of our threads. So we make the same wait first, with the GIL released.
+    They hold it otherwise, which would stop all of our threads. So until the result is closed, we
+    make the same wait first.
     """
 
     def copy(original: Callable[..., Any], to: Any, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +68,7 @@ def without_the_gil() -> contextlib.ExitStack:
 
 
 def checked(check: Callable[[], None]) -> contextlib.ExitStack:
-    """Until the result is closed, `check` is called before a device's data reaches the host."""
+    """Has `check` called before a device's data reaches the host, until the result is closed."""
 
     def read(original: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_on_device(data):
@@ -79,13 +87,13 @@ def checked(check: Callable[[], None]) -> contextlib.ExitStack:
         return original(to, *args, **kwargs)
 
     def wait(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A copy to pinned memory may have been queued earlier."""
+        """Checks at a `synchronize`, since a copy to pinned memory may have been queued earlier."""
         if frames.owner_of(internals.frame(2).f_code.co_filename) != frames.OURS:
             check()
         return original(*args, **kwargs)
 
     def save(original: Callable[..., Any], obj: Any, *args: Any, **kwargs: Any) -> Any:
-        """Before the file is opened, which would empty the last checkpoint of that name."""
+        """Checks before the file is opened, which would empty the last checkpoint of that name."""
         if _holds_device_data(obj):
             check()
         return original(obj, *args, **kwargs)
@@ -117,7 +125,7 @@ def _holds_device_data(thing: Any) -> bool:
 
     try:
         Finder(io.BytesIO()).dump(thing)
-    except Exception:  # it needs another pickler, and the copy of a storage is still checked
+    except Exception:  # it needs another pickler; the copy of each storage is still checked
         return any(found)
     return any(found)
 
@@ -131,7 +139,10 @@ class Wait(Enum):
 
 
 def wait_in(frame: FrameType) -> Wait:
-    """Judged by the names on the line, since Python does not show which native call is running."""
+    """Guesses what the frame waits for, from the names on its current line.
+
+    Python does not show which native call is running.
+    """
     owner = frames.owner_of(frame.f_code.co_filename)
     is_library = owner == frames.FRAMEWORK and "torch" not in frame.f_globals
     if is_library or owner in (frames.PYTHON, frames.OURS):

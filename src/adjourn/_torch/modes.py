@@ -1,4 +1,4 @@
-"""A thread's grad mode and autocast state, which a retry must find as the last attempt did.
+"""Saves and restores a thread's grad mode and autocast state, around each attempt of a retry loop.
 
 An exception from a signal, ours included, can come inside the `__enter__` or `__exit__` of
 `no_grad` or `autocast`. The mode then stays on. Autocast would also go on using the weights that it
@@ -16,6 +16,8 @@ def _autocast_depth() -> int:
 
 
 class Modes:
+    """The calling thread's modes, as they were when this object was made."""
+
     def __init__(self) -> None:
         # Each attempt begins here, and `world.py` needs these names only after one has failed.
         contract.check(contract.MESH_CACHES, contract.ACCELERATE_STATE)

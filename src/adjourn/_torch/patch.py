@@ -1,4 +1,9 @@
-"""Putting other functions behind torch's names. Does not import torch."""
+"""Replaces functions of torch and other libraries with wrappers. It does not import torch.
+
+`wrap` and `wrapped` replace one attribute, and `after_import` puts that off until its module is
+imported. `prepare` and `replace` are for `init_process_group` and `destroy_process_group`, which
+scripts often import by name: they get a router early, whose target can be chosen later.
+"""
 
 import contextlib
 import functools
@@ -65,11 +70,12 @@ def all_wrapped(wrappers: Iterable[tuple[Any, str, Callable[..., Any]]]) -> cont
 
 
 def original(name: str) -> Callable[..., Any]:
+    """Returns torch's own `init_process_group` or `destroy_process_group`."""
     return _originals.get(name) or getattr(sys.modules[_C10D], name)
 
 
 def prepare() -> None:
-    """Route init and destroy through us. If torch is not imported yet, that is put off."""
+    """Puts routers in place of torch's init and destroy, now or as soon as torch is imported."""
     if _originals or _route in _finder.changes.get(_C10D, ()):
         return
     if _C10D not in sys.modules:
@@ -84,6 +90,7 @@ def prepare() -> None:
 
 
 def replace(functions: Mapping[str, Callable[..., Any]]) -> None:
+    """Has the routers call these functions, each in place of torch's function of that name."""
     prepare()
     _replacements.update(functions)
 
@@ -113,7 +120,10 @@ def after_import(name: str, change: Callable[[Any], object]) -> None:
 
 
 class _OnImport(importlib.abc.MetaPathFinder):
-    """It waits for the import itself, since a library may only ask whether a module is there."""
+    """An import hook that applies changes to a module after it has been executed.
+
+    Finding the module is not enough, since a library may only be asking whether it is installed.
+    """
 
     def __init__(self) -> None:
         self.changes: dict[str, list[Callable[[Any], object]]] = {}

@@ -1,4 +1,9 @@
-"""Imports torch and its compiler ahead of the script, in the fork server and in standbys."""
+"""Imports torch and its compiler ahead of the script, so that a restart need not wait for them.
+
+The launcher and the fork server import torch before they fork, and each child calls `refresh`. A
+standby may import `torch._dynamo` before its script does, but only if the script cannot tell the
+difference: `load_compiler_early` judges that.
+"""
 
 import atexit
 import builtins
@@ -28,7 +33,10 @@ _initial_environment = dict(os.environ)
 
 @contextlib.contextmanager
 def frozen() -> Iterator[None]:
-    """Around imports. The collector would write to every object, and so copy it in each fork."""
+    """Hides what the block imports from the garbage collector.
+
+    The collector would write to every object, and so copy its page in each forked child.
+    """
     gc.disable()
     try:
         yield
@@ -38,6 +46,7 @@ def frozen() -> Iterator[None]:
 
 
 def load_torch() -> None:
+    """Imports `torch.distributed` and routes its init through us, or raises UsageError."""
     try:
         with frozen():
             import torch.distributed
@@ -50,6 +59,7 @@ def load_torch() -> None:
 
 
 def refresh() -> None:
+    """Gives a forked child what a new process would have: its own seeds and temporary folder."""
     import torch
 
     torch.default_generator.seed()  # `torch.seed()` would also queue a seed for every GPU
@@ -65,14 +75,20 @@ def refresh() -> None:
 
 
 def skip_operator_cleanup() -> None:
-    """Before `os._exit`: torch's exit hook unregisters its operators, a third of a restart."""
+    """Turns off the exit hook in which torch unregisters its operators, before an `os._exit`.
+
+    That hook takes a third of a restart's time.
+    """
     for finalizer, function in internals.finalizers():
         if getattr(function, "__module__", "") == "torch.library":
             finalizer.atexit = False
 
 
 def count_devices(kind: str) -> int:
-    """Counted in a child, since a fork of a process that has asked the driver can use no GPU."""
+    """Returns the number of devices of a kind such as `gpu` or `auto`.
+
+    A child counts them, since the forks of a process that has asked the driver can use no GPU.
+    """
     import torch
 
     reader, writer = os.pipe()
@@ -96,7 +112,7 @@ def count_devices(kind: str) -> int:
 
 @dataclass(frozen=True)
 class CompilerSetting:
-    """What a script may have changed that this import depends on."""
+    """The state of the process that the compiler's import depends on, and a script may change."""
 
     variables: dict[str, str | None]  # those that differ from the start of the process
     rest: str
@@ -113,7 +129,7 @@ class CompilerSetting:
 
 
 def worth_preloading(file: str) -> list[str]:
-    """What the fork server should import beside torch, for the code in this file."""
+    """Returns the modules that the fork server should import beside torch, for this script."""
     source = "".join(linecache.getlines(file))
     return [COMPILER] if not source or _USES_COMPILER.search(source) else []
 
@@ -127,6 +143,7 @@ def load_compiler() -> None:
 
 @contextlib.contextmanager
 def _recording_reads() -> Iterator[set[str]]:
+    """Collects the names of the environment variables that Python code reads in the block."""
     names: set[str] = set()
     environ_class: Any = type(os.environ)
     original = environ_class.__getitem__
@@ -144,7 +161,7 @@ def _recording_reads() -> Iterator[set[str]]:
 
 @contextlib.contextmanager
 def _recording_imports() -> Iterator[set[str]]:
-    """The packages that are asked for, also those that are loaded already."""
+    """Collects the packages that the block imports, also those that are loaded already."""
     packages: set[str] = set()
 
     def recording(original: Any, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -157,12 +174,13 @@ def _recording_imports() -> Iterator[set[str]]:
 
 
 def load_compiler_early(usual: CompilerSetting, source: bytes, unfinished: Collection[str]) -> bool:
-    """Import it now, unless the script is going to change the circumstances first.
+    """Imports the compiler in a standby, unless the script is going to change its setting first.
 
-    `usual` is what the running rank had when it made this import, and `source` is the user's code.
-    The process is in the middle of importing the packages `unfinished`. Which variables and
-    packages matter is known only afterwards. So False means that the import was made, that the
-    script could tell, and that this process must not be used.
+    `usual` is the setting in which the running rank made this import, and `source` is the user's
+    code. The process is in the middle of importing the packages `unfinished`.
+
+    Which variables and packages matter is known only after the import. So False is returned if the
+    import was made and the script could tell. This process must then not be used.
     """
     if COMPILER in sys.modules or "torch" not in sys.modules or "torch" in unfinished:
         return True

@@ -1,4 +1,9 @@
-"""Measures how far a rank has got, and samples where its time goes."""
+"""Measures how far a rank has got, and samples where its time goes.
+
+`Progress` counts the rank's collectives, which shows whether the job has made a step and whether it
+still moves. `Sampler` looks at the thread that owns the group, for the search for stragglers. Both
+run in the rank, and read counters and stacks without wrapping any collective.
+"""
 
 import contextlib
 import functools
@@ -15,8 +20,8 @@ from adjourn._torch.wait_detector import WaitDetector
 
 _STILL_SECONDS = 1.0
 _REDUCTIONS = "all_reduce", "reduce_scatter", "reduce"
-_MOST_BEFORE_A_STEP = 50  # collectives, for a program whose steps reduce nothing
-_MOST_TRANSFERS = 20  # in a program that is no pipeline
+_MOST_BEFORE_A_STEP = 50  # so many collectives count as a step, even if none reduces
+_MOST_TRANSFERS = 20  # a program with more sends and receives is taken for a pipeline
 _LIBRARIES = {
     IN_LOADER: ("torch/utils/data/", "torchdata/"),
     SAVING: ("torch/serialization.py", "torch/distributed/checkpoint/", "safetensors/"),
@@ -26,11 +31,13 @@ _POSITIONS_KEPT = 4096
 
 
 def _is_reduction(entry: Entry) -> bool:
-    """Barriers, and the broadcasts with which DDP begins, are no step."""
+    """Whether the collective shows a training step, unlike a barrier or a broadcast."""
     return flight_recorder.operation(entry) in _REDUCTIONS
 
 
 class Progress:
+    """A rank's count of collectives, whether it has made a step, and its idle time."""
+
     def __init__(self, detector: WaitDetector) -> None:
         self._detector = detector
         self._counts: device_queue.Counts = {}
@@ -41,15 +48,16 @@ class Progress:
 
     @property
     def idle(self) -> float:
+        """The seconds since a collective was issued or completed, or 0 if some go uncounted."""
         is_unknown = self.is_uncounted or self._detector.uses_graphs
         return 0.0 if is_unknown else clock.now() - self._moved_at
 
     def reset_idle(self) -> None:
-        """No time until now counts as idle."""
+        """Starts the idle time anew."""
         self._moved_at = clock.now()
 
     def update(self) -> None:
-        """Call this just after the detector has looked. It is cheap while the counts rise."""
+        """Takes the counts from the detector's last `seconds_waited`. Cheap while they rise."""
         now, counts, before = clock.now(), self._detector.counts, self._counts
         issued = sum(max(count - before.get(key, 0), 0) for key, count in counts.items())
         self._counts, has_moved = counts, counts != before
@@ -74,13 +82,19 @@ class Progress:
                 self.has_stepped |= any(e["retired"] or e["state"] == "completed" for e in found)
 
     def look_last(self) -> None:
-        """For steps since the last `update`. Calls no device, and gloo retires an entry late."""
+        """Checks for a first step since the last `update`, as the rank ends.
+
+        It calls no device. Unfinished reductions count too, since gloo retires its entries late.
+        """
         self.has_stepped = self.has_stepped or any(
             map(_is_reduction, self._detector.gloo_history())
         )
 
     def examine_steps(self, seconds: float) -> StepsReply:
-        """Holds the GIL for some 50 ms."""
+        """Returns the usual length of a step, or that the job is a pipeline.
+
+        This dumps the recorders, and so holds the GIL for some 50 ms.
+        """
         counts = device_queue.counts(world.groups())
         on_gloo = [entry for entry in self._detector.gloo_history() if not entry["is_p2p"]]
         on_device = self._detector.queue.history()
@@ -104,6 +118,8 @@ class Progress:
 
 
 class Sample(NamedTuple):
+    """Whether the rank was waiting at one moment, and where it was."""
+
     is_waiting: bool
     place: str  # of the host; empty while that waits for other ranks
 
@@ -116,7 +132,7 @@ def _kind_of(file: str) -> str:
 
 
 def _place(innermost: FrameType) -> str:
-    """The user's innermost line, unless it runs for a DataLoader or a save."""
+    """Returns the user's innermost line, or IN_LOADER or SAVING if the stack is in one of those."""
     first: dict[str, FrameType] = {}
     for frame in frames.outwards(innermost):
         first.setdefault(_kind_of(frame.f_code.co_filename), frame)
@@ -127,13 +143,17 @@ def _place(innermost: FrameType) -> str:
 
 
 class Sampler:
-    """Made on the owning thread. It calls no device."""
+    """Takes samples of the thread that owns the group, without calling a device.
+
+    Make it on that thread, whose id it records.
+    """
 
     def __init__(self, detector: WaitDetector) -> None:
         self._detector, self.native_id = detector, threads.id_in_proc()
         self._reads: dict[Instruction, bool | None] = {}
 
     def take(self) -> Sample | None:
+        """Returns a sample, or None if the thread has ended."""
         status = [*self._detector.queue.recent_status().values()]
         frame = internals.frames_by_thread().get(self._detector.owner)
         if frame is None:
@@ -149,13 +169,16 @@ class Sampler:
             place = ON_DEVICE
         if any(map(flight_recorder.knows_starts, status)):
             return Sample(any(map(flight_recorder.is_in_collective, status)), place)
-        return Sample(place == ON_DEVICE, place)  # which includes the device's own work
+        return Sample(place == ON_DEVICE, place)  # a wait for the device may be its own work
 
     def _waits_on_gloo(self) -> bool:
         return any(map(flight_recorder.is_behind, self._detector.gloo_status()))
 
     def _waits_for_device(self, frame: FrameType) -> bool:
-        """Reading the bytecode takes milliseconds, so it is left until a place comes again."""
+        """Whether the frame seems to wait for a device's data.
+
+        Reading bytecode takes milliseconds, so an instruction is judged only when it is seen again.
+        """
         if _kind_of(frame.f_code.co_filename) == ON_DEVICE:
             return True
         position = Instruction(frame.f_code, frame.f_lasti)

@@ -1,4 +1,4 @@
-"""Connections to c10d stores."""
+"""Serves c10d stores and connects to them, for the launcher and for ranks."""
 
 import ctypes
 import os
@@ -12,9 +12,9 @@ from adjourn._os import network
 
 
 def serve(listener: socket.socket, shared: bool = False) -> Store:
-    """A new, empty store on a socket that stays ours, so that its port is never free.
+    """Serves a new, empty store on a copy of the socket. The caller's keeps the port reserved.
 
-    If `shared`, torch uses it for any server that it is asked to open on that port.
+    If `shared`, torch uses this store for any server that it is asked to open on that port.
     """
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": network.LOOPBACK, "::": "::1"}.get(host, host)
@@ -34,7 +34,10 @@ def connect(host: str, port: int, timeout: timedelta = timedelta(minutes=5)) -> 
 
 
 def another(store: Store) -> Store:
-    """The same keys over a connection of its own, since a wait blocks all users of a client."""
+    """Returns a client of the same keys with its own connection, or else the store itself.
+
+    A wait blocks all other users of the same client.
+    """
     try:
         return store.clone()
     except (AttributeError, NotImplementedError):
@@ -46,13 +49,14 @@ def another(store: Store) -> Store:
 
 
 def address(store: Store) -> tuple[str, int] | None:
-    """Of its server, if it is a TCPStore."""
+    """Returns the host and port of the store's server, or None if it is not a TCPStore."""
     while isinstance(store, PrefixStore):
         store = store.underlying_store
     return (store.host, store.port) if isinstance(store, TCPStore) else None
 
 
 def is_served_here(where: tuple[str, int] | None) -> bool:
+    """Whether this process listens on the port of that address."""
     try:
         sockets = psutil.Process().net_connections("tcp") if where else []
     except psutil.Error:  # /proc is another namespace's
@@ -62,5 +66,8 @@ def is_served_here(where: tuple[str, int] | None) -> bool:
 
 
 def leak(thing: object) -> None:
-    """For what would block if it were freed, such as a server in a forked child."""
+    """Makes sure that the object is never freed.
+
+    This is for one whose destructor would block, such as a store's server in a forked child.
+    """
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))

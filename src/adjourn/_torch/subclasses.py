@@ -1,7 +1,7 @@
-"""Tensor subclasses that wrap plain tensors, as torchao's quantised ones do.
+"""Takes apart and rebuilds tensor subclasses that wrap plain tensors, such as torchao's.
 
-They are taken apart and put together by `__tensor_flatten__` and `__tensor_unflatten__`, which
-`torch.compile` needs of them too.
+`keep()` copies the plain tensors inside them. We use `__tensor_flatten__` and
+`__tensor_unflatten__`, which `torch.compile` needs of such classes too.
 """
 
 import sys
@@ -17,19 +17,19 @@ LOCAL = "#local"  # before that, if the wrapper is a rank's part of a DTensor
 
 
 def is_wrapper(tensor: Any) -> bool:
-    """A DTensor counts if this rank's part of it does."""
+    """Whether the tensor wraps others. A DTensor counts only if this rank's part of it does."""
     return type(tensor) not in PLAIN and hasattr(sharding.local(tensor), "__tensor_flatten__")
 
 
 def inner(wrapper: Any) -> dict[str, Any]:
-    """The tensors just inside it, by what their names add to its own."""
+    """Returns the tensors directly inside a wrapper, by the suffix that each adds to its name."""
     local = sharding.local(wrapper)
     prefix = INNER if local is wrapper else LOCAL + INNER
     return {prefix + name: getattr(local, name) for name in local.__tensor_flatten__()[0]}
 
 
 def parts(tensors: dict[str, Any]) -> dict[str, Any]:
-    """The same, with the innermost tensors of each wrapper in its place."""
+    """Returns the named tensors, with each wrapper replaced by its innermost tensors."""
     found: dict[str, Any] = {}
     for name, each in tensors.items():
         if is_wrapper(each):
@@ -40,14 +40,14 @@ def parts(tensors: dict[str, Any]) -> dict[str, Any]:
 
 
 def describe(wrapper: Any) -> tuple[Any, ...]:
-    """All that `build` needs beside the inner tensors."""
+    """Returns all that `build` needs to rebuild the wrapper, apart from the inner tensors."""
     local = sharding.local(wrapper)
     kind, context = type(local), local.__tensor_flatten__()[1]
     return kind.__module__, kind.__name__, context, tuple(local.shape), tuple(local.stride())
 
 
 def build(description: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
-    """Raises LookupError unless this process has imported such a class by itself."""
+    """Rebuilds a wrapper. Raises LookupError unless this process has already imported its class."""
     module, name, *form = description
     kind = vars(sys.modules[module])[name]
     if not (isinstance(kind, type) and issubclass(kind, torch.Tensor)):
@@ -57,7 +57,7 @@ def build(description: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
 
 
 def has_bytes(part: Any) -> bool:
-    """Whether its values are in memory of its own, as those of a sparse or meta tensor are not."""
+    """Whether the tensor's values are in memory of its own, unlike a sparse or meta tensor's."""
     if not isinstance(part, torch.Tensor) or torch.nn.parameter.is_lazy(part):
         return False
     local = sharding.local(part)
@@ -67,7 +67,7 @@ def has_bytes(part: Any) -> bool:
 
 
 def kind_of(tensor: Any) -> str:
-    """For a message."""
+    """Returns words for the kind of tensor, for a message."""
     local = sharding.local(tensor)
     if type(local) not in PLAIN:
         return type(local).__name__

@@ -1,4 +1,9 @@
-"""Watches the thread that owns a group, to tell whether it waits for other ranks, and for what."""
+"""Watches the thread that owns a group, to tell whether it waits for other ranks, and for what.
+
+A rank's watchdog calls `seconds_waited` regularly, which reads only the thread's innermost frame,
+its CPU clock and some counters. `status` also dumps the flight recorder, and returns the
+`RankStatus` that is compared with the other ranks' to find a deadlock.
+"""
 
 import contextlib
 import inspect
@@ -24,6 +29,7 @@ _IDLE_SHARE = 0.1  # of the time on a CPU, up to which a thread counts as waitin
 
 
 def transfer_in_frame(frame: FrameType | None, counts: Counts) -> Transfer | None:
+    """Returns the transfer that a frame of torch's `send` or `recv` makes, or None for another."""
     if frame is None or not waits.is_c10d(frame) or frame.f_code.co_name not in _PEER_ARGUMENTS:
         return None
     call, names = frame.f_code.co_name, frame.f_locals
@@ -49,7 +55,10 @@ def transfer_in_frame(frame: FrameType | None, counts: Counts) -> Transfer | Non
 
 
 def transfer_in_entry(entry: Entry) -> Transfer | None:
-    """NCCL's, if it was not part of a batch. Its name has the ranks within the group."""
+    """Returns the send or receive that an NCCL entry records, unless it was part of a batch.
+
+    The entry's name has the two ranks, as numbered within the group.
+    """
     found = re.search(r"(send|recv) \d+(?:->|<-)(\d+)", entry["profiling_name"])
     for group, name in world.groups().items():
         if found and name == entry["process_group"][0]:
@@ -63,7 +72,10 @@ def _without_diagnosis_on_error() -> contextlib.AbstractContextManager[None]:
 
 
 class WaitDetector:
-    """Made on the owning thread, and asked from any."""
+    """Tells what one thread waits for. Make it on that thread, the owner, and ask it from any.
+
+    If `fresh`, the groups that the recorders already know are from earlier inits.
+    """
 
     def __init__(
         self, rank: int, tracker: GroupTracker, fresh: bool, store_port: int | None
@@ -93,7 +105,9 @@ class WaitDetector:
         self._destroyed: dict[str, int | None] = {}
 
     def seconds_waited(self) -> float:
-        """For how long the owner seems to have been waiting. Cheap enough for a healthy rank."""
+        """Returns for how long the owner seems to have waited. It is cheap enough for healthy
+        ranks.
+        """
         with self._lock:
             now = clock.now()
             # Not our own frame, which would hold itself, and with it every caller's variables.
@@ -119,7 +133,7 @@ class WaitDetector:
             return now - self.since if kind else 0.0
 
     def creation(self) -> Creation | None:
-        """The group that the owner is making just now."""
+        """Returns the group that the owner is making just now, if any."""
         return self._tracker.creating.get(self.owner)
 
     def seems_blocked(self) -> bool:
@@ -127,11 +141,16 @@ class WaitDetector:
         return self._kind is not None or self._device_behind
 
     def locate(self, stack: frames.Stack | None = None) -> RankStatus:
-        """Only where the owner is."""
+        """Returns a status that has only where the owner is, or where `stack` is."""
         return waits.placed(self._blank, stack or frames.of_thread(self.owner))
 
     def status(self, exact: bool = False, thorough: bool = False) -> RankStatus:
-        """A full dump holds the GIL for some 30 ms, so a running rank skips it unless `exact`."""
+        """Returns where the owner is, and what it waits for.
+
+        A dump of the recorder holds the GIL for some 30 ms, so a running rank skips it unless
+        `exact`. `thorough` adds the checks that read the script's frames, and the stacks of
+        collectives on a device.
+        """
         with _without_diagnosis_on_error():
             return self._status(exact, thorough)
         return self.locate()
@@ -178,6 +197,7 @@ class WaitDetector:
             return replace(status, waited=waited if status.state == WAITING else 0.0)
 
     def _membership(self, name: str, known: GroupInfo, counts: Counts, seen: Reading) -> GroupInfo:
+        """Returns the group's record, with the numbers of collectives that this rank has issued."""
         if name in self._destroyed:
             return replace(known, issued=self._destroyed[name], destroyed=True)
         if (name, False) in counts:
@@ -186,12 +206,13 @@ class WaitDetector:
 
     @property
     def uses_graphs(self) -> bool:
-        """A replay issues collectives that no counter and no recorder sees."""
+        """Whether a CUDA graph was captured. No counter or recorder sees a replay's collectives."""
         return self._tracker.has_captured
 
     def _without_false_numbers(
         self, status: RankStatus, live: dict[Any, str], counts: Counts
     ) -> RankStatus:
+        """Removes the sequence numbers that cannot be compared between ranks."""
         shared = device_queue.sharing_a_counter(live, counts)
         ops = (
             op.unnumbered() if op.group in shared or (op.on_device and self.uses_graphs) else op
@@ -205,6 +226,7 @@ class WaitDetector:
         return f"{flight_recorder.operation(entry)} #{entry['collective_seq_id']}" if entry else ""
 
     def _on_host(self, status: RankStatus, reading: Reading, counts: Counts) -> RankStatus:
+        """Adds what the owner waits for on the host, and whether it is certainly blocked there."""
         sequences = {name: count for (name, gpu), count in counts.items() if not gpu}
         sends = flight_recorder.used_point_to_point(reading, sequences)
         newest = reading.newest_by_thread.get(str(self.owner))
@@ -237,7 +259,7 @@ class WaitDetector:
         return replace(status, state=WAITING, call=call, ops=tuple(ops), is_blocked=not unsure)
 
     def _with_barrier_timeout(self, status: RankStatus) -> RankStatus:
-        """A barrier is the one collective that takes a timeout of its own."""
+        """Marks a barrier that may time out soon. No other collective has its own timeout."""
         frame = internals.frames_by_thread().get(self.owner)
         ops = (
             replace(op, times_out=True)
@@ -248,7 +270,7 @@ class WaitDetector:
         return replace(status, ops=tuple(ops))
 
     def _with_handle_checked(self, status: RankStatus) -> RankStatus:
-        """So far we know only that a method named `wait` is being called."""
+        """Corrects the status if the `wait()` that the owner is in may not be a collective's."""
         frame = internals.frames_by_thread().get(self.owner)
         things = list(source_code.waited_on(frame)) if frame else []
         if things and all(map(world.is_work, things)):
@@ -258,13 +280,14 @@ class WaitDetector:
         return replace(status, ops=tuple(replace(op, awaited=False) for op in status.ops))
 
     def _on_device(self, status: RankStatus, stacks: bool) -> RankStatus:
+        """Adds the device's unfinished collectives, and where the oldest was issued."""
         reading = self.queue.read(stacks)
         if not (reading and reading.pending):
             return status
         oldest = reading.pending[0]
         if issued_at := flight_recorder.stack(oldest):
             status = waits.placed(status, issued_at)
-        # The host may issue more at any time, so nothing here pins the rank.
+        # The host may issue more collectives at any time, so the rank does not count as blocked.
         ops = (*status.ops, *flight_recorder.device_ops(reading))
         call = flight_recorder.operation(oldest) or status.call
         last = self._last(reading)
@@ -272,7 +295,7 @@ class WaitDetector:
         return replace(status, state=WAITING, call=call, last=last, ops=ops, is_blocked=False)
 
     def history(self) -> list[flight_recorder.Entry]:
-        """Every collective that the recorders still hold."""
+        """Returns every collective that the recorders still hold."""
         return [*self.gloo_history(), *self.queue.history()]
 
     def gloo_history(self) -> list[flight_recorder.Entry]:
@@ -283,7 +306,7 @@ class WaitDetector:
         return [counters for key, counters in found if key not in self._earlier]
 
     def pending(self) -> list[Op]:
-        """Gloo's unfinished collectives."""
+        """Returns gloo's unfinished collectives."""
         with _without_diagnosis_on_error():
             entries = flight_recorder.read(GLOO, self._earlier).pending
             return [flight_recorder.as_op(entry, awaited=True) for entry in entries]

@@ -1,4 +1,8 @@
-"""Tells from a Python stack which torch call a thread waits in. It does not import torch."""
+"""Tells from a Python stack which torch call a thread waits in.
+
+It goes by the names of torch's files and functions, and does not import torch. So the launcher can
+use it too, for a stack that a rank has written out.
+"""
 
 import dis
 import functools
@@ -44,6 +48,7 @@ def _name(frame: FrameType) -> str:
 
 
 def is_c10d(frame: FrameType) -> bool:
+    """Whether the frame is in the file that has torch's collectives."""
     return _name(frame) == _C10D
 
 
@@ -58,7 +63,7 @@ def _calls_wait(code: CodeType, offset: int) -> bool:
 
 
 def kind(frame: FrameType | None) -> str | None:
-    """How the innermost frame of a thread may be waiting for other ranks."""
+    """Returns how a thread's innermost frame may be waiting for other ranks, or else None."""
     if frame is None:
         return None
     if is_c10d(frame):
@@ -70,7 +75,10 @@ def kind(frame: FrameType | None) -> str | None:
 
 
 def is_ddp_setup(stack: Stack) -> bool:
-    """These are often a group's first collectives, for which NCCL connects on the host."""
+    """Whether the thread is in one of the collectives of DDP's constructor.
+
+    These are often a group's first, for which NCCL connects on the host.
+    """
     return bool(stack) and stack[-1].owner == frames.TORCH and stack[-1].function in _DDP_SETUP
 
 
@@ -79,7 +87,11 @@ def is_making_group(stack: Stack) -> bool:
 
 
 def call(stack: Stack) -> str:
-    """The torch function that was called from outside torch, if it involves other ranks."""
+    """Returns a name for the torch call that the stack is in, such as `all_reduce` or `backward`.
+
+    It is LOADER for a wait for a DataLoader's worker, and empty for a call that involves no other
+    process.
+    """
     inside = []
     for frame in reversed(stack):
         if frame.owner in (frames.USER, frames.FRAMEWORK):
@@ -103,6 +115,7 @@ def is_with_peers(name: str) -> bool:
 
 
 def placed(status: RankStatus, stack: Stack) -> RankStatus:
+    """Returns the status with its call, location and stack taken from `stack`."""
     location, within, shown = frames.location(stack), frames.within(stack), frames.shown(stack)
     return replace(status, call=call(stack), location=location, within=within, stack=shown)
 
@@ -123,7 +136,10 @@ def could_issue(threads: Mapping[int, FrameType]) -> bool:
 
 
 def may_have_short_timeout(frame: FrameType | None) -> bool:
-    """For a wait on a barrier. True outside torch's `barrier`, where the timeout is unknown."""
+    """Whether the barrier that the frame waits for may time out soon.
+
+    Outside torch's own `barrier` the timeout is unknown, so the answer is True.
+    """
     if frame is None or not is_c10d(frame):
         return True
     timeout = frame.f_locals.get("timeout")
@@ -131,7 +147,10 @@ def may_have_short_timeout(frame: FrameType | None) -> bool:
 
 
 def awaited_worker(frame: FrameType | None) -> tuple[int, Process] | None:
-    """Its number and its process. Batches come in order, so it is the one that has the next."""
+    """Returns the number and process of the DataLoader worker that the thread waits for, if any.
+
+    Batches come in order, so it is the worker that has the next one.
+    """
     for each in frames.outwards(frame):
         code = each.f_code
         if (frames.installed_name(code.co_filename), code.co_name) == LOADER_WAIT:
@@ -143,5 +162,5 @@ def awaited_worker(frame: FrameType | None) -> tuple[int, Process] | None:
 
 
 def worker_frames(stack: Stack) -> Stack:
-    """A forked worker still has the rank's frames beneath its own."""
+    """Returns a DataLoader worker's own frames. A forked one still has the rank's beneath them."""
     return stack[next((n for n, f in enumerate(stack) if f.function == "_worker_loop"), 0) :]

@@ -1,4 +1,9 @@
-"""Torch's registry of process groups: opening them, finding their backends, and freeing them."""
+"""Works with torch's registry of process groups, in a rank.
+
+The first part opens the default group, and finds groups and their backends. The second frees the
+backends of closed groups at a safe moment, since gloo's destructor joins threads and can block. The
+last clears what torch and Accelerate remember of an earlier init, for a retry in this process.
+"""
 
 import contextlib
 import importlib
@@ -43,11 +48,13 @@ _has_woken = False
 
 
 def init_arguments(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Returns the arguments of a call of `init_process_group` by name, without the defaults."""
     signature = inspect.signature(patch.original("init_process_group"))
     return dict(signature.bind(*args, **kwargs).arguments)
 
 
 def init(arguments: dict[str, Any]) -> None:
+    """Calls torch's own `init_process_group`, and undoes what would spoil a later call."""
     hook = sys.excepthook
     try:
         patch.original("init_process_group")(**arguments)
@@ -58,6 +65,7 @@ def init(arguments: dict[str, Any]) -> None:
 
 
 def registry() -> Any:
+    """Returns torch's `_world`, or, after a warning, a substitute with only the default group."""
     found = getattr(c10d, "_world", None)
     if all(hasattr(found, name) for name in ("pg_names", "pg_group_ranks", "group_count")):
         return found
@@ -67,7 +75,7 @@ def registry() -> Any:
 
 
 def count() -> int:
-    """The number that the next group will get as its name."""
+    """Returns the number that the next group will get as its name."""
     return int(registry().group_count)
 
 
@@ -84,7 +92,7 @@ def default_timeout(backend: str | None) -> timedelta:
 
 
 def groups() -> dict[ProcessGroup, str]:
-    """Every live group with its name, in the order in which torch closes them."""
+    """Returns every live group with its name, in the order in which torch closes them."""
     return dict(sorted(registry().pg_names.copy().items(), key=lambda item: item[1], reverse=True))
 
 
@@ -95,13 +103,14 @@ def timeout_of(native: Any) -> timedelta:
 
 
 def shortest_timeout() -> float:
-    """In seconds, of all live groups whose backend shows it."""
+    """Returns the shortest timeout in seconds, of all live groups whose backend shows one."""
     natives = (each for some in by_backend(groups()).values() for each in some)
     found = (getattr(getattr(each, "options", None), "_timeout", None) for each in natives)
     return min(filter(None, found), default=default_timeout(None)).total_seconds()
 
 
 def members(group: ProcessGroup) -> Collection[int]:
+    """Returns the group's global ranks, in the order of their ranks within it."""
     return list(registry().pg_group_ranks.get(group, ()))
 
 
@@ -112,7 +121,7 @@ def is_work(thing: object) -> bool:
 
 
 def natives(group: ProcessGroup) -> list[Any]:
-    """Torch's backend objects behind a group."""
+    """Returns torch's backend objects behind a group, such as its `ProcessGroupGloo`."""
     found = []
     with contextlib.suppress(RuntimeError, AttributeError):  # a group written in Python has none
         for device in group._device_types:
@@ -124,7 +133,7 @@ def natives(group: ProcessGroup) -> list[Any]:
 
 
 def by_backend(some_groups: Iterable[ProcessGroup]) -> dict[Backend, list[Any]]:
-    """The backend objects of these groups, as far as they are of a kind that we know."""
+    """Returns the backend objects of these groups by kind. Unknown kinds are left out."""
     every = [native for group in some_groups for native in natives(group)]
     found = {backend: list(filter(backend.includes, every)) for backend in backends.KNOWN}
     return {backend: own for backend, own in found.items() if own}
@@ -135,7 +144,7 @@ def backends_in_use() -> list[Backend]:
 
 
 def on_device(some_groups: Iterable[ProcessGroup]) -> list[tuple[Backend, Any]]:
-    """The backend objects of these groups that queue their collectives on a device."""
+    """Returns the backend objects of these groups that queue their collectives on a device."""
     found = by_backend(some_groups).items()
     return [(backend, each) for backend, own in found if backend.runs_on_device for each in own]
 
@@ -146,6 +155,7 @@ def is_only_gloo(group: ProcessGroup) -> bool:
 
 
 def wake(victims: Iterable[ProcessGroup]) -> None:
+    """Makes the calls that are blocked in these groups raise, where an abort would not."""
     global _has_woken
     _has_woken = True
     for backend, own in by_backend(victims).items():
@@ -153,16 +163,17 @@ def wake(victims: Iterable[ProcessGroup]) -> None:
 
 
 def wake_closed() -> None:
-    """Close the connections of destroyed groups that the program still refers to."""
+    """Closes the connections of destroyed groups that the program still refers to."""
     wake(filter(None, [group() for group, _ in _closed]))
 
 
 def keep_backends(victims: Iterable[ProcessGroup]) -> None:
+    """Holds the backends of groups that are being closed, so that only `free_closed` frees them."""
     _closed.extend((weakref.ref(group), natives(group)) for group in victims)
 
 
 def free_closed(wait: bool = True) -> list[weakref.ref[ProcessGroup]]:
-    """Free the closed groups that nothing else holds. Gives those that remain.
+    """Frees the backends of the closed groups that nothing refers to, and returns the other groups.
 
     Gloo's destructor mostly sleeps, so a caller in a hurry leaves the `wait` to a later call.
     """
@@ -183,13 +194,17 @@ def free_closed(wait: bool = True) -> list[weakref.ref[ProcessGroup]]:
 
 
 def never_free() -> None:
-    """At exit, when no destructor may wait for a stranded send or call a device."""
+    """Leaks the remaining backends at exit, and waits briefly for those that are being freed.
+
+    A destructor could otherwise wait for a send that will never end, or call a device.
+    """
     stores.leak(_closed)
-    # One that was only slow would abort the process by returning during interpreter shutdown.
+    # A destructor that is only slow would abort the process if it returned during shutdown.
     poll(lambda: all(task.wait(0) for task in _freeing + _overdue), 3 * _FREE_SECONDS)
 
 
 def _unpin() -> None:
+    """Removes closed groups from the default arguments of torch's functions."""
     closed = {id(group()) for group, _ in _closed}
     for module in filter(None, map(sys.modules.get, _PINNING_MODULES)):
         for function in _members(module):
@@ -199,7 +214,7 @@ def _unpin() -> None:
 
 
 def clear_caches() -> None:
-    """Forget what torch and frameworks remember of the meshes of an earlier world."""
+    """Clears DTensor's caches, which hold the device meshes of an earlier init."""
     if api := sys.modules.get("torch.distributed.tensor._api"):
         with contract.tolerated(contract.MESH_CACHES):
             propagator = api.DTensor._op_dispatcher.sharding_propagator
@@ -218,15 +233,16 @@ def _cached_functions(module: ModuleType) -> list[Any]:
 
 
 def _members(module: ModuleType) -> Iterator[Any]:
-    """What a module holds, with the attributes of its classes in place of the classes."""
+    """Yields what a module holds, with the attributes of its classes in place of the classes."""
     for thing in list(vars(module).values()):
         yield from vars(thing).values() if isinstance(thing, type) else [thing]
 
 
 def wait_for_inductor() -> None:
-    """After a timeout, legacy NCCL imports it on a thread of its own, to print a stack.
+    """Waits for an import of `torch._inductor` that another thread has begun.
 
-    The next init would wait for that import, and use up the timeout of the new group.
+    After a timeout, legacy NCCL imports it on a thread of its own, to print a stack. The next init
+    would wait for that import, and use up the timeout of the new group.
     """
     if "torch._inductor" in sys.modules:
         with contextlib.suppress(ImportError):  # the script has not asked for it
@@ -234,7 +250,7 @@ def wait_for_inductor() -> None:
 
 
 def reset_frameworks() -> None:
-    """Accelerate keeps the world in singletons, which a new attempt must build again."""
+    """Resets the singletons in which Accelerate holds the process group, for a new attempt."""
     if state := sys.modules.get("accelerate.state"):
         with contract.tolerated(contract.ACCELERATE_STATE):
             for singleton in state.PartialState, state.AcceleratorState, state.GradientState:
