@@ -194,9 +194,7 @@ class _Fit:
         self.patches.enter_context(trackers.written_once(trainer, keeper.rows))
 
     def _end(self, end: Callable[[], None]) -> None:
-        """Finishes `keep()` before the end-of-training hooks, which may put an average in the
-        model.
-        """
+        """Finishes `keep()` before the last hooks, which may put an average in the model."""
         assert self.keeper
         self.keeper.finish()
         end()
@@ -264,8 +262,7 @@ class _Fit:
         fetcher.batches = last if state["has_read_ahead"] else []
 
     def _resume(self, fetcher: Any) -> bool:
-        """Puts the loop at the kept place, over what the hooks for the start of the epoch have
-        done.
+        """Puts the loop at the kept place, whatever the hooks for the epoch's start have done.
 
         Returns True if a batch begins there. Otherwise it finishes the kept batch as Lightning
         would, and a validation may follow.

@@ -105,9 +105,7 @@ class WaitDetector:
         self._destroyed: dict[str, int | None] = {}
 
     def seconds_waited(self) -> float:
-        """Returns for how long the owner seems to have waited. It is cheap enough for healthy
-        ranks.
-        """
+        """Returns for how long the owner seems to have waited. Cheap enough for a healthy rank."""
         with self._lock:
             now = clock.now()
             # Not our own frame, which would hold itself, and with it every caller's variables.
