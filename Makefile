@@ -103,6 +103,7 @@ bench-gpu:
 
 # The oldest and the newest of torch and Python. Each pair downloads some gigabytes.
 CORE := tests/unit tests/jobs/group tests/jobs/keep tests/jobs/test_cases.py tests/jobs/cli/test_flags.py \
+	tests/project/test_contract.py \
 	$(addprefix tests/jobs/launch/test_,new_interpreters.py spawn.py standbys.py standby_call.py standby_effects.py wrappers.py)
 test-versions:
 	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=torch==2.9.0 EXTRAS=dev ARGS="-m '' $(CORE)"

@@ -49,7 +49,7 @@ class DeviceErrors:
         for group, name in world.groups().items():
             for backend, native in world.on_device([group]):
                 if name not in self._harmless and (failure := backend.failure(native)):
-                    failures[failure] = name, native.options._timeout.total_seconds()
+                    failures[failure] = name, world.timeout_of(native).total_seconds()
         if failures or (waited >= STUCK_SECONDS and self._status_source.device_seems_stuck()):
             if error := devices.sticky_error():
                 return lambda: self._propose_sticky(error)

@@ -46,7 +46,7 @@ from adjourn._model.rank_status import (
 )
 from adjourn._os import clock, frames, internals, source_code, sync, threads
 from adjourn._os.threads import never
-from adjourn._torch import ddp, errors, missing, wait_detector, waits
+from adjourn._torch import contract, ddp, errors, wait_detector, waits
 from adjourn._torch.wait_detector import WaitDetector
 
 _WORKER_SECONDS = 0.2
@@ -207,7 +207,7 @@ class StatusSource:
         path = self._launcher.stack_file if self._launcher else ""
         with ddp.tolerating_changes():
             status = _model_evidence(status, self.models, frame)
-        with missing.tolerated("DataLoader state", "a worker's stack is not shown"):
+        with contract.tolerated(contract.LOADER_WORKERS):
             status = _loader_evidence(status, frame, path)
         return status
 
@@ -244,7 +244,7 @@ class StatusSource:
             status = replace(status, state=FINISHED)
         if (own := exceptions.own(error, earlier)) and not exceptions.is_interrupt(own):
             if errors.is_timeout(handled := exceptions.behind_exit(own, earlier)):
-                with missing.tolerated("frame of send or recv", "a timeout names no absent rank"):
+                with contract.tolerated(contract.TRANSFERS):
                     status = _timeout_evidence(status, handled)
             return replace(status, error=exceptions.describe(own, status.rank, earlier))
         if exceptions.is_secondary(error, earlier) and not status.ops:
