@@ -169,12 +169,12 @@ def find_init_mistake(statuses: RankStatuses, size: int) -> InitMistake | None:
             return InitMistake(_init_cause(statuses, *found), is_proved=True)
         if len(inits) + gone == size and (found := _numbers_missing(inits, size)):
             return InitMistake(
-                _init_cause(statuses, *found), _is_closed(list(inits.values()), size)
+                _init_cause(statuses, *found), _nobody_else_can_join(list(inits.values()), size)
             )
     return None
 
 
-def _is_closed(inits: list[Init], size: int) -> bool:
+def _nobody_else_can_join(inits: list[Init], size: int) -> bool:
     """Whether nobody else can join. On any store but the launcher's, number 0 may be the server."""
     telling = [init for init in inits if init.size > size]
     if inits[0].store != LAUNCHERS_STORE:

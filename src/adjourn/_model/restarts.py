@@ -43,7 +43,7 @@ def signature(cause: Cause) -> Signature:
     return (cause.kind, cause.location or "", str(cause.status), *words)
 
 
-def _error(cause: Cause) -> Signature:
+def _error_kind(cause: Cause) -> Signature:
     """The type and the line. An outage words its error in many ways, and waiting costs little."""
     return cause.kind, cause.location or "", str(cause.status), cause.message.partition(":")[0]
 
@@ -66,8 +66,8 @@ def record_failure(
     history = replace(history, wait=0.0, last=signature(cause), repeats=repeats)
     if cause.kind in ("signal", "lost"):
         return history
-    if _error(cause) not in history.errors:
-        return replace(history, errors=history.errors | {_error(cause)})
+    if _error_kind(cause) not in history.errors:
+        return replace(history, errors=history.errors | {_error_kind(cause)})
     wait = max(policy.first_wait, min(2 * history.last_wait, LONGEST_WAIT_SECONDS))
     return replace(history, wait=wait, last_wait=wait)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from adjourn._control import messages
 from adjourn._control.channel import Channel
 from adjourn._launch.agent import watches
-from adjourn._launch.agent.failures import AttemptLog, ExitDiagnosis, FailurePrinter
+from adjourn._launch.agent.failures import AttemptEventLog, ExitDiagnosis, FailurePrinter
 from adjourn._launch.agent.kept_state import KeptState
 from adjourn._launch.agent.outcome import LauncherLog
 from adjourn._launch.agent.ranks import Rank, Ranks
@@ -69,7 +69,7 @@ class AttemptLoop:
         self._events, self._starter, self._diagnosis = events, starter, diagnosis
         self._ranks = ranks = starter.ranks
         self.spares: Callable[[], list[str]] = list  # returns their hosts, for `adjourn status`
-        self._log = AttemptLog(log, assignment, ranks)
+        self._log = AttemptEventLog(log, assignment, ranks)
         self._printer = FailurePrinter(
             assignment, ranks, job.for_caller, log.printed_failures, diagnosis, self._log
         )

@@ -27,11 +27,11 @@ from adjourn._os import clock, console, frames, memory, threads
 from adjourn._os.threads import poll
 
 _CRASHES = signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT
-_INTERVAL_SECONDS = 0.5
-_KILL_SECONDS = 30.0  # a large process may need this long to exit
-_FULL_SECONDS = 5.0
-_SMALL_BYTES = 1 << 30
-_SHARES = re.compile(r"/dev/shm|SharedMemory|share_memory|_share_f|_new_shared|collate")
+_SAMPLE_SECONDS = 0.5
+_RECENT_OOM_SECONDS = 30.0  # a large process may need this long to exit
+_RECENTLY_FULL_SECONDS = 5.0
+_SMALL_SHM_BYTES = 1 << 30
+_SHARED_MEMORY_USE = re.compile(r"/dev/shm|SharedMemory|share_memory|_share_f|_new_shared|collate")
 _WORKER_DIED = re.compile(r"DataLoader worker \(pid.*?\) (?:is killed by signal: (.+?)\.|exited)")
 
 
@@ -42,7 +42,7 @@ def _mib(size: int) -> str:
 def _shares_memory(stack: frames.Stack) -> bool:
     texts = [frame.function for frame in stack[-4:]]
     texts += [line for frame in frames.users(stack)[-1:] for line in linecache.getlines(frame.file)]
-    return any(map(_SHARES.search, texts))
+    return any(map(_SHARED_MEMORY_USE.search, texts))
 
 
 class ExitDiagnosis:
@@ -60,7 +60,7 @@ class ExitDiagnosis:
 
     def poll(self) -> None:
         """Call this often."""
-        if clock.now() < self._looked_at + _INTERVAL_SECONDS:
+        if clock.now() < self._looked_at + _SAMPLE_SECONDS:
             return
         for rank in self._ranks:
             if (process := rank.connected or rank.process) and not rank.gone:
@@ -107,7 +107,7 @@ class ExitDiagnosis:
         return replace(cause, detail="\n".join([cause.detail, *lines]))
 
     def _out_of_memory(self, rank: int, victim: str) -> list[str]:
-        since = clock.now() - _KILL_SECONDS
+        since = clock.now() - _RECENT_OOM_SECONDS
         hit = [each for each in self._cgroups[rank] if self._killed_at.get(each, since) > since]
         if not hit:
             return []
@@ -125,9 +125,9 @@ class ExitDiagnosis:
         if not (space := memory.shared_space()):
             return []
         free, total = space
-        if clock.now() < self._full_at + _FULL_SECONDS:
+        if clock.now() < self._full_at + _RECENTLY_FULL_SECONDS:
             finding = f"{memory.SHARED_MEMORY} is full ({_mib(total)})"
-        elif may_be_in_use and free < _SMALL_BYTES:
+        elif may_be_in_use and free < _SMALL_SHM_BYTES:
             finding = f"{memory.SHARED_MEMORY} ran full (it has {_mib(free)} free of {_mib(total)})"
         else:
             return []
@@ -148,10 +148,12 @@ def add_attempt(log: EventLog, assignment: Assignment, last: Assignment | None) 
         log.add(events.NODE_LEFT, f"the node on {host} has left", host=host)
     for host in (now[node] for node in now if node not in before):
         log.add(events.NODE_JOINED, f"a node on {host} has joined", host=host)
-    _begin(log, assignment, assignment.attempts, in_process=False)
+    _add_attempt_event(log, assignment, assignment.attempts, in_process=False)
 
 
-def _begin(log: EventLog, assignment: Assignment, number: int, in_process: bool) -> None:
+def _add_attempt_event(
+    log: EventLog, assignment: Assignment, number: int, in_process: bool
+) -> None:
     log.attempt = number
     size = {"world_size": assignment.size, "nodes": len(assignment.nodes)}
     log.add(events.ATTEMPT, f"attempt {number} begins", None, in_process=in_process, **size)
@@ -181,7 +183,7 @@ def add_cause(
     return at
 
 
-class AttemptLog:
+class AttemptEventLog:
     def __init__(self, log: EventLog, assignment: Assignment, ranks: Ranks) -> None:
         self._log, self._assignment, self._ranks, self.add = log, assignment, ranks, log.add
         self._failed = NO_GENERATION  # the last group that has
@@ -203,7 +205,9 @@ class AttemptLog:
     def _begin_retry(self, generation: int) -> None:
         if self._is_between_attempts and generation > self._failed:
             self._is_between_attempts = False
-            _begin(self._log, self._assignment, (self._log.attempt or 0) + 1, in_process=True)
+            _add_attempt_event(
+                self._log, self._assignment, (self._log.attempt or 0) + 1, in_process=True
+            )
 
     def poll(self) -> None:
         """Call this often, until the attempt has an outcome."""
@@ -247,7 +251,7 @@ class FailurePrinter:
         for_caller: bool,
         printed: set[Signature],
         diagnosis: ExitDiagnosis,
-        log: AttemptLog,
+        log: AttemptEventLog,
     ) -> None:
         """`printed` collects the failures that have been shown in full, over the whole job."""
         self._assignment, self._for_caller, self._printed = assignment, for_caller, printed

@@ -15,7 +15,7 @@ from adjourn._launch.agent.attempt import AttemptLoop
 from adjourn._launch.agent.failures import ExitDiagnosis
 from adjourn._launch.agent.file_timers import FileTimers
 from adjourn._launch.agent.kept_state import KeptState
-from adjourn._launch.agent.output import Logs
+from adjourn._launch.agent.output import RankLogs
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import Disconnected, EventQueue
@@ -182,7 +182,7 @@ class _Launcher:
         self._job, self._folder, self._events, self._log = job, folder, events, log
         self._membership, self._health = membership, health
         self._starter, self._timers = starter, timers
-        self._logs, self._kept = Logs(job, folder), KeptState()
+        self._logs, self._kept = RankLogs(job, folder), KeptState()
         self._previous: Assignment | None = None
         self._is_spare = False
         if isinstance(membership, MultiNode):

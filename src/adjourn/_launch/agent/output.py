@@ -31,7 +31,7 @@ from adjourn._os import clock, console, sync, threads
 from adjourn._os.threads import Task, poll
 
 _IN_ORDER_SECONDS = 0.5
-_STALL_SECONDS = 30.0
+_CONSOLE_STALL_SECONDS = 30.0
 
 _unfinished: list[Task[None] | sync.Flag] = []
 _lock = sync.RLock()
@@ -99,7 +99,7 @@ def wait_for_backlog(signals: list[int], has_failed: bool) -> None:
     record_console_progress()
 
     def is_over() -> bool:
-        is_stalled = has_failed and clock.now() > _progress_at + _STALL_SECONDS
+        is_stalled = has_failed and clock.now() > _progress_at + _CONSOLE_STALL_SECONDS
         return all(each.wait(0) for each in _unfinished) or is_stalled or bool(signals)
 
     poll(is_over, math.inf)
@@ -107,7 +107,7 @@ def wait_for_backlog(signals: list[int], has_failed: bool) -> None:
 
 Environments = dict[int, dict[str, str]]  # by local rank
 
-_BITS = {"stdout": 1, "stderr": 2}
+_STREAM_BITS = {"stdout": 1, "stderr": 2}
 
 
 @dataclass
@@ -145,7 +145,7 @@ class LogLayout:
             variables["TORCHELASTIC_ERROR_FILE"] = error_file
             shown = not options.shown_ranks or local in options.shown_ranks
             tee = _streams(options.tee, local)
-            for stream, bit in _BITS.items():
+            for stream, bit in _STREAM_BITS.items():
                 path = "" if shown or self._discards else os.devnull
                 if bit & (tee | _streams(options.redirects, local)) and not self._discards:
                     path = os.path.join(folder, f"{stream}.log")
@@ -192,7 +192,7 @@ def _write_all(descriptor: int, data: bytes) -> None:
             select.select([], [descriptor], [])
 
 
-class _Copy:
+class _TeeFile:
     """Follows one file as it grows."""
 
     def __init__(
@@ -227,7 +227,7 @@ class _Copy:
                 file.writelines(self._prefix + line for line in kept)
 
 
-def _follow(copies: list[_Copy], over: threading.Event, earlier: Task[None] | None) -> None:
+def _run_tee(copies: list[_TeeFile], over: threading.Event, earlier: Task[None] | None) -> None:
     if earlier:
         earlier.wait(None)
     last = False
@@ -261,7 +261,7 @@ def _by_rank(places: LogPaths) -> dict[int, tuple[str, str]]:
     return {local: (path, places.stderrs[local]) for local, path in places.stdouts.items()}
 
 
-class Logs:
+class RankLogs:
     def __init__(self, job: Job, job_folder: str) -> None:
         self._job, options = job, job.logs
         wanted = options.specs or (options.redirects, options.tee) != ("0", "0")
@@ -278,7 +278,7 @@ class Logs:
             console.say(f"logs are in {root}")
         self._stderrs: dict[int, str] = {}
         self._over = threading.Event()
-        self._running: list[_Copy] = []
+        self._running: list[_TeeFile] = []
         self._task: Task[None] | None = None
 
     def plan(self, environments: Environments) -> dict[int, tuple[str, str]]:
@@ -291,7 +291,7 @@ class Logs:
             self._layout.remove_empty_folders()
         try:
             places = self._layout.reify(environments)
-            copies = self._copies(places, environments)
+            copies = self._tee_files(places, environments)
         except OSError as error:
             console.say(f"warning: cannot make log files ({error.strerror}), so ranks write here")
             return dict.fromkeys(environments, ("", ""))
@@ -301,12 +301,12 @@ class Logs:
         self._over, self._running = threading.Event(), copies.copy()
         if copies:
             on_error = threads.warn("--tee", "the ranks' output is only in their log files")
-            follow = functools.partial(_follow, copies, self._over, self._task)
+            follow = functools.partial(_run_tee, copies, self._over, self._task)
             self._task = threads.background(follow, on_error)
             add_to_backlog(self._task)
         return _by_rank(places)
 
-    def _copies(self, places: LogPaths, environments: Environments) -> list[_Copy]:
+    def _tee_files(self, places: LogPaths, environments: Environments) -> list[_TeeFile]:
         options, copies = self._job.logs, []
         template = options.prefix or "[${role_name}${local_rank}]:"
         for descriptor, stream, filters in (
@@ -324,7 +324,7 @@ class Logs:
                 kept_in = os.path.join(
                     os.path.dirname(os.path.dirname(path)), f"filtered_{stream}.log"
                 )
-                copies.append(_Copy(path, descriptor, prefix, kept_in, filters))
+                copies.append(_TeeFile(path, descriptor, prefix, kept_in, filters))
         return copies
 
     def end(self, cause: Cause | None) -> None:
@@ -340,7 +340,7 @@ class Logs:
 
 
 _PIPES = stat.S_IFIFO, stat.S_IFSOCK
-_LIMIT_BYTES = 16 << 20
+_MOST_HELD_BYTES = 16 << 20
 
 
 class _HeldStream:
@@ -367,7 +367,7 @@ class _HeldStream:
 
     def collect(self) -> None:
         with contextlib.suppress(BlockingIOError):  # that is all for now
-            while len(self.held) <= _LIMIT_BYTES and (data := os.read(self._reader, 1 << 16)):
+            while len(self.held) <= _MOST_HELD_BYTES and (data := os.read(self._reader, 1 << 16)):
                 self.held += data
 
     def pass_on(self, wait: bool) -> None:
@@ -414,7 +414,7 @@ class HeldOutput:
 
     @property
     def is_full(self) -> bool:
-        return any(len(stream.held) > _LIMIT_BYTES for stream in self._streams)
+        return any(len(stream.held) > _MOST_HELD_BYTES for stream in self._streams)
 
     def send_to(self, outputs: Sequence[str]) -> None:
         """The rank's log files, which a spare node learns only at its turn."""

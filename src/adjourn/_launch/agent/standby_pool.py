@@ -178,16 +178,16 @@ class StandbyHandle:
             self.process.send(signal.SIGCONT if self.channel else signal.SIGKILL)
 
 
-_KEY = "standby"
+_KEY_PREFIX = "standby"
 _EXIT_SECONDS = 1.0
 _STRIKES = 2  # one change of a file only costs a new standby; after two, they pause before it
 _MOST_AVOIDED = 200  # they travel in an environment variable
 
 
 class StandbyPool:
-    def __init__(self, folder: str, client: KeeperClient, given_up: DisabledFeatures) -> None:
+    def __init__(self, folder: str, client: KeeperClient, disabled: DisabledFeatures) -> None:
         self._signals = client.signals
-        self._folder, self._keeper, self._disabled = folder, client, given_up
+        self._folder, self._keeper, self._disabled = folder, client, disabled
         self._by_rank: dict[int, StandbyHandle] = {}  # by local rank
         self._released: list[HeldOutput] = []
         self._numbers = itertools.count()
@@ -208,7 +208,7 @@ class StandbyPool:
     def start(self, spec: RankSpec, route: tuple[Caller, ...]) -> None:
         if self._keeper.is_lost or not self._disabled.allow(STANDBYS):
             return
-        key = f"{_KEY}{next(self._numbers)}"
+        key = f"{_KEY_PREFIX}{next(self._numbers)}"
         try:
             output = HeldOutput(os.path.join(self._folder, key), spec.outputs)
         except OSError as error:

@@ -27,7 +27,8 @@ from adjourn._os.source_code import Stamp
 from adjourn._torch.preload import CompilerSetting
 
 THROTTLE_SECONDS = 0.1
-_TURN = 3  # with no idle core, one process runs in every third interval, or it would never finish
+# With no idle core, one standby still runs in every third interval, or it would never finish.
+_INTERVALS_PER_TURN = 3
 
 
 class Load(NamedTuple):
@@ -95,7 +96,7 @@ class Throttle:
             )
         self._totals, self._busy, self._sampled = totals, busy, now
         self._intervals += 1
-        if count < 1 and self._intervals % _TURN == 0:
+        if count < 1 and self._intervals % _INTERVALS_PER_TURN == 0:
             count = 1
         self._stop_only({process for index, process in enumerate(processes) if index >= count})
 
@@ -215,11 +216,11 @@ class StandbyScheduler:
         ranks: Ranks,
         startup: Startup,
         standbys: StandbyPool,
-        given_up: DisabledFeatures,
+        disabled: DisabledFeatures,
     ) -> None:
         """`specs` are for the next attempt, and `ranks` are those of this one."""
         self._specs, self._ranks, self._startup = specs, list(ranks), startup
-        self._standbys, self._disabled = standbys, given_up
+        self._standbys, self._disabled = standbys, disabled
         self._throttle = Throttle()
         self._starts: collections.Counter[int] = collections.Counter()
         standbys.dead.clear()

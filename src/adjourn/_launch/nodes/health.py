@@ -67,10 +67,14 @@ class Health:
         on_error = threads.warn("a health check", "it is skipped")
         try:
             if self._gpus != []:
-                self._tasks.append(threads.background(lambda: self._ask(found, pids), on_error))
+                self._tasks.append(
+                    threads.background(lambda: self._check_gpus(found, pids), on_error)
+                )
             if self.command:
                 shell = self._shell = ShellCommand(self.command, _COMMAND_SECONDS)
-                self._tasks.append(threads.background(lambda: self._run(found, shell), on_error))
+                self._tasks.append(
+                    threads.background(lambda: self._run_command(found, shell), on_error)
+                )
         except threads.ThreadStartError as error:
             console.say(f"warning: the health checks cannot be started: {error}")
 
@@ -94,7 +98,7 @@ class Health:
         """A node has been left out after that error, unless it is 0."""
         self.strikes = replace(self.strikes, excluded_for=error or self.strikes.excluded_for)
 
-    def _ask(self, found: dict[str, str], pids: Collection[int]) -> None:
+    def _check_gpus(self, found: dict[str, str], pids: Collection[int]) -> None:
         now = nvml.gpus()
         if self._gpus is None:
             self._gpus = visible(now or (), os.environ.get("CUDA_VISIBLE_DEVICES"))
@@ -109,7 +113,7 @@ class Health:
             found["gpus"] = gpu_problem(self._gpus, now, pids)
 
     @staticmethod
-    def _run(found: dict[str, str], shell: ShellCommand) -> None:
+    def _run_command(found: dict[str, str], shell: ShellCommand) -> None:
         result = shell.run()
         if result.status not in _CANNOT_RUN:
             found["command"] = f"its --health-check command {result.problem}"

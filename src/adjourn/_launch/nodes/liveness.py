@@ -111,7 +111,7 @@ def _is_open(connection: socket.socket) -> bool:
         return False
 
 
-def _hold(where: Endpoint) -> socket.socket:
+def _lasting_connection(where: Endpoint) -> socket.socket:
     connection = _connect(where)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_KEEPIDLE"):  # firewalls forget idle connections
@@ -134,7 +134,7 @@ def _deaths(responders: Mapping[int, Endpoint], is_over: Callable[[], bool]) -> 
             while not is_over():
                 for node in sorted(untried | ended):
                     try:
-                        held[node] = _hold(responders[node])
+                        held[node] = _lasting_connection(responders[node])
                     except OSError as error:
                         if not (isinstance(error, ConnectionRefusedError) and node in ended):
                             continue

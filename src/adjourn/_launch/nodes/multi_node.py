@@ -22,7 +22,7 @@ from adjourn._launch.nodes.between_attempts import MeetingResult, NodeVote
 from adjourn._launch.nodes.health import CHECK_SECONDS, Health, left_out
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
 from adjourn._launch.nodes.responder import Responder
-from adjourn._launch.nodes.round import Round, Stores
+from adjourn._launch.nodes.round import Round, ServedStores
 from adjourn._launch.nodes.spares import JobStatus, Spare, SpareList
 from adjourn._launch.reporting import EventLog
 from adjourn._model import cause as causes
@@ -57,7 +57,7 @@ class MultiNode:
         self._rendezvous = ElasticRendezvous(job, events)
         self.sockets = [self._rendezvous.listener] if self._rendezvous.listener else []
         self.standbys: LocalStandbys  # the launcher sets this before it calls `first`
-        self._stores = Stores(self._rendezvous, job.rendezvous.port)
+        self._stores = ServedStores(self._rendezvous, job.rendezvous.port)
         self._round_numbers = itertools.count()
         self._responder: Responder | None = None
         # These two stay None with a rendezvous backend that cannot have spares.

@@ -39,7 +39,7 @@ class _Addresses:
     restarts: Address | None = None
 
 
-class Stores:
+class ServedStores:
     """Those that node 0 serves. The port for restarts stays the same from round to round."""
 
     def __init__(self, rendezvous: ElasticRendezvous, static_port: int) -> None:
@@ -71,7 +71,7 @@ class Stores:
 
 class Round:
     def __init__(
-        self, job: Job, events: EventQueue, rendezvous: ElasticRendezvous, stores: Stores
+        self, job: Job, events: EventQueue, rendezvous: ElasticRendezvous, stores: ServedStores
     ) -> None:
         self._job, self._events, self._rendezvous, self._stores = job, events, rendezvous, stores
         self.is_over = False
