@@ -1,9 +1,12 @@
 """Decides which ranks are at fault when no deadlock can be proved.
 
-It covers a broken connection, a timeout, a long wait in a collective or in init, and a job that
+The functions are pure. A rank's watchdog or the launcher calls them with the statuses that a probe
+has collected, and with the world size as `size`. They cover a broken connection, a timeout of
+torch's, a long wait in a collective, a wait or a mistake in `init_process_group`, and a job that
 has stopped making progress.
 
-Here a status's `rank` is the launcher's number for it, and `init.rank` is what it has passed.
+For the functions about init, a status's `rank` is the number that the launcher gave the process,
+and `init.rank` is the number that the process has passed to `init_process_group`.
 """
 
 from collections import defaultdict
@@ -27,10 +30,12 @@ SILENT = "no answer (not in the group yet, stopped, or holding the GIL)"
 
 
 def silent(statuses: RankStatuses, size: int) -> list[int]:
+    """Returns the ranks that have given no status."""
     return [rank for rank in range(size) if rank not in statuses]
 
 
 def _counts(status: RankStatus) -> Iterator[tuple[tuple[str, str, bool], int]]:
+    """Yields each of the rank's sequences of collectives, with how many it has issued there."""
     for name, group in status.groups.items():
         for on_device in False, True:
             if (count := group.count(on_device)) is not None:
@@ -38,11 +43,13 @@ def _counts(status: RankStatus) -> Iterator[tuple[tuple[str, str, bool], int]]:
 
 
 def for_broken_connection(statuses: RankStatuses, size: int, patient: bool) -> Cause | None:
-    """Why a connection broke. `statuses` lists those who left first, in the order they left.
+    """Returns the reason why a connection between ranks broke, or None if none is known.
 
-    While `patient`, only strong evidence counts, since a launcher may yet report a death.
+    In `statuses`, the ranks that have left come first, in the order in which they left. While
+    `patient` is true and some rank is silent or still running, only a timeout or a leaver's own
+    exception counts, since a launcher may yet report a death.
     """
-    if cause := for_timeout(statuses, size):  # upon which gloo closes its connections
+    if cause := for_timeout(statuses, size):  # after a timeout, gloo closes its connections
         return cause
     gone = [status for status in statuses.values() if status.state == FINISHED]
     furthest: dict[tuple[str, str, bool], int] = defaultdict(int)
@@ -77,7 +84,11 @@ def for_broken_connection(statuses: RankStatuses, size: int, patient: bool) -> C
 
 
 def for_timeout(statuses: RankStatuses, size: int) -> Cause | None:
-    """The ranks that had not come when the group's own timeout ended another rank's wait."""
+    """Blames the ranks that had not arrived when torch's timeout ended another rank's wait.
+
+    It follows chains of waiting ranks to those that wait for nobody. Returns None if no rank has
+    timed out, or if no absent rank can be named.
+    """
     waiters = {
         rank: replace(status, state=WAITING, **vars(status.timed_out))
         for rank, status in statuses.items()
@@ -100,7 +111,10 @@ def for_timeout(statuses: RankStatuses, size: int) -> Cause | None:
 
 
 def awaited(statuses: RankStatuses, size: int) -> list[int]:
-    """The ranks that others wait for and that wait for nobody themselves."""
+    """Returns the ranks that others wait for and that are not waiting themselves, or are silent.
+
+    If there are none, it returns the running ranks, or else the waiting ones.
+    """
     graph = WaitGraph(statuses)
     busy = [rank for rank, status in statuses.items() if status.state == RUNNING]
     waiting = [rank for rank, status in statuses.items() if status.state == WAITING]
@@ -111,6 +125,7 @@ def awaited(statuses: RankStatuses, size: int) -> list[int]:
 
 
 def waiting_positions(statuses: RankStatuses, size: int) -> list[str]:
+    """Returns a line for each place where ranks are, and one for the silent ranks."""
     lines = render.positions(statuses.values())
     if missing := silent(statuses, size):
         lines.append(f"{rank_sets.name(missing)}: {SILENT}")
@@ -118,20 +133,27 @@ def waiting_positions(statuses: RankStatuses, size: int) -> list[str]:
 
 
 def long_wait(statuses: RankStatuses, size: int, seconds: float) -> Cause:
-    """A stall if the user set a limit, and otherwise only a notice."""
+    """Describes a wait of `seconds` in a collective, and blames the ranks that are awaited.
+
+    The caller passes the result to `as_failure` if the user's hang timeout has passed, and
+    otherwise to `as_notice`.
+    """
     absent = awaited(statuses, size)
     return stall(statuses, size, absent, f"waited {seconds:.0f} s for {rank_sets.name(absent)}")
 
 
 def as_failure(wait: Cause) -> Cause:
+    """Turns the description of a long wait into a cause that ends the attempt."""
     return replace(wait, kind="stall", message=f"stall: {wait.message}")
 
 
 def as_notice(wait: Cause, after: Iterable[str] = ()) -> str:
+    """Turns the description of a long wait into a message for the user, while the job goes on."""
     return render.failure(replace(wait, message=f"no failure yet: {wait.message}"), after)
 
 
 def stall(statuses: RankStatuses, size: int, absent: list[int], message: str) -> Cause:
+    """Returns a cause that blames `absent`, with all positions and one absent rank's stack."""
     lines = waiting_positions(statuses, size)
     first = statuses.get(absent[0]) if absent else None
     if first is None:
@@ -154,11 +176,14 @@ _INIT_ADVICE = (
 
 @dataclass(frozen=True)
 class InitMistake:
+    """A `rank=` or `world_size=` with which `init_process_group` cannot complete."""
+
     cause: Cause
-    is_proved: bool  # otherwise, a process from outside the job may yet join
+    is_proved: bool  # false if a process from outside the job may yet join
 
 
 def find_init_mistake(statuses: RankStatuses, size: int) -> InitMistake | None:
+    """Looks for ranks that passed the same rank to init, or a world size above the job's."""
     by_store: dict[str, dict[int, Init]] = defaultdict(dict)
     for rank, status in sorted(statuses.items()):
         if (init := status.init) and init.store and init.size > 1:
@@ -175,7 +200,11 @@ def find_init_mistake(statuses: RankStatuses, size: int) -> InitMistake | None:
 
 
 def _nobody_else_can_join(inits: list[Init], size: int) -> bool:
-    """Whether nobody else can join. On any store but the launcher's, number 0 may be the server."""
+    """Returns whether no process from outside the job can fill the missing places.
+
+    On any store but the launcher's, rank 0 of the group may be the server. So that rank must be
+    among `inits`, and must not admit others either.
+    """
     telling = [init for init in inits if init.size > size]
     if inits[0].store != LAUNCHERS_STORE:
         if not (first := [init for init in inits if init.rank == 0]):
@@ -185,6 +214,7 @@ def _nobody_else_can_join(inits: list[Init], size: int) -> bool:
 
 
 def _one_number_twice(inits: dict[int, Init]) -> tuple[list[int], str] | None:
+    """Returns the ranks to blame and a message, if two ranks in init have passed one number."""
     holders = defaultdict(list)
     for rank, init in inits.items():
         if init.is_opening:
@@ -197,6 +227,7 @@ def _one_number_twice(inits: dict[int, Init]) -> tuple[list[int], str] | None:
 
 
 def _numbers_missing(inits: dict[int, Init], size: int) -> tuple[list[int], str] | None:
+    """Returns the ranks to blame and a message, if init waits for more ranks than were started."""
     wanted = max((init.size for init in inits.values() if init.is_opening), default=0)
     if wanted <= size:
         return None
@@ -220,7 +251,11 @@ def _init_cause(statuses: RankStatuses, odd: list[int], message: str) -> Cause:
 
 
 def long_init_wait(statuses: RankStatuses, size: int, seconds: float) -> Cause:
-    """As `long_wait`. Whoever is not in init yet, or gives no answer, is awaited."""
+    """Describes a wait of `seconds` in `init_process_group`, as `long_wait` does for a collective.
+
+    It names a mistake in the arguments if there is one. Otherwise it blames the ranks that have not
+    reached init or give no answer. If all are in init, it lists the stores at which they wait.
+    """
     mistake = find_init_mistake(statuses, size)
     if mistake:
         return replace(mistake.cause, message=f"waited {seconds:.0f} s: {mistake.cause.message}")
@@ -240,17 +275,20 @@ _MORE_STACKS = 3
 
 
 def idle_seconds(statuses: RankStatuses) -> float | None:
-    """None if no rank that has answered has an open group."""
+    """Returns the seconds since any rank completed a collective, or None if no group is open."""
     return min((s.idle for s in statuses.values() if s.idle is not None), default=None)
 
 
 def has_waiters(statuses: RankStatuses) -> bool:
-    """Those tell of their long wait themselves."""
+    """Returns whether a rank waits for its peers. Its own watchdog then reports the long wait."""
     return any(status.state in (WAITING, FINISHED) for status in statuses.values())
 
 
 def no_progress(statuses: RankStatuses, size: int, seconds: float) -> Cause:
-    """With a stack for each of the first few places where ranks are."""
+    """Describes a job in which no rank has completed a collective for `seconds`.
+
+    The detail has a stack for each of the first few different places where ranks are.
+    """
     unfinished = {n: s for n, s in statuses.items() if s.state != FINISHED}
     absent = [n for n, s in unfinished.items() if s.state != WAITING]
     if any(status.state == WAITING for status in unfinished.values()):

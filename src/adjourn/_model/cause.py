@@ -1,4 +1,7 @@
-"""Why an attempt ended, and the errors that carry it."""
+"""`Cause`, the record of why an attempt ended, and the exceptions that adjourn raises.
+
+The launcher and the ranks both build causes, and send them to each other as JSON.
+"""
 
 import os
 import signal
@@ -27,11 +30,12 @@ class Cause:
 
     @property
     def exit_code(self) -> int:
-        """A process keeps only the low byte of its status, and a failure must never give 0."""
+        """`status` as a process can exit with it: only its low byte, and never 0."""
         return self.status % 256 or 1
 
     @property
     def headline(self) -> str:
+        """The first line of the failure message, which says who failed and where."""
         who = rank_sets.name(self.ranks)
         if self.host and len(self.ranks) == 1:
             who += f" (host {self.host}, pid {self.pid})" if self.pid else f" (host {self.host})"
@@ -65,7 +69,7 @@ class PeerFailed(AdjournError):
 
 
 class UsageError(AdjournError):
-    """A command line that cannot be run. It gets one line and status 2."""
+    """A command line that cannot be run. The command prints one line and exits with status 2."""
 
 
 def signal_name(number: int) -> str:
@@ -76,12 +80,15 @@ def signal_name(number: int) -> str:
 
 
 def interrupt_status(number: int) -> int:
-    """SIGUSR1 is how schedulers announce pre-emption, so it counts as SIGTERM."""
+    """Returns the exit status for a job that this signal has stopped.
+
+    SIGUSR1 is how schedulers announce pre-emption, so it counts as SIGTERM.
+    """
     return 128 + (signal.SIGTERM if number == signal.SIGUSR1 else number)
 
 
 def interrupted(number: int, rank: int | None = None) -> Cause:
-    """A signal that asked one rank, or else the launcher, to stop."""
+    """Returns the cause for a signal that asked `rank`, or with no rank the launcher, to stop."""
     message = f"interrupted by {signal_name(number)}"
     if rank is None:
         return Cause("interrupt", (), message, status=interrupt_status(number))
@@ -89,14 +96,17 @@ def interrupted(number: int, rank: int | None = None) -> Cause:
 
 
 def unsaved(message: str, after: Cause) -> Cause:
-    """The last save has failed. A scheduler must not take that for a clean pre-emption."""
+    """Returns the cause for a failed last save, in a job that was ending because of `after`.
+
+    After an interrupt the status changes, so that a scheduler does not see a clean pre-emption.
+    """
     status = os.EX_IOERR if after.kind == "interrupt" else after.status
     detail = "The next job resumes from what that folder held before."
     return Cause("unsaved", (), message, status=status, detail=detail)
 
 
 def died(rank: int, code: int, host: str, pid: int) -> Cause:
-    """A process that ended with `code`, which is negative for a signal."""
+    """Returns the cause for a rank that ended with `code`, which is negative for a signal."""
     if code < 0:
         message = f"was killed by {signal_name(-code)}"
         return Cause("signal", (rank,), message, None, host, pid, 128 - code)

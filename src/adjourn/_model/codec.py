@@ -1,4 +1,9 @@
-"""JSON for frozen records. Whatever is decoded is checked, since anyone can write to a store."""
+"""Encodes dataclasses as JSON and decodes them, for every process that uses a socket or a store.
+
+Anyone who can reach a store can write to it. So decoding checks each value against the type of its
+field, and returns None instead of raising. A field may be a `str`, `bool`, `int`, finite `float`,
+`X | None`, `tuple[X, ...]`, `dict[str, X]` or another such dataclass. Unknown fields are ignored.
+"""
 
 import dataclasses
 import functools
@@ -24,12 +29,12 @@ class Message:
 
 
 def encode(record: Any) -> str:
-    """One line of JSON, without the fields that hold their default."""
+    """Returns the record as one line of JSON, without the fields that hold their default."""
     return json.dumps(record, default=_changed_fields, separators=(",", ":"))
 
 
 def decode(kind: type[T], text: str | bytes, limit: int = MAX_RECORD_BYTES) -> T | None:
-    """The record in `text`, or None if it is too long, malformed or of another shape."""
+    """Returns the record in `text`, or None if it is too long, malformed or of another shape."""
     if len(text) > limit:
         return None
     try:
@@ -39,11 +44,15 @@ def decode(kind: type[T], text: str | bytes, limit: int = MAX_RECORD_BYTES) -> T
 
 
 def encode_message(message: Message) -> str:
+    """Encodes as `encode` does, and adds the name of the message's type."""
     return encode({"type": message.TYPE, **_changed_fields(message)})
 
 
 def decode_message(expected: Any, text: bytes, limit: int = MAX_RECORD_BYTES) -> Message | None:
-    """As `decode`. `expected` is a kind of message, or a union of them."""
+    """Decodes what `encode_message` wrote, or returns None as `decode` does.
+
+    `expected` is a subclass of `Message`, or a union of them. Any other message is refused.
+    """
     if len(text) > limit:
         return None
     try:
@@ -67,6 +76,7 @@ _field_types = functools.cache(typing.get_type_hints)
 
 
 def _build(kind: Any, value: Any) -> Any:
+    """Converts a parsed JSON value to the type `kind`. Raises if it does not fit."""
     if kind is float and type(value) in (int, float) and math.isfinite(value):
         return float(value)
     if kind in (str, bool) and type(value) is kind:

@@ -1,8 +1,12 @@
 """Proves a deadlock from the statuses of the ranks, and names its likely cause.
 
-The statuses were taken at different moments, so only facts that stay true count: what a rank
-has issued, that it has finished, and that it cannot move before an operation completes. A rank
-with no status, and a number that the recorder no longer knows, prove nothing.
+The functions are pure. A rank's watchdog calls them after a probe, and so does the launcher when a
+signal stops the job. `wait_graph.py` finds the wait that cannot end. This file turns it into a
+`Cause`, with the ranks to blame and advice for the user.
+
+The statuses were taken at different moments, so only facts that stay true count: what a rank has
+issued, that it has finished, and that it cannot move before an operation completes. A rank with no
+status, and a collective that the flight recorder no longer holds, prove nothing.
 """
 
 from collections.abc import Iterable
@@ -34,11 +38,14 @@ USUAL_ADVICE = {
 
 
 class Advice(NamedTuple):
+    """The likely cause of a deadlock, as the user reads it, and the ranks that it points to."""
+
     text: str
     blamed: tuple[int, ...]
 
 
 def advice_for(conflict: Conflict, graph: WaitGraph) -> Advice:
+    """Returns advice on a known mistake if the statuses show one, or else the usual advice."""
     statuses = [status for _, status in sorted(graph.statuses.items())]
     specific = (
         _shared_by_threads(conflict, graph)
@@ -49,6 +56,7 @@ def advice_for(conflict: Conflict, graph: WaitGraph) -> Advice:
 
 
 def _shared_by_threads(conflict: Conflict, graph: WaitGraph) -> Advice | None:
+    """Recognises a mismatch that comes from two threads of a rank using one group."""
     if conflict.slot is None or conflict.reason not in ("operations", "tensors"):
         return None
     group, ops = conflict.slot.group, graph.filled[conflict.slot].values()
@@ -67,7 +75,7 @@ def _shared_by_threads(conflict: Conflict, graph: WaitGraph) -> Advice | None:
 
 
 def unused_parameters_advice(statuses: list[RankStatus]) -> Advice | None:
-    """Only while another rank's backward waits for those gradients."""
+    """Recognises DDP parameters that got no gradient, while some rank waits in its backward."""
     short = [status for status in statuses if status.unused]
     if not short or not any(status.call == "backward" for status in statuses):
         return None
@@ -82,6 +90,7 @@ def unused_parameters_advice(statuses: list[RankStatus]) -> Advice | None:
 
 
 def _forward_on_some_ranks(statuses: list[RankStatus]) -> Advice | None:
+    """Recognises a DDP model whose forward only some of the ranks have called."""
     ranks = tuple(status.rank for status in statuses if status.forward_alone)
     if len(ranks) in (0, len(statuses)):
         return None
@@ -94,19 +103,28 @@ def _forward_on_some_ranks(statuses: list[RankStatus]) -> Advice | None:
 
 @dataclass(frozen=True)
 class Proof:
+    """A deadlock that one set of statuses proves."""
+
     cause: Cause
     complete: bool  # false while members that could tip the blame are still on their way
 
 
 def but_for_timeouts(statuses: RankStatuses) -> Proof | None:
-    """What would be proved if no program caught a timeout."""
+    """Returns the deadlock that would be proved if no rank could catch torch's timeout and go on.
+
+    Returns None if no rank can do that anyway.
+    """
     if not any(status.survives_timeout for status in statuses.values()):
         return None
     return diagnose({rank: replace(s, survives_timeout=False) for rank, s in statuses.items()})
 
 
 def can_complete(statuses: RankStatuses, rank: int, ops: Iterable[Op]) -> bool:
-    """Whether any of a rank's unfinished collectives may, once all ranks have finished."""
+    """Returns whether any of `ops`, the rank's unfinished collectives, may still complete.
+
+    Call it once all ranks have finished. A collective that a member has not issued by then never
+    will.
+    """
     graph, groups = WaitGraph(statuses), statuses[rank].groups
     slots = (
         CollectiveId(o.group, groups[o.group].members, False, o.number)
@@ -117,14 +135,16 @@ def can_complete(statuses: RankStatuses, rank: int, ops: Iterable[Op]) -> bool:
 
 
 def _comparable(op: Op) -> Op:
-    sizes = "" if op.name == "all_to_all" else op.shape  # its splits may differ
+    """Returns the op as an awaited one, whose shape must be equal on all ranks."""
+    sizes = "" if op.name == "all_to_all" else op.shape  # all_to_all's splits may differ
     return replace(op, awaited=True, payload=op.payload or sizes)
 
 
 def behind_abort(statuses: RankStatuses, rank: int) -> Proof | None:
-    """The mismatch over which gloo is aborting this rank. Its peers may have completed their call.
+    """Returns the mismatch over which gloo is aborting this rank's process, if one can be found.
 
-    Only the abort makes it a proof: gloo lets some unequal calls pass.
+    The peers may have completed their side of the call, so their recent collectives are compared
+    too. Only the abort makes this a proof, since gloo lets some unequal calls pass.
     """
     pending = {(op.group, op.number) for op in statuses[rank].ops if not op.on_device}
 
@@ -154,7 +174,7 @@ def behind_abort(statuses: RankStatuses, rank: int) -> Proof | None:
 
 
 def diagnose(statuses: RankStatuses) -> Proof | None:
-    """The deadlock that the statuses prove, if any."""
+    """Returns the deadlock that the statuses prove, if any."""
     graph = WaitGraph(statuses)
     conflict = graph.impossible_wait() or graph.circle()
     if conflict is None:
@@ -162,13 +182,14 @@ def diagnose(statuses: RankStatuses) -> Proof | None:
     coming = graph.absent(conflict.slot) if conflict.slot else ()
     complete = all(statuses[rank].state in (WAITING, FINISHED) for rank in coming)
     if not complete and conflict.slot and conflict.slot.on_device:
-        # Numbers on a device can be offset, and then a late member would end the wait.
+        # The ranks' numbers on a device can be offset. A late member could then end the wait.
         if conflict.reason in ("operations", "tensors"):
             return None
     return Proof(_cause(conflict, graph), complete)
 
 
 def left(leavers: list[RankStatus], detail: str = USUAL_ADVICE["left"]) -> Cause:
+    """Returns the cause for ranks that have finished, or left a group, while others needed them."""
     first = leavers[0]
     message = f"while others still needed {'it' if len(leavers) == 1 else 'them'}"
     blamed = tuple(sorted(status.rank for status in leavers))
@@ -177,6 +198,7 @@ def left(leavers: list[RankStatus], detail: str = USUAL_ADVICE["left"]) -> Cause
 
 
 def _cause(conflict: Conflict, graph: WaitGraph) -> Cause:
+    """Words a conflict for the user. If a rank's exception lies behind it, that is the cause."""
     statuses = graph.statuses
     blamed = [statuses[rank] for rank in conflict.blamed]
     stuck = [statuses[rank] for rank in graph.awaited]

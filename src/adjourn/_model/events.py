@@ -1,4 +1,8 @@
-"""The event log's format: one JSON object for each line. docs/events.md lists the fields."""
+"""The format of the event log, which the launcher writes and `adjourn report` reads.
+
+Each line is one JSON object. The names of its events are here, and docs/events.md lists their
+fields.
+"""
 
 from datetime import datetime
 
@@ -27,5 +31,5 @@ END = "end"
 
 
 def iso_time(at: float) -> str:
-    """Local time, with its offset from UTC."""
+    """Formats a Unix time as ISO 8601 in local time, with the offset from UTC."""
     return datetime.fromtimestamp(at).astimezone().isoformat(timespec="milliseconds")

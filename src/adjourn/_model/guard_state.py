@@ -1,7 +1,9 @@
-"""The life of one process group in one rank: its phases, and what moves it between them.
+"""The state machine of the guard, which manages one process group in one rank from init to close.
 
-Nothing here does I/O. `step` takes a state and an event, and gives the next state and the actions
-for the guard to carry out.
+Nothing here does I/O. The rank's threads and signal handlers send events to
+`_group/state_machine.py`, which calls `step`. That takes a state and an event, and returns the next
+state and the actions for the guard to carry out. `TRANSITIONS` is the whole table, apart from
+signals, which `_on_signal` handles.
 """
 
 import signal
@@ -15,7 +17,7 @@ from adjourn._model.log_entries import Outcome
 
 
 class Phase(IntEnum):
-    """In order. A guard may skip phases, but never goes back."""
+    """How far a guard has got, in order. A guard may skip phases, but never goes back."""
 
     OPENING = auto()  # in torch's init
     READY = auto()  # the user's code cannot take an exception yet
@@ -29,14 +31,16 @@ class Phase(IntEnum):
 
 
 class BlockExit(Enum):
-    """What has started the closing."""
+    """What has made the guard begin to close."""
 
     END_OF_BLOCK = auto()  # or `close()`, or the end of a script under the launcher
-    DESTROY_CALL = auto()  # a script's own, so it may still handle an exception that is in flight
+    DESTROY_CALL = auto()  # the script's own destroy; it may yet handle an exception in flight
     INTERPRETER_EXIT = auto()  # the group was left open, and it is too late to call a device
 
 
 class Action(Enum):
+    """Something that `step` asks the guard to do."""
+
     ARM_DEADLINE = auto()
     REPORT_CAUSE = auto()
     RAISE_CAUSE = auto()  # in the main thread
@@ -60,8 +64,10 @@ class Action(Enum):
 
 @dataclass(frozen=True)
 class GuardMode:
-    # The guard is behind an unchanged script's own init and destroy. Then it leaves signal handlers
-    # alone, a failure ends the processes, and destroy does not wait for the other ranks.
+    """The facts about a guard that are fixed when it is created."""
+
+    # True if the guard is behind an unchanged script's own init and destroy. It then leaves signal
+    # handlers alone, a failure ends the processes, and destroy does not wait for the other ranks.
     is_implicit: bool = False
     owns_world: bool = True  # false if the default group existed already
     serves_store: bool = False  # the other ranks may need this process to stay
@@ -69,12 +75,14 @@ class GuardMode:
 
 @dataclass(frozen=True)
 class GuardState:
+    """Everything on which the guard's next transition depends."""
+
     mode: GuardMode
     phase: Phase = Phase.OPENING
     outcome: Outcome | None = None  # set once
     exit: BlockExit | None = None  # set once
     has_error: bool = False  # closing began with an exception, or has met one
-    signal: int | None = None  # the last one that must end the block
+    signal: int | None = None  # the last signal that must end the block
     signal_is_deferred: bool = False  # its exception has yet to be raised
 
     @property
@@ -83,25 +91,33 @@ class GuardState:
 
     @property
     def is_closing(self) -> bool:
-        """Closing has begun, and may be over."""
+        """True from the moment that closing begins, also once it is over."""
         return self.phase > Phase.RUNNING
 
 
 class GuardEvent:
+    """The base of the events that `step` takes."""
+
     def __repr__(self) -> str:
         return type(self).__name__
 
 
 class InitReturned(GuardEvent):
+    """Torch's `init_process_group` has returned."""
+
     pass
 
 
 class BlockEntered(GuardEvent):
+    """The user's code is about to run, so an exception may be raised in it."""
+
     pass
 
 
 @dataclass(frozen=True)
 class CloseRequested(GuardEvent):
+    """The group is to be closed. `has_error` says whether an exception is in flight."""
+
     exit: BlockExit
     has_error: bool
 
@@ -111,29 +127,35 @@ class StepDone(GuardEvent):
 
 
 class DeviceFailed(GuardEvent):
+    """The wait for the device's queued work has raised."""
+
     pass
 
 
 class TeardownOver(GuardEvent):
-    """Also sent when an exception has cut closing short."""
+    """The groups are destroyed or aborted, or an exception has cut closing short."""
 
 
 class Released(GuardEvent):
+    """The guard has let go of everything that it held."""
+
     pass
 
 
 class Forked(GuardEvent):
-    """In the child."""
+    """The rank has forked, and this is the child."""
 
 
 @dataclass(frozen=True)
 class OutcomeKnown(GuardEvent):
+    """This rank has learned how the group ends: with a cause, or with success."""
+
     outcome: Outcome
 
 
 @dataclass(frozen=True)
 class SignalHandled(GuardEvent):
-    """Our Python handler is running."""
+    """The guard's Python handler for a signal is running on the main thread."""
 
     number: int
     can_raise: bool  # the main thread is in neither `uninterrupted()` nor our own code
@@ -142,7 +164,7 @@ class SignalHandled(GuardEvent):
 
 @dataclass(frozen=True)
 class SignalArrived(GuardEvent):
-    """Its handler has not run yet, perhaps because the main thread is blocked in native code."""
+    """A signal has come, but its handler has not run. The main thread may be in native code."""
 
     number: int
 
@@ -168,7 +190,7 @@ def has_error(state: GuardState) -> bool:
 
 
 def has_failed(state: GuardState) -> bool:
-    """This rank has an error that the script can no longer handle."""
+    """Returns whether this rank has an error that the script can no longer handle."""
     return state.has_error and state.exit is not BlockExit.DESTROY_CALL
 
 
@@ -177,6 +199,11 @@ def at_exit(state: GuardState) -> bool:
 
 
 def waits_for_peers(state: GuardState) -> bool:
+    """Returns whether closing waits for the group's outcome.
+
+    At the interpreter's exit, only a rank that serves the store waits. A script's own
+    `destroy_process_group` does not wait.
+    """
     return state.mode.serves_store if at_exit(state) else not state.mode.is_implicit
 
 
@@ -188,9 +215,11 @@ def both(first: Condition, second: Condition) -> Condition:
 
 
 class Row(NamedTuple):
+    """One transition: in these phases, on this event, if the condition holds."""
+
     phases: Collection[Phase]
     event: type[GuardEvent]
-    condition: Condition  # on the state, with the event's own data in it
+    condition: Condition  # sees the state with the event's data already in it
     next: Phase | None  # None to stay
     actions: tuple[Action, ...] = ()
 
@@ -214,8 +243,8 @@ TRANSITIONS = (
     Row({P.READY}, BlockEntered, always, P.RUNNING),
 
     # The deadline comes first, since printing blocks if stderr is full. The report precedes the
-    # abort, which can hang with the GIL held. So does the exception: after an abort, NCCL's waits
-    # return without raising, and leave garbage in the tensors.
+    # abort, which can hang with the GIL held. The exception precedes the abort too: after an abort,
+    # NCCL's waits return without raising, and leave garbage in the tensors.
     Row({P.RUNNING}, OutcomeKnown, has_cause, None,
         (A.ARM_DEADLINE, A.REPORT_CAUSE, A.RAISE_CAUSE, A.START_ABORT)),
     Row(_NOT_CLOSED, OutcomeKnown, both(has_cause, at_exit), None,
@@ -232,13 +261,13 @@ TRANSITIONS = (
     Row({P.DRAINING}, DeviceFailed, has_failed, None, (A.PROPOSE_ERROR,)),
     Row({P.DRAINING}, DeviceFailed, always, None),
 
-    # After a failure, straight to the teardown.
+    # After a failure, closing goes straight to the teardown.
     Row(_BEFORE_TEARDOWN, StepDone, both(at_exit, has_cause), P.TEARING_DOWN),
     Row(_BEFORE_TEARDOWN, StepDone, both(at_exit, has_failed), P.TEARING_DOWN),
     Row(_BEFORE_TEARDOWN, StepDone, has_cause, P.TEARING_DOWN, (A.FINISH_ABORT,)),
     Row(_BEFORE_TEARDOWN, StepDone, has_failed, P.TEARING_DOWN, (A.ABORT_ALONE,)),
 
-    # Otherwise, through every phase.
+    # Without a failure, it goes through every phase.
     Row({P.RUNNING_HOOKS}, StepDone, always, P.DRAINING, (A.WAIT_FOR_DEVICE,)),
     Row({P.DRAINING}, StepDone, waits_for_peers, P.WAITING_FOR_PEERS,
         (A.ANNOUNCE_FINISH, A.WAIT_FOR_OUTCOME)),
@@ -259,6 +288,7 @@ Step = tuple[GuardState, tuple[Action, ...]]
 
 
 def step(state: GuardState, event: GuardEvent) -> Step:
+    """Returns the state that follows the event, and the actions to carry out, in order."""
     if isinstance(event, (SignalHandled, SignalArrived, HoldEnded)):
         return _on_signal(state, event)
     if isinstance(event, OutcomeKnown) and state.outcome is not None:
@@ -271,6 +301,7 @@ def step(state: GuardState, event: GuardEvent) -> Step:
 
 
 def _with_data_of(event: GuardEvent, state: GuardState) -> GuardState:
+    """Returns the state with what the event carries, for the rows' conditions to look at."""
     match event:
         case OutcomeKnown(outcome):
             return replace(state, outcome=outcome)
@@ -282,7 +313,10 @@ def _with_data_of(event: GuardEvent, state: GuardState) -> GuardState:
 
 
 def _on_signal(state: GuardState, event: SignalHandled | SignalArrived | HoldEnded) -> Step:
-    """Signals change no phase. Their exception does, when it leaves the block."""
+    """Decides whether a signal's exception is raised at once, deferred or dropped.
+
+    A signal changes no phase. Its exception does, when it leaves the block.
+    """
     if isinstance(event, SignalArrived):
         return state if state.signal_is_deferred else replace(state, signal=event.number), ()
     if isinstance(event, HoldEnded):

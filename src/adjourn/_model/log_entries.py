@@ -1,18 +1,24 @@
-"""The entries of a log that all ranks of a group, or all launchers of a job, read in one order."""
+"""The entries of the logs through which ranks and launchers agree.
+
+Such a log is a sequence of keys in a store (`StoreLog`), so all readers see its entries in one
+order. The ranks of a process group share one that holds `GroupEntry` records. The launchers of an
+attempt share one that holds `LauncherEntry` records, some of which they pass on for their ranks.
+"""
 
 from dataclasses import dataclass
 
 from adjourn._model.cause import Cause
 from adjourn._model.codec import Message
 
-LAUNCHER = -1  # in place of a rank
+LAUNCHER = -1  # stands in place of a rank's number
+# A generation numbers the default process groups that the same processes open one after another.
 NO_GENERATION = -1
 
 # Why a probe is made.
 FIRST_PROBE = "first"  # a rank seems stuck
 SECOND_PROBE = "second"  # to confirm a deadlock, with the stacks of the GPU's collectives
 LONG_WAIT_PROBE = "long wait"
-FAILURE_PROBE = "failure"  # with the last collectives of ranks that are running too
+FAILURE_PROBE = "failure"  # running ranks report their last collectives too
 INIT_PROBE = "init"  # among launchers: what each rank has passed to init
 
 
@@ -28,7 +34,7 @@ class Outcome(Message):
 
 @dataclass(frozen=True)
 class StatusProbe(Message):
-    """Asks every rank for a status."""
+    """Asks every rank for its `RankStatus`."""
 
     purpose: str
     token: str  # makes it differ from every other probe
@@ -36,7 +42,7 @@ class StatusProbe(Message):
 
 @dataclass(frozen=True)
 class RankFinished(Message):
-    """Ranks that are waiting should probe again, since they may be waiting for this one."""
+    """A rank has finished. Waiting ranks should probe again, since they may be waiting for it."""
 
     rank: int
 
@@ -58,26 +64,32 @@ class StopRequest(Message):
 
 @dataclass(frozen=True)
 class StopAt(Message):
+    """The ranks have agreed on the call of `should_stop()` at which they all stop."""
+
     call: int  # the first at which `should_stop()` is true
 
 
 @dataclass(frozen=True)
 class Notice(Message):
-    text: str  # for the user
-    once: bool = False  # however many ranks send it
+    """A message for the user that does not end the job."""
+
+    text: str
+    once: bool = False  # print it only once, however many ranks send it
 
 
 @dataclass(frozen=True)
 class RestoreNotice(Message):
-    """`keep()` has set the state."""
+    """`keep()` has restored the training's state."""
 
     text: str
     step: int
-    repeated: int = 0  # committed steps
+    repeated: int = 0  # committed steps that have to be run again
 
 
 @dataclass(frozen=True)
 class Straggler(Message):
+    """A report of ranks that the others keep waiting for."""
+
     text: str
     ranks: tuple[int, ...]
     hosts: tuple[str, ...]
@@ -87,7 +99,7 @@ class Straggler(Message):
 
 @dataclass(frozen=True)
 class GroupFailure(Message):
-    """A group has failed, and its processes may go on."""
+    """A process group has failed, but its processes may go on and open another."""
 
     cause: Cause
     generation: int
@@ -110,7 +122,7 @@ class LauncherSignal(Message):
 
 @dataclass(frozen=True)
 class LauncherDone(Message):
-    """Wakes that launcher's own reader of the log, so that it can end."""
+    """A launcher posts this to wake its own thread that reads the log, so that the thread ends."""
 
     node_rank: int
 

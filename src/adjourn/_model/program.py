@@ -1,4 +1,4 @@
-"""What the ranks run."""
+"""The record of the user's program, which the launcher builds and each rank runs."""
 
 import string
 from dataclasses import dataclass
@@ -8,12 +8,17 @@ SCRIPT, MODULE, EXECUTABLE = "script", "module", "executable"
 
 @dataclass(frozen=True)
 class Program:
+    """A script, a module or an executable, as `kind` says, with its arguments."""
+
     kind: str
     target: str
     arguments: tuple[str, ...] = ()
 
     def for_rank(self, local_rank: int) -> "Program":
-        """With `${local_rank}` filled in. As in torchrun, that also turns `$$` into `$`."""
+        """Returns the program with `${local_rank}` filled in in its arguments.
+
+        As in torchrun, that also turns `$$` into `$`.
+        """
 
         def fill(text: str) -> str:
             return string.Template(text).safe_substitute(local_rank=local_rank)

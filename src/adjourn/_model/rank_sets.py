@@ -1,4 +1,4 @@
-"""Sets of ranks as short text."""
+"""Writes sets of ranks as short text, for records and for messages. The functions are pure."""
 
 import functools
 import re
@@ -9,6 +9,7 @@ _SHOWN_RUNS = 8
 
 
 def _runs(ranks: Iterable[int]) -> list[str]:
+    """Returns each run of consecutive ranks as text, such as `2-7`."""
     runs: list[list[int]] = []
     for rank in sorted(set(ranks)):
         if runs and runs[-1][1] == rank - 1:
@@ -19,13 +20,13 @@ def _runs(ranks: Iterable[int]) -> list[str]:
 
 
 def pack(ranks: Iterable[int]) -> str:
-    """`0,2-7`: equal sets give equal text."""
+    """Returns text such as `0,2-7`. Equal sets have equal text."""
     return ",".join(_runs(ranks))
 
 
 @functools.lru_cache(maxsize=1024)
 def unpack(text: str) -> tuple[int, ...]:
-    """The inverse of `pack`. Text that it did not write gives no ranks."""
+    """Returns the ranks in text from `pack`. Malformed or oversized text has none."""
     ranks: list[int] = []
     for run in text.split(","):
         match = re.fullmatch(r"([0-9]{1,7})(?:-([0-9]{1,7}))?", run)
@@ -39,7 +40,7 @@ def unpack(text: str) -> tuple[int, ...]:
 
 
 def name(ranks: Iterable[int]) -> str:
-    """`rank 1` or `ranks 0, 2-7`, cut short if it would not fit on a line."""
+    """Returns `rank 1` or `ranks 0, 2-7`, cut short if it would not fit on a line."""
     ranks = set(ranks)
     runs = _runs(ranks)
     if len(runs) > _SHOWN_RUNS:

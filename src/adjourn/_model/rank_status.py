@@ -1,4 +1,8 @@
-"""What one rank says of itself at one moment."""
+"""`RankStatus`, which says where one rank is at one moment, and the records inside it.
+
+A rank builds one when it is probed, by another rank's watchdog or by the launcher. `deadlock.py`
+and `blame.py` draw their conclusions from the statuses of all ranks.
+"""
 
 from dataclasses import dataclass, field
 
@@ -11,13 +15,16 @@ FINISHED = "finished"  # it will issue nothing more in this generation
 
 LOADER = "DataLoader"  # in place of a call: it waits for a batch from a worker
 
-LAUNCHERS_STORE = "the launcher"
-UNKNOWN = 1 << 30
+LAUNCHERS_STORE = "the launcher"  # as `Init.store`
+UNKNOWN = 1 << 30  # in place of the number of a collective or of a group
 
 
 @dataclass(frozen=True)
 class Op:
-    """A collective that was issued and has not completed. Number 0 is the group's creation."""
+    """A collective that a rank has issued, and that has usually not completed yet.
+
+    `number` counts the collectives of its group. Number 0 is the group's creation.
+    """
 
     group: str
     number: int
@@ -30,7 +37,7 @@ class Op:
     thread: str = ""  # the program's thread that issued it, unless that is the main one
 
     def unnumbered(self) -> "Op":
-        """For a wait whose number means nothing to other ranks, and so proves nothing."""
+        """Returns an op that proves nothing, for a wait whose number other ranks cannot match."""
         return Op("", UNKNOWN, "", awaited=self.awaited, on_device=self.on_device)
 
 
@@ -45,7 +52,7 @@ class Transfer:
     number: int = 0  # tells it from the next one that is made on the same line
     shape: str = ""
     is_blocking: bool = False  # on gloo, so it returns only once the peer has done its part
-    times_out: bool = False  # soon
+    times_out: bool = False  # the program has given it a short timeout
 
     def __str__(self) -> str:
         peer = "any rank" if self.peer is None else f"rank {self.peer}"
@@ -77,20 +84,23 @@ class Init:
 
 @dataclass(frozen=True)
 class GroupInfo:
-    """A group that the rank belongs to, or did."""
+    """What a rank knows of a process group that it belongs to, or has belonged to."""
 
-    members: str
+    members: str  # from `rank_sets.pack`
     issued: int | None = None  # an upper bound on the number of its last collective
     queued: int | None = None  # the same for its GPU backend, which counts on its own
     destroyed: bool = False
     location: str = ""
 
     def count(self, on_device: bool) -> int | None:
+        """Returns `queued` for the GPU backend, and `issued` otherwise."""
         return self.queued if on_device else self.issued
 
 
 @dataclass(frozen=True)
 class RankStatus:
+    """What one rank is doing, and what it has issued in each of its groups."""
+
     rank: int
     state: str = RUNNING
     host: str | None = None
@@ -102,19 +112,19 @@ class RankStatus:
     waited: float = 0.0
     # These two are only in a launcher's probe.
     idle: float | None = None  # seconds since its last collective, while its group is open
-    wait_share: float | None = None  # of its recent time
+    wait_share: float | None = None  # the fraction of its recent time that it has waited
     last: str = ""  # the last collective that it issued
     error: Cause | None = None  # an exception of its own, in flight
     ops: tuple[Op, ...] = ()
-    recent: tuple[Op, ...] = ()  # its last few on gloo, completed or not
+    recent: tuple[Op, ...] = ()  # its last few collectives on gloo, completed or not
     transfer: Transfer | None = None
-    moves_data: bool = False  # possibly, for an `isend` or an `irecv` that we cannot see
-    timed_out: TimedOut | None = None  # if that is what `error` says
+    moves_data: bool = False  # an `isend` or an `irecv` that we cannot see may be under way
+    timed_out: TimedOut | None = None  # set if `error` is torch's timeout
     unused: tuple[str, ...] = ()  # the DDP parameters that its last backward has left out
     forward_alone: bool = False  # in DDP's forward, for evaluation or under a rank condition
     init: Init | None = None  # only in the launcher's probe of the ranks' inits
     is_blocked: bool = False  # no thread can issue anything until an awaited op completes
-    # The program may catch torch's error: of a short timeout, or when a peer has left.
+    # The program may catch torch's error after a short timeout, or when a peer leaves.
     survives_timeout: bool = False
     survives_departure: bool = False
     is_unseen: bool = False  # it has exited, and may have been in the group without a guard
@@ -126,6 +136,6 @@ class RankStatus:
 
     @property
     def place(self) -> str:
-        """`all_reduce at train.py:58`, as far as it is known."""
+        """Text such as `all_reduce at train.py:58`, as far as its parts are known."""
         parts = [str(self.transfer or self.call), self.location and f"at {self.location}"]
         return " ".join(filter(None, [*parts, self.within and f"(in {self.within})"]))

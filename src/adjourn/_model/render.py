@@ -1,4 +1,7 @@
-"""The text of failure messages: the cause, and where the ranks were."""
+"""Words failure messages: the cause, and where the other ranks were.
+
+The functions are pure. The launcher prints their text, or a rank does if it has no launcher.
+"""
 
 import re
 from collections import defaultdict
@@ -13,11 +16,12 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def printable(text: str) -> str:
-    """Text from a rank stays text: its control characters are spelled out."""
+    """Spells out control characters, so that text from a rank cannot control the terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def shorten(text: str, limit: int) -> str:
+    """Cuts the middle out of text that is longer than `limit`, and says how much is missing."""
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-limit // 2 :]}"
@@ -28,6 +32,7 @@ def first_line(thing: object, limit: int = 300) -> str:
 
 
 def listed(things: Sequence[str]) -> str:
+    """Joins words as in `a, b and c`."""
     return " and ".join(filter(None, [", ".join(things[:-1]), things[-1]]))
 
 
@@ -38,7 +43,7 @@ def indent(lines: Iterable[str]) -> list[str]:
 def grouped(
     statuses: Iterable[RankStatus], key: Callable[[RankStatus], str]
 ) -> dict[str, list[int]]:
-    """The ranks that share each key, in the order of their lowest rank."""
+    """Returns the ranks that share each key. The keys are in the order of their lowest rank."""
     groups = defaultdict(list)
     for status in sorted(statuses, key=lambda status: status.rank):
         groups[key(status)].append(status.rank)
@@ -46,7 +51,8 @@ def grouped(
 
 
 def _lines(groups: dict[str, list[int]], line: Callable[[list[int], str], str]) -> list[str]:
-    # The odd ones out and the crowd explain most, so the middle is what gets cut.
+    """Returns a line for each set of ranks. With too many sets, some are only counted."""
+    # The smallest sets and the largest one explain most, so those in between are cut.
     by_size = sorted(groups, key=lambda key: len(groups[key]))
     hidden = set(by_size[_MAX_LINES - 1 : -1])
     lines = [line(members, key) for key, members in groups.items() if key not in hidden]
@@ -57,6 +63,7 @@ def _lines(groups: dict[str, list[int]], line: Callable[[list[int], str], str]) 
 
 
 def position(status: RankStatus) -> str:
+    """Says where a rank is, as in `running at train.py:12` or `all_reduce at train.py:58`."""
     if status.call == LOADER:
         return f"waiting for its {status.place}"
     if status.state in (RUNNING, FINISHED):
@@ -67,16 +74,19 @@ def position(status: RankStatus) -> str:
 def positions(
     statuses: Iterable[RankStatus], key: Callable[[RankStatus], str] = position
 ) -> list[str]:
-    """A line for each place: `ranks 0-6: all_reduce at train.py:58`."""
+    """Returns a line for each place, such as `ranks 0-6: all_reduce at train.py:58`."""
     return _lines(
         grouped(statuses, key), lambda members, text: f"{rank_sets.name(members)}: {text}"
     )
 
 
 def stopped(cause: Cause, statuses: Iterable[RankStatus]) -> list[str]:
-    """Where the cause found the other ranks. Their own errors are only counted."""
+    """Returns lines that say where the ranks that are not to blame were stopped.
+
+    Of a rank that has failed too, only the location of its error is shown.
+    """
     if cause.kind in ("mismatch", "stall"):
-        return []  # its detail says that already
+        return []  # the detail of these causes lists the positions already
 
     def key(status: RankStatus) -> str:
         if status.error:
@@ -99,11 +109,15 @@ def stopped(cause: Cause, statuses: Iterable[RankStatus]) -> list[str]:
 
 
 def more_time(flag: str, files: list[str]) -> str:
-    """What follows the news that a rank was ended before it had stopped by itself."""
+    """Returns the end of the message about a rank that was ended before it had stopped by itself.
+
+    It names the `files` that the rank was writing, and the `flag` that allows it more time.
+    """
     more = f" and {len(files) - _MAX_LINES} more" if len(files) > _MAX_LINES else ""
     cut = f"It was writing {', '.join(files[:_MAX_LINES])}{more}, which may be incomplete. "
     return f"{cut if files else ''}{flag} sets this time."
 
 
 def failure(cause: Cause, after: Iterable[str] = ()) -> str:
+    """Returns the whole failure message: the headline, and below it the detail and `after`."""
     return "\n".join([cause.headline, *indent([*cause.detail.splitlines(), *after])])

@@ -1,4 +1,7 @@
-"""The outcome of a job, as `--report` stores it."""
+"""Builds the JSON report that `--report` stores, from the results of a job's attempts.
+
+The functions are pure, and the launcher calls them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -17,7 +20,7 @@ class AttemptResult:
 
     cause: Cause | None
     in_process: bool = False  # the processes outlived it
-    hook_failures: tuple[Cause, ...] = ()  # of these processes; only in their last result
+    hook_failures: tuple[Cause, ...] = ()  # only the last result of the processes has them
     started: float | None = None
     ended: float | None = None
 
@@ -29,8 +32,14 @@ def results(
     interrupt_first: bool,
     hook_failures: Sequence[Cause] = (),
 ) -> list[AttemptResult]:
-    """The attempts of one set of processes: their groups' failures, and then their own end."""
-    # If the processes ended of their group's last failure, the two are one attempt.
+    """Returns the results of the attempts that one set of processes has made.
+
+    `handled` are the failures of their process groups, each of which ends an attempt within the
+    processes. `last` is what ended the processes, or None for success. `interrupt` is a signal that
+    stopped the job. If `interrupt_first` says that it came before `last`, it takes the place of
+    `last`.
+    """
+    # If the group's last failure also ended the processes, the two are one attempt.
     earlier = handled[:-1] if handled and handled[-1] == last else handled
     found = [AttemptResult(each, in_process=True) for each in earlier if each.kind != "interrupt"]
     if interrupt is None or (last and last.kind != "interrupt" and not interrupt_first):
@@ -44,7 +53,10 @@ def results(
 def with_times(
     results: Sequence[AttemptResult], started: float, ends: Sequence[float]
 ) -> list[AttemptResult]:
-    """Each began when the one before it ended. The last of `ends` serves for any further ones."""
+    """Adds start and end times to the results. Each attempt began when the one before it ended.
+
+    If there are more results than `ends`, the last of `ends` serves for the rest.
+    """
     times = [started, *ends, *[ends[-1]] * len(results)]
     return [replace(each, started=times[n], ended=times[n + 1]) for n, each in enumerate(results)]
 
@@ -59,7 +71,7 @@ def _times(started: float | None, ended: float | None) -> dict[str, str]:
 
 
 def cause_to_blame(results: Sequence[AttemptResult]) -> Cause | None:
-    """The last, unless that is a failed save that has followed another failure."""
+    """Returns the last cause or, if that is a failed save after another failure, that failure."""
     *earlier, last = (each.cause for each in results)
     before = next((each for each in reversed(earlier) if each and each.kind != "unsaved"), None)
     is_secondary = last and last.kind == "unsaved" and before and before.kind != "interrupt"
@@ -74,6 +86,7 @@ def exit_code(results: Sequence[AttemptResult]) -> int:
 def report(
     results: Sequence[AttemptResult], started: float | None = None, ended: float | None = None
 ) -> dict[str, Any]:
+    """Returns the report as a dictionary that is ready for `json.dumps`."""
     hook_errors = [asdict(each) for result in results for each in result.hook_failures]
     return {
         "format": FORMAT,

@@ -1,6 +1,8 @@
 """Decides what follows a failed attempt: whether to restart, when, and on which nodes.
 
-Every launcher calls these functions with the same facts, so all of them come to the same decision.
+The functions are pure. Every launcher calls `record_failure` and `next_step` with the same facts,
+so all of them come to the same decision. `plan_swaps` and `node_order` assign the node ranks when
+the nodes change. With `record_strike`, a node counts its own failures that look like bad hardware.
 """
 
 import re
@@ -20,6 +22,8 @@ Signature = tuple[str, ...]
 
 @dataclass(frozen=True)
 class RestartPolicy:
+    """The user's settings for the wait before a restart, for giving up, and for refunds."""
+
     first_wait: float = 2.0
     stop_after_repeats: int | None = None
     refill_after: float | None = None
@@ -29,22 +33,26 @@ class RestartPolicy:
 class FailureHistory:
     """What the failures so far mean for the next attempt."""
 
-    wait: float = 0.0  # before it starts
+    wait: float = 0.0  # seconds before the next attempt starts
     refunded: int = 0  # restarts that no longer count against the budget
-    last_wait: float = 0.0  # since the last progress
-    errors: frozenset[Signature] = frozenset()  # since the last progress
+    last_wait: float = 0.0  # the latest such wait since the job last made progress
+    errors: frozenset[Signature] = frozenset()  # those seen since the job last made progress
     last: Signature = ()
-    repeats: int = 0  # of `last`, in a row
+    repeats: int = 0  # how many failures in a row have had the signature `last`
 
 
 def signature(cause: Cause) -> Signature:
-    """Equal for two failures that differ only in their numbers: ranks, steps, times and ids."""
+    """Returns a key that is equal for failures that differ only in numbers, such as ranks."""
     words = (re.sub(r"\w*\d\w*", "#", text) for text in (cause.message, cause.detail))
     return (cause.kind, cause.location or "", str(cause.status), *words)
 
 
 def _error_kind(cause: Cause) -> Signature:
-    """The type and the line. An outage words its error in many ways, and waiting costs little."""
+    """Returns a coarser key than `signature`: the exception's type and its location.
+
+    It decides whether to wait before a restart. An outage words its error in many ways, and a
+    needless wait costs little.
+    """
     return cause.kind, cause.location or "", str(cause.status), cause.message.partition(":")[0]
 
 
@@ -55,7 +63,11 @@ def record_failure(
     seconds: float,
     restarts: int,
 ) -> FailureHistory:
-    """Add an attempt that ran for `seconds`, and came after so many `restarts`."""
+    """Returns the history with one more attempt, which ran for `seconds` after so many `restarts`.
+
+    If an error comes again without progress in between, the next attempt waits, and twice as long
+    each time. A death by signal and a lost node cause no wait.
+    """
     if policy.refill_after is not None and seconds >= policy.refill_after:
         history = FailureHistory(refunded=restarts)
     if seconds >= YOUNG_SECONDS:
@@ -84,6 +96,8 @@ RESIZE = "resize"  # a new rendezvous, at no cost
 
 @dataclass(frozen=True)
 class AttemptFacts:
+    """What `next_step` needs to know about an attempt that has ended, and about the nodes."""
+
     cause: Cause | None
     restarts_left: int
     nodes: int = 1
@@ -95,6 +109,7 @@ class AttemptFacts:
 
 
 def next_step(facts: AttemptFacts) -> str:
+    """Returns `STOP`, `RESTART`, `REPLACE` or `RESIZE`."""
     if facts.cause is None or facts.cause.kind == "repeat":
         return STOP
     gone = facts.leaving + facts.lost
@@ -108,6 +123,8 @@ def next_step(facts: AttemptFacts) -> str:
 
 
 class SwapPlan(NamedTuple):
+    """Which unfit nodes are left out of the next attempt, and which spares come in."""
+
     excluded: list[int]  # those of the unfit nodes that the job can do without
     swaps: dict[int, int] | None  # a spare for each node rank that is vacant; None if some lack one
 
@@ -119,7 +136,11 @@ def plan_swaps(
     spares: Sequence[Hashable],
     min_nodes: int,
 ) -> SwapPlan:
-    """A spare fits a node of the same shape, which is its role and its number of ranks."""
+    """Assigns spares to the places of the nodes that are `gone`, and then of the `unfit` ones.
+
+    A spare fits a node of the same shape, which is its role and its number of ranks. An unfit node
+    for which there is no spare is left out only if `min_nodes` remain.
+    """
     free, swaps = dict(enumerate(spares)), dict[int, int]()
 
     def swap(node: int) -> bool:
@@ -130,7 +151,7 @@ def plan_swaps(
         return spare is not None
 
     vacant = sum(not swap(node) for node in sorted(gone))
-    # What most machines have is not their fault, and the kept state would leave with them.
+    # A problem that most nodes share is not theirs, and the kept state would leave with them.
     is_common = 2 * len(unfit) > len(shapes) - len(gone)
     excluded = []
     for node in () if is_common else sorted(unfit):
@@ -143,7 +164,10 @@ def plan_swaps(
 
 
 def node_order(earlier: Sequence[int | None]) -> list[int]:
-    """For each node rank, the index of the node that gets it. A node keeps its `earlier` one."""
+    """Returns, for each node rank, the index of the node that gets it.
+
+    `earlier` has each node's last node rank, which it keeps where that is possible.
+    """
     holders: dict[int, int] = {}
     for index, rank in enumerate(earlier):
         if rank is not None and 0 <= rank < len(earlier):
@@ -156,7 +180,7 @@ def node_order(earlier: Sequence[int | None]) -> list[int]:
 _STRIKES = 2
 _CLEARS_SECONDS = 3600.0  # an attempt this long shows that leaving the last node out has helped
 _CRASHES = {128 + number for number in (signal.SIGSEGV, signal.SIGILL, signal.SIGABRT)}
-# Not a device-side assert, nor a lack of memory: both follow the data.
+# Device-side asserts and out-of-memory errors are not listed, since the data causes both.
 _DEVICE_ERRORS = re.compile(
     "uncorrectable (ECC|NVLink) error|unspecified launch failure|illegal memory access"
     "|illegal instruction|launch timed out|CUDA (error: )?unknown error|busy or unavailable"
@@ -166,15 +190,20 @@ _DEVICE_ERRORS = re.compile(
 
 @dataclass(frozen=True)
 class HardwareStrikes:
+    """One node's count of the failures that it has caused and that look like bad hardware.
+
+    The errors are numbers from `hardware_error`.
+    """
+
     count: int = 0
-    error: int = 0  # that the last attempt has ended of, if it looks like hardware
-    own_error: int = 0  # of the last strike
+    error: int = 0  # the one that ended the last attempt, on whichever node
+    own_error: int = 0  # the one behind this node's last strike
     excluded_for: int = 0  # an error for which a node has been left out
     is_repeated: bool = False  # the last attempt gives reason to leave this node out
 
 
 def hardware_error(cause: Cause | None) -> int:
-    """A number for the kind of error, or 0 if it does not look like hardware."""
+    """Returns a number for the kind of error, or 0 if it does not look like bad hardware."""
     if cause and cause.kind == "signal" and cause.status in _CRASHES:
         return cause.status
     found = cause and cause.kind == "exception" and _DEVICE_ERRORS.search(cause.message)
@@ -184,7 +213,11 @@ def hardware_error(cause: Cause | None) -> int:
 def record_strike(
     last: HardwareStrikes, cause: Cause | None, is_ours: bool, seconds: float
 ) -> HardwareStrikes:
-    """Add an attempt that has worked for `seconds`. `is_ours`: its cause arose on this node."""
+    """Returns the strikes after an attempt that has worked for `seconds`.
+
+    `is_ours` says that its cause arose on this node. An error that also arises on another node, or
+    that persists after a node was left out for it, is taken for the program's fault.
+    """
     error, excluded_for = (
         hardware_error(cause),
         0 if seconds >= _CLEARS_SECONDS else last.excluded_for,

@@ -1,4 +1,13 @@
-"""Finds the rank that the others keep waiting for, from what each rank reports of its time."""
+"""Finds a straggler: a rank that the others keep waiting for. The functions are pure.
+
+Each rank samples its training thread, and sends its launcher a `Tally` every few seconds. Each
+launcher condenses its ranks' tallies with `summarize`. Node 0 compares the summaries with `find`:
+the rank that waits least is the one that the others wait for.
+
+A rank that is slow only now and then, as when it writes a checkpoint, is no straggler. So node 0
+then asks one rank for its median step time (`usual_seconds`), checks the suspect with
+`is_late_in_most_steps`, and words the report with `describe`.
+"""
 
 import collections
 import itertools
@@ -24,7 +33,7 @@ _PLACES_KEPT = 8
 
 @dataclass(frozen=True)
 class Tally:
-    """Some seconds of one rank's training thread, with the samples that were taken in them."""
+    """The samples that were taken of one rank's training thread over some seconds."""
 
     seconds: float = 0.0
     samples: int = 0
@@ -32,13 +41,14 @@ class Tally:
     collectives: int = 0
     on_core: float = 0.0  # seconds
     without_core: float = 0.0  # seconds in which it could run, and had no core
-    places: dict[str, int] = field(default_factory=dict)  # samples by `file.py:LINE`
+    places: dict[str, int] = field(default_factory=dict)  # counts of samples, by `file.py:LINE`
 
     def share(self, samples: int) -> float:
+        """Returns that many samples as a fraction of all samples."""
         return samples / max(self.samples, 1)
 
     def place_shares(self) -> dict[str, float]:
-        """Of the most frequent places."""
+        """Returns the fraction of the samples at each of the most frequent places."""
         common = collections.Counter(self.places).most_common(_PLACES_KEPT)
         return {place: round(self.share(count), 3) for place, count in common}
 
@@ -60,6 +70,8 @@ def total(tallies: Sequence[Tally]) -> Tally:
 
 @dataclass(frozen=True)
 class Activity(Message):
+    """A rank's periodic report to its launcher, for the watches on progress and on stragglers."""
+
     generation: int
     idle: float | None  # seconds since its last collective; None once the group is closing
     has_stepped: bool = False
@@ -76,18 +88,20 @@ class StepsRequest(Message):
 
 @dataclass(frozen=True)
 class StepsReply(Message):
+    """A rank's answer to a `StepsRequest`."""
+
     is_pipeline: bool = False  # it sends or receives
     usual_seconds: float | None = None  # for each collective, in the median step
 
 
 @dataclass(frozen=True)
 class RankShares:
-    """One rank's shares of the window's time."""
+    """The fractions of the window that one rank has spent waiting, on a core, and without one."""
 
     rank: int
-    samples: int  # that count as independent
-    older: float  # waiting or saving, in the first half
-    newer: float
+    samples: int  # how many count as independent
+    older: float  # spent waiting or saving, in the first half of the window
+    newer: float  # the same, in the second half
     on_core: float
     without_core: float
 
@@ -98,9 +112,11 @@ class RankShares:
 
 @dataclass(frozen=True)
 class NodeSummary:
-    idle: float | None = None  # the least of its ranks'
+    """What one launcher tells node 0 about how its ranks have spent the window."""
+
+    idle: float | None = None  # seconds since any of its ranks completed a collective
     ranks: tuple[RankShares, ...] = ()
-    # The shares of the places of its rank that waits least, and of its median one.
+    # `Tally.place_shares` of its rank that waits least, and of its median rank.
     slowest_places: dict[str, float] = field(default_factory=dict)
     usual_places: dict[str, float] = field(default_factory=dict)
 
@@ -112,13 +128,15 @@ _TOLERANCE = 0.01
 
 
 class Collective(NamedTuple):
+    """One entry of the flight recorder, as far as `usual_seconds` needs it."""
+
     name: str
     details: str  # its group and its sizes
     time: float
 
 
 def _period(kinds: Sequence[int]) -> int:
-    """The shortest shift at which the sequence repeats about as well as at any."""
+    """Returns the length of a step: the shortest shift at which the sequence repeats about best."""
     shifts = range(1, len(kinds) // _FEWEST_STEPS + 1)
     matches = [sum(map(operator.eq, kinds, kinds[n:])) / (len(kinds) - n) for n in shifts]
     enough = max(matches) - _TOLERANCE
@@ -126,9 +144,10 @@ def _period(kinds: Sequence[int]) -> int:
 
 
 def usual_seconds(calls: Sequence[Collective], seconds: float) -> float | None:
-    """The time for each collective in the median step of the last `seconds`.
+    """Returns the time per collective in the median step of the last `seconds`.
 
-    What happens only now and then raises the mean above this. None if there are too few calls.
+    Work that happens only now and then raises the mean time above this. Returns None if there are
+    too few calls.
     """
     # A barrier after each save would make the time between two saves look like one step.
     marks = [n for n, call in enumerate(calls) if call.name != "barrier"] or [*range(len(calls))]
@@ -147,9 +166,9 @@ def usual_seconds(calls: Sequence[Collective], seconds: float) -> float | None:
 _FEWEST_REPORTS = 10
 _LEAST_GAP = 0.12  # between two shares of waiting; it makes a step 14% longer
 _MORE_WORK = 1.15  # times the usual time on a core
-# In a long step, samples that follow each other say the same.
+# In a long step, successive samples are not independent, so only this many count.
 _SAMPLES_FOR_A_COLLECTIVE = 8
-# Chance alone gets past this about once in ten million looks at a job of any size.
+# Noise alone exceeds this about once in ten million comparisons, in a job of any size.
 _SQUARED_DEVIATIONS = 26.0
 _DEVIATIONS_FOR_MEDIAN = 1.48  # a standard deviation, in median absolute deviations
 
@@ -158,14 +177,17 @@ _WHERE = {IN_LOADER: "in its DataLoader", ON_DEVICE: "on its device"}
 
 @dataclass(frozen=True)
 class Suspect:
-    worst: int
-    ranks: tuple[int, ...]  # with those that are about as slow
-    own_share: float  # of waiting
-    usual_share: float
+    """A rank that waits much less than the median rank does, and so may be a straggler."""
+
+    worst: int  # the rank that waits least
+    ranks: tuple[int, ...]  # that rank, and those that are about as slow
+    own_share: float  # of its time that it waits
+    usual_share: float  # the same for the median rank
     place: str  # where the extra time goes; empty if that is spread over the program's code
 
     @property
     def gap(self) -> float:
+        """The fraction of the time that the other ranks lose by waiting for this one."""
         return self.usual_share - self.own_share
 
 
@@ -184,7 +206,7 @@ def _shares(rank: int, tallies: Sequence[Tally]) -> RankShares:
 
 
 def summarize(idle: float | None, by_rank: Mapping[int, Sequence[Tally]]) -> NodeSummary:
-    """For one node. Ranks that have not trained for long enough are left out."""
+    """Condenses the tallies of one node's ranks. Those with too few tallies are left out."""
     ranks = [_shares(n, each) for n, each in by_rank.items() if len(each) >= _FEWEST_REPORTS]
     if not ranks:
         return NodeSummary(idle)
@@ -194,6 +216,10 @@ def summarize(idle: float | None, by_rank: Mapping[int, Sequence[Tally]]) -> Nod
 
 
 def find(nodes: Sequence[NodeSummary], ignored: Collection[int] = ()) -> Suspect | None:
+    """Returns the rank that the others wait for, if one stands out in both halves of the window.
+
+    The ranks in `ignored` are never suspected.
+    """
     ranks = sorted((each for node in nodes for each in node.ranks), key=lambda each: each.waiting)
     candidates = [each for each in ranks if each.rank not in ignored]
     if len(ranks) < 2 or not candidates:
@@ -211,13 +237,13 @@ def find(nodes: Sequence[NodeSummary], ignored: Collection[int] = ()) -> Suspect
     own, others = (next(node for node in nodes if each in node.ranks) for each in (worst, usual))
     places = own.slowest_places if own.ranks[0] == worst else {}
     place = _place(places, others.usual_places, gap)
-    if usual.newer - worst.newer > 2 * (usual.older - worst.older):  # it has begun in the window
+    if usual.newer - worst.newer > 2 * (usual.older - worst.older):  # it began within the window
         return Suspect(worst.rank, tuple(alike), worst.newer, usual.newer, place)
     return Suspect(worst.rank, tuple(alike), worst.waiting, usual.waiting, place)
 
 
 def _stands_out(worst: RankShares, usual: RankShares, ranks: Sequence[RankShares]) -> bool:
-    """From the noise of the samples, and from how much the ranks differ anyway."""
+    """Returns whether the gap is well above the sampling noise and the spread among the ranks."""
     if not (samples := min(worst.samples, usual.samples)):
         return False
     share = (worst.waiting + usual.waiting) / 2
@@ -230,6 +256,7 @@ def _stands_out(worst: RankShares, usual: RankShares, ranks: Sequence[RankShares
 
 
 def _place(own: Mapping[str, float], usual: Mapping[str, float], gap: float) -> str:
+    """Returns where the suspect spends its extra time, or "" if no one place stands out."""
     extra = {
         place: share - usual.get(place, 0)
         for place, share in own.items()
@@ -244,7 +271,11 @@ def _place(own: Mapping[str, float], usual: Mapping[str, float], gap: float) -> 
 
 
 def is_late_in_most_steps(suspect: Suspect, steps: StepsReply, recent: Tally) -> bool:
-    """`steps` and `recent` are of one rank, which may be any, and of the same seconds."""
+    """Returns whether the suspect slows down most steps, and not just an occasional one.
+
+    `steps` and `recent` must come from one rank, which may be any, and cover the same seconds. A
+    pipeline never counts.
+    """
     if steps.is_pipeline or steps.usual_seconds is None or not recent.collectives:
         return False
     now_and_then = 1 - steps.usual_seconds * recent.collectives / recent.seconds
@@ -253,6 +284,7 @@ def is_late_in_most_steps(suspect: Suspect, steps: StepsReply, recent: Tally) ->
 
 
 def describe(suspect: Suspect, hosts: Sequence[str]) -> Straggler:
+    """Words the report on a straggler, which runs on `hosts`."""
     slowdown = 1 / max(1 - suspect.gap, 0.01)
     if slowdown < 2:
         cost = f"about {slowdown - 1:.0%} longer"

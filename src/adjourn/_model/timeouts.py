@@ -1,4 +1,8 @@
-"""Every duration that another one depends on, in seconds."""
+"""The durations that depend on each other, in seconds.
+
+The launcher and the ranks both take them from here, so that their deadlines pass in the right
+order.
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,15 +14,15 @@ UNWAKEABLE_SECONDS = 1.0  # a rank that an abort has not woken by then is ended
 FINAL_CLEANUP_SECONDS = 1.0  # for the hooks and files of a rank that has missed its deadline
 CLEAN_UP_SECONDS = 30.0  # for a rank's own `finally` blocks and hooks, as under torchrun
 OUTPUT_SECONDS = 5.0  # for each file that the launcher writes as it ends
-FOLDER_STALL_SECONDS = 30.0  # in which a read or write of `folder=` makes no progress
-LONGEST_SAVE_SECONDS = 600.0  # and up to this while they write a file
+FOLDER_STALL_SECONDS = 30.0  # the longest that a read or write of `folder=` may make no progress
+LONGEST_SAVE_SECONDS = 600.0  # the longest that a rank's clean-up is extended for writing a file
 STORE_AFTER_FAILURE_SECONDS = 2.0  # then a failing rank goes on without the store
 KEEP_ALIVE_SECONDS = 10.0  # far below the time after which firewalls drop an idle connection
 
 
 @dataclass(frozen=True)
 class Timeouts:
-    """What the user has chosen, and what follows from it."""
+    """The timeouts that the user has chosen, and those that are derived from them."""
 
     close: float = 10.0  # from the outcome until a rank ends its own process
     hang: float | None = None
@@ -27,45 +31,56 @@ class Timeouts:
 
     @property
     def before_forced_raise(self) -> float:
-        """A rank that is in an import gets half of its time to leave it."""
+        """How long an exception is held back from a rank that is inside an import."""
         return self.close / 2
 
     @property
     def for_handler(self) -> float:
-        """For a rank that is in an `except` or `finally` block for an exception of its own."""
+        """How long an exception is held back from a rank that is handling one of its own."""
         return self.before_forced_raise if self.is_user_set else CLEAN_UP_SECONDS
 
     @property
     def for_device(self) -> float:
-        """After a failure: for its queued work to finish, and again for an abort to get through."""
+        """After a failure, the wait for the device's queued work, and again for an abort."""
         return self.close * 0.3
 
     @property
     def kill(self) -> float:
-        """Until the launcher's SIGKILL. The rank's own deadline says more, so it comes first."""
+        """The time until the launcher's SIGKILL.
+
+        It is longer than the rank's own deadline, because a rank that ends itself can say where it
+        was.
+        """
         return self.close + FINAL_CLEANUP_SECONDS + 0.5
 
     @property
     def store(self) -> float:
-        """For a request. A pause of the store's node is for the launchers' heartbeat to judge."""
+        """The timeout of a request to the store.
+
+        It includes the node timeout, since a silent node is for the launchers' heartbeat to judge.
+        """
         return self.close + self.node
 
     @property
     def store_while_running(self) -> float:
-        """Training needs no store, so its silence fails a job only under a hang timeout."""
+        """The timeout of a request to the store while training runs.
+
+        Training needs no store, so its silence fails a job only if there is a hang timeout.
+        """
         return (self.hang or math.inf) + self.store
 
     @property
     def heartbeat(self) -> float:
+        """The interval between a launcher's heartbeats."""
         return min(self.node / 10, 1.0)
 
 
 def is_short(timeout: object) -> bool:
-    """Whether a program has chosen this timeout, since it is below all of torch's defaults."""
+    """Returns whether this timeout is below all of torch's defaults, so the program chose it."""
     return isinstance(timeout, timedelta) and timeout < timedelta(minutes=10)
 
 
 def before_reconnecting(request_timeout: float) -> float:
-    """How long a request goes unanswered before it is sent again, on a new connection."""
+    """Returns how long a request may go unanswered before it is sent again on a new connection."""
     third = request_timeout / 3
     return min(max(third, 1.0), 5.0, request_timeout)

@@ -1,4 +1,10 @@
-"""Who waits for whom, and which of those waits can never end."""
+"""Works out which ranks wait for which, and which of those waits can never end.
+
+It is pure, and `deadlock.py` and `blame.py` use it. All members of a process group must issue the
+same collectives in the same order. A slot is one position in that order, such as the fifth
+collective of group 0. A wait cannot end if its slot can never complete (`impossible_wait`), or if
+the waiting ranks hold each other up (`circle`).
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -16,7 +22,7 @@ _REASONS = "operations", "tensors", "groups", "left"  # the most telling first
 
 @dataclass(frozen=True)
 class CollectiveId:
-    """One position in one group's sequence, which every member must fill alike."""
+    """A slot: one position in a group's sequence of collectives, the same on every member."""
 
     group: str
     members: str
@@ -30,13 +36,15 @@ class CollectiveId:
 
 @dataclass(frozen=True)
 class Conflict:
+    """The reason why a wait cannot end, and the ranks to blame for it."""
+
     reason: str  # one of `_REASONS`, or "circle" or "transfers"
     blamed: tuple[int, ...]
     slot: CollectiveId | None = None
 
 
 def minority(sides: Iterable[list[int]]) -> tuple[int, ...]:
-    """Everyone outside the largest side, or everyone in a tie."""
+    """Returns the ranks outside the largest side, or all ranks if no side is the largest."""
     ordered = sorted(sides, key=len)
     if len(ordered) > 1 and len(ordered[-1]) > len(ordered[-2]):
         ordered.pop()
@@ -44,12 +52,19 @@ def minority(sides: Iterable[list[int]]) -> tuple[int, ...]:
 
 
 def _serial(group: str) -> int | None:
-    """A group's place in the order of creation. Locally synchronised ones have a hash instead."""
+    """Returns a group's place in the order of creation, which torch uses as its name.
+
+    A group with `use_local_synchronization` has a hash as its name, so the result is None.
+    """
     return int(group) if group.isascii() and group.isdigit() and len(group) < 10 else None
 
 
 class WaitGraph:
-    """Each slot is worked out once, however many ranks wait in it."""
+    """The waits in one set of statuses.
+
+    `filled` has each slot's ops by rank, and `awaited` has the slots that each rank waits for. What
+    is known of a slot is cached, since thousands of ranks may wait in it.
+    """
 
     def __init__(self, statuses: RankStatuses) -> None:
         self.statuses = statuses
@@ -80,13 +95,14 @@ class WaitGraph:
         return [self.statuses[r] for r in rank_sets.unpack(slot.members) if r in self.statuses]
 
     def absent(self, slot: CollectiveId) -> frozenset[int]:
-        """The members that are known not to have reached the slot."""
+        """Returns the members that are known not to have reached the slot."""
         if slot not in self._absent:
             members = self._members(slot)
             self._absent[slot] = frozenset(m.rank for m in members if _lacks(m, slot))
         return self._absent[slot]
 
     def _mismatch(self, slot: CollectiveId) -> Conflict | None:
+        """Returns a conflict if the members have issued different ops or tensors in the slot."""
         ops = self.filled[slot]
         for reason, key in ("operations", "name"), ("tensors", "payload"):
             sides = defaultdict(list)
@@ -98,7 +114,7 @@ class WaitGraph:
         return None
 
     def _other_group(self, slot: CollectiveId) -> Conflict | None:
-        """Members for whom this name means another group."""
+        """Returns a conflict if the members disagree on which ranks the slot's group has."""
         serial = _serial(slot.group)
         sides = defaultdict(list)
         for member in self._members(slot):
@@ -110,11 +126,12 @@ class WaitGraph:
         return Conflict("groups", minority(sides.values()), slot) if len(sides) > 1 else None
 
     def _left_by_member(self, slot: CollectiveId) -> Conflict | None:
+        """Returns a conflict if a member has left the group without reaching the slot."""
         gone = [rank for rank in self.absent(slot) if _has_left(self.statuses[rank], slot.group)]
         return Conflict("left", tuple(sorted(gone)), slot) if gone else None
 
     def conflict(self, slot: CollectiveId) -> Conflict | None:
-        """Why the slot can never complete, whatever the ranks do next."""
+        """Returns why the slot can never complete, whatever the ranks do next, or None."""
         if slot not in self._conflicts:
             mismatch = self._mismatches.get(slot.sequence)
             if mismatch and mismatch.slot and mismatch.slot.number > slot.number:
@@ -125,17 +142,19 @@ class WaitGraph:
         return self._conflicts[slot]
 
     def _final_conflict(self, rank: int, slot: CollectiveId) -> Conflict | None:
-        """None if torch is going to raise in this rank, and the program may go on from there."""
+        """Returns the slot's conflict, unless torch will raise here and the rank may catch that."""
         waiter, conflict = self.statuses[rank], self.conflict(slot)
         is_left = conflict is not None and conflict.reason == "left"
         goes_on = waiter.survives_timeout or (is_left and waiter.survives_departure)
         return None if goes_on else conflict
 
     def impossible_wait(self) -> Conflict | None:
+        """Returns the most telling conflict among the ranks that wait for what cannot complete."""
         found = []
         for rank, slots in self.awaited.items():
             conflicts = [self._final_conflict(rank, slot) for slot in slots]
-            # A host waits for just one of these, and we cannot see which. A device runs them all.
+            # The CPU thread waits for just one of these slots, and we cannot see which, so all must
+            # be impossible. A device has to run every one of its own, so there one is enough.
             if all(conflicts):
                 found += conflicts
             else:
@@ -145,12 +164,18 @@ class WaitGraph:
         )
 
     def _held_by(self, slot: CollectiveId, stuck: set[int]) -> bool:
+        """Returns whether the slot cannot complete for its waiters while the `stuck` ranks stay."""
         absent = self.absent(slot)
         if any(op.name in _ROOTED or not op.name for op in self.filled[slot].values()):
             return len(absent) == len(rank_sets.unpack(slot.members)) - 1 and absent <= stuck
         return not absent.isdisjoint(stuck)
 
     def circle(self) -> Conflict | None:
+        """Returns a conflict if some ranks wait for each other in a circle.
+
+        It starts with all blocked ranks, and removes each whose wait could end without help from
+        the rest, until that removes no more.
+        """
         waiters = (self.statuses[rank] for rank in [*self.awaited, *self.transfers])
         stuck = {each.rank for each in waiters if each.is_blocked and not each.survives_timeout}
         while True:
@@ -177,7 +202,7 @@ class WaitGraph:
         return Conflict(reason, minority(sides.values()))
 
     def _partners(self, rank: int) -> list[int]:
-        """The ranks of which one must do its part for this rank's send or receive."""
+        """Returns the ranks of which one must do its part for this rank's send or receive."""
         transfer = self.transfers[rank]
         if transfer.peer is not None:
             return [transfer.peer]
@@ -185,7 +210,11 @@ class WaitGraph:
         return [each for each in rank_sets.unpack(known.members if known else "") if each != rank]
 
     def _has_no_partner(self, rank: int, stuck: set[int]) -> bool:
-        """A partner may have posted its half with `isend` or `irecv`, but then data would move."""
+        """Returns whether every partner of this rank's transfer is stuck without a matching call.
+
+        A partner may have posted its half with `isend` or `irecv`, which we cannot see. So there is
+        no proof while any of these ranks may be moving data.
+        """
         mine, partners = self.transfers[rank], self._partners(rank)
 
         def fits(theirs: Transfer) -> bool:
@@ -201,21 +230,23 @@ class WaitGraph:
         )
 
     def needed_by(self, waiters: Collection[int]) -> set[int]:
+        """Returns the ranks that the `waiters` are directly waiting for."""
         slots = {slot for rank in waiters for slot in self.awaited.get(rank, ())}
         partners = (self._partners(rank) for rank in waiters if rank in self.transfers)
         return set().union(*map(self.absent, slots), *partners)
 
     def unseen_by(self, waiters: Collection[int]) -> set[int]:
-        """The ranks that these may be waiting for, and that have given no status."""
+        """Returns the ranks without a status that the `waiters` may be waiting for."""
         groups = {slot.members for rank in waiters for slot in self.awaited.get(rank, ())}
         return self.needed_by(waiters).union(*map(rank_sets.unpack, groups)) - set(self.statuses)
 
 
 def _lacks(member: RankStatus, slot: CollectiveId) -> bool:
+    """Returns whether the member is known not to have issued the slot's collective."""
     if known := member.groups.get(slot.group):
         count = known.count(slot.on_device)
         return count is not None and count < slot.number
-    # Gloo makes no group without all members. So one that we never saw in it had no guard.
+    # Gloo creates no group without all members. A member that we never saw in it had no guard.
     if slot.number and member.state == FINISHED and (member.is_unseen or not slot.on_device):
         return False
     serial = _serial(slot.group)
@@ -225,7 +256,8 @@ def _lacks(member: RankStatus, slot: CollectiveId) -> bool:
 
 
 def _has_left(member: RankStatus, group: str) -> bool:
+    """Returns whether the member will never issue anything more in that group."""
     known = member.groups.get(group)
-    # A hashed name can come back for a later group.
+    # A later group can get the same hashed name, so such a group's destruction proves nothing.
     destroyed = known is not None and known.destroyed and _serial(group) is not None
     return member.state == FINISHED or destroyed
