@@ -1,4 +1,10 @@
-"""The launcher's event loop for one attempt, from the start of its ranks until they have gone."""
+"""The launcher's event loop for one attempt, from the start of its ranks until they have gone.
+
+It runs on the launcher's main thread. It handles signals, the messages of the ranks and the keeper,
+and the entries of the log that all launchers share (`outcome.py`). A launcher does not act on a
+rank's failure directly: it proposes the failure to that log, and ends its ranks when an `Outcome`
+comes back. That way all nodes name the same cause. `Shutdown` handles a signal that stops the job.
+"""
 
 import functools
 import math
@@ -37,7 +43,7 @@ from adjourn._model.report import AttemptResult
 from adjourn._os import clock, threads
 from adjourn._os.processes import Process
 
-_UNKILLABLE_SECONDS = 10.0
+_UNKILLABLE_SECONDS = 10.0  # after SIGKILL, until the loop ends without the ranks' exits
 _TICK_SECONDS = 0.5
 
 _on_memory_error = threads.warn("the watch on memory", "a kill for memory is not named")
@@ -46,14 +52,17 @@ _on_progress_error = threads.warn("the watch on progress", "stragglers and hangs
 
 @dataclass(frozen=True)
 class _Callback:
-    """From one of an attempt's threads. The queue outlives the attempt, so it says whose it is."""
+    """A call that another thread wants the event loop to make.
+
+    The queue outlives the attempt, so the record names its attempt, and a later one ignores it.
+    """
 
     attempt: "AttemptLoop"
     run: Callable[[], object]
 
 
 class AttemptLoop:
-    """Takes over the ranks that `starter` has just started."""
+    """Supervises the ranks that `starter` has just started, until the attempt is over."""
 
     def __init__(
         self,
@@ -88,9 +97,14 @@ class AttemptLoop:
         self.ends: list[float] = []  # the times of those failures, and of the outcome
         self._give_up_at = math.inf
         kept.without_second_copy.clear()
-        self.seconds_of_work = 0.0  # until the outcome
+        self.seconds_of_work = 0.0  # for which the ranks had worked when the outcome came
 
     def run(self) -> list[AttemptResult]:
+        """Runs the loop, and ends whatever processes the ranks have left behind.
+
+        Returns several results if the ranks have retried within their processes, or if a signal has
+        followed a failure.
+        """
         try:
             while not self._is_over():
                 due = min(self._give_up_at, self._starter.due, *(rank.due for rank in self._ranks))
@@ -120,6 +134,11 @@ class AttemptLoop:
         )
 
     def _is_over(self) -> bool:
+        """Returns whether the ranks have gone and the outcome is known, or the time for that is up.
+
+        If the ranks have gone without an outcome, it tells the other launchers that this node is
+        done.
+        """
         if clock.now() >= self._give_up_at:
             return True
         if not all(rank.gone for rank in self._ranks):
@@ -129,6 +148,7 @@ class AttemptLoop:
         return self._outcome is not None
 
     def _give_up_in(self, seconds: float) -> None:
+        """Makes the loop end after `seconds` at the latest, even with ranks left or no outcome."""
         self._give_up_at = min(self._give_up_at, clock.now() + seconds)
 
     def _kill_overdue(self) -> None:
@@ -164,7 +184,7 @@ class AttemptLoop:
                 self._stragglers.compare(self._summaries.of_all())
 
     def _in_loop(self, function: Callable[..., object], *arguments: object) -> None:
-        """For other threads: have the event loop make this call."""
+        """Has the event loop make this call. Other threads use it."""
         self._events.put(_Callback(self, functools.partial(function, *arguments)))
 
     def _handle(self, event: LauncherEvent) -> None:
@@ -214,7 +234,7 @@ class AttemptLoop:
             channel.close()
 
     def _on_entry(self, entry: Message) -> None:
-        """From the launchers' log, so every launcher sees these in the same order."""
+        """Acts on an entry of the launchers' log. Every launcher sees these in the same order."""
         match entry:
             case Outcome(cause) if not self._outcome:
                 self._outcome = entry
@@ -241,6 +261,7 @@ class AttemptLoop:
     def _propose(
         self, cause: Cause, generation: int = NO_GENERATION, may_be_secondary: bool = False
     ) -> None:
+        """Proposes `cause` as the attempt's outcome, unless it has one already."""
         if not self._outcome:
             self._launcher_log.propose(cause, generation, may_be_secondary)
 
@@ -249,6 +270,7 @@ class AttemptLoop:
             self._printer.print_failure(cause, generation)
 
     def _on_signal(self, number: int) -> None:
+        """Begins the shutdown at the first signal. After that, a Ctrl-C kills the ranks."""
         if self._shutdown.number is None:
             self._launcher_log.post(LauncherSignal(number))
             self._begin_shutdown(number)
@@ -261,6 +283,7 @@ class AttemptLoop:
             self._shutdown.pass_on(self._ranks, number)
 
     def _begin_shutdown(self, number: int) -> None:
+        """Probes where the ranks are, and then has `Shutdown` pass the signal on to them."""
         self._shutdown.number = number
         self._give_up_in((self._job.shutdown_timeout or 0) + 3600)
         self._starter.cancel()
@@ -276,24 +299,29 @@ class AttemptLoop:
 
     @staticmethod
     def _in_background(probe: Callable[[], None]) -> None:
-        """The answers to a probe arrive through this loop. Inline, it only goes without them."""
+        """Runs a probe on another thread, because its answers arrive through this loop.
+
+        If no thread can be started, the probe runs inline and gets no answers.
+        """
         on_error = threads.warn("a probe of the ranks", "their positions are not shown")
         threads.background(probe, on_error, or_inline=True)
 
     def _answer_status(self, channel: Channel) -> None:
+        """Answers `adjourn status`. It probes the ranks, so it runs beside the loop."""
         statuses = tuple(map(codec.encode, self._launcher_log.probe(log_entries.SECOND_PROBE)))
         now, spares = self._assignment, tuple(self.spares())
         kept = self._kept.status()
         channel.send(messages.StatusReply(now.restarts, now.size, statuses, spares, *kept))
 
     def _catch_up(self, rank: Rank) -> None:
-        """For a rank that has connected too late to hear what the others were told."""
+        """Tells a rank that has started or connected late of any signal or failure so far."""
         rank.stopped_at = math.inf
         self._shutdown.pass_on([rank])
         if self._outcome and self._outcome.cause:
             rank.end(self._outcome.cause)
 
     def _on_hello(self, hello: messages.Hello, channel: Channel) -> None:
+        """Accepts or refuses a process that says that it is one of this attempt's ranks."""
         is_current = hello.attempt == self._assignment.attempts
         rank = self._ranks.greet(hello, channel, self._starter.is_member) if is_current else None
         channel.send(messages.Welcome(is_refused=rank is None))
@@ -302,6 +330,7 @@ class AttemptLoop:
             self._catch_up(rank)
 
     def _on_started(self, rank: Rank, process: Process) -> None:
+        """Records a rank's new process, and ends it if the attempt has ended meanwhile."""
         rank.process = process
         self._starter.record_start(rank)
         if rank.killed:
@@ -338,6 +367,7 @@ class AttemptLoop:
                     self._printer.say(text, event=SECOND_COPY, missing=is_missing)
 
     def _on_exit(self, rank: Rank, pid: int, code: int) -> None:
+        """Tells a rank's peers of its clean exit, or proposes its death as the outcome."""
         rank.gone = True
         if self._outcome:
             return
@@ -348,25 +378,32 @@ class AttemptLoop:
             self._propose(*rank.killed_for)
         else:
             cause = self._diagnosis.of_rank(rank, code)
-            # Gloo aborts over a mismatch, which the rank has named by then.
+            # The rank may have reported the real cause before it exited. That includes SIGABRT,
+            # with which gloo ends a process over mismatched collectives.
             is_named = cause.kind == "exit" or cause.status == 128 + signal.SIGABRT
             self._propose(cause, rank.generation, is_named or rank.killed)
 
 
 class Shutdown:
+    """A request to stop the job, from a signal to any launcher or rank, and its way to our ranks.
+
+    `seconds` is the user's `--shutdown-timeout`.
+    """
+
     def __init__(self, ranks: Ranks, printer: FailurePrinter, seconds: float | None) -> None:
         self._ranks, self._printer, self._seconds = ranks, printer, seconds
         self.number: int | None = None  # of the signal, once this launcher acts on it
-        self.came_first = True  # before any failure
+        self.came_first = True  # the request came before the attempt's outcome
         self._agreed: Cause | None = None
         self._under_way = False
 
     @property
     def cause(self) -> Cause | None:
-        """What all launchers have read, or our own signal if the store never heard of it."""
+        """The interrupt that all launchers have read, or our own signal if none is in their log."""
         return self._agreed or (causes.interrupted(self.number) if self.number else None)
 
     def on_entry(self, entry: StopRequest | LauncherSignal, before_outcome: bool) -> None:
+        """Takes the first request to stop in the launchers' log as the job's interrupt."""
         if self._agreed:
             return
         self.came_first = before_outcome
@@ -379,16 +416,18 @@ class Shutdown:
             self._printer.say(f"{self._agreed.headline}; the ranks will stop together")
 
     def explains(self, cause: Cause) -> bool:
+        """Returns whether `cause` may be only the effect of the shutdown, and so is not printed."""
         return bool(self.cause) and (cause.kind in ("interrupt", "exit") or cause.status > 128)
 
     def go_ahead(self, statuses: list[RankStatus]) -> None:
-        """The ranks are left alone until we have seen where the signal found them."""
+        """Prints where the signal has found the ranks, and only then passes it on to them."""
         assert self.cause
         self._printer.print_signal(self.cause, statuses)
         self._under_way = True
         self.pass_on(self._ranks)
 
     def pass_on(self, ranks: Iterable[Rank], number: int | None = None) -> None:
+        """Sends the ranks this signal, or the first one. It does nothing before `go_ahead`."""
         if self._under_way and (number := number or self.number):
             for rank in ranks:
                 rank.stop(number, self._seconds)

@@ -1,4 +1,8 @@
-"""Ends the launcher: it writes the report and torch's error file, and closes the event log."""
+"""Ends the launcher: writes the report and torch's error file, and closes the event log.
+
+It also reports the causes that end a job outside an attempt. This runs on the launcher's main
+thread.
+"""
 
 import json
 import os
@@ -20,7 +24,11 @@ from adjourn._os import console, debug, files, threads
 def between_attempts(
     log: EventLog, cause: Cause, last: Assignment | None, *after: str
 ) -> AttemptResult:
-    """Tell of a cause that has ended the job while no attempt was running."""
+    """Prints and logs a cause that has ended the job while no attempt was running.
+
+    `last` is the previous assignment if all nodes know of the cause, and otherwise None. `after`
+    are more lines for the message.
+    """
     at = failures.add_cause(log, cause, last)
     console.say_with_time(render.failure(cause, after), at)
     return AttemptResult(cause, ended=at)
@@ -31,13 +39,17 @@ def _of_usage(error: UsageError) -> Cause:
 
 
 def refuse(log: EventLog, error: UsageError) -> None:
-    """For a job that cannot start. Nobody may be watching, as when it has waited in a queue."""
+    """Records in the event log that the job cannot start, and closes the log.
+
+    The console is not enough, since nobody may be watching a job that has waited in a queue.
+    """
     log.open()
     failures.add_cause(log, cause := _of_usage(error), None)
     end(log, cause)
 
 
 def own_failure(log: EventLog, error: Exception) -> AttemptResult:
+    """Prints and logs an exception of the launcher itself, and returns it as the job's result."""
     log.open()
     if isinstance(error, UsageError):
         cause = _of_usage(error)
@@ -51,6 +63,7 @@ def own_failure(log: EventLog, error: Exception) -> AttemptResult:
 
 
 def _is_newer(path: str, moment: float) -> bool:
+    """Returns whether the file has been written since `moment`. A device never has."""
     try:
         return not path.startswith("/dev/") and os.path.getmtime(path) > moment
     except OSError:
@@ -58,6 +71,7 @@ def _is_newer(path: str, moment: float) -> bool:
 
 
 def write_report(job: Job, log: EventLog, results: Sequence[AttemptResult]) -> None:
+    """Writes torch's error file and the `--report` file. If that fails, it prints the report."""
     if cause := report.cause_to_blame(results):
         write_error_file(cause)
     if not (path := job.report):
@@ -65,7 +79,8 @@ def write_report(job: Job, log: EventLog, results: Sequence[AttemptResult]) -> N
     text = json.dumps(report.report(results, log.started, time.time()), indent=2) + "\n"
 
     def write() -> None:
-        # Nodes may share the file, and those that have trained to the end know more.
+        # Nodes may share the file. A spare, or a node that was left out, must not overwrite the
+        # report of one that has trained to the end.
         if not (log.is_aside and _is_newer(path, log.started)):
             files.write_output(path, text, report.SIGNATURE)
 
@@ -77,7 +92,7 @@ def write_report(job: Job, log: EventLog, results: Sequence[AttemptResult]) -> N
 
 
 def end(log: EventLog, cause: Cause | None) -> None:
-    """Then wait for what is still on its way out, until a signal comes."""
+    """Logs the job's end, and waits for pending alerts and console output, or for a signal."""
     outcome, status = report.outcome(cause), cause.exit_code if cause else 0
     text = f"the job has ended: {outcome}, with status {status}"
     signals = output.catch_signals()
@@ -88,6 +103,7 @@ def end(log: EventLog, cause: Cause | None) -> None:
 
 
 def write_error_file(cause: Cause) -> None:
+    """Writes the cause to the launcher's own TORCHELASTIC_ERROR_FILE, if set, in torch's format."""
     if not (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         return
     record = {

@@ -1,4 +1,4 @@
-"""The environment of a rank: torchrun's, and a few variables of ours."""
+"""Builds a rank's environment variables in the launcher: torchrun's, and a few of adjourn's."""
 
 import os
 import signal
@@ -12,6 +12,7 @@ from adjourn._model import codec
 from adjourn._model.cause import UsageError
 from adjourn._os import network
 
+# A standby is started before these variables are final. The first two change if node 0 does.
 OF_NODE_0 = "MASTER_ADDR", "MASTER_PORT"
 UNKNOWN_TO_SPARE = (
     *OF_NODE_0,
@@ -20,6 +21,7 @@ UNKNOWN_TO_SPARE = (
 
 
 def _is_on_one_machine(options: Rendezvous) -> bool:
+    """Returns whether all of the job's ranks are certain to run on this machine."""
     if options.max_nodes == 1:
         return not options.host or network.is_loopback(options.host)
     # At `localhost` we listen on every interface, and the other nodes may be anywhere.
@@ -27,7 +29,11 @@ def _is_on_one_machine(options: Rendezvous) -> bool:
 
 
 def for_job(job: Job, several: bool, given: Mapping[str, str]) -> dict[str, str]:
-    """What is the same for every rank, and must be set before torch is imported."""
+    """Returns the variables that are the same for all ranks, and must be set before torch's import.
+
+    `several` says that this node may have more than one rank. A default is left out if the
+    environment `given` sets that variable.
+    """
     defaults = {"OMP_NUM_THREADS": "1"} if several else {}
     if "TORCH_NCCL_ASYNC_ERROR_HANDLING" not in given:
         defaults |= {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "ADJOURN_NCCL_DEFAULT": "1"}
@@ -36,13 +42,17 @@ def for_job(job: Job, several: bool, given: Mapping[str, str]) -> dict[str, str]
             defaults |= {"GLOO_SOCKET_IFNAME": interface, "ADJOURN_GLOO_DEFAULT": "1"}
     handled = ",".join(signal.Signals(number).name for number in job.signals)
     unset = {name: value for name, value in defaults.items() if name not in given}
-    if job.keep or variables.KEEP_VARIABLE in given:  # which a job above this one has set
+    if job.keep or variables.KEEP_VARIABLE in given:  # an outer job's setting must not apply
         unset[variables.KEEP_VARIABLE] = codec.encode(job.keep) if job.keep else ""
     return unset | {"TORCHELASTIC_SIGNALS_TO_HANDLE": handled}
 
 
 def own_gpu(local_rank: int, given: Mapping[str, str]) -> dict[str, str]:
-    """For --virtual-local-rank. ROCm prefers HIP's variable, and wants the two to agree."""
+    """Returns the variables that show a rank only its own GPU, for `--virtual-local-rank`.
+
+    ROCm prefers HIP_VISIBLE_DEVICES, and wants CUDA_VISIBLE_DEVICES to agree with it. Raises
+    `UsageError` if too few GPUs are visible.
+    """
     names = ["CUDA_VISIBLE_DEVICES"]
     if given.get("HIP_VISIBLE_DEVICES"):
         names.insert(0, "HIP_VISIBLE_DEVICES")
@@ -57,6 +67,7 @@ def own_gpu(local_rank: int, given: Mapping[str, str]) -> dict[str, str]:
 
 
 def for_rank(job: Job, assignment: Assignment, local_rank: int, folder: str) -> dict[str, str]:
+    """Returns the variables of one rank in one attempt. `folder` is the job's private folder."""
     rank = assignment.first_rank + local_rank
     master_addr = assignment.host
     if job.rendezvous.max_nodes == 1 and job.rendezvous.host and job.rendezvous.port:

@@ -1,4 +1,9 @@
-"""Explains why a rank has died, and tells the user and the event log."""
+"""Explains why a rank has died, and tells the user and the event log. This runs in the launcher.
+
+`ExitDiagnosis` turns an exit code into a `Cause`, with the stack of a crash or a note that memory
+ran out. `add_attempt`, `add_cause` and `AttemptEventLog` write attempts, failures and progress to
+the event log. `FailurePrinter` prints the messages, on a thread of its own.
+"""
 
 import linecache
 import math
@@ -40,26 +45,31 @@ def _mib(size: int) -> str:
 
 
 def _shares_memory(stack: frames.Stack) -> bool:
+    """Returns whether the last frames, or the user's file in the stack, mention shared memory."""
     texts = [frame.function for frame in stack[-4:]]
     texts += [line for frame in frames.users(stack)[-1:] for line in linecache.getlines(frame.file)]
     return any(map(_SHARED_MEMORY_USE.search, texts))
 
 
 class ExitDiagnosis:
-    """A death frees what was short, and takes its cgroup's name with it. So we poll beforehand."""
+    """Finds out why a rank, or one of its DataLoader workers, has died.
+
+    It samples the OOM counters and /dev/shm while the ranks live. After a death the memory is free
+    again, and /proc/PID/cgroup is gone.
+    """
 
     def __init__(self, ranks: Iterable[Rank]) -> None:
         self._ranks = ranks
         self._kills: dict[Path | None, int] = {}
         self._killed_at: dict[Path | None, float] = {}
         self._looked_at = self._full_at = -math.inf
-        # All that each rank was seen in, since an exiting process seems to be in the top one.
+        # Keep every cgroup that a rank was seen in, since an exiting process shows the root one.
         own = memory.cgroup_of(os.getpid())
         self._cgroups = {rank.number: {own} for rank in ranks}
         self._read_counters()
 
     def poll(self) -> None:
-        """Call this often."""
+        """Samples the ranks' cgroups and the counters twice a second. Call it often."""
         if clock.now() < self._looked_at + _SAMPLE_SECONDS:
             return
         for rank in self._ranks:
@@ -68,6 +78,7 @@ class ExitDiagnosis:
         self._read_counters()
 
     def _read_counters(self) -> None:
+        """Records when each cgroup's OOM counter last rose, and when /dev/shm was last full."""
         now = self._looked_at = clock.now()
         for cgroup in set().union(*self._cgroups.values()):
             if (kills := memory.oom_kills(cgroup)) is not None:
@@ -78,8 +89,10 @@ class ExitDiagnosis:
             self._full_at = now
 
     def of_rank(self, rank: Rank, code: int) -> Cause:
+        """Returns the cause for a rank that ended with `code`, which is negative for a signal."""
         process = rank.process
-        # A shell gives 128 and the signal's number. The program itself would have cleaned up.
+        # A shell wrapper reports its child's death by a signal as 128 plus the number. A program
+        # that had chosen such a status itself would have begun its clean-up first.
         if rank.connected not in (None, process) and not rank.is_cleaning_up:
             if code - 128 in (*_CRASHES, signal.SIGKILL):
                 code, process = 128 - code, rank.connected
@@ -94,7 +107,10 @@ class ExitDiagnosis:
         return replace(cause, location=frames.location(stack) or None, detail="\n".join(lines))
 
     def with_hint(self, cause: Cause) -> Cause:
-        """For torch's error that a DataLoader's worker has died."""
+        """Adds the likely reason to torch's error that a DataLoader worker has died.
+
+        Any other cause is returned as it is.
+        """
         found = _WORKER_DIED.search(cause.detail) if cause.kind == "exception" else None
         if not (found and cause.ranks and cause.ranks[0] in self._cgroups):
             return cause
@@ -107,6 +123,7 @@ class ExitDiagnosis:
         return replace(cause, detail="\n".join([cause.detail, *lines]))
 
     def _out_of_memory(self, rank: int, victim: str) -> list[str]:
+        """Returns lines for the message if the rank's cgroups have had a recent OOM kill."""
         since = clock.now() - _RECENT_OOM_SECONDS
         hit = [each for each in self._cgroups[rank] if self._killed_at.get(each, since) > since]
         if not hit:
@@ -122,6 +139,7 @@ class ExitDiagnosis:
         ]
 
     def _out_of_shared_memory(self, may_be_in_use: bool) -> list[str]:
+        """Returns a line for the message if a full /dev/shm is the likely cause of a SIGBUS."""
         if not (space := memory.shared_space()):
             return []
         free, total = space
@@ -134,13 +152,15 @@ class ExitDiagnosis:
         return [f"Likely cause: {finding}. Enlarge it, as with docker run --shm-size."]
 
 
-# A killed launcher's log ends at its last `progress` event, so those come ever more rarely.
+# `progress` events show how far a job had got if its launcher is killed. The pause between two of
+# them is a share of the time since the first step, within these bounds.
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10.0, 600.0
 _PAUSE_SHARE = 0.1
 _TEXT_LIMIT = 500
 
 
 def add_attempt(log: EventLog, assignment: Assignment, last: Assignment | None) -> None:
+    """Logs the nodes that have left or joined since `last`, and the start of the attempt."""
     before, now = (
         {n.id: n.host for n in (each or assignment).nodes} for each in (last, assignment)
     )
@@ -162,7 +182,11 @@ def _add_attempt_event(
 def add_cause(
     log: EventLog, cause: Cause, assignment: Assignment | None, idle: float | None = None
 ) -> float:
-    """Gives its time. Without an `assignment`, the cause is known to this launcher alone."""
+    """Logs a failure or an interrupt, and returns the time of the event.
+
+    For a failure, one node also runs `--on-failure`. Without an `assignment`, only this launcher
+    knows of the cause, so that node is this one.
+    """
     at, text = time.time(), render.first_line(cause, _TEXT_LIMIT)
     if cause.kind == "interrupt":
         log.add(events.INTERRUPT, text, at)
@@ -184,9 +208,15 @@ def add_cause(
 
 
 class AttemptEventLog:
+    """Writes the events of one set of processes: first steps, progress, hangs and failures.
+
+    Ranks that open a new group after a failure begin a new attempt within their processes, which is
+    logged too.
+    """
+
     def __init__(self, log: EventLog, assignment: Assignment, ranks: Ranks) -> None:
         self._log, self._assignment, self._ranks, self.add = log, assignment, ranks, log.add
-        self._failed = NO_GENERATION  # the last group that has
+        self._failed = NO_GENERATION  # the generation of the last group that has failed
         self._is_between_attempts = self._is_hanging = False
         self._stepped_at: float | None = None
         self._progress_at = 0.0
@@ -196,6 +226,7 @@ class AttemptEventLog:
         return self._stepped_at is not None
 
     def add_cause(self, cause: Cause, generation: int) -> float:
+        """Logs the failure of that generation of the group, and returns the time of the event."""
         self._begin_retry(generation)
         at = add_cause(self._log, cause, self._assignment, self._ranks.idle(grace=0))
         self._failed, self._is_between_attempts = max(generation, self._failed), True
@@ -203,6 +234,7 @@ class AttemptEventLog:
         return at
 
     def _begin_retry(self, generation: int) -> None:
+        """Logs a new attempt if the ranks have opened a later group than the one that failed."""
         if self._is_between_attempts and generation > self._failed:
             self._is_between_attempts = False
             _add_attempt_event(
@@ -210,7 +242,7 @@ class AttemptEventLog:
             )
 
     def poll(self) -> None:
-        """Call this often, until the attempt has an outcome."""
+        """Logs a retry, the first step or progress. Call it often, until there is an outcome."""
         self._begin_retry(max(rank.generation for rank in self._ranks))
         if self._stepped_at is not None:
             self._record_progress(clock.now() - self._stepped_at)
@@ -222,6 +254,10 @@ class AttemptEventLog:
             self.add(events.FIRST_STEP, "the first step is done")
 
     def _record_progress(self, age: float) -> None:
+        """Logs progress when that is due, and at once when a hang begins or ends.
+
+        `age` is the time since the first step.
+        """
         idle, was_hanging = self._ranks.idle(), self._is_hanging
         self._is_hanging = idle is not None and idle >= timeouts.NOTICE_SECONDS
         if age >= self._progress_at or was_hanging != self._is_hanging:
@@ -234,6 +270,7 @@ class AttemptEventLog:
             self.add(event, text, idle=idle and round(idle, 1))
 
     def measure(self) -> None:
+        """Passes the ranks' idle time and their shares of waiting on to the event log's metrics."""
         shares = {rank.number: rank.activity.wait_share for rank in self._ranks}
         known = {rank: share for rank, share in shares.items() if share is not None}
         self._log.measure(self._ranks.idle(), known)
@@ -244,6 +281,12 @@ _HANG_SECONDS = 1.0
 
 
 class FailurePrinter:
+    """Prints the failures and notices of one attempt, and adds them to the event log.
+
+    A failure message waits for the other ranks to say where they were stopped. So a worker thread
+    prints everything, in order, and the event loop does not block.
+    """
+
     def __init__(
         self,
         assignment: Assignment,
@@ -253,18 +296,22 @@ class FailurePrinter:
         diagnosis: ExitDiagnosis,
         log: AttemptEventLog,
     ) -> None:
-        """`printed` collects the failures that have been shown in full, over the whole job."""
+        """`printed` collects the failures and one-time notices that the whole job has shown.
+
+        With `for_caller`, as under `spawn()`, a failure is not printed but left in `completed`.
+        """
         self._assignment, self._for_caller, self._printed = assignment, for_caller, printed
         self._ranks, self._diagnosis = {rank.number: rank for rank in ranks}, diagnosis
         self._log = log
         self._worker = threads.Worker(threads.warn("the failure message", "it is not printed"))
         self._ranks_gone = threading.Event()
         self._last: tuple[Cause, int] | None = None
-        self.completed: dict[Cause, Cause] = {}  # with what we have learned of each since
+        self.completed: dict[Cause, Cause] = {}  # each cause, with the details that were added
 
     def say(
         self, text: str, once: bool = False, event: str = events.NOTICE, **fields: object
     ) -> None:
+        """Logs and prints a line. With `once`, it is skipped if the job has said it before."""
         if once and (text,) in self._printed:
             return
         if once:
@@ -280,6 +327,7 @@ class FailurePrinter:
             self.say(event=event, **asdict(entry))
 
     def print_failure(self, cause: Cause, generation: int) -> None:
+        """Logs a failure and queues its message. One that was shown before gets a single line."""
         if self._last == (cause, generation):
             return
         self._last = cause, generation
@@ -311,6 +359,12 @@ class FailurePrinter:
         silent: list[tuple[Rank, int | None]],
         at: float,
     ) -> None:
+        """Completes a failure message and prints it. This runs on the worker thread.
+
+        `full` is `cause` with its hints. `silent` has the stalled ranks that were asked for a
+        stack, each with the offset of that stack in its file. They are killed, unless they are in
+        `uninterrupted()`.
+        """
         for rank, start in silent:
             status = rank.silent_status(start, 0.5)
             if not rank.hold:
@@ -329,7 +383,7 @@ class FailurePrinter:
                     pid=status.pid,
                     detail="\n".join(lines),
                 )
-        if len(self._assignment.nodes) == 1:  # or the nodes' reports would differ
+        if len(self._assignment.nodes) == 1:  # with more, the nodes' reports would differ
             self.completed[cause] = full
         try:
             others = self._stopped_ranks(cause, generation)
@@ -344,6 +398,7 @@ class FailurePrinter:
             console.announce(render.failure(full, lines), at)
 
     def _stopped_ranks(self, cause: Cause, generation: int) -> list[RankStatus]:
+        """Returns the statuses that ranks leave in the store as they stop, after a short wait."""
         if generation == NO_GENERATION or cause.kind in ("mismatch", "stall"):
             return []
         store = self._assignment.store.with_timeout(_STOPPED_SECONDS)
@@ -364,14 +419,17 @@ class FailurePrinter:
         return list(answers().values())
 
     def print_kill(self, ranks: list[Rank]) -> None:
-        """Call this before the kill, while their files are still open."""
+        """Says that these ranks have to be killed, and which files they were writing.
+
+        Call it before the kill, while those files are still open.
+        """
         names, waited = rank_sets.name(r.number for r in ranks), clock.now() - ranks[0].stopped_at
         files = [path for rank in ranks if rank.allowance for path in rank.allowance.files()]
         advice = render.more_time(ranks[0].flag, files)
         self.say(f"{names} did not stop in {waited:.0f} s, and had to be killed. {advice}")
 
     def print_signal(self, cause: Cause, statuses: list[RankStatus]) -> None:
-        """One line, and where the ranks are too if the signal has found the job hanging."""
+        """Says that a signal stops the job. If the job was hanging, it adds the positions."""
         by_rank = {status.rank: status for status in statuses}
         line = cause.headline + "; stopping the ranks"
         if cause.status == 128 + signal.SIGINT:
@@ -384,5 +442,6 @@ class FailurePrinter:
         self.say("\n".join([line, *render.indent(positions)]), event=events.INTERRUPT)
 
     def finish(self) -> None:
+        """Waits a few seconds for the queued messages. The launcher's exit waits for any others."""
         self._ranks_gone.set()
         output.add_to_backlog(self._worker.finish(5.0))

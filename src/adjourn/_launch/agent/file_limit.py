@@ -1,4 +1,7 @@
-"""The limit on open files. A store that reaches it stops accepting, and the job hangs."""
+"""Checks and raises the launcher's limit on open files.
+
+A store that reaches the limit stops accepting connections, and the job hangs.
+"""
 
 import contextlib
 import os
@@ -16,7 +19,7 @@ _HIGHEST = 1 << 20
 
 
 def needed(job: Job, ranks: int) -> int:
-    """By the launcher, beside those that it has open already."""
+    """Returns how many descriptors the launcher needs, beside those that it has open already."""
     per_rank = 0 if job.program.kind == EXECUTABLE else _PER_RANK
     if job.max_restarts and not job.cold:
         per_rank += _PER_STANDBY
@@ -26,7 +29,7 @@ def needed(job: Job, ranks: int) -> int:
 
 
 def _raise_to(limit: int) -> int:
-    """As far as the hard limit allows. Gives the limit that then holds."""
+    """Raises the soft limit as far towards `limit` as allowed, and returns the soft limit."""
     soft, hard = (
         _HIGHEST if each == resource.RLIM_INFINITY else each
         for each in resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -40,7 +43,10 @@ def _raise_to(limit: int) -> int:
 
 
 def check(job: Job, ranks: int) -> None:
-    """The ranks inherit the limit, so it is raised only if the job could not run otherwise."""
+    """Makes sure that the limit suffices for this many ranks, or raises `UsageError`.
+
+    The ranks inherit the limit, so it is raised only if the job could not run otherwise.
+    """
     wanted = needed(job, ranks) + len(os.listdir("/dev/fd"))
     if (limit := _raise_to(wanted)) < wanted:
         raise UsageError(
@@ -50,5 +56,8 @@ def check(job: Job, ranks: int) -> None:
 
 
 def lift() -> None:
-    """For the launcher alone, once the keeper has started. Its store may serve every node."""
+    """Raises the limit as far as possible, since this launcher's store may serve every node.
+
+    Call it once the keeper has started, so that the ranks do not inherit the new limit.
+    """
     _raise_to(_HIGHEST)

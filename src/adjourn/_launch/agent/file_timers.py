@@ -1,7 +1,8 @@
-"""Torch elastic's file timers: a process asks to be signalled unless it cancels in time.
+"""Serves torch elastic's file timers, on a thread of the launcher.
 
-Torch's FileTimerServer keeps the timers, but its own thread is never started. That thread signals
-any pid that it is sent and then the launcher, and it could not read until torch is imported.
+With such a timer, a process asks through a named pipe to be signalled unless it cancels in time.
+Torch's `FileTimerServer` keeps the timers, but its own thread is never started. That thread would
+signal any pid that it is sent and then the launcher, and it could not read until torch is imported.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ Request = tuple[int, str, float, int]  # pid, scope, expiry or -1 to cancel, sig
 
 
 class FileTimers:
-    """Does nothing unless TORCHELASTIC_ENABLE_FILE_TIMER is 1."""
+    """The server of the job's file timers. It is off unless TORCHELASTIC_ENABLE_FILE_TIMER is 1."""
 
     def __init__(self, folder: str, events: EventQueue) -> None:
         self._folder, self._events = folder, events
@@ -44,7 +45,10 @@ class FileTimers:
             self._path = os.environ[_VARIABLE] = path
 
     def listen(self, is_member: Callable[[Process], bool]) -> None:
-        """Before any rank starts, since a client fails if nobody reads the pipe."""
+        """Creates the pipe and starts reading it.
+
+        Call it before any rank starts, since a client fails if nobody reads the pipe.
+        """
         if self._path is None:
             return
         try:
@@ -60,7 +64,10 @@ class FileTimers:
         threads.background(lambda: self._serve(pipe, is_member), on_error)
 
     def enforce(self, assignment: Assignment, ranks: Iterable[Rank]) -> None:
-        """For each attempt, once torch has been imported."""
+        """Lets timers expire, and names the ranks to blame. Call it for each attempt.
+
+        Torch must have been imported by then.
+        """
         self._attempt = assignment, ranks
         if self._pipe is not None and self._server is None:
             from torch.distributed.elastic.timer import FileTimerServer
@@ -85,6 +92,7 @@ class FileTimers:
                 self._expire(now)
 
     def _record(self, line: bytes, is_member: Callable[[Process], bool]) -> None:
+        """Keeps one request from the pipe, unless it names a process outside the job."""
         try:
             sent = json.loads(line)
             pid, scope = int(sent["pid"]), str(sent["scope_id"])
@@ -97,6 +105,7 @@ class FileTimers:
             self._requests[pid, scope] = request
 
     def _expire(self, now: float) -> None:
+        """Hands new requests to torch's server, and signals the owners of expired timers."""
         from torch.distributed.elastic.timer import FileTimerRequest
 
         self._server.register_timers([FileTimerRequest(*each) for each in self._requests.values()])
@@ -110,7 +119,10 @@ class FileTimers:
         self._server.clear_timers(set(expired))
 
     def _blame(self, process: Process, scope: str, number: int) -> None:
-        """Ahead of the signal, so that the timer is the cause and not the death that follows."""
+        """Proposes the expired timer as the attempt's cause, if the signal is a fatal one.
+
+        This comes before the signal is sent. Otherwise the death that follows would be the cause.
+        """
         assignment, ranks = self._attempt
         for rank in ranks if number not in _HARMLESS and process.is_alive() else ():
             top = rank.process

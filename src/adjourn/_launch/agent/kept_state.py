@@ -1,4 +1,9 @@
-"""The memory that the launcher holds for `keep()`, from one attempt to the next."""
+"""The launcher's side of `keep()`: it holds the ranks' saved state from one attempt to the next.
+
+The state is in memory files, called slots. A rank asks for a slot over its socket and receives a
+file descriptor, so the contents outlive the rank. With `folder=`, the launcher also writes the
+state to that folder.
+"""
 
 import collections
 import contextlib
@@ -30,11 +35,13 @@ def _hold_if_there(folder: str) -> None:
 
 
 class KeptState:
+    """The slots and the folder saves of this node, for each training of the job."""
+
     def __init__(self) -> None:
         self._memories: dict[messages.TrainingName, Memory] = collections.defaultdict(Memory)
         self._keeping: messages.Keeping | None = None
         self._has_trainer = self._has_advised = False
-        self._directories: dict[str, str] = {}  # with this launcher's name in the record there
+        self._directories: dict[str, str] = {}  # this launcher's name in each directory's record
         self._saves: dict[messages.TrainingName, FolderSaves] = {}
         self.without_second_copy: set[int] = set()  # ranks of this attempt
         self._locking: dict[str, threads.Task[None]] = {}
@@ -43,7 +50,10 @@ class KeptState:
     def answer(
         self, request: messages.KeepRequest, channel: Channel, is_member: Callable[[Process], bool]
     ) -> None:
-        """Every answer is one byte, with a descriptor unless the request has failed."""
+        """Answers a rank's request for slots with one byte, and a descriptor unless it has failed.
+
+        Only a process that belongs to the job gets a descriptor.
+        """
         if not channel.has_room():  # `keep()` reads each answer before it asks again
             return channel.hang_up()
         if channel not in self._members:
@@ -61,6 +71,7 @@ class KeptState:
             os.close(descriptor)
 
     def _open(self, request: messages.KeepRequest) -> int:
+        """Returns a descriptor of the slot that was asked for, or else of a file that lists all."""
         memory = self._memories[request.training]
         if isinstance(request, messages.OpenSlot):
             return os.dup(memory.slot(request.name).descriptor)
@@ -73,13 +84,14 @@ class KeptState:
             return os.dup(listing.fileno())
 
     def on_keeping(self, keeping: messages.Keeping) -> None:
+        """Records a rank's call of `keep()`. If it names a folder, this takes the folder's lock."""
         self._keeping, training, folder = keeping, keeping.training, keeping.training.folder
         if folder and training not in self._saves:
             memory = self._memories[training]
             self._saves[training] = FolderSaves(keeping.directory, memory, console.say)
         if folder:
             self._directories[keeping.directory] = keeping.launcher
-            self.write_held(training)  # of a rank that was killed before it could ask
+            self.write_held(training)  # a rank may have been killed before it could ask for this
         if folder and folder not in self._locking:
             on_error = threads.warn(f"locking {folder}", "another job could take it")
             lock = functools.partial(_hold_if_there, folder)
@@ -90,7 +102,10 @@ class KeptState:
         self._has_advised |= found.is_declined
 
     def advise(self, has_flag: bool, has_succeeded: bool) -> None:
-        """After a success, or before a restart. Says once that nothing is kept, and why."""
+        """Says, once, that nothing is kept and why. Call it after a success or before a restart.
+
+        `has_flag` says whether `--keep` was given.
+        """
         text = ""
         if has_flag and (has_succeeded or not self._has_trainer):
             text = (
@@ -104,12 +119,13 @@ class KeptState:
             console.say(text)
 
     def write_held(self, training: messages.TrainingName) -> None:
+        """Starts writing the snapshots that the ranks have set aside for the training's folder."""
         if saves := self._saves.get(training):
             with contextlib.suppress(threads.ThreadStartError):  # the next request tries again
                 saves.write_held()
 
     def status(self) -> tuple[int | None, str]:
-        """The last committed step, and a fault that the state is not protected from."""
+        """Returns the last committed step, and any fault that the state is not protected from."""
         if (keeping := self._keeping) is None:
             return None, ""
         memory = self._memories.get(keeping.training)
@@ -120,7 +136,7 @@ class KeptState:
         return max(commits).step if commits else keeping.step, gap
 
     def finish(self) -> None:
-        """When the job has succeeded."""
+        """Marks the folders as finished after a success, so that the next job does not resume."""
         for saves in self._saves.values():
             saves.stop()
         for directory, launcher in self._directories.items():
@@ -134,9 +150,11 @@ class KeptState:
                 )
 
     def write_folders(self, signals: list[int]) -> list[str]:
-        """When the job ends without success. Gives a message for each save that has failed.
+        """Writes the last state to its folders, when the job ends without success.
 
-        `signals` are those that the launcher has had, and grows. One more Ctrl-C ends the write.
+        Returns a message for each save that has failed. `signals` is the launcher's growing list of
+        signals. One more Ctrl-C cancels the write, and any other new signal shortens the wait for a
+        write that has stalled.
         """
         count, ctrl_c, problems = len(signals), max(signals.count(signal.SIGINT), 1), []
 
@@ -160,6 +178,7 @@ class KeptState:
         return [*filter(None, problems)]
 
     def close(self) -> None:
+        """Frees all state without writing it, and unlocks the folders."""
         while self._saves:
             self._saves.popitem()[1].stop()
         while self._memories:

@@ -1,4 +1,9 @@
-"""The launcher: prepare once, run attempts until one is final, and report."""
+"""The launcher's main thread: it prepares once, runs attempts until one is final, and reports.
+
+`_run` sets the process up and starts the keeper. The keeper is usually forked, so everything that
+starts a thread comes after it. `_Launcher` then alternates between an `AttemptLoop`, which
+supervises the ranks, and the `Membership`, which decides what follows.
+"""
 
 import contextlib
 import importlib.util
@@ -39,14 +44,18 @@ _SPARE_TICK_SECONDS = 0.02
 
 
 def _set_up_as_for_a_rank() -> None:
-    """Forked ranks descend from this process, and torchrun starts its ranks with `python -u`."""
+    """Gives this process the `sys.path` and the unbuffered streams that a rank should have.
+
+    Forked ranks descend from this process, and torchrun starts its ranks with `python -u`.
+    """
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
     for descriptor in range(3):
         try:
             os.fstat(descriptor)
         except OSError:
-            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # or a socket would get it
+            # Fill the closed descriptor, or the next socket would get its number.
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
     for descriptor, name in (1, "stdout"), (2, "stderr"):
         old = getattr(sys, name)
         raw = io.FileIO(descriptor, "w", closefd=False)
@@ -58,6 +67,7 @@ def _set_up_as_for_a_rank() -> None:
 
 
 def _count(kind: str) -> int:
+    """Returns the number of ranks for a `--nproc-per-node` such as `cpu`, `gpu` or `auto`."""
     count = 0 if kind == "cpu" else preload.count_devices(kind)
     if count == 0 and kind in ("cpu", "auto"):
         return (
@@ -71,7 +81,10 @@ def _count(kind: str) -> int:
 
 
 def _settle_start_method(job: Job) -> Job:
-    """The job with what it can have of the fork server and of standbys."""
+    """Returns the job with the fork server and standbys turned off where they cannot work.
+
+    A job that uses the fork server has no standbys.
+    """
     is_python = commands.ENTRY in commands.for_rank(job.program)
     if job.fork_server:
         obstacles = {
@@ -88,7 +101,11 @@ def _settle_start_method(job: Job) -> Job:
 
 
 def run(job: Job) -> int:
-    """Gives the exit status. Once a job runs, the report is written however it ends."""
+    """Runs the job and returns the launcher's exit status.
+
+    Raises `UsageError` if the job cannot start. Once it has run, the report is written however it
+    ends.
+    """
     launcher, log = os.getpid(), EventLog(job)
     results: list[AttemptResult] = []
     try:
@@ -106,6 +123,7 @@ def run(job: Job) -> int:
 
 
 def _check_handler(name: str | None) -> None:
+    """Raises `UsageError` if torch has no event log handler of that name."""
     if name:
         preload.load_torch()
     if name and not elastic.has_event_handler(name):
@@ -113,7 +131,11 @@ def _check_handler(name: str | None) -> None:
 
 
 def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
-    """Forked ranks leave this by SystemExit, so there is no `finally` before the keeper's start."""
+    """Prepares the launcher, runs the attempts, and adds their results to `results`.
+
+    Forked ranks leave this function by `SystemExit`. So the keeper is started outside the `try`, or
+    they would run the launcher's clean-up.
+    """
     _set_up_as_for_a_rank()
     job = _settle_start_method(job)
     file_limit.check(job, job.processes if isinstance(job.processes, int) else 1)
@@ -133,7 +155,7 @@ def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
         processes = _count(processes)
         if processes == 1 and "OMP_NUM_THREADS" in added:
             del os.environ["OMP_NUM_THREADS"]
-            inheritable = False
+            inheritable = False  # torch was imported with that setting, so it must not be forked
     if not isinstance(job.processes, int):
         file_limit.check(job, processes)
     if job.virtual_local_rank:

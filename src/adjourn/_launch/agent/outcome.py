@@ -1,6 +1,10 @@
-"""Agreeing with the other launchers on the outcome of one attempt, through a log in its store.
+"""Lets the launchers agree on the outcome of one attempt, through a log in that attempt's store.
 
-The store may be on a node that has frozen, so only `probe` and `close` wait, and not for long.
+Any launcher may propose a failure, and the first proposal in the log stands. The log also carries
+signals, notices and probes to all nodes. A job on one node uses it in the same way.
+
+The store may be on a node that has frozen. So one thread writes and another reads, and only
+`probe`, `take_turn` and `close` make their caller wait, for a short time.
 """
 
 import contextlib
@@ -32,6 +36,8 @@ _MAX_HOOK_FAILURES = 100
 
 
 class LauncherLog:
+    """One launcher's access to the shared log. Its reader thread calls `on_entry` for entries."""
+
     def __init__(
         self,
         assignment: Assignment,
@@ -48,7 +54,7 @@ class LauncherLog:
         self._reader = threads.background(functools.partial(self._read, on_entry), self._on_error)
 
     def _on_error(self, error: BaseException) -> None:
-        """Without the log no outcome can be reached, so the attempt would never end."""
+        """Ends the attempt if the log has failed. Without the log, no outcome would ever come."""
         if self._is_closed:
             return
         if not isinstance(error, StoreError):
@@ -73,14 +79,15 @@ class LauncherLog:
                     on_entry(entry)
 
     def post(self, entry: Message) -> None:
+        """Appends an entry to the log, without waiting for the store."""
         self._writer.add(lambda: self._log.post(entry))
 
     def post_if(self, holds: Callable[[StoreClient], bool], entry: Message) -> None:
-        """`holds` may wait for the store."""
+        """Appends an entry if `holds` is true. That runs on the writer thread, so it may block."""
         self._writer.add(lambda: holds(self._store) and self._log.post(entry))
 
     def take_turn(self) -> bool:
-        """True for one launcher in each second, so that they do not all probe at once."""
+        """Returns True to only one launcher a second, so that they do not all probe at once."""
         if len(self._assignment.nodes) == 1:
             return True
         try:
@@ -89,7 +96,7 @@ class LauncherLog:
             return False
 
     def say_done(self) -> None:
-        """This node's ranks have all gone. The last node to say so declares success."""
+        """Records that this node's ranks have all gone. The last node to do so declares success."""
         node_rank, nodes = self._assignment.node_rank, len(self._assignment.nodes)
 
         def say() -> None:
@@ -103,7 +110,12 @@ class LauncherLog:
     def propose(
         self, cause: Cause, generation: int = NO_GENERATION, may_be_secondary: bool = False
     ) -> None:
-        """`may_be_secondary`: ranks end like this after another failure of their group."""
+        """Proposes a failure as the attempt's outcome.
+
+        If the ranks' group has agreed on a fatal failure, that is proposed instead.
+        `may_be_secondary` says that ranks also end like this as a result of another failure. Any
+        failure of the group is then preferred.
+        """
 
         def decide() -> None:
             log = StoreLog.of_generation(self._store, generation, self._log.size)
@@ -118,17 +130,22 @@ class LauncherLog:
         self._writer.add(decide)
 
     def announce_exit(self, rank: Rank, pid: int) -> None:
+        """Tells the other ranks, which may be waiting for it, of a rank's exit with status 0."""
         exited = RankStatus(rank.number, host=self._assignment.own_host, pid=pid)
         arguments = self._store, self._log.size, exited, rank.closed_cleanly
         self._writer.add(functools.partial(store_client.announce_exit, *arguments))
 
     def announce_debugger(self) -> None:
+        """Tells the ranks that a debugger holds one of them, so that their waits are no stall."""
         generation = max(rank.generation for rank in self._ranks)
         log = StoreLog.of_generation(self._store, generation, self._log.size)
         self._writer.add(lambda: log.post(log_entries.InDebugger(str(time.monotonic_ns()))))
 
     def probe(self, purpose: str) -> list[RankStatus]:
-        """Where the ranks of all nodes are, or those of this one if the store does not answer."""
+        """Returns the statuses of all ranks, or only this node's if the store does not answer.
+
+        The answers arrive through the event loop, so call it on another thread.
+        """
         if len(self._assignment.nodes) > 1:
             probe = StatusProbe(purpose, f"{self._assignment.node_rank}.{time.monotonic_ns()}")
             log = self._log.with_timeout(_PROBE_SECONDS)
@@ -137,6 +154,7 @@ class LauncherLog:
         return self._ranks.probe(purpose)
 
     def _answer(self, slot: int, purpose: str) -> None:
+        """Answers the probe at that position in the log with the statuses of this node's ranks."""
         with contextlib.suppress(StoreError):  # the node that has asked does without us
             self._log.add_statuses(f"answers/{slot}", self._ranks.probe(purpose))
 

@@ -1,7 +1,12 @@
-"""Where the output of ranks and standbys goes, and how it reaches the launcher's console.
+"""Decides where the output of ranks and standbys goes, and copies it to the launcher's console.
 
-A write to a full pipe or a paused terminal blocks, so other threads make the writes. A slow reader
-then holds up the launcher's exit, and never a restart or the handling of a signal.
+All of it runs in the launcher. There are three parts:
+
+- `write_to_console` and the backlog. A write to a full pipe or a paused terminal blocks, so other
+  threads make the writes. A slow reader then delays the launcher's exit, but never a restart or the
+  handling of a signal.
+- `RankLogs` and `LogLayout`, which implement torchrun's `--log-dir`, `--redirects` and `--tee`.
+- `HeldOutput`, which holds back what a standby prints until it becomes a rank.
 """
 
 import contextlib
@@ -41,14 +46,17 @@ _progress_at = 0.0
 
 
 def take_over_console() -> None:
-    """Sends this process's own lines through `write_to_console`. It starts a thread: fork first."""
+    """Sends the launcher's own lines through `write_to_console`.
+
+    It starts a thread, so call it after the keeper has been forked.
+    """
     global _worker
     _worker = threads.Worker(threads.warn("writing to the console", "a line is not printed"))
     console.hand_over = write_to_console
 
 
 def write_to_console(function: Callable[[], object]) -> sync.Flag:
-    """Have `function` write to the console, after the earlier ones. The event says when it has.
+    """Queues `function`, which writes to the console. Returns a flag that is set once it has run.
 
     While the console keeps up, this waits for the write, so that the output of a rank that is
     started next comes after it.
@@ -76,18 +84,19 @@ def write_to_console(function: Callable[[], object]) -> sync.Flag:
 
 
 def add_to_backlog(writer: Task[None] | sync.Flag) -> None:
-    """The launcher does not exit before this writer is done."""
+    """Makes the launcher's exit wait until this writer is done."""
     with _lock:
         _unfinished[:] = [*(each for each in _unfinished if not each.wait(0)), writer]
 
 
 def record_console_progress() -> None:
+    """Records that the console has taken some output, so `wait_for_backlog` goes on waiting."""
     global _progress_at
     _progress_at = clock.now()
 
 
 def catch_signals() -> list[int]:
-    """Those that come from now on are added to the list."""
+    """Replaces the handlers of SIGINT and SIGTERM, and returns a list to which they append."""
     signals: list[int] = []
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda number, _: signals.append(number))
@@ -95,7 +104,10 @@ def catch_signals() -> list[int]:
 
 
 def wait_for_backlog(signals: list[int], has_failed: bool) -> None:
-    """Until a signal comes. A job that has failed gives up on a console that takes nothing."""
+    """Waits until all output has been written, or until `signals` has an entry.
+
+    After a failure, it also gives up on a console that has stopped taking output.
+    """
     record_console_progress()
 
     def is_over() -> bool:
@@ -105,7 +117,7 @@ def wait_for_backlog(signals: list[int], has_failed: bool) -> None:
     poll(is_over, math.inf)
 
 
-Environments = dict[int, dict[str, str]]  # by local rank
+Environments = dict[int, dict[str, str]]  # each local rank's environment variables
 
 _STREAM_BITS = {"stdout": 1, "stderr": 2}
 
@@ -121,7 +133,11 @@ class LogPaths:
 
 
 def _streams(setting: str, local_rank: int) -> int:
-    """`3` is for every rank, and `0:1,1:3` for some."""
+    """Returns the bits of the streams that a `--redirects` or `--tee` value selects for a rank.
+
+    A value such as `3` applies to every rank, and one such as `0:1,1:3` to the local ranks that it
+    lists.
+    """
     if ":" not in setting:
         return int(setting)
     pairs = (pair.split(":") for pair in setting.split(","))
@@ -129,6 +145,11 @@ def _streams(setting: str, local_rank: int) -> int:
 
 
 class LogLayout:
+    """Torchrun's default layout of log files: `ROOT/RUN/attempt_N/LOCAL_RANK/stdout.log`.
+
+    Unlike torch's class, it needs no import of torch, and can plan an attempt without creating it.
+    """
+
     def __init__(self, options: LogOptions, root: str, run_id: str) -> None:
         self._options, self._discards = options, root == os.devnull
         self._run = os.path.join(os.path.abspath(root), f"{run_id}_{uuid.uuid4().hex[:8]}")
@@ -137,7 +158,10 @@ class LogLayout:
         return os.path.join(self._run, f"attempt_{environments[0]['TORCHELASTIC_RESTART_COUNT']}")
 
     def plan(self, environments: Environments) -> LogPaths:
-        """Also adds each rank's error file to its environment. Creates nothing."""
+        """Returns an attempt's paths, and adds each rank's error file to its environment.
+
+        It creates nothing.
+        """
         options, places = self._options, LogPaths()
         for local, variables in environments.items():
             folder = os.path.join(self._attempt(environments), str(local))
@@ -155,12 +179,13 @@ class LogLayout:
         return places
 
     def remove_empty_folders(self) -> None:
-        """Those that earlier attempts had for an error file that was never written."""
+        """Removes the folders that earlier attempts had for error files that were never written."""
         for folder, _, _ in os.walk(self._run, topdown=False):
             with contextlib.suppress(OSError):  # it is not empty
                 os.rmdir(folder)
 
     def reify(self, environments: Environments) -> LogPaths:
+        """Does what `plan` does, and creates the attempt's folders. The name is torch's."""
         places = self.plan(environments)
         if not self._discards:
             os.makedirs(self._run, 0o700, exist_ok=True)
@@ -174,6 +199,8 @@ _LONGEST_LINE = 1 << 16
 
 
 class Outputs(Protocol):
+    """Chooses the stdout and stderr files of the ranks. `RankLogs` describes the methods."""
+
     def plan(self, environments: Environments) -> dict[int, tuple[str, str]]: ...
 
     def begin(self, environments: Environments) -> dict[int, tuple[str, str]]: ...
@@ -182,7 +209,11 @@ class Outputs(Protocol):
 
 
 def _write_all(descriptor: int, data: bytes) -> None:
-    """Whoever shares the console may have made it non-blocking."""
+    """Writes all of `data`, in pieces that a pipe takes atomically and that end with a whole line.
+
+    It waits if the write would block, since whoever shares the console may have made it
+    non-blocking.
+    """
     while data:
         try:
             piece = data[: data.rfind(b"\n", 0, select.PIPE_BUF) + 1 or select.PIPE_BUF]
@@ -193,7 +224,10 @@ def _write_all(descriptor: int, data: bytes) -> None:
 
 
 class _TeeFile:
-    """Follows one file as it grows."""
+    """Copies one log file to the console as it grows, with a prefix before each line.
+
+    Lines that contain one of `filters` are also appended to the file `kept_in`.
+    """
 
     def __init__(
         self, path: str, descriptor: int, prefix: str, kept_in: str, filters: tuple[str, ...]
@@ -205,9 +239,11 @@ class _TeeFile:
         self._position, self._end = 0, sys.maxsize
 
     def stop_at_present_end(self) -> None:
+        """Makes the copy leave out whatever is appended to the file from here on."""
         self._end = os.fstat(self._file).st_size
 
     def advance(self, last: bool) -> None:
+        """Copies the new whole lines. With `last`, it also copies the rest and closes the file."""
         while data := os.read(self._file, max(min(_LONGEST_LINE, self._end - self._position), 0)):
             self._position += len(data)
             lines = (self._rest + data).splitlines(keepends=True)
@@ -228,6 +264,7 @@ class _TeeFile:
 
 
 def _run_tee(copies: list[_TeeFile], over: threading.Event, earlier: Task[None] | None) -> None:
+    """Copies the files until `over` is set. It first waits for the `earlier` attempt's copy."""
     if earlier:
         earlier.wait(None)
     last = False
@@ -238,7 +275,7 @@ def _run_tee(copies: list[_TeeFile], over: threading.Event, earlier: Task[None] 
 
 
 def _plug_in(options: LogOptions) -> Any:
-    """What `--logs-specs` names, if that is not torchrun's own layout."""
+    """Returns an instance of the class that `--logs-specs` names, from its entry point."""
     from importlib import metadata
 
     from torch.distributed.elastic.multiprocessing import Std
@@ -262,6 +299,8 @@ def _by_rank(places: LogPaths) -> dict[int, tuple[str, str]]:
 
 
 class RankLogs:
+    """The log files of this node's ranks in one attempt after another, and their `--tee`."""
+
     def __init__(self, job: Job, job_folder: str) -> None:
         self._job, options = job, job.logs
         wanted = options.specs or (options.redirects, options.tee) != ("0", "0")
@@ -282,11 +321,15 @@ class RankLogs:
         self._task: Task[None] | None = None
 
     def plan(self, environments: Environments) -> dict[int, tuple[str, str]]:
-        """What `begin` is going to give for a later attempt."""
+        """Returns what `begin` is going to return for a later attempt, for its standbys."""
         return _by_rank(self._layout.plan(environments))
 
     def begin(self, environments: Environments) -> dict[int, tuple[str, str]]:
-        """The stdout and stderr files of each local rank; empty for the console."""
+        """Creates an attempt's log folders, and starts `--tee`.
+
+        Returns the stdout and stderr paths of each local rank. An empty path stands for the
+        console.
+        """
         if self._is_temporary:
             self._layout.remove_empty_folders()
         try:
@@ -328,6 +371,7 @@ class RankLogs:
         return copies
 
     def end(self, cause: Cause | None) -> None:
+        """Finishes `--tee`, and appends the traceback to the failed rank's stderr file."""
         while self._running:
             self._running.pop().stop_at_present_end()
         self._over.set()
@@ -344,9 +388,10 @@ _MOST_HELD_BYTES = 16 << 20
 
 
 class _HeldStream:
-    """Takes the place of a terminal, a pipe or a file, and is of the same kind.
+    """Collects one stream of a standby, in a stand-in of the same kind as its real destination.
 
-    Libraries ask `isatty()` and `seekable()` as they are imported, and remember the answer.
+    That is a terminal, a pipe or a file. The kind matters because libraries ask `isatty()` and
+    `seekable()` as they are imported, and remember the answer.
     """
 
     def __init__(self, path: str, console: int, log_file: str) -> None:
@@ -366,11 +411,13 @@ class _HeldStream:
         os.set_blocking(self._reader, False)
 
     def collect(self) -> None:
+        """Reads what the standby has written into `held`, without blocking."""
         with contextlib.suppress(BlockingIOError):  # that is all for now
             while len(self.held) <= _MOST_HELD_BYTES and (data := os.read(self._reader, 1 << 16)):
                 self.held += data
 
     def pass_on(self, wait: bool) -> None:
+        """Writes what is held to the log file or, if there is none, to the console."""
         self.collect()
         data, self.held = self.held, bytearray()
         if data and self.log_file:
@@ -397,8 +444,10 @@ class _HeldStream:
 
 
 class HeldOutput:
+    """Holds back a standby's stdout and stderr until it becomes a rank. It writes to `paths`."""
+
     def __init__(self, prefix: str, outputs: Sequence[str]) -> None:
-        """`outputs` are the rank's log files, or empty for the console."""
+        """`outputs` are the rank's log files. An empty path stands for the console."""
         self._streams = [_HeldStream(f"{prefix}.stdout", 1, outputs[0])]
         # With one destination they share a stream, so that their lines stay in order.
         if any(outputs) or not os.path.sameopenfile(1, 2):
@@ -408,7 +457,7 @@ class HeldOutput:
         self._follower: Task[None] | None = None
 
     def collect(self) -> None:
-        """Call this often: a writer blocks when a pipe or a terminal is full."""
+        """Reads what has been written. Call it often, since a full pipe blocks the standby."""
         for stream in self._streams:
             stream.collect()
 
@@ -417,17 +466,21 @@ class HeldOutput:
         return any(len(stream.held) > _MOST_HELD_BYTES for stream in self._streams)
 
     def send_to(self, outputs: Sequence[str]) -> None:
-        """The rank's log files, which a spare node learns only at its turn."""
+        """Sets the rank's log files, which a spare node learns only when it gets its place."""
         for stream, path in zip(self._streams, outputs, strict=False):
             stream.log_file = path
 
     def pass_on(self, wait: bool = False) -> None:
-        """With `wait`, it returns only once the console has taken the output."""
+        """Writes out what is held. With `wait`, it returns only once the console has taken it."""
         for stream in self._streams:
             stream.pass_on(wait)
 
     def follow(self) -> None:
-        """For children that the standby has started. They write here for as long as they live."""
+        """Keeps passing output on, on a thread, until `close`.
+
+        The standby's children need this, since they write to the stand-ins for as long as they
+        live.
+        """
 
         def copy() -> None:
             while not self._closing.wait(0.05):

@@ -1,4 +1,13 @@
-"""The launcher's view of this machine's ranks in one attempt."""
+"""The launcher's record of this machine's ranks in one attempt.
+
+A `Rank` holds what is known of one rank, asks it to stop, and says when it has to be killed.
+`Ranks` is the collection, which accepts connections and probes the ranks. The event loop calls most
+of this, and probes run on other threads.
+
+A rank may be several processes. The launcher may have started a wrapper, such as a shell script,
+below which a Python process connects. If a process further down then opens the job's group, it
+displaces the connected one, until it disconnects.
+"""
 
 import collections
 import itertools
@@ -27,6 +36,8 @@ from adjourn._torch import waits
 
 
 class RankActivity:
+    """A rank's latest `Activity` reports, for the watches on progress and on stragglers."""
+
     def __init__(self) -> None:
         self.last = Activity(NO_GENERATION, idle=None)
         self._heard_at = 0.0
@@ -43,13 +54,18 @@ class RankActivity:
             self.tallies.popleft()
 
     def idle(self, grace: float) -> float | None:
-        """Seconds without a collective. It may have made one for `grace` after its message."""
+        """Returns the seconds since the rank's last collective, or None if it has no open group.
+
+        The first `grace` seconds after its last report do not count, since it may have made a
+        collective that it has not reported yet.
+        """
         if self.last.idle is None or self.last.is_uncounted:
             return self.last.idle
         return self.last.idle + max(clock.now() - self._heard_at - grace, 0)
 
     @property
     def wait_share(self) -> float | None:
+        """The fraction of the window in which the rank has waited for others, if it is known."""
         whole = stragglers.total([*self.tallies.copy()])
         return round(whole.share(whole.waiting), 3) if whole.samples else None
 
@@ -59,7 +75,7 @@ _ANSWERS_KEPT = 8  # for probes that run side by side
 
 
 class RankProcess(NamedTuple):
-    """A process that is the rank for us."""
+    """A process that speaks for a rank, with its connection and its file for stack dumps."""
 
     channel: Channel | None
     process: Process
@@ -69,6 +85,8 @@ class RankProcess(NamedTuple):
 
 @dataclass
 class Rank:
+    """One rank of this machine: its processes, what it has reported, and its deadline."""
+
     number: int
     timeouts: Timeouts
     process: Process | None = None  # the one that we started
@@ -77,28 +95,28 @@ class Rank:
     main_thread: int = 0
     stack_file: str = ""
     generation: int = NO_GENERATION
-    hold: float = 0.0  # the bound of its `uninterrupted()` block
-    displaced: list[RankProcess] = field(default_factory=list)  # each by a process below it
+    hold: float = 0.0  # the time limit of its `uninterrupted()` block, while it is in one
+    displaced: list[RankProcess] = field(default_factory=list)  # each gave way to a descendant
     init: Init | None = None
     init_since: float = 0.0  # on `clock`
-    is_guarded: bool = False  # in that init
+    is_guarded: bool = False  # a guard has taken charge of that init
     has_called_init: bool = False
     closed_cleanly: bool = False
     gone: bool = False
     killed: bool = False
     killed_for: tuple[Cause, int] | None = None  # a stall, and its generation
-    stopped_at: float = math.inf
+    stopped_at: float = math.inf  # when it was told to stop, on `clock`
     allowed: float = 0.0  # seconds from `stopped_at` until it is killed
     is_cleaning_up: bool = False
     allowance: CleanUpAllowance | None = None  # from `stopped_at` on
-    flag: str = "--close-timeout"  # that sets `allowed`
+    flag: str = "--close-timeout"  # the option that sets `allowed`, for the message
     may_extend: bool = False
     answers: dict[int, RankStatus] = field(default_factory=dict)
     activity: RankActivity = field(default_factory=RankActivity)
 
     @property
     def due(self) -> float:
-        """On `clock`."""
+        """The time on `clock` at which to kill the rank; infinite until it is told to stop."""
         if self.gone or self.killed:
             return math.inf
         due = self.stopped_at + self.allowed + self.hold
@@ -107,7 +125,7 @@ class Rank:
         return due
 
     def record(self, message: object) -> None:
-        """Keep what the rank says of itself."""
+        """Updates the record from one of the rank's messages."""
         match message:
             case messages.GroupOpened(generation, close_timeout, is_user_set):
                 self.generation, self.is_cleaning_up = generation, False
@@ -138,14 +156,15 @@ class Rank:
 
     @property
     def is_paused(self) -> bool:
-        """As by SIGSTOP."""
+        """Whether the connected process is stopped, as by SIGSTOP."""
         return self.connected is not None and self.connected.state() == "T"
 
     def give_to(self, holder: RankProcess) -> None:
+        """Makes `holder` the process that speaks for this rank."""
         self.channel, self.connected, self.main_thread, self.stack_file = holder
 
     def disconnect(self, channel: Channel) -> bool:
-        """True if the process that was displaced is the rank again."""
+        """Forgets a closed channel. Returns True if a displaced process gets the rank back."""
         self.displaced = [holder for holder in self.displaced if holder.channel is not channel]
         if channel is not self.channel:
             return False
@@ -155,6 +174,10 @@ class Rank:
         return self.channel is not None
 
     def _set_hold(self, seconds: float) -> None:
+        """Records the start or, with 0, the end of an `uninterrupted()` block.
+
+        The time that the rank has spent in it since it was told to stop is added to its deadline.
+        """
         if self.hold and not seconds and self.stopped_at < math.inf:
             self.allowed += min(clock.now() - self.stopped_at, self.hold)
         self.hold = seconds
@@ -165,6 +188,11 @@ class Rank:
             self.allowance.begin()
 
     def _allow(self, seconds: float, flag: str, may_extend: bool) -> None:
+        """Starts the countdown to the kill, unless it has been started already.
+
+        `flag` is the option that sets `seconds`. With `may_extend`, the rank's own clean-up gets
+        more time.
+        """
         if self.stopped_at < math.inf:
             return
         self.stopped_at, self.allowed = clock.now(), seconds
@@ -175,7 +203,11 @@ class Rank:
             self._begin_clean_up()
 
     def is_overdue(self) -> bool:
-        """A rank that is writing a core dump gets more time, since SIGKILL would cut that short."""
+        """Returns whether the rank has to be killed.
+
+        It first extends the deadline for a file or a core dump that is being written, which SIGKILL
+        would cut short.
+        """
         now = clock.now()
         if self.allowance and not self.gone and now > self.stopped_at + 1:
             self.allowance.update()
@@ -185,23 +217,29 @@ class Rank:
         return now >= self.due
 
     def signal_tree(self, number: int) -> None:
+        """Sends a signal to the process that we started, and to all its descendants."""
         if self.process and self.process.is_alive():
             for process in self.process, *processes.descendants(self.process.pid):
                 process.send(number)
 
     def end(self, cause: Cause) -> None:
-        """Not by SIGTERM where we can help it: a script's handler may try to reach the dead."""
+        """Tells the rank to end because of `cause`, and starts its deadline.
+
+        Only a rank with no connection gets SIGTERM, since a script's handler for it may try to
+        reach peers that are dead.
+        """
         asked = self.stopped_at < math.inf
         self._allow(self.timeouts.kill, "--close-timeout", may_extend=True)
         if self.channel:
             self.channel.send(messages.End(cause))
         elif not asked:
-            self._begin_clean_up()  # in a handler, or it ends at once
+            self._begin_clean_up()  # SIGTERM either ends it at once, or runs its handler
             self.signal_tree(signal.SIGTERM)
 
     def stop(self, number: int, chosen: float | None) -> None:
-        """Pass on a signal. If it would kill the rank outright, raise an exception instead.
+        """Passes a signal on to the rank, and starts its deadline.
 
+        If the signal would kill the rank outright, the rank is told to raise an exception instead.
         `chosen` is the user's `--shutdown-timeout`.
         """
         seconds = CLEAN_UP_SECONDS if chosen is None else chosen
@@ -219,13 +257,13 @@ class Rank:
             self.connected.send(number)
         elif forwarded is False:
             self.end(interrupted(number))
-        # A wrapper that the signal would kill must outlive the program's clean-up.
+        # Only wrappers with a handler get the signal. Others would die before the program is done.
         for wrapper in self._wrappers() if number != signal.SIGINT else ():
             if wrapper.catches(number):
                 wrapper.send(number)
 
     def _wrappers(self) -> list[Process]:
-        """Those above the program that do not talk to us."""
+        """Returns the rank's processes above the connected one, apart from the displaced ones."""
         if not (self.process and self.connected) or self.process == self.connected:
             return []
         tree = {self.process, *processes.descendants(self.process.pid)}
@@ -238,7 +276,11 @@ class Rank:
             process.send(signal.SIGKILL)
 
     def request_stack(self) -> int | None:
-        """Have the stack written by a handler that needs no GIL. Gives where it will start."""
+        """Signals the rank to dump its stack, with a handler that needs no GIL.
+
+        Returns the offset in `stack_file` at which the dump will start, or None if there can be no
+        dump.
+        """
         if not (self.connected and self.stack_file and STACK_SIGNAL):
             return None
         if (start := frames.dump_size(self.stack_file)) is None:
@@ -250,7 +292,11 @@ class Rank:
         return start
 
     def silent_status(self, start: int | None, seconds: float) -> RankStatus:
-        """For a rank that does not answer. `start` is what `request_stack` gave."""
+        """Returns a status for a rank that does not answer, from its stack dump if that comes.
+
+        `start` is what `request_stack` has returned, and `seconds` is how long to wait for the
+        dump.
+        """
         process = self.connected or self.process
         pid = process.pid if process else None
         blank = RankStatus(self.number, blame.SILENT, socket.gethostname(), pid)
@@ -265,6 +311,8 @@ _numbers = itertools.count()
 
 
 class Ranks:
+    """This machine's ranks in one attempt. The keeper knows each by its key in `by_key`."""
+
     def __init__(
         self,
         numbers: Iterable[int],
@@ -272,7 +320,7 @@ class Ranks:
         timeouts: Timeouts,
         others_may_join: Callable[[], bool] = never,
     ) -> None:
-        """`others_may_join`: whether a process that is no rank may know where the store is."""
+        """`others_may_join` says whether a process that is no rank may know where the store is."""
         self.folder, self._others_may_join = folder, others_may_join
         # A key is never used twice, since a late message about the last attempt's ranks may come.
         self.by_key = {str(next(_numbers)): Rank(n, timeouts) for n in numbers}
@@ -281,6 +329,7 @@ class Ranks:
         return iter(self.by_key.values())
 
     def on(self, channel: Channel) -> Rank | None:
+        """Returns the rank to which this channel belongs, also if its process was displaced."""
         for rank in self:
             if rank.channel is channel or any(h.channel is channel for h in rank.displaced):
                 return rank
@@ -290,19 +339,22 @@ class Ranks:
         return next((r for r in self if r.process and r.process.pid == pid and not r.gone), None)
 
     def idle(self, grace: float = REPORT_SECONDS + 0.5) -> float | None:
-        """Seconds since any completed a collective. None unless one has an open group."""
+        """Returns the seconds since any rank's last collective, or None if no group is open."""
         known = (rank.activity.idle(grace) for rank in self if rank.channel and not rank.gone)
         return min((seconds for seconds in known if seconds is not None), default=None)
 
     def greet(
         self, hello: messages.Hello, channel: Channel, is_member: Callable[[Process], bool]
     ) -> Rank | None:
-        """Accept the sender as that rank. We are going to signal it, so it must be the job's."""
+        """Accepts the sender of `hello` as the rank that it names. Returns None if it is refused.
+
+        We are going to signal that process, so it must belong to the job.
+        """
         rank = next((rank for rank in self if rank.number == hello.rank), None)
         if rank is None:
             return None
         pid, process = channel.peer_pid(), rank.process
-        if not (process and process.pid == pid):  # which may have exited while we imported torch
+        if not (process and process.pid == pid):  # ours is trusted even if it has exited since
             process = Process.find(pid)
             if not (process and is_member(process)):
                 return None
@@ -319,7 +371,10 @@ class Ranks:
         return rank
 
     def probe(self, purpose: str) -> list[RankStatus]:
-        """Where each rank is. Blocks, so it runs beside the loop that receives the answers."""
+        """Asks each rank where it is, and returns a status for each, also if it does not answer.
+
+        It blocks while the event loop receives the answers, so call it on another thread.
+        """
         number, with_stacks = next(_numbers), purpose != log_entries.FIRST_PROBE
         asked = []
         for rank in self:
@@ -339,7 +394,7 @@ class Ranks:
                 return RankStatus(rank.number, FINISHED)
             start = starts.get(rank.number)
             found = answers[rank.number] or rank.silent_status(start, due - clock.now())
-            if rank.is_in_init and not (rank.is_guarded or rank.is_paused):  # it cannot say so
+            if rank.is_in_init and not (rank.is_guarded or rank.is_paused):  # no guard reports it
                 found = replace(found, state=WAITING, waited=clock.now() - rank.init_since)
             if purpose != log_entries.INIT_PROBE:
                 return replace(found, wait_share=rank.activity.wait_share)

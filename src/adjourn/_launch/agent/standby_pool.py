@@ -1,6 +1,10 @@
-"""The launcher's side of this machine's standbys: it starts, follows, releases and ends them.
+"""Starts, follows, releases and ends this machine's standbys, on the launcher's main thread.
 
-Whatever goes wrong with one, the answer is to do without it, so it costs only time.
+A standby is a process that has run the script's imports and is paused, ready to become a rank of
+the next attempt. At its turn it checks that it is still fit, and is then released as that rank.
+`standby_schedule.py` decides when standbys start, and `_launch/standby/` is the code inside them.
+
+Whatever goes wrong with a standby, the launcher does without it, so that costs only time.
 """
 
 import collections
@@ -30,7 +34,7 @@ from adjourn._os.processes import Process
 from adjourn._os.threads import poll
 from adjourn._torch.preload import CompilerSetting
 
-# From the least loss to the greatest.
+# The features that can be disabled, from the one whose loss costs least.
 COMPILER = "compiler"  # importing torch's compiler early
 CALL = "call"  # running as far as `adjourn.standby()`
 STANDBYS = "standbys"
@@ -42,12 +46,15 @@ _CONSEQUENCES = {
 
 
 class DisabledFeatures:
+    """Remembers which features of standbys have failed, and tells the user once of each."""
+
     def __init__(self) -> None:
         self._said: set[str] = set()
         self._for_job: set[str] = set()
         self._for_attempt: set[str] = set()
 
     def begin_attempt(self, code_has_changed: bool) -> None:
+        """Enables what was disabled for the last attempt, or all features if code has changed."""
         self._for_attempt.clear()
         if code_has_changed:
             self._for_job.clear()
@@ -56,7 +63,7 @@ class DisabledFeatures:
         return feature not in self._for_job | self._for_attempt
 
     def drop(self, feature: str, reason: str, for_job: bool) -> None:
-        """Unless `for_job`, the next attempt tries again."""
+        """Disables a feature for the rest of the job or, without `for_job`, of this attempt."""
         (self._for_job if for_job else self._for_attempt).add(feature)
         if feature in _CONSEQUENCES:
             self.say_once(feature, f"{_CONSEQUENCES[feature]}: {render.first_line(reason)}")
@@ -69,6 +76,12 @@ class DisabledFeatures:
 
 @dataclass(eq=False)
 class StandbyHandle:
+    """The launcher's record of one standby.
+
+    `route` is the chain of calls that leads to `adjourn.standby()`, if the standby is to run that
+    far.
+    """
+
     key: str
     spec: RankSpec
     route: tuple[Caller, ...]
@@ -88,11 +101,12 @@ class StandbyHandle:
 
     @property
     def rank(self) -> int:
-        """On a spare node, its local rank."""
+        """The rank that it is going to be or, on a spare node, its local rank."""
         number = self.spec.environment["RANK"]
         return self.spec.local_rank if number == UNKNOWN else int(number)
 
     def is_subject_of(self, event: LauncherEvent) -> bool:
+        """Returns whether the event comes from this standby, or is the keeper's news of it."""
         match event.message:
             case messages.ProcessStarted(key) | messages.StartFailed(key):
                 return key == self.key
@@ -103,7 +117,12 @@ class StandbyHandle:
         return self.channel is not None and event.channel is self.channel
 
     def fits(self, spec: RankSpec) -> bool:
-        """Our own variable counts attempts in the process too, so it is set again at release."""
+        """Returns whether this standby can become the rank that `spec` describes.
+
+        The specs may differ only in what `release` sets again. That is the `late` variables, and
+        adjourn's own variable, whose count includes attempts within the processes and so cannot be
+        foreseen.
+        """
         own = self.spec
         # Its children have copies of the variables, and we cannot tell what they have read.
         late = () if self.children else own.late
@@ -117,6 +136,7 @@ class StandbyHandle:
         return {name: spec.environment[name] for name in self.spec.late}
 
     def _request_once(self, request: Message) -> bool:
+        """Sends a paused standby each type of request once. Returns whether this one was sent."""
         if not (self.is_paused and self.channel) or type(request) in self._requests:
             return False
         self._requests.add(type(request))
@@ -128,27 +148,34 @@ class StandbyHandle:
             self.is_paused = False
 
     def forget_check(self) -> None:
+        """Discards the standby's check, so that it has to pass another before it is released."""
         self.is_checked = False
         self._requests.discard(messages.Check)
 
     def ask_to_check(self, spec: RankSpec) -> None:
+        """Asks the standby to check that it is still fit to become the rank of `spec`."""
         if self._request_once(messages.Check(self._late_values(spec))) and self.process:
             self.process.send(signal.SIGCONT)
 
     def children_among(self, candidates: list[Process]) -> list[Process]:
-        """Those that it has started, even if they have detached themselves since."""
+        """Returns those of `candidates` that the standby has started, even detached ones."""
         others = [each for each in candidates if each != self.process]
         below = processes.descendants(self.process.pid) if others and self.process else []
         return [each for each in others if each in below or self._marks(each)]
 
     def _marks(self, process: Process) -> bool:
+        """Returns whether the process has inherited this standby's environment."""
         with contextlib.suppress(psutil.Error):  # it has exited
             found = psutil.Process(process.pid).environ().get(RANK_VARIABLE)
             return self.process is not None and found == self.spec.environment[RANK_VARIABLE]
         return False
 
     def has_reached_the_store(self) -> bool:
-        """That store is the running attempt's, and will be gone when the standby's turn comes."""
+        """Returns whether the standby has a TCP connection to MASTER_PORT.
+
+        That makes it useless: the store there is the running attempt's, and will be gone at the
+        standby's turn.
+        """
         port = self.spec.environment["MASTER_PORT"]
         with contextlib.suppress(psutil.Error):  # it has exited
             sockets = (
@@ -158,7 +185,7 @@ class StandbyHandle:
         return False
 
     def release(self, spec: RankSpec) -> Process:
-        """Make it the rank that `spec` describes."""
+        """Makes the standby the rank that `spec` describes, and returns its process."""
         assert self.process and self.channel
         for process in self.process, *self.children:
             memory.undo_kill_first(process)
@@ -172,6 +199,7 @@ class StandbyHandle:
         return self.process
 
     def ask_to_exit(self) -> None:
+        """Hangs up on the standby, upon which it exits. One that has not connected is killed."""
         if self.channel:
             self.channel.hang_up()
         if self.process:
@@ -185,6 +213,8 @@ _MOST_AVOIDED = 200  # they travel in an environment variable
 
 
 class StandbyPool:
+    """This machine's standbys, at most one for each local rank."""
+
     def __init__(self, folder: str, client: KeeperClient, disabled: DisabledFeatures) -> None:
         self._signals = client.signals
         self._folder, self._keeper, self._disabled = folder, client, disabled
@@ -192,7 +222,7 @@ class StandbyPool:
         self._released: list[HeldOutput] = []
         self._numbers = itertools.count()
         self._published: tuple[registry.StandbyRecord, ...] = ()
-        # How often a path or an address has made a standby unfit, by its local rank
+        # For each local rank, how often each path or address has made its standby unfit.
         self._strikes: dict[int, collections.Counter[str]] = collections.defaultdict(
             collections.Counter
         )
@@ -206,6 +236,7 @@ class StandbyPool:
         return self._by_rank.get(local_rank)
 
     def start(self, spec: RankSpec, route: tuple[Caller, ...]) -> None:
+        """Asks the keeper for a standby, unless standbys are disabled or the keeper has gone."""
         if self._keeper.is_lost or not self._disabled.allow(STANDBYS):
             return
         key = f"{_KEY_PREFIX}{next(self._numbers)}"
@@ -220,6 +251,7 @@ class StandbyPool:
         self._keeper.start_standby(key, replace(spec, outputs=output.paths), config)
 
     def on_event(self, event: LauncherEvent) -> None:
+        """Updates the standby that the event concerns, if there is one."""
         message, channel = event
         each = next((each for each in self if each.is_subject_of(event)), None)
         if each is None:
@@ -257,6 +289,7 @@ class StandbyPool:
             self.drop(each, "it connects to the job's store")
 
     def _on_gave_up(self, each: StandbyHandle, message: GaveUp) -> None:
+        """Dismisses a standby that has found itself unfit, and disables what would fail again."""
         kind, reason, strikes = message.kind, message.reason, self._strikes[each.spec.local_rank]
         strikes.update(message.to_avoid)
         # If it was told to pause before a path and has not, native code has used that path.
@@ -266,19 +299,23 @@ class StandbyPool:
         elif kind != GaveUp.STALE or is_hopeless:
             self.drop(each, reason, for_job=kind == GaveUp.OPENED_GPU)
         self.dismiss([each])
-        for peer in self:  # it has removed what it had made, on which they may have relied
+        for peer in self:  # it has removed the files that it made, which they may rely on
             peer.forget_check()
 
     def _on_death(self, each: StandbyHandle, code: int) -> None:
         self.dead.add(each.spec.local_rank)
         self.dismiss([each])
-        if -code not in self._signals:  # or the whole job is being stopped
+        if -code not in self._signals:  # such a signal means that the whole job is stopping
             what = died(each.rank, code, "", 0).message
             text = f"the standby of rank {each.rank} {what}, so the next restart will be slower"
             self._disabled.say_once("death", text)
 
     def drop(self, each: StandbyHandle, reason: str, for_job: bool = True) -> None:
-        """It has failed. The next one tries less, if there is less to try."""
+        """Dismisses a standby that has failed, and disables what it has tried.
+
+        If it ran towards `adjourn.standby()`, later standbys run only the imports. Otherwise all
+        standbys are dismissed and disabled.
+        """
         if each.route:
             self.dismiss([each])
             self._disabled.drop(CALL, reason, for_job)
@@ -287,12 +324,16 @@ class StandbyPool:
             self._disabled.drop(STANDBYS, reason, for_job)
 
     def drop_all(self, reason: str) -> None:
-        """At once, since memory may be running out."""
+        """Ends all standbys at once, since memory may be short, and starts none in this attempt."""
         self.dismiss(self, seconds=0.05)
         self._disabled.drop(STANDBYS, reason, for_job=False)
 
     def dismiss_late(self) -> None:
-        """Their time is up. The first time, the machine may just have been busy."""
+        """Gives up on the standbys when some have not passed their check in time for a restart.
+
+        The first time, the machine may just have been busy. The second time in a row counts as
+        their failure.
+        """
         late = [each for each in self if not each.is_checked]
         if self._were_late:
             for each in late:
@@ -304,6 +345,7 @@ class StandbyPool:
             self._disabled.say_once("late", text)
 
     def dismiss(self, victims: Iterable[StandbyHandle], seconds: float = _EXIT_SECONDS) -> None:
+        """Ends these standbys and their children. Each has `seconds` to exit before its SIGKILL."""
         if not (victims := [each for each in victims if each in self]):
             return
         everything = self._keeper.processes()
@@ -319,24 +361,25 @@ class StandbyPool:
             each.output.close()
 
     def release(self, spec: RankSpec) -> Process:
+        """Turns the standby of that local rank into a rank, and returns its process."""
         self._were_late = False
         each = self._by_rank.pop(spec.local_rank)
         self._released.append(each.output)
         return each.release(spec)
 
     def close_released(self) -> None:
-        """Their attempt is over."""
+        """Closes the held output of the standbys that became ranks. Call it after their attempt."""
         while self._released:
             self._released.pop().close()
 
     def without_ours(self, found: list[Process]) -> list[Process]:
-        """Those that are neither standbys nor children of one."""
+        """Returns those of the processes that are neither standbys nor children of one."""
         others = [process for process in found if all(process != each.process for each in self)]
         children = {child for each in self for child in each.children_among(others)}
         return [process for process in others if process not in children]
 
     def publish(self) -> None:
-        """For `adjourn status`."""
+        """Keeps a list of the standbys up to date in the job's folder, for `adjourn status`."""
         listed = tuple(
             registry.StandbyRecord(each.process, each.rank, each.is_paused, each.location)
             for each in self

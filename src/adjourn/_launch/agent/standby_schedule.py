@@ -1,7 +1,11 @@
 """Decides when the launcher starts standbys during an attempt, and how much CPU they may use.
 
-They are stopped and continued by signals. A lower priority would be simpler, but without privileges
-it cannot be raised again, and Linux ignores it between sessions when autogroups are on.
+It runs on the launcher's main thread. `Startup` tells from the ranks' messages when they have
+finished starting. `StandbyScheduler` then starts the standbys, if memory suffices. While they
+import, `Throttle` keeps them from taking cores that the ranks need.
+
+The throttle stops and continues them by signals. A lower priority would be simpler, but without
+privileges it cannot be raised again, and Linux ignores it between sessions when autogroups are on.
 """
 
 import collections
@@ -32,14 +36,14 @@ _INTERVALS_PER_TURN = 3
 
 
 class Load(NamedTuple):
-    """A main thread's time on a core, and in the queue for one."""
+    """The time that a process's main thread has run on a core, and has waited for one."""
 
     running: float = 0.0
     waiting: float = 0.0
 
     @classmethod
     def of(cls, process: Process) -> "Load":
-        """In seconds since it started."""
+        """Returns the process's totals since it started, in seconds."""
         try:
             with open(f"/proc/{process.pid}/schedstat") as file:
                 return cls(*(int(field) / 1e9 for field in file.read().split()[:2]))
@@ -47,14 +51,18 @@ class Load(NamedTuple):
             return cls()
 
     def since(self, before: "Load", seconds: float) -> "Load":
-        """As shares of that time."""
+        """Returns the growth since `before`, as fractions of the `seconds` that have passed."""
         return Load(*(max(new - old, 0) / seconds for new, old in zip(self, before, strict=True)))
 
 
 def background_allowance(
     background: Sequence[Load], foreground: Sequence[Load], idle_cores: float
 ) -> float:
-    """How many may run next, given the loads of those that have just run."""
+    """Returns how many standbys may run in the next interval.
+
+    `background` has the loads of the standbys that ran in the last one, and `foreground` those of
+    the ranks.
+    """
     sleeps = all(load.running + load.waiting < 0.5 for load in foreground)
     if sleeps and sum(load.running for load in foreground) < 0.25:
         return math.inf  # whatever else keeps the machine busy, it is not the job
@@ -65,7 +73,7 @@ def background_allowance(
 
 
 def _busy_seconds() -> tuple[float, int]:
-    """The time that our cores have worked since boot, and their number."""
+    """Returns the time that the cores we may use have worked since boot, and their number."""
     every = psutil.cpu_times(percpu=True)
     ours = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(every))
     times = [every[index] for index in ours if index < len(every)] or every
@@ -73,6 +81,8 @@ def _busy_seconds() -> tuple[float, int]:
 
 
 class Throttle:
+    """Stops and continues standbys, so that they use mostly the cores that the ranks leave idle."""
+
     def __init__(self) -> None:
         self._stopped: set[Process] = set()
         self._totals: dict[Process, Load] = {}
@@ -80,7 +90,7 @@ class Throttle:
         self._intervals = 0
 
     def adjust(self, processes: Sequence[Process], foreground: Sequence[Process]) -> None:
-        """Call this once in each interval. The first of `processes` are preferred."""
+        """Chooses which of `processes` run next, preferring the first. Call it in each interval."""
         if not processes:
             return self.lift()
         now, (busy, cores) = time.perf_counter(), _busy_seconds()
@@ -101,6 +111,7 @@ class Throttle:
         self._stop_only({process for index, process in enumerate(processes) if index >= count})
 
     def lift(self) -> None:
+        """Continues every process that was stopped."""
         self._totals = {}
         self._stop_only(set())
 
@@ -119,10 +130,10 @@ _UNSEEN_START_SECONDS = 60.0  # taken for a rank's start on a spare, which has s
 
 @dataclass
 class RankStartup:
-    compiler: CompilerSetting | None = (
-        None  # the circumstances in which it imported torch's compiler
-    )
-    route: tuple[Caller, ...] = ()  # to `adjourn.standby()`
+    """What one rank has reported of its start. The times are from `time.perf_counter()`."""
+
+    compiler: CompilerSetting | None = None  # how it has imported torch's compiler, if it has
+    route: tuple[Caller, ...] = ()  # the calls that have led to `adjourn.standby()`
     import_seconds: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     importing_since: float | None = None
     started_at: float = math.inf
@@ -134,14 +145,16 @@ class RankStartup:
 
 
 class Startup:
+    """Follows the start of this machine's ranks: their imports, source files and first group."""
+
     def __init__(self) -> None:
         self.ranks: list[RankStartup] = []  # by local rank
-        self.longest = 0.0  # that any rank has needed to get under way
+        self.longest = 0.0  # the most seconds that any rank has needed to start
         self._is_over = False
         self._files: dict[str, Stamp] = {}
 
     def begin(self, count: int) -> list[str]:
-        """A new attempt. Gives the user's files that have been edited since a rank read them."""
+        """Begins an attempt. Returns the user's files that were edited after a rank read them."""
         self._is_over = False
         changed = [path for path, stamp in self._files.items() if stamp.has_changed()]
         for path in changed:
@@ -152,7 +165,7 @@ class Startup:
         return [path for path in changed if os.path.exists(path)]
 
     def begin_as_spare(self, count: int) -> None:
-        """No rank runs here, so standbys may start at once."""
+        """Begins the wait of a spare node. No rank runs there, so standbys may start at once."""
         self.ranks = [RankStartup(busy_until=-math.inf) for _ in range(count)]
         self.longest = max(self.longest, _UNSEEN_START_SECONDS)
 
@@ -178,7 +191,7 @@ class Startup:
                 self._files.setdefault(stamp.path, stamp)
 
     def is_over(self) -> bool:
-        """Whether the attempt is under way."""
+        """Returns whether all ranks have finished starting, so that standbys may start."""
         now = time.perf_counter()
         is_over = all(
             rank.importing_since is None
@@ -192,7 +205,7 @@ class Startup:
         return is_over
 
     def seconds_of_work(self) -> float:
-        """For how long the attempt has run, without the time that its slowest rank imported."""
+        """Returns for how long every rank has run, not counting its time in imports."""
         now = time.perf_counter()
         spans = (now - rank.started_at - rank.seconds_importing(now) for rank in self.ranks)
         return max(min(spans), 0.0)
@@ -205,11 +218,16 @@ _STARTS_AT_MOST = 5  # for one rank in one attempt: a script may change its own 
 
 
 def memory_suffices(limits: Iterable[memory.Limit], held: int, more: int) -> bool:
-    """Standbys take at most half of what the job leaves free, and never the last tenth."""
+    """Returns whether standbys that have `held` bytes may stay, and take `more`.
+
+    They get at most half of what the job leaves free, and never the last tenth of a limit.
+    """
     return all(limit.available - more >= max(held + more, limit.total / 10) for limit in limits)
 
 
 class StandbyScheduler:
+    """Keeps a standby ready for each local rank while one attempt runs."""
+
     def __init__(
         self,
         specs: list[RankSpec],
@@ -226,7 +244,7 @@ class StandbyScheduler:
         standbys.dead.clear()
 
     def tick(self) -> float:
-        """Gives the seconds until the next call."""
+        """Starts, throttles or drops standbys. Returns the seconds until the next call."""
         self._check_memory(0)
         if self._startup.is_over():
             self._start_missing()
@@ -241,15 +259,16 @@ class StandbyScheduler:
         return THROTTLE_SECONDS if loading else _IDLE_SECONDS
 
     def stop(self) -> None:
-        """The attempt is ending, so the standbys may use all cores."""
+        """Lets the standbys use all cores. Call it when the attempt is ending."""
         self._throttle.lift()
 
     def _route(self, local_rank: int) -> tuple[Caller, ...]:
+        """Returns the rank's route to `adjourn.standby()`, if a standby may follow it."""
         allowed = self._disabled.allow(standby_pool.CALL)
         return self._startup.ranks[local_rank].route if allowed else ()
 
     def _start_missing(self) -> None:
-        # Their ranks have reached `adjourn.standby()` since they were started.
+        # Replace the standbys whose rank has since reached `adjourn.standby()`, to run that far.
         self._standbys.dismiss(
             each for each in self._standbys if not each.route and self._route(each.spec.local_rank)
         )
@@ -267,23 +286,26 @@ class StandbyScheduler:
                 self._standbys.start(spec, self._route(spec.local_rank))
 
     def _expected_size(self, local_rank: int) -> int:
+        """Estimates a standby's memory in bytes, from what its rank uses."""
         process = self._ranks[local_rank].process
         size = memory.private(process) if process else 0
         return size if self._route(local_rank) else min(size, _IMPORTS_AT_MOST_BYTES)
 
     def _check_memory(self, more: int) -> None:
+        """Drops all standbys unless memory suffices for them and for `more` bytes."""
         held = sum(memory.private(each.process) for each in self._standbys if each.process)
         if (held or more) and not memory_suffices(memory.limits(), held, more):
             needed = (held + more) >> 20
             self._standbys.drop_all(f"too little memory is left for them (about {needed} MiB)")
 
     def _offer_compiler(self, each: StandbyHandle) -> None:
+        """Has a paused standby import torch's compiler, if its rank has imported that."""
         setting = self._startup.ranks[each.spec.local_rank].compiler
         if setting and each.is_paused and self._disabled.allow(standby_pool.COMPILER):
             each.import_compiler(setting)
 
     def _report_early_pause(self, each: StandbyHandle) -> None:
-        """Tell the user, once, what a restart will have to repeat, and how to avoid that."""
+        """Tells the user, once, what a restart will have to repeat, and how to avoid that."""
         rank = self._startup.ranks[each.spec.local_rank]
         may_get_further = each.mentions_call and not each.route and not rank.has_opened
         if not each.is_paused or may_get_further:

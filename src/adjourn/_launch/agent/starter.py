@@ -1,6 +1,8 @@
-"""Starting this machine's ranks for one attempt after another, from standbys where there are any.
+"""Starts this machine's ranks for one attempt after another, from standbys where there are any.
 
-Nothing here imports torch, so the first ranks need not wait for that.
+It runs on the launcher's main thread, and does not wait for a start. `start` only begins it, and
+the event loop drives the rest through `on_event` and `tick`. Nothing here imports torch, so the
+first ranks need not wait for that import.
 """
 
 import math
@@ -33,6 +35,8 @@ _PATIENCE_SECONDS = 5.0  # for a standby at its turn, beyond twice what a new ra
 
 
 class Starter:
+    """Owns the current attempt's `Ranks`, and the standbys for the next attempt."""
+
     def __init__(self, job: Job, folder: str, keeper: KeeperClient) -> None:
         self._job, self._folder, self._keeper = job, folder, keeper
         self.is_forged, self.is_member = keeper.is_forged, keeper.is_member
@@ -48,8 +52,11 @@ class Starter:
         self.due = math.inf  # when `tick` wants to be called
 
     def start(self, assignment: Assignment, following: Assignment | None, logs: Outputs) -> None:
-        """`following` is the attempt that a restart would bring, if standbys are wanted for it."""
-        self.cancel()  # of a spare's preparations
+        """Begins to start an attempt's ranks.
+
+        `following` is the attempt that a restart would bring, if standbys are wanted for it.
+        """
+        self.cancel()  # a spare's scheduler may still be running
         self._logs, self._first_rank = logs, assignment.first_rank
         self._keeper.restore_folder()
         registry.remove_stack_files(self._folder)
@@ -74,7 +81,7 @@ class Starter:
         self._release_together()
 
     def start_as_spare(self, guess: Assignment, logs: Outputs) -> None:
-        """Start standbys for a place in the job that is not known yet."""
+        """Starts standbys on a spare node, for a place in the job that is not known yet."""
         self.dismiss_standbys()
         self.startup.begin_as_spare(guess.processes)
         self.ranks = Ranks(range(guess.processes), self._folder, self._job.timeouts)
@@ -87,7 +94,11 @@ class Starter:
         self.due = clock.now()
 
     def _others_may_join(self) -> bool:
-        """Anyone may know a port that the user has chosen. Wrappers and children know ours."""
+        """Returns whether a process that is no rank may know where the store is.
+
+        Anyone may know a port that the user has chosen. The ranks' wrappers and children know any
+        port, from their environment.
+        """
         if self._job.rendezvous.port and self._job.rendezvous.backend == "static":
             return True
         running = self._standbys.without_ours(self._keeper.of_programs(set()))
@@ -108,6 +119,7 @@ class Starter:
         assignment: Assignment,
         lay_out: Callable[[dict[int, dict[str, str]]], dict[int, tuple[str, str]]],
     ) -> list[RankSpec]:
+        """Returns what each local rank is started with. `lay_out` chooses their output files."""
         job, indexes = self._job, range(assignment.processes)
         variables = {n: environment.for_rank(job, assignment, n, self._folder) for n in indexes}
         outputs = lay_out(variables)
@@ -121,7 +133,11 @@ class Starter:
         ]
 
     def _release_together(self) -> None:
-        """Release no standby before all are ready, or it could time out waiting for its peers."""
+        """Has the standbys check themselves, and starts the ranks once all have passed.
+
+        None is released earlier, or it could time out waiting for its peers. For the same reason, a
+        rank whose peers have standbys gets a new standby if it has none.
+        """
         for spec in self._unreleased.values():
             standby = self._standbys.get(spec.local_rank)
             if standby and standby.fits(spec):
@@ -141,6 +157,7 @@ class Starter:
             self._release()
 
     def _release(self) -> None:
+        """Starts every rank, from its standby or as a new process."""
         self._keeper.restore_folder()
         specs, self._unreleased = self._unreleased, {}
         for key, spec in specs.items():
@@ -161,10 +178,14 @@ class Starter:
         self.startup.ranks[rank.number - self._first_rank].started_at = time.perf_counter()
 
     def record(self, rank: Rank, message: object) -> None:
+        """Passes a rank's message on to the record of its start."""
         self.startup.record(rank.number - self._first_rank, message)
 
     def on_event(self, event: LauncherEvent) -> str | None:
-        """Keep track of our own processes. Gives the reason if the ranks cannot be relied on."""
+        """Shows an event to the keeper's client and to the standbys.
+
+        Returns a reason if the keeper or the fork server was lost, so that the attempt has to end.
+        """
         if loss := self._keeper.on_event(event):
             self._standbys.dismiss(self._standbys)
             return loss
@@ -174,6 +195,7 @@ class Starter:
         return None
 
     def tick(self) -> None:
+        """Does the periodic work on the standbys, if `due` has passed."""
         if clock.now() < self.due:
             return
         self._keeper.restore_folder()
@@ -188,7 +210,7 @@ class Starter:
         self._standbys.publish()
 
     def cancel(self) -> None:
-        """The attempt is ending. Ranks that have not been started yet never will be."""
+        """Marks the ranks that have not been started as gone, since the attempt is ending."""
         for key in [*self._unreleased, *self._keeper.cancel()]:
             self.ranks.by_key[key].gone = True
         self._unreleased = {}
@@ -199,7 +221,7 @@ class Starter:
             self._scheduler = None
 
     def clean_up(self, cause: Cause | None, is_cancelled: Callable[[], object]) -> None:
-        """End what the attempt has left, but not the standbys."""
+        """Ends the attempt's remaining processes, but not the standbys, and closes its logs."""
         self.cancel()
         started: list[Process] = [rank.process for rank in self.ranks if rank.process]
         self._keeper.clean_up(started, self._standbys.without_ours, is_cancelled)

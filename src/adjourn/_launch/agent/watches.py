@@ -1,4 +1,10 @@
-"""What the launcher looks for by itself while an attempt runs."""
+"""The checks that the launcher makes by itself while an attempt runs.
+
+They cover what a rank's own watchdog cannot see: a rank that is stuck in the kernel, a wait in
+init, a group that has no guard, a job that makes no progress, and a straggler. The event loop calls
+their `poll` methods at least twice a second. Whatever may block, such as a probe, runs on another
+thread. Findings go to the launchers' log, as a notice or as a proposed failure.
+"""
 
 import contextlib
 import functools
@@ -26,7 +32,10 @@ _TRACED, _UNINTERRUPTIBLE = "t", "D"
 
 
 def _stuck_limit() -> float:
-    """As in torchrun, anything but a positive number means no limit."""
+    """Returns the seconds that a rank may spend in uninterruptible sleep.
+
+    As in torchrun, anything but a positive number means no limit.
+    """
     try:
         return float(os.environ.get(_STUCK_VARIABLE, ""))
     except ValueError:
@@ -34,13 +43,15 @@ def _stuck_limit() -> float:
 
 
 class KernelStateWatch:
+    """Reads the ranks' process states, to notice a debugger or a long uninterruptible sleep."""
+
     def __init__(self, ranks: Ranks) -> None:
         self._ranks, self._limit = ranks, _stuck_limit()
         self._looked_at = clock.now()
         self._stuck_since: dict[int, float] = {}
 
     def poll(self) -> tuple[bool, Cause | None]:
-        """Call this often. Gives whether a debugger holds a rank, and a rank that is stuck."""
+        """Returns whether a debugger holds a rank, and a cause if one is stuck for too long."""
         now = clock.now()
         if now < self._looked_at + _KERNEL_STATE_SECONDS:
             return False, None
@@ -69,6 +80,8 @@ _MISTAKE_NOTICE_SECONDS = 10.0
 
 
 class InitWatch:
+    """Explains a long wait in `init_process_group`, and ends one that can never complete."""
+
     def __init__(
         self, ranks: Ranks, size: int, launcher_log: LauncherLog, hang_timeout: float | None
     ) -> None:
@@ -79,15 +92,17 @@ class InitWatch:
         self._begin(math.inf)
 
     def _begin(self, since: float) -> None:
+        """Starts timing a wait that began at `since`."""
         self._since = since
-        # These are lengths of the wait.
+        # Both are seconds of waiting, counted from `since`.
         self._compare_after, self._notice_after = _FIRST_LOOK_SECONDS, timeouts.NOTICE_SECONDS
 
     def _is_odd(self, rank: Rank) -> bool:
+        """Returns whether the rank or world size passed to init differs from the launcher's."""
         return bool(rank.init and (rank.init.rank, rank.init.size) != (rank.number, self._size))
 
     def poll(self, is_debugged: bool) -> None:
-        """Call this often, until the attempt has an outcome."""
+        """Starts an examination when one is due. Call it often, until there is an outcome."""
         now = clock.now()
         if is_debugged:
             self._debugged_at = now
@@ -109,6 +124,11 @@ class InitWatch:
         return {status.rank: status for status in self._launcher_log.probe(log_entries.INIT_PROBE)}
 
     def _examine(self, waited: float, stalled: float) -> None:
+        """Probes all ranks, and proposes a failure or posts a notice. It runs on its own thread.
+
+        `waited` is the length of the wait. `stalled` is the part of it that counts towards the hang
+        timeout.
+        """
         if not self._launcher_log.take_turn():
             return
         self._compare_after = waited + min(waited, _LONGEST_INIT_PAUSE_SECONDS)
@@ -142,17 +162,20 @@ _UNGUARDED_NOTE = (
 
 
 class UnguardedGroupWatch:
+    """Tells the user if the job's group was opened by processes that did not load adjourn."""
+
     def __init__(self, ranks: Ranks, size: int, launcher_log: LauncherLog) -> None:
         self._ranks, self._size, self._launcher_log = ranks, size, launcher_log
         self._began = clock.now()
         self._due = self._began + 1
 
     def _has_seen_init(self) -> bool:
+        """Returns whether any process of this node has called init with adjourn loaded."""
         has_called = any(rank.has_called_init for rank in self._ranks)
         return has_called or os.path.exists(variables.loaded_path(self._ranks.folder))
 
     def poll(self, at_once: bool = False) -> None:
-        """Call this often. It asks the store ever more rarely, until a rank calls init."""
+        """Looks in the store for such a group, ever more rarely, until a rank reports an init."""
         now = clock.now()
         has_first = any(rank.number == 0 for rank in self._ranks)  # one node speaks for all
         if (at_once or now >= self._due) and has_first and not self._has_seen_init():
@@ -160,7 +183,10 @@ class UnguardedGroupWatch:
             self._launcher_log.post_if(self._is_open_unseen, Notice(_UNGUARDED_NOTE, once=True))
 
     def _is_open_unseen(self, store: StoreClient) -> bool:
-        """Torch writes these keys for a default group: each rank on gloo, and rank 0 on NCCL."""
+        """Returns whether the store shows a default group, though no rank has reported an init.
+
+        It looks for torch's own keys, which each rank writes on gloo, and rank 0 on NCCL.
+        """
         on_gloo = (f"default_pg/0//cpu//0/{rank}" for rank in range(self._size))
         is_open = all(map(store.has_foreign, on_gloo)) or store.has_foreign("default_pg/0//cuda//0")
         return is_open and not self._has_seen_init()
@@ -171,11 +197,15 @@ _SUMMARIES = "summaries"
 
 
 def give_summary(store: StoreClient, node_rank: int, summary: NodeSummary) -> None:
+    """Leaves a node's summary in the store, for node 0."""
     store.join(_SUMMARIES, {node_rank: codec.encode(summary)})
 
 
 def take_summaries(store: StoreClient) -> dict[int, NodeSummary]:
-    """Those that have come since the last call. One that comes during the call may be lost."""
+    """Returns the summaries that have come since the last call, and removes them from the store.
+
+    One that comes during the call may be lost.
+    """
     texts = store.members(_SUMMARIES)
     store.delete_list(_SUMMARIES)
     found = {node: codec.decode(NodeSummary, text) for node, text in texts.items()}
@@ -183,6 +213,8 @@ def take_summaries(store: StoreClient) -> dict[int, NodeSummary]:
 
 
 class NodeSummaries:
+    """Summarizes this node's ranks every few seconds, and brings all summaries to node 0."""
+
     def __init__(self, assignment: Assignment, ranks: Ranks) -> None:
         self._assignment, self._ranks = assignment, ranks
         self._task: threads.Task[None] | None = None
@@ -191,7 +223,7 @@ class NodeSummaries:
         self._due = clock.now() + SUMMARY_SECONDS
 
     def renew(self) -> bool:
-        """Call this often. True when it has."""
+        """Makes and exchanges a new summary if one is due, and returns whether it was."""
         if clock.now() < self._due:
             return False
         self._due = clock.now() + SUMMARY_SECONDS
@@ -205,7 +237,7 @@ class NodeSummaries:
 
     def _exchange(self, own: NodeSummary) -> None:
         store = self._assignment.store.with_timeout(SUMMARY_SECONDS)
-        with contextlib.suppress(StoreError):  # whether that is a loss is for the heartbeat
+        with contextlib.suppress(StoreError):  # the heartbeat judges whether a node is lost
             if self._assignment.node_rank == 0:
                 self._others = self._others | take_summaries(store)
             else:
@@ -215,7 +247,7 @@ class NodeSummaries:
         return [self._own, *self._others.values()]
 
     def idle(self) -> float | None:
-        """Of the whole job, as far as it is known here."""
+        """Returns the seconds since any rank completed a collective, as far as this node knows."""
         known = self._ranks.idle(), *(summary.idle for summary in self._others.values())
         return min((seconds for seconds in known if seconds is not None), default=None)
 
@@ -227,7 +259,10 @@ _UNCOUNTED = (
 
 
 class ProgressWatch:
-    """Only node 0 has one."""
+    """Notices that no rank completes collectives any more. Only node 0 polls it.
+
+    It posts a notice, or proposes a failure once `--progress-timeout` has passed.
+    """
 
     def __init__(
         self, ranks: Ranks, size: int, launcher_log: LauncherLog, timeout: float | None
@@ -239,7 +274,7 @@ class ProgressWatch:
         self._may_warn = timeout is not None
 
     def poll(self, idle: float | None, has_stepped: bool, is_debugged: bool) -> None:
-        """Call this often, until the attempt has an outcome."""
+        """Starts an examination if the job has been `idle` for too long. Call it often."""
         if is_debugged:
             self._counts_from = clock.now()
         if self._may_warn and any(rank.activity.last.is_uncounted for rank in self._ranks):
@@ -254,7 +289,7 @@ class ProgressWatch:
             self._task = threads.background(lambda: self._examine(idle, limit), on_error)
 
     def _examine(self, idle: float, limit: float) -> None:
-        """What the ranks have sent may be old, so each is asked before anything is concluded."""
+        """Probes the ranks before it concludes anything, since their last reports may be old."""
         self._counts_from = clock.now()  # or we would ask again and again
         statuses = {each.rank: each for each in self._launcher_log.probe(log_entries.SECOND_PROBE)}
         answered = blame.idle_seconds(statuses)
@@ -279,6 +314,11 @@ _HOSTS_NAMED = 4
 
 
 class StragglerWatch:
+    """Names a rank that the others keep waiting for. Only node 0 polls it.
+
+    `compare` finds a suspect and asks one local rank for its step times. `poll` judges the answer.
+    """
+
     def __init__(
         self,
         assignment: Assignment,
@@ -286,15 +326,17 @@ class StragglerWatch:
         launcher_log: LauncherLog,
         named: set[tuple[int, str]],
     ) -> None:
-        """`named` collects the stragglers of the whole job, each with its host."""
+        """`named` collects the stragglers that the whole job has reported, each with its host."""
         self._assignment, self._launcher_log, self._named = assignment, launcher_log, named
         self._asked = next(iter(ranks))  # all ranks' steps take equally long, so any will do
         self._pending: tuple[Suspect, Tally] | None = None
-        # The question costs that rank some time, and a rank that saves is suspected for good.
+        # The question costs the asked rank some time, and a rank that writes checkpoints would be
+        # suspected again and again. So each suspect is ignored for ever longer pauses.
         self._pauses: dict[int, float] = {}
         self._ignored_until: dict[int, float] = {}
 
     def compare(self, nodes: Sequence[NodeSummary]) -> None:
+        """Looks for a suspect in the nodes' summaries, and asks for step times if there is one."""
         hosts_of, now = self._assignment.hosts_of, clock.now()
         ignored = {rank for rank, host in self._named if hosts_of([rank]) == [host]}
         ignored |= {rank for rank, until in self._ignored_until.items() if now < until}
@@ -310,7 +352,7 @@ class StragglerWatch:
         channel.send(StepsRequest(recent.seconds))
 
     def poll(self) -> None:
-        """Call this often."""
+        """Reports the suspect if the step times have come and confirm it. Call it often."""
         if not (self._pending and (steps := self._asked.activity.steps)):
             return
         (suspect, recent), self._pending = self._pending, None
