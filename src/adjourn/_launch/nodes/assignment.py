@@ -1,4 +1,8 @@
-"""Which nodes take part in an attempt, and which ranks each holds."""
+"""The records that say which nodes take part in an attempt, and which ranks each of them holds.
+
+The launcher gets an `Assignment` for each attempt from its `Membership`, which is a `SingleNode` or
+a `MultiNode`. Launchers send each other the `Node` and `Roster` records through a store.
+"""
 
 import bisect
 import errno
@@ -21,13 +25,17 @@ from adjourn._os import network
 
 @dataclass(frozen=True)
 class Address:
+    """A port on which one node listens, as that node tells it to the others."""
+
     host: str | None  # None: the endpoint's, which each node may know by another name
     port: int
-    fallback: str | None = None  # a service forwards only the endpoint's own port
+    fallback: str | None = None  # tried next, since a service forwards only the endpoint's port
 
 
 @dataclass(frozen=True)
 class Node:
+    """What one launcher tells the others about itself and its machine."""
+
     host: str
     processes: int
     role: str
@@ -36,14 +44,14 @@ class Node:
     attempts: int = 0
     refunded: int = 0
     policy: RestartPolicy = field(default_factory=RestartPolicy)
-    has_alerts: bool = False
+    has_alerts: bool = False  # it was given `--on-failure`
     id: str = ""  # of its launcher
     elastic_name: str = ""
     responder: Address | None = None
     node_rank: int | None = None  # once it has had one
 
     def say_unfit(self, number: int, problem: str, is_excluded: bool, log: EventLog) -> None:
-        """`number` is its node rank."""
+        """Tells the user that this node, whose node rank is `number`, has failed a health check."""
         text = f"node {number} on {self.host} is left out: {problem}"
         if not is_excluded:
             text = f"warning: node {number} on {self.host} is needed, so it stays, though {problem}"
@@ -51,7 +59,7 @@ class Node:
 
     @property
     def shape(self) -> tuple[str, int]:
-        """A spare can take the place of a node that has the same."""
+        """The node's role and its number of ranks. A spare can replace a node of the same shape."""
         return self.role, self.processes
 
 
@@ -63,19 +71,20 @@ class Roster:
     nodes: tuple[Node, ...]
 
     def rank_of(self, node: Node) -> int | None:
+        """Returns the node rank of that node, or None if it is not in this round."""
         return next((rank for rank, each in enumerate(self.nodes) if each.id == node.id), None)
 
 
 class NoAssignment(Exception):
-    """No further attempt can be formed."""
+    """Raised when this node gets no place in a further attempt."""
 
     def __init__(self, cause: Cause | None, goes_on: bool = False) -> None:
         self.cause = cause
-        self.goes_on = goes_on  # the job does, without this node
+        self.goes_on = goes_on  # the job goes on without this node
 
 
 class EndedWithoutUs(NoAssignment):
-    """The job has ended, of this cause or with none, while this node was waiting to take part."""
+    """The job has ended while this node was waiting to take part. `cause` is None for success."""
 
 
 @dataclass(frozen=True)
@@ -85,10 +94,10 @@ class Assignment:
     nodes: tuple[Node, ...]
     node_rank: int
     restarts: int
-    attempts: int  # those before this one, in processes or not
+    attempts: int  # those before this one, including retries within the processes
     host: str
     port: int
-    client: StoreClient | None = None  # until `connected`
+    client: StoreClient | None = None  # None until `connected` is called
     round: int = 0
     history: FailureHistory = field(default_factory=FailureHistory)
 
@@ -98,7 +107,10 @@ class Assignment:
         return self.client
 
     def connected(self) -> "Assignment":
-        """With a new client of the store. Whether its silence is a loss is for the heartbeat."""
+        """Returns a copy with a new client of the attempt's store.
+
+        The client has no timeout, since the heartbeat judges whether a silent node is lost.
+        """
         from adjourn._torch import stores
 
         store = stores.connect(self.host, self.port)
@@ -106,10 +118,12 @@ class Assignment:
 
     @property
     def max_restarts(self) -> int:
+        """The job's `--max-restarts`. Node 0's value holds for all nodes, as does its policy."""
         return self.nodes[0].max_restarts
 
     @property
     def restarts_left(self) -> int:
+        """How many restarts remain. It is 0 once one failure has been repeated too often."""
         if restarts.has_repeated_too_often(self.nodes[0].policy, self.history):
             return 0
         return self.max_restarts - self.restarts_used
@@ -119,13 +133,13 @@ class Assignment:
         return self.restarts - self.history.refunded
 
     def after(self, cause: Cause | None, seconds: float) -> "Assignment":
-        """With this attempt's end in its history."""
+        """Returns a copy whose history includes the end of this attempt."""
         policy = self.nodes[0].policy
         history = restarts.record_failure(policy, self.history, cause, seconds, self.restarts)
         return replace(self, history=history)
 
     def following(self, host: str, port: int) -> "Assignment | None":
-        """The attempt that a restart would bring, if there can be one."""
+        """Returns the attempt that a restart would bring, or None if there can be no restart."""
         may_refill = self.max_restarts and self.nodes[0].policy.refill_after is not None
         if self.restarts_left <= 0 and not may_refill:
             return None
@@ -142,6 +156,7 @@ class Assignment:
         log.say(events.RESTART, text, wait=self.history.wait)
 
     def say_why_no_restart(self, cause: Cause | None, log: EventLog) -> None:
+        """Tells the user if a failure ends the job because its restarts have run out."""
         if (
             not cause
             or cause.kind == "interrupt"
@@ -156,6 +171,7 @@ class Assignment:
         log.say(events.GIVE_UP, f"giving up: {reason}")
 
     def loss(self, nodes: Sequence[int], why: str) -> Cause:
+        """Returns the cause for the loss of those nodes, which blames all of their ranks."""
         blamed = tuple(rank for node in nodes for rank in self.ranks_of(node))
         names = ", ".join(f"{node} on {self.nodes[node].host}" for node in nodes[:4])
         more = f" and {len(nodes) - 4} more" if len(nodes) > 4 else ""
@@ -163,13 +179,17 @@ class Assignment:
         return Cause("lost", blamed, message, host=self.nodes[nodes[0]].host)
 
     def with_hosts(self, cause: Cause) -> Cause:
-        """Ranks can only say which of them have gone silent. We know their machines."""
+        """Rewords the loss of ranks as the loss of their nodes. Other causes stay as they are.
+
+        Ranks can only say which of their peers have gone silent. The launcher knows the machines.
+        """
         if cause.kind != "lost" or cause.host or len(self.nodes) == 1:
             return cause
         nodes = self.nodes_of(cause.ranks)
         return self.loss(nodes, cause.message.partition(": ")[2]) if nodes else cause
 
     def nodes_of(self, ranks: Sequence[int]) -> list[int]:
+        """Returns the node ranks of the nodes that hold those ranks."""
         ends = list(itertools.accumulate(node.processes for node in self.nodes))
         return sorted({bisect.bisect(ends, rank) for rank in ranks if 0 <= rank < ends[-1]})
 
@@ -177,7 +197,10 @@ class Assignment:
         return list(dict.fromkeys(self.nodes[n].host for n in self.nodes_of(ranks)))
 
     def is_ours_to_alert(self, cause: Cause) -> bool:
-        """That is for the first node that has `--on-failure`, and has not been lost."""
+        """Returns whether this node runs `--on-failure` for the cause.
+
+        That falls to the first node that has the flag and has not been lost.
+        """
         able = [number for number, node in enumerate(self.nodes) if node.has_alerts]
         lost = self.nodes_of(cause.ranks) if cause.kind == "lost" else []
         return self.node_rank in ([number for number in able if number not in lost] or able)[:1]
@@ -203,6 +226,7 @@ class Assignment:
         return range(first, first + self.nodes[node_rank].processes)
 
     def _in_role(self, nodes: tuple[Node, ...]) -> int:
+        """Returns how many ranks with this node's role those nodes hold."""
         return sum(node.processes for node in nodes if node.role == self.nodes[self.node_rank].role)
 
     @property
@@ -215,30 +239,40 @@ class Assignment:
 
 
 class Membership(Protocol):
-    """Gives this node its assignment for one attempt after another."""
+    """Provides this node's assignment for one attempt after another."""
 
-    sockets: list[socket.socket]  # that it listens on, for a forked child to close
+    sockets: list[socket.socket]  # its listening sockets, which a forked child has to close
 
-    def first(self, processes: int) -> Assignment: ...
+    def first(self, processes: int) -> Assignment:
+        """Returns the first attempt, with `processes` ranks here, or raises `NoAssignment`."""
 
     def with_store(self, assignment: Assignment) -> Assignment:
-        """Connected. On one node this is called late, so that no rank waits for torch's import."""
+        """Returns the assignment with a client of its store.
+
+        That needs torch, so it is called after the ranks were started, which then need not wait for
+        our import.
+        """
 
     def close(self) -> None: ...
 
     def spares(self) -> list[str]:
-        """Their hosts. Any thread may ask."""
+        """Returns the hosts of the job's spare nodes. Any thread may call it."""
 
     def following(self, assignment: Assignment) -> Assignment | None:
-        """What a restart would bring, for the standbys."""
+        """Returns the attempt that a restart would bring, so that standbys can prepare for it."""
 
     def next(
         self, assignment: Assignment, cause: Cause | None, attempts: int, seconds: float
     ) -> Assignment | None:
-        """After an attempt that has worked for `seconds`. None ends the job."""
+        """Returns the attempt that follows one that has worked for `seconds`, or None to end.
+
+        `attempts` counts all attempts so far. It raises `NoAssignment` if this node has to end for
+        another reason than `cause`.
+        """
 
 
 def own_node(job: Job, processes: int) -> Node:
+    """Returns the record of this launcher, with a new random id."""
     node = Node(socket.gethostname(), processes, job.role, job.max_restarts)
     return replace(
         node,
@@ -249,6 +283,7 @@ def own_node(job: Job, processes: int) -> Node:
 
 
 def listen(host: str, port: int, for_other_nodes: bool = False) -> socket.socket:
+    """Returns a listening socket, or raises a `UsageError` that says what to change."""
     try:
         return network.listen(host, port, for_other_nodes)
     except OSError as error:

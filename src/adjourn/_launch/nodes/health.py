@@ -1,4 +1,10 @@
-"""Whether this machine is fit to take part. A check that cannot run finds nothing."""
+"""Checks whether this machine is fit to take part in an attempt.
+
+There are three checks: the GPUs' state as NVML reports it, the user's `--health-check` command, and
+a count of this node's failures that look like bad hardware. The first two run on threads of the
+launcher, at its start, after a failed attempt, and now and then on a spare. A check that cannot run
+finds nothing.
+"""
 
 import math
 import os
@@ -24,18 +30,26 @@ _CANNOT_RUN = 0, 126, 127  # it has not exited by itself, or the shell could not
 
 
 def left_out(problem: str) -> Cause:
+    """Returns the cause with which a launcher ends when the job leaves its node out."""
     return Cause("lost", (), f"this node is left out of the job: {problem}", status=UNFIT_STATUS)
 
 
 def visible(gpus: Sequence[Gpu], setting: str | None) -> list[Gpu]:
-    """Those that `CUDA_VISIBLE_DEVICES` names, by their number or by the start of their UUID."""
+    """Returns the GPUs that `setting`, the value of CUDA_VISIBLE_DEVICES, lets the job use.
+
+    It names each by its number or by the start of its UUID. If it is unset, all are visible.
+    """
     names = [name.strip() for name in (setting or "").split(",")]
     uuids = tuple(name for name in names if name.startswith("GPU-"))
     return [g for g in gpus if setting is None or str(g.index) in names or g.uuid.startswith(uuids)]
 
 
 def gpu_problem(first: Sequence[Gpu], now: Sequence[Gpu], pids: Collection[int]) -> str:
-    """`first` are the job's GPUs as they were at its start, and `pids` its last ranks."""
+    """Returns what is wrong with the job's GPUs, or "" if nothing is.
+
+    `first` are those GPUs as they were at the job's start, and `now` is NVML's latest reading.
+    `pids` are the last attempt's ranks, which should hold no memory any more.
+    """
     by_index = {gpu.index: gpu for gpu in now if not gpu.uuid}
     by_uuid = {gpu.uuid: gpu for gpu in now if gpu.uuid}
     for each in first:
@@ -50,6 +64,8 @@ def gpu_problem(first: Sequence[Gpu], now: Sequence[Gpu], pids: Collection[int])
 
 
 class Health:
+    """Runs this node's health checks in the background, and holds what they have found."""
+
     def __init__(self, job: Job) -> None:
         self.command = job.health_check
         self._may_shrink = job.rendezvous.min_nodes < job.rendezvous.max_nodes
@@ -61,7 +77,7 @@ class Health:
         self.began_at = -math.inf
 
     def begin(self, pids: Collection[int] = ()) -> None:
-        """Start the checks. `pids` are those of ranks that have just ended."""
+        """Starts the checks. `pids` are those of the ranks that have just ended."""
         self.cancel()
         found, self.began_at = self._found, clock.now()
         on_error = threads.warn("a health check", "it is skipped")
@@ -81,7 +97,7 @@ class Health:
     def after_attempt(
         self, assignment: Assignment, cause: Cause | None, seconds: float, pids: Collection[int]
     ) -> None:
-        """Start the checks if that attempt has failed, and another may follow."""
+        """Counts the attempt's hardware error, and starts the checks if a restart may follow."""
         self.cancel()
         is_ours = cause is not None and assignment.nodes_of(cause.ranks) == [assignment.node_rank]
         self.strikes = restarts.record_strike(self.strikes, cause, is_ours, seconds)
@@ -95,15 +111,17 @@ class Health:
             )
 
     def record_exclusion(self, error: int) -> None:
-        """A node has been left out after that error, unless it is 0."""
+        """Records that a node was left out for that hardware error. 0 stands for no error."""
         self.strikes = replace(self.strikes, excluded_for=error or self.strikes.excluded_for)
 
     def _check_gpus(self, found: dict[str, str], pids: Collection[int]) -> None:
+        """Asks NVML, and gives the ended ranks' memory a few seconds to be released."""
         now = nvml.gpus()
         if self._gpus is None:
             self._gpus = visible(now or (), os.environ.get("CUDA_VISIBLE_DEVICES"))
         due = clock.now() + _RELEASE_SECONDS
-        # Only memory that is still held can pass by itself, and it is what depends on `pids`.
+        # Memory that is still held is the only problem that can pass by itself. It is also the only
+        # one that depends on `pids`, so the two results differ for as long as it lasts.
         while now and gpu_problem(self._gpus, now, pids) != gpu_problem(self._gpus, now, ()):
             sync.sleep(0.05)
             if clock.now() > due:
@@ -121,12 +139,13 @@ class Health:
             console.say(f"warning: the --health-check command {result.problem}. It is ignored.")
 
     def is_done(self) -> bool:
+        """Returns whether the checks have finished, or have taken too long to wait for."""
         is_overdue = clock.now() > self.began_at + CHECK_SECONDS
         return is_overdue or all(task.wait(0) for task in self._tasks)
 
     @property
     def problem(self) -> str:
-        """What the checks have found so far."""
+        """What the checks have found so far, or "" if they have found nothing."""
         return "; ".join(text for _, text in sorted(self._found.copy().items()) if text)
 
     @property
@@ -134,7 +153,7 @@ class Health:
         return "command" in self._found
 
     def cancel(self) -> None:
-        """End the checks that are running, and forget what they have found."""
+        """Ends the checks that are running, and forgets what they have found."""
         if self._shell:
             self._shell.cancel()
             threads.poll(self.is_done, shell_command.GRACE_SECONDS + 2)

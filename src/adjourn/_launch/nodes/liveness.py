@@ -105,6 +105,7 @@ def wait_while_alive(is_ready: Callable[[], object], where: Endpoint, silence: f
 
 
 def _is_open(connection: socket.socket) -> bool:
+    """Reads from a connection that is readable, and returns False if it has ended."""
     try:
         return bool(connection.recv(16))
     except OSError:
@@ -112,6 +113,7 @@ def _is_open(connection: socket.socket) -> bool:
 
 
 def _lasting_connection(where: Endpoint) -> socket.socket:
+    """Connects to a responder, with TCP keep-alives on."""
     connection = _connect(where)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_KEEPIDLE"):  # firewalls forget idle connections
@@ -159,11 +161,18 @@ LEFT = "round/left"  # the list of nodes that are done with the round
 
 @dataclass(frozen=True)
 class _Loss:
+    """The record in node 0's store that tells all nodes which of them are lost."""
+
     nodes: tuple[int, ...]
     why: str
 
 
 class Heartbeat:
+    """Notices the loss of a node during one round, and puts a `NodeLost` on the event queue.
+
+    `lost` has the node ranks that are known to be lost, and `cause` describes the first loss.
+    """
+
     def __init__(
         self,
         assignment: Assignment,
@@ -172,7 +181,7 @@ class Heartbeat:
         events: EventQueue,
         responders: list[Endpoint],
     ) -> None:
-        """`store` becomes ours, so that no beat waits behind a large request."""
+        """Starts the threads. They own `store`, so that no beat waits behind a large request."""
         self._responders = responders  # by node
         self._excused: set[int] = set()  # those that have had their one more timeout
         self._assignment, self._events = assignment, events
@@ -215,15 +224,17 @@ class Heartbeat:
         return f"no answer for {self._seconds:g} s"
 
     def record_store_gone(self) -> None:
+        """Counts node 0 as lost, because the connection to its store has ended."""
         self._lose((0,), "its store has gone")
 
     def poll_loss(self) -> bool:
-        """Whether a node is lost, without waiting for the next beat."""
+        """Returns whether a node is lost. It asks the store without waiting for the next beat."""
         if not self.lost:
             self._on_loss_record(self._assignment.store.within("heartbeat").get("lost"))
         return bool(self.lost)
 
     def _watch_for_deaths(self) -> None:
+        """Announces a launcher's death at once, unless it had left the round. Node 0 runs this."""
         others = dict(enumerate(self._responders[1:], start=1))
         with contextlib.suppress(StoreError):  # the round is over
             for node in _deaths(others, lambda: bool(self._over.is_set() or self.lost)):
@@ -231,6 +242,7 @@ class Heartbeat:
                     self._announce(_Loss((node,), "its launcher has gone"))
 
     def _beat(self) -> None:
+        """Changes this node's key, and reads whether any node is lost. All but node 0 run this."""
         try:
             self._store.set({f"beat/{self._assignment.node_rank}": os.urandom(8).hex()})
             listed = self._store.get("lost")
@@ -242,6 +254,7 @@ class Heartbeat:
         self._on_loss_record(listed)
 
     def _watch(self) -> None:
+        """Reads every node's key, and announces the nodes that stay silent. Node 0 runs this."""
         for node in self._silence:
             beat = self._store.get(f"beat/{node}")
             has_moved = beat != self._beats.get(node)
@@ -271,6 +284,7 @@ class Heartbeat:
         return [node for node in states if states[node] is NodeState.STOPPED or node in running]
 
     def _announce(self, loss: _Loss) -> None:
+        """Writes a loss to the store for all nodes. If one is there already, that one stands."""
         self._on_loss_record(self._store.set_once("lost", codec.encode(loss)))
 
     def _on_loss_record(self, record: bytes | None) -> None:
@@ -279,6 +293,7 @@ class Heartbeat:
             self._lose(tuple(node for node in loss.nodes if node in known), loss.why)
 
     def _lose(self, nodes: tuple[int, ...], why: str) -> None:
+        """Tells the event loop of the first loss, and again if node 0 is lost afterwards."""
         is_news = not self.lost or (0 in nodes and 0 not in self.lost)
         if nodes and is_news and not self._over.is_set():
             self.cause = self.cause or self._assignment.loss(nodes, why)

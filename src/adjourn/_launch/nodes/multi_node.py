@@ -110,9 +110,8 @@ class MultiNode:
             return
         if spares and not health.command_has_failed:
             console.say(f"{problem}, so this node waits to see whether the job can do without it")
-        seconds = min(
-            _HOLD_BACK_SECONDS, self._rendezvous.join_seconds / 2
-        )  # or the others give up
+        # The wait has to end before the other nodes give up on the rendezvous.
+        seconds = min(_HOLD_BACK_SECONDS, self._rendezvous.join_seconds / 2)
         if health.command_has_failed or (spares and poll(spares.job_runs, seconds, 0.5)):
             raise NoAssignment(left_out(problem), goes_on=not self._rendezvous.is_static)
         console.say(f"warning: this node is needed, so it takes part, though {problem}")

@@ -1,7 +1,10 @@
-"""Brings the nodes together through torch elastic's rendezvous.
+"""Brings the nodes of a job together through torch elastic's rendezvous. This runs in the launcher.
 
-Some number is then missing, so the launchers that wait for it fail too. That takes the word of
-the number's holder, which only gives it while it is waiting itself, and only to its own job.
+`ElasticRendezvous` wraps elastic's handler. It serves the endpoint's store if this node is the
+host, and tells the user who has joined so far. Elastic's calls block for minutes, so they run on
+other threads, while the main thread waits in `wait`, where a signal can end the wait.
+
+`NodeRankCheck` catches two launchers that have the same `--node-rank` in a static rendezvous.
 """
 
 import contextlib
@@ -48,6 +51,8 @@ def _names_this_machine(host: str) -> bool:
 
 
 class ElasticRendezvous:
+    """This launcher's connection to the rendezvous, for the whole job."""
+
     def __init__(self, job: Job, events: EventQueue) -> None:
         options = self._options = job.rendezvous
         self._events, self._node_rank = events, NodeRankCheck(job)
@@ -59,8 +64,8 @@ class ElasticRendezvous:
         self.store: StoreClient | None = None  # with `participants`; it outlasts the rounds
         self._joining: Task[Any] | None = None
         self._joiner: int | None = None  # its thread
-        self._is_placed = False  # by us, so `_joining` is about to end
-        self.is_quiet = threading.Event()  # about who has joined
+        self._is_placed = False  # by `take_place`, so `_joining` is about to end
+        self.is_quiet = threading.Event()  # set to stop printing who has joined
         self._endpoint: StoreClient | None = None
         self._has_formed, self._said = threading.Event(), ""
         given = options.settings.get("timeout" if self.is_static else "join_timeout", "")
@@ -68,7 +73,10 @@ class ElasticRendezvous:
         self.join_seconds = float(given if given.isdigit() else default)
 
     def _listen(self) -> socket.socket | None:
-        """Torch would listen on every interface, so we open the socket for it."""
+        """Returns a socket that listens at the endpoint, if this node is to serve the rendezvous.
+
+        We open the socket for torch, which would listen on every interface.
+        """
         options = self._options
         if options.host is None:
             return None
@@ -84,7 +92,10 @@ class ElasticRendezvous:
             raise UsageError((is_taken and self._node_rank.dispute_endpoint()) or error) from None
 
     def _volunteer(self, is_ours: Callable[[str], bool]) -> socket.socket | None:
-        """If no node was chosen, the first that can bind the endpoint's address serves it."""
+        """Tries to listen at the endpoint, if no host was chosen and the address is this machine's.
+
+        The first launcher that can bind the address serves the rendezvous.
+        """
         host, settings = self._options.host, self._options.settings
         if host and not self.is_static and "is_host" not in settings and is_ours(host):
             with contextlib.suppress(OSError):  # another launcher on this machine was first
@@ -92,7 +103,7 @@ class ElasticRendezvous:
         return None
 
     def open_port(self) -> tuple[socket.socket, Address]:
-        """Listen on a free port, and say where the other nodes can reach it."""
+        """Listens on a free port. Returns the socket, and the address to tell the other nodes."""
         endpoint, host = self._options.host, self._options.local_addr
         if not host and endpoint:
             route = network.address_towards(endpoint)
@@ -108,7 +119,7 @@ class ElasticRendezvous:
         return listener, Address(host, listener.getsockname()[1])
 
     def locate(self, address: Address | None) -> tuple[str, int]:
-        """Where this node reaches an address that another has sent."""
+        """Returns the host and the port at which this node reaches another node's address."""
         host = address and (address.host or self._options.host)
         if not (address and host and 0 < address.port < 1 << 16):
             raise RuntimeError("another node sent an address that makes no sense.")
@@ -120,10 +131,11 @@ class ElasticRendezvous:
     def wait(
         self, work: Callable[[], T], stand_by: Callable[[], bool] = threads.never, extra: float = 0
     ) -> T:
-        """Elastic's calls block for minutes, so they run beside a wait that signals can end.
+        """Runs `work` on another thread and returns its result, unless a signal comes first.
 
-        `stand_by` is a spare's work on this thread. While it says True, the wait has no limit.
-        `extra` is how many seconds `work` may spend on other things than the rendezvous.
+        A signal, a timeout and elastic's errors are raised as `NoAssignment` or `UsageError`.
+        `stand_by` does a spare's work on this thread, and the wait has no limit while it returns
+        True. `extra` is how many seconds `work` may spend on other things than the rendezvous.
         """
         task, began, pause = Task(work), clock.now(), 0.05
         while not task.wait(pause):
@@ -151,6 +163,7 @@ class ElasticRendezvous:
             ) from None
 
     def connect(self) -> None:
+        """Reaches the endpoint, creates elastic's handler, and sets `store` where there is one."""
         from adjourn._torch import stores
 
         self._reach_endpoint()
@@ -166,7 +179,10 @@ class ElasticRendezvous:
             self.store = own.with_timeout(max(self._options.node_timeout, _ANSWER_SECONDS))
 
     def join(self, me: Node) -> Task[Any]:
-        """Ask for a place in the next round. `joined` takes the answer."""
+        """Asks elastic for a place in the next round, on a thread. `joined` takes the answer.
+
+        If an earlier request is still waiting, that one is returned.
+        """
         if self._joining and self._is_placed:
             self._joining.wait(None)
         if self._joining and not self._joining.wait(0):
@@ -190,19 +206,28 @@ class ElasticRendezvous:
             self._joiner = None
 
     def stop_joining(self) -> None:
-        """Elastic cannot cancel that call, and would give a place to a node that is out."""
+        """Ends a pending `join` by raising an exception in its thread.
+
+        Elastic cannot cancel that call, and would give a place to a node that has been left out.
+        """
         if self._joiner:
             threads.raise_in(self._joiner, SystemExit)
 
     def take_place(self, roster: Roster, node_rank: int) -> None:
-        """For a spare. Elastic would otherwise give that place to the next node that comes."""
+        """Enters this spare in elastic's list of participants, in the place that it has taken.
+
+        Elastic would otherwise give that place to the next node that comes.
+        """
         assert self.participants
         names = {node.elastic_name for node in roster.nodes}
         self._is_placed = self.participants.keep_only(names, node_rank)
 
     @contextlib.contextmanager
     def joined(self, me: Node) -> Iterator[tuple[Roster, StoreClient]]:
-        """The nodes that elastic has brought together, and their store, for the block."""
+        """Waits for the answer to `join`, and exchanges `Node` records with the other nodes.
+
+        Yields their roster, and a client of elastic's store that is valid inside the block.
+        """
         from adjourn._torch import stores
 
         assert self._joining
@@ -227,6 +252,7 @@ class ElasticRendezvous:
             yield Roster(read("token")[:16].hex(), tuple(nodes[n] for n in order)), store
 
     def _reach_endpoint(self) -> None:
+        """Waits until the endpoint accepts connections, and serves it if this is the host."""
         from adjourn._torch import stores
 
         host, port = self._options.host, self._options.port
@@ -256,7 +282,7 @@ class ElasticRendezvous:
         if self.is_static:
             settings["rank"] = options.node_rank
         elif options.host:
-            settings["is_host"] = False  # if we are, we serve already
+            settings["is_host"] = False  # if this node is the host, it serves the store already
         if options.host:
             endpoint = f"[{options.host}]" if ":" in options.host else options.host
             endpoint += f":{options.port}"
@@ -266,6 +292,7 @@ class ElasticRendezvous:
         )
 
     def _show_who_has_joined(self, store: StoreClient, me: Node) -> None:
+        """Prints which nodes have joined whenever that changes, until `is_quiet` is set."""
         options, key = self._options, f"joined/{self._options.run_id}"
         name = f"node {options.node_rank} on {me.host}" if self.is_static else me.host
         wanted = " to ".join(map(str, sorted({options.min_nodes, options.max_nodes})))
@@ -286,6 +313,7 @@ class ElasticRendezvous:
                     console.say(f"waiting; {text}")
 
     def answers(self) -> bool:
+        """Returns whether the rendezvous still answers a request within a few seconds."""
         ask = self.participants.have_closed if self.participants else self.handler.num_nodes_waiting
         try:
             bounded(ask, _ANSWER_SECONDS)
@@ -295,7 +323,7 @@ class ElasticRendezvous:
         return True
 
     def close(self) -> None:
-        """Tell the nodes that are waiting to join that the job is over."""
+        """Closes the rendezvous, which tells the nodes that wait to join that the job is over."""
         try:
             self.handler.shutdown()
         except Exception:  # as above; they find out when the endpoint goes
@@ -309,6 +337,8 @@ _CONFLICT = "conflict"
 
 @dataclass(frozen=True)
 class _NodeRankClaim:
+    """Identifies a launcher that wants a node rank, and its job."""
+
     job: str
     host: str
     pid: int
@@ -318,6 +348,15 @@ class _NodeRankClaim:
 
 
 class NodeRankCheck:
+    """Detects two launchers with the same `--node-rank` in a static rendezvous.
+
+    Each launcher claims its number in the endpoint's store. One that finds it taken disputes the
+    claim and fails. Some other number is then missing, so the waiting launchers have to fail too.
+    They do so only once the number's holder confirms the conflict. It does that only while it is
+    still waiting itself, and only for a launcher of its own job, so a stray launcher cannot end a
+    running job.
+    """
+
     def __init__(self, job: Job) -> None:
         options = self._options = job.rendezvous
         name = f"{options.run_id} {options.max_nodes} {os.path.basename(job.program.target)}"
@@ -333,11 +372,12 @@ class NodeRankCheck:
         )
 
     def claim(self, store: StoreClient) -> str | None:
-        """Gives the error if another launcher has the number."""
+        """Claims this launcher's node rank. Returns an error message if another launcher has it."""
         holder = codec.decode(_NodeRankClaim, store.set_once(self._key, codec.encode(self._own)))
         return self._dispute(store, holder) if holder and holder != self._own else None
 
     def _dispute(self, store: StoreClient, holder: _NodeRankClaim) -> str:
+        """Returns the error message. A holder from the same job is told of the conflict first."""
         if holder.job == self._own.job:
             with contextlib.suppress(StoreError):  # our own error stands without the others'
                 store.set({f"{self._key}/disputed": codec.encode(self._own)})
@@ -345,7 +385,10 @@ class NodeRankCheck:
         return self._message(holder, self._own)
 
     def dispute_endpoint(self) -> str | None:
-        """For node 0, whose port is in use. Gives the error if another node 0 is what listens."""
+        """Returns an error message if what listens on our port is another node 0 of this job.
+
+        Node 0 calls this when it finds the endpoint's port in use.
+        """
         from adjourn._torch import stores
 
         def ask() -> str | None:
@@ -359,11 +402,14 @@ class NodeRankCheck:
 
         try:
             return threads.bounded(ask, 3 * _DISPUTE_SECONDS)
-        except (RuntimeError, StoreError, TimeoutError):  # it is no store
+        except (RuntimeError, StoreError, TimeoutError):  # what listens there is no store
             return None
 
     def watch(self, store: StoreClient, has_formed: threading.Event) -> None:
-        """Sets `conflict` if there is one before the job has formed."""
+        """Confirms a dispute of our number, and sets `conflict` once any holder has confirmed one.
+
+        It runs on its own thread until the job has formed.
+        """
         with contextlib.suppress(StoreError):  # the rendezvous fails too, and says why
             while not has_formed.wait(_CONFLICT_POLL_SECONDS):
                 other = codec.decode(_NodeRankClaim, store.get(f"{self._key}/disputed") or b"")

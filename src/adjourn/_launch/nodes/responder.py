@@ -1,8 +1,10 @@
-"""A small process that tells other nodes whether this node's launcher is stopped.
+"""A small process beside each launcher, which tells other nodes whether that launcher is stopped.
 
-A stopped launcher sends no heartbeat, but its node is not lost. A frozen machine does not answer
-here either. The launcher keeps the listening socket too, so a refusal means that it has gone.
-This file is also that process's script, so it imports nothing of adjourn.
+A launcher that SIGSTOP or a debugger has stopped sends no heartbeat, but its node is not lost. The
+responder still answers then, whereas a frozen machine does not. The launcher keeps the listening
+socket open too, so a refused connection means that the launcher has gone.
+
+This file is also the script of that process, so it imports nothing of adjourn.
 """
 
 import contextlib
@@ -16,8 +18,10 @@ STOPPED, RUNNING = b"T", b"R"  # the one byte that each caller is sent
 
 
 class Responder:
+    """The launcher's handle on its responder process."""
+
     def __init__(self, listener: socket.socket) -> None:
-        """`listener` becomes ours."""
+        """Starts the process, which accepts connections on `listener`. We own that socket."""
         self._listener = listener
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__, str(listener.fileno()), str(os.getpid())],
@@ -35,7 +39,10 @@ class Responder:
 
 
 def _serve(listener: socket.socket, launcher: int) -> None:
-    """Until the launcher has gone, which closes our standard input. A caller may stay connected."""
+    """Sends each caller one byte, until the launcher's exit closes our standard input.
+
+    A caller may stay connected, to notice that exit at once.
+    """
     poller, callers = select.poll(), dict[int, socket.socket]()
     for descriptor in 0, listener.fileno():
         poller.register(descriptor, select.POLLIN)

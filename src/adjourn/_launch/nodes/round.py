@@ -1,8 +1,8 @@
-"""A round: the attempts of one set of nodes.
+"""A round is the series of attempts that one set of nodes makes. This runs in each launcher.
 
-Node 0 serves a store for the round, which also serves the job's first attempt, and a fresh one for
-each later attempt, on a port that standbys know in advance. While the nodes stay the same, restarts
-are agreed in the round's store, and elastic with its one-second polls is not asked.
+Node 0 serves one store for the whole round, which the job's first attempt uses too. For each later
+attempt it serves a fresh store, on a port that standbys know in advance. While the nodes stay the
+same, they agree on restarts in the round's store, and so avoid elastic with its one-second polls.
 """
 
 import math
@@ -35,12 +35,14 @@ class _NodeIsLost(Exception):
 
 @dataclass(frozen=True)
 class _Addresses:
+    """Where node 0 serves the round's store, and where it serves the stores of later attempts."""
+
     round: Address | None = None
     restarts: Address | None = None
 
 
 class ServedStores:
-    """Those that node 0 serves. The port for restarts stays the same from round to round."""
+    """The stores that node 0 serves. The port for restarts stays the same from round to round."""
 
     def __init__(self, rendezvous: ElasticRendezvous, static_port: int) -> None:
         self._rendezvous, self._static_port = rendezvous, static_port
@@ -51,6 +53,7 @@ class ServedStores:
         self._servers.clear()
 
     def serve_round(self) -> _Addresses:
+        """Starts the store of a new round. A static rendezvous uses the endpoint's instead."""
         from adjourn._torch import stores
 
         self._restarts = self._restarts or self._rendezvous.open_port()
@@ -62,6 +65,7 @@ class ServedStores:
         return _Addresses(address, self._restarts[1])
 
     def serve_attempt(self) -> None:
+        """Replaces the last attempt's store with an empty one, on the same port."""
         from adjourn._torch import stores
 
         assert self._restarts
@@ -70,6 +74,11 @@ class ServedStores:
 
 
 class Round:
+    """This launcher's part in one round: its clients of node 0's store, and its heartbeat.
+
+    Once `open` has succeeded, `first` is the assignment with which the round begins.
+    """
+
     def __init__(
         self, job: Job, events: EventQueue, rendezvous: ElasticRendezvous, stores: ServedStores
     ) -> None:
@@ -78,7 +87,10 @@ class Round:
         self.has_joiner = False  # node 0 has seen that another node waits to join
 
     def open(self, roster: Roster, me: Node, number: int, keys: StoreClient) -> bool:
-        """`keys` is a store that the nodes share already. False if node 0 has gone."""
+        """Connects to the round's store and starts the heartbeat. Returns False if node 0 has gone.
+
+        Node 0 publishes its addresses in `keys`, a store that the nodes share already.
+        """
         nodes, node_rank, locate = roster.nodes, me.node_rank or 0, self._rendezvous.locate
         self._stores.close()
         if node_rank == 0:
@@ -87,7 +99,7 @@ class Round:
         responders = [locate(node.responder) for node in (nodes if node_rank == 0 else nodes[:1])]
 
         def wait(ready: Callable[[], object]) -> bool:
-            if node_rank == 0 or self._rendezvous.is_static:  # which needs no port but its own
+            if node_rank == 0 or self._rendezvous.is_static:  # static needs no responder's port
                 return poll(ready, keys.timeout, 0.01)
             return liveness.wait_while_alive(ready, responders[0], self._job.timeouts.node)
 
@@ -116,6 +128,7 @@ class Round:
         return True
 
     def _watch_for_new_nodes(self) -> None:
+        """Tells the event loop when a node waits to join. Node 0 runs this if the job has room."""
         try:
             while not poll(lambda: self.is_over, 1.0, 0.25):
                 if self._rendezvous.handler.num_nodes_waiting() and not self.is_over:
@@ -183,7 +196,11 @@ class Round:
         return self.run(connect)
 
     def leave(self, last_act: Callable[[], object] = threads.never) -> None:
-        """Whoever serves a store stays until the others have read what they need."""
+        """Stops the heartbeat, calls `last_act`, and tells node 0 that this node is done.
+
+        A launcher that serves a store waits a few seconds for the others, which may still have to
+        read from it.
+        """
         first, heartbeat = self.first, self.heartbeat
         heartbeat.stop()
         self.is_over = True

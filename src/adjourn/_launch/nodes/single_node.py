@@ -1,4 +1,8 @@
-"""Membership on one machine, which needs no rendezvous."""
+"""Gives the launcher one attempt after another in a job on one machine, with no rendezvous.
+
+The launcher listens on one port for the whole job, and serves a fresh store there for each attempt.
+This runs on its main thread.
+"""
 
 import math
 from dataclasses import replace
@@ -16,6 +20,8 @@ from adjourn._os.threads import poll
 
 
 class SingleNode:
+    """The `Membership` of a job that has only one node."""
+
     def __init__(self, job: Job, events: EventQueue, log: EventLog, health: Health) -> None:
         self._job, self._events, self._log, self._health = job, events, log, health
         host, port = job.rendezvous.host or network.LOOPBACK, job.rendezvous.port
@@ -43,7 +49,7 @@ class SingleNode:
         return Assignment((own_node(self._job, processes),), 0, 0, 0, self._host, port)
 
     def _wait(self, seconds: float) -> bool:
-        """For that long, and for the health checks. False if a signal comes first."""
+        """Waits for `seconds`, and then for the health checks. Returns False if a signal comes."""
         poll(lambda: self._events.signals, seconds)
         poll(lambda: self._events.signals or self._health.is_done(), math.inf, 0.005)
         return not self._events.signals
@@ -52,7 +58,7 @@ class SingleNode:
         return []
 
     def with_store(self, assignment: Assignment) -> Assignment:
-        """Ranks that have connected before this wait in the socket's backlog."""
+        """Starts the attempt's store. Ranks that have connected earlier wait in the backlog."""
         from adjourn._torch import stores
 
         self._server = stores.serve(self.sockets[0])
@@ -60,7 +66,10 @@ class SingleNode:
         return self._current
 
     def close(self) -> None:
-        """Only we hold the server, so it is gone before a rank of the next attempt connects."""
+        """Ends the attempt's store, so that no rank of the next attempt can connect to it.
+
+        Torch stops a server when its last reference goes, and this object holds the only one.
+        """
         if self._current:
             self._current.store.close()
         self._server = self._current = None

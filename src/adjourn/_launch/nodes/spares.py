@@ -1,6 +1,10 @@
 """Lets a node that finds the job full stand by as a spare, and lets the job find its spares.
 
-That may be etcd, where torch offers no compare-and-set and no append, and keeps old jobs' keys.
+`SpareList` is what the job's launchers and the spares know of each other. `Spare` is the loop in
+which a spare's launcher waits to be called, on a thread beside its main thread.
+
+The list is in the rendezvous' store. That may be etcd, where torch offers neither compare-and-set
+nor append, and where the keys of old jobs remain.
 """
 
 import contextlib
@@ -36,6 +40,8 @@ def _running(states: dict[Node, NodeState]) -> list[Node]:
 
 @dataclass(frozen=True)
 class JobStatus:
+    """What the job publishes for its spares: its current nodes, or that it has ended."""
+
     roster: Roster
     is_swap: bool = False  # a spare that finds itself in the roster has been called
     excluded_for: int = 0  # as in `HardwareStrikes`
@@ -44,22 +50,26 @@ class JobStatus:
 
 
 class SpareList:
+    """The list of spares and the job's status, as one launcher reads and writes them."""
+
     def __init__(self, rendezvous: ElasticRendezvous, store: StoreClient) -> None:
         self._rendezvous, self._store = rendezvous, store
         self._own_key = ""
         self._status: tuple[bytes | None, JobStatus | None] = None, None
 
     def add(self, me: Node) -> None:
+        """Lists this node as a spare."""
         self._own_key = f"spares/{self._store.take_number('spares')}"
         self._store.set({self._own_key: codec.encode(me)})
 
     def withdraw(self) -> None:
+        """Takes this node off the list, if it is on it."""
         if key := self._own_key:
             self._own_key = ""
             self._store.set({key: "withdrawn"})
 
     def listed(self) -> list[Node]:
-        """Some of these may have died."""
+        """Returns the spares on the list, some of which may have died."""
         keys = (f"spares/{n + 1}" for n in range(min(self._store.count("spares"), 1 << 16)))
         found = (codec.decode(Node, self._store.get(key) or b"") for key in keys)
         return [node for node in found if node]
@@ -92,12 +102,16 @@ class SpareList:
         self._store.set({"status": codec.encode(status), "edition": os.urandom(8).hex()})
 
     def job_status(self) -> JobStatus | None:
-        """The record is read only when its small `edition` key has changed."""
+        """Returns the status that was published last, if there is one.
+
+        Spares poll this, so the record is read only when its small `edition` key has changed.
+        """
         if (edition := self._store.get("edition")) != self._status[0]:
             self._status = edition, codec.decode(JobStatus, self._store.get("status") or b"")
         return self._status[1]
 
     def share_compiler(self, setting: CompilerSetting) -> None:
+        """Publishes how the job's ranks have imported torch's compiler, for the spares."""
         self._store.set({"compiler": codec.encode(setting)})
 
     def compiler(self) -> CompilerSetting | None:
@@ -110,6 +124,8 @@ _CHECK_AGAIN_SECONDS = 300.0
 
 
 class Spare:
+    """Waits for a place in the job, and stands by as a spare for as long as the job is full."""
+
     def __init__(
         self,
         job: Job,
@@ -126,7 +142,11 @@ class Spare:
         self.compiler: CompilerSetting | None = None  # as the job's ranks have imported it
 
     def wait(self, me: Node) -> JobStatus | None:
-        """Until the job calls this node. None if elastic has given it a place instead."""
+        """Waits until this node has a place.
+
+        Returns the job's status if it was called as a spare, and None if elastic has given it the
+        place. Raises `NoAssignment` if the job ends first, or if the spare fails a health check.
+        """
         try:
             status = self._wait(me)
         finally:
@@ -160,10 +180,11 @@ class Spare:
                 joining = self._rendezvous.join(me)
 
     def _poll(self, me: Node) -> JobStatus | None:
+        """Returns the job's status if it calls this spare. Otherwise it does the periodic work."""
         if self.guess and (status := self._spares.job_status()):
             if status.has_ended:
                 if self._rendezvous.server and (participants := self._rendezvous.participants):
-                    poll(participants.have_closed, 1.0)  # which is node 0's last request to us
+                    poll(participants.have_closed, 1.0)  # closing is node 0's last request to us
                 raise EndedWithoutUs(status.cause)
             if status.roster.rank_of(me) is not None and status.is_swap:
                 return status
@@ -177,6 +198,7 @@ class Spare:
         return None
 
     def _begin_if_full(self, me: Node) -> None:
+        """Makes this node a spare if the job is running without it and has all its nodes."""
         status = self._spares.job_status()
         if not status or status.has_ended or status.roster.rank_of(me) is not None:
             return
@@ -197,7 +219,10 @@ class Spare:
         self.guess = Assignment(nodes, alike or 0, 0, 0, "", 0)
 
     def _check_health(self) -> None:
-        """A spare that goes bad should be replaced before it is needed."""
+        """Repeats the health checks now and then, and raises if they find a problem.
+
+        That way a spare that goes bad can be replaced before it is needed.
+        """
         health = self._health
         if health.is_done() and health.problem:
             self._spares.withdraw()
@@ -206,7 +231,11 @@ class Spare:
             health.begin()
 
     def refuse_second_job(self, nodes: tuple[Node, ...]) -> None:
-        """Elastic drops nodes that cannot reach it, and then lets the spares meet by themselves."""
+        """Raises if `nodes` are all new to a job that may still be running.
+
+        Elastic drops nodes that cannot reach it, and then lets the spares meet by themselves. They
+        would train as a second copy of the job.
+        """
         status = self._spares.job_status()
         if (
             not status
@@ -215,7 +244,8 @@ class Spare:
         ):
             return
         states = self._spares.ask(status.roster.nodes).values()
-        # Silence counts only for a spare. For any other node, the status may be of an old job.
+        # Only a spare has seen the job run, so only it takes silence for a cut network. For any
+        # other node, the status may have been left by an old job.
         may_be_cut_off = self._has_stood_by and NodeState.SILENT in states
         if may_be_cut_off or any(state.is_alive for state in states):
             text = "the job's nodes have left the rendezvous, but may still be training"
