@@ -1,6 +1,10 @@
-"""The first code of a new interpreter: `python -u entry.py KIND TARGET ...`.
+"""The first code of each new interpreter that adjourn starts: `python -u entry.py KIND TARGET ...`.
 
-It is run by its path, so that it also works in an interpreter where adjourn is not installed.
+For a rank or a standby, KIND is the kind of the user's program and TARGET is its name. For one of
+the helper processes in `_SERVERS`, TARGET is the descriptor of a socket to its parent.
+
+This file is run by its path, and imports adjourn from its own folder, so that it also works in an
+interpreter where adjourn is not installed.
 """
 
 import importlib.util

@@ -1,4 +1,8 @@
-"""The launcher's one queue: messages from its sockets, signals, and news from its own threads."""
+"""The launcher's one event queue, which its main thread reads.
+
+Three sources fill it: a thread that reads the sockets of the keeper, the ranks and the standbys;
+the signal handlers, which do nothing else; and the launcher's other threads.
+"""
 
 import functools
 import os
@@ -21,34 +25,50 @@ from adjourn._os import debug, sync, threads
 
 @dataclass(frozen=True)
 class Signal:
+    """The launcher has received a signal."""
+
     number: int
 
 
 @dataclass(frozen=True)
 class Disconnected:
+    """The other end of the event's channel has closed it."""
+
     pass
 
 
 @dataclass(frozen=True)
 class NodeLost:
+    """A thread of the launcher has found a failure that ends the attempt of that round.
+
+    That is the loss of a node or of its store, or else an expired file timer.
+    """
+
     round: int
     cause: Cause
-    is_cut_off: bool  # from the store, so there is nobody to agree with
+    is_cut_off: bool  # node 0's store is out of reach, so the launchers cannot agree on the cause
 
 
 @dataclass(frozen=True)
 class NodeWaiting:
-    """Another node wants to join."""
+    """Another node wants to join the job."""
 
     round: int
 
 
 class LauncherEvent(NamedTuple):
+    """One item of the queue: a message from a socket, or one of the launcher's own records."""
+
     message: object
-    channel: Channel | None = None  # that it came over
+    channel: Channel | None = None  # the one that it came over, if it came from a socket
 
 
 class EventQueue:
+    """The queue, and the Unix socket on which the job's processes connect to the launcher.
+
+    Creating it installs handlers for `signals`.
+    """
+
     def __init__(self, signals: Iterable[int]) -> None:
         self._queue: sync.Queue[LauncherEvent | BaseException] = sync.Queue()
         self.signals: list[int] = []  # every one so far, for code that is not reading the queue
@@ -62,13 +82,15 @@ class EventQueue:
         self.put(Signal(number))
 
     def put(self, message: object) -> None:
+        """Adds an event. Any thread may call this, and so may a signal handler."""
         self._queue.put(LauncherEvent(message))
 
     def fail(self, error: BaseException) -> None:
-        """For a thread that the launcher cannot do without: `get` raises its error."""
+        """Makes `get` raise the error of a thread that the launcher cannot do without."""
         self._queue.put(error)
 
     def get(self, seconds: float) -> LauncherEvent | None:
+        """Returns the next event, or None if none comes within `seconds`."""
         try:
             event = self._queue.get(timeout=min(max(seconds, 0), 3600))
         except queue.Empty:
@@ -79,6 +101,7 @@ class EventQueue:
         return event
 
     def bind(self, folder: str) -> socket.socket:
+        """Creates the listening socket in the job's folder, for this user alone, and returns it."""
         self._listener = socket.socket(socket.AF_UNIX)
         with short_path(variables.socket_path(folder)) as name:
             self._listener.bind(name)
@@ -87,7 +110,7 @@ class EventQueue:
         return self._listener
 
     def bind_again(self, folder: str) -> None:
-        """If the socket's file has been removed. The old socket is still served."""
+        """Creates a new socket if the old one's file was removed. The old one is still served."""
         if not os.path.exists(variables.socket_path(folder)):
             self._listen(self.bind(folder))
 
@@ -97,14 +120,15 @@ class EventQueue:
 
     @functools.cached_property
     def _selector(self) -> selectors.BaseSelector:
-        """Made on first use, so that the forked keeper has no copy of it."""
+        """The selector of all sockets, made on first use so that the forked keeper has no copy."""
         return selectors.DefaultSelector()
 
     def attach(self, channel: Channel) -> None:
+        """Has the channel's messages put on the queue."""
         self._selector.register(channel.socket, selectors.EVENT_READ, channel)
 
     def serve(self) -> None:
-        """Starts a thread, so it comes after any fork."""
+        """Starts the thread that accepts and reads connections. Call it after any fork."""
         assert self._listener
         self._listen(self._listener)
         threads.background(self._read_all, self.fail)

@@ -1,1 +1,1 @@
-"""In a rank: the code around the user's program."""
+"""The code that surrounds the user's program in a rank, and the command line that starts it."""

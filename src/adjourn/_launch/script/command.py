@@ -1,4 +1,7 @@
-"""The command line of a rank that is a new interpreter."""
+"""Builds, in the launcher, the command line of a rank that is a new process.
+
+A Python program is started through `entry.py`, so that adjourn is loaded before it.
+"""
 
 import os
 import shutil
@@ -12,11 +15,12 @@ ENTRY = os.path.join(frames.PACKAGE, "_launch", "entry.py")
 
 
 def interpreter() -> str:
+    """Returns the Python that runs the ranks. As in torchrun, PYTHON_EXEC can choose it."""
     return os.environ.get("PYTHON_EXEC") or sys.executable
 
 
 def _own_interpreter(path: str) -> list[str] | None:
-    """The Python that a console script names in its first lines, if adjourn can run on it."""
+    """Returns the interpreter and its options from a script's `#!` line, if that is our Python."""
     with open(path, "rb") as file:
         lines = os.fsdecode(file.read(1024)).splitlines()
     if not lines or not lines[0].startswith("#!"):
@@ -33,6 +37,11 @@ def _own_interpreter(path: str) -> list[str] | None:
 
 
 def for_rank(program: Program) -> list[str]:
+    """Returns the command that runs the program.
+
+    An executable is run as it is, unless it is a script for our own Python, as a console script may
+    be. That is started through `entry.py` too.
+    """
     python = [interpreter(), "-u"]
     if program.kind == EXECUTABLE:
         path = shutil.which(program.target) or program.target

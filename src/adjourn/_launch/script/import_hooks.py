@@ -1,6 +1,7 @@
 """Installs what `--keep` and `adjourn drill` add to a rank, as the script imports its libraries.
 
-The adapters are imported only once a training begins, so that a job without one loads nothing more.
+The adapters for the trainers are imported only once a training begins, so that a job without one
+loads nothing more.
 """
 
 import functools
@@ -16,6 +17,7 @@ from adjourn._torch import patch
 
 @functools.cache
 def install_keep() -> None:
+    """Under `--keep`, wraps the Trainers of transformers and Lightning once they are imported."""
     if variables.keep_config() is None:
         return
     from adjourn._keep import trackers
@@ -39,7 +41,7 @@ def install_keep() -> None:
 
 
 def _wrap_trainer(module: Any, method: str, around: Callable[..., Any]) -> None:
-    if hasattr(getattr(module, "Trainer", None), method):  # or the launcher will say so
+    if hasattr(getattr(module, "Trainer", None), method):  # if not, the launcher warns of it
         patch.wrap(module.Trainer, method, around)
 
 
@@ -48,6 +50,7 @@ _STANDBYS_START_SECONDS = 3.0  # if none is listed by then, the job has none
 
 @functools.cache
 def install_drill() -> None:
+    """Under `adjourn drill`, installs the drill's probe as soon as torch is imported."""
     if variables.DRILL_VARIABLE in os.environ:
         patch.after_import("torch", _install_probe)
 
@@ -62,7 +65,10 @@ def _install_probe(torch: Any) -> None:
 
 
 def _wait_for_standbys(seconds: float) -> None:
-    """A real job's faults are hours apart, so its standbys are ready when one comes."""
+    """Waits until the job's standbys are ready, if it has any, before a drill injects a fault.
+
+    A real job's faults are hours apart, so its standbys are ready when one comes.
+    """
     listed = functools.partial(registry.read_standbys, os.environ[variables.JOB_VARIABLE])
     if threads.poll(listed, min(seconds, _STANDBYS_START_SECONDS)):
         threads.poll(lambda: all(each.is_ready for each in listed()), seconds)

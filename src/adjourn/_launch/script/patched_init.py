@@ -1,4 +1,9 @@
-"""Puts the guard behind an unchanged script's `init_process_group` and `destroy_process_group`."""
+"""Puts the guard behind an unchanged script's `init_process_group` and `destroy_process_group`.
+
+This runs in a rank, and also in any Python process below a rank: one behind a wrapper, or one that
+the script has started. If such a process opens the job's group, it asks the launcher for the rank's
+place, and gets the guard. Any other group is left to torch's own functions.
+"""
 
 import contextlib
 import os
@@ -25,20 +30,28 @@ _GREEN_THREADS = "gevent or eventlet has replaced Python's threads"
 
 
 def install() -> None:
+    """Replaces torch's two functions, and installs the hooks of `--keep` and `adjourn drill`."""
     patch.replace({"init_process_group": _init, "destroy_process_group": _destroy})
     import_hooks.install_keep()
     import_hooks.install_drill()
 
 
 def install_below_rank() -> None:
-    """Called as torch is imported, in any process that has a rank's environment."""
+    """Calls `install` if this process is below a rank.
+
+    It is called as torch is imported, in any process that has a rank's environment.
+    """
     if launcher_client.is_below_rank():
         install()
         exits.hook_early()
 
 
 def _locate(arguments: dict[str, Any]) -> RankInfo | None:
-    """None for a pretended group, and where torch has an error of its own for the arguments."""
+    """Returns the rank, the world size and the store that init's arguments ask for.
+
+    Returns None for the fake and MPI backends, and for arguments that torch is going to reject with
+    an error of its own.
+    """
     if str(arguments.get("backend")).lower() in ("fake", "mpi"):
         return None
     if arguments.get("store") is not None and arguments.get("init_method") is not None:
@@ -48,7 +61,10 @@ def _locate(arguments: dict[str, Any]) -> RankInfo | None:
 
 @async_raise.protected
 def _guarded_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
-    """If the guard has to step aside, gives the arguments for torch's own init."""
+    """Opens the group under a guard, and returns None.
+
+    If there can be no guard, it instead returns the arguments with which to call torch's own init.
+    """
     from adjourn._group.connect import NotTheJobs
 
     if internals.has_green_threads():
@@ -76,6 +92,7 @@ def _guarded_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
 
 @async_raise.protected
 def _close(guard: "Guard", in_flight: BaseException | None) -> None:
+    """Closes the guard, and raises any error that results, unless that is `in_flight` already."""
     error = guard.close(in_flight, BlockExit.DESTROY_CALL)
     # From an exit hook, an exception would only be printed.
     in_exit_hook = guard.launcher and guard.launcher.script_is_over.is_set()
@@ -87,6 +104,7 @@ def _close(guard: "Guard", in_flight: BaseException | None) -> None:
 
 
 def _init(*args: Any, **kwargs: Any) -> None:
+    """Replaces `init_process_group`. A group gets a guard if it has the job's world size."""
     from adjourn._group import announce
     from adjourn._torch import world
 
@@ -99,7 +117,7 @@ def _init(*args: Any, **kwargs: Any) -> None:
         launcher = launcher_client.find()
     elif info is None:
         return _unguarded_init(arguments)
-    elif internals.has_green_threads():  # since before our import, so no thread of ours would work
+    elif internals.has_green_threads():  # patched before our import, so our threads cannot work
         _record_loaded()
         if info.rank == 0:
             launcher_client.step_aside(_GREEN_THREADS)
@@ -115,6 +133,7 @@ def _init(*args: Any, **kwargs: Any) -> None:
 
 
 def _unguarded_init(arguments: dict[str, Any]) -> None:
+    """Calls torch's own init, after undoing the launcher's choice of loopback for gloo."""
     # The launcher chose loopback for the job's own ranks. These members may be anywhere.
     if os.environ.pop("ADJOURN_GLOO_DEFAULT", None):
         if os.environ.get("GLOO_SOCKET_IFNAME") == network.loopback_interface():
@@ -123,6 +142,7 @@ def _unguarded_init(arguments: dict[str, Any]) -> None:
 
 
 def _destroy(group: Any = None) -> None:
+    """Replaces `destroy_process_group`. Destroying the script's default group closes its guard."""
     from adjourn._torch import world
 
     guard = process.guards[-1] if process.guards else None
@@ -142,7 +162,10 @@ _IF_TORCHRUN = " If it uses torchrun, start it with `adjourn as-torchrun` instea
 
 
 def _take_place(info: RankInfo) -> LauncherClient | None:
-    """None if that group is not the job's, or if another process is this rank."""
+    """Asks the launcher to let this process, which is below a rank, speak for that rank.
+
+    Returns the connection, or None if the group is not the job's or another process has the place.
+    """
     import multiprocessing
 
     from adjourn._group import announce
@@ -164,17 +187,21 @@ def _take_place(info: RankInfo) -> LauncherClient | None:
 
 
 def _record_loaded() -> None:
-    """For a group that we leave unguarded, so that the launcher does not ask to install adjourn."""
+    """Leaves a file to show the launcher that adjourn was loaded, though there is no guard.
+
+    Without it, the launcher would advise the user to install adjourn.
+    """
     with contextlib.suppress(KeyError, OSError):  # the folder is out of this process's reach
         Path(variables.loaded_path(os.environ[variables.JOB_VARIABLE])).touch()
 
 
 @contextlib.contextmanager
 def _as_own_rank(info: RankInfo) -> Iterator[None]:
-    """Around the init of a rank that the script has started.
+    """Surrounds the init of a process that the script has started as a rank of its own group.
 
-    It has inherited the variable which tells torch that a launcher serves the store. At an address
-    of the script's own nobody does, so the first of these ranks must, as without a launcher.
+    That process has inherited TORCHELASTIC_USE_AGENT_STORE, which tells torch that a launcher
+    serves the store. Nobody does at an address that the script has chosen. So the variable is
+    turned off for the group's rank 0, which then serves the store as it would without a launcher.
     """
     config = variables.inherited_config()
     _record_loaded()

@@ -1,4 +1,8 @@
-"""Runs the user's program in a rank, as Python itself would run it."""
+"""Runs the user's program in a rank or a standby, as Python itself would run it.
+
+`entry.py` calls `run` in a new interpreter, and the fork server calls it in a forked one. A rank
+connects to its launcher before the program starts. A standby does so only when it is released.
+"""
 
 import builtins
 import importlib.machinery
@@ -24,7 +28,7 @@ from adjourn._os import frames, internals, threads
 
 
 def _join(imports: Imports) -> LauncherClient | None:
-    """From here on, this process is a rank."""
+    """Connects to the launcher as a rank. Returns None, and runs unguarded, if that fails."""
     launcher = launcher_client.find()
     if launcher is None:
         launcher_client.step_aside("this rank cannot reach its launcher")
@@ -36,6 +40,7 @@ def _join(imports: Imports) -> LauncherClient | None:
 
 
 def _on_standby_call(standby: Standby | None, frame: types.FrameType) -> None:
+    """Handles the script's first `adjourn.standby()`: a standby pauses, and a rank reports it."""
     if standby and standby.is_waiting:
         standby.pause(frame, is_at_call=True)
     if launcher := launcher_client.find():  # the next standby may run as far as this rank has
@@ -44,7 +49,10 @@ def _on_standby_call(standby: Standby | None, frame: types.FrameType) -> None:
 
 @async_raise.protected
 def run(program: Program, preloaded: Collection[str] = ()) -> NoReturn:
-    """`preloaded` names the modules that a plain interpreter would not have imported."""
+    """Runs the program as `__main__`, and then ends the process.
+
+    `preloaded` names the modules that a plain interpreter would not have imported.
+    """
     pid, imports = os.getpid(), Imports(_own_package(program))
     config = codec.decode(StandbyConfig, os.environ.pop(STANDBY_VARIABLE, ""))
     standby = Standby(config, imports, lambda: _join(imports)) if config else None
@@ -75,12 +83,12 @@ def run(program: Program, preloaded: Collection[str] = ()) -> NoReturn:
 
 
 def _is_archive(program: Program) -> bool:
-    """A folder or a zip file with a `__main__.py`."""
+    """Returns whether the program is a folder or a zip file, whose `__main__.py` Python runs."""
     return program.kind != MODULE and pkgutil.get_importer(program.target) is not None
 
 
 def _first_path(program: Program) -> str:
-    """What Python puts at the head of `sys.path` for this program."""
+    """Returns what Python puts at the head of `sys.path` for this program."""
     if program.kind == MODULE:
         return os.getcwd()
     if _is_archive(program):
@@ -89,7 +97,7 @@ def _first_path(program: Program) -> str:
 
 
 def _own_package(program: Program) -> str | None:
-    """The package that `-m` or a console script runs."""
+    """Returns the package that `-m` or a console script runs, or None for a plain script."""
     if program.kind == MODULE:
         return program.target.partition(".")[0]
     if program.target.endswith(".py") or not os.path.isfile(program.target):
@@ -98,7 +106,7 @@ def _own_package(program: Program) -> str | None:
 
 
 def _set_up_interpreter(program: Program, preloaded: Collection[str]) -> None:
-    """`sys.path`, `sys.argv` and `__main__`, as Python would have set them."""
+    """Sets `sys.path`, `sys.argv` and `__main__` as Python would have set them for the program."""
     if _is_archive(program) or not getattr(sys.flags, "safe_path", False):
         sys.path.insert(0, _first_path(program))
         # A module of the user's, such as `signal.py`, must not be hidden by one that we imported.
@@ -124,6 +132,7 @@ def _set_up_interpreter(program: Program, preloaded: Collection[str]) -> None:
 
 @async_raise.interruptible
 def _execute(program: Program, read: Callable[[str], bytes]) -> None:
+    """Runs the program's code in `__main__`. `read` returns the source of a script."""
     main: Any = sys.modules["__main__"]
     if program.kind == MODULE:
         internals.run_module_as_main(program.target)

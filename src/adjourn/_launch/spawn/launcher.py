@@ -1,4 +1,9 @@
-"""The launcher behind `spawn()`: one attempt for each call, until its caller has gone."""
+"""The launcher process behind `spawn()`.
+
+The caller starts it once, and sends it each call over a socket. It runs one attempt for each call,
+with no restarts, and answers with the cause of its failure, if any. It imports torch only once, and
+on Linux the ranks are forked. It exits when the caller has gone.
+"""
 
 import contextlib
 import os
@@ -32,7 +37,7 @@ from adjourn._torch import preload
 
 
 class _ToCaller:
-    """All ranks append to two files, which the caller follows."""
+    """The `Outputs` of one call. All ranks append to two files, which the caller follows."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -44,6 +49,7 @@ class _ToCaller:
         return dict.fromkeys(environments, (self.stdout, self.stderr))
 
     def begin(self, environments: Environments) -> dict[int, tuple[str, str]]:
+        """Also sends the launcher's own stderr to this call's file."""
         file = os.open(self.stderr, os.O_WRONLY | os.O_APPEND)
         os.dup2(file, 2)
         os.close(file)
@@ -54,6 +60,7 @@ class _ToCaller:
 
 
 def main(connection: socket.socket) -> NoReturn:
+    """Starts the keeper, serves the caller on `connection`, and exits."""
     connection.set_inheritable(False)
     os.chdir("/")
     program = Program(MODULE, "adjourn._launch.spawn.worker")
@@ -81,6 +88,7 @@ def main(connection: socket.socket) -> NoReturn:
 def _serve(
     job: Job, caller: Channel, folder: str, events: EventQueue, keeper: KeeperClient
 ) -> None:
+    """Runs an attempt for each of the caller's calls, until it hangs up or a signal comes."""
     calls: sync.Queue[Message | None] = sync.Queue()
 
     def listen() -> None:

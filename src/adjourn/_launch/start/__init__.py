@@ -1,1 +1,4 @@
-"""The keeper and the fork server, which start the ranks, and the launcher's client for them."""
+"""The processes that start other processes for the launcher, and the launcher's clients for them.
+
+The keeper and the fork server start the ranks. A supervisor runs one shell command of the user's.
+"""

@@ -1,4 +1,13 @@
-"""The keeper is the ancestor of a job's processes, and ends them all when the launcher has gone."""
+"""The code of the keeper process, and of the fork server below it.
+
+The keeper is the launcher's child, and the ancestor of all ranks and standbys. It starts them on
+request and reports their exits. It adopts their orphans, and ends every descendant once the
+launcher has gone, also if that was by SIGKILL.
+
+The fork server is a child of the keeper that has imported torch and done nothing else. It forks
+ranks, which so skip that import. Both processes serve the launcher's requests with `_requests` and
+`_fork`.
+"""
 
 import contextlib
 import fcntl
@@ -41,15 +50,16 @@ IGNORED_SIGNALS = (
 
 
 def ends_by_itself(process: processes.Process) -> bool:
-    """Torch's manager of shared memory, which holds no GPU.
+    """Returns whether this is torch's manager of shared memory, which should be left to exit.
 
-    Two seconds after its last client has gone, it removes their files from /dev/shm and exits. A
-    signal would keep it from that.
+    It holds no GPU. Two seconds after its last client has gone, it removes their files from
+    /dev/shm and exits. A signal would keep it from that.
     """
     return process.name() == "torch_shm_manager"
 
 
 def main(connection: socket.socket, folder: str) -> NoReturn:
+    """Serves the launcher until it hangs up, and then ends all descendants and cleans up."""
     os.setsid()
     for number in IGNORED_SIGNALS:
         signal.signal(number, lambda *_: None)
@@ -87,8 +97,13 @@ def main(connection: socket.socket, folder: str) -> NoReturn:
 
 
 def _wait_for_saves(folder: str) -> None:
-    """The ranks of a killed launcher write their kept state. They touch the file as they go on."""
-    with contextlib.suppress(OSError), open(saving_path(folder), "rb+") as file:  # no `folder=`
+    """Waits while the ranks of a killed launcher write their kept state to its folder.
+
+    They hold a lock on one file meanwhile, and touch it as they make progress. If they stop
+    touching it, the wait ends.
+    """
+    # The file does not exist in a job that keeps nothing in a folder.
+    with contextlib.suppress(OSError), open(saving_path(folder), "rb+") as file:
         touched_at, due = 0, clock.now() + FOLDER_STALL_SECONDS
 
         def is_over() -> bool:
@@ -105,8 +120,10 @@ def _wait_for_saves(folder: str) -> None:
 
 
 def _exec(request: messages.StartRank) -> NoReturn:
-    # Torchrun's ranks do not inherit what the shell left open either. Some builds of Python try
-    # each number of a range, which takes minutes in a container without `ulimit -n`.
+    """Turns a forked child of the keeper into a rank or a standby, by executing its command."""
+    # As under torchrun, a rank inherits no descriptors that the shell left open. They are closed
+    # one by one, since some builds of Python close a range by trying each number in it. That takes
+    # minutes in a container without `ulimit -n`.
     for descriptor, _ in files.open_descriptors():
         if descriptor > 2:
             os.close(descriptor)
@@ -128,6 +145,7 @@ def _exec(request: messages.StartRank) -> NoReturn:
 
 
 def _serve_forks(folder: str, request: StartForkServer) -> NoReturn:
+    """Runs the fork server. Each rank that it forks goes on from here into the user's program."""
     from adjourn._launch.script import run as script
 
     preload.load_torch()
@@ -150,7 +168,7 @@ def _preload(modules: Iterable[str]) -> None:
 
 
 def _next_rank(channel: Channel) -> StartRank:
-    """Fork ranks until the launcher has gone. Returns in each of them, with its request."""
+    """Forks ranks until the launcher has gone. It returns only in a new rank, with its request."""
     with contextlib.closing(_requests(channel)) as requests:
         for request in requests:
             assert isinstance(request, StartRank)
@@ -161,7 +179,7 @@ def _next_rank(channel: Channel) -> StartRank:
 
 
 def _requests(channel: Channel) -> Generator[Message, None, None]:
-    """The launcher's messages until it has gone. Meanwhile, it is told of each child's exit.
+    """Yields the launcher's messages until it has gone, and meanwhile reports each child's exit.
 
     A forked child closes this generator, which undoes all that it has set up.
     """
@@ -192,7 +210,7 @@ def _requests(channel: Channel) -> Generator[Message, None, None]:
 
 
 def _fork(channel: Channel, key: str) -> bool:
-    """Fork, and tell the launcher. Gives True in the child."""
+    """Forks, and tells the launcher the pid or the error. Returns True in the child."""
     try:
         pid = os.fork()
     except OSError as error:
@@ -207,6 +225,7 @@ def _fork(channel: Channel, key: str) -> bool:
 
 
 def _become_rank(request: messages.StartRank) -> None:
+    """Gives this process a rank's signal handlers, environment, output files and CPU affinity."""
     for number in request.default_signals:
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,4 +1,8 @@
-"""Asks the keeper or the fork server for processes, and ends what an attempt has left."""
+"""The launcher's client for the keeper and the fork server. It runs on the launcher's main thread.
+
+It asks them for ranks and standbys, knows which processes belong to the job, and ends what an
+attempt has left. Requests are not waited for: the answers arrive as events, which `on_event` takes.
+"""
 
 import contextlib
 import functools
@@ -31,6 +35,8 @@ def _is_reaped(pid: int) -> bool:
 
 
 class KeeperClient:
+    """Starts the job's processes through the keeper, and replaces a keeper that has died."""
+
     def __init__(self, job: Job, folder: str, events: EventQueue) -> None:
         self._job, self._folder, self._events = job, folder, events
         self.signals = (*keeper.IGNORED_SIGNALS, *job.signals)  # all that may stop a job
@@ -41,13 +47,18 @@ class KeeperClient:
         self._server: Process | None = None
         self._to_server: Channel | None = None
         self._server_asked = False
-        self._ready: dict[int, Channel] = {}  # by pid
+        self._ready: dict[int, Channel] = {}  # those who say they are the fork server, by pid
         self._modules: tuple[str, ...] = ()
         self._unsent: dict[str, RankSpec] = {}  # these wait for the fork server
-        self._unconfirmed: set[str] = set()
+        self._unconfirmed: set[str] = set()  # keys of the starts that have no answer yet
 
     def start_keeper(self, fork_without: Iterable[socket.socket] | None = None) -> None:
-        """A fork is quick, and hands down torch if we have it. We must have no threads yet."""
+        """Starts the keeper, as a fork of this process or as a new interpreter.
+
+        On Linux it forks if `fork_without` is given, and the child closes those sockets. A fork is
+        quick, and hands down torch if we have imported it, but this process must have no threads
+        yet.
+        """
         ours, theirs = socket.socketpair()
         if fork_without is None or not processes.LINUX:
             arguments = ["keeper", str(theirs.fileno()), self._folder]
@@ -70,7 +81,10 @@ class KeeperClient:
         self._ask_for_server()
 
     def restore_folder(self) -> None:
-        """A cleaner of temporary files may remove it at any time, and new ranks need its socket."""
+        """Recreates the job's folder and its socket if they are missing.
+
+        A cleaner of temporary files may remove them at any time, and new ranks need the socket.
+        """
         try:
             registry.restore(self._folder)
             self._events.bind_again(self._folder)
@@ -84,7 +98,7 @@ class KeeperClient:
             self._to_keeper.send(request)
 
     def preload(self, modules: Iterable[str]) -> None:
-        """Have the fork server import these too, before it next forks."""
+        """Has the fork server import these modules too, before it next forks."""
         self._modules = tuple(modules)
 
     def _do_without_server(self, reason: str) -> None:
@@ -94,6 +108,7 @@ class KeeperClient:
             self._dispatch()
 
     def start(self, key: str, spec: RankSpec) -> None:
+        """Asks for a rank. The answer is a `ProcessStarted` or a `StartFailed` with this key."""
         if self._keeper is None or not self._keeper.is_alive():
             self.start_keeper()
         self._unsent[key] = spec
@@ -101,7 +116,7 @@ class KeeperClient:
 
     @property
     def is_lost(self) -> bool:
-        """Until the next attempt's ranks bring a new keeper."""
+        """Whether the keeper has died. A new one is started with the next attempt's ranks."""
         return self._to_keeper is None
 
     def start_standby(self, key: str, spec: RankSpec, config: StandbyConfig) -> None:
@@ -109,6 +124,7 @@ class KeeperClient:
             self._to_keeper.send(messages.StartRank(key, spec, self.signals, standby=config))
 
     def _dispatch(self) -> None:
+        """Sends the pending requests, unless they have to wait for the fork server."""
         self._ask_for_server()
         if parent := self._to_server if self._forks else self._to_keeper:
             for key, spec in self._unsent.items():
@@ -116,22 +132,29 @@ class KeeperClient:
             self._unconfirmed.update(self.cancel())
 
     def cancel(self) -> list[str]:
-        """Drop the requests that still wait for the fork server, and give their keys."""
+        """Drops the requests that still wait for the fork server, and returns their keys."""
         keys, self._unsent = list(self._unsent), {}
         return keys
 
     def is_forged(self, event: LauncherEvent) -> bool:
-        """Only the keeper and the fork server may say that a rank has exited, or name its pid."""
+        """Returns whether the event reports a start or an exit, but is not from a parent of ranks.
+
+        Only the keeper and the fork server may say that a rank has exited, or name its pid.
+        """
         is_parent = event.channel and event.channel in (self._to_keeper, self._to_server)
         return isinstance(event.message, messages.FromParent) and not is_parent
 
     def is_member(self, process: Process) -> bool:
+        """Returns whether the process belongs to this job."""
         if self._keeper and processes.descends_from(process, self._keeper):
             return True
         return registry.is_marked(self._folder, process)
 
     def on_event(self, event: LauncherEvent) -> str | None:
-        """Keep track of our own processes. Gives the reason if the ranks cannot be relied on."""
+        """Follows the keeper and the fork server through the launcher's events.
+
+        Returns a reason if one of them was lost so that the attempt cannot go on.
+        """
         message, channel = event
         match message:
             case messages.ProcessStarted(key, pid, start_time) if key == _FORK_SERVER:
@@ -165,20 +188,20 @@ class KeeperClient:
         return None
 
     def _connect_server(self) -> None:
-        """Once the keeper has told us its pid, and that process has said that it is ready."""
+        """Starts using the fork server, once the keeper has named its pid and it is ready."""
         if self._server and self._server.pid in self._ready:
             self._to_server = self._ready.pop(self._server.pid)
             self._dispatch()
 
     def processes(self, known: set[Process] | None = None) -> list[Process]:
-        """All of the job's, but the launcher and the keeper."""
+        """Returns all of the job's processes, apart from the launcher and the keeper."""
         if processes.LINUX and self._keeper and self._keeper.is_alive():
             return processes.descendants(self._keeper.pid)
         found = registry.still_there(self._folder, set() if known is None else known)
         return [process for process in found if process != self._keeper]
 
     def of_programs(self, known: set[Process]) -> list[Process]:
-        """The ranks, the standbys, and what they have started."""
+        """Returns the ranks, the standbys, and the processes that they have started."""
         found = self.processes(known)
         return [each for each in found if each != self._server and not keeper.ends_by_itself(each)]
 
@@ -188,7 +211,10 @@ class KeeperClient:
         without_standbys: Callable[[list[Process]], list[Process]],
         is_cancelled: Callable[[], object],
     ) -> None:
-        """End what an attempt has left. Nothing of it may hold a GPU when the next one starts."""
+        """Ends the processes that an attempt has left, so that none holds a GPU in the next one.
+
+        If the user has asked to keep the ranks' children, it ends only the `ranks` themselves.
+        """
         self._unconfirmed.clear()
         if self._keeper is None and self._server:
             self._server.send(signal.SIGKILL)
@@ -204,6 +230,7 @@ class KeeperClient:
             console.say(f"warning: process {process.pid} is still there after SIGKILL")
 
     def close(self) -> None:
+        """Hangs up on the keeper, waits for it to exit, and removes the job's folder."""
         server, kept = self._server, self._keeper
         if server:
             server.send(signal.SIGKILL)
@@ -224,7 +251,10 @@ _SUSPEND_ROUNDS = 5  # a process may fork just before it stops
 
 
 def _pass_on_ctrl_z(find: Callable[[], Iterable[Process]]) -> None:
-    """From now on, SIGTSTP stops what `find` gives, for as long as this process is stopped."""
+    """Makes Ctrl-Z stop the processes that `find` returns too, until the launcher is continued.
+
+    The ranks have sessions of their own, so the terminal stops only the launcher.
+    """
 
     def suspend(number: int, frame: object) -> None:
         stopped: set[Process] = set()

@@ -1,6 +1,8 @@
-"""Runs a shell command of the user's for the launcher, under a supervisor process.
+"""Runs a shell command of the user's, such as `--on-failure`, under a supervisor process.
 
-The launcher sends the command's input as one line, and is answered with a `CommandResult`.
+`ShellCommand` is the launcher's side, and `main` is the supervisor's. The launcher sends the
+command's input as one line, and is answered with a `CommandResult`. The supervisor ends everything
+that the command has started, once the time is up or the launcher has hung up.
 """
 
 import functools
@@ -28,11 +30,14 @@ _TAIL_BYTES = 4096
 
 @dataclass(frozen=True)
 class CommandResult:
+    """How one run of the command has ended."""
+
     problem: str = ""  # empty after success
     status: int = 0  # if the command has exited by itself
 
 
 def main(launcher: socket.socket, command: str, seconds: str) -> NoReturn:
+    """Runs the supervisor process, which runs `command` once, for at most `seconds`."""
     for number in IGNORED_SIGNALS:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started us had blocked them
@@ -44,7 +49,10 @@ def main(launcher: socket.socket, command: str, seconds: str) -> NoReturn:
 
 
 def _scratch_file() -> int:
-    """In memory where we can, since a full disk is a failure that must be told."""
+    """Returns the descriptor of an unnamed file, for the command's stdin or stderr.
+
+    It is in memory where possible, since the failure that the command reports may be a full disk.
+    """
     if hasattr(os, "memfd_create"):
         return os.memfd_create("adjourn-command")
     with tempfile.TemporaryFile() as file:
@@ -52,6 +60,7 @@ def _scratch_file() -> int:
 
 
 def _run(command: str, line: bytes, seconds: float, launcher: socket.socket) -> CommandResult:
+    """Runs the command, waits for it and for all that it has started, and ends what remains."""
     try:
         stdin, stderr = _scratch_file(), _scratch_file()
         os.pwrite(stdin, line, 0)
@@ -84,13 +93,15 @@ def _run(command: str, line: bytes, seconds: float, launcher: socket.socket) -> 
 
 
 class ShellCommand:
+    """A shell command that the launcher can run any number of times, each for at most `seconds`."""
+
     def __init__(self, command: str, seconds: float) -> None:
         self._command, self._seconds = command, seconds
         self._supervisors: set[socket.socket] = set()
         self.is_cancelled = False
 
     def run(self, line: str = "") -> CommandResult:
-        """`line` is its input. Several threads may call this at once."""
+        """Runs the command with `line` as its input, and waits. Threads may call this at once."""
         try:
             return self._supervised(line)
         except OSError as error:
@@ -124,7 +135,7 @@ class ShellCommand:
         )
 
     def cancel(self) -> None:
-        """End the runs that are under way, and start no more."""
+        """Ends the runs that are under way, and prevents further ones."""
         self.is_cancelled = True
         for connection in self._supervisors.copy():
             with suppress_system_errors():  # it has ended meanwhile
