@@ -1,7 +1,7 @@
 """The launcher's main thread: it prepares once, runs attempts until one is final, and reports.
 
 `_run` sets the process up and starts the keeper. The keeper is usually forked, so everything that
-starts a thread comes after it. `_Launcher` then alternates between an `AttemptLoop`, which
+starts a thread comes after it. `_AttemptRunner` then alternates between an `AttemptLoop`, which
 supervises the ranks, and the `Membership`, which decides what follows.
 """
 
@@ -178,8 +178,8 @@ def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
         timers.listen(keeper.is_member)
         health.begin()
         with contextlib.closing(Starter(job, folder, keeper)) as starter:
-            launcher = _Launcher(job, folder, events, membership, health, starter, timers, log)
-            launcher.run(processes, results)
+            runner = _AttemptRunner(job, folder, events, membership, health, starter, timers, log)
+            runner.run(processes, results)
     finally:
         health.cancel()
         timers.close()
@@ -187,7 +187,7 @@ def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
         keeper.close()
 
 
-class _Launcher:
+class _AttemptRunner:
     """Runs one attempt after another, and holds what outlasts each of them."""
 
     def __init__(
