@@ -112,9 +112,9 @@ def test_no_two_classes_have_one_name():
 
 
 def test_the_launcher_and_the_guard_wait_on_one_clock():
-    """A deadline on any other would pass while the job is suspended."""
+    """A wait on any other would time out while the job is suspended."""
     waiting = "_launch.agent", "_launch.nodes", "_launch.start", "_group", "_control", "_os"
-    for module in TREES.keys() - {"adjourn._os.clock"}:
+    for module in TREES:
         if module.removeprefix("adjourn.").startswith(waiting):
             names = {getattr(node, "attr", "") for node in ast.walk(TREES[module])}
             assert "monotonic" not in names, module

@@ -21,7 +21,7 @@ from adjourn._model import codec, rank_sets, render
 from adjourn._model.cause import UsageError
 from adjourn._model.rank_status import WAITING, RankStatus
 from adjourn._os import console
-from adjourn._os.memory import private as private_memory
+from adjourn._os.memory import private_bytes as private_memory
 
 _ANSWER_SECONDS = 4.0
 _EXACT_SHARES = 16  # for more ranks, the shares are rounded so that they fit on a few lines

@@ -96,7 +96,7 @@ class StoreClient:
         key = self._key(name)
         return self._request(lambda store: store.get(key) if store.check([key]) else None)
 
-    def has_foreign(self, key: str) -> bool:
+    def has_unprefixed(self, key: str) -> bool:
         """Whether a key outside our prefix is set, such as one of torch's own."""
         return self._request(lambda store: store.check([key]))
 

@@ -33,7 +33,7 @@ STACK_FILE_PREFIX = "stack."  # in the job's folder
 STACK_SIGNAL: int | None = signal.SIGRTMAX - 2 if hasattr(signal, "SIGRTMAX") else None
 
 
-def loaded_path(folder: str) -> str:
+def unguarded_marker_path(folder: str) -> str:
     """Returns the path of a marker: a process below a rank has opened a group without a guard.
 
     It tells the launcher that adjourn is installed there, so that it does not ask the user for

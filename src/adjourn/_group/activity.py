@@ -67,7 +67,7 @@ class ActivityReporter:
         """
 
         def report_last() -> None:
-            self._progress.look_last()
+            self._progress.poll_last()
             self._send(None, Tally())
 
         if self._is_open:

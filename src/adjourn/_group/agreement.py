@@ -207,7 +207,7 @@ class Agreement:
             if prints or self._connection.serves_store:
                 log.store.wait_for_count("stopped", log.size, _STOPPED_SECONDS)
             if prints and outcome.cause:
-                console.go_on(render.stopped(outcome.cause, log.statuses("stopped").values()))
+                console.say_more(render.stopped(outcome.cause, log.statuses("stopped").values()))
         except StoreError as error:
             debug.log("cannot say where the ranks were stopped: %s", error)
 

@@ -30,7 +30,7 @@ _SETS_PORT = re.compile(r"""setdefault\(\s*.MASTER_PORT|MASTER_PORT.\]\s*=[^=]""
 _LOOK_SECONDS = 0.5
 
 
-def is_plain(info: RankInfo, config: RankConfig) -> bool:
+def uses_launchers_rank_and_store(info: RankInfo, config: RankConfig) -> bool:
     """Whether an init is for the rank number and the store that the launcher gave this process."""
     return info.rank == config.rank and connect.names_launchers_store(info, config)
 
@@ -44,7 +44,7 @@ def for_library(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[
     config, is_jobs = variables.own_config(), False
     if config and launcher_client.is_below_rank():
         if info := locate_if_valid(arguments, os.environ):
-            is_jobs = is_plain(info, config) and info.size == config.size
+            is_jobs = uses_launchers_rank_and_store(info, config) and info.size == config.size
     return opening(launcher_client.find(displaces=is_jobs), arguments)
 
 
@@ -134,7 +134,7 @@ def _reads_port(stack: frames.Stack) -> bool:
     If it does, it may have told another process where the launcher's store is.
     """
     texts = [text.decode(errors="replace") for text in source_code.texts.copy().values()]
-    texts += ["".join(linecache.getlines(frame.file)) for frame in frames.users(stack)]
+    texts += ["".join(linecache.getlines(frame.file)) for frame in frames.user_frames(stack)]
     return any("MASTER_PORT" in _SETS_PORT.sub("", text) for text in texts)
 
 

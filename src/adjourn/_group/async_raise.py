@@ -18,6 +18,7 @@ import math
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -27,7 +28,7 @@ from adjourn._group import exceptions
 from adjourn._group.saves import SaveWatch
 from adjourn._model.cause import Cause
 from adjourn._model.timeouts import Timeouts
-from adjourn._os import clock, frames, internals, sync, threads
+from adjourn._os import frames, internals, sync, threads
 from adjourn._os.frames import Instruction
 from adjourn._os.writers import Writers
 from adjourn._torch import errors
@@ -41,7 +42,7 @@ _marks: dict[CodeType, bool] = {}  # True for protected, False for interruptible
 _run_hooks: set[CodeType] = set()
 
 # The signals by which a job is asked to stop.
-STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP
 
 
 def protected(function: F) -> F:
@@ -104,7 +105,7 @@ class Hold:
 
     def remaining(self, since: float) -> float:
         """Returns for how much longer something that happened at `since` is held back."""
-        return 0.0 if self._is_cut_short else max(since + self.bound - clock.now(), 0.0)
+        return 0.0 if self._is_cut_short else max(since + self.bound - time.perf_counter(), 0.0)
 
     def wait(self, since: float, is_doomed: Callable[[], bool]) -> None:
         """Blocks until something that happened at `since` is no longer held back.
@@ -144,7 +145,7 @@ class RaiseRequest:
     spares_files: bool = False  # even the first exception waits for any file that is opened later
     writers: Writers = field(default_factory=Writers)
     save: SaveWatch = field(default_factory=SaveWatch)
-    since: float = field(default_factory=clock.now)
+    since: float = field(default_factory=time.perf_counter)
     raised_at: float = -math.inf
     raised_in: set[CodeType] = field(default_factory=set)  # all functions on the stack at a raise
 
@@ -193,7 +194,9 @@ def submit(request: RaiseRequest) -> None:
 
     def repeat() -> None:
         has_begun = False
-        while not request.withdrawn.wait(0.01 if clock.now() < request.since + 0.2 else 0.1):
+        while not request.withdrawn.wait(
+            0.01 if time.perf_counter() < request.since + 0.2 else 0.1
+        ):
             signal_main_thread()
             if not has_begun and _is_cleaning_up():
                 has_begun = True
@@ -265,7 +268,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
         for each in _requests.copy():
             if each.raised_at == -math.inf and not each.withdrawn.is_set():
                 each.on_clean_up()
-            each.raised_at = clock.now()
+            each.raised_at = time.perf_counter()
             each.raised_in.update(caller.f_code for caller in frames.outwards(frame))
         if any(each.f_code.co_name == "__del__" for each in frames.outwards(frame)):
             _mute_next_unraisable()
@@ -292,7 +295,7 @@ def _mute_next_unraisable() -> None:
 
 def _is_good_moment(request: RaiseRequest, frame: FrameType | None) -> bool:
     """Whether the request may be raised at `frame`. It runs in the handler, on the main thread."""
-    now = clock.now()
+    now = time.perf_counter()
     if now < request.raised_at + _AGAIN_SECONDS or hold.remaining(request.since):
         return False
     if is_protected(frame) or not request.is_ready(frame):
@@ -319,7 +322,9 @@ def _is_good_moment(request: RaiseRequest, frame: FrameType | None) -> bool:
 
 def _has_waited_enough(request: RaiseRequest) -> bool:
     """Whether a handler or a save has had its time. While it writes, only the deadline ends it."""
-    return clock.now() >= request.since + request.for_handler and not request.writers.paths()
+    return (
+        time.perf_counter() >= request.since + request.for_handler and not request.writers.paths()
+    )
 
 
 protected(_handle)

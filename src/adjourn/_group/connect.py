@@ -241,7 +241,7 @@ class ScriptStore(NamedTuple):
     is_new: bool  # no earlier group has left keys in it
 
 
-class NotTheJobs(Exception):
+class NotTheJobsGroup(Exception):
     """Raised if the job's other ranks are in another group than this one, which gets no guard.
 
     `store` is the one for torch's init, since the rendezvous has been made by then.
@@ -262,7 +262,7 @@ def find_script_store(
     """Makes the rendezvous for an unchanged script's init, and returns its store.
 
     The ranks compare an identity of that store through the launcher's. One that has reached another
-    store than the first rank did raises `NotTheJobs`.
+    store than the first rank did raises `NotTheJobsGroup`.
     """
     is_launchers = _should_use_launchers_store(info, config, log.store, timeout)
     if is_launchers:
@@ -278,9 +278,9 @@ def find_script_store(
         else:
             identity = store.compare_set("adjourn/identity", "", identity).decode()
     except RuntimeError:  # a store that is written in Python need not have that method
-        raise NotTheJobs(store) from None
+        raise NotTheJobsGroup(store) from None
     if log.store.set_once("identity", identity) != identity.encode():
-        raise NotTheJobs(store)
+        raise NotTheJobsGroup(store)
     first_use = root.set_once(f"first use/{identity}", str(log.generation))
     attempt = identity.partition("/")[0]
     is_stale = attempt.isdigit() and int(attempt) < config.attempt

@@ -13,6 +13,7 @@ import contextlib
 import faulthandler
 import math
 import os
+import time
 from collections.abc import Callable
 
 from adjourn._control.messages import CleaningUp
@@ -149,7 +150,7 @@ class CloseDeadline:
 
     def arm(self) -> None:
         """Starts the clock once the outcome is known. It ends the rank only after a failure."""
-        self._armed_at, self._was_held = clock.now(), bool(hold.bound)
+        self._armed_at, self._was_held = time.perf_counter(), bool(hold.bound)
         self._told_at, state = self._armed_at, self._machine.state
         if not (state.outcome and state.cause):
             return self._deadline.set(self._seconds, ends_process=False)  # the job has succeeded
@@ -184,7 +185,7 @@ class CloseDeadline:
             return
         seconds = self.remaining()
         if self._may_extend:
-            usual = self._seconds_after_failure() - (clock.now() - self._armed_at)
+            usual = self._seconds_after_failure() - (time.perf_counter() - self._armed_at)
             seconds = max(usual, _FOR_ABORT_SECONDS)
         self._may_extend = self._deadline.is_watched = False  # the launcher would kill us too late
         self._deadline.set(seconds)
@@ -210,8 +211,8 @@ class CloseDeadline:
 
     def _tell_peers(self) -> None:
         """Raises a count in the store now and then, so that the peers keep waiting for us."""
-        if clock.now() > self._told_at + _TELL_PEERS_SECONDS:
-            self._told_at = clock.now()
+        if time.perf_counter() > self._told_at + _TELL_PEERS_SECONDS:
+            self._told_at = time.perf_counter()
             with contextlib.suppress(threads.ThreadStartError):  # then they may not wait for us
                 threads.Task(lambda: self._store.take_number(CLEANING_UP))
 
@@ -225,7 +226,7 @@ class CloseDeadline:
             self._deadline.set(hold.remaining(self._armed_at) + self._seconds_after_failure())
             hold.wait(self._armed_at, is_doomed)
             self._deadline.set(self._seconds_after_failure())
-            self._armed_at = clock.now()
+            self._armed_at = time.perf_counter()
 
     def expire(self, is_in_device_call: bool = False) -> None:
         """Ends the process now, for a rank that nothing can wake."""
@@ -235,7 +236,7 @@ class CloseDeadline:
     def _seconds_after_failure(self) -> float:
         """Returns `close_timeout`, or what is left of a launcher's time to stop if that is more."""
         shutdown = self._launcher and self._launcher.shutdown
-        return max(self._seconds, shutdown.due - clock.now() if shutdown else 0)
+        return max(self._seconds, shutdown.due - time.perf_counter() if shutdown else 0)
 
     def _clean_up(self) -> int:
         """Says why the rank is ended, runs its hooks, flushes its files, and returns the status.
@@ -255,7 +256,7 @@ class CloseDeadline:
         text = f"rank {self._rank} {doing}, so its process is ended"
         if self._allowance and not self._is_in_device_call:
             flag = "--close-timeout" if self._launcher else "close_timeout="
-            text += f". {render.more_time(flag, self._allowance.files())}"
+            text += f". {render.timeout_advice(flag, self._allowance.files())}"
         _run_final_step(lambda: console.say(text), share=0.1)
         _run_final_step(self._hooks.run, share=0.5)
         _run_final_step(files.close_unclosed, share=0.3)

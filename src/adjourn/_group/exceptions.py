@@ -193,7 +193,7 @@ def _describe_handled(error: BaseException, rank: int, status: int) -> Cause:
     """
     cause, stack = describe(error, rank), frames.of_traceback(error.__traceback__)
     ending = f"The program caught it, and exited with status {status}."
-    lines = [*frames.shown(stack), cause.message, ending]
+    lines = [*frames.summary_lines(stack), cause.message, ending]
     return replace(cause, status=status, detail="\n".join(lines))
 
 

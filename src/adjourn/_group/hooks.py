@@ -33,4 +33,4 @@ class Hooks:
                     self._launcher.send(HookFailure(exceptions.describe(error, self._rank)))
                 trace = "".join(traceback.format_exception(error, chain=False))
                 console.say(f"an on_close hook of rank {self._rank} raised; closing goes on")
-                console.go_on(trace.splitlines())
+                console.say_more(trace.splitlines())

@@ -14,6 +14,7 @@ import functools
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ from adjourn._model.log_entries import Notice, Outcome
 from adjourn._model.rank_status import Init, RankStatus
 from adjourn._model.stragglers import StepsReply, StepsRequest
 from adjourn._model.timeouts import UNWAKEABLE_SECONDS
-from adjourn._os import clock, console, debug, files, frames, internals, sync, threads
+from adjourn._os import console, debug, files, frames, internals, sync, threads
 from adjourn._os.writers import Writers
 from adjourn._torch import waits
 
@@ -39,7 +40,7 @@ _on_error = threads.warn("the connection to the launcher", "a request was lost")
 
 @dataclass(frozen=True)
 class ShutdownRequest:
-    """The launcher's request to stop, after it has had a signal. The times are on `clock`."""
+    """The launcher's request to stop, after it has had a signal. Its times are real ones."""
 
     signal: int
     since: float
@@ -231,7 +232,7 @@ class LauncherClient:
         signal ourselves if there is one for it, and otherwise end the attempt.
         """
         is_handled = signal.getsignal(number) != signal.SIG_DFL if forwarded is None else forwarded
-        now = clock.now()
+        now = time.perf_counter()
         self.shutdown = ShutdownRequest(number, now, now + seconds, is_handled)
         if forwarded is None and is_handled:
             os.kill(os.getpid(), number)

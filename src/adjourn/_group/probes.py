@@ -82,7 +82,10 @@ def _loader_evidence(status: RankStatus, frame: FrameType | None, path: str) -> 
         if (start := frames.dump_size(path)) is not None:
             worker.send_to_main_thread(STACK_SIGNAL)
             stack = frames.wait_for_dump(path, start, _WORKER_SECONDS)
-            lines = [f"{lines[0]}:", *render.indent(frames.shown(waits.worker_frames(stack)))]
+            lines = [
+                f"{lines[0]}:",
+                *render.indent(frames.summary_lines(waits.worker_frames(stack))),
+            ]
     return replace(status, stack=(*status.stack, *lines))
 
 
@@ -300,7 +303,7 @@ def find_deadlock(log: StoreLog, rank: int, start: int, over: sync.Flag) -> Caus
         before, earlier = statuses, proof.cause
         statuses = collect(log, rank, SECOND_PROBE, is_cancelled=over.is_set) or {}
         proof = deadlock.diagnose(statuses)
-        if proof is None and (suspected := deadlock.but_for_timeouts(statuses)):
+        if proof is None and (suspected := deadlock.diagnose_ignoring_timeouts(statuses)):
             places = {str(n): s.location for n, s in statuses.items() if s.state == WAITING}
             log.store.set({_SUSPECTED: codec.encode(_Suspicion(suspected.cause, places))})
         steady = all(
@@ -336,7 +339,7 @@ def explain_abort(log: StoreLog, me: RankStatus, over: sync.Flag) -> Cause | Non
     give_up = clock.now() + _LATE_RANK_SECONDS
     while True:
         statuses = collect(log, me.rank, FAILURE_PROBE, is_cancelled=over.is_set) or {}
-        proof = deadlock.behind_abort({**statuses, me.rank: me}, me.rank)
+        proof = deadlock.diagnose_gloo_abort({**statuses, me.rank: me}, me.rank)
         is_final = proof is None or proof.complete or clock.now() > give_up
         if is_final or over.wait(_BETWEEN_PROBES_SECONDS):
             return proof.cause if proof else None

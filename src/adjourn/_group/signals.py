@@ -16,6 +16,7 @@ An unchanged script keeps its own handlers, and we install none.
 import contextlib
 import signal
 import sys
+import time
 from types import FrameType
 from typing import Any
 
@@ -27,7 +28,7 @@ from adjourn._group.state_machine import StateMachine
 from adjourn._model import cause as causes
 from adjourn._model.guard_state import HoldEnded, Phase, SignalArrived, SignalHandled
 from adjourn._model.log_entries import StopAt, StopRequest
-from adjourn._os import clock, internals, sync, threads
+from adjourn._os import internals, sync, threads
 from adjourn._os.sync import Mailbox
 
 # A signal that no `should_stop()` has answered yet. It is kept for the process's next group.
@@ -178,7 +179,7 @@ class SignalHandlers:
             return self._preemption.request(number)
         self._handlings += 1
         if not state.signal_is_deferred:
-            self._arrived_at = clock.now()
+            self._arrived_at = time.perf_counter()
         can_raise = not (async_raise.hold.bound or async_raise.is_protected(frame))
         is_unwinding = exceptions.is_interrupt(sys.exc_info()[1])
         self._machine.dispatch(SignalHandled(number, can_raise, is_unwinding))
@@ -190,7 +191,7 @@ class SignalHandlers:
         if self._ends_block(number):
             self._arrivals += 1
             if self._arrivals > self._handlings and not self._machine.state.signal_is_deferred:
-                self._arrived_at = clock.now()
+                self._arrived_at = time.perf_counter()
                 self._machine.dispatch(SignalArrived(number))
         elif number != signal.SIGINT:
             self._preemption.request(number)
@@ -199,7 +200,7 @@ class SignalHandlers:
         """Proposes, on the watchdog, a signal that the main thread cannot act on as the cause."""
         state = self._machine.state
         number, is_blocked = state.signal, self._arrivals > self._handlings
-        is_overdue = is_blocked and clock.now() > self._arrived_at + _BLOCKED_SECONDS
+        is_overdue = is_blocked and time.perf_counter() > self._arrived_at + _BLOCKED_SECONDS
         if state.mode.is_implicit:
             number, is_overdue = signal.SIGINT, self._ctrl_c_is_blocked()
         if number is None or not (is_overdue or state.signal_is_deferred):
@@ -219,7 +220,7 @@ class SignalHandlers:
             return False
         if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
             return False
-        age = clock.now() - shutdown.since
+        age = time.perf_counter() - shutdown.since
         return self._status_source.seconds_waited() > age > _BLOCKED_SECONDS
 
     def raise_deferred(self) -> None:
@@ -230,5 +231,5 @@ class SignalHandlers:
     def others_held_back(self, seconds: float) -> contextlib.AbstractContextManager[None]:
         """Delays the stopping signals that we do not handle. Our own handler respects a hold."""
         return async_raise.signals_held_back(
-            [n for n in async_raise.STOPPING if not self.is_ours(n)], seconds
+            [n for n in async_raise.STOP_SIGNALS if not self.is_ours(n)], seconds
         )

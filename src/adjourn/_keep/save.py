@@ -164,7 +164,7 @@ class FailureSaver:
         if is_outage or not isinstance(own, Exception) or is_from_signal_handler(own):
             return
         stack, sources = frames.of_traceback(own.__traceback__), {}
-        paths = {each.file for each in frames.users(stack) if self.folder}
+        paths = {each.file for each in frames.user_frames(stack) if self.folder}
         with contextlib.suppress(TimeoutError):  # their file system hangs, and the save comes first
             sources = threads.bounded(lambda: restore.source_checksums(paths), _LOOK_SECONDS)
         committed = self.steps.committed

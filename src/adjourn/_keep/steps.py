@@ -182,7 +182,9 @@ HOLD_SECONDS = 10.0
 
 def handled_signals() -> list[int]:
     """The guard's own handlers respect a hold. A signal with no handler is left to its default."""
-    numbers = [number for number in async_raise.STOPPING if callable(internals.get_handler(number))]
+    numbers = [
+        number for number in async_raise.STOP_SIGNALS if callable(internals.get_handler(number))
+    ]
     return [n for n in numbers if not any(guard.handlers.is_ours(n) for guard in process.guards)]
 
 

@@ -109,7 +109,7 @@ class Proof:
     complete: bool  # false while members that could tip the blame are still on their way
 
 
-def but_for_timeouts(statuses: RankStatuses) -> Proof | None:
+def diagnose_ignoring_timeouts(statuses: RankStatuses) -> Proof | None:
     """Returns the deadlock that would be proved if no rank could catch torch's timeout and go on.
 
     Returns None if no rank can do that anyway.
@@ -140,7 +140,7 @@ def _comparable(op: Op) -> Op:
     return replace(op, awaited=True, payload=op.payload or sizes)
 
 
-def behind_abort(statuses: RankStatuses, rank: int) -> Proof | None:
+def diagnose_gloo_abort(statuses: RankStatuses, rank: int) -> Proof | None:
     """Returns the mismatch over which gloo is aborting this rank's process, if one can be found.
 
     The peers may have completed their side of the call, so their recent collectives are compared

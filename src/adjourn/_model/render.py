@@ -108,7 +108,7 @@ def stopped(cause: Cause, statuses: Iterable[RankStatus]) -> list[str]:
     return _lines(grouped((s for s in statuses if s.rank not in blamed), key), line)
 
 
-def more_time(flag: str, files: list[str]) -> str:
+def timeout_advice(flag: str, files: list[str]) -> str:
     """Returns the end of the message about a rank that was ended before it had stopped by itself.
 
     It names the `files` that the rank was writing, and the `flag` that allows it more time.

@@ -63,7 +63,7 @@ def announce(text: str, at: float | None = None) -> None:
     say_with_time(text, at or time.time(), before="\n")
 
 
-def go_on(lines: list[str]) -> None:
+def say_more(lines: list[str]) -> None:
     """Prints indented lines that continue the last message."""
     with _ignore_broken_streams():
         sys.stderr.write("".join(f"  {printable(line)}\n" for line in lines))

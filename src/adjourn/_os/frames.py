@@ -184,7 +184,7 @@ def _of_program(stack: Stack) -> Stack:
     return [f for f in stack[start:] if f.owner != OURS and not f.file.startswith("<frozen")]
 
 
-def users(stack: Stack) -> Stack:
+def user_frames(stack: Stack) -> Stack:
     """Returns the user's frames. In a program that is itself installed, those of its package."""
     stack = _of_program(stack)
     own = [frame for frame in stack if frame.owner == USER]
@@ -201,21 +201,21 @@ def _innermost(stack: Stack, *owners: str) -> Frame | None:
 
 def location(stack: Stack) -> str:
     """Returns `file.py:LINE` for the user's innermost frame, or torch's if there is none."""
-    frame = own[-1] if (own := users(stack)) else _innermost(stack, TORCH)
+    frame = own[-1] if (own := user_frames(stack)) else _innermost(stack, TORCH)
     return frame.location if frame else ""
 
 
-def within(stack: Stack) -> str:
+def framework_location(stack: Stack) -> str:
     """Returns the framework's innermost line, if the user's code has called into one, or ""."""
     frame = _innermost(stack, USER, FRAMEWORK)
-    if frame and frame not in users(stack):
+    if frame and frame not in user_frames(stack):
         return f"{installed_name(frame.file)}:{frame.line}"
     return ""
 
 
-def shown(stack: Stack) -> tuple[str, ...]:
+def summary_lines(stack: Stack) -> tuple[str, ...]:
     """Returns a stack's lines for a message: the user's frames, and the last few of the rest."""
-    frames, own = _of_program(stack), set(users(stack))
+    frames, own = _of_program(stack), set(user_frames(stack))
     kept = [*(frame for frame in frames[:-4] if frame in own), *frames[-4:]]
     return tuple(str(frame) for frame in kept[-_SHOWN_FRAMES:])
 

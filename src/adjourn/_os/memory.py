@@ -73,7 +73,7 @@ def _page_cache(folder: Path, prefix: str) -> int:
     return sum(int(counters.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
 
 
-def private(process: Process) -> int:
+def private_bytes(process: Process) -> int:
     """Returns a process's resident bytes, without those of libraries and other mapped files."""
     try:
         found = psutil.Process(process.pid).memory_info()

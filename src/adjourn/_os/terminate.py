@@ -53,7 +53,7 @@ _HANDLER = _Handler(_on_terminate)
 
 
 @contextlib.contextmanager
-def calling(callback: Callable[[str], None]) -> Iterator[None]:
+def before_terminate(callback: Callable[[str], None]) -> Iterator[None]:
     """Has `callback` called if C++ terminates the process during the block.
 
     It gets the mangled name of the exception's type. The process aborts when it returns.

@@ -143,7 +143,7 @@ def is_forward_for_some_ranks(frame: FrameType | None) -> bool:
         if each.f_code is DistributedDataParallel.forward.__code__:
             heads = (
                 h
-                for f in frames.users(frames.of_frame(each))
+                for f in frames.user_frames(frames.of_frame(each))
                 for h in source_code.statement_heads(f)
             )
             return not each.f_locals["self"].training or any(map(_NOT_FOR_ALL.search, heads))

@@ -67,7 +67,7 @@ class GroupTracker:
         # The first group on a device removes this handler of C++ exceptions. NCCL's watchdog ends
         # the process by one, and must never wait for a GIL that a hung call holds.
         self._without_device = self._wrappers.enter_context(contextlib.ExitStack())
-        self._without_device.enter_context(terminate.calling(before_abort))
+        self._without_device.enter_context(terminate.before_terminate(before_abort))
         for group in world.groups():
             self._on_made(group)
         self.close = self._wrappers.close

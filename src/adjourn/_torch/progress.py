@@ -81,7 +81,7 @@ class Progress:
                 found = filter(_is_reduction, self._detector.history())
                 self.has_stepped |= any(e["retired"] or e["state"] == "completed" for e in found)
 
-    def look_last(self) -> None:
+    def poll_last(self) -> None:
         """Checks for a first step since the last `update`, as the rank ends.
 
         It calls no device. Unfinished reductions count too, since gloo retires its entries late.

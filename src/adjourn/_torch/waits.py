@@ -116,7 +116,11 @@ def is_with_peers(name: str) -> bool:
 
 def placed(status: RankStatus, stack: Stack) -> RankStatus:
     """Returns the status with its call, location and stack taken from `stack`."""
-    location, within, shown = frames.location(stack), frames.within(stack), frames.shown(stack)
+    location, within, shown = (
+        frames.location(stack),
+        frames.framework_location(stack),
+        frames.summary_lines(stack),
+    )
     return replace(status, call=call(stack), location=location, within=within, stack=shown)
 
 

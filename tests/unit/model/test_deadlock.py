@@ -8,7 +8,7 @@ import pytest
 
 from adjourn._model import blame, codec, rank_sets, render
 from adjourn._model.cause import Cause
-from adjourn._model.deadlock import behind_abort, diagnose
+from adjourn._model.deadlock import diagnose, diagnose_gloo_abort
 from adjourn._model.log_entries import StatusProbe
 from adjourn._model.rank_status import FINISHED, RUNNING, WAITING, GroupInfo, Op, RankStatus
 from adjourn._torch import flight_recorder
@@ -255,7 +255,7 @@ def test_the_blame_for_an_abort_stays_open_while_a_member_may_still_make_the_cal
         return RankStatus(rank, WAITING, ops=(op,), groups={"0": GroupInfo("0-2", issued=2)})
 
     def with_last(snapshot):
-        proof = behind_abort({0: calling(0, 400), 1: calling(1, 800), 2: snapshot}, 0)
+        proof = diagnose_gloo_abort({0: calling(0, 400), 1: calling(1, 800), 2: snapshot}, 0)
         return proof.cause.ranks, proof.complete
 
     late = RankStatus(2, state, ops=ops, groups={"0": GroupInfo("0-2", issued=issued)})

@@ -47,7 +47,9 @@ def _mib(size: int) -> str:
 def _shares_memory(stack: frames.Stack) -> bool:
     """Returns whether the last frames, or the user's file in the stack, mention shared memory."""
     texts = [frame.function for frame in stack[-4:]]
-    texts += [line for frame in frames.users(stack)[-1:] for line in linecache.getlines(frame.file)]
+    texts += [
+        line for frame in frames.user_frames(stack)[-1:] for line in linecache.getlines(frame.file)
+    ]
     return any(map(_SHARED_MEMORY_USE.search, texts))
 
 
@@ -98,7 +100,7 @@ class ExitDiagnosis:
                 code, process = 128 - code, rank.connected
         cause = died(rank.number, code, socket.gethostname(), process.pid if process else 0)
         stack = frames.read_dump(rank.stack_file, rank.main_thread) if -code in _CRASHES else []
-        lines = list(frames.shown(stack))
+        lines = list(frames.summary_lines(stack))
         self._read_counters()
         if code == -signal.SIGKILL and not rank.killed:
             lines += self._out_of_memory(rank.number, "it")
@@ -425,7 +427,7 @@ class FailurePrinter:
         """
         names, waited = rank_sets.name(r.number for r in ranks), clock.now() - ranks[0].stopped_at
         files = [path for rank in ranks if rank.allowance for path in rank.allowance.files()]
-        advice = render.more_time(ranks[0].flag, files)
+        advice = render.timeout_advice(ranks[0].flag, files)
         self.say(f"{names} did not stop in {waited:.0f} s, and had to be killed. {advice}")
 
     def print_signal(self, cause: Cause, statuses: list[RankStatus]) -> None:

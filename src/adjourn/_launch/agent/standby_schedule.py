@@ -288,12 +288,12 @@ class StandbyScheduler:
     def _expected_size(self, local_rank: int) -> int:
         """Estimates a standby's memory in bytes, from what its rank uses."""
         process = self._ranks[local_rank].process
-        size = memory.private(process) if process else 0
+        size = memory.private_bytes(process) if process else 0
         return size if self._route(local_rank) else min(size, _IMPORTS_AT_MOST_BYTES)
 
     def _check_memory(self, more: int) -> None:
         """Drops all standbys unless memory suffices for them and for `more` bytes."""
-        held = sum(memory.private(each.process) for each in self._standbys if each.process)
+        held = sum(memory.private_bytes(each.process) for each in self._standbys if each.process)
         if (held or more) and not memory_suffices(memory.limits(), held, more):
             needed = (held + more) >> 20
             self._standbys.drop_all(f"too little memory is left for them (about {needed} MiB)")

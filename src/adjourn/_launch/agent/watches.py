@@ -25,6 +25,7 @@ from adjourn._model.log_entries import Notice
 from adjourn._model.rank_status import RankStatus
 from adjourn._model.stragglers import NodeSummary, StepsRequest, Suspect, Tally
 from adjourn._os import clock, threads
+from adjourn._torch import contract
 
 _STUCK_VARIABLE = "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
 _KERNEL_STATE_SECONDS = 0.5
@@ -172,7 +173,7 @@ class UnguardedGroupWatch:
     def _has_seen_init(self) -> bool:
         """Returns whether any process of this node has called init with adjourn loaded."""
         has_called = any(rank.has_called_init for rank in self._ranks)
-        return has_called or os.path.exists(variables.loaded_path(self._ranks.folder))
+        return has_called or os.path.exists(variables.unguarded_marker_path(self._ranks.folder))
 
     def poll(self, at_once: bool = False) -> None:
         """Looks in the store for such a group, ever more rarely, until a rank reports an init."""
@@ -187,8 +188,10 @@ class UnguardedGroupWatch:
 
         It looks for torch's own keys, which each rank writes on gloo, and rank 0 on NCCL.
         """
-        on_gloo = (f"default_pg/0//cpu//0/{rank}" for rank in range(self._size))
-        is_open = all(map(store.has_foreign, on_gloo)) or store.has_foreign("default_pg/0//cuda//0")
+        on_gloo = (contract.GLOO_INIT_KEY.format(rank=rank) for rank in range(self._size))
+        is_open = all(map(store.has_unprefixed, on_gloo)) or store.has_unprefixed(
+            contract.NCCL_INIT_KEY
+        )
         return is_open and not self._has_seen_init()
 
 

@@ -65,7 +65,7 @@ def _guarded_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
 
     If there can be no guard, it instead returns the arguments with which to call torch's own init.
     """
-    from adjourn._group.connect import NotTheJobs
+    from adjourn._group.connect import NotTheJobsGroup
 
     if internals.has_green_threads():
         launcher_client.step_aside(_GREEN_THREADS)
@@ -74,7 +74,7 @@ def _guarded_init(arguments: dict[str, Any]) -> dict[str, Any] | None:
         process.last_script_guard.connection.close()
     try:
         guard = process.last_script_guard = process.open_guard(arguments, is_implicit=True)
-    except NotTheJobs as other:
+    except NotTheJobsGroup as other:
         place = locate(arguments, os.environ)
         numbers = {"rank": place.rank, "world_size": place.size}
         return {**arguments, **numbers, "store": other.store, "init_method": None}
@@ -173,7 +173,7 @@ def _take_place(info: RankInfo) -> LauncherClient | None:
     config = variables.own_config()
     if config is None:
         return None
-    is_plain = announce.is_plain(info, config)
+    is_plain = announce.uses_launchers_rank_and_store(info, config)
     if multiprocessing.parent_process():
         is_jobs = is_plain and info.size == config.size
     else:  # a size that is too large may be a mistake, which the launcher has to hear of
@@ -192,7 +192,7 @@ def _record_loaded() -> None:
     Without it, the launcher would advise the user to install adjourn.
     """
     with contextlib.suppress(KeyError, OSError):  # the folder is out of this process's reach
-        Path(variables.loaded_path(os.environ[variables.JOB_VARIABLE])).touch()
+        Path(variables.unguarded_marker_path(os.environ[variables.JOB_VARIABLE])).touch()
 
 
 @contextlib.contextmanager

@@ -86,7 +86,7 @@ def _run(command: str, line: bytes, seconds: float, launcher: socket.socket) -> 
         killed = f"was killed by {signal_name(-status)}"
         problem = f"exited with status {status}" if status > 0 else killed
     else:
-        console.go_on(lines)
+        console.say_more(lines)
         return CommandResult()
     last = [render.shorten(each, 200) for each in lines[-1:]]
     return CommandResult(": ".join([problem, *last]), max(status, 0))
