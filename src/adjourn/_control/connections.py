@@ -3,7 +3,10 @@
 Torch's client blocks for good on a frozen server or a connection that a firewall has forgotten, and
 cannot be interrupted. So each connection has a thread that makes its requests, and the caller waits
 for that thread. After an error or a silence the request is sent again on a new connection, so it
-must be safe to repeat.
+must be safe to repeat. A long wait makes a request now and then, which keeps its connection alive.
+
+Silence is no proof of a failure. So under a launcher, a healthy rank's requests have no deadline,
+and the launchers leave that judgement to their heartbeat.
 
 Ranks and launchers use this through `store_client.py`, from any thread.
 """

@@ -3,6 +3,9 @@
 `Progress` counts the rank's collectives, which shows whether the job has made a step and whether it
 still moves. `Sampler` looks at the thread that owns the group, for the search for stragglers. Both
 run in the rank, and read counters and stacks without wrapping any collective.
+
+The flight recorder's own times would be exact, but each dump holds the GIL for some 30 ms. With
+many ranks, one would always be dumping, and the others would wait for it.
 """
 
 import contextlib

@@ -2,7 +2,11 @@
 
 This runs on the standby's main thread. Ranks use only `callers`, to report their way to
 `adjourn.standby()`. The user's code itself is not changed, and no tracing is left once the standby
-has become a rank.
+has become a rank. Until the pause, tracing and the audit hook nearly double the CPU time of
+imports.
+
+We do not look for `adjourn.standby()` in the source, since a call that is never reached would let a
+standby run the whole job. The standby must take the way to the call that a running rank has taken.
 """
 
 import contextlib
