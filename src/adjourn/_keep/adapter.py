@@ -128,7 +128,7 @@ class Adapter:
             self._options, settings, self._caller, self._gather, job
         )
         share = own.claim.inventory() if job.rank == 0 else {}
-        share |= restore.in_memory(own.memory) if own.is_leader else {}
+        share |= restore.memory_inventory(own.memory) if own.is_leader else {}
         inventory = restore.whole_inventory(self._gather(share))
         found, answer = restore.likely_note(inventory, job.size, self._options.step), None
         if found and job.rank == (0 if found.leader == FOLDER else found.leader):

@@ -126,10 +126,10 @@ class Candidate:
         by_step = defaultdict(list)
         for entry, _ in (each for some in self.found.values() for each in some):
             by_step[entry.checked_at].append(entry.fingerprint)
-        return all(map(agree, by_step.values()))
+        return all(map(fingerprints_agree, by_step.values()))
 
 
-def agree(fingerprints: list[float]) -> bool:
+def fingerprints_agree(fingerprints: list[float]) -> bool:
     first = fingerprints[0]
     return all(
         math.isclose(each, first, rel_tol=_TOLERANCE) or (math.isnan(each) and math.isnan(first))

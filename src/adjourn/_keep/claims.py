@@ -48,7 +48,9 @@ class Claim:
         """On rank 0."""
         if not self.directory:
             return {}
-        found = self._reach(lambda tick: restore.in_folder(self.directory, self.first_run, tick))
+        found = self._reach(
+            lambda tick: restore.folder_inventory(self.directory, self.first_run, tick)
+        )
         return found or {"outage": self.outage}
 
     def go_on_despite(self, outage: str, is_restored: bool, job: RankContext) -> None:

@@ -21,19 +21,19 @@ from adjourn._os import console, network, threads
 from adjourn._torch import devices, world
 
 
-def place() -> tuple[int, int]:
+def rank_and_size() -> tuple[int, int]:
     """The rank and the world size."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
 def device_for(used: set[Any]) -> Any:
     """For `gather`, given the devices of the model."""
-    return min(used, key=str, default=None) or (place()[1] > 1 and devices.of_world())
+    return min(used, key=str, default=None) or (rank_and_size()[1] > 1 and devices.of_world())
 
 
 def gather(value: Any, device: Any) -> list[Any]:
     """Every rank's value. It travels as JSON, since `all_gather_object` unpickles anything."""
-    data, size = json.dumps(value).encode(), place()[1]
+    data, size = json.dumps(value).encode(), rank_and_size()[1]
     if size == 1:
         return [json.loads(data)]
     if "gloo" in dist.get_backend_config():
@@ -68,7 +68,7 @@ class KeepGroup:
     """Making this is a collective. `facts` has the value that each rank has given."""
 
     def __init__(self, memory: Memory, used: set[Any], facts: Any) -> None:
-        self.rank, self.size = place()
+        self.rank, self.size = rank_and_size()
         self._memory = memory
         self._device = device_for(used)
         address = _own_address() if self.size > 1 else network.LOOPBACK
@@ -111,7 +111,7 @@ class KeepGroup:
 
 class RankContext:
     def __init__(self) -> None:
-        self.rank, self.size = place()
+        self.rank, self.size = rank_and_size()
         if world.default() is None and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
             raise AdjournError("keep() needs the process group. Call it after the group's init.")
         self.guards = process.guards.copy()

@@ -17,9 +17,9 @@ _MODEL, _OPTIMIZER, _ENGINE = "deepspeed_model", "deepspeed_optimizer", "deepspe
 NAMES = frozenset({_MODEL, _OPTIMIZER, _ENGINE})
 
 _COUNTERS = "global_steps", "global_samples", "micro_steps", "skipped_steps", "_global_grad_norm"
-_KNOWN = "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer"
+_SUPPORTED_OPTIMIZERS = "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer"
 # With each of these, a part of the state is somewhere else.
-_UNKNOWN_WAYS = {
+_UNSUPPORTED_OPTIONS = {
     "swap_optimizer": "offloads to NVMe",
     "backup_optimizer": "offloads only a part of its state",
     "zenflow": "uses ZenFlow",
@@ -38,19 +38,19 @@ def _is_wrapper(optimizer: object) -> bool:
     return is_theirs and hasattr(optimizer, "param_groups")
 
 
-def _unknown_way(wrapper: Any) -> str:
-    if type(wrapper).__name__ not in _KNOWN:
+def _unsupported_option(wrapper: Any) -> str:
+    if type(wrapper).__name__ not in _SUPPORTED_OPTIMIZERS:
         return f"has DeepSpeed's {type(wrapper).__name__}"
-    ways = (text for name, text in _UNKNOWN_WAYS.items() if getattr(wrapper, name, None))
+    ways = (text for name, text in _UNSUPPORTED_OPTIONS.items() if getattr(wrapper, name, None))
     return next((f"has a ZeRO optimizer that {text}" for text in ways), "")
 
 
 def problem_with(thing: Any) -> str:
-    """For an object that `apart` has left as it was."""
+    """For an object that `replace_engine` has left as it was."""
     if _is_wrapper(thing):
         return "is DeepSpeed's optimizer, which keep() can restore only together with its engine"
     if _is_engine(thing) and _is_wrapper(thing.optimizer):
-        way = _unknown_way(thing.optimizer) or "is one of several engines"
+        way = _unsupported_option(thing.optimizer) or "is one of several engines"
         return f"{way}, which keep() cannot restore"
     return ""
 
@@ -61,13 +61,13 @@ def engines(things: Iterable[Any]) -> list[Any]:
     return [each for each in found.values() if hasattr(each.optimizer, "param_groups")]
 
 
-def apart(objects: dict[str, Any], found: list[Any]) -> dict[str, Any]:
+def replace_engine(objects: dict[str, Any], found: list[Any]) -> dict[str, Any]:
     """The objects, with what `keep()` can restore in place of the engine and its parts."""
     if len(found) != 1:
         return objects | {f"engine{number or ''}": each for number, each in enumerate(found)}
     (engine,) = found
     wrapper = engine.optimizer
-    if _is_wrapper(wrapper) and _unknown_way(wrapper):
+    if _is_wrapper(wrapper) and _unsupported_option(wrapper):
         return {"engine": engine} | objects
     own = set(map(id, engine.parameters()))
     parts = engine.lr_scheduler, wrapper, getattr(wrapper, "optimizer", None)
@@ -80,7 +80,7 @@ def apart(objects: dict[str, Any], found: list[Any]) -> dict[str, Any]:
 
     rest = {name: _partitions_of(each) for name, each in objects.items() if not is_part(each)}
     model = _WithoutParameters(engine.module) if _is_wrapper(wrapper) else engine.module
-    optimizer = Masters(engine) if _is_wrapper(wrapper) else wrapper
+    optimizer = MasterWeights(engine) if _is_wrapper(wrapper) else wrapper
     state = _EngineState(engine)
     small = Stateful(state.get, state.set, is_shared=True)
     return {_MODEL: model, _OPTIMIZER: optimizer, _ENGINE: small} | rest
@@ -111,7 +111,7 @@ def _is_stage_3(wrapper: Any) -> bool:
     return hasattr(wrapper, "fp32_partitioned_groups_flat")
 
 
-class Masters(torch.optim.Optimizer):  # type: ignore[misc]
+class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
     """This rank's master weights and frozen parameters, with the state of the real optimizer.
 
     At stage 3 the real one has no parameters between its steps, so it could not be saved.

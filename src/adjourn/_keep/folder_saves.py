@@ -93,7 +93,9 @@ class FolderSaves:
 
         try:
             watched(
-                lambda progress: folder_writer.add(self.directory, self._memory, held, progress),
+                lambda progress: folder_writer.write_snapshot(
+                    self.directory, self._memory, held, progress
+                ),
                 self._patience,
             )
             if self._is_failing:
@@ -125,7 +127,7 @@ class FolderSaves:
         self.stop()
         try:
             state = watched(
-                lambda progress: folder_writer.write(self.directory, self._memory, progress),
+                lambda progress: folder_writer.write_newest(self.directory, self._memory, progress),
                 patience,
             )
         except (OSError, Refused, AdjournError) as error:

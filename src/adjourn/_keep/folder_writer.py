@@ -41,14 +41,16 @@ def _leaves(tree: Any, path: tuple[str | int, ...]) -> Leaves:
     if isinstance(tree, dict):
         for key, each in tree.items():
             yield from _leaves(each, (*path, str(key)))
-    elif type(tree) is list and any(isinstance(e, dict | torch.Tensor) or _name(e) for e in tree):
+    elif type(tree) is list and any(
+        isinstance(e, dict | torch.Tensor) or _tensor_name(e) for e in tree
+    ):
         for index, each in enumerate(tree):
             yield from _leaves(each, (*path, index))
     elif not is_marker(tree, WRAPPER):
         yield path, tree
 
 
-def _name(leaf: Any) -> str | None:
+def _tensor_name(leaf: Any) -> str | None:
     return leaf[1] if is_marker(leaf, TENSOR) else None
 
 
@@ -110,7 +112,7 @@ def publish(directory: str, state: Candidate, progress: Progress) -> None:
         progress()
         prefix = () if state.replicas_agree else (f"rank{rank}",)
         for path, leaf in _of_copy(table):
-            if name := _name(leaf):
+            if name := _tensor_name(leaf):
                 piece, place = table.pieces[name], file.items[name][:2]
                 form = serialize.dtype_named(piece.dtype), piece.shape, (piece.offsets, piece.sizes)
                 metadata.add_chunk(
@@ -150,7 +152,7 @@ def _add_values(
 _STATES_KEPT = 2
 
 
-def _whole(directory: str, progress: Progress) -> list[Candidate]:
+def _whole_states(directory: str, progress: Progress) -> list[Candidate]:
     entries = folder.entries_in(directory, progress)[0]
     return catalog.candidates(Located(entry, FOLDER) for entry in entries)
 
@@ -175,20 +177,22 @@ def _add_files(directory: str, memory: Memory, entries: list[Header], progress: 
         try:
             folder.add_file(directory, entry, _items(memory, entry), progress)
         except FileNotFoundError:  # a node that has completed a newer state has removed our draft
-            if not any(each.label > entry.label for each in _whole(directory, progress)):
+            if not any(each.label > entry.label for each in _whole_states(directory, progress)):
                 raise
         except Refused:  # a rank that has outlived its launcher may be overwriting its older note
             if entry.kind in COPIES:
                 raise
 
 
-def add(directory: str, memory: Memory, entries: list[Header], progress: Progress) -> None:
+def write_snapshot(
+    directory: str, memory: Memory, entries: list[Header], progress: Progress
+) -> None:
     """Writes this node's part of a snapshot."""
     _add_files(directory, memory, entries, progress)
     _publish_if_whole(directory, entries, progress)
 
 
-def write(directory: str, memory: Memory, progress: Progress) -> Candidate | None:
+def write_newest(directory: str, memory: Memory, progress: Progress) -> Candidate | None:
     """Writes the newest state. Gives the newest whole one there, if this node has a part in it."""
     held = sorted(memory.entries(), key=lambda entry: entry.label, reverse=True)
     written = [e for e in held if e.kind in NOTES or (e.kind in COPIES and e.is_aside)]
@@ -203,7 +207,7 @@ def write(directory: str, memory: Memory, progress: Progress) -> Candidate | Non
         of_label = [entry for entry in copies if entry.label == label]
         _add_files(directory, memory, of_label, progress)
         written += of_label
-        is_whole = any(each.label == label for each in _whole(directory, progress))
+        is_whole = any(each.label == label for each in _whole_states(directory, progress))
         if of_label[0].kind == WEIGHTS or is_whole:
             break
     return _publish_if_whole(directory, written, progress)
@@ -211,13 +215,13 @@ def write(directory: str, memory: Memory, progress: Progress) -> Candidate | Non
 
 def _publish_if_whole(directory: str, ours: list[Header], progress: Progress) -> Candidate | None:
     """If another node has completed a newer state meanwhile, we may have replaced its metadata."""
-    whole, newest = _whole(directory, progress), None
+    whole, newest = _whole_states(directory, progress), None
     if not (whole and any(each.label == whole[0].label for each in ours)):
         return None
     while whole[0].label != newest:
         newest = whole[0].label
         publish(directory, whole[0], progress)
-        whole = _whole(directory, progress) or whole
+        whole = _whole_states(directory, progress) or whole
     first_run = ownership.first_run(directory)
     kept = [each.label for each in whole[:_STATES_KEPT]]
     furthest = catalog.furthest(each for each in whole if each.label.run >= first_run)

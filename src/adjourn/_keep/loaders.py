@@ -20,7 +20,7 @@ _MOST_REREAD = 1000  # batches, for the sake of the random numbers in a loader's
 _INSIDE_LOADERS = "base_dataloader", "generator", "sampler", "batch_sampler", "dataset", "_sampler"
 
 
-def is_accelerates(loader: Any) -> bool:
+def is_accelerate_loader(loader: Any) -> bool:
     return type(loader).__module__.startswith("accelerate.") and hasattr(type(loader), "set_epoch")
 
 
@@ -36,7 +36,7 @@ def numbered(numbering: Any) -> tuple[Any, int]:
 
 def stateful(loader: Any) -> Stateful:
     if "synchronized_generator" in vars(loader):
-        prepared = _Prepared(loader)
+        prepared = _PreparedLoader(loader)
         return Stateful(prepared.get, prepared.load, is_shared=False)
 
     def get() -> dict[str, Any]:
@@ -74,15 +74,15 @@ def _set_position(loader: Any, state: Any) -> None:
 
 def head_for(loader: Any, state: Any) -> None:
     """The way back will end at that state."""
-    if prepared := _Prepared.of(loader):
+    if prepared := _PreparedLoader.of(loader):
         prepared.target = state
 
 
 def move_to(loader: Any, state: Any) -> None:
     """For a loader that the script may be reading: it goes on from that state."""
-    if prepared := _Prepared.of(loader):
+    if prepared := _PreparedLoader.of(loader):
         return prepared.move_to(state)
-    old = None if is_accelerates(loader) else getattr(loader, "_iterator", None)
+    old = None if is_accelerate_loader(loader) else getattr(loader, "_iterator", None)
     if old is not None and state["position"] and not old._finished:
         if old._num_yielded != _yielded(state["position"]):
             _set_position(loader, state)
@@ -150,7 +150,7 @@ def with_epochs(loader: Any) -> list[Any]:
 def skipping(loader: Any, count: int) -> dict[str, Any]:
     """The attribute with which the loader's next pass leaves out its first batches."""
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    return {name: _Skipping(vars(loader)[name], count)}
+    return {name: _SkippingSampler(vars(loader)[name], count)}
 
 
 @contextlib.contextmanager
@@ -163,7 +163,7 @@ def swapped(loader: Any, attributes: dict[str, Any]) -> Iterator[None]:
         vars(loader).update(before)
 
 
-class _Prepared:
+class _PreparedLoader:
     """Accelerate's loader. Its own state lacks the epoch, the shuffle and the batch read ahead."""
 
     def __init__(self, loader: Any) -> None:
@@ -174,9 +174,9 @@ class _Prepared:
         self._inner.__iter__ = self  # Accelerate calls it by name
 
     @staticmethod
-    def of(loader: Any) -> "_Prepared | None":
+    def of(loader: Any) -> "_PreparedLoader | None":
         found = vars(getattr(loader, "base_dataloader", loader)).get("__iter__")
-        return found if isinstance(found, _Prepared) else None
+        return found if isinstance(found, _PreparedLoader) else None
 
     def _start(self) -> Any:
         return type(self._inner).__iter__(self._inner)
@@ -332,7 +332,7 @@ def _sampler_of(loader: Any) -> Any:
     return getattr(loader if batches is None else batches, "sampler", None)
 
 
-class _Skipping:
+class _SkippingSampler:
     """A sampler that leaves out its first indices, once."""
 
     def __init__(self, sampler: Any, count: int) -> None:

@@ -90,7 +90,7 @@ def _wrapper(description: tuple[Any, ...], inner: dict[str, Any]) -> Any:
 
 
 @dataclass
-class Builder:
+class StateBuilder:
     """Makes a state whose tensors are yet to be filled, and adds those to `targets`."""
 
     table: CopyTable

@@ -31,7 +31,7 @@ _LAST_READ_AGAIN = 4  # for a wrapper that reads ahead
 Random = dict[str, bytes]
 
 
-class _Workers:
+class _WorkerGenerators:
     """The random generators of one iterator's workers, as they were after each recent batch."""
 
     def __init__(self, count: int, at_start: list[Random], skipped: int, ahead: int) -> None:
@@ -53,7 +53,7 @@ class _Workers:
         return [each[-1][1] for each in self.recent]
 
 
-_by_token: weakref.WeakValueDictionary[int, _Workers] = weakref.WeakValueDictionary()
+_by_token: weakref.WeakValueDictionary[int, _WorkerGenerators] = weakref.WeakValueDictionary()
 _tokens = itertools.count()
 
 
@@ -71,7 +71,7 @@ class _Parcel(tuple[Any, ...]):
 
 
 @dataclass
-class _InWorker:
+class _WorkerHooks:
     """Stands in for the loader's two functions that run in a worker."""
 
     script_init: Callable[[int], object] | None
@@ -106,7 +106,7 @@ class _Pass:
     loader: Callable[[], Any]  # weak references, since we must not keep workers alive
     iterator: Callable[[], Any]
     start: dict[str, Any] | None  # None if it began above `keep()`
-    workers: _Workers | None = None
+    workers: _WorkerGenerators | None = None
     workers_at_start: list[Random] = field(default_factory=list)
     calls: int = 0  # of `next`
     is_over: bool = False
@@ -126,12 +126,12 @@ class Passes:
         self._kept_ids = set(map(id, kept))
         self._names = weakref.WeakKeyDictionary({each: name for name, each in named.items()})
         self._positioned = [getattr(each, "base_dataloader", each) for each in positioned]
-        self._stateful = [each for each in positioned if not loaders.is_accelerates(each)]
+        self._stateful = [each for each in positioned if not loaders.is_accelerate_loader(each)]
         self._passes: dict[str, _Pass] = {}
         self._kept: dict[str, dict[str, Any]] = {}  # until this process has begun such a pass
         self._generators, self._pid = Generators([]), os.getpid()
         self._patches = contextlib.ExitStack()
-        self._of_stateful = _Workers(1, [], 0, 0)  # only to see whether they draw numbers
+        self._of_stateful = _WorkerGenerators(1, [], 0, 0)  # only to see whether they draw numbers
         self._unseen_workers: list[str] = []  # the names of loaders
         self.is_on_way_back = False
         self.batches_to_drop = 0  # by `resume()`, which may take it through earlier passes
@@ -181,7 +181,7 @@ class Passes:
     def _iterate_stateful(self, iterate: Callable[[Any], Any], loader: Any) -> Any:
         if os.getpid() != self._pid or not any(loader is each for each in self._stateful):
             return iterate(loader)
-        hooks = _InWorker(
+        hooks = _WorkerHooks(
             loader.worker_init_fn, loader.collate_fn, self._of_stateful.token, [], True
         )
         with loaders.swapped(loader, hooks.attributes if loader.num_workers else {}):
@@ -249,8 +249,8 @@ class Passes:
             and loader.num_workers
             and (_can_skip(loader) or loader.persistent_workers)
         ):
-            workers = _Workers(loader.num_workers, states, skipped, loader.prefetch_factor)
-            hooks = _InWorker(loader.worker_init_fn, loader.collate_fn, workers.token, states)
+            workers = _WorkerGenerators(loader.num_workers, states, skipped, loader.prefetch_factor)
+            hooks = _WorkerHooks(loader.worker_init_fn, loader.collate_fn, workers.token, states)
             swapped |= hooks.attributes
         if skipped:
             swapped |= loaders.skipping(loader, skipped)
@@ -397,7 +397,7 @@ def _can_skip(loader: Any) -> bool:
     return is_ordered and type(loader).__iter__ is DataLoader.__iter__
 
 
-def _count_pass(workers: _Workers, tasks: int | None) -> None:
+def _count_pass(workers: _WorkerGenerators, tasks: int | None) -> None:
     """Persistent workers begin another pass. They have done all the tasks of the last one."""
     count = len(workers.recent)
     for worker, recent in enumerate(workers.recent):

@@ -45,15 +45,17 @@ def stateful(thing: Any, with_parameters: bool = False) -> Stateful:
         return Stateful(thing.get_state, thing.set_state, is_shared=False)
     if isinstance(thing, DataLoader):
         return loaders.stateful(thing)
-    return Stateful(thing.state_dict, thing.load_state_dict, is_shared=_is_torchs(thing) or None)
+    return Stateful(
+        thing.state_dict, thing.load_state_dict, is_shared=_is_scheduler_or_scaler(thing) or None
+    )
 
 
-def _is_torchs(thing: Any) -> bool:
+def _is_scheduler_or_scaler(thing: Any) -> bool:
     inner = thing.scheduler if type(thing).__name__ == "AcceleratedScheduler" else thing
     return isinstance(inner, torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler)
 
 
-class _Packed(NamedTuple):
+class _PackedTensors(NamedTuple):
     """Loads as a dict of tensors."""
 
     data: bytes
@@ -90,7 +92,7 @@ class _Buffers:
             self._lay_out(live)
             data = self._gather()
         extras = {name: owner.get_extra_state() for name, owner in self._extras.items()}
-        return {"buffers": _Packed(data, self._layout), "extras": extras}
+        return {"buffers": _PackedTensors(data, self._layout), "extras": extras}
 
     def _gather(self) -> bytes:
         with torch.no_grad():
@@ -123,7 +125,7 @@ class _Buffers:
             self._extras[key].set_extra_state(state["extras"][key])
 
 
-class _Attributes:
+class _ModuleAttributes:
     """What the script has changed on its modules: `requires_grad`, `training`, a dropout's rate."""
 
     def __init__(self, modules: dict[str, Any], wrappers: Sequence[Any]) -> None:
@@ -219,7 +221,7 @@ class RankState:
         self._names = {id(each): name for name, each in objects.items()}
         self.parts = {name: stateful(each, name in noted) for name, each in objects.items()}
         self.modules = {n: each for n, each in objects.items() if isinstance(each, torch.nn.Module)}
-        attributes = _Attributes(self.modules, wrappers)
+        attributes = _ModuleAttributes(self.modules, wrappers)
         self.parts[ATTRIBUTES] = Stateful(attributes.get, attributes.set, True)
         # Last, since loading another object may draw numbers.
         self.parts[RANDOM] = Stateful(self._generators.get, self._generators.set, False)
@@ -229,7 +231,9 @@ class RankState:
         self._too_large: set[str] = set()
         usual = Stateful, torch.nn.Module, torch.optim.Optimizer, torch.Generator, DataLoader
         self._custom = [
-            n for n, e in objects.items() if not (isinstance(e, usual) or _is_torchs(e))
+            n
+            for n, e in objects.items()
+            if not (isinstance(e, usual) or _is_scheduler_or_scaler(e))
         ]
 
     def dumps(self, name: str, state: Any) -> bytes:

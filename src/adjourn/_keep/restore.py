@@ -143,7 +143,9 @@ def source_checksums(paths: Iterable[str]) -> dict[str, int]:
     return found
 
 
-def in_folder(directory: str, first_run: int, progress: Callable[[], None]) -> dict[str, Any]:
+def folder_inventory(
+    directory: str, first_run: int, progress: Callable[[], None]
+) -> dict[str, Any]:
     """Rank 0's part of the inventory, as JSON. The runs before `first_run` are left out."""
     entries, damage = folder.entries_in(directory, progress)
     share: dict[str, Any] = {
@@ -156,7 +158,7 @@ def in_folder(directory: str, first_run: int, progress: Callable[[], None]) -> d
     return share
 
 
-def in_memory(memory: Memory) -> dict[str, Any]:
+def memory_inventory(memory: Memory) -> dict[str, Any]:
     """A leader's part of the inventory, as JSON."""
     held = memory.entries()
     return {"held": held, "failures": [memory.read(e).decode() for e in held if e.kind == FAILURE]}
@@ -471,12 +473,12 @@ def summary(
         parts.append("no step is lost")
     parts += refusals[:_SHOWN]
     if outcome and outcome.changed:
-        parts.append(f"the kept values override changed settings: {some(outcome.changed)}")
+        parts.append(f"the kept values override changed settings: {short_list(outcome.changed)}")
     if outcome and outcome.inexact:
-        parts.append(f"not exact: {some(outcome.inexact)}")
+        parts.append(f"not exact: {short_list(outcome.inexact)}")
     return parts
 
 
-def some(texts: list[str]) -> str:
+def short_list(texts: list[str]) -> str:
     more = [f"and {len(texts) - 2 * _SHOWN} more"] if len(texts) > 2 * _SHOWN else []
     return ", ".join(texts[: 2 * _SHOWN] + more)

@@ -105,7 +105,7 @@ class Loops:
         )
         self._on_progress, self._on_arrival, self._scale = on_progress, on_arrival, scale
 
-    def has_arrived(self) -> bool:
+    def end_way_back(self) -> bool:
         """Ends the way back. Gives whether the script is in all the loops that it was in."""
         kept, self._kept, self._on_arrival = self._kept, [], None
         for level, before in zip(self._levels, kept, strict=False):
@@ -148,7 +148,7 @@ class Loops:
             if is_back:
                 iterator = self._go_back(iterable, level, depth)
             else:
-                if not _counts(iterable):
+                if not _is_counter(iterable):
                     level.start = self._get_random()
                 iterator = iter(iterable)
             while True:
@@ -157,7 +157,7 @@ class Loops:
                     if site in self._training or not self._training:
                         self.listener.on_turn()
                 is_back = False
-                if (item := self._fetch(iterator, level, _counts(iterable))) is _END:
+                if (item := self._fetch(iterator, level, _is_counter(iterable))) is _END:
                     return
                 yield item
                 del self._levels[depth + 1 :]  # loops that were left, and are still referred to
@@ -204,7 +204,7 @@ class Loops:
             level.count = int(kept.count * self._scale)
         level.count -= arrive is None and level.count > 0  # a turn that is under way begins again
         draws, problem = dict(kept.draws), ""
-        if _counts(iterable):
+        if _is_counter(iterable):
             iterator = _from_number(iterable, kept.number, is_repeated=arrive is None)
         elif kept.source == "positioned":
             iterator = iter(iterable)
@@ -229,7 +229,7 @@ class Loops:
         return iterator
 
 
-def _counts(iterable: object) -> bool:
+def _is_counter(iterable: object) -> bool:
     return type(iterable) in (range, itertools.count)
 
 
@@ -254,7 +254,7 @@ BACKWARDS = "the backwards"  # in a note from backward: how many its step has ha
 UNFINISHED = "is unfinished"  # the rank had sent its gradients, and never reached the commit
 
 
-class Follower:
+class ScriptFollower:
     def __init__(
         self,
         script: Script,

@@ -61,7 +61,7 @@ def _attributes(thing: object) -> dict[str, Any] | None:
     return found if type(found) is dict else None
 
 
-def inside(thing: Any, path: str, depth: int, script: Script) -> Namespace | None:
+def namespace_of(thing: Any, path: str, depth: int, script: Script) -> Namespace | None:
     """What an object or a container holds, if that may be the script's state."""
     kind = type(thing)
     if depth >= DEEPEST or issubclass(kind, type | ModuleType) or is_ours(thing):
@@ -87,7 +87,7 @@ def inside(thing: Any, path: str, depth: int, script: Script) -> Namespace | Non
     if not is_wanted and kind.__module__.partition(".")[0] not in _NOT_LOOKED_INTO:
         # A library's meter holds data alone, and its saver or wrapper holds what we keep.
         kinds = set(map(type, names.values()))
-        is_wanted = kinds <= _DATA or loaders.is_accelerates(thing)
+        is_wanted = kinds <= _DATA or loaders.is_accelerate_loader(thing)
         is_wanted = is_wanted or any(
             issubclass(each, Module | Optimizer | DataLoader) for each in kinds
         )
@@ -123,7 +123,7 @@ def roots(
             modules.setdefault(id(shared), Namespace(_path_of_module(frame), shared))
             others.append(Namespace(path_of(call), names, 0, site))
             if (kind := type(names.get("self"))) in script.classes:
-                selves.append(inside(names["self"], f"{kind.__name__}:self.", 0, script))
+                selves.append(namespace_of(names["self"], f"{kind.__name__}:self.", 0, script))
         yield [*filter(None, selves), *modules.values(), *others, Namespace(PASSED, passed)]
 
 
@@ -151,8 +151,8 @@ def is_kept_whole(thing: Any) -> bool:
         return True
     if not has_state_dict(thing):
         return False
-    if issubclass(type(thing), DataLoader) or loaders.is_accelerates(thing):
-        return not loaders.is_accelerates(thing)
+    if issubclass(type(thing), DataLoader) or loaders.is_accelerate_loader(thing):
+        return not loaders.is_accelerate_loader(thing)
     held = list((_attributes(thing) or {}).values())
     held += [item for each in held if type(each) is list for item in each[:1]]
     if any(issubclass(type(each), Module) for each in held):
@@ -201,7 +201,7 @@ def find(script: Script, objects: dict[str, Any], values: dict[str, Any]) -> Fou
                     continue
                 if issubclass(type(thing), DataLoader):
                     found.loaders[free_name(space.path, name)] = thing
-                if child := inside(thing, f"{space.path}{name}.", space.depth, script):
+                if child := namespace_of(thing, f"{space.path}{name}.", space.depth, script):
                     queue.append(child)
                 else:
                     found.iterators += filter(loaders.is_iterator, [thing, *held_by(thing)])
@@ -249,7 +249,7 @@ def loaders_of(generator: Any) -> list[Any]:
     return [each for each in things if issubclass(type(each), DataLoader)]
 
 
-def is_display(thing: object) -> bool:
+def is_progress_bar(thing: object) -> bool:
     """A progress bar, or the iterator of one."""
     code = getattr(thing, "gi_code", None) if type(thing) is GeneratorType else None
     home = frames.installed_name(code.co_filename) if code else type(thing).__module__

@@ -434,7 +434,7 @@ def load_all(tensors: dict[str, Any], first: Copy, every: Callable[[], Iterable[
 
 
 def _in_parallel(function: Callable[[Piece, Any], object], work: list[tuple[Piece, Any]]) -> None:
-    slots.for_each(work, lambda each: function(*each), size=lambda each: each[1].nbytes)
+    slots.for_each_in_parallel(work, lambda each: function(*each), size=lambda each: each[1].nbytes)
 
 
 def load_tensor(name: str, tensor: Any, copies: Iterable[Copy]) -> None:

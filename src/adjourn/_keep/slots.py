@@ -27,7 +27,9 @@ T = TypeVar("T")
 _MOST_THREADS, _BYTES_FOR_A_THREAD = 8, 1 << 24
 
 
-def for_each(items: Iterable[T], function: Callable[[T], object], size: Callable[[T], int]) -> None:
+def for_each_in_parallel(
+    items: Iterable[T], function: Callable[[T], object], size: Callable[[T], int]
+) -> None:
     """`size` gives an item's bytes. The largest go first."""
     work = sorted(items, key=size)
 
@@ -95,7 +97,7 @@ def _populate(mapping: mmap.mmap) -> bool:
 
     view = memoryview(mapping)
     chunks = (view[start : start + CHUNK_BYTES] for start in range(0, len(view), CHUNK_BYTES))
-    for_each(chunks, populate, size=len)
+    for_each_in_parallel(chunks, populate, size=len)
     return not any(results)
 
 

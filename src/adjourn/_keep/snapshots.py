@@ -52,7 +52,7 @@ class Divergence:
             self._own = dict([*self._own.items(), (own.checked_at, own.fingerprint)][-2:])
         theirs = filter(None, (slot.entry() for group in self._groups for slot in group))
         return any(
-            not catalog.agree([self._own[each.checked_at], each.fingerprint])
+            not catalog.fingerprints_agree([self._own[each.checked_at], each.fingerprint])
             for each in theirs
             if each.run == own.run and each.checked_at in self._own
         )

@@ -49,13 +49,13 @@ from adjourn._keep.folder_saves import FolderSaves
 from adjourn._keep.passes import Passes
 from adjourn._keep.rank_state import RankState
 from adjourn._keep.restore import Inventory, Restored, RestoreOutcome
-from adjourn._keep.resume import LOOPS, VARIABLES, Follower
+from adjourn._keep.resume import LOOPS, VARIABLES, ScriptFollower
 from adjourn._keep.save import FailureSaver
 from adjourn._keep.script import Script
 from adjourn._keep.slots import Memory
 from adjourn._keep.snapshots import Snapshots
 from adjourn._keep.stateful import Stateful, groups_of
-from adjourn._keep.steps import Backward, Steps
+from adjourn._keep.steps import BackwardHooks, Steps
 from adjourn._keep.tensors import ModelTensors
 from adjourn._keep.variables import ScriptVariables
 from adjourn._keep.way_back import WayBack
@@ -107,7 +107,9 @@ class KeptObjects:
         self.attributes = Attributes(caller, self.found) if caller.is_in_adapter else None
         self.objects: dict[str, Any] = {}
         engines = deepspeed.engines(self.found.known)
-        for name, thing in deepspeed.apart(options.objects | self.found.objects, engines).items():
+        for name, thing in deepspeed.replace_engine(
+            options.objects | self.found.objects, engines
+        ).items():
             is_optimizer = isinstance(thing, torch.optim.Optimizer)
             inner = tensors.optimizers_in(name, thing) if is_optimizer else {name: thing}
             if name in inner:
@@ -167,14 +169,14 @@ class KeptObjects:
         for name in {name for each in of_ranks for name in each}:
             if not all(name in each for each in of_ranks):
                 self.is_ranks_own = True
-            elif not catalog.agree([each[name] for each in of_ranks]):
+            elif not catalog.fingerprints_agree([each[name] for each in of_ranks]):
                 self.is_uneven = True
 
 
 @dataclass
 class StartedKeep:
     saver: FailureSaver
-    follower: Follower | None
+    follower: ScriptFollower | None
     gap: str  # a fault that the state is not protected from
     repeat: undo.Undo | None  # if this training had finished before a fault, and so runs again
     arrive: Callable[[], None] | None  # for an adapter to call, if a state was restored
@@ -201,7 +203,7 @@ def start(
     modules = [each for each in contents.found.known if isinstance(each, torch.nn.Module)]
     wrappers = ddp.models_of(modules, model.trained if needs_ddp else [])
     small, follower = _small_state(options, contents, caller, model, wrappers, job)
-    peers = KeepGroup(memory, model.devices, _facts(options, contents, model, wrappers, job))
+    peers = KeepGroup(memory, model.devices, _rank_facts(options, contents, model, wrappers, job))
     if any(each["arguments"] != peers.facts[0]["arguments"] for each in peers.facts):
         raise ValueError("keep() needs the same step= and every= on all ranks")
     is_sharded = _is_sharded(options, contents, peers)
@@ -236,7 +238,7 @@ def start(
         writer = Writer(memory, peers, model, is_sharded)
         on_error.callback(writer.close)
         first = first._replace(checked_at=first.step, fingerprint=model.fingerprint())
-        backward = Backward(model.trained, wrappers, model.devices)
+        backward = BackwardHooks(model.trained, wrappers, model.devices)
         steps = Steps(model, small, follower, backward, writer, job, first, run)
         on_error.callback(steps.close)
         if job.size > 1 and not is_sharded:
@@ -258,7 +260,7 @@ def start(
         )
         _say_origin(outcome, inventory, refusals, steps, options, has_finished, job)
         saves = FolderSaves(directory, memory, console.say) if directory else None
-        gap = lack or _gap(options, peers, job, crowding)
+        gap = lack or _why_no_snapshots(options, peers, job, crowding)
         if lack:
             steps.is_off = True
             job.say_once(f"the state is not kept, and training goes on: {lack}")
@@ -270,13 +272,13 @@ def start(
             if not is_sharded and (contents.is_uneven or not wrappers):
                 settling = _SETTLING_STEPS if contents.is_uneven else 1
                 steps.snapshots.watch_for_divergence(first.step + settling)
-        _begin(steps, writer, peers, options, contents, job, restored)
+        _begin_keeping(steps, writer, peers, options, contents, job, restored)
         repeat = undoing if has_finished and follower else None
         if follower:
-            _follow(follower, steps, repeat, job)
+            _connect_follower(follower, steps, repeat, job)
         arrive = None
         if restored and contents.attributes:
-            arrive = _arriving(restored, small, steps, contents.attributes, job)
+            arrive = _arrival_for_adapter(restored, small, steps, contents.attributes, job)
         on_error.pop_all()
     history = (
         inventory.failure,
@@ -294,7 +296,7 @@ def _is_sharded(options: Options, contents: KeptObjects, peers: KeepGroup) -> bo
         contents.is_ranks_own
         or bool(contents.is_uneven and options.every)
         or any(each["is_sharded"] for each in peers.facts)
-        or not catalog.agree([each["fingerprint"] for each in peers.facts])
+        or not catalog.fingerprints_agree([each["fingerprint"] for each in peers.facts])
     )
 
 
@@ -309,8 +311,8 @@ def _take_inventory(
     share, room = claim.inventory() if peers.rank == 0 else {}, ["", ""]
     if peers.rank == peers.leader:
         undo.recover(memory)
-        share |= restore.in_memory(memory)
-        room = _room(peers, is_sharded, share["held"])
+        share |= restore.memory_inventory(memory)
+        room = _memory_problems(peers, is_sharded, share["held"])
     ports, rooms, shares = zip(*peers.gather([port, room, share]), strict=True)
     peers.ports = list(ports)
     lack, crowding = (next(filter(None, each), "") for each in zip(*rooms, strict=True))
@@ -327,7 +329,7 @@ def _first_header(peers: KeepGroup, run: int, step: int, restored: Restored | No
     return first._replace(step=state.label.step, turn=state.turn, run=run)
 
 
-def _facts(
+def _rank_facts(
     options: Options,
     contents: KeptObjects,
     model: ModelTensors,
@@ -358,7 +360,7 @@ def _small_state(
     model: ModelTensors,
     wrappers: list[DistributedDataParallel],
     job: RankContext,
-) -> tuple[RankState, Follower | None]:
+) -> tuple[RankState, ScriptFollower | None]:
     objects, found = dict(contents.objects), contents.found
     objects |= {name: rank_state.stateful(objects[name]) for name in model.unheld}
     if attributes := contents.attributes:
@@ -372,7 +374,7 @@ def _small_state(
     contract.check(contract.SAFETENSORS)  # which only the way back uses
     variables = ScriptVariables(caller, options.values, found.known)
     passes = Passes(found.loaders, list(objects.values()))
-    return small, Follower(caller, variables, passes, model.devices, small.positions)
+    return small, ScriptFollower(caller, variables, passes, model.devices, small.positions)
 
 
 def _set_small_state(
@@ -399,7 +401,7 @@ def _set_small_state(
     return RestoreOutcome(*merged)
 
 
-def _arriving(
+def _arrival_for_adapter(
     restored: Restored, small: RankState, steps: Steps, attributes: Attributes, job: RankContext
 ) -> Callable[[], None]:
     """The hooks that a framework runs on its way into the loop are overruled at its place."""
@@ -412,7 +414,7 @@ def _arriving(
         small.set_again(restored.note)  # what it cannot set was named at the restore
         steps.on_adapters_arrival()
         if attributes.inexact:
-            job.say(f"not exact: {restore.some(attributes.inexact)}")
+            job.say(f"not exact: {restore.short_list(attributes.inexact)}")
 
     return arrive
 
@@ -428,13 +430,13 @@ def _say_contents(
     size = slots.megabytes(max(each["bytes"] for each in peers.facts))
     rest = " and the variables that the loop changes" if is_followed else " and the trainer's state"
     job.say_once(
-        f"keeping {restore.some(contents.names)}{rest}: {size} "
+        f"keeping {restore.short_list(contents.names)}{rest}: {size} "
         + ("on each rank" if is_sharded else "in all")
     )
     if model.left_out:
         job.say_once(
-            f"a restart leaves {restore.some(model.left_out)} as the script makes it, since that "
-            "kind of frozen tensor cannot be copied"
+            f"a restart leaves {restore.short_list(model.left_out)} as the script makes it, since "
+            "that kind of frozen tensor cannot be copied"
         )
 
 
@@ -463,12 +465,14 @@ def _say_origin(
         job.say_restored("; ".join(parts), step, restore.repeated_steps(inventory, step))
 
 
-def _follow(follower: Follower, steps: Steps, repeat: undo.Undo | None, job: RankContext) -> None:
+def _connect_follower(
+    follower: ScriptFollower, steps: Steps, repeat: undo.Undo | None, job: RankContext
+) -> None:
     def on_arrival(inexact: list[str]) -> None:
         steps.on_arrival()
         steps.until_commit.enter_context(undo.naming_logs(noted_at - _CLOCK_TICK, began, job.say))
         if inexact:
-            job.say_once(f"not exact: {restore.some(inexact)}")
+            job.say_once(f"not exact: {restore.short_list(inexact)}")
         watch_repeat()
 
     def watch_repeat() -> None:
@@ -484,7 +488,7 @@ def _follow(follower: Follower, steps: Steps, repeat: undo.Undo | None, job: Ran
         watch_repeat()
 
 
-def _gap(options: Options, peers: KeepGroup, job: RankContext, crowding: str) -> str:
+def _why_no_snapshots(options: Options, peers: KeepGroup, job: RankContext, crowding: str) -> str:
     """Why no snapshots are taken, unless `every=` asks for them."""
     if not (job.may_restart or options.folder):
         return "the job has no restarts, and keep() no folder="
@@ -513,7 +517,7 @@ def _may_diverge(
     return not reduced.issuperset(map(id, model.trained))
 
 
-def _room(peers: KeepGroup, is_sharded: bool, held: list[Header]) -> list[str]:
+def _memory_problems(peers: KeepGroup, is_sharded: bool, held: list[Header]) -> list[str]:
     """Why no copy fits, and why snapshots do not. A memory's leader knows what is there already."""
     here = [rank for rank, host in enumerate(peers.hosts) if host == peers.hosts[peers.rank]]
     if not is_sharded:
@@ -568,7 +572,7 @@ def _tidy_memory(
     peers.gather(None)  # nobody writes before that
 
 
-def _begin(
+def _begin_keeping(
     steps: Steps,
     writer: Writer,
     peers: KeepGroup,

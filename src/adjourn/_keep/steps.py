@@ -17,7 +17,7 @@ from adjourn._keep import optimizer_state, rank_state, samples, serialize
 from adjourn._keep.catalog import BACKWARD, COMMIT, LATER, MOST_TURNS, TURN, Header, Refused
 from adjourn._keep.context import RankContext
 from adjourn._keep.rank_state import RankState
-from adjourn._keep.resume import BACKWARDS, ENTRY, IS_TURN, PLACE, Follower
+from adjourn._keep.resume import BACKWARDS, ENTRY, IS_TURN, PLACE, ScriptFollower
 from adjourn._keep.samples import Signature
 from adjourn._keep.serialize import Note
 from adjourn._keep.snapshots import Snapshots
@@ -57,7 +57,7 @@ class ReplayChecks:
             return  # the first run was spoiled, which may be why the step runs again
         if which_before == which and self._found.get(what) != "different":
             now = serialize.loads(serialize.dumps(sample), on_cpu=True)
-            self._found[what] = _compare(what, before, now)
+            self._found[what] = _compare_samples(what, before, now)
 
     def end_step(self, step: int) -> None:
         self._seen = {step: self._seen.get(step, {})}
@@ -66,7 +66,7 @@ class ReplayChecks:
             self._expected, self._found = {}, {}
 
 
-def _compare(what: str, before: Any, now: Any) -> str:
+def _compare_samples(what: str, before: Any, now: Any) -> str:
     if what == RANDOM:  # NumPy may have been imported in only one of the runs
         before, now = ({k: each[k] for k in before.keys() & now.keys()} for each in (before, now))
     if serialize.equal(before, now):
@@ -91,7 +91,7 @@ def _verdict(step: int, found: dict[str, str]) -> str:
     return f"step {step} was checked against its first run: {'; '.join(parts)}"
 
 
-class Backward:
+class BackwardHooks:
     """The first backward has a hook on every parameter. Later ones have one, on the last."""
 
     def __init__(self, parameters: list[Any], models: list[Any], used: set[Any]) -> None:
@@ -274,8 +274,8 @@ class Steps:
         self,
         model: ModelTensors,
         small: RankState,
-        follower: Follower | None,
-        backward: Backward,
+        follower: ScriptFollower | None,
+        backward: BackwardHooks,
         writer: Writer,
         job: RankContext,
         start: Header,
@@ -303,7 +303,7 @@ class Steps:
         self._spoiled_by = ""
         self.is_off = self._is_noting = False
 
-    def begin(self, restored: Note | None, takes_snapshot: bool, is_adapters: bool) -> None:
+    def begin(self, restored: Note | None, takes_snapshot: bool, is_under_adapter: bool) -> None:
         """After a restore, what a lost node held is written and sent again."""
         with self._never_failing():
             self._writer.open()
@@ -317,7 +317,7 @@ class Steps:
                 self._writer.wait_for_mirror()
             if self.way_back:
                 self.step = self.way_back.step
-            elif not (restored and is_adapters):
+            elif not (restored and is_under_adapter):
                 self._stand_at_start(has_state=bool(restored), is_turn=False)
 
     def on_arrival(self) -> None:

@@ -45,7 +45,9 @@ def inner_optimizer(optimizer: Any) -> Any:
 
 def is_zero(optimizer: Any) -> bool:
     """Torch's ZeRO, or what stands for DeepSpeed's."""
-    return hasattr(optimizer, "consolidate_state_dict") or isinstance(optimizer, deepspeed.Masters)
+    return hasattr(optimizer, "consolidate_state_dict") or isinstance(
+        optimizer, deepspeed.MasterWeights
+    )
 
 
 def optimizers_in(name: str, optimizer: Any) -> dict[str, Any]:
@@ -325,7 +327,7 @@ class ModelTensors:
         states = {}
         for name in names:
             optimizer, tree = self._optimizers[name], self._tree(name, table)
-            builder = optimizer_state.Builder(table, existing, targets)
+            builder = optimizer_state.StateBuilder(table, existing, targets)
             states[name] = builder.state(tree, optimizer, self._keys_of(optimizer))
         serialize.load_all(targets, first, every)
         torch.autograd.graph.increment_version(loaded)

@@ -163,7 +163,7 @@ class Rows:
 
 _JOURNAL_BYTES = 1 << 20  # of each of its two files
 # An offline run is a log in LevelDB's format, after a header as long as that of a record.
-_BLOCK_BYTES, _HEADER = 1 << 15, struct.Struct("<IHB")
+_BLOCK_BYTES, _RECORD_HEADER = 1 << 15, struct.Struct("<IHB")
 _WHOLE, _FIRST, _LAST = 1, 2, 4
 
 _next_steps: dict[tuple[int, str], int] = {}  # by the process and the run that it has begun
@@ -177,13 +177,13 @@ def follow_wandb() -> None:
 def _wrap_wandb(wandb: Any) -> None:
     run = getattr(sys.modules.get("wandb.sdk.wandb_run"), "Run", None)
     if hasattr(run, "log") and hasattr(wandb, "init"):
-        patch.wrap(wandb, "init", _init)
-        patch.wrap(run, "log", _log)
+        patch.wrap(wandb, "init", _wandb_init)
+        patch.wrap(run, "log", _wandb_log)
     elif hasattr(wandb, "sdk"):  # a folder of runs is imported under that name too
         contract.warn(contract.WANDB, ["wandb.init or wandb.sdk.wandb_run.Run.log"])
 
 
-def _init(init: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def _wandb_init(init: Callable[..., Any], *args: Any, **options: Any) -> Any:
     contract.check(contract.WANDB)
     key = key_of_call("wandb")
     before = recall(key) or {"id": None, "files": []}
@@ -210,10 +210,10 @@ def _follow_run(run: Any, key: str, earlier: list[str]) -> None:
         if _journal(run):
             _next_steps[os.getpid(), run.id] = first
         if earlier:
-            _catch_up(run, first, earlier)
+            _log_lost_rows(run, first, earlier)
 
 
-def _log(
+def _wandb_log(
     log: Callable[..., Any], run: Any, data: Any, step: Any = None, commit: Any = None, **more: Any
 ) -> Any:
     result = log(run, data, step=step, commit=commit, **more)
@@ -235,7 +235,7 @@ def _journal(run: Any) -> str:
     return path_for(f"wandb-{run.id}")
 
 
-def _catch_up(run: Any, own: int, earlier: list[str]) -> None:
+def _log_lost_rows(run: Any, own: int, earlier: list[str]) -> None:
     """A server tells a resumed run its next step. An offline run would begin at zero again."""
     first = own
     if run.offline:
@@ -255,13 +255,13 @@ def _steps_in(path: str) -> Iterator[int]:
     from wandb.proto.wandb_internal_pb2 import Record
 
     data = Path(path).read_bytes() if os.path.exists(path) else b""
-    at, parts = _HEADER.size, b""
-    while at + _HEADER.size <= len(data):
-        if (left := -at % _BLOCK_BYTES) and left < _HEADER.size:  # the block's padding
+    at, parts = _RECORD_HEADER.size, b""
+    while at + _RECORD_HEADER.size <= len(data):
+        if (left := -at % _BLOCK_BYTES) and left < _RECORD_HEADER.size:  # the block's padding
             at += left
             continue
-        _, length, kind = _HEADER.unpack_from(data, at)
-        start, at = at + _HEADER.size, at + _HEADER.size + length
+        _, length, kind = _RECORD_HEADER.unpack_from(data, at)
+        start, at = at + _RECORD_HEADER.size, at + _RECORD_HEADER.size + length
         parts = (b"" if kind in (_WHOLE, _FIRST) else parts) + data[start:at]
         if kind in (_WHOLE, _LAST) and at <= len(data):
             if (record := Record.FromString(parts)).HasField("history"):

@@ -46,7 +46,7 @@ class Epoch:
         self.length = 0  # in steps, once the trainer has counted them
         self._arguments, self._accumulation = arguments, arguments.gradient_accumulation_steps
         self._is_resized = False
-        self._rest: _Rest | None = None
+        self._rest: _RemainingBatches | None = None
         self._kept: dict[str, Any] = {}
         self._swap = contextlib.ExitStack()
 
@@ -56,7 +56,7 @@ class Epoch:
         """Wraps `set_initial_training_values`. The steps so far may have had another size."""
         epochs, self.length, *others, steps = count(args, dataloader, *more, **named)
         self.follow(dataloader)
-        ranks, place = context.place()[1], self.place
+        ranks, place = context.rank_and_size()[1], self.place
         self._batch = ranks * (getattr(dataloader, "batch_size", None) or 1)
         with contextlib.suppress(AttributeError, TypeError):  # not Accelerate's, or of no one size
             self._batch = int(dataloader.total_batch_size)
@@ -111,7 +111,7 @@ class Epoch:
         skipped = (place.step - place.first_step) * self._accumulation
         first = [place.samples, skipped] if self._is_resized else self._kept.get("rest")
         if first and (sampler := _plain_sampler(loader)):
-            self._rest = _Rest(loader.batch_sampler, sampler, first)
+            self._rest = _RemainingBatches(loader.batch_sampler, sampler, first)
             swapped = loaders.swapped(loader.base_dataloader, {"batch_sampler": self._rest})
             self._swap.enter_context(swapped)
         if self._kept and not self._is_resized:
@@ -124,7 +124,7 @@ class Epoch:
 def _plain_sampler(loader: Any) -> Any:
     """The sampler of a loader of Accelerate's, if its samples may be put into any batches."""
     batches: Any = loader.batch_sampler if hasattr(loader, "synchronized_generator") else None
-    if context.place()[1] > 1:
+    if context.rank_and_size()[1] > 1:
         batches = None if getattr(batches, "split_batches", True) else batches.batch_sampler
     if type(batches) is not BatchSampler or batches.drop_last:
         return None
@@ -133,12 +133,12 @@ def _plain_sampler(loader: Any) -> Any:
     )
 
 
-class _Rest:
+class _RemainingBatches:
     """A batch sampler for the samples that are left. They fill the epoch's last batches evenly."""
 
     def __init__(self, batches: Any, sampler: Any, first: list[int]) -> None:
         self._batches, self._sampler, self.first = batches, sampler, first
-        self._rank, self._ranks = context.place()
+        self._rank, self._ranks = context.rank_and_size()
         self._used, self._skipped = first  # samples, and the batches that count as done
         self._left = max(len(sampler) - self._used, 0)
         self._count = min(len(batches) - self._skipped, self._left // self._ranks)

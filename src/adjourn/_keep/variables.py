@@ -85,7 +85,7 @@ class _Accessor(NamedTuple):
     set: Callable[[Any], object]
 
 
-def _generator(thing: Any) -> _Accessor | None:
+def _generator_accessor(thing: Any) -> _Accessor | None:
     kind, numpy = type(thing), sys.modules.get("numpy.random")
     if kind is torch.Generator or (numpy and kind is numpy.RandomState):
         return _Accessor(thing.get_state, thing.set_state)
@@ -114,7 +114,7 @@ def _is_slotted(thing: object) -> bool:
 def is_plain(value: object) -> bool:
     """Whether `keep()` can be given it as a value."""
     is_data = type(value) in _SCALARS or isinstance(value, (*_CONTAINERS, torch.Tensor))
-    return is_data or _is_array(value) or _generator(value) is not None
+    return is_data or _is_array(value) or _generator_accessor(value) is not None
 
 
 class ScriptVariables:
@@ -227,13 +227,13 @@ class ScriptVariables:
         queue: list[Namespace],
     ) -> bool:
         """Gives whether it is worth a look at the next note."""
-        if issubclass(type(value), _NOT_STATE) or is_ours(value) or search.is_display(value):
+        if issubclass(type(value), _NOT_STATE) or is_ours(value) or search.is_progress_bar(value):
             return False
         known = scope.variables.get(name)
         site, key = space.site, (space.path, name)
         frozen: Any
         try:
-            if generator := _generator(value):
+            if generator := _generator_accessor(value):
                 self._generators[key] = generator
                 frozen, sign = serialize.dumps(generator.get()), None
             else:
@@ -242,7 +242,9 @@ class ScriptVariables:
             if id(value) in self._known:
                 return False
             is_carried = site is not None and name in site.assigned_late
-            if child := search.inside(value, f"{space.path}{name}.", space.depth, self._script):
+            if child := search.namespace_of(
+                value, f"{space.path}{name}.", space.depth, self._script
+            ):
                 queue.append(child._replace(reader=site.code) if site and is_carried else child)
                 if is_carried and not isinstance(value, DataLoader):
                     state["unmade"].append(name)
@@ -408,7 +410,7 @@ class ScriptVariables:
                 for name, value in list(space.names.items()):
                     path = f"{space.path}{name}."
                     if any(key[0].startswith(path) for key in left):
-                        child = search.inside(value, path, space.depth, self._script)
+                        child = search.namespace_of(value, path, space.depth, self._script)
                         children.extend([child] if child else [])
         self._clocks = [clock() for clock in _CLOCKS]
         return [search.label(*key) for key in left]
@@ -425,7 +427,7 @@ class ScriptVariables:
             except Refused:
                 return False
             if is_in_place is None:  # it is a generator's state
-                if generator := _generator(old):
+                if generator := _generator_accessor(old):
                     generator.set(new)
                 return generator is not None
             if type(old) is types.GeneratorType:
@@ -517,7 +519,7 @@ def _sign_of_tensor(tensor: Any) -> tuple[Any, ...]:
     is_readable = tensor.is_cpu and samples.is_ordinary(tensor) and tensor.is_contiguous()
     data = serialize.bytes_of(tensor) if is_readable else memoryview(b"")
     sample = data[:: len(data) // _SIGN_ITEMS | 1].tobytes()
-    return _Same(tensor), 0 if tensor.is_inference() else tensor._version, sample
+    return _TensorIdentity(tensor), 0 if tensor.is_inference() else tensor._version, sample
 
 
 def _sign_of_container(container: Any) -> tuple[Any, ...]:
@@ -532,7 +534,7 @@ def _sign_of_container(container: Any) -> tuple[Any, ...]:
     return id(container), len(container), first, list(marks)
 
 
-class _Same:
+class _TensorIdentity:
     """Equal to another for the same tensor. It keeps no tensor alive, and no id can fool it."""
 
     def __init__(self, tensor: Any) -> None:
@@ -540,4 +542,8 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         tensor = self._reference()
-        return isinstance(other, _Same) and tensor is not None and tensor is other._reference()
+        return (
+            isinstance(other, _TensorIdentity)
+            and tensor is not None
+            and tensor is other._reference()
+        )

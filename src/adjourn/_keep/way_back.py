@@ -27,7 +27,7 @@ from adjourn._keep.resume import (
     TIME,
     UNFINISHED,
     VARIABLES,
-    Follower,
+    ScriptFollower,
 )
 from adjourn._keep.serialize import Note
 from adjourn._keep.tensors import ModelTensors
@@ -47,7 +47,7 @@ class WayBack:
     def __init__(
         self,
         restored: Restored,
-        follower: Follower,
+        follower: ScriptFollower,
         small: RankState,
         tensors: ModelTensors,
         peers: KeepGroup,
@@ -143,7 +143,7 @@ class WayBack:
         inexact = follower.passes.catch_up(
             _part(note, PASSES, {}), indices, follower.variables.unstarted_over
         )
-        if not follower.loops.has_arrived():
+        if not follower.loops.end_way_back():
             inexact.append("the script is in other loops than it was")
         differing = [key for key in differing if values[key] in indices]
         inexact += [

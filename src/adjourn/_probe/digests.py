@@ -54,7 +54,7 @@ def of_tensors(tensors: Iterable[Any]) -> str:
     return of_values(*numbers) if numbers else ""
 
 
-def size_of(gradients: Iterable[Any]) -> float:
+def norm_of(gradients: Iterable[Any]) -> float:
     """Their Euclidean norm."""
     floats = (each for each in _local(gradients) if each.is_floating_point())
     return math.hypot(*(each.float().norm().item() for each in floats))

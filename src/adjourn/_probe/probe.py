@@ -255,7 +255,7 @@ class Probe:
             return
         with self._own_time():
             gradients = [each.grad for each in parameters if each.grad is not None]
-            step, size = life.step, digests.size_of(gradients)
+            step, size = life.step, digests.norm_of(gradients)
             if not (size or step.backwards):  # `get_state_dict` makes a step on zeros
                 return
             facts = step.facts | digests.of_optimizer(optimizer) | digests.of_settings(optimizer)

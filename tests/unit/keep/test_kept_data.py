@@ -242,7 +242,7 @@ def test_a_copy_that_is_overwritten_on_its_way_never_reaches_the_folder(memory, 
     slot, contents = memory.slot_for(entry), serialize.CopyContents({"m.w": torch.ones(2)}, {}, {})
     entry = serialize.write_copy(slot, entry, contents)
     with pytest.raises(Refused, match="overwritten meanwhile"):
-        folder_writer.add(str(tmp_path), memory, [entry], slot.clear)
+        folder_writer.write_snapshot(str(tmp_path), memory, [entry], slot.clear)
     assert not os.listdir(tmp_path)
 
 

@@ -18,8 +18,8 @@ def test_the_rest_of_an_epoch_has_each_sample_once(seed, monkeypatch):
     skipped = used // (ranks * size * accumulation) * accumulation
     of_ranks = []
     for rank in range(ranks):
-        monkeypatch.setattr(context, "place", lambda rank=rank: (rank, ranks))
-        rest = transformers_state._Rest(range(length), order, [used, skipped])
+        monkeypatch.setattr(context, "rank_and_size", lambda rank=rank: (rank, ranks))
+        rest = transformers_state._RemainingBatches(range(length), order, [used, skipped])
         of_ranks.append(list(rest))
     seen = []
     for number, batches in enumerate(zip(*of_ranks, strict=True), skipped + 1):
