@@ -38,6 +38,11 @@ MOST_TURNS = 0xFFFF
 _HEADER = struct.Struct("<8s6qd?2H2?x")
 HEADER_BYTES = _HEADER.size
 
+FOLDER = -1
+# GPUs may round a sum differently, so replicas can drift apart in their last bits.
+_TOLERANCE = 1e-6
+_SOON_STEPS = 100  # an error that takes longer to come again is a new one
+
 
 class Version(NamedTuple):
     """Names one state of the job. A later run is newer, even at an earlier step."""
@@ -83,11 +88,6 @@ def unpack(data: bytes) -> list[Header]:
 
 class Refused(Exception):
     """A copy or a note cannot be used. The text says why."""
-
-
-FOLDER = -1
-# GPUs may round a sum differently, so replicas can drift apart in their last bits.
-_TOLERANCE = 1e-6
 
 
 class Located(NamedTuple):
@@ -239,9 +239,6 @@ def mirrors(hosts: list[str], leaders: list[int]) -> list[int] | None:
         for index, rank in enumerate(node)
     }
     return [chosen[rank] for rank in range(len(hosts))]
-
-
-_SOON_STEPS = 100  # an error that takes longer to come again is a new one
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,10 @@ def write_file(
         output: Any = _TorchSaveTarget(file, progress)
         for name, thing in items:
             start, output.checksum = file.tell(), 0
-            output.write(thing) if name in (NOTE, TABLE) else torch.save(thing, output)
+            if name in (NOTE, TABLE):
+                output.write(thing)
+            else:
+                torch.save(thing, output)
             if output.error:
                 raise output.error
             index[name] = Item(start, file.tell() - start, output.checksum)

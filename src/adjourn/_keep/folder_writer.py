@@ -35,6 +35,8 @@ from adjourn._torch import checkpoint, contract, subclasses
 Leaves = Iterator[tuple[tuple[str | int, ...], Any]]
 Progress = Callable[[], None]
 
+_STATES_KEPT = 2
+
 
 def _leaves(tree: Any, path: tuple[str | int, ...]) -> Leaves:
     """As DCP flattens it: a list is one value, unless it holds tensors or dicts."""
@@ -147,9 +149,6 @@ def _add_values(
             metadata.add_chunk(key, value.dtype, shape, ((0,) * len(shape), shape), place)
         else:
             metadata.add_value(key, place)
-
-
-_STATES_KEPT = 2
 
 
 def _whole_states(directory: str, progress: Progress) -> list[Candidate]:

@@ -286,7 +286,8 @@ def split_changes(
         if before.get(key) == value or own.get(key) != before.get(key):
             continue
         if others or before.get(key):
-            shared |= {key: value} if all(each.get(key) == value for each in others) else {}
+            if all(each.get(key) == value for each in others):
+                shared[key] = value
         elif key not in before and key[0].endswith(":"):  # an attribute was at its first value
             doubtful[key] = value
     return {"shared": shared, "doubtful": doubtful}

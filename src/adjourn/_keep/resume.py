@@ -22,6 +22,15 @@ from adjourn._keep.stateful import Generators
 from adjourn._keep.variables import ScriptVariables
 from adjourn._model.cause import AdjournError
 
+# In a note, beside the objects, whose names have no spaces.
+VARIABLES, PASSES, LOOPS = "the variables", "the loaders", "the loops"
+TIME = "the time"
+PLACE = "the place"  # of a commit
+ENTRY = "the entry"  # in a commit's note, the note of the place from which its step began
+IS_TURN = "is a turn"
+BACKWARDS = "the backwards"  # in a note from backward: how many its step has had
+UNFINISHED = "is unfinished"  # the rank had sent its gradients, and never reached the commit
+
 _END: Any = object()
 
 
@@ -202,7 +211,8 @@ class Loops:
         vars(level).update(vars(kept), finished=[])
         if kept.source in ("loader", "positioned") and self._scale != 1:
             level.count = int(kept.count * self._scale)
-        level.count -= arrive is None and level.count > 0  # a turn that is under way begins again
+        if arrive is None and level.count > 0:  # a turn that is under way begins again
+            level.count -= 1
         draws, problem = dict(kept.draws), ""
         if _is_counter(iterable):
             iterator = _from_number(iterable, kept.number, is_repeated=arrive is None)
@@ -242,16 +252,6 @@ def _from_number(iterable: Any, number: int | None, is_repeated: bool) -> Iterat
         return iter(range(number if is_repeated else number + step, iterable.stop, step))
     step = -next(iterable) + next(iterable)
     return itertools.count(number if is_repeated else number + step, step)
-
-
-# In a note, beside the objects, whose names have no spaces.
-VARIABLES, PASSES, LOOPS = "the variables", "the loaders", "the loops"
-TIME = "the time"
-PLACE = "the place"  # of a commit
-ENTRY = "the entry"  # in a commit's note, the note of the place from which its step began
-IS_TURN = "is a turn"
-BACKWARDS = "the backwards"  # in a note from backward: how many its step has had
-UNFINISHED = "is unfinished"  # the rank had sent its gradients, and never reached the commit
 
 
 class ScriptFollower:

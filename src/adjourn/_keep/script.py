@@ -23,6 +23,7 @@ from adjourn._os.frames import Frame
 
 _OPTIONS = "step", "every", "folder"  # of `keep()`; they do not tell one training from another
 _DESCRIBED_ITEMS, _DESCRIBED_DEPTH = 64, 3
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE  # so one call may have several callers
 
 
 class Loop(NamedTuple):
@@ -142,9 +143,6 @@ class CallFrame(NamedTuple):
     frame: FrameType
     site: Site
     name: str  # under which its variables are kept
-
-
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE  # so one call may have several callers
 
 
 class Owner(NamedTuple):

@@ -26,7 +26,12 @@ from adjourn._keep.slots import Slot
 from adjourn._torch import sharding
 
 Name = tuple[str, str]
+Note = dict[str, bytes]  # one rank's small state, with a pickle for each object
+ReadInto = Callable[[int, memoryview], None]
+
 _NONE: Mapping[Any, Any] = types.MappingProxyType({})
+_ALIGNMENT, _LENGTH_BYTES = 64, 8
+_HUGE_PAGE_BYTES = 1 << 21
 
 
 def bytes_of(tensor: Any) -> memoryview:
@@ -41,9 +46,6 @@ def dtype_named(name: str) -> Any:
     if not isinstance(dtype, torch.dtype):
         raise Refused(f"this torch has no {name}")
     return dtype
-
-
-Note = dict[str, bytes]  # one rank's small state, with a pickle for each object
 
 
 # Stored notes refer to the next four functions by their module and name.
@@ -274,12 +276,6 @@ def finish_step(own: Any, before: Any, after: Any) -> tuple[Any, bool]:
         merged[key], is_part_certain = finish_step(own[key], before[key], after[key])
         is_certain &= is_part_certain
     return merged, is_certain
-
-
-ReadInto = Callable[[int, memoryview], None]
-
-_ALIGNMENT, _LENGTH_BYTES = 64, 8
-_HUGE_PAGE_BYTES = 1 << 21
 
 
 class Piece(NamedTuple):

@@ -24,7 +24,14 @@ from adjourn._os import clock, files, memory, sync, threads
 
 T = TypeVar("T")
 
+CHUNK_BYTES = 1 << 22
+LOCK = "lock"
+_SLOTS_EACH = 3
+_LOCK_SECONDS = 15.0  # in which the lock's holder has shown no progress
 _MOST_THREADS, _BYTES_FOR_A_THREAD = 8, 1 << 24
+_CLOSE_ON_EXEC = 1
+_POPULATE_WRITE = 23  # for madvise, since Linux 5.14
+_BLOCK_BYTES = 512
 
 
 def for_each_in_parallel(
@@ -50,12 +57,6 @@ def for_each_in_parallel(
         work.clear()
         for helper in helpers:
             helper.result(None)
-
-
-CHUNK_BYTES = 1 << 22
-_CLOSE_ON_EXEC = 1
-_POPULATE_WRITE = 23  # for madvise, since Linux 5.14
-_BLOCK_BYTES = 512
 
 
 def new_file(name: str) -> int:
@@ -198,11 +199,6 @@ class Slot:
         self._mapping = None
         if not self._file.is_lost():
             os.close(self._file.number)
-
-
-LOCK = "lock"
-_SLOTS_EACH = 3
-_LOCK_SECONDS = 15.0  # in which the lock's holder has shown no progress
 
 
 class Memory:

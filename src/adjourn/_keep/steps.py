@@ -31,8 +31,12 @@ from adjourn._os.errors import is_from_signal_handler
 from adjourn._torch import contract, ddp, device_queue, devices, world
 
 BATCH, RATES, RANDOM, GRADIENTS = "batch", "learning rates", "random numbers", "gradients"
+HOLD_SECONDS = 10.0
 
 _ROUNDING = 1e-2  # of the largest gradient; kernels that are not deterministic stay well within it
+_FINGERPRINT_STEPS = 64
+_ENTRY_BYTES = 1 << 14
+_CAUSE_SECONDS = 1.0  # for the cause to be known, after a backward that has failed
 
 Seen = dict[str, tuple[str, Any]]  # by what it is: which one it was, and the sample
 
@@ -177,9 +181,6 @@ class BackwardHooks:
         self._on_last_gradient = lambda gradient: None
 
 
-HOLD_SECONDS = 10.0
-
-
 def handled_signals() -> list[int]:
     """The guard's own handlers respect a hold. A signal with no handler is left to its default."""
     numbers = [
@@ -262,11 +263,6 @@ class OptimizerUpdate:
     def close(self) -> None:
         self._hooks.close()
         self.release()
-
-
-_FINGERPRINT_STEPS = 64
-_ENTRY_BYTES = 1 << 14
-_CAUSE_SECONDS = 1.0  # for the cause to be known, after a backward that has failed
 
 
 class Steps:

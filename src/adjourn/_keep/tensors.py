@@ -263,7 +263,8 @@ class ModelTensors:
         own = subclasses.parts(self.parameters)
         for name, parameter in own.items():
             if (piece := table.pieces.get(name)) is None:
-                changes += [] if _module_of(name) in self._found - modules else [f"{name} is new"]
+                if _module_of(name) not in self._found - modules:
+                    changes.append(f"{name} is new")
             elif (was := _form(piece)) != (now := _form(serialize.piece_of(name, parameter))):
                 changes.append(f"{name} was {was} and is {now}")
         gone = table.pieces.keys() - own.keys() - self._in_notes.keys()
@@ -277,8 +278,10 @@ class ModelTensors:
             elif not changes and self._missing_groups(name, table) is None:
                 changes.append(f"{name} has other groups of parameters")
         if changes:
-            more = f", and {len(changes) - _NAMES_SHOWN} more" * (len(changes) > _NAMES_SHOWN)
-            raise Changed("; ".join(changes[:_NAMES_SHOWN]) + more)
+            text = "; ".join(changes[:_NAMES_SHOWN])
+            if len(changes) > _NAMES_SHOWN:
+                text += f", and {len(changes) - _NAMES_SHOWN} more"
+            raise Changed(text)
         for piece in table.pieces.values() if table.unbounded is None else ():  # never checked
             if samples.non_finite({piece.name: serialize.read_new(copy, piece)}, only_nan=True):
                 raise NotFinite(f"{piece.name} is not finite")

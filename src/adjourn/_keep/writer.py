@@ -30,6 +30,7 @@ from adjourn._os.errors import is_from_signal_handler, reason_of
 _FIRST_TRY_SECONDS, _RETRY_SECONDS = 1.0, 1.0
 _QUIET_SECONDS = 2.0  # a peer that has finished or failed is no news, and we soon end too
 _PINS_RESENT = 2
+_FOR_SOUND_PEER_SECONDS = 1.0
 
 Connect = Callable[[], mirror.Client]
 
@@ -161,9 +162,6 @@ class SecondCopy:
     def close(self) -> None:
         for link in self._notes:
             link.close()
-
-
-_FOR_SOUND_PEER_SECONDS = 1.0
 
 
 class Writer:
