@@ -1,4 +1,13 @@
-"""The one state that a rank keeps at a time, from `keep()` until it ends."""
+"""Owns the one state that a rank keeps at a time, from `keep()` until that state ends.
+
+`ActiveState` stands behind the public `State`. It is also the listener in `_group/events.py`, which
+is all that the guard knows of `keep()`. The guard tells it of a cause before raising that, of the
+start of closing, and of the end of the abort, which is when the state is saved.
+
+This runs on the thread that trains, except for `on_cause`, which any thread may call. If our code
+is not beneath the script, as under torchrun or behind a wrapper, the hooks of `_watching_exit`
+report the end of the program.
+"""
 
 import atexit
 import contextlib
@@ -27,9 +36,11 @@ _TRACEBACK_SECONDS = 5.0
 
 @contextlib.contextmanager
 def _watching_exit(is_stopping: Callable[[], bool], takes_sigterm: bool) -> Iterator[None]:
-    """Learns of a failure where `adjourn run` is not beneath the script, and no guard closes.
+    """Installs hooks that save the state when the program ends by a failure or a request to stop.
 
-    With `takes_sigterm`, that signal still ends the process, but only after the save.
+    They are needed if `adjourn run` is not beneath the script, since there may then be no guard
+    that closes. With `takes_sigterm`, SIGTERM still ends the process, but only after the save. A
+    handler of the script's own is left alone.
     """
     before, pid = sys.excepthook, os.getpid()
 
@@ -75,9 +86,13 @@ def _watching_exit(is_stopping: Callable[[], bool], takes_sigterm: bool) -> Iter
 
 @contextlib.contextmanager
 def _outliving_launcher(job_folder: str) -> Iterator[None]:
-    """If the launcher is killed meanwhile, the keeper leaves this rank the time to save."""
+    """Holds a shared lock on a file in the job's folder, so that the keeper waits for our save.
+
+    If the launcher is killed, its ranks write `folder=` from the slots that they have open. The
+    keeper waits for that as long as they hold this lock and go on touching the file.
+    """
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # the job's folder was removed, so it gets 3 s
+        with contextlib.suppress(OSError):  # the job's folder is gone: no extra time to save
             path = variables.saving_path(job_folder)
             file = Slot(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
             stack.callback(file.close)
@@ -86,9 +101,10 @@ def _outliving_launcher(job_folder: str) -> Iterator[None]:
 
 
 def _finish_at_exit(own: training.Training) -> None:
-    """Without a launcher, rank 0 marks the folder as finished if the program runs to its last line.
+    """Registers an exit hook that marks the folder as finished if the program ran to its last line.
 
-    A program that calls `sys.exit()`, or handles SIGTERM itself, may have stopped early.
+    Rank 0 does this if there is no launcher to do it. A program that calls `sys.exit()`, or handles
+    SIGTERM itself, may have stopped early, and so does not count as finished.
     """
     outermost, pid = internals.frame(), os.getpid()
     while outermost.f_back:
@@ -115,23 +131,26 @@ def begin_training(
     gather: Callable[[Any], list[Any]],
     job: RankContext,
 ) -> training.Training:
-    """A collective, which ends the state before it."""
+    """Finishes the previous state, if there is one, and begins a training. This is a collective."""
     if isinstance(earlier := events.listener, ActiveState):
         earlier.finish()
     return training.begin(options, settings, caller, gather, job)
 
 
 class ActiveState:
-    """Making this ends the state before it, and restores the new one."""
+    """The state of one call of `keep()` in this rank.
+
+    Constructing it is a collective, which finishes the previous state and restores this one.
+    """
 
     def __init__(
         self, options: start.Options, caller: Script, own: training.Training | None = None
     ) -> None:
-        """An adapter may have begun its training already."""
+        """`own` is given if an adapter has begun the training already, in `Adapter.peek`."""
         self._job = job = own.job if own else RankContext()
         self._pid, self._values = os.getpid(), options.values
         contents = start.KeptObjects(options, caller)
-        self.attributes = contents.attributes  # under an adapter
+        self.attributes = contents.attributes  # None unless an adapter has called
         own = own or begin_training(options, contents.settings, caller, contents.gather, job)
         self._training = own
 
@@ -161,11 +180,13 @@ class ActiveState:
         own.confirm(started.repeat)
         self._tell_launcher(started.gap, is_news=True)
         started.saver.steps.on_gap = self._tell_launcher
-        # While modules can still be used. An exit hook that saves the state has come before.
+        # An exit hook runs while modules can still be used. This one does nothing if the job is
+        # stopping, since the state is then saved and closed by `on_ending`.
         atexit.register(self._at_exit)
         self._watching.callback(atexit.unregister, self._at_exit)
 
     def _tell_launcher(self, gap: str, is_news: bool = False) -> None:
+        """Tells the launcher what is kept and its gap, if the gap is new or `is_news` is set."""
         own, launcher = self._training, self._job.launcher
         if launcher and (is_news or gap != self._gap):
             self._gap = gap
@@ -180,6 +201,7 @@ class ActiveState:
         return self.started
 
     def commit(self) -> None:
+        """Ends a step, and raises any signal or failure that was held back during the update."""
         steps = self._require_started("commit()").saver.steps
         try:
             steps.commit()
@@ -198,6 +220,7 @@ class ActiveState:
         return follower.loops.resume(iterable)
 
     def value(self, name: str) -> Any:
+        """Returns a plain value that was passed to `keep()`."""
         follower = self.started and self.started.follower
         return follower.variables.passed_value(name) if follower else self._values[name]
 
@@ -207,6 +230,7 @@ class ActiveState:
         self._values[name] = value
 
     def _is_ours(self, guard: object) -> bool:
+        """Whether an event concerns this state: it is from one of our guards, or from the exit."""
         return guard is None or guard in self._job.guards
 
     def on_cause(self, cause: Cause) -> None:
@@ -218,6 +242,7 @@ class ActiveState:
             self.started.saver.on_closing()
 
     def on_ending(self, facts: events.RankEnding) -> None:
+        """Saves the state after a failure or a request to stop, and then ends it."""
         if (started := self.started) and self._is_ours(facts.guard):
             try:
                 started.saver.on_closing()
@@ -229,12 +254,13 @@ class ActiveState:
                 self.close(has_failed=True)
 
     def on_dropped(self) -> None:
-        """The script has let go of its state, and may want the model's memory back."""
+        """Ends the state once the script drops its `State`, so that the model can be freed."""
         if os.getpid() == self._pid and self.started and not self._job.is_stopping():
             self.close()
             self._tell_launcher("the script no longer holds the State that keep() gave it")
 
     def _at_exit(self) -> None:
+        """Removes our hooks and stops the folder's writer at an exit without a failure."""
         if os.getpid() == self._pid and not self._job.is_stopping():
             self._say_if_astray()
             self._watching.close()
@@ -242,7 +268,11 @@ class ActiveState:
                 saves.stop()  # a thread that is inside torch would abort interpreter shutdown
 
     def finish(self, may_fail_yet: bool = False) -> None:
-        """The script has called `keep()` again, or an adapter's training is over."""
+        """Ends the state, since the script calls `keep()` again or an adapter's training is over.
+
+        The last state is saved if there is room, so that a restart need not train it again. With
+        `may_fail_yet`, a job that takes snapshots saves it in any case.
+        """
         if (started := self.started) and not self._job.has_failed():
             self._training.save_last_state(started.saver)
             if may_fail_yet and started.saver.steps.snapshots and not self._training.is_saved:
@@ -250,6 +280,7 @@ class ActiveState:
         self.close()
 
     def _say_if_astray(self) -> None:
+        """Says so, and gives up the way back, if the script has not yet reached the kept place."""
         steps = self.started and self.started.saver.steps
         if steps and (way_back := steps.way_back):
             steps.way_back, steps.is_off = None, True

@@ -1,7 +1,9 @@
-"""What the adapters for Lightning and transformers share: `keep()` for a loop that is not ours.
+"""Runs `keep()` for a framework's training loop, on behalf of the two adapters.
 
-An adapter puts its framework's loop at the kept place itself, and calls `arrive()` there. This
-runs in a rank's main thread.
+Those are `lightning.py` and `transformers.py`, at the top of the package. Under `--keep`,
+`_launch/script/import_hooks.py` hands them each trainer. An adapter names the objects to keep, and
+calls `Adapter.commit` after each step. After a restart it puts its framework's loop at the kept
+place itself, and calls `Adapter.arrive` there. This runs in a rank's main thread.
 """
 
 import contextlib
@@ -36,6 +38,8 @@ _ROWS = "rows"
 
 @dataclass(frozen=True)
 class KeepRequest:
+    """The options with which the script, or `--keep`, has asked for a trainer to be kept."""
+
     every: int | None = None
     folder: str | os.PathLike[str] | None = None
     is_flag: bool = False  # `--keep` has asked, and not the script
@@ -50,7 +54,7 @@ class Elsewhere(Exception):
 
 
 def obstacle(world_size: int, request: KeepRequest) -> str:
-    """Why a trainer of so many ranks cannot be kept, in any framework."""
+    """Returns why a trainer of so many ranks cannot be kept in any framework, or an empty text."""
     size = dist.get_world_size() if dist.is_initialized() else os.environ.get("WORLD_SIZE") or 1
     if world_size != int(size):
         return f"the trainer uses {world_size} of the job's {size} ranks"
@@ -66,7 +70,7 @@ def obstacle(world_size: int, request: KeepRequest) -> str:
 
 
 def decline(reason: str, request: KeepRequest) -> None:
-    """Raises if the script has asked. The flag never fails a job."""
+    """Says that a trainer is not kept. Raises if the script has asked, but not under `--keep`."""
     if not request.is_flag:
         raise AdjournError(f"This trainer's state cannot be kept, since {reason}.")
     text = f"--keep: this trainer's state is not kept, since {reason}. Training goes on."
@@ -78,6 +82,8 @@ def decline(reason: str, request: KeepRequest) -> None:
 
 
 class Adapter:
+    """Keeps the state of one training of a framework's trainer."""
+
     running: object = None  # the trainer that trains now
 
     def __init__(self, request: KeepRequest, step: int, device: Any) -> None:
@@ -109,6 +115,7 @@ class Adapter:
 
     @contextlib.contextmanager
     def during_training(self, trainer: object) -> Iterator[None]:
+        """Marks the trainer as running, and then copies the trackers' record to the folder."""
         Adapter.running = trainer
         try:
             yield
@@ -118,10 +125,10 @@ class Adapter:
                 trackers.copy_to(self._options.folder)
 
     def peek(self, settings: object, extract: Callable[[Note | None], Any]) -> Any:
-        """A collective, for a framework that must know its place before it has built the model.
+        """Returns the JSON value that `extract` makes of the kept note, or None without one.
 
-        Gives the JSON value that `extract` makes of the kept state's note, or None without one.
-        `start` raises `Elsewhere` if the state that it can restore gives another value.
+        This is a collective, for a framework that must know its place before it has built the
+        model. `start` later raises `Elsewhere` if the state that it can restore has another value.
         """
         job = self._job
         self._training = own = active.begin_training(
@@ -139,13 +146,18 @@ class Adapter:
         return self._expected
 
     def _check(self, note: Note | None) -> None:
+        """Raises Elsewhere if the restored note is not the one that `peek` has shown."""
         expected = self._expected
         self._expected = self._extract(note) if self._extract else note is not None
         if self._extract and self._expected != expected:
             raise Elsewhere(self._expected)
 
     def start(self, objects: dict[str, Any], owners: dict[str, Owner]) -> bool:
-        """A collective. Gives whether a state was restored."""
+        """Starts keeping, and returns whether a state was restored. This is a collective.
+
+        The attributes of the `owners` are kept too. Under `--keep`, an unexpected error only turns
+        keeping off, unless a kept state is in use already.
+        """
         objects = {name: each for name, each in objects.items() if each is not None}
         objects[_ROWS] = Stateful(self.rows.get, self.rows.set, is_shared=True)
         self._caller.owners = owners
@@ -171,13 +183,13 @@ class Adapter:
         return bool(state.started.arrive)
 
     def give_up(self, reason: str) -> None:
-        """Before the first commit."""
+        """Ends the state and declines the trainer. Call it only before the first commit."""
         if self._state:
             self._state.close()
         decline(reason, self._request)
 
     def arrive(self) -> None:
-        """The loop is at the kept place. This sets the state again, over what its hooks did."""
+        """Sets the restored state again at the kept place, over what the framework's hooks did."""
         assert self._state and self._state.started and self._state.started.arrive
         self._state.started.arrive()
         self.rows.is_muted = False
@@ -195,9 +207,10 @@ class Adapter:
                 started.saver.steps.on_turn()
 
     def finish(self) -> None:
-        """After the last step. The script may now want the model's memory back.
+        """Saves and ends the state after the last step, so that the script can free the model.
 
-        Without a launcher no memory outlives this process, so the state stays for a failure.
+        Without a launcher no memory outlives this process, so the state goes on being kept for a
+        failure.
         """
         if self._state and self.is_on and self._job.launcher and not self._job.is_stopping():
             self._state.finish(may_fail_yet=True)
@@ -205,6 +218,7 @@ class Adapter:
 
 
 def _read(found: Located, own: Training) -> Note:
+    """Reads a note from this rank's memory or from the folder."""
     if found.leader != FOLDER:
         return serialize.loads(own.memory.read(found.entry))
     file = folder.File(folder.path_for(own.claim.directory, found.entry))

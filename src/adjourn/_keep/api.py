@@ -1,4 +1,8 @@
-"""`keep()` and the handle that it gives. Torch is imported on the first call."""
+"""The public `keep()`, and the `State` that it returns.
+
+This runs in a rank. It checks the arguments and leaves the work to `active.py`. Torch is imported
+at the first call, so `import adjourn` does not need it.
+"""
 
 import os
 import weakref
@@ -52,7 +56,7 @@ class State:
         self._active.commit()
 
     def resume(self, iterable: Iterable[T]) -> Iterable[T]:
-        """Gives the same items, and after a restart goes on where this loop was.
+        """Yield the items of `iterable`, and after a restart go on where this loop was.
 
         Use it in the head of every `for` loop around `commit()`, outside `enumerate`.
         """
@@ -108,7 +112,10 @@ def keep(
 def checked_options(
     every: int | None, folder: str | os.PathLike[str] | None
 ) -> tuple[int | None, str]:
-    """With `--keep-every` and `--keep-folder` for defaults. The folder is absolute, or empty."""
+    """Returns `every` and the folder, with `--keep-every` and `--keep-folder` as their defaults.
+
+    The folder is an absolute path, or empty if there is none.
+    """
     from adjourn._control import variables
 
     if every is not None and (type(every) is not int or every < 1):

@@ -1,8 +1,8 @@
-"""Keeps what a framework's objects hold beside their parameters: a trainer's subclass, a
-`LightningModule`, their callbacks and their metrics.
+"""Keeps the attributes of a framework's objects, in place of a script's variables.
 
-An adapter names those objects. Their attributes are then kept as a script's variables are: once
-the loop has changed them. This runs in a rank.
+An adapter names those objects: a trainer's subclass, a `LightningModule`, their callbacks and their
+metrics. As with variables, an attribute is kept once the loop has changed it. Tensors that are too
+large for a note go into the copies instead. This runs in a rank.
 """
 
 import functools
@@ -21,7 +21,7 @@ _LARGE = "tensors"  # the name under which `_LargeTensors` is kept
 
 
 def _tensors_in(value: Any) -> dict[Any, Any]:
-    """By key, if the value is a tensor, or a list or a dict of nothing else."""
+    """Returns the tensors by key, if the value is a tensor or a container of nothing else."""
     if isinstance(value, torch.Tensor):
         return {"": value}
     if not (isinstance(value, dict | list | tuple) and value):
@@ -36,9 +36,9 @@ def _is_tensor(thing: object) -> bool:
 
 
 class _LargeTensors(torch.nn.Module):  # type: ignore[misc]
-    """Has as its parameters the attributes that are too large for a note, as an average often is.
+    """A module whose parameters are the tensor attributes that are too large for a note.
 
-    They then go into copies, and only if they change.
+    They then go into copies, and only if they change. Constructing it hides them in `owners`.
     """
 
     def __init__(self, owners: dict[str, Owner], modules: list[Any]) -> None:
@@ -57,7 +57,11 @@ class _LargeTensors(torch.nn.Module):  # type: ignore[misc]
             self._parameters |= {re.sub(r"\W", "_", f"{path}_{k}"): t for k, t in held.items()}
 
     def follow(self) -> Iterator[str]:
-        """The script may replace a tensor. Gives the attributes that have changed their form."""
+        """Points our parameters at any tensors that the script has put in their place.
+
+        Yields the attributes for which that is impossible, since their keys, shape, type or device
+        changed.
+        """
         for path, (get, held) in self._places.items():
             now = _tensors_in(get())
             if list(map(_form, now.items())) != list(map(_form, held.items())):
@@ -74,8 +78,10 @@ def _form(item: tuple[Any, Any]) -> tuple[Any, ...]:
 
 
 class Attributes:
+    """Reads and sets the changed attributes of the objects that an adapter has named."""
+
     def __init__(self, script: Script, found: search.FoundState) -> None:
-        """Adds the large tensors to what was found."""
+        """Adds a module with the large tensors to `found`, if there are any."""
         self._script, self._known = script, found.known
         modules = [each for each in found.known if isinstance(each, torch.nn.Module)]
         self._large = _LargeTensors(script.owners, modules)
@@ -84,16 +90,17 @@ class Attributes:
         self.inexact: list[str] = []
 
     def watch(self, warn: Callable[[str], None]) -> None:
-        """What changes from now on is kept."""
+        """Records the present values, so that what changes from now on is kept."""
         self._warn, self._variables = warn, ScriptVariables(self._script, {}, self._known)
         self._variables.has_committed = True  # no set-up follows
         owners = self._script.owners.items()
         self._made = {path: {k for k, v in e.names.items() if v is not None} for path, e in owners}
 
     def _lazy_owners(self) -> set[str]:
-        """Those that have made an object since, such as a file, which a restart must make again.
+        """Returns the paths of the owners that have made an object since `watch`, such as a file.
 
-        A flag of theirs may say that they have, so their flags are not kept.
+        A restart must make that object again. A flag of its owner may say that it has been made, so
+        such an owner's flags are not kept.
         """
         return {
             f"{path}."
@@ -103,7 +110,10 @@ class Attributes:
         }
 
     def follow_large(self) -> list[str]:
-        """Call this before the tensors are read. Gives the attributes that cannot be followed."""
+        """Follows replaced large tensors, and returns the attributes that cannot be followed.
+
+        Call it before the tensors are read.
+        """
         return list(self._large.follow())
 
     def get(self) -> dict[str, Any]:

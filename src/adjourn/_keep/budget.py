@@ -1,4 +1,7 @@
-"""Decides when the next snapshot can be afforded. It is given the time, and reads no clock."""
+"""Decides when the next snapshot can be afforded, so that snapshots take under 1% of the time.
+
+`snapshots.py` calls this. It is given the time, and reads no clock.
+"""
 
 SHARE = 0.009  # of the training time. The rest of 1% is for a cost that was guessed too low.
 
@@ -7,24 +10,30 @@ _OUTLIER = 10  # times the expected cost, as when the job was paused in a snapsh
 
 
 def first_guess(copy_bytes: int) -> float:
-    """Of a snapshot's seconds."""
+    """Returns the seconds that the first snapshot of that size is expected to take."""
     return _FIXED_SECONDS + copy_bytes * _SECONDS_A_BYTE
 
 
 class Budget:
+    """Lets the time spent training pay for the time spent in snapshots."""
+
     def __init__(self, copy_bytes: int, now: float) -> None:
         self._expected = self._last_cost = first_guess(copy_bytes)
         self._paid_until = now  # the training until then has paid for all snapshots so far
 
     def allows(self, now: float) -> bool:
+        """Whether the training so far has paid for all snapshots, and for one more."""
         return now >= self._paid_until + self._expected / SHARE
 
     def charge(self, seconds: float, now: float) -> None:
-        """A cost above the guess delays the next snapshot. Unused time is not saved up."""
+        """Books a snapshot that took `seconds`.
+
+        A cost above the guess delays the next snapshot. Unused time is not saved up.
+        """
         counted = min(seconds, max(_OUTLIER * self._expected, 1.0))
         self._paid_until = max(self._paid_until + counted / SHARE, now)
         self._expected, self._last_cost = min(seconds, self._last_cost), seconds
 
     def charge_write(self, copy_bytes: int) -> None:
-        """For a write in the background that takes its time from the cores that train."""
+        """Books a write to the folder, which takes its time from the cores that train."""
         self._paid_until += first_guess(copy_bytes) / SHARE

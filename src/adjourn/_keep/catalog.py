@@ -1,10 +1,14 @@
-"""Describes the kept copies and notes, and decides which state a restart takes.
+"""Defines the headers of kept notes and copies, and decides from them which state a restart takes.
 
-These are pure functions, so every rank reaches the same choice from the same headers.
+These are pure functions, so every rank reaches the same choice from the same headers. The ranks and
+the launcher call them, and this module imports no torch.
 
-A state can be spoiled in a way that we cannot see, and only the script's own check shows it. So
-each repeat sends the next attempt to an older state, and in the end to the script's own. These are
-pure functions, so every rank decides alike.
+A copy is made at the failure, so its header says at which places after the commit the tensors were
+as it has them. A restart takes the last such turn that all ranks have noted, or else the commit.
+
+The last part counts an error that comes again. A state can be spoiled in a way that only the
+script's own check shows. So each repeat sends the next attempt to an older state, and in the end to
+the script's own.
 """
 
 import math
@@ -20,10 +24,10 @@ SHARD = "shard"  # one rank's
 # Notes hold all the rest of one rank's state.
 BACKWARD = "backward"  # made before the step's last gradient left the rank
 COMMIT = "commit"
-TURN, LATER = "turn", "later"  # made at the first turn of a loop after the commit, and at the last
+TURN, LATER = "turn", "later"  # made at the first turn after the commit, and at the last
 PINNED = "pinned"  # the note of a place that has a copy, which later ones do not overwrite
-# Records are about a state. Only the last two are sent to other nodes.
-FAILURE = "failure"
+# Records are facts about a state. Only the last two are sent to other nodes.
+FAILURE = "failure"  # the last exception, as a `RepeatedFailure`
 CHECK = "check"  # samples of the step that was in flight, to compare with when it runs again
 UNDO = "undo"  # the files that a repeated step has overwritten
 FINISHED = "finished"  # the script has gone on to another `keep()`
@@ -38,20 +42,25 @@ MOST_TURNS = 0xFFFF
 _HEADER = struct.Struct("<8s6qd?2H2?x")
 HEADER_BYTES = _HEADER.size
 
-FOLDER = -1
+FOLDER = -1  # stands in place of a leader, for an entry that is in `folder=`
 # GPUs may round a sum differently, so replicas can drift apart in their last bits.
 _TOLERANCE = 1e-6
 _SOON_STEPS = 100  # an error that takes longer to come again is a new one
 
 
 class Version(NamedTuple):
-    """Names one state of the job. A later run is newer, even at an earlier step."""
+    """The label of one state of the job. A later run is newer, even at an earlier step."""
 
     run: int  # one call of `keep()`, on all ranks
     step: int
 
 
 class Header(NamedTuple):
+    """Describes a note, a copy or a record, at the start of its slot or in its file's index.
+
+    A variable that holds a header is often called `entry`.
+    """
+
     kind: str
     rank: int
     size: int  # of the world
@@ -63,8 +72,8 @@ class Header(NamedTuple):
     is_suspect: bool = False  # it was saved by the rank that had failed
     # The places after a commit are numbered: 0 is the commit, and each turn of a loop adds one.
     turn: int = 0  # of a note; for a copy, the last at which the tensors were as it has them
-    since: int = 0  # for a copy, the first
-    # Nothing overwrites a slot that has one of these.
+    since: int = 0  # for a copy, the first such turn
+    # A slot with one of these two flags is overwritten only if there is no other.
     is_aside: bool = False  # a restart has gone back to an older state, and this is the furthest
     is_held: bool = False  # it is on its way to the folder
 
@@ -77,7 +86,7 @@ class Header(NamedTuple):
 
 
 def unpack(data: bytes) -> list[Header]:
-    """Headers of zeros, and of unknown kinds, are left out."""
+    """Returns the headers in `data`, without those of empty slots and of unknown kinds."""
     whole = data[: len(data) - len(data) % HEADER_BYTES]
     found = (
         Header(kind.rstrip(b"\0").decode("latin-1"), *rest)
@@ -87,17 +96,22 @@ def unpack(data: bytes) -> list[Header]:
 
 
 class Refused(Exception):
-    """A copy or a note cannot be used. The text says why."""
+    """A copy or a note cannot be made or used. The text says why."""
 
 
 class Located(NamedTuple):
+    """A header, and where its data is."""
+
     entry: Header
     leader: int  # the first of the ranks that can read its memory, or FOLDER
 
 
+# The choice of a state.
+
+
 @dataclass(frozen=True)
 class Candidate:
-    """A state of which every parameter has a copy."""
+    """A state that a restart could take: all its tensors have a copy, and some rank has a note."""
 
     label: Version
     size: int
@@ -106,7 +120,7 @@ class Candidate:
     turn: int = 0
 
     def committed(self, rank: int) -> list[Located]:
-        """The rank's notes of this place."""
+        """Returns where the rank's notes of this place are. The list is empty if it has none."""
         kinds = PINNED, COMMIT, TURN, LATER
         return [each for kind in kinds for each in self.found.get((kind, rank), [])]
 
@@ -116,13 +130,17 @@ class Candidate:
 
     @property
     def serves_all_ranks(self) -> bool:
-        """A rank that was stopped after its backward can finish that step from a peer's notes."""
+        """Whether every rank has a note of this place, or can make one.
+
+        A rank that was stopped after its backward can finish that step from a peer's notes.
+        """
         ranks = range(self.size)
         can_finish = any(self.committed(r) and (BACKWARD, r) in self.found for r in ranks)
         return all(self.committed(r) or (can_finish and (BACKWARD, r) in self.found) for r in ranks)
 
     @property
     def replicas_agree(self) -> bool:
+        """Whether the ranks' fingerprints are equal at each step at which several were taken."""
         by_step = defaultdict(list)
         for entry, _ in (each for some in self.found.values() for each in some):
             by_step[entry.checked_at].append(entry.fingerprint)
@@ -130,6 +148,7 @@ class Candidate:
 
 
 def fingerprints_agree(fingerprints: list[float]) -> bool:
+    """Whether all fingerprints are equal but for rounding, or all are NaN."""
     first = fingerprints[0]
     return all(
         math.isclose(each, first, rel_tol=_TOLERANCE) or (math.isnan(each) and math.isnan(first))
@@ -138,7 +157,7 @@ def fingerprints_agree(fingerprints: list[float]) -> bool:
 
 
 def candidates(found: Iterable[Located]) -> list[Candidate]:
-    """The newest first."""
+    """Returns the states that these headers make up, newest first, and each at its best place."""
     groups: dict[tuple[Version, int], list[Located]] = defaultdict(list)
     void = set()
     for each in found:
@@ -163,23 +182,29 @@ def _is_partial(state: Candidate, void: set[Version]) -> bool:
 
 
 def exact_first(states: list[Candidate], size: int) -> list[Candidate]:
-    """To repeat steps is better than to go on without a rank's generators and data position.
+    """Moves the states that lack some rank's notes to the end, and drops those that are at a turn.
 
-    At a turn that a rank never reached, the state lacks a whole stretch of that rank's code.
+    To repeat steps is better than to go on without a rank's generators and data position. At a turn
+    that a rank never reached, the state lacks a whole stretch of that rank's code.
     """
     lacking = [each for each in states if each.size == size and not each.serves_all_ranks]
     return [e for e in states if e not in lacking] + [e for e in lacking if not e.turn]
 
 
 def furthest(states: Iterable[Candidate]) -> Version | None:
-    """The state with the most steps is never erased, even if a later run has refused it."""
+    """Returns the label of the state with the most steps.
+
+    That state is never erased, even if a later run has refused it.
+    """
     return max((each.label for each in states), key=lambda label: label[::-1], default=None)
 
 
 def slot_to_overwrite(held: list[Header | None], label: Version, void: Collection[Version]) -> int:
-    """Chooses among the slots of one kind and rank. It spares the newest whole entry if it can.
+    """Returns the index of the slot to write `label` into, among those of one kind and rank.
 
-    An empty slot is taken last, so the third gets memory only while another is protected.
+    A slot with that label is reused. Otherwise it takes a void entry, then an older one, then an
+    empty slot, and last the newest whole entry. So the third slot gets memory only while another is
+    protected.
     """
     labels = {index: each.label for index, each in enumerate(held) if each}
     if label in labels.values():
@@ -198,6 +223,7 @@ def slot_to_overwrite(held: list[Header | None], label: Version, void: Collectio
 
 
 def _at_turn(label: Version, size: int, parts: list[Located], turn: int) -> Candidate | None:
+    """Returns the state at that turn, or None if it lacks a copy there or no rank has a note."""
     found: dict[tuple[str, int], list[Located]] = defaultdict(list)
     for each in parts:
         entry = each.entry
@@ -210,14 +236,22 @@ def _at_turn(label: Version, size: int, parts: list[Located], turn: int) -> Cand
 
 
 def _preference(state: Candidate) -> tuple[int, int]:
-    """The last turn that all ranks have reached, or else the commit: one rank may be behind."""
+    """Returns a key by which the best of a state's places sorts last.
+
+    That is the last turn that all ranks have reached, or else the commit, since one rank may be
+    behind.
+    """
     if not state.turn:
         return 1, 0
     return 2 if state.has_all_notes else 0, state.turn
 
 
 def by_preference(found: list[Located], leader: int, rank: int) -> list[Located]:
-    """A sound rank's copy, then the nearest. Ranks that have to fetch one ask different nodes."""
+    """Sorts the sources of one entry: first those not saved by a failed rank, then the nearest.
+
+    Equal sources are rotated by `rank`, so that ranks which have to fetch a copy ask different
+    nodes.
+    """
     turn = rank % max(len(found), 1)
     return sorted(
         found[turn:] + found[:turn],
@@ -226,7 +260,10 @@ def by_preference(found: list[Located], leader: int, rank: int) -> list[Located]
 
 
 def mirrors(hosts: list[str], leaders: list[int]) -> list[int] | None:
-    """For each rank, the rank that holds its second copy: on another machine, if there is one."""
+    """Returns each rank's mirror, which is on another machine if there is one.
+
+    On one machine it is a rank with another memory. Returns None if all ranks share one memory.
+    """
     groups = defaultdict(list)
     for rank, place in enumerate(hosts if len(set(hosts)) > 1 else map(str, leaders)):
         groups[place].append(rank)
@@ -239,6 +276,9 @@ def mirrors(hosts: list[str], leaders: list[int]) -> list[int] | None:
         for index, rank in enumerate(node)
     }
     return [chosen[rank] for rank in range(len(hosts))]
+
+
+# An error that comes again.
 
 
 @dataclass(frozen=True)
@@ -262,6 +302,11 @@ def latest_failure(failures: Iterable[RepeatedFailure | None]) -> RepeatedFailur
 
 
 def after_failure(last: RepeatedFailure | None, new: RepeatedFailure) -> RepeatedFailure:
+    """Returns the record of the exception `new`, given the record `last` from before it.
+
+    If it repeats the last one, the result says from which step on the kept states are under
+    suspicion, or that they are not at fault.
+    """
     if last is None:
         return new
     is_falling_back = last.barred_from is not None
@@ -275,7 +320,7 @@ def after_failure(last: RepeatedFailure | None, new: RepeatedFailure) -> Repeate
         return replace(again, is_innocent=True, is_hopeless=is_same_step)
     if new.restored is None:
         return new
-    # A script checks its state at fixed intervals, and a passing fault keeps to none.
+    # A script's own check of its state fails at fixed intervals, which a passing fault does not.
     if is_falling_back or is_same_step or interval == last.interval:
         tried = new.restored, last.barred_from, last.restored if last.count > 1 else None
         return replace(again, barred_from=min(each for each in tried if each is not None))
@@ -283,14 +328,22 @@ def after_failure(last: RepeatedFailure | None, new: RepeatedFailure) -> Repeate
 
 
 def failure_for_next_job(failure: RepeatedFailure, is_edited: bool) -> RepeatedFailure:
-    """A new job always tries: its user may have mended the code or the data."""
+    """Returns the record as a new job takes it over from the folder.
+
+    A new job always tries, since its user may have mended the code or the data. If a file on the
+    error's stack was edited, no state is under suspicion any more.
+    """
     if is_edited:
         return RepeatedFailure(failure.run, failure.step, "", None, is_innocent=True)
     return replace(failure, is_hopeless=False)
 
 
 def failure_for_last_try(failure: RepeatedFailure) -> RepeatedFailure:
-    """If the script has a checkpoint. That is likelier to be sound than a slightly older copy."""
+    """Returns the record with all kept states under suspicion, if any is.
+
+    This is for the last attempt of a script that has a checkpoint, since that is likelier to be
+    sound than a slightly older copy.
+    """
     return failure if failure.barred_from is None else replace(failure, barred_from=0)
 
 
@@ -303,6 +356,7 @@ def is_under_suspicion(label: Version, failure: RepeatedFailure | None) -> bool:
 def in_order_to_try(
     newest_first: list[Candidate], failure: RepeatedFailure | None
 ) -> list[Candidate]:
+    """Returns the states newest first, or the furthest first once they are known to be innocent."""
     if failure and failure.is_innocent:
         return sorted(newest_first, key=lambda state: -state.label.step)
     return newest_first

@@ -1,7 +1,9 @@
 """Claims a training's directory in `folder=`, and lets a restart do without it during an outage.
 
-What the job's first claim has found is noted in memory. A restart that cannot reach the folder goes
-by that note, as long as the state that it needs is in memory too.
+This runs in each rank, inside `keep()`. `ownership.py` has the rules for whose a folder is, and
+this module applies them with a time limit. What the job's claim has found is also recorded in
+memory. A restart that cannot reach the folder goes by that record, as long as the state that it
+needs is in memory too.
 """
 
 import json
@@ -24,17 +26,22 @@ _RESTART_SECONDS = 10.0  # for an answer, if the state may be in memory
 
 @dataclass
 class Claim:
+    """What this training knows of its directory. Without `folder=`, all fields are empty."""
+
     folder: str = ""
     directory: str = ""
     first_run: int = 0  # the states from before it are another experiment's
-    had_state: bool = False  # when this job began
+    had_state: bool = False  # it held a state when this job began
     has_gone_on: bool = False  # an earlier attempt or job had finished this training
-    is_known: bool = False  # from an earlier attempt
+    is_known: bool = False  # an earlier attempt has recorded its claim in memory
     outage: str = ""  # why the folder cannot be used now
-    record: ownership.OwnerRecord | None = None  # on rank 0
+    record: ownership.OwnerRecord | None = None  # only rank 0 has it
 
     def _reach(self, work: Callable[[folder_saves.Progress], T]) -> T | None:
-        """Gives None, and notes the outage, if the file system fails or does not answer."""
+        """Returns the result of `work`, which uses the folder, or None during an outage.
+
+        It sets `outage` if the file system fails or does not answer.
+        """
         seconds = _RESTART_SECONDS if self.is_known else 2 * FOLDER_STALL_SECONDS
         try:
             return None if self.outage else folder_saves.watched(work, lambda: seconds)
@@ -45,7 +52,7 @@ class Claim:
             return None
 
     def inventory(self) -> dict[str, Any]:
-        """On rank 0."""
+        """Returns the folder's part of the inventory, or the outage. Rank 0 calls this."""
         if not self.directory:
             return {}
         found = self._reach(
@@ -54,7 +61,7 @@ class Claim:
         return found or {"outage": self.outage}
 
     def go_on_despite(self, outage: str, is_restored: bool, job: RankContext) -> None:
-        """Raises if the folder may hold a state that the job would otherwise go on without."""
+        """Warns of an outage, or raises if the job would go on without the folder's state."""
         if outage and self.had_state and not is_restored:
             raise AdjournError(
                 f"keep() cannot read its state in {self.directory}: {outage}. Start the job again "
@@ -67,7 +74,7 @@ class Claim:
             )
 
     def confirm(self, job: RankContext) -> None:
-        """`keep()` has succeeded."""
+        """Writes the owner's record on rank 0 and shares the lock, once `keep()` has succeeded."""
 
         def write(progress: folder_saves.Progress) -> None:
             assert self.record
@@ -79,7 +86,10 @@ class Claim:
             self.go_on_despite(self.outage, True, job)
 
     def record_gone_on(self) -> None:
-        """A later job that runs this training again must not overwrite the next one's files."""
+        """Records in the folder that the script has left this training for its next.
+
+        A later job that runs this training again must not overwrite the next one's files.
+        """
         if self.record:
             record, self.outage = replace(self.record, has_gone_on=True), ""
             self._reach(lambda progress: ownership.write(self.directory, record))
@@ -93,7 +103,10 @@ def make(
     gather: Callable[[Any], list[Any]],
     job: RankContext,
 ) -> Claim:
-    """A collective. Every rank checks that it can write there, and rank 0 makes the claim."""
+    """Returns this training's claim, or raises on all ranks if the folder cannot be had.
+
+    This is a collective. Every rank checks that it can write there, and rank 0 makes the claim.
+    """
     notes = gather([memory.read(each).decode() for each in memory.held(CLAIM, 0)])
     known = next((json.loads(text) for texts in notes for text in texts), None)
     claim, found, problem = Claim(path, is_known=bool(known)), None, ""

@@ -1,4 +1,9 @@
-"""What surrounds one call of `keep()` in a rank: its launcher, its guards and the other ranks."""
+"""Connects one call of `keep()` to what surrounds it: the launcher, the guards and the other ranks.
+
+This runs in a rank. `RankContext` knows whether the job has failed or may restart, and prints our
+messages. `KeepGroup` knows which ranks share a memory and which mirror each other, and opens the
+connections between them.
+"""
 
 import json
 import os
@@ -22,17 +27,21 @@ from adjourn._torch import devices, world
 
 
 def rank_and_size() -> tuple[int, int]:
-    """The rank and the world size."""
+    """Returns this process's rank and the world size, which are 0 and 1 without a process group."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
 def device_for(used: set[Any]) -> Any:
-    """For `gather`, given the devices of the model."""
+    """Returns the device for `gather`: the first of the model's, or else the world group's."""
     return min(used, key=str, default=None) or (rank_and_size()[1] > 1 and devices.of_world())
 
 
 def gather(value: Any, device: Any) -> list[Any]:
-    """Every rank's value. It travels as JSON, since `all_gather_object` unpickles anything."""
+    """Returns every rank's value, in the order of the ranks. This is a collective.
+
+    The values travel as JSON, since `all_gather_object` would unpickle anything. `device` is used
+    only if the group has no gloo backend.
+    """
     data, size = json.dumps(value).encode(), rank_and_size()[1]
     if size == 1:
         return [json.loads(data)]
@@ -57,7 +66,7 @@ def _store_host() -> str:
 
 
 def _own_address() -> str:
-    """On the route to the store."""
+    """Returns this machine's address on the route to the store, or the loopback address."""
     try:
         return network.address_towards(_store_host())
     except OSError:
@@ -65,7 +74,11 @@ def _own_address() -> str:
 
 
 class KeepGroup:
-    """Making this is a collective. `facts` has the value that each rank has given."""
+    """All ranks of one call of `keep()`, with their hosts, leaders and mirrors.
+
+    Constructing it is a collective. The attribute `facts` then has the value that each rank has
+    passed.
+    """
 
     def __init__(self, memory: Memory, used: set[Any], facts: Any) -> None:
         self.rank, self.size = rank_and_size()
@@ -88,7 +101,10 @@ class KeepGroup:
         return gather(value, self._device)
 
     def serve(self, say: Callable[[str, str], None]) -> int:
-        """Gives the port, or 0 if all ranks share one memory."""
+        """Starts this rank's server for other nodes, and returns its port.
+
+        Returns 0 if all ranks share one memory, or if the server cannot be started.
+        """
         if self.mirrors is None:
             return 0
         host = self._addresses[self.rank]
@@ -103,6 +119,7 @@ class KeepGroup:
         return int(self.server.port)
 
     def connect(self, rank: int, is_cancelled: Callable[[], bool]) -> mirror.Client:
+        """Opens a connection to that rank's server."""
         host = self._addresses[rank]
         if network.is_loopback(host) and not network.is_loopback(self._addresses[self.rank]):
             host = _store_host()
@@ -110,6 +127,8 @@ class KeepGroup:
 
 
 class RankContext:
+    """This rank's view of its job: its launcher and guards, any failure, and where to print."""
+
     def __init__(self) -> None:
         self.rank, self.size = rank_and_size()
         if world.default() is None and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
@@ -129,7 +148,10 @@ class RankContext:
         return bool(is_ended) or any(guard.state.cause for guard in self.guards)
 
     def raise_if_failed(self) -> None:
-        """Not for a request to stop, which the script may want to answer in its own time."""
+        """Raises the job's failure, if one is known and no hold defers it.
+
+        A request to stop is not raised, since the script may want to answer that in its own time.
+        """
         if async_raise.hold.bound or (self.launcher and self.launcher.shutdown):
             return
         causes = [guard.state.cause for guard in self.guards if not guard.state.is_closing]
@@ -143,33 +165,36 @@ class RankContext:
 
     @property
     def longest_wait(self) -> float:
-        """In seconds. A rank that waits longer for another fails the job."""
+        """The seconds that one rank may wait for another before a timeout fails the job."""
         hangs = (guard.connection.timeouts.hang for guard in self.guards)
         return min([world.shortest_timeout(), *filter(None, hangs)])
 
     @property
     def is_last_try(self) -> bool:
+        """Whether neither a restart nor a retry would follow a failure of this attempt."""
         names = "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"
         used, allowed = (int(os.environ.get(name) or 0) for name in names)
         return not self.may_retry and used >= allowed
 
     def is_stopping(self) -> bool:
+        """Whether the job has failed or has been asked to stop."""
         is_asked = self.launcher and self.launcher.shutdown
         return self.has_failed() or bool(is_asked) or any(each.is_stopping for each in self.guards)
 
     def say_once(self, text: str) -> None:
-        """For what all ranks know."""
+        """Prints a line on rank 0 only. Use it for what all ranks know."""
         if self.rank == 0:
             self._say(f"keep(): {text}", once=False)
 
     def say_restored(self, text: str, step: int, repeated: int) -> None:
+        """Prints where the state came from, and tells the launcher how many steps are repeated."""
         if self.launcher and self.rank == 0:
             self.launcher.send(RestoreNotice(f"keep(): {text}", step, repeated))
         else:
             self.say_once(text)
 
     def say_second_copy(self, problem: str) -> None:
-        """An empty `problem` means that the state has one again."""
+        """Warns that the state has no second copy or, without a `problem`, that it has again."""
         text = "keep(): the state has a second copy again"
         if problem:
             text = (
@@ -182,12 +207,12 @@ class RankContext:
             console.announce(text)
 
     def say(self, text: str) -> None:
-        """For what this rank has found. The launcher prints equal lines once."""
+        """Prints what this rank has found out by itself. The launcher prints equal lines once."""
         is_news = text.startswith("not exact")
         self._say(f"keep(): {text}", once=bool(self.launcher) or not is_news)
 
     def warn(self, text: str, key: str = "") -> None:
-        """Once for each text, or for each `key`."""
+        """Prints a warning, once for each `key`, or once for each text if there is no key."""
         if (key or text) not in self._warned:
             self._warned.add(key or text)
             self._say(f"warning: keep(): {text}", once=True)

@@ -33,12 +33,13 @@ def _is_engine(thing: object) -> bool:
 
 
 def _is_wrapper(optimizer: object) -> bool:
-    """Such an optimizer holds master weights that no torch optimizer shows."""
+    """Whether it is one of DeepSpeed's wrapping optimizers, which hold their own master weights."""
     is_theirs = type(optimizer).__module__.startswith("deepspeed.runtime.")
     return is_theirs and hasattr(optimizer, "param_groups")
 
 
 def _unsupported_option(wrapper: Any) -> str:
+    """Returns why this optimizer of DeepSpeed's cannot be kept, or an empty text."""
     if type(wrapper).__name__ not in _SUPPORTED_OPTIMIZERS:
         return f"has DeepSpeed's {type(wrapper).__name__}"
     ways = (text for name, text in _UNSUPPORTED_OPTIONS.items() if getattr(wrapper, name, None))
@@ -46,7 +47,7 @@ def _unsupported_option(wrapper: Any) -> str:
 
 
 def problem_with(thing: Any) -> str:
-    """For an object that `replace_engine` has left as it was."""
+    """Returns why an object that `replace_engine` has left as it was cannot be kept, or ""."""
     if _is_wrapper(thing):
         return "is DeepSpeed's optimizer, which keep() can restore only together with its engine"
     if _is_engine(thing) and _is_wrapper(thing.optimizer):
@@ -56,13 +57,16 @@ def problem_with(thing: Any) -> str:
 
 
 def engines(things: Iterable[Any]) -> list[Any]:
-    """Those that train."""
+    """Returns the DeepSpeed engines among these things that have an optimizer."""
     found = {id(each): each for each in things if _is_engine(each)}
     return [each for each in found.values() if hasattr(each.optimizer, "param_groups")]
 
 
 def replace_engine(objects: dict[str, Any], found: list[Any]) -> dict[str, Any]:
-    """The objects, with what `keep()` can restore in place of the engine and its parts."""
+    """Returns the objects, with stand-ins that `keep()` can restore for the engine and its parts.
+
+    If there are several engines, or one with an unsupported option, they are added as they are.
+    """
     if len(found) != 1:
         return objects | {f"engine{number or ''}": each for number, each in enumerate(found)}
     (engine,) = found
@@ -87,7 +91,10 @@ def replace_engine(objects: dict[str, Any], found: list[Any]) -> dict[str, Any]:
 
 
 def _partitions_of(thing: Any) -> Any:
-    """At stage 3, a teacher's parameters are empty too, but for the moments in which it runs."""
+    """Returns a module with this rank's partitions of a model under stage 3, and all else as it is.
+
+    At that stage even a teacher's parameters are empty, except while it runs.
+    """
     named = dict(thing.named_parameters()) if isinstance(thing, torch.nn.Module) else {}
     if not any(hasattr(each, "ds_tensor") for each in named.values()):
         return thing
@@ -97,7 +104,7 @@ def _partitions_of(thing: Any) -> Any:
 
 
 class _WithoutParameters(torch.nn.Module):  # type: ignore[misc]
-    """The model without its parameters."""
+    """Wraps the model and hides its parameters, which DeepSpeed makes again from the masters."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -112,9 +119,10 @@ def _is_stage_3(wrapper: Any) -> bool:
 
 
 class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
-    """This rank's master weights and frozen parameters, with the state of the real optimizer.
+    """An optimizer with this rank's master weights and frozen parameters, and the real one's state.
 
-    At stage 3 the real one has no parameters between its steps, so it could not be saved.
+    At stage 3 the real optimizer has no parameters between its steps, so it could not be saved
+    itself.
     """
 
     def __init__(self, engine: Any) -> None:
@@ -141,6 +149,8 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
 
 
 class _EngineState:
+    """Reads and sets the engine's counters, learning rates, scheduler and loss scaler."""
+
     def __init__(self, engine: Any) -> None:
         self._engine, self._wrapper = engine, engine.optimizer
         real = self._wrapper.optimizer if _is_wrapper(self._wrapper) else self._wrapper
@@ -156,7 +166,10 @@ class _EngineState:
         }
 
     def set(self, state: dict[str, Any]) -> None:
-        """A collective, which follows the loading of the master weights."""
+        """Sets the state, and has DeepSpeed make the parameters again from the master weights.
+
+        This is a collective, and the master weights must have been loaded.
+        """
         engine, wrapper = self._engine, self._wrapper
         vars(engine).update(state["counters"])
         if state["scheduler"]:

@@ -1,4 +1,9 @@
-"""The files in a `folder=`, one for each copy or note. See docs/keep-folder.md for the format."""
+"""Reads and writes the files in a `folder=`, of which each holds one copy or note.
+
+The ranks read them in `keep()`, and `folder_writer.py` writes them. A file is written under a
+draft's name and renamed once it is on disk, so a file under its own name is complete. See
+docs/keep-folder.md for the format.
+"""
 
 import contextlib
 import io
@@ -21,15 +26,17 @@ from adjourn._model.cause import AdjournError
 from adjourn._os import clock, files, sync
 
 FORMAT = 2
-NOTE, TABLE = "note", "table"  # items; a tensor's name has a dot
+NOTE, TABLE = "note", "table"  # names of items, unlike any tensor's, which has a dot
 _NAME = re.compile(r"adjourn-(\d+)-(\d+)-[a-z]+-\d+\.distcp(\.\w+)?(\.tmp)?")
 _FAILURE = "adjourn-failure.json"
 _LENGTH_BYTES = 8
 _PIECE_BYTES, _SYNC_BYTES = 1 << 22, 1 << 26  # so that even a slow disk shows progress often
-_ABANDONED_SECONDS = 3.0  # in which another writer's draft has not grown
+_ABANDONED_SECONDS = 3.0  # we take over if another writer's draft has not grown for so long
 
 
 class Item(NamedTuple):
+    """Where one item is in its file, with its CRC-32."""
+
     start: int
     length: int
     checksum: int
@@ -40,13 +47,16 @@ def path_for(folder: str, entry: Header) -> Path:
 
 
 def paths(folder: str) -> dict[Path, Version]:
-    """Ours, and drafts of ours."""
+    """Returns our files in the folder, drafts included, each with its state's label."""
     found = filter(None, map(_NAME.fullmatch, sorted(os.listdir(folder))))
     return {Path(folder, each[0]): Version(int(each[1]), int(each[2])) for each in found}
 
 
 def prepare(folder: str) -> None:
-    """Now, since a folder that cannot be written would otherwise show when it is too late."""
+    """Creates the folder, and raises if it cannot be written or holds another checkpoint.
+
+    Without this check in `keep()`, the problem would show only when it is too late.
+    """
     os.makedirs(folder, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
     if Path(folder, ".metadata").exists() and not paths(folder):
@@ -69,7 +79,10 @@ def read_failure(folder: str) -> RepeatedFailure | None:
 
 @contextlib.contextmanager
 def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
-    """Raises FileExistsError if another process has made that draft."""
+    """Opens `draft` for writing, and after the block syncs it and renames it to `path`.
+
+    Raises FileExistsError if another process has made that draft.
+    """
     with open(draft, "xb") as file:
         try:
             yield file
@@ -82,12 +95,15 @@ def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
 
 
 class _TorchSaveTarget:
-    """What `torch.save` writes to. It copies nothing, and so hardly ever holds the GIL."""
+    """The file object that `torch.save` writes to, which adds a checksum and reports progress.
+
+    It copies nothing, and so hardly ever holds the GIL.
+    """
 
     def __init__(self, file: IO[bytes], progress: Callable[[], None]) -> None:
         self._file, self._progress, self.flush = file, progress, file.flush
         self.checksum = self._unsynced = 0
-        self.error: BaseException | None = None  # torch raises one of its own in its place
+        self.error: BaseException | None = None  # saved, since torch would raise its own instead
 
     def write(self, data: bytes | memoryview) -> int:
         view = memoryview(data)
@@ -116,7 +132,10 @@ def write_file(
     progress: Callable[[], None],
     draft: str = "tmp",
 ) -> dict[str, Item]:
-    """A note and a table are written as they are, and all else by `torch.save`."""
+    """Writes a file of the items, and returns its index.
+
+    A note and a table are written as they are, and all else by `torch.save`.
+    """
     index = {}
     with replacing(path, Path(f"{path}.{draft}")) as file:
         output: Any = _TorchSaveTarget(file, progress)
@@ -138,14 +157,18 @@ def write_file(
 def add_file(
     folder: str, entry: Header, items: Iterable[tuple[str, Any]], progress: Callable[[], None]
 ) -> None:
-    """Several nodes may hold the entry. One writes it, and another takes over if that stops."""
+    """Writes an entry's file, unless it exists or another node completes it meanwhile.
+
+    Several nodes may hold the entry. One writes it, and another takes over if that draft stops
+    growing.
+    """
     path, draft = path_for(folder, entry), "tmp"
     size, grown_at = -1, clock.now()
     while not path.exists():
         try:
             write_file(path, entry, items, progress, draft)
         except FileExistsError:
-            # The draft may be renamed by now. It is opened since NFS caches what `stat` gives.
+            # The draft may be renamed by now. It is opened since NFS caches what `stat` returns.
             with contextlib.suppress(FileNotFoundError), open(f"{path}.tmp", "rb") as other:
                 if (now := other.seek(0, os.SEEK_END)) != size:
                     size, grown_at = now, clock.now()
@@ -156,6 +179,8 @@ def add_file(
 
 
 class File:
+    """One file of the folder, with its index read. Raises Refused if that is damaged."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with open(path, "rb") as file:
@@ -179,6 +204,7 @@ class File:
             raise Refused(f"{path} is damaged")
 
     def read(self, name: str) -> bytes:
+        """Returns an item's bytes. Raises Refused if it is missing or its checksum is wrong."""
         item = self.items.get(name, Item(0, 0, -1))
         with open(self.path, "rb") as file:
             file.seek(item.start)
@@ -193,6 +219,8 @@ class File:
 
 
 class FileCopy:
+    """A copy that is read from a file of the folder."""
+
     is_local = False
 
     def __init__(self, file: File) -> None:
@@ -204,7 +232,7 @@ class FileCopy:
 
 
 def entries_in(folder: str, progress: Callable[[], None]) -> tuple[list[Header], list[str]]:
-    """Those of the whole files, and what is wrong with the others."""
+    """Returns the headers of the folder's readable files, and a message for each damaged one."""
     found, damage = [], []
     for path in paths(folder):
         progress()

@@ -1,7 +1,7 @@
 """Writes a memory to `folder=` on a thread, and gives up on a file system that does not answer.
 
-The launcher runs this, or each rank if it has no launcher or has lost it. It imports torch only
-when there is something to write.
+The launcher runs this, or each rank if it has no launcher or has lost it. `folder_writer.py` does
+the writing. That needs torch, and so is imported only when there is something to write.
 """
 
 import errno
@@ -22,15 +22,18 @@ _STOP_SECONDS = 1.0
 
 
 class Cancelled(Exception):
+    """Ends a write that nobody waits for any more."""
+
     pass
 
 
 def watched(
     work: Callable[[Progress], T], patience: Callable[[], float] = lambda: FOLDER_STALL_SECONDS
 ) -> T:
-    """Runs `work` on a thread, and raises TimeoutError once it has long shown no progress.
+    """Returns the result of `work`, which runs on a thread with a function to show progress.
 
-    `patience` gives that time, and is called often. If it raises, `work` ends at its next progress.
+    Raises TimeoutError if it shows none for `patience()` seconds. `patience` is called often, and
+    may raise to end the wait. After either, `work` gets Cancelled at its next progress.
     """
     progress_at, is_given_up = clock.now(), False
 
@@ -52,6 +55,8 @@ def watched(
 
 
 class FolderSaves:
+    """Writes one memory to one directory: snapshots in the background, and the last save."""
+
     def __init__(self, directory: str, memory: Memory, say: Callable[[str], None]) -> None:
         self.directory, self._memory, self._say = directory, memory, say
         self._lock = sync.RLock()
@@ -69,6 +74,7 @@ class FolderSaves:
             self._is_running = True
 
     def _while_wanted(self) -> None:
+        """Runs on the thread, and writes until no request has come during the last write."""
         while True:
             with self._lock:
                 is_wanted, self._is_wanted = self._is_wanted and not self._is_stopped, False
@@ -87,6 +93,7 @@ class FolderSaves:
         return FOLDER_STALL_SECONDS
 
     def _write_held(self) -> None:
+        """Writes the held entries, and then releases their slots whether or not that has worked."""
         if not (held := [each for each in self._memory.entries() if each.is_held]):
             return
         from adjourn._keep import folder_writer
@@ -115,13 +122,16 @@ class FolderSaves:
                 slot.mark(entry, is_held=False)
 
     def stop(self) -> None:
-        """A write that is under way ends at its next piece, and removes its draft."""
+        """Stops the writes. One under way ends at its next piece, and removes its draft."""
         self._is_stopped = True
         if self._task:
             self._task.wait(_STOP_SECONDS)
 
     def write_last(self, patience: Callable[[], float]) -> str:
-        """When the job ends without success. Gives the message for a failure, or an empty text."""
+        """Writes the newest state, when the job ends without success.
+
+        Returns an error message, or an empty text if all went well.
+        """
         from adjourn._keep import folder_writer
 
         self.stop()

@@ -1,7 +1,8 @@
-"""Writes a node's memory to `folder=`, so that `torch.distributed.checkpoint` can read it too.
+"""Writes a node's memory to `folder=`, so that PyTorch's distributed checkpoint (DCP) reads it.
 
-`folder_saves.py` runs this on a thread, while the job trains and when it ends. The last node to
-finish finds the state whole, and writes DCP's metadata, with the names of `get_state_dict`.
+`folder_saves.py` runs this on a thread, while the job trains and when it ends. Each node writes the
+files of the entries that it holds. The last to finish finds the state whole. It then *publishes*
+the state, by writing DCP's metadata with the names of `get_state_dict`, and removes older states.
 """
 
 import contextlib
@@ -39,7 +40,10 @@ _STATES_KEPT = 2
 
 
 def _leaves(tree: Any, path: tuple[str | int, ...]) -> Leaves:
-    """As DCP flattens it: a list is one value, unless it holds tensors or dicts."""
+    """Yields each leaf with its path, as DCP flattens a tree.
+
+    A list is one leaf, unless it holds tensors or dicts. A tensor subclass's marker is left out.
+    """
     if isinstance(tree, dict):
         for key, each in tree.items():
             yield from _leaves(each, (*path, str(key)))
@@ -53,16 +57,19 @@ def _leaves(tree: Any, path: tuple[str | int, ...]) -> Leaves:
 
 
 def _tensor_name(leaf: Any) -> str | None:
+    """Returns the name of the tensor that a marker stands for, or None for any other leaf."""
     return leaf[1] if is_marker(leaf, TENSOR) else None
 
 
 def _loaded(pickles: dict[str, bytes]) -> Iterator[tuple[str, Any]]:
+    """Yields each name with its unpickled state, and skips those that cannot be loaded here."""
     for name, data in pickles.items():
         with contextlib.suppress(Refused):  # it needs a class of the script's
             yield name, serialize.loads(data, on_cpu=True)
 
 
 def _of_copy(table: CopyTable) -> Leaves:
+    """Yields the leaves of a copy's parameters and optimizers, with a marker for each tensor."""
     of_optimizers = tuple(f"{name}." for name in table.optimizers)
     names = {name: name for name in table.pieces if not name.startswith(of_optimizers)}
     for name, piece in (names | table.aliases).items():
@@ -73,6 +80,7 @@ def _of_copy(table: CopyTable) -> Leaves:
 
 
 def _read_note(directory: str, found: list[Located]) -> dict[str, Any]:
+    """Returns the objects' states in a note's file, without the parts that `keep()` adds itself."""
     note = serialize.loads(
         folder.File(folder.path_for(directory, found[0].entry)).read(folder.NOTE)
     )
@@ -80,7 +88,11 @@ def _read_note(directory: str, found: list[Located]) -> dict[str, Any]:
 
 
 def _small_objects(directory: str, state: Candidate, first_committed: int) -> dict[str, Any]:
-    """Rank 0's, since DDP uses its buffers. If it never committed, a peer's notes end its step."""
+    """Returns the objects' small state as rank 0 has it, since DDP uses that rank's buffers.
+
+    If rank 0 never committed the step, its note from backward is finished from a peer's notes.
+    Where that is not certain, the peer's state is taken.
+    """
     objects = _read_note(directory, state.committed(first_committed))
     in_backward = [state.found.get((BACKWARD, rank), []) for rank in (0, first_committed)]
     if first_committed and all(in_backward):
@@ -93,6 +105,7 @@ def _small_objects(directory: str, state: Candidate, first_committed: int) -> di
 
 
 def _of_objects(objects: dict[str, Any], table: CopyTable) -> Leaves:
+    """Yields the leaves of the objects' small state, under the keys of their `state_dict`."""
     for name, state in objects.items():
         if name in table.optimizers:
             state = {"param_groups": state}
@@ -102,6 +115,7 @@ def _of_objects(objects: dict[str, Any], table: CopyTable) -> Leaves:
 
 
 def publish(directory: str, state: Candidate, progress: Progress) -> None:
+    """Writes DCP's `.metadata` for a whole state. It points into the state's own files."""
     if not contract.check(contract.STOCK_CHECKPOINT):
         return  # `keep()` itself reads no `.metadata`
     metadata = checkpoint.Metadata()
@@ -138,7 +152,10 @@ def _add_values(
     metadata: checkpoint.Metadata,
     progress: Progress,
 ) -> None:
-    """In a file of its own for each writer, since two nodes may publish the same state."""
+    """Writes the small state to a file for DCP, and adds it to the metadata.
+
+    The file has a random number in place of a rank, since two nodes may publish the same state.
+    """
     entry = entry._replace(rank=uuid.uuid4().int >> 96)
     path = folder.path_for(directory, entry)
     items = folder.write_file(path, entry, ((str(k), v) for k, v in values.items()), progress)
@@ -152,11 +169,13 @@ def _add_values(
 
 
 def _whole_states(directory: str, progress: Progress) -> list[Candidate]:
+    """Returns the states that are whole in the folder, newest first."""
     entries = folder.entries_in(directory, progress)[0]
     return catalog.candidates(Located(entry, FOLDER) for entry in entries)
 
 
 def _items(memory: Memory, entry: Header) -> Iterator[tuple[str, Any]]:
+    """Yields the items of an entry's file. Raises Refused if its slot is overwritten meanwhile."""
     if (slot := memory.find(entry)) is None:
         raise Refused("it is no longer in memory")
     if entry.kind in NOTES:
@@ -170,7 +189,7 @@ def _items(memory: Memory, entry: Header) -> Iterator[tuple[str, Any]]:
 
 
 def _add_files(directory: str, memory: Memory, entries: list[Header], progress: Progress) -> None:
-    """The notes go first, so that a state has them all by the time that it is whole."""
+    """Writes the entries' files, notes first, so that a state has them all once it is whole."""
     os.makedirs(directory, exist_ok=True)
     for entry in sorted(entries, key=lambda each: each.kind in COPIES):
         try:
@@ -186,13 +205,17 @@ def _add_files(directory: str, memory: Memory, entries: list[Header], progress: 
 def write_snapshot(
     directory: str, memory: Memory, entries: list[Header], progress: Progress
 ) -> None:
-    """Writes this node's part of a snapshot."""
+    """Writes this node's part of a snapshot, and publishes the state if it is then whole."""
     _add_files(directory, memory, entries, progress)
     _publish_if_whole(directory, entries, progress)
 
 
 def write_newest(directory: str, memory: Memory, progress: Progress) -> Candidate | None:
-    """Writes the newest state. Gives the newest whole one there, if this node has a part in it."""
+    """Writes this node's notes, its newest copies and the last exception, as the job's last save.
+
+    Older shards are written too, until some state is whole. Returns the folder's newest whole state
+    if this node has a part in it, and otherwise None.
+    """
     held = sorted(memory.entries(), key=lambda entry: entry.label, reverse=True)
     written = [e for e in held if e.kind in NOTES or (e.kind in COPIES and e.is_aside)]
     _add_files(directory, memory, written, progress)
@@ -213,7 +236,12 @@ def write_newest(directory: str, memory: Memory, progress: Progress) -> Candidat
 
 
 def _publish_if_whole(directory: str, ours: list[Header], progress: Progress) -> Candidate | None:
-    """If another node has completed a newer state meanwhile, we may have replaced its metadata."""
+    """Publishes and returns the newest whole state, if some of `ours` belong to it.
+
+    Another node may complete a newer state meanwhile, whose metadata we may then have replaced. So
+    this repeats until the newest stays the same. It then removes older states, but for the second
+    newest and the one with the most steps.
+    """
     whole, newest = _whole_states(directory, progress), None
     if not (whole and any(each.label == whole[0].label for each in ours)):
         return None

@@ -1,4 +1,8 @@
-"""What a Lightning fit holds beside its loop and its data, as parts of a note."""
+"""Names the objects of a Lightning fit for `keep()`, and keeps its callbacks and metrics.
+
+The adapter in `adjourn/lightning.py` calls this in each rank, and keeps the loop and the data
+itself.
+"""
 
 import copy
 import inspect
@@ -41,12 +45,15 @@ def _is_large(value: Any) -> bool:
 
 
 class FitState:
+    """The state of one call of `Trainer.fit`, apart from its loop and its data."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._loop = trainer, trainer.fit_loop
         self._metrics: dict[str, Any] = {}  # as they were before this batch
         self._large: set[tuple[str, Any]] = set()  # in the callbacks' `state_dict`
 
     def objects(self) -> dict[str, Any]:
+        """Returns the objects to pass to `keep()`, by name."""
         trainer, precision = self._trainer, self._trainer.precision_plugin
         objects = {"model": trainer.strategy.model, "scaler": getattr(precision, "scaler", None)}
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
@@ -56,7 +63,11 @@ class FitState:
         return objects | {"callbacks": Stateful(self._get_callbacks, self._set_callbacks, True)}
 
     def owners(self, package: Any, ours: type) -> dict[str, Owner]:
-        """The module, its metrics and the callbacks, with whatever they add to a checkpoint."""
+        """Returns the objects whose attributes are kept: the module, its metrics and the callbacks.
+
+        What their `on_save_checkpoint` hooks read is included. `package` is the Lightning that the
+        trainer is from, and `ours` is the class of our own callback, which is left out.
+        """
         module = self._trainer.lightning_module
         theirs = {*vars(package.LightningModule()), "_hparams", "_hparams_initial"} - {"_modules"}
         of_process = ours, package.callbacks.ProgressBar, package.callbacks.Timer
@@ -82,7 +93,10 @@ class FitState:
         self._metrics = dict(self._trainer._logger_connector._callback_metrics)
 
     def _get_callbacks(self) -> dict[str, Any]:
-        """Without large values, such as an average of the weights, which are kept as attributes."""
+        """Returns the callbacks' states without large values, such as an average of the weights.
+
+        Those are kept as attributes.
+        """
         states = {each.state_key: each.state_dict() for each in self._trainer.callbacks}
         for name, state in states.items():
             for key, value in state.items():
@@ -99,7 +113,7 @@ class FitState:
                 callback.load_state_dict(callback.state_dict() | copy.deepcopy(state))
 
     def get_metrics(self) -> dict[str, Any]:
-        """What `self.log` has gathered, which a callback or a scheduler may monitor."""
+        """Returns what `self.log` has gathered, which a callback or a scheduler may monitor."""
         logged = {
             key: {
                 "options": {name: getattr(each.meta, name) for name in _LOG_OPTIONS},
@@ -119,6 +133,7 @@ class FitState:
         return {"monitored": self._metrics, "logged": logged}
 
     def set_metrics(self, state: dict[str, Any]) -> None:
+        """Logs each kept metric again, so that Lightning makes its record, and sets its values."""
         trainer, results = self._trainer, self._loop.epoch_loop._results
         trainer._logger_connector._callback_metrics.update(state["monitored"])
         for key, each in state["logged"].items():
@@ -135,5 +150,7 @@ class FitState:
                 sync_dist_fn=trainer.strategy.reduce,
                 batch_size=1,
             )
-            results[key].meta.sync.should = each["sync_dist"]  # only now, or that was a collective
+            results[key].meta.sync.should = each[
+                "sync_dist"
+            ]  # set late, or `log` would synchronise
             vars(results[key]).update(each["values"])

@@ -1,5 +1,7 @@
-"""The position of a loader that has a state of its own, or that a framework drives.
+"""Keeps the position of a loader that has a state of its own, or that a framework drives.
 
+`stateful` serves torchdata's `StatefulDataLoader` and the loaders that Accelerate has prepared.
+`LoaderPosition` repeats an epoch up to a batch, for Accelerate's loaders and for the adapters.
 `passes.py` follows all other loaders, with the helpers that are here. This runs in a rank.
 """
 
@@ -29,12 +31,13 @@ def is_iterator(thing: object) -> bool:
 
 
 def numbered(numbering: Any) -> tuple[Any, int]:
-    """The iterator inside an `enumerate`, and the number that its next item gets."""
+    """Returns the iterator inside an `enumerate`, and the number that its next item gets."""
     inner, number = numbering.__reduce__()[1]
     return inner, number
 
 
 def stateful(loader: Any) -> Stateful:
+    """Returns the functions that read and set the position of a loader that is a kept object."""
     if "synchronized_generator" in vars(loader):
         prepared = _PreparedLoader(loader)
         return Stateful(prepared.get, prepared.load, is_shared=False)
@@ -52,9 +55,10 @@ def stateful(loader: Any) -> Stateful:
 
 
 def _set_position(loader: Any, state: Any) -> None:
-    """A new iterator draws a seed. The run that we resume drew it before the note was made.
+    """Loads a stateful loader's position, so that its next iterator leaves the generators alone.
 
-    The iterator cannot be made now, since the script may yet call its sampler's `set_epoch`.
+    A new iterator draws a seed, which the run that we resume drew before the note was made. The
+    iterator cannot be made now, since the script may yet call its sampler's `set_epoch`.
     """
     if state["position"] is None:
         return
@@ -73,13 +77,13 @@ def _set_position(loader: Any, state: Any) -> None:
 
 
 def head_for(loader: Any, state: Any) -> None:
-    """The way back will end at that state."""
+    """Tells a loader of Accelerate's at which state the way back will end."""
     if prepared := _PreparedLoader.of(loader):
         prepared.target = state
 
 
 def move_to(loader: Any, state: Any) -> None:
-    """For a loader that the script may be reading: it goes on from that state."""
+    """Makes a loader go on from that state, even if the script is reading it already."""
     if prepared := _PreparedLoader.of(loader):
         return prepared.move_to(state)
     old = None if is_accelerate_loader(loader) else getattr(loader, "_iterator", None)
@@ -91,27 +95,34 @@ def move_to(loader: Any, state: Any) -> None:
 
 
 def _yielded(position: dict[str, Any]) -> int:
+    """Returns how many batches a `StatefulDataLoader` had yielded at that position."""
     if snapshot := position.get("_snapshot"):
         return int(snapshot["_snapshot_step"] + position["_steps_since_snapshot"])
     return int(position["_num_yielded"])
 
 
 def transplant(new: Any, old: Any, loader: Any) -> None:
-    """Makes the iterator that the script holds go on as `new`, which takes the old workers away."""
+    """Swaps the insides of two iterators, so that `old`, which the script holds, goes on as `new`.
+
+    `new` gets the old workers, which end with it.
+    """
     new.__dict__, old.__dict__ = vars(old), vars(new)
     if loader._iterator is new:
         loader._iterator = old
 
 
 def correct_count(loader: Any) -> None:
-    """Torchdata 0.11's distributed sampler has the last epoch's count until it is read."""
+    """Resets the count in a stateful loader's distributed sampler, as an epoch begins.
+
+    In torchdata 0.11, that sampler has the last epoch's count until it is first read.
+    """
     sampler = _sampler_of(loader)
     if hasattr(sampler, "next_yielded") and not loader.num_workers:
         sampler.yielded = sampler.next_yielded or 0
 
 
 def _parts_of(loaders: list[Any]) -> Iterator[tuple[str, Any]]:
-    """The loaders, with their samplers, datasets and generators."""
+    """Yields the loaders and their samplers, datasets and generators, each with a path."""
     queue, seen = [(str(index), each) for index, each in enumerate(loaders)], set()
     for path, thing in queue:
         if id(thing) not in seen:
@@ -124,12 +135,13 @@ def _parts_of(loaders: list[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def sources_of(loader: Any) -> list[Any]:
-    """Its samplers and datasets."""
+    """Returns the loader's samplers and datasets, and any loader that it wraps."""
     parts = (each for _, each in _parts_of([loader]))
     return [each for each in parts if each is not loader and type(each) is not torch.Generator]
 
 
 def generator_states(loaders: list[Any]) -> dict[str, Any]:
+    """Returns the state of each `torch.Generator` inside the loaders, by its path."""
     return {
         path: each.get_state() for path, each in _parts_of(loaders) if type(each) is torch.Generator
     }
@@ -142,19 +154,20 @@ def set_generators(loaders: list[Any], states: dict[str, Any]) -> None:
 
 
 def with_epochs(loader: Any) -> list[Any]:
-    """The samplers and datasets that shuffle by the number that `set_epoch` was given."""
+    """Returns the samplers and datasets that shuffle by the number that `set_epoch` was given."""
     parts = (each for _, each in _parts_of([loader]))
     return [each for each in parts if type(getattr(each, "__dict__", {}).get("epoch")) is int]
 
 
 def skipping(loader: Any, count: int) -> dict[str, Any]:
-    """The attribute with which the loader's next pass leaves out its first batches."""
+    """Returns the attribute, for `swapped`, with which the next pass leaves out `count` batches."""
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     return {name: _SkippingSampler(vars(loader)[name], count)}
 
 
 @contextlib.contextmanager
 def swapped(loader: Any, attributes: dict[str, Any]) -> Iterator[None]:
+    """Replaces some of the loader's attributes for the length of the block."""
     before = {name: vars(loader)[name] for name in attributes}
     vars(loader).update(attributes)
     try:
@@ -164,7 +177,10 @@ def swapped(loader: Any, attributes: dict[str, Any]) -> Iterator[None]:
 
 
 class _PreparedLoader:
-    """Accelerate's loader. Its own state lacks the epoch, the shuffle and the batch read ahead."""
+    """Keeps the position of a loader from Accelerate, by replacing its inner `__iter__`.
+
+    Accelerate's own state lacks the epoch, the shuffle and the batch that is read ahead.
+    """
 
     def __init__(self, loader: Any) -> None:
         self._loader, self._inner = loader, loader.base_dataloader
@@ -182,6 +198,7 @@ class _PreparedLoader:
         return type(self._inner).__iter__(self._inner)
 
     def __call__(self) -> Iterator[Any]:
+        """Returns the iterator of the next epoch, or of the rest of the kept one."""
         loader, position, self._is_read = self._loader, self._position, True
         is_last_pass = self.target and self.target["epoch"] == loader.iteration
         position.target = self.target["progress"] if self.target and is_last_pass else {}
@@ -211,7 +228,7 @@ class _PreparedLoader:
 
 
 class LoaderPosition:
-    """Where loaders are in their epoch, whether or not they have a state of their own.
+    """Tracks where loaders are in their epoch, whether or not they have a state of their own.
 
     We note the random generators when the epoch begins, which decide the shuffle, and before each
     fetch, which decide a batch that is read ahead. A resumed run repeats those moments.
@@ -234,9 +251,9 @@ class LoaderPosition:
         set_generators(self.loaders, state["generators"])
 
     def _stateful(self) -> Any:
-        """The only loader, if it has a state that is right.
+        """Returns the only loader if its own state can be trusted, and otherwise None.
 
-        That of Accelerate's wrapper is a batch off. Lightning's wrapper of a sampler shuffles
+        The state of Accelerate's wrapper is a batch off. Lightning's wrapper of a sampler shuffles
         anew when a state is loaded.
         """
         loader, *others = self.loaders
@@ -245,7 +262,10 @@ class LoaderPosition:
         return loader if hasattr(loader, "state_dict") and not (others or is_wrapped) else None
 
     def begin(self, skipped: int = 0) -> None:
-        """Call this before the epoch's iterator is made, which leaves out `skipped` batches."""
+        """Records the start of an epoch. Call it before making the iterator.
+
+        `skipped` is the number of batches that the iterator will leave out.
+        """
         self.kept = {}
         if self.target:
             self._go_to_start(self.target)
@@ -263,6 +283,7 @@ class LoaderPosition:
         set_generators(self.loaders, own_at_start)
 
     def follow(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """Returns an iterator over the same batches, which records each fetch."""
         epoch, stateful = self._epoch, self._stateful()
         if stateful is not None and not epoch["fetches"]:
             correct_count(stateful)
@@ -283,7 +304,11 @@ class LoaderPosition:
         return map(fetch, itertools.repeat(None))
 
     def resume(self, start: Callable[[], Iterator[Any]]) -> tuple[Iterator[Any], list[Any]]:
-        """Gives the rest of the epoch, and the last fetch's batch unless that found the end."""
+        """Returns an iterator over the rest of the kept epoch, and the batch that was fetched last.
+
+        That batch is in a list, which is empty if the last fetch found the end. `start` makes the
+        epoch's iterator.
+        """
         epoch, self.kept = self.kept, {}
         self._epoch, now, own = epoch, self._random.get(), generator_states(self.loaders)
         with contextlib.ExitStack() as stack:
@@ -308,7 +333,7 @@ class LoaderPosition:
         return self.follow(iterator), batches
 
     def _skip(self, epoch: dict[str, Any], stack: contextlib.ExitStack) -> int:
-        """Has the next iterator leave out what it can. Gives how many fetches are left."""
+        """Has the next iterator leave out what it can, and returns how many fetches remain."""
         if epoch["states"]:
             self._stateful().load_state_dict(copy.deepcopy(epoch["states"][0]))
             return len(epoch["states"])

@@ -1,6 +1,10 @@
-"""Moving slots between ranks that share no memory. All that is moved has a checksum.
+"""Moves the contents of slots between ranks that share no memory, over TCP and with checksums.
 
-This uses sockets, since a collective would wait for the receiver's main thread, and since a
+Each such rank runs a `Server`, with a thread for each connection. A `Client` puts notes, shards and
+records there, and reads them from there at a restore. A connection begins with the token that rank
+0 has chosen for this run.
+
+This uses plain sockets, since a collective would wait for the receiver's main thread, and since a
 receive that stays posted would look like a deadlock.
 """
 
@@ -30,7 +34,11 @@ _UNANSWERED_SECONDS = 15  # after which the kernel gives up on one that was drop
 
 
 class _CheckedStream:
-    """With `is_cancelled`, a wait ends when that holds, or after a long silence."""
+    """A connection that keeps a CRC-32 of all that passes in either direction.
+
+    With `is_cancelled`, a wait ends when that returns True, or after a long silence. Without it, a
+    wait has no limit.
+    """
 
     def __init__(self, connection: socket.socket, is_cancelled: Callable[[], bool] | None) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -42,7 +50,8 @@ class _CheckedStream:
         self._checksum = 0
 
     def _move(self, call: Callable[[memoryview], int], view: memoryview) -> None:
-        silence = 0.0  # not by the clock, which goes on while the job is paused
+        """Repeats a send or a receive until all of `view` is done."""
+        silence = 0.0  # counted in waits, since the clock goes on while the job is paused
         while view:
             try:
                 count = call(view)
@@ -70,17 +79,19 @@ class _CheckedStream:
         return bytes(data)
 
     def send_last(self, data: bytes = b"") -> None:
-        """With the checksum of all that has passed either way since the last one."""
+        """Sends `data`, and then the checksum of all that has passed since the last checksum."""
         self.send(data + _CHECKSUM.pack(zlib.crc32(data, self._checksum)))
         self._checksum = 0
 
     def verify(self) -> None:
+        """Receives the other side's checksum, and raises Refused if it differs from ours."""
         expected = _CHECKSUM.pack(self._checksum)
         if self.receive(_CHECKSUM.size) != expected:
             raise Refused("it was damaged on its way from another node")
         self._checksum = 0
 
     def send_from(self, slot: Slot, entry: Header, start: int, length: int) -> None:
+        """Sends a range of a slot and the checksum, which is withheld if it was overwritten."""
         for offset, view in _chunks(start, length):
             slot.read_into(offset, view)
             self.send(view)
@@ -89,13 +100,14 @@ class _CheckedStream:
 
 
 def _chunks(start: int, length: int) -> Iterator[tuple[int, memoryview]]:
+    """Yields the offset of each chunk of a range, with a buffer that is reused for all of them."""
     buffer = memoryview(bytearray(min(length, CHUNK_BYTES)))
     for offset in range(0, length, CHUNK_BYTES):
         yield start + offset, buffer[: length - offset]
 
 
 class Server:
-    """Takes other ranks' slots into `memory`, and gives them out, to whoever knows the token."""
+    """Stores other ranks' entries in `memory`, and serves them, for whoever knows the token."""
 
     def __init__(
         self, memory: Memory, host: str, token: bytes, say: Callable[[str, str], None]
@@ -104,9 +116,8 @@ class Server:
         self._listener = network.listen(host, 0, for_other_nodes=True)
         self.port = self._listener.getsockname()[1]
         self._served: dict[socket.socket, threads.Task[None]] = {}
-        self._senders: dict[
-            tuple[str, int], _CheckedStream
-        ] = {}  # the latest, for each kind and rank
+        # The connection that has last begun to send an entry, for each kind and rank.
+        self._senders: dict[tuple[str, int], _CheckedStream] = {}
         self._on_error = threads.warn("keep()'s server", "a second copy may be missing")
         self._accepting = threads.background(self._accept, self._on_error)
 
@@ -136,6 +147,7 @@ class Server:
                 debug.log("a connection for kept state has ended: %s", error)
 
     def _answer(self, stream: _CheckedStream) -> None:
+        """Serves one request, which reads a range of an entry or stores a whole one."""
         verb, header, start, length = _REQUEST.unpack(stream.receive(_REQUEST.size))
         stream.verify()
         (entry,) = catalog.unpack(header)
@@ -149,7 +161,7 @@ class Server:
         slot, self._senders[place] = self._memory.slot_for(entry), stream
 
         def require_latest() -> None:
-            """Late data on a connection that was replaced would spoil a newer copy."""
+            """Raises if a later connection has taken over, whose copy our late data would spoil."""
             if self._senders[place] is not stream:
                 raise ConnectionResetError(errno.ECONNRESET, "a later connection has taken over")
 
@@ -164,19 +176,20 @@ class Server:
             stream.send_last(_YES)
 
     def hang_up(self) -> None:
-        """What has arrived by now is still read."""
+        """Stops taking connections and data. What has arrived by now is still read."""
         for each in self._listener, *self._served:
             with contextlib.suppress(OSError):  # it is closed already
                 each.shutdown(socket.SHUT_RD)
 
     def drain(self) -> None:
+        """Hangs up, and waits briefly until what has arrived is stored."""
         self.hang_up()
         tasks = self._accepting, *self._served.values()
         threads.poll(lambda: all(task.wait(0) for task in tasks), _DRAIN_SECONDS)
 
 
 class Client:
-    """For one thread at a time. After an error it is closed."""
+    """A connection to another rank's server, for one thread at a time. An error closes it."""
 
     def __init__(
         self, address: tuple[str, int], token: bytes, is_cancelled: Callable[[], bool]
@@ -209,22 +222,22 @@ class Client:
             raise
 
     def put_note(self, entry: Header, data: bytes) -> None:
-        """Returns once the note has left, and waits for no answer."""
-        if self._poll.poll(0):  # a send would still succeed, and the note be lost
+        """Sends a note, and returns as soon as it has left. It waits for no answer."""
+        if self._poll.poll(0):  # it has hung up, yet a send would succeed and lose the note
             self.close()
             raise ConnectionResetError(errno.ECONNRESET, "the connection was closed")
         with self._request(_PUT, entry, 0, 0) as stream:
             stream.send_last(data)
 
     def put_record(self, entry: Header, data: bytes) -> None:
-        """Returns once the other node has it."""
+        """Sends a record, and returns once the other node has it."""
         with self._request(_PUT, entry, 0, 0) as stream:
             stream.send_last(data)
             stream.receive(len(_YES))
             stream.verify()
 
     def put_shard(self, slot: Slot) -> None:
-        """Returns once the other node has all of it."""
+        """Sends the shard in a slot, and returns once the other node has all of it."""
         if (entry := slot.entry()) is None:
             raise Refused("it is no longer in memory")
         with self._request(_PUT, entry, 0, 0) as stream:
@@ -233,6 +246,7 @@ class Client:
             stream.verify()
 
     def read_into(self, entry: Header, start: int, view: memoryview) -> None:
+        """Fills `view` from the other node's entry, beginning at the offset `start`."""
         with self._request(_GET, entry, start, len(view)) as stream:
             if stream.receive(len(_YES)) != _YES:
                 raise Refused("the node that had it has it no longer")

@@ -1,6 +1,8 @@
 """Takes an optimizer's state apart for a copy, and puts it together again.
 
-The state becomes a pickled tree, in which a marker stands for each tensor.
+The state becomes a pickled tree, in which a *marker* stands for each tensor, and the tensors go
+into the copy beside the parameters. Parameters are known by their names there, and not by their
+numbers. `tensors.py` calls this, in a rank.
 """
 
 import pickle
@@ -15,8 +17,8 @@ from adjourn._keep.catalog import Refused
 from adjourn._keep.serialize import CopyTable, Piece
 from adjourn._torch import sharding, subclasses
 
-TENSOR = "adjourn.tensor"  # with a name
-WRAPPER = "adjourn.wrapper"  # with a description of the subclass, and its inner tensors' markers
+TENSOR = "adjourn.tensor"  # a marker is a tuple of this and the tensor's name
+WRAPPER = "adjourn.wrapper"  # or of this, a subclass's description and its inner markers
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
@@ -24,7 +26,7 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 def before_update(args: Any, kwargs: Any, begin: Callable[[], None]) -> Any:
-    """For a pre-hook of `step()`, which returns this: calls `begin` once the gradients are there.
+    """Has `begin` called once the gradients are there. A pre-hook of `step()` returns this.
 
     That is at once, or after the step's closure, in which Lightning runs backward.
     """
@@ -47,7 +49,10 @@ def is_marker(leaf: Any, kind: str) -> bool:
 
 
 def take(name: str, optimizer: Any, keys: dict[int, str], tensors: dict[str, Any]) -> bytes:
-    """Gives the tree, and adds its tensors to `tensors`. `keys` names the parameters."""
+    """Returns the optimizer's pickled tree, and adds its tensors to `tensors`.
+
+    `keys` has the name of each parameter, by its number in `state_dict`.
+    """
 
     def mark(path: str, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -72,7 +77,7 @@ def take(name: str, optimizer: Any, keys: dict[int, str], tensors: dict[str, Any
 
 
 def rehearse(name: str, optimizer: Any) -> None:
-    """Raises Refused if a new process could not build one of the state's subclasses."""
+    """Raises Refused if a new process could not build one of the tensor subclasses in the state."""
 
     def build(path: str, leaf: Any) -> None:
         if isinstance(leaf, torch.Tensor) and subclasses.is_wrapper(leaf):
@@ -91,13 +96,17 @@ def _wrapper(description: tuple[Any, ...], inner: dict[str, Any]) -> Any:
 
 @dataclass
 class StateBuilder:
-    """Makes a state whose tensors are yet to be filled, and adds those to `targets`."""
+    """Builds an optimizer's state from a tree, with tensors that the copy has yet to fill.
+
+    It adds those tensors to `targets`.
+    """
 
     table: CopyTable
     existing: dict[str, Any]  # the tensors that the optimizers have now
     targets: dict[str, Any]
 
     def state(self, tree: Any, optimizer: Any, keys: dict[int, str]) -> Any:
+        """Returns the state for `put`, with the parameters' numbers in place of their names."""
         numbers, parameters = {key: n for n, key in keys.items()}, parameters_of(optimizer)
         state = {
             numbers.get(key, key): self._tree(
@@ -118,7 +127,8 @@ class StateBuilder:
         if not is_marker(leaf, TENSOR):
             return leaf
         piece, tensor = self.table.pieces[leaf[1]], self.existing.get(leaf[1])
-        # New pages cost more than the copy. Scalars may be shared among parameters.
+        # Reuse the present tensor, since new pages cost more than the copy. But not a scalar,
+        # which several parameters may share.
         fits = tensor is not None and serialize.piece_of(leaf[1], tensor, piece.start) == piece
         if not (fits and piece.shape):
             tensor = _new_tensor(piece, parameter)
@@ -127,7 +137,7 @@ class StateBuilder:
 
 
 def _new_tensor(piece: Piece, parameter: Any) -> Any:
-    """An optimizer's tensor is sharded and strided as its parameter is, if it has that shape."""
+    """Returns an empty tensor for a piece, laid out like its parameter if it has that shape."""
     dtype = serialize.dtype_named(piece.dtype)
     is_beside = parameter is not None and parameter.device.type == piece.device
     is_alike = is_beside and tuple(parameter.shape) == piece.shape
@@ -147,6 +157,7 @@ def _new_tensor(piece: Piece, parameter: Any) -> Any:
 
 
 def put(optimizer: Any, tree: dict[str, Any]) -> None:
+    """Loads a built state into the optimizer, and leaves its groups as they are."""
     groups = optimizer.param_groups
     optimizer.load_state_dict(tree | {"param_groups": optimizer.state_dict()["param_groups"]})
     for group, new in zip(groups, optimizer.param_groups, strict=True):

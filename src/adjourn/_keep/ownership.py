@@ -1,7 +1,8 @@
-"""Whose state a `folder=` holds: which job uses it now, and which experiment has filled it.
+"""Decides whose state a `folder=` holds: which job uses it now, and which experiment has filled it.
 
-Rank 0 claims the folder in `keep()`. Each launcher then holds its lock until the job has ended,
-and marks it as finished after a success. This imports no torch.
+A lock on `adjourn.lock` shows the first, and the record in `adjourn.json` the second. Rank 0 claims
+the folder in `keep()`. Each launcher then holds its lock until the job has ended, and marks it as
+finished after a success. This imports no torch.
 """
 
 import contextlib
@@ -26,11 +27,13 @@ RECORD, LOCK = "adjourn.json", "adjourn.lock"
 _STATE_FILE = re.compile(r"adjourn-(\d+)-\d+-(weights|shard)-\d+\.distcp")
 _LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")  # which `torch.distributed.launch` adds
 
-_locks: dict[str, int] = {}  # by folder. To close any descriptor of the file would end the lock.
+_locks: dict[str, int] = {}  # one descriptor for each folder, since closing any ends the lock
 
 
 @dataclass(frozen=True)
 class OwnerRecord:
+    """The contents of `adjourn.json`, which say which experiment a directory belongs to."""
+
     command: list[str]  # the script's name and arguments
     training: str  # which of the script's calls of `keep()`
     calls: list[str]
@@ -42,6 +45,7 @@ class OwnerRecord:
 
 
 def own_command() -> list[str]:
+    """Returns the script's name and arguments, without what differs from rank to rank."""
     arguments = (each for each in map(str, sys.argv[1:]) if not _LOCAL_RANK.fullmatch(each))
     return [os.path.basename(sys.argv[0]), *arguments]
 
@@ -66,16 +70,21 @@ def write(directory: str, record: OwnerRecord) -> None:
 
 
 def first_run(directory: str) -> int:
+    """Returns the first run that belongs to the directory's present experiment."""
     record = _read(directory)
     return record.first_run if record else 0
 
 
 def _runs(directory: str) -> list[int]:
+    """Returns the run of each copy in the directory."""
     return [int(each[1]) for each in map(_STATE_FILE.fullmatch, os.listdir(directory)) if each]
 
 
 def hold(folder: str) -> None:
-    """Beside the other processes of this job. Rank 0 thereby gives up its sole claim."""
+    """Takes the folder's lock in shared mode, as each launcher and rank 0 of the job do.
+
+    Rank 0 thereby gives up the exclusive lock that it took in `claim`.
+    """
     _lock(folder, fcntl.LOCK_SH)
 
 
@@ -85,7 +94,7 @@ def release(folder: str) -> None:
 
 
 def _lock(folder: str, kind: int) -> bool:
-    """Gives False if another process's lock is in the way. It lasts as long as this process."""
+    """Locks the folder until `release` or exit. Returns False if another process is in the way."""
     path = os.path.join(folder, LOCK)
     if folder in _locks and not (os.path.exists(path) and os.fstat(_locks[folder]).st_nlink):
         release(folder)  # the folder was removed, and made again
@@ -101,9 +110,12 @@ def _lock(folder: str, kind: int) -> bool:
 def claim(
     folder: str, wanted: OwnerRecord, has_statements: Callable[[list[str]], bool]
 ) -> tuple[str, OwnerRecord, str]:
-    """Gives the directory for this training, the record to write there, and a notice.
+    """Returns the directory for this training, the record to write there, and a notice to print.
 
-    The script's first training gets the folder itself, and each other a directory in it.
+    The script's first training gets the folder itself, and each other a directory in it. Raises
+    AdjournError if another job uses the folder, or if it holds another experiment's unfinished
+    state. `has_statements` says whether the script still has the statements that led to a recorded
+    training.
     """
     is_first_call, top = folder not in _locks, _read(folder)
     is_same_job = bool(top and {*top.launchers} & {*wanted.launchers}) or not is_first_call
@@ -151,6 +163,7 @@ def claim(
 
 
 def has_state(directory: str, record: OwnerRecord) -> bool:
+    """Whether the directory has a copy of the record's experiment, and that has not finished."""
     return not record.is_finished and any(run >= record.first_run for run in _runs(directory))
 
 
@@ -181,7 +194,7 @@ def _refuse(directory: str, owner: str) -> None:
 
 
 def finish(directory: str, launcher: str) -> None:
-    """The job has succeeded, so the next one with this folder is another experiment."""
+    """Marks the experiment as finished after a success, so that the next job begins anew."""
     with contextlib.suppress(AdjournError):  # the record is damaged, which the next job will say
         if (record := _read(directory)) and launcher in record.launchers:
             write(directory, dataclasses.replace(record, is_finished=True))

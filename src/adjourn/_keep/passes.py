@@ -1,8 +1,12 @@
-"""Follows each pass of a rank over a `DataLoader`, so that a restart can go on inside that pass.
+"""Follows each pass over a plain `DataLoader`, so that a restart can go on inside that pass.
 
-A pass is decided by the random generators when it begins, and by those in the loader's workers.
-A restarted script begins it again with those, and gets one batch over and over in place of the
-batches that it has had. So the script may skip them itself, or leave that to `catch_up`.
+A pass is decided by the random generators when it begins, and by those in the loader's workers. A
+restarted script begins it again with those. In place of the batches that it has had, it gets one
+batch over and over, which costs no reading. So the script may skip them itself, or leave that to
+`catch_up`.
+
+`Passes` runs in the rank, in wrappers around `DataLoader.__iter__` and its iterators' `__next__`.
+`_WorkerHooks` runs in the loader's workers, and sends their generators along with each batch.
 """
 
 import collections
@@ -24,9 +28,11 @@ from adjourn._keep.stateful import Generators
 from adjourn._os import frames
 from adjourn._torch import patch
 
-_ATTRIBUTE = "_adjourn_pass"  # of an iterator
-_ALL_READ_AGAIN = 64  # batches; so few cost little, and a wrapper or dataset may depend on them
-_LAST_READ_AGAIN = 4  # for a wrapper that reads ahead
+_ATTRIBUTE = "_adjourn_pass"  # the attribute in which an iterator holds its `_Pass`
+# A restart reads up to so many batches again. They cost little, and a wrapper or a dataset may
+# depend on them.
+_ALL_READ_AGAIN = 64
+_LAST_READ_AGAIN = 4  # further into a pass it reads only these, for a wrapper that reads ahead
 
 Random = dict[str, bytes]
 
@@ -44,7 +50,7 @@ class _WorkerGenerators:
         self.before_pass = [-(skipped // count)] * count  # how many batches each had made
 
     def after_rounds(self, rounds: int) -> list[Random] | None:
-        """When each worker had made that many batches of this pass."""
+        """Returns each worker's generators after that many batches of this pass, or None."""
         pairs = zip(self.recent, self.before_pass, strict=True)
         found = [dict(recent.copy()).get(before + rounds) for recent, before in pairs]
         return None if None in found else found  # type: ignore[return-value]
@@ -58,13 +64,17 @@ _tokens = itertools.count()
 
 
 def _deliver(batch: Any, token: int, worker: int, count: int, states: Random) -> Any:
+    """Records a worker's generators and returns its batch, as the rank unpickles a `_Parcel`."""
     if workers := _by_token.get(token):
         workers.recent[worker].append((count, states))
     return batch
 
 
 class _Parcel(tuple[Any, ...]):
-    """Unpickles as the batch alone, so the loader works whether or not we still follow it."""
+    """A batch on its way from a worker, together with that worker's generators.
+
+    It unpickles as the batch alone, so the loader works whether or not we still follow it.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _deliver, tuple(self)
@@ -72,7 +82,7 @@ class _Parcel(tuple[Any, ...]):
 
 @dataclass
 class _WorkerHooks:
-    """Stands in for the loader's two functions that run in a worker."""
+    """Wraps a loader's `worker_init_fn` and `collate_fn`, to set and report the generators."""
 
     script_init: Callable[[int], object] | None
     script_collate: Callable[[Any], Any]
@@ -102,45 +112,52 @@ class _WorkerHooks:
 
 @dataclass(eq=False)
 class _Pass:
+    """One pass over one loader: how it began, and how far it has come."""
+
     name: str
     loader: Callable[[], Any]  # weak references, since we must not keep workers alive
     iterator: Callable[[], Any]
     start: dict[str, Any] | None  # None if it began above `keep()`
     workers: _WorkerGenerators | None = None
     workers_at_start: list[Random] = field(default_factory=list)
-    calls: int = 0  # of `next`
+    calls: int = 0  # how often `next` has been called
     is_over: bool = False
-    first: Random = field(default_factory=dict)  # the generators before the first of those
-    last: Random = field(default_factory=dict)
+    first: Random = field(default_factory=dict)  # the generators before the first call
+    last: Random = field(default_factory=dict)  # and before the last
     own: dict[str, Any] = field(default_factory=dict)  # the states of the loader's generators
     # After a restart:
     replayed: dict[int, Random] = field(default_factory=dict)  # by the number of the call
     skipped: int = 0
-    stand_in: list[Any] = field(default_factory=list)
+    stand_in: list[Any] = field(default_factory=list)  # the batch given for the skipped ones
 
 
 class Passes:
+    """Tracks the latest pass over each loader, and repeats it after a restart."""
+
     def __init__(self, named: dict[str, Any], kept: list[Any]) -> None:
-        """A loader that is one of the `kept` objects, or draws on one, is left to that."""
+        """`named` has the plain loaders that the search has found, and `kept` the kept objects.
+
+        A loader that is one of those objects, or draws on one, has its position kept there.
+        """
         positioned = [each for each in kept if isinstance(each, DataLoader)]
         self._kept_ids = set(map(id, kept))
         self._names = weakref.WeakKeyDictionary({each: name for name, each in named.items()})
         self._positioned = [getattr(each, "base_dataloader", each) for each in positioned]
         self._stateful = [each for each in positioned if not loaders.is_accelerate_loader(each)]
         self._passes: dict[str, _Pass] = {}
-        self._kept: dict[str, dict[str, Any]] = {}  # until this process has begun such a pass
+        self._kept: dict[str, dict[str, Any]] = {}  # restored passes that have yet to begin here
         self._generators, self._pid = Generators([]), os.getpid()
         self._patches = contextlib.ExitStack()
         self._of_stateful = _WorkerGenerators(1, [], 0, 0)  # only to see whether they draw numbers
         self._unseen_workers: list[str] = []  # the names of loaders
         self.is_on_way_back = False
-        self.batches_to_drop = 0  # by `resume()`, which may take it through earlier passes
+        self.batches_to_drop = 0  # how many `resume()` has yet to drop, perhaps of earlier passes
         self.fetches = self.positioned_fetches = 0
         self.on_begin: Callable[[], None] = lambda: None
         self.on_batch: Callable[[str, Any], None] = lambda key, batch: None
 
     def watch(self, iterators: list[Any], warn: Callable[[str], None]) -> None:
-        """`iterators` were made above `keep()`."""
+        """Wraps the loaders' methods, and adopts the `iterators` that were made above `keep()`."""
         wrap = self._patches.enter_context
         wrap(patch.wrapped(DataLoader, "__iter__", self._iterate))
         wrap(patch.wrapped(dataloader._BaseDataLoaderIter, "__next__", self._fetch))
@@ -164,6 +181,7 @@ class Passes:
         return not self._kept_ids.isdisjoint(map(id, loaders.sources_of(loader)))
 
     def _name_of(self, loader: Any) -> str:
+        """Returns the loader's name in the script, or a description that holds in any process."""
         if name := self._names.get(loader):
             return name
         dataset = loader.dataset
@@ -172,6 +190,7 @@ class Passes:
         return f"the loader of {size}{type(dataset).__name__} in batches of {loader.batch_size}"
 
     def _follow(self, name: str, loader: Any, iterator: Any, start: Any) -> _Pass:
+        """Begins to track a new pass, in place of the last one over that loader."""
         earlier = vars(iterator).get(_ATTRIBUTE)
         new = _Pass(name, weakref.ref(loader), weakref.ref(iterator), start)
         new.workers = earlier and earlier.workers
@@ -179,6 +198,7 @@ class Passes:
         return new
 
     def _iterate_stateful(self, iterate: Callable[[Any], Any], loader: Any) -> Any:
+        """Wraps a stateful loader's `__iter__`, to see passes begin and workers draw numbers."""
         if os.getpid() != self._pid or not any(loader is each for each in self._stateful):
             return iterate(loader)
         hooks = _WorkerHooks(
@@ -191,6 +211,7 @@ class Passes:
         return iterator
 
     def _iterate(self, iterate: Callable[[Any], Any], loader: Any) -> Any:
+        """Wraps `DataLoader.__iter__`: records how a pass begins, or begins the kept pass again."""
         if os.getpid() != self._pid or any(loader is each for each in self._positioned):
             return iterate(loader)
         if self._draws_on_kept(loader):
@@ -219,6 +240,7 @@ class Passes:
     def _begin_again(
         self, iterate: Callable[[Any], Any], loader: Any, name: str, kept: dict[str, Any]
     ) -> Any:
+        """Returns an iterator for the kept pass, with its first generators and epochs."""
         start, skipped, states = kept["start"], kept["skipped"], kept["workers"]
         if _can_skip(loader) and self.batches_to_drop > kept["calls"] + _LAST_READ_AGAIN:
             if self.batches_to_drop >= len(loader):  # an earlier pass, of which nothing is used
@@ -241,6 +263,7 @@ class Passes:
         states: list[Random],
         skipped: int,
     ) -> Any:
+        """Returns a tracked iterator that leaves out `skipped` batches, with workers' `states`."""
         reused, workers, swapped = getattr(loader, "_iterator", None), None, {}
         if reused is None and start["had_workers"]:
             swapped["generator"] = torch.Generator()
@@ -267,6 +290,7 @@ class Passes:
         return iterator
 
     def _fetch(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
+        """Wraps an iterator's `__next__`: counts the batch, and records or replays generators."""
         current = vars(iterator).get(_ATTRIBUTE)
         if not isinstance(current, _Pass) or current not in self._passes.values():
             self.positioned_fetches += any(iterator._dataset is e.dataset for e in self._positioned)
@@ -290,7 +314,7 @@ class Passes:
         return batch
 
     def get(self) -> dict[str, Any]:
-        """The last pass over each loader."""
+        """Returns the loaders' part of a note, which describes the last pass over each."""
         if any(self._of_stateful.latest()):
             self._warn(
                 "the workers of a StatefulDataLoader draw random numbers, which will be others "
@@ -320,7 +344,7 @@ class Passes:
         return states
 
     def _shortcut(self, current: _Pass, loader: Any) -> tuple[int, list[Random]]:
-        """How many batches a restart need not read, and the workers' generators after those."""
+        """Returns how many batches a restart need not read, and the workers' generators then."""
         from_start = 0, current.workers_at_start
         is_short = current.calls <= _ALL_READ_AGAIN and not current.skipped
         if is_short or loader is None or current.start is None or not _can_skip(loader):
@@ -331,7 +355,7 @@ class Passes:
         return from_start if states is None else (rounds * count, states)
 
     def expect(self, kept: dict[str, Any]) -> None:
-        """From now on, a pass that the script begins is the kept one."""
+        """Begins the way back: from now on, a pass that the script begins is the kept one."""
         self._kept, self.is_on_way_back = kept, True
         for name, current in list(self._passes.items()):
             if not (state := kept.get(name)):
@@ -353,7 +377,7 @@ class Passes:
     def catch_up(
         self, kept: dict[str, Any], indices: set[Any], unstarted_over: Callable[[Any], Any]
     ) -> list[str]:
-        """Moves each pass on to where it was. Gives what is not exact.
+        """Moves each pass on to where it was, and returns what is not exact.
 
         `indices` has the values that the variables of the script's loops had there. One is removed
         when an `enumerate` has been brought to it.
@@ -390,7 +414,7 @@ class Passes:
 
 
 def _can_skip(loader: Any) -> bool:
-    """Whether a batch depends on its indices alone, and the workers take strict turns."""
+    """Whether batches can be left out unread: they come in order, and from their indices alone."""
     is_ordered = getattr(loader, "in_order", True) and not isinstance(
         loader.dataset, IterableDataset
     )
@@ -398,7 +422,10 @@ def _can_skip(loader: Any) -> bool:
 
 
 def _count_pass(workers: _WorkerGenerators, tasks: int | None) -> None:
-    """Persistent workers begin another pass. They have done all the tasks of the last one."""
+    """Updates how many batches each persistent worker had made, as they begin another pass.
+
+    They have done all `tasks` of the last pass. If that number is None, their last reports count.
+    """
     count = len(workers.recent)
     for worker, recent in enumerate(workers.recent):
         if tasks is None:
@@ -408,9 +435,11 @@ def _count_pass(workers: _WorkerGenerators, tasks: int | None) -> None:
 
 
 def _outermost(iterator: Any, lag: int, indices: set[int]) -> Iterator[Any]:
-    """What the script's loop takes its items from: a generator, such as tqdm's, or `enumerate`.
+    """Returns the iterator that the script's loop reads, such as tqdm's generator or `enumerate`.
 
-    Python shows nobody the iterator of a running `for`, so we ask who refers to the loader's.
+    Python shows nobody the iterator of a running `for`, so we ask the garbage collector who refers
+    to the loader's. An `enumerate` is taken only if `lag` more items bring it to one of the
+    `indices`.
     """
     outer: Any
     for outer in gc.get_referrers(iterator):

@@ -1,6 +1,9 @@
-"""A rank's small state, which is all but the parameters and the optimizers' state.
+"""Reads the small state of the kept objects into a note, and sets it from one.
 
-The rank writes it into a *note*, which has one pickle for each object.
+That state is all but the parameters and the optimizers' state: buffers, learning rates, schedulers,
+scalers, stateful loaders and the random generators. A note has one pickle for each object, so one
+that cannot be pickled or set spoils no other. `resume.py` adds the script's variables and loops.
+This runs in a rank, several times in each step.
 """
 
 import contextlib
@@ -21,7 +24,7 @@ from adjourn._model.cause import AdjournError
 from adjourn._os.errors import is_from_signal_handler
 from adjourn._torch import sharding
 
-# In a note, beside the objects, whose names have no spaces.
+# Keys in a note. Each has a space, and so cannot be the name of an object.
 RANDOM, ATTRIBUTES = "the random generators", "the modules' attributes"
 SETTINGS, ORDER, INEXACT = "the settings", "the order of gradients", "not exact"
 
@@ -33,6 +36,10 @@ _MODULES_OWN = frozenset(vars(torch.nn.Module()))
 
 
 def stateful(thing: Any, with_parameters: bool = False) -> Stateful:
+    """Returns the functions that read and set an object's small state.
+
+    With `with_parameters`, a module's parameters are included, as a small follower's are.
+    """
     if isinstance(thing, Stateful):
         return thing
     if isinstance(thing, torch.nn.Module):
@@ -51,12 +58,13 @@ def stateful(thing: Any, with_parameters: bool = False) -> Stateful:
 
 
 def _is_scheduler_or_scaler(thing: Any) -> bool:
+    """Whether it is one of torch's schedulers or scalers, whose state serves any rank."""
     inner = thing.scheduler if type(thing).__name__ == "AcceleratedScheduler" else thing
     return isinstance(inner, torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler)
 
 
 class _PackedTensors(NamedTuple):
-    """Loads as a dict of tensors."""
+    """The joined bytes of many tensors, which unpickle as a dict of those tensors."""
 
     data: bytes
     layout: bytes
@@ -66,7 +74,10 @@ class _PackedTensors(NamedTuple):
 
 
 class _Buffers:
-    """A module's persistent buffers and extra state. A few calls gather all buffers."""
+    """Reads and sets a module's persistent buffers and extra state.
+
+    Buffers of one device and type are joined first, so that a few calls of torch read them all.
+    """
 
     def __init__(self, module: Any, with_parameters: bool) -> None:
         self._places: dict[str, tuple[Any, str]] = {}  # the dict that holds each, and its key there
@@ -100,6 +111,7 @@ class _Buffers:
         return b"".join(map(serialize.bytes_of, joined))
 
     def _lay_out(self, live: list[Any]) -> None:
+        """Groups the buffers that can be joined, and records where each is in the joined bytes."""
         groups: dict[tuple[Any, Any, int], dict[str, Any]] = {}
         for name, each in zip(self._places, live, strict=True):
             if each is not None:
@@ -126,7 +138,7 @@ class _Buffers:
 
 
 class _ModuleAttributes:
-    """What the script has changed on its modules: `requires_grad`, `training`, a dropout's rate."""
+    """Keeps a module's changed numbers, such as `requires_grad`, `training`, a dropout's rate."""
 
     def __init__(self, modules: dict[str, Any], wrappers: Sequence[Any]) -> None:
         places = {
@@ -149,6 +161,7 @@ class _ModuleAttributes:
         return [*map(dict.get, self._owners, self._keys), *flags]
 
     def get(self) -> dict[str, Any]:
+        """Returns the values that have changed since `keep()`, by name."""
         values = self._values()
         for index in itertools.compress(
             itertools.count(), map(operator.is_not, values, self._last)
@@ -168,7 +181,11 @@ class _ModuleAttributes:
 
 
 def _numbers_of(module: Any) -> list[str]:
-    """In a module with a cache, a number may say what the cache holds, and must stay with it."""
+    """Returns the names of the module's numeric attributes that are safe to restore.
+
+    In a module with a cache, a number may say what the cache holds, and the cache is not restored.
+    So of a module that may have one, only `training` is kept.
+    """
     own = {key: value for key, value in vars(module).items() if key not in _MODULES_OWN}
     home = type(module).__module__
     may_cache = module._non_persistent_buffers_set or any(
@@ -179,7 +196,11 @@ def _numbers_of(module: Any) -> list[str]:
 
 
 def settings(objects: dict[str, Any], step: int) -> dict[str, str]:
-    """What the script has chosen, and a restore overrides. Only a fresh run shows all of it."""
+    """Returns the script's settings that a restore would override, as texts by name.
+
+    A restart compares them with the kept ones, to name an edit. Some show only at step 0, since a
+    checkpoint that the script has loaded overwrites them.
+    """
     found: dict[str, Any] = {}
     is_fresh = step == 0
     for name, thing in objects.items():
@@ -204,6 +225,8 @@ def settings(objects: dict[str, Any], step: int) -> dict[str, str]:
 
 
 class RankState:
+    """The small state of all kept objects in this rank, and of its global random generators."""
+
     def __init__(
         self,
         objects: dict[str, Any],
@@ -237,16 +260,20 @@ class RankState:
         ]
 
     def dumps(self, name: str, state: Any) -> bytes:
+        """Pickles one object's state. Raises TooLarge for a large one that was only found."""
         is_bounded = name in self._found and name not in self.modules
         return serialize.dumps(state, self._names, _LARGE_BYTES if is_bounded else None)
 
     def loads(self, name: str, note: Note) -> Any:
+        """Unpickles one object's state from a note. Its present state's classes are allowed."""
+
         def own_state() -> bytes:
             return serialize.dumps(self.parts[name].get(), self._names)
 
         return serialize.loads(note[name], own_state, objects=self._objects)
 
     def make(self, warn: Callable[[str], None], inexact: str = "") -> Note:
+        """Returns a note of all objects. One that cannot be pickled is left out, with a warning."""
         note = dict(self.constants)
         if inexact:
             note[INEXACT] = serialize.dumps(inexact)
@@ -280,7 +307,11 @@ class RankState:
         return [group.get("lr") for each in optimizers for group in each.param_groups]
 
     def positions(self) -> bytes:
-        """The state of the objects that may be streams of data."""
+        """Returns the pickled state of the objects that may be streams of data.
+
+        If it changes as a loop fetches an item, that loop draws on an object whose position is
+        kept.
+        """
         states = []
         for name in (each for each in self._custom if each not in self._too_large):
             try:
@@ -290,7 +321,10 @@ class RankState:
         return b"".join(states)
 
     def rehearse(self, note: Note, classes: dict[Any, Any], warn: Callable[[str], None]) -> None:
-        """Names what a restart could not restore. A new process knows only those `classes`."""
+        """Loads a note on trial, and warns of each object that a restart could not restore.
+
+        `classes` are those that a new process would know.
+        """
         random = self._generators.get()
         for name in (each for each in self.parts if each in note and each not in self.modules):
             try:
@@ -302,7 +336,10 @@ class RankState:
         self._generators.set(random)
 
     def _clone(self, name: str) -> Any:
-        """Of an object that is made of plain data. To load any other could change the script's."""
+        """Returns a clone of an object that is made of plain data, and None for any other.
+
+        Loading a state into a clone of any other could change the script's own objects.
+        """
 
         def require_plain(part: Any) -> None:
             is_data = isinstance(part, torch.Tensor) or type(part).__module__ == "numpy"
@@ -320,7 +357,7 @@ class RankState:
         return clone
 
     def apply(self, note: Note, step: int) -> list[str]:
-        """Call this in `keep()`. Gives what is not exact."""
+        """Sets all objects from a note, inside `keep()`. Returns what is not exact."""
         inexact = []
         for name in self.parts:
             if name not in note and name == RANDOM:
@@ -333,16 +370,17 @@ class RankState:
         return inexact
 
     def head_for(self, note: Note) -> None:
-        """Tells the loaders where the way back ends."""
+        """Tells the loaders at which state the way back will end."""
         for name, each in self._objects.items():
             if isinstance(each, DataLoader) and name in note:
                 loaders.head_for(each, self.loads(name, note))
 
     def set_again(self, note: Note) -> list[str]:
-        """At a place on the way back. Gives what is not exact.
+        """Sets the objects from a note, at a place on the way back. Returns what is not exact.
 
-        An object that has come to the right state by itself is left alone. Some, as loaders, put
-        off what they load until their next pass, which would then begin in the middle.
+        An object of the script's own that has come to the right state by itself is left alone.
+        Some, such as loaders, put off what they load until their next pass, which would then begin
+        in the middle.
         """
         inexact = []
         for name in (each for each in self.parts if each in note):
@@ -365,6 +403,7 @@ class RankState:
         return []
 
     def changed_settings(self, note: Note) -> list[str]:
+        """Returns a text for each setting that the script has changed since the note was made."""
         kept = serialize.loads(note[SETTINGS]) if SETTINGS in note else {}
         return [
             f"{name} was {kept[name]} and is now {value}"
@@ -374,7 +413,10 @@ class RankState:
 
 
 def _reason(error: Exception) -> str:
-    """For an error of the script's own methods. A failure or a signal's is raised on."""
+    """Returns a short text for an error from the script's own methods.
+
+    It raises the error again if that is the job's failure, or comes from a signal handler.
+    """
     if isinstance(error, AdjournError) or is_from_signal_handler(error):
         raise error
     text = str(error) if isinstance(error, Refused) else f"{type(error).__name__}: {error}"

@@ -1,4 +1,17 @@
-"""Finds the newest kept state that all ranks can use, and reads it from memory or the folder."""
+"""Finds the newest kept state that all ranks can use, and reads it from memory or the folder.
+
+All ranks run this together, inside `keep()`. They gather an `Inventory` of headers, from which
+`catalog.py` lists the candidates. `load_newest` tries each in turn: every rank checks it before any
+overwrites a tensor, and all ranks take it or none does. `summary` words the restart's line.
+
+A rank can die after sending its last gradient and before its commit, while its peers complete the
+step. Its state is then its note from backward, with whatever a peer changed between its own two
+notes. Its variables and generators it computes again, from that note on, in the step that runs
+again.
+
+A rank with no note at all, as after a change of the world size, takes what the others had in
+common.
+"""
 
 import contextlib
 import functools
@@ -43,6 +56,8 @@ _PEERS_COMPARED = 2
 
 
 class Sources:
+    """Reads the notes and copies of one candidate, from this memory, another node or the folder."""
+
     def __init__(
         self,
         state: Candidate,
@@ -71,7 +86,10 @@ class Sources:
 
     @contextlib.contextmanager
     def _file(self, found: Located) -> Iterator[folder.File]:
-        """A file that cannot be read now may be whole, so the job must not go on without it."""
+        """Opens an entry's file, and turns an `OSError` into an AdjournError that ends the attempt.
+
+        A file that cannot be read now may be whole, so the job must not go on without it.
+        """
         path = folder.path_for(self._folder, found.entry)
         try:
             yield folder.File(path)
@@ -81,6 +99,7 @@ class Sources:
             ) from None
 
     def _first(self, found: list[Located], read: Callable[[Located], T]) -> T:
+        """Returns what `read` makes of the best source that works, or raises the last error."""
         *better, last = catalog.by_preference(found, self._peers.leader, self._peers.rank)
         for each in better:
             with contextlib.suppress(Refused, OSError):  # there is another source
@@ -111,7 +130,7 @@ class Sources:
         return copy
 
     def copies(self) -> Iterator[Copy]:
-        """The likeliest to have this rank's part comes first. Each is opened when it is needed."""
+        """Opens and yields the copies one by one, first the likeliest to have this rank's part."""
         state = self.state
         nearest = self._peers.rank * state.size // self._peers.size
         kind, count = (WEIGHTS, 1) if state.is_replicated else (SHARD, state.size)
@@ -128,7 +147,7 @@ class Sources:
 
 @dataclass
 class Inventory:
-    """What all nodes and the folder hold."""
+    """The headers that all memories and the folder hold, the last exception, and any damage."""
 
     found: list[Located] = field(default_factory=list)
     failure: RepeatedFailure | None = None
@@ -136,6 +155,7 @@ class Inventory:
 
 
 def source_checksums(paths: Iterable[str]) -> dict[str, int]:
+    """Returns the CRC-32 of each readable file, by which a later job sees that one was edited."""
     found = {}
     for path in paths:
         with contextlib.suppress(OSError):  # it is no file, as `<stdin>` is not
@@ -146,7 +166,10 @@ def source_checksums(paths: Iterable[str]) -> dict[str, int]:
 def folder_inventory(
     directory: str, first_run: int, progress: Callable[[], None]
 ) -> dict[str, Any]:
-    """Rank 0's part of the inventory, as JSON. The runs before `first_run` are left out."""
+    """Returns the folder's part of the inventory as a JSON value. Rank 0 calls this.
+
+    The runs before `first_run` belong to another experiment, and are left out.
+    """
     entries, damage = folder.entries_in(directory, progress)
     share: dict[str, Any] = {
         "on_disk": [e for e in entries if e.run >= first_run],
@@ -159,12 +182,13 @@ def folder_inventory(
 
 
 def memory_inventory(memory: Memory) -> dict[str, Any]:
-    """A leader's part of the inventory, as JSON."""
+    """Returns a memory's part of the inventory as a JSON value. Its leader calls this."""
     held = memory.entries()
     return {"held": held, "failures": [memory.read(e).decode() for e in held if e.kind == FAILURE]}
 
 
 def whole_inventory(shares: list[dict[str, Any]]) -> Inventory:
+    """Joins the parts that the ranks have gathered, of which there is one for each rank."""
     whole = Inventory(damage=shares[0].get("damage", []))
     whole.found = [Located(Header(*each), FOLDER) for each in shares[0].get("on_disk", ())]
     for rank, share in enumerate(shares):
@@ -176,12 +200,13 @@ def whole_inventory(shares: list[dict[str, Any]]) -> Inventory:
 
 
 def _in_order(inventory: Inventory, size: int) -> list[Candidate]:
+    """Returns the candidates in the order in which a restore tries them."""
     states = catalog.in_order_to_try(catalog.candidates(inventory.found), inventory.failure)
     return catalog.exact_first(states, size)
 
 
 def likely_note(inventory: Inventory, size: int, first_step: int) -> Located | None:
-    """A note of the state that a restore will take, unless it finds a fault in that state."""
+    """Returns a note of the state that a restore will take, unless that state is refused."""
     for state in (each for each in _in_order(inventory, size) if each.label.step >= first_step):
         if not (inventory.failure and catalog.is_under_suspicion(state.label, inventory.failure)):
             return next(each for rank in range(state.size) for each in state.committed(rank))
@@ -191,7 +216,11 @@ def likely_note(inventory: Inventory, size: int, first_step: int) -> Located | N
 def recover_note(
     small: RankState, sources: Sources, rank: int, size: int
 ) -> tuple[Note, list[str]]:
-    """This rank's note for that state, and what is not exact. It sets nothing."""
+    """Returns this rank's note for that state, and what is not exact. It sets nothing.
+
+    That is the rank's own note, or else its note from backward once finished, or else the parts of
+    other ranks' notes that hold for all.
+    """
     state = sources.state
     if state.size == size and (own := state.committed(rank)):
         return sources.note(own), []
@@ -206,7 +235,7 @@ def recover_note(
 
 
 def _shared_parts(small: RankState, notes: list[Note]) -> Note:
-    """What any rank can take from these notes of other ranks."""
+    """Returns the parts of other ranks' notes that any rank can take."""
 
     def is_shared(name: str) -> bool:
         if name not in small.parts:
@@ -235,7 +264,10 @@ def _shared_parts(small: RankState, notes: list[Note]) -> Note:
 def _finish_step(
     small: RankState, sources: Sources, rank: int, peers: list[int]
 ) -> tuple[Note, list[str]]:
-    """The rank has sent its gradients and never committed. Its peers show what came between."""
+    """Returns the note of a rank that died between backward and its commit, and what is not exact.
+
+    The peers' notes from backward and from the commit show what changed in between.
+    """
     found, inexact = sources.state.found, []
     own = sources.note(found[BACKWARD, rank])
     pairs = [
@@ -275,10 +307,13 @@ def _finish_step(
 def split_changes(
     own: dict[Any, Any], before: dict[Any, Any], after: dict[Any, Any], others: list[dict[Any, Any]]
 ) -> dict[str, Any]:
-    """Sorts the variables that a peer has changed from `before`, in backward, to `after`.
+    """Returns the variables that a peer has changed after backward, as `shared` and `doubtful`.
 
-    The rank that stopped computes its own anew, such as a sum of its losses. But it cannot compute
-    what came from the gradients, such as their norm. That is `shared`, as far as we can tell.
+    The peer has gone from `before` to `after`. `own` has the values of the rank that stopped, and
+    `others` those of further peers at their commit. The rank that stopped computes its own
+    variables anew, such as a sum of its losses. But it cannot compute what came from the gradients,
+    such as their norm. Those are `shared`, as far as we can tell. The `doubtful` ones are not set,
+    and are named if they come out differently.
     """
     shared: dict[Any, Any] = {}
     doubtful = {}
@@ -295,7 +330,7 @@ def split_changes(
 
 @dataclass
 class Restored:
-    """The tensors are loaded, and `note` has the rest of this rank's state."""
+    """A state whose tensors have been loaded. The rest is in `note`, and is yet to be set."""
 
     sources: Sources
     tensors: ModelTensors
@@ -308,6 +343,7 @@ class Restored:
         return self.sources.state
 
     def load_again(self) -> None:
+        """Loads the tensors once more, since the way back may have changed them."""
         try:
             self.tensors.load(next(self.sources.copies()), self.sources.copies, adds_groups=True)()
         except (Refused, OSError) as error:
@@ -322,7 +358,7 @@ class Restored:
 
 
 class _Declined(Exception):
-    """By some rank, and so by all."""
+    """Some rank cannot use a state, and so all ranks pass it over."""
 
     def __init__(self, reason: str, is_changed: bool = False) -> None:
         super().__init__(reason)
@@ -389,7 +425,7 @@ def load_newest(
 
 
 def _on_all_ranks(peers: KeepGroup, work: Callable[..., Any], *args: Any) -> Any:
-    """Returns what `work` does, or raises _Declined on all ranks if it is refused on any."""
+    """Returns the result of `work`, or raises _Declined on all ranks if it is refused on any."""
     result = problem = None
     try:
         result = work(*args)
@@ -433,21 +469,24 @@ def _samples_of_step(sources: Sources, inventory: Inventory, peers: KeepGroup) -
 
 
 class RestoreOutcome(NamedTuple):
-    """Of a restore, on all ranks together."""
+    """What all ranks together have to say of a restore."""
 
     origins: list[str]
     inexact: list[str]
-    changed: list[str]  # settings
+    changed: list[str]  # the settings that the script has changed
 
 
 def repeated_steps(inventory: Inventory, step: int) -> int:
-    """How many committed steps a restart at that step runs again."""
+    """Returns how many committed steps a restart at that step runs again."""
     last = _last_commit(inventory)
     return 0 if last is None else max(last - step, 0)
 
 
 def _last_commit(inventory: Inventory) -> int | None:
-    """None if the last job has left only a snapshot, as when its machines lost power."""
+    """Returns the last step that was committed, or None if that is not known.
+
+    It is not known if the last job has left only a snapshot, as when its machines lost power.
+    """
     newest = max((e.label for e, _ in inventory.found if e.kind in (COMMIT, PINNED)), default=None)
     known_to_be_last = {e.label for e, at in inventory.found if e.kind == COMMIT or at != FOLDER}
     return newest.step if newest and newest in known_to_be_last else None
@@ -456,7 +495,7 @@ def _last_commit(inventory: Inventory) -> int | None:
 def summary(
     outcome: RestoreOutcome | None, inventory: Inventory, refusals: list[str], step: int
 ) -> list[str]:
-    """The parts of the line that says where the state came from. Empty if none was ever kept."""
+    """Returns the parts of the line that says where the state came from, if there is one."""
     lost = repeated_steps(inventory, step)
     if not (outcome or refusals or lost):
         return []
@@ -481,5 +520,6 @@ def summary(
 
 
 def short_list(texts: list[str]) -> str:
+    """Joins the first few texts with commas, and counts the rest."""
     more = [f"and {len(texts) - 2 * _SHOWN} more"] if len(texts) > 2 * _SHOWN else []
     return ", ".join(texts[: 2 * _SHOWN] + more)

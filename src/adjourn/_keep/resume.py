@@ -1,10 +1,11 @@
-"""`state.resume()` follows the script's loops, and after a restart leads it back into them.
+"""Implements `state.resume()`, which follows the script's loops and leads a restart back into them.
 
-A *turn* is one run of a loop's body. The moment before a turn's item is fetched is a place where
-a restart can go on without repeating anything. This runs in the rank's main thread.
+A *turn* is one run of a loop's body. The moment before a turn's item is fetched is a place where a
+restart can go on without repeating anything. This runs on the thread that trains.
 
-A rank follows the script unless an adapter keeps the state. The adapters for Lightning and
-transformers find their own way back into their loops.
+`Loops` tracks the loops that are running. `ScriptFollower` joins it with the script's variables and
+its passes over loaders, and makes their parts of a note. There is no follower under the adapters
+for Lightning and transformers, which find their own way back into their loops.
 """
 
 import itertools
@@ -22,10 +23,10 @@ from adjourn._keep.stateful import Generators
 from adjourn._keep.variables import ScriptVariables
 from adjourn._model.cause import AdjournError
 
-# In a note, beside the objects, whose names have no spaces.
+# Keys in a note. Each has a space, and so cannot be the name of an object.
 VARIABLES, PASSES, LOOPS = "the variables", "the loaders", "the loops"
 TIME = "the time"
-PLACE = "the place"  # of a commit
+PLACE = "the place"  # in a commit's note, what the source says of the code around it
 ENTRY = "the entry"  # in a commit's note, the note of the place from which its step began
 IS_TURN = "is a turn"
 BACKWARDS = "the backwards"  # in a note from backward: how many its step has had
@@ -36,33 +37,38 @@ _END: Any = object()
 
 @dataclass
 class _Level:
-    """One loop that is running. The first level stands for the code outside all loops."""
+    """One running loop under `resume()`. The first level stands for the code outside all loops.
+
+    Its fields are stored in notes.
+    """
 
     site: str
-    count: int = 0  # of the items that it has given
-    number: int | None = None  # the last of those, if it counts, as a `range` does
-    start: dict[str, bytes] = field(default_factory=dict)  # the random generators
-    draws: list[Any] = field(default_factory=list)  # those before the first and last that drew
-    at_turn: dict[str, bytes] = field(default_factory=dict)  # and those before the last fetch
+    count: int = 0  # of the items that it has yielded
+    number: int | None = None  # the last of those, if the iterable is a counter
+    start: dict[str, bytes] = field(default_factory=dict)  # the random generators at its start
+    draws: list[Any] = field(default_factory=list)  # before the first and last fetch that drew
+    at_turn: dict[str, bytes] = field(default_factory=dict)  # and before the last fetch
     source: str = ""  # "loader", or "positioned" for one with a state of its own, or "other"
     finished: list[str] = field(default_factory=list)  # the training loops in this turn
     has_trained: bool = False
 
 
 class LoopListener(Protocol):
+    """What `Steps` implements to be told of turns, and of items that are no loader's batches."""
+
     def on_turn(self) -> None: ...
 
     def on_item(self, key: str, item: Any) -> None: ...
 
 
 class Resumed:
-    """What `resume()` gives. It has a length if its iterable has, which a progress bar asks for."""
+    """The iterable that `resume()` returns. It passes on `len()`, which a progress bar asks for."""
 
     def __init__(self, iterable: Any, begin: Callable[[], Iterator[Any]]) -> None:
         self._iterable, self._begin = iterable, begin
 
     def __iter__(self) -> Iterator[Any]:
-        """The loop alone then holds the generator, which so ends at a `break`."""
+        """Returns a new generator. Only the loop holds it, so a `break` ends it at once."""
         return self._begin()
 
     def __len__(self) -> int:
@@ -70,6 +76,8 @@ class Resumed:
 
 
 class Loops:
+    """Tracks the nested loops under `resume()`, and after a restart skips each to its kept turn."""
+
     def __init__(
         self,
         script: Script,
@@ -93,6 +101,7 @@ class Loops:
         self._scale = 1.0
 
     def get(self) -> dict[str, Any]:
+        """Returns the loops' part of a note."""
         return {"levels": [vars(each) for each in self._levels], "training": sorted(self._training)}
 
     def expect(
@@ -102,10 +111,11 @@ class Loops:
         on_arrival: Callable[[str], None] | None,
         scale: float,
     ) -> None:
-        """Leads the script into the kept turns, and calls `on_progress` at each.
+        """Begins to lead the script into the kept turns, and calls `on_progress` at each.
 
-        With `on_arrival`, the innermost loop was about to fetch an item. That function gets what
-        is not exact. A loop over a loader has `scale` times as many turns at this world size.
+        `on_arrival` is given if the innermost loop was about to fetch an item. It is called there,
+        with what is not exact or an empty text. A loop over a loader has `scale` times as many
+        turns at this world size.
         """
         kept = kept or {"levels": [], "training": []}
         self._kept, self._training = (
@@ -115,13 +125,14 @@ class Loops:
         self._on_progress, self._on_arrival, self._scale = on_progress, on_arrival, scale
 
     def end_way_back(self) -> bool:
-        """Ends the way back. Gives whether the script is in all the loops that it was in."""
+        """Ends the way back, and returns whether the script is in all the loops that it was in."""
         kept, self._kept, self._on_arrival = self._kept, [], None
         for level, before in zip(self._levels, kept, strict=False):
             level.finished = before.finished
         return not kept or [each.site for each in kept] == [each.site for each in self._levels]
 
     def on_commit(self) -> None:
+        """Marks all running loops as training loops."""
         self._commits, self._is_accumulating = self._commits + 1, False
         for level in self._levels[1:]:
             level.has_trained = True
@@ -138,6 +149,11 @@ class Loops:
         return Resumed(iterable, lambda: self._turns(iterable, site))
 
     def _turns(self, iterable: Any, site: str) -> Iterator[Any]:
+        """Yields the items of one loop, and reports each turn to the listener.
+
+        On the way back, a loop that had finished yields nothing, and one that was running begins at
+        its kept turn.
+        """
         parent, depth = self._levels[-1], len(self._levels)
         if site in parent.finished:
             raise AdjournError(
@@ -183,6 +199,7 @@ class Loops:
                 parent.finished.append(site)
 
     def _fetch(self, iterator: Iterator[Any], level: _Level, counts: bool) -> Any:
+        """Returns the next item or `_END`, and records where items come from and what they draw."""
         passes = self._passes
         fetches, positioned = passes.fetches, passes.positioned_fetches
         may_draw = not counts and level.source in ("", "other")
@@ -205,7 +222,7 @@ class Loops:
         return item
 
     def _go_back(self, iterable: Any, level: _Level, depth: int) -> Iterator[Any]:
-        """Gives the iterator, just before the item of the kept turn."""
+        """Returns an iterator over `iterable` whose next item is that of the kept turn."""
         kept, is_last = self._kept[depth], depth == len(self._kept) - 1
         arrive = self._on_arrival if is_last else None
         vars(level).update(vars(kept), finished=[])
@@ -240,11 +257,16 @@ class Loops:
 
 
 def _is_counter(iterable: object) -> bool:
+    """Whether it is a `range` or an `itertools.count`, which can begin at any number."""
     return type(iterable) in (range, itertools.count)
 
 
 def _from_number(iterable: Any, number: int | None, is_repeated: bool) -> Iterator[Any]:
-    """Goes by the number, since the script may take another start from its checkpoint."""
+    """Returns a counter's iterator that begins after `number`, or at it if `is_repeated`.
+
+    It goes by the number and not by the count of items, since the script may take another start
+    from its checkpoint.
+    """
     if number is None:
         return iter(iterable)
     if type(iterable) is range:
@@ -255,6 +277,8 @@ def _from_number(iterable: Any, number: int | None, is_repeated: bool) -> Iterat
 
 
 class ScriptFollower:
+    """Follows the script's variables, loaders and loops, and makes their parts of a note."""
+
     def __init__(
         self,
         script: Script,
@@ -263,7 +287,7 @@ class ScriptFollower:
         devices: Iterable[Any],
         positions: Callable[[], bytes],
     ) -> None:
-        """`positions` gives the state of the kept objects that a loop may draw its items from."""
+        """`positions` returns the state of the kept objects that a loop may draw its items from."""
         self.script, self.variables, self.passes = script, variables, passes
         self._generators = Generators(devices)
         self.loops = Loops(script, passes, self._get_random, self._set_random, positions)
@@ -278,7 +302,7 @@ class ScriptFollower:
             self.variables.set_generators(states["own"])
 
     def note(self) -> tuple[Note, bool]:
-        """Also gives whether a restart could go on at a turn that begins here."""
+        """Returns those parts, and whether a restart could go on at a turn that begins here."""
         variables = self.variables.get()
         parts = {
             TIME: time.time(),
@@ -289,7 +313,7 @@ class ScriptFollower:
         return {k: serialize.dumps(v) for k, v in parts.items()}, not variables["unmade"]
 
     def place(self) -> bytes:
-        """What the source says of the code around this commit."""
+        """Returns a pickle of what the source says of the code around this commit."""
         self.variables.has_committed = True
         calls = self.script.calls()[::-1]
         sites = [each.site for each in calls]

@@ -1,7 +1,8 @@
 """Tells whether tensors have changed, differ between ranks, or have stopped being finite.
 
-What a rank does in every step reads only samples. What reads whole tensors runs when it makes a
-copy of them.
+This runs in a rank. What it does in every step reads only samples: a *fingerprint* is one number by
+which ranks compare their parameters, and a `Signature` shows one rank whether its own have changed.
+`non_finite` and `Checksums` read whole tensors, and run when a copy is made.
 """
 
 import itertools
@@ -17,7 +18,7 @@ from adjourn._torch import sharding, subclasses
 
 _SAMPLES = 64  # of each tensor, for a fingerprint or the check of a step
 _LEAVES_SAMPLED = 4
-_READ_WHOLE, _SIGNED = 4096, 1024  # a signature has all of a small tensor, and so many of a large
+_READ_WHOLE, _SIGNED = 4096, 1024  # a signature has all values up to 4096, and else 1024
 
 _version = operator.attrgetter("_version")
 
@@ -29,11 +30,15 @@ def is_ordinary(tensor: Any) -> bool:
 
 
 def _sampled(tensor: Any) -> Any:
+    """Returns up to `_SAMPLES` evenly spaced values of the tensor."""
     return tensor.detach().flatten()[:: tensor.numel() // _SAMPLES + 1]
 
 
 def sample_of(thing: Any) -> list[Any]:
-    """A few values from each of the first tensors in a batch or in another tree. It never waits."""
+    """Returns a few values from each of the first leaves of a batch or of another tree.
+
+    It never waits for a device.
+    """
 
     def leaves(tree: Any) -> Iterator[Any]:
         if isinstance(tree, Mapping | list | tuple):
@@ -52,7 +57,7 @@ def sample_of(thing: Any) -> list[Any]:
 
 
 def plain_parts(tensors: Iterable[Any]) -> Iterator[Any]:
-    """This rank's plain tensors that hold their values."""
+    """Yields the plain local tensors, taken out of any DTensors and other subclasses."""
     for each in tensors:
         if type(each) in subclasses.PLAIN:
             yield each
@@ -62,7 +67,7 @@ def plain_parts(tensors: Iterable[Any]) -> Iterator[Any]:
 
 
 def fingerprint_of(parameters: Iterable[Any]) -> float:
-    """Of a sample of those that are not sharded."""
+    """Returns the sum of the absolute values of a sample of the parameters that are not sharded."""
     by_device: dict[Any, list[Any]] = {}
     whole = itertools.filterfalse(sharding.is_distributed, parameters)
     for each in filter(is_ordinary, plain_parts(whole)):
@@ -73,30 +78,35 @@ def fingerprint_of(parameters: Iterable[Any]) -> float:
 
 
 def versions_of(parameters: Iterable[Any]) -> list[int]:
-    """Torch counts each tensor's changes in place, but none through `.data`."""
+    """Returns torch's count of each tensor's in-place changes. It misses those through `.data`."""
     return list(map(_version, parameters))
 
 
 def _spread(tensor: Any, count: int) -> Any:
+    """Returns about `_SIGNED` evenly spaced values of a tensor that has `count`."""
     if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
         return tensor.as_strided((_SIGNED,), ((count - 1) // (_SIGNED - 1),))
     return tensor.flatten()[:: count // _SIGNED]
 
 
 def _joined(tensors: list[Any]) -> Any:
+    """Returns the values of the tensors in one new flat tensor."""
     joined = torch._utils._flatten_dense_tensors(tensors)
-    return joined.clone() if len(tensors) == 1 else joined  # it gives a view of a single one
+    return joined.clone() if len(tensors) == 1 else joined  # of one tensor, torch returns a view
 
 
 class Signature(NamedTuple):
-    """Changes when some parameters do. Taking one does not wait for a GPU, and comparing does."""
+    """Versions and sampled values of some parameters, which show whether those have changed.
+
+    Taking a signature does not wait for a GPU, but comparing two does.
+    """
 
     versions: list[int]  # of the large ones; a small one may have been changed and put back
     samples: list[Any]
 
     @classmethod
     def of(cls, parameters: list[Any]) -> "Signature":
-        """It holds no view of them, which would keep an offloaded model on its GPU."""
+        """Takes a signature. It holds no views, which would keep an offloaded model on its GPU."""
         groups: dict[tuple[Any, Any, bool], list[Any]] = {}
         with torch.no_grad():
             for each in plain_parts(parameters):
@@ -111,19 +121,28 @@ class Signature(NamedTuple):
         return self.versions == other.versions and self.has_values_of(other)
 
     def has_values_of(self, other: "Signature") -> bool:
-        """On whichever device, since Lightning moves a model to the CPU after an exception."""
+        """Whether the sampled values are equal, on whichever device they are.
+
+        Lightning moves a model to the CPU after an exception.
+        """
         return serialize.equal(*([each.cpu() for each in one.samples] for one in (self, other)))
 
 
 def _reduced(tensors: dict[str, Any], reduce: Callable[[Any], Any]) -> dict[str, Any]:
-    """A number for each. All are queued before the first is read, so that a GPU stays busy."""
+    """Returns the number that `reduce` makes of each tensor.
+
+    All reductions are queued before the first is read, so that a GPU stays busy.
+    """
     with torch.no_grad():
         results = {name: reduce(next(plain_parts([each]))) for name, each in tensors.items()}
     return {name: each.item() for name, each in results.items()}
 
 
 def non_finite(tensors: dict[str, Any], only_nan: bool = False) -> list[str]:
-    """An optimizer's scalar may be infinite, as the lowest loss so far is at first."""
+    """Returns the names of the tensors that have NaN or, unless `only_nan` is set, infinity.
+
+    An optimizer's scalar may be infinite, as the lowest loss so far is at first.
+    """
     floats = {
         name: each
         for name, each in tensors.items()
@@ -142,6 +161,7 @@ def non_finite(tensors: dict[str, Any], only_nan: bool = False) -> list[str]:
 
 
 def checksum(tensor: Any) -> Any:
+    """Returns the sum of the tensor's bytes, read as 64-bit words, as a tensor on its device."""
     data = tensor.detach().flatten().view(torch.uint8)
     start = -data.storage_offset() % 8  # a sum of the bytes themselves would copy them eightfold
     end = len(data) - (len(data) - start) % 8
@@ -149,7 +169,7 @@ def checksum(tensor: Any) -> Any:
 
 
 class Checksums:
-    """Of the large parameters that no optimizer trains. It sees what falls between the samples."""
+    """Checksums of large untrained parameters, which show changes that samples miss."""
 
     def __init__(self, parameters: dict[str, Any]) -> None:
         large = self._large(parameters)
@@ -162,7 +182,10 @@ class Checksums:
         return {n: p for n, p in local.items() if p.numel() > _READ_WHOLE and p.data_ptr()}
 
     def changed_unseen(self, parameters: dict[str, Any]) -> list[str]:
-        """Those that have changed in a few values only, so that no signature can say when."""
+        """Returns the names of the parameters that have changed while their samples have not.
+
+        No signature can say whether such a change came before the commit or after it.
+        """
         large = {n: p for n, p in self._large(parameters).items() if n in self._sums}
         return [
             name

@@ -1,4 +1,15 @@
-"""What a rank does with its state when the attempt fails: the guard's events, answered."""
+"""Saves a rank's state when its attempt fails or is asked to stop.
+
+`active.py` passes the guard's events on to `FailureSaver`. `on_cause` may run on any thread, and
+the rest runs on the thread that closes the group or ends the program.
+
+A rank can die just after a commit that its peers have yet to reach. They see its note, and hold the
+failure back until they have committed too, so that this step is not lost.
+
+The save itself comes once the collectives are aborted. It records the exception and the samples of
+the step in flight, and copies the tensors into memory. A rank that has no launcher, or whose
+launcher was killed, then writes `folder=` from the slots that it has open.
+"""
 
 import contextlib
 import os
@@ -23,11 +34,13 @@ from adjourn._os import console, debug, frames, threads
 from adjourn._os.errors import is_from_signal_handler
 
 _LOOK_SECONDS = 1.0  # for the launcher to list its slots, or for a source file
-_GRANTED_SECONDS = 15.0  # after each sign of progress
+_GRANTED_SECONDS = 15.0  # the time that the save gets after each sign of progress
 
 
 @dataclass
 class FailureSaver:
+    """Answers the guard's events for one state, and owns the parts that keep that state."""
+
     job: RankContext
     memory: Memory
     peers: KeepGroup
@@ -36,10 +49,13 @@ class FailureSaver:
     folder: FolderSaves | None
     size: int  # of a copy, in bytes
     last_failure: RepeatedFailure | None
-    next_failure: RepeatedFailure  # but for its step and error
+    next_failure: RepeatedFailure  # the record of this run's failure, still without step and error
 
     def on_cause(self, cause: Cause) -> None:
-        """If a rank that has failed is a commit ahead, this one gets the time to catch up."""
+        """Holds the failure back if the failed rank may be a commit ahead, so that we can catch up.
+
+        It also tells the launcher of a hold, and lets the failure interrupt a running backward.
+        """
         steps = self.steps
         if cause.ranks and self.peers.rank not in cause.ranks and not self.writer.is_sharded:
             try:
@@ -60,6 +76,7 @@ class FailureSaver:
                 steps.backward.make_interruptible()
 
     def on_closing(self) -> None:
+        """Ends the update's hold, and keeps `on_cause` from taking another."""
         with self.steps.update.lock:
             self.job.is_closing = True
         # A signal that was held back would only cut the closing short.
@@ -68,6 +85,7 @@ class FailureSaver:
 
     @async_raise.protected
     def save(self, facts: events.RankEnding) -> None:
+        """Saves what the next attempt needs. Signals are held back, and a refusal only warns."""
         with async_raise.signals_held_back(handled_signals(), LONGEST_SAVE_SECONDS):
             progress = self._asking_for_time(facts.grant)
             if self.peers.server:
@@ -98,6 +116,11 @@ class FailureSaver:
             self.memory.take_over()
 
     def _asking_for_time(self, grant: Callable[[float], object]) -> Callable[[], None]:
+        """Returns a function to call as the save makes progress, so that nobody ends it early.
+
+        About once a second, that function moves the guard's deadline, tells the launcher, and
+        touches the file that the keeper watches.
+        """
         began, asked = time.monotonic(), [0.0]
 
         def progress() -> None:
@@ -114,7 +137,7 @@ class FailureSaver:
         return progress
 
     def _is_wanted(self, facts: events.RankEnding) -> bool:
-        """Not if nothing could use the copy, which may take seconds to make."""
+        """Whether a restart or a later job could use a copy, which may take seconds to make."""
         cause, launcher = facts.cause, self.job.launcher
         is_orphan = launcher and launcher.is_killed
         if self.writer.is_sharded and cause and cause.kind in ("signal", "lost") and not is_orphan:
@@ -126,6 +149,7 @@ class FailureSaver:
         return self.job.may_restart
 
     def _save_state(self, facts: events.RankEnding, progress: Callable[[], None]) -> None:
+        """Copies the tensors into memory if they match a place, and otherwise may say why not."""
         if self.job.uses_device and not facts.may_call_device:
             advice = "Use adjourn.process_group()"
             return self._say_unsaved(f"the program has ended with its group open. {advice}")
@@ -138,7 +162,7 @@ class FailureSaver:
                 self._say_unsaved(header)
 
     def save_finished(self) -> bool:
-        """The script goes on to another training. Gives whether this one's last state is saved."""
+        """Saves the last state of a training that has finished, and returns whether that worked."""
         with contextlib.suppress(Refused, OSError):  # a restart then trains it again, and says so
             if not isinstance(header := self.steps.header_for_copy(), str):
                 self.writer.save(header, lambda: None)
@@ -146,6 +170,7 @@ class FailureSaver:
         return False
 
     def _record_checks(self, facts: events.RankEnding) -> None:
+        """Stores the samples of the step in flight, for the next attempt to compare with."""
         if self.job.may_restart and (facts.may_call_device or not self.job.uses_device):
             with accelerator.passing_fence():
                 data = self.steps.checks.dumps()
@@ -157,7 +182,11 @@ class FailureSaver:
         self.job.warn(f"a rank's state is not saved, since {reason}")
 
     def _record_failure(self, error: BaseException | None) -> None:
-        """An outage of a disk or of the network is not the state's fault, and nor is an alarm."""
+        """Stores this rank's own exception, so that the next attempt can tell whether it repeats.
+
+        An `OSError` is left out, since an outage of a disk or of the network is not the state's
+        fault. So is an error from a signal handler, such as an alarm's.
+        """
         own = exceptions.own(error)
         own = own and exceptions.behind_exit(own)
         is_outage = any(isinstance(each, OSError) for each in exceptions.chain(own))
@@ -178,7 +207,7 @@ class FailureSaver:
         self.memory.put(committed._replace(kind=FAILURE, run=new.run), record.encode())
 
     def close(self) -> None:
-        """Calls no device, and waits for no other rank."""
+        """Stops the threads and removes the hooks. It calls no device, and waits for no peer."""
         if self.folder:
             self.folder.stop()
         if self.peers.server:

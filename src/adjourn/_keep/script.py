@@ -1,7 +1,8 @@
-"""Where the user's script is: its frames, the statements that they run, and the loops around those.
+"""Finds out where the user's script is: its frames, their statements, and the loops around those.
 
-Code may be edited between two runs, so a place is named by its function and its source text, and
-never by its line number. This runs in a rank, and imports no torch.
+It reads the running frames and their source. Code may be edited between two runs, so a statement is
+named by its function and its source text, and never by its line number. This runs in a rank, and
+imports no torch.
 """
 
 import ast
@@ -27,6 +28,8 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE  # so one call may have 
 
 
 class Loop(NamedTuple):
+    """A `for` or `while` statement of the script. It `is_resumed` if its head calls `resume()`."""
+
     node: ast.For | ast.While
     variables: tuple[str, ...]  # the targets of a `for`, or what the test of a `while` reads
     is_resumed: bool
@@ -38,12 +41,12 @@ class Loop(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Site:
-    """The statement that a frame is running."""
+    """The statement that a frame is running, with what the source says of the code around it."""
 
     code: CodeType
     offset: int
     line: int
-    function: ast.AST | None  # or module; None if there is no source
+    function: ast.AST | None  # the function or module around it; None if there is no source
     statement: ast.AST | None
     text: str
     name: str  # tells it from the function's other statements
@@ -62,7 +65,7 @@ class Site:
 
     @functools.cached_property
     def assigned_late(self) -> frozenset[str]:
-        """Those that are assigned in its innermost loop, or below that loop."""
+        """The variables that its loops assign in the innermost one, or below that one."""
         return self._assigned(0, self.loops[-1].node.lineno, False) if self.loops else frozenset()
 
     @functools.cached_property
@@ -71,11 +74,15 @@ class Site:
         return self._assigned(-1, self.line + 1, attributes=True)
 
     def _assigned(self, loop: int, first_line: int, attributes: bool) -> frozenset[str]:
+        """Returns the names that `loops[loop]` assigns from `first_line` on."""
         nodes = ast.walk(self.loops[loop].node) if self.loops else ()
         return _stored((n for n in nodes if getattr(n, "lineno", 0) >= first_line), attributes)
 
     def stores(self, first_line: int) -> tuple[frozenset[str], frozenset[str]]:
-        """What its function assigns outside of loops from that line on, and what in loops."""
+        """Returns what its function assigns outside of loops from that line on, and what in loops.
+
+        A loop around `keep()` does not count as a loop here.
+        """
         outer = {each.node for each in self.around_keep}
         outside = [*ast.iter_child_nodes(self.function)] if self.function else []
         inside: list[ast.AST] = []
@@ -89,12 +96,14 @@ class Site:
 
     @functools.cached_property
     def reads_gradients_below(self) -> bool:
+        """Whether the rest of this turn reads some `.grad`."""
         nodes = ast.walk(self.loops[-1].node) if self.loops else ()
         read = (each for each in nodes if isinstance(each, ast.Attribute) and each.attr == "grad")
         return any(each.lineno > self.line and isinstance(each.ctx, ast.Load) for each in read)
 
 
 def _stored(nodes: Iterable[ast.AST], attributes: bool) -> frozenset[str]:
+    """Returns the names that these nodes assign, and optionally attributes and literal keys."""
     names = set()
     for node in (each for each in nodes if isinstance(getattr(each, "ctx", None), ast.Store)):
         if isinstance(node, ast.Name):
@@ -118,7 +127,10 @@ def _loop(node: ast.For | ast.While) -> Loop:
 
 
 def _text(node: ast.AST) -> str:
-    """The statement's first line, without what users edit between two jobs of one training."""
+    """Returns the statement's first line, without what users edit between two jobs of one training.
+
+    That is the iterable of a `for`, and the options of `keep()`.
+    """
     if isinstance(node, ast.For):
         return f"for {ast.unparse(node.target)} in"
     if not hasattr(node, "body"):
@@ -130,7 +142,7 @@ def _text(node: ast.AST) -> str:
 
 
 def _earlier_twins(around: list[ast.AST], text: str) -> int:
-    """How many statements with the same text may have run before this one in its function."""
+    """Returns how many equal statements may have run before this one in its function."""
     own: Any = around[-1]
     branches = (each for each in around if isinstance(each, ast.If))
     not_taken = (n for b in branches if own.lineno > b.body[-1].end_lineno for n in b.body)
@@ -140,6 +152,8 @@ def _earlier_twins(around: list[ast.AST], text: str) -> int:
 
 
 class CallFrame(NamedTuple):
+    """One running call of a function or module of the script."""
+
     frame: FrameType
     site: Site
     name: str  # under which its variables are kept
@@ -153,7 +167,10 @@ class Owner(NamedTuple):
 
 
 class Script:
-    """Make this in `keep()`. The script is the user's code, and the package that has called it."""
+    """The user's code that has led to `keep()`. Construct it inside that call, on its thread.
+
+    If an installed package has called `keep()`, that package counts as part of the script.
+    """
 
     def __init__(self) -> None:
         outside = frames.outwards(internals.frame())
@@ -163,7 +180,8 @@ class Script:
         self._package = frames.package_of(caller) if is_installed else None
         self.is_in_adapter = frames.owner_of(caller) == frames.OURS
         self.owners: dict[str, Owner] = {}
-        self.process = ""  # if the same statements may lead to another training in another process
+        # Set if the same statements may lead to another training in another process of this rank.
+        self.process = ""
         self._thread = internals.thread_id()
         self._is_own: dict[str, bool] = {}
         self._sites: dict[tuple[int, int], Site] = {}
@@ -179,7 +197,11 @@ class Script:
         self._names_at_keep = {each.code.co_name for each in self._at_keep}
 
     def assigned_by_set_up(self) -> frozenset[str]:
-        """What the code between `keep()` and the loop assigns, as in `first = state.step`."""
+        """Returns the names that only the code between `keep()` and the loop assigns.
+
+        An example is `first = state.step`. Such a variable is not kept, since the loop does not
+        change it.
+        """
         codes = [each.code for each in self._at_keep]
         entered = (each for each in self.sites() if each.loops and each.code not in codes)
         stores = [*(e.stores(e.line) for e in self._at_keep), *(e.stores(0) for e in entered)]
@@ -187,6 +209,7 @@ class Script:
         return outside - inside
 
     def owns(self, file: str) -> bool:
+        """Whether the file is part of the script."""
         if (is_own := self._is_own.get(file)) is None:
             owner = frames.owner_of(file)
             is_in_package = owner == frames.FRAMEWORK and frames.package_of(file) == self._package
@@ -196,6 +219,7 @@ class Script:
         return is_own
 
     def defines(self, kind: type) -> bool:
+        """Whether the class is one of the script's own."""
         module = kind.__module__
         file = getattr(sys.modules.get(module), "__file__", None)
         return module == "__main__" or bool(file and self.owns(file))
@@ -204,7 +228,10 @@ class Script:
         return internals.thread_id() == self._thread
 
     def frames(self) -> list[FrameType]:
-        """Innermost first. A hook of a GPU's backward runs on another thread, which may ask too."""
+        """Returns the script's frames on the thread that called `keep()`, innermost first.
+
+        Any thread may ask, since a hook of a GPU's backward runs on another.
+        """
         is_here = self.is_on_its_thread()
         frame = internals.frame() if is_here else internals.frames_by_thread().get(self._thread)
         found = []
@@ -232,13 +259,15 @@ class Script:
         return Site(code, offset, line, function, statement, text, name, *loops)
 
     def sites(self) -> list[Site]:
+        """Returns the statement that each of the script's frames is running, innermost first."""
         return [self.site(frame) for frame in self.frames()]
 
     def calls(self) -> list[CallFrame]:
-        """Outermost first.
+        """Returns the script's running calls, outermost first, each with a name for its variables.
 
         A function that has led to `keep()`, such as a timer or a decorator's wrapper, may be called
-        again around the loop. The variables of the two calls have nothing to do with each other.
+        again around the loop. The variables of the two calls have nothing to do with each other, so
+        the second call gets another name.
         """
         found, at_keep, is_same_call = [], reversed(self._at_keep), True
         for frame in reversed(self.frames()):
@@ -252,7 +281,7 @@ class Script:
         return found
 
     def training(self) -> "TrainingIdentity":
-        """Call this in `keep()`."""
+        """Returns what identifies the present call. Call it from inside `keep()`."""
         calls, values, arguments = [], [self.process] if self.process else [], []
         for frame in reversed(self.frames()):
             site, code = self.site(frame), frame.f_code
@@ -298,18 +327,18 @@ class TrainingIdentity(NamedTuple):
 
 
 def is_ours(value: object) -> bool:
+    """Whether the value is an instance of one of adjourn's classes."""
     return str(type(value).__module__).partition(".")[0] == "adjourn"
 
 
 def describe(value: Any, depth: int = 0) -> str:
-    """A text that is equal for equal values in any process, so it holds no address."""
+    """Returns a text that is equal for equal values in any process, and so holds no address."""
     if value is None or isinstance(value, int | float | str | bytes | os.PathLike):
         return repr(value)
     if isinstance(value, type) or inspect.isfunction(value):
         return str(value.__qualname__)
-    if hasattr(type(value), "reshape") and hasattr(
-        type(value), "tolist"
-    ):  # an array or a tensor, such as a fold's indices
+    # An array or a tensor, such as a fold's indices.
+    if hasattr(type(value), "reshape") and hasattr(type(value), "tolist"):
         return f"{zlib.crc32(repr(value.reshape(-1)[:4096].tolist()).encode()):08x}"
     if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
         value = getattr(value, "__dict__", {})
@@ -321,7 +350,7 @@ def describe(value: Any, depth: int = 0) -> str:
 
 
 def numbering_around_resume(site: Site) -> str | None:
-    """`enumerate` or `zip`, if the statement applies one to `resume()`."""
+    """Returns "enumerate" or "zip" if the statement applies one to `resume()`, or else None."""
     heads = [each.node.iter for each in site.loops if isinstance(each.node, ast.For)]
     nodes: list[ast.AST] = [each for each in heads if site.line <= (each.end_lineno or 0)]
     nodes += [site.statement] if site.statement and not hasattr(site.statement, "body") else []
@@ -334,10 +363,10 @@ def numbering_around_resume(site: Site) -> str | None:
 
 @contextlib.contextmanager
 def variables_of(frame: FrameType, to_change: bool = False) -> Iterator[Any]:
-    """The frame's variables, as a mapping.
+    """Yields the frame's variables as a mapping. With `to_change`, changes are written back.
 
-    Before Python 3.13 a function's are a copy that stays on the frame. Left there, it would keep
-    alive every tensor that the script deletes, so we empty it afterwards.
+    Before Python 3.13, a function's variables come as a copy that stays on the frame. Left there,
+    it would keep alive every tensor that the script deletes, so we empty it afterwards.
     """
     names = frame.f_locals
     if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:

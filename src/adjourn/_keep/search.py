@@ -1,6 +1,7 @@
 """Finds the script's training state, by looking through its variables and into its own objects.
 
-`keep()` runs the search once, for the objects. `variables.py` walks the same way at every note.
+This runs in a rank. `keep()` calls `find` once, for the modules, optimizers, loaders and other
+objects with a state. `variables.py` walks the same namespaces at every note, for plain values.
 """
 
 import argparse
@@ -48,12 +49,12 @@ class Namespace(NamedTuple):
 
 
 def label(path: str, name: object) -> str:
-    """As the script would write it."""
+    """Returns a variable's name for a message, as the script would write it."""
     return f"{path.rpartition(':')[2]}{name}".replace("._modules.", ".").replace("._buffers.", ".")
 
 
 def _attributes(thing: object) -> dict[str, Any] | None:
-    """Runs none of the object's code, as `vars` might."""
+    """Returns the object's `__dict__`, or None. Unlike `vars`, it runs none of its code."""
     try:
         found = object.__getattribute__(thing, "__dict__")
     except AttributeError:
@@ -62,7 +63,7 @@ def _attributes(thing: object) -> dict[str, Any] | None:
 
 
 def namespace_of(thing: Any, path: str, depth: int, script: Script) -> Namespace | None:
-    """What an object or a container holds, if that may be the script's state."""
+    """Returns the attributes or items of `thing`, or None if they cannot be the script's state."""
     kind = type(thing)
     if depth >= DEEPEST or issubclass(kind, type | ModuleType) or is_ours(thing):
         return None
@@ -95,6 +96,7 @@ def namespace_of(thing: Any, path: str, depth: int, script: Script) -> Namespace
 
 
 def is_internal(name: object) -> bool:
+    """Whether the name belongs to Python or to the internals of `torch.nn.Module`."""
     return type(name) is str and (name[:2] == "__" or name in _MODULES_OWN)
 
 
@@ -102,11 +104,11 @@ def is_internal(name: object) -> bool:
 def roots(
     script: Script, passed: dict[str, Any], to_change: bool = False
 ) -> Iterator[list[Namespace]]:
-    """The variables of the script's modules and frames, outermost first.
+    """Yields the namespaces to search first: the script's modules and frames, outermost first.
 
-    If `keep()` was called in a method, `self` goes by its class. Its attributes then have one path
-    in `__init__` and in the method that trains. Under an adapter, they are the attributes of the
-    objects that it has named.
+    The last one is `passed`. If `keep()` was called in a method, `self` is named by its class, so
+    that its attributes have the same path in `__init__` and in the method that trains. Under an
+    adapter, the roots are the objects that it has named.
     """
     if script.is_in_adapter:
         owned = (Namespace(f"{n}.", e.names, 1, hidden=e.hidden) for n, e in script.owners.items())
@@ -128,6 +130,7 @@ def roots(
 
 
 def path_of(call: CallFrame) -> str:
+    """Returns the path of the namespace that has this call's variables."""
     is_module = call.frame.f_code.co_name == "<module>"
     return _path_of_module(call.frame) if is_module else f"{call.name}:"
 
@@ -142,10 +145,10 @@ def has_state_dict(thing: object) -> bool:
 
 
 def is_kept_whole(thing: Any) -> bool:
-    """Whether its `state_dict` is its own state, and is safe to call twice a step.
+    """Whether the object is kept as one: a module, an optimizer, or one with a safe `state_dict`.
 
-    One that gathers a model's or an optimizer's may run a collective, or even a step. We look
-    into such an object instead.
+    A `state_dict` is called twice a step. One that gathers a model's or an optimizer's state may
+    run a collective, or even a step, so we look into such an object instead.
     """
     if issubclass(type(thing), Module | Optimizer):
         return True
@@ -163,14 +166,16 @@ def is_kept_whole(thing: Any) -> bool:
 
 @dataclass
 class FoundState:
+    """What the search has found in the script."""
+
     objects: dict[str, Any] = field(default_factory=dict)  # to keep, beside those that were passed
     loaders: dict[str, Any] = field(default_factory=dict)  # that have no state of their own
-    iterators: list[Any] = field(default_factory=list)  # over those
-    known: list[Any] = field(default_factory=list)  # also those that are a part of another
+    iterators: list[Any] = field(default_factory=list)  # over loaders, made above `keep()`
+    known: list[Any] = field(default_factory=list)  # all objects, even parts of another
 
 
 def find(script: Script, objects: dict[str, Any], values: dict[str, Any]) -> FoundState:
-    """`objects` and `values` are what `keep()` was given."""
+    """Searches the script for state to keep, beside the `objects` and `values` that were passed."""
     found, names = FoundState(known=list(objects.values())), set(objects)
     seen = set(map(id, objects.values()))
 
@@ -220,14 +225,14 @@ def _is_data(thing: object) -> bool:
 
 
 def held_by(iterator: Any) -> list[Any]:
-    """What a generator has in its variables and is iterating over, or what an iterator wraps."""
+    """Returns what a generator holds and is iterating over, or what an iterator wraps."""
     if type(iterator) is GeneratorType and sys.version_info < (3, 11):
         return gc.get_referents(iterator.gi_frame)
     return gc.get_referents(iterator) if hasattr(type(iterator), "__next__") else []
 
 
 def reads_loader(iterator: Any) -> bool:
-    """Whether it is a loader's iterator, or numbers the items of one."""
+    """Whether it is a loader's iterator, or an `enumerate` around one."""
     is_numbering = type(iterator) is enumerate
     return (
         reads_loader(loaders.numbered(iterator)[0])
@@ -237,7 +242,7 @@ def reads_loader(iterator: Any) -> bool:
 
 
 def loaders_of(generator: Any) -> list[Any]:
-    """Those that it names, and those that its objects hold."""
+    """Returns the loaders that a generator names, and those that its named objects hold."""
     with variables_of(frame := generator.gi_frame) as names:
         things = [*names.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
     things += [
@@ -250,14 +255,14 @@ def loaders_of(generator: Any) -> list[Any]:
 
 
 def is_progress_bar(thing: object) -> bool:
-    """A progress bar, or the iterator of one."""
+    """Whether it is a progress bar of tqdm or rich, or the iterator of one."""
     code = getattr(thing, "gi_code", None) if type(thing) is GeneratorType else None
     home = frames.installed_name(code.co_filename) if code else type(thing).__module__
     return str(home).startswith(("tqdm", "rich.", "rich/"))
 
 
 def _without_parts(found: dict[str, Any], passed: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out a module or an optimizer that is a part of another, or that has no state."""
+    """Returns the found objects, but none that is empty, unreadable or a part of another."""
     wholes = [_contents(each) for each in passed.values()]
     sizes = {name: _contents(each) for name, each in found.items()}
     chosen = set()
@@ -270,6 +275,7 @@ def _without_parts(found: dict[str, Any], passed: dict[str, Any]) -> dict[str, A
 
 
 def _contents(thing: Any) -> set[int]:
+    """Returns the ids of what an object consists of, by which one is seen to be part of another."""
     if isinstance(thing, Module):
         return set(map(id, [*thing.parameters(), *thing.buffers()]))
     if isinstance(thing, Optimizer):

@@ -1,6 +1,11 @@
-"""Turns state into bytes and back: pickles for small state, and copies for tensors.
+"""Turns state into bytes and back: pickles for the small state, and copies for the tensors.
 
-The bytes may come from another node or from disk, so pickles load with a list of allowed classes.
+The ranks run this, and so does the launcher when it writes `folder=`. The bytes may come from
+another node or from disk, so pickles are loaded with a list of allowed classes. Tensors and arrays
+are pickled as their raw bytes.
+
+A copy holds the bytes of each tensor at an aligned offset, then a pickled `CopyTable`, and then the
+table's length in 8 bytes. It can be loaded into tensors that are sharded in another way.
 """
 
 import collections
@@ -35,7 +40,7 @@ _HUGE_PAGE_BYTES = 1 << 21
 
 
 def bytes_of(tensor: Any) -> memoryview:
-    """The memory of a contiguous tensor on the CPU, which must outlive the view."""
+    """Returns a view of the memory of a contiguous CPU tensor, which must outlive the view."""
     if tensor.nbytes and not tensor.data_ptr():
         raise Refused(f"a {type(tensor).__name__} has no memory of its own to read")
     return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
@@ -72,8 +77,14 @@ def tensors_from(data: bytes, layout: bytes) -> dict[str, Any]:
 
 
 def kept_object(name: str) -> Any:
-    """Stands in one object's state for another that is kept, as a scheduler's optimizer is."""
+    """Stands in a pickle for another kept object, such as a scheduler's optimizer.
+
+    `loads` puts the live object in its place. This function runs only if there is none.
+    """
     raise Refused(f"it refers to {name}")
+
+
+# Pickles.
 
 
 def _name(thing: Any) -> Name:
@@ -92,7 +103,7 @@ _KNOWN = {
 # Format 1 has our functions under the name that this module had then.
 _KNOWN |= {("adjourn._keep.pickling", n): f for (m, n), f in _KNOWN.items() if m == __name__}
 _KNOWN_IDS = set(map(id, _KNOWN.values()))
-# The classes and Python functions of which this process has seen its own state to be made.
+# The classes and Python functions that this process has pickled, and therefore also loads.
 own_classes: dict[Name, Any] = {}
 
 
@@ -102,17 +113,19 @@ def is_allowed(thing: object) -> bool:
 
 
 def is_record(kind: type) -> bool:
-    """Whether the class only holds values."""
+    """Whether the class only holds values: it is a named tuple, a dataclass or an enum."""
     is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
     return is_named_tuple or dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum)
 
 
 class TooLarge(Exception):
+    """A pickle would exceed the limit that `dumps` was given."""
+
     pass
 
 
 class _LimitedBuffer(io.BytesIO):
-    """Ends a pickle early, so that a large value is never copied whole."""
+    """Raises TooLarge as soon as it is full, so that a large value is never copied whole."""
 
     def __init__(self, limit: int) -> None:
         super().__init__()
@@ -125,6 +138,8 @@ class _LimitedBuffer(io.BytesIO):
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles tensors and arrays as raw bytes and kept objects by name, and fills `own_classes`."""
+
     limit: int | None
     names: Mapping[int, str]
     check: Callable[[Any], None] | None
@@ -160,10 +175,14 @@ class _Pickler(pickle.Pickler):
 
 
 class _Forbidden(Refused):
+    """A pickle names a class or a function that is not allowed."""
+
     pass
 
 
 class _Unpickler(pickle.Unpickler):
+    """Loads only the allowed classes and functions."""
+
     keeps_on_cpu: bool
     objects: Mapping[str, Any]
     classes: Mapping[Name, Any]
@@ -191,7 +210,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def pack(note: Note) -> bytes:
-    """As `dumps`, but quicker."""
+    """Pickles a note. It is quicker than `dumps`, whose hooks a dict of bytes does not need."""
     return pickle.dumps(note, protocol=5)
 
 
@@ -201,7 +220,11 @@ def dumps(
     limit: int | None = None,
     check: Callable[[Any], None] | None = None,
 ) -> bytes:
-    """`names` has the kept objects, by id. `check` sees all but Python's own kinds of data."""
+    """Pickles `thing`, and raises TooLarge if that takes over `limit` bytes.
+
+    `names` has the names of the kept objects by id, and those are pickled as references. `check` is
+    called for every object but Python's own kinds of data, and may raise.
+    """
     output = io.BytesIO() if limit is None else _LimitedBuffer(limit)
     pickler = _Pickler(output, protocol=5)
     pickler.limit, pickler.names, pickler.check = limit, names, check
@@ -217,9 +240,11 @@ def loads(
     classes: Mapping[Name, Any] = own_classes,
     allows: Callable[[type], bool] | None = None,
 ) -> Any:
-    """`own_state` pickles the state that this will replace, whose classes are then allowed too.
+    """Unpickles `data`. Raises Refused if it is damaged or names a class that is not allowed.
 
-    `allows` says which other records, such as dataclasses, are the script's own.
+    If a class is unknown, `own_state` is called and the load is tried again. That function pickles
+    the state which this one will replace, and so allows its classes. `objects` has the kept objects
+    by name. `allows` says which other records, such as dataclasses, are the script's own.
     """
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.keeps_on_cpu, unpickler.objects = on_cpu, objects
@@ -236,7 +261,10 @@ def loads(
 
 
 def map_leaves(tree: Any, path: str, function: Callable[[str, Any], Any]) -> Any:
-    """`function` gets each leaf, and its path with dots between the keys."""
+    """Returns a tree of dicts and lists with each leaf replaced by `function(path, leaf)`.
+
+    A path has dots between its keys.
+    """
     if type(tree) is list:
         return [map_leaves(each, f"{path}.{n}", function) for n, each in enumerate(tree)]
     if isinstance(tree, dict):
@@ -245,7 +273,11 @@ def map_leaves(tree: Any, path: str, function: Callable[[str, Any], Any]) -> Any
 
 
 def equal(first: Any, second: Any) -> bool:
-    """Two pickles of one dict differ if only one of them shares its strings."""
+    """Whether two states have the same values.
+
+    Containers are compared item by item, since two pickles of equal dicts differ if only one of
+    them shares its strings.
+    """
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(equal(first[k], second[k]) for k in first)
     if isinstance(first, list | tuple) and type(first) is type(second):
@@ -256,9 +288,10 @@ def equal(first: Any, second: Any) -> bool:
 
 
 def finish_step(own: Any, before: Any, after: Any) -> tuple[Any, bool]:
-    """A rank's state at a commit that it never reached, and whether that is certain.
+    """Returns a rank's state at a commit that it never reached, and whether that is certain.
 
-    `own` is its state during backward. A peer has gone from `before` to `after` since then.
+    `own` is its state during backward. A peer has gone from `before` to `after` since then. The
+    result is uncertain if the peer has changed a value in which the two ranks differed.
     """
     if equal(before, after):
         return own, True
@@ -278,16 +311,19 @@ def finish_step(own: Any, before: Any, after: Any) -> tuple[Any, bool]:
     return merged, is_certain
 
 
+# Copies.
+
+
 class Piece(NamedTuple):
-    """What one rank has of one tensor."""
+    """Describes the part of one tensor that one rank has, and where it is in that rank's copy."""
 
     name: str
     dtype: str
-    shape: tuple[int, ...]  # of the whole
+    shape: tuple[int, ...]  # of the whole tensor
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
     device: str
-    start: int = 0  # in the copy
+    start: int = 0  # the offset of its bytes in the copy
 
     @property
     def length(self) -> int:
@@ -295,13 +331,14 @@ class Piece(NamedTuple):
 
 
 class CopyTable(NamedTuple):
+    """The table of contents of a copy."""
+
     pieces: dict[str, Piece]
     aliases: dict[str, str]  # other names of tied parameters
     optimizers: dict[str, bytes]  # the pickled state of each, with names in place of its tensors
     found: tuple[str, ...] = ()  # the objects that `keep()` was not given
-    unbounded: tuple[str, ...] | None = (
-        None  # the tensors that were never finite; format 1 has none
-    )
+    # The tensors that were not finite from the start. None in format 1, which checked no tensor.
+    unbounded: tuple[str, ...] | None = None
 
     def encode(self) -> bytes:
         return dumps(([tuple(each) for each in self.pieces.values()], *self[1:]))
@@ -313,6 +350,8 @@ class CopyTable(NamedTuple):
 
 
 class CopyContents(NamedTuple):
+    """The live tensors that go into a copy. The other fields are those of `CopyTable`."""
+
     tensors: dict[str, Any]
     aliases: dict[str, str]
     optimizers: dict[str, bytes]
@@ -329,7 +368,11 @@ def piece_of(name: str, tensor: Any, start: int = 0) -> Piece:
 def write_copy(
     slot: Slot, entry: Header, contents: CopyContents, progress: Callable[[], object] | None = None
 ) -> Header:
-    """The tensors, then their table, then its length. Without `progress`, through a mapping."""
+    """Writes a copy into the slot, and returns its header with the length filled in.
+
+    With `progress`, as after a failure, it writes one tensor at a time and calls that after each.
+    Otherwise it writes through a mapping, which is faster for a slot that is used again.
+    """
     pieces, end = {}, 0
     for name, tensor in contents.tensors.items():
         pieces[name] = piece = piece_of(name, tensor, end)
@@ -359,18 +402,20 @@ def _copy_to(mapped: memoryview, parts: list[tuple[Piece, Any]]) -> None:
     for piece, local in parts:
         if local.is_cpu and local.is_contiguous() and local.data_ptr():
             plain.append((piece, local))
-        else:  # on this thread, whose stream has the update
+        else:  # torch copies it on this thread, whose stream has the update queued
             place = {"count": local.numel(), "offset": piece.start}
             torch.frombuffer(mapped, dtype=local.dtype, **place).view(local.shape).copy_(local)
     _in_parallel(copy_bytes, plain)
 
 
 class Copy(Protocol):
+    """A copy that can be read, from a slot or from a file."""
+
     table: CopyTable
     is_local: bool  # in this node's memory
 
     def read(self, piece: Piece, into: Any) -> None:
-        """`into` is contiguous, and on the CPU."""
+        """Reads a piece into a tensor, which must be contiguous and on the CPU."""
 
 
 def read_bytes(read_into: ReadInto, start: int, length: int) -> bytes:
@@ -380,7 +425,7 @@ def read_bytes(read_into: ReadInto, start: int, length: int) -> bytes:
 
 
 class SlotCopy:
-    """In a slot of this node or of another."""
+    """A copy in a slot, of this node or of another."""
 
     def __init__(self, entry: Header, read_into: ReadInto, is_local: bool = True) -> None:
         self.is_local = is_local
@@ -396,6 +441,7 @@ class SlotCopy:
 
 
 def read_new(copy: Copy, piece: Piece) -> Any:
+    """Reads a piece into a new tensor on the CPU."""
     tensor = torch.empty(piece.sizes, dtype=dtype_named(piece.dtype), device="cpu")
     use_huge_pages(tensor)
     copy.read(piece, tensor)
@@ -403,7 +449,10 @@ def read_new(copy: Copy, piece: Piece) -> Any:
 
 
 def use_huge_pages(new: Any) -> None:
-    """The first write to small pages takes several times as long as the copy itself."""
+    """Asks the kernel for huge pages for a large CPU tensor that has not been written yet.
+
+    The first write to small pages takes several times as long as the copy itself.
+    """
     if new.is_cpu and new.nbytes >= 2 * _HUGE_PAGE_BYTES and sys.platform == "linux":
         skipped = -new.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(new.data_ptr() + skipped), new.nbytes - skipped
@@ -411,13 +460,16 @@ def use_huge_pages(new: Any) -> None:
 
 
 def overlap(wanted: Piece, piece: Piece) -> list[range]:
-    """For each dimension, the indices into the whole tensor that both have."""
+    """Returns, for each dimension, the indices into the whole tensor that both pieces have."""
     spans = zip(wanted.offsets, wanted.sizes, piece.offsets, piece.sizes, strict=True)
     return [range(max(a, b), min(a + m, b + n)) for a, m, b, n in spans]
 
 
 def load_all(tensors: dict[str, Any], first: Copy, every: Callable[[], Iterable[Copy]]) -> None:
-    """What goes straight from this node's memory into a tensor is read by several threads."""
+    """Fills the tensors from `first`, or from the copies that `every` yields.
+
+    What goes straight from this node's memory into a CPU tensor is read by several threads.
+    """
     reads = []
     for name, tensor in tensors.items():
         piece, local = first.table.pieces.get(name), sharding.local(tensor)
@@ -434,7 +486,7 @@ def _in_parallel(function: Callable[[Piece, Any], object], work: list[tuple[Piec
 
 
 def load_tensor(name: str, tensor: Any, copies: Iterable[Copy]) -> None:
-    """Fill this rank's part of `tensor` from the copies, which may be sharded in another way."""
+    """Fills this rank's part of `tensor` from the copies, which may be sharded in another way."""
     wanted, local, done = piece_of(name, tensor), sharding.local(tensor).detach(), set()
     missing = local.numel()
     for copy in copies if missing else ():

@@ -1,6 +1,11 @@
-"""Files in memory, each with one copy or note. They last while some process has them open.
+"""Holds notes and copies in *slots*: memfds, which last as long as some process has them open.
 
-The launcher and the ranks both run this, so it imports no torch.
+A `Slot` has a header and then the data. A `Memory` is the set of slots of one training. Under
+`adjourn run`, the launcher holds it (`_launch/agent/kept_state.py`), and passes the descriptors
+over the job's socket to each rank's `LaunchersMemory`. That is how the state outlives the ranks.
+Without a launcher, each rank holds its own.
+
+The launcher and the ranks both run this, on several threads, so it imports no torch.
 """
 
 import contextlib
@@ -27,7 +32,7 @@ T = TypeVar("T")
 CHUNK_BYTES = 1 << 22
 LOCK = "lock"
 _SLOTS_EACH = 3
-_LOCK_SECONDS = 15.0  # in which the lock's holder has shown no progress
+_LOCK_SECONDS = 15.0  # the longest wait for a holder of the lock that shows no progress
 _MOST_THREADS, _BYTES_FOR_A_THREAD = 8, 1 << 24
 _CLOSE_ON_EXEC = 1
 _POPULATE_WRITE = 23  # for madvise, since Linux 5.14
@@ -37,7 +42,10 @@ _BLOCK_BYTES = 512
 def for_each_in_parallel(
     items: Iterable[T], function: Callable[[T], object], size: Callable[[T], int]
 ) -> None:
-    """`size` gives an item's bytes. The largest go first."""
+    """Calls `function` for each item, on several threads if there are enough bytes to gain by it.
+
+    `size` returns an item's bytes. The largest items go first.
+    """
     work = sorted(items, key=size)
 
     def take_until_done() -> None:
@@ -60,7 +68,10 @@ def for_each_in_parallel(
 
 
 def new_file(name: str) -> int:
-    """Conda's and uv's builds of Python lack `os.memfd_create`."""
+    """Creates a memfd and returns its descriptor.
+
+    It calls libc, since conda's and uv's builds of Python lack `os.memfd_create`.
+    """
     create = ctypes.CDLL(None, use_errno=True).memfd_create
     if (descriptor := create(f"adjourn-{name}".encode(), _CLOSE_ON_EXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -72,7 +83,10 @@ def free_bytes() -> int:
 
 
 def shortage(largest_file: int, more_bytes: int) -> str | None:
-    """Why this much more cannot be kept. Memory that runs out would kill a process."""
+    """Returns why `more_bytes` cannot be kept, or None if they can.
+
+    We check before we write, since running out of memory would get a process killed.
+    """
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     if limit != resource.RLIM_INFINITY and largest_file > limit:
         return f"a copy takes {megabytes(largest_file)}, and `ulimit -f` allows {megabytes(limit)}"
@@ -83,13 +97,17 @@ def shortage(largest_file: int, more_bytes: int) -> str | None:
 
 
 def megabytes(count: int) -> str:
+    """Formats a number of bytes for a message."""
     if count < 1e5:
         return f"{math.ceil(count / 1e3)} kB"
     return f"{count / 1e6:,.0f} MB" if count >= 1e7 else f"{count / 1e6:.2f} MB"
 
 
 def _populate(mapping: mmap.mmap) -> bool:
-    """Whether all its pages could be had. A plain write to one that cannot would raise SIGBUS."""
+    """Allocates the mapping's pages on several threads, and returns whether it got them all.
+
+    A plain write to a page that cannot be had would raise SIGBUS.
+    """
     madvise, results = ctypes.CDLL(None).madvise, []
 
     def populate(chunk: memoryview) -> None:
@@ -103,10 +121,13 @@ def _populate(mapping: mmap.mmap) -> bool:
 
 
 class Slot:
-    """The header is cleared first and written last, so a half-written slot counts as empty."""
+    """One memfd, with a header and then the data of one note, copy or record.
+
+    The header is cleared first and written last, so a half-written slot counts as empty.
+    """
 
     def __init__(self, descriptor: int) -> None:
-        """Takes over the descriptor."""
+        """Takes ownership of the descriptor, and moves it to a high number if it can."""
         with contextlib.suppress(OSError):  # the high numbers are used up
             low, descriptor = descriptor, files.high_copy(descriptor)
             os.close(low)
@@ -121,15 +142,19 @@ class Slot:
         return self._file.number
 
     def entry(self) -> Header | None:
+        """Returns the header, or None if the slot is empty or half written."""
         return next(iter(catalog.unpack(os.pread(self.descriptor, HEADER_BYTES, 0))), None)
 
     def put(self, entry: Header, data: bytes) -> None:
-        """As `writing` and `write`, with no system call once the slot has had as much."""
+        """Writes a header and its data through the mapping.
+
+        Unlike `writing` and `write`, it needs no system call once the slot has held as much.
+        """
         if self._mapping is None or len(self._mapping) < HEADER_BYTES + len(data):
             self.mapped(len(data) + mmap.PAGESIZE)
         mapping, header = self._mapping, entry.pack()
         assert mapping is not None
-        mapping[0] = 0  # one byte of its kind, since a kill can come between any two
+        mapping[0] = 0  # one byte marks it as empty, since a kill can cut any longer write
         mapping[1:HEADER_BYTES] = header[1:]
         mapping[HEADER_BYTES : HEADER_BYTES + len(data)] = data
         mapping[0] = header[0]
@@ -142,6 +167,10 @@ class Slot:
 
     @contextlib.contextmanager
     def writing(self, entry: Header) -> Iterator[None]:
+        """Clears the header, and sets it to `entry` once the block has written the data.
+
+        Raises Refused if there is too little memory.
+        """
         more = entry.length - self._allocated()
         if more > CHUNK_BYTES and (reason := shortage(entry.length, more)):
             raise Refused(reason)
@@ -153,7 +182,11 @@ class Slot:
         os.pwrite(self.descriptor, entry.pack(), 0)
 
     def require(self, entry: Header) -> None:
-        """After a long read. A writer clears the header first, so that read was of this entry."""
+        """Raises Refused if the slot no longer has this entry. Call it after a long read.
+
+        A writer clears the header first, so an unchanged header shows that the read was of this
+        entry.
+        """
         if not ((now := self.entry()) and now.label == entry.label):
             raise Refused("it was overwritten meanwhile")
 
@@ -180,14 +213,21 @@ class Slot:
             view, offset = view[count:], offset + count
 
     def mapped(self, length: int) -> memoryview:
-        """Slower than `write` the first time, and twice as fast from then on."""
+        """Returns a writable view of at least `length` bytes behind the header.
+
+        Writing through it is slower than `write` the first time, and twice as fast from then on.
+        """
         length += HEADER_BYTES
         if self._mapping is None or len(self._mapping) < length:
             self._mapping = self._map(length)
         return memoryview(self._mapping)[HEADER_BYTES:]
 
     def _map(self, length: int) -> mmap.mmap:
-        """New pages take most of a first snapshot's time, and fallocate gets them on one core."""
+        """Grows the file to `length`, allocates its pages, and maps it.
+
+        New pages take most of a first snapshot's time. Fallocate gets them on one core, so it is
+        used only for a small growth or if `_populate` fails.
+        """
         if length - os.fstat(self.descriptor).st_size > CHUNK_BYTES:
             os.ftruncate(self.descriptor, length)
             if _populate(mapping := mmap.mmap(self.descriptor, length)):
@@ -202,7 +242,10 @@ class Slot:
 
 
 class Memory:
-    """Each kind and rank has two slots that are written in turns, and a third in reserve."""
+    """The slots of one training, held by this process.
+
+    Each kind and rank has two slots that are written alternately, and a third in reserve.
+    """
 
     is_launchers = False
 
@@ -215,27 +258,32 @@ class Memory:
         return new_file(name)
 
     def slot(self, name: str) -> Slot:
+        """Returns the slot of that name, which is created if it is new."""
         with self._lock:
             if name not in self._slots:
                 self._slots[name] = Slot(self._open(name))
             return self._slots[name]
 
     def group(self, kind: str, rank: int) -> list[Slot]:
+        """Returns the three slots of that kind and rank."""
         return [self.slot(f"{kind}.{rank}.{index}") for index in range(_SLOTS_EACH)]
 
     def held(self, kind: str, rank: int) -> list[Header]:
+        """Returns the headers in the slots of that kind and rank."""
         return [entry for slot in self.group(kind, rank) if (entry := slot.entry())]
 
     def entries(self, seconds: float | None = None) -> list[Header]:
+        """Returns the headers of all slots. `seconds` limits the wait for a launcher's answer."""
         with self._lock:
             return [entry for slot in self._slots.values() if (entry := slot.entry())]
 
     def find(self, wanted: Header) -> Slot | None:
-        """The slot with that kind, rank and label."""
+        """Returns the slot with the kind, rank and label of `wanted`, or None."""
         group = self.group(wanted.kind, wanted.rank)
         return next((s for s in group if (e := s.entry()) and e.label == wanted.label), None)
 
     def slot_for(self, entry: Header) -> Slot:
+        """Returns the slot that a new entry should overwrite."""
         group = self.group(entry.kind, entry.rank)
         void = (
             [each.label for each in self.held(VOID, 0)] if entry.kind in (*COPIES, PINNED) else []
@@ -243,18 +291,19 @@ class Memory:
         return group[catalog.slot_to_overwrite([s.entry() for s in group], entry.label, void)]
 
     def read(self, entry: Header) -> bytes:
-        """All of a note or a record."""
+        """Returns the data of a note or a record. Raises Refused if it has been overwritten."""
         if (slot := self.find(entry)) is None:
             raise Refused("it is no longer in memory")
         return slot.read(entry.length)
 
     def put(self, entry: Header, data: bytes) -> Header:
+        """Writes a note or a record, and returns its header with the length filled in."""
         entry = entry._replace(length=len(data))
         self.slot_for(entry).put(entry, data)
         return entry
 
     def discard(self, entry: Header, frees_memory: bool) -> None:
-        """`frees_memory` is only for a slot that no process has mapped."""
+        """Empties the entry's slot. Pass `frees_memory` only if no process has that slot mapped."""
         if slot := self.find(entry):
             slot.clear()
             if frees_memory:
@@ -262,9 +311,10 @@ class Memory:
 
     @contextlib.contextmanager
     def lock(self, progress: Callable[[], object] = threads.never) -> Iterator[Callable[[], None]]:
-        """A lock that this memory's ranks share. The kernel releases it if its holder dies.
+        """Takes a lock that this memory's ranks share. The kernel releases it if its holder dies.
 
-        The holder gets a function to call as it makes progress. Without that, the others give up.
+        It yields a function that the holder must call as it makes progress. The ranks that wait
+        raise Refused if they see none for `_LOCK_SECONDS`, and call their own `progress` meanwhile.
         """
         slot, seen, due = self.slot(LOCK), b"", clock.now() + _LOCK_SECONDS
 
@@ -292,16 +342,19 @@ class Memory:
             fcntl.lockf(slot.descriptor, fcntl.LOCK_UN)
 
     def free(self) -> None:
+        """Frees the slots, whichever process holds them."""
         self.close()
 
     def close(self) -> None:
-        """Frees the memory, unless another process holds it."""
+        """Closes the slots, which frees their memory unless another process holds them."""
         with self._lock:
             while self._slots:
                 self._slots.popitem()[1].close()
 
 
 class LaunchersMemory(Memory):
+    """A rank's access to the memory that its launcher holds."""
+
     is_launchers = True
 
     def __init__(self, job_folder: str, training: messages.TrainingName) -> None:
@@ -311,6 +364,7 @@ class LaunchersMemory(Memory):
         self.name = os.path.basename(job_folder)
 
     def _ask(self, request: messages.KeepRequest, seconds: float | None = None) -> int:
+        """Sends a request to the launcher, and returns the descriptor with which it answers."""
         with self._lock:
             channel, self._channel = self._channel or Channel.connect(self._path, None), None
             try:
@@ -326,7 +380,10 @@ class LaunchersMemory(Memory):
         return received[0]
 
     def take_over(self) -> None:
-        """The launcher has been killed. The slots that this rank has open live on with it."""
+        """Makes this the rank's own memory, after the launcher has been killed.
+
+        The slots that the rank has open live on, so it can still write them to the folder.
+        """
         self.is_launchers = False
 
     def _open(self, name: str) -> int:
@@ -342,7 +399,7 @@ class LaunchersMemory(Memory):
             return catalog.unpack(listing.read())
 
     def free(self) -> None:
-        """In the launcher too."""
+        """Frees the slots, in the launcher too."""
         os.close(self._ask(messages.FreeSlots(self._training)))
         super().close()
 

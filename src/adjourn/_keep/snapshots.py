@@ -3,6 +3,8 @@
 Rank 0 chooses each step a little ahead, and puts that *plan* into every node's memory. A rank that
 cannot take its part, because it is late or its state is not finite, declares the snapshot *void*.
 The others then overwrite that one next, and so spare the last that is whole.
+
+Each rank runs this inside `commit()`. Plans and voids go to the other nodes on a thread.
 """
 
 import functools
@@ -22,20 +24,23 @@ from adjourn._os import debug, threads
 
 # The first write comes early, to show that the folder works and to serve a job that restarts often.
 FIRST_FOLDER_SECONDS, FOLDER_SECONDS = 60.0, 600.0
-_LEAD_SHARE = 10  # a plan is ahead by a tenth of the steps since the last, as some rank may be
+# Some rank may be ahead of rank 0, so a plan leads by a tenth of the steps since the last snapshot.
+_LEAD_SHARE = 10
 _ANNOUNCE_SECONDS = 2.0
 _PEERS_COMPARED = 2
 
 
 @dataclass(frozen=True)
 class SnapshotPlan:
+    """Rank 0's decision on the next snapshot: its step, and how it is to be taken."""
+
     step: int
     is_for_folder: bool = False
     is_sharded: bool = False
 
 
 class Divergence:
-    """On rank 0: sees from other ranks' notes that parameters which may differ by rank do so."""
+    """Lets rank 0 see, from other ranks' notes, that their parameters differ from its own."""
 
     def __init__(self, memory: Memory, peers: KeepGroup, from_step: int) -> None:
         def is_here(rank: int) -> bool:
@@ -48,6 +53,7 @@ class Divergence:
         self._own: dict[int, float] = {}  # the last two fingerprints, by step
 
     def is_seen(self, own: Header) -> bool:
+        """Whether another rank's fingerprint differs from ours at the same step."""
         if own.checked_at >= self._from_step and own.checked_at not in self._own:
             self._own = dict([*self._own.items(), (own.checked_at, own.fingerprint)][-2:])
         theirs = filter(None, (slot.entry() for group in self._groups for slot in group))
@@ -59,6 +65,8 @@ class Divergence:
 
 
 class Snapshots:
+    """Plans and takes this rank's snapshots, and asks for some to be written to the folder."""
+
     def __init__(
         self,
         memory: Memory,
@@ -76,7 +84,7 @@ class Snapshots:
         self._divergence: Divergence | None = None
         self._plan: SnapshotPlan | None = None
         self._planned = self._last = step  # the steps of the newest plan and snapshot
-        self._waited = 0.0  # for the mirror, since the last snapshot
+        self._waited = 0.0  # seconds spent waiting for the mirror since the last snapshot
         sizes = [each["bytes"] for each in peers.facts]
         self._to_slowest = max(sizes) / max(sizes[0], 1)  # only rank 0's time is known
         self._bytes = max(sizes)
@@ -84,17 +92,23 @@ class Snapshots:
         self._folder_at = now + FIRST_FOLDER_SECONDS
 
     def watch_for_divergence(self, from_step: int) -> None:
-        """If the ranks' parameters turn out to differ, each rank keeps its own from then on."""
+        """Has rank 0 compare fingerprints from that step on. If they differ, all keep shards."""
         if self._peers.rank == 0 and self._peers.size > 1:
             self._divergence = Divergence(self._memory, self._peers, from_step)
 
     def before_note(self) -> None:
-        """With `every=`, a lost node must never cost more than so many steps."""
+        """Waits until the mirror has the last shard, if the script has passed `every=`.
+
+        A lost node must then never cost more than that many steps.
+        """
         if self._every:
             self._writer.wait_for_mirror()
 
     def on_commit(self, header: Header, note: bytes) -> None:
-        """`note` is empty if this rank has no state to keep at this step."""
+        """Makes or reads the next plan, and takes a snapshot if one is due at this step.
+
+        `note` is empty if this rank has no state to keep at this step.
+        """
         if self._plan is None:
             self._plan = self._make_plan(header) if header.rank == 0 else self._read_plan(header)
         plan, step = self._plan, header.step
@@ -107,12 +121,14 @@ class Snapshots:
         is_planned = plan is not None and plan.step == step
         if is_planned or (self._every and step % self._every == 0):
             self._take(header, note, is_planned and plan is not None and plan.is_for_folder)
-        elif plan and plan.step == step + 1:  # then a peer overwrites the snapshot before the last
+        elif plan and plan.step == step + 1:
+            # The next commit overwrites the snapshot before the last, so the last must be mirrored.
             began = time.monotonic()
             self._writer.wait_for_mirror()
             self._waited += time.monotonic() - began
 
     def _read_plan(self, header: Header) -> SnapshotPlan | None:
+        """Returns a plan that rank 0 has announced since the last one, if there is one."""
         for entry in self._memory.held(PLAN, 0):
             if entry.run == header.run and entry.step > self._planned:
                 self._planned = entry.step
@@ -120,6 +136,7 @@ class Snapshots:
         return None
 
     def _make_plan(self, header: Header) -> SnapshotPlan | None:
+        """Plans and announces the next snapshot, if it is time for one. Only rank 0 calls this."""
         now, peers = time.monotonic(), self._peers
         has_diverged = bool(self._divergence and self._divergence.is_seen(header))
         is_for_folder = bool(self._write_folder) and now >= self._folder_at
@@ -141,6 +158,7 @@ class Snapshots:
         return plan
 
     def _take(self, header: Header, note: bytes, is_for_folder: bool) -> None:
+        """Takes this rank's part of a snapshot or declares it void, and charges the budget."""
         writer, began = self._writer, time.monotonic()
         self._last = header.step
         if not (note and self._copy(header, note, is_for_folder)):
@@ -156,6 +174,7 @@ class Snapshots:
             self._budget.charge_write(self._bytes)
 
     def _copy(self, header: Header, note: bytes, is_for_folder: bool) -> bool:
+        """Writes the copy and its pinned note. Warns and returns False if the copy is refused."""
         writer = self._writer
         writer.wait_for_mirror()
         if header.size > 1 and header.checked_at != header.step and not writer.is_sharded:
@@ -191,6 +210,7 @@ class Snapshots:
         return threads.background(send, threads.warn("keep()", "a snapshot may be missing"), True)
 
     def _send(self, entry: Header, data: bytes) -> None:
+        """Sends a record to all other memories. A plan that has missed one is declared void."""
         has_missed_one = False
         for leader in sorted(set(self._peers.leaders) - {self._peers.leader}):
             try:

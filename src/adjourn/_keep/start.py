@@ -1,4 +1,16 @@
-"""What `keep()` does on all ranks together: decide how the state is kept, and restore it."""
+"""Does the work of `keep()`: decides how the state is kept, restores it, and installs the hooks.
+
+All ranks run this together, on the thread that called `keep()`. `KeptObjects` first collects what
+is to be kept. `start` then goes through these stages, and the functions below it are their parts:
+
+1. The ranks compare their tensors, and agree on whether the state is replicated or sharded.
+2. They take an inventory of all memories and of the folder.
+3. They load the newest state that all of them can use, and discard the newer ones.
+4. They set up the notes, the snapshots and the second copy for the steps to come.
+
+If the state cannot be kept, for lack of memory or because of a tensor's kind, the job is told so
+and trains on.
+"""
 
 import contextlib
 import importlib
@@ -65,19 +77,22 @@ from adjourn._os import console
 from adjourn._torch import contract, ddp
 
 REPEAT_STATUS = 65  # EX_DATAERR
-_SETTLING_STEPS = 4  # by which an average that was copied above DDP's broadcast is often even
+# An average that was copied before DDP's broadcast differs by rank, but often only in a few steps.
+_SETTLING_STEPS = 4
 _SHARE_FOR_SNAPSHOTS = 0.5  # of the free memory, unless `every=` asks for them
-_CLOCK_TICK = 0.01  # by which a file's time may lag
+_CLOCK_TICK = 0.01  # seconds by which a file's modification time may lag the clock
 
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `keep()`, once they have been checked."""
+
     objects: dict[str, Any]  # that have a `state_dict`, and torch's generators
     values: dict[str, Any]  # all else that was passed
     step: int
     every: int | None
     folder: str
-    # An adapter's. It gets the note of the state that is restored, and may raise on all ranks.
+    # An adapter's check. It is called with the restored note or None, and may raise on all ranks.
     check_note: Callable[[serialize.Note | None], None] = lambda note: None
 
 
@@ -134,7 +149,7 @@ class KeptObjects:
             values = {n: each for n, each in options.values.items() if type(each) in (int, float)}
             self.settings |= {name: script.describe(each) for name, each in values.items()}
         self.is_uneven = False  # some module's untrained parameters differ by rank
-        self.is_ranks_own = False  # or only some ranks have that module
+        self.is_ranks_own = False  # only some ranks have a module with untrained parameters
 
     @property
     def modules(self) -> dict[str, Any]:
@@ -145,6 +160,7 @@ class KeptObjects:
         return _of_type(self.objects, torch.optim.Optimizer)
 
     def require_known_optimizers(self) -> None:
+        """Raises Refused for a DeepSpeed engine or optimizer that cannot be restored."""
         for name, thing in self.objects.items():
             if problem := deepspeed.problem_with(thing):
                 raise Refused(f"{name} {problem}")
@@ -154,7 +170,11 @@ class KeptObjects:
         return context.gather(value, context.device_for({d for d in used if d.type != "cpu"}))
 
     def _untrained(self) -> dict[str, float]:
-        """For each module, the fingerprint of the parameters that only a copy would hold."""
+        """Returns each module's fingerprint of the parameters that no optimizer trains.
+
+        Small followers are left out, since they go into each rank's notes and so may differ by
+        rank.
+        """
         optimizers = self.optimizers.values()
         following = tensors.followers(self.modules, optimizers)
         large = {
@@ -164,7 +184,7 @@ class KeptObjects:
         return {name: samples.fingerprint_of(each) for name, each in parts.items() if each}
 
     def compare_untrained(self) -> None:
-        """A collective."""
+        """Sets `is_uneven` and `is_ranks_own` from all ranks' modules. This is a collective."""
         of_ranks = self.gather(self._untrained())
         for name in {name for each in of_ranks for name in each}:
             if not all(name in each for each in of_ranks):
@@ -175,10 +195,12 @@ class KeptObjects:
 
 @dataclass
 class StartedKeep:
+    """The parts that `start` has set up, and that keep the state from then on."""
+
     saver: FailureSaver
     follower: ScriptFollower | None
     gap: str  # a fault that the state is not protected from
-    repeat: undo.Undo | None  # if this training had finished before a fault, and so runs again
+    repeat: undo.Undo | None  # protects the files, if this training had finished and runs again
     arrive: Callable[[], None] | None  # for an adapter to call, if a state was restored
 
 
@@ -191,10 +213,13 @@ def start(
     write_folder: Callable[[], None],
     job: RankContext,
 ) -> StartedKeep:
-    """A collective. `write_folder` asks the launcher to write the snapshot that is held for it."""
+    """Restores the newest usable state, if any, and begins to keep it. This is a collective.
+
+    `write_folder` asks the launcher to write the snapshot that is held for the folder.
+    """
     directory = claim.directory
     if directory and not memory.is_launchers:
-        # Now, and not at the failure: it takes a second, and would change Ctrl-C's exit status.
+        # Import it now. At the failure it would take a second, and change Ctrl-C's exit status.
         importlib.import_module("adjourn._keep.folder_writer")
         contract.check(contract.STOCK_CHECKPOINT)
     contents.compare_untrained()
@@ -303,10 +328,10 @@ def _is_sharded(options: Options, contents: KeptObjects, peers: KeepGroup) -> bo
 def _take_inventory(
     memory: Memory, claim: Claim, peers: KeepGroup, port: int, is_sharded: bool
 ) -> tuple[Inventory, str, str, str]:
-    """A collective, which finds out what all nodes and the folder hold, and shares the ports.
+    """Finds out what all memories and the folder hold, and shares the ports. This is a collective.
 
-    It also returns three reasons, each empty if all is well: why the folder cannot be used, why no
-    copy fits into memory, and why snapshots do not.
+    Returns the inventory and three reasons, each empty if all is well: why the folder cannot be
+    used, why no copy fits into memory, and why snapshots do not.
     """
     share, room = claim.inventory() if peers.rank == 0 else {}, ["", ""]
     if peers.rank == peers.leader:
@@ -336,7 +361,7 @@ def _rank_facts(
     wrappers: list[Any],
     job: RankContext,
 ) -> dict[str, Any]:
-    """What the other ranks must know of this one."""
+    """Returns what the other ranks must know of this one, as a JSON value."""
     try:
         contents.require_known_optimizers()
         model.require_restorable()
@@ -361,6 +386,11 @@ def _small_state(
     wrappers: list[DistributedDataParallel],
     job: RankContext,
 ) -> tuple[RankState, ScriptFollower | None]:
+    """Returns the two sources of a note: the objects' state, and the follower of the script.
+
+    Under an adapter there is no follower, and the attributes of the framework's objects take the
+    place of the script's variables.
+    """
     objects, found = dict(contents.objects), contents.found
     objects |= {name: rank_state.stateful(objects[name]) for name in model.unheld}
     if attributes := contents.attributes:
@@ -380,7 +410,10 @@ def _small_state(
 def _set_small_state(
     restored: Restored, small: RankState, steps: Steps, peers: KeepGroup, is_followed: bool
 ) -> RestoreOutcome:
-    """A collective."""
+    """Sets the restored small state, or begins the way back to it. This is a collective.
+
+    Returns what all ranks together have to say of the restore.
+    """
     note, inexact = restored.note, restored.inexact
     order = serialize.loads(note[rank_state.ORDER]) if rank_state.ORDER in note else []
     inexact += steps.backward.replay(order)
@@ -404,7 +437,11 @@ def _set_small_state(
 def _arrival_for_adapter(
     restored: Restored, small: RankState, steps: Steps, attributes: Attributes, job: RankContext
 ) -> Callable[[], None]:
-    """The hooks that a framework runs on its way into the loop are overruled at its place."""
+    """Returns the function that an adapter calls once its loop is at the kept place.
+
+    That function sets the state again, since the hooks that the framework has run on its way into
+    the loop may have changed it.
+    """
     loaded = restored.tensors.signature()
 
     def arrive() -> None:
@@ -427,6 +464,7 @@ def _say_contents(
     is_followed: bool,
     job: RankContext,
 ) -> None:
+    """Prints what is kept, and how large it is."""
     size = slots.megabytes(max(each["bytes"] for each in peers.facts))
     rest = " and the variables that the loop changes" if is_followed else " and the trainer's state"
     job.say_once(
@@ -449,6 +487,7 @@ def _say_origin(
     has_finished: bool,
     job: RankContext,
 ) -> None:
+    """Prints where the state came from and what that costs, unless this is a fresh start."""
     step = steps.committed.step
     parts = restore.summary(outcome, inventory, refusals, step)
     if has_finished:
@@ -468,6 +507,8 @@ def _say_origin(
 def _connect_follower(
     follower: ScriptFollower, steps: Steps, repeat: undo.Undo | None, job: RankContext
 ) -> None:
+    """Has the script's loops and loaders report to `steps`, and protects rewritten files."""
+
     def on_arrival(inexact: list[str]) -> None:
         steps.on_arrival()
         steps.until_commit.enter_context(undo.naming_logs(noted_at - _CLOCK_TICK, began, job.say))
@@ -489,7 +530,11 @@ def _connect_follower(
 
 
 def _why_no_snapshots(options: Options, peers: KeepGroup, job: RankContext, crowding: str) -> str:
-    """Why no snapshots are taken, unless `every=` asks for them."""
+    """Returns why the job is not protected by snapshots, or an empty text if it is.
+
+    `crowding` says why they would take too much memory. With `every=`, neither memory nor time
+    counts as a reason.
+    """
     if not (job.may_restart or options.folder):
         return "the job has no restarts, and keep() no folder="
     seconds = budget.first_guess(max(each["bytes"] for each in peers.facts))
@@ -505,10 +550,10 @@ def _why_no_snapshots(options: Options, peers: KeepGroup, job: RankContext, crow
 def _may_diverge(
     model: ModelTensors, models: list[Any], job: RankContext, every: int | None
 ) -> bool:
-    """Only DDP over all ranks proves that parameters which start equal stay so.
+    """Whether the ranks' trained parameters must be expected to differ, although they start equal.
 
-    With neither DDP nor `every=`, the script is taken to reduce them itself, until that is seen to
-    be wrong.
+    Only DDP over all ranks proves that they stay equal. With neither DDP nor `every=`, the script
+    is taken to reduce the gradients itself, until that is seen to be wrong.
     """
     if job.size == 1 or not (models or every):
         return False
@@ -518,7 +563,11 @@ def _may_diverge(
 
 
 def _memory_problems(peers: KeepGroup, is_sharded: bool, held: list[Header]) -> list[str]:
-    """Why no copy fits, and why snapshots do not. A memory's leader knows what is there already."""
+    """Returns why no copy fits into this host's memory, and why snapshots do not, or "" for each.
+
+    A memory's leader calls this. `held` is what the memory has already, and so need not be
+    allocated.
+    """
     here = [rank for rank, host in enumerate(peers.hosts) if host == peers.hosts[peers.rank]]
     if not is_sharded:
         here = [rank for rank in here if peers.leaders[rank] == rank]
@@ -526,7 +575,7 @@ def _memory_problems(peers: KeepGroup, is_sharded: bool, held: list[Header]) -> 
     needed = slots_each * sum(peers.facts[rank]["bytes"] for rank in here)
     largest = max(peers.facts[rank]["bytes"] for rank in here)
     more, free, crowding = needed - sum(entry.length for entry in held), slots.free_bytes(), ""
-    if more > _SHARE_FOR_SNAPSHOTS * free:  # which the healthy job may yet need for itself
+    if more > _SHARE_FOR_SNAPSHOTS * free:  # the job may yet need that memory for itself
         crowding = (
             f"they need {slots.megabytes(more)}, and {slots.megabytes(free)} of memory is free"
         )
@@ -534,6 +583,7 @@ def _memory_problems(peers: KeepGroup, is_sharded: bool, held: list[Header]) -> 
 
 
 def _stop_if_hopeless(failure: RepeatedFailure | None, job: RankContext) -> None:
+    """Ends the job with status 65 if one step has failed from the script's own state too."""
     if failure is None or not failure.is_hopeless:
         return
     message = (
@@ -553,8 +603,8 @@ def _tidy_memory(
 ) -> None:
     """Discards newer states that were refused, and the shards of ranks that are now elsewhere.
 
-    If the state with the most steps is among the refused, it is set aside: it may be the only copy
-    of that work.
+    If the state with the most steps is among the refused, it is set aside instead: it may be the
+    only copy of that work. This is a collective.
     """
     taken = restored.state.label if restored else Version(-1, -1)
     in_memory = catalog.candidates(each for each in inventory.found if each.leader != FOLDER)
@@ -569,7 +619,7 @@ def _tidy_memory(
                 memory.discard(entry, frees_memory=has_moved)
             elif is_aside != entry.is_aside and (slot := memory.find(entry)):
                 slot.mark(entry, is_aside=is_aside)
-    peers.gather(None)  # nobody writes before that
+    peers.gather(None)  # a barrier, so that no rank writes a slot before all are tidied
 
 
 def _begin_keeping(
@@ -581,10 +631,12 @@ def _begin_keeping(
     job: RankContext,
     restored: Restored | None,
 ) -> None:
+    """Connects the second copy, writes a restored state back, and hooks the steps."""
     if steps.is_off:
         steps.step = steps.way_back.step if steps.way_back else steps.step
         return
-    if peers.mirrors and (job.launcher or options.folder):  # or no memory outlives a rank's death
+    # With neither a launcher nor a folder, no memory outlives a rank's death.
+    if peers.mirrors and (job.launcher or options.folder):
         writer.second_copy = SecondCopy(peers, job.has_failed, job.say_second_copy)
     elif peers.server and not (steps.way_back or steps.snapshots):
         peers.server.hang_up()

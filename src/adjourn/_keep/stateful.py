@@ -1,4 +1,8 @@
-"""How a piece of small state is read and set, and a rank's global random generators."""
+"""Defines `Stateful`, through which small state is read and set, and two kinds of such state.
+
+Those are an optimizer's hyperparameters and the global random generators. This runs in a rank, and
+`Generators` also in a loader's workers.
+"""
 
 import random
 import sys
@@ -12,9 +16,12 @@ from adjourn._keep import serialize
 
 
 class Stateful(NamedTuple):
+    """The pair of functions that read and set one piece of small state."""
+
     get: Callable[[], Any]
     set: Callable[[Any], object]
-    # For another world size. True: any rank's state will do. None: if all ranks had the same.
+    # Whether a rank without a note, as at another world size, can take another rank's state.
+    # None means that it can if the ranks that are compared had the same.
     is_shared: bool | None = None
 
     # So that the adapters for frameworks can pass one to `keep()`.
@@ -26,6 +33,7 @@ class Stateful(NamedTuple):
 
 
 def groups_of(optimizer: Any) -> Stateful:
+    """Returns the `Stateful` for the learning rates and other settings of an optimizer's groups."""
     return Stateful(
         lambda: hyperparameters(optimizer), lambda new: _set_groups(optimizer, new), True
     )
@@ -45,15 +53,18 @@ def _set_groups(optimizer: Any, groups: list[dict[str, Any]]) -> None:
 
 
 class Generators:
-    """Python's, NumPy's, torch's on the CPU, and torch's on each of the devices."""
+    """Reads and sets the global generators: Python's, NumPy's, and torch's on each device."""
 
     def __init__(self, devices: Iterable[Any]) -> None:
         self._devices = sorted(devices, key=str)
         self._pickles: dict[str, tuple[Any, bytes]] = {}
-        self.last: dict[str, bytes] = {}  # what `get` has given last
+        self.last: dict[str, bytes] = {}  # what `get` has returned last
 
     def get(self) -> dict[str, bytes]:
-        """A pickle for each kind. This runs several times a step, and most do not change."""
+        """Returns a pickle of each generator's state.
+
+        This runs several times a step and most do not change, so their last pickles are reused.
+        """
         python, own = random.getstate(), torch.get_rng_state()
         states = {
             "python": self._pickled("python", python, python),
@@ -71,12 +82,13 @@ class Generators:
         return states
 
     def _pickled(self, name: str, state: Any, sign: Any) -> bytes:
+        """Returns the state's pickle, which is made anew only if `sign` has changed."""
         if name not in self._pickles or self._pickles[name][0] != sign:
             self._pickles[name] = sign, serialize.dumps(state)
         return self._pickles[name][1]
 
     def set(self, pickles: dict[str, Any]) -> None:
-        """Sets the kinds that are given. A note of format 1 has the states themselves."""
+        """Sets the generators that are given. A note of format 1 has states in place of pickles."""
         state = {k: serialize.loads(v) if type(v) is bytes else v for k, v in pickles.items()}
         if "python" in state:
             random.setstate(state["python"])
@@ -90,7 +102,11 @@ class Generators:
             torch.get_device_module(device).set_rng_state(kept, device)
 
     def reseed(self, step: int) -> None:
-        """So that the first steps' numbers do not come again. Equal seeds stay equal."""
+        """Seeds the generators from their present state and `step`, if none was kept for them.
+
+        Otherwise the numbers of the first steps would come again. Ranks with equal seeds get equal
+        ones.
+        """
 
         def seed(source: object) -> int:
             return zlib.crc32(f"{source} {step}".encode())

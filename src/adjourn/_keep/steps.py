@@ -1,7 +1,19 @@
-"""Follows one rank's steps through backward, the update and the commit, and notes its state.
+"""Follows one rank through each step's backward, update and commit, and writes its notes.
 
-A rank holds a few samples of its current step, and stores them only when the attempt fails. The
-next rank of that number compares them with its own, and says what it has found.
+This runs on the thread that trains, and in the hooks of its backward. `Steps` puts the parts
+together, and decides at a failure whether the tensors are in a state that can be saved.
+
+- `BackwardHooks` sees the step's last gradient, at which a note is written. A rank that dies
+  between that gradient and its commit is restored from this note, as `restore.py` explains.
+- `OptimizerUpdate` holds failures and signals back from `optimizer.step()` to the commit, since the
+  state is half updated in between.
+- `ReplayChecks` holds a few samples of the current step, which are stored only if the attempt
+  fails. The next rank of that number compares them with its own, and says what it has found.
+
+A copy that is made at a failure may be from well after the commit. So a signature of the parameters
+is taken at each place, and the copy's header says at which places they were as the copy has them.
+Each rank holds the notes of the first turn after the commit and of the last, since one rank may be
+in the next epoch while another is still saving a checkpoint.
 """
 
 import contextlib
@@ -31,17 +43,19 @@ from adjourn._os.errors import is_from_signal_handler
 from adjourn._torch import contract, ddp, device_queue, devices, world
 
 BATCH, RATES, RANDOM, GRADIENTS = "batch", "learning rates", "random numbers", "gradients"
-HOLD_SECONDS = 10.0
+HOLD_SECONDS = 10.0  # the longest that a failure or a signal waits for the commit
 
 _ROUNDING = 1e-2  # of the largest gradient; kernels that are not deterministic stay well within it
-_FINGERPRINT_STEPS = 64
-_ENTRY_BYTES = 1 << 14
+_FINGERPRINT_STEPS = 64  # between two fingerprints of the parameters
+_ENTRY_BYTES = 1 << 14  # a module's buffers go into an entry only if they are smaller
 _CAUSE_SECONDS = 1.0  # for the cause to be known, after a backward that has failed
 
-Seen = dict[str, tuple[str, Any]]  # by what it is: which one it was, and the sample
+Seen = dict[str, tuple[str, Any]]  # for BATCH and the others: which one was sampled, and the sample
 
 
 class ReplayChecks:
+    """Compares a step that runs again after a restart with samples of its first run."""
+
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say
         self._seen: dict[int, Seen] = {}  # by step
@@ -49,12 +63,18 @@ class ReplayChecks:
         self._found: dict[str, str] = {}
 
     def dumps(self) -> bytes | None:
+        """Returns the samples of the latest steps as a pickle, or None if there are none."""
         return serialize.dumps(self._seen) if any(self._seen.values()) else None
 
     def expect(self, data: bytes) -> None:
+        """Loads the samples that the failed attempt has stored."""
         self._expected = serialize.loads(data, on_cpu=True)
 
     def see(self, step: int, what: str, sample: Any, which: str = "") -> None:
+        """Records a sample, and compares it with the first run's, if that has one.
+
+        `which` tells apart several samples of one kind in a step, such as its batches.
+        """
         self._seen.setdefault(step, {})[what] = which, sample
         which_before, before = self._expected.get(step, {}).get(what, (None, None))
         if what == GRADIENTS and not all(each.isfinite().all() for each in before or ()):
@@ -64,6 +84,7 @@ class ReplayChecks:
             self._found[what] = _compare_samples(what, before, now)
 
     def end_step(self, step: int) -> None:
+        """Prints the verdict if this step was compared, and forgets earlier steps' samples."""
         self._seen = {step: self._seen.get(step, {})}
         if self._found:
             self._say(_verdict(step, self._found))
@@ -71,6 +92,7 @@ class ReplayChecks:
 
 
 def _compare_samples(what: str, before: Any, now: Any) -> str:
+    """Returns "equal" or "different", or "close" for gradients that differ only by rounding."""
     if what == RANDOM:  # NumPy may have been imported in only one of the runs
         before, now = ({k: each[k] for k in before.keys() & now.keys()} for each in (before, now))
     if serialize.equal(before, now):
@@ -96,7 +118,12 @@ def _verdict(step: int, found: dict[str, str]) -> str:
 
 
 class BackwardHooks:
-    """The first backward has a hook on every parameter. Later ones have one, on the last."""
+    """Sees the last gradient of each backward, and whether that backward has completed.
+
+    The first step has a hook on every parameter, to learn their order. Later steps have only one,
+    on the parameter that came last. With `find_unused_parameters` the order may vary, so all hooks
+    stay.
+    """
 
     def __init__(self, parameters: list[Any], models: list[Any], used: set[Any]) -> None:
         self._parameters, self._models, self._devices = parameters, models, used
@@ -104,13 +131,14 @@ class BackwardHooks:
             contract.check(contract.DDP_BUCKETS)
         self._may_skip_some = any(each.find_unused_parameters for each in models)
         self._hooks: dict[int, Any] = {}
-        self._seen: dict[int, None] = {}  # in order
+        self._seen: dict[int, None] = {}  # the parameters that have their gradient, in order
         self._is_first = True
         self.order: list[int] = []  # of the parameters, in the job's first backward
         self.has_run = False  # in this step
-        self._is_unfinished = False  # it has raised, and the gradients may not be reduced
+        self._is_unfinished = False  # a backward is running or has raised before its reduction
 
     def watch(self, on_last_gradient: Callable[[Any], None]) -> None:
+        """Installs the hooks. `on_last_gradient` is not called in a backward under `no_sync()`."""
         self._on_last_gradient = on_last_gradient
         for index, parameter in enumerate(self._parameters):
             self._hooks[index] = parameter.register_hook(
@@ -118,7 +146,7 @@ class BackwardHooks:
             )
 
     def _on_gradient(self, index: int, gradient: Any) -> None:
-        if self._may_skip_some:  # so the last one is not known, and the first must do
+        if self._may_skip_some:  # the last gradient is not known, so the first must do
             if index in self._seen or not self._is_unfinished:
                 self._seen = {}
             is_due = not self._seen
@@ -145,6 +173,7 @@ class BackwardHooks:
         return self._is_unfinished or async_raise.has_interrupted(torch.autograd.backward)
 
     def end_step(self) -> None:
+        """Resets `has_run`. After the first step, it also removes all hooks but the last."""
         self.has_run = False
         if self._is_first and self._seen and not self._may_skip_some:
             self._is_first = False
@@ -153,16 +182,21 @@ class BackwardHooks:
                 self._hooks.pop(index).remove()
 
     def make_interruptible(self) -> None:
-        """After a failure. Python handles a signal in a hook, but not in the rest of a backward.
+        """Hooks every parameter on the CPU again, so that a failure can interrupt backward.
 
-        Any thread may call this: each parameter has had a hook, so torch only adds to a dict.
+        Python handles a signal in a hook, but not in the rest of a backward. Any thread may call
+        this: each parameter has had a hook, so torch only adds to a dict.
         """
         for index, parameter in enumerate(() if self._is_first else self._parameters):
             if index not in self._hooks and parameter.is_cpu and parameter.requires_grad:
                 self._hooks[index] = parameter.register_hook(lambda gradient: None)
 
     def replay(self, order: list[int]) -> list[str]:
-        """A collective. Gives what is not exact."""
+        """Rebuilds DDP's buckets for the first run's order of gradients. This is a collective.
+
+        The buckets decide in which order gradients are added, and so how the sums are rounded.
+        Returns what is not exact.
+        """
         self.order, inexact = order, []
         ids = [id(self._parameters[index]) for index in order if index < len(self._parameters)]
         for model in filter(ddp.changes_layout, self._models):
@@ -182,7 +216,11 @@ class BackwardHooks:
 
 
 def handled_signals() -> list[int]:
-    """The guard's own handlers respect a hold. A signal with no handler is left to its default."""
+    """Returns the stopping signals that have a Python handler other than a guard's.
+
+    Only those need to be held back. A guard's own handlers respect a hold, and a signal with no
+    handler is left to its default action.
+    """
     numbers = [
         number for number in async_raise.STOP_SIGNALS if callable(internals.get_handler(number))
     ]
@@ -190,16 +228,24 @@ def handled_signals() -> list[int]:
 
 
 class OptimizerUpdate:
+    """Protects the stretch from `optimizer.step()` to `commit()`, where the state is half updated.
+
+    Peers' failures and signals are held back meanwhile, for up to `HOLD_SECONDS`.
+    """
+
     def __init__(self, used: set[Any]) -> None:
         self._devices = used
         self.lock = sync.RLock()
         self._hold, self._delay = contextlib.ExitStack(), contextlib.ExitStack()
         self._hooks = contextlib.ExitStack()
+        # `is_open` is true from the step's first update until its commit.
         self.is_held = self.is_open = False
         self.is_in_graph = False  # an update was captured, and its replays cannot be seen
-        self._issued: Any = None  # collectives, when the update began
+        self._issued: Any = None  # the count of collectives when the update began
 
     def watch(self, optimizers: list[Any], on_begin: Callable[[], None]) -> None:
+        """Hooks the optimizers' `step()`. `on_begin` is called before each step's first update."""
+
         @async_raise.protected
         def begin() -> None:
             if devices.is_capturing(self._devices):
@@ -218,20 +264,31 @@ class OptimizerUpdate:
             self._hooks.callback(optimizer.register_step_pre_hook(before_step).remove)
 
     def _collectives(self) -> Any:
-        """On the CPU each has ended by the commit, so there is no need to count them."""
+        """Returns how many collectives have been issued, or None for a model on the CPU.
+
+        On the CPU each has ended by the commit, so there is no need to count them.
+        """
         return device_queue.counts(world.groups()) if self._devices else None
 
     def has_had_collectives(self) -> bool:
+        """Whether a collective has been issued on a device since this update began."""
         return self.is_open and self._issued != self._collectives()
 
     def wait_for_gradients(self) -> None:
-        """The host runs ahead of a GPU. An abort would release an update on unreduced gradients."""
+        """Waits for the devices' queued work, and raises if a collective has been aborted.
+
+        The host runs ahead of a GPU. Without this wait, an abort would release an update that is
+        already queued, and it would run on unreduced gradients.
+        """
         for device in self._devices:
             devices.wait_for_stream(device)
         self.raise_if_aborted()
 
     def raise_if_aborted(self) -> None:
-        """After a wait for the GPU, which an abort ends without an error."""
+        """Raises if a collective on a device has failed or has been aborted.
+
+        Call it after each wait for a GPU, since an abort ends such a wait without an error.
+        """
         if not self._devices:
             return
         accelerator.raise_if_fenced()
@@ -240,13 +297,14 @@ class OptimizerUpdate:
                 raise AdjournError("a collective has failed, so this step cannot be completed")
 
     def hold(self) -> None:
-        """On any thread."""
+        """Holds back failures until `release`. Any thread may call this."""
         with self.lock:
             if not self.is_held:
                 self._hold.enter_context(async_raise.hold.taken(HOLD_SECONDS))
                 self.is_held = True
 
     def protect(self) -> None:
+        """Holds back failures, and the signals that the script handles, until `release`."""
         if not self.is_open:
             self._delay.enter_context(
                 async_raise.signals_held_back(handled_signals(), HOLD_SECONDS)
@@ -254,7 +312,7 @@ class OptimizerUpdate:
         self.hold()
 
     def release(self) -> None:
-        """A signal that was held back may raise here."""
+        """Ends the hold. The handler of a signal that was held back runs here, and may raise."""
         with self.lock:
             self._hold.close()
             self.is_held = False
@@ -266,6 +324,12 @@ class OptimizerUpdate:
 
 
 class Steps:
+    """Counts this rank's steps, writes its notes, and knows whether its tensors match a place.
+
+    A step's *entry* is the note of the place where it began. It is put into the notes of the step's
+    backward and commit, since the way back to that commit runs the step again from there.
+    """
+
     def __init__(
         self,
         model: ModelTensors,
@@ -277,7 +341,7 @@ class Steps:
         start: Header,
         run: int,
     ) -> None:
-        """`start` describes the state now, which an earlier run may have committed."""
+        """`start` is the header of the present state, which an earlier run may have committed."""
         self._tensors, self._small, self._follower = model, small, follower
         self.backward, self._writer, self._job = backward, writer, job
         self._run = run
@@ -286,21 +350,27 @@ class Steps:
         self.committed = start  # the last commit that has a note
         self.step = self._first_step = start.step
         self.way_back: WayBack | None = None
-        self.on_gap: Callable[[str], None] = lambda gap: None  # gets what is not protected
+        self.on_gap: Callable[[str], None] = lambda gap: None  # is told why keeping has stopped
         self.unreduced: list[Any] = []  # frozen parameters, whose gradients DDP would leave alone
-        self.until_commit = contextlib.ExitStack()  # is closed at the next
+        self.until_commit = contextlib.ExitStack()  # is closed at the next commit
         self._turn = start.turn
-        self._places: dict[int, Signature] = {}  # by turn: the commit, the first turn and the last
-        self._entry: Note = {}  # of the place where the step in flight began
-        self._backwards = 0  # in that step
-        self._classes: dict[Any, Any] | None = None  # that a new process knows; None once rehearsed
+        # The parameters' signatures by turn: at the commit (0), the first turn and the last.
+        self._places: dict[int, Signature] = {}
+        self._entry: Note = {}  # the note of the place where the step in flight began
+        self._backwards = 0  # how many notes from backward that step has had
+        # The classes that a new process would know, until a restore has been rehearsed with them.
+        self._classes: dict[Any, Any] | None = None
         self._versions = model.versions()
         self._sees_updates, self._has_seen_optimizer, self._has_seen_backward = True, False, False
         self._spoiled_by = ""
         self.is_off = self._is_noting = False
 
     def begin(self, restored: Note | None, takes_snapshot: bool, is_under_adapter: bool) -> None:
-        """After a restore, what a lost node held is written and sent again."""
+        """Opens the slots and prepares for the first step.
+
+        After a restore, the restored note is written and mirrored again, and with `takes_snapshot`
+        the tensors too, since a lost node may have held their other copy.
+        """
         with self._never_failing():
             self._writer.open()
             self._tensors.take_checksums()
@@ -317,7 +387,7 @@ class Steps:
                 self._stand_at_start(has_state=bool(restored), is_turn=False)
 
     def on_arrival(self) -> None:
-        """The script is back where the restored state was taken."""
+        """Begins to keep the state again, now that the script is back at the kept place."""
         assert self.way_back and self._follower
         is_turn, self.way_back = self.way_back.ends_at_turn, None
         self.step, self._versions = self.committed.step, self._tensors.versions()
@@ -327,12 +397,13 @@ class Steps:
             self._stand_at_start(has_state=True, is_turn=is_turn)
 
     def on_adapters_arrival(self) -> None:
-        """An adapter has put its framework's loop where the restored state was taken."""
+        """Begins to keep the state again, now that an adapter's loop is at the kept place."""
         self._versions = self._tensors.versions()
         with self._never_failing():
             self._stand_at_start(has_state=True, is_turn=False)
 
     def _stand_at_start(self, has_state: bool, is_turn: bool) -> None:
+        """Makes the first step's entry, and with `has_state` records this as a place for a copy."""
         if has_state:
             self._places = {self._turn: self._tensors.signature()}
         if self._follower:
@@ -341,6 +412,10 @@ class Steps:
 
     @contextmanager
     def _never_failing(self) -> Iterator[None]:
+        """Turns an error of ours into a warning and stops keeping, so that the training goes on.
+
+        The job's own failure, and an error from the script's signal handler, pass through.
+        """
         try:
             yield
         except Exception as error:
@@ -353,10 +428,11 @@ class Steps:
             self.on_gap(reason)
 
     def _next(self, kind: str) -> Header:
+        """Returns a header for a note of the step that is under way."""
         return self.committed._replace(kind=kind, run=self._run, step=self.step + 1, turn=0)
 
     def _make_note(self, inexact: str = "") -> tuple[Note, bool]:
-        """Also gives whether a restart could go on at a turn that begins here."""
+        """Returns a note of the present state, and whether a restart could go on at a turn here."""
         if self.backward.order and rank_state.ORDER not in self._small.constants:
             self._small.constants[rank_state.ORDER] = serialize.dumps(self.backward.order)
         self._is_noting = True
@@ -369,20 +445,28 @@ class Steps:
         return note | more, is_whole
 
     def _with_entry(self, note: Note) -> Note:
-        """The entry goes without large buffers. Small ones may count the steps for the loop."""
+        """Returns the note with the step's entry added, unless an adapter keeps the state.
+
+        Large modules' buffers are left out of the entry. Small ones stay, since the loop may count
+        its steps in them.
+        """
         modules = self._small.modules
         entry = {n: e for n, e in self._entry.items() if n not in modules or len(e) < _ENTRY_BYTES}
         return note | {ENTRY: serialize.pack(entry)} if self._follower else note
 
     def _is_idle(self) -> bool:
-        """A note reads tensors, which would ruin the capture of a CUDA graph."""
+        """Whether notes are suspended: if keeping is off, on the way back, and in a graph capture.
+
+        A note reads tensors, which would ruin the capture of a CUDA graph.
+        """
         return self.is_off or bool(self.way_back) or devices.is_capturing(self._tensors.devices)
 
     @async_raise.protected
     def on_turn(self) -> None:
-        """A loop under `resume()` is about to fetch an item, and no gradients have piled up.
+        """Writes the note of a turn, as a loop under `resume()` is about to fetch an item.
 
-        An adapter calls this after work that a restart should not repeat, such as an evaluation.
+        It does nothing once the step has had a backward, since a note holds no gradients. An
+        adapter calls this after work that a restart should not repeat, such as an evaluation.
         """
         if self._is_idle() or self.update.is_open or self.backward.has_run:
             return
@@ -395,12 +479,15 @@ class Steps:
                 kind, signature = LATER if self._turn > 1 else TURN, self._tensors.signature()
                 header = self.committed._replace(kind=kind, turn=self._turn)
                 self._writer.write_note(header, serialize.pack(note))
-                first = max(min(self._places), 1)  # a later one, if that was restored
+                first = max(min(self._places), 1)  # above 1 if a later turn was restored
                 earlier = {turn: each for turn, each in self._places.items() if turn <= first}
                 self._places = earlier | {self._turn: signature}
 
     def on_pass(self) -> None:
-        """A pass over a loader begins, so the end of the last epoch is no part of the next step."""
+        """Renews the entry as a pass over a loader begins, unless the entry is that of a turn.
+
+        The end of the last epoch is then no part of the step that a restart runs again.
+        """
         assert self._follower
         if self._is_idle() or self._is_noting or IS_TURN in self._entry:
             return
@@ -409,11 +496,13 @@ class Steps:
                 self._entry = self._make_note()[0]
 
     def on_item(self, key: str, item: Any) -> None:
+        """Samples a batch, for the check of a step that runs again."""
         if not self._is_idle():
             with self._never_failing():
                 self.checks.see(self.step, BATCH, samples.sample_of(item), key)
 
     def _see_backward(self, gradient: Any, generators: dict[str, Any]) -> None:
+        """Samples the generators, the learning rates and a gradient, for the same check."""
         small, see = self._small, functools.partial(self.checks.see, self.step)
         see(RANDOM, generators, str(self._backwards))
         see(RATES, samples.sample_of(small.rates()), str(self._backwards))
@@ -422,6 +511,7 @@ class Steps:
 
     @async_raise.protected
     def on_last_gradient(self, gradient: Any) -> None:
+        """Writes the note from backward, before the step's last gradient leaves this rank."""
         self._has_seen_backward = True
         if self.way_back:
             return self.way_back.on_last_gradient()
@@ -435,7 +525,12 @@ class Steps:
             self._see_backward(gradient, self._small.generators_at_last_note())
 
     def on_update(self) -> None:
-        if self.backward.has_failed():  # and the script has caught that
+        """Checks before an update that its backward has completed, and samples it if no hook has.
+
+        If the backward had raised, this raises the job's failure. If there is none, the state
+        counts as spoiled and is no longer saved.
+        """
+        if self.backward.has_failed():  # the script has caught the error, and updates all the same
             threads.poll(self._job.has_failed, _CAUSE_SECONDS)
             self._job.raise_if_failed()
             self._spoiled_by = "an update has followed a backward that had failed"
@@ -449,6 +544,7 @@ class Steps:
 
     @async_raise.protected
     def commit(self) -> None:
+        """Ends a step: writes its note, takes any snapshot, and ends the update's hold."""
         update = self.update
         if devices.is_capturing(self._tensors.devices):  # so no step has run
             return
@@ -480,9 +576,10 @@ class Steps:
             update.release()
 
     def _is_skipped(self) -> bool:
-        """Whether the step had no backward, and so no collective to show that all ranks are alive.
+        """Whether the script has skipped this step, so that it had no backward and no update.
 
-        A script that skips a batch on any error does that for every batch once a peer has died.
+        Such a step has no collective to show that all ranks are alive. A script that skips a batch
+        on any error does that for every batch once a peer has died.
         """
         has_no_backward = (
             self._has_seen_backward or self.backward.order
@@ -491,19 +588,27 @@ class Steps:
         return bool(is_seen) and self._versions == self._tensors.versions()
 
     def _skip(self) -> None:
-        """The step counts, and the state that is kept stays that of the last one."""
+        """Counts a skipped step. The kept state stays that of the last real one."""
         self.step += 1
         self._end_step(self.committed, self._places)
         with self._never_failing():
             self._entry = self._make_note()[0]
 
     def _write_note(self, header: Header) -> tuple[Header, bytes]:
+        """Writes the note of a commit, and returns its header and its bytes.
+
+        At the 1st, 2nd, 4th and so on of this run's commits, it first checks that the state could
+        be restored. At those and at every 64th, it puts a fingerprint of the parameters into the
+        header.
+        """
         if self.snapshots:
             self.snapshots.before_note()
-        if any(each.requires_grad for each in self.unreduced):  # so the ranks' now come to differ
+        # The script has unfrozen a parameter that DDP does not reduce, so the ranks will differ.
+        if any(each.requires_grad for each in self.unreduced):
             self.unreduced, self._writer.is_sharded = [], True
         count = header.step - self._first_step
-        if is_early := count & (count - 1) == 0:  # most optimizers make their state in a step
+        # Most optimizers make their state only in a step, so check again at each power of two.
+        if is_early := count & (count - 1) == 0:
             self._tensors.require_restorable()
         if is_early or count % _FINGERPRINT_STEPS == 0:
             self._tensors.require_known_parameters()
@@ -525,12 +630,14 @@ class Steps:
         return header, data
 
     def _advance(self, header: Header, places: dict[int, Signature]) -> None:
+        """Moves on to the next step, with `header` as the last commit."""
         self.until_commit.close()
         self.checks.end_step(self.step)
         self.step, self._turn = header.step, 0
         self._end_step(header, places)
 
     def _end_step(self, committed: Header, places: dict[int, Signature]) -> None:
+        """Resets what is tracked for one step, and records whether its update could be seen."""
         update, versions = self.update, self._tensors.versions()
         self._has_seen_optimizer |= update.is_open
         was_skipped = self._has_seen_optimizer and (
@@ -545,6 +652,7 @@ class Steps:
             update.is_open = False
 
     def _snapshot(self, note: bytes) -> None:
+        """Takes a snapshot if one is due, and looks after the second copy."""
         with self._never_failing():
             if self.snapshots:
                 header = self.committed._replace(run=self._run, step=self.step, turn=0)
@@ -553,9 +661,10 @@ class Steps:
                 self._writer.second_copy.poll()
 
     def header_for_copy(self) -> Header | str:
-        """Says at which places the tensors were as they are now.
+        """Returns the header for a copy of the tensors as they are now, with the places that match.
 
-        If at none, it gives the reason, which is empty if nobody need be told.
+        If they match no place, it returns the reason as a text, which is empty if nobody need be
+        told.
         """
         if self.is_off or self.way_back or not self._places or self.update.is_open:
             return ""

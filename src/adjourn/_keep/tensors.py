@@ -1,7 +1,11 @@
-"""The parameters and the optimizers' state, which go into a *copy* at a failure or a snapshot.
+"""Collects a rank's parameters and optimizers' state for a copy, and loads them from one.
+
+This runs in a rank. `ModelTensors` does that work, and the functions above it look through the
+wrappers around modules and optimizers.
 
 A *follower* is a module that no optimizer trains, such as an average or a teacher. A small one goes
-into each rank's notes instead, so it may differ by rank and change at any time.
+into each rank's notes instead, so it may differ by rank and change at any time. A large one that
+was only found is *dormant* until it first changes, and is left out of copies until then.
 """
 
 import itertools
@@ -22,21 +26,23 @@ from adjourn._torch import devices, sharding, subclasses
 
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
 _NAMES_SHOWN = 3
-_NOTED_BYTES = 1 << 20  # of a follower
+_NOTED_BYTES = 1 << 20  # the largest follower that goes into notes
 
 
 def unwrapped(module: Any) -> Any:
+    """Returns the module inside any wrappers of DDP and `torch.compile`."""
     while isinstance(module, DistributedDataParallel) or "_orig_mod" in module._modules:
         module = module._modules.get("_orig_mod", module._modules.get("module"))
     return module
 
 
 def plain_name(name: str) -> str:
+    """Returns a name without the parts that `torch.compile` and activation checkpointing insert."""
     return _WRAPPERS.sub("", name)
 
 
 def inner_optimizer(optimizer: Any) -> Any:
-    """Accelerate's and Lightning's wrappers, and ZeRO, hold the one that has the state."""
+    """Returns the real optimizer inside Accelerate's, Lightning's or ZeRO's wrapper."""
     for name in "optimizer", "_optimizer", "optim":
         if isinstance(inner := vars(optimizer).get(name), torch.optim.Optimizer):
             return inner_optimizer(inner)
@@ -44,14 +50,17 @@ def inner_optimizer(optimizer: Any) -> Any:
 
 
 def is_zero(optimizer: Any) -> bool:
-    """Torch's ZeRO, or what stands for DeepSpeed's."""
+    """Whether it is torch's ZeRO optimizer, or our stand-in for DeepSpeed's."""
     return hasattr(optimizer, "consolidate_state_dict") or isinstance(
         optimizer, deepspeed.MasterWeights
     )
 
 
 def optimizers_in(name: str, optimizer: Any) -> dict[str, Any]:
-    """The optimizer, or those that it holds and steps. It counts too if it has a state itself."""
+    """Returns the optimizer by name or, if it holds and steps others, those.
+
+    An optimizer that holds others is included too if it has a state of its own.
+    """
     found: dict[str, Any] = {}
     for attribute, held in vars(outer := inner_optimizer(optimizer)).items():
         some = held.values() if isinstance(held, dict) else held if type(held) is list else [held]
@@ -68,7 +77,11 @@ def _is_optimizer(thing: object) -> bool:
 
 
 def is_readable(module: Any) -> bool:
-    """A quantised teacher is not, and is left out unless it is passed to `keep()`."""
+    """Whether a module that the search has found can be kept.
+
+    A lazy module cannot, nor one on the meta device, nor a frozen one that is quantised. Such a
+    module is left out unless it is passed to `keep()`.
+    """
     every = list(module.parameters())
     if any(torch.nn.parameter.is_lazy(each) or each.is_meta for each in every):
         return False
@@ -76,6 +89,7 @@ def is_readable(module: Any) -> bool:
 
 
 def followers(modules: dict[str, Any], optimizers: Iterable[Any]) -> dict[str, Any]:
+    """Returns the modules of which no optimizer has a parameter. Empty without optimizers."""
     optimized = {id(p) for each in optimizers for p in parameters_of(each)}
     return {
         n: m
@@ -85,22 +99,26 @@ def followers(modules: dict[str, Any], optimizers: Iterable[Any]) -> dict[str, A
 
 
 def untrained(module: Any, optimizers: Iterable[Any]) -> list[Any]:
+    """Returns the module's parameters that no optimizer has. Empty without optimizers."""
     optimized = {id(p) for each in optimizers for p in parameters_of(each)}
     return [each for each in module.parameters() if optimized and id(each) not in optimized]
 
 
 def is_small(module: Any) -> bool:
+    """Whether the module's parameters are few and plain enough to go into every note."""
     every = list(module.parameters())
     return all(map(is_ordinary, every)) and sum(each.nbytes for each in every) <= _NOTED_BYTES
 
 
 class ModelTensors:
+    """All of this rank's tensors that go into a copy, under names that a new process has too."""
+
     def __init__(
         self, modules: dict[str, Any], optimizers: dict[str, Any], found: Collection[str] = ()
     ) -> None:
-        """`found` has the names of those that `keep()` was not given."""
+        """`found` has the names of the modules and optimizers that `keep()` was not given."""
         self._modules = [weakref.ref(each) for each in modules.values()]
-        # Each rank has its own part of these, and nothing says which.
+        # Under ZeRO and FSDP1 each rank has its own part, with no offsets to shard it anew by.
         self.has_own_parts = any(map(is_zero, optimizers.values())) or any(
             map(sharding.has_flat_shards, modules.values())
         )
@@ -110,7 +128,7 @@ class ModelTensors:
         self._held: dict[str, Any] = {}
         self._aliases: dict[str, str] = {}
         self._names: dict[int, str] = {}  # by id
-        self._keys: dict[int, str] = {}  # under which optimizers' state is filed
+        self._keys: dict[int, str] = {}  # by id, the key of its state in an optimizer's tree
         following = followers(modules, optimizers.values())
         main = modules.keys() - self._found or modules.keys() - following.keys()
         of_module: dict[str, list[str]] = {}
@@ -153,6 +171,7 @@ class ModelTensors:
         return self._held | dict(self._unheld) if self.unheld else self._held
 
     def _add(self, prefix: str, key: str, parameter: Any, is_qualified: bool) -> None:
+        """Registers a parameter or a tied one's alias. An unreadable frozen one is left out."""
         name = f"{prefix}.{key}"
         if first := self._names.get(id(parameter)):
             self._aliases[name] = first
@@ -169,7 +188,7 @@ class ModelTensors:
         return Signature.of(own)
 
     def _awake(self) -> dict[str, Any]:
-        """The parameters that a copy needs."""
+        """Returns the parameters that a copy needs, which are all but the dormant followers'."""
         for name, signature in list(self._dormant.items()):
             if not signature.matches(self._signature_of(name)):
                 del self._dormant[name]
@@ -185,9 +204,11 @@ class ModelTensors:
         return {n: p for n, p in self._awake().items() if id(p) not in self._trained_ids}
 
     def take_checksums(self) -> None:
+        """Takes the checksums of the untrained parameters, for `require_unchanged`."""
         self._checksums = Checksums(self._untrained())
 
     def require_unchanged(self) -> None:
+        """Raises Refused if an untrained parameter has changed in a way that no signature shows."""
         if changed := self._checksums.changed_unseen(self._untrained()):
             raise Refused(f"{changed[0]} has changed, perhaps after commit()")
 
@@ -196,11 +217,11 @@ class ModelTensors:
         return bool(samples.non_finite(trained, only_nan=True))
 
     def allow_non_finite(self) -> None:
-        """What is not finite as the script has made it, such as a mask, need never be."""
+        """Exempts the tensors that are not finite now, such as a mask, from all later checks."""
         self._unbounded = tuple(samples.non_finite(self.contents().tensors))
 
     def finite_contents(self) -> CopyContents:
-        """Raises NotFinite if some tensor has stopped being finite."""
+        """Returns `contents()`, or raises NotFinite if some tensor has stopped being finite."""
         contents = self.contents()
         watched = {n: each for n, each in contents.tensors.items() if n not in self._unbounded}
         if spoiled := samples.non_finite(watched):
@@ -208,23 +229,25 @@ class ModelTensors:
         return contents
 
     def is_as_loaded(self, signature: Signature) -> bool:
+        """Whether the last load was complete, and the parameters still have that signature."""
         return not self.lacks_groups and signature.matches(self.signature())
 
     def fingerprint(self) -> float:
         return samples.fingerprint_of(self._awake().values())
 
     def require_known_parameters(self) -> None:
+        """Raises Refused if an optimizer has parameters that were made after `keep()`."""
         for optimizer in self._optimizers.values():
             self._keys_of(optimizer)
 
     def require_restorable(self) -> None:
-        """Raises Refused, and names a tensor or an optimizer that a restart could not set."""
+        """Raises Refused if a restart could not set some tensor or optimizer, and names it."""
         self.contents()
         for name, optimizer in self._optimizers.items():
             optimizer_state.rehearse(name, optimizer)
 
     def expected_bytes(self) -> int:
-        """An optimizer that has no state yet is taken to be Adam."""
+        """Returns the size that a copy will have. An optimizer without state counts as Adam."""
         # A DTensor's first piece imports DCP, which must not count as the cost of a snapshot.
         total = sum(serialize.piece_of(*each).length for each in self.contents().tensors.items())
         fresh = (each for each in self._optimizers.values() if not each.state)
@@ -232,13 +255,14 @@ class ModelTensors:
         return int(total + 2 * sum(sharding.local(p).numel() * p.element_size() for p in trained))
 
     def _keys_of(self, optimizer: Any) -> dict[int, str]:
-        """By the numbers that `state_dict` uses."""
+        """Returns the name of each of the optimizer's parameters, by its number in `state_dict`."""
         try:
             return {n: self._keys[id(each)] for n, each in enumerate(parameters_of(optimizer))}
         except KeyError:
             raise Refused("an optimizer was given parameters that were made after keep()") from None
 
     def contents(self) -> CopyContents:
+        """Returns the live tensors and the optimizers' pickles that make up a copy."""
         awake, optimizers = self._awake(), {}
         if problem := _unreadable(awake):
             raise Refused(problem)
@@ -253,7 +277,11 @@ class ModelTensors:
         )
 
     def check(self, copy: Copy) -> list[str]:
-        """Raises Changed if it does not fit. Gives the found objects that the copy lacks."""
+        """Raises Changed if the copy does not fit these tensors, and sets nothing.
+
+        Returns the names of the found objects that the copy lacks, which stay as the script has
+        made them.
+        """
         table, changes = copy.table, []
         modules = set(map(_module_of, table.pieces))
         lacked = {
@@ -282,13 +310,16 @@ class ModelTensors:
             if len(changes) > _NAMES_SHOWN:
                 text += f", and {len(changes) - _NAMES_SHOWN} more"
             raise Changed(text)
-        for piece in table.pieces.values() if table.unbounded is None else ():  # never checked
+        for piece in table.pieces.values() if table.unbounded is None else ():  # format 1
             if samples.non_finite({piece.name: serialize.read_new(copy, piece)}, only_nan=True):
                 raise NotFinite(f"{piece.name} is not finite")
         return sorted(lacked)
 
     def _missing_groups(self, name: str, table: CopyTable) -> list[list[Any]] | None:
-        """Those that the script had added since `keep()`. None if the groups differ otherwise."""
+        """Returns the kept parameter groups that the optimizer lacks, or None if others differ.
+
+        The script had added those groups after `keep()`.
+        """
         optimizer = self._optimizers[name]
         keys = iter(self._keys_of(optimizer).values())
         now = [[next(keys) for _ in group["params"]] for group in optimizer.param_groups]
@@ -305,9 +336,11 @@ class ModelTensors:
     def load(
         self, first: Copy, every: Callable[[], Iterable[Copy]], adds_groups: bool
     ) -> Callable[[], None]:
-        """Overwrites the parameters. The optimizers get their state when the result is called.
+        """Overwrites the parameters, and returns a function that gives the optimizers their state.
 
-        Without `adds_groups`, one that lacks a group is left out: the script may yet add it itself.
+        `first` is the likeliest copy to have this rank's part, and `every` yields all copies.
+        Without `adds_groups`, an optimizer that lacks a parameter group is left out, since the
+        script may yet add that group itself.
         """
         table, names = first.table, []
         self.lacks_groups, self._unbounded = False, table.unbounded or ()
@@ -346,14 +379,15 @@ class ModelTensors:
 
 
 class Changed(Refused):
-    """The script's objects are not those that were kept."""
+    """The script's objects differ from those that were kept, in their names, shapes or types."""
 
 
 class NotFinite(Refused):
-    """The state is spoiled, and must not replace one that is not."""
+    """A tensor has NaN or infinity, so this state must not replace one that is sound."""
 
 
 def _unreadable(parameters: dict[str, Any]) -> str:
+    """Returns a message on the first parameter that cannot be copied, or an empty text."""
     for name, each in parameters.items():
         if not all(map(subclasses.has_bytes, subclasses.parts({name: each}).values())):
             return f"{name} is a {subclasses.kind_of(each)}, which keep() cannot restore"

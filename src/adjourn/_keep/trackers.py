@@ -1,14 +1,14 @@
 """Lets a restarted job go on in the run that it had in its trackers, and log each row once.
 
 A tracker picks its run before any state is restored, often above the trainer. So a rank writes
-those choices into a small file in the job's folder, beside how far it has logged. Rank 0 copies
-that file to `folder=` for the next job. This imports no torch.
+those choices into its *record*, a small file in the job's folder, beside how far it has logged.
+Rank 0 copies that file to `folder=` for the next job.
 
 Weights & Biases buffers rows in a process that ends with a killed rank. So the rank also appends
-them to a journal, from which its next attempt logs those that the run lacks.
+them to a *journal*, from which its next attempt logs those that the run lacks.
 
-A script may ask a logger for its folder long before `fit()`, so this wraps the loggers' classes.
-It imports neither torch nor Lightning.
+A script may ask one of Lightning's loggers for its folder long before `fit()`, so we wrap the
+loggers' classes as they are imported. This runs in a rank, and imports neither torch nor Lightning.
 """
 
 import collections
@@ -39,13 +39,14 @@ _uses: collections.Counter[str] = collections.Counter()
 
 
 def path_for(name: str) -> str:
-    """Of a file that this rank's next attempt will find. Empty without `adjourn run`."""
+    """Returns a path that this rank's next attempt can read too, or "" without a launcher."""
     config, job = variables.own_config(), os.environ.get(variables.JOB_VARIABLE)
     return os.path.join(job, f"{name}.{config.rank}") if config and job else ""
 
 
 @functools.cache
 def _record() -> dict[str, Any]:
+    """Returns this rank's record, read once from the job's folder or else from `folder=`."""
     with contextlib.suppress(OSError):  # this is the first attempt
         return dict(json.loads(Path(path_for("trackers")).read_bytes()))
     flags = variables.keep_config()  # whose folder is known before any trainer is
@@ -53,10 +54,12 @@ def _record() -> dict[str, Any]:
 
 
 def recall(key: str) -> Any:
+    """Returns what this or an earlier attempt has remembered under the key, or None."""
     return _record().get(key)
 
 
 def remember(key: str, value: Any) -> None:
+    """Stores a JSON value in the record, for this rank's later attempts."""
     _record()[key] = value
     if path := path_for("trackers"):
         with contextlib.suppress(OSError):  # a restart then begins a new run, as under torchrun
@@ -65,7 +68,7 @@ def remember(key: str, value: Any) -> None:
 
 @functools.cache
 def process_name() -> str:
-    """Tells apart the programs that a wrapper runs as one rank, one after the other."""
+    """Returns a name that tells apart the programs which a wrapper runs as one rank, one by one."""
     command, config = shlex.join(ownership.own_command()), variables.own_config()
     attempt = [path_for(""), config and config.attempt]
     last_attempt, count = recall(command) or (None, 0)
@@ -75,7 +78,10 @@ def process_name() -> str:
 
 
 def key_of_call(kind: str) -> str:
-    """Names this call by the script's statements that lead to it, so each fold has its own."""
+    """Returns a key for this call, from the script's statements and loops that lead to it.
+
+    So each fold has its own, and a later attempt gets the same key at the same call.
+    """
     identity = Script().training()
     key = " > ".join([process_name(), kind, *identity.calls, *identity.values])
     _uses[key] += 1
@@ -83,7 +89,7 @@ def key_of_call(kind: str) -> str:
 
 
 def as_before(kind: str, choose: Callable[[], Any]) -> Any:
-    """What `choose` gave at this call in an earlier attempt, or else what it gives now."""
+    """Returns what `choose` returned at this call in an earlier attempt, or else calls it now."""
     key = key_of_call(kind)
     if recall(key) is None:
         remember(key, choose())
@@ -95,11 +101,15 @@ def _is_first_rank() -> bool:
 
 
 def adopt(folder: str) -> None:
+    """Adds the record in `folder=` to this rank's own, whose entries win."""
     _record().update(_in_folder(folder) | _record())
 
 
 def _in_folder(folder: str) -> dict[str, Any]:
-    """For a job that resumes an unfinished one, or whose rank 0 has moved to another node."""
+    """Returns the record in `folder=` on rank 0, if the job resumes from there, and otherwise {}.
+
+    It is needed by a job that resumes an unfinished one, or whose rank 0 has moved to another node.
+    """
 
     def read() -> Any:
         has_state = ownership.is_resumed(folder)
@@ -112,6 +122,7 @@ def _in_folder(folder: str) -> dict[str, Any]:
 
 
 def copy_to(folder: str) -> None:
+    """Copies rank 0's record to `folder=`."""
     if folder and _is_first_rank():
         write = functools.partial(
             files.write_atomically, os.path.join(folder, _IN_FOLDER), json.dumps(_record())
@@ -137,7 +148,7 @@ class Rows:
 
     @contextlib.contextmanager
     def in_note(self) -> Iterator[None]:
-        """Only the note of a turn has the count, since a commit sets it to zero."""
+        """Makes `get` return the count, for the note of a turn. A commit's note always has zero."""
         self._is_in_note = True
         try:
             yield
@@ -145,13 +156,17 @@ class Rows:
             self._is_in_note = False
 
     def get(self) -> int:
+        """Returns the number of rows since the commit for a turn's note, and 0 for any other."""
         return self._count if self._is_in_note else 0
 
     def set(self, count: int) -> None:
         self._count = count
 
     def once(self, log: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Calls `log`, which must have flushed its row by the time that it returns."""
+        """Calls `log`, unless an earlier attempt has logged this row.
+
+        `log` must have flushed its row by the time that it returns.
+        """
         self._count += 1
         if self.is_muted or (self.step, self._count) <= self._logged:
             return None
@@ -161,7 +176,9 @@ class Rows:
         return result
 
 
-_JOURNAL_BYTES = 1 << 20  # of each of its two files
+# Weights & Biases.
+
+_JOURNAL_BYTES = 1 << 20  # of each of the journal's two files
 # An offline run is a log in LevelDB's format, after a header as long as that of a record.
 _BLOCK_BYTES, _RECORD_HEADER = 1 << 15, struct.Struct("<IHB")
 _WHOLE, _FIRST, _LAST = 1, 2, 4
@@ -171,6 +188,7 @@ _next_steps: dict[tuple[int, str], int] = {}  # by the process and the run that 
 
 @functools.cache
 def follow_wandb() -> None:
+    """Wraps `wandb.init` and `Run.log`, once wandb is imported."""
     patch.after_import("wandb", _wrap_wandb)
 
 
@@ -184,6 +202,7 @@ def _wrap_wandb(wandb: Any) -> None:
 
 
 def _wandb_init(init: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Wraps `wandb.init` to resume this call's earlier run, unless the script names another."""
     contract.check(contract.WANDB)
     key = key_of_call("wandb")
     before = recall(key) or {"id": None, "files": []}
@@ -202,6 +221,7 @@ def _wandb_init(init: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 
 def _follow_run(run: Any, key: str, earlier: list[str]) -> None:
+    """Remembers a run and begins its journal. `earlier` has its files from earlier attempts."""
     if run.disabled:
         return
     remember(key, {"id": run.id, "files": [*earlier, run.settings.sync_file]})
@@ -216,6 +236,7 @@ def _follow_run(run: Any, key: str, earlier: list[str]) -> None:
 def _wandb_log(
     log: Callable[..., Any], run: Any, data: Any, step: Any = None, commit: Any = None, **more: Any
 ) -> Any:
+    """Wraps `Run.log`, and appends the row's numbers and texts to the journal."""
     result = log(run, data, step=step, commit=commit, **more)
     # We count the steps ourselves, since `run.step` waits for that other process.
     if (own := _next_steps.get(key := (os.getpid(), run.id))) is None:
@@ -236,7 +257,11 @@ def _journal(run: Any) -> str:
 
 
 def _log_lost_rows(run: Any, own: int, earlier: list[str]) -> None:
-    """A server tells a resumed run its next step. An offline run would begin at zero again."""
+    """Logs the journal's rows that the run lacks, and moves the run on to its next step.
+
+    `own` is the next step as the run has it. A server tells that to a resumed run, but an offline
+    run would begin at zero again, so we read its earlier files.
+    """
     first = own
     if run.offline:
         first = max([first, *(step + 1 for path in earlier for step in _steps_in(path))])
@@ -252,6 +277,7 @@ def _log_lost_rows(run: Any, own: int, earlier: list[str]) -> None:
 
 
 def _steps_in(path: str) -> Iterator[int]:
+    """Yields the step of each row in an offline run's file."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     data = Path(path).read_bytes() if os.path.exists(path) else b""
@@ -268,11 +294,14 @@ def _steps_in(path: str) -> Iterator[int]:
                 yield record.history.step.num
 
 
+# Lightning's loggers.
+
 _PACKAGES = "lightning.fabric", "lightning_fabric", "lightning.pytorch", "pytorch_lightning"
 
 
 @functools.cache
 def follow_lightning_logs() -> None:
+    """Wraps Lightning's CSV and TensorBoard loggers and its CLI, as each is imported."""
     for package in _PACKAGES:
         for module in "csv_logs", "tensorboard":
             patch.after_import(f"{package}.loggers.{module}", _wrap_lightning)
@@ -291,12 +320,15 @@ def _wrap_lightning(module: Any) -> None:
 
 
 def _wrap_command_line(module: Any) -> None:
-    if hasattr(getattr(module, "SaveConfigCallback", None), "setup"):  # or the adapter warns
+    if hasattr(getattr(module, "SaveConfigCallback", None), "setup"):  # if not, the adapter warns
         patch.wrap(module.SaveConfigCallback, "setup", _same_config)
 
 
 def _same_config(save: Callable[..., None], callback: Any, *args: Any, **kwargs: Any) -> None:
-    """LightningCLI refuses a folder that has a `config.yaml`, even if this job has written it."""
+    """Wraps `SaveConfigCallback.setup`, to let it overwrite a `config.yaml` that this job wrote.
+
+    LightningCLI would otherwise refuse the folder after a restart.
+    """
     key = key_of_call("config")
     callback.overwrite |= bool(recall(key))
     save(callback, *args, **kwargs)
@@ -304,11 +336,15 @@ def _same_config(save: Callable[..., None], callback: Any, *args: Any, **kwargs:
 
 
 def _same_version(choose: Callable[[Any], int], logger: Any) -> Any:
+    """Wraps a logger's `_get_next_version`, so that a restart logs into the same folder."""
     return as_before(f"version in {logger.root_dir}", lambda: choose(logger))
 
 
 def _same_file(delete_rows: Callable[[Any], None], writer: Any) -> None:
-    """A new CSV writer deletes the file that it finds. After a restart, that holds our rows."""
+    """Wraps a CSV writer's `_check_log_dir_exists`, so that a restart appends to the same file.
+
+    A new writer deletes the file that it finds, and after a restart that holds our rows.
+    """
     key = key_of_call(writer.metrics_file_path)
     if not recall(key):
         delete_rows(writer)
@@ -320,7 +356,10 @@ def _same_file(delete_rows: Callable[[Any], None], writer: Any) -> None:
 
 @contextlib.contextmanager
 def written_once(trainer: Any, rows: Rows) -> Iterator[None]:
-    """A collective. What a restart repeats adds no row, and no checkpoint with a `-v1` name."""
+    """Wraps a Lightning trainer's loggers and checkpoint callbacks. This is a collective.
+
+    What a restart repeats then adds no row, and no checkpoint with a `-v1` name.
+    """
     key = key_of_call("checkpoints")
     names = recall(key) or {}  # each with the commit after which its file was begun
     again = trainer.strategy.broadcast([name for name in names if names[name] >= rows.step])

@@ -1,7 +1,8 @@
 """Tells a script's trainings apart, so that none ever gets another's state.
 
 A *training* is one call of `keep()`: a fold, a phase, or the only one. It is known by the calls
-that lead to it, and by the values of the loops around those. This runs in a rank, inside `keep()`.
+that lead to it, and by the values of the loops around those. Each has a memory of its own, and its
+own directory in `folder=`. This runs in a rank, inside `keep()`.
 """
 
 import atexit
@@ -28,8 +29,8 @@ _SHARE_FOR_FINISHED = 0.1  # of the free memory, for the last states of all fini
 _MOST_SAVED, _MOST_MARKED = 8, 64  # finished trainings, each of which takes file descriptors
 
 _PROCESS = uuid.uuid4().hex  # stands for the launcher in a folder's record, if there is none
-_calls: list[tuple[str, str]] = []  # the name and the folder of each so far
-_before_failure: int | None = None  # how many came before the attempt that has just failed
+_calls: list[tuple[str, str]] = []  # the name and the folder of each `keep()` so far
+_before_failure: int | None = None  # how many of those came before the attempt that has failed
 _memories: dict[messages.TrainingName, Memory] = {}
 _last: "Training | None" = None
 _finished_bytes = 0
@@ -37,12 +38,14 @@ _finished_bytes = 0
 
 @dataclass
 class Training:
+    """One training in this rank, with its memory and its claim on the folder."""
+
     name: messages.TrainingName
     call: tuple[str, str]  # the name without the number of a repeat, and the folder
     memory: Memory
     claim: Claim
     job: RankContext
-    is_leader: bool  # of the ranks that share the memory
+    is_leader: bool  # this is the first of the ranks that share the memory
     is_saved: bool = False
     has_failed: bool = False
     repeat: Undo | None = None
@@ -52,11 +55,15 @@ class Training:
         return self.call[1]
 
     def abandon(self) -> None:
-        """`keep()` has raised, and so leaves the folder as it was."""
+        """Releases the folder after `keep()` has raised, unless an earlier training uses it."""
         _release_if_unused(self.folder)
 
     def confirm(self, repeat: Undo | None) -> None:
-        """`repeat` guards the files of a training that had finished, and runs again."""
+        """Records that `keep()` has succeeded, in this process and in the folder.
+
+        `repeat` is given if this training had finished before a fault, and so runs again. It
+        protects the files that the training overwrites.
+        """
         global _last
         _last, self.repeat = self, repeat
         if repeat:
@@ -75,9 +82,9 @@ class Training:
             job.guards[0].cleanup.callback(record_failure)
 
     def save_last_state(self, saver: FailureSaver) -> None:
-        """So that a restart need not train this again, on its way to a later training."""
+        """Saves the final state if there is room, so that a restart need not train it again."""
         global _finished_bytes
-        size = 2 * saver.size  # with a snapshot
+        size = 2 * saver.size  # the last state, and a snapshot beside it
         fits = _finished_bytes + size <= _SHARE_FOR_FINISHED * slots.free_bytes()
         if fits and len(_calls) <= _MOST_SAVED and (self.job.may_restart or self.folder):
             self.is_saved = saver.save_finished()
@@ -88,12 +95,19 @@ class Training:
         self._put_files_back()
 
     def _let_files_stand(self) -> None:
-        """Exit hooks run after a failure too, and before `on_failure`."""
+        """Keeps the files that a repeated training wrote, if the program ends without a failure.
+
+        This is an exit hook. Those run after a failure too, and before `on_failure`, so it has to
+        check.
+        """
         if self.repeat and not self.job.is_stopping():
             self.repeat.let_stand()
 
     def _put_files_back(self) -> None:
-        """A later training may have overwritten them in the first run, and will not do so again."""
+        """Puts back the files that a repeated training has overwritten.
+
+        A later training may have written them in the first run, and may not do so again.
+        """
         if repeat := self.repeat:
             self.repeat = None
             atexit.unregister(self._let_files_stand)
@@ -101,7 +115,11 @@ class Training:
             repeat.put_back([])
 
     def end(self, is_same_call: bool, is_retry: bool) -> None:
-        """All ranks have left it for another training."""
+        """Frees the memory or marks it as finished, once all ranks have begun another training.
+
+        `is_same_call` is true if the same statements and loop values have led to that other
+        training.
+        """
         self._put_files_back()
         if is_retry and self.has_failed:
             return
@@ -123,7 +141,7 @@ def _release_if_unused(folder: str) -> None:
 
 
 def launcher_name(job: RankContext) -> str:
-    """In a folder's record."""
+    """Returns the name of this rank's launcher in a folder's record, or else this process's."""
     return os.path.basename(job.job_folder) or f"{_PROCESS}-{os.getpid()}"
 
 
@@ -134,9 +152,10 @@ def begin(
     gather: Callable[[Any], list[Any]],
     job: RankContext,
 ) -> Training:
-    """A collective. Rank 0 names the training, and claims the folder.
+    """Begins a training, and ends the previous one. This is a collective.
 
-    `settings` tell it from an earlier training that the same calls have led to.
+    Rank 0 names the training and claims the folder. `settings` tell it from an earlier training
+    that the same calls have led to.
     """
     global _before_failure
     if is_retry := _before_failure is not None and any(guard.retries for guard in job.guards):

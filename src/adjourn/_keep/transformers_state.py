@@ -1,7 +1,13 @@
-"""What a `Trainer` of transformers holds beside its model and optimizer, and how it gets it back.
+"""Keeps the state of a `Trainer` of transformers, and has it resume at the kept place.
 
-At the same size, `LoaderPosition` repeats the epoch's random numbers. At another, the samples that
-are left are shared out anew, so that none comes twice. This runs in a rank.
+The adapter in `adjourn/transformers.py` calls this in each rank. It has three parts:
+
+- `Epoch` keeps the place in the data. With the same global batch, `LoaderPosition` repeats the
+  epoch's random numbers. With another, the samples that are left are shared out anew, so that none
+  comes twice.
+- `TrainerState` names the objects to keep, and keeps the trainer's counters, loss and callbacks.
+- The last part finds the script's own checkpoint, and makes an empty one that steers the trainer's
+  own resume to the kept place.
 """
 
 import contextlib
@@ -31,16 +37,20 @@ from adjourn._torch.patch import wrapped
 
 
 class EpochPlace(NamedTuple):
+    """Where the trainer is in its epochs, at one step."""
+
     step: int
     epoch: int
     first_step: int  # of that epoch
     # The rest is for a job that resumes with another global batch.
     samples: int = 0  # that the epoch has used
     sizes: list[int] | None = None  # the ranks, the samples in a global batch, the accumulation
-    shift: int = 0  # of the step, over what whole epochs of this size would give
+    shift: int = 0  # how far the step is ahead of what whole epochs of this size would give
 
 
 class Epoch:
+    """Tracks the epoch that the trainer is in, and resumes the kept one."""
+
     def __init__(self, kept: EpochPlace | None, arguments: Any) -> None:
         self.place, self.is_resuming = kept or EpochPlace(0, -1, 0), kept is not None
         self.length = 0  # in steps, once the trainer has counted them
@@ -53,7 +63,11 @@ class Epoch:
     def count_steps(
         self, count: Callable[..., Any], args: Any, dataloader: Any, *more: Any, **named: Any
     ) -> Any:
-        """Wraps `set_initial_training_values`. The steps so far may have had another size."""
+        """Wraps `set_initial_training_values`, and learns the length of an epoch from it.
+
+        If the kept steps had another global batch, it corrects the place and the total of steps or
+        epochs.
+        """
         epochs, self.length, *others, steps = count(args, dataloader, *more, **named)
         self.follow(dataloader)
         ranks, place = context.rank_and_size()[1], self.place
@@ -71,12 +85,12 @@ class Epoch:
         return epochs, self.length, *others, steps + place.shift
 
     def _steps_for(self, samples: int) -> int:
-        """How many of the epoch's steps count as done, once so many samples are used."""
+        """Returns how many of the epoch's steps count as done, once so many samples are used."""
         steps, sampler = samples / (self._batch * self._accumulation), _plain_sampler(self._loader)
         return math.floor(steps) if sampler and samples < len(sampler) else math.ceil(steps)
 
     def follow(self, loader: Any) -> None:
-        """The trainer may wrap its loader after it has counted the steps."""
+        """Tracks this loader from now on. The trainer may wrap its own after counting the steps."""
         self._loader, self._position = loader, LoaderPosition([loader])
 
     def get(self) -> dict[str, Any]:
@@ -86,11 +100,13 @@ class Epoch:
         self._kept = state
 
     def place_after(self, step: int) -> EpochPlace:
+        """Returns the place that the trainer has once `step` steps are done."""
         batches = (step - self.place.first_step) * self._accumulation
         samples = self._rest.samples_after(batches) if self._rest else batches * self._batch
         return self.place._replace(step=step, samples=samples)
 
     def begin(self, step: int) -> None:
+        """Records that a new epoch begins, with `step` steps done."""
         epoch, done, self._rest = self.place.epoch + 1, 0, None
         if epoch == 0:  # the script's own checkpoint may be further
             epoch, done = divmod(step, self.length)
@@ -103,7 +119,7 @@ class Epoch:
         return self._position.follow(iterator)
 
     def resume(self) -> Iterator[Any] | None:
-        """Gives the rest of the epoch, or None if the trainer's own way to skip batches must do."""
+        """Returns the rest of the kept epoch, or None if the trainer must skip batches itself."""
         loader, place, self.is_resuming = self._loader, self.place, False
         for each in loader, getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None):
             if each is not None and hasattr(each, "set_epoch"):
@@ -122,7 +138,7 @@ class Epoch:
 
 
 def _plain_sampler(loader: Any) -> Any:
-    """The sampler of a loader of Accelerate's, if its samples may be put into any batches."""
+    """Returns the sampler of Accelerate's loader, or None if we cannot batch its samples anew."""
     batches: Any = loader.batch_sampler if hasattr(loader, "synchronized_generator") else None
     if context.rank_and_size()[1] > 1:
         batches = None if getattr(batches, "split_batches", True) else batches.batch_sampler
@@ -134,7 +150,10 @@ def _plain_sampler(loader: Any) -> Any:
 
 
 class _RemainingBatches:
-    """A batch sampler for the samples that are left. They fill the epoch's last batches evenly."""
+    """A batch sampler for the rest of an epoch, after the global batch has changed.
+
+    They fill the epoch's last batches evenly.
+    """
 
     def __init__(self, batches: Any, sampler: Any, first: list[int]) -> None:
         self._batches, self._sampler, self.first = batches, sampler, first
@@ -150,9 +169,11 @@ class _RemainingBatches:
         return len(self._batches)
 
     def _end_of(self, parts: int) -> int:
+        """Returns how many samples are used after so many of the remaining batches of all ranks."""
         return self._used + parts * self._left // max(self._count * self._ranks, 1)
 
     def samples_after(self, batches: int) -> int:
+        """Returns how many samples are used once each rank has had that many batches."""
         return self._end_of((batches - self._skipped) * self._ranks)
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -160,6 +181,8 @@ class _RemainingBatches:
         for part in range(self._rank, self._count * self._ranks, self._ranks):
             yield order[self._end_of(part) : self._end_of(part + 1)]
 
+
+# The trainer's own state.
 
 _PROGRESS = (  # in `trainer.state`
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos"),
@@ -174,7 +197,7 @@ _KEPT_OTHERWISE = frozenset(
 
 
 def place_in(note: Note | None) -> list[Any] | None:
-    """The fields of a `Place`. A note of format 1 has only the first three."""
+    """Returns the fields of a note's `EpochPlace`. A note of format 1 has only the first three."""
     if note is None:
         return None
     progress = serialize.loads(note["progress"], on_cpu=True)
@@ -182,7 +205,10 @@ def place_in(note: Note | None) -> list[Any] | None:
 
 
 def _is_the_scripts(callback: Any) -> bool:
-    """The callbacks of transformers hold progress bars and trackers, which are one process's."""
+    """Whether a callback is the script's own, and derives from none of those that transformers has.
+
+    Theirs hold progress bars and trackers, which belong to one process.
+    """
     theirs = {
         k.__name__ for k in type(callback).__mro__ if k.__module__.startswith("transformers.")
     }
@@ -190,17 +216,20 @@ def _is_the_scripts(callback: Any) -> bool:
 
 
 class TrainerState:
+    """Keeps what the trainer holds beside its model and optimizer. This is not `trainer.state`."""
+
     def __init__(self, trainer: Any, epoch: Epoch) -> None:
         self._trainer, self._epoch = trainer, epoch
         self.to_log: dict[str, Any] = {}  # of the last step
         self.has_ended_epoch = False
-        self._loss: Any = 0  # since the last log
+        self._loss: Any = 0  # the sum of the losses since the last log
         self.carried: Any = None  # the same from before a restart, until the trainer has it
         self._inputs: Any = None  # of the training step that runs
         self._counted: tuple[Any, Any] = None, 0  # those inputs, and their operations
         self._history = 0, serialize.dumps([])
 
     def objects(self) -> dict[str, Any]:
+        """Returns the objects to pass to `keep()`, by name."""
         trainer = self._trainer
         set_flos = functools.partial(setattr, trainer, "current_flos")
         return {
@@ -217,6 +246,7 @@ class TrainerState:
         }
 
     def owners(self) -> dict[str, Owner]:
+        """Returns the objects whose attributes are kept: trainer, collator and the callbacks."""
         trainer = self._trainer
         owners = {"trainer": Owner(vars(trainer), _KEPT_OTHERWISE)}
         owners["collator"] = Owner(getattr(trainer.data_collator, "__dict__", {}))
@@ -225,7 +255,10 @@ class TrainerState:
         return owners
 
     def follow_loss(self, loss: Any) -> None:
-        """`loss` is the trainer's sum, which in some versions is a local variable of its loop."""
+        """Tracks the trainer's sum of losses, and adds a restored sum to it in place.
+
+        In some versions that sum is a local variable of the trainer's loop, so we cannot set it.
+        """
         if self.carried is not None:
             loss += self.carried
         self._loss, self.carried = loss, None
@@ -233,25 +266,33 @@ class TrainerState:
     def training_step(
         self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        """Wraps `training_step`, to see its inputs and to add the carried loss to its result."""
         self._inputs = inputs
         loss = step(model, inputs, *args, **kwargs)
         carried, self.carried, self._inputs = self.carried, None, None
         return loss if carried is None else carried + loss
 
     def backward(self, backward: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
-        """A rank that is killed after this step's backward has then noted its whole loss."""
+        """Wraps the accelerator's `backward`, and adds the loss to our sum first.
+
+        The note from backward then has the whole loss, in case the rank is killed before its
+        commit.
+        """
         self._loss = self._loss + loss.detach()
         return backward(loss, *args, **kwargs)
 
     def _get_flos(self) -> float:
-        """With those of the step that runs, which the trainer counts only after its backward."""
+        """Returns the count of floating-point operations, with those of the step that is running.
+
+        The trainer counts those only after its backward.
+        """
         if (inputs := self._inputs) is None:
             return float(self._trainer.current_flos)
         self._counted = inputs, self._trainer.floating_point_ops(inputs)
         return float(self._trainer.current_flos + self._counted[1])
 
     def count_flos(self, count: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """The count walks through the whole model, so the trainer gets the note's."""
+        """Wraps `floating_point_ops`, to reuse the note's count, since each walks the model."""
         (last, flos), self._counted = self._counted, (None, 0)
         return flos if inputs is last else count(inputs, *args, **kwargs)
 
@@ -296,18 +337,26 @@ class TrainerState:
             vars(callback).update(attributes)
 
 
-_STATE_FILE = "trainer_state.json"  # which is written last
+# Checkpoints.
+
+_STATE_FILE = "trainer_state.json"  # the last file of a checkpoint to be written
 _NUMBERED = re.compile(r"checkpoint-(\d+)")
 
 
 class Checkpoint(NamedTuple):
+    """The script's own checkpoint, from which the trainer resumes if no newer state is kept."""
+
     path: Any  # for `resume_from_checkpoint`
     step: int = 0
     cut: str = ""  # a newer one that the script has asked for, and that a fault has cut short
 
 
 def whole_checkpoint(given: Any, output_dir: str) -> Checkpoint:
-    """The script's own checkpoint. If that is its newest and is half written, the one before."""
+    """Returns the script's checkpoint or, if that is half written, the last whole one.
+
+    `given` is the script's `resume_from_checkpoint`. Only the newest checkpoint is ever passed
+    over.
+    """
     if not given:
         return Checkpoint(given)
     folder = Path(output_dir) if given is True else Path(given).parent
@@ -328,9 +377,10 @@ def _step_of(checkpoint: Path) -> int | None:
 
 
 class _SteeredStep(int):
-    """The trainer divides its step by an epoch's length to find its place. This gives it ours.
+    """A step number whose `//` and `%` return the kept epoch and the steps done in it.
 
-    No number would do: after an epoch's last step, its evaluation and its end are still due.
+    The trainer divides its step by an epoch's length to find its place. No plain number would do:
+    after an epoch's last step, its evaluation and its end are still due.
     """
 
     place: EpochPlace
@@ -344,7 +394,7 @@ class _SteeredStep(int):
 
 @contextlib.contextmanager
 def empty_checkpoint(trainer: Any, place: Callable[[], EpochPlace]) -> Iterator[str]:
-    """A checkpoint from which the trainer loads nothing, but goes to that place in its loop."""
+    """Yields a checkpoint from which the trainer loads nothing, but resumes at that place."""
 
     def state_at_place(*_: Any) -> Any:
         trainer.state.global_step = step = _SteeredStep(place().step)
@@ -368,7 +418,10 @@ def empty_checkpoint(trainer: Any, place: Callable[[], EpochPlace]) -> Iterator[
 def in_same_trackers(
     trainer: Any, rows: trackers.Rows, patches: contextlib.ExitStack
 ) -> Iterator[None]:
-    """Around `on_train_begin`, where TensorBoard's callback opens a folder named by the time."""
+    """Has the trainer's trackers log each row once, and TensorBoard go on in its earlier folder.
+
+    Use it around `on_train_begin`, where TensorBoard's callback opens a folder named by the time.
+    """
     contract.check(contract.TRANSFORMERS_LOGS)
     callbacks = trainer.callback_handler.callbacks
     for each in callbacks:

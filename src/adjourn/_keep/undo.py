@@ -4,8 +4,9 @@ That way leads through code that has run before, now with newer weights, so a ch
 saves would be wrong. We let the script do as it likes, since it may read or rename what it has
 written. But each file first gets a hard link in a hidden folder, from which it is put back.
 
-The links are listed in the node's memory, so the next attempt or the launcher can put them back if
-the rank is killed meanwhile. This imports no torch.
+`Undo` runs in a rank, in an audit hook on the thread that trains. The links are listed in the
+node's memory, so the next attempt or the launcher can `recover` them if the rank is killed
+meanwhile. This imports no torch.
 """
 
 import builtins
@@ -29,13 +30,16 @@ from adjourn._os import frames, internals, writers
 from adjourn._os.errors import suppress_system_errors
 from adjourn._torch import contract, patch
 
-# What is written below these is a cache, such as a compiled kernel, and is never wrong.
+# A file that is written inside these functions or packages is taken for a cache, such as a compiled
+# kernel, and is left alone.
 _CACHING = {"_call_impl", "_engine_run_backward", "_next_data"}
 _COMPILERS = "torch/_dynamo/convert_frame", "torch/_inductor", "triton/"
-_NO_FOLDER = None, -1  # as the descriptor that a path is relative to
+_NO_FOLDER = None, -1  # the values of `dir_fd` in an audit event if none was passed
 
 
 class Undo:
+    """Sets aside each file that repeated code is about to change, and puts it back afterwards."""
+
     def __init__(self, memory: Memory, header: Header) -> None:
         self._memory, self._header = memory, header._replace(kind=UNDO)
         self._links: dict[str, str | None] = {}  # by path; None for a file that did not exist
@@ -44,7 +48,10 @@ class Undo:
         self.inexact: list[str] = []
 
     def watch(self, is_repeated: Callable[[], bool]) -> None:
-        """`is_repeated` says whether the code that runs now has run before."""
+        """Begins to watch this thread's file calls.
+
+        `is_repeated` says whether the code that runs now has run before.
+        """
         self._is_repeated, self._pid = is_repeated, os.getpid()
         self._thread = internals.thread_id()
         self._memory.group(UNDO, self._header.rank)  # now, while the launcher surely answers
@@ -62,6 +69,7 @@ class Undo:
             )
 
     def _applies(self) -> bool:
+        """Whether this file call is from repeated code, and not from a cache, an import or us."""
         if self._is_busy or (os.getpid(), internals.thread_id()) != (self._pid, self._thread):
             return False
         is_in_library = True  # further out, the script itself may be a module that is imported
@@ -77,6 +85,7 @@ class Undo:
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:
+        """Keeps our own file calls from being watched."""
         self._is_busy = True
         try:
             yield
@@ -88,6 +97,7 @@ class Undo:
         return write(*args, **kwargs)
 
     def _on_event(self, event: str, args: tuple[Any, ...]) -> None:
+        """Protects the files that an audit event is about to overwrite, rename or remove."""
         is_rewritten = event == "open" and args[2] & (os.O_TRUNC | os.O_EXCL)
         if event in ("os.rename", "os.link", "os.symlink") and args[-1] in _NO_FOLDER:
             paths = args[:2] if event == "os.rename" else args[1:2]
@@ -106,6 +116,7 @@ class Undo:
                 )
 
     def _protect(self, paths: list[str], is_truncated: bool) -> None:
+        """Links each path that has no link yet. For a folder, it links the files inside."""
         whole = [os.path.realpath(each) if is_truncated else _absolute(each) for each in paths]
         inside = [os.path.relpath(each, whole[0]) for each in _files_in(whole[0])]
         for path in [os.path.join(top, name) for top in whole for name in inside] or whole:
@@ -131,12 +142,16 @@ class Undo:
             self._record({})
 
     def _record(self, coming: dict[str, str]) -> None:
+        """Lists the links in memory, together with those that are about to be made."""
         links = {path: link for path, link in self._links.items() if link} | coming
         self._memory.put(self._header, json.dumps(links).encode())
 
     @contextlib.contextmanager
     def _muting_logs(self) -> Iterator[None]:
-        """What the script appends is dropped. To cut it off afterwards could lose others' lines."""
+        """Replaces `open`, so that what repeated code appends to a file is dropped.
+
+        To cut it off afterwards could lose the lines of other processes.
+        """
         real = builtins.open
 
         def muting(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
@@ -157,7 +172,7 @@ class Undo:
                 names["open"] = real if names["open"] is switch else names["open"]
 
     def stop(self) -> list[str]:
-        """Gives the files that this rank has made."""
+        """Stops watching, unmutes the logs, and returns the files that this rank has made."""
         self._watching.close()
         while self._muted:
             reference, descriptor = self._muted.pop()
@@ -170,21 +185,24 @@ class Undo:
         return [path for path, link in self._links.items() if link is None]
 
     def put_back(self, made: list[str]) -> None:
-        """`made` has the files to remove. Another rank's may have seemed to this one to be old."""
+        """Puts back the old files, and removes those in `made`.
+
+        `made` should have the new files of all ranks on this host, since one that another rank has
+        made may have seemed old to this one.
+        """
         for path, link in self._links.items():
             if path in made:
                 _drop(link)
                 with suppress_system_errors():  # it was renamed, or another rank has removed it
-                    if os.path.getsize(
-                        path
-                    ):  # an empty file is a mark, and has nothing wrong in it
+                    # An empty file is only a marker, and has nothing wrong in it.
+                    if os.path.getsize(path):
                         os.unlink(path)
             elif link:
                 _put_back(path, link)
         self._forget()
 
     def let_stand(self) -> None:
-        """The script has ended before it came back, so what it wrote is its last word."""
+        """Drops the links and keeps what the script wrote, since it ended before it came back."""
         self.stop()
         for link in self._links.values():
             _drop(link)
@@ -198,7 +216,10 @@ class Undo:
 
 @contextlib.contextmanager
 def naming_logs(first: float, last: float, say: Callable[[str], None]) -> Iterator[None]:
-    """Names each log that the script appends to now, and has also between those two times."""
+    """Names each log that the script opens to append, if it was last written between those times.
+
+    The code below the kept place runs again, so such a log may get the same lines twice.
+    """
     named = set()
 
     def on_event(event: str, args: tuple[Any, ...]) -> None:
@@ -225,7 +246,7 @@ def recover(memory: Memory) -> None:
 
 
 def _absolute(path: str) -> str:
-    """Without following a link at its end."""
+    """Returns the path with symlinks resolved, except for one at its end."""
     folder, name = os.path.split(os.path.abspath(path))
     return os.path.join(os.path.realpath(folder), name)
 
@@ -236,9 +257,11 @@ def _files_in(top: str) -> list[str]:
 
 
 def _set_aside(path: str, name: str, announce: Callable[[str], None]) -> str:
-    """As far from the file as its file system allows, since the script may list its folder.
+    """Makes a hard link to the file in a hidden folder called `name`, and returns the link's path.
 
-    `announce` gets each link before it is tried, so that a kill leaves none that is not listed.
+    That folder is as far from the file as its file system allows, since the script may list the
+    file's own. `announce` is called with each link before it is tried, so that a kill leaves none
+    that is not listed.
     """
     beside = os.path.dirname(path)
     digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
@@ -267,6 +290,7 @@ def _put_back(path: str, link: str) -> None:
 
 
 def _drop(link: str | None) -> None:
+    """Removes a link, and its hidden folder if that is then empty."""
     if link:
         with suppress_system_errors():  # it has gone already
             os.unlink(link)

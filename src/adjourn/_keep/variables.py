@@ -2,6 +2,10 @@
 
 A variable is kept once the loop has changed it. All others stay as the new process has made them,
 so an edited setting or a new output folder is never overruled.
+
+This runs in a rank at every note, so it must be quick. A value is *frozen* into the form that a
+note holds: a scalar stays as it is, and anything else is pickled. A value's *sign* is a cheap
+summary. While that stays the same, the value is not pickled again.
 """
 
 import collections
@@ -44,7 +48,7 @@ _UNSEEN = object()
 
 
 class _HoldsObjects(Exception):
-    """A container has more than plain data in it."""
+    """A value is not plain data, or holds something that is not, and so cannot be pickled whole."""
 
 
 class _Unkept(NamedTuple):
@@ -56,6 +60,8 @@ class _Unkept(NamedTuple):
 
 @dataclasses.dataclass
 class _Variable:
+    """What is remembered of one variable from note to note."""
+
     first: Any  # its value when it was first seen, as a note would hold it
     identity: int
     is_changed: bool
@@ -67,7 +73,11 @@ class _Variable:
 
 @dataclasses.dataclass
 class _Scope:
-    """What is remembered of a namespace. Most names never change, and one comparison shows that."""
+    """What is remembered of a namespace from note to note.
+
+    Most names never change. Those are `quiet`, and one comparison of their ids shows that they
+    still are. Only the `active` ones are read at each note.
+    """
 
     variables: dict[Any, _Variable] = dataclasses.field(default_factory=dict)
     size: int = -1
@@ -81,11 +91,14 @@ class _Scope:
 
 
 class _Accessor(NamedTuple):
+    """The functions that read and set a random generator's state."""
+
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
 
 def _generator_accessor(thing: Any) -> _Accessor | None:
+    """Returns the accessor for a random generator of torch, NumPy or Python, and otherwise None."""
     kind, numpy = type(thing), sys.modules.get("numpy.random")
     if kind is torch.Generator or (numpy and kind is numpy.RandomState):
         return _Accessor(thing.get_state, thing.set_state)
@@ -96,6 +109,7 @@ def _generator_accessor(thing: Any) -> _Accessor | None:
 
 
 def _is_array(thing: object) -> bool:
+    """Whether it is a NumPy array or scalar of numbers."""
     numpy = sys.modules.get("numpy")
     is_array = numpy and (type(thing) is numpy.ndarray or issubclass(type(thing), numpy.generic))
     return bool(is_array and thing.dtype.kind in "biufc")  # type: ignore[attr-defined]
@@ -107,7 +121,7 @@ def _persistent_buffers(module: Any) -> list[Any]:
 
 
 def _is_slotted(thing: object) -> bool:
-    """Such a dataclass has no `__dict__` to look into, and so is kept whole."""
+    """Whether it is a dataclass with no `__dict__` to look into, which is therefore kept whole."""
     return dataclasses.is_dataclass(type(thing)) and not type(thing).__dictoffset__
 
 
@@ -118,8 +132,10 @@ def is_plain(value: object) -> bool:
 
 
 class ScriptVariables:
+    """Watches the script's variables, reads the changed ones for a note, and sets them from one."""
+
     def __init__(self, script: Script, passed: dict[str, Any], known: list[Any]) -> None:
-        """`known` has the objects that are kept in another way."""
+        """`passed` has the passed plain values, and `known` the objects kept otherwise."""
         self._script, self._passed = script, passed
         modules = [each for each in known if isinstance(each, torch.nn.Module)]
         optimizers = [each for each in known if isinstance(each, torch.optim.Optimizer)]
@@ -135,7 +151,7 @@ class ScriptVariables:
         self.resumed: dict[int, type] = {}  # what `resume()` was given, by id
         self._scopes: dict[str, _Scope] = {}
         self._generators: dict[Key, _Accessor] = {}
-        self._feeds: weakref.WeakSet[Any] = weakref.WeakSet()  # Python's generators
+        self._feeds: weakref.WeakSet[Any] = weakref.WeakSet()  # the script's generator objects
         self._restored: set[Key] = set()  # kept whether or not this process sees them change
         self._clocks = [clock() for clock in _CLOCKS]
         self._links: dict[str, str] = {}  # the path of the variable that each value was passed from
@@ -150,7 +166,7 @@ class ScriptVariables:
         self._is_first = False
 
     def get_generators(self) -> bytes:
-        """The script's own random generators, as far as the notes have come across them."""
+        """Returns a pickle of the script's own random generators that notes have come across."""
         return serialize.dumps({key: each.get() for key, each in self._generators.items()})
 
     def set_generators(self, data: bytes) -> None:
@@ -159,24 +175,32 @@ class ScriptVariables:
                 self._generators[key].set(state)
 
     def passed_value(self, name: str) -> Any:
+        """Returns the present value of `state.<name>`."""
         with search.roots(self._script, self._passed) as spaces:
             self._follow_links(spaces)
         return self._passed[name]
 
     def unlink(self, name: str) -> None:
+        """Stops `state.<name>` from following the script's variable, since it has been assigned."""
         self._links.pop(name, None)
 
     def _follow_links(self, spaces: list[Namespace]) -> None:
-        """After `keep(best=best)`, `state.best` follows the variable until it is assigned."""
+        """Updates each passed value from the script's variable of the same name.
+
+        After `keep(best=best)`, `state.best` follows the variable `best` until it is assigned
+        itself.
+        """
         for name, path in self._links.items():
             for space in spaces:
                 if space.path == path and name in space.names:
                     self._passed[name] = space.names[name]
 
     def get(self) -> dict[str, Any]:
-        """The changed variables, and a sample of each that cannot be kept.
+        """Returns the variables' part of a note, and sets `warnings`.
 
-        `unmade` has those that only a turn of the loop can make again.
+        `values` has the changed variables, and `unkept` a sample of each that cannot be kept.
+        `unmade` names those that only a run of the loop's body can make again, so a restart cannot
+        go on at a turn while there are any.
         """
         state: dict[str, Any] = {"values": {}, "unkept": {}, "unmade": []}
         self.warnings: list[str] = []
@@ -191,6 +215,7 @@ class ScriptVariables:
         return state
 
     def _read(self, space: Namespace, state: dict[str, Any], queue: list[Namespace]) -> None:
+        """Adds one namespace's variables to `state`, and the namespaces inside it to `queue`."""
         names, site = space.names, space.site
         is_new = space.path not in self._scopes
         scope = self._scopes[space.path] = self._scopes.get(space.path) or _Scope()
@@ -226,7 +251,7 @@ class ScriptVariables:
         state: dict[str, Any],
         queue: list[Namespace],
     ) -> bool:
-        """Gives whether it is worth a look at the next note."""
+        """Reads a variable that is no scalar, and returns whether to read it at each note."""
         if issubclass(type(value), _NOT_STATE) or is_ours(value) or search.is_progress_bar(value):
             return False
         known = scope.variables.get(name)
@@ -282,6 +307,7 @@ class ScriptVariables:
     def _update(
         self, scope: _Scope, space: Namespace, name: Any, value: Any, frozen: Any, is_new: bool
     ) -> _Variable:
+        """Records a variable's present value, and decides whether the loop has changed it."""
         variable = scope.variables.get(name)
         is_set_up = name in self._set_up and space.path != search.PASSED
         # An object that is still the first has changed in place, which the loop may have done.
@@ -306,7 +332,10 @@ class ScriptVariables:
         return variable
 
     def _is_made_by_loop(self, space: Namespace, name: Any, frozen: Any, is_new: bool) -> bool:
-        """For a name that is seen for the first time. The set-up may go on below `keep()`."""
+        """Whether a name that is seen for the first time counts as changed by the loop.
+
+        Not every new name does, since the script's set-up may go on below `keep()`.
+        """
         if self._is_first:
             return False
         if space.site:  # a function that is one turn of its caller's loop has no loop of its own
@@ -319,11 +348,17 @@ class ScriptVariables:
         return space.depth > 0
 
     def _is_time(self, value: float) -> bool:
-        """Another process's clock readings mean nothing, so each process keeps its own."""
+        """Whether the value could be a reading of a clock since the last note.
+
+        Those are not kept, since they would mean nothing in another process.
+        """
         return any(before <= value <= now for before, now in self._since)
 
     def _freeze(self, value: Any, known: _Variable | None) -> tuple[Any, Any]:
-        """Gives its pickle or an `_Unkept`, and a sign by which to skip this the next time."""
+        """Returns the value's pickle or an `_Unkept`, and its sign, which may be None.
+
+        Raises _HoldsObjects if the value is not plain data, or is kept in another way.
+        """
         kind = type(value)
         sign: Any = None
         if id(value) in self._known or id(value) in self._held:
@@ -364,6 +399,7 @@ class ScriptVariables:
         return kept is not None and address != 0 and kept.data_ptr() == address
 
     def _require_plain(self, thing: Any) -> None:
+        """Raises _HoldsObjects unless this part of a value is data that a restart can load."""
         kind = thing if isinstance(thing, type) else type(thing)
         if issubclass(kind, torch.Tensor):
             if id(thing) in self._held or not samples.is_ordinary(thing):
@@ -373,7 +409,11 @@ class ScriptVariables:
                 raise _HoldsObjects
 
     def _freeze_iterator(self, iterator: Any) -> Any:
-        """A loader's iterator is kept with its loader. A generator over one adds its counters."""
+        """Returns the pickled counters of a generator over a loader, or else an `_Unkept`.
+
+        Raises _HoldsObjects for one whose position is kept elsewhere, with its loader or by
+        `resume()`.
+        """
         if search.reads_loader(iterator) or self.resumed.get(id(iterator)) is type(iterator):
             raise _HoldsObjects
         reason = "it is an iterator. Loop over it with state.resume()"
@@ -393,12 +433,12 @@ class ScriptVariables:
         return serialize.dumps(numbers) if search.loaders_of(iterator) else _Unkept(numbers, reason)
 
     def unstarted_over(self, loader: Any) -> Any:
-        """A generator of the script's that will read this loader, and has not begun to."""
+        """Returns the script's unstarted generator over this loader, or None."""
         unstarted = (e for e in self._feeds if inspect.getgeneratorstate(e) == inspect.GEN_CREATED)
         return next((each for each in unstarted if loader in search.loaders_of(each)), None)
 
     def set(self, values: dict[Key, Any], skipped: Collection[Key] = ()) -> list[str]:
-        """Gives the names of those that could not be set."""
+        """Sets all variables but `skipped`, and returns the names of any that it cannot set."""
         left = {key: frozen for key, frozen in values.items() if key not in skipped}
         self._restored |= values.keys()
         self._scopes = {path: dataclasses.replace(s, size=-1) for path, s in self._scopes.items()}
@@ -416,6 +456,7 @@ class ScriptVariables:
         return [search.label(*key) for key in left]
 
     def _set_one(self, space: Namespace, name: Any, frozen: Any) -> bool:
+        """Sets one variable from its frozen value, and returns False if that is not possible."""
         old = space.names.get(name)
         if space.site and not _has_variable(space, name):
             return True  # the script has been edited
@@ -446,7 +487,7 @@ class ScriptVariables:
         return True
 
     def _merged(self, old: Any, new: Any, is_in_place: bool) -> Any:
-        """`old` with the contents of `new` if other code may refer to it, and otherwise `new`."""
+        """Returns `old` with the contents of `new` if other code may refer to it, or else `new`."""
         if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
             if not samples.is_ordinary(old) or self._is_view(old):
                 return old
@@ -486,9 +527,10 @@ class ScriptVariables:
 def _depth_first(
     spaces: list[Namespace], seen: dict[int | str, Any]
 ) -> Iterator[tuple[Namespace, list[Namespace]]]:
-    """Gives each with a list for its children.
+    """Yields each namespace once, with a list into which the caller puts its children.
 
-    An object goes by the first path to it, which is so the same wherever the script is.
+    An object is named by the first path that leads to it. In depth-first order, that path is the
+    same wherever the script is.
     """
     for space in spaces:
         identity, children = id(space.items or space.names), list[Namespace]()
@@ -500,6 +542,7 @@ def _depth_first(
 
 
 def _has_variable(space: Namespace, name: str) -> bool:
+    """Whether the frame's function has a variable of that name. A module can take any."""
     assert space.site
     code = space.site.code
     return code.co_name == "<module>" or name in (
@@ -515,7 +558,11 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 def _sign_of_tensor(tensor: Any) -> tuple[Any, ...]:
-    """Torch counts no change through `.data` or by a collective, so on the CPU we look too."""
+    """Returns a value that changes with the tensor: its identity, its version and a sample.
+
+    The version misses a change through `.data` or by a collective. The sample shows those, but is
+    taken only on the CPU.
+    """
     is_readable = tensor.is_cpu and samples.is_ordinary(tensor) and tensor.is_contiguous()
     data = serialize.bytes_of(tensor) if is_readable else memoryview(b"")
     sample = data[:: len(data) // _SIGN_ITEMS | 1].tobytes()
@@ -523,6 +570,7 @@ def _sign_of_tensor(tensor: Any) -> tuple[Any, ...]:
 
 
 def _sign_of_container(container: Any) -> tuple[Any, ...]:
+    """Returns a value that changes with the container's length, or with a sample of its items."""
     items = container.values() if isinstance(container, dict) else container
     if isinstance(items, list | tuple):
         some = items[:: len(items) // _SIGN_ITEMS + 1]
@@ -535,7 +583,10 @@ def _sign_of_container(container: Any) -> tuple[Any, ...]:
 
 
 class _TensorIdentity:
-    """Equal to another for the same tensor. It keeps no tensor alive, and no id can fool it."""
+    """Compares equal to another that was made for the same tensor.
+
+    It keeps no tensor alive, and unlike an id it is not fooled by a new tensor at the same address.
+    """
 
     def __init__(self, tensor: Any) -> None:
         self._reference = weakref.ref(tensor)

@@ -6,7 +6,9 @@ Python cannot jump into a loop, so the script has to run there, from `keep()` on
 - To a commit, the way leads through the step before it. That step begins from the *entry*, the
   note of the place where it began in the first run. What it computes is dropped at the commit.
 
-The whole state is loaded in `keep()` too, so that the code on the way sees a sensible one.
+The whole state is loaded in `keep()` too, so that the code on the way sees a sensible one. This
+runs in each rank, on the thread that trains. `undo.py` puts back the files that are written on the
+way.
 """
 
 import math
@@ -35,15 +37,18 @@ from adjourn._keep.undo import Undo
 
 
 def is_needed(note: Note) -> bool:
-    """Not for the note of an adapter, or for one of format 1."""
+    """Whether the script must be led to this note's place. Not for an adapter's or format 1's."""
     return IS_TURN in note or ENTRY in note
 
 
 def _part(note: Note, name: str, default: Any) -> Any:
+    """Returns one unpickled part of a note, or `default` if the note lacks it."""
     return serialize.loads(note[name]) if name in note else default
 
 
 class WayBack:
+    """One rank's way from `keep()` to the kept place. `Steps` holds it until the arrival."""
+
     def __init__(
         self,
         restored: Restored,
@@ -67,15 +72,19 @@ class WayBack:
 
     @property
     def noted_at(self) -> float:
+        """The time at which the kept note was made, or infinity if it does not say."""
         return float(_part(self.note, TIME, math.inf))
 
     @property
     def step(self) -> int:
-        """What `state.step` is meanwhile."""
+        """The value of `state.step` on the way: one below the kept step, if a step runs again."""
         return self._restored.state.label.step - (not self.ends_at_turn)
 
     def begin(self) -> list[str]:
-        """Call this in `keep()`. Gives what is not exact."""
+        """Sets the entry's state, and tells the loops and loaders where to go. `keep()` calls this.
+
+        Returns what is not exact.
+        """
         follower, state = self._follower, self._restored.state
         heading = self._entry if self._is_before_turn else self.note
         follower.passes.expect(_part(heading, PASSES, {}))
@@ -90,7 +99,10 @@ class WayBack:
         return inexact
 
     def watch(self, on_arrival: Callable[[list[str]], None]) -> None:
-        """Call this as `keep()` returns. `on_arrival` gets what is not exact."""
+        """Begins to protect the files that the loop writes. Call it as `keep()` returns.
+
+        `on_arrival` is called at the kept place, with what is not exact.
+        """
         self._on_arrival, script = on_arrival, self._follower.script
         statements = [*self._place.get("statements", ()), ".resume("]
         self._undo.watch(lambda: script.is_in_loop_around(statements))
@@ -105,6 +117,7 @@ class WayBack:
         self._follower.variables.set(values)
 
     def _on_turn(self, problem: str) -> None:
+        """Arrives if the kept place is this turn, or else sets the repeated step's entry."""
         self._is_before_turn = False
         self._inexact += [problem] if problem else []
         if self.ends_at_turn:
@@ -113,13 +126,17 @@ class WayBack:
         self._small.set_again(self._entry)
 
     def on_last_gradient(self) -> None:
-        """A rank that was stopped between here and the commit computes the rest itself."""
+        """Sets the variables and generators from the note from backward, if the rank died there.
+
+        The rank then computes the rest of the step itself, up to the commit that it never reached.
+        """
         self._backwards += not self._is_before_turn
         if self._unfinished and self._backwards == self._unfinished["backwards"]:
             self._inexact += self._set_script(self.note, self._place["loop_variables"])
             self._small.set_again({RANDOM: self._unfinished["random"]})
 
     def on_commit(self) -> None:
+        """Arrives, unless this commit belongs to an earlier loop than the kept one."""
         self._commits += 1
         if self._is_before_turn:  # so these are steps of an earlier loop, without `resume()`
             if self._commits <= self._restored.state.label.step:
@@ -130,7 +147,11 @@ class WayBack:
         self._arrive()
 
     def _set_script(self, note: Note, loop_variables: list[Any]) -> list[str]:
-        """Sets the variables, and moves the loaders on. Gives what is not exact."""
+        """Sets the variables from a note, and moves the loaders on. Returns what is not exact.
+
+        `loop_variables` belong to `for` loops without `resume()`. One that has come back with
+        another value is named and left alone, unless its `enumerate` can be moved on.
+        """
         follower = self._follower
         kept, now = _part(note, VARIABLES, {"values": {}, "unkept": {}}), follower.variables.get()
         values = kept["values"]
@@ -159,7 +180,10 @@ class WayBack:
         return inexact
 
     def _finish_variables(self) -> list[str]:
-        """Of those that changed after backward, a peer has given the ones that all ranks share."""
+        """Sets the variables that all ranks changed alike after backward, from a peer's note.
+
+        This is for a rank that never reached the commit. Returns what is not exact.
+        """
         assert self._unfinished
         variables = self._follower.variables
         variables.set(self._unfinished["shared"])
@@ -171,7 +195,7 @@ class WayBack:
         ]
 
     def _arrive(self) -> None:
-        """A collective."""
+        """Puts the files back and sets the whole state, at the kept place. This is a collective."""
         peers, undo, host = self._peers, self._undo, socket.gethostname()
         told = peers.gather([host, undo.stop()])
         undo.put_back([path for where, made in told if where == host for path in made])
@@ -188,7 +212,7 @@ class WayBack:
         self._on_arrival([*dict.fromkeys(text for each in everywhere for text in each)])
 
     def give_up(self, has_failed: bool) -> None:
-        """The state ends before the script has come back."""
+        """Ends the way back before its place. The files are put back only after a failure."""
         self._restored.close()
         if has_failed:
             self._undo.put_back(self._undo.stop())

@@ -1,7 +1,9 @@
 """Puts one rank's notes and copies into memory, on its own node and on those that mirror it.
 
-The rank's training thread calls all of this. It waits only briefly for a connection: one that is
-broken is made again in the background, and the newest notes and shard are then sent again.
+The thread that trains calls all of this. `Writer` fills the slots of the rank's own memory, and
+hands each note and shard to `SecondCopy`, which has a link to each mirror. The rank waits only
+briefly for a connection: a broken one is made again in the background, and the newest notes and
+shard are then sent again.
 """
 
 import contextlib
@@ -28,7 +30,8 @@ from adjourn._os import debug, threads
 from adjourn._os.errors import is_from_signal_handler, reason_of
 
 _FIRST_TRY_SECONDS, _RETRY_SECONDS = 1.0, 1.0
-_QUIET_SECONDS = 2.0  # a peer that has finished or failed is no news, and we soon end too
+# A break is reported only after this long. If the peer has finished or failed, we soon end too.
+_QUIET_SECONDS = 2.0
 _PINS_RESENT = 2
 _FOR_SOUND_PEER_SECONDS = 1.0
 
@@ -36,7 +39,7 @@ Connect = Callable[[], mirror.Client]
 
 
 class _Link:
-    """One kind of traffic to one rank."""
+    """A connection to one other rank for one kind of data, and why it is broken, if it is."""
 
     def __init__(self, connect: Connect, rank: int) -> None:
         self._connect, self.rank = connect, rank
@@ -52,6 +55,8 @@ class _Link:
 
 
 class _NoteLink(_Link):
+    """Sends notes over one lasting connection, and holds the newest in case that breaks."""
+
     def __init__(self, connect: Connect, rank: int) -> None:
         super().__init__(connect, rank)
         self._client: mirror.Client | None = None
@@ -71,6 +76,7 @@ class _NoteLink(_Link):
         self.mend()
 
     def mend(self) -> None:
+        """Connects if that is needed and a try is due, and then sends the newest notes again."""
         if self._client or time.monotonic() < self._retry_at:
             return
         self._connecting = self._connecting or threads.Task(self._connect, or_inline=True)
@@ -92,7 +98,10 @@ class _NoteLink(_Link):
 
 
 class _ShardLink(_Link):
-    """Each shard gets a connection of its own, so that none is idle between snapshots."""
+    """Sends shards on a thread.
+
+    Each shard gets a connection of its own, so that none is idle between snapshots.
+    """
 
     def __init__(self, connect: Connect, rank: int) -> None:
         super().__init__(connect, rank)
@@ -108,7 +117,10 @@ class _ShardLink(_Link):
             client.put_shard(slot)
 
     def mend(self, waits: bool = False) -> None:
-        """It never waits for a link that is known to be broken."""
+        """Starts to send the pending shard if a try is due, and takes the result of a finished try.
+
+        With `waits` it waits for that result, but never on a link that is known to be broken.
+        """
         if self._unsent and not self._sending and time.monotonic() >= self._retry_at:
             self._sending = threads.Task(functools.partial(self._send, self._unsent), True)
         if self._sending and self._sending.wait(None if waits and not self.problem else 0):
@@ -121,10 +133,12 @@ class _ShardLink(_Link):
 
 
 class SecondCopy:
+    """Sends this rank's notes and shards to other nodes, and reports when that stops working."""
+
     def __init__(
         self, peers: KeepGroup, is_cancelled: Callable[[], bool], on_change: Callable[[str], None]
     ) -> None:
-        """`on_change` gets why there is no second copy, and an empty text once there is again."""
+        """`on_change` is told why there is no second copy, and gets "" once there is again."""
         assert peers.mirrors
         self._is_cancelled, self._on_change, self._is_missing = is_cancelled, on_change, False
         first = peers.mirrors[peers.rank]
@@ -146,7 +160,7 @@ class SecondCopy:
         self._shards.mend(waits=True)
 
     def poll(self) -> None:
-        """Call this at each commit."""
+        """Retries an unsent shard, and reports a lasting break or its end, at each commit."""
         self._shards.mend()
         broken: list[_Link] = [self._shards] if self._shards.problem else []
         if all(link.problem for link in self._notes):
@@ -165,6 +179,8 @@ class SecondCopy:
 
 
 class Writer:
+    """Writes this rank's notes, its snapshots, and its copy after a failure."""
+
     def __init__(
         self, memory: Memory, peers: KeepGroup, tensors: ModelTensors, is_sharded: bool
     ) -> None:
@@ -178,7 +194,7 @@ class Writer:
         self._takes_weights = peers.rank == (peers.leader if memory.is_launchers else first_here)
 
     def open(self) -> None:
-        """Before the first step, so that none waits for a launcher that is paused."""
+        """Opens this rank's slots in advance, so that no step waits for a paused launcher."""
         memory = self._memory
         for kind in NOTES:
             group = memory.group(kind, self._peers.rank)
@@ -189,6 +205,7 @@ class Writer:
 
     @property
     def _copy_place(self) -> tuple[str, int]:
+        """The kind and the rank under which this rank's copies are filed."""
         return (SHARD, self._peers.rank) if self.is_sharded else (WEIGHTS, 0)
 
     def _copy_entry(self, note: Header) -> Header:
@@ -196,6 +213,7 @@ class Writer:
         return note._replace(kind=kind, rank=rank)
 
     def write_note(self, entry: Header, data: bytes) -> None:
+        """Writes a note and sends it to the mirrors. The last step's stays in another slot."""
         entry = entry._replace(length=len(data))
         # Only this rank writes its notes, so it looks at their headers just once.
         label, slot = self._last_notes.get(entry.kind, (None, None))
@@ -210,15 +228,19 @@ class Writer:
             self.second_copy.put_note(entry, data)
 
     def pin(self, note: Header, data: bytes) -> None:
+        """Writes the note that belongs to a copy, where later steps do not overwrite it."""
         self.write_note(note._replace(kind=PINNED), data)
 
     def is_writing_folder(self) -> bool:
-        """Whether an earlier snapshot of this rank is still on its way there."""
+        """Whether an earlier snapshot of this rank is still being written to the folder."""
         held = self._memory.held(PINNED, self._peers.rank) + self._memory.held(*self._copy_place)
         return any(each.is_held for each in held)
 
     def snapshot(self, note: Header) -> None:
-        """Of the committed state. A shard goes on to its mirror in the background."""
+        """Copies the committed tensors into a slot, and sends a shard on in the background.
+
+        Of replicated state, only one rank on each node makes the copy.
+        """
         if not (self.is_sharded or self._takes_weights):
             return self._tensors.take_checksums()
         is_held = note.is_held and (self.is_sharded or self._peers.rank == 0)
@@ -237,7 +259,11 @@ class Writer:
             self.second_copy.wait_for_shard()
 
     def save(self, note: Header, progress: Callable[[], None]) -> None:
-        """After a failure. The ranks of a node take turns, and only a newer state is written."""
+        """Copies the tensors into a slot after a failure, unless the memory has a state as new.
+
+        Ranks that share a copy take a lock in turn. The rank that raised first waits a moment for a
+        peer to save, since its own state is suspect.
+        """
         memory, entry = self._memory, self._copy_entry(note)
 
         def is_saved() -> bool:
@@ -252,12 +278,15 @@ class Writer:
                 contents = self._tensors.finite_contents()
                 serialize.write_copy(memory.slot_for(entry), entry, contents, show_progress)
             elif (slot := memory.find(entry)) and (held := slot.entry()):
-                if held.since <= entry.since <= held.turn < entry.turn:  # it is right there too
+                if (
+                    held.since <= entry.since <= held.turn < entry.turn
+                ):  # it fits our later turn too
                     slot.set_header(held._replace(turn=entry.turn))
 
     def _locked(
         self, progress: Callable[[], object]
     ) -> contextlib.AbstractContextManager[Callable[[], object]]:
+        """Returns the memory's lock, or no lock for a shard, which only this rank writes."""
         return contextlib.nullcontext(progress) if self.is_sharded else self._memory.lock(progress)
 
     def close(self) -> None:
