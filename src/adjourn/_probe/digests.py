@@ -1,4 +1,7 @@
-"""Short texts that are equal for equal tensors. This runs in a rank, and calls no collective."""
+"""Makes digests of a rank's tensors and state: short texts that are equal for equal values.
+
+This runs in each rank of a drill. It reads only the rank's own shards, and calls no collective.
+"""
 
 import dataclasses
 import math
@@ -20,6 +23,7 @@ _DEEPEST = 8
 
 
 def tensors_in(tree: Any, depth: int = 0) -> Iterator[Any]:
+    """Yields the tensors in nested mappings, lists, tuples and dataclasses, in a fixed order."""
     if isinstance(tree, torch.Tensor):
         yield tree
     elif depth < _DEEPEST:
@@ -32,7 +36,7 @@ def tensors_in(tree: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def _local(tensors: Iterable[Any]) -> Iterator[Any]:
-    """This rank's values. FSDP leaves some tensors with a shape and no memory."""
+    """Yields this rank's plain tensors, but none that FSDP has left without memory."""
     plain = filter(samples.is_ordinary, samples.plain_parts(tensors))
     return (each.detach() for each in plain if each.data_ptr())
 
@@ -42,7 +46,7 @@ def of_values(*values: object) -> str:
 
 
 def of_tensors(tensors: Iterable[Any]) -> str:
-    """Empty if there are none."""
+    """Returns one digest of all the tensors, or an empty text if there are none."""
     numbers = []
     for each in _local(tensors):
         flat = each.resolve_conj().contiguous().view(-1)
@@ -55,13 +59,16 @@ def of_tensors(tensors: Iterable[Any]) -> str:
 
 
 def norm_of(gradients: Iterable[Any]) -> float:
-    """Their Euclidean norm."""
+    """Returns the Euclidean norm of this rank's part of the gradients."""
     floats = (each for each in _local(gradients) if each.is_floating_point())
     return math.hypot(*(each.float().norm().item() for each in floats))
 
 
 def of_optimizer(optimizer: Any) -> dict[str, str]:
-    """A count is the same whether it is held as a number or, once loaded, as a tensor."""
+    """Returns the digests of an optimizer's parameters and of its state.
+
+    A count has the same digest whether it is held as a number or, once loaded, as a tensor.
+    """
     parameters, numbers = parameters_of(optimizer), []
     tensors: list[Any] = []
     for state in (optimizer.state.get(each, {}) for each in parameters):
@@ -75,6 +82,7 @@ def of_optimizer(optimizer: Any) -> dict[str, str]:
 
 
 def of_settings(optimizer: Any) -> dict[str, str]:
+    """Returns the optimizer's learning rates as text, and a digest of its other settings."""
     groups = optimizer.param_groups
     rates = [f"{float(each['lr']):.9g}" for each in groups if each.get("lr") is not None]
     others = [
@@ -85,7 +93,7 @@ def of_settings(optimizer: Any) -> dict[str, str]:
 
 
 def of_buffers(model: Any) -> str:
-    """Those that a checkpoint would hold. The others are caches."""
+    """Returns a digest of the buffers that a checkpoint would hold. The others are caches."""
     return of_tensors(
         buffer
         for module in model.modules()
@@ -95,6 +103,7 @@ def of_buffers(model: Any) -> str:
 
 
 def of_generators() -> dict[str, str]:
+    """Returns a digest of each global random generator: torch's, Python's and NumPy's."""
     states = [torch.get_rng_state()]
     states += [torch.get_device_module(each).get_rng_state(each) for each in devices.used()]
     found = {
@@ -110,7 +119,7 @@ def of_generators() -> dict[str, str]:
 
 
 def of_checkpoint(saved: Any) -> dict[str, str]:
-    """By its top keys: each number, and the tensors below each other key.
+    """Returns a text for each top key of a checkpoint: its number, or a digest of its tensors.
 
     Texts and the numbers further down are left out, as are the generators' bytes. A sound script
     has other values there after a restart, such as the name of the file that it has resumed from.

@@ -1,4 +1,4 @@
-"""Makes the drill's planned faults, inside the rank that is to suffer each. Imports no torch."""
+"""Makes the drill's planned faults, inside the rank that is to suffer each. It imports no torch."""
 
 import ctypes
 import os
@@ -26,9 +26,10 @@ def _kill() -> None:
 
 
 def _die_in_the_next_write() -> None:
-    """The kernel cuts the file short and sends SIGXFSZ, whichever library or thread is writing.
+    """Makes this process die in the middle of its next write to a file, by a limit on file sizes.
 
-    The handler is libc's `_exit`, so the rank ends as if by SIGKILL, and dumps no core.
+    The kernel cuts the file short and sends SIGXFSZ, whichever library or thread is writing. The
+    handler is libc's `_exit`, so the rank ends as if by SIGKILL, and dumps no core.
     """
     libc = ctypes.CDLL(None)
     libc.signal(signal.SIGXFSZ, libc._exit)
@@ -36,20 +37,20 @@ def _die_in_the_next_write() -> None:
 
 
 def _wait_for_sigterm() -> None:
-    """The drill sends it to the launcher once it has read our record."""
+    """Waits for the pre-emption. The drill signals the launcher once it has read our `Strike`."""
     launcher = launcher_client.find()
     threads.poll(lambda: launcher and launcher.shutdown, _SIGNAL_SECONDS)
 
 
 def stand_still() -> NoReturn:
-    """Until the drill kills this rank. So the script's last lines, which may publish, never run."""
+    """Sleeps until the drill kills this rank, so that the script never goes on to publish."""
     console.flush()
     while True:
         time.sleep(60)
 
 
 class Faults:
-    """Of one life, which has at most one."""
+    """Makes the planned fault of one life, which has at most one."""
 
     def __init__(self, fault: Fault | None, rank: int, record_strike: Callable[[], None]) -> None:
         """`fault` is this life's, which may be for another rank."""
@@ -57,7 +58,10 @@ class Faults:
         self.has_struck = self._has_raised = False
 
     def reach(self, kind: str, done: int | None, has_tensors: bool = False) -> None:
-        """The script is at a moment of that kind."""
+        """Makes the fault if it is due for this rank at a moment of this kind.
+
+        `done` is the number of complete steps, or None before this life's first update.
+        """
         if self._has_raised and kind == records.FORWARD:
             _kill()  # the script has caught the exception, and the other faults need a restart
         fault = self.fault

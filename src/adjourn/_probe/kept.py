@@ -1,4 +1,7 @@
-"""What the drill needs to know of `keep()` in a rank: whether it is on, and what it costs."""
+"""Tells the probe whether `keep()` is on in this rank, at which step it is, and what time it costs.
+
+This runs in each rank of a drill, and is the only place where the probe reaches into a kept state.
+"""
 
 import functools
 import time
@@ -32,6 +35,7 @@ TIMED = {
 
 
 def _steps() -> "Steps | None":
+    """Returns the `Steps` of the state that is being kept, or None."""
     state = cast("ActiveState | None", events.listener)
     return state.started.saver.steps if state and state.started else None
 
@@ -41,21 +45,26 @@ def is_on() -> bool:
 
 
 def step(ahead: int = 0) -> dict[str, str]:
-    """As a fact of an update."""
+    """Returns the step of `keep()` as a fact of an update, or no fact if nothing is kept."""
     return {records.KEPT_STEP: str(steps.step + ahead)} if (steps := _steps()) else {}
 
 
 def is_on_way_back() -> bool:
-    """What the script computes and saves meanwhile is dropped, so the drill does not count it."""
+    """Whether a restarted script is still on its way to the kept place.
+
+    What it computes and saves meanwhile is dropped, so the drill does not count it.
+    """
     return bool((steps := _steps()) and steps.way_back)
 
 
 def take_snapshots_when(is_due: Callable[[], bool]) -> None:
-    """A drill is over before 1% of its time has paid for a snapshot."""
+    """Has `is_due` decide on snapshots, since 1% of a short drill would pay for none."""
     patch.wrap(Budget, "allows", lambda *_: is_due())
 
 
 class Stopwatch:
+    """Measures the time that `keep()` takes in each step, by wrapping the methods in `TIMED`."""
+
     def __init__(self) -> None:
         self._seconds = {"keeping": 0.0, "snapshot": 0.0}
         self._running: set[str] = set()
@@ -82,6 +91,6 @@ class Stopwatch:
             self._seconds[account] += time.monotonic() - began
 
     def lap(self) -> dict[str, Any]:
-        """The seconds since the last lap. Those of a snapshot count in both."""
+        """Returns each account's seconds since the last lap. Those of a snapshot count in both."""
         seconds, self._seconds = self._seconds, dict.fromkeys(self._seconds, 0.0)
         return seconds

@@ -1,7 +1,8 @@
 """Follows an unchanged script through its steps, by hooks on torch's modules and optimizers.
 
-This runs in each rank of a drill. It records the facts of each update, and tells `Faults` of each
-moment that the script reaches. It adds no collective, and changes no tensor.
+This runs in each rank of a drill, from the moment that torch is imported. It records the facts of
+each update, and tells `Faults` of each moment that the script reaches. It adds no collective, and
+changes no tensor.
 """
 
 import collections
@@ -48,7 +49,11 @@ class _Step:
 
 
 class _Life:
-    """One start of the training, in a new process or in a retry with a new process group."""
+    """One start of the training, in a new process or in a retry with a new process group.
+
+    It reads the records of earlier lives, to learn which fault is next and where the script has
+    resumed.
+    """
 
     def __init__(self, config: Config, retries: int) -> None:
         self._folder, self.retries = config.folder, retries
@@ -69,11 +74,12 @@ class _Life:
         self.write(Strike, step_began=self.step_began)
 
     def write(self, kind: type[records.DrillRecord], **fields: Any) -> None:
+        """Appends a record of that kind to this rank's file."""
         fields = {"done": self.done} | fields
         records.append(self._folder, kind(self._name, self.rank, time.monotonic(), **fields))
 
     def count(self, optimizer: Any, facts: dict[str, str]) -> tuple[str, int]:
-        """Gives this optimizer's name in the records, and how many updates it has behind it."""
+        """Counts an update, and returns the optimizer's recorded name and its earlier updates."""
         parameters = parameters_of(optimizer)
         shapes = digests.of_values(type(optimizer).__name__, [each.numel() for each in parameters])
         # By its parameters, since a script may make a new optimizer for them in each phase.
@@ -94,12 +100,14 @@ class _Life:
 
 
 class Probe:
+    """The hooks that record one rank's forwards, updates, evaluations and saves."""
+
     def __init__(self, config: Config, wait_for_standbys: Callable[[float], None]) -> None:
         self._config, self._wait_for_standbys = config, wait_for_standbys
         self._saves, self._stopwatch = Saves(self), kept.Stopwatch()
         self._current: _Life | None = None
         self._world: weakref.ref[Any] | None = None
-        self._depth = 0  # of the calls of modules
+        self._depth = 0  # how many calls of modules are running
         self._on_inner_result: Callable[[Any], bool] | None = None
         self._stepping: collections.Counter[int] = collections.Counter()  # by the optimizer's id
         self._begun: dict[int, dict[str, Any]] = {}
@@ -125,7 +133,11 @@ class Probe:
             kept.take_snapshots_when(lambda: (self._life().done or 1) % every == 0)
 
     def _life(self) -> _Life:
-        """It begins late, since a standby learns of its attempt only at its turn."""
+        """Returns the present life, and begins a new one if the script has a new process group.
+
+        The first begins only when it is needed, since a standby learns of its attempt only at its
+        turn.
+        """
         world, life = torch.distributed.group.WORLD, self._current
         is_retry = world is not None and self._world is not None and self._world() is not world
         if life is None or is_retry:
@@ -136,13 +148,18 @@ class Probe:
         return life
 
     def is_watching(self) -> bool:
-        """Not in a standby or a loader's worker, nor where a read would ruin a CUDA graph."""
+        """Whether to record now.
+
+        We do not in a standby or a loader's worker, on the way back of `keep()`, or where a read
+        would ruin the capture of a CUDA graph.
+        """
         if launcher_client.instead_of_connecting or torch.utils.data.get_worker_info():
             return False
         return not (devices.is_capturing(devices.used()) or kept.is_on_way_back())
 
     @contextlib.contextmanager
     def _own_time(self) -> Iterator[None]:
+        """Counts the block's time as the probe's own, and turns gradients off in it."""
         devices.wait_for_streams()
         began = time.monotonic()
         with torch.no_grad():
@@ -165,6 +182,7 @@ class Probe:
             life.write(Save, path=path, parts=parts, renamed_from=renamed_from)
 
     def _call(self, call: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Wraps `Module.__call__`, and records each outermost call of a module with parameters."""
         if torch.compiler.is_compiling() or not threads.in_main_thread():
             return call(module, *args, **kwargs)
         # A loss or a transform has no parameters, and is no model.
@@ -186,6 +204,7 @@ class Probe:
         return result
 
     def _begin_evaluation(self, model: Any, given: Any) -> Callable[[Any], None] | None:
+        """Returns a function to record an evaluation's result, or None if this step has enough."""
         life = self._life()
         life.step.evaluations[id(model)] += 1
         if life.step.evaluations[id(model)] > _EVALUATIONS_RECORDED:
@@ -202,7 +221,10 @@ class Probe:
         return on_result
 
     def _begin_forward(self, model: Any, given: Any) -> Callable[[Any], None]:
-        """The call counts towards the step only once a gradient has come back to its result."""
+        """Takes the digests of a call with gradients, and returns a function for its result.
+
+        The call counts towards the step only once a gradient has come back to that result.
+        """
         with self._own_time():
             inputs = (each for each in digests.tensors_in(given) if not each.requires_grad)
             batch, facts = [digests.of_tensors(inputs)], digests.of_generators()
@@ -211,7 +233,10 @@ class Probe:
                 facts[records.BUFFERS] = digests.of_buffers(model)
 
         def on_first_layer(result: Any) -> bool:
-            """Its gradient is about the last, so the kill in backward comes amid the reduction."""
+            """Makes any fault planned for forward, and hooks this layer for one in backward.
+
+            Its gradient is about the last, so the kill in backward comes amid the reduction.
+            """
             for kind in records.FORWARD, *_IN_A_STEP:
                 self._reach(kind)
             return _on_gradient(result, lambda: self._reach(records.BACKWARD))
@@ -250,6 +275,7 @@ class Probe:
         return before_update(args, kwargs, begin)
 
     def _begin_update(self, optimizer: Any) -> None:
+        """Collects the facts of an update, once its gradients are there."""
         life, parameters = self._life(), parameters_of(optimizer)
         if not (parameters and self.is_watching()):
             return
@@ -285,6 +311,7 @@ class Probe:
             self._reach(kind)
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        """Records the update, and then stands still or waits for standbys if that is planned."""
         self._stepping[id(optimizer)] -= 1
         if self._stepping[id(optimizer)] or not (fields := self._begun.pop(id(optimizer), None)):
             return
@@ -306,11 +333,12 @@ class Probe:
 
 
 def _uncompiled(method: Callable[..., Any]) -> Callable[..., Any]:
-    """As `torch.compiler.disable`, which would import the compiler before the script does."""
+    """Does what `torch.compiler.disable` does, but does not import the compiler early."""
     return torch._disable_dynamo(functools.partial(method))
 
 
 def _remember(found: Any, init: Callable[..., None], made: Any, *args: Any, **kwargs: Any) -> None:
+    """Wraps a class's `__init__`, and adds each new instance to `found`."""
     init(made, *args, **kwargs)
     found.add(made)
 
@@ -325,7 +353,7 @@ def _describe_scaler(scaler: Any) -> str:
 
 
 def _on_gradient(result: Any, call: Callable[[], None]) -> bool:
-    """Gives whether the result has a tensor that could get one."""
+    """Has `call` called when a gradient reaches the result. Returns False if none can."""
     tensors = [each for each in digests.tensors_in(result) if each.grad_fn is not None]
     for each in tensors:
         each.register_hook(lambda gradient: call())

@@ -1,8 +1,8 @@
-"""What the drill tells the ranks, and what they write down for it. Imports no torch.
+"""Defines what the drill tells the ranks, and the records that they write for it.
 
-Each rank appends lines of JSON to a file of its own. A *life* is one start of the script's
-training: an attempt of the launcher's, or a retry inside one. `done` always counts the steps that
-were complete before the thing that is recorded, so it is also the number of the step under way.
+The `adjourn drill` command and its ranks both use this, so it imports no torch. Each rank appends
+lines of JSON to a file of its own for each life. `done` always counts the steps that were complete
+before the thing that is recorded, so it is also the number of the step under way.
 """
 
 import os
@@ -29,6 +29,8 @@ TORCH, PYTHON, NUMPY = "torch's generator", "Python's `random`", "NumPy's genera
 
 @dataclass(frozen=True)
 class Fault:
+    """One fault of the drill's plan."""
+
     kind: str
     done: int  # it strikes at the first such moment once this many steps are complete
     rank: int
@@ -38,9 +40,9 @@ class Fault:
 
 @dataclass(frozen=True)
 class Config:
-    """In `ADJOURN_DRILL`."""
+    """The drill's instructions to its ranks, which they get in the variable `ADJOURN_DRILL`."""
 
-    folder: str  # of the records
+    folder: str  # where the ranks write their records
     steps: int | None = None  # after which the ranks stand still, until the drill kills them
     faults: tuple[Fault, ...] = ()
     start: int = 0  # how many launchers have come before this one
@@ -50,6 +52,11 @@ class Config:
 
 @dataclass(frozen=True)
 class DrillRecord(codec.Message):
+    """The fields that all records have.
+
+    `life` is the number of the launcher's start, of its attempt, and of the retry in that.
+    """
+
     life: tuple[int, ...]
     rank: int
     time: float  # on the machine's monotonic clock
@@ -77,7 +84,7 @@ class Update(DrillRecord):
 
 @dataclass(frozen=True)
 class Evaluation(DrillRecord):
-    """A call of a model without gradients."""
+    """A call of a model without gradients, with digests of its inputs and of its result."""
 
     given: str
     result: str
@@ -85,6 +92,8 @@ class Evaluation(DrillRecord):
 
 @dataclass(frozen=True)
 class Save(DrillRecord):
+    """A checkpoint that the script has written, or renamed."""
+
     path: str
     parts: dict[str, str]  # by the checkpoint's top keys; empty if we cannot see into it
     renamed_from: str = ""
@@ -92,14 +101,14 @@ class Save(DrillRecord):
 
 @dataclass(frozen=True)
 class Strike(DrillRecord):
-    """The next fault of the plan is made now."""
+    """Says that the next fault of the plan is being made."""
 
     step_began: float  # after the last update, and any wait for the standbys
 
 
 @dataclass(frozen=True)
 class Unseen(DrillRecord):
-    """The job trains without any `torch.optim` optimizer that the drill can see."""
+    """Says that the job trains without any `torch.optim` optimizer that the drill can see."""
 
 
 def append(folder: str, record: DrillRecord) -> None:
@@ -109,7 +118,7 @@ def append(folder: str, record: DrillRecord) -> None:
 
 
 class Reader:
-    """Follows a folder whose files are still growing."""
+    """Reads the records in a folder whose files are still growing."""
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
@@ -117,7 +126,7 @@ class Reader:
         self._records: list[DrillRecord] = []
 
     def read(self) -> list[DrillRecord]:
-        """All that are whole so far, oldest first."""
+        """Returns all records that are complete so far, oldest first."""
         for path in self._folder.glob("*.jsonl"):
             with open(path, "rb") as file:
                 offset = file.seek(self._offsets.get(path, 0))
@@ -134,12 +143,13 @@ class Reader:
 def locate(
     earlier: Sequence[Update], shapes: str, facts: Mapping[str, str], saved: int | None = None
 ) -> tuple[str, int]:
-    """The name of a restarted optimizer, and how many updates it has behind it.
+    """Returns the name of a restarted optimizer, and how many updates it has behind it.
 
-    A script does not tell us its step, but its state does. Any rank's updates count, since a rank
-    may have been given its peer's weights. If the script has restored only a part of its state,
-    that part decides, and a state that no step has had counts as that of the last save, `saved`.
-    The name is empty if no such optimizer has stepped before.
+    A script does not tell us its step, but its state does: we look for the earlier update that best
+    matches `facts`. Any rank's updates count, since a rank may have been given its peer's weights.
+    If the script has restored only a part of its state, that part decides, and a state that no step
+    has had counts as that of the last save, `saved`. The name is empty if no such optimizer has
+    stepped before.
     """
     alike = [each for each in earlier if each.optimizer.partition("#")[0] == shapes]
     if not alike:  # as when the script thaws layers at the very step where it goes on

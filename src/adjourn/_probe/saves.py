@@ -1,4 +1,8 @@
-"""Sees the checkpoints that a rank writes: by `torch.save`, by safetensors, or by their names."""
+"""Sees the checkpoints that a rank of a drill writes, and reports them to the probe.
+
+It wraps `torch.save` and safetensors' `save_file`, and so sees what those save. An audit hook sees
+renames, and any other file that is opened for writing under a name like a checkpoint's.
+"""
 
 import functools
 import os
@@ -21,19 +25,26 @@ _NOT_THE_SCRIPTS = re.compile(
 
 
 class SaveListener(Protocol):
+    """What the probe implements to be told of saves."""
+
     def is_watching(self) -> bool: ...
     def before_save(self, has_tensors: bool) -> None: ...
     def on_saved(self, path: str, parts: dict[str, str], renamed_from: str = "") -> None: ...
 
 
 def _name(file: Any) -> str:
-    """Relative to the working folder, if it is in there. Empty for a descriptor or a buffer."""
+    """Returns the file's path, relative to the working folder if it is in there.
+
+    It is empty for a descriptor or a buffer.
+    """
     if not isinstance(file, str | bytes | os.PathLike):
         return ""
     return os.path.abspath(os.fsdecode(file)).removeprefix(os.path.join(os.getcwd(), ""))
 
 
 class Saves:
+    """The hooks on saving, with the files that have been saved in this step."""
+
     def __init__(self, listener: SaveListener) -> None:
         self._listener = listener
         self._saved: dict[str, dict[str, str]] = {}  # in this step, by path
@@ -68,6 +79,7 @@ class Saves:
 
     @contextmanager
     def _saving(self, saved: Any, path: str) -> Iterator[None]:
+        """Reports a save before and after the block. One into a buffer waits for its file."""
         if self._is_saving or _NOT_THE_SCRIPTS.search(path) or not self._listener.is_watching():
             yield
             return
@@ -90,6 +102,7 @@ class Saves:
         self._listener.on_saved(path, parts, renamed_from)
 
     def _on_event(self, event: str, args: tuple[Any, ...]) -> None:
+        """The audit hook, which sees files being opened to write, and saved ones being renamed."""
         if event == "open":
             if args[2] & (os.O_TRUNC | os.O_EXCL) and args[1] and not self._is_saving:
                 self._on_open(_name(args[0]))

@@ -1,6 +1,7 @@
 """Keeps a drill's job away from the real run's trackers and from the Hugging Face Hub.
 
-The drill gives the job `variables()`. Each rank calls `switch_off()` for what those do not stop.
+The `adjourn drill` command puts `variables()` into the job's environment. Each rank calls
+`switch_off()` for what those do not stop.
 """
 
 import concurrent.futures
@@ -14,6 +15,7 @@ _HUB_WRITES = "create_commit", "upload_file", "upload_folder", "upload_large_fol
 
 
 def variables(scratch: Path) -> dict[str, str]:
+    """Returns the environment variables that turn trackers off, or point them at local files."""
     return {
         "WANDB_MODE": "disabled",
         "COMET_MODE": "OFFLINE",
@@ -26,7 +28,10 @@ def variables(scratch: Path) -> dict[str, str]:
 
 
 def switch_off() -> None:
-    """A script may name W&B's mode itself, and `push_to_hub` uploads over the real run's model."""
+    """Disables W&B and the Hub's uploads in this process, as each is imported.
+
+    A script may override W&B's mode itself, and `push_to_hub` would overwrite the real run's model.
+    """
     patch.after_import("wandb", lambda module: patch.wrap(module, "init", _disabled))
     patch.after_import("huggingface_hub.hf_api", _guard_hub)
 
@@ -42,6 +47,7 @@ def _guard_hub(module: Any) -> None:
 
 
 def _skip(*_: object, run_as_future: bool = False, **__: object) -> object:
+    """Stands in for an upload, and does nothing."""
     done: concurrent.futures.Future[None] = concurrent.futures.Future()
     done.set_result(None)
     return done if run_as_future else None
