@@ -17,7 +17,7 @@ from adjourn._control.variables import DRILL_VARIABLE
 from adjourn._drill import history, screen
 from adjourn._drill.compare import Comparison, Noise
 from adjourn._model import codec
-from adjourn._probe.records import Config, Reader
+from adjourn._probe.records import DrillConfig, Reader
 
 # What the launcher imports for its fork server, since that would be most of a restart.
 FRAMEWORKS = {
@@ -54,7 +54,7 @@ class Storm(Runner):
         settings |= {"KEPT_NODE_LOSSES": self.losses, "PYTHONWARNINGS": "ignore"}
         # A node with one rank would get more threads than the reference run, and add up otherwise.
         settings["OMP_NUM_THREADS"] = 1
-        settings[DRILL_VARIABLE] = codec.encode(Config(str(work)))
+        settings[DRILL_VARIABLE] = codec.encode(DrillConfig(str(work)))
         program = "-m", "adjourn"
         if options.form in FRAMEWORKS and options.start_method == "forkserver":
             program = "-c", PRELOADING.format(folder=str(CHAOS), modules=FRAMEWORKS[options.form])

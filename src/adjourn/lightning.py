@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from adjourn._keep import adapter, trackers
-from adjourn._keep.adapter import Adapter, KeepRequest
+from adjourn._keep.adapter import Adapter, TrainerOptions
 from adjourn._keep.lightning_state import FitState
 from adjourn._keep.loaders import LoaderPosition
 from adjourn._keep.stateful import Stateful
@@ -42,7 +42,7 @@ class _Hooks:
     the package that the trainer is from.
     """
 
-    _request = KeepRequest()
+    _request = TrainerOptions()
     _fit: "_Fit | None" = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -78,12 +78,12 @@ class Keep(_Hooks, pl.Callback):  # type: ignore[misc]
     def __init__(
         self, every: int | None = None, folder: str | os.PathLike[str] | None = None
     ) -> None:
-        self._request = KeepRequest(every, folder)
+        self._request = TrainerOptions(every, folder)
 
 
 def kept(own: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps `Trainer.fit` for `--keep`, and adds the callback for the length of that call."""
-    request = KeepRequest(is_flag=True)
+    request = TrainerOptions(is_flag=True)
     if any(isinstance(each, _Hooks) for each in trainer.callbacks):
         return own(trainer, *args, **kwargs)
     if hasattr(getattr(trainer.strategy, "launcher", None), "_start_method"):
@@ -124,7 +124,7 @@ class _Fit:
     A method that wraps one of Lightning's gets that one as its first argument.
     """
 
-    def __init__(self, trainer: Any, request: KeepRequest) -> None:
+    def __init__(self, trainer: Any, request: TrainerOptions) -> None:
         self._trainer, self._request, self._loop = trainer, request, trainer.fit_loop
         self.keeper: Adapter | None = None
         self._position = LoaderPosition([])

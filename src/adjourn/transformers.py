@@ -16,8 +16,8 @@ from typing import Any
 from unittest.mock import patch
 
 from adjourn._keep import adapter, trackers, transformers_state
-from adjourn._keep.adapter import Adapter, Elsewhere, KeepRequest
-from adjourn._keep.transformers_state import Epoch, EpochPlace, TrainerState
+from adjourn._keep.adapter import Adapter, OtherStateRestored, TrainerOptions
+from adjourn._keep.transformers_state import EpochPlace, EpochTracker, TrainerParts
 from adjourn._torch import contract
 from adjourn._torch.patch import all_wrapped, wrapped
 
@@ -46,12 +46,12 @@ def train(
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"train() takes a Trainer of transformers, not a {type(trainer).__name__}")
     with wrapped(
-        transformers.Trainer, "train", functools.partial(kept, KeepRequest(every, folder))
+        transformers.Trainer, "train", functools.partial(kept, TrainerOptions(every, folder))
     ):
         return trainer.train(resume_from_checkpoint=resume_from_checkpoint, **options)
 
 
-def kept(request: KeepRequest, own: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def kept(request: TrainerOptions, own: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps `Trainer.train`, which is `own`.
 
     The base class is wrapped, so that a subclass's `train` sees the script's own arguments. If the
@@ -77,7 +77,7 @@ def kept(request: KeepRequest, own: Method, trainer: Any, *args: Any, **kwargs: 
             try:
                 run = _TrainCall(trainer, keeper, EpochPlace(*place) if place else None, given)
                 return run.train(functools.partial(own, trainer), checkpoint.path)
-            except Elsewhere as elsewhere:
+            except OtherStateRestored as elsewhere:
                 place = elsewhere.place
 
 
@@ -108,8 +108,8 @@ class _TrainCall:
         self, trainer: Any, keeper: Adapter, place: EpochPlace | None, options: dict[str, Any]
     ) -> None:
         self._trainer, self._keeper, self._options = trainer, keeper, options
-        self._epoch = Epoch(place, trainer.args)
-        self._state = TrainerState(trainer, self._epoch)
+        self._epoch = EpochTracker(place, trainer.args)
+        self._state = TrainerParts(trainer, self._epoch)
         self._patches, self._until_arrival = contextlib.ExitStack(), contextlib.ExitStack()
         self._batches: Iterator[Any] | None = None
         self._has_fetched = self._is_after_step = False

@@ -75,13 +75,13 @@ def lacking(library, folder):
 
 def decline_without_a_name(library):
     """Takes away a name that only a resume uses, and starts the library's adapter."""
-    from adjourn._keep.adapter import KeepRequest
+    from adjourn._keep.adapter import TrainerOptions
 
     trainer = trainer_of(library, "out")
     if library == "transformers":
         del type(trainer.state).load_from_json
         kept = importlib.import_module("adjourn.transformers").kept
-        kept(KeepRequest(is_flag=True), lambda trainer: print("it trains on"), trainer)
+        kept(TrainerOptions(is_flag=True), lambda trainer: print("it trains on"), trainer)
     else:
         del trainer.fit_loop._last_train_dl_reload_epoch
         with pytest.raises(adjourn.AdjournError) as refusal:

@@ -111,6 +111,13 @@ def test_no_two_classes_have_one_name():
     assert [name for name, count in counts.items() if count > 1] == []
 
 
+def test_each_module_and_each_public_class_says_what_it_is():
+    for module, tree in TREES.items():
+        classes = [n for n in tree.body if isinstance(n, ast.ClassDef) and n.name[0] != "_"]
+        assert module == "adjourn.__main__" or ast.get_docstring(tree), module
+        assert [node.name for node in classes if not ast.get_docstring(node)] == [], module
+
+
 def test_the_launcher_and_the_guard_wait_on_one_clock():
     """A wait on any other would time out while the job is suspended."""
     waiting = "_launch.agent", "_launch.nodes", "_launch.start", "_group", "_control", "_os"

@@ -24,7 +24,7 @@ from adjourn._model import codec, events
 from adjourn._model.cause import Cause
 from adjourn._os import processes
 from adjourn._probe import records, uploads
-from adjourn._probe.records import Config, DrillRecord, Strike, Unseen
+from adjourn._probe.records import DrillConfig, DrillRecord, Strike, Unseen
 from adjourn._report.reading import LoggedEvent
 
 _POLL_SECONDS = 0.05
@@ -85,13 +85,13 @@ class Runner:
         processes.adopt_orphans()
         self.fence = scratch.choose_fence(folder)
 
-    def config(self) -> Config:
+    def config(self) -> DrillConfig:
         """Returns the ranks' basic settings, which name only the folder for their records."""
-        return Config(str(self._shared))
+        return DrillConfig(str(self._shared))
 
     def run(
         self,
-        config: Config,
+        config: DrillConfig,
         more_flags: Sequence[str],
         silence: float,
         on_progress: Callable[[list[DrillRecord]], None],
@@ -120,11 +120,13 @@ class Runner:
                 return run
             config = replace(config, start=config.start + 1)
 
-    def _events(self, config: Config) -> Path:
+    def _events(self, config: DrillConfig) -> Path:
         return self._shared / f"events-{config.start}"
 
     @contextlib.contextmanager
-    def _launcher(self, config: Config, more: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
+    def _launcher(
+        self, config: DrillConfig, more: Sequence[str]
+    ) -> Iterator[subprocess.Popen[bytes]]:
         """Starts `adjourn run` behind the fence, and ends all of its processes after the block."""
         ours = [f"--max-restarts={len(config.faults) + _SPARE_RESTARTS}", *_OVERRIDES, *more]
         ours.append(f"--events={self._events(config)}")
@@ -169,7 +171,12 @@ class _Watch:
     """Follows one launcher, pre-empts it when the plan says so, and decides when it is done."""
 
     def __init__(
-        self, run: Run, config: Config, launcher: subprocess.Popen[bytes], log: Path, silence: float
+        self,
+        run: Run,
+        config: DrillConfig,
+        launcher: subprocess.Popen[bytes],
+        log: Path,
+        silence: float,
     ) -> None:
         self._run, self._config, self._launcher = run, config, launcher
         self._log, self._silence, self._began = log, silence, time.monotonic()

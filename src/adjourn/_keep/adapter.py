@@ -37,7 +37,7 @@ _ROWS = "rows"
 
 
 @dataclass(frozen=True)
-class KeepRequest:
+class TrainerOptions:
     """The options with which the script, or `--keep`, has asked for a trainer to be kept."""
 
     every: int | None = None
@@ -45,7 +45,7 @@ class KeepRequest:
     is_flag: bool = False  # `--keep` has asked, and not the script
 
 
-class Elsewhere(Exception):
+class OtherStateRestored(Exception):
     """The state that can be restored is not the one that `peek` has shown. Nothing has begun."""
 
     def __init__(self, place: Any) -> None:
@@ -53,7 +53,7 @@ class Elsewhere(Exception):
         self.place = place
 
 
-def obstacle(world_size: int, request: KeepRequest) -> str:
+def obstacle(world_size: int, request: TrainerOptions) -> str:
     """Returns why a trainer of so many ranks cannot be kept in any framework, or an empty text."""
     size = dist.get_world_size() if dist.is_initialized() else os.environ.get("WORLD_SIZE") or 1
     if world_size != int(size):
@@ -69,7 +69,7 @@ def obstacle(world_size: int, request: KeepRequest) -> str:
     return "" if RankContext().launcher else "its process is not a rank of `adjourn run`"
 
 
-def decline(reason: str, request: KeepRequest) -> None:
+def decline(reason: str, request: TrainerOptions) -> None:
     """Says that a trainer is not kept. Raises if the script has asked, but not under `--keep`."""
     if not request.is_flag:
         raise AdjournError(f"This trainer's state cannot be kept, since {reason}.")
@@ -86,7 +86,7 @@ class Adapter:
 
     running: object = None  # the trainer that trains now
 
-    def __init__(self, request: KeepRequest, step: int, device: Any) -> None:
+    def __init__(self, request: TrainerOptions, step: int, device: Any) -> None:
         """`step` is that of the script's own checkpoint."""
         every, path = checked_options(request.every, request.folder)
         self._options, self._request = Options({}, {}, step, every, path), request
@@ -128,7 +128,8 @@ class Adapter:
         """Returns the JSON value that `extract` makes of the kept note, or None without one.
 
         This is a collective, for a framework that must know its place before it has built the
-        model. `start` later raises `Elsewhere` if the state that it can restore has another value.
+        model. `start` later raises `OtherStateRestored` if the state that it can restore has
+        another value.
         """
         job = self._job
         self._training = own = active.begin_training(
@@ -150,7 +151,7 @@ class Adapter:
         expected = self._expected
         self._expected = self._extract(note) if self._extract else note is not None
         if self._extract and self._expected != expected:
-            raise Elsewhere(self._expected)
+            raise OtherStateRestored(self._expected)
 
     def start(self, objects: dict[str, Any], owners: dict[str, Owner]) -> bool:
         """Starts keeping, and returns whether a state was restored. This is a collective.
@@ -170,7 +171,9 @@ class Adapter:
             self.give_up(error.reason)
             return False
         except Exception as error:
-            is_meant = isinstance(error, Elsewhere | AdjournError) or is_from_signal_handler(error)
+            is_meant = isinstance(
+                error, OtherStateRestored | AdjournError
+            ) or is_from_signal_handler(error)
             # A state that was kept may be partly loaded, and the loop at its place.
             if is_meant or self._expected or not self._request.is_flag:
                 raise

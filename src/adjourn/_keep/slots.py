@@ -67,7 +67,7 @@ def for_each_in_parallel(
             helper.result(None)
 
 
-def new_file(name: str) -> int:
+def new_memfd(name: str) -> int:
     """Creates a memfd and returns its descriptor.
 
     It calls libc, since conda's and uv's builds of Python lack `os.memfd_create`.
@@ -255,7 +255,7 @@ class Memory:
         self.name = uuid.uuid4().hex  # equal in all ranks that share this memory
 
     def _open(self, name: str) -> int:
-        return new_file(name)
+        return new_memfd(name)
 
     def slot(self, name: str) -> Slot:
         """Returns the slot of that name, which is created if it is new."""

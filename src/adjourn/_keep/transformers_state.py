@@ -2,10 +2,10 @@
 
 The adapter in `adjourn/transformers.py` calls this in each rank. It has three parts:
 
-- `Epoch` keeps the place in the data. With the same global batch, `LoaderPosition` repeats the
-  epoch's random numbers. With another, the samples that are left are shared out anew, so that none
-  comes twice.
-- `TrainerState` names the objects to keep, and keeps the trainer's counters, loss and callbacks.
+- `EpochTracker` keeps the place in the data. With the same global batch, `LoaderPosition` repeats
+  the epoch's random numbers. With another, the samples that are left are shared out anew, so that
+  none comes twice.
+- `TrainerParts` names the objects to keep, and keeps the trainer's counters, loss and callbacks.
 - The last part finds the script's own checkpoint, and makes an empty one that steers the trainer's
   own resume to the kept place.
 """
@@ -48,7 +48,7 @@ class EpochPlace(NamedTuple):
     shift: int = 0  # how far the step is ahead of what whole epochs of this size would give
 
 
-class Epoch:
+class EpochTracker:
     """Tracks the epoch that the trainer is in, and resumes the kept one."""
 
     def __init__(self, kept: EpochPlace | None, arguments: Any) -> None:
@@ -215,10 +215,10 @@ def _is_the_scripts(callback: Any) -> bool:
     return theirs <= {"TrainerCallback", "ExportableState"}
 
 
-class TrainerState:
+class TrainerParts:
     """Keeps what the trainer holds beside its model and optimizer. This is not `trainer.state`."""
 
-    def __init__(self, trainer: Any, epoch: Epoch) -> None:
+    def __init__(self, trainer: Any, epoch: EpochTracker) -> None:
         self._trainer, self._epoch = trainer, epoch
         self.to_log: dict[str, Any] = {}  # of the last step
         self.has_ended_epoch = False

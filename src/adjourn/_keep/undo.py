@@ -158,7 +158,7 @@ class Undo:
             opened = real(file, mode, *args, **kwargs)
             if mode in ("a", "ab", "at") and not isinstance(file, int) and self._applies():
                 self._muted.append((weakref.ref(opened), os.dup(opened.fileno())))
-                os.dup2(nowhere := slots.new_file("muted"), opened.fileno(), inheritable=False)
+                os.dup2(nowhere := slots.new_memfd("muted"), opened.fileno(), inheritable=False)
                 os.close(nowhere)
             return opened
 

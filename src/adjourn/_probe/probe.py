@@ -28,7 +28,7 @@ from adjourn._keep.optimizer_state import before_update, parameters_of
 from adjourn._os import threads
 from adjourn._probe import digests, faults, kept, records
 from adjourn._probe.faults import Faults
-from adjourn._probe.records import Config, Evaluation, Save, Strike, Unseen, Update
+from adjourn._probe.records import DrillConfig, Evaluation, Save, Strike, Unseen, Update
 from adjourn._probe.saves import Saves
 from adjourn._torch import contract, devices, patch
 
@@ -55,7 +55,7 @@ class _Life:
     resumed.
     """
 
-    def __init__(self, config: Config, retries: int) -> None:
+    def __init__(self, config: DrillConfig, retries: int) -> None:
         self._folder, self.retries = config.folder, retries
         is_open = torch.distributed.is_initialized()  # the script may have started its own ranks
         self.rank = torch.distributed.get_rank() if is_open else int(os.environ["RANK"])
@@ -102,7 +102,7 @@ class _Life:
 class Probe:
     """The hooks that record one rank's forwards, updates, evaluations and saves."""
 
-    def __init__(self, config: Config, wait_for_standbys: Callable[[float], None]) -> None:
+    def __init__(self, config: DrillConfig, wait_for_standbys: Callable[[float], None]) -> None:
         self._config, self._wait_for_standbys = config, wait_for_standbys
         self._saves, self._stopwatch = Saves(self), kept.Stopwatch()
         self._current: _Life | None = None

@@ -39,7 +39,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Config:
+class DrillConfig:
     """The drill's instructions to its ranks, which they get in the variable `ADJOURN_DRILL`."""
 
     folder: str  # where the ranks write their records

@@ -79,7 +79,7 @@ class KeptState:
             if saves := self._saves.pop(request.training, None):
                 saves.stop()
             memory.close()
-        with open(slots.new_file("listing"), "wb") as listing:
+        with open(slots.new_memfd("listing"), "wb") as listing:
             listing.write(b"".join(entry.pack() for entry in memory.entries()))
             return os.dup(listing.fileno())
 

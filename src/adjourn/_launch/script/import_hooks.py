@@ -24,9 +24,9 @@ def install_keep() -> None:
 
     def train(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         from adjourn import transformers
-        from adjourn._keep.adapter import KeepRequest
+        from adjourn._keep.adapter import TrainerOptions
 
-        return transformers.kept(KeepRequest(is_flag=True), own, *args, **kwargs)
+        return transformers.kept(TrainerOptions(is_flag=True), own, *args, **kwargs)
 
     def fit(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         from adjourn import lightning
@@ -59,7 +59,7 @@ def _install_probe(torch: Any) -> None:
     from adjourn._model import codec
     from adjourn._probe import probe, records, uploads
 
-    if config := codec.decode(records.Config, os.environ[variables.DRILL_VARIABLE]):
+    if config := codec.decode(records.DrillConfig, os.environ[variables.DRILL_VARIABLE]):
         uploads.switch_off()
         probe.Probe(config, _wait_for_standbys).install()
 
