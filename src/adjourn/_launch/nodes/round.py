@@ -165,7 +165,9 @@ class Round:
 
     def wait_for(self, is_ready: Callable[[], object]) -> None:
         """Waits, inside `run`, until `is_ready()` holds. Raises if a node is lost first."""
-        poll(lambda: is_ready() or self.heartbeat.poll_loss(), math.inf, 0.01)
+        # Each hop of a meeting adds a pause to the restart, and each node adds load to the store.
+        pause = 0.003 + len(self.first.nodes) / 10_000
+        poll(lambda: is_ready() or self.heartbeat.poll_loss(), math.inf, pause)
         if self.heartbeat.lost:
             raise _NodeIsLost
 
