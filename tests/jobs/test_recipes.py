@@ -87,7 +87,9 @@ def test_deepspeed_with_its_launcher_replaced(fresh, deepspeed):
 def test_deepspeeds_launcher_behind_ours(run, deepspeed):
     inner = "deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "--no_local_rank"
     flags = "--max-restarts=1", "--no-python"
-    job = run.launch(*flags, *inner, run.write(WITH_DEEPSPEED), ranks=1, env=deepspeed).ends(0)
+    # These ranks have no guard to close their group, so torch may abort at interpreter shutdown.
+    script = run.write(WITH_DEEPSPEED + "    os._exit(0)\n")
+    job = run.launch(*flags, *inner, script, ranks=1, env=deepspeed).ends(0)
     assert job.says("ranks of its own").output.count("trained\n") == 2
 
 
