@@ -36,6 +36,12 @@ def listed(things: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(things[:-1]), things[-1]]))
 
 
+def first_few(names: Sequence[str], count: int) -> str:
+    """Joins the first `count` names and counts the rest, as in `a, b and 5 more`."""
+    more = f" and {len(names) - count} more" if len(names) > count else ""
+    return ", ".join(names[:count]) + more
+
+
 def indent(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
@@ -113,8 +119,7 @@ def timeout_advice(flag: str, files: list[str]) -> str:
 
     It names the `files` that the rank was writing, and the `flag` that allows it more time.
     """
-    more = f" and {len(files) - _MAX_LINES} more" if len(files) > _MAX_LINES else ""
-    cut = f"It was writing {', '.join(files[:_MAX_LINES])}{more}, which may be incomplete. "
+    cut = f"It was writing {first_few(files, _MAX_LINES)}, which may be incomplete. "
     return f"{cut if files else ''}{flag} sets this time."
 
 

@@ -83,8 +83,7 @@ def ranks(failures: Sequence[StoryFailure]) -> str:
 def few_names(names: Iterable[str]) -> str:
     """Lists the first few distinct names, and says how many more there are."""
     unique = [one_line(name, 80) for name in dict.fromkeys(names)]
-    more = f" and {len(unique) - _HOSTS_NAMED} more" if len(unique) > _HOSTS_NAMED else ""
-    return ", ".join(unique[:_HOSTS_NAMED]) + more
+    return render.first_few(unique, _HOSTS_NAMED)
 
 
 def repeated_hosts(story: Story) -> str:

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from adjourn._model import render
 from adjourn._model.cause import AdjournError
 from adjourn._os import console, debug, internals
 from adjourn._torch import patch
@@ -739,7 +740,8 @@ def obstacle(*features: Feature, live: object = None) -> str:
     """Returns why the first feature that lacks a name cannot start, or else an empty text."""
     for feature in features:
         if names := missing(feature, live):
-            return f"{unknown_version(feature.library)}, which lacks {_some(names)}; {_NEXT_STEP}"
+            lacking = render.first_few(names, _NAMES_SHOWN)
+            return f"{unknown_version(feature.library)}, which lacks {lacking}; {_NEXT_STEP}"
     return ""
 
 
@@ -749,6 +751,7 @@ def require(*features: Feature) -> None:
         raise MissingName(reason)
 
 
+_NAMES_SHOWN = 3
 _NEXT_STEP = "upgrade adjourn, or install a version that it knows"
 
 
@@ -759,14 +762,11 @@ def unknown_version(library: str) -> str:
     return f"{text} (it knows {known})" if known else text
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
-
-
 def warn(feature: Feature, names: list[str] | None = None) -> None:
     """Says that the job goes on without the feature, and which names are missing, if known."""
     text = f"this {feature.library}'s {feature.what} cannot be used, so {feature.loss}"
-    _say_once(text, f". It lacks {_some(names)}; {_NEXT_STEP}." if names else "")
+    lacking = render.first_few(names or [], _NAMES_SHOWN)
+    _say_once(text, f". It lacks {lacking}; {_NEXT_STEP}." if names else "")
 
 
 def warn_of_backend(name: str) -> None:

@@ -24,6 +24,7 @@ from adjourn._launch.event_queue import LauncherEvent
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._launch.script import command as commands
 from adjourn._launch.start.keeper_client import KeeperClient
+from adjourn._model import render
 from adjourn._model.cause import Cause
 from adjourn._os import clock, console
 from adjourn._os.processes import Process
@@ -106,11 +107,9 @@ class Starter:
 
     def _print_changes(self, paths: list[str]) -> None:
         if paths:
-            near = [os.path.relpath(path) for path in paths[:_FILES_NAMED]]
-            names = [min(pair, key=len) for pair in zip(near, paths, strict=False)]
-            more = f" and {len(paths) - len(names)} more" if len(paths) > len(names) else ""
+            names = [min(os.path.relpath(path), path, key=len) for path in paths]
             console.say(
-                f"{', '.join(names)}{more} changed since the last attempt; "
+                f"{render.first_few(names, _FILES_NAMED)} changed since the last attempt; "
                 "this one runs the code that is on disk now"
             )
 

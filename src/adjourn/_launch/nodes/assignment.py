@@ -17,7 +17,7 @@ from typing import Protocol
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Job
 from adjourn._launch.reporting import EventLog
-from adjourn._model import events, rank_sets, restarts
+from adjourn._model import events, rank_sets, render, restarts
 from adjourn._model.cause import Cause, UsageError
 from adjourn._model.restarts import FailureHistory, RestartPolicy
 from adjourn._os import network
@@ -173,9 +173,8 @@ class Assignment:
     def loss(self, nodes: Sequence[int], why: str) -> Cause:
         """Returns the cause for the loss of those nodes, which blames all of their ranks."""
         blamed = tuple(rank for node in nodes for rank in self.ranks_of(node))
-        names = ", ".join(f"{node} on {self.nodes[node].host}" for node in nodes[:4])
-        more = f" and {len(nodes) - 4} more" if len(nodes) > 4 else ""
-        message = f"lost node {names}{more} ({rank_sets.name(blamed)}): {why}"
+        names = render.first_few([f"{node} on {self.nodes[node].host}" for node in nodes], 4)
+        message = f"lost node {names} ({rank_sets.name(blamed)}): {why}"
         return Cause("lost", blamed, message, host=self.nodes[nodes[0]].host)
 
     def with_hosts(self, cause: Cause) -> Cause:
