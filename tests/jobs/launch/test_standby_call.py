@@ -2,7 +2,9 @@
 
 import signal
 
+import psutil
 import pytest
+from harness import until
 from standby_jobs import TAIL, fail, paused_at, pids, start
 
 
@@ -56,6 +58,26 @@ def test_a_standby_that_misses_the_call_goes_no_further(fresh, above, call, reas
     job = start(fresh, source).wait_for("repeat the code above adjourn.standby()").says(reason)
     standbys = fresh.ready_standbys(job, 1)
     assert not [*fresh.folder.glob("trained1"), *fresh.folder.glob("saved1")]
+    assert fail(fresh, job) == pids(standbys)
+
+
+def test_a_standby_is_heard_out_when_a_busy_launcher_learns_of_its_exit_first(fresh):
+    hook = """
+        import os, time
+        if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "1" and not os.path.exists("go"):
+            os.symlink(str(os.getpid()), "standby")
+            while not os.path.exists("go"):
+                time.sleep(0.02)
+    """
+    fresh.write(hook, "site-packages/sitecustomize.py", "")
+    job = start(fresh, "import adjourn\nif ATTEMPT == '0': adjourn.standby()")
+    until((fresh.folder / "standby").is_symlink, lambda: f"a standby beside:\n{job.output}")
+    standby = psutil.Process(int((fresh.folder / "standby").readlink().name))
+    job.send(signal.SIGSTOP)
+    (fresh.folder / "go").touch()
+    until(lambda: not standby.is_running(), "the standby's exit")
+    job.send(signal.SIGCONT).wait_for("standby").says("did not reach that call")
+    standbys = fresh.ready_standbys(job, 1)
     assert fail(fresh, job) == pids(standbys)
 
 

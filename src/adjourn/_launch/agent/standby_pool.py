@@ -88,6 +88,7 @@ class StandbyHandle:
     output: HeldOutput
     process: Process | None = None
     channel: Channel | None = None
+    has_connected: bool = False
     exit_code: int | None = None
     is_paused: bool = False
     location: str = ""  # of the pause
@@ -104,6 +105,15 @@ class StandbyHandle:
         """The rank that it is going to be or, on a spare node, its local rank."""
         number = self.spec.environment["RANK"]
         return self.spec.local_rank if number == UNKNOWN else int(number)
+
+    @property
+    def has_more_to_say(self) -> bool:
+        """Whether messages may still come from a standby whose exit the keeper has reported.
+
+        That report can overtake all of the standby's own messages, even its greeting. A standby
+        exits with status 0 only after it has connected, and has then said why it gives up.
+        """
+        return self.channel is not None or (self.exit_code == 0 and not self.has_connected)
 
     def is_subject_of(self, event: LauncherEvent) -> bool:
         """Returns whether the event comes from this standby, or is the keeper's news of it."""
@@ -265,7 +275,7 @@ class StandbyPool:
             case messages.StartFailed(_, reason):
                 self.drop_all(f"one could not be started ({reason})")
             case messages.StandbyHello():
-                each.channel = channel
+                each.channel, each.has_connected = channel, True
             case messages.Paused():
                 self._on_paused(each, message)
             case messages.Checked():
@@ -276,8 +286,7 @@ class StandbyPool:
                 each.exit_code, each.is_checked = code, False
             case Disconnected():
                 each.channel, each.is_checked = None, False
-        # The keeper's message about the exit may overtake the standby's own last message.
-        if each.exit_code is not None and each.channel is None and each in self:
+        if each.exit_code is not None and not each.has_more_to_say and each in self:
             self._on_death(each, each.exit_code)
 
     def _on_paused(self, each: StandbyHandle, message: messages.Paused) -> None:
