@@ -63,13 +63,13 @@ def compare(run, program, faults, env, *flags, tool=None, expected=()):
     calm, kept = beside(run, "undisturbed"), beside(run, "kept")
     flags = "--keep", f"--max-restarts={len(faults.split())}", "--restart-wait=0", *flags
     if tool:
-        reference = calm.start(*tool(), *program, env=env)
+        reference = calm.start(*tool(), *program, env=env | {"SKIP_SHUTDOWN": "1"})
         command = *ADJOURN, "as-torchrun", *flags, *tool(), *program
         job = kept.start(*command, env=env | {"FAULTS": faults})
     else:
         torchrun = sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"
         torchrun += f"--master-port={free_port()}", "--nproc-per-node=2"
-        reference = calm.start(*torchrun, *program, env=env)
+        reference = calm.start(*torchrun, *program, env=env | {"SKIP_SHUTDOWN": "1"})
         job = kept.launch(*flags, *program, env=env | {"FAULTS": faults})
     reference.ends(0, 2 * SECONDS)
     job.ends(0, 3 * SECONDS).says(f"restarting ({len(faults.split())} of")

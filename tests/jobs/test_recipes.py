@@ -16,6 +16,7 @@ FAILS_ONCE = """
     dist.init_process_group('gloo'); dist.barrier()
     if rank and not os.path.exists('failed'): open('failed', 'w').close(); 1 / 0
     dist.barrier(); say('trained')
+    os._exit(0)  # no guard closes this group, so torch may abort at interpreter shutdown
 """
 UV = "uv", "run", "--offline", "--no-project", "--no-cache", "--python", sys.executable
 DEEPSPEED = BIN.parent / "deepspeed"  # apart, since other frameworks would import it

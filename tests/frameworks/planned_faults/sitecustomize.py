@@ -1,13 +1,30 @@
 """On PYTHONPATH, this makes faults in a trainer whose script knows nothing of them.
 
 FAULTS has a word for each attempt: the rank, the place and the steps done, as in `1:step:6`. The
-rank is killed there, or raises if the word ends in `:raise`.
+rank is killed there, or raises if the word ends in `:raise`. With SKIP_SHUTDOWN, a rank ends
+after its exit handlers, so that a run under plain torchrun can serve as a reference.
 """
 
+import atexit
 import os
 import signal
+import sys
 
+from adjourn._os import files
 from adjourn._torch import patch
+
+
+def skip_shutdown():
+    """Without a guard, gloo's threads sometimes abort a rank while its interpreter shuts down."""
+    if "torch.distributed" in sys.modules:
+        files.close_unclosed()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(int(hasattr(sys, "last_value")))
+
+
+if "SKIP_SHUTDOWN" in os.environ and "RANK" in os.environ:
+    atexit.register(skip_shutdown)  # before the script's handlers, so that it runs after them
 
 
 def strike(place, step):

@@ -34,7 +34,7 @@ def test_a_node_whose_ranks_all_died_fetches_the_state_over_the_network(run):
         from toy import *
         dist.init_process_group("gloo")
         objects = build()
-        state = adjourn.keep(**objects)
+        state = adjourn.keep(**objects, every=100)  # a snapshot would make the fetch needless
         def at(moment, step):
             if (moment, step, rank) == ("committed", 3 + 2 * attempt, attempt):
                 kill()
@@ -55,7 +55,8 @@ def test_a_node_whose_ranks_all_died_fetches_the_state_over_the_network(run):
             run, source, "--max-restarts=2", host="host0", before=before, env=ENVIRONMENT
         ):
             ends_equal(job, ranks=1).says(
-                "step 4 from memory and a peer's memory; no step is lost", "step 6 from"
+                "step 4 from memory and a peer's memory; no step is lost",
+                "step 6 from memory and a peer's memory; no step is lost",
             )
 
 
