@@ -37,10 +37,10 @@ def aim(job, rng):
     count = rng.randint(1, 4) if phase == "training" else 1
 
     def has_come():
-        is_past = phase == "start-up" and job.attempt.retries
-        return len(job.ranks) == len(ranks) and (
-            is_past or job.seen[ranks[0]].count(phase) >= count
-        )
+        seen = job.seen[ranks[0]]
+        # A retry has no start-up, and a rank that skipped the last block has reported no init.
+        is_past = job.attempt.retries and (phase == "start-up" or (phase == "init" and seen))
+        return len(job.ranks) == len(ranks) and (is_past or seen.count(phase) >= count)
 
     job.until(has_come, f"{phase} of rank {ranks[0]} in {job.attempt}")
     time.sleep(rng.random() * rng.choice([0.002, 0.01, 0.01, 0.05]))

@@ -22,7 +22,8 @@ KEEPS = "bare" not in sys.argv
 QUICK_STEPS = 8  # later ones sleep, and leave the cores to standbys and other jobs
 
 
-def train(group, retries):
+def train(group):
+    retries = phases.retries_before(group)
     net = copy.deepcopy(untrained).to(group.device)
     model = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.002)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -59,8 +60,8 @@ raising.fault.listen()
 phases.at("start-up")
 time.sleep(0.01)  # stands for reading a configuration
 phases.at("init")
-for retries, attempt in enumerate(adjourn.attempts(3, backend=BACKEND)):
+for attempt in adjourn.attempts(3, backend=BACKEND):
     with attempt as group, raising.fault:
-        train(group, retries)
+        train(group)
     if group.failed:
-        phases.at("init", retries + 1)
+        phases.at("init", phases.retries_before(group) + 1)

@@ -9,6 +9,11 @@ from adjourn._control.variables import inherited_config
 _reached = 0
 
 
+def retries_before(group):
+    """A script cannot count these, since a rank that is still opening the group skips the block."""
+    return group.attempt - inherited_config().attempt
+
+
 def at(phase, retries=0, step=0):
     """`retries` counts the attempts that have failed in this process."""
     global _reached
