@@ -82,6 +82,20 @@ def test_a_standby_is_heard_out_when_a_busy_launcher_learns_of_its_exit_first(fr
 
 
 @pytest.mark.slow
+def test_a_standby_that_exits_cleanly_before_it_connects_is_not_awaited(fresh):
+    hook = """
+        import os
+        if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "1" and not os.path.exists("exited"):
+            open("exited", "w").close()
+            os._exit(0)
+    """
+    fresh.write(hook, "site-packages/sitecustomize.py", "")
+    job = start(fresh, "").wait_for("the standby of rank 0 exited with status 0")
+    fail(fresh, job)
+    job.never_says("not ready at its turn")
+
+
+@pytest.mark.slow
 def test_a_call_that_no_rank_makes_moves_nothing(fresh):
     source = (
         "import adjourn\nopen(f'started{ATTEMPT}', 'w')\nif 'FAST' in os.environ: adjourn.standby()"

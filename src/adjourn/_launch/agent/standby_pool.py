@@ -29,7 +29,7 @@ from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model import render
 from adjourn._model.cause import died
 from adjourn._model.codec import Message
-from adjourn._os import console, memory, processes
+from adjourn._os import clock, console, memory, processes
 from adjourn._os.processes import Process
 from adjourn._os.threads import poll
 from adjourn._torch.preload import CompilerSetting
@@ -90,6 +90,7 @@ class StandbyHandle:
     channel: Channel | None = None
     has_connected: bool = False
     exit_code: int | None = None
+    exited_at: float = 0.0  # when the launcher learned of it
     is_paused: bool = False
     location: str = ""  # of the pause
     reason: str = ""  # for that pause, such as "lab writes to train.log"
@@ -111,9 +112,12 @@ class StandbyHandle:
         """Whether messages may still come from a standby whose exit the keeper has reported.
 
         That report can overtake all of the standby's own messages, even its greeting. A standby
-        exits with status 0 only after it has connected, and has then said why it gives up.
+        that gives up says why and exits with status 0, so after that status its greeting is awaited
+        for a moment. None comes if the interpreter has exited before our code could run.
         """
-        return self.channel is not None or (self.exit_code == 0 and not self.has_connected)
+        if self.has_connected:
+            return self.channel is not None
+        return self.exit_code == 0 and clock.now() < self.exited_at + _GREETING_SECONDS
 
     def is_subject_of(self, event: LauncherEvent) -> bool:
         """Returns whether the event comes from this standby, or is the keeper's news of it."""
@@ -218,6 +222,7 @@ class StandbyHandle:
 
 _KEY_PREFIX = "standby"
 _EXIT_SECONDS = 1.0
+_GREETING_SECONDS = 1.0
 _STRIKES = 2  # one change of a file only costs a new standby; after two, they pause before it
 _MOST_AVOIDED = 200  # they travel in an environment variable
 
@@ -283,11 +288,16 @@ class StandbyPool:
             case GaveUp():
                 self._on_gave_up(each, message)
             case messages.Exited(_, code):
-                each.exit_code, each.is_checked = code, False
+                each.exit_code, each.exited_at, each.is_checked = code, clock.now(), False
             case Disconnected():
                 each.channel, each.is_checked = None, False
-        if each.exit_code is not None and not each.has_more_to_say and each in self:
-            self._on_death(each, each.exit_code)
+        self.dismiss_exited()
+
+    def dismiss_exited(self) -> None:
+        """Reports and forgets each standby that has exited, once no message can come from it."""
+        for each in self:
+            if each.exit_code is not None and not each.has_more_to_say:
+                self._on_death(each, each.exit_code)
 
     def _on_paused(self, each: StandbyHandle, message: messages.Paused) -> None:
         each.is_paused, each.location = True, message.location

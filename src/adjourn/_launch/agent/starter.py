@@ -198,6 +198,7 @@ class Starter:
         if clock.now() < self.due:
             return
         self._keeper.restore_folder()
+        self._standbys.dismiss_exited()
         for each in self._standbys:
             each.output.collect()
             if each.output.is_full:
