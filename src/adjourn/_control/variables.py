@@ -15,6 +15,7 @@ JOB_VARIABLE = "ADJOURN_JOB"  # the job's folder
 RANK_VARIABLE = "ADJOURN_RANK"
 STANDBY_VARIABLE = "ADJOURN_STANDBY"
 KEEP_VARIABLE = "ADJOURN_KEEP"
+INTERFACE_VARIABLE = "ADJOURN_SOCKET_IFNAME"  # the user's choice, for kept state between nodes
 AS_TORCHRUN_VARIABLE = "ADJOURN_AS_TORCHRUN"  # the flags of that command, as JSON
 DRILL_VARIABLE = "ADJOURN_DRILL"
 CALL_VARIABLE = "ADJOURN_CALL"  # the folder of one call of `spawn()`
@@ -68,6 +69,7 @@ class RankConfig:
     may_restart: bool = False
     master_addr: str = ""  # as the launcher has set it; it may be another name for `host`
     may_resize: bool = False  # a request to stop may be followed by another attempt
+    shutdown_timeout: float | None = None  # if the user has set it
 
 
 def inherited_config() -> RankConfig | None:

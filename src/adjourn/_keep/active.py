@@ -260,12 +260,15 @@ class ActiveState:
             self._tell_launcher("the script no longer holds the State that keep() gave it")
 
     def _at_exit(self) -> None:
-        """Removes our hooks and stops the folder's writer at an exit without a failure."""
+        """Removes our hooks and stops our threads at an exit without a failure."""
         if os.getpid() == self._pid and not self._job.is_stopping():
             self._say_if_astray()
             self._watching.close()
+            # A thread that is inside torch would abort interpreter shutdown.
+            if self.started:
+                self.started.saver.steps.stop_threads()
             if self.started and (saves := self.started.saver.folder):
-                saves.stop()  # a thread that is inside torch would abort interpreter shutdown
+                saves.stop()
 
     def finish(self, may_fail_yet: bool = False) -> None:
         """Ends the state, since the script calls `keep()` again or an adapter's training is over.

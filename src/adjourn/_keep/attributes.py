@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from adjourn._keep import samples, search
+from adjourn._keep import search, serialize
 from adjourn._keep.script import Owner, Script
 from adjourn._keep.variables import MOST_BYTES, ScriptVariables, is_plain
 
@@ -32,7 +32,7 @@ def _tensors_in(value: Any) -> dict[Any, Any]:
 
 
 def _is_tensor(thing: object) -> bool:
-    return isinstance(thing, torch.Tensor) and samples.is_ordinary(thing)
+    return isinstance(thing, torch.Tensor) and serialize.is_ordinary(thing)
 
 
 class _LargeTensors(torch.nn.Module):  # type: ignore[misc]

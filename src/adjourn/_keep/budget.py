@@ -6,6 +6,9 @@
 SHARE = 0.009  # of the training time. The rest of 1% is for a cost that was guessed too low.
 
 _FIXED_SECONDS, _SECONDS_A_BYTE = 1e-3, 1.5e-9  # a first snapshot needs new pages, which are slow
+_WITH_PAGES = 0.2  # of that time, once the pages are there
+# A copy from a device that overlaps the steps costs them little, but uses the bus and some cores.
+OVERLAPPED = 0.1  # of its time
 _OUTLIER = 10  # times the expected cost, as when the job was paused in a snapshot
 
 
@@ -20,6 +23,10 @@ class Budget:
     def __init__(self, copy_bytes: int, now: float) -> None:
         self._expected = self._last_cost = first_guess(copy_bytes)
         self._paid_until = now  # the training until then has paid for all snapshots so far
+
+    def expect_pages(self, copy_bytes: float) -> None:
+        """Lowers the guess for a snapshot of that size, whose pages have been allocated ahead."""
+        self._expected = min(self._expected, first_guess(int(copy_bytes * _WITH_PAGES)))
 
     def allows(self, now: float) -> bool:
         """Whether the training so far has paid for all snapshots, and for one more."""

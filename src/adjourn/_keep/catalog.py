@@ -14,13 +14,14 @@ the script's own.
 import math
 import struct
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 # Copies hold the parameters and the optimizers' state.
 WEIGHTS = "weights"  # equal on all ranks, so it is filed under rank 0
-SHARD = "shard"  # one rank's
+SHARD = "shard"  # one rank's, or that of all its replicas, filed under the first of them
+BASE = "base"  # the frozen parameters, which later copies leave out and refer to
 # Notes hold all the rest of one rank's state.
 BACKWARD = "backward"  # made before the step's last gradient left the rank
 COMMIT = "commit"
@@ -39,7 +40,7 @@ COPIES, NOTES = (WEIGHTS, SHARD), (BACKWARD, COMMIT, TURN, LATER, PINNED)
 RECORDS = FAILURE, CHECK, UNDO, FINISHED, CLAIM, PLAN, VOID
 MOST_TURNS = 0xFFFF
 
-_HEADER = struct.Struct("<8s6qd?2H2?x")
+_HEADER = struct.Struct("<8s6qd?2H2?2id2q25x")
 HEADER_BYTES = _HEADER.size
 
 FOLDER = -1  # stands in place of a leader, for an entry that is in `folder=`
@@ -76,10 +77,29 @@ class Header(NamedTuple):
     # A slot with one of these two flags is overwritten only if there is no other.
     is_aside: bool = False  # a restart has gone back to an older state, and this is the furthest
     is_held: bool = False  # it is on its way to the folder
+    # These three are set if several replicas have each shard, as under HSDP.
+    shards: int = 0  # how many different ones there are
+    shard: int = -1  # the rank under which this rank's is filed
+    shard_fingerprint: float = 0.0  # of that shard, at `checked_at`
+    # The label of a copy's base, if it has one. Its second part is a hash, and no step.
+    base_run: int = 0
+    base_key: int = 0
 
     @property
     def label(self) -> Version:
         return Version(self.run, self.step)
+
+    @property
+    def base(self) -> "Header | None":
+        """A header by which to look for this copy's base, or None if it has none."""
+        if not self.base_key:
+            return None
+        return Header(BASE, self.rank, self.size, self.base_run, self.base_key)
+
+    @property
+    def identity(self) -> tuple[str, int, Version]:
+        """What tells it from all other entries, in memory and in the folder."""
+        return self.kind, self.rank, self.label
 
     def pack(self) -> bytes:
         return _HEADER.pack(self.kind.encode(), *self[1:])
@@ -92,11 +112,15 @@ def unpack(data: bytes) -> list[Header]:
         Header(kind.rstrip(b"\0").decode("latin-1"), *rest)
         for kind, *rest in _HEADER.iter_unpack(whole)
     )
-    return [entry for entry in found if entry.kind in (*COPIES, *NOTES, *RECORDS)]
+    return [entry for entry in found if entry.kind in (*COPIES, BASE, *NOTES, *RECORDS)]
 
 
 class Refused(Exception):
     """A copy or a note cannot be made or used. The text says why."""
+
+
+class Obstructed(Refused):
+    """A copy is sound, but this node's memory cannot take it now."""
 
 
 class Located(NamedTuple):
@@ -107,6 +131,8 @@ class Located(NamedTuple):
 
 
 # The choice of a state.
+
+_Bases = dict[tuple[str, int, Version], list[Located]]  # by identity
 
 
 @dataclass(frozen=True)
@@ -125,6 +151,16 @@ class Candidate:
         return [each for kind in kinds for each in self.found.get((kind, rank), [])]
 
     @property
+    def shard_ranks(self) -> list[int]:
+        """The ranks under which its copies are filed, in order."""
+        return [0] if self.is_replicated else sorted(r for kind, r in self.found if kind == SHARD)
+
+    @property
+    def has_replicas(self) -> bool:
+        """Whether some ranks take their tensors from another rank's copy."""
+        return self.is_replicated or len(self.shard_ranks) < self.size
+
+    @property
     def has_all_notes(self) -> bool:
         return all(map(self.committed, range(self.size)))
 
@@ -141,10 +177,21 @@ class Candidate:
     @property
     def replicas_agree(self) -> bool:
         """Whether the ranks' fingerprints are equal at each step at which several were taken."""
-        by_step = defaultdict(list)
-        for entry, _ in (each for some in self.found.values() for each in some):
-            by_step[entry.checked_at].append(entry.fingerprint)
-        return all(map(fingerprints_agree, by_step.values()))
+        return self._agree(lambda entry: (entry.checked_at, entry.fingerprint))
+
+    @property
+    def shards_agree(self) -> bool:
+        """Whether that holds for the fingerprints of the replicas of each shard."""
+        return self._agree(
+            lambda e: ((e.checked_at, e.shard), e.shard_fingerprint if e.shards else 0)
+        )
+
+    def _agree(self, key_and_fingerprint: Callable[[Header], tuple[object, float]]) -> bool:
+        groups = defaultdict(list)
+        for (kind, _), some in self.found.items():
+            for key, fingerprint in (key_and_fingerprint(e.entry) for e in some if kind != BASE):
+                groups[key].append(fingerprint)
+        return all(map(fingerprints_agree, groups.values()))
 
 
 def fingerprints_agree(fingerprints: list[float]) -> bool:
@@ -159,17 +206,20 @@ def fingerprints_agree(fingerprints: list[float]) -> bool:
 def candidates(found: Iterable[Located]) -> list[Candidate]:
     """Returns the states that these headers make up, newest first, and each at its best place."""
     groups: dict[tuple[Version, int], list[Located]] = defaultdict(list)
+    bases: _Bases = defaultdict(list)
     void = set()
     for each in found:
         if each.entry.kind == VOID:
             void.add(each.entry.label)
+        elif each.entry.kind == BASE:
+            bases[each.entry.identity].append(each)
         elif each.entry.kind not in RECORDS:
             groups[each.entry.label, each.entry.size].append(each)
     whole = []
     for (label, size), parts in sorted(groups.items(), reverse=True):
-        places = (
-            _at_turn(label, size, parts, n) for n in {each.entry.turn for each in parts} | {0}
-        )
+        usable = [e for e in parts if not (base := e.entry.base) or base.identity in bases]
+        turns = {each.entry.turn for each in usable} | {0}
+        places = (_at_turn(label, size, usable, turn, bases) for turn in turns)
         whole += sorted(filter(None, places), key=_preference)[-1:]
     return [each for each in whole if each.has_all_notes or not _is_partial(each, void)]
 
@@ -177,7 +227,7 @@ def candidates(found: Iterable[Located]) -> list[Candidate]:
 def _is_partial(state: Candidate, void: set[Version]) -> bool:
     """Whether it is a snapshot that some rank has not taken, or has not yet put in the folder."""
     parts = (each for some in state.found.values() for each in some)
-    is_on_its_way = all(at == FOLDER and entry.kind in (*COPIES, PINNED) for entry, at in parts)
+    is_on_its_way = all(at == FOLDER and e.kind in (*COPIES, BASE, PINNED) for e, at in parts)
     return is_on_its_way or state.label in void
 
 
@@ -222,7 +272,24 @@ def slot_to_overwrite(held: list[Header | None], label: Version, void: Collectio
     return min(usable or [i for i, e in enumerate(held) if e and e.is_held] or [0], key=worth)
 
 
-def _at_turn(label: Version, size: int, parts: list[Located], turn: int) -> Candidate | None:
+def base_slot_to_overwrite(held: list[Header | None], label: Version, copies: list[Header]) -> int:
+    """Returns the index of the slot for a base, given the `copies` that may refer to the others.
+
+    It takes a base that no copy needs, then an empty slot, and last the base of the oldest copy.
+    """
+
+    def worth(index: int) -> tuple[int, list[Version]]:
+        if (entry := held[index]) is None:
+            return 2, []
+        users = [e.label for e in copies if e.base and e.base.label == entry.label]
+        return 0 if entry.label == label else 3 if users else 1, sorted(users, reverse=True)
+
+    return min(range(len(held)), key=worth)
+
+
+def _at_turn(
+    label: Version, size: int, parts: list[Located], turn: int, bases: _Bases
+) -> Candidate | None:
     """Returns the state at that turn, or None if it lacks a copy there or no rank has a note."""
     found: dict[tuple[str, int], list[Located]] = defaultdict(list)
     for each in parts:
@@ -230,9 +297,20 @@ def _at_turn(label: Version, size: int, parts: list[Located], turn: int) -> Cand
         if (entry.since if entry.kind in COPIES else entry.turn) <= turn <= entry.turn:
             found[entry.kind, entry.rank].append(each)
     is_replicated = (WEIGHTS, 0) in found
+    # Some replicas may have stopped sharing their shards before the others. One kind must do.
+    by_count: dict[int, dict[tuple[str, int], list[Located]]] = defaultdict(dict)
+    for key in [key for key in found if key[0] == SHARD]:
+        for each in found.pop(key):
+            by_count[each.entry.shards or size].setdefault(key, []).append(each)
+    whole = max((count for count, shards in by_count.items() if len(shards) == count), default=0)
+    if not (is_replicated or whole):
+        return None
+    found |= {} if is_replicated else by_count[whole]
+    copies = (each.entry for (kind, _), some in found.items() if kind in COPIES for each in some)
+    for identity in sorted({each.base.identity for each in copies if each.base}):
+        found[identity[:2]] += bases[identity]
     state = Candidate(label, size, is_replicated, dict(found), turn)
-    has_copies = is_replicated or all((SHARD, rank) in found for rank in range(size))
-    return state if has_copies and any(map(state.committed, range(size))) else None
+    return state if any(map(state.committed, range(size))) else None
 
 
 def _preference(state: Candidate) -> tuple[int, int]:
@@ -259,13 +337,18 @@ def by_preference(found: list[Located], leader: int, rank: int) -> list[Located]
     )
 
 
+def places(hosts: list[str], leaders: list[int]) -> list[str]:
+    """Returns what each rank would be lost with: its machine or, on one machine, its memory."""
+    return hosts if len(set(hosts)) > 1 else list(map(str, leaders))
+
+
 def mirrors(hosts: list[str], leaders: list[int]) -> list[int] | None:
     """Returns each rank's mirror, which is on another machine if there is one.
 
     On one machine it is a rank with another memory. Returns None if all ranks share one memory.
     """
     groups = defaultdict(list)
-    for rank, place in enumerate(hosts if len(set(hosts)) > 1 else map(str, leaders)):
+    for rank, place in enumerate(places(hosts, leaders)):
         groups[place].append(rank)
     nodes = list(groups.values())
     if len(nodes) == 1:

@@ -5,6 +5,7 @@ messages. `KeepGroup` knows which ranks share a memory and which mirror each oth
 connections between them.
 """
 
+import itertools
 import json
 import os
 import socket
@@ -18,7 +19,8 @@ import torch.distributed as dist
 from adjourn._control import variables
 from adjourn._control.messages import SecondCopyChanged
 from adjourn._group import accelerator, async_raise, exceptions, launcher_client, process
-from adjourn._keep import catalog, mirror, serialize
+from adjourn._keep import forecast, mirror, serialize
+from adjourn._keep.placement import Placement, Sizes
 from adjourn._keep.slots import Memory
 from adjourn._model.cause import AdjournError
 from adjourn._model.log_entries import Notice, RestoreNotice
@@ -42,22 +44,26 @@ def gather(value: Any, device: Any) -> list[Any]:
     The values travel as JSON, since `all_gather_object` would unpickle anything. `device` is used
     only if the group has no gloo backend.
     """
-    data, size = json.dumps(value).encode(), rank_and_size()[1]
+    data, (rank, size) = json.dumps(value, separators=(",", ":")).encode(), rank_and_size()
     if size == 1:
         return [json.loads(data)]
     if "gloo" in dist.get_backend_config():
         device = "cpu"
 
-    def from_all(tensor: Any) -> list[Any]:
-        parts = [torch.empty_like(tensor, device=device) for _ in range(size)]
-        dist.all_gather(parts, tensor.to(device))
-        whole = torch.stack(parts).cpu()
+    def summed(tensor: Any) -> Any:
+        dist.all_reduce(tensor := tensor.to(device))
+        tensor = tensor.cpu()
         accelerator.raise_if_fenced()
-        return list(whole)
+        return tensor
 
-    longest = max(each.item() for each in from_all(torch.tensor([len(data)], device="cpu")))
-    padded = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)
-    return [json.loads(bytes(serialize.bytes_of(each))) for each in from_all(padded)]
+    # Each rank fills its own stretch of one buffer. An all-gather would pad all to the longest.
+    lengths = torch.zeros(size, dtype=torch.int64, device="cpu")
+    lengths[rank] = len(data)
+    ends = [0, *summed(lengths).cumsum(0).tolist()]
+    whole = torch.zeros(ends[-1], dtype=torch.uint8, device="cpu")
+    serialize.bytes_of(whole)[ends[rank] : ends[rank + 1]] = data
+    view = serialize.bytes_of(whole := summed(whole))
+    return [json.loads(bytes(view[start:end])) for start, end in itertools.pairwise(ends)]
 
 
 def _store_host() -> str:
@@ -66,7 +72,12 @@ def _store_host() -> str:
 
 
 def _own_address() -> str:
-    """Returns this machine's address on the route to the store, or the loopback address."""
+    """Returns this machine's address for kept state, which is empty if the user's choice has none.
+
+    By default it is the one on the route to the store, or else the loopback address.
+    """
+    if interface := os.environ.get(variables.INTERFACE_VARIABLE):
+        return network.address_of(interface)
     try:
         return network.address_towards(_store_host())
     except OSError:
@@ -88,14 +99,25 @@ class KeepGroup:
         secret = [os.urandom(16).hex(), time.time_ns()] if self.rank == 0 else None
         answers = self.gather([memory.name, socket.gethostname(), address, secret, facts])
         names, hosts, self._addresses, secrets, self.facts = map(list, zip(*answers, strict=True))
+        if "" in self._addresses:
+            raise AdjournError(
+                f"keep(): {variables.INTERFACE_VARIABLE} names no interface with an address "
+                f"on {hosts[self._addresses.index('')]}. Name one that `ip address` lists there."
+            )
         self._token, self.time_ns = bytes.fromhex(secrets[0][0]), int(secrets[0][1])
         first: dict[str, int] = {}
         self.leaders = [first.setdefault(name, rank) for rank, name in enumerate(names)]
         self.leader = self.leaders[self.rank]
         self.hosts = [f"{host} {at}" for host, at in zip(hosts, self._addresses, strict=True)]
-        self.mirrors = catalog.mirrors(self.hosts, self.leaders)
+        self.placement = Placement(self.hosts, self.leaders, None)  # until the ranks know better
+        self.mirrors = self.placement.mirrors
         self.ports: list[int] = []
         self.server: mirror.Server | None = None
+
+    @property
+    def sizes(self) -> list[Sizes]:
+        """The expected sizes of each rank's copy."""
+        return [Sizes(*each["sizes"]) for each in self.facts]
 
     def gather(self, value: Any) -> list[Any]:
         return gather(value, self._device)
@@ -168,6 +190,11 @@ class RankContext:
         """The seconds that one rank may wait for another before a timeout fails the job."""
         hangs = (guard.connection.timeouts.hang for guard in self.guards)
         return min([world.shortest_timeout(), *filter(None, hangs)])
+
+    @property
+    def grace(self) -> forecast.Grace | None:
+        config = self.launcher and self.launcher.config
+        return forecast.known_grace(bool(config), config.shutdown_timeout if config else None)
 
     @property
     def is_last_try(self) -> bool:

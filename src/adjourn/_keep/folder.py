@@ -1,17 +1,22 @@
 """Reads and writes the files in a `folder=`, of which each holds one copy or note.
 
 The ranks read them in `keep()`, and `folder_writer.py` writes them. A file is written under a
-draft's name and renamed once it is on disk, so a file under its own name is complete. See
+draft's name and renamed once it is on disk, so a file under its own name is complete. A large
+copy's tensors are in *parts*, which several nodes write, and its own file comes last. See
 docs/keep-folder.md for the format.
 """
 
 import contextlib
+import errno
+import functools
 import io
 import json
 import os
 import re
+import struct
 import tempfile
 import uuid
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -19,19 +24,46 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
+from adjourn._keep import serialize
 from adjourn._keep.catalog import Header, Refused, RepeatedFailure, Version
-from adjourn._keep.serialize import CopyTable, Piece
+from adjourn._keep.copies import CopyTable, Piece, Reader, read_bytes
 from adjourn._model import codec
 from adjourn._model.cause import AdjournError
-from adjourn._os import clock, files, sync
+from adjourn._os import clock, files, sync, threads
+from adjourn._os.errors import is_from_signal_handler
 
-FORMAT = 2
+FORMAT = 3
 NOTE, TABLE = "note", "table"  # names of items, unlike any tensor's, which has a dot
-_NAME = re.compile(r"adjourn-(\d+)-(\d+)-[a-z]+-\d+\.distcp(\.\w+)?(\.tmp)?")
+VALUES = "values"  # the kind of a file with the small state again, which only DCP reads
+_NAME = re.compile(r"adjourn-(\d+)-(\d+)-([a-z]+)-(\d+)\.(distcp|part-\w+-\d+)(\.\w+)?(\.tmp)?")
 _FAILURE = "adjourn-failure.json"
 _LENGTH_BYTES = 8
 _PIECE_BYTES, _SYNC_BYTES = 1 << 22, 1 << 26  # so that even a slow disk shows progress often
 _ABANDONED_SECONDS = 3.0  # we take over if another writer's draft has not grown for so long
+_ZIP = b"PK\3\4"
+# The older of `torch.save`'s two formats takes no checksum of its own, and ends with the tensor's
+# bytes as they are. Torch cannot load any other types from it.
+_OLDER_TYPES = frozenset(
+    getattr(torch, name)
+    for name in "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()
+)
+THREADS = 8  # that read or write files at once
+_FILES_FOR_A_THREAD = 64
+
+Progress = Callable[[], object]
+
+
+class Unreadable(OSError):
+    """A file of the folder cannot be read now, although it may be whole."""
+
+
+class Name(NamedTuple):
+    """What the name of a file says of it."""
+
+    kind: str
+    rank: int
+    label: Version
+    is_main: bool  # it is neither a part nor a draft
 
 
 class Item(NamedTuple):
@@ -46,10 +78,20 @@ def path_for(folder: str, entry: Header) -> Path:
     return Path(folder, f"adjourn-{entry.run}-{entry.step}-{entry.kind}-{entry.rank}.distcp")
 
 
-def paths(folder: str) -> dict[Path, Version]:
-    """Returns our files in the folder, drafts included, each with its state's label."""
+def part_path(path: Path, key: str, index: int) -> Path:
+    """Returns the path of one part of the large copy whose own file is `path`."""
+    return path.with_suffix(f".part-{key}-{index}")
+
+
+def paths(folder: str) -> dict[Path, Name]:
+    """Returns our files in the folder, parts and drafts included. It opens none."""
     found = filter(None, map(_NAME.fullmatch, sorted(os.listdir(folder))))
-    return {Path(folder, each[0]): Version(int(each[1]), int(each[2])) for each in found}
+    return {
+        Path(folder, each[0]): Name(
+            each[3], int(each[4]), Version(int(each[1]), int(each[2])), each[0].endswith(".distcp")
+        )
+        for each in found
+    }
 
 
 def prepare(folder: str) -> None:
@@ -100,7 +142,7 @@ class _TorchSaveTarget:
     It copies nothing, and so hardly ever holds the GIL.
     """
 
-    def __init__(self, file: IO[bytes], progress: Callable[[], None]) -> None:
+    def __init__(self, file: IO[bytes], progress: Progress) -> None:
         self._file, self._progress, self.flush = file, progress, file.flush
         self.checksum = self._unsynced = 0
         self.error: BaseException | None = None  # saved, since torch would raise its own instead
@@ -125,57 +167,110 @@ class _TorchSaveTarget:
         self._progress()
 
 
-def write_file(
-    path: Path,
+def write_items(
+    file: IO[bytes],
     entry: Header,
     items: Iterable[tuple[str, Any]],
-    progress: Callable[[], None],
-    draft: str = "tmp",
+    progress: Progress,
+    parts: dict[str, list[str]] | None = None,
 ) -> dict[str, Item]:
-    """Writes a file of the items, and returns its index.
+    """Writes the items and their index, and returns where each is.
 
-    A note and a table are written as they are, and all else by `torch.save`.
+    A note and a table are written as they are, and all else by `torch.save`. `parts` has the names
+    of the items that are in other files, by file.
     """
     index = {}
-    with replacing(path, Path(f"{path}.{draft}")) as file:
-        output: Any = _TorchSaveTarget(file, progress)
-        for name, thing in items:
-            start, output.checksum = file.tell(), 0
-            if name in (NOTE, TABLE):
-                output.write(thing)
-            else:
-                torch.save(thing, output)
-            if output.error:
-                raise output.error
-            index[name] = Item(start, file.tell() - start, output.checksum)
-        fields = {k: v for k, v in entry._asdict().items() if k not in ("is_aside", "is_held")}
-        text = json.dumps({"format": FORMAT, "entry": fields, "items": index}).encode()
-        file.write(text + len(text).to_bytes(_LENGTH_BYTES, "little"))
+    output: Any = _TorchSaveTarget(file, progress)
+    for name, thing in items:
+        start, output.checksum = file.tell(), 0
+        if name in (NOTE, TABLE):
+            output.write(thing)
+        else:
+            is_older = isinstance(thing, torch.Tensor) and thing.dtype in _OLDER_TYPES
+            torch.save(thing, output, _use_new_zipfile_serialization=not is_older)
+        if output.error:
+            raise output.error
+        index[name] = Item(start, file.tell() - start, output.checksum)
+    fields = {k: v for k, v in entry._asdict().items() if k not in ("is_aside", "is_held")}
+    whole = {"format": FORMAT, "entry": fields, "items": index, "parts": parts or {}}
+    text = json.dumps(whole).encode()
+    file.write(text + len(text).to_bytes(_LENGTH_BYTES, "little"))
     return index
 
 
 def add_file(
-    folder: str, entry: Header, items: Iterable[tuple[str, Any]], progress: Callable[[], None]
-) -> None:
-    """Writes an entry's file, unless it exists or another node completes it meanwhile.
+    path: Path, write: Callable[[IO[bytes]], object], progress: Progress, waits: bool = True
+) -> bool:
+    """Has `write` fill a file, unless it exists or another node writes it. Returns whether it has.
 
-    Several nodes may hold the entry. One writes it, and another takes over if that draft stops
-    growing.
+    Several nodes may hold an entry. One writes it, and the others wait if `waits` is set. They take
+    over if that draft stops growing.
     """
-    path, draft = path_for(folder, entry), "tmp"
-    size, grown_at = -1, clock.now()
+    draft, seen, grown_at = Path(f"{path}.tmp"), None, clock.now()
     while not path.exists():
         try:
-            write_file(path, entry, items, progress, draft)
+            with replacing(path, draft) as file:
+                if path.exists():  # the other's draft was renamed just before we made ours
+                    raise FileExistsError
+                write(file)
+            return True
         except FileExistsError:
+            if not waits:
+                break
             # The draft may be renamed by now. It is opened since NFS caches what `stat` returns.
             with contextlib.suppress(FileNotFoundError), open(f"{path}.tmp", "rb") as other:
-                if (now := other.seek(0, os.SEEK_END)) != size:
-                    size, grown_at = now, clock.now()
+                status = os.fstat(other.fileno())
+                if (now := (status.st_size, status.st_mtime_ns)) != seen:
+                    seen, grown_at = now, clock.now()
             if clock.now() > grown_at + _ABANDONED_SECONDS:
-                draft = f"{uuid.uuid4().hex}.tmp"
+                draft = Path(f"{path}.{uuid.uuid4().hex}.tmp")
             progress()
             sync.sleep(0.02)
+    return False
+
+
+def keeping_claim(draft: IO[bytes], progress: Progress) -> Progress:
+    """Returns `progress` for a writer with much to read first, so that no other node takes over."""
+    touched_at = clock.now()
+
+    def touch() -> None:
+        nonlocal touched_at
+        if clock.now() > touched_at + _ABANDONED_SECONDS / 6:
+            touched_at = clock.now()
+            os.utime(draft.fileno())
+        progress()
+
+    return touch
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_from_signal_handler(error):
+            raise
+        raise Unreadable(error.errno, error.strerror, str(path)) from None
+
+
+class _OpenFile:
+    """A file that several threads read. It is closed once none refers to it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with _reading(path):
+            self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read_into(self, offset: int, view: memoryview) -> None:
+        with _reading(self._path):
+            while view and (count := os.preadv(self._descriptor, [view], offset)):
+                view, offset = view[count:], offset + count
+
+
+# Opening is slow on a shared file system, and a copy may have more parts than we may hold open.
+_opened = functools.lru_cache(2 * THREADS)(_OpenFile)
+close_files = _opened.cache_clear
 
 
 class File:
@@ -183,7 +278,7 @@ class File:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with open(path, "rb") as file:
+        with _reading(path), open(path, "rb") as file:
             try:
                 end = file.seek(max(file.seek(0, os.SEEK_END) - _LENGTH_BYTES, 0))
                 length = int.from_bytes(file.read(), "little")
@@ -197,50 +292,101 @@ class File:
                         f"formats up to {FORMAT}. Upgrade adjourn."
                     )
                 self.entry = Header(**index["entry"])
+                self.entry.pack()  # which shows that each field has its type
                 self.items = {name: Item(*each) for name, each in index["items"].items()}
-            except (ValueError, LookupError, TypeError):
-                raise Refused(f"{path} is damaged") from None
-        if path != path_for(str(path.parent), self.entry):
-            raise Refused(f"{path} is damaged")
+                self.parts = {path.with_name(k): v for k, v in index.get("parts", {}).items()}
+            except (ValueError, LookupError, TypeError, AttributeError, struct.error):
+                raise self.damaged() from None
+        if path.stem != path_for("", self.entry).stem:
+            raise self.damaged()
+
+    def damaged(self) -> Refused:
+        return Refused(f"{self.path} is damaged")
+
+    def item(self, name: str) -> Item:
+        if name not in self.items:
+            raise self.damaged()
+        return self.items[name]
 
     def read(self, name: str) -> bytes:
         """Returns an item's bytes. Raises Refused if it is missing or its checksum is wrong."""
-        item = self.items.get(name, Item(0, 0, -1))
-        with open(self.path, "rb") as file:
+        item = self.item(name)
+        with _reading(self.path), open(self.path, "rb") as file:
             file.seek(item.start)
             data = file.read(item.length)
         if zlib.crc32(data) != item.checksum:
-            raise Refused(f"{self.path} is damaged")
+            raise self.damaged()
         return data
 
-    def verify(self) -> None:
-        for name in self.items:
-            self.read(name)
+
+class _TensorReader:
+    """Reads a tensor's bytes in order, and raises Refused with the last if they are damaged."""
+
+    def __init__(self, file: File, piece: Piece) -> None:
+        self._file, self._item = file, file.item(piece.name)
+        if self._item.length < piece.length:
+            raise file.damaged()
+        self._end = self._item.start + self._item.length
+        self._offset, self._unzipped = self._end - piece.length, None
+        self._read_into = _opened(file.path).read_into
+        before = read_bytes(self._read_into, self._item.start, self._item.length - piece.length)
+        self._checksum = zlib.crc32(before)
+        if before.startswith(_ZIP):
+            self._unzipped = torch.load(io.BytesIO(file.read(piece.name)), weights_only=True)
+            self._offset = 0
+
+    def __call__(self, view: memoryview) -> None:
+        start, self._offset = self._offset, self._offset + len(view)
+        if self._unzipped is not None:
+            view[:] = serialize.bytes_of(self._unzipped)[start : self._offset]
+            return
+        for at in range(0, len(view), _PIECE_BYTES):
+            self._read_into(start + at, chunk := view[at : at + _PIECE_BYTES])
+            self._checksum = zlib.crc32(chunk, self._checksum)
+        if self._offset >= self._end and self._checksum != self._item.checksum:
+            raise self._file.damaged()
 
 
 class FileCopy:
-    """A copy that is read from a file of the folder."""
-
-    is_local = False
+    """A copy that is read from a file of the folder, and from its parts if it is large."""
 
     def __init__(self, file: File) -> None:
-        self._file = file
-        self.table = CopyTable.decode(file.read(TABLE))
+        self._files = {file.path: file}
+        self._paths = {name: path for path, names in file.parts.items() for name in names}
+        self._main, self.table = file.path, CopyTable.decode(file.read(TABLE))
 
-    def read(self, piece: Piece, into: Any) -> None:
-        into.copy_(torch.load(io.BytesIO(self._file.read(piece.name)), weights_only=True))
+    def file_of(self, name: str) -> File:
+        """Returns the file that holds that tensor. A part is opened only when it is needed."""
+        if (path := self._paths.get(name, self._main)) not in self._files:
+            self._files[path] = File(path)
+        return self._files[path]
+
+    def reader(self, piece: Piece) -> Reader:
+        return _TensorReader(self.file_of(piece.name), piece)
+
+    def verify(self, piece: Piece) -> None:
+        read, buffer = self.reader(piece), memoryview(bytearray(min(piece.length, _PIECE_BYTES)))
+        for start in range(0, piece.length, _PIECE_BYTES):
+            read(buffer[: piece.length - start])
 
 
-def entries_in(folder: str, progress: Callable[[], None]) -> tuple[list[Header], list[str]]:
-    """Returns the headers of the folder's readable files, and a message for each damaged one."""
-    found, damage = [], []
-    for path in paths(folder):
+def entries_in(folder: str, progress: Progress) -> tuple[list[Header], list[str]]:
+    """Returns the headers of the folder's complete files, and a message for each damaged one."""
+    found, damage, listed = [], [], paths(folder)
+
+    def read(path: Path) -> None:
         progress()
         try:
-            if path.suffix != ".tmp":
-                found.append(File(path).entry)
+            file = File(path)
+            if lost := [part for part in file.parts if part not in listed and not part.exists()]:
+                raise Refused(f"{lost[0]} is missing")
+            found.append(file.entry)
         except Refused as reason:
             damage.append(str(reason))
-        except FileNotFoundError:  # a node that has written a newer state has removed it
-            continue
-    return found, damage
+        except Unreadable as error:  # a node that has written a newer state may have removed it
+            if error.errno != errno.ENOENT:
+                raise
+
+    wanted = [path for path, name in listed.items() if name.is_main and name.kind != VALUES]
+    threads.for_each(wanted, read, min(len(wanted) // _FILES_FOR_A_THREAD + 1, THREADS))
+    return sorted(found), sorted(damage)

@@ -136,12 +136,12 @@ class FolderSaves:
 
         self.stop()
         try:
-            state = watched(
+            label = watched(
                 lambda progress: folder_writer.write_newest(self.directory, self._memory, progress),
                 patience,
             )
         except (OSError, Refused, AdjournError) as error:
             return f"keep() could not save the state ({reason_of(error)}) in {self.directory}"
-        if state:
-            self._say(f"keep(): step {state.label.step} is saved in {self.directory}")
+        if label:
+            self._say(f"keep(): step {label.step} is saved in {self.directory}")
         return ""

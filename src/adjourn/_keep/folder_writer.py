@@ -1,259 +1,298 @@
-"""Writes a node's memory to `folder=`, so that PyTorch's distributed checkpoint (DCP) reads it.
+"""Writes a node's memory to `folder=`, together with the other nodes.
 
-`folder_saves.py` runs this on a thread, while the job trains and when it ends. Each node writes the
-files of the entries that it holds. The last to finish finds the state whole. It then *publishes*
-the state, by writing DCP's metadata with the names of `get_state_dict`, and removes older states.
+`folder_saves.py` runs this on a thread, while the job trains and when it ends. Each file is written
+by the first node to claim it, so the nodes that hold a large copy share its parts between them. The
+bytes go from the slot straight to the file.
+
+A node that sees from the files' names that a state may be whole claims one more file. The one that
+gets it *publishes* the state: it reads all headers, writes DCP's metadata, and removes older
+states. So all other nodes open only their own files.
 """
 
 import contextlib
+import functools
+import hashlib
+import itertools
+import math
 import os
+import random
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
-from adjourn._keep import catalog, folder, ownership, serialize
+from adjourn._keep import catalog, copies, folder, ownership, serialize, stock_checkpoint
 from adjourn._keep.catalog import (
     BACKWARD,
+    BASE,
     COPIES,
     FAILURE,
     FOLDER,
     NOTES,
+    PINNED,
+    SHARD,
     WEIGHTS,
     Candidate,
     Header,
     Located,
     Refused,
+    Version,
 )
-from adjourn._keep.optimizer_state import TENSOR, WRAPPER, is_marker
-from adjourn._keep.serialize import CopyTable
-from adjourn._keep.slots import Memory
+from adjourn._keep.copies import Piece
+from adjourn._keep.folder import VALUES, Name, Progress
+from adjourn._keep.slots import Memory, Slot
 from adjourn._model import codec
-from adjourn._torch import checkpoint, contract, subclasses
-
-Leaves = Iterator[tuple[tuple[str | int, ...], Any]]
-Progress = Callable[[], None]
+from adjourn._os import clock, sync, threads
+from adjourn._torch import checkpoint, contract
 
 _STATES_KEPT = 2
+_PART_BYTES = 1 << 26  # a part has at least that much, where the tensors allow it
+_MOST_PARTS, _FEWEST_PARTS = 512, 4  # of a whole state; and of each shard, if it is large enough
+_QUIET_SECONDS = 2.0  # without a change in other nodes' files, after which no more are expected
 
 
-def _leaves(tree: Any, path: tuple[str | int, ...]) -> Leaves:
-    """Yields each leaf with its path, as DCP flattens a tree.
-
-    A list is one leaf, unless it holds tensors or dicts. A tensor subclass's marker is left out.
-    """
-    if isinstance(tree, dict):
-        for key, each in tree.items():
-            yield from _leaves(each, (*path, str(key)))
-    elif type(tree) is list and any(
-        isinstance(e, dict | torch.Tensor) or _tensor_name(e) for e in tree
-    ):
-        for index, each in enumerate(tree):
-            yield from _leaves(each, (*path, index))
-    elif not is_marker(tree, WRAPPER):
-        yield path, tree
+class _NewFile(NamedTuple):
+    path: Path
+    write: Callable[[IO[bytes]], object]
 
 
-def _tensor_name(leaf: Any) -> str | None:
-    """Returns the name of the tensor that a marker stands for, or None for any other leaf."""
-    return leaf[1] if is_marker(leaf, TENSOR) else None
+class _NotWhole(Exception):
+    """The names of a state's files are all there, but their headers do not fit together."""
 
 
-def _loaded(pickles: dict[str, bytes]) -> Iterator[tuple[str, Any]]:
-    """Yields each name with its unpickled state, and skips those that cannot be loaded here."""
-    for name, data in pickles.items():
-        with contextlib.suppress(Refused):  # it needs a class of the script's
-            yield name, serialize.loads(data, on_cpu=True)
+def _tensors(slot: Slot, pieces: list[Piece]) -> Iterator[tuple[str, Any]]:
+    """Yields each piece's name with a tensor that is a view of the slot."""
+    for piece in pieces:
+        dtype = serialize.dtype_named(piece.dtype)
+        with slot.mapped(piece.start, piece.length, is_brief=True) as view:
+            flat = torch.frombuffer(view, dtype=dtype) if view else torch.empty(0, dtype=dtype)
+            yield piece.name, flat.view(piece.sizes)
 
 
-def _of_copy(table: CopyTable) -> Leaves:
-    """Yields the leaves of a copy's parameters and optimizers, with a marker for each tensor."""
-    of_optimizers = tuple(f"{name}." for name in table.optimizers)
-    names = {name: name for name in table.pieces if not name.startswith(of_optimizers)}
-    for name, piece in (names | table.aliases).items():
-        if subclasses.INNER not in name:
-            yield tuple(name.split(".", 1)), (TENSOR, piece)
-    for name, tree in _loaded(table.optimizers):
-        yield from _leaves(tree, (name,))
-
-
-def _read_note(directory: str, found: list[Located]) -> dict[str, Any]:
-    """Returns the objects' states in a note's file, without the parts that `keep()` adds itself."""
-    note = serialize.loads(
-        folder.File(folder.path_for(directory, found[0].entry)).read(folder.NOTE)
-    )
-    return dict(_loaded({name: data for name, data in note.items() if name.isidentifier()}))
-
-
-def _small_objects(directory: str, state: Candidate, first_committed: int) -> dict[str, Any]:
-    """Returns the objects' small state as rank 0 has it, since DDP uses that rank's buffers.
-
-    If rank 0 never committed the step, its note from backward is finished from a peer's notes.
-    Where that is not certain, the peer's state is taken.
-    """
-    objects = _read_note(directory, state.committed(first_committed))
-    in_backward = [state.found.get((BACKWARD, rank), []) for rank in (0, first_committed)]
-    if first_committed and all(in_backward):
-        own, before = (_read_note(directory, each) for each in in_backward)
-        for name in objects.keys() & own.keys() & before.keys():
-            finished, is_certain = serialize.finish_step(own[name], before[name], objects[name])
-            if is_certain:
-                objects[name] = finished
-    return objects
-
-
-def _of_objects(objects: dict[str, Any], table: CopyTable) -> Leaves:
-    """Yields the leaves of the objects' small state, under the keys of their `state_dict`."""
-    for name, state in objects.items():
-        if name in table.optimizers:
-            state = {"param_groups": state}
-        elif isinstance(state, dict) and state.keys() == {"buffers", "extras"}:
-            state = state["buffers"] | state["extras"]
-        yield from _leaves(state, (name,))
-
-
-def publish(directory: str, state: Candidate, progress: Progress) -> None:
-    """Writes DCP's `.metadata` for a whole state. It points into the state's own files."""
-    if not contract.check(contract.STOCK_CHECKPOINT):
-        return  # `keep()` itself reads no `.metadata`
-    metadata = checkpoint.Metadata()
-    values: dict[tuple[str | int, ...], Any] = {("step",): state.label.step}
-    for (kind, rank), (found, *_) in sorted(state.found.items()):
-        if kind not in COPIES:
-            continue
-        file = folder.File(folder.path_for(directory, found.entry))
-        table = CopyTable.decode(file.read(folder.TABLE))
-        progress()
-        prefix = () if state.replicas_agree else (f"rank{rank}",)
-        for path, leaf in _of_copy(table):
-            if name := _tensor_name(leaf):
-                piece, place = table.pieces[name], file.items[name][:2]
-                form = serialize.dtype_named(piece.dtype), piece.shape, (piece.offsets, piece.sizes)
-                metadata.add_chunk(
-                    prefix + path, *form, checkpoint.StoredRange(file.path.name, *place)
-                )
-            else:
-                values.setdefault(prefix + path, leaf)
-    first_committed = next(filter(state.committed, range(state.size)))
-    values |= _of_objects(_small_objects(directory, state, first_committed), table)
-    noted = state.committed(first_committed)[0].entry
-    _add_values(directory, noted._replace(kind="values"), values, metadata, progress)
-    final = Path(directory, checkpoint.FILE)
-    with folder.replacing(final, final.with_name(f".{uuid.uuid4().hex}.tmp")) as draft:
-        draft.write(metadata.encode())
-
-
-def _add_values(
-    directory: str,
-    entry: Header,
-    values: dict[Any, Any],
-    metadata: checkpoint.Metadata,
-    progress: Progress,
-) -> None:
-    """Writes the small state to a file for DCP, and adds it to the metadata.
-
-    The file has a random number in place of a rank, since two nodes may publish the same state.
-    """
-    entry = entry._replace(rank=uuid.uuid4().int >> 96)
-    path = folder.path_for(directory, entry)
-    items = folder.write_file(path, entry, ((str(k), v) for k, v in values.items()), progress)
-    for key, value in values.items():
-        place = checkpoint.StoredRange(path.name, *items[str(key)][:2])
-        if isinstance(value, torch.Tensor):
-            shape = tuple(value.shape)
-            metadata.add_chunk(key, value.dtype, shape, ((0,) * len(shape), shape), place)
-        else:
-            metadata.add_value(key, place)
-
-
-def _whole_states(directory: str, progress: Progress) -> list[Candidate]:
-    """Returns the states that are whole in the folder, newest first."""
-    entries = folder.entries_in(directory, progress)[0]
-    return catalog.candidates(Located(entry, FOLDER) for entry in entries)
-
-
-def _items(memory: Memory, entry: Header) -> Iterator[tuple[str, Any]]:
-    """Yields the items of an entry's file. Raises Refused if its slot is overwritten meanwhile."""
+def _files_of(
+    directory: str, memory: Memory, entry: Header, progress: Progress
+) -> tuple[list[_NewFile], _NewFile]:
+    """Returns an entry's parts and its own file. Each raises Refused if the slot is overwritten."""
     if (slot := memory.find(entry)) is None:
         raise Refused("it is no longer in memory")
+    path = folder.path_for(directory, entry)
+
+    def write(
+        first: dict[str, bytes], pieces: list[Piece], parts: dict[str, list[str]], file: IO[bytes]
+    ) -> None:
+        items = itertools.chain(first.items(), _tensors(slot, pieces))
+        folder.write_items(file, entry, items, progress, parts)
+        slot.require(entry)
+
     if entry.kind in NOTES:
-        yield folder.NOTE, slot.read(entry.length)
-    else:
-        copy = serialize.SlotCopy(entry, slot.read_into)
-        yield folder.TABLE, copy.table.encode()
-        for piece in copy.table.pieces.values():
-            yield piece.name, serialize.read_new(copy, piece)
-    slot.require(entry)
+        note = {folder.NOTE: slot.read(entry.length)}
+        return [], _NewFile(path, functools.partial(write, note, [], {}))
+    table = copies.SlotCopy(entry, slot.read_into).table
+    pieces, first = list(table.pieces.values()), {folder.TABLE: table.encode()}
+    shards = 1 if entry.kind == WEIGHTS or entry.kind == BASE else entry.shards or entry.size
+    most = max(_PART_BYTES, math.ceil(entry.length / max(_MOST_PARTS // shards, _FEWEST_PARTS)))
+    if len(runs := copies.in_runs(pieces, lambda piece: piece.length, most)) < 2:
+        return [], _NewFile(path, functools.partial(write, first, pieces, {}))
+    # Nodes whose copies may differ must not mix their parts.
+    key = hashlib.sha256(repr((entry.since, entry.is_suspect, runs)).encode()).hexdigest()[:12]
+    paths = {folder.part_path(path, key, index): run for index, run in enumerate(runs)}
+    names = {each.name: [piece.name for piece in run] for each, run in paths.items()}
+    parts = [_NewFile(each, functools.partial(write, {}, run, {})) for each, run in paths.items()]
+    return parts, _NewFile(path, functools.partial(write, first, [], names))
 
 
-def _add_files(directory: str, memory: Memory, entries: list[Header], progress: Progress) -> None:
-    """Writes the entries' files, notes first, so that a state has them all once it is whole."""
+def _add_together(new: list[_NewFile], progress: Progress, written: list[Path]) -> None:
+    """Writes the files that no other node does, and then waits for the rest."""
+
+    def add(waits: bool, file: _NewFile) -> None:
+        if folder.add_file(*file, progress, waits):
+            written.append(file.path)
+
+    order = random.Random().sample(new, len(new))  # so that the nodes seldom reach for the same
+    threads.for_each(order, functools.partial(add, False), folder.THREADS)
+    threads.for_each(order, functools.partial(add, True), folder.THREADS)
+
+
+def _add_notes(directory: str, memory: Memory, notes: list[Header], progress: Progress) -> None:
+    def add(entry: Header) -> None:
+        # A rank that has outlived its launcher may be overwriting its older note.
+        with contextlib.suppress(Refused), _unless_overtaken(directory, entry.label):
+            folder.add_file(*_files_of(directory, memory, entry, progress)[1], progress)
+
     os.makedirs(directory, exist_ok=True)
-    for entry in sorted(entries, key=lambda each: each.kind in COPIES):
+    threads.for_each(notes, add, folder.THREADS)
+
+
+def _add_copies(directory: str, memory: Memory, entries: list[Header], progress: Progress) -> None:
+    """Writes the copies of one state, after the bases that the folder lacks."""
+    needed = {each.base.identity for each in entries if each.base}
+    bases = [each for each in memory.entries() if each.identity in needed] if needed else []
+    for some in bases, entries:
+        lacking = [each for each in some if not folder.path_for(directory, each).exists()]
+        new = [_files_of(directory, memory, each, progress) for each in lacking]
+        written: list[Path] = []
         try:
-            folder.add_file(directory, entry, _items(memory, entry), progress)
-        except FileNotFoundError:  # a node that has completed a newer state has removed our draft
-            if not any(each.label > entry.label for each in _whole_states(directory, progress)):
-                raise
-        except Refused:  # a rank that has outlived its launcher may be overwriting its older note
-            if entry.kind in COPIES:
-                raise
+            with _unless_overtaken(directory, entries[0].label):
+                _add_together([part for parts, _ in new for part in parts], progress, written)
+                _add_together([main for _, main in new], progress, [])
+        except OSError:  # the disk may be full, and the script needs it too
+            useless = (part.path for parts, main in new if not main.path.exists() for part in parts)
+            for path in {*useless} & {*written}:
+                path.unlink(missing_ok=True)
+            raise
+
+
+@contextlib.contextmanager
+def _unless_overtaken(directory: str, label: Version) -> Iterator[None]:
+    """Ignores that a node which has published a newer state has removed our draft."""
+    try:
+        yield
+    except FileNotFoundError:
+        if not any(e.kind == VALUES and e.label > label for e in folder.paths(directory).values()):
+            raise
 
 
 def write_snapshot(
     directory: str, memory: Memory, entries: list[Header], progress: Progress
 ) -> None:
-    """Writes this node's part of a snapshot, and publishes the state if it is then whole."""
-    _add_files(directory, memory, entries, progress)
-    _publish_if_whole(directory, entries, progress)
+    """Writes this node's share of the snapshots, and has each published once it is whole."""
+    for label in sorted({each.label for each in entries}):
+        own = [each for each in entries if each.label == label]
+        _add_notes(directory, memory, [each for each in own if each.kind in NOTES], progress)
+        if held := [each for each in own if each.kind in COPIES]:
+            _add_copies(directory, memory, held, progress)
+        _publish(directory, own[0], progress)
 
 
-def write_newest(directory: str, memory: Memory, progress: Progress) -> Candidate | None:
+def write_newest(directory: str, memory: Memory, progress: Progress) -> Version | None:
     """Writes this node's notes, its newest copies and the last exception, as the job's last save.
 
-    Older shards are written too, until some state is whole. Returns the folder's newest whole state
-    if this node has a part in it, and otherwise None.
+    Older shards are written too, until some state is whole. Returns the label of the newest
+    whole state that this node has a part in, or None.
     """
     held = sorted(memory.entries(), key=lambda entry: entry.label, reverse=True)
-    written = [e for e in held if e.kind in NOTES or (e.kind in COPIES and e.is_aside)]
-    _add_files(directory, memory, written, progress)
+    notes = [each for each in held if each.kind in NOTES]
+    _add_notes(directory, memory, notes, progress)
     failures = (
         codec.decode(catalog.RepeatedFailure, memory.read(e)) for e in held if e.kind == FAILURE
     )
     if failure := catalog.latest_failure(failures):
         folder.write_failure(directory, failure)
-    copies = [entry for entry in held if entry.kind in COPIES and not entry.is_aside]
-    for label in dict.fromkeys(entry.label for entry in copies):
-        of_label = [entry for entry in copies if entry.label == label]
-        _add_files(directory, memory, of_label, progress)
-        written += of_label
-        is_whole = any(each.label == label for each in _whole_states(directory, progress))
-        if of_label[0].kind == WEIGHTS or is_whole:
-            break
-    return _publish_if_whole(directory, written, progress)
+    in_memory = [each for each in held if each.kind in COPIES]
+    if aside := [each for each in in_memory if each.is_aside]:
+        _add_copies(directory, memory, aside, progress)
+    saved = None
+    for label in sorted({each.label for each in (*notes, *in_memory)}, reverse=True):
+        if own := [each for each in in_memory if each.label == label]:
+            _add_copies(directory, memory, own, progress)
+        entry = (own or [each for each in notes if each.label == label])[0]
+        _wait_for_copies(directory, entry, progress)
+        if _publish(directory, entry, progress):
+            saved = saved or label
+            if not entry.is_aside:
+                break
+    return saved
 
 
-def _publish_if_whole(directory: str, ours: list[Header], progress: Progress) -> Candidate | None:
-    """Publishes and returns the newest whole state, if some of `ours` belong to it.
+def _names_of(directory: str, label: Version) -> dict[Path, Name]:
+    return {path: name for path, name in folder.paths(directory).items() if name.label == label}
 
-    Another node may complete a newer state meanwhile, whose metadata we may then have replaced. So
-    this repeats until the newest stays the same. It then removes older states, but for the second
-    newest and the one with the most steps.
+
+def _has_copies(names: Iterable[Name], entry: Header) -> bool:
+    """Whether the names are those of all the copies of that entry's state."""
+    kinds = [name.kind for name in names if name.is_main]
+    return WEIGHTS in kinds or kinds.count(SHARD) >= (entry.shards or entry.size)
+
+
+def _wait_for_copies(directory: str, entry: Header, progress: Progress) -> None:
+    """Waits while other nodes write that state's copies, so that no older one is written in vain.
+
+    If the entry is only a note, it waits for no node that has yet to begin.
     """
-    whole, newest = _whole_states(directory, progress), None
-    if not (whole and any(each.label == whole[0].label for each in ours)):
+    seen, due = None, clock.now() + _QUIET_SECONDS
+    while not _has_copies((names := _names_of(directory, entry.label)).values(), entry):
+        begun = [path for path, name in names.items() if name.kind in COPIES]
+        draft = next((path for path in begun if path.suffix == ".tmp"), None)
+        with contextlib.suppress(FileNotFoundError):  # it was renamed, as the next listing shows
+            if (now := (begun, draft and draft.stat().st_size)) != seen:
+                seen, due = now, clock.now() + _QUIET_SECONDS
+        if not begun or clock.now() > due:
+            return
+        progress()
+        sync.sleep(0.1)
+
+
+def _values_entry(directory: str, entry: Header) -> Header | None:
+    """Returns the header of the file that publishes the entry's state, if that may be whole.
+
+    Its rank is the lowest that has a note, so the state is published again if a lower one's comes.
+    """
+    names = [each for each in _names_of(directory, entry.label).values() if each.is_main]
+    noted = {each.rank for each in names if each.kind in NOTES and each.kind != BACKWARD}
+    is_snapshot = all(each.kind == PINNED for each in names if each.kind in NOTES)
+    if not (noted and _has_copies(names, entry)) or (is_snapshot and len(noted) < entry.size):
         return None
-    while whole[0].label != newest:
-        newest = whole[0].label
-        publish(directory, whole[0], progress)
-        whole = _whole_states(directory, progress) or whole
+    return Header(VALUES, min(noted), entry.size, *entry.label)
+
+
+def _publish(directory: str, entry: Header, progress: Progress) -> bool:
+    """Publishes the entry's state unless another node does, and returns whether it is whole."""
+    if (values := _values_entry(directory, entry)) is None:
+        return False
+    metadata, whole, entries = b"", list[Candidate](), list[Header]()
+
+    def write(file: IO[bytes]) -> None:
+        nonlocal metadata, whole, entries
+        alive = folder.keeping_claim(file, progress)
+        entries = folder.entries_in(directory, alive)[0]
+        whole = catalog.candidates(Located(each, FOLDER) for each in entries)
+        if (state := next((each for each in whole if each.label == entry.label), None)) is None:
+            raise _NotWhole
+        if contract.check(contract.STOCK_CHECKPOINT):  # `keep()` itself reads no `.metadata`
+            metadata = stock_checkpoint.describe(directory, state, file, values, alive)
+
+    try:
+        with _unless_overtaken(directory, entry.label):
+            if folder.add_file(folder.path_for(directory, values), write, progress):
+                _replace_metadata(directory, values, metadata)
+                _remove_older(directory, whole, entries, progress)
+    except _NotWhole:
+        return False
+    return True
+
+
+def _replace_metadata(directory: str, values: Header, metadata: bytes) -> None:
+    """Points DCP to a state, unless a newer one has been published meanwhile."""
+    final = Path(directory, checkpoint.FILE)
+    published = (e for e in folder.paths(directory).values() if e.kind == VALUES and e.is_main)
+    if metadata and all((e.label, -e.rank) <= (values.label, -values.rank) for e in published):
+        with folder.replacing(final, final.with_name(f".{uuid.uuid4().hex}.tmp")) as draft:
+            draft.write(metadata)
+
+
+def _remove_older(
+    directory: str, whole: list[Candidate], entries: list[Header], progress: Progress
+) -> None:
+    """Removes the older states, and the bases that only they have needed.
+
+    It spares the second newest, the newest with all ranks' notes, and the one with the most steps.
+    """
     first_run = ownership.first_run(directory)
-    kept = [each.label for each in whole[:_STATES_KEPT]]
-    furthest = catalog.furthest(each for each in whole if each.label.run >= first_run)
-    for path, label in folder.paths(directory).items():
-        if label < kept[0] and label not in (*kept, furthest):
+    kept: set[Version | None] = {each.label for each in whole[:_STATES_KEPT]}
+    kept.add(next((each.label for each in whole if each.serves_all_ranks), None))
+    kept.add(catalog.furthest(each for each in whole if each.label.run >= first_run))
+    newest = whole[0].label
+    needed = {e.base.identity for e in entries if e.base and (e.label in kept or e.label > newest)}
+    used = {each.base.identity for each in entries if each.base}
+    origins = {e.base_run for e in entries if e.label == newest}
+    for path, name in sorted(folder.paths(directory).items(), key=lambda e: not e[1].is_main):
+        if name.kind == BASE:  # that of a later state is written before anything refers to it
+            is_past = name.label.run <= newest.run and name.label.run not in origins
+            is_old = (is_past or name[:3] in used) and name[:3] not in needed
+        else:
+            is_old = name.label < newest and name.label not in kept
+        if is_old:
             path.unlink(missing_ok=True)
             progress()
-    return whole[0]

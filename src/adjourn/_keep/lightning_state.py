@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from adjourn._keep import serialize
+from adjourn._keep import deferred, serialize
 from adjourn._keep.script import Owner
 from adjourn._keep.stateful import Stateful
 from adjourn._keep.variables import MOST_BYTES
@@ -31,14 +31,13 @@ def _is_tiny(value: Any) -> bool:
 def _is_large(value: Any) -> bool:
     """Whether its pickle has over MOST_BYTES. The usual values are judged without pickling them.
 
-    This runs for every note, which pickles them again, and each pickle of a tensor waits for its
-    device.
+    This runs for every note, which pickles them again.
     """
     is_table = type(value) is dict and len(value) <= _TINY  # such as the best checkpoints' scores
     if all(map(_is_tiny, [*value, *value.values()] if is_table else [value])):
         return False
     try:
-        serialize.dumps(value, limit=MOST_BYTES)
+        serialize.dumps(value, limit=MOST_BYTES, read_device=deferred.placeholder)
     except serialize.TooLarge:
         return True
     return False
@@ -59,7 +58,10 @@ class FitState:
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         for name, things in ("optimizer", trainer.optimizers), ("scheduler", schedulers):
             objects |= {f"{name}{index or ''}": each for index, each in enumerate(things)}
-        objects["precision"] = Stateful(precision.state_dict, precision.load_state_dict, True)
+        # Lightning's own plugins have no state but their scaler's, and wait for the GPU to read it.
+        is_lightnings = "lightning" in type(precision).state_dict.__module__.partition(".")[0]
+        if objects["scaler"] is None or not is_lightnings:
+            objects["precision"] = Stateful(precision.state_dict, precision.load_state_dict, True)
         return objects | {"callbacks": Stateful(self._get_callbacks, self._set_callbacks, True)}
 
     def owners(self, package: Any, ours: type) -> dict[str, Owner]:

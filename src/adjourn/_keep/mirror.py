@@ -154,9 +154,7 @@ class Server:
         if verb == _GET:
             slot = self._memory.find(entry)
             stream.send(_YES if slot else _NO)
-            if slot:
-                stream.send_from(slot, entry, start, length)
-            return
+            return stream.send_from(slot, entry, start, length) if slot else stream.send_last()
         entry, place = entry._replace(is_aside=False, is_held=False), (entry.kind, entry.rank)
         slot, self._senders[place] = self._memory.slot_for(entry), stream
 
@@ -165,13 +163,14 @@ class Server:
             if self._senders[place] is not stream:
                 raise ConnectionResetError(errno.ECONNRESET, "a later connection has taken over")
 
-        with slot.writing(entry):
-            for offset, view in _chunks(0, entry.length):
-                stream.receive_into(view)
-                require_latest()
-                slot.write(offset, view)
-            stream.verify()
+        slot.begin(entry.length)
+        for offset, view in _chunks(0, entry.length):
+            stream.receive_into(view)
             require_latest()
+            slot.write(offset, view)
+        stream.verify()
+        require_latest()
+        slot.set_header(entry)
         if entry.kind not in NOTES:
             stream.send_last(_YES)
 
@@ -237,7 +236,7 @@ class Client:
             stream.verify()
 
     def put_shard(self, slot: Slot) -> None:
-        """Sends the shard in a slot, and returns once the other node has all of it."""
+        """Sends the shard or the base in a slot, and returns once the other node has all of it."""
         if (entry := slot.entry()) is None:
             raise Refused("it is no longer in memory")
         with self._request(_PUT, entry, 0, 0) as stream:
@@ -247,8 +246,16 @@ class Client:
 
     def read_into(self, entry: Header, start: int, view: memoryview) -> None:
         """Fills `view` from the other node's entry, beginning at the offset `start`."""
+        if not self._get(entry, start, view):
+            raise Refused("the node that had it has it no longer")
+
+    def has(self, entry: Header) -> bool:
+        """Whether the other node holds that entry."""
+        return self._get(entry, 0, memoryview(b""))
+
+    def _get(self, entry: Header, start: int, view: memoryview) -> bool:
         with self._request(_GET, entry, start, len(view)) as stream:
-            if stream.receive(len(_YES)) != _YES:
-                raise Refused("the node that had it has it no longer")
-            stream.receive_into(view)
+            if is_there := stream.receive(len(_YES)) == _YES:
+                stream.receive_into(view)
             stream.verify()
+        return is_there

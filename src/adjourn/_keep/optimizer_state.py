@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from adjourn._keep import serialize
+from adjourn._keep import copies, serialize
 from adjourn._keep.catalog import Refused
-from adjourn._keep.serialize import CopyTable, Piece
+from adjourn._keep.copies import CopyTable, Piece
 from adjourn._torch import sharding, subclasses
 
 TENSOR = "adjourn.tensor"  # a marker is a tuple of this and the tensor's name
@@ -129,7 +129,7 @@ class StateBuilder:
         piece, tensor = self.table.pieces[leaf[1]], self.existing.get(leaf[1])
         # Reuse the present tensor, since new pages cost more than the copy. But not a scalar,
         # which several parameters may share.
-        fits = tensor is not None and serialize.piece_of(leaf[1], tensor, piece.start) == piece
+        fits = tensor is not None and copies.piece_of(leaf[1], tensor, piece.start) == piece
         if not (fits and piece.shape):
             tensor = _new_tensor(piece, parameter)
         self.targets[leaf[1]] = tensor
@@ -152,7 +152,7 @@ def _new_tensor(piece: Piece, parameter: Any) -> Any:
         tensor = torch.empty(piece.shape, dtype=dtype, device=device)
     else:
         raise Refused(f"{piece.name} is not sharded as its parameter is")
-    serialize.use_huge_pages(sharding.local(tensor))
+    copies.use_huge_pages(sharding.local(tensor))
     return tensor
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from adjourn._keep import loaders, serialize, tensors
+from adjourn._keep import deferred, loaders, serialize, tensors
 from adjourn._keep.catalog import Refused
 from adjourn._keep.serialize import Note
 from adjourn._keep.stateful import Generators, Stateful, groups_of, hyperparameters
@@ -52,6 +52,8 @@ def stateful(thing: Any, with_parameters: bool = False) -> Stateful:
         return Stateful(thing.get_state, thing.set_state, is_shared=False)
     if isinstance(thing, DataLoader):
         return loaders.stateful(thing)
+    if getattr(type(thing), "state_dict", None) is torch.amp.GradScaler.state_dict:
+        return Stateful(lambda: _scaler_state(thing), thing.load_state_dict, is_shared=True)
     return Stateful(
         thing.state_dict, thing.load_state_dict, is_shared=_is_scheduler_or_scaler(thing) or None
     )
@@ -61,6 +63,29 @@ def _is_scheduler_or_scaler(thing: Any) -> bool:
     """Whether it is one of torch's schedulers or scalers, whose state serves any rank."""
     inner = thing.scheduler if type(thing).__name__ == "AcceleratedScheduler" else thing
     return isinstance(inner, torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler)
+
+
+class _Number(NamedTuple):
+    """A tensor with one value, which unpickles as a number of that kind."""
+
+    kind: type
+    tensor: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.kind, (self.tensor,)
+
+
+def _scaler_state(scaler: Any) -> Any:
+    """Returns what pickles as a GradScaler's `state_dict()`, which would wait for its device."""
+    if scaler._scale is None or scaler._scale.is_cpu or not scaler.is_enabled():
+        return scaler.state_dict()
+    unused = object.__new__(torch.amp.GradScaler)
+    vars(unused).update(vars(scaler), _scale=None, _growth_tracker=None)
+    tracker = _Number(int, scaler._growth_tracker)
+    return unused.state_dict() | {
+        "scale": _Number(float, scaler._scale),
+        "_growth_tracker": tracker,
+    }
 
 
 class _PackedTensors(NamedTuple):
@@ -107,8 +132,11 @@ class _Buffers:
 
     def _gather(self) -> bytes:
         with torch.no_grad():
-            joined = [join(buffers).cpu() for join, buffers in self._groups]
-        return b"".join(map(serialize.bytes_of, joined))
+            joined = [join(buffers) for join, buffers in self._groups]
+        return b"".join(
+            serialize.bytes_of(each) if each.is_cpu else deferred.bytes_or_placeholder(each)
+            for each in joined
+        )
 
     def _lay_out(self, live: list[Any]) -> None:
         """Groups the buffers that can be joined, and records where each is in the joined bytes."""
@@ -120,9 +148,12 @@ class _Buffers:
         joins = torch.stack, torch.cat, lambda some: torch.cat([each.flatten() for each in some])
         self._groups = [(joins[key[2]], list(group.values())) for key, group in groups.items()]
         layout, end = [], 0
-        for name, each in (item for group in groups.values() for item in group.items()):
-            layout.append((name, end, end + each.nbytes, str(each.dtype), tuple(each.shape)))
-            end += each.nbytes
+        for (device, *_), group in groups.items():
+            least = end if device.type == "cpu" else end + deferred.SHORTEST_BYTES
+            for name, each in group.items():
+                layout.append((name, end, end + each.nbytes, str(each.dtype), tuple(each.shape)))
+                end += each.nbytes
+            end = max(end, least)
         self._live, self._layout, self._length = live, serialize.dumps(layout), end
 
     def set(self, state: dict[str, Any]) -> None:
@@ -262,7 +293,8 @@ class RankState:
     def dumps(self, name: str, state: Any) -> bytes:
         """Pickles one object's state. Raises TooLarge for a large one that was only found."""
         is_bounded = name in self._found and name not in self.modules
-        return serialize.dumps(state, self._names, _LARGE_BYTES if is_bounded else None)
+        limit = _LARGE_BYTES if is_bounded else None
+        return serialize.dumps(state, self._names, limit, read_device=deferred.bytes_or_placeholder)
 
     def loads(self, name: str, note: Note) -> Any:
         """Unpickles one object's state from a note. Its present state's classes are allowed."""

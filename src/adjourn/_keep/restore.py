@@ -1,4 +1,4 @@
-"""Finds the newest kept state that all ranks can use, and reads it from memory or the folder.
+"""Finds the newest kept state that all ranks can use, and loads it.
 
 All ranks run this together, inside `keep()`. They gather an `Inventory` of headers, from which
 `catalog.py` lists the candidates. `load_newest` tries each in turn: every rank checks it before any
@@ -13,15 +13,16 @@ A rank with no note at all, as after a change of the world size, takes what the 
 common.
 """
 
+import base64
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from adjourn._keep import catalog, folder, mirror, serialize
+from adjourn._keep import catalog, folder, serialize
 from adjourn._keep.catalog import (
     BACKWARD,
     CHECK,
@@ -29,8 +30,6 @@ from adjourn._keep.catalog import (
     FAILURE,
     FOLDER,
     PINNED,
-    SHARD,
-    WEIGHTS,
     Candidate,
     Header,
     Located,
@@ -40,109 +39,17 @@ from adjourn._keep.catalog import (
 from adjourn._keep.context import KeepGroup, RankContext
 from adjourn._keep.rank_state import INEXACT, ORDER, RANDOM, SETTINGS, RankState
 from adjourn._keep.resume import BACKWARDS, ENTRY, IS_TURN, LOOPS, PLACE, UNFINISHED, VARIABLES
-from adjourn._keep.serialize import Copy, Note, ReadInto
+from adjourn._keep.serialize import Note
 from adjourn._keep.slots import Memory
+from adjourn._keep.sources import Sources
 from adjourn._keep.tensors import Changed, ModelTensors
 from adjourn._model import codec
 from adjourn._model.cause import AdjournError
 from adjourn._os.errors import is_from_signal_handler
 from adjourn._torch import subclasses
 
-T = TypeVar("T")
-
-OWN, PEERS = "memory", "a peer's memory"
 _SHOWN = 4
 _PEERS_COMPARED = 2
-
-
-class Sources:
-    """Reads the notes and copies of one candidate, from this memory, another node or the folder."""
-
-    def __init__(
-        self,
-        state: Candidate,
-        memory: Memory,
-        peers: KeepGroup,
-        directory: str,
-        is_cancelled: Callable[[], bool],
-    ) -> None:
-        self.state, self._memory, self._peers = state, memory, peers
-        self._folder, self._is_cancelled = directory, is_cancelled
-        self._clients: dict[int, mirror.Client] = {}
-        self._copies: dict[int, Copy] = {}
-        self.origins: set[str] = set()  # of the copies
-
-    def _client(self, leader: int) -> mirror.Client:
-        if leader not in self._clients:
-            self._clients[leader] = self._peers.connect(leader, self._is_cancelled)
-        return self._clients[leader]
-
-    def _reader(self, found: Located) -> ReadInto:
-        if found.leader != self._peers.leader:
-            return functools.partial(self._client(found.leader).read_into, found.entry)
-        if slot := self._memory.find(found.entry):
-            return slot.read_into
-        raise Refused("it is no longer in memory")
-
-    @contextlib.contextmanager
-    def _file(self, found: Located) -> Iterator[folder.File]:
-        """Opens an entry's file, and turns an `OSError` into an AdjournError that ends the attempt.
-
-        A file that cannot be read now may be whole, so the job must not go on without it.
-        """
-        path = folder.path_for(self._folder, found.entry)
-        try:
-            yield folder.File(path)
-        except OSError as error:
-            raise AdjournError(
-                f"keep() cannot read {path}: {error.strerror}. Every node must see that folder."
-            ) from None
-
-    def _first(self, found: list[Located], read: Callable[[Located], T]) -> T:
-        """Returns what `read` makes of the best source that works, or raises the last error."""
-        *better, last = catalog.by_preference(found, self._peers.leader, self._peers.rank)
-        for each in better:
-            with contextlib.suppress(Refused, OSError):  # there is another source
-                return read(each)
-        return read(last)
-
-    def note(self, found: list[Located]) -> Note:
-        def read(each: Located) -> Note:
-            if each.leader != FOLDER:
-                return serialize.loads(
-                    serialize.read_bytes(self._reader(each), 0, each.entry.length)
-                )
-            with self._file(each) as file:
-                return serialize.loads(file.read(folder.NOTE))
-
-        return self._first(found, read)
-
-    def _open(self, found: Located) -> Copy:
-        if found.leader == FOLDER:
-            with self._file(found) as file:
-                file.verify()  # before any parameter is overwritten
-                copy: Copy = folder.FileCopy(file)
-            self.origins.add(self._folder)
-        else:
-            is_local = found.leader == self._peers.leader
-            copy = serialize.SlotCopy(found.entry, self._reader(found), is_local)
-            self.origins.add(OWN if is_local else PEERS)
-        return copy
-
-    def copies(self) -> Iterator[Copy]:
-        """Opens and yields the copies one by one, first the likeliest to have this rank's part."""
-        state = self.state
-        nearest = self._peers.rank * state.size // self._peers.size
-        kind, count = (WEIGHTS, 1) if state.is_replicated else (SHARD, state.size)
-        for index in range(count):
-            rank = (nearest + index) % count
-            if rank not in self._copies:
-                self._copies[rank] = self._first(state.found[kind, rank], self._open)
-            yield self._copies[rank]
-
-    def close(self) -> None:
-        for client in self._clients.values():
-            client.close()
 
 
 @dataclass
@@ -172,7 +79,7 @@ def folder_inventory(
     """
     entries, damage = folder.entries_in(directory, progress)
     share: dict[str, Any] = {
-        "on_disk": [e for e in entries if e.run >= first_run],
+        "on_disk": _packed([e for e in entries if e.run >= first_run]),
         "damage": damage,
     }
     if (failure := folder.read_failure(directory)) and failure.run >= first_run:
@@ -184,15 +91,25 @@ def folder_inventory(
 def memory_inventory(memory: Memory) -> dict[str, Any]:
     """Returns a memory's part of the inventory as a JSON value. Its leader calls this."""
     held = memory.entries()
-    return {"held": held, "failures": [memory.read(e).decode() for e in held if e.kind == FAILURE]}
+    failures = [memory.read(each).decode() for each in held if each.kind == FAILURE]
+    return {"held": _packed(held), "failures": failures}
+
+
+def _packed(entries: list[Header]) -> str:
+    """Returns headers as a text. They are much alike, and shrink to a tenth."""
+    return base64.b64encode(zlib.compress(b"".join(each.pack() for each in entries))).decode()
+
+
+def _unpacked(text: str) -> list[Header]:
+    return catalog.unpack(zlib.decompress(base64.b64decode(text))) if text else []
 
 
 def whole_inventory(shares: list[dict[str, Any]]) -> Inventory:
     """Joins the parts that the ranks have gathered, of which there is one for each rank."""
     whole = Inventory(damage=shares[0].get("damage", []))
-    whole.found = [Located(Header(*each), FOLDER) for each in shares[0].get("on_disk", ())]
+    whole.found = [Located(each, FOLDER) for each in _unpacked(shares[0].get("on_disk", ""))]
     for rank, share in enumerate(shares):
-        whole.found += [Located(Header(*each), rank) for each in share.get("held", ())]
+        whole.found += [Located(each, rank) for each in _unpacked(share.get("held", ""))]
     texts = [text for share in shares for text in share.get("failures", ())]
     texts.append(shares[0].get("earlier_failure", ""))
     whole.failure = catalog.latest_failure(codec.decode(RepeatedFailure, text) for text in texts)
@@ -345,7 +262,7 @@ class Restored:
     def load_again(self) -> None:
         """Loads the tensors once more, since the way back may have changed them."""
         try:
-            self.tensors.load(next(self.sources.copies()), self.sources.copies, adds_groups=True)()
+            self.tensors.load(self.sources.first(), self.sources.nearest, adds_groups=True)()
         except (Refused, OSError) as error:
             if is_from_signal_handler(error):
                 raise
@@ -400,9 +317,8 @@ def load_newest(
                 note, inexact = _on_all_ranks(peers, _check, sources, tensors, small, peers)
                 has_overwritten = True
                 is_last_load = is_followed and LOOPS not in note
-                first = next(sources.copies())
                 load = functools.partial(tensors.load, adds_groups=is_last_load)
-                _on_all_ranks(peers, load, first, sources.copies)()
+                _on_all_ranks(peers, load, sources.first(), sources.nearest)()
                 samples = _samples_of_step(sources, inventory, peers)
                 on_error.pop_all()
             return Restored(sources, tensors, note, inexact, samples), refusals
@@ -443,14 +359,16 @@ def _check(
 ) -> tuple[Note, list[str]]:
     """Returns this rank's note and what is not exact, or raises Refused. It sets nothing."""
     state, size = sources.state, peers.size
-    if state.is_replicated and not state.replicas_agree:
+    are_equal = state.replicas_agree if state.is_replicated else state.shards_agree
+    if state.has_replicas and not are_equal:
         raise Refused("the ranks' parameters had come to differ")
-    first = next(sources.copies())
+    first = sources.first()
     is_ranks_own = tensors.has_own_parts or not state.replicas_agree
     is_ranks_own |= any(subclasses.LOCAL in name for name in first.table.pieces)
     if state.size != size and is_ranks_own:
         raise Changed(f"each of {state.size} ranks had a state of its own, and there are {size}")
     lacked = tensors.check(first)
+    sources.verify(subclasses.parts(tensors.parameters))
     note, inexact = recover_note(small, sources, peers.rank, size)
     inexact += [serialize.loads(note[INEXACT])] if INEXACT in note else []
     return note, inexact + [f"{name} is left as the script has made it" for name in lacked]

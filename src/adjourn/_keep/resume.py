@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from adjourn._keep import loaders, search, serialize
+from adjourn._keep import deferred, loaders, search, serialize
 from adjourn._keep import script as scripts
 from adjourn._keep.passes import Passes
 from adjourn._keep.script import Script
@@ -310,7 +310,9 @@ class ScriptFollower:
             PASSES: self.passes.get(),
             LOOPS: self.loops.get(),
         }
-        return {k: serialize.dumps(v) for k, v in parts.items()}, not variables["unmade"]
+        read = deferred.bytes_or_placeholder  # for the samples of variables that are too large
+        note = {name: serialize.dumps(each, read_device=read) for name, each in parts.items()}
+        return note, not variables["unmade"]
 
     def place(self) -> bytes:
         """Returns a pickle of what the source says of the code around this commit."""

@@ -9,24 +9,22 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from adjourn._keep import serialize
+from adjourn._keep.serialize import is_ordinary
 from adjourn._torch import sharding, subclasses
+from adjourn._torch.transfers import Download
+
+Key = TypeVar("Key")
 
 _SAMPLES = 64  # of each tensor, for a fingerprint or the check of a step
 _LEAVES_SAMPLED = 4
 _READ_WHOLE, _SIGNED = 4096, 1024  # a signature has all values up to 4096, and else 1024
 
 _version = operator.attrgetter("_version")
-
-
-def is_ordinary(tensor: Any) -> bool:
-    """Whether its bytes are its values, as they are not in a sparse or a quantised tensor."""
-    is_plain = type(tensor) in subclasses.PLAIN and tensor.layout == torch.strided
-    return is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
 
 def _sampled(tensor: Any) -> Any:
@@ -66,15 +64,27 @@ def plain_parts(tensors: Iterable[Any]) -> Iterator[Any]:
             yield from (sharding.local(part).as_subclass(torch.Tensor) for part in parts)
 
 
+class Fingerprint:
+    """The sum of the absolute values of a sample of some parameters. Taking it waits for no GPU."""
+
+    def __init__(self, parameters: Iterable[Any]) -> None:
+        by_device: dict[Any, list[Any]] = {}
+        for each in filter(is_ordinary, plain_parts(parameters)):
+            sample = _sampled(each).abs() if each.is_complex() else _sampled(each)
+            by_device.setdefault(each.device, []).append(sample.float())
+        self._samples = Download([torch.cat(some) for some in by_device.values()])
+
+    def value(self) -> float:
+        return float(sum(each.double().abs().sum().item() for each in self._samples.result()))
+
+
+def unsharded(parameters: Iterable[Any]) -> Iterator[Any]:
+    return itertools.filterfalse(sharding.is_distributed, parameters)
+
+
 def fingerprint_of(parameters: Iterable[Any]) -> float:
-    """Returns the sum of the absolute values of a sample of the parameters that are not sharded."""
-    by_device: dict[Any, list[Any]] = {}
-    whole = itertools.filterfalse(sharding.is_distributed, parameters)
-    for each in filter(is_ordinary, plain_parts(whole)):
-        sample = _sampled(each)
-        by_device.setdefault(each.device, []).append(sample.abs() if each.is_complex() else sample)
-    samples = (torch.cat([each.float() for each in some]) for some in by_device.values())
-    return float(sum(each.cpu().double().abs().sum().item() for each in samples))
+    """Returns the fingerprint of the parameters that are not sharded."""
+    return Fingerprint(unsharded(parameters)).value()
 
 
 def versions_of(parameters: Iterable[Any]) -> list[int]:
@@ -128,7 +138,7 @@ class Signature(NamedTuple):
         return serialize.equal(*([each.cpu() for each in one.samples] for one in (self, other)))
 
 
-def _reduced(tensors: dict[str, Any], reduce: Callable[[Any], Any]) -> dict[str, Any]:
+def _reduced(tensors: dict[Key, Any], reduce: Callable[[Any], Any]) -> dict[Key, Any]:
     """Returns the number that `reduce` makes of each tensor.
 
     All reductions are queued before the first is read, so that a GPU stays busy.
@@ -138,7 +148,7 @@ def _reduced(tensors: dict[str, Any], reduce: Callable[[Any], Any]) -> dict[str,
     return {name: each.item() for name, each in results.items()}
 
 
-def non_finite(tensors: dict[str, Any], only_nan: bool = False) -> list[str]:
+def non_finite(tensors: dict[Key, Any], only_nan: bool = False) -> list[Key]:
     """Returns the names of the tensors that have NaN or, unless `only_nan` is set, infinity.
 
     An optimizer's scalar may be infinite, as the lowest loss so far is at first.
@@ -162,34 +172,62 @@ def non_finite(tensors: dict[str, Any], only_nan: bool = False) -> list[str]:
 
 def checksum(tensor: Any) -> Any:
     """Returns the sum of the tensor's bytes, read as 64-bit words, as a tensor on its device."""
-    data = tensor.detach().flatten().view(torch.uint8)
+    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
     start = -data.storage_offset() % 8  # a sum of the bytes themselves would copy them eightfold
     end = len(data) - (len(data) - start) % 8
-    return data[:start].sum() + data[start:end].view(torch.int64).sum() + data[end:].sum()
+    if end <= start:
+        return data.sum()
+    words = data[start:end].view(torch.int64).sum()
+    return words if end - start == len(data) else words + data[:start].sum() + data[end:].sum()
+
+
+class _Sums(NamedTuple):
+    whole: int
+    sampled: int  # of the values that a signature has
+    version: int
 
 
 class Checksums:
-    """Checksums of large untrained parameters, which show changes that samples miss."""
+    """Checksums of untrained parameters, which show changes that samples miss.
+
+    Taking them does not wait for a GPU, but comparing two does.
+    """
 
     def __init__(self, parameters: dict[str, Any]) -> None:
-        large = self._large(parameters)
-        self._sums = _reduced(large, checksum)
-        self._samples = {name: Signature.of([each]) for name, each in large.items()}
+        self._versions: dict[str, int] = {}
+        by_device: dict[Any, dict[str, Any]] = {}
+        for name, each in subclasses.parts(parameters).items():
+            if (local := next(plain_parts([each]), None)) is not None and local.data_ptr():
+                whole = sampled = checksum(local)
+                if local.numel() > _READ_WHOLE:
+                    sampled = checksum(_spread(local.detach(), local.numel()).contiguous())
+                by_device.setdefault(local.device, {})[name] = whole, sampled
+                self._versions[name] = 0 if each.is_inference() else each._version
+        self.names = set(self._versions)
+        self._order = [name for some in by_device.values() for name in some]
+        pairs = (itertools.chain(*some.values()) for some in by_device.values())
+        self._download = Download([torch.stack(list(each)).view(-1, 2) for each in pairs])
 
-    @staticmethod
-    def _large(parameters: dict[str, Any]) -> dict[str, Any]:
-        local = {n: sharding.local(p) for n, p in subclasses.parts(parameters).items()}
-        return {n: p for n, p in local.items() if p.numel() > _READ_WHOLE and p.data_ptr()}
+    def _paired_with(self, now: "Checksums") -> Iterator[tuple[str, _Sums, _Sums]]:
+        before, after = self._sums(), now._sums()
+        return ((name, before[name], each) for name, each in after.items() if name in before)
 
-    def changed_unseen(self, parameters: dict[str, Any]) -> list[str]:
+    def _sums(self) -> dict[str, _Sums]:
+        rows = (row for each in self._download.result() for row in each.tolist())
+        pairs = zip(self._order, rows, strict=True)
+        return {name: _Sums(whole, part, self._versions[name]) for name, (whole, part) in pairs}
+
+    def unchanged(self, now: "Checksums") -> set[str]:
+        """Returns the names of the parameters that show no sign of a change."""
+        return {name for name, before, after in self._paired_with(now) if before == after}
+
+    def changed_unseen(self, now: "Checksums") -> list[str]:
         """Returns the names of the parameters that have changed while their samples have not.
 
         No signature can say whether such a change came before the commit or after it.
         """
-        large = {n: p for n, p in self._large(parameters).items() if n in self._sums}
         return [
             name
-            for name, now in _reduced(large, checksum).items()
-            if now != self._sums[name]
-            and self._samples[name].has_values_of(Signature.of([large[name]]))
+            for name, before, after in self._paired_with(now)
+            if before.whole != after.whole and before.sampled == after.sampled
         ]

@@ -57,7 +57,11 @@ class FailureSaver:
         It also tells the launcher of a hold, and lets the failure interrupt a running backward.
         """
         steps = self.steps
-        if cause.ranks and self.peers.rank not in cause.ranks and not self.writer.is_sharded:
+        if (
+            cause.ranks
+            and self.peers.rank not in cause.ranks
+            and not self.writer.placement.is_apart
+        ):
             try:
                 held = self.memory.entries(_LOOK_SECONDS)
             except OSError as error:
@@ -88,6 +92,9 @@ class FailureSaver:
         """Saves what the next attempt needs. Signals are held back, and a refusal only warns."""
         with async_raise.signals_held_back(handled_signals(), LONGEST_SAVE_SECONDS):
             progress = self._asking_for_time(facts.grant)
+            self._take_over_if_orphaned()
+            if facts.may_call_device:
+                self._settle(progress)
             if self.peers.server:
                 self.peers.server.drain()
             try:
@@ -109,6 +116,12 @@ class FailureSaver:
                     console.say(problem)
             if self.job.launcher:
                 self.job.launcher.send(Holding(0))
+
+    def _settle(self, progress: Callable[[], object]) -> None:
+        try:
+            self.steps.settle(progress)
+        except (Refused, OSError, RuntimeError) as error:  # as from a broken device
+            debug.log("the last notes or the last snapshot are lost: %s", error)
 
     def _take_over_if_orphaned(self) -> None:
         launcher = self.job.launcher
@@ -140,7 +153,8 @@ class FailureSaver:
         """Whether a restart or a later job could use a copy, which may take seconds to make."""
         cause, launcher = facts.cause, self.job.launcher
         is_orphan = launcher and launcher.is_killed
-        if self.writer.is_sharded and cause and cause.kind in ("signal", "lost") and not is_orphan:
+        has_lost_rank = cause and cause.kind in ("signal", "lost") and not is_orphan
+        if self.writer.placement.is_apart and has_lost_rank:
             return False  # a shard is missing, and this one would replace a snapshot
         if self.folder or is_orphan:
             return bool(self.folder)
@@ -163,6 +177,7 @@ class FailureSaver:
 
     def save_finished(self) -> bool:
         """Saves the last state of a training that has finished, and returns whether that worked."""
+        self._settle(threads.never)
         with contextlib.suppress(Refused, OSError):  # a restart then trains it again, and says so
             if not isinstance(header := self.steps.header_for_copy(), str):
                 self.writer.save(header, lambda: None)

@@ -1,11 +1,8 @@
-"""Turns state into bytes and back: pickles for the small state, and copies for the tensors.
+"""Turns the small state into pickles and back, and compares such states.
 
 The ranks run this, and so does the launcher when it writes `folder=`. The bytes may come from
 another node or from disk, so pickles are loaded with a list of allowed classes. Tensors and arrays
 are pickled as their raw bytes.
-
-A copy holds the bytes of each tensor at an aligned offset, then a pickled `CopyTable`, and then the
-table's length in 8 bytes. It can be loaded into tensors that are sharded in another way.
 """
 
 import collections
@@ -14,29 +11,22 @@ import ctypes
 import dataclasses
 import enum
 import io
-import math
-import mmap
 import pathlib
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
-from adjourn._keep import slots
-from adjourn._keep.catalog import Header, Refused
-from adjourn._keep.slots import Slot
-from adjourn._torch import sharding
+from adjourn._keep.catalog import Refused
+from adjourn._torch import subclasses
 
 Name = tuple[str, str]
 Note = dict[str, bytes]  # one rank's small state, with a pickle for each object
-ReadInto = Callable[[int, memoryview], None]
 
 _NONE: Mapping[Any, Any] = types.MappingProxyType({})
-_ALIGNMENT, _LENGTH_BYTES = 64, 8
-_HUGE_PAGE_BYTES = 1 << 21
 
 
 def bytes_of(tensor: Any) -> memoryview:
@@ -44,6 +34,12 @@ def bytes_of(tensor: Any) -> memoryview:
     if tensor.nbytes and not tensor.data_ptr():
         raise Refused(f"a {type(tensor).__name__} has no memory of its own to read")
     return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Whether its bytes are its values, as they are not in a sparse or a quantised tensor."""
+    is_plain = type(tensor) in subclasses.PLAIN and tensor.layout == torch.strided
+    return is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
 
 def dtype_named(name: str) -> Any:
@@ -58,7 +54,7 @@ def dtype_named(name: str) -> Any:
 
 def tensor_from(data: bytes, dtype: str, shape: tuple[int, ...], device: str) -> Any:
     tensor = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
-    bytes_of(tensor)[:] = data
+    bytes_of(tensor)[:] = data if device == "cpu" else data[: tensor.nbytes]  # which may be padded
     return tensor.to(device)
 
 
@@ -143,6 +139,7 @@ class _Pickler(pickle.Pickler):
     limit: int | None
     names: Mapping[int, str]
     check: Callable[[Any], None] | None
+    read_device: Callable[[Any], bytes] | None
 
     def reducer_override(self, thing: Any) -> Any:
         if name := self.names.get(id(thing)):
@@ -155,8 +152,11 @@ class _Pickler(pickle.Pickler):
             if hasattr(thing, "to_local"):
                 raise pickle.PicklingError("only modules and optimizers may hold a DTensor")
             self._require_room(thing.nbytes)
-            plain = thing.detach().cpu().contiguous()
-            data = bytes(bytes_of(plain))
+            if self.read_device and not thing.is_cpu and thing.numel() and is_ordinary(thing):
+                data = self.read_device(thing)
+            else:
+                plain = thing.detach().cpu().contiguous()
+                data = bytes(bytes_of(plain))
             return tensor_from, (data, str(thing.dtype), tuple(thing.shape), thing.device.type)
         elif isinstance(thing, torch.dtype):
             return dtype_named, (str(thing),)
@@ -219,15 +219,18 @@ def dumps(
     names: Mapping[int, str] = _NONE,
     limit: int | None = None,
     check: Callable[[Any], None] | None = None,
+    read_device: Callable[[Any], bytes] | None = None,
 ) -> bytes:
     """Pickles `thing`, and raises TooLarge if that takes over `limit` bytes.
 
     `names` has the names of the kept objects by id, and those are pickled as references. `check` is
-    called for every object but Python's own kinds of data, and may raise.
+    called for every object but Python's own kinds of data, and may raise. `read_device` gives
+    the bytes of a tensor on a device, in place of a copy for which the host would wait.
     """
     output = io.BytesIO() if limit is None else _LimitedBuffer(limit)
     pickler = _Pickler(output, protocol=5)
     pickler.limit, pickler.names, pickler.check = limit, names, check
+    pickler.read_device = read_device
     pickler.dump(thing)
     return output.getvalue()
 
@@ -309,202 +312,3 @@ def finish_step(own: Any, before: Any, after: Any) -> tuple[Any, bool]:
         merged[key], is_part_certain = finish_step(own[key], before[key], after[key])
         is_certain &= is_part_certain
     return merged, is_certain
-
-
-# Copies.
-
-
-class Piece(NamedTuple):
-    """Describes the part of one tensor that one rank has, and where it is in that rank's copy."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]  # of the whole tensor
-    offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
-    device: str
-    start: int = 0  # the offset of its bytes in the copy
-
-    @property
-    def length(self) -> int:
-        return int(math.prod(self.sizes) * dtype_named(self.dtype).itemsize)
-
-
-class CopyTable(NamedTuple):
-    """The table of contents of a copy."""
-
-    pieces: dict[str, Piece]
-    aliases: dict[str, str]  # other names of tied parameters
-    optimizers: dict[str, bytes]  # the pickled state of each, with names in place of its tensors
-    found: tuple[str, ...] = ()  # the objects that `keep()` was not given
-    # The tensors that were not finite from the start. None in format 1, which checked no tensor.
-    unbounded: tuple[str, ...] | None = None
-
-    def encode(self) -> bytes:
-        return dumps(([tuple(each) for each in self.pieces.values()], *self[1:]))
-
-    @classmethod
-    def decode(cls, data: bytes) -> "CopyTable":
-        pieces, *rest = loads(data)
-        return cls({each[0]: Piece(*each) for each in pieces}, *rest)
-
-
-class CopyContents(NamedTuple):
-    """The live tensors that go into a copy. The other fields are those of `CopyTable`."""
-
-    tensors: dict[str, Any]
-    aliases: dict[str, str]
-    optimizers: dict[str, bytes]
-    found: tuple[str, ...] = ()
-    unbounded: tuple[str, ...] = ()
-
-
-def piece_of(name: str, tensor: Any, start: int = 0) -> Piece:
-    offsets, sizes = sharding.chunk(tensor)
-    shape, device = tuple(tensor.shape), tensor.device.type
-    return Piece(name, str(tensor.dtype), shape, offsets, sizes, device, start)
-
-
-def write_copy(
-    slot: Slot, entry: Header, contents: CopyContents, progress: Callable[[], object] | None = None
-) -> Header:
-    """Writes a copy into the slot, and returns its header with the length filled in.
-
-    With `progress`, as after a failure, it writes one tensor at a time and calls that after each.
-    Otherwise it writes through a mapping, which is faster for a slot that is used again.
-    """
-    pieces, end = {}, 0
-    for name, tensor in contents.tensors.items():
-        pieces[name] = piece = piece_of(name, tensor, end)
-        end += math.ceil(piece.length / _ALIGNMENT) * _ALIGNMENT
-    table = CopyTable(pieces, *contents[1:]).encode()
-    entry = entry._replace(length=end + len(table) + _LENGTH_BYTES)
-    parts = [(p, sharding.local(contents.tensors[p.name]).detach()) for p in pieces.values()]
-    parts = [(piece, local) for piece, local in parts if local.numel()]
-    with slot.writing(entry):
-        if progress:
-            for piece, local in parts:
-                plain = local.cpu().contiguous()
-                slot.write(piece.start, bytes_of(plain))
-                progress()
-        else:
-            _copy_to(slot.mapped(entry.length), parts)
-        slot.write(end, table + len(table).to_bytes(_LENGTH_BYTES, "little"))
-    return entry
-
-
-def _copy_to(mapped: memoryview, parts: list[tuple[Piece, Any]]) -> None:
-    def copy_bytes(piece: Piece, local: Any) -> None:
-        start = ctypes.byref(ctypes.c_char.from_buffer(mapped, piece.start))
-        ctypes.memmove(start, local.data_ptr(), local.nbytes)
-
-    plain = []
-    for piece, local in parts:
-        if local.is_cpu and local.is_contiguous() and local.data_ptr():
-            plain.append((piece, local))
-        else:  # torch copies it on this thread, whose stream has the update queued
-            place = {"count": local.numel(), "offset": piece.start}
-            torch.frombuffer(mapped, dtype=local.dtype, **place).view(local.shape).copy_(local)
-    _in_parallel(copy_bytes, plain)
-
-
-class Copy(Protocol):
-    """A copy that can be read, from a slot or from a file."""
-
-    table: CopyTable
-    is_local: bool  # in this node's memory
-
-    def read(self, piece: Piece, into: Any) -> None:
-        """Reads a piece into a tensor, which must be contiguous and on the CPU."""
-
-
-def read_bytes(read_into: ReadInto, start: int, length: int) -> bytes:
-    data = bytearray(length)
-    read_into(start, memoryview(data))
-    return bytes(data)
-
-
-class SlotCopy:
-    """A copy in a slot, of this node or of another."""
-
-    def __init__(self, entry: Header, read_into: ReadInto, is_local: bool = True) -> None:
-        self.is_local = is_local
-        self._read_into, end = read_into, entry.length - _LENGTH_BYTES
-        length = int.from_bytes(read_bytes(read_into, end, _LENGTH_BYTES), "little")
-        if length > end:
-            raise Refused("it is damaged")
-        self.table = CopyTable.decode(read_bytes(read_into, end - length, length))
-
-    def read(self, piece: Piece, into: Any) -> None:
-        if piece.length:
-            self._read_into(piece.start, bytes_of(into))
-
-
-def read_new(copy: Copy, piece: Piece) -> Any:
-    """Reads a piece into a new tensor on the CPU."""
-    tensor = torch.empty(piece.sizes, dtype=dtype_named(piece.dtype), device="cpu")
-    use_huge_pages(tensor)
-    copy.read(piece, tensor)
-    return tensor
-
-
-def use_huge_pages(new: Any) -> None:
-    """Asks the kernel for huge pages for a large CPU tensor that has not been written yet.
-
-    The first write to small pages takes several times as long as the copy itself.
-    """
-    if new.is_cpu and new.nbytes >= 2 * _HUGE_PAGE_BYTES and sys.platform == "linux":
-        skipped = -new.data_ptr() % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(new.data_ptr() + skipped), new.nbytes - skipped
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-
-
-def overlap(wanted: Piece, piece: Piece) -> list[range]:
-    """Returns, for each dimension, the indices into the whole tensor that both pieces have."""
-    spans = zip(wanted.offsets, wanted.sizes, piece.offsets, piece.sizes, strict=True)
-    return [range(max(a, b), min(a + m, b + n)) for a, m, b, n in spans]
-
-
-def load_all(tensors: dict[str, Any], first: Copy, every: Callable[[], Iterable[Copy]]) -> None:
-    """Fills the tensors from `first`, or from the copies that `every` yields.
-
-    What goes straight from this node's memory into a CPU tensor is read by several threads.
-    """
-    reads = []
-    for name, tensor in tensors.items():
-        piece, local = first.table.pieces.get(name), sharding.local(tensor)
-        is_direct = first.is_local and local.is_cpu and local.is_contiguous()
-        if piece and is_direct and (piece.offsets, piece.sizes) == sharding.chunk(tensor):
-            reads.append((piece, local))
-        else:
-            load_tensor(name, tensor, every())
-    _in_parallel(first.read, reads)
-
-
-def _in_parallel(function: Callable[[Piece, Any], object], work: list[tuple[Piece, Any]]) -> None:
-    slots.for_each_in_parallel(work, lambda each: function(*each), size=lambda each: each[1].nbytes)
-
-
-def load_tensor(name: str, tensor: Any, copies: Iterable[Copy]) -> None:
-    """Fills this rank's part of `tensor` from the copies, which may be sharded in another way."""
-    wanted, local, done = piece_of(name, tensor), sharding.local(tensor).detach(), set()
-    missing = local.numel()
-    for copy in copies if missing else ():
-        piece = copy.table.pieces.get(name)
-        if piece is None or (piece.offsets, piece.sizes) in done:
-            continue
-        done.add((piece.offsets, piece.sizes))
-        is_same = (piece.offsets, piece.sizes) == (wanted.offsets, wanted.sizes)
-        if is_same and local.is_cpu and local.is_contiguous():
-            return copy.read(piece, local)
-        if all(spans := overlap(wanted, piece)):
-            part = read_new(copy, piece)[_slices(spans, piece)]
-            local[_slices(spans, wanted)].copy_(part)
-            if not (missing := missing - part.numel()):
-                return None
-    if missing:
-        raise Refused(f"it lacks a part of {name}")
-
-
-def _slices(spans: list[range], piece: Piece) -> tuple[slice, ...]:
-    return tuple(slice(s.start - o, s.stop - o) for s, o in zip(spans, piece.offsets, strict=True))

@@ -11,60 +11,35 @@ The launcher and the ranks both run this, on several threads, so it imports no t
 import contextlib
 import ctypes
 import errno
-import fcntl
 import math
 import mmap
 import os
 import resource
 import socket
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterator
 
 from adjourn._control import messages, variables
 from adjourn._control.channel import Channel
 from adjourn._keep import catalog
-from adjourn._keep.catalog import COPIES, HEADER_BYTES, PINNED, VOID, Header, Refused
-from adjourn._os import clock, files, memory, sync, threads
-
-T = TypeVar("T")
+from adjourn._keep.catalog import (
+    BASE,
+    COPIES,
+    HEADER_BYTES,
+    PINNED,
+    VOID,
+    Header,
+    Obstructed,
+    Refused,
+)
+from adjourn._os import files, memory, sync
 
 CHUNK_BYTES = 1 << 22
-LOCK = "lock"
-_SLOTS_EACH = 3
-_LOCK_SECONDS = 15.0  # the longest wait for a holder of the lock that shows no progress
-_MOST_THREADS, _BYTES_FOR_A_THREAD = 8, 1 << 24
+SLOTS_EACH = 3
 _CLOSE_ON_EXEC = 1
-_POPULATE_WRITE = 23  # for madvise, since Linux 5.14
+_POPULATE = 22  # MADV_POPULATE_READ, since Linux 5.14. It allocates a memfd's pages too.
+_LIBC = ctypes.CDLL(None, use_errno=True)
 _BLOCK_BYTES = 512
-
-
-def for_each_in_parallel(
-    items: Iterable[T], function: Callable[[T], object], size: Callable[[T], int]
-) -> None:
-    """Calls `function` for each item, on several threads if there are enough bytes to gain by it.
-
-    `size` returns an item's bytes. The largest items go first.
-    """
-    work = sorted(items, key=size)
-
-    def take_until_done() -> None:
-        while True:
-            try:
-                item = work.pop()
-            except IndexError:  # all are taken
-                return
-            function(item)
-
-    worthwhile = sum(map(size, work)) // _BYTES_FOR_A_THREAD
-    count = min(len(os.sched_getaffinity(0)), _MOST_THREADS, worthwhile)
-    helpers = [threads.Task(take_until_done, or_inline=True) for _ in range(count - 1)]
-    try:
-        take_until_done()
-    finally:
-        work.clear()
-        for helper in helpers:
-            helper.result(None)
 
 
 def new_memfd(name: str) -> int:
@@ -72,8 +47,7 @@ def new_memfd(name: str) -> int:
 
     It calls libc, since conda's and uv's builds of Python lack `os.memfd_create`.
     """
-    create = ctypes.CDLL(None, use_errno=True).memfd_create
-    if (descriptor := create(f"adjourn-{name}".encode(), _CLOSE_ON_EXEC)) < 0:
+    if (descriptor := _LIBC.memfd_create(f"adjourn-{name}".encode(), _CLOSE_ON_EXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return int(descriptor)
 
@@ -103,21 +77,15 @@ def megabytes(count: int) -> str:
     return f"{count / 1e6:,.0f} MB" if count >= 1e7 else f"{count / 1e6:.2f} MB"
 
 
-def _populate(mapping: mmap.mmap) -> bool:
-    """Allocates the mapping's pages on several threads, and returns whether it got them all.
+def _advise(view: memoryview, advice: int) -> bool:
+    """Calls madvise for the pages of a mapping's view, and returns whether that has worked.
 
-    A plain write to a page that cannot be had would raise SIGBUS.
+    Unlike the method of `mmap`, this releases the GIL.
     """
-    madvise, results = ctypes.CDLL(None).madvise, []
-
-    def populate(chunk: memoryview) -> None:
-        start = ctypes.byref(ctypes.c_char.from_buffer(chunk))
-        results.append(madvise(start, ctypes.c_size_t(len(chunk)), _POPULATE_WRITE))
-
-    view = memoryview(mapping)
-    chunks = (view[start : start + CHUNK_BYTES] for start in range(0, len(view), CHUNK_BYTES))
-    for_each_in_parallel(chunks, populate, size=len)
-    return not any(results)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(view))
+    before = start % mmap.PAGESIZE
+    length = ctypes.c_size_t(before + len(view))
+    return not _LIBC.madvise(ctypes.c_void_p(start - before), length, advice)
 
 
 class Slot:
@@ -134,6 +102,8 @@ class Slot:
         os.set_inheritable(descriptor, False)
         self._file = files.WatchedDescriptor(descriptor)
         self._mapping: mmap.mmap | None = None
+        self._present: set[tuple[int, int]] = set()  # the ranges whose pages are mapped
+        self._put_bytes = 0  # how much `put` has had pages allocated for
 
     @property
     def descriptor(self) -> int:
@@ -148,10 +118,13 @@ class Slot:
     def put(self, entry: Header, data: bytes) -> None:
         """Writes a header and its data through the mapping.
 
-        Unlike `writing` and `write`, it needs no system call once the slot has held as much.
+        Unlike `write`, it needs no system call once the slot has held as much.
         """
-        if self._mapping is None or len(self._mapping) < HEADER_BYTES + len(data):
-            self.mapped(len(data) + mmap.PAGESIZE)
+        if self._mapping is None or self._put_bytes < HEADER_BYTES + len(data):
+            length = HEADER_BYTES + len(data) + mmap.PAGESIZE
+            os.posix_fallocate(self.descriptor, 0, length)
+            self._mapping = mmap.mmap(self.descriptor, length, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            self._put_bytes, self._present = length, set()
         mapping, header = self._mapping, entry.pack()
         assert mapping is not None
         mapping[0] = 0  # one byte marks it as empty, since a kill can cut any longer write
@@ -165,18 +138,19 @@ class Slot:
     def _allocated(self) -> int:
         return os.fstat(self.descriptor).st_blocks * _BLOCK_BYTES
 
-    @contextlib.contextmanager
-    def writing(self, entry: Header) -> Iterator[None]:
-        """Clears the header, and sets it to `entry` once the block has written the data.
+    def lacks(self, length: int) -> int:
+        """Returns how many bytes of new memory it would need for `length` bytes of data."""
+        return max(length - self._allocated(), 0)
 
-        Raises Refused if there is too little memory.
+    def begin(self, length: int) -> None:
+        """Clears the header and makes room for `length` bytes. End the write with `set_header`.
+
+        Raises Obstructed if there is too little memory.
         """
-        more = entry.length - self._allocated()
-        if more > CHUNK_BYTES and (reason := shortage(entry.length, more)):
-            raise Refused(reason)
+        if (more := self.lacks(length)) > CHUNK_BYTES and (reason := shortage(length, more)):
+            raise Obstructed(reason)
         self.clear()
-        yield
-        self.set_header(entry)
+        self.grow(length)
 
     def set_header(self, entry: Header) -> None:
         os.pwrite(self.descriptor, entry.pack(), 0)
@@ -212,28 +186,53 @@ class Slot:
                 raise Refused("it is cut short")
             view, offset = view[count:], offset + count
 
-    def mapped(self, length: int) -> memoryview:
-        """Returns a writable view of at least `length` bytes behind the header.
+    def grow(self, length: int) -> None:
+        """Makes room for `length` bytes of data. It allocates one page, and never shrinks."""
+        os.posix_fallocate(self.descriptor, HEADER_BYTES + length - 1, 1)
 
-        Writing through it is slower than `write` the first time, and twice as fast from then on.
+    def allocate(self, length: int, is_cancelled: Callable[[], bool]) -> None:
+        """Gets the pages for `length` bytes of data, and changes none that is there.
+
+        New pages would take most of a copy's time, so this is done ahead, in the background.
         """
-        length += HEADER_BYTES
-        if self._mapping is None or len(self._mapping) < length:
-            self._mapping = self._map(length)
-        return memoryview(self._mapping)[HEADER_BYTES:]
+        self.grow(length)
+        if self.lacks(length):
+            for start in range(0, length, CHUNK_BYTES):
+                if is_cancelled():
+                    return
+                with self.mapped(start, min(CHUNK_BYTES, length - start), is_brief=True):
+                    pass
 
-    def _map(self, length: int) -> mmap.mmap:
-        """Grows the file to `length`, allocates its pages, and maps it.
+    @contextlib.contextmanager
+    def mapped(self, start: int, length: int, is_brief: bool = False) -> Iterator[memoryview]:
+        """Yields a writable view of a range of the data, which the slot must have grown to hold.
 
-        New pages take most of a first snapshot's time. Fallocate gets them on one core, so it is
-        used only for a small growth or if `_populate` fails.
+        The range stays mapped for the next time, unless `is_brief` is set. That makes a copy half
+        again as fast, but counts towards the process's resident size and slows its exit.
         """
-        if length - os.fstat(self.descriptor).st_size > CHUNK_BYTES:
-            os.ftruncate(self.descriptor, length)
-            if _populate(mapping := mmap.mmap(self.descriptor, length)):
-                return mapping
-        os.posix_fallocate(self.descriptor, 0, length)
-        return mmap.mmap(self.descriptor, length, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        first, mapping = HEADER_BYTES + start, self._mapping
+        if mapping is None or len(mapping) < first + length:
+            self._mapping = mapping = mmap.mmap(self.descriptor, 0)
+            self._present = set()
+        view = memoryview(mapping)[first : first + length]
+        if len(view) < length:
+            raise Refused("it is cut short")
+        # A plain access to a page that cannot be had would raise SIGBUS.
+        if length and (start, length) not in self._present and not _advise(view, _POPULATE):
+            os.posix_fallocate(self.descriptor, first, length)
+        try:
+            yield view
+        finally:
+            if is_brief and length:
+                _advise(view, mmap.MADV_DONTNEED)
+            else:
+                self._present.add((start, length))
+
+    def free_pages(self) -> None:
+        """Empties the slot and frees its memory. A process that has it mapped then reads zeros."""
+        self.clear()
+        with mmap.mmap(self.descriptor, 0) as mapping:
+            mapping.madvise(mmap.MADV_REMOVE)
 
     def close(self) -> None:
         self._mapping = None
@@ -266,7 +265,7 @@ class Memory:
 
     def group(self, kind: str, rank: int) -> list[Slot]:
         """Returns the three slots of that kind and rank."""
-        return [self.slot(f"{kind}.{rank}.{index}") for index in range(_SLOTS_EACH)]
+        return [self.slot(f"{kind}.{rank}.{index}") for index in range(SLOTS_EACH)]
 
     def held(self, kind: str, rank: int) -> list[Header]:
         """Returns the headers in the slots of that kind and rank."""
@@ -285,6 +284,10 @@ class Memory:
     def slot_for(self, entry: Header) -> Slot:
         """Returns the slot that a new entry should overwrite."""
         group = self.group(entry.kind, entry.rank)
+        if entry.kind == BASE:
+            copies = [each for kind in COPIES for each in self.held(kind, entry.rank)]
+            held = [slot.entry() for slot in group]
+            return group[catalog.base_slot_to_overwrite(held, entry.label, copies)]
         void = (
             [each.label for each in self.held(VOID, 0)] if entry.kind in (*COPIES, PINNED) else []
         )
@@ -303,43 +306,9 @@ class Memory:
         return entry
 
     def discard(self, entry: Header, frees_memory: bool) -> None:
-        """Empties the entry's slot. Pass `frees_memory` only if no process has that slot mapped."""
+        """Empties the entry's slot, which keeps its pages unless `frees_memory` is set."""
         if slot := self.find(entry):
-            slot.clear()
-            if frees_memory:
-                os.ftruncate(slot.descriptor, 0)
-
-    @contextlib.contextmanager
-    def lock(self, progress: Callable[[], object] = threads.never) -> Iterator[Callable[[], None]]:
-        """Takes a lock that this memory's ranks share. The kernel releases it if its holder dies.
-
-        It yields a function that the holder must call as it makes progress. The ranks that wait
-        raise Refused if they see none for `_LOCK_SECONDS`, and call their own `progress` meanwhile.
-        """
-        slot, seen, due = self.slot(LOCK), b"", clock.now() + _LOCK_SECONDS
-
-        def has_lock() -> bool:
-            nonlocal seen, due
-            progress()
-            try:
-                fcntl.lockf(slot.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                if (sign := os.pread(slot.descriptor, 8, HEADER_BYTES)) != seen:
-                    seen, due = sign, clock.now() + _LOCK_SECONDS
-                if clock.now() > due:
-                    raise Refused("another rank is stuck in its save") from None
-                return False
-            return True
-
-        def show_progress() -> None:
-            slot.write(0, os.urandom(8))
-            progress()
-
-        try:
-            threads.poll(has_lock, math.inf, 0.005)
-            yield show_progress
-        finally:
-            fcntl.lockf(slot.descriptor, fcntl.LOCK_UN)
+            (slot.free_pages if frees_memory else slot.clear)()
 
     def free(self) -> None:
         """Frees the slots, whichever process holds them."""

@@ -4,21 +4,28 @@ Rank 0 chooses each step a little ahead, and puts that *plan* into every node's 
 cannot take its part, because it is late or its state is not finite, declares the snapshot *void*.
 The others then overwrite that one next, and so spare the last that is whole.
 
-Each rank runs this inside `commit()`. Plans and voids go to the other nodes on a thread.
+Each rank runs this inside `commit()`. Plans and voids go to the other nodes on a thread. A copy
+from a device is made on a thread too, while the next forward and backward run.
 """
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from adjourn._keep import catalog
-from adjourn._keep.budget import Budget
+from adjourn._keep import catalog, slots
+from adjourn._keep.budget import OVERLAPPED, Budget
+from adjourn._keep.capture import NotFinite, Overtaken
 from adjourn._keep.catalog import COMMIT, PLAN, VOID, Header, Refused
 from adjourn._keep.context import KeepGroup, RankContext
+from adjourn._keep.forecast import Forecast
+from adjourn._keep.placement import Placement, Sizes
 from adjourn._keep.slots import Memory
-from adjourn._keep.tensors import ModelTensors, NotFinite
-from adjourn._keep.writer import Writer
+from adjourn._keep.teamwork import Progress
+from adjourn._keep.tensors import ModelTensors
+from adjourn._keep.writer import Captured, Writer
 from adjourn._model import codec
 from adjourn._os import debug, threads
 
@@ -28,6 +35,9 @@ FIRST_FOLDER_SECONDS, FOLDER_SECONDS = 60.0, 600.0
 _LEAD_SHARE = 10
 _ANNOUNCE_SECONDS = 2.0
 _PEERS_COMPARED = 2
+_ALLOCATIONS = 2  # one for each of the slots that take turns
+_TINY_BYTES = 1 << 24  # a copy up to this size needs no preparation, and its memory no word
+_GROWTH = 1.05
 
 
 @dataclass(frozen=True)
@@ -36,32 +46,61 @@ class SnapshotPlan:
 
     step: int
     is_for_folder: bool = False
-    is_sharded: bool = False
+    is_apart: bool = False  # each rank keeps its own tensors
+
+
+def bytes_for_each(peers: KeepGroup, is_on_device: bool) -> int:
+    """Returns the most that one rank copies in a snapshot. Ranks on CPUs share the same cores."""
+    team = len(peers.placement.team(peers.rank)) if is_on_device else 1
+    return max(map(sum, peers.sizes)) // team
+
+
+def memory_text(placement: Placement, sizes: list[Sizes]) -> str:
+    """Returns words for the host memory that the copies take on the fullest node."""
+    usual, most = (max(placement.host_bytes(sizes, n).values()) for n in (2, slots.SLOTS_EACH))
+    return f"a node holds {slots.megabytes(usual)} of copies, and at most {slots.megabytes(most)}"
 
 
 class Divergence:
-    """Lets rank 0 see, from other ranks' notes, that their parameters differ from its own."""
+    """Lets rank 0 see, from its replicas' notes, that their parameters differ from its own."""
 
     def __init__(self, memory: Memory, peers: KeepGroup, from_step: int) -> None:
         def is_here(rank: int) -> bool:
             mirror = peers.mirrors[rank] if peers.mirrors else rank
             return peers.leader in (peers.leaders[rank], peers.leaders[mirror])
 
-        near = [rank for rank in range(1, peers.size) if is_here(rank)]
+        self._of_shards = peers.placement.is_sharded
+        others = peers.placement.replicas(0)[1:]
+        near = others[:1] if self._of_shards else [rank for rank in others if is_here(rank)]
         self._groups = [memory.group(COMMIT, rank) for rank in near[-_PEERS_COMPARED:]]
         self._from_step = from_step
         self._own: dict[int, float] = {}  # the last two fingerprints, by step
 
+    def _fingerprint(self, entry: Header) -> float:
+        return entry.shard_fingerprint if self._of_shards else entry.fingerprint
+
     def is_seen(self, own: Header) -> bool:
         """Whether another rank's fingerprint differs from ours at the same step."""
         if own.checked_at >= self._from_step and own.checked_at not in self._own:
-            self._own = dict([*self._own.items(), (own.checked_at, own.fingerprint)][-2:])
+            self._own = dict([*self._own.items(), (own.checked_at, self._fingerprint(own))][-2:])
         theirs = filter(None, (slot.entry() for group in self._groups for slot in group))
         return any(
-            not catalog.fingerprints_agree([self._own[each.checked_at], each.fingerprint])
+            not catalog.fingerprints_agree([self._own[each.checked_at], self._fingerprint(each)])
             for each in theirs
             if each.run == own.run and each.checked_at in self._own
         )
+
+
+class Commit(NamedTuple):
+    """What a snapshot needs of the commit at which it is taken."""
+
+    pack_note: Callable[[], bytes]
+    confirm: Callable[[], None]  # waits for any collective in the update, and raises if it failed
+    may_overlap: bool  # the next update will be seen, and so can wait for the snapshot
+
+
+class _Ended(Exception):
+    """Stops a snapshot that is under way when the state ends."""
 
 
 class Snapshots:
@@ -84,48 +123,83 @@ class Snapshots:
         self._divergence: Divergence | None = None
         self._plan: SnapshotPlan | None = None
         self._planned = self._last = step  # the steps of the newest plan and snapshot
-        self._waited = 0.0  # seconds spent waiting for the mirror since the last snapshot
-        sizes = [each["bytes"] for each in peers.facts]
+        self._waited = 0.0  # seconds for which the steps have waited, and that are not yet charged
+        sizes = [sum(each) for each in peers.sizes]
         self._to_slowest = max(sizes) / max(sizes[0], 1)  # only rank 0's time is known
-        self._bytes = max(sizes)
+        self._bytes = bytes_for_each(peers, bool(tensors.devices))
         self._budget = Budget(self._bytes, now := time.monotonic())
         self._folder_at = now + FIRST_FOLDER_SECONDS
+        self.forecast: Forecast | None = None
+        self._stated = peers.sizes[peers.rank], writer.placement  # for the host memory
+        self._copying: threads.Task[float] | None = None  # a snapshot that overlaps the step
+        self._allocating: threads.Task[None] | None = None
+        self._allocations, self._last_bytes = _ALLOCATIONS, (0, 0)
+        self._progress: Progress = threads.never
+        self._is_new, self._is_closed, self._may_overlap = True, False, True
 
     def watch_for_divergence(self, from_step: int) -> None:
         """Has rank 0 compare fingerprints from that step on. If they differ, all keep shards."""
         if self._peers.rank == 0 and self._peers.size > 1:
             self._divergence = Divergence(self._memory, self._peers, from_step)
 
-    def before_note(self) -> None:
-        """Waits until the mirror has the last shard, if the script has passed `every=`.
-
-        A lost node must then never cost more than that many steps.
-        """
-        if self._every:
-            self._writer.wait_for_mirror()
-
-    def on_commit(self, header: Header, note: bytes) -> None:
+    def on_commit(self, header: Header, commit: Commit | None) -> None:
         """Makes or reads the next plan, and takes a snapshot if one is due at this step.
 
-        `note` is empty if this rank has no state to keep at this step.
+        `commit` is None if this rank has no state to keep at this step.
         """
+        self.settle()
+        if self._allocating and self._allocating.wait(0):
+            self._allocating = None
+            self._budget.expect_pages(self._bytes * (OVERLAPPED if self._tensors.devices else 1))
+        if self.forecast:
+            self.forecast.on_commit(self._writer.is_writing_folder)
         if self._plan is None:
             self._plan = self._make_plan(header) if header.rank == 0 else self._read_plan(header)
-        plan, step = self._plan, header.step
-        if plan and plan.is_sharded:
-            self._writer.is_sharded = True
+        plan, step, every = self._plan, header.step, self._every
+        if plan and plan.is_apart:
+            self._writer.keep_apart()
         if plan and plan.step <= step:
             self._plan = None
-        if plan and plan.step < step and not self._every:
+        if plan and plan.step < step and not every:
             self._declare_void(header._replace(step=plan.step))
         is_planned = plan is not None and plan.step == step
-        if is_planned or (self._every and step % self._every == 0):
-            self._take(header, note, is_planned and plan is not None and plan.is_for_folder)
-        elif plan and plan.step == step + 1:
+        if is_planned or (every and step % every == 0):
+            self._take(header, commit, is_planned and plan is not None and plan.is_for_folder)
+        elif (plan and plan.step == step + 1) or (every and (step + 1) % every == 0):
             # The next commit overwrites the snapshot before the last, so the last must be mirrored.
             began = time.monotonic()
             self._writer.wait_for_mirror()
             self._waited += time.monotonic() - began
+        if commit and self._is_new:
+            self._is_new = False
+            self._prepare()
+            if self.forecast:
+                on_error = threads.warn("keep()'s trial write", "a slow folder may go unnoticed")
+                threads.background(self.forecast.try_folder, on_error, or_inline=True)
+
+    def _prepare(self) -> None:
+        """Gets the pages for the next copy in the background, and says if the state has grown.
+
+        This waits for the first step, by which the script has taken most of the memory it needs.
+        """
+        sizes, placement = self._tensors.expected_bytes(), self._writer.placement
+        stated, placed = self._stated
+        if sizes.copy > _GROWTH * stated.copy + _TINY_BYTES or (
+            placement is not placed and sizes.copy > _TINY_BYTES
+        ):
+            self._stated = sizes, placement
+            grown = Sizes(max(sizes.copy, stated.copy), stated.base + sizes.base)
+            each = [grown] * self._peers.size
+            self._job.say_once(f"the copies have grown; {memory_text(placement, each)}")
+        if self._allocations and sum(sizes) > _TINY_BYTES and not self._allocating:
+            self._allocations -= 1
+            allocate = self._writer.allocation(sizes)
+
+            def work() -> None:
+                with contextlib.suppress(Refused, OSError):  # the copy itself will say so
+                    allocate(lambda: self._is_closed)
+
+            self._allocating = threads.Task(work, or_inline=True)
 
     def _read_plan(self, header: Header) -> SnapshotPlan | None:
         """Returns a plan that rank 0 has announced since the last one, if there is one."""
@@ -138,7 +212,9 @@ class Snapshots:
     def _make_plan(self, header: Header) -> SnapshotPlan | None:
         """Plans and announces the next snapshot, if it is time for one. Only rank 0 calls this."""
         now, peers = time.monotonic(), self._peers
-        has_diverged = bool(self._divergence and self._divergence.is_seen(header))
+        has_diverged = bool(
+            self._divergence and self._divergence.is_seen(self._writer.stamped(header))
+        )
         is_for_folder = bool(self._write_folder) and now >= self._folder_at
         if not (is_for_folder if self._every else has_diverged or self._budget.allows(now)):
             return None
@@ -153,37 +229,84 @@ class Snapshots:
             self._folder_at = now + FOLDER_SECONDS
         if has_diverged:
             self._divergence = None
-        plan = SnapshotPlan(step, is_for_folder, has_diverged or self._writer.is_sharded)
+        plan = SnapshotPlan(step, is_for_folder, has_diverged or self._writer.placement.is_apart)
         self._announce(header._replace(kind=PLAN, step=step), codec.encode(plan).encode())
         return plan
 
-    def _take(self, header: Header, note: bytes, is_for_folder: bool) -> None:
-        """Takes this rank's part of a snapshot or declares it void, and charges the budget."""
+    def _take(self, header: Header, commit: Commit | None, is_for_folder: bool) -> None:
+        """Takes this rank's part of a snapshot or declares it void. On a device it only begins."""
         writer, began = self._writer, time.monotonic()
         self._last = header.step
-        if not (note and self._copy(header, note, is_for_folder)):
+        if commit is None:
             self._declare_void(header)
-        elif is_for_folder and self._write_folder:
-            self._write_folder()
-        if self._every == 1:  # a peer's next commit overwrites the snapshot before this one
-            writer.wait_for_mirror()
-        now = time.monotonic()
-        self._budget.charge((now - began) * self._to_slowest + self._waited, now)
-        self._waited = 0.0
-        if is_for_folder and not self._tensors.devices:
-            self._budget.charge_write(self._bytes)
-
-    def _copy(self, header: Header, note: bytes, is_for_folder: bool) -> bool:
-        """Writes the copy and its pinned note. Warns and returns False if the copy is refused."""
-        writer = self._writer
+            return self._charge(time.monotonic() - began)
+        commit.confirm()
         writer.wait_for_mirror()
-        if header.size > 1 and header.checked_at != header.step and not writer.is_sharded:
-            header = header._replace(
-                checked_at=header.step, fingerprint=self._tensors.fingerprint()
-            )
-        header = header._replace(is_held=is_for_folder and not writer.is_writing_folder())
+        if header.size > 1 and not writer.placement.is_apart:
+            writer.take_fingerprints(header.step)
+        header = header._replace(
+            is_held=is_for_folder and not writer.is_writing_folder(header.label)
+        )
+        # With `every=1`, a peer's next commit overwrites the snapshot before this one.
+        must_be_whole = self._every == 1 and writer.placement.is_sharded
+        captured = writer.capture(commit.may_overlap and self._may_overlap and not must_be_whole)
+
+        def finish() -> float:
+            started = time.monotonic()
+            if not self._copy(header, commit, captured):
+                self._declare_void(header)
+            elif is_for_folder and self._write_folder:
+                writer.queue.add(self._write_folder)
+            if self.forecast:
+                self.forecast.on_snapshot(time.monotonic() - started, header.is_held)
+            return time.monotonic() - started
+
+        if captured and captured.capture.overlaps:
+            self._copying = threads.Task(finish, or_inline=True)
+            self._waited += (time.monotonic() - began) * self._to_slowest
+        else:
+            finish()
+            if must_be_whole:
+                writer.wait_for_mirror()
+            self._charge(time.monotonic() - began)
+        if is_for_folder and not self._tensors.devices:
+            self._budget.charge_write(max(each.copy for each in self._peers.sizes))
+
+    def _charge(self, seconds: float) -> None:
+        """Books a snapshot that is over, and prepares for the next."""
+        self._budget.charge(seconds * self._to_slowest + self._waited, time.monotonic())
+        self._waited = 0.0
+        last, size = self._last_bytes, self._writer.last_bytes
+        self._last_bytes = size
+        if sum(size) > _TINY_BYTES and (self._allocations or size != last):
+            self._prepare()
+
+    @property
+    def is_copying(self) -> bool:
+        return self._copying is not None
+
+    def settle(self, progress: Progress = threads.never) -> None:
+        """Waits until a snapshot that overlaps the step is over. Call it before an update."""
+        if task := self._copying:
+            began, self._progress = time.monotonic(), progress
+            task.wait(None)
+            self._copying, self._progress = None, threads.never
+            self._waited += time.monotonic() - began
+            self._charge(OVERLAPPED * task.result(0))
+
+    def _show_progress(self) -> None:
+        if self._is_closed:
+            raise _Ended
+        self._progress()
+
+    def _copy(self, header: Header, commit: Commit, captured: Captured | None) -> bool:
+        """Writes the copy and its pinned note. Warns and returns False if the copy is refused."""
         try:
-            writer.snapshot(header)
+            self._writer.snapshot(header, captured, self._show_progress)
+        except Overtaken as reason:
+            debug.log("snapshots no longer overlap the steps, since %s", reason)
+            self._may_overlap = False
+            return False
         except NotFinite as reason:
             self._job.warn(f"{reason}. A restart would go back to the last finite state.")
             return False
@@ -193,8 +316,15 @@ class Snapshots:
             debug.log("no snapshot of step %s: %s", header.step, reason)
             self._job.warn(f"a snapshot is left out, since {reason}", key="no snapshot")
             return False
-        writer.pin(header, note)
+        self._writer.pin(header, commit.pack_note)
         return True
+
+    def close(self, seconds: float) -> None:
+        """Stops the threads, and waits up to `seconds` for each to leave torch and the slots."""
+        self._is_closed = True
+        for task in self._copying, self._allocating:
+            if task:
+                task.wait(seconds)
 
     def _declare_void(self, header: Header) -> None:
         entry = header._replace(kind=VOID, rank=0)

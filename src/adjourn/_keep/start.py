@@ -42,6 +42,7 @@ from adjourn._keep import (
 )
 from adjourn._keep.attributes import Attributes
 from adjourn._keep.catalog import (
+    BASE,
     CHECK,
     CLAIM,
     COMMIT,
@@ -57,17 +58,20 @@ from adjourn._keep.catalog import (
 )
 from adjourn._keep.claims import Claim
 from adjourn._keep.context import KeepGroup, RankContext
+from adjourn._keep.deferred import NoteQueue
 from adjourn._keep.folder_saves import FolderSaves
+from adjourn._keep.forecast import Forecast
 from adjourn._keep.passes import Passes
+from adjourn._keep.placement import Placement, Sizes, shared_owners
 from adjourn._keep.rank_state import RankState
 from adjourn._keep.restore import Inventory, Restored, RestoreOutcome
 from adjourn._keep.resume import LOOPS, VARIABLES, ScriptFollower
 from adjourn._keep.save import FailureSaver
 from adjourn._keep.script import Script
 from adjourn._keep.slots import Memory
-from adjourn._keep.snapshots import Snapshots
+from adjourn._keep.snapshots import Snapshots, bytes_for_each, memory_text
 from adjourn._keep.stateful import Stateful, groups_of
-from adjourn._keep.steps import BackwardHooks, Steps
+from adjourn._keep.steps import BackwardHooks, OptimizerUpdate, Steps
 from adjourn._keep.tensors import ModelTensors
 from adjourn._keep.variables import ScriptVariables
 from adjourn._keep.way_back import WayBack
@@ -231,12 +235,12 @@ def start(
     peers = KeepGroup(memory, model.devices, _rank_facts(options, contents, model, wrappers, job))
     if any(each["arguments"] != peers.facts[0]["arguments"] for each in peers.facts):
         raise ValueError("keep() needs the same step= and every= on all ranks")
-    is_sharded = _is_sharded(options, contents, peers)
+    peers.placement = _placement(options, contents, peers)
     with contextlib.ExitStack() as on_error:
         port = peers.serve(job.warn)
         if peers.server:
             on_error.callback(peers.server.hang_up)
-        inventory, outage, lack, crowding = _take_inventory(memory, claim, peers, port, is_sharded)
+        inventory, outage, lack, crowding = _take_inventory(memory, claim, peers, port)
         unrestorable = next(filter(None, (each["problem"] for each in peers.facts)), "")
         _stop_if_hopeless(inventory.failure, job)
         restored, refusals = None, list[str]()
@@ -259,12 +263,13 @@ def start(
         run = max([peers.time_ns, claim.first_run, *(e.run + 1 for e, _ in inventory.found)])
         first = _first_header(peers, run, options.step, restored)
         if restored and restored.state.size == peers.size and not restored.state.is_replicated:
-            is_sharded = True
-        writer = Writer(memory, peers, model, is_sharded)
+            if not (restored.state.has_replicas and peers.placement.is_sharded):
+                peers.placement = peers.placement.apart()
+        is_sharded, update = peers.placement.is_sharded, OptimizerUpdate(model.devices, job.size)
+        writer = Writer(memory, peers, model, NoteQueue(model.devices, update.raise_if_aborted))
         on_error.callback(writer.close)
-        first = first._replace(checked_at=first.step, fingerprint=model.fingerprint())
         backward = BackwardHooks(model.trained, wrappers, model.devices)
-        steps = Steps(model, small, follower, backward, writer, job, first, run)
+        steps = Steps(model, small, follower, backward, update, writer, job, first, run)
         on_error.callback(steps.close)
         if job.size > 1 and not is_sharded:
             steps.unreduced = [p for each in wrappers for p in ddp.left_out_of_reduction(each)]
@@ -279,13 +284,13 @@ def start(
         _tidy_memory(memory, peers, inventory, restored, first.step)
         lack = unrestorable or lack
         if not (lack or any(at != FOLDER and e.kind != CLAIM for e, at in inventory.found)):
-            _say_contents(contents, model, peers, is_sharded, bool(follower), job)
+            _say_contents(contents, model, peers, bool(follower), job)
         has_finished = claim.has_gone_on or any(
             entry.kind == FINISHED for entry, _ in inventory.found
         )
         _say_origin(outcome, inventory, refusals, steps, options, has_finished, job)
         saves = FolderSaves(directory, memory, console.say) if directory else None
-        gap = lack or _why_no_snapshots(options, peers, job, crowding)
+        gap = lack or _why_no_snapshots(options, model, peers, job, crowding)
         if lack:
             steps.is_off = True
             job.say_once(f"the state is not kept, and training goes on: {lack}")
@@ -294,7 +299,9 @@ def start(
             steps.snapshots = Snapshots(
                 memory, peers, writer, model, job, first.step, options.every, write
             )
-            if not is_sharded and (contents.is_uneven or not wrappers):
+            if saves and peers.rank == 0 and (grace := job.grace):
+                steps.snapshots.forecast = Forecast(directory, _node_share(peers), grace, job.warn)
+            if not peers.placement.is_apart and (is_sharded or contents.is_uneven or not wrappers):
                 settling = _SETTLING_STEPS if contents.is_uneven else 1
                 steps.snapshots.watch_for_divergence(first.step + settling)
         _begin_keeping(steps, writer, peers, options, contents, job, restored)
@@ -309,24 +316,28 @@ def start(
         inventory.failure,
         RepeatedFailure(run, first.step, "", first.step if restored else None),
     )
-    sizes = [each["bytes"] for each in peers.facts]
-    size = sum(sizes) if is_sharded else sizes[peers.rank]
+    sizes = peers.sizes
+    size = sum(sum(sizes[owner]) for owner in set(peers.placement.owners))
     saver = FailureSaver(job, memory, peers, steps, writer, saves, size, *history)
     return StartedKeep(saver, follower, gap, repeat, arrive)
 
 
-def _is_sharded(options: Options, contents: KeptObjects, peers: KeepGroup) -> bool:
-    """Whether each rank needs a copy of its own, since its tensors may differ from the others'."""
-    return (
+def _placement(options: Options, contents: KeptObjects, peers: KeepGroup) -> Placement:
+    """Decides whether all ranks, some replicas or no two ranks can share a copy."""
+    facts = peers.facts
+    is_sharded = (
         contents.is_ranks_own
         or bool(contents.is_uneven and options.every)
-        or any(each["is_sharded"] for each in peers.facts)
-        or not catalog.fingerprints_agree([each["fingerprint"] for each in peers.facts])
+        or any(each["is_sharded"] for each in facts)
+        or not catalog.fingerprints_agree([each["fingerprint"] for each in facts])
     )
+    firsts = [None if contents.is_ranks_own else each["first_replica"] for each in facts]
+    owners = shared_owners(firsts, [each["shard_fingerprint"] for each in facts])
+    return Placement(peers.hosts, peers.leaders, owners if is_sharded else None)
 
 
 def _take_inventory(
-    memory: Memory, claim: Claim, peers: KeepGroup, port: int, is_sharded: bool
+    memory: Memory, claim: Claim, peers: KeepGroup, port: int
 ) -> tuple[Inventory, str, str, str]:
     """Finds out what all memories and the folder hold, and shares the ports. This is a collective.
 
@@ -337,7 +348,7 @@ def _take_inventory(
     if peers.rank == peers.leader:
         undo.recover(memory)
         share |= restore.memory_inventory(memory)
-        room = _memory_problems(peers, is_sharded, share["held"])
+        room = _memory_problems(peers, memory.entries())
     ports, rooms, shares = zip(*peers.gather([port, room, share]), strict=True)
     peers.ports = list(ports)
     lack, crowding = (next(filter(None, each), "") for each in zip(*rooms, strict=True))
@@ -365,14 +376,17 @@ def _rank_facts(
     try:
         contents.require_known_optimizers()
         model.require_restorable()
-        size, problem = model.expected_bytes(), ""
+        sizes, problem = model.expected_bytes(), ""
     except Refused as reason:
-        size, problem = 0, str(reason)
+        sizes, problem = Sizes(0, 0), str(reason)
+    first_replica = None if problem else model.first_replica()
     return {
         "arguments": [options.step, options.every],
         "fingerprint": samples.fingerprint_of(model.optimized),
         "is_sharded": model.has_shards or _may_diverge(model, wrappers, job, options.every),
-        "bytes": size,
+        "first_replica": first_replica,
+        "shard_fingerprint": first_replica is not None and model.fingerprints(True)[1].value(),
+        "sizes": sizes,
         "problem": problem,
         "timeout": job.longest_wait,
     }
@@ -460,16 +474,18 @@ def _say_contents(
     contents: KeptObjects,
     model: ModelTensors,
     peers: KeepGroup,
-    is_sharded: bool,
     is_followed: bool,
     job: RankContext,
 ) -> None:
-    """Prints what is kept, and how large it is."""
-    size = slots.megabytes(max(each["bytes"] for each in peers.facts))
+    """Prints what is kept, how large it is, and how much host memory it takes."""
+    sizes, placement = peers.sizes, peers.placement
+    size, base = slots.megabytes(max(map(sum, sizes))), max(each.base for each in sizes)
     rest = " and the variables that the loop changes" if is_followed else " and the trainer's state"
     job.say_once(
         f"keeping {restore.short_list(contents.names)}{rest}: {size} "
-        + ("on each rank" if is_sharded else "in all")
+        + ("on each rank" if placement.is_sharded else "in all")
+        + (f", of which {slots.megabytes(base)} is frozen and copied once" if base else "")
+        + f"; {memory_text(placement, sizes)}"
     )
     if model.left_out:
         job.say_once(
@@ -529,7 +545,15 @@ def _connect_follower(
         watch_repeat()
 
 
-def _why_no_snapshots(options: Options, peers: KeepGroup, job: RankContext, crowding: str) -> str:
+def _node_share(peers: KeepGroup) -> int:
+    """Returns the bytes that each node writes of a state, once the folder has its base."""
+    sizes = peers.sizes
+    return sum(sizes[each].copy for each in set(peers.placement.owners)) // len(set(peers.hosts))
+
+
+def _why_no_snapshots(
+    options: Options, model: ModelTensors, peers: KeepGroup, job: RankContext, crowding: str
+) -> str:
     """Returns why the job is not protected by snapshots, or an empty text if it is.
 
     `crowding` says why they would take too much memory. With `every=`, neither memory nor time
@@ -537,7 +561,7 @@ def _why_no_snapshots(options: Options, peers: KeepGroup, job: RankContext, crow
     """
     if not (job.may_restart or options.folder):
         return "the job has no restarts, and keep() no folder="
-    seconds = budget.first_guess(max(each["bytes"] for each in peers.facts))
+    seconds = budget.first_guess(bytes_for_each(peers, bool(model.devices)))
     if peers.size > 1 and 2 * seconds > (limit := min(each["timeout"] for each in peers.facts)):
         crowding = f"one may take {seconds:.0f} s, and the other ranks time out after {limit:g} s"
     if options.every or not crowding:
@@ -562,18 +586,15 @@ def _may_diverge(
     return not reduced.issuperset(map(id, model.trained))
 
 
-def _memory_problems(peers: KeepGroup, is_sharded: bool, held: list[Header]) -> list[str]:
+def _memory_problems(peers: KeepGroup, held: list[Header]) -> list[str]:
     """Returns why no copy fits into this host's memory, and why snapshots do not, or "" for each.
 
     A memory's leader calls this. `held` is what the memory has already, and so need not be
     allocated.
     """
-    here = [rank for rank, host in enumerate(peers.hosts) if host == peers.hosts[peers.rank]]
-    if not is_sharded:
-        here = [rank for rank in here if peers.leaders[rank] == rank]
-    slots_each = 4 if is_sharded and peers.mirrors else 2
-    needed = slots_each * sum(peers.facts[rank]["bytes"] for rank in here)
-    largest = max(peers.facts[rank]["bytes"] for rank in here)
+    sizes = peers.sizes
+    needed = peers.placement.host_bytes(sizes, 2)[peers.hosts[peers.rank]]
+    largest = max(max(sizes[owner]) for owner in peers.placement.held()[peers.rank])
     more, free, crowding = needed - sum(entry.length for entry in held), slots.free_bytes(), ""
     if more > _SHARE_FOR_SNAPSHOTS * free:  # the job may yet need that memory for itself
         crowding = (
@@ -610,8 +631,7 @@ def _tidy_memory(
     in_memory = catalog.candidates(each for each in inventory.found if each.leader != FOLDER)
     aside = catalog.furthest(each for each in in_memory if each.label.step > step)
     if peers.rank == peers.leader:
-        here = {rank for rank, leader in enumerate(peers.leaders) if leader == peers.leader}
-        here |= {rank for rank, mirror in enumerate(peers.mirrors or ()) if mirror in here}
+        here = peers.placement.held()[peers.leader]
         for entry in (each for each in memory.entries() if each.kind in (*COPIES, *NOTES, CHECK)):
             is_aside = entry.label == aside and entry.kind != CHECK
             has_moved = entry.kind == SHARD and entry.rank not in here and entry.label != taken
@@ -619,6 +639,11 @@ def _tidy_memory(
                 memory.discard(entry, frees_memory=has_moved)
             elif is_aside != entry.is_aside and (slot := memory.find(entry)):
                 slot.mark(entry, is_aside=is_aside)
+        left = memory.entries()
+        needed = {each.base.identity for each in left if each.base}
+        for entry in left:
+            if entry.kind == BASE and entry.rank not in here and entry.identity not in needed:
+                memory.discard(entry, frees_memory=True)
     peers.gather(None)  # a barrier, so that no rank writes a slot before all are tidied
 
 
@@ -641,12 +666,12 @@ def _begin_keeping(
     elif peers.server and not (steps.way_back or steps.snapshots):
         peers.server.hang_up()
     is_resized = restored is not None and restored.state.size != peers.size
-    takes_snapshot = is_resized or (writer.is_sharded and bool(steps.snapshots))
+    takes_snapshot = is_resized or (writer.placement.is_sharded and bool(steps.snapshots))
     steps.begin(restored.note if restored else None, takes_snapshot, bool(contents.attributes))
     optimizers = contents.optimizers.values()
     inner = [
         each if tensors.is_zero(each) else tensors.inner_optimizer(each) for each in optimizers
     ]
     steps.update.watch(inner, steps.on_update)
-    if job.size > 1 and not writer.is_sharded:
+    if job.size > 1 and not writer.placement.is_apart:
         steps.backward.watch(steps.on_last_gradient)

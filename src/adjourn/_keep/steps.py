@@ -32,7 +32,8 @@ from adjourn._keep.rank_state import RankState
 from adjourn._keep.resume import BACKWARDS, ENTRY, IS_TURN, PLACE, ScriptFollower
 from adjourn._keep.samples import Signature
 from adjourn._keep.serialize import Note
-from adjourn._keep.snapshots import Snapshots
+from adjourn._keep.snapshots import Commit, Snapshots
+from adjourn._keep.teamwork import Progress
 from adjourn._keep.tensors import ModelTensors
 from adjourn._keep.way_back import WayBack
 from adjourn._keep.writer import Writer
@@ -40,7 +41,8 @@ from adjourn._model import render
 from adjourn._model.cause import AdjournError
 from adjourn._os import internals, sync, threads
 from adjourn._os.errors import is_from_signal_handler
-from adjourn._torch import contract, ddp, device_queue, devices, world
+from adjourn._torch import contract, ddp, device_queue, devices, sharding, world
+from adjourn._torch.transfers import Milestone
 
 BATCH, RATES, RANDOM, GRADIENTS = "batch", "learning rates", "random numbers", "gradients"
 HOLD_SECONDS = 10.0  # the longest that a failure or a signal waits for the commit
@@ -48,6 +50,7 @@ HOLD_SECONDS = 10.0  # the longest that a failure or a signal waits for the comm
 _ROUNDING = 1e-2  # of the largest gradient; kernels that are not deterministic stay well within it
 _FINGERPRINT_STEPS = 64  # between two fingerprints of the parameters
 _ENTRY_BYTES = 1 << 14  # a module's buffers go into an entry only if they are smaller
+_CLOSE_SECONDS = 5.0  # for our threads to leave torch, when the state ends
 _CAUSE_SECONDS = 1.0  # for the cause to be known, after a backward that has failed
 
 Seen = dict[str, tuple[str, Any]]  # for BATCH and the others: which one was sampled, and the sample
@@ -122,7 +125,8 @@ class BackwardHooks:
 
     The first step has a hook on every parameter, to learn their order. Later steps have only one,
     on the parameter that came last. With `find_unused_parameters` the order may vary, so all hooks
-    stay.
+    stay and the first gradient counts. That holds under FSDP2 too, where a hook comes only once the
+    gradients of its part of the model have been reduced.
     """
 
     def __init__(self, parameters: list[Any], models: list[Any], used: set[Any]) -> None:
@@ -130,6 +134,7 @@ class BackwardHooks:
         if any(map(ddp.changes_layout, models)):
             contract.check(contract.DDP_BUCKETS)
         self._may_skip_some = any(each.find_unused_parameters for each in models)
+        self._may_skip_some |= any(map(sharding.is_distributed, parameters))
         self._hooks: dict[int, Any] = {}
         self._seen: dict[int, None] = {}  # the parameters that have their gradient, in order
         self._is_first = True
@@ -141,9 +146,15 @@ class BackwardHooks:
         """Installs the hooks. `on_last_gradient` is not called in a backward under `no_sync()`."""
         self._on_last_gradient = on_last_gradient
         for index, parameter in enumerate(self._parameters):
-            self._hooks[index] = parameter.register_hook(
-                functools.partial(self._on_gradient, index)
-            )
+            if sharding.is_distributed(parameter):
+                hook = functools.partial(self._on_reduced, index)
+                self._hooks[index] = parameter.register_post_accumulate_grad_hook(hook)
+            else:
+                hook = functools.partial(self._on_gradient, index)
+                self._hooks[index] = parameter.register_hook(hook)
+
+    def _on_reduced(self, index: int, parameter: Any) -> None:
+        self._on_gradient(index, parameter.grad)
 
     def _on_gradient(self, index: int, gradient: Any) -> None:
         if self._may_skip_some:  # the last gradient is not known, so the first must do
@@ -233,8 +244,9 @@ class OptimizerUpdate:
     Peers' failures and signals are held back meanwhile, for up to `HOLD_SECONDS`.
     """
 
-    def __init__(self, used: set[Any]) -> None:
-        self._devices = used
+    def __init__(self, used: set[Any], size: int) -> None:
+        self._devices = used if size > 1 else set()  # with one rank, an abort spoils nothing
+        self._used = used
         self.lock = sync.RLock()
         self._hold, self._delay = contextlib.ExitStack(), contextlib.ExitStack()
         self._hooks = contextlib.ExitStack()
@@ -248,7 +260,7 @@ class OptimizerUpdate:
 
         @async_raise.protected
         def begin() -> None:
-            if devices.is_capturing(self._devices):
+            if devices.is_capturing(self._used):
                 self.is_in_graph = True
             elif not self.is_open:
                 self.wait_for_gradients()
@@ -336,6 +348,7 @@ class Steps:
         small: RankState,
         follower: ScriptFollower | None,
         backward: BackwardHooks,
+        update: OptimizerUpdate,
         writer: Writer,
         job: RankContext,
         start: Header,
@@ -346,8 +359,9 @@ class Steps:
         self.backward, self._writer, self._job = backward, writer, job
         self._run = run
         self.snapshots: Snapshots | None = None
-        self.update, self.checks = OptimizerUpdate(model.devices), ReplayChecks(job.say)
+        self.update, self.checks = update, ReplayChecks(job.say)
         self.committed = start  # the last commit that has a note
+        self._confirmed = start.label  # the last whose note has been written, and so is sound
         self.step = self._first_step = start.step
         self.way_back: WayBack | None = None
         self.on_gap: Callable[[str], None] = lambda gap: None  # is told why keeping has stopped
@@ -373,13 +387,16 @@ class Steps:
         """
         with self._never_failing():
             self._writer.open()
-            self._tensors.take_checksums()
+            self._tensors.begin(self._run)
+            self._writer.take_fingerprints(self.committed.step)
+            self._writer.queue.flush()
             if restored:
-                self._writer.pin(self.committed, serialize.pack(restored))
+                self._writer.pin(self.committed, functools.partial(serialize.pack, restored))
             else:
                 self._tensors.allow_non_finite()
             if restored and takes_snapshot and not self._tensors.lacks_groups:
-                self._writer.snapshot(self.committed._replace(since=self.committed.turn))
+                header = self.committed._replace(since=self.committed.turn)
+                self._writer.snapshot(header, self._writer.capture(overlaps=False), threads.never)
                 self._writer.wait_for_mirror()
             if self.way_back:
                 self.step = self.way_back.step
@@ -407,7 +424,7 @@ class Steps:
         if has_state:
             self._places = {self._turn: self._tensors.signature()}
         if self._follower:
-            self._entry = self._make_note()[0] | ({IS_TURN: b""} if is_turn else {})
+            self._entry = self._make_note(is_turn=is_turn)[0]
             self._classes = None if has_state else dict(serialize.own_classes)
 
     @contextmanager
@@ -431,28 +448,42 @@ class Steps:
         """Returns a header for a note of the step that is under way."""
         return self.committed._replace(kind=kind, run=self._run, step=self.step + 1, turn=0)
 
-    def _make_note(self, inexact: str = "") -> tuple[Note, bool]:
-        """Returns a note of the present state, and whether a restart could go on at a turn here."""
+    def _make_note(
+        self, inexact: str = "", is_turn: bool = False, is_safe: bool = False
+    ) -> tuple[Note, bool]:
+        """Returns a note of the present state, and whether a restart could go on at a turn here.
+
+        A device's tensors are filled in later, so only work in the writer's queue may read it.
+        `is_safe` says that all collectives so far are known to have ended.
+        """
         if self.backward.order and rank_state.ORDER not in self._small.constants:
             self._small.constants[rank_state.ORDER] = serialize.dumps(self.backward.order)
-        self._is_noting = True
+        self._is_noting, note = True, {IS_TURN: b""} if is_turn else {}
         try:
-            note = self._small.make(self._job.warn, inexact)
-            more, is_whole = self._follower.note() if self._follower else ({}, True)
+            with self._writer.queue.making(note, is_safe):
+                note |= self._small.make(self._job.warn, inexact)
+                more, is_whole = self._follower.note() if self._follower else ({}, True)
+                note |= more
         finally:
             self._is_noting = False
         self.update.raise_if_aborted()
-        return note | more, is_whole
+        return note, is_whole
 
-    def _with_entry(self, note: Note) -> Note:
-        """Returns the note with the step's entry added, unless an adapter keeps the state.
+    def _packer(self, note: Note, more: Note) -> Callable[[], bytes]:
+        """Returns a function that packs both, with the step's entry unless an adapter keeps it.
 
         Large modules' buffers are left out of the entry. Small ones stay, since the loop may count
         its steps in them.
         """
-        modules = self._small.modules
-        entry = {n: e for n, e in self._entry.items() if n not in modules or len(e) < _ENTRY_BYTES}
-        return note | {ENTRY: serialize.pack(entry)} if self._follower else note
+        modules, whole, has_entry = self._small.modules.keys(), self._entry, bool(self._follower)
+
+        def pack() -> bytes:
+            entry = {n: e for n, e in whole.items() if n not in modules or len(e) < _ENTRY_BYTES}
+            return serialize.pack(
+                note | more | ({ENTRY: serialize.pack(entry)} if has_entry else {})
+            )
+
+        return pack
 
     def _is_idle(self) -> bool:
         """Whether notes are suspended: if keeping is off, on the way back, and in a graph capture.
@@ -472,13 +503,13 @@ class Steps:
             return
         self._turn += 1
         with self._never_failing():
-            note, is_whole = self._make_note()
-            self._entry = note = note | {IS_TURN: b""}
+            note, is_whole = self._make_note(is_turn=True)
+            self._entry = note
             is_kept = self._places and self.step == self.committed.step and not self._spoiled_by
             if is_kept and is_whole and self._turn <= MOST_TURNS:
                 kind, signature = LATER if self._turn > 1 else TURN, self._tensors.signature()
                 header = self.committed._replace(kind=kind, turn=self._turn)
-                self._writer.write_note(header, serialize.pack(note))
+                self._writer.write_note(header, functools.partial(serialize.pack, note))
                 first = max(min(self._places), 1)  # above 1 if a later turn was restored
                 earlier = {turn: each for turn, each in self._places.items() if turn <= first}
                 self._places = earlier | {self._turn: signature}
@@ -519,10 +550,16 @@ class Steps:
             return
         self._backwards += 1
         with self._never_failing():
-            note = self._with_entry(self._make_note()[0])
-            note[BACKWARDS] = serialize.dumps(self._backwards)
-            self._writer.write_note(self._next(BACKWARD), serialize.pack(note))
+            pack = self._packer(self._make_note()[0], {BACKWARDS: serialize.dumps(self._backwards)})
+            self._writer.write_note(self._next(BACKWARD), pack)
+            if self._tensors.devices:
+                ddp.after_reduction(self._write_arrived)
             self._see_backward(gradient, self._small.generators_at_last_note())
+
+    def _write_arrived(self) -> None:
+        """Writes the notes whose tensors have arrived, without leaving that to another thread."""
+        with self._never_failing():
+            self._writer.queue.run_ready()
 
     def on_update(self) -> None:
         """Checks before an update that its backward has completed, and samples it if no hook has.
@@ -536,6 +573,11 @@ class Steps:
             self._spoiled_by = "an update has followed a backward that had failed"
         if self.is_off or self.way_back:
             return
+        if self._tensors.devices:
+            self._write_arrived()
+        if self.snapshots and self.snapshots.is_copying:
+            with self._never_failing():
+                self.snapshots.settle()
         if not self._backwards and self._tensors.trained:
             with self._never_failing():
                 # No note is made here, and torch's generator is the one that is quick to read.
@@ -556,22 +598,22 @@ class Steps:
             self._follower.loops.on_commit()
         if self.is_off:
             self._advance(self._next(COMMIT), {})
-            self._snapshot(b"")
+            self._snapshot(None)
             return update.release()
-        if update.has_had_collectives() or not update.is_open:
+        if not update.is_open:
             update.wait_for_gradients()
         try:
             update.protect()
-            header, data, places = self._next(COMMIT), b"", {}
+            header, commit, places = self._next(COMMIT), None, {}
             if self._is_skipped():
                 self._skip()
             else:
                 if not self._spoiled_by:
                     with self._never_failing():
-                        header, data = self._write_note(header)
+                        commit = self._write_note(header)
                         places = {0: self._tensors.signature()}
                 self._advance(header, places or self._places)
-            self._snapshot(data)
+            self._snapshot(commit)
         finally:
             update.release()
 
@@ -594,18 +636,23 @@ class Steps:
         with self._never_failing():
             self._entry = self._make_note()[0]
 
-    def _write_note(self, header: Header) -> tuple[Header, bytes]:
-        """Writes the note of a commit, and returns its header and its bytes.
+    def _write_note(self, header: Header) -> Commit:
+        """Writes the note of a commit, once the device has ended any collective in its update.
 
         At the 1st, 2nd, 4th and so on of this run's commits, it first checks that the state could
         be restored. At those and at every 64th, it puts a fingerprint of the parameters into the
         header.
         """
+        update, writer = self.update, self._writer
         if self.snapshots:
-            self.snapshots.before_note()
+            self.snapshots.settle()
+        is_safe = not update.has_had_collectives()
+        if not is_safe:
+            writer.queue.add(threads.never, Milestone(self._tensors.devices))
         # The script has unfrozen a parameter that DDP does not reduce, so the ranks will differ.
         if any(each.requires_grad for each in self.unreduced):
-            self.unreduced, self._writer.is_sharded = [], True
+            self.unreduced = []
+            writer.keep_apart()
         count = header.step - self._first_step
         # Most optimizers make their state only in a step, so check again at each power of two.
         if is_early := count & (count - 1) == 0:
@@ -613,21 +660,27 @@ class Steps:
         if is_early or count % _FINGERPRINT_STEPS == 0:
             self._tensors.require_known_parameters()
             if header.size > 1:
-                fingerprint = self._tensors.fingerprint()
-                header = header._replace(checked_at=header.step, fingerprint=fingerprint)
+                writer.take_fingerprints(header.step)
+        if count == 1 and self._tensors.devices:
+            self._make_note(is_safe=is_safe)  # which shows what has changed through `.data`
+            writer.queue.flush()
         is_accumulating = self.backward.has_run and not self.update.is_open
         is_accumulating &= not self._small.has_scaler and self._versions == self._tensors.versions()
-        note, _ = self._make_note("commit() came before an update" if is_accumulating else "")
+        inexact = "commit() came before an update" if is_accumulating else ""
+        note, _ = self._make_note(inexact, is_safe=is_safe)
         place = {PLACE: self._follower.place()} if self._follower else {}
         for text in self._follower.variables.warnings if self._follower else ():
             self._job.warn(text)
-        data = serialize.pack(self._with_entry(note) | place)
-        self._writer.write_note(header, data)
+        writer.write_note(header, pack := self._packer(note, place))
+        writer.queue.add(functools.partial(setattr, self, "_confirmed", header.label))
         self._entry = note
         if self._classes is not None:
+            writer.queue.flush()
+            update.raise_if_aborted()
             self._small.rehearse(note, self._classes, self._job.warn)
             self._classes = None
-        return header, data
+        confirm = (lambda: None) if is_safe else update.wait_for_gradients
+        return Commit(pack, confirm, may_overlap=update.is_open and not update.is_in_graph)
 
     def _advance(self, header: Header, places: dict[int, Signature]) -> None:
         """Moves on to the next step, with `header` as the last commit."""
@@ -651,14 +704,22 @@ class Steps:
             self.committed, self._versions, self._places = committed, versions, places
             update.is_open = False
 
-    def _snapshot(self, note: bytes) -> None:
+    def _snapshot(self, commit: Commit | None) -> None:
         """Takes a snapshot if one is due, and looks after the second copy."""
         with self._never_failing():
             if self.snapshots:
                 header = self.committed._replace(run=self._run, step=self.step, turn=0)
-                self.snapshots.on_commit(header, note)
-            if self._writer.second_copy:
+                self.snapshots.on_commit(header, commit)
+            if self._writer.second_copy and not (self.snapshots and self.snapshots.is_copying):
                 self._writer.second_copy.poll()
+
+    def settle(self, progress: Progress) -> None:
+        """Finishes the snapshot and the notes that still wait for a device, before a save."""
+        with accelerator.passing_fence():
+            if not self.is_off:
+                self._writer.queue.flush()
+            if self.snapshots:
+                self.snapshots.settle(progress)
 
     def header_for_copy(self) -> Header | str:
         """Returns the header for a copy of the tensors as they are now, with the places that match.
@@ -672,12 +733,21 @@ class Steps:
             return "its updates cannot be seen, as in a CUDA graph or without an optimizer"
         if self._spoiled_by:
             return self._spoiled_by
+        if self._confirmed != self.committed.label:  # a collective in its update was aborted
+            return ""
         now = self._tensors.signature()
         if turns := [turn for turn, signature in self._places.items() if signature.matches(now)]:
             return self.committed._replace(since=min(turns), turn=max(turns))
         return "its parameters have changed since commit()"
 
+    def stop_threads(self) -> None:
+        """Stops those that may be inside torch, where they would abort interpreter shutdown."""
+        if self.snapshots:
+            self.snapshots.close(_CLOSE_SECONDS)
+        self._writer.queue.close(_CLOSE_SECONDS)
+
     def close(self) -> None:
+        self.stop_threads()
         if self._follower:
             self._follower.passes.close()
             self._follower.loops.listener = None

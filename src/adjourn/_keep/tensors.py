@@ -17,11 +17,15 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from adjourn._keep import deepspeed, optimizer_state, samples, serialize
+from adjourn._keep import copies, deepspeed, frozen, optimizer_state, samples, serialize
+from adjourn._keep.capture import NotFinite
 from adjourn._keep.catalog import Refused
+from adjourn._keep.copies import Copy, CopyContents, CopyTable, CopyWithBase, Nearest, Piece
+from adjourn._keep.frozen import Frozen
 from adjourn._keep.optimizer_state import parameters_of
-from adjourn._keep.samples import Checksums, Signature, is_ordinary
-from adjourn._keep.serialize import Copy, CopyContents, CopyTable, Piece
+from adjourn._keep.placement import Sizes
+from adjourn._keep.samples import Checksums, Fingerprint, Signature
+from adjourn._keep.serialize import is_ordinary
 from adjourn._torch import devices, sharding, subclasses
 
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
@@ -163,6 +167,8 @@ class ModelTensors:
         self.trained = [each for each in self.optimized if each.requires_grad]
         self._trained_ids = set(map(id, self.trained))
         self._checksums = Checksums({})
+        self.frozen, self._run = Frozen(0, self._checksums), 0  # until `begin`
+        self._restored_base: tuple[int, Collection[str]] | None = None  # its run and its names
         self._unbounded: tuple[str, ...] = ()
         self.lacks_groups = False
 
@@ -203,14 +209,25 @@ class ModelTensors:
     def _untrained(self) -> dict[str, Any]:
         return {n: p for n, p in self._awake().items() if id(p) not in self._trained_ids}
 
-    def take_checksums(self) -> None:
-        """Takes the checksums of the untrained parameters, for `require_unchanged`."""
+    def take_checksums(self) -> Checksums:
+        """Takes and returns the checksums of the untrained parameters, for `require_unchanged`."""
         self._checksums = Checksums(self._untrained())
+        return self._checksums
 
-    def require_unchanged(self) -> None:
-        """Raises Refused if an untrained parameter has changed in a way that no signature shows."""
-        if changed := self._checksums.changed_unseen(self._untrained()):
+    def require_unchanged(self) -> Checksums:
+        """Raises Refused if an untrained parameter has changed in a way that no signature shows.
+
+        Returns the present checksums.
+        """
+        now = Checksums(self._untrained())
+        if changed := self._checksums.changed_unseen(now):
             raise Refused(f"{changed[0]} has changed, perhaps after commit()")
+        return now
+
+    def begin(self, run: int) -> None:
+        """Takes the untrained parameters as they are now for the frozen ones."""
+        self._run, (origin, names) = run, self._restored_base or (run, None)
+        self.frozen = Frozen(origin, self.take_checksums(), names)
 
     def has_nan(self) -> bool:
         trained = subclasses.parts({str(index): each for index, each in enumerate(self.trained)})
@@ -220,20 +237,19 @@ class ModelTensors:
         """Exempts the tensors that are not finite now, such as a mask, from all later checks."""
         self._unbounded = tuple(samples.non_finite(self.contents().tensors))
 
-    def finite_contents(self) -> CopyContents:
-        """Returns `contents()`, or raises NotFinite if some tensor has stopped being finite."""
-        contents = self.contents()
-        watched = {n: each for n, each in contents.tensors.items() if n not in self._unbounded}
-        if spoiled := samples.non_finite(watched):
-            raise NotFinite(f"{spoiled[0]} is not finite")
-        return contents
-
     def is_as_loaded(self, signature: Signature) -> bool:
         """Whether the last load was complete, and the parameters still have that signature."""
         return not self.lacks_groups and signature.matches(self.signature())
 
-    def fingerprint(self) -> float:
-        return samples.fingerprint_of(self._awake().values())
+    def fingerprints(self, with_shards: bool) -> list[Fingerprint]:
+        """Returns the fingerprint of what is not sharded, and on request that of all it has."""
+        awake = self._awake().values()
+        return [Fingerprint(samples.unsharded(awake)), Fingerprint(awake if with_shards else ())]
+
+    def first_replica(self) -> int | None:
+        """Returns the first rank with the same shards, if HSDP keeps all of them equal there."""
+        modules = (module for each in self._modules if (module := each()) is not None)
+        return sharding.first_replica(modules, self.trained)
 
     def require_known_parameters(self) -> None:
         """Raises Refused if an optimizer has parameters that were made after `keep()`."""
@@ -246,13 +262,16 @@ class ModelTensors:
         for name, optimizer in self._optimizers.items():
             optimizer_state.rehearse(name, optimizer)
 
-    def expected_bytes(self) -> int:
-        """Returns the size that a copy will have. An optimizer without state counts as Adam."""
+    def expected_bytes(self) -> Sizes:
+        """Returns the sizes of a copy and its base. An optimizer without state counts as Adam."""
         # A DTensor's first piece imports DCP, which must not count as the cost of a snapshot.
-        total = sum(serialize.piece_of(*each).length for each in self.contents().tensors.items())
-        fresh = (each for each in self._optimizers.values() if not each.state)
+        pieces = [copies.piece_of(*each) for each in self.contents().tensors.items()]
+        names = self.frozen.names if self._run else subclasses.parts(self._untrained())
+        base = sum(e.length for e in frozen.worthwhile([e for e in pieces if e.name in names]))
+        fresh = (each for each in self._optimizers.values() if not each.state and not self._run)
         trained = (p for each in fresh for p in parameters_of(each) if p.requires_grad)
-        return int(total + 2 * sum(sharding.local(p).numel() * p.element_size() for p in trained))
+        moments = 2 * sum(sharding.local(p).numel() * p.element_size() for p in trained)
+        return Sizes(sum(each.length for each in pieces) - base + moments, base)
 
     def _keys_of(self, optimizer: Any) -> dict[int, str]:
         """Returns the name of each of the optimizer's parameters, by its number in `state_dict`."""
@@ -293,7 +312,7 @@ class ModelTensors:
             if (piece := table.pieces.get(name)) is None:
                 if _module_of(name) not in self._found - modules:
                     changes.append(f"{name} is new")
-            elif (was := _form(piece)) != (now := _form(serialize.piece_of(name, parameter))):
+            elif (was := _form(piece)) != (now := _form(copies.piece_of(name, parameter))):
                 changes.append(f"{name} was {was} and is {now}")
         gone = table.pieces.keys() - own.keys() - self._in_notes.keys()
         lacked -= set(table.found)  # those were dormant
@@ -311,7 +330,7 @@ class ModelTensors:
                 text += f", and {len(changes) - _NAMES_SHOWN} more"
             raise Changed(text)
         for piece in table.pieces.values() if table.unbounded is None else ():  # format 1
-            if samples.non_finite({piece.name: serialize.read_new(copy, piece)}, only_nan=True):
+            if samples.non_finite({piece.name: copies.read_new(copy, piece)}, only_nan=True):
                 raise NotFinite(f"{piece.name} is not finite")
         return sorted(lacked)
 
@@ -333,12 +352,10 @@ class ModelTensors:
     def _tree(self, name: str, table: CopyTable) -> Any:
         return serialize.loads(table.optimizers[name], self.contents)
 
-    def load(
-        self, first: Copy, every: Callable[[], Iterable[Copy]], adds_groups: bool
-    ) -> Callable[[], None]:
+    def load(self, first: Copy, nearest: Nearest, adds_groups: bool) -> Callable[[], None]:
         """Overwrites the parameters, and returns a function that gives the optimizers their state.
 
-        `first` is the likeliest copy to have this rank's part, and `every` yields all copies.
+        `first` is the likeliest copy to have this rank's part, and `nearest` yields all copies.
         Without `adds_groups`, an optimizer that lacks a parameter group is left out, since the
         script may yet add that group itself.
         """
@@ -365,8 +382,15 @@ class ModelTensors:
             optimizer, tree = self._optimizers[name], self._tree(name, table)
             builder = optimizer_state.StateBuilder(table, existing, targets)
             states[name] = builder.state(tree, optimizer, self._keys_of(optimizer))
-        serialize.load_all(targets, first, every)
+        copies.load_all(targets, nearest)
         torch.autograd.graph.increment_version(loaded)
+        self._restored_base = None
+        if isinstance(first, CopyWithBase):
+            regions = ((n, p.region) for n, p in first.base.table.pieces.items() if n in targets)
+            if all(copies.piece_of(name, targets[name]).region == each for name, each in regions):
+                self._restored_base = first.base_run, first.base.table.pieces.keys()
+        if self._run:
+            self.begin(self._run)
 
         def finish() -> None:
             groups = [(each, each.param_groups) for each in self._optimizers.values()]
@@ -380,10 +404,6 @@ class ModelTensors:
 
 class Changed(Refused):
     """The script's objects differ from those that were kept, in their names, shapes or types."""
-
-
-class NotFinite(Refused):
-    """A tensor has NaN or infinity, so this state must not replace one that is sound."""
 
 
 def _unreadable(parameters: dict[str, Any]) -> str:

@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from adjourn._keep import optimizer_state, samples, search, serialize
+from adjourn._keep import deferred, optimizer_state, samples, search, serialize
 from adjourn._keep.catalog import Refused
 from adjourn._keep.script import Script, is_ours, variables_of
 from adjourn._keep.search import Namespace
@@ -146,7 +146,7 @@ class ScriptVariables:
         # The script may delete a model, to get its memory back.
         self._held = weakref.WeakValueDictionary({id(each): each for each in held + owners})
         self._addresses = weakref.WeakValueDictionary(
-            {each.data_ptr(): each for each in held if samples.is_ordinary(each)}
+            {each.data_ptr(): each for each in held if serialize.is_ordinary(each)}
         )
         self.resumed: dict[int, type] = {}  # what `resume()` was given, by id
         self._scopes: dict[str, _Scope] = {}
@@ -301,6 +301,8 @@ class ScriptVariables:
                 state["unmade"].append(name)
             self.warnings.append(f"{search.label(*key)} is not kept, since {frozen.reason}")
         elif variable.is_changed:
+            if deferred.has_placeholder(frozen):
+                frozen = serialize.dumps(value, read_device=deferred.bytes_or_placeholder)
             state["values"][key] = frozen, None if generator else variable.is_first_object
         return True
 
@@ -357,14 +359,15 @@ class ScriptVariables:
     def _freeze(self, value: Any, known: _Variable | None) -> tuple[Any, Any]:
         """Returns the value's pickle or an `_Unkept`, and its sign, which may be None.
 
-        Raises _HoldsObjects if the value is not plain data, or is kept in another way.
+        The pickle has placeholders for a device's tensors. Raises _HoldsObjects if the value is not
+        plain data, or is kept in another way.
         """
         kind = type(value)
         sign: Any = None
         if id(value) in self._known or id(value) in self._held:
             raise _HoldsObjects
         if issubclass(kind, torch.Tensor):
-            if not samples.is_ordinary(value) or self._is_view(value):
+            if not serialize.is_ordinary(value) or self._is_view(value):
                 raise _HoldsObjects
             sign = _sign_of_tensor(value)
         elif issubclass(kind, _CONTAINERS):
@@ -388,7 +391,8 @@ class ScriptVariables:
         if known and sign is not None and sign == known.sign:
             return known.last, sign
         try:
-            return serialize.dumps(value, limit=MOST_BYTES, check=self._require_plain), sign
+            check, read = self._require_plain, deferred.placeholder
+            return serialize.dumps(value, limit=MOST_BYTES, check=check, read_device=read), sign
         except serialize.TooLarge:
             change = sign or (id(value), serialize.dumps(samples.sample_of(value)))
             return _Unkept(change, f"it changes and has over {MOST_BYTES >> 20} MiB"), sign
@@ -402,7 +406,7 @@ class ScriptVariables:
         """Raises _HoldsObjects unless this part of a value is data that a restart can load."""
         kind = thing if isinstance(thing, type) else type(thing)
         if issubclass(kind, torch.Tensor):
-            if id(thing) in self._held or not samples.is_ordinary(thing):
+            if id(thing) in self._held or not serialize.is_ordinary(thing):
                 raise _HoldsObjects
         elif not (_is_array(thing) or serialize.is_allowed(thing) or serialize.is_allowed(kind)):
             if not (serialize.is_record(kind) and self._script.defines(kind)):
@@ -489,7 +493,7 @@ class ScriptVariables:
     def _merged(self, old: Any, new: Any, is_in_place: bool) -> Any:
         """Returns `old` with the contents of `new` if other code may refer to it, or else `new`."""
         if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
-            if not samples.is_ordinary(old) or self._is_view(old):
+            if not serialize.is_ordinary(old) or self._is_view(old):
                 return old
             if (old.shape, old.dtype) == (new.shape, new.dtype) and not old.is_inference():
                 if is_in_place and old.is_contiguous():
@@ -563,7 +567,7 @@ def _sign_of_tensor(tensor: Any) -> tuple[Any, ...]:
     The version misses a change through `.data` or by a collective. The sample shows those, but is
     taken only on the CPU.
     """
-    is_readable = tensor.is_cpu and samples.is_ordinary(tensor) and tensor.is_contiguous()
+    is_readable = tensor.is_cpu and serialize.is_ordinary(tensor) and tensor.is_contiguous()
     data = serialize.bytes_of(tensor) if is_readable else memoryview(b"")
     sample = data[:: len(data) // _SIGN_ITEMS | 1].tobytes()
     return _TensorIdentity(tensor), 0 if tensor.is_inference() else tensor._version, sample

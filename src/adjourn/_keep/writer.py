@@ -1,33 +1,41 @@
 """Puts one rank's notes and copies into memory, on its own node and on those that mirror it.
 
-The thread that trains calls all of this. `Writer` fills the slots of the rank's own memory, and
+The thread that trains calls this, and on a GPU so do those that finish its notes and snapshots.
+`Writer` fills the slots of the rank's own memory, and
 hands each note and shard to `SecondCopy`, which has a link to each mirror. The rank waits only
 briefly for a connection: a broken one is made again in the background, and the newest notes and
 shard are then sent again.
 """
 
-import contextlib
 import functools
+import sys
 import time
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from adjourn._keep import mirror, serialize
+from adjourn._keep import frozen, mirror, slots, teamwork
+from adjourn._keep.capture import Capture
 from adjourn._keep.catalog import (
+    BASE,
+    COPIES,
     NOTES,
     PINNED,
     PLAN,
-    SHARD,
     VOID,
-    WEIGHTS,
     Header,
     Refused,
     Version,
 )
 from adjourn._keep.context import KeepGroup
-from adjourn._keep.slots import LOCK, Memory, Slot
+from adjourn._keep.deferred import NoteQueue
+from adjourn._keep.placement import Sizes
+from adjourn._keep.samples import Checksums
+from adjourn._keep.slots import Memory, Slot
+from adjourn._keep.teamwork import Progress
 from adjourn._keep.tensors import ModelTensors
 from adjourn._os import debug, threads
 from adjourn._os.errors import is_from_signal_handler, reason_of
+from adjourn._torch.transfers import Milestone
 
 _FIRST_TRY_SECONDS, _RETRY_SECONDS = 1.0, 1.0
 # A break is reported only after this long. If the peer has finished or failed, we soon end too.
@@ -36,6 +44,13 @@ _PINS_RESENT = 2
 _FOR_SOUND_PEER_SECONDS = 1.0
 
 Connect = Callable[[], mirror.Client]
+
+
+class Captured(NamedTuple):
+    """A rank's tensors for one copy, and the checksums that its untrained ones had then."""
+
+    capture: Capture
+    checksums: Checksums
 
 
 class _Link:
@@ -105,15 +120,17 @@ class _ShardLink(_Link):
 
     def __init__(self, connect: Connect, rank: int) -> None:
         super().__init__(connect, rank)
-        self._unsent: Slot | None = None
+        self._unsent: tuple[Slot, Slot | None] | None = None  # a shard and its base
         self._sending: threads.Task[None] | None = None
 
-    def put(self, slot: Slot) -> None:
-        self._unsent, self._sending, self._retry_at = slot, None, 0.0
+    def put(self, slot: Slot, base: Slot | None) -> None:
+        self._unsent, self._sending, self._retry_at = (slot, base), None, 0.0
         self.mend()
 
-    def _send(self, slot: Slot) -> None:
+    def _send(self, slot: Slot, base: Slot | None) -> None:
         with self._connect() as client:
+            if base and (entry := base.entry()) and not client.has(entry):
+                client.put_shard(base)
             client.put_shard(slot)
 
     def mend(self, waits: bool = False) -> None:
@@ -122,7 +139,7 @@ class _ShardLink(_Link):
         With `waits` it waits for that result, but never on a link that is known to be broken.
         """
         if self._unsent and not self._sending and time.monotonic() >= self._retry_at:
-            self._sending = threads.Task(functools.partial(self._send, self._unsent), True)
+            self._sending = threads.Task(functools.partial(self._send, *self._unsent), True)
         if self._sending and self._sending.wait(None if waits and not self.problem else 0):
             sending, self._sending = self._sending, None
             try:
@@ -144,6 +161,9 @@ class SecondCopy:
         first = peers.mirrors[peers.rank]
         # Notes go to two other nodes, since a second may be lost before the first is replaced.
         ranks = [r for r in (first, peers.mirrors[first]) if peers.leaders[r] != peers.leader]
+        # Rank 0 must see a replica's notes, to notice if their shards come to differ.
+        if peers.placement.shared_shards and peers.placement.replicas(0)[1:2] == [peers.rank]:
+            ranks += [0] * (0 not in (peers.leader, *(peers.leaders[r] for r in ranks)))
         self._notes = [
             _NoteLink(functools.partial(peers.connect, r, is_cancelled), r) for r in ranks
         ]
@@ -182,16 +202,16 @@ class Writer:
     """Writes this rank's notes, its snapshots, and its copy after a failure."""
 
     def __init__(
-        self, memory: Memory, peers: KeepGroup, tensors: ModelTensors, is_sharded: bool
+        self, memory: Memory, peers: KeepGroup, tensors: ModelTensors, queue: NoteQueue
     ) -> None:
-        self._memory, self._peers, self._tensors = memory, peers, tensors
-        self.is_sharded = is_sharded
+        self._memory, self._peers, self._tensors, self.queue = memory, peers, tensors, queue
+        self.placement = peers.placement
         self.second_copy: SecondCopy | None = None
         self._last_notes: dict[str, tuple[Version, Slot]] = {}
         self._pairs: dict[str, list[Slot]] = {}
-        # Without a launcher each rank has a memory, and one snapshot on each host is enough.
-        first_here = peers.hosts.index(peers.hosts[peers.rank])
-        self._takes_weights = peers.rank == (peers.leader if memory.is_launchers else first_here)
+        self._sampled_at = -1
+        self.last_bytes = Sizes(0, 0)  # of the last copy
+        self._fingerprints: dict[str, Any] = {}  # the fields of a header
 
     def open(self) -> None:
         """Opens this rank's slots in advance, so that no step waits for a paused launcher."""
@@ -199,21 +219,48 @@ class Writer:
         for kind in NOTES:
             group = memory.group(kind, self._peers.rank)
             self._pairs[kind] = [s for s in group if not ((e := s.entry()) and e.is_aside)][:2]
-        for place in self._copy_place, (PLAN, 0), (VOID, 0):
+        for place in (self.placement.kind, self._owner), (PLAN, 0), (VOID, 0):
             memory.group(*place)
-        memory.slot(LOCK)
+        for kind in (BASE, *COPIES) if self._peers.sizes[self._peers.rank].base else ():
+            memory.group(kind, self._owner)
+        teamwork.board(memory, self._owner)
 
     @property
-    def _copy_place(self) -> tuple[str, int]:
-        """The kind and the rank under which this rank's copies are filed."""
-        return (SHARD, self._peers.rank) if self.is_sharded else (WEIGHTS, 0)
+    def _owner(self) -> int:
+        return self.placement.owners[self._peers.rank]
+
+    def keep_apart(self) -> None:
+        """Has this rank keep its own tensors from now on, since the replicas differ."""
+        if not self.placement.is_apart:
+            self.placement = self.placement.apart()
+
+    def take_fingerprints(self, step: int) -> None:
+        """Samples the parameters at a commit, for the headers of the notes from here on."""
+        if step != self._sampled_at:
+            whole, shard = self._tensors.fingerprints(bool(self.placement.shared_shards))
+
+            def stamp() -> None:
+                values = {"fingerprint": whole.value(), "shard_fingerprint": shard.value()}
+                self._fingerprints = {"checked_at": step, **values}
+
+            self._sampled_at = step
+            self.queue.add(stamp, Milestone(self._tensors.devices), is_safe=True)
+
+    def stamped(self, entry: Header) -> Header:
+        """Returns the header with the last fingerprints, and with any shard that is shared."""
+        shards = self.placement.shared_shards
+        shard = self._owner if shards else -1
+        return entry._replace(**self._fingerprints, shards=shards, shard=shard)
 
     def _copy_entry(self, note: Header) -> Header:
-        kind, rank = self._copy_place
-        return note._replace(kind=kind, rank=rank)
+        return self.stamped(note)._replace(kind=self.placement.kind, rank=self._owner)
 
-    def write_note(self, entry: Header, data: bytes) -> None:
-        """Writes a note and sends it to the mirrors. The last step's stays in another slot."""
+    def write_note(self, entry: Header, pack: Callable[[], bytes]) -> None:
+        """Writes a note and sends it to the mirrors, once its tensors have reached the host."""
+        self.queue.add(lambda: self._write_note(self.stamped(entry), pack()))
+
+    def _write_note(self, entry: Header, data: bytes) -> None:
+        """Writes a note now. The last step's stays in another slot."""
         entry = entry._replace(length=len(data))
         # Only this rank writes its notes, so it looks at their headers just once.
         label, slot = self._last_notes.get(entry.kind, (None, None))
@@ -227,67 +274,98 @@ class Writer:
         if self.second_copy:
             self.second_copy.put_note(entry, data)
 
-    def pin(self, note: Header, data: bytes) -> None:
+    def pin(self, note: Header, pack: Callable[[], bytes]) -> None:
         """Writes the note that belongs to a copy, where later steps do not overwrite it."""
-        self.write_note(note._replace(kind=PINNED), data)
+        self.write_note(note._replace(kind=PINNED), pack)
 
-    def is_writing_folder(self) -> bool:
-        """Whether an earlier snapshot of this rank is still being written to the folder."""
-        held = self._memory.held(PINNED, self._peers.rank) + self._memory.held(*self._copy_place)
-        return any(each.is_held for each in held)
+    def is_writing_folder(self, but_for: Version | None = None) -> bool:
+        """Whether a snapshot of this rank is still being written to the folder."""
+        places = (PINNED, self._peers.rank), (self.placement.kind, self._owner)
+        held = (each for place in places for each in self._memory.held(*place))
+        return any(each.is_held and each.label != but_for for each in held)
 
-    def snapshot(self, note: Header) -> None:
-        """Copies the committed tensors into a slot, and sends a shard on in the background.
+    def _takes_snapshots(self) -> bool:
+        """Without a launcher each rank has a memory, and one replica on each host is enough."""
+        return self._memory.is_launchers or self.placement.is_first_on_host(self._peers.rank)
 
-        Of replicated state, only one rank on each node makes the copy.
+    def allocation(self, sizes: Sizes) -> Callable[[Callable[[], bool]], None]:
+        """Returns a function that gets the pages for the next copy, until it is cancelled.
+
+        One rank does that for its team, and only while it leaves half of the free memory.
         """
-        if not (self.is_sharded or self._takes_weights):
-            return self._tensors.take_checksums()
-        is_held = note.is_held and (self.is_sharded or self._peers.rank == 0)
-        entry = self._copy_entry(note)._replace(is_held=is_held)
-        with self._locked(threads.never):
-            if not (slot := self._memory.find(entry)):
-                contents = self._tensors.finite_contents()
-                slot = self._memory.slot_for(entry)
-                serialize.write_copy(slot, entry, contents)
-        self._tensors.take_checksums()
-        if self.is_sharded and self.second_copy:
-            self.second_copy.put_shard(slot)
+        memory, rank, needed = self._memory, self._peers.rank, []
+        if self._takes_snapshots() and self.placement.team(rank)[0] == rank:
+            later = Header(self.placement.kind, self._owner, 0, sys.maxsize, 0)
+            needed.append((memory.slot_for(later), sizes.copy))
+            if sizes.base and not memory.held(BASE, self._owner):
+                needed.append((memory.slot_for(later._replace(kind=BASE)), sizes.base))
+
+        def allocate(is_cancelled: Callable[[], bool]) -> None:
+            for slot, length in needed:
+                if 2 * slot.lacks(length) <= slots.free_bytes():
+                    slot.allocate(length, is_cancelled)
+
+        return allocate
+
+    def capture(self, overlaps: bool) -> Captured | None:
+        """Begins a snapshot on the thread that trains. Returns None if this rank writes none."""
+        checksums = self._tensors.take_checksums()
+        if not self._takes_snapshots():
+            return None
+        return Captured(Capture(self._tensors.contents(), overlaps), checksums)
+
+    def snapshot(self, note: Header, captured: Captured | None, progress: Progress) -> None:
+        """Copies the captured tensors into a slot, and sends a shard on in the background."""
+        if captured is None:
+            return
+        memory, entry = self._memory, self._copy_entry(note)
+        self._write(entry, captured, lambda: memory.find(entry), progress)
+        if self.second_copy and self.placement.sends_shard(self._peers.rank):
+            if (slot := memory.find(entry)) and (held := slot.entry()):
+                self.second_copy.put_shard(slot, held.base and memory.find(held.base))
+
+    def _write(
+        self, entry: Header, captured: Captured, is_done: Callable[[], object], progress: Progress
+    ) -> None:
+        """Writes a copy together with the team, and before it any base that the memory lacks."""
+        (capture, checksums), memory = captured, self._memory
+        pieces = dict(capture.table.pieces)
+        if base := self._tensors.frozen.base(pieces, checksums):
+            key = frozen.key_of(base, (entry.kind, entry.shards))
+            entry = entry._replace(base_run=self._tensors.frozen.run, base_key=key)
+            table = capture.table_of((pieces.pop(each.name) for each in base), is_base=True)
+            own = Header(
+                BASE, entry.rank, entry.size, entry.base_run, key, is_suspect=entry.is_suspect
+            )
+            capture.write(memory, own, table, lambda: is_done() or memory.find(own), progress)
+        capture.write(memory, entry, capture.table_of(pieces.values()), is_done, progress)
+        self.last_bytes = Sizes(*(sum(e.length for e in some) for some in (pieces.values(), base)))
 
     def wait_for_mirror(self) -> None:
         if self.second_copy:
             self.second_copy.wait_for_shard()
 
-    def save(self, note: Header, progress: Callable[[], None]) -> None:
+    def save(self, note: Header, progress: Progress) -> None:
         """Copies the tensors into a slot after a failure, unless the memory has a state as new.
 
-        Ranks that share a copy take a lock in turn. The rank that raised first waits a moment for a
-        peer to save, since its own state is suspect.
+        The replicas that have survived each copy some slices. The rank that raised first waits a
+        moment for them to begin, since its own state is suspect.
         """
         memory, entry = self._memory, self._copy_entry(note)
 
         def is_saved() -> bool:
             return any(each.label >= entry.label for each in memory.held(entry.kind, entry.rank))
 
-        has_peers_here = not self.is_sharded and self._peers.leaders.count(self._peers.leader) > 1
-        if entry.is_suspect and has_peers_here:
+        if entry.is_suspect and len(self.placement.team(self._peers.rank)) > 1:
             threads.poll(is_saved, _FOR_SOUND_PEER_SECONDS, 0.005)
-        with self._locked(progress) as show_progress:
-            if not is_saved():
-                self._tensors.require_unchanged()
-                contents = self._tensors.finite_contents()
-                serialize.write_copy(memory.slot_for(entry), entry, contents, show_progress)
-            elif (slot := memory.find(entry)) and (held := slot.entry()):
-                if (
-                    held.since <= entry.since <= held.turn < entry.turn
-                ):  # it fits our later turn too
-                    slot.set_header(held._replace(turn=entry.turn))
-
-    def _locked(
-        self, progress: Callable[[], object]
-    ) -> contextlib.AbstractContextManager[Callable[[], object]]:
-        """Returns the memory's lock, or no lock for a shard, which only this rank writes."""
-        return contextlib.nullcontext(progress) if self.is_sharded else self._memory.lock(progress)
+        if not is_saved():
+            checksums = self._tensors.require_unchanged()
+            self._write(
+                entry, Captured(Capture(self._tensors.contents()), checksums), is_saved, progress
+            )
+        if (slot := memory.find(entry)) and (held := slot.entry()):
+            if held.since <= entry.since <= held.turn < entry.turn:  # it fits our later turn too
+                slot.set_header(held._replace(turn=entry.turn))
 
     def close(self) -> None:
         if self.second_copy:

@@ -11,6 +11,8 @@ import socket
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 LOOPBACK = "127.0.0.1"
 _BACKLOG = 65535
 
@@ -83,6 +85,13 @@ def address_towards(host: str) -> str:
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)
         return str(probe.getsockname()[0])
+
+
+def address_of(interface: str) -> str:
+    """Returns an address of that interface, an IPv4 one if there is any, or else an empty text."""
+    found = sorted(psutil.net_if_addrs().get(interface, ()), key=lambda each: each.family)
+    usable = (each.address for each in found if each.family in (socket.AF_INET, socket.AF_INET6))
+    return next((address for address in usable if "%" not in address), "")  # not link-local
 
 
 def knock(host: str, port: int) -> None:

@@ -15,7 +15,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Generic, TypeVar
 
@@ -163,6 +163,34 @@ def bounded(function: Callable[[], T], seconds: float) -> T:
     The call then goes on, on its own thread.
     """
     return Task(function, or_inline=True).result(seconds)
+
+
+def for_each(items: Iterable[T], function: Callable[[T], object], count: int) -> None:
+    """Calls `function` for the items in order, on up to `count` threads, of which this is one.
+
+    After an error no more are begun. It is raised once the calls that were under way have ended.
+    """
+    work = list(items)[::-1]
+
+    def take_until_done() -> None:
+        try:
+            while True:
+                try:
+                    item = work.pop()
+                except IndexError:  # all are taken
+                    return
+                function(item)
+        finally:
+            work.clear()
+
+    helpers = [Task(take_until_done, or_inline=True) for _ in range(min(count, len(work)) - 1)]
+    try:
+        take_until_done()
+    finally:
+        for helper in helpers:
+            helper.wait(None)
+    for helper in helpers:
+        helper.result(0)
 
 
 def is_running(task: Task[T] | None) -> bool:

@@ -37,7 +37,7 @@ def tensors_in(tree: Any, depth: int = 0) -> Iterator[Any]:
 
 def _local(tensors: Iterable[Any]) -> Iterator[Any]:
     """Yields this rank's plain tensors, but none that FSDP has left without memory."""
-    plain = filter(samples.is_ordinary, samples.plain_parts(tensors))
+    plain = filter(serialize.is_ordinary, samples.plain_parts(tensors))
     return (each.detach() for each in plain if each.data_ptr())
 
 

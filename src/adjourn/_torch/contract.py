@@ -328,6 +328,7 @@ KEEP = _feature(
     Borrowed(FIELDS, "torch:nn.Module", "_non_persistent_buffers_set"),
     Borrowed(HAS, "torch:", "Tensor._version _utils._flatten_dense_tensors"),
     Borrowed(HAS, "torch:autograd.Variable", "_execution_engine.queue_callback"),
+    Borrowed(TEXT, "serialization.py", "_use_new_zipfile_serialization"),
     Borrowed(HAS, _LOADERS + ".DataLoader", "__iter__ _index_sampler"),
     Borrowed(FIELDS, _LOADERS + ".DataLoader", "_iterator"),
     Borrowed(HAS, _LOADERS + "._BaseDataLoaderIter", "__next__"),
@@ -353,6 +354,12 @@ KEEP_DDP = _feature(
     Borrowed(FIELDS, _DDP, "reducer parameters_to_ignore _has_rebuilt_buckets"),
     Borrowed(FIELDS, _DDP, "require_forward_param_sync require_backward_grad_sync"),
 )
+KEEP_SCALER = _feature(
+    "torch",
+    "GradScaler",
+    "keep() is refused for it",
+    Borrowed(FIELDS, "torch:amp.GradScaler", "_scale _growth_tracker"),
+)
 KEEP_DTENSOR = _feature(
     "torch",
     "DTensor",
@@ -365,6 +372,7 @@ KEEP_FSDP1 = _feature(
     "FSDP1",
     "keep() is refused for FSDP1",
     Borrowed(HAS, "torch.distributed.fsdp:_runtime_utils", "_reshard"),
+    Borrowed(TEXT, "distributed/fsdp/_init_utils.py", "_inter_node_pg"),
     Borrowed(HAS, "torch.distributed.fsdp:_flat_param.FlatParamHandle", "uses_sharded_strategy"),
     Borrowed(
         FIELDS,
@@ -448,6 +456,7 @@ KEEP_ZERO_3 = _feature(
 KEEP_BY_CLASS = {
     "DistributedDataParallel": KEEP_DDP,
     "DTensor": KEEP_DTENSOR,
+    "GradScaler": KEEP_SCALER,
     "FullyShardedDataParallel": KEEP_FSDP1,
     "StatefulDataLoader": KEEP_TORCHDATA,
     "DataLoaderShard": KEEP_ACCELERATE,

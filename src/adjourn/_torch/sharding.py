@@ -1,6 +1,9 @@
 """Finds this rank's part of a tensor for `keep()`: all of it, unless FSDP or DTensor shards it."""
 
+from collections.abc import Iterable
 from typing import Any
+
+import torch.distributed as dist
 
 
 def is_distributed(tensor: Any) -> bool:
@@ -29,6 +32,10 @@ def like(parameter: Any, part: Any) -> Any:
     return DTensor.from_local(part, parameter.device_mesh, parameter.placements, **form)
 
 
+def _is_fsdp2(module: Any) -> bool:
+    return hasattr(module, "set_reshard_after_backward")
+
+
 def _is_fsdp1(module: Any) -> bool:
     return hasattr(module, "_fsdp_wrapped_module") and hasattr(module, "sharding_strategy")
 
@@ -39,13 +46,41 @@ def has_flat_shards(model: Any) -> bool:
     return any(each and each.uses_sharded_strategy for each in handles)
 
 
+def first_replica(models: Iterable[Any], parameters: list[Any]) -> int | None:
+    """Returns the first of the ranks that have this rank's shards under HSDP, or else None.
+
+    FSDP must average all these parameters' gradients over one and the same group of replicas.
+    """
+    modules = [each for model in models for each in model.modules()]
+    groups: set[tuple[int, ...] | None] = set()
+    if units := [each for each in modules if _is_fsdp1(each)]:
+        for unit in units:
+            is_hybrid = "HYBRID" in unit.sharding_strategy.name
+            ranks = dist.get_process_group_ranks(unit._inter_node_pg) if is_hybrid else ()
+            groups.add(tuple(ranks) or None)
+    elif any(map(_is_fsdp2, modules)):
+        is_replicated = (is_distributed(p) and p.placements[0].is_replicate() for p in parameters)
+        meshes = {id(p.device_mesh): p.device_mesh for p in parameters if is_distributed(p)}
+        groups = (
+            {_along_first_dimension(e) for e in meshes.values()} if all(is_replicated) else set()
+        )
+    return min(group) if len(groups) == 1 and (group := groups.pop()) else None
+
+
+def _along_first_dimension(mesh: Any) -> tuple[int, ...] | None:
+    """Returns the ranks that differ from this one only in the first of several dimensions."""
+    if mesh.ndim < 2 or (place := mesh.get_coordinate()) is None:
+        return None
+    return tuple(mesh.mesh[(slice(None), *place[1:])].tolist())
+
+
 def reshard(model: Any) -> None:
     """Makes FSDP drop the gathered weights that it has kept since a forward.
 
     Its next forward would otherwise use those, and not the shards that a restore has loaded.
     """
     for module in model.modules():
-        if hasattr(module, "set_reshard_after_backward"):  # FSDP2
+        if _is_fsdp2(module):
             module.reshard()
         elif _is_fsdp1(module) and module._is_root is not None and (handle := module._handle):
             from torch.distributed.fsdp._runtime_utils import _reshard

@@ -345,7 +345,7 @@ def test_a_long_save_outlasts_the_close_timeout(run):
         dist.barrier()
         if not attempt:
             write = Slot.write
-            Slot.write = lambda *args: (time.sleep(0.35), write(*args))  # for each of 24 tensors
+            Slot.write = lambda *args: (time.sleep(0.7), write(*args))  # about a dozen times
             kill() if rank else dist.barrier()
         dist.destroy_process_group()
     """

@@ -2,22 +2,24 @@
 
 import collections
 import contextlib
+import functools
 import io
 import os
 import pickle
 import random
 import shutil
 import socket
-import subprocess
 import sys
 
 import numpy
 import pytest
 import torch
 from harness import TESTS, until
+from kept_copies import assert_holds, write_copy
 
 import adjourn
-from adjourn._keep import folder, folder_writer, mirror, serialize, slots
+from adjourn._keep import copies, folder, folder_writer, mirror, serialize, slots
+from adjourn._keep.capture import NotFinite
 from adjourn._keep.catalog import COMMIT, SHARD, WEIGHTS, Header, Refused
 from adjourn._keep.folder_saves import FolderSaves
 from adjourn._keep.slots import Memory
@@ -68,37 +70,38 @@ def test_a_step_is_finished_from_a_peers_notes():
     )
 
 
-@pytest.mark.parametrize("advice", [slots._POPULATE_WRITE, -1], ids=["new kernel", "old kernel"])
+@pytest.mark.parametrize("advice", [slots._POPULATE, -1], ids=["new kernel", "old kernel"])
 def test_a_growing_slot_has_all_its_pages_before_a_write_and_keeps_its_data(
     memory, monkeypatch, advice
 ):
-    monkeypatch.setattr(slots, "_POPULATE_WRITE", advice)
+    monkeypatch.setattr(slots, "_POPULATE", advice)
     slot = memory.slot("growing")
     slot.write(0, b"kept")
     for length in 100, 40_000_001, 50_000_000, 20_000_000:
-        mapped = slot.mapped(length)
-        assert os.fstat(slot.descriptor).st_blocks * 512 >= length
-        assert len(mapped) >= length and mapped[:4] == b"kept"
+        slot.allocate(length, threads.never)
+        assert not slot.lacks(length)
+        with slot.mapped(0, length) as mapped:
+            assert len(mapped) == length and mapped[:4] == b"kept"
+    slot.free_pages()
+    assert slot.lacks(100) and mapped[:4] == bytes(4)
 
 
-@pytest.mark.parametrize("progress", [None, threads.never], ids=["snapshot", "save"])
-def test_a_copy_that_is_cut_short_leaves_the_newest_whole_one(memory, progress):
-    def write(step, tensors):
-        entry = Header(WEIGHTS, 0, 1, 1, step)
-        return serialize.write_copy(
-            memory.slot_for(entry), entry, serialize.CopyContents(tensors, {}, {}), progress
-        )
-
+def test_a_copy_that_is_cut_short_or_not_finite_leaves_the_newest_whole_one(memory):
     tensors = {"a": torch.randn(5, 3).t(), "b": torch.arange(3).half(), "c": torch.empty(0)}
-    write(1, {"a": torch.zeros(1)})
-    entry = write(2, tensors)
-    with pytest.raises(NotImplementedError):
-        write(3, {"a": torch.ones(9), "b": torch.empty(3, device="meta")})
+    oldest = write_copy(memory, Header(WEIGHTS, 0, 1, 1, 1), {"a": torch.zeros(1)})
+    entry = write_copy(memory, oldest._replace(step=2), tensors)
+    with pytest.raises(NotFinite, match="b is not finite"):
+        write_copy(memory, entry._replace(step=3), tensors | {"b": torch.tensor([torch.inf])})
+    assert memory.entries() == [oldest, entry]
+
+    def interrupt():
+        if len(memory.entries()) == 1:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        write_copy(memory, entry._replace(step=3), tensors, interrupt)
     assert memory.entries() == [entry]
-    copy = serialize.SlotCopy(entry, memory.find(entry).read_into)
-    for name, tensor in tensors.items():
-        serialize.load_tensor(name, loaded := torch.full_like(tensor, 9), [copy])
-        assert torch.equal(loaded, tensor)
+    assert_holds(copies.SlotCopy(entry, memory.find(entry).read_into), tensors)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -107,20 +110,21 @@ def test_a_tensor_is_put_together_from_any_sharding(seed):
 
     class Shard:
         def __init__(self, rows, columns):
-            self.part = whole[slice(*rows), slice(*columns)]
+            self.part = whole[slice(*rows), slice(*columns)].contiguous()
             offsets, sizes = (rows[0], columns[0]), tuple(self.part.shape)
-            piece = serialize.Piece("w", "torch.float32", (7, 5), offsets, sizes, "cpu")
-            self.table = serialize.CopyTable({"w": piece}, {}, {})
+            piece = copies.Piece("w", "torch.float32", (7, 5), offsets, sizes, "cpu")
+            self.table = copies.CopyTable({"w": piece}, {}, {})
 
-        def read(self, piece, into):
-            into.copy_(self.part)
+        def reader(self, piece):
+            return lambda view: view.__setitem__(slice(None), serialize.bytes_of(self.part))
 
     row, column = draw.randint(1, 6), draw.randint(1, 4)
     shards = [Shard(r, c) for r in [(0, row), (row, 7)] for c in [(0, column), (column, 5)]]
-    serialize.load_tensor("w", loaded := torch.zeros(7, 5), draw.sample(shards * 2, 8))
-    assert torch.equal(loaded, whole)
+    loaded = {"w": torch.zeros(7, 5)}
+    copies.load_all(loaded, lambda wanted: draw.sample(shards * 2, 8))
+    assert torch.equal(loaded["w"], whole)
     with pytest.raises(Refused, match="lacks a part of w"):
-        serialize.load_tensor("w", loaded, shards[1:] * 2)
+        copies.load_all(loaded, lambda wanted: shards[1:] * 2)
 
 
 @pytest.fixture
@@ -203,8 +207,8 @@ def test_a_damaged_file_is_named_and_nothing_of_it_is_used(sample, damage, capfd
 
 def test_a_later_format_and_a_strangers_checkpoint_are_left_alone(sample):
     (path,) = sample.glob("*weights*")
-    path.write_bytes(path.read_bytes().replace(b'{"format": 1', b'{"format": 3'))
-    with pytest.raises(adjourn.AdjournError, match=r"has format 3.*Upgrade adjourn"):
+    path.write_bytes(path.read_bytes().replace(b'{"format": 1', b'{"format": 9'))
+    with pytest.raises(adjourn.AdjournError, match=r"has format 9.*Upgrade adjourn"):
         resume(sample)
     for each in folder.paths(str(sample)):
         each.unlink()
@@ -214,9 +218,7 @@ def test_a_later_format_and_a_strangers_checkpoint_are_left_alone(sample):
 
 def test_a_full_disk_leaves_the_folder_as_it_was(sample, memory, monkeypatch):
     entry, said = Header(WEIGHTS, 0, 1, 1 << 62, 9), []
-    serialize.write_copy(
-        memory.slot_for(entry), entry, serialize.CopyContents({"m.w": torch.ones(2)}, {}, {})
-    )
+    write_copy(memory, entry, {"m.w": torch.ones(2)})
     before = {path: path.read_bytes() for path in sample.iterdir()}
 
     def full(descriptor):
@@ -233,29 +235,18 @@ def test_a_killed_writers_draft_does_not_keep_another_from_writing(tmp_path, mon
     entry = Header(WEIGHTS, 0, 1, 1, 1)
     path = folder.path_for(str(tmp_path), entry)
     path.with_name(f"{path.name}.tmp").write_bytes(b"half")
-    folder.add_file(str(tmp_path), entry, [("m.w", torch.ones(2))], lambda: None)
+    write = functools.partial(folder.write_items, entry=entry, items=[], progress=threads.never)
+    assert not folder.add_file(path, write, threads.never, waits=False)
+    assert folder.add_file(path, write, threads.never)
     assert folder.entries_in(str(tmp_path), lambda: None) == ([entry], [])
 
 
 def test_a_copy_that_is_overwritten_on_its_way_never_reaches_the_folder(memory, tmp_path):
-    entry = Header(WEIGHTS, 0, 1, 1, 1)
-    slot, contents = memory.slot_for(entry), serialize.CopyContents({"m.w": torch.ones(2)}, {}, {})
-    entry = serialize.write_copy(slot, entry, contents)
+    entry = write_copy(memory, Header(WEIGHTS, 0, 1, 1, 1), {"m.w": torch.ones(2)})
+    slot = memory.find(entry)
     with pytest.raises(Refused, match="overwritten meanwhile"):
         folder_writer.write_snapshot(str(tmp_path), memory, [entry], slot.clear)
     assert not os.listdir(tmp_path)
-
-
-def test_a_rank_gives_up_on_the_lock_of_one_that_is_stuck(memory, monkeypatch):
-    monkeypatch.setattr(slots, "_LOCK_SECONDS", 0.2)
-    descriptor = memory.slot(slots.LOCK).descriptor
-    source = f"import fcntl; fcntl.lockf({descriptor}, fcntl.LOCK_EX); print(flush=True); input()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", source], pass_fds=[descriptor], **pipes) as stuck:
-        stuck.stdout.readline()
-        with pytest.raises(Refused, match="stuck in its save"), memory.lock():
-            pass
-        stuck.communicate(b"\n", timeout=60)
 
 
 def test_a_state_of_format_1_that_has_nan_is_refused(sample, capfd):
@@ -264,6 +255,7 @@ def test_a_state_of_format_1_that_has_nan_is_refused(sample, capfd):
     items = {name: file.read(name) for name in file.items}
     items |= {n: torch.load(io.BytesIO(each)) for n, each in items.items() if n != folder.TABLE}
     items["model.1.bias"][0] = torch.nan
-    folder.write_file(path, file.entry, items.items(), lambda: None)
+    with path.open("wb") as output:
+        folder.write_items(output, file.entry, items.items(), threads.never)
     assert resume(sample)[0] == 0
     assert "step 3 is refused: model.1.bias is not finite" in capfd.readouterr().err

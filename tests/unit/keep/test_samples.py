@@ -24,11 +24,12 @@ def test_any_one_changed_value_shows_in_the_signature_or_the_checksums(seed):
     tensors = {str(n): any_tensor(draw, draw.choice([1, 33, 5001])) for n in range(5)}
     before, checksums = Signature.of([*tensors.values()]), Checksums(tensors)
     assert before.matches(Signature.of([*tensors.values()]))
-    assert not checksums.changed_unseen(tensors)
+    assert checksums.unchanged(Checksums(tensors)) == tensors.keys()
     name, victim = draw.choice([*tensors.items()])
     victim.data[tuple(map(draw.randrange, victim.shape))] += 1
     is_seen = not before.matches(Signature.of([*tensors.values()]))
-    assert checksums.changed_unseen(tensors) == ([] if is_seen else [name])
+    assert checksums.changed_unseen(Checksums(tensors)) == ([] if is_seen else [name])
+    assert checksums.unchanged(Checksums(tensors)) == tensors.keys() - {name}
 
 
 def test_only_what_is_really_not_finite_is_named():

@@ -83,6 +83,7 @@ def for_rank(job: Job, assignment: Assignment, local_rank: int, folder: str) -> 
         assignment.max_restarts > 0 or job.rendezvous.max_nodes > 1,
         master_addr,
         job.rendezvous.min_nodes < job.rendezvous.max_nodes,
+        job.shutdown_timeout,
     )
     values = {
         "RANK": rank,
