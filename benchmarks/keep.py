@@ -8,8 +8,11 @@ import argparse
 import psutil
 from keep_costs import copies, failure, snapshots, step
 from keep_recovery import CONTENDERS, TRAINER_CONTENDERS, recovery, trainer
+from keep_traffic import folder, lora, replaced
 
-PARTS = {part.__name__: part for part in (trainer, recovery, snapshots, step, copies, failure)}
+SIZED = copies, failure, folder, replaced, lora
+PARTS = {part.__name__: part for part in (trainer, recovery, snapshots, step, *SIZED)}
+STATES_IN_A_JOB = 6.5  # at most: in two ranks with their gradients, in two copies, and for the rest
 
 
 def parse():
@@ -40,7 +43,14 @@ def parse():
     )
     add("--training", type=int, default=200, help="snapshots: steps of distilgpt2")
     add("--steps", type=int, default=300, help="step: timed steps for each copy of a model")
-    add("--megabytes", nargs="+", type=int, default=[100, 1000], help="copies, failure: the state")
+    largest = int(psutil.virtual_memory().available / STATES_IN_A_JOB / 5e8) * 500
+    add(
+        "--megabytes",
+        nargs="+",
+        type=int,
+        default=sorted({1000, max(largest, 1000)}),
+        help="copies and all later parts: the state (default: 1000, and the largest that fits)",
+    )
     add("--faults", type=int, default=3, help="copies, failure: kills in each job")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

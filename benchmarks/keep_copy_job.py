@@ -29,6 +29,7 @@ if attempt < int(os.environ["BENCH_FAULTS"]):
         update(model, optimizer)
         name = "snapshot" if number >= SLOTS else "remapped" if attempt else "new"
         memcpy.compare(name, attempt, state.commit)
-    memcpy.compare("pieces", attempt, memcpy.in_pieces)
+    if megabytes <= 1000:
+        memcpy.compare("pieces", attempt, memcpy.in_pieces)
     note("checksum.before", attempt, checksum(model, optimizer))
     die(attempt)

@@ -1,9 +1,12 @@
 """What `keep()` costs: in a healthy step, for snapshots, for a restore, and at a failure."""
 
+import contextlib
 import itertools
 import sys
+import threading
 from statistics import median
 
+import psutil
 from measure import ADJOURN, HERE, PEERS, Run, heading, row
 
 MODELS = {"small": "two linear layers", "batchnorm": "53 BatchNorm layers"}
@@ -16,6 +19,31 @@ COPIES = {
     "restore": "Restore",
     "start": "`keep()` with nothing to restore",
 }
+
+
+PEAKS = "Most shared memory, in states", "Most memory of the whole job, in states"
+
+
+@contextlib.contextmanager
+def peak_memory():
+    """Gives the most shared memory, and the most memory in all, that the machine takes meanwhile."""
+
+    def taken():
+        memory = psutil.virtual_memory()
+        return memory.shared, memory.total - memory.available
+
+    def watch():
+        while not is_over.wait(0.1):
+            peak[:] = (
+                max(most, now - at) for most, now, at in zip(peak, taken(), first, strict=True)
+            )
+
+    first, peak, is_over = taken(), [0, 0], threading.Event()
+    threading.Thread(target=watch).start()
+    try:
+        yield peak
+    finally:
+        is_over.set()
 
 
 def launch(script, *arguments, ranks, faults=0, env=None):
@@ -93,11 +121,24 @@ def copies(options):
     heading("MB", "State", "Under", "Copy", "Time (ms)", "memcpy (ms)", "Multiple", "Range")
     for megabytes in options.megabytes:
         for kind in KINDS:
-            with launch("keep_copy_job.py", megabytes, kind, ranks=1, faults=options.faults) as run:
+            job = "keep_copy_job.py", megabytes, kind
+            with peak_memory() as peak, launch(*job, ranks=1, faults=options.faults) as run:
                 run.finish()
                 if run.values("checksum.before") != run.values("checksum.after")[1:]:
                     raise RuntimeError("keep() did not restore the state of the last commit")
                 report_copies(run, megabytes, kind, "adjourn")
+            for title, most in zip(PEAKS, peak, strict=True):
+                most -= (title == PEAKS[1]) * 2e6 * min(megabytes, 1000)  # the memcpy's buffers
+                row(
+                    megabytes,
+                    KINDS[kind],
+                    "adjourn",
+                    title,
+                    "",
+                    "",
+                    f"{most / 1e6 / megabytes:.2f}x",
+                    "",
+                )
         if PEERS.exists():
             with Run([PEERS / "python", HERE / "keep_dlrover.py", megabytes]) as run:
                 run.finish()
@@ -107,6 +148,10 @@ def copies(options):
 def restarts(megabytes, mode, faults):
     """For each kill: the time until a new rank starts, and that of a memcpy just before it."""
     with launch("keep_failure_job.py", megabytes, mode, ranks=2, faults=faults) as run:
+        for attempt in range(faults):
+            run.wait_for("held", attempt + 1)
+            run.wait_until_quiet()
+            run.allow_fault(attempt)
         run.finish()
         if any(run.values("lost")):
             raise RuntimeError("keep() lost a committed step")

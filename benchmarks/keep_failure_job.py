@@ -1,13 +1,13 @@
 """Two ranks, of which one is killed while the other waits: `keep_failure_job.py MEGABYTES MODE`.
 
-With the mode "keep", the survivor saves the state. There are no snapshots.
+With the mode "keep", the survivor saves the state. The kill comes once the job has gone quiet, and
+so after the pages for a copy have been allocated. No snapshot is due by then.
 """
 
 import os
 import sys
-import time
 
-from job import die, faults_so_far, note
+from job import die, faults_so_far, note, wait_until_settled
 
 attempt = faults_so_far()
 note("started", attempt)
@@ -37,7 +37,8 @@ if attempt < int(os.environ["BENCH_FAULTS"]):
             state.commit()
     if dist.get_rank() == 1:
         memcpy = Memcpy(megabytes)
-        time.sleep(0.5)  # until rank 0 waits for the gradients
+        note("held", attempt)
+        wait_until_settled(attempt)
         note("memcpy", attempt, sorted(memcpy.seconds() for _ in range(3))[1])
         del memcpy
         die(attempt)

@@ -54,15 +54,18 @@ def timed(action):
 
 
 class Memcpy:
-    """The C library's, on one thread, between two buffers whose pages exist."""
+    """The C library's, on one thread, between two buffers whose pages exist.
+
+    Over 1 GB, the time of that much is scaled up, to leave the memory to the state.
+    """
 
     def __init__(self, megabytes):
-        self._size = megabytes * 1_000_000
+        self._size, self._scale = min(megabytes, 1000) * 1_000_000, max(megabytes / 1000, 1)
         self._buffers = [torch.ones(self._size, dtype=torch.uint8) for _ in range(2)]
 
     def seconds(self):
         addresses = [buffer.data_ptr() for buffer in self._buffers]
-        return timed(lambda: ctypes.memmove(*addresses, self._size))[0]
+        return timed(lambda: ctypes.memmove(*addresses, self._size))[0] * self._scale
 
     def in_pieces(self):
         """A very large memcpy bypasses the cache, and so beats one call for each tensor."""

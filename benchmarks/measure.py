@@ -42,7 +42,7 @@ class Run(Runner):
         self._faults = faults
         self._events = self.folder / "events"
         self._events.touch()
-        env = {
+        self.env = {
             "BENCH_EVENTS": self._events,
             "BENCH_FAULTS": faults,
             "BENCH_PORT": free_port(),
@@ -54,7 +54,7 @@ class Run(Runner):
             **(env or {}),
         }
         self.began = time.monotonic()
-        self.launchers = [self.start(command, env).process for command in commands]
+        self.launchers = [self.start(command, self.env).process for command in commands]
 
     def processes(self):
         return [process for launcher in self.launchers for process in tree(launcher)]

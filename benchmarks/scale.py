@@ -2,6 +2,7 @@
 
 A rank here is a thread with two connections, which runs adjourn's own store client, probe and diagnosis.
 It has no gloo group. Each process holds few ranks, or we would measure their fight for the GIL.
+A second table, from keep_scale.py, has what `keep()` exchanges and opens at those sizes.
 """
 
 import gc
@@ -28,6 +29,7 @@ timeouts.KEEP_ALIVE_SECONDS = 3600  # its requests would be counted with the pro
 RANKS_A_PROCESS = 32
 RANKS_A_NODE = 8
 REPEATS = 9
+SIZES = 64, 512, 4096
 FORK = multiprocessing.get_context("fork")
 
 
@@ -175,5 +177,8 @@ if __name__ == "__main__":
         "| Simulated ranks | Requests a rank: healthy, close, failure, deadlock | Failure known to all | Deadlock named to all | Lines in the message | Summaries: requests a rank | Straggler found |"
     )
     print("|---|---|---|---|---|---|---|")
-    for size in 64, 512, 4096:
+    for size in SIZES:
         print(row(size, listener.getsockname()), flush=True)
+    import keep_scale
+
+    keep_scale.report(SIZES)

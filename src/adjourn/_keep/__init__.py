@@ -4,6 +4,9 @@ Start with `start.py`, which is what `keep()` does, and then `steps.py`, which i
 each step. `save.py` saves the state at a failure, `restore.py` loads it in the next attempt, and
 `way_back.py` leads the script back into its loop. docs/keep.md says what the user sees.
 
+A copy's bytes go from the tensors to memory in `capture.py`, to the folder in `folder_writer.py`,
+and back in `sources.py` and `copies.py`.
+
 Nearly all of this runs in a rank. The launcher uses only the parts that hold the memory, write the
 folder and put files back. Importing this package imports no torch. These words are used throughout:
 
@@ -13,7 +16,10 @@ folder and put files back. Importing this package imports no torch. These words 
 - A *note* holds one rank's *small state*, which is all but the parameters and the optimizers'
   state. Each rank writes one during backward, at each commit and at each turn.
 - A *copy* holds the parameters and the optimizers' state. It is made after a failure, or at a
-  commit, and is then called a *snapshot*. A *shard* is a copy of one rank's own tensors.
+  commit, and is then called a *snapshot*. A *shard* is a copy of one rank's own tensors. A *base*
+  holds the frozen parameters, which copies leave out.
+- *Replicas* are ranks with equal tensors. Those that share a memory are a *team*, and write one
+  copy together, in *slices*.
 - A *slot* is a file in memory with one note, copy or record, behind a header. A *memory* is a set
   of slots. The launcher holds one for all its ranks, and without a launcher each rank has its own.
 - A rank's *leader* is the first of the ranks that share its memory. Its *mirror* is the rank on

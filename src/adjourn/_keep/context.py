@@ -38,13 +38,17 @@ def device_for(used: set[Any]) -> Any:
     return min(used, key=str, default=None) or (rank_and_size()[1] > 1 and devices.of_world())
 
 
+def encoded(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
 def gather(value: Any, device: Any) -> list[Any]:
     """Returns every rank's value, in the order of the ranks. This is a collective.
 
     The values travel as JSON, since `all_gather_object` would unpickle anything. `device` is used
     only if the group has no gloo backend.
     """
-    data, (rank, size) = json.dumps(value, separators=(",", ":")).encode(), rank_and_size()
+    data, (rank, size) = encoded(value), rank_and_size()
     if size == 1:
         return [json.loads(data)]
     if "gloo" in dist.get_backend_config():

@@ -216,7 +216,7 @@ class Snapshots:
             self._divergence and self._divergence.is_seen(self._writer.stamped(header))
         )
         is_for_folder = bool(self._write_folder) and now >= self._folder_at
-        if not (is_for_folder if self._every else has_diverged or self._budget.allows(now)):
+        if not (has_diverged or (is_for_folder if self._every else self._budget.allows(now))):
             return None
         # A partial snapshot would never be whole in the folder, and so never be removed.
         last = header.label._replace(step=self._last)

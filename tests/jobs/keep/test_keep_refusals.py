@@ -132,7 +132,7 @@ def test_a_limit_on_file_size_is_said_at_once_and_training_goes_on(run):
 def test_a_lack_of_memory_is_said_at_once_and_training_goes_on(cgroup, run):
     (cgroup / "memory.limit_in_bytes").write_text(str(2 << 30))
     enter = "sh", "-c", f'echo $$ > {cgroup}/cgroup.procs; exec "$@"', "-"
-    (line,) = lines_of_keep(ends_equal(launch(run, NO_ROOM.format(300_000), before=enter)))
+    (line,) = lines_of_keep(ends_equal(launch(run, NO_ROOM.format(600_000), before=enter)))
     assert "not kept, and training goes on: the copies take 2,400 MB of memory" in line
 
 
