@@ -8,7 +8,6 @@ none of them. But a script may, so the device then takes a checksum of each segm
 and the bytes that reach the host must have that checksum.
 """
 
-import ctypes
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -110,9 +109,11 @@ class Capture:
         starts = [each[0][0] for each in slices]
         key = entry.since, entry.is_suspect, entry.base, [*table.pieces.values()], starts
         work = teamwork.Work(entry._replace(length=length), key, len(slices), fill, tail, check)
-        teamwork.fill(memory, work, is_done, progress)
+        teamwork.fill(memory, work._replace(cores_each=torch.get_num_threads()), is_done, progress)
 
     def _require_finite(self, segments: list[_Segment]) -> None:
+        if freed := [each.name for each in segments if not each.tensor.untyped_storage().nbytes()]:
+            raise Refused(f"{freed[0]} has no memory of its own to read")
         exempt = self.table.unbounded or ()
         watched = {(e.name, e.offset): e.tensor for e in segments if e.name not in exempt}
         if spoiled := samples.non_finite(watched):
@@ -125,16 +126,13 @@ class Capture:
         used = {each.tensor.device for _, each in placed if not each.tensor.is_cpu}
         with slot.mapped(first, length, is_brief=bool(self.devices)) as view:
             mapped = torch.frombuffer(view, dtype=torch.uint8)
-            buffer = transfers.pinned(max(length, SLICE_BYTES)) if used else mapped
-            targets = [buffer[start - first :][: each.tensor.nbytes] for start, each in placed]
-            for target, (_, (_, _, tensor, _)) in zip(targets, placed, strict=True):
-                if tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr():
-                    ctypes.memmove(target.data_ptr(), tensor.data_ptr(), tensor.nbytes)
-                else:
-                    target.view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
+            buffer = transfers.pinned(max(length, SLICE_BYTES))[:length] if used else mapped
+            pairs = [(buffer.narrow(0, at - first, e.tensor.nbytes), e) for at, e in placed]
+            for target, (_, _, tensor, _) in pairs:
+                target.view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
             transfers.Milestone(used).wait()
-            for target, (_, each) in zip(targets, placed if self.overlaps else (), strict=False):
+            for target, each in pairs if self.overlaps else ():
                 if samples.checksum(target).item() != each.checksum.item():
                     raise Overtaken(f"{each.name} has changed while it was copied")
             if used:
-                ctypes.memmove(mapped.data_ptr(), buffer.data_ptr(), length)
+                mapped.copy_(buffer)

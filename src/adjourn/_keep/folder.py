@@ -17,7 +17,6 @@ import struct
 import tempfile
 import uuid
 import weakref
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -30,6 +29,7 @@ from adjourn._keep.copies import CopyTable, Piece, Reader, read_bytes
 from adjourn._model import codec
 from adjourn._model.cause import AdjournError
 from adjourn._os import clock, files, sync, threads
+from adjourn._os.crc import crc32
 from adjourn._os.errors import is_from_signal_handler
 
 FORMAT = 3
@@ -159,7 +159,7 @@ class _TorchSaveTarget:
     def _write_piece(self, piece: memoryview) -> None:
         if self.error:
             return
-        self.checksum = zlib.crc32(piece, self.checksum)
+        self.checksum = crc32(piece, self.checksum)
         self._unsynced += self._file.write(piece)
         if self._unsynced >= _SYNC_BYTES:
             self._unsynced = 0
@@ -314,7 +314,7 @@ class File:
         with _reading(self.path), open(self.path, "rb") as file:
             file.seek(item.start)
             data = file.read(item.length)
-        if zlib.crc32(data) != item.checksum:
+        if crc32(data) != item.checksum:
             raise self.damaged()
         return data
 
@@ -330,7 +330,7 @@ class _TensorReader:
         self._offset, self._unzipped = self._end - piece.length, None
         self._read_into = _opened(file.path).read_into
         before = read_bytes(self._read_into, self._item.start, self._item.length - piece.length)
-        self._checksum = zlib.crc32(before)
+        self._checksum = crc32(before)
         if before.startswith(_ZIP):
             self._unzipped = torch.load(io.BytesIO(file.read(piece.name)), weights_only=True)
             self._offset = 0
@@ -342,7 +342,7 @@ class _TensorReader:
             return
         for at in range(0, len(view), _PIECE_BYTES):
             self._read_into(start + at, chunk := view[at : at + _PIECE_BYTES])
-            self._checksum = zlib.crc32(chunk, self._checksum)
+            self._checksum = crc32(chunk, self._checksum)
         if self._offset >= self._end and self._checksum != self._item.checksum:
             raise self._file.damaged()
 

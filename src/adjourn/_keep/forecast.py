@@ -7,12 +7,12 @@ each periodic write. Only the last is made by all nodes at once, as the last sav
 import os
 import tempfile
 import time
-import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 from adjourn._keep import slots
 from adjourn._os import debug, threads
+from adjourn._os.crc import crc32
 
 _DEFAULT_SECONDS = 30.0
 # The variables that show who would stop the job. Each allows 30 s unless it is told otherwise.
@@ -49,7 +49,7 @@ def seconds_a_byte(directory: str, length: int) -> float:
     def write(_: int) -> None:
         with tempfile.TemporaryFile(dir=directory) as file:
             for _ in range(chunks):
-                zlib.crc32(data)
+                crc32(data)
                 file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -14,13 +14,13 @@ import hmac
 import select
 import socket
 import struct
-import zlib
 from collections.abc import Callable, Iterator
 
 from adjourn._keep import catalog
 from adjourn._keep.catalog import HEADER_BYTES, NOTES, Header, Refused
 from adjourn._keep.slots import CHUNK_BYTES, Memory, Slot
 from adjourn._os import debug, network, threads
+from adjourn._os.crc import crc32
 from adjourn._os.errors import suppress_system_errors
 
 _PUT, _GET = b"P", b"G"
@@ -66,12 +66,12 @@ class _CheckedStream:
             view, silence = view[count:], 0.0
 
     def send(self, data: bytes | memoryview) -> None:
-        self._checksum = zlib.crc32(data, self._checksum)
+        self._checksum = crc32(data, self._checksum)
         self._move(lambda view: self.socket.send(view, socket.MSG_NOSIGNAL), memoryview(data))
 
     def receive_into(self, view: memoryview) -> None:
         self._move(self.socket.recv_into, view)
-        self._checksum = zlib.crc32(view, self._checksum)
+        self._checksum = crc32(view, self._checksum)
 
     def receive(self, length: int) -> bytes:
         data = bytearray(length)
@@ -80,7 +80,7 @@ class _CheckedStream:
 
     def send_last(self, data: bytes = b"") -> None:
         """Sends `data`, and then the checksum of all that has passed since the last checksum."""
-        self.send(data + _CHECKSUM.pack(zlib.crc32(data, self._checksum)))
+        self.send(data + _CHECKSUM.pack(crc32(data, self._checksum)))
         self._checksum = 0
 
     def verify(self) -> None:

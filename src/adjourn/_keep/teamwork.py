@@ -41,10 +41,11 @@ class Work(NamedTuple):
     tail: bytes  # the end of the data, which no slice has
     # Raises if a slice must not be kept. All slices are checked before the slot is touched.
     check: Callable[[int], None] | None = None
+    cores_each: int = 1  # that one thread uses, as torch's operators use several
 
 
-def thread_count() -> int:
-    return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+def thread_count(cores_each: int = 1) -> int:
+    return min(max(len(os.sched_getaffinity(0)) // cores_each, 1), _MOST_THREADS)
 
 
 def board(memory: Memory, rank: int) -> Slot:
@@ -57,7 +58,8 @@ def fill(memory: Memory, work: Work, is_done: Callable[[], object], progress: Pr
 
     Raises Obstructed if the others are stuck, or if there is too little memory.
     """
-    team, entry, checked = _Team(board(memory, work.entry.rank), progress), work.entry, set[int]()
+    entry, checked = work.entry, set[int]()
+    team = _Team(board(memory, entry.rank), progress, thread_count(work.cores_each))
     group, slices = memory.group(entry.kind, entry.rank), range(work.slices)
 
     def check(index: int) -> None:
@@ -90,8 +92,9 @@ def fill(memory: Memory, work: Work, is_done: Callable[[], object], progress: Pr
 class _Team:
     """One rank's view of the board."""
 
-    def __init__(self, slot: Slot, progress: Progress) -> None:
-        self._slot, self._progress, self.write = slot, progress, slot.write
+    def __init__(self, slot: Slot, progress: Progress, count: int) -> None:
+        """`count` is the number of threads that this rank works with."""
+        self._slot, self._progress, self._count, self.write = slot, progress, count, slot.write
         self._thread, self._next_task = threads.own_id(), _TASKS
 
     def read(self, offset: int, length: int) -> bytes:
@@ -179,5 +182,5 @@ class _Team:
                     try_task(index)
             return all(self.read(first, len(order)))
 
-        threads.for_each(order, try_task, thread_count())
+        threads.for_each(order, try_task, self._count)
         self._wait(take_over)

@@ -44,7 +44,7 @@ from adjourn._keep import slots, teamwork
 from adjourn._keep.catalog import WEIGHTS, Header
 memory = slots.Memory()
 memory._open = lambda name: int(dict(each.split("=") for each in sys.argv[1:])[name])
-teamwork.thread_count = lambda: 1
+teamwork.thread_count = lambda _: 1
 def fill(index, slot, progress):
     index == 1 and (print(flush=True), input())
     slot.write(index, b"p")
@@ -64,7 +64,7 @@ def test_ranks_share_the_slices_and_take_over_those_of_the_dead(
     opened = {name: slot.descriptor for name, slot in memory._slots.items()}
     command = [sys.executable, "-c", PEER, *(f"{name}={each}" for name, each in opened.items())]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    monkeypatch.setattr(teamwork, "thread_count", lambda: 1)
+    monkeypatch.setattr(teamwork, "thread_count", lambda _: 1)
     monkeypatch.setattr(teamwork, "_STUCK_SECONDS", 60 if expected else 0.2)
     with subprocess.Popen(command, pass_fds=opened.values(), **pipes) as peer:
 
