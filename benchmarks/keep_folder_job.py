@@ -16,7 +16,7 @@ import adjourn
 from adjourn._group import events
 from adjourn._keep import folder, folder_writer, serialize
 
-ROUNDS = 5
+ROUNDS = 7
 
 model, optimizer = make_state(int(sys.argv[1]), "adamw")
 state = adjourn.keep(model=model, optimizer=optimizer, every=1)

@@ -55,7 +55,7 @@ def test_a_healthy_step_waits_once_at_most_and_never_with_one_rank(run, ranks, e
 @pytest.mark.parametrize(
     ("ranks", "how", "resumed"),
     [
-        (1, "raise OSError('a passing fault')", 13),
+        pytest.param(1, "raise OSError('a passing fault')", 13, marks=pytest.mark.extra),
         pytest.param(1, "time.sleep(1), kill()", 10, marks=pytest.mark.extra),
         (2, "time.sleep(1), kill()", 13),
     ],

@@ -205,11 +205,12 @@ def raise_if_fenced() -> None:
 @contextlib.contextmanager
 def passing_fence() -> Iterator[None]:
     """Lets this thread read through the fence, for data that is known to be sound."""
-    _exempt_threads.add(threads.own_id())
+    added = {threads.own_id()} - _exempt_threads  # so that it can be nested
+    _exempt_threads.update(added)
     try:
         yield
     finally:
-        _exempt_threads.discard(threads.own_id())
+        _exempt_threads.difference_update(added)
 
 
 def lift_fence() -> None:

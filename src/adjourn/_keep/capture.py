@@ -8,7 +8,8 @@ none of them. But a script may, so the device then takes a checksum of each segm
 and the bytes that reach the host must have that checksum.
 """
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -73,6 +74,12 @@ class Capture:
         self._segments = {n: _segments(n, each, self.overlaps) for n, each in tensors.items()}
         transfers.follow_current_streams(self.devices)
 
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Lets this thread read the tensors, which are sound even if collectives are aborted."""
+        with accelerator.passing_fence(), transfers.on_own_streams(self.devices):
+            yield
+
     def table_of(self, pieces: Iterable[Piece], is_base: bool = False) -> CopyTable:
         """Returns the table for a copy of some of the pieces. A base's has nothing else."""
         whole = CopyTable({}, {}, {}, (), ()) if is_base else self.table
@@ -98,11 +105,11 @@ class Capture:
         slices = copies.in_runs(placed, lambda e: e[1].tensor.nbytes + _PADDING_BYTES, SLICE_BYTES)
 
         def check(index: int) -> None:
-            with accelerator.passing_fence(), transfers.on_own_streams(self.devices):
+            with self.reading():
                 self._require_finite([segment for _, segment in slices[index]])
 
         def fill(index: int, slot: Slot, progress: Progress) -> None:
-            with accelerator.passing_fence(), transfers.on_own_streams(self.devices):
+            with self.reading():
                 self._copy(slices[index], slot)
 
         tail, length = table.tail_and_length()

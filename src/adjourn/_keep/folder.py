@@ -15,7 +15,6 @@ import os
 import re
 import struct
 import tempfile
-import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -38,8 +37,9 @@ VALUES = "values"  # the kind of a file with the small state again, which only D
 _NAME = re.compile(r"adjourn-(\d+)-(\d+)-([a-z]+)-(\d+)\.(distcp|part-\w+-\d+)(\.\w+)?(\.tmp)?")
 _FAILURE = "adjourn-failure.json"
 _LENGTH_BYTES = 8
-_PIECE_BYTES, _SYNC_BYTES = 1 << 22, 1 << 26  # so that even a slow disk shows progress often
+_PIECE_BYTES, _SYNC_BYTES = 1 << 22, 1 << 24  # so that even a slow disk shows progress often
 _ABANDONED_SECONDS = 3.0  # we take over if another writer's draft has not grown for so long
+_MOST_PATIENCE = 4  # times that
 _ZIP = b"PK\3\4"
 # The older of `torch.save`'s two formats takes no checksum of its own, and ends with the tensor's
 # bytes as they are. Torch cannot load any other types from it.
@@ -161,6 +161,9 @@ class _TorchSaveTarget:
             return
         self.checksum = crc32(piece, self.checksum)
         self._unsynced += self._file.write(piece)
+        if len(piece) >= _PIECE_BYTES // 8:  # this sets the disk going, while we write the next
+            start = self._file.tell() - len(piece)
+            os.posix_fadvise(self._file.fileno(), start, len(piece), os.POSIX_FADV_DONTNEED)
         if self._unsynced >= _SYNC_BYTES:
             self._unsynced = 0
             os.fdatasync(self._file.fileno())
@@ -203,10 +206,11 @@ def add_file(
 ) -> bool:
     """Has `write` fill a file, unless it exists or another node writes it. Returns whether it has.
 
-    Several nodes may hold an entry. One writes it, and the others wait if `waits` is set. They take
-    over if that draft stops growing.
+    Several nodes may hold an entry. One writes it, and the others wait if `waits` is set. If that
+    draft stops growing, one of them makes the next, which then gets twice the time.
     """
-    draft, seen, grown_at = Path(f"{path}.tmp"), None, clock.now()
+    draft, number, seen = Path(f"{path}.tmp"), 0, None
+    began = grown_at = clock.now()
     while not path.exists():
         try:
             with replacing(path, draft) as file:
@@ -218,14 +222,15 @@ def add_file(
             if not waits:
                 break
             # The draft may be renamed by now. It is opened since NFS caches what `stat` returns.
-            with contextlib.suppress(FileNotFoundError), open(f"{path}.tmp", "rb") as other:
+            with contextlib.suppress(FileNotFoundError), open(draft, "rb") as other:
                 status = os.fstat(other.fileno())
                 if (now := (status.st_size, status.st_mtime_ns)) != seen:
                     seen, grown_at = now, clock.now()
-            if clock.now() > grown_at + _ABANDONED_SECONDS:
-                draft = Path(f"{path}.{uuid.uuid4().hex}.tmp")
+            if clock.now() > grown_at + _ABANDONED_SECONDS * min(2**number, _MOST_PATIENCE):
+                number += 1
+                draft, grown_at = Path(f"{path}.{number}.tmp"), clock.now()
             progress()
-            sync.sleep(0.02)
+            sync.sleep(min(max(clock.now() - began, 0.1) / 10, 0.5))
     return False
 
 

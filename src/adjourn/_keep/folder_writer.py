@@ -10,6 +10,7 @@ states. So all other nodes open only their own files.
 """
 
 import contextlib
+import errno
 import functools
 import hashlib
 import itertools
@@ -48,7 +49,7 @@ from adjourn._os import clock, sync, threads
 from adjourn._torch import checkpoint, contract
 
 _STATES_KEPT = 2
-_PART_BYTES = 1 << 26  # a part has at least that much, where the tensors allow it
+_PART_BYTES = 1 << 27  # a part has up to that much, unless there would be too many
 _MOST_PARTS, _FEWEST_PARTS = 512, 4  # of a whole state; and of each shard, if it is large enough
 _QUIET_SECONDS = 2.0  # without a change in other nodes' files, after which no more are expected
 
@@ -146,11 +147,12 @@ def _add_copies(directory: str, memory: Memory, entries: list[Header], progress:
 
 @contextlib.contextmanager
 def _unless_overtaken(directory: str, label: Version) -> Iterator[None]:
-    """Ignores that a node which has published a newer state has removed our draft."""
+    """Ignores that a node which has published a newer state has removed this one's files."""
     try:
         yield
-    except FileNotFoundError:
-        if not any(e.kind == VALUES and e.label > label for e in folder.paths(directory).values()):
+    except OSError as error:
+        names = folder.paths(directory).values() if error.errno == errno.ENOENT else ()
+        if not any(each.kind == VALUES and each.label > label for each in names):
             raise
 
 

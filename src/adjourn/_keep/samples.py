@@ -22,6 +22,7 @@ Key = TypeVar("Key")
 
 _SAMPLES = 64  # of each tensor, for a fingerprint or the check of a step
 _LEAVES_SAMPLED = 4
+_COLUMNS = 8191  # of a weighted sum. It is prime, so that a matrix's rows fall on different ones.
 _READ_WHOLE, _SIGNED = 4096, 1024  # a signature has all values up to 4096, and else 1024
 
 _version = operator.attrgetter("_version")
@@ -170,15 +171,23 @@ def non_finite(tensors: dict[Key, Any], only_nan: bool = False) -> list[Key]:
     return [name for name, answer in _reduced(doubtful, is_spoiled).items() if answer]
 
 
-def checksum(tensor: Any) -> Any:
+def checksum(tensor: Any, add: Callable[[Any], Any] = torch.sum) -> Any:
     """Returns the sum of the tensor's bytes, read as 64-bit words, as a tensor on its device."""
     data = tensor.detach().contiguous().view(-1).view(torch.uint8)
     start = -data.storage_offset() % 8  # a sum of the bytes themselves would copy them eightfold
     end = len(data) - (len(data) - start) % 8
     if end <= start:
-        return data.sum()
-    words = data[start:end].view(torch.int64).sum()
-    return words if end - start == len(data) else words + data[:start].sum() + data[end:].sum()
+        return add(data)
+    words = add(data[start:end].view(torch.int64))
+    return words if end - start == len(data) else words + add(data[:start]) + add(data[end:])
+
+
+def _weighted_sum(words: Any) -> Any:
+    """Returns a sum that also changes if words swap their places. It reads each word once."""
+    end = len(words) - len(words) % _COLUMNS
+    if end:
+        words = torch.cat([words[:end].view(-1, _COLUMNS).sum(0), words[end:]])
+    return (words * torch.arange(1, 2 * len(words) + 1, 2, device=words.device)).sum()
 
 
 class _Sums(NamedTuple):
@@ -198,9 +207,9 @@ class Checksums:
         by_device: dict[Any, dict[str, Any]] = {}
         for name, each in subclasses.parts(parameters).items():
             if (local := next(plain_parts([each]), None)) is not None and local.data_ptr():
-                whole = sampled = checksum(local)
+                whole = sampled = checksum(local, _weighted_sum)
                 if local.numel() > _READ_WHOLE:
-                    sampled = checksum(_spread(local.detach(), local.numel()).contiguous())
+                    sampled = checksum(_spread(local.detach(), local.numel()), _weighted_sum)
                 by_device.setdefault(local.device, {})[name] = whole, sampled
                 self._versions[name] = 0 if each.is_inference() else each._version
         self.names = set(self._versions)

@@ -54,7 +54,7 @@ def dtype_named(name: str) -> Any:
 
 def tensor_from(data: bytes, dtype: str, shape: tuple[int, ...], device: str) -> Any:
     tensor = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
-    bytes_of(tensor)[:] = data if device == "cpu" else data[: tensor.nbytes]  # which may be padded
+    bytes_of(tensor)[:] = memoryview(data)[: tensor.nbytes]  # a device's may have been padded
     return tensor.to(device)
 
 

@@ -262,7 +262,7 @@ class Snapshots:
             return time.monotonic() - started
 
         if captured and captured.capture.overlaps:
-            self._copying = threads.Task(finish, or_inline=True)
+            self._copying = threads.Task(captured.capture.reading()(finish), or_inline=True)
             self._waited += (time.monotonic() - began) * self._to_slowest
         else:
             finish()

@@ -94,7 +94,9 @@ class Sources:
             client = idle.pop()
         except IndexError:
             client = self._peers.connect(found.leader, self._is_cancelled)
-        client.read_into(found.entry, start, view)
+        with contextlib.ExitStack() as on_error:
+            on_error.enter_context(client).read_into(found.entry, start, view)
+            on_error.pop_all()
         idle.append(client)
 
     def _reader(self, found: Located) -> ReadInto:

@@ -284,7 +284,8 @@ def start(
         _tidy_memory(memory, peers, inventory, restored, first.step)
         lack = unrestorable or lack
         if not (lack or any(at != FOLDER and e.kind != CLAIM for e, at in inventory.found)):
-            _say_contents(contents, model, peers, bool(follower), job)
+            makes_copies = job.may_restart or bool(directory)
+            _say_contents(contents, model, peers, bool(follower), makes_copies, job)
         has_finished = claim.has_gone_on or any(
             entry.kind == FINISHED for entry, _ in inventory.found
         )
@@ -475,6 +476,7 @@ def _say_contents(
     model: ModelTensors,
     peers: KeepGroup,
     is_followed: bool,
+    makes_copies: bool,
     job: RankContext,
 ) -> None:
     """Prints what is kept, how large it is, and how much host memory it takes."""
@@ -485,7 +487,7 @@ def _say_contents(
         f"keeping {restore.short_list(contents.names)}{rest}: {size} "
         + ("on each rank" if placement.is_sharded else "in all")
         + (f", of which {slots.megabytes(base)} is frozen and copied once" if base else "")
-        + f"; {memory_text(placement, sizes)}"
+        + (f"; {memory_text(placement, sizes)}" if makes_copies else "")
     )
     if model.left_out:
         job.say_once(

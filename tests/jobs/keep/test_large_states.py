@@ -110,9 +110,9 @@ def test_under_hsdp_a_dead_ranks_shard_comes_from_its_replica(run):
     assert shards == ["0", "1"]
 
 
-@pytest.mark.parametrize("every", [pytest.param(2, marks=pytest.mark.extra)])
-def test_hsdp_replicas_that_drift_apart_are_kept_apart(run, every):
-    source = HSDP.format(drifts=True, every=every, faults=[(0, "start", 13, 3)])
+@pytest.mark.ci_runs(0)
+def test_hsdp_replicas_that_drift_apart_are_kept_apart(run):
+    source = HSDP.format(drifts=True, every=2, faults=[(0, "start", 13, 3)])
     job = launch(run, source, ranks=4).ends(3).says("resuming at step 12 from memory")
     assert job.lines.count("equal") == 4, job.output
 
@@ -153,6 +153,7 @@ def test_a_new_node_fetches_the_state_once_for_all_its_ranks(run):
     assert 80e6 < received < 81e6
 
 
+@pytest.mark.ci_runs(0)
 def test_an_unknown_interface_is_named(run):
     source = """
         dist.init_process_group("gloo")
@@ -203,5 +204,5 @@ def test_two_nodes_share_the_parts_of_a_large_state_and_stock_dcp_reads_them(run
         sys.exit(3)
     """
     assert "step 1 is saved in" in "".join(job.ends(3).output for job in static(run, source))
-    assert len([*(run.folder / "kept").glob("*-weights-0.part-*")]) == 5
+    assert len([*(run.folder / "kept").glob("*-weights-0.part-*")]) == 2
     run.launch(run.write(source)).ends(0).says("agrees [0, 1, 2, 3, 4]")

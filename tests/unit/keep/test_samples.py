@@ -32,6 +32,16 @@ def test_any_one_changed_value_shows_in_the_signature_or_the_checksums(seed):
     assert checksums.unchanged(Checksums(tensors)) == tensors.keys() - {name}
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_rows_or_values_that_swap_their_places_show_in_the_checksums(seed):
+    draw = random.Random(seed)
+    tensors = {"w": (weight := torch.rand(draw.choice([3, 500]), 512))}
+    before, view = Checksums(tensors), draw.choice([weight.data, weight.data.view(-1)[::2]])
+    first, second = draw.sample(range(len(view)), 2)
+    view[[first, second]] = view[[second, first]]
+    assert not before.unchanged(Checksums(tensors))
+
+
 def test_only_what_is_really_not_finite_is_named():
     tensors = {
         "large sum": torch.full([9], 6e4, dtype=torch.float16),
