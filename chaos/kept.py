@@ -34,7 +34,7 @@ launchers.shorten_exits()
 from adjourn._cli import main
 sys.exit(main(sys.argv[1:]))
 """
-FORMS = "ddp", "accumulate", "fsdp2", "ddp-gpu", "fsdp2-gpu", *FRAMEWORKS
+FORMS = "ddp", "accumulate", "fsdp2", "hsdp", "ddp-gpu", "fsdp2-gpu", "hsdp-gpu", *FRAMEWORKS
 SILENCE_SECONDS = 180
 
 
@@ -143,7 +143,7 @@ def main():
     parser.add_argument("--start-method", default="forkserver")
     parser.add_argument("--folder", type=Path, help="a new one for the logs, which then stay")
     options = parser.parse_args()
-    options.ranks += options.ranks % 2 if options.lost_nodes else 0
+    options.ranks += options.ranks % 2 if options.lost_nodes or "hsdp" in options.form else 0
     if options.folder:
         options.folder.mkdir()
     with Storm(options) as storm:

@@ -19,7 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import adjourn
 
 FORM, STEPS = sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else None
-ON_GPU, IS_SHARDED = "gpu" in FORM, "fsdp2" in FORM
+ON_GPU, IS_SHARDED = "gpu" in FORM, "fsdp2" in FORM or "hsdp" in FORM
 MICRO_BATCHES = 2 if "accumulate" in FORM else 1
 
 
@@ -64,7 +64,11 @@ def build(device):
         return net, nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.01)
     from torch.distributed.fsdp import fully_shard
 
-    mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
+    shape = {"replica": 2} if "hsdp" in FORM else {}
+    shape["shard"] = dist.get_world_size() // shape.get("replica", 1)
+    mesh = dist.device_mesh.init_device_mesh(
+        device.type, (*shape.values(),), mesh_dim_names=(*shape,)
+    )
     for part in net[0], net[4], net:
         fully_shard(part, mesh=mesh)
     return net, net
@@ -88,7 +92,7 @@ def main():
     if STEPS is None:
         kept_faults.before_restore()
         objects = {"optimizer": optimizer, "scheduler": scheduler, "loader": loader, "epoch": epoch}
-        state = adjourn.keep(model=model, **objects, every=1 if IS_SHARDED else None)
+        state = adjourn.keep(model=model, **objects, every=1 if "fsdp2" in FORM else None)
         first, last = state.step, kept_faults.resumed(state.step, runs_again=True)
     data = batches(loader, epoch)
     for step in range(first, last):

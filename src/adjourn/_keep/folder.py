@@ -53,7 +53,7 @@ _FILES_FOR_A_THREAD = 64
 Progress = Callable[[], object]
 
 
-class Unreadable(OSError):
+class FolderOutage(OSError):
     """A file of the folder cannot be read now, although it may be whole."""
 
 
@@ -255,7 +255,7 @@ def _reading(path: Path) -> Iterator[None]:
     except OSError as error:
         if is_from_signal_handler(error):
             raise
-        raise Unreadable(error.errno, error.strerror, str(path)) from None
+        raise FolderOutage(error.errno, error.strerror, str(path)) from None
 
 
 class _OpenFile:
@@ -388,7 +388,7 @@ def entries_in(folder: str, progress: Progress) -> tuple[list[Header], list[str]
             found.append(file.entry)
         except Refused as reason:
             damage.append(str(reason))
-        except Unreadable as error:  # a node that has written a newer state may have removed it
+        except FolderOutage as error:  # a node that has written a newer state may have removed it
             if error.errno != errno.ENOENT:
                 raise
 

@@ -114,7 +114,7 @@ class Sources:
         """
         try:
             yield
-        except folder.Unreadable as error:
+        except folder.FolderOutage as error:
             raise AdjournError(
                 f"keep() cannot read {error.filename}: {error.strerror}. "
                 "Every node must see that folder."

@@ -121,8 +121,8 @@ def test_nodes_write_each_part_once_and_a_damaged_one_is_named(new_memory, tmp_p
     (path,) = tmp_path.glob("*weights*.distcp")
     assert_holds(folder.FileCopy(folder.File(path)), tensors)
     for part in parts:
-        whole = part.read_bytes()
-        part.write_bytes(whole[:200] + bytes([whole[200] ^ 1]) + whole[201:])
+        whole, at = part.read_bytes(), sum(max(folder.File(part).items.values())[:2]) - 1
+        part.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
         with pytest.raises(Refused, match=f"{part} is damaged"):
             assert_holds(folder.FileCopy(folder.File(path)), tensors)
         part.write_bytes(whole)
