@@ -16,7 +16,7 @@ import torch
 
 from adjourn._group import accelerator
 from adjourn._keep import copies, samples, teamwork
-from adjourn._keep.catalog import Header, Refused
+from adjourn._keep.catalog import Header, Refused, Version
 from adjourn._keep.copies import CopyContents, CopyTable, Piece
 from adjourn._keep.slots import Memory, Slot
 from adjourn._keep.teamwork import SLICE_BYTES, Progress
@@ -92,6 +92,7 @@ class Capture:
         table: CopyTable,
         is_done: Callable[[], object],
         progress: Progress,
+        spared: Version | None = None,
     ) -> None:
         """Writes the table's tensors into a slot under that header, unless `is_done()` by then.
 
@@ -115,7 +116,9 @@ class Capture:
         tail, length = table.tail_and_length()
         starts = [each[0][0] for each in slices]
         key = entry.since, entry.is_suspect, entry.base, [*table.pieces.values()], starts
-        work = teamwork.Work(entry._replace(length=length), key, len(slices), fill, tail, check)
+        work = teamwork.Work(
+            entry._replace(length=length), key, len(slices), fill, tail, check, spared
+        )
         teamwork.fill(memory, work._replace(cores_each=torch.get_num_threads()), is_done, progress)
 
     def _require_finite(self, segments: list[_Segment]) -> None:

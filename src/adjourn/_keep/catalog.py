@@ -249,12 +249,17 @@ def furthest(states: Iterable[Candidate]) -> Version | None:
     return max((each.label for each in states), key=lambda label: label[::-1], default=None)
 
 
-def slot_to_overwrite(held: list[Header | None], label: Version, void: Collection[Version]) -> int:
+def slot_to_overwrite(
+    held: list[Header | None],
+    label: Version,
+    void: Collection[Version],
+    spared: Version | None = None,
+) -> int:
     """Returns the index of the slot to write `label` into, among those of one kind and rank.
 
     A slot with that label is reused. Otherwise it takes a void entry, then an older one, then an
     empty slot, and last the newest whole entry. So the third slot gets memory only while another is
-    protected.
+    protected, as the entry with the label `spared` is too.
     """
     labels = {index: each.label for index, each in enumerate(held) if each}
     if label in labels.values():
@@ -267,7 +272,9 @@ def slot_to_overwrite(held: list[Header | None], label: Version, void: Collectio
             return 2, index
         if labels[index] in void:
             return 0, index
-        return 3 if labels[index] == max(whole) else 1, labels[index]
+        return 4 if labels[index] == spared else 3 if labels[index] == max(whole) else 1, labels[
+            index
+        ]
 
     return min(usable or [i for i, e in enumerate(held) if e and e.is_held] or [0], key=worth)
 

@@ -31,6 +31,7 @@ from adjourn._keep.catalog import (
     Header,
     Obstructed,
     Refused,
+    Version,
 )
 from adjourn._os import files, memory, sync
 
@@ -281,8 +282,8 @@ class Memory:
         group = self.group(wanted.kind, wanted.rank)
         return next((s for s in group if (e := s.entry()) and e.label == wanted.label), None)
 
-    def slot_for(self, entry: Header) -> Slot:
-        """Returns the slot that a new entry should overwrite."""
+    def slot_for(self, entry: Header, spared: Version | None = None) -> Slot:
+        """Returns the slot that a new entry should overwrite, if possible not that of `spared`."""
         group = self.group(entry.kind, entry.rank)
         if entry.kind == BASE:
             copies = [each for kind in COPIES for each in self.held(kind, entry.rank)]
@@ -291,7 +292,8 @@ class Memory:
         void = (
             [each.label for each in self.held(VOID, 0)] if entry.kind in (*COPIES, PINNED) else []
         )
-        return group[catalog.slot_to_overwrite([s.entry() for s in group], entry.label, void)]
+        held = [slot.entry() for slot in group]
+        return group[catalog.slot_to_overwrite(held, entry.label, void, spared)]
 
     def read(self, entry: Header) -> bytes:
         """Returns the data of a note or a record. Raises Refused if it has been overwritten."""

@@ -16,7 +16,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from adjourn._keep.catalog import HEADER_BYTES, Header, Obstructed
+from adjourn._keep.catalog import HEADER_BYTES, Header, Obstructed, Version
 from adjourn._keep.slots import Memory, Slot
 from adjourn._os import clock, threads
 
@@ -41,6 +41,7 @@ class Work(NamedTuple):
     tail: bytes  # the end of the data, which no slice has
     # Raises if a slice must not be kept. All slices are checked before the slot is touched.
     check: Callable[[int], None] | None = None
+    spared: Version | None = None  # a copy that must stay
     cores_each: int = 1  # that one thread uses, as torch's operators use several
 
 
@@ -68,7 +69,7 @@ def fill(memory: Memory, work: Work, is_done: Callable[[], object], progress: Pr
             checked.add(index)
 
     def begin(_: int) -> None:
-        (slot := memory.slot_for(entry)).begin(entry.length)
+        (slot := memory.slot_for(entry, work.spared)).begin(entry.length)
         team.write(_SLOT, bytes([group.index(slot)]))
 
     def fill_slice(index: int) -> None:

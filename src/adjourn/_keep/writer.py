@@ -210,6 +210,7 @@ class Writer:
         self._last_notes: dict[str, tuple[Version, Slot]] = {}
         self._pairs: dict[str, list[Slot]] = {}
         self._sampled_at = -1
+        self._snapshot: Version | None = None  # the last that this rank has taken
         self.last_bytes = Sizes(0, 0)  # of the last copy
         self._fingerprints: dict[str, Any] = {}  # the fields of a header
 
@@ -320,6 +321,7 @@ class Writer:
             return
         memory, entry = self._memory, self._copy_entry(note)
         self._write(entry, captured, lambda: memory.find(entry), progress)
+        self._snapshot = entry.label
         if self.second_copy and self.placement.sends_shard(self._peers.rank):
             if (slot := memory.find(entry)) and (held := slot.entry()):
                 self.second_copy.put_shard(slot, held.base and memory.find(held.base))
@@ -338,7 +340,8 @@ class Writer:
                 BASE, entry.rank, entry.size, entry.base_run, key, is_suspect=entry.is_suspect
             )
             capture.write(memory, own, table, lambda: is_done() or memory.find(own), progress)
-        capture.write(memory, entry, capture.table_of(pieces.values()), is_done, progress)
+        spared = self._snapshot if self.placement.shared_shards else None
+        capture.write(memory, entry, capture.table_of(pieces.values()), is_done, progress, spared)
         self.last_bytes = Sizes(*(sum(e.length for e in some) for some in (pieces.values(), base)))
 
     def wait_for_mirror(self) -> None:
@@ -349,12 +352,16 @@ class Writer:
         """Copies the tensors into a slot after a failure, unless the memory has a state as new.
 
         The replicas that have survived each copy some slices. The rank that raised first waits a
-        moment for them to begin, since its own state is suspect.
+        moment for them to begin, since its own state is suspect. Replicas of a shard that are a
+        step apart both save, since it is not known at which step the other shards will be.
         """
         memory, entry = self._memory, self._copy_entry(note)
 
         def is_saved() -> bool:
-            return any(each.label >= entry.label for each in memory.held(entry.kind, entry.rank))
+            labels = [each.label for each in memory.held(entry.kind, entry.rank)]
+            if self.placement.shared_shards:
+                return entry.label in labels
+            return any(label >= entry.label for label in labels)
 
         if entry.is_suspect and len(self.placement.team(self._peers.rank)) > 1:
             threads.poll(is_saved, _FOR_SOUND_PEER_SECONDS, 0.005)

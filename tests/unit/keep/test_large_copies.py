@@ -169,6 +169,15 @@ def test_a_base_is_written_once_and_removed_with_the_last_state_that_needs_it(ne
     assert steps_in(tmp_path) == []
 
 
+@pytest.mark.parametrize("steps", [(35, 36), (36, 35)])
+def test_replicas_that_save_two_steps_spare_the_last_snapshot(new_memory, steps):
+    memory, snapshot = new_memory(), Header(SHARD, 0, 4, 1, 33, shards=2)
+    for step in 29, 33, *steps:
+        entry = snapshot._replace(step=step)
+        memory.slot_for(entry, snapshot.label).put(entry, b"")
+    assert sorted(each.step for each in memory.entries()) == [33, 35, 36]
+
+
 def test_a_state_needs_each_shard_of_one_kind_of_sharing():
     def steps(*shards):
         entries = [Header(SHARD, rank, 4, 1, 9, shards=count) for rank, count in shards]
