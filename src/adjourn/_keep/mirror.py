@@ -153,6 +153,9 @@ class Server:
         (entry,) = catalog.unpack(header)
         if verb == _GET:
             slot = self._memory.find(entry)
+            if not length and slot and (held := slot.entry()):
+                is_as_good = held.since <= entry.since and entry.turn <= held.turn
+                slot = slot if is_as_good and held.base == entry.base else None
             stream.send(_YES if slot else _NO)
             return stream.send_from(slot, entry, start, length) if slot else stream.send_last()
         entry, place = entry._replace(is_aside=False, is_held=False), (entry.kind, entry.rank)
@@ -250,7 +253,7 @@ class Client:
             raise Refused("the node that had it has it no longer")
 
     def has(self, entry: Header) -> bool:
-        """Whether the other node holds that entry."""
+        """Whether the other node holds that entry, for all of its turns."""
         return self._get(entry, 0, memoryview(b""))
 
     def _get(self, entry: Header, start: int, view: memoryview) -> bool:

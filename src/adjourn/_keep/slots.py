@@ -37,6 +37,7 @@ from adjourn._os import files, memory, sync
 
 CHUNK_BYTES = 1 << 22
 SLOTS_EACH = 3
+SHARE_UNASKED = 0.5  # of the free memory, for copies that are not needed yet. The job may grow.
 _CLOSE_ON_EXEC = 1
 _POPULATE = 22  # MADV_POPULATE_READ, since Linux 5.14. It allocates a memfd's pages too.
 _LIBC = ctypes.CDLL(None, use_errno=True)

@@ -8,20 +8,19 @@ Each rank runs this inside `commit()`. Plans and voids go to the other nodes on 
 from a device is made on a thread too, while the next forward and backward run.
 """
 
-import contextlib
 import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from adjourn._keep import catalog, slots
+from adjourn._keep import catalog
 from adjourn._keep.budget import OVERLAPPED, Budget
 from adjourn._keep.capture import NotFinite, Overtaken
 from adjourn._keep.catalog import COMMIT, PLAN, VOID, Header, Refused
 from adjourn._keep.context import KeepGroup, RankContext
 from adjourn._keep.forecast import Forecast
-from adjourn._keep.placement import Placement, Sizes
+from adjourn._keep.host_memory import HostMemory
 from adjourn._keep.slots import Memory
 from adjourn._keep.teamwork import Progress
 from adjourn._keep.tensors import ModelTensors
@@ -35,9 +34,6 @@ FIRST_FOLDER_SECONDS, FOLDER_SECONDS = 60.0, 600.0
 _LEAD_SHARE = 10
 _ANNOUNCE_SECONDS = 2.0
 _PEERS_COMPARED = 2
-_ALLOCATIONS = 2  # one for each of the slots that take turns
-_TINY_BYTES = 1 << 24  # a copy up to this size needs no preparation, and its memory no word
-_GROWTH = 1.05
 
 
 @dataclass(frozen=True)
@@ -53,12 +49,6 @@ def bytes_for_each(peers: KeepGroup, is_on_device: bool) -> int:
     """Returns the most that one rank copies in a snapshot. Ranks on CPUs share the same cores."""
     team = len(peers.placement.team(peers.rank)) if is_on_device else 1
     return max(map(sum, peers.sizes)) // team
-
-
-def memory_text(placement: Placement, sizes: list[Sizes]) -> str:
-    """Returns words for the host memory that the copies take on the fullest node."""
-    usual, most = (max(placement.host_bytes(sizes, n).values()) for n in (2, slots.SLOTS_EACH))
-    return f"a node holds {slots.megabytes(usual)} of copies, and at most {slots.megabytes(most)}"
 
 
 class Divergence:
@@ -130,10 +120,10 @@ class Snapshots:
         self._budget = Budget(self._bytes, now := time.monotonic())
         self._folder_at = now + FIRST_FOLDER_SECONDS
         self.forecast: Forecast | None = None
-        self._stated = peers.sizes[peers.rank], writer.placement  # for the host memory
+        self._host_memory = HostMemory(memory, peers, writer, job)
         self._copying: threads.Task[float] | None = None  # a snapshot that overlaps the step
-        self._allocating: threads.Task[None] | None = None
-        self._allocations, self._last_bytes = _ALLOCATIONS, (0, 0)
+        self._taken_at: float | None = None  # the time of the last snapshot
+        self._network_free_at = 0.0
         self._progress: Progress = threads.never
         self._is_new, self._is_closed, self._may_overlap = True, False, True
 
@@ -148,8 +138,7 @@ class Snapshots:
         `commit` is None if this rank has no state to keep at this step.
         """
         self.settle()
-        if self._allocating and self._allocating.wait(0):
-            self._allocating = None
+        if self._taken_at is None and self._host_memory.has_pages():
             self._budget.expect_pages(self._bytes * (OVERLAPPED if self._tensors.devices else 1))
         if self.forecast:
             self.forecast.on_commit(self._writer.is_writing_folder)
@@ -172,34 +161,10 @@ class Snapshots:
             self._waited += time.monotonic() - began
         if commit and self._is_new:
             self._is_new = False
-            self._prepare()
+            self._host_memory.prepare(self._tensors.expected_bytes())
             if self.forecast:
                 on_error = threads.warn("keep()'s trial write", "a slow folder may go unnoticed")
                 threads.background(self.forecast.try_folder, on_error, or_inline=True)
-
-    def _prepare(self) -> None:
-        """Gets the pages for the next copy in the background, and says if the state has grown.
-
-        This waits for the first step, by which the script has taken most of the memory it needs.
-        """
-        sizes, placement = self._tensors.expected_bytes(), self._writer.placement
-        stated, placed = self._stated
-        if sizes.copy > _GROWTH * stated.copy + _TINY_BYTES or (
-            placement is not placed and sizes.copy > _TINY_BYTES
-        ):
-            self._stated = sizes, placement
-            grown = Sizes(max(sizes.copy, stated.copy), stated.base + sizes.base)
-            each = [grown] * self._peers.size
-            self._job.say_once(f"the copies have grown; {memory_text(placement, each)}")
-        if self._allocations and sum(sizes) > _TINY_BYTES and not self._allocating:
-            self._allocations -= 1
-            allocate = self._writer.allocation(sizes)
-
-            def work() -> None:
-                with contextlib.suppress(Refused, OSError):  # the copy itself will say so
-                    allocate(lambda: self._is_closed)
-
-            self._allocating = threads.Task(work, or_inline=True)
 
     def _read_plan(self, header: Header) -> SnapshotPlan | None:
         """Returns a plan that rank 0 has announced since the last one, if there is one."""
@@ -216,7 +181,7 @@ class Snapshots:
             self._divergence and self._divergence.is_seen(self._writer.stamped(header))
         )
         is_for_folder = bool(self._write_folder) and now >= self._folder_at
-        if not (has_diverged or (is_for_folder if self._every else self._budget.allows(now))):
+        if not (has_diverged or (is_for_folder if self._every else self._is_affordable(now))):
             return None
         # A partial snapshot would never be whole in the folder, and so never be removed.
         last = header.label._replace(step=self._last)
@@ -233,10 +198,21 @@ class Snapshots:
         self._announce(header._replace(kind=PLAN, step=step), codec.encode(plan).encode())
         return plan
 
+    def _is_affordable(self, now: float) -> bool:
+        """Whether the budget allows a snapshot, and the network has rested as long as it has sent.
+
+        No step then waits for a second copy, unless some node's link is much slower than ours.
+        """
+        second_copy = self._writer.second_copy
+        if second_copy and second_copy.is_sending_shard:
+            self._network_free_at = now + (now - (self._taken_at or now))
+            return False
+        return self._budget.allows(now) and now > self._network_free_at
+
     def _take(self, header: Header, commit: Commit | None, is_for_folder: bool) -> None:
         """Takes this rank's part of a snapshot or declares it void. On a device it only begins."""
         writer, began = self._writer, time.monotonic()
-        self._last = header.step
+        self._last, self._taken_at = header.step, began
         if commit is None:
             self._declare_void(header)
             return self._charge(time.monotonic() - began)
@@ -276,10 +252,7 @@ class Snapshots:
         """Books a snapshot that is over, and prepares for the next."""
         self._budget.charge(seconds * self._to_slowest + self._waited, time.monotonic())
         self._waited = 0.0
-        last, size = self._last_bytes, self._writer.last_bytes
-        self._last_bytes = size
-        if sum(size) > _TINY_BYTES and (self._allocations or size != last):
-            self._prepare()
+        self._host_memory.prepare(self._writer.last_bytes)
 
     @property
     def is_copying(self) -> bool:
@@ -322,9 +295,9 @@ class Snapshots:
     def close(self, seconds: float) -> None:
         """Stops the threads, and waits up to `seconds` for each to leave torch and the slots."""
         self._is_closed = True
-        for task in self._copying, self._allocating:
-            if task:
-                task.wait(seconds)
+        self._host_memory.close(seconds)
+        if self._copying:
+            self._copying.wait(seconds)
 
     def _declare_void(self, header: Header) -> None:
         entry = header._replace(kind=VOID, rank=0)

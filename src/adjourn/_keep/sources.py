@@ -35,7 +35,6 @@ from adjourn._os import debug, threads
 T = TypeVar("T")
 
 OWN, PEERS = "memory", "a peer's memory"
-_SHARE_TO_FETCH = 0.5  # of the free memory
 
 
 def outwards(start: int, count: int) -> Iterator[int]:
@@ -216,7 +215,7 @@ def _fetch(copy: Copy, entry: Header, memory: Memory) -> Copy:
         slot = memory.slot_for(entry)
         if (held := slot.entry()) and held.kind != BASE and held.step > entry.step:
             raise Obstructed("it would replace a later step")
-        if slot.lacks(length) > _SHARE_TO_FETCH * slots.free_bytes():
+        if slot.lacks(length) > slots.SHARE_UNASKED * slots.free_bytes():
             raise Obstructed("it would take over half of the free memory")
         return False
 

@@ -29,6 +29,7 @@ from adjourn._keep import (
     catalog,
     context,
     deepspeed,
+    host_memory,
     rank_state,
     restore,
     samples,
@@ -69,7 +70,7 @@ from adjourn._keep.resume import LOOPS, VARIABLES, ScriptFollower
 from adjourn._keep.save import FailureSaver
 from adjourn._keep.script import Script
 from adjourn._keep.slots import Memory
-from adjourn._keep.snapshots import Snapshots, bytes_for_each, memory_text
+from adjourn._keep.snapshots import Snapshots, bytes_for_each
 from adjourn._keep.stateful import Stateful, groups_of
 from adjourn._keep.steps import BackwardHooks, OptimizerUpdate, Steps
 from adjourn._keep.tensors import ModelTensors
@@ -83,7 +84,6 @@ from adjourn._torch import contract, ddp
 REPEAT_STATUS = 65  # EX_DATAERR
 # An average that was copied before DDP's broadcast differs by rank, but often only in a few steps.
 _SETTLING_STEPS = 4
-_SHARE_FOR_SNAPSHOTS = 0.5  # of the free memory, unless `every=` asks for them
 _CLOCK_TICK = 0.01  # seconds by which a file's modification time may lag the clock
 
 
@@ -349,7 +349,7 @@ def _take_inventory(
     if peers.rank == peers.leader:
         undo.recover(memory)
         share |= restore.memory_inventory(memory)
-        room = _memory_problems(peers, memory.entries())
+        room = host_memory.problems(peers, memory.entries())
     ports, rooms, shares = zip(*peers.gather([port, room, share]), strict=True)
     peers.ports = list(ports)
     lack, crowding = (next(filter(None, each), "") for each in zip(*rooms, strict=True))
@@ -487,7 +487,7 @@ def _say_contents(
         f"keeping {restore.short_list(contents.names)}{rest}: {size} "
         + ("on each rank" if placement.is_sharded else "in all")
         + (f", of which {slots.megabytes(base)} is frozen and copied once" if base else "")
-        + (f"; {memory_text(placement, sizes)}" if makes_copies else "")
+        + (f"; {host_memory.in_words(placement, sizes)}" if makes_copies else "")
     )
     if model.left_out:
         job.say_once(
@@ -586,23 +586,6 @@ def _may_diverge(
     spanning = (each for each in models if each.process_group.size() == job.size)
     reduced = {id(p) for each in spanning for p in ddp.reduced_parameters(each)}
     return not reduced.issuperset(map(id, model.trained))
-
-
-def _memory_problems(peers: KeepGroup, held: list[Header]) -> list[str]:
-    """Returns why no copy fits into this host's memory, and why snapshots do not, or "" for each.
-
-    A memory's leader calls this. `held` is what the memory has already, and so need not be
-    allocated.
-    """
-    sizes = peers.sizes
-    needed = peers.placement.host_bytes(sizes, 2)[peers.hosts[peers.rank]]
-    largest = max(max(sizes[owner]) for owner in peers.placement.held()[peers.rank])
-    more, free, crowding = needed - sum(entry.length for entry in held), slots.free_bytes(), ""
-    if more > _SHARE_FOR_SNAPSHOTS * free:  # the job may yet need that memory for itself
-        crowding = (
-            f"they need {slots.megabytes(more)}, and {slots.megabytes(free)} of memory is free"
-        )
-    return [slots.shortage(largest, more) or "", crowding]
 
 
 def _stop_if_hopeless(failure: RepeatedFailure | None, job: RankContext) -> None:

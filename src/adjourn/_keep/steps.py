@@ -397,7 +397,6 @@ class Steps:
             if restored and takes_snapshot and not self._tensors.lacks_groups:
                 header = self.committed._replace(since=self.committed.turn)
                 self._writer.snapshot(header, self._writer.capture(overlaps=False), threads.never)
-                self._writer.wait_for_mirror()
             if self.way_back:
                 self.step = self.way_back.step
             elif not (restored and is_under_adapter):

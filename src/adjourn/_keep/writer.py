@@ -8,12 +8,11 @@ shard are then sent again.
 """
 
 import functools
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from adjourn._keep import frozen, mirror, slots, teamwork
+from adjourn._keep import frozen, mirror, teamwork
 from adjourn._keep.capture import Capture
 from adjourn._keep.catalog import (
     BASE,
@@ -129,9 +128,13 @@ class _ShardLink(_Link):
 
     def _send(self, slot: Slot, base: Slot | None) -> None:
         with self._connect() as client:
-            if base and (entry := base.entry()) and not client.has(entry):
-                client.put_shard(base)
-            client.put_shard(slot)
+            for each in filter(None, (base, slot)):
+                if not ((entry := each.entry()) and client.has(entry)):
+                    client.put_shard(each)
+
+    @property
+    def is_sending(self) -> bool:
+        return threads.is_running(self._sending) and not self.problem
 
     def mend(self, waits: bool = False) -> None:
         """Starts to send the pending shard if a try is due, and takes the result of a finished try.
@@ -175,6 +178,10 @@ class SecondCopy:
     def put_note(self, entry: Header, data: bytes) -> None:
         for link in self._notes:
             link.put(entry, data)
+
+    @property
+    def is_sending_shard(self) -> bool:
+        return self._shards.is_sending
 
     def wait_for_shard(self) -> None:
         self._shards.mend(waits=True)
@@ -285,33 +292,14 @@ class Writer:
         held = (each for place in places for each in self._memory.held(*place))
         return any(each.is_held and each.label != but_for for each in held)
 
-    def _takes_snapshots(self) -> bool:
+    def takes_snapshots(self) -> bool:
         """Without a launcher each rank has a memory, and one replica on each host is enough."""
         return self._memory.is_launchers or self.placement.is_first_on_host(self._peers.rank)
-
-    def allocation(self, sizes: Sizes) -> Callable[[Callable[[], bool]], None]:
-        """Returns a function that gets the pages for the next copy, until it is cancelled.
-
-        One rank does that for its team, and only while it leaves half of the free memory.
-        """
-        memory, rank, needed = self._memory, self._peers.rank, []
-        if self._takes_snapshots() and self.placement.team(rank)[0] == rank:
-            later = Header(self.placement.kind, self._owner, 0, sys.maxsize, 0)
-            needed.append((memory.slot_for(later), sizes.copy))
-            if sizes.base and not memory.held(BASE, self._owner):
-                needed.append((memory.slot_for(later._replace(kind=BASE)), sizes.base))
-
-        def allocate(is_cancelled: Callable[[], bool]) -> None:
-            for slot, length in needed:
-                if 2 * slot.lacks(length) <= slots.free_bytes():
-                    slot.allocate(length, is_cancelled)
-
-        return allocate
 
     def capture(self, overlaps: bool) -> Captured | None:
         """Begins a snapshot on the thread that trains. Returns None if this rank writes none."""
         checksums = self._tensors.take_checksums()
-        if not self._takes_snapshots():
+        if not self.takes_snapshots():
             return None
         return Captured(Capture(self._tensors.contents(), overlaps), checksums)
 

@@ -130,8 +130,8 @@ def test_a_restart_does_not_wait_for_a_folder_that_hangs(run):
 
 def test_a_restart_never_begins_anew_beside_a_state_that_it_cannot_read(run, mounted):
     script = f"""
-        from adjourn._keep import sources
-        sources._SHARE_TO_FETCH = 0  # as if memory were short, so that it has no copy
+        from adjourn._keep import slots
+        slots.SHARE_UNASKED = 0  # as if memory were short, so that it has no copy
         objects = build()
         state = adjourn.keep(**objects, folder="{FOLDER}")
         if state.step:
