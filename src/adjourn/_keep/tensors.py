@@ -263,14 +263,19 @@ class ModelTensors:
             optimizer_state.rehearse(name, optimizer)
 
     def expected_bytes(self) -> Sizes:
-        """Returns the sizes of a copy and its base. An optimizer without state counts as Adam."""
+        """Returns the sizes of a copy and its base. Before a step, the optimizers' is a guess."""
         # A DTensor's first piece imports DCP, which must not count as the cost of a snapshot.
         pieces = [copies.piece_of(*each) for each in self.contents().tensors.items()]
         names = self.frozen.names if self._run else subclasses.parts(self._untrained())
         base = sum(e.length for e in frozen.worthwhile([e for e in pieces if e.name in names]))
         fresh = (each for each in self._optimizers.values() if not each.state and not self._run)
-        trained = (p for each in fresh for p in parameters_of(each) if p.requires_grad)
-        moments = 2 * sum(sharding.local(p).numel() * p.element_size() for p in trained)
+        moments = sum(
+            _moments(each, group) * sharding.local(p).numel() * p.element_size()
+            for each in fresh
+            for group in each.param_groups
+            for p in group["params"]
+            if p.requires_grad
+        )
         return Sizes(sum(each.length for each in pieces) - base + moments, base)
 
     def _keys_of(self, optimizer: Any) -> dict[int, str]:
@@ -404,6 +409,11 @@ class ModelTensors:
 
 class Changed(Refused):
     """The script's objects differ from those that were kept, in their names, shapes or types."""
+
+
+def _moments(optimizer: Any, group: dict[str, Any]) -> int:
+    """Returns how many tensors an optimizer will hold for each parameter. Most do as Adam does."""
+    return bool(group["momentum"]) if type(optimizer) is torch.optim.SGD else 2
 
 
 def _unreadable(parameters: dict[str, Any]) -> str:

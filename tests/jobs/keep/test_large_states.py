@@ -179,7 +179,7 @@ def test_a_last_save_that_cannot_fit_is_foreseen_and_memory_stays_as_stated(run)
         say("held", sum(sizes.values()) // 10**6)
     """
     job = launch(run, source, "--shutdown-timeout=0.001", ranks=1).ends(0)
-    job.says("a node holds 240 MB of copies, and at most 360 MB", "held 160")
+    job.says("a node holds 160 MB of copies, and at most 240 MB", "held 160")
     assert job.output.count("which is more than the 0.001 s of --shutdown-timeout") == 1
 
 
