@@ -22,7 +22,7 @@ Key = TypeVar("Key")
 
 _SAMPLES = 64  # of each tensor, for a fingerprint or the check of a step
 _LEAVES_SAMPLED = 4
-_COLUMNS = 8191  # of a weighted sum. It is prime, so that a matrix's rows fall on different ones.
+_BLOCK_WORDS = 64  # which have one weight in a weighted sum
 _READ_WHOLE, _SIGNED = 4096, 1024  # a signature has all values up to 4096, and else 1024
 
 _version = operator.attrgetter("_version")
@@ -183,10 +183,10 @@ def checksum(tensor: Any, add: Callable[[Any], Any] = torch.sum) -> Any:
 
 
 def _weighted_sum(words: Any) -> Any:
-    """Returns a sum that also changes if words swap their places. It reads each word once."""
-    end = len(words) - len(words) % _COLUMNS
-    if end:
-        words = torch.cat([words[:end].view(-1, _COLUMNS).sum(0), words[end:]])
+    """Returns a sum that also changes if words swap places, unless both are in one short block."""
+    if len(words) > _READ_WHOLE:
+        end = len(words) - len(words) % _BLOCK_WORDS
+        words = torch.cat([words[:end].view(-1, _BLOCK_WORDS).sum(1), words[end:]])
     return (words * torch.arange(1, 2 * len(words) + 1, 2, device=words.device)).sum()
 
 

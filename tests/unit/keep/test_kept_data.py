@@ -187,11 +187,19 @@ def test_format_1_is_resumed_from(sample):
     assert optimizer.state[model[1].bias]["momentum_buffer"].tolist() == [7.0, 7.0]
 
 
-def test_format_2_is_resumed_from_at_its_turn(run):
-    """The sample is what this script left when it raised in its fifth step."""
-    shutil.copytree(TESTS / "formats" / "kept-folder-2", run.folder / "kept")
-    job = run.start(sys.executable, shutil.copy(TESTS / "formats" / "kept_folder_2.py", run.folder))
-    job.ends(0).says("resuming at step 4 from", "-6.0 [0, 1, 2, 3, 4, 5]").never_says("not exact")
+@pytest.mark.parametrize(
+    ("number", "result"),
+    [
+        pytest.param(2, "-6.0 [0, 1, 2, 3, 4, 5]", marks=pytest.mark.slow),
+        (3, "[-6.0, -6.0, 7.0, 7.0]"),
+    ],
+)
+def test_a_later_format_is_resumed_from_at_its_turn(run, number, result):
+    """Each sample is what its script left when it raised in its fifth step."""
+    shutil.copytree(TESTS / "formats" / f"kept-folder-{number}", run.folder / "kept")
+    script = shutil.copy(TESTS / "formats" / f"kept_folder_{number}.py", run.folder)
+    job = run.start(sys.executable, script).ends(0)
+    job.says("resuming at step 4 from", result).never_says("not exact")
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "empty"])
