@@ -17,12 +17,10 @@ import torch
 from adjourn._group import accelerator
 from adjourn._keep import copies, samples, teamwork
 from adjourn._keep.catalog import Header, Refused, Version
-from adjourn._keep.copies import CopyContents, CopyTable, Piece
+from adjourn._keep.copies import ALIGNMENT, CopyContents, CopyTable, Piece
 from adjourn._keep.slots import Memory, Slot
 from adjourn._keep.teamwork import SLICE_BYTES, Progress
 from adjourn._torch import transfers
-
-_PADDING_BYTES = 64  # the most that alignment adds to a segment
 
 
 class NotFinite(Refused):
@@ -103,7 +101,7 @@ class Capture:
             for piece in table.pieces.values()
             for segment in self._segments[piece.name]
         ]
-        slices = copies.in_runs(placed, lambda e: e[1].tensor.nbytes + _PADDING_BYTES, SLICE_BYTES)
+        slices = copies.in_runs(placed, lambda e: e[1].tensor.nbytes + ALIGNMENT, SLICE_BYTES)
 
         def check(index: int) -> None:
             with self.reading():

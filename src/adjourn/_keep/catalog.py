@@ -272,9 +272,9 @@ def slot_to_overwrite(
             return 2, index
         if labels[index] in void:
             return 0, index
-        return 4 if labels[index] == spared else 3 if labels[index] == max(whole) else 1, labels[
-            index
-        ]
+        if labels[index] == spared:
+            return 4, index
+        return 3 if labels[index] == max(whole) else 1, labels[index]
 
     return min(usable or [i for i, e in enumerate(held) if e and e.is_held] or [0], key=worth)
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 ReadInto = Callable[[int, memoryview], None]  # fills a view, from that offset on
 Reader = Callable[[memoryview], None]  # fills a view with the next bytes of one piece
 
-_ALIGNMENT, _LENGTH_BYTES = 64, 8
+ALIGNMENT, _LENGTH_BYTES = 64, 8
 _HUGE_PAGE_BYTES = 1 << 21
 
 
@@ -45,7 +45,7 @@ class Piece(NamedTuple):
     @property
     def end(self) -> int:
         """The offset at which the next piece starts."""
-        return self.start + math.ceil(self.length / _ALIGNMENT) * _ALIGNMENT
+        return self.start + math.ceil(self.length / ALIGNMENT) * ALIGNMENT
 
     @property
     def region(self) -> tuple[tuple[int, ...], ...]:

@@ -10,7 +10,6 @@ The thread that trains, or that of its backward, makes the notes. A thread of ou
 import collections
 import contextlib
 import contextvars
-import ctypes
 import dataclasses
 import itertools
 import os
@@ -22,6 +21,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from adjourn._group import accelerator, exceptions
+from adjourn._keep import serialize
 from adjourn._model.cause import AdjournError
 from adjourn._os import debug, sync, threads
 from adjourn._torch import devices, gpu_context
@@ -64,7 +64,7 @@ def has_placeholder(pickled: object) -> bool:
 
 
 def _raw(tensor: Any) -> bytes:
-    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+    return bytes(serialize.bytes_of(tensor))
 
 
 def bytes_or_placeholder(tensor: Any) -> bytes:

@@ -25,6 +25,7 @@ import torch
 from adjourn._keep import serialize
 from adjourn._keep.catalog import Header, Refused, RepeatedFailure, Version
 from adjourn._keep.copies import CopyTable, Piece, Reader, read_bytes
+from adjourn._keep.teamwork import Progress
 from adjourn._model import codec
 from adjourn._model.cause import AdjournError
 from adjourn._os import clock, files, sync, threads
@@ -50,8 +51,6 @@ _OLDER_TYPES = frozenset(
 THREADS = 8  # that read or write files at once
 _FILES_FOR_A_THREAD = 64
 
-Progress = Callable[[], object]
-
 
 class FolderOutage(OSError):
     """A file of the folder cannot be read now, although it may be whole."""
@@ -64,6 +63,11 @@ class Name(NamedTuple):
     rank: int
     label: Version
     is_main: bool  # it is neither a part nor a draft
+
+    @property
+    def identity(self) -> tuple[str, int, Version]:
+        """The identity of the header that the file belongs to."""
+        return self.kind, self.rank, self.label
 
 
 class Item(NamedTuple):

@@ -42,8 +42,9 @@ from adjourn._keep.catalog import (
     Version,
 )
 from adjourn._keep.copies import Piece
-from adjourn._keep.folder import VALUES, Name, Progress
+from adjourn._keep.folder import VALUES, Name
 from adjourn._keep.slots import Memory, Slot
+from adjourn._keep.teamwork import Progress
 from adjourn._model import codec
 from adjourn._os import clock, sync, threads
 from adjourn._torch import checkpoint, contract
@@ -92,7 +93,7 @@ def _files_of(
         return [], _NewFile(path, functools.partial(write, note, [], {}))
     table = copies.SlotCopy(entry, slot.read_into).table
     pieces, first = list(table.pieces.values()), {folder.TABLE: table.encode()}
-    shards = 1 if entry.kind == WEIGHTS or entry.kind == BASE else entry.shards or entry.size
+    shards = 1 if entry.kind in (WEIGHTS, BASE) else entry.shards or entry.size
     most = max(_PART_BYTES, math.ceil(entry.length / max(_MOST_PARTS // shards, _FEWEST_PARTS)))
     if len(runs := copies.in_runs(pieces, lambda piece: piece.length, most)) < 2:
         return [], _NewFile(path, functools.partial(write, first, pieces, {}))
@@ -292,7 +293,7 @@ def _remove_older(
     for path, name in sorted(folder.paths(directory).items(), key=lambda e: not e[1].is_main):
         if name.kind == BASE:  # that of a later state is written before anything refers to it
             is_past = name.label.run <= newest.run and name.label.run not in origins
-            is_old = (is_past or name[:3] in used) and name[:3] not in needed
+            is_old = (is_past or name.identity in used) and name.identity not in needed
         else:
             is_old = name.label < newest and name.label not in kept
         if is_old:

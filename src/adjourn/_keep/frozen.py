@@ -1,10 +1,10 @@
-"""Decides which parameters go into the *base*, which is copied once in place of every time.
+"""Decides which parameters go into the *base*, which is copied only once.
 
 Those are the untrained ones that have not changed since `keep()`, as under LoRA. A restored base
 stays in use. A parameter that changes leaves the base for good, and a smaller base is then written.
 
 So all bases that descend from one run hold the same values under the same name. A base's label is
-that run and a hash of what it holds, on which all replicas agree without a word.
+that run and a hash of what it holds, on which all replicas agree without communicating.
 """
 
 import hashlib

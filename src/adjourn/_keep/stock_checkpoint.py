@@ -13,8 +13,8 @@ import torch
 from adjourn._keep import folder, serialize
 from adjourn._keep.catalog import BACKWARD, COPIES, Candidate, Header, Located, Refused
 from adjourn._keep.copies import CopyTable
-from adjourn._keep.folder import Progress
 from adjourn._keep.optimizer_state import TENSOR, WRAPPER, is_marker
+from adjourn._keep.teamwork import Progress
 from adjourn._torch import checkpoint, subclasses
 
 Leaves = Iterator[tuple[tuple[str | int, ...], Any]]

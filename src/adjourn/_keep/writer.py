@@ -1,10 +1,9 @@
 """Puts one rank's notes and copies into memory, on its own node and on those that mirror it.
 
 The thread that trains calls this, and on a GPU so do those that finish its notes and snapshots.
-`Writer` fills the slots of the rank's own memory, and
-hands each note and shard to `SecondCopy`, which has a link to each mirror. The rank waits only
-briefly for a connection: a broken one is made again in the background, and the newest notes and
-shard are then sent again.
+`Writer` fills the slots of the rank's own memory, and hands each note and shard to `SecondCopy`,
+which has a link to each mirror. The rank waits only briefly for a connection: a broken one is made
+again in the background, and the newest notes and shard are then sent again.
 """
 
 import functools
