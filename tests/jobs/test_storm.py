@@ -11,7 +11,6 @@ from harness import BIN, ROOT, until
 
 
 @pytest.mark.slow
-@pytest.mark.ci_runs(0)
 def test_a_seeded_slice_of_the_storm(run):
     job = run.start(sys.executable, ROOT / "chaos" / "storm", "plain", "--faults=15")
     job.ends(0, seconds=240).says("15 faults: no hang")

@@ -46,7 +46,7 @@ def loggers(package):
     return f"--trainer.logger={json.dumps(made)}"
 
 
-@pytest.mark.ci_runs(0)
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("packages", "package", "faults", "exact"),
@@ -107,7 +107,7 @@ def take_seen(run):
     ],
     ids=str,
 )
-@pytest.mark.ci_runs(0)
+@pytest.mark.ci_runs(1)
 def test_at_another_world_size_each_sample_comes_once_in_an_epoch(
     run, sizes, accumulation, packages
 ):

@@ -23,7 +23,6 @@ EXTRA = "ddp", "accumulate", "fsdp2", "lost node of fsdp2"
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.extra] * (n in EXTRA)) for n in STORMS]
 )
-@pytest.mark.ci_runs(0)
 def test_a_storm(run, name):
     job = run.start(sys.executable, ROOT / "chaos" / "kept.py", *STORMS[name].split())
     job.ends(0, seconds=400).says("weights equal")

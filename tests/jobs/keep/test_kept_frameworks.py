@@ -143,7 +143,7 @@ ENDING = """
         pytest.param("accelerate", marks=pytest.mark.extra),
     ],
 )
-@pytest.mark.ci_runs(0)
+@pytest.mark.ci_runs(1)
 def test_the_next_job_resumes_from_the_folder(run, package):
     """An epoch has three steps, so the second job ends with one."""
     require(package.partition(".")[0])
@@ -160,7 +160,7 @@ def test_the_next_job_resumes_from_the_folder(run, package):
     job.never_says("not exact", "warning: keep")
 
 
-@pytest.mark.ci_runs(0)
+@pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "package",

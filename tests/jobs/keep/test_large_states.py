@@ -110,7 +110,6 @@ def test_under_hsdp_a_dead_ranks_shard_comes_from_its_replica(run):
     assert shards == ["0", "1"]
 
 
-@pytest.mark.ci_runs(0)
 def test_hsdp_replicas_that_drift_apart_are_kept_apart(run):
     source = HSDP.format(drifts=True, every=2, faults=[(0, "start", 13, 3)])
     job = launch(run, source, ranks=4).ends(3).says("resuming at step 12 from memory")
@@ -153,7 +152,6 @@ def test_a_new_node_fetches_the_state_once_for_all_its_ranks(run):
     assert 80e6 < received < 81e6
 
 
-@pytest.mark.ci_runs(0)
 def test_an_unknown_interface_is_named(run):
     source = """
         dist.init_process_group("gloo")
