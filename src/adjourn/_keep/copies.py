@@ -5,7 +5,6 @@ table's length in 8 bytes. `capture.py` writes one. The ranks read them in `keep
 launcher does when it writes `folder=`.
 """
 
-import ctypes
 import math
 import mmap
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from adjourn._keep import serialize, teamwork
+from adjourn._keep import serialize, slots, teamwork
 from adjourn._keep.catalog import Header, Refused
 from adjourn._keep.teamwork import SLICE_BYTES
 from adjourn._os import threads
@@ -158,13 +157,22 @@ class SlotCopy:
         """Memory has no checksums, and the network's are checked as the piece is read."""
 
 
+C = TypeVar("C", bound=Copy)
+
+
+def joined(base_and_copy: list[C]) -> tuple[CopyTable, dict[str, C]]:
+    """Returns the table of a copy together with any base, and which of them holds each piece."""
+    holders = {name: each for each in base_and_copy for name in each.table.pieces}
+    pieces = {name: each.table.pieces[name] for name, each in holders.items()}
+    return base_and_copy[-1].table._replace(pieces=pieces), holders
+
+
 class CopyWithBase:
     """A copy and its base, read as one."""
 
     def __init__(self, copy: Copy, base: Copy, base_run: int) -> None:
         self.base, self.base_run = base, base_run
-        self._holders = {name: each for each in (base, copy) for name in each.table.pieces}
-        self.table = copy.table._replace(pieces=base.table.pieces | copy.table.pieces)
+        self.table, self._holders = joined([base, copy])
 
     def reader(self, piece: Piece) -> Reader:
         return self._holders[piece.name].reader(piece)
@@ -193,9 +201,7 @@ def use_huge_pages(new: Any) -> None:
     rounded outwards, so that it joins its neighbours', and a huge page can span two tensors.
     """
     if new.is_cpu and new.nbytes >= _HUGE_PAGE_BYTES // 2:
-        before = new.data_ptr() % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(new.data_ptr() - before), new.nbytes + before
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        slots.advise(serialize.bytes_of(new), mmap.MADV_HUGEPAGE)
 
 
 def overlap(wanted: Piece, piece: Piece) -> list[range]:

@@ -21,7 +21,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from adjourn._group import accelerator, exceptions
-from adjourn._keep import serialize
+from adjourn._keep import samples, serialize
 from adjourn._model.cause import AdjournError
 from adjourn._os import debug, sync, threads
 from adjourn._torch import devices, gpu_context
@@ -50,7 +50,7 @@ _wanted: contextvars.ContextVar[_Wanted | None] = contextvars.ContextVar("wanted
 
 def placeholder(tensor: Any) -> bytes:
     """Returns bytes that stand for the tensor's, and that are equal for as long as those are."""
-    version = 0 if tensor.is_inference() else tensor._version, tensor.data_ptr()
+    version = samples.version_of(tensor), tensor.data_ptr()
     token = _tokens.get(tensor)
     if token is None or token.version != version or token.is_outdated:
         token = _tokens[tensor] = _Token(version, _MARK + next(_numbers).to_bytes(8, "little"))

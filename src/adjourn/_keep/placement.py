@@ -65,6 +65,11 @@ class Placement:
                 held[self._leaders[self.mirrors[rank]]].add(rank)
         return held
 
+    def state_bytes(self, sizes: list[Sizes]) -> Sizes:
+        """Returns the sizes of the whole state, with each shard once. `sizes` is by rank."""
+        distinct = [sizes[owner] for owner in self._replicas]
+        return Sizes(sum(each.copy for each in distinct), sum(each.base for each in distinct))
+
     def host_bytes(self, sizes: list[Sizes], slots: int) -> dict[str, int]:
         """Returns the memory that each host needs for `slots` of each copy. `sizes` is by rank."""
         needed: dict[str, int] = defaultdict(int)

@@ -88,6 +88,11 @@ def fingerprint_of(parameters: Iterable[Any]) -> float:
     return Fingerprint(unsharded(parameters)).value()
 
 
+def version_of(tensor: Any) -> int:
+    """Returns torch's count of its in-place changes. It keeps none for an inference tensor."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def versions_of(parameters: Iterable[Any]) -> list[int]:
     """Returns torch's count of each tensor's in-place changes. It misses those through `.data`."""
     return list(map(_version, parameters))
@@ -211,7 +216,7 @@ class Checksums:
                 if local.numel() > _READ_WHOLE:
                     sampled = checksum(_spread(local.detach(), local.numel()), _weighted_sum)
                 by_device.setdefault(local.device, {})[name] = whole, sampled
-                self._versions[name] = 0 if each.is_inference() else each._version
+                self._versions[name] = version_of(each)
         self.names = set(self._versions)
         self._order = [name for some in by_device.values() for name in some]
         pairs = (itertools.chain(*some.values()) for some in by_device.values())

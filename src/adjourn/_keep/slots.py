@@ -79,8 +79,8 @@ def megabytes(count: int) -> str:
     return f"{count / 1e6:,.0f} MB" if count >= 1e7 else f"{count / 1e6:.2f} MB"
 
 
-def _advise(view: memoryview, advice: int) -> bool:
-    """Calls madvise for the pages of a mapping's view, and returns whether that has worked.
+def advise(view: memoryview, advice: int) -> bool:
+    """Calls madvise for all pages that the view touches, and returns whether that has worked.
 
     Unlike the method of `mmap`, this releases the GIL.
     """
@@ -220,13 +220,13 @@ class Slot:
         if len(view) < length:
             raise Refused("it is cut short")
         # A plain access to a page that cannot be had would raise SIGBUS.
-        if length and (start, length) not in self._present and not _advise(view, _POPULATE):
+        if length and (start, length) not in self._present and not advise(view, _POPULATE):
             os.posix_fallocate(self.descriptor, first, length)
         try:
             yield view
         finally:
             if is_brief and length:
-                _advise(view, mmap.MADV_DONTNEED)
+                advise(view, mmap.MADV_DONTNEED)
             else:
                 self._present.add((start, length))
 

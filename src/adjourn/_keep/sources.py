@@ -224,9 +224,7 @@ def _fetch(copy: Copy, entry: Header, memory: Memory) -> Copy:
         memory, teamwork.Work(entry, key, len(slices), fill, tail), is_there, threads.never
     )
     slot = memory.find(entry)
-    if not (slot and (held := slot.entry())) or (held.since, held.base) != (
-        entry.since,
-        entry.base,
-    ):
+    held = slot.entry() if slot else None
+    if not (slot and held and held.since == entry.since and held.base == entry.base):
         raise Obstructed("the memory has that step as it was at another place")
     return SlotCopy(held, slot.read_into)

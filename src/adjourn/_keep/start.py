@@ -317,8 +317,7 @@ def start(
         inventory.failure,
         RepeatedFailure(run, first.step, "", first.step if restored else None),
     )
-    sizes = peers.sizes
-    size = sum(sum(sizes[owner]) for owner in set(peers.placement.owners))
+    size = sum(peers.placement.state_bytes(peers.sizes))
     saver = FailureSaver(job, memory, peers, steps, writer, saves, size, *history)
     return StartedKeep(saver, follower, gap, repeat, arrive)
 
@@ -549,8 +548,7 @@ def _connect_follower(
 
 def _node_share(peers: KeepGroup) -> int:
     """Returns the bytes that each node writes of a state, once the folder has its base."""
-    sizes = peers.sizes
-    return sum(sizes[each].copy for each in set(peers.placement.owners)) // len(set(peers.hosts))
+    return peers.placement.state_bytes(peers.sizes).copy // len(set(peers.hosts))
 
 
 def _why_no_snapshots(

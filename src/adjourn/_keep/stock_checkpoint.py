@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import torch
 
-from adjourn._keep import folder, serialize
+from adjourn._keep import copies, folder, serialize
 from adjourn._keep.catalog import BACKWARD, COPIES, Candidate, Header, Located, Refused
 from adjourn._keep.copies import CopyTable
 from adjourn._keep.optimizer_state import TENSOR, WRAPPER, is_marker
@@ -106,14 +106,12 @@ def describe(
             continue
         headers = filter(None, (found.entry.base, found.entry))
         opened = [folder.FileCopy(folder.File(folder.path_for(directory, e))) for e in headers]
-        holders = {name: each for each in opened for name in each.table.pieces}
-        pieces = {name: each.table.pieces[name] for name, each in holders.items()}
-        table = opened[-1].table._replace(pieces=pieces)
+        table, holders = copies.joined(opened)
         prefix = (f"rank{rank}",) if is_by_rank else ()
         for path, leaf in _of_copy(table):
             progress()
             if name := _tensor_name(leaf):
-                piece, holder = pieces[name], holders[name].file_of(name)
+                piece, holder = table.pieces[name], holders[name].file_of(name)
                 form = serialize.dtype_named(piece.dtype), piece.shape, (piece.offsets, piece.sizes)
                 place = checkpoint.StoredRange(holder.path.name, *holder.item(name)[:2])
                 metadata.add_chunk(prefix + path, *form, place)

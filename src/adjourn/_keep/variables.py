@@ -570,7 +570,7 @@ def _sign_of_tensor(tensor: Any) -> tuple[Any, ...]:
     is_readable = tensor.is_cpu and serialize.is_ordinary(tensor) and tensor.is_contiguous()
     data = serialize.bytes_of(tensor) if is_readable else memoryview(b"")
     sample = data[:: len(data) // _SIGN_ITEMS | 1].tobytes()
-    return _TensorIdentity(tensor), 0 if tensor.is_inference() else tensor._version, sample
+    return _TensorIdentity(tensor), samples.version_of(tensor), sample
 
 
 def _sign_of_container(container: Any) -> tuple[Any, ...]:
