@@ -90,6 +90,8 @@ _OURS = [
     _Flag("close-timeout", "from a failure until its ranks are killed",
           "SECONDS", values.seconds, unset="10; 30 in a rank's own clean-up; 600 while it saves"),
     _Flag("node-timeout", "silence after which a machine is lost", "SECONDS", values.seconds, "20"),
+    _Flag("ports", "listen only on these ports, apart from the rendezvous' own",
+          "FIRST-LAST", values.port_range, "", "any free ones"),
     _Flag("health-check", "a shell command; a node on which it fails is left out", "COMMAND"),
     _Flag("cold", "start no standbys, so that a restart repeats the imports"),
     _Flag("restart-wait", "before a restart when an error comes again at once; doubles up to 60",

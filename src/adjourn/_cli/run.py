@@ -182,7 +182,7 @@ def parse(arguments: list[str]) -> tuple[Job, list[str]]:
     _check_outputs(given)
     same_name = ["max_restarts", "role", "close_timeout", "hang_timeout", "report", "cold"]
     same_name += ["keep_children", "virtual_local_rank", "numa_binding", "progress_timeout"]
-    same_name += ["health_check"]
+    same_name += ["health_check", "ports"]
     processes = given.nproc_per_node
     job = Job(
         program=program(given),

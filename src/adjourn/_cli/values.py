@@ -49,6 +49,14 @@ def port(text: str) -> int:
     return int(text)
 
 
+def port_range(text: str) -> tuple[int, ...]:
+    """Reads FIRST-LAST as those two ports. An empty text gives none."""
+    match = re.fullmatch(r"(\d{1,5})-(\d{1,5})", text.strip(), re.ASCII)
+    if text and not (match and 0 < int(match[1]) <= int(match[2]) < 1 << 16):
+        raise _expected("a range of ports, such as 29600-29699", text)
+    return tuple(map(int, match.groups())) if match else ()
+
+
 def host(text: str) -> str:
     """Reads a host name or an IP address, and removes the brackets of IPv6.
 

@@ -125,7 +125,7 @@ class Connections:
         self._original = store
         self._address = stores.address(store)
         self._clone = stores.another
-        self._identity: bytes | None = None
+        self._mark = ""  # a key that only this store has
         self._lock = sync.RLock()
         self._main = _Connection(functools.partial(self._connect, is_first=True))
         self._idle: list[_Connection] = []
@@ -250,10 +250,13 @@ class Connections:
             return original if is_first else self._clone(original)
         store = original if is_first else self._connect_again(connection, original, *self._address)
         # The next attempt's store has the same port, and must not get this attempt's requests.
-        identity = store.compare_set(_IDENTITY, "", os.urandom(8).hex())
-        if self._identity not in (None, identity):
+        # The mark's name identifies the store, since a stranger could overwrite any value.
+        if self._mark and not store.check([self._mark]):
             raise StoreGone
-        self._identity = identity
+        if not self._mark:
+            identity = store.compare_set(_IDENTITY, "", os.urandom(8).hex())
+            store.compare_set(mark := f"{_IDENTITY}/{identity[:16].hex()}", "", "1")
+            self._mark = mark
         return store
 
     def _connect_again(

@@ -4,7 +4,7 @@ They are frozen records, which `channel.py` sends as JSON. The unions at the end
 each kind of process accepts, and include some that are defined in `_model`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from adjourn._control.variables import Caller, StandbyConfig
@@ -181,6 +181,8 @@ class Welcome(Message):
     """Answers `Hello`: whether the launcher takes this process for the rank."""
 
     is_refused: bool = False  # another process is that rank
+    # It seals the attempt's store. It is not in the environment, which scripts write to their logs.
+    key: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,10 @@ Ranks and launchers use both, from any thread. `StoreClient` has single keys, co
 is sent again when its connection has dropped. Each raises `StoreError` when the store has gone, or
 has not answered within the timeout.
 
+Anyone who can reach a store can list, read and write its keys. So a client seals the name of each
+key, each value and each line of a list, and takes whatever it cannot open for empty. Only counters
+stay open, since the server adds to them.
+
 `StoreLog` is what the ranks of one group share, or the launchers of one attempt. It has these keys,
 whose records are JSON:
 
@@ -36,6 +40,7 @@ from adjourn._model.log_entries import (
     RankFinished,
 )
 from adjourn._model.rank_status import FINISHED, UNKNOWN, RankStatus
+from adjourn._os.seal import PUBLIC, Seal
 from adjourn._os.threads import never, poll
 
 T = TypeVar("T")
@@ -60,15 +65,20 @@ class StoreClient:
 
     connections: Connections
     timeout: float  # for each request
+    seal: Seal = PUBLIC
     prefix: str = "adjourn"
 
     @classmethod
-    def over(cls, store: Store, timeout: float) -> "StoreClient":
+    def over(cls, store: Store, timeout: float, seal: Seal = PUBLIC) -> "StoreClient":
         """Returns a client that takes over torch's `store`, which nobody else may then use."""
-        return cls(Connections(store), timeout)
+        return cls(Connections(store), timeout, seal)
 
     def within(self, name: str) -> "StoreClient":
-        return replace(self, prefix=self._key(name))
+        return replace(self, prefix=f"{self.prefix}/{name}")
+
+    def with_seal(self, seal: Seal) -> "StoreClient":
+        """Returns a view of the keys that only the holders of that seal see."""
+        return replace(self, seal=seal)
 
     def with_timeout(self, seconds: float) -> "StoreClient":
         return replace(self, timeout=seconds)
@@ -77,7 +87,13 @@ class StoreClient:
         self.connections.close(seconds)
 
     def _key(self, name: str) -> str:
-        return f"{self.prefix}/{name}"
+        return "adjourn/" + self.seal.tag(f"{self.prefix}/{name}").hex()
+
+    def _close(self, name: str, value: str) -> str:
+        return self.seal.close(value, f"{self.prefix}/{name}")
+
+    def _open(self, name: str, sealed: bytes) -> bytes:
+        return self.seal.open(sealed, f"{self.prefix}/{name}") or b""
 
     def _request(self, request: Callable[[Store], T]) -> T:
         return self.connections.request(request, self.timeout)
@@ -93,6 +109,9 @@ class StoreClient:
 
     def get(self, name: str) -> bytes | None:
         """Returns the key's value, or None if unset. Unlike torch's `get`, it does not wait."""
+        return (sealed := self._get_sealed(name)) and self._open(name, sealed)
+
+    def _get_sealed(self, name: str) -> bytes | None:
         key = self._key(name)
         return self._request(lambda store: store.get(key) if store.check([key]) else None)
 
@@ -105,16 +124,18 @@ class StoreClient:
 
         def look() -> bytes | None:
             try:
-                return self.get(name)
+                return self._get_sealed(name)
             except StoreTimeout:
                 return None
 
-        return self.connections.wait_for(self._key(name), look)
+        return self._open(name, self.connections.wait_for(self._key(name), look))
 
     def set(self, values: Mapping[str, str]) -> None:
+        sealed = {self._key(name): self._close(name, value) for name, value in values.items()}
+
         def set_and_confirm(store: Store) -> None:
-            for name, value in values.items():
-                store.set(self._key(name), value)
+            for key, value in sealed.items():
+                store.set(key, value)
             # The server does not answer a `set`, so it is lost on a dropped connection unnoticed.
             store.check([self.prefix])
 
@@ -122,12 +143,22 @@ class StoreClient:
 
     def set_once(self, name: str, value: str, replacing: str = "") -> bytes:
         """Sets a key if it is unset, or if it holds `replacing`. Returns what it then holds."""
-        return self._request(lambda store: store.compare_set(self._key(name), replacing, value))
+        change = (
+            self._key(name),
+            replacing and self._close(name, replacing),
+            self._close(name, value),
+        )
+        return self._open(name, self._request(lambda store: store.compare_set(*change)))
 
     def claim(self, name: str) -> bool:
         """Returns True to the first caller with this name, and False to all others."""
+        if self.connections.port is None:  # etcd has no compare-and-set, but gets no request twice
+            return self.take_number(name) == 1
         token = os.urandom(8).hex()
         return self.set_once(name, token) == token.encode()
+
+    def is_claimed(self, name: str) -> bool:
+        return bool(self.count(name) if self.connections.port is None else self.get(name))
 
     def delete_list(self, name: str) -> None:
         keys = self._key(name), self._key(f"{name}/count")
@@ -139,12 +170,13 @@ class StoreClient:
 
     def join(self, name: str, values: Mapping[int, str]) -> int:
         """Adds members to a list, each with one line of text. Returns the new `count`."""
-        key = self._key(name)
-        lines = "".join(f"{member} {value}\n" for member, value in values.items())
+        key, counter = self._key(name), self._key(f"{name}/count")
+        sealed = (self._close(name, f"{member} {value}") for member, value in values.items())
+        lines = "".join(f"\n{line}" for line in sealed)
 
         def append(store: Store) -> int:
             store.append(key, lines)
-            return store.add(f"{key}/count", len(values))
+            return store.add(counter, len(values))
 
         return self._request(append)
 
@@ -154,8 +186,8 @@ class StoreClient:
 
     def members(self, name: str) -> dict[int, bytes]:
         """Returns exactly who is in a list, with each one's line, in the order of joining."""
-        lines = (self.get(name) or b"")[:_MAX_LIST_BYTES].splitlines()
-        parts = (line.partition(b" ") for line in lines)
+        lines = (self._get_sealed(name) or b"")[:_MAX_LIST_BYTES].split()
+        parts = (self._open(name, line).partition(b" ") for line in lines)
         return {int(member): value for member, _, value in parts if _is_number(member)}
 
     def numbers(self, name: str) -> list[int]:
@@ -225,7 +257,7 @@ class StoreClient:
         def get(store: Store) -> bytes | None:
             return store.get(key) if poll(lambda: store.check([key]), 0.05, 0.001) else None
 
-        return self._request(get)
+        return (sealed := self._request(get)) and self._open(name, sealed)
 
 
 def _is_number(text: bytes) -> bool:

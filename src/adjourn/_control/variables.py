@@ -16,6 +16,7 @@ RANK_VARIABLE = "ADJOURN_RANK"
 STANDBY_VARIABLE = "ADJOURN_STANDBY"
 KEEP_VARIABLE = "ADJOURN_KEEP"
 INTERFACE_VARIABLE = "ADJOURN_SOCKET_IFNAME"  # the user's choice, for kept state between nodes
+SECRET_VARIABLE = "ADJOURN_SECRET"  # the user's, for a job on several nodes
 AS_TORCHRUN_VARIABLE = "ADJOURN_AS_TORCHRUN"  # the flags of that command, as JSON
 DRILL_VARIABLE = "ADJOURN_DRILL"
 CALL_VARIABLE = "ADJOURN_CALL"  # the folder of one call of `spawn()`
@@ -70,6 +71,7 @@ class RankConfig:
     master_addr: str = ""  # as the launcher has set it; it may be another name for `host`
     may_resize: bool = False  # a request to stop may be followed by another attempt
     shutdown_timeout: float | None = None  # if the user has set it
+    ports: tuple[int, ...] = ()  # the first and the last of `--ports`
 
 
 def inherited_config() -> RankConfig | None:

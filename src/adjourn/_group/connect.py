@@ -2,7 +2,8 @@
 
 Torch's init would read the addresses that an earlier group has left in the store. So each group
 gets a prefix: under a launcher from its generation, which counts the groups that a rank has opened,
-and otherwise from a random name that rank 0 hands out.
+and otherwise from a random name that rank 0 hands out. Our own keys are sealed: with the seal that
+the launcher gives, or else with the user's secret if all ranks have the same.
 
 An unchanged script's group may have members without a guard: a rank that has run exec, or a process
 that is not the job's. So for that we use the store and the keys that torch would, wherever those
@@ -24,16 +25,17 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from adjourn._control import store_client
+from adjourn._control import secret, store_client
 from adjourn._control.connections import StoreError
 from adjourn._control.store_client import StoreClient, StoreLog
-from adjourn._control.variables import RankConfig
+from adjourn._control.variables import SECRET_VARIABLE, RankConfig
 from adjourn._group import launcher_client
 from adjourn._group.launcher_client import LauncherClient
 from adjourn._group.rank_info import RankInfo, locate
 from adjourn._model.cause import AdjournError
 from adjourn._model.timeouts import STORE_AFTER_FAILURE_SECONDS, Timeouts
-from adjourn._os import files, network, threads
+from adjourn._os import console, files, network, threads
+from adjourn._os.seal import PUBLIC, Seal
 from adjourn._os.threads import poll
 from adjourn._torch import stores, world
 
@@ -195,13 +197,42 @@ os.register_at_fork(after_in_child=_never_free)
 
 
 _last_group_name = ""  # of the group that this process has last joined
+_has_said_unsealed = False
 
 
-def agree_on_name(store: StoreClient, rank: int, size: int, timeout: timedelta) -> str:
+def _agree_on_seal(
+    store: StoreClient, rank: int, size: int, timeout: timedelta
+) -> tuple[str, Seal]:
+    """Returns the name and the seal of a new group that has no launcher."""
+    global _has_said_unsealed
+    if size == 1:
+        return uuid.uuid4().hex[:12], Seal.random()
+    own = secret.find()
+    name = _agree_on_name(store, rank, size, timeout, own.seal)
+    key, seal = f"sealed/{name}", own.seal.derive(name)
+    if rank == 0:
+        proofs = {*store.members(f"joined/{name}").values()}
+        store.set({key: str(proofs == {own.seal.tag(name).hex().encode()})})
+    wait_in_store(lambda: store.get(key), timeout, "not every rank has joined")
+    if store.get(key) == b"True":
+        return name, seal
+    if own.is_required:
+        raise AdjournError(f"not all ranks have this {SECRET_VARIABLE}. {secret.HOW_TO_SHARE}.")
+    if rank == 0 and not _has_said_unsealed:
+        _has_said_unsealed = True
+        console.say(
+            "note: the ranks share no secret, so others on the network can read why they fail, "
+            f"and end them. {secret.HOW_TO_SHARE}."
+        )
+    return name, PUBLIC
+
+
+def _agree_on_name(store: StoreClient, rank: int, size: int, timeout: timedelta, own: Seal) -> str:
     """Returns a random name for a new group's keys, the same on every rank.
 
     The store may hold the keys of dead processes, as it does after torchrun restarts. No counter
-    survives that, so each rank takes a ticket and the living rank 0 answers it.
+    survives that, so each rank takes a ticket and the living rank 0 answers it. Each then joins a
+    list, with a proof of the secret that it has.
     """
     global _last_group_name
     if rank == 0:
@@ -228,7 +259,7 @@ def agree_on_name(store: StoreClient, rank: int, size: int, timeout: timedelta) 
         return name != _last_group_name
 
     wait_in_store(has_name, timeout, "rank 0 has not joined")
-    store.join(f"joined/{name}", {rank: ""})
+    store.join(f"joined/{name}", {rank: own.tag(name).hex()})
     _last_group_name = name
     return name
 
@@ -433,7 +464,7 @@ def connect(
 
     if launcher:
         config = launcher.config
-        root = client_for((config.host, config.port), None, seconds)
+        root = client_for((config.host, config.port), None, seconds).with_seal(launcher.seal())
         generation = store_client.next_generation(root, config.rank)
         log = StoreLog.of_generation(root, generation, info.size)
         name, is_server, scripts = f"{config.attempt}.{generation}", False, None
@@ -451,8 +482,8 @@ def connect(
             store_for(info, arguments, None, timeout) if is_new else (None, world.default_store())
         )
         root = client_for(address, store, seconds)
-        name = agree_on_name(root.within(f"naming/{info.job}"), info.rank, info.size, timeout)
-        log, has_own_keys, scripts = StoreLog(root, name, info.size), True, None
+        name, seal = _agree_on_seal(root.within(f"naming/{info.job}"), *place[:2], timeout)
+        log, has_own_keys, scripts = StoreLog(root.with_seal(seal), name, info.size), True, None
         is_server = (
             serves(address)
             if address

@@ -33,6 +33,9 @@ class GuardListener(Protocol):
         It may take a hold.
         """
 
+    def on_signal(self, number: int) -> None:
+        """Called in a guard's signal handler, before that raises. It may take a hold."""
+
     def on_closing(self, guard: object) -> None:
         """Called as a guard begins to close, or with None as the script ends.
 
@@ -49,6 +52,10 @@ listener: GuardListener | None = None
 def cause_known(cause: Cause | None) -> None:
     if cause:
         _tell(lambda current: current.on_cause(cause))
+
+
+def signalled(number: int) -> None:
+    _tell(lambda current: current.on_signal(number))
 
 
 def closing(guard: object) -> None:

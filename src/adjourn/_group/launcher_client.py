@@ -30,6 +30,7 @@ from adjourn._model.rank_status import Init, RankStatus
 from adjourn._model.stragglers import StepsReply, StepsRequest
 from adjourn._model.timeouts import UNWAKEABLE_SECONDS
 from adjourn._os import console, debug, files, frames, internals, sync, threads
+from adjourn._os.seal import Seal
 from adjourn._os.writers import Writers
 from adjourn._torch import waits
 
@@ -79,6 +80,7 @@ class LauncherClient:
         self.writers: Writers | None = None
         self.stack_descriptor, self.stack_file = -1, ""
         self._welcomed, self.is_refused = sync.Flag(), False
+        self._key = ""
         self._groups: list[OpenGroup] = []  # outermost first
         self._folder = folder
         self._lock = sync.RLock()
@@ -146,6 +148,14 @@ class LauncherClient:
         """Whether the launcher takes this process for the rank. Waits for its answer."""
         return self._welcomed.wait(_WELCOME_SECONDS) and not self.is_refused
 
+    def seal(self) -> Seal:
+        """Returns the seal of the attempt's store. Waits for the launcher's answer.
+
+        If the attempt is over, that is a seal which no other process has.
+        """
+        self._welcomed.wait(_WELCOME_SECONDS)
+        return Seal(bytes.fromhex(self._key)) if self._key else Seal.random()
+
     def set_init(self, init: Init | None, unless_closed: bool = False) -> None:
         """Tells the launcher of the rank's init, or with None that its group has closed.
 
@@ -212,8 +222,8 @@ class LauncherClient:
 
     def _handle(self, message: Message) -> None:
         match message:
-            case messages.Welcome(is_refused):
-                self.is_refused = is_refused
+            case messages.Welcome(is_refused, key):
+                self.is_refused, self._key = is_refused, key or self._key
                 self._welcomed.set()
             case messages.RankStatusRequest(number, thorough):
                 self.send(messages.RankStatusReply(number, self._status(thorough)))

@@ -20,7 +20,7 @@ import time
 from types import FrameType
 from typing import Any
 
-from adjourn._group import async_raise, exceptions
+from adjourn._group import async_raise, events, exceptions
 from adjourn._group.agreement import Agreement
 from adjourn._group.connect import GroupConnection
 from adjourn._group.probes import StatusSource
@@ -180,6 +180,7 @@ class SignalHandlers:
         self._handlings += 1
         if not state.signal_is_deferred:
             self._arrived_at = time.perf_counter()
+            events.signalled(number)
         can_raise = not (async_raise.hold.bound or async_raise.is_protected(frame))
         is_unwinding = exceptions.is_interrupt(sys.exc_info()[1])
         self._machine.dispatch(SignalHandled(number, can_raise, is_unwinding))

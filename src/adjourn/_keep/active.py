@@ -237,6 +237,10 @@ class ActiveState:
         if started := self.started:
             started.saver.on_cause(cause)
 
+    def on_signal(self, number: int) -> None:
+        if started := self.started:
+            started.saver.on_signal(number)
+
     def on_closing(self, guard: object) -> None:
         if self.started and self._is_ours(guard):
             self.started.saver.on_closing()

@@ -25,6 +25,7 @@ from adjourn._keep.slots import Memory
 from adjourn._model.cause import AdjournError
 from adjourn._model.log_entries import Notice, RestoreNotice
 from adjourn._os import console, network, threads
+from adjourn._os.seal import PUBLIC, Seal
 from adjourn._torch import devices, world
 
 
@@ -75,6 +76,13 @@ def _store_host() -> str:
     return launcher.config.host if launcher else os.environ.get("MASTER_ADDR", socket.gethostname())
 
 
+def _own_seal() -> Seal:
+    """Returns the seal of this rank's store, which it has from its launcher or its group."""
+    if launcher := launcher_client.find():
+        return launcher.seal()
+    return process.guards[0].connection.log.store.seal if process.guards else PUBLIC
+
+
 def _own_address() -> str:
     """Returns this machine's address for kept state, which is empty if the user's choice has none.
 
@@ -100,15 +108,19 @@ class KeepGroup:
         self._memory = memory
         self._device = device_for(used)
         address = _own_address() if self.size > 1 else network.LOOPBACK
-        secret = [os.urandom(16).hex(), time.time_ns()] if self.rank == 0 else None
-        answers = self.gather([memory.name, socket.gethostname(), address, secret, facts])
-        names, hosts, self._addresses, secrets, self.facts = map(list, zip(*answers, strict=True))
+        run = [os.urandom(16).hex(), time.time_ns()] if self.rank == 0 else None
+        seal = _own_seal() if self.size > 1 else PUBLIC
+        own = memory.name, socket.gethostname(), address, run, seal.tag("keep").hex(), facts
+        answers = map(list, zip(*self.gather(own), strict=True))
+        names, hosts, self._addresses, runs, proofs, self.facts = answers
         if "" in self._addresses:
             raise AdjournError(
                 f"keep(): {variables.INTERFACE_VARIABLE} names no interface with an address "
                 f"on {hosts[self._addresses.index('')]}. Name one that `ip address` lists there."
             )
-        self._token, self.time_ns = bytes.fromhex(secrets[0][0]), int(secrets[0][1])
+        # Where the ranks share no secret, the run's random name is one, short of a wiretap.
+        self._seal = (seal if len(set(proofs)) == 1 else PUBLIC).derive(f"keep {runs[0][0]}")
+        self.time_ns = int(runs[0][1])
         first: dict[str, int] = {}
         self.leaders = [first.setdefault(name, rank) for rank, name in enumerate(names)]
         self.leader = self.leaders[self.rank]
@@ -138,18 +150,23 @@ class KeepGroup:
         if network.is_loopback(host) and not is_one_machine:
             host = "localhost"  # so that it listens wherever the other nodes reach the store
         try:
-            self.server = mirror.Server(self._memory, host, self._token, say)
+            config = variables.inherited_config()
+            listener = network.listen_within(host, config.ports if config else (), True)
+            self.server = mirror.Server(self._memory, listener, self._seal_of(self.rank), say)
         except (OSError, threads.ThreadStartError) as error:
             say(f"a rank cannot exchange state with other nodes ({error})", "")
             return 0
         return int(self.server.port)
+
+    def _seal_of(self, rank: int) -> Seal:
+        return self._seal.derive(f"server {rank}")
 
     def connect(self, rank: int, is_cancelled: Callable[[], bool]) -> mirror.Client:
         """Opens a connection to that rank's server."""
         host = self._addresses[rank]
         if network.is_loopback(host) and not network.is_loopback(self._addresses[self.rank]):
             host = _store_host()
-        return mirror.Client((host, self.ports[rank]), self._token, is_cancelled)
+        return mirror.Client((host, self.ports[rank]), self._seal_of(rank), is_cancelled)
 
 
 class RankContext:

@@ -1,8 +1,12 @@
 """Moves the contents of slots between ranks that share no memory, over TCP and with checksums.
 
 Each such rank runs a `Server`, with a thread for each connection. A `Client` puts notes, shards and
-records there, and reads them from there at a restore. A connection begins with the token that rank
-0 has chosen for this run.
+records there, and reads them from there at a restore. A launcher whose node leaves the job hands
+its slots over in the same way.
+
+A connection begins with a challenge each way, by which both ends prove that they have the server's
+seal. So a stranger can neither call a server, nor collect copies at the port of one that has died.
+What follows is not encrypted, just as the gradients in torch's own connections are not.
 
 This uses plain sockets, since a collective would wait for the receiver's main thread, and since a
 receive that stays posted would look like a deadlock.
@@ -11,6 +15,7 @@ receive that stays posted would look like a deadlock.
 import contextlib
 import errno
 import hmac
+import os
 import select
 import socket
 import struct
@@ -19,9 +24,9 @@ from collections.abc import Callable, Iterator
 from adjourn._keep import catalog
 from adjourn._keep.catalog import HEADER_BYTES, NOTES, Header, Refused
 from adjourn._keep.slots import CHUNK_BYTES, Memory, Slot
-from adjourn._os import debug, network, threads
+from adjourn._os import clock, debug, sync, threads
 from adjourn._os.crc import crc32
-from adjourn._os.errors import suppress_system_errors
+from adjourn._os.seal import TAG_BYTES, Seal
 
 _PUT, _GET = b"P", b"G"
 _YES, _NO = b"Y", b"N"
@@ -29,6 +34,7 @@ _REQUEST = struct.Struct(f"<c{HEADER_BYTES}sqq")  # with a start and a length
 _CHECKSUM = struct.Struct("<I")
 _CONNECT_SECONDS, _LOOK_SECONDS = 10.0, 0.1
 _DRAIN_SECONDS, _SILENCE_SECONDS = 2.0, 60.0
+_MOST_UNPROVEN = 64  # callers at a time, each of which takes a thread and a descriptor
 _PROBE_SECONDS = 10  # of idleness. The probes keep a firewall from dropping the connection.
 _UNANSWERED_SECONDS = 15  # after which the kernel gives up on one that was dropped all the same
 
@@ -106,15 +112,30 @@ def _chunks(start: int, length: int) -> Iterator[tuple[int, memoryview]]:
         yield start + offset, buffer[: length - offset]
 
 
+def _prove(
+    connection: socket.socket, seal: Seal, is_server: bool, is_cancelled: Callable[[], bool]
+) -> None:
+    """Exchanges challenges and their answers. Raises unless the other end has the seal too."""
+    stream, own = _CheckedStream(connection, is_cancelled), os.urandom(TAG_BYTES)
+    stream.send(own)
+    theirs = stream.receive(TAG_BYTES)
+    stream.send(seal.tag(f"{is_server} {own.hex()} {theirs.hex()}"))
+    expected = seal.tag(f"{not is_server} {theirs.hex()} {own.hex()}")
+    if not hmac.compare_digest(stream.receive(TAG_BYTES), expected):
+        raise ConnectionRefusedError(errno.ECONNREFUSED, "the other end is not of this job")
+
+
 class Server:
-    """Stores other ranks' entries in `memory`, and serves them, for whoever knows the token."""
+    """Stores other ranks' entries in `memory`, and serves them, for whoever has the seal."""
 
     def __init__(
-        self, memory: Memory, host: str, token: bytes, say: Callable[[str, str], None]
+        self, memory: Memory, listener: socket.socket, seal: Seal, say: Callable[[str, str], None]
     ) -> None:
-        self._memory, self._token, self._say = memory, token, say
-        self._listener = network.listen(host, 0, for_other_nodes=True)
-        self.port = self._listener.getsockname()[1]
+        """Takes the listening socket over."""
+        self._memory, self._listener, self._seal, self._say = memory, listener, seal, say
+        self.port = listener.getsockname()[1]
+        self._is_closed = False
+        self._unproven: set[socket.socket] = set()
         self._served: dict[socket.socket, threads.Task[None]] = {}
         # The connection that has last begun to send an entry, for each kind and rank.
         self._senders: dict[tuple[str, int], _CheckedStream] = {}
@@ -122,25 +143,42 @@ class Server:
         self._accepting = threads.background(self._accept, self._on_error)
 
     def _accept(self) -> None:
-        with self._listener, suppress_system_errors():  # `hang_up` ends it
-            while True:
-                with contextlib.suppress(ConnectionAbortedError):  # it was reset as it waited
+        with self._listener:
+            while not self._is_closed:
+                if len(self._unproven) >= _MOST_UNPROVEN:
+                    sync.sleep(_LOOK_SECONDS / 10)
+                    continue
+                try:
                     self._start(self._listener.accept()[0])
+                except (OSError, threads.ThreadStartError) as error:
+                    # A lack of descriptors or threads may pass. The other two errors are for good.
+                    if getattr(error, "errno", None) in (errno.EBADF, errno.ENOTSOCK):
+                        return
+                    debug.log("cannot accept a connection for kept state: %s", error)
+                    sync.sleep(0 if self._is_closed else _LOOK_SECONDS)
 
     def _start(self, connection: socket.socket) -> None:
         self._served = {each: task for each, task in self._served.items() if not task.wait(0)}
-        task = threads.background(lambda: self._serve(connection), self._on_error)
+        self._unproven.add(connection)
+        try:
+            task = threads.background(lambda: self._serve(connection), self._on_error)
+        except threads.ThreadStartError:
+            self._unproven.discard(connection)
+            connection.close()
+            raise
         self._served = {**self._served, connection: task}
 
     def _serve(self, connection: socket.socket) -> None:
+        due = clock.now() + _CONNECT_SECONDS
         with connection:
             try:
+                try:
+                    _prove(connection, self._seal, True, lambda: clock.now() > due)
+                finally:
+                    self._unproven.discard(connection)
                 stream = _CheckedStream(connection, None)
-                connection.settimeout(_CONNECT_SECONDS)
-                if hmac.compare_digest(stream.receive(len(self._token)), self._token):
-                    connection.settimeout(None)
-                    while True:
-                        self._answer(stream)
+                while True:
+                    self._answer(stream)
             except Refused as reason:
                 self._say(f"a second copy of the state is missing, since {reason}", "no mirror")
             except OSError as error:
@@ -179,6 +217,7 @@ class Server:
 
     def hang_up(self) -> None:
         """Stops taking connections and data. What has arrived by now is still read."""
+        self._is_closed = True
         for each in self._listener, *self._served:
             with contextlib.suppress(OSError):  # it is closed already
                 each.shutdown(socket.SHUT_RD)
@@ -194,17 +233,20 @@ class Client:
     """A connection to another rank's server, for one thread at a time. An error closes it."""
 
     def __init__(
-        self, address: tuple[str, int], token: bytes, is_cancelled: Callable[[], bool]
+        self, address: tuple[str, int], seal: Seal, is_cancelled: Callable[[], bool]
     ) -> None:
-        self._stream = _CheckedStream(
-            socket.create_connection(address, _CONNECT_SECONDS), is_cancelled
-        )
-        self.close = self._stream.socket.close
-        limit = socket.TCP_USER_TIMEOUT, 1000 * _UNANSWERED_SECONDS
-        self._stream.socket.setsockopt(socket.IPPROTO_TCP, *limit)
+        connection = socket.create_connection(address, _CONNECT_SECONDS)
+        self.close = connection.close
+        try:
+            limit = socket.TCP_USER_TIMEOUT, 1000 * _UNANSWERED_SECONDS
+            connection.setsockopt(socket.IPPROTO_TCP, *limit)
+            _prove(connection, seal, False, is_cancelled)
+        except BaseException:
+            self.close()
+            raise
+        self._stream = _CheckedStream(connection, is_cancelled)
         self._poll = select.poll()
-        self._poll.register(self._stream.socket, select.POLLIN)
-        self._stream.send(token)
+        self._poll.register(connection, select.POLLIN)
 
     def __enter__(self) -> "Client":
         return self

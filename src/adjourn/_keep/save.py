@@ -4,7 +4,8 @@
 the rest runs on the thread that closes the group or ends the program.
 
 A rank can die just after a commit that its peers have yet to reach. They see its note, and hold the
-failure back until they have committed too, so that this step is not lost.
+failure back until they have committed too, so that this step is not lost. When a node is
+drained, the ranks of a sharded model finish their step too, since all shards must be of one step.
 
 The save itself comes once the collectives are aborted. It records the exception and the samples of
 the step in flight, and copies the tensors into memory. A rank that has no launcher, or whose
@@ -13,6 +14,7 @@ launcher was killed, then writes `folder=` from the slots that it has open.
 
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -34,6 +36,7 @@ from adjourn._os import console, debug, frames, threads
 from adjourn._os.errors import is_from_signal_handler
 
 _LOOK_SECONDS = 1.0  # for the launcher to list its slots, or for a source file
+_SHORT_STEP_SECONDS = 1.0  # a peer may finish such a step while this rank hears of a signal
 _GRANTED_SECONDS = 15.0  # the time that the save gets after each sign of progress
 
 
@@ -50,6 +53,7 @@ class FailureSaver:
     size: int  # of a copy, in bytes
     last_failure: RepeatedFailure | None
     next_failure: RepeatedFailure  # the record of this run's failure, still without step and error
+    _has_held_for_signal: bool = False
 
     def on_cause(self, cause: Cause) -> None:
         """Holds the failure back if the failed rank may be a commit ahead, so that we can catch up.
@@ -57,6 +61,8 @@ class FailureSaver:
         It also tells the launcher of a hold, and lets the failure interrupt a running backward.
         """
         steps = self.steps
+        if cause.kind == "interrupt":
+            self.on_signal(cause.status - 128)
         if (
             cause.ranks
             and self.peers.rank not in cause.ranks
@@ -78,6 +84,20 @@ class FailureSaver:
         with steps.update.lock:
             if not self.job.is_closing:
                 steps.backward.make_interruptible()
+
+    def on_signal(self, number: int) -> None:
+        """Holds a request to stop back until the next commit, if a peer may still reach that.
+
+        If a peer stops before it, a collective fails, and this rank stays at the last commit too.
+        """
+        steps, launcher = self.steps, self.job.launcher
+        may_go_on = launcher and launcher.config.may_resize and number != signal.SIGINT
+        if may_go_on and self.writer.placement.is_sharded and not self._has_held_for_signal:
+            with steps.update.lock:
+                is_quick = time.monotonic() < steps.committed_at + _SHORT_STEP_SECONDS
+                if (steps.backward.has_run or is_quick) and not self.job.is_closing:
+                    self._has_held_for_signal = True
+                    steps.update.hold()
 
     def on_closing(self) -> None:
         """Ends the update's hold, and keeps `on_cause` from taking another."""

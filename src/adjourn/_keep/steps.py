@@ -18,6 +18,8 @@ in the next epoch while another is still saving a checkpoint.
 
 import contextlib
 import functools
+import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -361,6 +363,7 @@ class Steps:
         self.snapshots: Snapshots | None = None
         self.update, self.checks = update, ReplayChecks(job.say)
         self.committed = start  # the last commit that has a note
+        self.committed_at = -math.inf  # when this process last ended a step
         self._confirmed = start.label  # the last whose note has been written, and so is sound
         self.step = self._first_step = start.step
         self.way_back: WayBack | None = None
@@ -685,7 +688,7 @@ class Steps:
         """Moves on to the next step, with `header` as the last commit."""
         self.until_commit.close()
         self.checks.end_step(self.step)
-        self.step, self._turn = header.step, 0
+        self.step, self._turn, self.committed_at = header.step, 0, time.monotonic()
         self._end_step(header, places)
 
     def _end_step(self, committed: Header, places: dict[int, Signature]) -> None:

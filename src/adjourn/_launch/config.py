@@ -88,6 +88,7 @@ class Job:
     hang_timeout: float | None = None
     progress_timeout: float | None = None
     health_check: str | None = None
+    ports: tuple[int, ...] = ()  # the first and the last; if empty, any free port will do
     report: str | None = None
     reporting: Reporting = Reporting()
     restart_policy: RestartPolicy = field(default_factory=RestartPolicy)

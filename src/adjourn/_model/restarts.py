@@ -106,14 +106,17 @@ class AttemptFacts:
     leaving: int = 0  # nodes that were told to stop
     lost: int = 0
     joining: bool = False
+    replaceable: int = 0  # of the leaving nodes, those whose place a spare can take
+    must_stop: bool = False  # a signal is meant for the whole job, as Ctrl-C is
 
 
 def next_step(facts: AttemptFacts) -> str:
     """Returns `STOP`, `RESTART`, `REPLACE` or `RESIZE`."""
-    if facts.cause is None or facts.cause.kind == "repeat":
+    if facts.cause is None or facts.cause.kind == "repeat" or facts.must_stop:
         return STOP
     gone = facts.leaving + facts.lost
-    if facts.can_reform and (gone or facts.joining) and facts.nodes - gone >= facts.min_nodes:
+    are_enough = gone < facts.nodes and facts.nodes - gone + facts.replaceable >= facts.min_nodes
+    if facts.can_reform and (gone or facts.joining) and are_enough:
         return RESIZE
     if facts.cause.kind == "interrupt" or facts.leaving or facts.restarts_left <= 0:
         return STOP

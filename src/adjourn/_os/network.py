@@ -7,7 +7,9 @@ so that no other process can take the port in between.
 import errno
 import ipaddress
 import os
+import random
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +66,21 @@ def listen(host: str, port: int, for_other_nodes: bool = False) -> socket.socket
             ("", port), family=socket.AF_INET6, backlog=_BACKLOG, dualstack_ipv6=True
         )
     return socket.create_server(("", port), backlog=_BACKLOG)
+
+
+def listen_within(host: str, ports: Sequence[int], for_other_nodes: bool = False) -> socket.socket:
+    """Listens as `listen` does, on a free port from the first to the last of `ports`, or on any."""
+    if not ports:
+        return listen(host, 0, for_other_nodes)
+    count = ports[-1] - ports[0] + 1
+    start = random.SystemRandom().randrange(count)  # the script's own generator is left alone
+    for offset in range(count):
+        try:
+            return listen(host, ports[0] + (start + offset) % count, for_other_nodes)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+    raise OSError(errno.EADDRINUSE, f"all of --ports={ports[0]}-{ports[-1]} are in use")
 
 
 def is_ours(host: str) -> bool:

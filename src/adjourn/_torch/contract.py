@@ -243,10 +243,8 @@ SPARES = _feature(  # checked when a launcher connects to the rendezvous
     "torch",
     "rendezvous state",
     "no spare node can take another's place, and a restart without a lost node is slower",
-    Borrowed(LIVE, "", "_this_node _store _state_holder._backend _state_holder._settings"),
+    Borrowed(LIVE, "", "_store _state_holder._backend _state_holder._settings"),
     Borrowed(LIVE, "_state_holder", "sync mark_dirty"),
-    Borrowed(LIVE, "_state_holder.state", "participants last_heartbeats complete closed"),
-    Borrowed(LIVE, "_state_holder.state", "wait_list redundancy_list"),
     Borrowed(
         LOCALS, _ELASTIC + "dynamic_rendezvous._BackendRendezvousStateHolder", "cache_duration"
     ),
@@ -255,6 +253,16 @@ SPARES = _feature(  # checked when a launcher connects to the rendezvous
         "torch.distributed.elastic.rendezvous.c10d_rendezvous_backend:C10dRendezvousBackend",
         "_store",
     ),
+)
+RENDEZVOUS_FORMAT = _feature(  # checked at the same time
+    "torch",
+    "format of the rendezvous state",
+    "there are no spares, and whoever can write to the rendezvous' store can run code on this node",
+    Borrowed(HAS, _ELASTIC + "dynamic_rendezvous", "pickle _RendezvousState _NodeDesc"),
+    Borrowed(LIVE, "", "_this_node.addr _this_node.pid _this_node.local_id"),
+    Borrowed(LIVE, "settings", "keep_alive_interval keep_alive_max_attempt timeout.last_call"),
+    Borrowed(LIVE, "_state_holder.state", "participants last_heartbeats complete closed"),
+    Borrowed(LIVE, "_state_holder.state", "wait_list redundancy_list round deadline"),
 )
 RENDEZVOUS = _feature(  # checked at the same time
     "torch",

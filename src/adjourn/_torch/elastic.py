@@ -10,14 +10,13 @@ import os
 import socket
 import time
 from collections.abc import Callable, Collection, Mapping
-from datetime import datetime, timezone
+from datetime import datetime
 from typing import Any
 
 from adjourn._model import events
 from adjourn._model.cause import UsageError
-from adjourn._torch import contract
+from adjourn._torch import contract, rendezvous_state
 
-_DYNAMIC = "c10d", "etcd-v2"  # the backends whose handlers share a state
 _STATES = {events.ATTEMPT: "START", events.FAILURE: "FAILED", events.INTERRUPT: "TERMINATED"}
 _CONTENTION_SECONDS = 10.0  # to repeat a write of the state if another node's came first
 
@@ -46,13 +45,21 @@ def rendezvous_handler(
 
     If this process already serves a store on the endpoint's port, the handler uses that one.
     """
-    from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
+    from torch.distributed.elastic.rendezvous import (
+        RendezvousParameters,
+        dynamic_rendezvous,
+        registry,
+    )
 
     contract.check(contract.RENDEZVOUS)
     # Otherwise it opens a store for the ranks on every interface. We open our own.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     parameters = RendezvousParameters(backend, endpoint, run_id, *nodes, local_addr, **settings)
-    return registry.get_rendezvous_handler(parameters)
+    handler = registry.get_rendezvous_handler(parameters)
+    if isinstance(handler, dynamic_rendezvous.DynamicRendezvousHandler):
+        if contract.check(contract.RENDEZVOUS_FORMAT, live=handler):
+            dynamic_rendezvous.pickle = rendezvous_state.StateFormat(dynamic_rendezvous, handler)
+    return handler
 
 
 def is_rendezvous_timeout(error: BaseException) -> bool:
@@ -81,15 +88,24 @@ class Participants:
     """
 
     def __init__(self, handler: Any) -> None:
+        from torch.distributed.elastic.rendezvous import dynamic_rendezvous
+
         self._handler, self._node, self._theirs = handler, handler._this_node, handler._state_holder
         self.store, self.own_name = handler._store, repr(self._node)
+        self._format: rendezvous_state.StateFormat = dynamic_rendezvous.pickle
+        self._format.may_close = False  # `SpareList` tells of the job's end, under its seal
+        self.expiry_seconds = self._format.expiry_seconds
 
     @classmethod
     def of(cls, handler: Any) -> "Participants | None":
         """Returns None if the handler shares no such state, or, after a warning, another kind."""
-        is_dynamic = handler.get_backend() in _DYNAMIC or hasattr(handler, "_state_holder")
+        from torch.distributed.elastic.rendezvous import dynamic_rendezvous
+
+        has_format = isinstance(
+            vars(dynamic_rendezvous).get("pickle"), rendezvous_state.StateFormat
+        )
         return (
-            cls(handler) if is_dynamic and contract.check(contract.SPARES, live=handler) else None
+            cls(handler) if has_format and contract.check(contract.SPARES, live=handler) else None
         )
 
     def send_through(self, request: Callable[[Callable[[Any], Any]], Any]) -> None:
@@ -108,9 +124,16 @@ class Participants:
     def count(self) -> int:
         return len(self._read().state.participants)
 
-    def have_closed(self) -> bool:
-        """Whether some node has closed the rendezvous, which means that the job is over."""
-        return bool(self._read().state.closed)
+    def waiting(self) -> list[str]:
+        """Returns the names of the nodes that wait for a place, in a job that has room."""
+        return [repr(node) for node in self._read().state.wait_list]
+
+    def occupants(self) -> set[str]:
+        """Returns the names of the nodes of a complete round, or one for a job of another kind."""
+        state = self._read().state
+        if self._format.is_foreign:
+            return {"foreign"}
+        return {repr(node) for node in state.participants} if state.complete else set()
 
     def keep_only(self, names: Collection[str], own_rank: int | None = None) -> bool:
         """Removes all other participants from a complete round, and returns whether that worked.
@@ -124,7 +147,7 @@ class Participants:
             kept = {node: rank for node, rank in state.participants.items() if repr(node) in names}
             if own_rank is not None:
                 kept[self._node] = own_rank
-                state.last_heartbeats[self._node] = datetime.now(timezone.utc)
+                state.last_heartbeats[self._node] = rendezvous_state.now()
                 state.wait_list.discard(self._node)
                 state.redundancy_list.discard(self._node)
             if not (state.complete and kept):

@@ -24,6 +24,7 @@ from adjourn._keep.catalog import COMMIT, SHARD, WEIGHTS, Header, Refused
 from adjourn._keep.folder_saves import FolderSaves
 from adjourn._keep.slots import Memory
 from adjourn._os import threads
+from adjourn._os.seal import Seal
 
 
 @pytest.fixture
@@ -130,11 +131,9 @@ def test_a_tensor_is_put_together_from_any_sharding(seed):
 @pytest.fixture
 def served(memory):
     said = []
-    server = mirror.Server(memory, "127.0.0.1", b"token", lambda text, key: said.append(text))
-    yield (
-        lambda token=b"token": mirror.Client(("127.0.0.1", server.port), token, threads.never),
-        said,
-    )
+    listener, own = socket.create_server(("127.0.0.1", 0)), Seal.random()
+    server = mirror.Server(memory, listener, own, lambda text, key: said.append(text))
+    yield lambda seal=own: mirror.Client(("127.0.0.1", server.port), seal, threads.never), said
     server.drain()
 
 
@@ -164,7 +163,7 @@ def test_what_crosses_is_checked_both_ways(memory, served, monkeypatch):
 def test_a_stranger_gets_nothing(memory, served):
     entry = memory.put(Header(COMMIT, 0, 1, 1, 1), b"secret")
     with pytest.raises(ConnectionError):
-        served[0](b"guess").read_into(entry, 0, memoryview(bytearray(6)))
+        served[0](Seal.random()).read_into(entry, 0, memoryview(bytearray(6)))
 
 
 @pytest.fixture

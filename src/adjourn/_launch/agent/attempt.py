@@ -324,7 +324,8 @@ class AttemptLoop:
         """Accepts or refuses a process that says that it is one of this attempt's ranks."""
         is_current = hello.attempt == self._assignment.attempts
         rank = self._ranks.greet(hello, channel, self._starter.is_member) if is_current else None
-        channel.send(messages.Welcome(is_refused=rank is None))
+        key = self._assignment.store.seal.key.hex() if is_current else ""
+        channel.send(messages.Welcome(rank is None, key))
         if rank:
             self._starter.record(rank, hello)
             self._catch_up(rank)

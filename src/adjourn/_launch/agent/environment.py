@@ -82,8 +82,9 @@ def for_rank(job: Job, assignment: Assignment, local_rank: int, folder: str) -> 
         job.timeouts if len(assignment.nodes) > 1 else replace(job.timeouts, node=0.0),
         assignment.max_restarts > 0 or job.rendezvous.max_nodes > 1,
         master_addr,
-        job.rendezvous.min_nodes < job.rendezvous.max_nodes,
+        job.rendezvous.backend != "static",
         job.shutdown_timeout,
+        job.ports,
     )
     values = {
         "RANK": rank,

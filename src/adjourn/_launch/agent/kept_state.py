@@ -38,7 +38,7 @@ class KeptState:
     """The slots and the folder saves of this node, for each training of the job."""
 
     def __init__(self) -> None:
-        self._memories: dict[messages.TrainingName, Memory] = collections.defaultdict(Memory)
+        self.memories: dict[messages.TrainingName, Memory] = collections.defaultdict(Memory)
         self._keeping: messages.Keeping | None = None
         self._has_trainer = self._has_advised = False
         self._directories: dict[str, str] = {}  # this launcher's name in each directory's record
@@ -72,7 +72,7 @@ class KeptState:
 
     def _open(self, request: messages.KeepRequest) -> int:
         """Returns a descriptor of the slot that was asked for, or else of a file that lists all."""
-        memory = self._memories[request.training]
+        memory = self.memories[request.training]
         if isinstance(request, messages.OpenSlot):
             return os.dup(memory.slot(request.name).descriptor)
         if isinstance(request, messages.FreeSlots):
@@ -87,7 +87,7 @@ class KeptState:
         """Records a rank's call of `keep()`. If it names a folder, this takes the folder's lock."""
         self._keeping, training, folder = keeping, keeping.training, keeping.training.folder
         if folder and training not in self._saves:
-            memory = self._memories[training]
+            memory = self.memories[training]
             self._saves[training] = FolderSaves(keeping.directory, memory, console.say)
         if folder:
             self._directories[keeping.directory] = keeping.launcher
@@ -128,7 +128,7 @@ class KeptState:
         """Returns the last committed step, and any fault that the state is not protected from."""
         if (keeping := self._keeping) is None:
             return None, ""
-        memory = self._memories.get(keeping.training)
+        memory = self.memories.get(keeping.training)
         commits = [
             each.label for each in (memory.entries() if memory else ()) if each.kind == COMMIT
         ]
@@ -163,7 +163,7 @@ class KeptState:
                 raise folder_saves.Cancelled
             return _HURRIED_SECONDS if len(signals) > count else FOLDER_STALL_SECONDS
 
-        for training, memory in self._memories.items():
+        for training, memory in self.memories.items():
             on_error = threads.warn("putting back a repeated step's files", "see .adjourn-undo-*")
             putting_back = functools.partial(undo.recover, memory)
             threads.background(putting_back, on_error, or_inline=True).wait(_FOLDER_SECONDS)
@@ -181,8 +181,8 @@ class KeptState:
         """Frees all state without writing it, and unlocks the folders."""
         while self._saves:
             self._saves.popitem()[1].stop()
-        while self._memories:
-            self._memories.popitem()[1].close()
+        while self.memories:
+            self.memories.popitem()[1].close()
         while self._locking:
             folder, task = self._locking.popitem()
             if task.wait(0):

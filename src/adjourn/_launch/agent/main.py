@@ -14,7 +14,7 @@ import sys
 import time
 from dataclasses import replace
 
-from adjourn._launch import registry
+from adjourn._launch import registry, silent_callers
 from adjourn._launch.agent import conclusion, environment, failures, file_limit, output
 from adjourn._launch.agent.attempt import AttemptLoop
 from adjourn._launch.agent.failures import ExitDiagnosis
@@ -175,6 +175,7 @@ def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
         output.take_over_console()
         log.open()
         events.serve()
+        silent_callers.watch()
         timers.listen(keeper.is_member)
         health.begin()
         with contextlib.closing(Starter(job, folder, keeper)) as starter:
@@ -208,7 +209,7 @@ class _AttemptRunner:
         self._previous: Assignment | None = None
         self._is_spare = False
         if isinstance(membership, MultiNode):
-            membership.standbys = self
+            membership.standbys, membership.memories = self, self._kept.memories
 
     def run(self, processes: int, results: list[AttemptResult]) -> None:
         """Runs attempts until one is final or this node has no place, and adds to `results`."""

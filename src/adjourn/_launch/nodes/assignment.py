@@ -21,6 +21,7 @@ from adjourn._model import events, rank_sets, render, restarts
 from adjourn._model.cause import Cause, UsageError
 from adjourn._model.restarts import FailureHistory, RestartPolicy
 from adjourn._os import network
+from adjourn._os.seal import Seal
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Address:
     host: str | None  # None: the endpoint's, which each node may know by another name
     port: int
     fallback: str | None = None  # tried next, since a service forwards only the endpoint's port
+    name: str = ""  # which a responder answers with, since another may get its port later
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ class Assignment:
     client: StoreClient | None = None  # None until `connected` is called
     round: int = 0
     history: FailureHistory = field(default_factory=FailureHistory)
+    seal: Seal = field(default_factory=Seal.random)  # the round's, or the job's on one node
 
     @property
     def store(self) -> StoreClient:
@@ -114,7 +117,8 @@ class Assignment:
         from adjourn._torch import stores
 
         store = stores.connect(self.host, self.port)
-        return replace(self, client=StoreClient.over(store, math.inf))
+        seal = self.seal.derive(f"attempt {self.attempts}")
+        return replace(self, client=StoreClient.over(store, math.inf, seal))
 
     @property
     def max_restarts(self) -> int:
@@ -281,11 +285,18 @@ def own_node(job: Job, processes: int) -> Node:
     )
 
 
-def listen(host: str, port: int, for_other_nodes: bool = False) -> socket.socket:
-    """Returns a listening socket, or raises a `UsageError` that says what to change."""
+def listen(
+    host: str, port: int, for_other_nodes: bool = False, ports: Sequence[int] = ()
+) -> socket.socket:
+    """Returns a listening socket, or raises a `UsageError` that says what to change.
+
+    Without a `port`, it takes a free one within `ports`.
+    """
     try:
-        return network.listen(host, port, for_other_nodes)
+        return network.listen_within(host, [port] if port else ports, for_other_nodes)
     except OSError as error:
+        if error.errno == errno.EADDRINUSE and not port:
+            raise UsageError(f"on {host}, {error.strerror}. Give --ports a wider range.") from None
         if error.errno == errno.EADDRINUSE:
             advice = "Choose another." if for_other_nodes else "Leave it out to get a free one."
             raise UsageError(f"port {port} on {host} is in use. {advice}") from None

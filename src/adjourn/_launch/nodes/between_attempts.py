@@ -7,11 +7,12 @@ once its ranks have gone, so the meeting is also the barrier between two attempt
 The meeting is held in node 0's store, which needs no rendezvous and no other port. If a node is
 lost or has to leave, the others hold it again in the rendezvous' store, because node 0 and its
 store may be what was lost. There the chair also gives vacant places to spares. That store may be
-etcd, where torch offers neither compare-and-set nor append, so a meeting uses neither.
+etcd, where torch offers no append, so a meeting uses no list.
 """
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -26,7 +27,7 @@ from adjourn._launch.nodes.spares import JobStatus, SpareList
 from adjourn._model import codec, restarts
 from adjourn._os.threads import poll
 
-_RESULT, _CHAIRS = "result", "chairs"
+_RESULT, _CHAIR = "result", "chair"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class NodeVote:
     may_leave: bool = False  # the job may be able to do without it, given that problem
     hardware_error: int = 0  # that has ended the attempt, as in `HardwareStrikes`
     is_free: bool = False  # the next attempt costs no restart
+    ends_job: bool = False  # its signal is Ctrl-C, or the job cannot do without its rendezvous
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class MeetingResult:
     seconds: float = 0.0  # the shortest time for which any node's ranks have worked
     leaving: tuple[int, ...] = ()  # the nodes that a signal has asked to stop
     signal: int = 0  # the highest of those signals
+    must_stop: bool = False  # one of those nodes ends the job
+    replaceable: int = 0  # how many of them have a spare to take their place
     is_checking: bool = False  # the health checks of some node are still running
     unfit: tuple[UnfitNode, ...] = ()
     may_change: bool = False  # an unfit node may be left out
@@ -94,7 +98,7 @@ def _hold(
         return record if record and record.meeting == vote.meeting else None
 
     def has_chair() -> bool:
-        return bool(read(MeetingResult, _RESULT) or store.count(_CHAIRS))
+        return bool(read(MeetingResult, _RESULT) or store.is_claimed(_CHAIR))
 
     def collect(node: int) -> bool:
         """Takes the vote of a later node. An earlier node is awaited as the chair instead."""
@@ -127,13 +131,16 @@ def _count(votes: Votes) -> MeetingResult:
         seconds=min(vote.seconds for _, vote in ordered),
         leaving=tuple(node for node, vote in ordered if vote.signal),
         signal=max(vote.signal for _, vote in ordered),
+        must_stop=any(vote.ends_job for _, vote in ordered),
         is_checking=any(vote.problem is None for _, vote in ordered),
         unfit=tuple(UnfitNode(node, vote.problem) for node, vote in ordered if vote.problem),
         may_change=any(vote.may_leave for _, vote in ordered),
     )
 
 
-def meet_at_node_0(current: Round, vote: NodeVote) -> MeetingResult | None:
+def meet_at_node_0(
+    current: Round, vote: NodeVote, find_spares: Callable[[], list[Node]]
+) -> MeetingResult | None:
     """Holds the meeting of all nodes. Returns None if one is lost, or a signal comes, first."""
     others = [node for node in range(len(current.first.nodes)) if node != current.first.node_rank]
 
@@ -141,7 +148,13 @@ def meet_at_node_0(current: Round, vote: NodeVote) -> MeetingResult | None:
         current.wait_for(is_ready)  # which raises if any node is lost
 
     def decide(votes: Votes) -> MeetingResult:
-        return replace(_count(votes), has_joiner=current.has_joiner)
+        result = replace(_count(votes), has_joiner=current.has_joiner)
+        if not result.leaving or result.must_stop or len(result.leaving) == len(votes):
+            return result
+        placed = {node.id for node in current.first.nodes}
+        offered = Counter(spare.shape for spare in find_spares() if spare.id not in placed)
+        wanted = Counter(votes[node].node.shape for node in result.leaving)
+        return replace(result, replaceable=(offered & wanted).total())
 
     return current.run(lambda: _hold(current.store, vote, others, wait_for, decide, 0))
 
@@ -158,18 +171,17 @@ def meet_at_rendezvous(
 
     `gone` are the nodes that this one knows to be lost, or to be leaving.
     """
-    assert rendezvous.store
-    store, silence = rendezvous.store.within(roster.token), job.timeouts.node
+    store, silence = spares.admission.store.within(roster.token), job.timeouts.node
     others = [n for n in range(len(roster.nodes)) if n != vote.node.node_rank and n not in gone]
 
     def wait_for(node: int, is_ready: Callable[[], object]) -> None:
-        where = rendezvous.locate(roster.nodes[node].responder)
+        where = rendezvous.responder_at(roster.nodes[node].responder)
         liveness.wait_while_alive(is_ready, where, silence)
 
     def decide(votes: Votes) -> MeetingResult | None:
         result = _choose_roster(job, spares, roster, votes)
         # Each half of a split network may have a first node. Only one of them is the chair.
-        if store.take_number(_CHAIRS) != 1:
+        if not store.claim(_CHAIR):
             return None
         if result.roster:
             spares.publish(JobStatus(result.roster, is_swap=True, excluded_for=result.excluded_for))

@@ -32,7 +32,7 @@ from adjourn._os import clock, sync, threads
 from adjourn._os.threads import Task, poll
 
 K = TypeVar("K")
-Endpoint = tuple[str, int]  # the host and the port of a responder
+Endpoint = tuple[str, int, str]  # the host, the port and the name of a responder
 
 ASK_SECONDS = 1.5
 _POLL_SECONDS = 0.25
@@ -59,13 +59,15 @@ def ask(where: Endpoint) -> NodeState:
     """Asks one responder. Connecting and reading each take up to `ASK_SECONDS`."""
     try:
         with _connect(where) as connection:
-            answer = connection.recv(1)
+            answer = connection.recv(64)
     except ConnectionRefusedError:
         return NodeState.GONE
     except (OSError, OverflowError, UnicodeError):
         return NodeState.SILENT
     states = {responder.RUNNING: NodeState.RUNNING, responder.STOPPED: NodeState.STOPPED}
-    return states.get(answer, NodeState.SILENT)
+    if answer[:1] in states and answer[1:] != where[2].encode():
+        return NodeState.GONE  # and a later launcher has its port
+    return states.get(answer[:1], NodeState.SILENT)
 
 
 def ask_all(
@@ -107,7 +109,7 @@ def wait_while_alive(is_ready: Callable[[], object], where: Endpoint, silence: f
 def _is_open(connection: socket.socket) -> bool:
     """Reads from a connection that is readable, and returns False if it has ended."""
     try:
-        return bool(connection.recv(16))
+        return bool(connection.recv(64))
     except OSError:
         return False
 
@@ -115,6 +117,7 @@ def _is_open(connection: socket.socket) -> bool:
 def _lasting_connection(where: Endpoint) -> socket.socket:
     """Connects to a responder, with TCP keep-alives on."""
     connection = _connect(where)
+    connection.send(responder.STAYING)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_KEEPIDLE"):  # firewalls forget idle connections
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, int(KEEP_ALIVE_SECONDS))
@@ -157,6 +160,7 @@ def _deaths(responders: Mapping[int, Endpoint], is_over: Callable[[], bool]) -> 
 
 
 LEFT = "round/left"  # the list of nodes that are done with the round
+_SIGNALLED = "signalled"  # the end of a beat, once its launcher has been asked to stop
 
 
 @dataclass(frozen=True)
@@ -244,7 +248,8 @@ class Heartbeat:
     def _beat(self) -> None:
         """Changes this node's key, and reads whether any node is lost. All but node 0 run this."""
         try:
-            self._store.set({f"beat/{self._assignment.node_rank}": os.urandom(8).hex()})
+            beat = os.urandom(8).hex() + _SIGNALLED * bool(self._events.signals)
+            self._store.set({f"beat/{self._assignment.node_rank}": beat})
             listed = self._store.get("lost")
         except StoreTimeout:
             if self._still_there([0]):
@@ -275,13 +280,16 @@ class Heartbeat:
     def _still_there(self, nodes: list[int]) -> list[int]:
         """Returns those of the nodes without a heartbeat that are not to count as lost yet.
 
-        A stopped launcher is waited for without a limit. A running one gets one more timeout, since
-        the network may only just have come back.
+        A stopped launcher is waited for until a signal asks another to stop. A running one gets one
+        more timeout, since the network may only just have come back.
         """
+        beats = filter(None, self._beats.values())
+        may_wait = not (self._events.signals or any(_SIGNALLED.encode() in each for each in beats))
         states = ask_all(nodes, self._responders.__getitem__, ASK_SECONDS)
         running = {node for node in states if states[node] is NodeState.RUNNING} - self._excused
         self._excused |= running
-        return [node for node in states if states[node] is NodeState.STOPPED or node in running]
+        stopped = {node for node in states if states[node] is NodeState.STOPPED and may_wait}
+        return sorted(stopped | running)
 
     def _announce(self, loss: _Loss) -> None:
         """Writes a loss to the store for all nodes. If one is there already, that one stands."""

@@ -9,6 +9,7 @@ and otherwise goes through elastic again. This runs on the launcher's main threa
 import functools
 import itertools
 import math
+import signal
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Protocol
@@ -16,14 +17,15 @@ from typing import Protocol
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue
-from adjourn._launch.nodes import between_attempts
+from adjourn._launch.nodes import between_attempts, hand_over
+from adjourn._launch.nodes.admission import Admission
 from adjourn._launch.nodes.assignment import Assignment, NoAssignment, Node, Roster, own_node
 from adjourn._launch.nodes.between_attempts import MeetingResult, NodeVote
 from adjourn._launch.nodes.health import CHECK_SECONDS, Health, left_out
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
 from adjourn._launch.nodes.responder import Responder
 from adjourn._launch.nodes.round import Round, ServedStores
-from adjourn._launch.nodes.spares import JobStatus, Spare, SpareList
+from adjourn._launch.nodes.spares import JobStatus, Spare, SpareList, was_preempted
 from adjourn._launch.reporting import EventLog
 from adjourn._model import cause as causes
 from adjourn._model import restarts
@@ -37,6 +39,8 @@ from adjourn._torch.preload import CompilerSetting
 _HOLD_BACK_SECONDS = 60.0  # twice elastic's last call
 _UNUSED_SECONDS = 60.0  # for the first other node to come
 _SPARES_EXIT_SECONDS = 3.0
+_ALL_SIGNALS_SECONDS = 1.0  # within which a scheduler's signal reaches every node
+_FROM_KEYBOARD = signal.SIGINT, signal.SIGQUIT
 
 
 class LocalStandbys(Protocol):
@@ -56,7 +60,10 @@ class MultiNode:
         self._job, self._events, self._log, self._health = job, events, log, health
         self._rendezvous = ElasticRendezvous(job, events)
         self.sockets = [self._rendezvous.listener] if self._rendezvous.listener else []
-        self.standbys: LocalStandbys  # the launcher sets this before it calls `first`
+        self._admission = Admission(job, self._rendezvous)
+        # The launcher sets these two before it calls `first`.
+        self.standbys: LocalStandbys
+        self.memories: hand_over.Memories
         self._stores = ServedStores(self._rendezvous, job.rendezvous.port)
         self._round_numbers = itertools.count()
         self._responder: Responder | None = None
@@ -81,22 +88,29 @@ class MultiNode:
         return assignment.following(*self._round.for_restarts)
 
     def spares(self) -> list[str]:
-        found: list[str] = []
+        return [node.host for node in self._running_spares(2.0)]
+
+    def _running_spares(self, seconds: float = 2 * _SPARES_EXIT_SECONDS) -> list[Node]:
+        found: list[Node] = []
         if spares := self._spares:
-            _try(lambda: found.extend(node.host for node in spares.running()), 2.0)
+            _try(lambda: found.extend(spares.running()), seconds)
         return found
 
     def _connect(self) -> None:
-        """Reaches the rendezvous, and starts the responder that tells others that we are alive."""
+        """Reaches the rendezvous, and starts the responder that tells others that we are alive.
+
+        Raises if a job runs there to which this launcher does not belong.
+        """
         rendezvous = self._rendezvous
         rendezvous.connect()
         listener, address = rendezvous.open_port()
         self._responder = Responder(listener)
-        self._me = replace(self._me, responder=address)
+        self._me = replace(self._me, responder=replace(address, name=self._responder.name))
         if rendezvous.participants and rendezvous.store:
             self._me = replace(self._me, elastic_name=rendezvous.participants.own_name)
-            self._spares = SpareList(rendezvous, rendezvous.store)
+            self._spares = SpareList(rendezvous, self._admission)
             self._spare = Spare(self._job, rendezvous, self._spares, self._health, self._log)
+        self._admission.arrive(was_preempted)
 
     def _pass_checks(self) -> None:
         """Raises if the first health checks rule this node out.
@@ -112,7 +126,12 @@ class MultiNode:
             console.say(f"{problem}, so this node waits to see whether the job can do without it")
         # The wait has to end before the other nodes give up on the rendezvous.
         seconds = min(_HOLD_BACK_SECONDS, self._rendezvous.join_seconds / 2)
-        if health.command_has_failed or (spares and poll(spares.job_runs, seconds, 0.5)):
+
+        def job_runs() -> bool:
+            self._admission.look_again()
+            return bool(spares and spares.job_runs())
+
+        if health.command_has_failed or (spares and poll(job_runs, seconds, 0.5)):
             raise NoAssignment(left_out(problem), goes_on=not self._rendezvous.is_static)
         console.say(f"warning: this node is needed, so it takes part, though {problem}")
 
@@ -127,6 +146,9 @@ class MultiNode:
         after_loss = restarts.next_step(self._facts(assignment.after(cause, seconds), cause, None))
         is_loss = cause is not None and cause.kind == "lost" and bool(cause.ranks)
         met = None
+        if cause and cause.kind == "interrupt" and not self._rendezvous.is_static:
+            # If another node's signal is on its way to this one too, nobody is to be replaced.
+            poll(lambda: self._events.signals or current.has_joiner, _ALL_SIGNALS_SECONDS)
         if not (is_loss and after_loss == restarts.STOP):
             met = self._meet_at_node_0(f"finished/{attempts}", seconds)
         assignment = assignment.after(cause, met.seconds if met else seconds)
@@ -148,6 +170,8 @@ class MultiNode:
         if step == restarts.RESTART and met and not met.may_change:
             if restarted := self._restart_in_round(assignment, met):
                 return restarted
+        if met and met.leaving:
+            self._hand_over(assignment, met)
         current.leave()
         if self._events.signals or not self._rendezvous.answers():
             return None
@@ -157,13 +181,27 @@ class MultiNode:
         gone = [*current.heartbeat.lost, *(met.leaving if met else ())]
         return self._restart_in_new_round(assignment, gone, step == restarts.RESIZE)
 
+    def _hand_over(self, last: Assignment, met: MeetingResult) -> None:
+        """Says which nodes leave a job that goes on, and has them pass on their kept state."""
+        self._log.is_aside = last.node_rank in met.leaving
+        for node in met.leaving:
+            text = f"node {node} on {last.nodes[node].host} was asked to stop, so it leaves"
+            self._log.say(
+                NOTICE, f"{text}, and the job goes on. To stop the job, signal all nodes."
+            )
+        arguments = self._round, self._rendezvous, self.memories, met.leaving
+        self._round.run(functools.partial(hand_over.hand_over, *arguments))
+
     def _meet_at_node_0(self, name: str, seconds: float) -> MeetingResult | None:
-        signal = self._events.signals[0] if self._events.signals else 0
+        signals = self._events.signals.copy()
+        is_needed = bool(signals and self._rendezvous.server)
+        ends_job = is_needed or any(number in _FROM_KEYBOARD for number in signals)
         problem = self._health.problem if self._health.is_done() else None
         # Leaving a node out needs the rendezvous. If that has gone, the node has to stay.
         may_leave = bool(problem and self._spares and self._rendezvous.answers())
-        vote = NodeVote(name, self._me, signal, seconds, problem, may_leave)
-        return between_attempts.meet_at_node_0(self._round, vote)
+        first = signals[0] if signals else 0
+        vote = NodeVote(name, self._me, first, seconds, problem, may_leave, ends_job=ends_job)
+        return between_attempts.meet_at_node_0(self._round, vote, self._running_spares)
 
     def _facts(
         self, assignment: Assignment, cause: Cause | None, met: MeetingResult | None
@@ -179,7 +217,13 @@ class MultiNode:
         if met is None:
             lost = max(len(self._round.heartbeat.lost), 1)
             return replace(facts, leaving=1 if self._events.signals else 0, lost=lost)
-        return replace(facts, leaving=len(met.leaving), joining=met.has_joiner)
+        return replace(
+            facts,
+            leaving=len(met.leaving),
+            joining=met.has_joiner,
+            replaceable=met.replaceable,
+            must_stop=met.must_stop,
+        )
 
     def _restart_in_round(self, assignment: Assignment, met: MeetingResult) -> Assignment | None:
         """Returns the next attempt on the same nodes, or None if one is lost before it begins."""
@@ -290,21 +334,26 @@ class MultiNode:
             self._health.record_exclusion(called.excluded_for)
             self._log.say(NOTICE, f"this spare takes over as node {own}")
             rendezvous.take_place(roster, own)
-        if roster and rendezvous.store:
-            return self._open_round(roster, rendezvous.store.within(roster.token))
+        if roster:
+            return self._open_round(roster, self._admission.store)
         if not self._spare:
             rendezvous.join(self._me)
-        with rendezvous.joined(self._me) as (roster, keys):
-            if self._spare and self._spares:
-                self._spare.refuse_second_job(roster.nodes)
-                if roster.rank_of(self._me) == 0:
+        check = self._spare.refuse_second_job if self._spare else lambda _: None
+        with rendezvous.joined() as (number, size, keys):
+            if roster := self._admission.meet(self._me, number, size, keys, check):
+                rendezvous.has_formed.set()
+                if self._spares and roster.rank_of(self._me) == 0:
                     self._spares.publish(JobStatus(roster))
-            return self._open_round(roster, keys)
+                return self._open_round(roster, keys)
+        self._log.say(
+            NOTICE, "a launcher of another job had taken a place, so the nodes meet again"
+        )
+        return self._join_and_open(None)
 
     def _open_round(self, roster: Roster, keys: StoreClient) -> bool:
         """Returns False if node 0 has gone. `keys` is a store that the nodes share already."""
         own, nodes = roster.rank_of(self._me) or 0, roster.nodes
-        self._roster = roster
+        self._roster, self._admission.is_member = roster, True
         # A node that has just joined learns from the others how far the job has got.
         self._me = replace(
             nodes[own],
@@ -313,7 +362,7 @@ class MultiNode:
             attempts=max(node.attempts for node in nodes),
             refunded=max(node.refunded for node in nodes),
         )
-        new = Round(self._job, self._events, self._rendezvous, self._stores)
+        new = Round(self._job, self._events, self._rendezvous, self._admission, self._stores)
         if not new.open(roster, self._me, next(self._round_numbers), keys):
             return False
         self._round = new
@@ -330,14 +379,14 @@ class MultiNode:
 
     # The end of the job.
 
-    def _stop(self, assignment: Assignment, facts: AttemptFacts, signal: int) -> None:
-        """Leaves the job. `signal` is not 0 if it has called off a restart that was announced."""
+    def _stop(self, assignment: Assignment, facts: AttemptFacts, number: int) -> None:
+        """Leaves the job. A signal's `number` says that it has called off an announced restart."""
         heartbeat, cause, ending = self._round.heartbeat, facts.cause, None
         is_for_loss = restarts.next_step(replace(facts, lost=0)) != restarts.STOP
         if heartbeat.cause and is_for_loss and cause != heartbeat.cause:
             ending = heartbeat.cause
-        elif signal:  # so that all launchers exit with one status
-            ending = causes.interrupted(signal)
+        elif number:  # so that all launchers exit with one status
+            ending = causes.interrupted(number)
         if all(node in heartbeat.lost for node in range(assignment.node_rank)):  # we are the first
             self._round.leave(functools.partial(self._announce_end, ending or cause))
         else:
@@ -356,7 +405,8 @@ class MultiNode:
                 return  # the job has gone on without this node
             if self._spares:
                 self._spares.publish(JobStatus(self._roster, has_ended=True, cause=cause))
-            self._rendezvous.close()
+            else:
+                self._rendezvous.close()
 
         _try(tell)
 
@@ -364,13 +414,13 @@ class MultiNode:
         """Keeps a node that was left out running while the job needs it to serve the rendezvous."""
         participants, spares = self._rendezvous.participants, self._spares
         self._close_responder()
+        self._rendezvous.stop_joining()
         if not (participants and spares and self._rendezvous.server):
             return
-        self._rendezvous.stop_joining()
         console.say("this launcher stays until the job has ended, since it serves the rendezvous")
 
         def is_over() -> bool:
-            return bool(self._events.signals) or participants.have_closed()
+            return bool(self._events.signals) or self._admission.job_has_ended()
 
         def is_needed() -> bool:
             return participants.count() > 0 or spares.job_runs()

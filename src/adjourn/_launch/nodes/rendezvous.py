@@ -9,6 +9,7 @@ other threads, while the main thread waits in `wait`, where a signal can end the
 
 import contextlib
 import functools
+import hashlib
 import os
 import socket
 import threading
@@ -31,7 +32,7 @@ from adjourn._launch.nodes.assignment import (
     listen,
 )
 from adjourn._model import cause as causes
-from adjourn._model import codec, render, restarts
+from adjourn._model import codec, render
 from adjourn._model.cause import Cause, UsageError
 from adjourn._os import clock, console, debug, network, threads
 from adjourn._os.threads import Task, bounded, poll
@@ -55,7 +56,8 @@ class ElasticRendezvous:
 
     def __init__(self, job: Job, events: EventQueue) -> None:
         options = self._options = job.rendezvous
-        self._events, self._node_rank = events, NodeRankCheck(job)
+        self._events, self._node_rank, self._ports = events, NodeRankCheck(job), job.ports
+        self.name = f"{options.host}:{options.port}" if options.host else options.endpoint
         self.is_static = options.backend == "static"
         self.listener = self._listen()
         self.handler: Any = None
@@ -67,7 +69,7 @@ class ElasticRendezvous:
         self._is_placed = False  # by `take_place`, so `_joining` is about to end
         self.is_quiet = threading.Event()  # set to stop printing who has joined
         self._endpoint: StoreClient | None = None
-        self._has_formed, self._said = threading.Event(), ""
+        self.has_formed, self._said = threading.Event(), ""
         given = options.settings.get("timeout" if self.is_static else "join_timeout", "")
         default = _STATIC_SECONDS if self.is_static else _JOIN_SECONDS
         self.join_seconds = float(given if given.isdigit() else default)
@@ -102,20 +104,20 @@ class ElasticRendezvous:
                 return network.listen(host, self._options.port, for_other_nodes=True)
         return None
 
-    def open_port(self) -> tuple[socket.socket, Address]:
+    def open_port(self, host: str | None = None) -> tuple[socket.socket, Address]:
         """Listens on a free port. Returns the socket, and the address to tell the other nodes."""
-        endpoint, host = self._options.host, self._options.local_addr
+        endpoint, host = self._options.host, host or self._options.local_addr
         if not host and endpoint:
             route = network.address_towards(endpoint)
             if self.listener or network.is_loopback(route):  # the endpoint is on this machine
-                listener = listen(endpoint, 0, for_other_nodes=True)
+                listener = listen(endpoint, 0, for_other_nodes=True, ports=self._ports)
                 fallback = None
                 if network.is_on_every_interface(listener):
                     fallback = socket.getfqdn() if network.is_loopback(route) else route
                 return listener, Address(None, listener.getsockname()[1], fallback)
             host = route
         host = host or socket.getfqdn()
-        listener = listen(host, 0, for_other_nodes=True)
+        listener = listen(host, 0, for_other_nodes=True, ports=self._ports)
         return listener, Address(host, listener.getsockname()[1])
 
     def locate(self, address: Address | None) -> tuple[str, int]:
@@ -127,6 +129,10 @@ class ElasticRendezvous:
             if network.accepts(address.fallback, address.port):
                 host = address.fallback
         return host, address.port
+
+    def responder_at(self, address: Address | None) -> tuple[str, int, str]:
+        """Returns what `locate` does, and the name with which that responder answers."""
+        return *self.locate(address), address.name if address else ""
 
     def wait(
         self, work: Callable[[], T], stand_by: Callable[[], bool] = threads.never, extra: float = 0
@@ -193,7 +199,7 @@ class ElasticRendezvous:
             threads.background(show, on_error)
         if self.is_static and self._endpoint:
             on_error = threads.warn("the watch on --node-rank", "a second use goes unnoticed")
-            watch = functools.partial(self._node_rank.watch, self._endpoint, self._has_formed)
+            watch = functools.partial(self._node_rank.watch, self._endpoint, self.has_formed)
             threads.background(watch, on_error)
         self._joining, self._is_placed = Task(self._next_rendezvous), False
         return self._joining
@@ -223,10 +229,11 @@ class ElasticRendezvous:
         self._is_placed = self.participants.keep_only(names, node_rank)
 
     @contextlib.contextmanager
-    def joined(self, me: Node) -> Iterator[tuple[Roster, StoreClient]]:
-        """Waits for the answer to `join`, and exchanges `Node` records with the other nodes.
+    def joined(self) -> Iterator[tuple[int, int, StoreClient]]:
+        """Waits for the answer to `join`.
 
-        Yields their roster, and a client of elastic's store that is valid inside the block.
+        Yields this node's number in elastic's round, the round's size, and a client of its store
+        that is valid inside the block.
         """
         from adjourn._torch import stores
 
@@ -235,21 +242,7 @@ class ElasticRendezvous:
         self.is_quiet.set()
         seconds = info.store.timeout.total_seconds()
         with contextlib.closing(StoreClient.over(stores.another(info.store), seconds)) as store:
-
-            def read(name: str) -> bytes:
-                if not poll(lambda: store.get(name), seconds, 0.01):
-                    raise RuntimeError(f"another node has been silent for {seconds:g} s.")
-                return store.get(name) or b""
-
-            token = {"token": os.urandom(8).hex()} if info.rank == 0 else {}
-            store.set({**token, f"node/{info.rank}": codec.encode(me)})
-            found = [codec.decode(Node, read(f"node/{n}")) for n in range(info.world_size)]
-            nodes = [node for node in found if node and 0 < node.processes <= 4096]
-            if len(nodes) < len(found) or me.id != nodes[info.rank].id:
-                raise RuntimeError("another node sent a record that makes no sense.")
-            self._has_formed.set()
-            order = restarts.node_order([node.node_rank for node in nodes])
-            yield Roster(read("token")[:16].hex(), tuple(nodes[n] for n in order)), store
+            yield info.rank, info.world_size, store
 
     def _reach_endpoint(self) -> None:
         """Waits until the endpoint accepts connections, and serves it if this is the host."""
@@ -314,7 +307,7 @@ class ElasticRendezvous:
 
     def answers(self) -> bool:
         """Returns whether the rendezvous still answers a request within a few seconds."""
-        ask = self.participants.have_closed if self.participants else self.handler.num_nodes_waiting
+        ask = self.participants.count if self.participants else self.handler.num_nodes_waiting
         try:
             bounded(ask, _ANSWER_SECONDS)
         except Exception:  # each backend has errors of its own
@@ -323,7 +316,10 @@ class ElasticRendezvous:
         return True
 
     def close(self) -> None:
-        """Closes the rendezvous, which tells the nodes that wait to join that the job is over."""
+        """Closes the rendezvous, which tells the nodes that wait to join that the job is over.
+
+        It is for backends without `participants`. With those, the job's sealed status tells it.
+        """
         try:
             self.handler.shutdown()
         except Exception:  # as above; they find out when the endpoint goes
@@ -360,7 +356,8 @@ class NodeRankCheck:
     def __init__(self, job: Job) -> None:
         options = self._options = job.rendezvous
         name = f"{options.run_id} {options.max_nodes} {os.path.basename(job.program.target)}"
-        self._own = _NodeRankClaim(name, socket.gethostname(), os.getpid())
+        digest = hashlib.sha256(os.fsencode(name)).hexdigest()  # anyone can read a claim
+        self._own = _NodeRankClaim(digest, socket.gethostname(), os.getpid())
         self._key = f"claims/{options.node_rank}"
         self.conflict: str | None = None
 

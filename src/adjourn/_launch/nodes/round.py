@@ -16,6 +16,7 @@ from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import EventQueue, NodeWaiting
 from adjourn._launch.nodes import liveness
+from adjourn._launch.nodes.admission import Admission
 from adjourn._launch.nodes.assignment import Address, Assignment, Node, Roster
 from adjourn._launch.nodes.liveness import LEFT, Heartbeat
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
@@ -80,8 +81,14 @@ class Round:
     """
 
     def __init__(
-        self, job: Job, events: EventQueue, rendezvous: ElasticRendezvous, stores: ServedStores
+        self,
+        job: Job,
+        events: EventQueue,
+        rendezvous: ElasticRendezvous,
+        admission: Admission,
+        stores: ServedStores,
     ) -> None:
+        self._admission = admission
         self._job, self._events, self._rendezvous, self._stores = job, events, rendezvous, stores
         self.is_over = False
         self.has_joiner = False  # node 0 has seen that another node waits to join
@@ -92,11 +99,14 @@ class Round:
         Node 0 publishes its addresses in `keys`, a store that the nodes share already.
         """
         nodes, node_rank, locate = roster.nodes, me.node_rank or 0, self._rendezvous.locate
+        seal = self._admission.seal.derive(f"round {roster.token}")
+        keys = keys.with_seal(seal)
         self._stores.close()
         if node_rank == 0:
             keys.set({"stores": codec.encode(self._stores.serve_round())})
         # Node 0 watches all, and the others watch node 0.
-        responders = [locate(node.responder) for node in (nodes if node_rank == 0 else nodes[:1])]
+        watched = nodes if node_rank == 0 else nodes[:1]
+        responders = [self._rendezvous.responder_at(node.responder) for node in watched]
 
         def wait(ready: Callable[[], object]) -> bool:
             if node_rank == 0 or self._rendezvous.is_static:  # static needs no responder's port
@@ -115,6 +125,7 @@ class Round:
             *locate(addresses.round),
             round=number,
             history=FailureHistory(refunded=me.refunded),
+            seal=seal,
         )
         connecting = threads.Task(lambda: (assignment.connected(), assignment.connected().store))
         if not wait(lambda: connecting.wait(0)):
@@ -131,7 +142,7 @@ class Round:
         """Tells the event loop when a node waits to join. Node 0 runs this if the job has room."""
         try:
             while not poll(lambda: self.is_over, 1.0, 0.25):
-                if self._rendezvous.handler.num_nodes_waiting() and not self.is_over:
+                if self._admission.has_newcomer() and not self.is_over:
                     self.has_joiner = True
                     self._events.put(NodeWaiting(self.first.round))
         except Exception:

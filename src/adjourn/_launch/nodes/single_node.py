@@ -29,7 +29,8 @@ class SingleNode:
         # A pod's name may resolve later, and a service's address leads here. The job needs neither,
         # but a script may connect to MASTER_ADDR itself, as it can under torchrun.
         self._host = host if is_ours else network.LOOPBACK
-        self.sockets = [listen(host if port else self._host, port, bool(port) and not is_ours)]
+        is_open = bool(port) and not is_ours
+        self.sockets = [listen(host if port else self._host, port, is_open, job.ports)]
         if not is_ours:
             where = "every interface" if port else "loopback"
             console.say(

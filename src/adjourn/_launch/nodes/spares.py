@@ -3,13 +3,14 @@
 `SpareList` is what the job's launchers and the spares know of each other. `Spare` is the loop in
 which a spare's launcher waits to be called, on a thread beside its main thread.
 
-The list is in the rendezvous' store. That may be etcd, where torch offers neither compare-and-set
-nor append, and where the keys of old jobs remain.
+The list is in the rendezvous' store, under the job's seal. That store may be etcd, where torch
+offers neither compare-and-set nor append, and where the keys of old jobs remain.
 """
 
 import contextlib
 import math
 import os
+import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -17,13 +18,14 @@ from adjourn._control.connections import StoreTimeout
 from adjourn._control.store_client import StoreClient
 from adjourn._launch.config import Job
 from adjourn._launch.nodes import liveness
+from adjourn._launch.nodes.admission import Admission
 from adjourn._launch.nodes.assignment import Assignment, EndedWithoutUs, NoAssignment, Node, Roster
 from adjourn._launch.nodes.health import Health, left_out
 from adjourn._launch.nodes.liveness import ASK_SECONDS, NodeState
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
 from adjourn._launch.reporting import EventLog
 from adjourn._model import codec, events
-from adjourn._model.cause import Cause
+from adjourn._model.cause import Cause, interrupt_status
 from adjourn._os import clock
 from adjourn._os.threads import poll
 from adjourn._torch import elastic
@@ -49,24 +51,38 @@ class JobStatus:
     cause: Cause | None = None  # of that end
 
 
+def was_preempted(store: StoreClient) -> bool:
+    """Whether SIGTERM has ended the job with those keys, so that a scheduler may start it again."""
+    status = codec.decode(JobStatus, store.get("status") or b"")
+    cause = status and status.has_ended and status.cause
+    return bool(
+        cause and cause.kind == "interrupt" and cause.status == interrupt_status(signal.SIGTERM)
+    )
+
+
 class SpareList:
     """The list of spares and the job's status, as one launcher reads and writes them."""
 
-    def __init__(self, rendezvous: ElasticRendezvous, store: StoreClient) -> None:
-        self._rendezvous, self._store = rendezvous, store
-        self._own_key = ""
+    def __init__(self, rendezvous: ElasticRendezvous, admission: Admission) -> None:
+        self._rendezvous, self.admission = rendezvous, admission
+        self._own_entry: tuple[StoreClient, str] | None = None
         self._status: tuple[bytes | None, JobStatus | None] = None, None
+
+    @property
+    def _store(self) -> StoreClient:
+        return self.admission.store
 
     def add(self, me: Node) -> None:
         """Lists this node as a spare."""
-        self._own_key = f"spares/{self._store.take_number('spares')}"
-        self._store.set({self._own_key: codec.encode(me)})
+        store = self._store
+        self._own_entry = store, (key := f"spares/{store.take_number('spares')}")
+        store.set({key: codec.encode(me)})
 
     def withdraw(self) -> None:
         """Takes this node off the list, if it is on it."""
-        if key := self._own_key:
-            self._own_key = ""
-            self._store.set({key: "withdrawn"})
+        if self._own_entry:
+            (store, key), self._own_entry = self._own_entry, None
+            store.set({key: "withdrawn"})
 
     def listed(self) -> list[Node]:
         """Returns the spares on the list, some of which may have died."""
@@ -80,7 +96,7 @@ class SpareList:
         """Asks the responders of those nodes. It stops waiting once those that run `are_enough`."""
         return liveness.ask_all(
             nodes,
-            lambda node: self._rendezvous.locate(node.responder),
+            lambda node: self._rendezvous.responder_at(node.responder),
             2 * ASK_SECONDS,
             lambda states: are_enough(_running(states)),
         )
@@ -100,6 +116,7 @@ class SpareList:
 
     def publish(self, status: JobStatus) -> None:
         self._store.set({"status": codec.encode(status), "edition": os.urandom(8).hex()})
+        self.admission.publish(None if status.has_ended else status.roster)
 
     def job_status(self) -> JobStatus | None:
         """Returns the status that was published last, if there is one.
@@ -145,7 +162,7 @@ class Spare:
         """Waits until this node has a place.
 
         Returns the job's status if it was called as a spare, and None if elastic has given it the
-        place. Raises `NoAssignment` if the job ends first, or if the spare fails a health check.
+        place. Raises `NoAssignment` if the job ends first or refuses it, or if it is found unfit.
         """
         try:
             status = self._wait(me)
@@ -168,9 +185,6 @@ class Spare:
                     joining.result(0)
                     return None
                 except Exception as error:
-                    if elastic.is_rendezvous_closed(error):
-                        status = self._spares.job_status()
-                        raise EndedWithoutUs(status.cause if status else None) from None
                     if not (
                         elastic.is_rendezvous_timeout(error)
                         and self.guess
@@ -181,14 +195,18 @@ class Spare:
 
     def _poll(self, me: Node) -> JobStatus | None:
         """Returns the job's status if it calls this spare. Otherwise it does the periodic work."""
-        if self.guess and (status := self._spares.job_status()):
+        admission = self._spares.admission
+        is_due = clock.now() > self._polled_at + _SLOW_POLL_SECONDS
+        if is_due and admission.look_again():
+            self.guess = None  # that was for an earlier job
+        if (self.guess or is_due) and (status := self._spares.job_status()):
             if status.has_ended:
-                if self._rendezvous.server and (participants := self._rendezvous.participants):
-                    poll(participants.have_closed, 1.0)  # closing is node 0's last request to us
+                if self._rendezvous.server:
+                    poll(admission.job_has_ended, 1.0)  # which is node 0's last request to us
                 raise EndedWithoutUs(status.cause)
-            if status.roster.rank_of(me) is not None and status.is_swap:
+            if self.guess and status.roster.rank_of(me) is not None and status.is_swap:
                 return status
-        if clock.now() > self._polled_at + _SLOW_POLL_SECONDS:
+        if is_due:
             self._polled_at = clock.now()
             if self.guess:
                 self.compiler = self.compiler or self._spares.compiler()
@@ -230,8 +248,8 @@ class Spare:
         if health.is_done() and clock.now() > health.began_at + _CHECK_AGAIN_SECONDS:
             health.begin()
 
-    def refuse_second_job(self, nodes: tuple[Node, ...]) -> None:
-        """Raises if `nodes` are all new to a job that may still be running.
+    def refuse_second_job(self, roster: Roster) -> None:
+        """Raises if the roster's nodes are all new to a job that may still be running.
 
         Elastic drops nodes that cannot reach it, and then lets the spares meet by themselves. They
         would train as a second copy of the job.
@@ -240,7 +258,7 @@ class Spare:
         if (
             not status
             or status.has_ended
-            or any(status.roster.rank_of(n) is not None for n in nodes)
+            or any(status.roster.rank_of(n) is not None for n in roster.nodes)
         ):
             return
         states = self._spares.ask(status.roster.nodes).values()

@@ -15,7 +15,7 @@ from typing import NoReturn
 from adjourn._control.channel import Channel
 from adjourn._control.messages import SpawnCall, SpawnCallEnded
 from adjourn._control.variables import CALL_VARIABLE
-from adjourn._launch import registry
+from adjourn._launch import registry, silent_callers
 from adjourn._launch.agent import environment
 from adjourn._launch.agent.attempt import AttemptLoop
 from adjourn._launch.agent.failures import ExitDiagnosis
@@ -79,6 +79,7 @@ def main(connection: socket.socket) -> NoReturn:
     keeper.start_keeper([connection, events.bind(folder)])
     try:
         events.serve()
+        silent_callers.watch()
         _serve(job, Channel(connection, SpawnCall), folder, events, keeper)
     finally:
         keeper.close()
