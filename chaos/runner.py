@@ -22,6 +22,8 @@ from pathlib import Path
 import psutil
 
 CHAOS = Path(__file__).resolve().parent
+# Without it, jobs on several nodes would make a secret in the home of whoever runs them.
+os.environ.setdefault("ADJOURN_SECRET", uuid.uuid4().hex)
 KILL_SECONDS = 10  # a process that outlasts SIGKILL by this long hangs in a driver
 
 # Torch 2.9 prints this in pieces, so one rank's last number can end up on a line of its own.

@@ -28,8 +28,6 @@ SECONDS = int(os.environ.get("TEST_SECONDS", 180))  # far more than any job need
 # Torch looks up the name of each store that it connects to, and a lost query costs 5 s.
 # With this setting the first lookup fails at once. Torch then warns, and makes no more.
 os.environ.setdefault("RES_OPTIONS", "attempts:0")
-# Without it, the jobs would make a secret in the home of whoever runs the tests.
-os.environ.setdefault("ADJOURN_SECRET", uuid.uuid4().hex)
 LOOKUP_WARNING = re.compile(r"\[W[^\]]*\] \[c10d\] The hostname of the client socket .*\n")
 
 CONSOLE_TIME = re.compile(r" \[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\]$", re.MULTILINE)

@@ -72,7 +72,7 @@ def storm(starter, options):
         (job.folder / "calm").touch()
         job.until_ended(0, steps)
     else:
-        faults.stop(job, job.launcher_of(0), signal.SIGTERM, trains=True)
+        faults.stop(job, job.members, signal.SIGTERM, trains=True)
         steps = job.stopped_at[0]
     for text in "not exact", "internal error in":
         job.check(text not in job.output, f"it says: {text}")

@@ -224,20 +224,39 @@ def frozen_node(job, rng):
     return Blame([("lost", lost)])
 
 
+def drain(job, rng, spares_node_0=True):
+    """One node is asked to stop. It must hand over to the spare, and nothing may be blamed."""
+    job.until(job.has_spare, "spare")
+    first = job.options.ranks // job.options.nodes * spares_node_0
+    before, launcher = job.attempt, job.launcher_of(next(r for r in aim(job, rng) if r >= first))
+    send([launcher], rng.choice([signal.SIGTERM, signal.SIGUSR1]))
+    job.launchers.remove(launcher)
+    job.until(launcher.has_exited, "end of the drained launcher")
+    job.check(launcher.exit_code == 143, f"the drained node exited with {launcher.exit_code}")
+    job.add_launcher()
+    job.until(lambda: job.attempt.first > before.first, "attempt without the drained node")
+    job.stopped_at.clear()
+    return Blame([], may_pass=True)
+
+
+def any_drain(job, rng):
+    return drain(job, rng, spares_node_0=False)
+
+
 def preemption(job, rng):
     """The job stops and is submitted again. Once it trains, all ranks stop at one step."""
     if trains := rng.random() < 0.7:
         until_training(job)
     rank = aim(job, rng)[0]
-    target = job.ranks[rank] if trains and rng.random() < 0.5 else job.launcher_of(rank)
-    stop(job, target, rng.choice([signal.SIGTERM, signal.SIGUSR1]), trains)
+    targets = [job.ranks[rank]] if trains and rng.random() < 0.5 else job.members
+    stop(job, targets, rng.choice([signal.SIGTERM, signal.SIGUSR1]), trains)
     job.submit()
     until_training(job)
     return Blame([], may_pass=True)
 
 
-def stop(job, target, number, trains):
-    send([target], number)
+def stop(job, targets, number, trains):
+    send(targets, number)
     job.until_ended(143)
     steps = list(job.stopped_at.values())
     job.check(len(set(steps)) <= 1, f"the ranks have stopped at steps {steps}")
@@ -265,5 +284,7 @@ def weights(options, is_late):
         node: 8 * has_nodes,
         frozen_node: 1 * has_nodes,
         any_node: 15 * (has_nodes and is_late),
+        drain: 8 * has_nodes,
+        any_drain: 15 * (has_nodes and is_late),
         preemption: 10 * (keeps and is_late),
     }

@@ -67,6 +67,7 @@ class Job:
         self.stopped_at = {}  # the step at which `should_stop()` has turned true, by rank
         self._must_resume_at = self.committed
         self.failures = {}  # of each launcher that has taken part, by its pid
+        self._spares = set()  # the pids of the launchers that have stood by
         for _ in range(self.options.nodes + (self.options.nodes > 1)):
             self.add_launcher()
 
@@ -91,6 +92,9 @@ class Job:
     def members(self):
         """The launchers that are not spares."""
         return [each for each in self.launchers if each.pid in self.failures]
+
+    def has_spare(self):
+        return any(each.pid in self._spares for each in self.launchers if each not in self.members)
 
     @property
     def output(self):
@@ -142,6 +146,8 @@ class Job:
             pid = int(event["launcher"].rpartition(":")[2])
             if event["event"] == "attempt":
                 self.failures.setdefault(pid, [])
+            elif event["event"] == "spare":
+                self._spares.add(pid)
             elif event["event"] == "failure" and not event.get("aside"):
                 cause = event["cause"] | {"is_late_start": self._is_late_start(event["cause"])}
                 self.failures.setdefault(pid, []).append(cause)

@@ -268,14 +268,19 @@ def test_a_diagnosis_warns_once_at_its_start_and_goes_on(said, monkeypatch):
             assert len(said) == 1 and "_check_reducer_finalized; upgrade adjourn" in said[0]
 
 
-def test_a_rename_in_elastic_does_not_turn_spares_off_in_silence(said):
-    from adjourn._torch.elastic import Participants
+def test_a_rename_in_elastic_does_not_turn_spares_off_in_silence(said, monkeypatch):
+    from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
+    from adjourn._torch import elastic
+
+    monkeypatch.setattr(dynamic_rendezvous, "pickle", dynamic_rendezvous.pickle)
     handler = rendezvous_handler()
-    assert Participants.of(handler) and said == []
     del handler._state_holder.state.redundancy_list
-    assert Participants.of(handler) is None
-    assert len(said) == 1 and "no spare node" in said[0] and "redundancy_list" in said[0]
+    elastic.replace_state_format(handler)
+    assert elastic.Participants.of(handler) is None
+    elastic.replace_state_format(handler := rendezvous_handler())
+    assert elastic.Participants.of(handler)
+    assert len(said) == 1 and "no spares" in said[0] and "redundancy_list" in said[0]
 
 
 def test_keep_refuses_at_its_start_for_a_name_that_only_a_resume_uses(monkeypatch):

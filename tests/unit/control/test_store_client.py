@@ -15,6 +15,7 @@ from adjourn._control.store_client import StoreClient, StoreLog, Vote
 from adjourn._model import timeouts
 from adjourn._model.log_entries import Notice, Outcome
 from adjourn._os import network, threads
+from adjourn._os.seal import Seal
 from adjourn._torch import stores
 
 
@@ -89,7 +90,9 @@ def conversation(store):
     steps = [
         (lambda: store.set({"a": "1"}), None),
         (lambda: store.get("a"), b"1"),
+        (lambda: store.is_claimed("b"), False),
         (lambda: store.claim("b"), True),
+        (lambda: store.is_claimed("b"), True),
         (lambda: store.claim("b"), False),
         (lambda: store.join_as_last("c", 0, 2, "7"), False),
         (lambda: store.is_complete("c", 2), False),
@@ -131,8 +134,24 @@ def test_a_wait_survives_the_loss_of_its_connection(proxy, how):
         waiting = pool.submit(store.wait_for, "key")
         until(lambda: len(proxy.sockets) >= before + 4, "the second connection")
         getattr(proxy, how)()
-        proxy.server.set("adjourn/key", "value")
+        proxy.server.set(store._key("key"), store._close("key", "value"))
         assert waiting.result(SECONDS) == b"value"
+
+
+def test_without_the_seal_a_store_shows_nothing_and_takes_nothing(proxy):
+    with contextlib.closing(proxy.client().with_seal(Seal.random())) as store:
+        store.set({"cause": "record 17", "other": "text"})
+        store.join("list", {0: "record 17"})
+        stranger = store.with_seal(Seal.random())
+        stranger.set({"cause": "forged"})
+        assert stranger.members("list") == {} and store.get("cause") == b"record 17"
+        assert b"record" not in (sealed := proxy.server.get(store._key("cause")))
+        proxy.server.set(store._key("other"), sealed)
+        proxy.server.append(store._key("list"), b"\n1 forged\n" + sealed)
+        proxy.server.set("adjourn/store-id", "junk")
+        proxy.reset()
+        store.join("list", {2: ""})
+        assert store.get("other") == b"" and store.members("list") == {0: b"record 17", 2: b""}
 
 
 def test_a_frozen_store_ends_a_request(proxy):
@@ -153,7 +172,7 @@ def test_a_store_that_has_gone(proxy, fate):
         for operation in lambda: store.set({"key": "late"}), lambda: store.wait_for("key"):
             with pytest.raises(StoreGone):
                 operation()
-        assert not proxy.server.check(["adjourn/key"])
+        assert not proxy.server.check([store._key("key")])
 
 
 def test_a_store_that_goes_while_we_connect_again(proxy, monkeypatch):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import errno
 import functools
 import io
 import os
@@ -164,6 +165,48 @@ def test_a_stranger_gets_nothing(memory, served):
     entry = memory.put(Header(COMMIT, 0, 1, 1, 1), b"secret")
     with pytest.raises(ConnectionError):
         served[0](Seal.random()).read_into(entry, 0, memoryview(bytearray(6)))
+
+
+def test_a_stranger_at_a_dead_ranks_port_is_sent_nothing():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+
+        def echo():
+            with listener.accept()[0] as connection:
+                while data := connection.recv(64):
+                    connection.send(data)
+
+        echoing = threads.Task(echo)
+        with pytest.raises(ConnectionError, match="not of this job"):
+            mirror.Client(listener.getsockname(), Seal.random(), threads.never)
+        echoing.result(60)
+
+
+def test_the_server_hangs_up_on_silence_and_outlasts_a_failed_accept(memory, monkeypatch):
+    errors, accept = [OSError(errno.EMFILE, "Too many open files")], socket.socket.accept
+
+    def failing_once(listener):
+        if errors:
+            raise errors.pop()
+        return accept(listener)
+
+    monkeypatch.setattr(socket.socket, "accept", failing_once)
+    monkeypatch.setattr(mirror, "_CONNECT_SECONDS", 0.1)
+    server = mirror.Server(memory, socket.create_server(("127.0.0.1", 0)), Seal.random(), print)
+    with socket.create_connection(("127.0.0.1", server.port), 60) as caller:
+        assert caller.recv(64) and caller.recv(64) == b"" and not errors
+    server.drain()
+
+
+def test_a_leaving_node_sends_the_newest_of_what_is_its_own():
+    base = Header(catalog.BASE, 1, 2, 1, 99)
+    old, new = (Header(SHARD, 1, 2, 1, step, base_run=1, base_key=99) for step in (5, 7))
+    notes = [Header(COMMIT, 1, 2, 1, step) for step in (6, 7)]
+    mirrored = [Header(SHARD, 0, 2, 1, 5), Header(COMMIT, 0, 2, 1, 7)]
+    held = [new, *notes[::-1], *mirrored, old, base, new._replace(run=2, is_aside=True)]
+    assert catalog.to_hand_over(held, [], [1]) == [base, new, *notes]
+    weights = [Header(catalog.WEIGHTS, 0, 2, 1, step) for step in (6, 7)]
+    assert catalog.to_hand_over(weights[1:], weights[:1], [1]) == weights[1:]
+    assert catalog.to_hand_over(weights[:1], weights[1:], [1]) == []
 
 
 @pytest.fixture
