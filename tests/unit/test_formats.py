@@ -9,7 +9,7 @@ from adjourn._launch import registry
 from adjourn._model import codec, report
 from adjourn._model.cause import Cause
 from adjourn._os.processes import Process
-from adjourn._report import reading, story, timeline
+from adjourn._report import story
 
 
 def test_job_record_1(tmp_path):
@@ -20,11 +20,10 @@ def test_job_record_1(tmp_path):
 
 
 def test_event_log_1():
-    log = reading.read(TESTS / "formats" / "events-1.jsonl")
-    told = story.tell(log)
-    assert (log.skipped, told.outcome, told.attempts, len(told.stragglers)) == (0, "ok", 4, 1)
-    assert [failure.cause.kind for failure in told.failures] == ["signal", "stall", "signal"]
-    assert all(timeline.seconds_by_phase(told.spans).values())
+    with story.of_file(TESTS / "formats" / "events-1.jsonl") as told:
+        assert (told.notes, told.outcome, told.attempts, len(told.stragglers)) == ([], "ok", 4, 1)
+        assert [failure.cause.kind for failure in told.failures] == ["signal", "stall", "signal"]
+        assert all(told.seconds_by_phase.values())
 
 
 def test_report_1():

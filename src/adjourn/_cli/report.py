@@ -7,49 +7,73 @@ import json
 import os
 import shutil
 import sys
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from adjourn._cli.parser import Parser
 from adjourn._model import events
 from adjourn._model.cause import UsageError
 from adjourn._os import files
-from adjourn._report import page, reading, story, terminal, timeline
+from adjourn._report import page, story, terminal
 from adjourn._report.story import Story
 
 _NARROWEST, _WIDEST = 40, 100
 
+_encode = json.JSONEncoder(default=lambda at: at.isoformat("T", "milliseconds")).encode
+
+
+class _Members:
+    """The names and values of a JSON object, which need not all be in memory."""
+
+    def __init__(self, pairs: Iterable[tuple[str, Any]]) -> None:
+        self.pairs = pairs
+
+
+def _encoded(value: Any) -> Iterator[str]:
+    """Yields what `json.dumps` returns, in pieces. An iterator becomes an array."""
+    if isinstance(value, _Members):
+        yield "{"
+        for number, (name, member) in enumerate(value.pairs):
+            yield f"{', ' if number else ''}{_encode(name)}: "
+            yield from _encoded(member)
+        yield "}"
+    elif isinstance(value, Iterator):
+        yield "["
+        yield from (f"{', ' if n else ''}{_encode(item)}" for n, item in enumerate(value))
+        yield "]"
+    else:
+        yield _encode(value)
+
 
 def _as_json(told: Story) -> dict[str, Any]:
-    seconds, whole = timeline.seconds_by_phase(told.spans), timeline.total(told.spans)
-    repeats = {id(each): len(alike) for alike in told.repeats(by_rank=False) for each in alike}
+    seconds, whole = told.seconds_by_phase, told.seconds
     return {
         "outcome": told.outcome,
         "exit_code": told.exit_code,
         "started": told.started,
         "ended": told.ended,
         "runs": len(told.run_starts) or 1,
-        "runs_without_end": told.unended_runs,
+        "runs_without_end": iter(told.unended_runs),
         "attempts": told.attempts,
         "repeated_steps": told.repeated_steps,
         "seconds": {phase: round(each, 3) for phase, each in seconds.items() if whole},
         "shares": {phase: round(each / whole, 4) for phase, each in seconds.items() if whole},
-        "failures": [
+        "failures": (
             {
                 "time": each.at,
                 "attempt": each.attempt,
                 "hosts": each.hosts,
-                "alike": repeats[id(each)],
-                "cause": asdict(each.cause),
+                "alike": alike,
+                "cause": vars(each.cause),
             }
-            for each in told.failures
-        ],
-        "repeated_hosts": told.repeated_hosts(),
-        "other_events": [
+            for each, _, alike in told.failures.numbered()
+        ),
+        "repeated_hosts": _Members(told.failures.repeated_hosts()),
+        "other_events": (
             {"time": each.at, "event": each.event, "text": each.text}
-            for each in sorted([*told.stragglers, *told.changes], key=lambda event: event.at)
-        ],
-        "timeline": [asdict(span) for span in told.spans],
+            for each in told.other_events()
+        ),
+        "timeline": map(vars, told.spans),
         "notes": told.notes,
     }
 
@@ -58,7 +82,7 @@ def _write_page(told: Story, source: str, path: str) -> None:
     if os.path.exists(path) and os.path.samefile(source, path):
         raise UsageError(f"--html: {path} is the file that is being read. Name another.")
     try:
-        files.write_output(path, page.text(told), page.SIGNATURE)
+        files.write_output(path, (f"{line}\n" for line in page.lines(told)), page.SIGNATURE)
     except OSError as error:
         raise UsageError(
             f"--html: cannot write to {path} ({error.strerror}). Choose another place."
@@ -74,13 +98,14 @@ def main(arguments: list[str]) -> int:
     source = given.file
     if os.path.isdir(source):
         source = os.path.join(source, events.FILE_NAME)
-    told = story.tell(reading.read(source))
-    if given.html:
-        _write_page(told, source, given.html)
-    if given.json:
-        print(json.dumps(_as_json(told), default=lambda at: at.isoformat("T", "milliseconds")))
-    else:
-        width = min(max(shutil.get_terminal_size().columns, _NARROWEST), _WIDEST)
-        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-        print(terminal.text(told, width))
+    with story.of_file(source) as told:
+        if given.html:
+            _write_page(told, source, given.html)
+        if given.json:
+            sys.stdout.writelines(_encoded(_Members(_as_json(told).items())))
+            print()
+        else:
+            width = min(max(shutil.get_terminal_size().columns, _NARROWEST), _WIDEST)
+            sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+            print(terminal.text(told, width))
     return 0

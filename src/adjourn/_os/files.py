@@ -19,7 +19,7 @@ import resource
 import stat
 import sys
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from adjourn._os import debug, internals
@@ -44,7 +44,7 @@ def is_of_another_kind(path: str, signature: bytes) -> bool:
     return bool(start.strip()) and not re.search(signature, start)
 
 
-def write_output(path: str, text: str, signature: bytes = b"") -> None:
+def write_output(path: str, text: Iterable[str], signature: bytes = b"") -> None:
     """Writes to a path that the user has named, which may be a stream such as /dev/stdout.
 
     With a `signature`, only an earlier output of the same kind is replaced.
@@ -54,7 +54,7 @@ def write_output(path: str, text: str, signature: bytes = b"") -> None:
     if (target := _stream_at(path)) is None:
         return write_atomically(path, text)
     with open(target, "w", encoding="utf-8", closefd=target == path) as stream:
-        stream.write(text)
+        stream.writelines([text] if isinstance(text, str) else text)
 
 
 def append_line(path: str, line: str) -> None:
@@ -119,13 +119,13 @@ def copies_of(descriptor: int) -> list[int]:
     return [other for other, found in open_descriptors() if os.path.samestat(found, file)]
 
 
-def write_atomically(path: str, text: str) -> None:
+def write_atomically(path: str, text: Iterable[str]) -> None:
     """Replaces the file by a rename, so that no reader sees a part of it. Links are followed."""
     path = os.path.realpath(path)
     draft = f"{path}.{uuid.uuid4().hex[:8]}.tmp"
     try:
         with open(draft, "x", encoding="utf-8") as file:
-            file.write(text)
+            file.writelines([text] if isinstance(text, str) else text)
         os.replace(draft, path)
     finally:
         with contextlib.suppress(FileNotFoundError):  # it has been renamed

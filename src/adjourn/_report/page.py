@@ -1,4 +1,4 @@
-"""Renders a `Story` as one HTML page, for `adjourn report --html`. This is pure.
+"""Renders a `Story` as one HTML page, for `adjourn report --html`.
 
 The page loads no other file and runs no script.
 """
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from adjourn._model import render
 from adjourn._report import timeline, words
-from adjourn._report.story import Story, StoryFailure
+from adjourn._report.story import Story
 
 # Okabe and Ito's colours, which people who are colour-blind can tell apart.
 _COLOURS = dict(zip(timeline.PHASES, ["#999999", "#009e73", "#d55e00", "#e69f00"], strict=True))
@@ -39,9 +39,9 @@ def _escaped(text: str) -> str:
 
 def _shapes(story: Story) -> Iterator[str]:
     """Yields the timeline's SVG: a bar per span, a line per new run, and a triangle per failure."""
-    left, whole = float(_MARGIN), timeline.total(story.spans)
+    left = float(_MARGIN)
     for span in story.spans:
-        width = _WIDTH * span.seconds / whole
+        width = _WIDTH * span.seconds / story.seconds
         label = f"{span.phase} from {words.moment(story, span.start)}"
         yield (
             f'<rect x="{left:.2f}" y="24" width="{max(width, 1):.2f}" height="36" '
@@ -49,13 +49,15 @@ def _shapes(story: Story) -> Iterator[str]:
             "</title></rect>"
         )
         left += width
-    for at in story.run_starts[1:]:
-        x = _MARGIN + _WIDTH * timeline.position(story.spans, at)
+    axis = timeline.Axis(story.spans, story.seconds)
+    for at in story.new_runs():
+        x = _MARGIN + _WIDTH * axis.position(at)
         label = f"a new run at {words.moment(story, at)}"
         yield f'<path d="M{x:.2f} 18v48" stroke="black"><title>{label}</title></path>'
+    axis = timeline.Axis(story.spans, story.seconds)
     for each in story.failures:
         if each.at:
-            x = _MARGIN + _WIDTH * timeline.position(story.spans, each.at)
+            x = _MARGIN + _WIDTH * axis.position(each.at)
             label = _escaped(words.one_line(f"{words.moment(story, each.at)} {each.cause}"))
             yield f'<path d="M{x:.2f} 22l-6 -12h12z"><title>{label}</title></path>'
 
@@ -72,64 +74,51 @@ def _labels(story: Story) -> Iterator[str]:
     yield '<path d="M836 110l-6 -12h12z"/><text x="848" y="109">failure</text>'
 
 
-def picture(story: Story) -> str:
-    """Returns the timeline as an SVG element."""
-    return "\n".join(
-        [
-            '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 900 120" role="img" '
-            'font-family="sans-serif" font-size="12"><title>Timeline</title>',
-            '<rect width="900" height="120" fill="white"/>',
-            *_shapes(story),
-            *_labels(story),
-            "</svg>",
-        ]
+def _picture(story: Story) -> Iterator[str]:
+    """Yields the timeline as an SVG element."""
+    yield (
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 900 120" role="img" '
+        'font-family="sans-serif" font-size="12"><title>Timeline</title>'
     )
+    yield '<rect width="900" height="120" fill="white"/>'
+    yield from _shapes(story)
+    yield from _labels(story)
+    yield "</svg>"
 
 
 def _table(heading: str, names: list[str], rows: Iterable[list[str]]) -> Iterator[str]:
     """Yields a heading and a table, or nothing without rows. The cells must be HTML already."""
-    if lines := ["".join(f"<td>{cell}</td>" for cell in row) for row in rows]:
+    lines = (f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
+    if first := next(lines, None):
         yield f"<h2>{heading}</h2><table><tr>{''.join(f'<th>{name}</th>' for name in names)}</tr>"
-        yield from (f"<tr>{line}</tr>" for line in lines)
+        yield first
+        yield from lines
         yield "</table>"
 
 
-def _failure_rows(story: Story, alike: list[StoryFailure]) -> Iterator[list[str]]:
-    """Yields a table row for each failure in one group of `Story.repeats`."""
-    for number, each in enumerate(alike, 1):
+def _failure_rows(story: Story) -> Iterator[list[str]]:
+    for each, number, alike in story.failures.numbered():
         what = _escaped(words.one_line(each.what))
         if each.cause.detail:
             detail = f"<pre>{_escaped(each.cause.detail)}</pre>"
             what = f"<details><summary>{what}</summary>{detail}</details>"
-        where = words.ranks([each]), _escaped(words.few_names(each.hosts))
-        repeat = f"{number} of {len(alike)}" if len(alike) > 1 else ""
+        where = words.ranks([each]), _escaped(words.few_names(dict.fromkeys(each.hosts)))
+        repeat = f"{number} of {alike}" if alike > 1 else ""
         yield [words.moment(story, each.at), *where, repeat, what]
 
 
-def text(story: Story) -> str:
-    """Returns the whole page."""
+def lines(story: Story) -> Iterator[str]:
+    """Yields the whole page, without the line breaks."""
     title = _escaped(words.title(story))
-    rows = {
-        id(failure): row
-        for alike in story.repeats(by_rank=False)
-        for failure, row in zip(alike, _failure_rows(story, alike), strict=True)
-    }
-    others = sorted([*story.stragglers, *story.changes], key=lambda event: event.at)
-    lines = words.period(story), words.repeated_hosts(story), *story.notes
-    parts = [
-        _HEAD,
-        f"<title>{title}</title><h1>{title}</h1>",
-        *(f"<p>{_escaped(line)}</p>" for line in lines if line),
-        picture(story) if story.spans else "",
-        *_table(
-            "Failures",
-            ["Time", "Rank", "Host", "Repeat", "Cause"],
-            (rows[id(failure)] for failure in story.failures),
-        ),
-        *_table(
-            "Other events",
-            ["Time", "Event"],
-            ([words.moment(story, e.at), _escaped(e.text).replace("\n", "<br>")] for e in others),
-        ),
-    ]
-    return "\n".join(parts) + "\n</html>\n"
+    yield _HEAD
+    yield f"<title>{title}</title><h1>{title}</h1>"
+    for line in filter(None, [words.period(story), words.repeated_hosts(story), *story.notes]):
+        yield f"<p>{_escaped(line)}</p>"
+    yield from _picture(story) if story.spans else [""]
+    yield from _table("Failures", ["Time", "Rank", "Host", "Repeat", "Cause"], _failure_rows(story))
+    others = (
+        [words.moment(story, event.at), _escaped(event.text).replace("\n", "<br>")]
+        for event in story.other_events()
+    )
+    yield from _table("Other events", ["Time", "Event"], others)
+    yield "</html>"

@@ -1,4 +1,4 @@
-"""Renders a `Story` as one screen of text, for `adjourn report`. This is pure."""
+"""Renders a `Story` as one screen of text, for `adjourn report`."""
 
 import collections
 import textwrap
@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from adjourn._model import render
 from adjourn._report import timeline, words
-from adjourn._report.story import Story, StoryFailure
+from adjourn._report.failures import Repeats
+from adjourn._report.story import Story
 
 _MARKS = dict(zip(timeline.PHASES, ".=!~", strict=True))
 _FAILURES_SHOWN = 6
@@ -17,9 +18,9 @@ _CAUSE_LIMIT = 160
 def _bar(story: Story, width: int) -> str:
     """Returns the timeline as characters. Each column shows the phase that fills most of it."""
     columns: list[dict[str, float]] = [collections.defaultdict(float) for _ in range(width)]
-    left, whole = 0.0, timeline.total(story.spans)
+    left = 0.0
     for span in story.spans:
-        right = left + span.seconds / whole * width
+        right = left + span.seconds / story.seconds * width
         for number in range(int(left), min(int(right) + 1, width)):
             columns[number][span.phase] += min(right, number + 1) - max(left, number)
         left = right
@@ -29,11 +30,11 @@ def _bar(story: Story, width: int) -> str:
 def _timeline(story: Story, width: int) -> Iterator[str]:
     """Yields the marks for failures and new runs, the bar, its times, and the legend."""
     above = [" "] * width
-    marks = [(at, "|") for at in story.run_starts[1:]] + [(each.at, "x") for each in story.failures]
-    for at, mark in marks:
-        if at:
-            above[min(int(timeline.position(story.spans, at) * width), width - 1)] = mark
-    if marks:
+    for times, mark in (story.new_runs(), "|"), ((each.at for each in story.failures), "x"):
+        axis = timeline.Axis(story.spans, story.seconds)
+        for at in filter(None, times):
+            above[min(int(axis.position(at) * width), width - 1)] = mark
+    if {*above} != {" "}:
         yield "".join(above).rstrip()
     yield _bar(story, width)
     first, last = (words.moment(story, at) for at in (story.started, story.ended))
@@ -45,30 +46,22 @@ def _timeline(story: Story, width: int) -> Iterator[str]:
         yield f"{_MARKS[phase]} {phase:11}{time:>12}{share:>8}      {other}".rstrip()
 
 
-def _row(story: Story, alike: list[StoryFailure]) -> list[str]:
+def _row(story: Story, alike: Repeats) -> list[str]:
     """Returns the cells for a group of repeated failures: time, ranks, hosts and message."""
-    what = words.one_line(alike[0].what, _CAUSE_LIMIT)
-    if len(alike) > 1:
-        last = alike[-1].at and f", last at {words.moment(story, alike[-1].at)}"
-        what += f" ({len(alike)} times{last or ''})"
-    when = words.moment(story, alike[0].at) or f"attempt {alike[0].attempt}"
-    return [
-        when,
-        words.ranks(alike),
-        words.few_names(h for each in alike for h in each.hosts),
-        what,
-    ]
+    what = words.one_line(alike.first.what, _CAUSE_LIMIT)
+    if alike.count > 1:
+        last = alike.last.at and f", last at {words.moment(story, alike.last.at)}"
+        what += f" ({alike.count} times{last or ''})"
+    when = words.moment(story, alike.first.at) or f"attempt {alike.first.attempt}"
+    return [when, words.ranks(alike.every), words.few_names(alike.hosts), what]
 
 
 def _failures(story: Story) -> Iterator[str]:
     """Yields the table of failures, with repeats on one row and only the newest rows shown."""
-    groups = story.repeats()
-    if len(groups) > _FAILURES_SHOWN:
-        groups = story.repeats(by_rank=False)
-    newest = sorted(groups, key=lambda alike: story.failures.index(alike[-1]))[-_FAILURES_SHOWN:]
-    rows = [_row(story, alike) for alike in groups if alike in newest]
+    newest = story.failures.newest_repeats(_FAILURES_SHOWN)
+    rows = [_row(story, alike) for alike in newest]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    if hidden := len(story.failures) - sum(map(len, newest)):
+    if hidden := len(story.failures) - sum(alike.count for alike in newest):
         yield f"{words.count(hidden, 'earlier failure')}, which --json and --html list"
     for row in rows:
         yield "  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True) if n).rstrip()
@@ -77,17 +70,18 @@ def _failures(story: Story) -> Iterator[str]:
 
 def _changes(story: Story) -> Iterator[str]:
     """Yields a line for the last event of each kind in `story.changes`."""
-    by_kind = collections.defaultdict(list)
+    newest, counts = {}, collections.Counter[str]()
     for event in story.changes:
-        by_kind[event.event].append(event)
-    for *earlier, last in sorted(by_kind.values(), key=lambda alike: alike[-1].at):
-        more = f" (and {len(earlier)} earlier)" if earlier else ""
+        newest[event.event] = event
+        counts[event.event] += 1
+    for last in sorted(newest.values(), key=lambda event: event.at):
+        more = f" (and {earlier} earlier)" if (earlier := counts[last.event] - 1) else ""
         text = words.one_line(last.text.partition("\n")[0], _CAUSE_LIMIT)
         yield f"{words.moment(story, last.at)}  {text}{more}"
 
 
 def _stragglers(story: Story, width: int) -> Iterator[str]:
-    for event in story.stragglers[-_STRAGGLERS_SHOWN:]:
+    for event in collections.deque(story.stragglers, _STRAGGLERS_SHOWN):
         first, _, rest = event.text.partition("\n")
         yield f"{words.moment(story, event.at)}  {words.one_line(first)}"
         yield from render.indent(textwrap.wrap(words.one_line(rest), width - 2))

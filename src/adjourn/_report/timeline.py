@@ -1,9 +1,6 @@
-"""Divides a run's time into starting, training, hanging and recovering, for `adjourn report`.
+"""Divides a run's time into starting, training, hanging and recovering, for `adjourn report`."""
 
-This is pure.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -44,33 +41,44 @@ def _seconds_hung(event: LoggedEvent) -> float:
     return idle if is_hang else 0.0
 
 
-def spans(run: Sequence[LoggedEvent]) -> list[Span]:
-    """Returns the phases of one run in order.
+class Phases:
+    """Follows one run from event to event, and yields each span once it has ended."""
 
-    A hang is logged only once it is noticed, so its start is moved back to the last progress.
-    """
-    changes = [(STARTING, run[0].at)]
-    for event in run:
-        phase, since = changes[-1]
-        if (hung := _seconds_hung(event)) and phase != HANGING:
-            hung = min(hung, (event.at - since).total_seconds())
-            changes.append((HANGING, event.at - timedelta(seconds=hung)))
-        if _BEGUN_BY.get(event.event, changes[-1][0]) != changes[-1][0]:
-            changes.append((_BEGUN_BY[event.event], event.at))
-    ends = [*(since for _, since in changes[1:]), run[-1].at]
-    found = [Span(phase, since, end) for (phase, since), end in zip(changes, ends, strict=True)]
-    return [span for span in found if span.seconds > 0]
+    def __init__(self, start: datetime) -> None:
+        self._phase, self._since = STARTING, start
+
+    def ended_by(self, event: LoggedEvent) -> Iterator[Span]:
+        """Takes the run's next event.
+
+        A hang is logged only once it is noticed, so its start is moved back to the last progress.
+        """
+        if (hung := _seconds_hung(event)) and self._phase != HANGING:
+            hung = min(hung, (event.at - self._since).total_seconds())
+            yield from self._begin(HANGING, event.at - timedelta(seconds=hung))
+        if _BEGUN_BY.get(event.event, self._phase) != self._phase:
+            yield from self._begin(_BEGUN_BY[event.event], event.at)
+
+    def _begin(self, phase: str, at: datetime) -> Iterator[Span]:
+        yield from self.end(at)
+        self._phase, self._since = phase, at
+
+    def end(self, at: datetime) -> Iterator[Span]:
+        """Yields the present span as ending at that time, unless it would be empty."""
+        if at > self._since:
+            yield Span(self._phase, self._since, at)
 
 
-def total(some: Sequence[Span]) -> float:
-    return sum(span.seconds for span in some)
+class Axis:
+    """The timeline's axis, which leaves out the time between runs. The spans last `seconds`."""
 
+    def __init__(self, spans: Iterable[Span], seconds: float) -> None:
+        self._spans, self._seconds, self._passed = iter(spans), seconds, 0.0
+        self._span = next(self._spans, None)
 
-def seconds_by_phase(some: Sequence[Span]) -> dict[str, float]:
-    return {phase: total([span for span in some if span.phase == phase]) for phase in PHASES}
-
-
-def position(every: Sequence[Span], at: datetime) -> float:
-    """Returns where `at` lies from 0 to 1, on an axis that leaves out the time between runs."""
-    before = (min((at - span.start).total_seconds(), span.seconds) for span in every)
-    return sum(seconds for seconds in before if seconds > 0) / total(every)
+    def position(self, at: datetime) -> float:
+        """Returns where `at` lies from 0 to 1. The calls must come in the order of their times."""
+        while self._span and self._span.end <= at:
+            self._passed += self._span.seconds
+            self._span = next(self._spans, None)
+        within = (at - self._span.start).total_seconds() if self._span else 0.0
+        return (self._passed + max(within, 0.0)) / self._seconds

@@ -1,15 +1,15 @@
-"""The one-line phrases that the report's text and HTML page share. This is pure.
+"""The one-line phrases that the report's text and HTML page share.
 
 `adjourn drill` uses some of them too.
 """
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import datetime
 
 from adjourn._model import rank_sets, render
-from adjourn._report import timeline
-from adjourn._report.story import Story, StoryFailure
+from adjourn._report.failures import StoryFailure
+from adjourn._report.story import Story, few
 
 _OUTCOMES = {"ok": "succeeded", "interrupted": "was interrupted", None: "has not ended"}
 _HOSTS_NAMED = 3
@@ -62,30 +62,28 @@ def period(story: Story) -> str:
     if story.world_size:
         parts.append(f"on {count(story.world_size, 'rank')}")
     if len(story.run_starts) > 1:
-        between = duration(max(whole - timeline.total(story.spans), 0))
+        between = duration(max(whole - story.seconds, 0))
         parts.append(f"in {len(story.run_starts)} runs with {between} between them")
     return ", ".join(parts)
 
 
 def shares(story: Story) -> list[tuple[str, str, str]]:
     """Returns the name, the duration and the percentage of each phase, as text."""
-    whole = timeline.total(story.spans)
-    by_phase = timeline.seconds_by_phase(story.spans).items()
+    whole, by_phase = story.seconds, story.seconds_by_phase.items()
     return [(phase, duration(seconds), f"{seconds / whole:.1%}") for phase, seconds in by_phase]
 
 
-def ranks(failures: Sequence[StoryFailure]) -> str:
+def ranks(failures: Iterable[StoryFailure]) -> str:
     """Names the ranks that these failures are blamed on."""
     blamed = {rank for each in failures for rank in each.cause.ranks}
     return rank_sets.name(blamed) if blamed else ""
 
 
 def few_names(names: Iterable[str]) -> str:
-    """Lists the first few distinct names, and says how many more there are."""
-    unique = [one_line(name, 80) for name in dict.fromkeys(names)]
-    return render.first_few(unique, _HOSTS_NAMED)
+    """Lists the first few names, and says how many more there are."""
+    return few((one_line(name, 80) for name in names), _HOSTS_NAMED)
 
 
 def repeated_hosts(story: Story) -> str:
-    found = few_names(f"{host} ({times} times)" for host, times in story.repeated_hosts().items())
+    found = few_names(f"{host} ({times} times)" for host, times in story.failures.repeated_hosts())
     return found and f"Hosts that failed more than once: {found}"

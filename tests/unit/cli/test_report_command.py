@@ -1,14 +1,20 @@
 """`adjourn report`, on logs that are made up or stored."""
 
+import contextlib
 import html.parser
 import json
+import os
 import random
+import sqlite3
+import sys
+import tracemalloc
 from datetime import datetime, timedelta, timezone
 
 import pytest
 from harness import TESTS
 
 from adjourn._cli import main
+from adjourn._report import reading
 
 SAMPLE = TESTS / "formats" / "events-1.jsonl"
 ZERO = datetime(2026, 1, 1, tzinfo=timezone.utc)
@@ -147,6 +153,65 @@ def test_a_log_that_is_cut_anywhere(report):
 def test_a_file_as_people_save_it(report, saved, name):
     text = (TESTS / "formats" / name).read_text()
     assert report(saved(text)) == report(text.encode())
+
+
+@pytest.mark.parametrize("name", ["events-1.jsonl", "report-1.json"])
+def test_a_pipe_that_is_read_in_small_pieces(report, monkeypatch, capsys, name):
+    text = (TESTS / "formats" / name).read_text().replace("SIGKILL", "\U0001f525" * 40)
+    expected = report(text.encode())
+    monkeypatch.setattr(reading, "_CHUNK_BYTES", 101)
+    reader, writer = os.pipe()
+    with open(writer, "wb") as pipe:
+        pipe.write(text.encode("utf-16"))
+    with open(reader):
+        assert main(["report", f"/dev/fd/{reader}"]) == 0
+    assert capsys.readouterr().out == expected
+
+
+def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "_CHUNK_BYTES", 1 << 12)
+    monkeypatch.setattr(reading, "_LONGEST_LINE", 1 << 13)
+    log, page, out = (tmp_path / name for name in ("log", "page", "out"))
+
+    def peak(runs):
+        with open(log, "w") as file:
+            for n in range(runs):
+                name, at = f"h{n}:1", 10 * n
+                own = [
+                    event(at, "start", name),
+                    event(at + 1, "restore", name, text="resuming " * 100),
+                    failure(at + 2, message="E " * (400 + n % 9), host=f"h{n // 2}", launcher=name),
+                ]
+                file.writelines(f"{json.dumps(each)}\n" for each in own)
+            file.write("x" * 1000 * runs + "\0" * 1000 * runs)
+        with open(out, "w") as file, contextlib.redirect_stdout(file):
+            tracemalloc.start()
+            try:
+                assert main(["report", str(log), "--json", f"--html={page}"]) == 0
+                assert main(["report", str(log)]) == 0
+                return tracemalloc.get_traced_memory()[1]
+            finally:
+                tracemalloc.stop()
+
+    assert peak(20) + 300_000 > peak(500), "of 2.7 MB"
+    told = json.loads(out.read_text().partition("\n")[0])
+    assert len(told["failures"]) == page.read_text().count("<details>") == 500
+    assert "29, 30 and 469 more of 500 had no end" in told["notes"][0]
+
+
+def test_a_large_file_that_is_no_log_is_not_read_to_its_end(report, monkeypatch):
+    monkeypatch.setattr(reading, "_FIRST_EVENT_WITHIN", 100)
+    assert "neither" in report(b"1,2\n" * 100 + SAMPLE.read_bytes(), status=2)
+    assert "100 line(s)" in report(SAMPLE.read_bytes() + b"1,2\n" * 100)
+    assert report(bytes(1000) + SAMPLE.read_bytes()) == report(SAMPLE.read_bytes())
+
+
+def test_no_room_for_the_database_or_no_sqlite(report, monkeypatch):
+    (small := sqlite3.connect("")).execute("PRAGMA max_page_count = 3")
+    monkeypatch.setattr(sqlite3, "connect", lambda _: small)
+    assert "is full). Set TMPDIR" in report(SAMPLE.read_bytes(), status=2)
+    monkeypatch.setitem(sys.modules, "sqlite3", None)
+    assert "built without the sqlite3 module" in report(SAMPLE.read_bytes(), status=2)
 
 
 def test_a_report_without_times(report):
