@@ -32,7 +32,7 @@ def test_a_node_whose_gpu_keeps_failing_is_replaced(run, network):
 
 @pytest.mark.parametrize(
     ("fault", "finding"),
-    [("ecc", "GPU 1 has 1 uncorrected memory error"), ("lost", "GPU 1 has gone")],
+    [("uncontained", "GPU 1 needs a reset"), ("off-bus", "GPU 1 has gone")],
 )
 def test_the_check_after_a_failure_finds_a_fault_and_opens_no_context(run, fault, finding):
     require(simulated=True)
@@ -52,7 +52,8 @@ def test_the_check_after_a_failure_finds_a_fault_and_opens_no_context(run, fault
 @pytest.mark.parametrize("nodes", ["2", "1:2"])
 def test_a_node_that_starts_with_a_bad_gpu_takes_part_only_if_it_is_needed(run, nodes):
     require(simulated=True)
-    (run.folder / "simgpu" / "ecc-1").touch()
+    for fault in "contained-0", "lost-1":
+        (run.folder / "simgpu" / fault).touch()
     source = """
         say("size", os.environ["WORLD_SIZE"])
         while not os.path.exists("finish"):
@@ -63,9 +64,9 @@ def test_a_node_that_starts_with_a_bad_gpu_takes_part_only_if_it_is_needed(run, 
     sound = c10d(run, *words, settings.format(1), env={"CUDA_VISIBLE_DEVICES": "0"})
     bad = c10d(run, *words, settings.format(0), env={"CUDA_VISIBLE_DEVICES": "1"})
     if nodes == "2":
-        bad.wait_for("size 2").says("is needed, so it takes part, though GPU 1 has 1 uncorrected")
+        bad.wait_for("size 2").says("is needed, so it takes part, though GPU 1 has gone")
     else:
-        bad.ends(69).says("left out of the job: GPU 1 has 1 uncorrected")
+        bad.ends(69).says("left out of the job: GPU 1 has gone")
     (run.folder / "finish").touch()
-    sound.ends(0).says(f"size {nodes[0]}")
+    sound.ends(0).says(f"size {nodes[0]}").never_says("GPU 0")
     bad.ends(0 if nodes == "2" else 69)

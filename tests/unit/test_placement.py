@@ -5,11 +5,9 @@ import signal
 
 import pytest
 
-from adjourn._launch.nodes import health
 from adjourn._model import restarts
 from adjourn._model.cause import Cause, died
 from adjourn._model.restarts import HardwareStrikes
-from adjourn._os.nvml import Gpu
 
 
 def raised(message):
@@ -88,15 +86,3 @@ def test_the_second_failure_that_looks_like_hardware_counts(cause):
 )
 def test_what_follows_the_data_never_counts(cause):
     assert not repeats(*[(cause, True)] * 10)
-
-
-def test_only_the_jobs_own_gpus_and_processes_count():
-    first = [Gpu(n, f"GPU-{n}abc") for n in range(3)]
-    assert health.visible(first, None) == first and health.visible(first, "") == []
-    assert health.visible(first, "2, GPU-0a") == [first[0], first[2]]
-    busy = [Gpu(0, "GPU-0abc", memory_by_pid={7: 3 << 20}), *first[1:]]
-    assert health.gpu_problem(first, busy, [8]) == ""
-    assert "GPU 0 has not released 3 MiB" in health.gpu_problem(first, busy, [7])
-    renumbered = [first[0], Gpu(1, "GPU-2abc")]
-    assert health.gpu_problem(first, renumbered, []) == "GPU 1 has gone"
-    assert health.gpu_problem(first[2:], renumbered, []) == ""

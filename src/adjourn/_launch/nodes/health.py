@@ -6,9 +6,10 @@ launcher, at its start, after a failed attempt, and now and then on a spare. A c
 finds nothing.
 """
 
+import itertools
 import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from adjourn._launch.config import Job
@@ -26,6 +27,7 @@ UNFIT_STATUS = 69  # EX_UNAVAILABLE of sysexits.h
 _COMMAND_SECONDS = 30.0
 CHECK_SECONDS = _COMMAND_SECONDS + 10  # for all checks, also if the command cannot be killed
 _RELEASE_SECONDS = 5.0
+_CONFIRM_SECONDS = 0.25  # for which any other problem of a GPU has to last
 _CANNOT_RUN = 0, 126, 127  # it has not exited by itself, or the shell could not start it
 
 
@@ -34,14 +36,47 @@ def left_out(problem: str) -> Cause:
     return Cause("lost", (), f"this node is left out of the job: {problem}", status=UNFIT_STATUS)
 
 
-def visible(gpus: Sequence[Gpu], setting: str | None) -> list[Gpu]:
-    """Returns the GPUs that `setting`, the value of CUDA_VISIBLE_DEVICES, lets the job use.
+def visible(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
+    """Returns the GPUs that are known to be the job's.
 
-    It names each by its number or by the start of its UUID. If it is unset, all are visible.
+    CUDA_VISIBLE_DEVICES names each by its number or by the start of its UUID, and ends at the first
+    entry that is neither. If it is unset, all are visible. An instance of MIG is not checked.
     """
-    names = [name.strip() for name in (setting or "").split(",")]
-    uuids = tuple(name for name in names if name.startswith("GPU-"))
-    return [g for g in gpus if setting is None or str(g.index) in names or g.uuid.startswith(uuids)]
+    allowed = [gpu for gpu in gpus if not gpu.is_denied]  # CUDA numbers only these
+    if (setting := environment.get("CUDA_VISIBLE_DEVICES")) is None:
+        return allowed
+    # NVML numbers by the bus. CUDA puts the fastest first, which differs only among unlike GPUs.
+    is_alike = len({gpu.model for gpu in allowed if gpu.model}) <= 1
+    numbered = allowed if is_alike or environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" else []
+    chosen: list[Gpu] = []
+    names = map(str.strip, setting.split(","))
+    for name in itertools.takewhile(lambda n: n.isdecimal() or n.startswith("GPU-"), names):
+        if name.isdecimal():
+            chosen += numbered[int(name) : int(name) + 1]
+        else:  # a GPU that has gone gives no UUID, so it is taken for one that is missing
+            named = [gpu for gpu in allowed if gpu.uuid.startswith(name)]
+            chosen += named or [gpu for gpu in allowed if gpu.fault and not gpu.uuid]
+    return [gpu for gpu in allowed if gpu in chosen]
+
+
+def _fault(first: Gpu, now: Sequence[Gpu], pids: Collection[int]) -> str:
+    """Returns what is wrong with one GPU, as the end of a sentence, or ""."""
+    in_its_place = next((gpu for gpu in now if gpu.index == first.index), None)
+    if not first.uuid:
+        return in_its_place.fault if in_its_place else first.fault
+    if (gpu := next((gpu for gpu in now if gpu.uuid == first.uuid), None)) is None:
+        return "" if in_its_place and in_its_place.is_denied else nvml.GONE
+    if gpu.fault:
+        return gpu.fault
+    # An A100 or a later GPU contains most errors, and works on. Their count stays until a reset,
+    # and so may the advice to drain it. So neither counts if it is older than the job.
+    if first.uncorrected_errors is not None and gpu.recovery != nvml.NO_RECOVERY:
+        if (new := (gpu.uncorrected_errors or 0) - first.uncorrected_errors) > 0:
+            return f"has had {new} uncorrected memory error(s) during this job"
+    if gpu.recovery == nvml.DRAIN_AND_RESET and first.recovery == nvml.NO_RECOVERY:
+        return "needs to be drained and reset"
+    held = sum(gpu.memory_by_pid.get(pid, 0) for pid in pids)
+    return f"has not released {held >> 20} MiB of the last attempt" if held else ""
 
 
 def gpu_problem(first: Sequence[Gpu], now: Sequence[Gpu], pids: Collection[int]) -> str:
@@ -50,17 +85,9 @@ def gpu_problem(first: Sequence[Gpu], now: Sequence[Gpu], pids: Collection[int])
     `first` are those GPUs as they were at the job's start, and `now` is NVML's latest reading.
     `pids` are the last attempt's ranks, which should hold no memory any more.
     """
-    by_index = {gpu.index: gpu for gpu in now if not gpu.uuid}
-    by_uuid = {gpu.uuid: gpu for gpu in now if gpu.uuid}
-    for each in first:
-        gpu = by_uuid.get(each.uuid) or by_index.get(each.index)
-        if gpu is None or gpu.is_lost:
-            return f"GPU {each.index} has gone"
-        if gpu.uncorrected_errors:
-            return f"GPU {each.index} has {gpu.uncorrected_errors} uncorrected memory error(s)"
-        if held := sum(gpu.memory_by_pid.get(pid, 0) for pid in pids):
-            return f"GPU {each.index} has not released {held >> 20} MiB of the last attempt"
-    return ""
+    return next(
+        (f"GPU {gpu.index} {text}" for gpu in first if (text := _fault(gpu, now, pids))), ""
+    )
 
 
 class Health:
@@ -72,7 +99,7 @@ class Health:
         self._shell: ShellCommand | None = None
         self._tasks: list[threads.Task[None]] = []
         self._found: dict[str, str] = {}
-        self._gpus: list[Gpu] | None = None  # once NVML has been asked
+        self._gpus: list[Gpu] | None = None  # once NVML has answered
         self.strikes = HardwareStrikes()
         self.began_at = -math.inf
 
@@ -115,20 +142,24 @@ class Health:
         self.strikes = replace(self.strikes, excluded_for=error or self.strikes.excluded_for)
 
     def _check_gpus(self, found: dict[str, str], pids: Collection[int]) -> None:
-        """Asks NVML, and gives the ended ranks' memory a few seconds to be released."""
+        try:
+            found["gpus"] = self._lasting_gpu_problem(pids)
+        except TimeoutError as error:  # a sound driver can be as slow, while it starts its GPUs
+            console.say(f"warning: the GPUs are not checked, since their driver gives {error}")
+
+    def _lasting_gpu_problem(self, pids: Collection[int]) -> str:
+        """Asks NVML until it shows no problem, or has shown one for long enough to believe it."""
         now = nvml.gpus()
         if self._gpus is None:
-            self._gpus = visible(now or (), os.environ.get("CUDA_VISIBLE_DEVICES"))
-        due = clock.now() + _RELEASE_SECONDS
-        # Memory that is still held is the only problem that can pass by itself. It is also the only
-        # one that depends on `pids`, so the two results differ for as long as it lasts.
-        while now and gpu_problem(self._gpus, now, pids) != gpu_problem(self._gpus, now, ()):
+            self._gpus = visible(now or (), os.environ)
+        began = clock.now()
+        while now is not None and (problem := gpu_problem(self._gpus, now, pids)):
+            is_held_memory = not gpu_problem(self._gpus, now, ())
+            if clock.now() > began + (_RELEASE_SECONDS if is_held_memory else _CONFIRM_SECONDS):
+                return problem
             sync.sleep(0.05)
-            if clock.now() > due:
-                break
             now = nvml.gpus()
-        if now is not None:
-            found["gpus"] = gpu_problem(self._gpus, now, pids)
+        return ""
 
     @staticmethod
     def _run_command(found: dict[str, str], shell: ShellCommand) -> None:
