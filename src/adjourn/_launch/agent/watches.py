@@ -6,23 +6,25 @@ their `poll` methods at least twice a second. Whatever may block, such as a prob
 thread. Findings go to the launchers' log, as a notice or as a proposed failure.
 """
 
+import collections
 import contextlib
 import functools
 import math
 import os
 import socket
+import uuid
 from collections.abc import Sequence
 
 from adjourn._control import variables
 from adjourn._control.connections import StoreError
-from adjourn._control.store_client import StoreClient
+from adjourn._control.store_client import StoreClient, StoreLog
 from adjourn._launch.agent.outcome import LauncherLog
 from adjourn._launch.agent.ranks import Rank, Ranks
 from adjourn._launch.nodes.assignment import Assignment
 from adjourn._model import blame, codec, log_entries, stragglers, timeouts
 from adjourn._model.cause import Cause
-from adjourn._model.log_entries import Notice
-from adjourn._model.rank_status import RankStatus
+from adjourn._model.log_entries import Notice, StatusProbe
+from adjourn._model.rank_status import FINISHED, RankStatus
 from adjourn._model.stragglers import NodeSummary, StepsRequest, Suspect, Tally
 from adjourn._os import clock, threads
 from adjourn._torch import contract
@@ -197,6 +199,7 @@ class UnguardedGroupWatch:
 
 SUMMARY_SECONDS = 4.0
 _SUMMARIES = "summaries"
+_MISSES_UNTIL_STALE = 2  # one may be chance, since the nodes do not keep step
 
 
 def give_summary(store: StoreClient, node_rank: int, summary: NodeSummary) -> None:
@@ -216,12 +219,17 @@ def take_summaries(store: StoreClient) -> dict[int, NodeSummary]:
 
 
 class NodeSummaries:
-    """Summarizes this node's ranks every few seconds, and brings all summaries to node 0."""
+    """Summarizes this node's ranks every few seconds, and brings all summaries to node 0.
+
+    A launcher that is stopped gives none, and its ranks may or may not be running. Node 0 then
+    drops its last summary, and asks those ranks themselves.
+    """
 
     def __init__(self, assignment: Assignment, ranks: Ranks) -> None:
         self._assignment, self._ranks = assignment, ranks
         self._task: threads.Task[None] | None = None
         self._others: dict[int, NodeSummary] = {}
+        self._misses: collections.Counter[int] = collections.Counter()  # in a row, by node
         self._own = NodeSummary()
         self._due = clock.now() + SUMMARY_SECONDS
 
@@ -242,9 +250,37 @@ class NodeSummaries:
         store = self._assignment.store.with_timeout(SUMMARY_SECONDS)
         with contextlib.suppress(StoreError):  # the heartbeat judges whether a node is lost
             if self._assignment.node_rank == 0:
-                self._others = self._others | take_summaries(store)
+                self._take_others(store, own)
             else:
                 give_summary(store, self._assignment.node_rank, own)
+
+    def _take_others(self, store: StoreClient, own: NodeSummary) -> None:
+        """Takes the other nodes' new summaries, and replaces the stale ones."""
+        new = take_summaries(store)
+        for node in range(1, len(self._assignment.nodes)):
+            self._misses[node] = 0 if node in new else self._misses[node] + 1
+        stale = {node for node, count in self._misses.items() if count >= _MISSES_UNTIL_STALE}
+        fresh = {node: each for node, each in (self._others | new).items() if node not in stale}
+        idles = [each.idle for each in (own, *fresh.values()) if each.idle is not None]
+        # A probe costs every rank some time, and is needless while the job is seen to progress.
+        is_needed = stale and min(idles, default=math.inf) >= SUMMARY_SECONDS
+        answers = self._ask_ranks(store) if is_needed else None
+        for node in stale:
+            ranks = self._assignment.ranks_of(node)
+            known = [0.0] if answers is None else [answers[n] for n in ranks if n in answers]
+            fresh[node] = NodeSummary(min(known, default=None))
+        self._others = fresh
+
+    def _ask_ranks(self, store: StoreClient) -> dict[int, float]:
+        """Returns the idle time of each rank that answers in its group's log, with no launcher.
+
+        A rank that cannot tell gets 0, since it may be making progress.
+        """
+        generation = max(rank.generation for rank in self._ranks)
+        log = StoreLog.of_generation(store, generation, self._assignment.size)
+        slot = log.post(StatusProbe(log_entries.FIRST_PROBE, uuid.uuid4().hex))
+        statuses = log.gather(slot or 0, SUMMARY_SECONDS / 2)
+        return {n: each.idle or 0.0 for n, each in statuses.items() if each.state != FINISHED}
 
     def of_all(self) -> list[NodeSummary]:
         return [self._own, *self._others.values()]
