@@ -11,6 +11,7 @@ and as an open descriptor if they were forked. No pid is ever trusted on its own
 import collections
 import contextlib
 import fcntl
+import glob
 import os
 import shutil
 import stat
@@ -31,6 +32,7 @@ from adjourn._os import files, nvml, processes
 from adjourn._os.processes import Process
 
 FORMAT = 1
+_VARIABLE = "ADJOURN_RUNTIME_DIR"
 _RECORD, _LOCK, _MARK, _STANDBYS, _SPARE = "job.json", "lock", "member", "standbys", "spare"
 
 _started = time.time()
@@ -58,20 +60,42 @@ class StandbyRecord:
 
 
 def root() -> str:
-    """Returns the private folder that holds this user's job folders, and creates it if needed.
+    """Returns the private folder for this user's new jobs, and creates it if needed.
 
-    It is in /tmp where that is writable, and not under TMPDIR or XDG_RUNTIME_DIR, because a job and
-    a login shell often disagree about those. `ADJOURN_RUNTIME_DIR` overrides it.
+    That is `ADJOURN_RUNTIME_DIR`, or else /tmp/adjourn-UID. Anyone can take that name
+    first. It then gets a random suffix, which nobody can foresee.
     """
     processes.require_own_proc()
-    base = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
-    path = os.environ.get("ADJOURN_RUNTIME_DIR") or os.path.join(base, f"adjourn-{os.getuid()}")
-    if not os.environ.get("ADJOURN_RUNTIME_DIR") and (outer := _uid_outside()) != os.getuid():
-        # Every user who is root in a user namespace would otherwise claim the same folder.
-        if not (os.path.exists(path) and _is_private(path)):
-            path = os.path.join(base, f"adjourn-{outer}")
+    if path := os.environ.get(_VARIABLE):
+        _make_private(path)
+        return os.path.realpath(path)
+    usual = _usual_root()
+    with contextlib.suppress(UsageError):  # it is taken
+        _make_private(usual)
+        return usual
+    path = next(iter(_suffixed_roots()), f"{usual}.{uuid.uuid4().hex[:16]}")
     _make_private(path)
-    return os.path.realpath(path)
+    return path
+
+
+def _usual_root() -> str:
+    """Returns /tmp/adjourn-UID, or the same name among the temporary files if /tmp is read-only.
+
+    TMPDIR and XDG_RUNTIME_DIR do not come first, since a job and a login shell often disagree about
+    them.
+    """
+    base = os.path.realpath("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir())
+    path = os.path.join(base, f"adjourn-{os.getuid()}")
+    # Every user who is root in a user namespace would otherwise claim the same folder.
+    return path if _is_private(path) else os.path.join(base, f"adjourn-{_uid_outside()}")
+
+
+def _suffixed_roots() -> list[str]:
+    """Returns the folders with a suffix that `root` has made, and none of another user's.
+
+    There can be several, if two jobs have started at once.
+    """
+    return sorted(filter(_is_private, glob.glob(f"{glob.escape(_usual_root())}.*")))
 
 
 def _uid_outside() -> int:
@@ -85,7 +109,10 @@ def _uid_outside() -> int:
 
 
 def _is_private(path: str) -> bool:
-    found = os.lstat(path)
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return False
     return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
 
 
@@ -94,10 +121,9 @@ def _make_private(path: str) -> None:
     advice = "Set ADJOURN_RUNTIME_DIR to a folder that only you can use."
     try:
         os.makedirs(path, mode=0o700, exist_ok=True)
-        is_private = _is_private(path)
     except OSError as error:
         raise UsageError(f"cannot make {path}: {error.strerror}. {advice}") from None
-    if not is_private:
+    if not _is_private(path):
         raise UsageError(f"{path} is not private to you. {advice}")
 
 
@@ -168,7 +194,9 @@ def is_spare(folder: str) -> bool:
 
 def folders() -> list[str]:
     """Returns the folders of all of this user's jobs, running or dead."""
-    return sorted(entry.path for entry in os.scandir(root()) if entry.is_dir(follow_symlinks=False))
+    roots = {root(), *(() if os.environ.get(_VARIABLE) else _suffixed_roots())}
+    entries = (entry for each in roots for entry in os.scandir(each))
+    return sorted(entry.path for entry in entries if entry.is_dir(follow_symlinks=False))
 
 
 def read(folder: str) -> JobRecord | None:
