@@ -109,3 +109,21 @@ def test_another_namespaces_proc_is_refused(run, namespaces, command):
     run.write("say('ran')")
     job = run.start("unshare", "-pf", BIN / "adjourn", *command).ends(2)
     assert len(job.says("another pid namespace", "--mount-proc").lines) == 1
+
+
+@pytest.mark.slow
+def test_as_pid_1_the_launcher_leaves_no_zombies(run, namespaces):
+    source = """
+        import os, psutil, time
+        while not os.path.exists("alerted"):
+            if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+                raise SystemExit(1)
+            time.sleep(0.02)
+        while len(psutil.Process(1).children()) > 1:  # only the keeper stays
+            time.sleep(0.02)
+    """
+    alert = "--on-failure=sleep 0.1 & touch alerted"
+    before = "unshare", "-pf", "--mount-proc"
+    run.start_method = "spawn"
+    name = run.write(source, prelude="")
+    run.launch(alert, "--max-restarts=1", "--cold", name, ranks=1, before=before).ends(0)

@@ -78,6 +78,7 @@ def _run(command: str, line: bytes, seconds: float, launcher: socket.socket) -> 
     is_in_time = poll(is_over, seconds)
     status = shell.poll() or 0
     processes.end_all(running, GRACE_SECONDS)
+    processes.reap()  # or they would pass to pid 1, which in a container may reap nothing
     start = max(os.fstat(stderr).st_size - _TAIL_BYTES, 0)
     lines = os.pread(stderr, _TAIL_BYTES, start).decode(errors="replace").strip().splitlines()
     if not is_in_time:
