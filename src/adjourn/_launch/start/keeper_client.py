@@ -21,7 +21,7 @@ from adjourn._launch import registry
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import Disconnected, EventQueue, LauncherEvent
 from adjourn._launch.script import command as commands
-from adjourn._launch.start import keeper
+from adjourn._launch.start import keeper, stuck
 from adjourn._model.cause import UsageError
 from adjourn._os import console, debug, processes
 from adjourn._os.processes import Process
@@ -59,6 +59,7 @@ class KeeperClient:
         quick, and hands down torch if we have imported it, but this process must have no threads
         yet.
         """
+        stuck.stop_watching()
         ours, theirs = socket.socketpair()
         if fork_without is None or not processes.LINUX:
             arguments = ["keeper", str(theirs.fileno()), self._folder]
@@ -72,6 +73,7 @@ class KeeperClient:
                 inherited.close()
             keeper.main(theirs, self._folder)
         theirs.close()
+        stuck.watch(self._events.signals)
         self._keeper = Process.find(pid)
         self._to_keeper = BufferedChannel(ours, messages.FromParent)
         self._server = self._to_server = None
@@ -155,6 +157,10 @@ class KeeperClient:
 
         Returns a reason if one of them was lost so that the attempt cannot go on.
         """
+        # As a container's first process, we inherit its orphans. Whoever waits for a child of ours
+        # has to allow for its having been reaped here.
+        if os.getpid() == 1:
+            processes.reap()
         message, channel = event
         match message:
             case messages.ProcessStarted(key, pid, start_time) if key == _FORK_SERVER:
@@ -169,7 +175,7 @@ class KeeperClient:
                 self._unconfirmed.discard(key)
             case Disconnected() if channel is self._to_keeper:
                 if self._keeper:
-                    with contextlib.suppress(ChildProcessError):  # `subprocess` has reaped it
+                    with contextlib.suppress(ChildProcessError):  # it has been reaped already
                         poll(functools.partial(_is_reaped, self._keeper.pid), 1.0)
                 self._keeper = self._to_keeper = None
                 return "the keeper process was killed"
@@ -242,7 +248,7 @@ class KeeperClient:
             kept.send(signal.SIGCONT)
             if not poll(lambda: not kept.is_alive(), 3 * keeper.GRACE_SECONDS, 0.005):
                 kept.send(signal.SIGKILL)
-            with contextlib.suppress(ChildProcessError):  # `subprocess` has reaped it
+            with contextlib.suppress(ChildProcessError):  # it has been reaped already
                 os.waitpid(kept.pid, os.WNOHANG)
         registry.remove(self._folder)
 

@@ -1,0 +1,35 @@
+"""A launcher whose main thread is blocked, as on a hung file system."""
+
+import os
+import signal
+
+import pytest
+from harness import until
+
+# Before an attempt the launcher looks at the script's files. A FIFO stands for their file system.
+BLOCKS = """
+    from adjourn._launch.agent import standby_schedule
+    from adjourn._launch.start import stuck
+    import signal
+    stuck._STUCK_SECONDS = 1
+    def begin(self, count):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {masked})
+        print("BLOCKED", flush=True)
+        open("fifo")
+    standby_schedule.Startup.begin = begin
+    from adjourn._cli import main
+    main(["run", "train.py"])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("masked", ["[]", "[signal.SIGTERM]"], ids=["handled", "left pending"])
+def test_sigterm_ends_it_and_its_processes(run, masked):
+    os.mkfifo(run.folder / "fifo")
+    run.write("")
+    name = run.write(BLOCKS.format(masked=masked), "launcher.py", prelude="")
+    job = run.start("python", name).wait_for("BLOCKED").send(signal.SIGTERM)
+    job.wait_for("cannot act on SIGTERM").says("launcher.py:8 in begin")
+    until(lambda: not job.processes(), "the keeper's clean-up")
+    job.ends(143)
+    assert list((run.folder / "jobs").iterdir()) == []
