@@ -6,9 +6,11 @@ All of it runs in the launcher. There are three parts:
   threads make the writes. A slow reader then delays the launcher's exit, but never a restart or the
   handling of a signal.
 - `RankLogs` and `LogLayout`, which implement torchrun's `--log-dir`, `--redirects` and `--tee`.
+  Their file system may hang, so other threads touch the files.
 - `HeldOutput`, which holds back what a standby prints until it becomes a rank.
 """
 
+import collections
 import contextlib
 import fcntl
 import functools
@@ -31,13 +33,18 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from adjourn._launch.config import Job, LogOptions
+from adjourn._launch.start import stuck
 from adjourn._model.cause import Cause, UsageError
+from adjourn._model.timeouts import OUTPUT_SECONDS
 from adjourn._os import clock, console, sync, threads
 from adjourn._os.threads import Task, poll
 
 _IN_ORDER_SECONDS = 0.5
-_CONSOLE_STALL_SECONDS = 30.0
+_STALL_SECONDS = 30.0  # of the console, or of the log files' file system
+_MOST_QUEUED = 1000  # writes, while the console takes none. The oldest are then dropped.
 
+_queued: collections.deque[tuple[Callable[[], object], sync.Flag]] = collections.deque()
+_dropped = 0
 _unfinished: list[Task[None] | sync.Flag] = []
 _lock = sync.RLock()
 _worker: threads.Worker | None = None
@@ -61,26 +68,35 @@ def write_to_console(function: Callable[[], object]) -> sync.Flag:
     While the console keeps up, this waits for the write, so that the output of a rank that is
     started next comes after it.
     """
-    global _is_behind
+    global _is_behind, _dropped
     done = sync.Flag()
-
-    def run() -> None:
-        global _is_behind
-        try:
-            function()
-        finally:
-            _is_behind = False
-            record_console_progress()
-            done.set()
-
-    add_to_backlog(done)
-    if _worker:
-        _worker.add(run)
-    else:
-        run()
+    with _lock:
+        if is_full := len(_queued) >= _MOST_QUEUED:
+            _queued.popleft()[1].set()
+            _dropped += 1
+        _queued.append((function, done))
+        add_to_backlog(done)
+    if not _worker:
+        _write_next()
+    elif not is_full:  # or the turn of the dropped write serves
+        _worker.add(_write_next)
     if not _is_behind and not done.wait(_IN_ORDER_SECONDS):
         _is_behind = not done.is_set()
     return done
+
+
+def _write_next() -> None:
+    global _is_behind, _dropped
+    with _lock:
+        (function, done), dropped, _dropped = _queued.popleft(), _dropped, 0
+    try:
+        if dropped:
+            console.say_more([f"({dropped} of adjourn's messages are missing: nobody read them)"])
+        function()
+    finally:
+        _is_behind = False
+        record_console_progress()
+        done.set()
 
 
 def add_to_backlog(writer: Task[None] | sync.Flag) -> None:
@@ -106,12 +122,14 @@ def catch_signals() -> list[int]:
 def wait_for_backlog(signals: list[int], has_failed: bool) -> None:
     """Waits until all output has been written, or until `signals` has an entry.
 
-    After a failure, it also gives up on a console that has stopped taking output.
+    After a failure, it also gives up on a console that has stopped taking output. It does so sooner
+    if an earlier signal has asked the launcher to stop.
     """
     record_console_progress()
+    patience = OUTPUT_SECONDS if stuck.stop_signal() else _STALL_SECONDS if has_failed else math.inf
 
     def is_over() -> bool:
-        is_stalled = has_failed and clock.now() > _progress_at + _CONSOLE_STALL_SECONDS
+        is_stalled = clock.now() > _progress_at + patience
         return all(each.wait(0) for each in _unfinished) or is_stalled or bool(signals)
 
     poll(is_over, math.inf)
@@ -294,6 +312,12 @@ def _plug_in(options: LogOptions) -> Any:
     )
 
 
+def _on_log_files(function: Callable[[], object]) -> Task[None]:
+    """Starts `function` on another thread, since the log files' file system may hang."""
+    on_error = threads.warn("writing a log file", "it is incomplete")
+    return threads.background(function, on_error, or_inline=True)
+
+
 def _by_rank(places: LogPaths) -> dict[int, tuple[str, str]]:
     return {local: (path, places.stderrs[local]) for local, path in places.stdouts.items()}
 
@@ -332,11 +356,19 @@ class RankLogs:
         """
         if self._is_temporary:
             self._layout.remove_empty_folders()
-        try:
+
+        def make_files() -> tuple[LogPaths, list[_TeeFile]]:
             places = self._layout.reify(environments)
-            copies = self._tee_files(places, environments)
+            return places, self._tee_files(places, environments)
+
+        making = Task(make_files, or_inline=True)
+        try:
+            if not making.wait(1.0):
+                poll(lambda: making.wait(0) or stuck.stop_signal(), _STALL_SECONDS)
+            places, copies = making.result(0)
         except OSError as error:
-            console.say(f"warning: cannot make log files ({error.strerror}), so ranks write here")
+            reason, self._stderrs = error.strerror or "no answer", {}
+            console.say(f"warning: cannot make log files ({reason}), so ranks write here")
             return dict.fromkeys(environments, ("", ""))
         self._stderrs = {
             int(environments[local]["RANK"]): path for local, path in places.stderrs.items()
@@ -372,15 +404,22 @@ class RankLogs:
 
     def end(self, cause: Cause | None) -> None:
         """Finishes `--tee`, and appends the traceback to the failed rank's stderr file."""
-        while self._running:
-            self._running.pop().stop_at_present_end()
-        self._over.set()
+        copies, self._running, over = self._running, [], self._over
+        path = cause and cause.kind == "exception" and self._stderrs.get(cause.ranks[0])
+
+        def finish() -> None:
+            for copy in copies:
+                with contextlib.suppress(OSError):  # then the copy's own read fails too
+                    copy.stop_at_present_end()
+            over.set()
+            if cause and path:
+                # Whoever reads this file expects the traceback. The console has it in any case.
+                with contextlib.suppress(OSError), open(path, "a", errors="backslashreplace") as to:
+                    to.write(cause.detail + "\n")
+
+        _on_log_files(finish).wait(OUTPUT_SECONDS)
         if self._task:
             self._task.wait(1.0)  # so that our next lines follow the ranks', if the reader keeps up
-        if cause and cause.kind == "exception" and (path := self._stderrs.get(cause.ranks[0])):
-            # Whoever reads this file expects the traceback. The console has it in any case.
-            with contextlib.suppress(OSError), open(path, "a", errors="backslashreplace") as file:
-                file.write(cause.detail + "\n")
 
 
 _PIPES = stat.S_IFIFO, stat.S_IFSOCK
@@ -421,7 +460,7 @@ class _HeldStream:
         self.collect()
         data, self.held = self.held, bytearray()
         if data and self.log_file:
-            self._write(data)
+            _on_log_files(lambda: self._write(data)).wait(None if wait else _IN_ORDER_SECONDS)
         elif data:
             write_to_console(lambda: self._write(data)).wait(None if wait else 0)
 
