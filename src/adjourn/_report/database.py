@@ -42,7 +42,7 @@ def key(*values: object) -> bytes:
     return hashlib.blake2b(ascii(values).encode(), digest_size=16).digest()
 
 
-class Rows(Generic[T]):
+class DiskRows(Generic[T]):
     """The objects that a query selects as pickles. Each loop reads them anew, one at a time."""
 
     def __init__(self, db: "Connection", query: str, *arguments: object) -> None:
@@ -56,7 +56,7 @@ class Rows(Generic[T]):
         return int(counted.fetchone()[0])
 
 
-class DiskList(Rows[T]):
+class DiskList(DiskRows[T]):
     """A list in a table of its own."""
 
     def __init__(self, db: "Connection", name: str) -> None:

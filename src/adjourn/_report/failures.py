@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from adjourn._model import restarts
 from adjourn._model.cause import Cause
-from adjourn._report.database import DiskList, Rows, key
+from adjourn._report.database import DiskList, DiskRows, key
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -47,8 +47,8 @@ class Repeats:
     first: StoryFailure
     last: StoryFailure
     count: int
-    every: Rows[StoryFailure]
-    hosts: Rows[str]  # each once
+    every: DiskRows[StoryFailure]
+    hosts: DiskRows[str]  # each once
 
 
 class FailureList(DiskList[StoryFailure]):
@@ -96,14 +96,16 @@ class FailureList(DiskList[StoryFailure]):
                 self._in_row(first),
                 self._in_row(last),
                 count,
-                Rows(self._db, every, group),
-                Rows(self._db, hosts, group),
+                DiskRows(self._db, every, group),
+                DiskRows(self._db, hosts, group),
             )
             for first, last, count, group in sorted(groups[:most])
         ]
 
     def _in_row(self, row: int) -> StoryFailure:
-        (failure,) = Rows[StoryFailure](self._db, "SELECT item FROM failures WHERE rowid = ?", row)
+        (failure,) = DiskRows[StoryFailure](
+            self._db, "SELECT item FROM failures WHERE rowid = ?", row
+        )
         return failure
 
     def repeated_hosts(self) -> Iterator[tuple[str, int]]:

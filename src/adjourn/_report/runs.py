@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from adjourn._model import events
-from adjourn._report.database import Rows, key
+from adjourn._report.database import DiskRows, key
 from adjourn._report.reading import LoggedEvent
 
 if TYPE_CHECKING:
@@ -102,8 +102,8 @@ def _told_once(db: "Connection", run: int) -> Iterator[LoggedEvent]:
         db.execute("INSERT OR IGNORE INTO tellers VALUES (?, ?)", (topic, name))
         (teller,) = db.execute("SELECT name FROM tellers WHERE topic = ?", [topic]).fetchone()
         if teller == name and not is_end:
-            yield from Rows(db, event_of, line)
-    yield from Rows(db, event_of, end)
+            yield from DiskRows(db, event_of, line)
+    yield from DiskRows(db, event_of, end)
 
 
 def split(
