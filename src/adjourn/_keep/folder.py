@@ -103,7 +103,7 @@ def prepare(folder: str) -> None:
 
     Without this check in `keep()`, the problem would show only when it is too late.
     """
-    os.makedirs(folder, exist_ok=True)
+    files.make_private_folder(folder)
     tempfile.TemporaryFile(dir=folder).close()
     if Path(folder, ".metadata").exists() and not paths(folder):
         raise AdjournError(
@@ -129,7 +129,7 @@ def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
 
     Raises FileExistsError if another process has made that draft.
     """
-    with open(draft, "xb") as file:
+    with files.open_draft(draft, path) as file:
         try:
             yield file
             file.flush()

@@ -15,7 +15,6 @@ import functools
 import hashlib
 import itertools
 import math
-import os
 import random
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -46,7 +45,7 @@ from adjourn._keep.folder import VALUES, Name
 from adjourn._keep.slots import Memory, Slot
 from adjourn._keep.teamwork import Progress
 from adjourn._model import codec
-from adjourn._os import clock, sync, threads
+from adjourn._os import clock, files, sync, threads
 from adjourn._torch import checkpoint, contract
 
 _STATES_KEPT = 2
@@ -123,7 +122,7 @@ def _add_notes(directory: str, memory: Memory, notes: list[Header], progress: Pr
         with contextlib.suppress(Refused), _unless_overtaken(directory, entry.label):
             folder.add_file(*_files_of(directory, memory, entry, progress)[1], progress)
 
-    os.makedirs(directory, exist_ok=True)
+    files.make_private_folder(directory)
     threads.for_each(notes, add, folder.THREADS)
 
 

@@ -15,12 +15,12 @@ import os
 import re
 import shlex
 import sys
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from adjourn._model.cause import AdjournError
+from adjourn._os import files
 
 RECORD, LOCK = "adjourn.json", "adjourn.lock"
 
@@ -64,9 +64,8 @@ def _read(directory: str) -> OwnerRecord | None:
 
 
 def write(directory: str, record: OwnerRecord) -> None:
-    draft = Path(directory, f".{uuid.uuid4().hex}.tmp")
-    draft.write_text(json.dumps(dataclasses.asdict(record), indent=1))
-    draft.replace(Path(directory, RECORD))
+    text = json.dumps(dataclasses.asdict(record), indent=1)
+    files.write_atomically(os.path.join(directory, RECORD), text)
 
 
 def first_run(directory: str) -> int:
@@ -99,7 +98,7 @@ def _lock(folder: str, kind: int) -> bool:
     if folder in _locks and not (os.path.exists(path) and os.fstat(_locks[folder]).st_nlink):
         release(folder)  # the folder was removed, and made again
     if folder not in _locks:
-        _locks[folder] = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        _locks[folder] = files.open_private(path, os.O_RDWR | os.O_CREAT)
     try:
         fcntl.lockf(_locks[folder], kind | fcntl.LOCK_NB)
     except OSError as error:  # any other error is that of a file system without locks
@@ -138,7 +137,7 @@ def claim(
             _require_same_experiment(folder, top, wanted, has_statements(top.calls))
             directory = own
             notice = f"{folder} holds the state of another call of keep(), which is left alone"
-    os.makedirs(directory, exist_ok=True)
+    files.make_private_folder(directory)
     if (record := _read(directory)) is None:
         return directory, wanted, notice
     if record.is_finished or record.training != wanted.training:

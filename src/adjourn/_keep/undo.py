@@ -260,8 +260,8 @@ def _set_aside(path: str, name: str, announce: Callable[[str], None]) -> str:
     """Makes a hard link to the file in a hidden folder called `name`, and returns the link's path.
 
     That folder is as far from the file as its file system allows, since the script may list the
-    file's own. `announce` is called with each link before it is tried, so that a kill leaves none
-    that is not listed.
+    file's own. It is private, since that one may be. `announce` is called with each link before it
+    is tried, so that a kill leaves none that is not listed.
     """
     beside = os.path.dirname(path)
     digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
@@ -269,7 +269,7 @@ def _set_aside(path: str, name: str, announce: Callable[[str], None]) -> str:
         link = os.path.join(parent, name, f"{digest}-{os.path.basename(path)}"[:200])
         announce(link)
         try:
-            os.makedirs(os.path.dirname(link), exist_ok=True)
+            os.makedirs(os.path.dirname(link), 0o700, exist_ok=True)
             os.link(path, link, follow_symlinks=False)
         except FileExistsError:  # another rank has made it
             return link
@@ -277,7 +277,7 @@ def _set_aside(path: str, name: str, announce: Callable[[str], None]) -> str:
             _drop(link)
         else:
             return link
-    os.makedirs(os.path.dirname(link), exist_ok=True)  # the file system has no hard links
+    os.makedirs(os.path.dirname(link), 0o700, exist_ok=True)  # the file system has no hard links
     os.replace(shutil.copy2(path, f"{link}.tmp", follow_symlinks=False), link)
     return link
 

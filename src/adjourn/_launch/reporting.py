@@ -73,8 +73,11 @@ def _metric_label(name: str, value: object) -> str:
 class Metrics:
     """The job's counters and gauges, for the Prometheus text file of `--metrics`."""
 
-    def __init__(self, run_id: str) -> None:
-        self._job = _metric_label("run_id", run_id)
+    def __init__(self, run_id: str, path: str) -> None:
+        # Two jobs on a node may have one run id, and the exporter refuses duplicate series. Their
+        # files differ, and unlike a pid the path stays the same when a job is requeued.
+        file = _metric_label("file", os.path.abspath(path))
+        self._job = f"{_metric_label('run_id', run_id)},{file}"
         self._plain: dict[str, float] = dict.fromkeys(_COUNTER_BY_EVENT.values(), 0)
         self._plain |= {"running": 1, "second_copy_missing": 0}
         self._failures = collections.Counter(dict.fromkeys(_FAILURE_KINDS, 0))
@@ -238,7 +241,8 @@ class EventLog:
         self._launcher = f"{socket.gethostname()}:{os.getpid()}"
         self._is_open = False
         self._outputs: list[_Sink] = []
-        self._metrics, self._metrics_file = Metrics(job.rendezvous.run_id), list[_Sink]()
+        self._metrics = Metrics(job.rendezvous.run_id, job.reporting.metrics or os.devnull)
+        self._metrics_file: list[_Sink] = []
         self.alerts = Alerts(job.reporting.on_failure)
         # What the user has been told already, in any attempt, and is not told in full again.
         self.printed_failures: set[restarts.Signature] = set()
@@ -261,7 +265,9 @@ class EventLog:
             record = functools.partial(elastic.record_event, role=self._job.role)
             self._outputs.append(_Sink("--event-log-handler", wanted.handler, record))
         if wanted.metrics:
-            write = functools.partial(files.write_output, signature=METRICS_SIGNATURE)
+            write = functools.partial(  # the node exporter is another user
+                files.write_output, signature=METRICS_SIGNATURE, is_private=False
+            )
             self._metrics_file.append(_Sink("--metrics", wanted.metrics, write, capacity=1))
         console.on_say = functools.partial(self.add, events.NOTICE)
         # The launcher's own flags are left out, since `--on-failure` may hold a secret.

@@ -1,9 +1,9 @@
 """Writes output files, and looks after the files and descriptors that this process has open.
 
-The first part writes to paths that the user has named, for the launcher and the commands. The rest
-is mostly for a rank, which shares its process with the script: it flushes the script's files before
-an exit that skips interpreter shutdown, and notices when the script has closed a descriptor of
-ours.
+The first part writes to paths that the user has named, for the launcher and the commands. What it
+creates is private, since arguments, tracebacks and weights may be secret. The rest is mostly for a
+rank, which shares its process with the script: it flushes the script's files before an exit that
+skips interpreter shutdown, and notices when the script has closed a descriptor of ours.
 """
 
 import codecs
@@ -20,13 +20,84 @@ import stat
 import sys
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import IO, Any
 
 from adjourn._os import debug, internals
 
 _SIGNATURE_WITHIN_BYTES = 1 << 16
+_ACL, _DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
 
 _HIGH_DESCRIPTOR = 960  # `select` takes no descriptor above 1023
+
+
+def _acl(path: str | int, kind: str) -> bytes | None:
+    try:
+        return os.getxattr(path, kind) if hasattr(os, "getxattr") else None
+    except OSError:  # it has none, or the file system knows none
+        return None
+
+
+def _private_mode(path: str) -> int:
+    """Returns the most that a new file or folder at `path` may allow.
+
+    That includes the group only if the folder around it is set up for sharing: it has a default
+    ACL, or is setgid and readable by its group. The umask or that ACL then takes its part away.
+    """
+    folder = os.path.dirname(os.path.realpath(path))
+    shared = stat.S_ISGID | stat.S_IRGRP
+    is_shared = os.stat(folder).st_mode & shared == shared or _acl(folder, _DEFAULT_ACL)
+    return 0o770 if is_shared else 0o700
+
+
+def open_private(path: str, flags: int) -> int:
+    """Does what `os.open` does, but a file that it creates is private. It suits `open(opener=)`."""
+    return os.open(path, flags, _private_mode(path) & 0o666)
+
+
+def make_private_folder(path: str) -> None:
+    """Creates the folder unless it exists. Missing parents follow the umask, as in `mkdir -p`."""
+    path = os.path.abspath(path)
+    if not os.path.lexists(parent := os.path.dirname(path)):
+        os.makedirs(parent, exist_ok=True)
+    os.makedirs(path, _private_mode(path), exist_ok=True)
+
+
+def _copy_access(path: str, old: os.stat_result, draft: int) -> None:
+    """Gives the draft the owner, the group, the ACL and the mode of `path`, as far as we may."""
+    with contextlib.suppress(OSError):  # we are not in that group
+        os.fchown(draft, -1, old.st_gid)
+    mode, acl = stat.S_IMODE(old.st_mode), _acl(path, _ACL)
+    if os.fstat(draft).st_gid != old.st_gid:  # another group gets no more than everybody has
+        mode, acl = mode & (~0o070 | mode << 3), None
+    # The file system may have no modes, and only root may give a file away.
+    with contextlib.suppress(OSError):
+        if acl:
+            os.setxattr(draft, _ACL, acl)
+        elif _acl(draft, _ACL):  # from its folder's default
+            os.removexattr(draft, _ACL)
+        os.fchmod(draft, mode)
+        os.fchown(draft, old.st_uid, -1)
+
+
+def open_draft(
+    draft: str | os.PathLike[str], path: str | os.PathLike[str], is_private: bool = True
+) -> IO[bytes]:
+    """Creates a file that will be renamed to `path`, and is never more open than it will be there.
+
+    If it replaces a file, it takes over who may use that. Otherwise it is private or, without
+    `is_private`, as the umask has it. Raises FileExistsError if the draft exists.
+    """
+    try:
+        old = os.stat(path)
+    except FileNotFoundError:
+        return open(draft, "xb", opener=open_private if is_private else None)
+
+    def opener(name: str, flags: int) -> int:
+        descriptor = os.open(name, flags, old.st_mode & 0o600)
+        _copy_access(os.fspath(path), old, descriptor)
+        return descriptor
+
+    return open(draft, "xb", opener=opener)
 
 
 def is_of_another_kind(path: str, signature: bytes) -> bool:
@@ -44,15 +115,18 @@ def is_of_another_kind(path: str, signature: bytes) -> bool:
     return bool(start.strip()) and not re.search(signature, start)
 
 
-def write_output(path: str, text: Iterable[str], signature: bytes = b"") -> None:
+def write_output(
+    path: str, text: Iterable[str], signature: bytes = b"", is_private: bool = True
+) -> None:
     """Writes to a path that the user has named, which may be a stream such as /dev/stdout.
 
-    With a `signature`, only an earlier output of the same kind is replaced.
+    With a `signature`, only an earlier output of the same kind is replaced. `text` may come in
+    pieces, and `is_private` is as for `open_draft`.
     """
     if signature and is_of_another_kind(path, signature):
         raise FileExistsError(errno.EEXIST, "a file of another kind is there")
     if (target := _stream_at(path)) is None:
-        return write_atomically(path, text)
+        return write_atomically(path, text, is_private)
     with open(target, "w", encoding="utf-8", closefd=target == path) as stream:
         stream.writelines([text] if isinstance(text, str) else text)
 
@@ -67,7 +141,7 @@ def append_line(path: str, line: str) -> None:
         with open(target, "ab", closefd=target == path) as stream:
             stream.write(data)
         return
-    with open(path, "a+b") as file:
+    with open(path, "a+b", opener=open_private) as file:
         # On NFS, appends from two machines overwrite each other unless they take a lock.
         with contextlib.suppress(OSError):  # the file system has no locks
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -119,12 +193,12 @@ def copies_of(descriptor: int) -> list[int]:
     return [other for other, found in open_descriptors() if os.path.samestat(found, file)]
 
 
-def write_atomically(path: str, text: Iterable[str]) -> None:
+def write_atomically(path: str, text: Iterable[str], is_private: bool = True) -> None:
     """Replaces the file by a rename, so that no reader sees a part of it. Links are followed."""
     path = os.path.realpath(path)
     draft = f"{path}.{uuid.uuid4().hex[:8]}.tmp"
     try:
-        with open(draft, "x", encoding="utf-8") as file:
+        with io.TextIOWrapper(open_draft(draft, path, is_private), "utf-8") as file:
             file.writelines([text] if isinstance(text, str) else text)
         os.replace(draft, path)
     finally:

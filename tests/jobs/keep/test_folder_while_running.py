@@ -48,9 +48,14 @@ def test_a_job_that_loses_power_has_left_a_state(run, shard, start_method):
     wait_for_state(run, first)
     kill_node(first)
     first.never_says("is saved in", "warning")
+    kept = run.folder / FOLDER
+    assert not [path for path in (kept, *kept.iterdir()) if path.stat().st_mode & 0o077]
+    for path in kept, *kept.iterdir():  # a folder that the user has opened up serves as well
+        path.chmod(0o755)
     ends_equal(launch(run, source(shard=shard), restarts=0)).says(
         f"{FOLDER}; the last job made no last save"
     )
+    assert {path.stat().st_mode & 0o777 for path in (kept, kept / "adjourn.json")} == {0o755}
 
 
 def test_without_a_launcher_too_and_a_program_that_has_run_to_its_end_is_finished(run):

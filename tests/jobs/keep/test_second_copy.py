@@ -59,7 +59,7 @@ def test_a_lost_node_costs_no_more_after_a_broken_connection(run, is_blocked):
         return c10d(run, name, port, 2, *flags, *outputs, "--max-restarts=1")
 
     def wait_for_metric(value):
-        line = f'adjourn_second_copy_missing{{run_id="7"}} {value}'
+        line = f'adjourn_second_copy_missing{{run_id="7",file="{run.folder}/doomed.prom"}} {value}'
         until(lambda: line in (run.folder / "doomed.prom").read_text(), lambda: doomed.output)
 
     host, doomed = node("host"), node("doomed")

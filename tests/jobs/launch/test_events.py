@@ -59,7 +59,7 @@ def test_a_job_with_restarts_in_every_form(run):
 
     metrics = (run.folder / "job.prom").read_text().splitlines()
     for line in "attempts_total{} 3", 'failures_total{},kind="exception"} 2', "running{} 0":
-        labels = '{run_id="a\\"b"' + ("" if "kind" in line else "}")
+        labels = f'{{run_id="a\\"b",file="{run.folder}/job.prom"' + ("" if "kind" in line else "}")
         assert f"adjourn_{line.replace('{}', labels)}" in metrics
     assert all(re.fullmatch(r"# .*|adjourn_\w+\{.*\} [\d.]+", line) for line in metrics)
 

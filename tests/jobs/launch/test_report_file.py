@@ -19,6 +19,15 @@ def test_a_report_to_stdout_joins_the_log(run, report, redirect):
     assert json.loads("".join(lines))["outcome"] == "ok"
 
 
+def test_what_may_hold_a_secret_is_private_and_the_rest_follows_the_umask(run):
+    flags = "--log-dir=logs --report=report --metrics=job.prom"
+    job = f"TORCHELASTIC_ERROR_FILE=error {BIN}/adjourn run {flags} --no-python false --key=made-up"
+    run.start("sh", "-c", f"umask 022; {job}; {BIN}/adjourn report logs --html=page").ends(0)
+    private = dict.fromkeys(["logs/events.jsonl", "report", "page"], 0o600)
+    modes = {**private, "logs": 0o755, "job.prom": 0o644, "error": 0o644}
+    assert {name: (run.folder / name).stat().st_mode & 0o777 for name in modes} == modes
+
+
 @pytest.mark.ci_runs(1)
 @pytest.mark.slow
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def write_error_file(cause: Cause) -> None:
     }
     try:
         text = json.dumps({"message": record})
-        threads.bounded(lambda: files.write_output(path, text), OUTPUT_SECONDS)
+        threads.bounded(lambda: files.write_output(path, text, is_private=False), OUTPUT_SECONDS)
     except OSError as error:
         reason = error.strerror or error
         console.say(f"warning: cannot write TORCHELASTIC_ERROR_FILE, {path}: {reason}")
