@@ -19,8 +19,8 @@ class OwnRanks(list):
 @pytest.mark.parametrize(
     ("answers", "idle"),
     [
-        ({}, 100),
-        ({1: RankStatus(1, FINISHED)}, 100),
+        ({}, 4),
+        ({1: RankStatus(1, FINISHED)}, 4),
         ({1: RankStatus(1, idle=50.0)}, 50),
         ({1: RankStatus(1, idle=0.5)}, 0.5),
         ({1: RankStatus(1)}, 0),
@@ -39,9 +39,20 @@ def test_its_ranks_are_asked_in_place_of_its_old_summary(monkeypatch, answers, i
         return summaries.idle()
 
     if has_reported:
-        watches.give_summary(store, 1, NodeSummary(0.1))
-        assert exchange() == 0.1
-    assert [exchange(), exchange()] == [0.1 if has_reported else 100, idle]
+        watches.give_summary(store, 1, NodeSummary(0.0))
+        assert exchange() == 0
+    assert [exchange(), exchange()] == [0 if has_reported else 100, idle]
+    assert exchange() == (8 if idle == 4 else idle)
     watches.give_summary(store, 1, NodeSummary(7.0))
     assert exchange() == 7
     store.close()
+
+
+@pytest.mark.parametrize(("idle", "fails"), [(60.0, False), (600.0, True)])
+def test_node_0s_own_idle_ranks_do_not_speak_for_it(idle, fails):
+    proposed = []
+    log = SimpleNamespace(
+        probe=lambda _: [RankStatus(0, idle=900.0)], propose=proposed.append, post=lambda _: None
+    )
+    watches.ProgressWatch(OwnRanks(), 2, log, timeout=600)._examine(idle, limit=60)
+    assert [cause.kind for cause in proposed] == ["stall"] * fails

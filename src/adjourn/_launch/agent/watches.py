@@ -268,7 +268,9 @@ class NodeSummaries:
         for node in stale:
             ranks = self._assignment.ranks_of(node)
             known = [0.0] if answers is None else [answers[n] for n in ranks if n in answers]
-            fresh[node] = NodeSummary(min(known, default=None))
+            # If they are silent too, their idle time runs on, by the least that has passed here.
+            aged = (self._others.get(node, NodeSummary()).idle or 0.0) + SUMMARY_SECONDS
+            fresh[node] = NodeSummary(min(known, default=aged))
         self._others = fresh
 
     def _ask_ranks(self, store: StoreClient) -> dict[int, float]:
@@ -335,7 +337,8 @@ class ProgressWatch:
         is_silent = any(each.state == blame.SILENT for each in statuses.values())
         if answered is None and not is_silent:
             return
-        idle = idle if answered is None else answered
+        if answered is not None:  # of a stopped launcher's ranks, only the summaries know
+            idle = answered if len(statuses) == self._size else min(idle, answered)
         cause = blame.no_progress(statuses, self._size, idle)
         if idle >= self._timeout:
             return self._launcher_log.propose(blame.as_failure(cause))
