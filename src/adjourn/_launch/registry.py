@@ -62,8 +62,8 @@ class StandbyRecord:
 def root() -> str:
     """Returns the private folder for this user's new jobs, and creates it if needed.
 
-    That is `ADJOURN_RUNTIME_DIR`, or else /tmp/adjourn-UID. Anyone can take that name
-    first. It then gets a random suffix, which nobody can foresee.
+    That is `ADJOURN_RUNTIME_DIR`, or else /tmp/adjourn-UID. Anyone can take that name first. It
+    then gets a random suffix, which nobody can foresee.
     """
     processes.require_own_proc()
     if path := os.environ.get(_VARIABLE):

@@ -122,8 +122,8 @@ def catch_signals() -> list[int]:
 def wait_for_backlog(signals: list[int], has_failed: bool) -> None:
     """Waits until all output has been written, or until `signals` has an entry.
 
-    After a failure, it also gives up on a console that has stopped taking output. It does so sooner
-    if an earlier signal has asked the launcher to stop.
+    After a failure, it also gives up on a console that has stopped taking output. If an earlier
+    signal has asked the launcher to stop, it does so sooner, and after a success too.
     """
     record_console_progress()
     patience = OUTPUT_SECONDS if stuck.stop_signal() else _STALL_SECONDS if has_failed else math.inf
