@@ -47,14 +47,19 @@ def test_keep_loses_no_step_and_the_failure_is_reported_everywhere(fresh, shard)
     train(objects, state, 6, at)
     check(objects, 6, shard={shard})
     """
-    flags = "--log-dir=logs", "--metrics=metrics", "--on-failure=cat > alert", "--health-check=true"
+    flags = (
+        "--log-dir=logs",
+        "--metrics=job.prom",
+        "--on-failure=cat > alert",
+        "--health-check=true",
+    )
     restart_from_standbys(fresh, job := launch(fresh, source, *flags), 0)
     (line,) = lines_of_keep(ends_equal(job))
     assert line.startswith("resuming at step 3 from memory")
     alert = json.loads((fresh.folder / "alert").read_text())
     assert alert["cause"]["ranks"] == job.cause["ranks"] == [1]
     assert "restore" in [each["event"] for each in events_in(fresh.folder / "logs/events.jsonl")]
-    assert re.search(r'kind="signal"} 1\n', (fresh.folder / "metrics").read_text())
+    assert re.search(r'kind="signal"} 1\n', (fresh.folder / "job.prom").read_text())
     fresh.command("report", "logs").ends(0).says("2 attempts, 1 failure")
 
 

@@ -8,6 +8,7 @@ import contextlib
 import importlib.machinery
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from typing import NoReturn
@@ -113,6 +114,8 @@ def _reporting(given: argparse.Namespace, notes: list[str]) -> Reporting:
         if files.is_of_another_kind(log, events.SIGNATURE):  # no error: torchrun has none
             notes.append(f"no event log is kept, since {log} is another file. Use --events FILE.")
             log = None
+    if given.metrics and not (given.metrics.endswith(".prom") or given.metrics.startswith("/dev/")):
+        notes.append(f"the node exporter reads only *.prom, so it will pass over {given.metrics}")
     handler = None if given.event_log_handler == "null" else given.event_log_handler
     return Reporting(log and os.path.abspath(log), given.metrics, handler, given.on_failure)
 
@@ -204,6 +207,8 @@ def parse(arguments: list[str]) -> tuple[Job, list[str]]:
 
 def main(arguments: list[str]) -> int:
     """Runs the job. It never returns, but ends the process with the job's exit status."""
+    if os.getpid() == 1:  # the kernel drops a signal for which a container's init has no handler
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     try:
         _run(arguments)
     except UsageError as error:

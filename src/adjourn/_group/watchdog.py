@@ -13,6 +13,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from adjourn._control.connections import StoreError
 from adjourn._group import probes
@@ -187,6 +188,7 @@ class Watchdog:
                 status = self._status_source.full(thorough=purpose != log_entries.FIRST_PROBE)
             if status.state == WAITING or self._waited >= STUCK_SECONDS:
                 self._probe_after = 2 * max(self._waited, STUCK_SECONDS)
+            status = replace(status, idle=self._activity.measure_idle())
             self._log.add_statuses(f"answers/{slot}", [status])
 
     def _measure_wait(self) -> None:

@@ -155,7 +155,6 @@ def _write_job_files(folder: str) -> None:
     fcntl.lockf(_held[-1], fcntl.LOCK_EX)
     record = JobRecord(FORMAT, me, tuple(sys.argv[1:]), _started)
     files.write_atomically(os.path.join(folder, _RECORD), codec.encode(record))
-    os.chmod(os.path.join(folder, _RECORD), 0o600)
 
 
 def restore(folder: str) -> None:

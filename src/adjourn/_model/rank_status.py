@@ -110,9 +110,8 @@ class RankStatus:
     within: str = ""  # the framework's frame, when it lies between the user's and torch's
     stack: tuple[str, ...] = ()
     waited: float = 0.0
-    # These two are only in a launcher's probe.
     idle: float | None = None  # seconds since its last collective, while its group is open
-    wait_share: float | None = None  # the fraction of its recent time that it has waited
+    wait_share: float | None = None  # of its recent time; only in a launcher's probe
     last: str = ""  # the last collective that it issued
     error: Cause | None = None  # an exception of its own, in flight
     ops: tuple[Op, ...] = ()

@@ -43,7 +43,7 @@ class FailureHistory:
 
 def signature(cause: Cause) -> Signature:
     """Returns a key that is equal for failures that differ only in numbers, such as ranks."""
-    words = (re.sub(r"\w*\d\w*", "#", text) for text in (cause.message, cause.detail))
+    words = (re.sub(r"\b\w*\d\w*", "#", text) for text in (cause.message, cause.detail))
     return (cause.kind, cause.location or "", str(cause.status), *words)
 
 

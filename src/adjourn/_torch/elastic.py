@@ -45,21 +45,24 @@ def rendezvous_handler(
 
     If this process already serves a store on the endpoint's port, the handler uses that one.
     """
-    from torch.distributed.elastic.rendezvous import (
-        RendezvousParameters,
-        dynamic_rendezvous,
-        registry,
-    )
+    from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
 
     contract.check(contract.RENDEZVOUS)
     # Otherwise it opens a store for the ranks on every interface. We open our own.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     parameters = RendezvousParameters(backend, endpoint, run_id, *nodes, local_addr, **settings)
     handler = registry.get_rendezvous_handler(parameters)
+    replace_state_format(handler)
+    return handler
+
+
+def replace_state_format(handler: Any) -> None:
+    """Has a dynamic rendezvous share its state as JSON. Call it before the handler is used."""
+    from torch.distributed.elastic.rendezvous import dynamic_rendezvous
+
     if isinstance(handler, dynamic_rendezvous.DynamicRendezvousHandler):
         if contract.check(contract.RENDEZVOUS_FORMAT, live=handler):
             dynamic_rendezvous.pickle = rendezvous_state.StateFormat(dynamic_rendezvous, handler)
-    return handler
 
 
 def is_rendezvous_timeout(error: BaseException) -> bool:

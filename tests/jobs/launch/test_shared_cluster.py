@@ -105,7 +105,8 @@ def test_a_running_job_refuses_each_kind_of_stranger_and_still_takes_its_own(run
     first = start().wait_for("size 1")
     file = run.folder / "home/.config/adjourn/secret"
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
-    assert len(served := launchers_ports(first)) == 4 and served - {port} <= set(ports)
+    served = launchers_ports(first)
+    assert len(served) == 4 and served - {port} <= set(ports)
     callers = [socket.create_connection(("127.0.0.1", each), SECONDS) for each in served]
 
     told = {**other_user["env"], "ADJOURN_SECRET": file.read_text()}

@@ -1,5 +1,6 @@
 """The store client against a real store in this process, through a proxy that drops connections."""
 
+import base64
 import contextlib
 import socket
 import threading
@@ -145,7 +146,8 @@ def test_without_the_seal_a_store_shows_nothing_and_takes_nothing(proxy):
         stranger = store.with_seal(Seal.random())
         stranger.set({"cause": "forged"})
         assert stranger.members("list") == {} and store.get("cause") == b"record 17"
-        assert b"record" not in (sealed := proxy.server.get(store._key("cause")))
+        sealed = proxy.server.get(store._key("cause"))
+        assert b"record" not in base64.b64decode(sealed)
         proxy.server.set(store._key("other"), sealed)
         proxy.server.append(store._key("list"), b"\n1 forged\n" + sealed)
         proxy.server.set("adjourn/store-id", "junk")

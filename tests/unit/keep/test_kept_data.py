@@ -19,7 +19,7 @@ from harness import TESTS, until
 from kept_copies import assert_holds, write_copy
 
 import adjourn
-from adjourn._keep import copies, folder, folder_writer, mirror, serialize, slots
+from adjourn._keep import catalog, copies, folder, folder_writer, mirror, serialize, slots
 from adjourn._keep.capture import NotFinite
 from adjourn._keep.catalog import COMMIT, SHARD, WEIGHTS, Header, Refused
 from adjourn._keep.folder_saves import FolderSaves

@@ -15,8 +15,7 @@ from harness import free_port, until
 
 from adjourn._control import secret
 from adjourn._control.secret import Secret
-from adjourn._launch import silent_callers
-from adjourn._launch.nodes import liveness, terms
+from adjourn._launch.nodes import liveness, silent_callers, terms
 from adjourn._launch.nodes.assignment import Node, listen
 from adjourn._launch.nodes.liveness import NodeState
 from adjourn._launch.nodes.responder import Responder

@@ -14,7 +14,7 @@ import sys
 import time
 from dataclasses import replace
 
-from adjourn._launch import registry, silent_callers
+from adjourn._launch import registry
 from adjourn._launch.agent import conclusion, environment, failures, file_limit, output
 from adjourn._launch.agent.attempt import AttemptLoop
 from adjourn._launch.agent.failures import ExitDiagnosis
@@ -24,12 +24,14 @@ from adjourn._launch.agent.output import RankLogs
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job
 from adjourn._launch.event_queue import Disconnected, EventQueue
+from adjourn._launch.nodes import silent_callers
 from adjourn._launch.nodes.assignment import Assignment, EndedWithoutUs, Membership, NoAssignment
 from adjourn._launch.nodes.health import Health
 from adjourn._launch.nodes.multi_node import MultiNode
 from adjourn._launch.nodes.single_node import SingleNode
 from adjourn._launch.reporting import EventLog
 from adjourn._launch.script import command as commands
+from adjourn._launch.start import stuck
 from adjourn._launch.start.keeper_client import KeeperClient
 from adjourn._model import cause as causes
 from adjourn._model import report
@@ -140,6 +142,7 @@ def _run(job: Job, log: EventLog, results: list[AttemptResult]) -> None:
     job = _settle_start_method(job)
     file_limit.check(job, job.processes if isinstance(job.processes, int) else 1)
     events = EventQueue({*job.signals, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
+    stuck.watch(events.signals)
     health = Health(job)
     kind = SingleNode if job.rendezvous.max_nodes == 1 else MultiNode
     membership: Membership = kind(job, events, log, health)

@@ -59,7 +59,7 @@ def _serve(listener: socket.socket, launcher: int, name: bytes) -> None:
     for descriptor in 0, listener.fileno():
         poller.register(descriptor, select.POLLIN)
     while 0 not in (ready := dict(poller.poll(1000 if silent else None))):
-        overdue = {each for each, due in silent.items() if time.monotonic() > due}
+        overdue = {each for each, due in silent.items() if time.perf_counter() > due}
         for descriptor in (ready.keys() & callers.keys()) | overdue:
             silent.pop(descriptor, None)
             if not (descriptor in ready and _has_spoken(callers[descriptor])):
@@ -72,7 +72,7 @@ def _serve(listener: socket.socket, launcher: int, name: bytes) -> None:
                     state = file.read().rpartition(b") ")[2][:1]
                 connection.send((STOPPED if state in (b"T", b"t") else RUNNING) + name)
                 callers[connection.fileno()] = connection
-                silent[connection.fileno()] = time.monotonic() + SILENCE_SECONDS
+                silent[connection.fileno()] = time.perf_counter() + SILENCE_SECONDS
                 poller.register(connection, select.POLLIN)
 
 

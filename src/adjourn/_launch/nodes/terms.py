@@ -60,7 +60,7 @@ class Terms:
             _difference(name, wanted, given)
             for name, wanted in dataclasses.asdict(theirs).items()
             if wanted not in ("", given := getattr(ours, name))
-            and not (name == "path" and theirs.script != ours.script)
+            and not (name == "path" and theirs.script not in ("", ours.script))
         ]
         advice = "If this is a job of its own, give it another --rdzv-id or port"
         if common is None:

@@ -15,7 +15,7 @@ from typing import NoReturn
 from adjourn._control.channel import Channel
 from adjourn._control.messages import SpawnCall, SpawnCallEnded
 from adjourn._control.variables import CALL_VARIABLE
-from adjourn._launch import registry, silent_callers
+from adjourn._launch import registry
 from adjourn._launch.agent import environment
 from adjourn._launch.agent.attempt import AttemptLoop
 from adjourn._launch.agent.failures import ExitDiagnosis
@@ -24,6 +24,7 @@ from adjourn._launch.agent.output import Environments
 from adjourn._launch.agent.starter import Starter
 from adjourn._launch.config import Job, Rendezvous
 from adjourn._launch.event_queue import EventQueue, Signal
+from adjourn._launch.nodes import silent_callers
 from adjourn._launch.nodes.health import Health
 from adjourn._launch.nodes.single_node import SingleNode
 from adjourn._launch.reporting import EventLog
