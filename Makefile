@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # Pip would take a minute to compile every file. Python caches the few that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-frameworks test-tools test-versions lint bench bench-keep chaos differential
+.PHONY: demo test test-slow test-all test-frameworks test-tools test-kubernetes test-versions lint bench bench-keep chaos differential
 .PHONY: apart room-for-nccl simgpu test-nccl test-gpu test-gpu-all bench-gpu chaos-nccl chaos-keep chaos-loops chaos-stragglers
 
 $(VENV)/installed: pyproject.toml
@@ -37,6 +37,12 @@ test-frameworks: $(VENV)/installed $(VENV)/deepspeed
 
 test-tools: $(VENV)/installed $(VENV)/trl .venv-llamafactory/installed
 	$(BIN)/pytest -n 2 tests/tools
+
+test-kubernetes: $(VENV)/installed $(VENV)/kubernetes
+	PATH=$(abspath $(VENV))/kubernetes/bin:$$PATH $(BIN)/pytest tests/tools/test_kubernetes.py
+
+$(VENV)/kubernetes: | $(VENV)/installed
+	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge kubernetes-server kubernetes-client etcd
 
 # LLaMA-Factory imports torchaudio, of which torch's CPU build has no match. Text needs none of it.
 .venv-llamafactory/installed:

@@ -90,14 +90,18 @@ class FailureSaver:
 
         If a peer stops before it, a collective fails, and this rank stays at the last commit too.
         """
-        steps, launcher = self.steps, self.job.launcher
-        may_go_on = launcher and launcher.config.may_resize and number != signal.SIGINT
-        if may_go_on and self.writer.placement.is_sharded and not self._has_held_for_signal:
+        steps, is_sharded = self.steps, self.writer.placement.is_sharded
+        if is_sharded and self._may_go_on(number) and not self._has_held_for_signal:
             with steps.update.lock:
                 is_quick = time.monotonic() < steps.committed_at + _SHORT_STEP_SECONDS
                 if (steps.backward.has_run or is_quick) and not self.job.is_closing:
                     self._has_held_for_signal = True
                     steps.update.hold()
+
+    def _may_go_on(self, number: int) -> bool:
+        """Whether another attempt may follow a request to stop by this signal."""
+        launcher = self.job.launcher
+        return bool(launcher and launcher.config.may_resize and number != signal.SIGINT)
 
     def on_closing(self) -> None:
         """Ends the update's hold, and keeps `on_cause` from taking another."""
@@ -179,7 +183,9 @@ class FailureSaver:
         if self.folder or is_orphan:
             return bool(self.folder)
         if exceptions.is_interrupt(facts.error) or (launcher and launcher.shutdown):
-            return bool(launcher and launcher.config.may_resize)
+            return self._may_go_on(
+                launcher.shutdown.signal if launcher and launcher.shutdown else 0
+            )
         return self.job.may_restart
 
     def _save_state(self, facts: events.RankEnding, progress: Callable[[], None]) -> None:

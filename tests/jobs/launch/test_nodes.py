@@ -114,8 +114,10 @@ def test_a_launcher_with_a_taken_number_does_not_disturb_a_running_job(run):
     name = run.write(TRAIN)
     nodes = [run.launch(*flags, f"--node-rank={n}", name, ranks=1) for n in range(2)]
     nodes[0].wait_for("training at size 2")
+    other = run.launch(*flags, "--nnodes=3", "--node-rank=2", run.write(TRAIN, "other.py"))
     for job in [run.launch(*flags, f"--node-rank={n}", name, ranks=1) for n in range(2)]:
         job.ends(2).says("is taken twice")
+    other.ends(2).says("its script is train.py, not other.py")
     (run.folder / "finish2").touch()
     for job in nodes:
         job.ends(0)

@@ -9,6 +9,7 @@ These methods block, so the launcher calls them inside `ElasticRendezvous.wait`.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 from collections.abc import Callable, Sequence
@@ -28,7 +29,7 @@ from adjourn._model import codec, render, restarts
 from adjourn._model.cause import Cause, UsageError
 from adjourn._os import console
 from adjourn._os.seal import Seal
-from adjourn._os.threads import poll
+from adjourn._os.threads import never, poll
 
 T = TypeVar("T")
 
@@ -125,7 +126,7 @@ class Admission:
         """
         own, self._traits = secret.find(), terms.own_traits(self._program)
         if not (participants := self._rendezvous.participants):
-            return
+            return self._arrive_at_static()
         problem = (
             "it is a job of torchrun's, or of an older adjourn. Give this one another --rdzv-id."
         )
@@ -156,13 +157,24 @@ class Admission:
             if not poll(is_settled, participants.expiry_seconds, 0.25):
                 self._refuse(problem)
 
-    def look_again(self) -> bool:
+    def _arrive_at_static(self) -> None:
+        """Raises if a job has formed. Its store goes with it, so its terms are never old."""
+        if (found := self._published()) and (
+            problem := found.mismatch(self._traits, secret.find())
+        ):
+            self._refuse(problem)
+        self._rendezvous.claim_node_rank()
+        if found:
+            self._refuse("it has all its nodes. Give this one another port.")
+
+    def look_again(self, own_job_runs: Callable[[], object] = never) -> bool:
         """Joins a job that has formed since the last look, and returns whether one has.
 
-        Raises if this launcher is a stranger to it.
+        Raises if this launcher is a stranger to it. Terms that appear while `own_job_runs` are
+        forged.
         """
         found = None if self.is_member else self._published()
-        if found is None or found.job == self._seen:
+        if found is None or found.job == self._seen or own_job_runs():
             return False
         if problem := found.mismatch(self._traits, secret.find()):
             self._refuse(problem)
@@ -198,9 +210,13 @@ class Admission:
 
         sealed = store.with_seal(found.seal(own).derive(f"meeting {opening.token}"))
         sealed.set({f"node/{rank}": codec.encode(_Entrant(me, self._traits))})
+
+        def has_answered(number: int) -> object:
+            return sealed.get(f"node/{number}") or store.get(f"refused/{number}")
+
         entrants = []
         for number in range(size):
-            _wait(store, lambda n=number: sealed.get(f"node/{n}") or store.get(f"refused/{n}"))  # type: ignore[misc]
+            _wait(store, functools.partial(has_answered, number))
             if not (entrant := codec.decode(_Entrant, sealed.get(f"node/{number}") or b"")):
                 return None
             entrants.append(entrant)

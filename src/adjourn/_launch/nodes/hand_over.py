@@ -16,14 +16,14 @@ from dataclasses import dataclass
 from adjourn._control.messages import TrainingName
 from adjourn._control.variables import INTERFACE_VARIABLE
 from adjourn._keep import catalog, mirror
-from adjourn._keep.catalog import Header, Refused
+from adjourn._keep.catalog import Refused
 from adjourn._keep.slots import Memory
 from adjourn._launch.nodes.assignment import Address
 from adjourn._launch.nodes.rendezvous import ElasticRendezvous
 from adjourn._launch.nodes.round import Round
 from adjourn._model import codec
 from adjourn._model.cause import UsageError
-from adjourn._os import console, network
+from adjourn._os import console, network, threads
 from adjourn._os.errors import reason_of
 
 Memories = Mapping[TrainingName, Memory]
@@ -80,10 +80,10 @@ def _open_inboxes(
         try:
             host = network.address_of(os.environ.get(INTERFACE_VARIABLE, ""))
             listener, address = rendezvous.open_port(host)
-        except UsageError as error:
+            seal = current.first.seal.derive(f"inbox {address}")
+            servers.callback(mirror.Server(memory, listener, seal, _warn).drain)
+        except (UsageError, OSError, threads.ThreadStartError) as error:
             return _warn(str(error))
-        seal = current.first.seal.derive(f"inbox {address}")
-        servers.callback(mirror.Server(memory, listener, seal, _warn).drain)
         weights = [each for each in memory.entries() if each.kind == catalog.WEIGHTS]
         newest = max(weights, key=lambda each: each.label, default=None)
         yield _Inbox(training, address, newest.pack().hex() if newest else "")
@@ -92,7 +92,7 @@ def _open_inboxes(
 def _send(current: Round, rendezvous: ElasticRendezvous, memory: Memory, inbox: _Inbox) -> None:
     ranks = current.first.ranks_of(current.first.node_rank)
     theirs = catalog.unpack(bytes.fromhex(inbox.newest_weights))
-    entries: list[Header] = catalog.to_hand_over(memory.entries(), theirs, ranks)
+    entries = catalog.to_hand_over(memory.entries(), theirs, ranks)
     seal = current.first.seal.derive(f"inbox {inbox.address}")
     try:
         where = rendezvous.locate(inbox.address)

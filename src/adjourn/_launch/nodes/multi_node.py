@@ -344,6 +344,8 @@ class MultiNode:
                 rendezvous.has_formed.set()
                 if self._spares and roster.rank_of(self._me) == 0:
                     self._spares.publish(JobStatus(roster))
+                elif rendezvous.store and roster.rank_of(self._me) == 0:
+                    self._admission.publish(roster)
                 return self._open_round(roster, keys)
         self._log.say(
             NOTICE, "a launcher of another job had taken a place, so the nodes meet again"

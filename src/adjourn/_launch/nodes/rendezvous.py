@@ -63,7 +63,7 @@ class ElasticRendezvous:
         self.handler: Any = None
         self.server: Any = None
         self.participants: elastic.Participants | None = None
-        self.store: StoreClient | None = None  # with `participants`; it outlasts the rounds
+        self.store: StoreClient | None = None  # with `participants` or static; outlasts rounds
         self._joining: Task[Any] | None = None
         self._joiner: int | None = None  # its thread
         self._is_placed = False  # by `take_place`, so `_joining` is about to end
@@ -181,8 +181,16 @@ class ElasticRendezvous:
             self.participants.send_through(functools.partial(request, timeout=seconds))
         if self.participants:
             shared = self._endpoint or StoreClient.over(stores.another(self.participants.store), 0)
-            own = shared.within(f"job/{self._options.run_id}")
-            self.store = own.with_timeout(max(self._options.node_timeout, _ANSWER_SECONDS))
+            self.store = shared.within(f"job/{self._options.run_id}")
+        elif self.is_static:  # its store has room for one job, whatever the id
+            self.store = self._endpoint
+        if self.store:
+            self.store = self.store.with_timeout(max(self._options.node_timeout, _ANSWER_SECONDS))
+
+    def claim_node_rank(self) -> None:
+        """Raises `UsageError` if another launcher has our `--node-rank` in a static rendezvous."""
+        if self.is_static and self._endpoint and (error := self._node_rank.claim(self._endpoint)):
+            raise UsageError(error)
 
     def join(self, me: Node) -> Task[Any]:
         """Asks elastic for a place in the next round, on a thread. `joined` takes the answer.
@@ -265,8 +273,6 @@ class ElasticRendezvous:
             if not poll(is_served, self.join_seconds, 0.25):
                 raise RuntimeError(f"nobody listens at {host}:{port}. Is the first node running?")
         self._endpoint = StoreClient.over(stores.connect(host, port), self.join_seconds)
-        if self.is_static and (error := self._node_rank.claim(self._endpoint)):
-            raise UsageError(error)
 
     def _make_handler(self) -> Any:
         options = self._options

@@ -20,12 +20,22 @@ _TCP_INFO = struct.Struct("=B51xI72xQ")
 _ESTABLISHED, _LISTEN = 1, 10
 
 
+def _copy_of(descriptor: int) -> socket.socket:
+    """Returns a socket of our own, since torch may close its descriptor at any moment."""
+    number = os.dup(descriptor)
+    try:
+        return socket.socket(fileno=number)
+    except OSError:  # the descriptor has become another kind of file
+        os.close(number)
+        raise
+
+
 def _tcp_sockets() -> Iterator[tuple[socket.socket, int, tuple[int, int, int]]]:
     """Yields a copy of each TCP socket of this process, with its own port and its `_TCP_INFO`."""
     for descriptor, found in files.open_descriptors():
         if stat.S_ISSOCK(found.st_mode):
             with contextlib.suppress(OSError, struct.error):  # it is closed by now, or not TCP
-                with socket.socket(fileno=os.dup(descriptor)) as copy:
+                with _copy_of(descriptor) as copy:
                     info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
                     yield copy, copy.getsockname()[1], _TCP_INFO.unpack(info)
 

@@ -197,7 +197,7 @@ class Spare:
         """Returns the job's status if it calls this spare. Otherwise it does the periodic work."""
         admission = self._spares.admission
         is_due = clock.now() > self._polled_at + _SLOW_POLL_SECONDS
-        if is_due and admission.look_again():
+        if is_due and admission.look_again(self._spares.job_runs):
             self.guess = None  # that was for an earlier job
         if (self.guess or is_due) and (status := self._spares.job_status()):
             if status.has_ended:
