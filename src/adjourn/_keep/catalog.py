@@ -369,22 +369,27 @@ def mirrors(hosts: list[str], leaders: list[int]) -> list[int] | None:
 
 
 def to_hand_over(own: list[Header], theirs: list[Header], ranks: Collection[int]) -> list[Header]:
-    """Returns what a node that leaves sends to one that stays, in the order of sending.
+    """Returns what a node that leaves offers to one that stays, in the order of sending.
 
-    That is the newest copy of each part that its `ranks` have, with any base, and then their notes.
-    `own` is all that it holds, and `theirs` are copies that make older ones needless.
+    That is all that it has of its newest state, which may include what another node has just handed
+    to it, and the notes of its own `ranks`. `own` is all that it holds, and `theirs` are copies
+    that make older ones needless.
     """
     usable = sorted((each for each in own if not each.is_aside), key=lambda each: each.label)
-    newest = {(each.kind, each.rank): each for each in usable if each.kind in COPIES}
+    newest = max((each.label for each in usable if each.kind in COPIES), default=None)
     copies = [
         each
-        for place, each in newest.items()
-        if (each.kind == WEIGHTS or each.shards or each.rank in ranks)
-        and not any((it.kind, it.rank) == place and it.label > each.label for it in theirs)
+        for each in usable
+        if each.kind in COPIES and each.label == newest
+        if not any(other.kind == each.kind and other.label > each.label for other in theirs)
     ]
-    needed = {each.base.identity for each in copies if each.base}
-    bases = [each for each in own if each.identity in needed]
-    return [*bases, *copies, *(e for e in usable if e.kind in NOTES and e.rank in ranks)]
+    bases = {each.base.identity for each in copies if each.base}
+    notes = [
+        each
+        for each in usable
+        if each.kind in NOTES and (each.rank in ranks or (newest and each.label >= newest))
+    ]
+    return [*(each for each in own if each.identity in bases), *copies, *notes]
 
 
 # An error that comes again.

@@ -197,13 +197,15 @@ def test_the_server_hangs_up_on_silence_and_outlasts_a_failed_accept(memory, mon
     server.drain()
 
 
-def test_a_leaving_node_sends_the_newest_of_what_is_its_own():
+def test_a_leaving_node_offers_all_that_it_has_of_the_newest_state():
     base = Header(catalog.BASE, 1, 2, 1, 99)
     old, new = (Header(SHARD, 1, 2, 1, step, base_run=1, base_key=99) for step in (5, 7))
     notes = [Header(COMMIT, 1, 2, 1, step) for step in (6, 7)]
-    mirrored = [Header(SHARD, 0, 2, 1, 5), Header(COMMIT, 0, 2, 1, 7)]
+    mirrored = [Header(SHARD, 0, 2, 1, 5), Header(COMMIT, 0, 2, 1, 6)]
     held = [new, *notes[::-1], *mirrored, old, base, new._replace(run=2, is_aside=True)]
     assert catalog.to_hand_over(held, [], [1]) == [base, new, *notes]
+    inherited = [each._replace(step=7) for each in mirrored]
+    assert {*catalog.to_hand_over(held + inherited, [], [1])} == {base, new, *notes, *inherited}
     weights = [Header(catalog.WEIGHTS, 0, 2, 1, step) for step in (6, 7)]
     assert catalog.to_hand_over(weights[1:], weights[:1], [1]) == weights[1:]
     assert catalog.to_hand_over(weights[:1], weights[1:], [1]) == []

@@ -159,9 +159,8 @@ class Admission:
 
     def _arrive_at_static(self) -> None:
         """Raises if a job has formed. Its store goes with it, so its terms are never old."""
-        if (found := self._published()) and (
-            problem := found.mismatch(self._traits, secret.find())
-        ):
+        found = self._published()
+        if found and (problem := found.mismatch(self._traits, secret.find())):
             self._refuse(problem)
         self._rendezvous.claim_node_rank()
         if found:

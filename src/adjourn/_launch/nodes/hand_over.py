@@ -98,9 +98,13 @@ def _send(current: Round, rendezvous: ElasticRendezvous, memory: Memory, inbox: 
         where = rendezvous.locate(inbox.address)
         with mirror.Client(where, seal, lambda: bool(current.heartbeat.lost)) as client:
             for entry in entries:
-                if entry.kind in catalog.NOTES:
+                is_note = entry.kind in catalog.NOTES
+                # A rank rewrites a note under the same label, so its own node has the last word.
+                if not (is_note and entry.rank in ranks) and client.has(entry):
+                    continue
+                if is_note:
                     client.put_note(entry, memory.read(entry))
-                elif not client.has(entry) and (slot := memory.find(entry)):
+                elif slot := memory.find(entry):
                     client.put_shard(slot)
             for entry in entries[-1:]:
                 client.has(entry)  # its answer shows that all notes have been stored

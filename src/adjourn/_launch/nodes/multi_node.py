@@ -185,10 +185,11 @@ class MultiNode:
         """Says which nodes leave a job that goes on, and has them pass on their kept state."""
         self._log.is_aside = last.node_rank in met.leaving
         for node in met.leaving:
-            text = f"node {node} on {last.nodes[node].host} was asked to stop, so it leaves"
-            self._log.say(
-                NOTICE, f"{text}, and the job goes on. To stop the job, signal all nodes."
+            text = (
+                f"node {node} on {last.nodes[node].host} was asked to stop, so it leaves, and the "
+                "job goes on. To stop the job, signal all nodes."
             )
+            self._log.say(NOTICE, text)
         arguments = self._round, self._rendezvous, self.memories, met.leaving
         self._round.run(functools.partial(hand_over.hand_over, *arguments))
 
