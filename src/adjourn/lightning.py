@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from adjourn._control import variables
 from adjourn._keep import adapter, trackers
 from adjourn._keep.adapter import Adapter, TrainerOptions
 from adjourn._keep.lightning_state import FitState
@@ -138,6 +139,9 @@ class _Fit:
         self.patches = contextlib.ExitStack()
         self._wrap(self._loop, "_load_combined_loader_states", self._on_new_loader)
         self._wrap(trainer.strategy, "on_train_start", self._start)
+        on_sigterm = _in_its_package(contract.LIGHTNING_SIGTERM, trainer)
+        if variables.own_config() and contract.check(on_sigterm, live=trainer):
+            self._wrap(trainer._signal_connector, "_sigterm_notifier_fn", self._on_sigterm)
         if (fetcher := self._loop._data_fetcher) and self._loop._combined_loader is not None:
             self._on_new_loader(lambda: None)  # a data module has asked for the number of steps
             self._position.begin()
@@ -145,6 +149,13 @@ class _Fit:
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         self.patches.enter_context(wrapped(owner, name, wrapper))
+
+    def _on_sigterm(self, *_: Any) -> None:
+        """Has Lightning stop after this batch, without the broadcast in its own handler.
+
+        That would meet whichever collective the other ranks are in. The launcher tells all ranks.
+        """
+        self._trainer._signal_connector.received_sigterm = True
 
     def _on_new_loader(self, load_states: Callable[[], None]) -> None:
         """Follows a new training loader, just before Lightning makes its first iterator."""

@@ -23,8 +23,9 @@ def suppress_system_errors() -> Iterator[None]:
 
 def is_from_signal_handler(error: BaseException) -> bool:
     """Whether `error` was raised inside one of the signal handlers that are installed."""
-    handlers = filter(inspect.isroutine, map(signal.getsignal, signal.valid_signals()))
-    codes = {getattr(handler, "__code__", None) for handler in handlers}
+    handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
+    functions = (each if inspect.isroutine(each) else type(each).__call__ for each in handlers)
+    codes = {getattr(function, "__code__", None) for function in functions}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 

@@ -588,6 +588,12 @@ TRANSFORMERS_LOGS = _feature(
         "tb_writer _SummaryWriter",
     ),
 )
+LIGHTNING_SIGTERM = _feature(
+    "lightning",
+    "handler for SIGTERM",
+    "a drain or a pre-emption may end in a deadlock",
+    Borrowed(LIVE, "_signal_connector", "_sigterm_notifier_fn received_sigterm"),
+)
 LIGHTNING_LOGS = _feature(
     "lightning",
     "loggers",

@@ -1,5 +1,6 @@
 """A signal to one node has it hand over and leave. Ctrl-C and a signal to all stop the job."""
 
+import importlib.util
 import signal
 import sys
 
@@ -73,6 +74,35 @@ def test_a_drained_node_hands_its_shards_over_at_no_cost_in_steps_or_restarts(
     (fresh.folder / "finish").touch()
     for job in *nodes, spare:
         ends_equal(job, ranks=1).says("no step is lost").never_says("from step 0\nattempt 1")
+
+
+def test_lightnings_own_handler_does_not_deadlock_a_drain(run, port):
+    """The signal finds rank 0 in backward, and rank 1 in its own code."""
+    if not importlib.util.find_spec("lightning"):
+        pytest.skip("needs lightning")
+    name = run.write(
+        """
+        import lightning.pytorch as pl
+        class Module(pl.LightningModule):
+            def training_step(self, batch):
+                if (rank, self.global_step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 3, "0"):
+                    say("WAITING")
+                    while not self.trainer.received_sigterm:
+                        time.sleep(0.01)
+                return self.net(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+        (module := Module()).net = torch.nn.Linear(2, 1)
+        trainer = pl.Trainer(accelerator="cpu", devices=1, num_nodes=2, max_steps=6, barebones=True)
+        trainer.fit(module, torch.utils.data.DataLoader(torch.ones(16, 2)))
+        """
+    )
+    jobs = [c10d(run, name, port, 2, "--rdzv-conf=is_host=0", "--keep") for _ in range(3)]
+    until(lambda: any("is a spare" in job.output for job in jobs), "a spare")
+    (drained,) = until(lambda: [job for job in jobs if "WAITING" in job.output], "step 3")
+    jobs.remove(drained.send(signal.SIGTERM).ends(143))
+    for job in jobs:
+        job.ends(0).says("no step is lost").never_says("deadlock", "warning: keep()")
 
 
 def test_ctrl_c_stops_a_job_that_has_a_spare_and_clocks_that_differ_do_no_harm(run, port):
