@@ -60,6 +60,7 @@ def meddle(store, key):
 store = stores.connect("127.0.0.1", int(sys.argv[1]))
 found = read_all(store)
 if sys.argv[2:]:
+    print(StoreClient.over(store.clone(), 60).get(f"job/{sys.argv[2]}/terms"))
     meddle(store, f"torch.rendezvous.{sys.argv[2]}")
 else:
     forge(store, found)

@@ -68,5 +68,5 @@ def test_a_node_that_starts_with_a_bad_gpu_takes_part_only_if_it_is_needed(run, 
     else:
         bad.ends(69).says("left out of the job: GPU 1 has gone")
     (run.folder / "finish").touch()
-    sound.ends(0).says(f"size {nodes[0]}").never_says("GPU 0")
+    sound.ends(0).says(f"size {nodes[0]}").never_says("so it takes part")
     bad.ends(0 if nodes == "2" else 69)

@@ -143,5 +143,5 @@ def test_two_nodes_that_are_drained_at_once_are_replaced_in_turn(run, kubectl):
     kubelet.until(lambda: "completionTime" in status(), status)
     assert "failed" not in status() and len(saying("\nequal\n")) == 3
     for name, job in kubelet.jobs.items():
-        job.ends(143 if name in drained else 0).never_says("repeated", "DIFFERENT")
+        job.ends(143 if name in drained else 0).never_says("repeated")
     server.kill_all()

@@ -79,7 +79,7 @@ def test_another_user_can_neither_read_nor_end_a_job_on_one_node(fresh, other_us
     seen = mock_client(fresh, other_user, port)
     seen.says("adjourn/").never_says("record 17", "AssertionError", "train.py")
     (fresh.folder / "finish").touch()
-    job.ends(0).says("record 17").never_says("made up", "secret")
+    job.ends(0).says("record 17").never_says("secret")
     assert not (fresh.folder / "home").exists()
 
 
@@ -89,7 +89,7 @@ def test_nor_ranks_that_have_no_launcher(run, other_user):
     mock_client(run, other_user, port).never_says("record 17", "AssertionError")
     (run.folder / "finish").touch()
     for job in jobs:
-        job.ends(0).never_says("made up", "secret")
+        job.ends(0).never_says("secret")
 
 
 def test_a_running_job_refuses_each_kind_of_stranger_and_still_takes_its_own(run, other_user):
@@ -99,7 +99,7 @@ def test_a_running_job_refuses_each_kind_of_stranger_and_still_takes_its_own(run
 
     def start(script=name, *arguments, env=home, **options):
         flags = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=7", QUICK
-        words = "--nnodes=1:2", *flags, f"--ports={ports[0]}-{ports[-1]}", script, "--key=made-up"
+        words = "--nnodes=1:2", *flags, f"--ports={ports[0]}-{ports[-1]}", script
         return run.launch(*words, *arguments, ranks=1, env=env, **options)
 
     first = start().wait_for("size 1")
@@ -121,7 +121,7 @@ def test_a_running_job_refuses_each_kind_of_stranger_and_still_takes_its_own(run
     }
     for reason, stranger in strangers.items():
         stranger.ends(2).says(reason, "another --rdzv-id").never_says("size ", "is a spare")
-    mock_client(run, other_user, port, 7).never_says("made-up", "train.py")
+    mock_client(run, other_user, port, 7).says("responders").never_says("train.py")
     assert not (run.folder / "unpickled").exists()
 
     # The port for restarts has no server yet, so its caller waits in the kernel's backlog.
