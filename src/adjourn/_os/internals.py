@@ -53,12 +53,6 @@ def start_unlisted_thread(function: Callable[..., object], *arguments: object) -
     real_thread.start_new_thread(function, arguments)
 
 
-def unlist_thread() -> None:
-    """Undoes `threading.current_thread()`, which lists a thread that it does not know."""
-    if isinstance(threading.current_thread(), vars(threading)["_DummyThread"]):
-        vars(threading)["_active"].pop(threading.get_ident(), None)
-
-
 def was_started_by_python(thread: threading.Thread) -> bool:
     """Whether `Thread.start` has started this thread, so it is neither native nor the main one."""
     return not isinstance(thread, (vars(threading)["_DummyThread"], vars(threading)["_MainThread"]))

@@ -27,6 +27,7 @@ def is_right(job):
     return kept_jobs.is_right(job).never_says("warning: keep")
 
 
+@pytest.mark.ci_runs(len(RESTARTED) + 1)
 @pytest.mark.parametrize(
     ("name", "start_method"),
     [

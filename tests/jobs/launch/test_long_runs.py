@@ -15,15 +15,17 @@ def test_restarts_leave_no_files_and_no_keys_behind(run):
         dist.barrier()
         if attempt in (3, 9) and rank == 0:
             store = dist.TCPStore("127.0.0.1", int(pathlib.Path("port0").read_text()))
-            keys = [key for key in store.list_keys() if "/round/" in key]
+            keys = [key for key in store.list_keys() if "adjourn/" in key]
             say("held", len(keys), len([*pathlib.Path(os.environ["ADJOURN_JOB"]).rglob("*")]))
         assert attempt == 9 or rank
         dist.barrier()
     """
     jobs = static(run, source, "--max-restarts=9", "--restart-wait=0")
     all_end_alike(jobs, 0)
-    early, late = (line for line in jobs[0].lines if line.startswith("held"))
-    assert early == late and int(early.split()[1]) > 0
+    held = ([*map(int, line.split()[1:])] for line in jobs[0].lines if line.startswith("held"))
+    (keys, files), late = held
+    # The names are sealed, so the count includes node 1's heartbeat, which may not have begun.
+    assert keys > 0 and late in ([keys, files], [keys + 1, files])
 
 
 @pytest.mark.slow

@@ -10,24 +10,30 @@ from harness import until
 BLOCKS = """
     from adjourn._launch.agent import standby_schedule
     from adjourn._launch.start import stuck
-    import signal
+    import signal, threading, time
     stuck._STUCK_SECONDS = 1
     def begin(self, count):
-        signal.pthread_sigmask(signal.SIG_BLOCK, {masked})
+        {preparation}
         print("BLOCKED", flush=True)
         open("fifo")
     standby_schedule.Startup.begin = begin
     from adjourn._cli import main
     main(["run", "train.py"])
 """
+MASK = "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])"
+OTHER_THREAD = "threading.Thread(target=time.sleep, args=[600], daemon=True).start()"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("masked", ["[]", "[signal.SIGTERM]"], ids=["handled", "left pending"])
-def test_sigterm_ends_it_and_its_processes(run, masked):
+@pytest.mark.parametrize(
+    "preparation",
+    ["pass", MASK, f"{OTHER_THREAD}; {MASK}"],
+    ids=["handled", "left pending", "taken by another thread"],
+)
+def test_sigterm_ends_it_and_its_processes(run, preparation):
     os.mkfifo(run.folder / "fifo")
     run.write("")
-    name = run.write(BLOCKS.format(masked=masked), "launcher.py", prelude="")
+    name = run.write(BLOCKS.format(preparation=preparation), "launcher.py", prelude="")
     job = run.start("python", name).wait_for("BLOCKED").send(signal.SIGTERM)
     job.wait_for("cannot act on SIGTERM").says("launcher.py:8 in begin")
     until(lambda: not job.processes(), "the keeper's clean-up")
