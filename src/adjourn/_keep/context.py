@@ -236,7 +236,7 @@ class RankContext:
 
     def say_restored(self, text: str, step: int, repeated: int) -> None:
         """Prints where the state came from, and tells the launcher how many steps are repeated."""
-        if self.launcher and self.rank == 0:
+        if self.launcher:
             self.launcher.send(RestoreNotice(f"keep(): {text}", step, repeated))
         else:
             self.say_once(text)

@@ -79,11 +79,15 @@ class Notice(Message):
 
 @dataclass(frozen=True)
 class RestoreNotice(Message):
-    """`keep()` has restored the training's state."""
+    """`keep()` has restored the training's state.
+
+    Every rank tells its launcher, and rank 0's launcher passes it on to all launchers.
+    """
 
     text: str
     step: int
     repeated: int = 0  # committed steps that have to be run again
+    generation: int = NO_GENERATION  # of the group; the launcher fills it in
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,14 @@ TRAINS = """
         stop += os.path.exists("stop")
         dist.all_reduce(stop)
 """
+SLOW_STORE = """
+    import time
+    from adjourn._control.store_client import StoreLog
+    def post(log, entry, *args, post=StoreLog.post, **kwargs):
+        time.sleep(1 if type(entry).__name__ == "RestoreNotice" else 0)
+        return post(log, entry, *args, **kwargs)
+    StoreLog.post = post
+"""
 
 
 def names(events):
@@ -85,7 +93,8 @@ for retry in adjourn.attempts(2):
             assert group.attempt or (rank, step, moment) != (1, 3, "start")
         train(objects, adjourn.keep(**objects), 5, at)
 """
-    run.adjourn(TOY + source, "--events=log").ends(0)
+    run.write(SLOW_STORE, "site/sitecustomize.py", prelude="")
+    run.adjourn(TOY + source, "--events=log", env={"PYTHONPATH": "site"}).ends(0)
     events = [event for event in events_in(run.folder / "log") if event["event"] != "notice"]
     assert names(events)[2:] == ["first_step", "failure", "attempt", "restore", "first_step", "end"]
     assert [events[4][key] for key in ("attempt", "in_process")] == [1, True]

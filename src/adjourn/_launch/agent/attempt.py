@@ -347,13 +347,10 @@ class AttemptLoop:
                 self._propose(cause, rank.generation, may_be_secondary=cause.kind == "exit")
             case Outcome(Cause() as cause):
                 self._launcher_log.post(log_entries.GroupFailure(cause, message.generation))
-            case (
-                log_entries.Notice()
-                | log_entries.RestoreNotice()
-                | log_entries.StopRequest()
-                | log_entries.HookFailure()
-            ):
+            case log_entries.Notice() | log_entries.StopRequest() | log_entries.HookFailure():
                 self._launcher_log.post(message)
+            case log_entries.RestoreNotice() if rank.number == 0:
+                self._launcher_log.post(replace(message, generation=rank.generation))
             case messages.Keeping():
                 self._kept.on_keeping(message)
             case messages.TrainerFound():

@@ -219,6 +219,7 @@ class AttemptEventLog:
     def __init__(self, log: EventLog, assignment: Assignment, ranks: Ranks) -> None:
         self._log, self._assignment, self._ranks, self.add = log, assignment, ranks, log.add
         self._failed = NO_GENERATION  # the generation of the last group that has failed
+        self.restored_in = NO_GENERATION  # the generation of the last restore that is logged
         self._is_between_attempts = self._is_hanging = False
         self._stepped_at: float | None = None
         self._progress_at = 0.0
@@ -248,12 +249,18 @@ class AttemptEventLog:
         self._begin_retry(max(rank.generation for rank in self._ranks))
         if self._stepped_at is not None:
             self._record_progress(clock.now() - self._stepped_at)
-        elif any(
-            each.has_stepped and each.generation > self._failed
-            for each in (rank.activity.last for rank in self._ranks)
-        ):
+        elif any(map(self._shows_first_step, self._ranks)):
             self._stepped_at, self._progress_at = clock.now(), _SHORTEST_PAUSE_SECONDS
             self.add(events.FIRST_STEP, "the first step is done")
+
+    def _shows_first_step(self, rank: Rank) -> bool:
+        """Whether the rank has made a step in this attempt, and its restore, if any, is logged.
+
+        A restore comes through the launchers' store, so the news of the step may overtake it.
+        """
+        last = rank.activity.last
+        is_in_order = rank.restored_in <= self.restored_in
+        return last.has_stepped and last.generation > self._failed and is_in_order
 
     def _record_progress(self, age: float) -> None:
         """Logs progress when that is due, and at once when a hang begins or ends.
@@ -324,9 +331,11 @@ class FailurePrinter:
     def print_news(self, entry: Notice | RestoreNotice | Straggler) -> None:
         if isinstance(entry, Notice):
             self.say(entry.text, entry.once)
+        elif isinstance(entry, RestoreNotice):
+            self.say(entry.text, event=events.RESTORE, step=entry.step, repeated=entry.repeated)
+            self._log.restored_in = entry.generation
         else:
-            event = events.RESTORE if isinstance(entry, RestoreNotice) else events.STRAGGLER
-            self.say(event=event, **asdict(entry))
+            self.say(event=events.STRAGGLER, **asdict(entry))
 
     def print_failure(self, cause: Cause, generation: int) -> None:
         """Logs a failure and queues its message. One that was shown before gets a single line."""

@@ -95,6 +95,7 @@ class Rank:
     main_thread: int = 0
     stack_file: str = ""
     generation: int = NO_GENERATION
+    restored_in: int = NO_GENERATION  # the generation in which its `keep()` last restored a state
     hold: float = 0.0  # the time limit of its `uninterrupted()` block, while it is in one
     displaced: list[RankProcess] = field(default_factory=list)  # each gave way to a descendant
     init: Init | None = None
@@ -142,6 +143,8 @@ class Rank:
                 self.closed_cleanly = True
             case Activity() if message.generation == self.generation:  # of its innermost group
                 self.activity.record(message)
+            case log_entries.RestoreNotice():
+                self.restored_in = self.generation
             case StepsReply():
                 self.activity.steps = message
             case messages.Holding(seconds):
