@@ -138,20 +138,24 @@ class Wait(Enum):
     UNKNOWN = auto()
 
 
-def wait_in(frame: FrameType) -> Wait:
+def wait_in(frame: FrameType, offset: int | None = None) -> Wait:
     """Guesses what the frame waits for, from the names on its current line.
 
-    Python does not show which native call is running.
+    Python does not show which native call is running. The frame's thread may move on meanwhile, so
+    a caller that keeps the answer passes the `offset` of the instruction that it asks about.
     """
+    at = frame.f_lasti if offset is None else offset
     owner = frames.owner_of(frame.f_code.co_filename)
     is_library = owner == frames.FRAMEWORK and "torch" not in frame.f_globals
     if is_library or owner in (frames.PYTHON, frames.OURS):
         return Wait.OTHER
-    offsets = [range(*span) for *span, line in frame.f_code.co_lines() if line == frame.f_lineno]
+    spans = [(range(start, end), line) for start, end, line in frame.f_code.co_lines()]
+    number = next((line for span, line in spans if at in span), None)
+    offsets = [span for span, line in spans if line == number]
     line = [
         each
         for each in dis.get_instructions(frame.f_code)
-        if each.offset <= frame.f_lasti and any(each.offset in span for span in offsets)
+        if each.offset <= at and any(each.offset in span for span in offsets)
     ]
     names = [each.argval for each in line if each.opcode in dis.hasname]
     is_test = line and any(part in line[-1].opname for part in _READING_INSTRUCTIONS)

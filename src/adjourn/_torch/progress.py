@@ -190,5 +190,6 @@ class Sampler:
                 self._reads.clear()
             self._reads[position] = None
         elif self._reads[position] is None:
-            self._reads[position] = host_reads.wait_in(frame) is host_reads.Wait.READ
+            wait = host_reads.wait_in(frame, position.offset)
+            self._reads[position] = wait is host_reads.Wait.READ
         return bool(self._reads[position])

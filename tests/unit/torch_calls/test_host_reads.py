@@ -1,5 +1,6 @@
 """Telling from a thread's frame whether it may be waiting for a device's data."""
 
+import dis
 import sys
 import types
 
@@ -7,6 +8,7 @@ import pytest
 
 from adjourn._torch import patch
 from adjourn._torch.host_reads import Wait, wait_in
+from adjourn._torch.progress import Sampler
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,24 @@ def test_the_first_call_on_a_line(line, expected):
 
     exec(compile(line, "train.py", "exec"), {"x": Native()})
     assert seen[0] is expected
+
+
+def test_a_sampled_read_stays_one_if_its_thread_moves_on_while_it_is_judged(monkeypatch):
+    script = {}
+    source = "def steps():\n    while True:\n        yield\n        yield 'x'.format()"
+    exec(compile(source, "train.py", "exec"), script)
+    steps, sampler = script["steps"](), Sampler(None)
+    next(steps), next(steps)
+    assert not sampler._waits_for_device(steps.gi_frame)
+
+    def move_on(code, original=dis.get_instructions):
+        next(steps)
+        return original(code)
+
+    monkeypatch.setattr(dis, "get_instructions", move_on)
+    assert sampler._waits_for_device(steps.gi_frame)
+    next(steps)
+    assert sampler._waits_for_device(steps.gi_frame)
 
 
 def test_a_wrapper_that_somebody_else_has_kept_does_nothing_afterwards():
