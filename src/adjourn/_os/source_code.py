@@ -86,15 +86,22 @@ def quote_what_ran() -> None:
 
 
 UNKNOWN = object()
+_PARSE_TRIES = 5
 
 
 def _tree(file: str) -> ast.Module | None:
     if file == "<string>":  # Python 3.13.0 gives the text of `python -c` for any such code
         return None
-    try:
-        return ast.parse(texts.get(file) or "".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError, RecursionError):  # it has been edited
-        return None
+    text = texts.get(file) or "".join(linecache.getlines(file))
+    for _ in range(_PARSE_TRIES):
+        # Before Python 3.11.8 and 3.12.2, a parse fails with SystemError if another one runs in its
+        # middle. A garbage collection can let in another thread or a signal handler there.
+        with contextlib.suppress(SystemError):
+            try:
+                return ast.parse(text)
+            except (SyntaxError, ValueError, RecursionError):  # it has been edited
+                break
+    return None
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,3 +1,5 @@
+import ast
+import gc
 import os
 import sys
 import textwrap
@@ -84,3 +86,19 @@ def test_what_a_line_waits_on(tmp_path, line, expected):
     run(tmp_path, line, holder=Holder(), key="a", **names)
     (thing,) = found
     assert next((name for name in ("work", "issue") if names[name] is thing), None) == expected
+
+
+def test_a_parse_that_another_interrupts_gives_the_same_answer(tmp_path):
+    (path := tmp_path / "script.py").write_text("try: call()\nexcept Exception: pass\n" * 2000)
+    interruptions = []
+
+    def parse_once(phase, info):
+        if not interruptions and sys._getframe(1).f_code is ast.parse.__code__:
+            interruptions.append(ast.parse("other()"))
+
+    gc.callbacks.append(parse_once)
+    try:
+        around = source_code.statements_around(frames.Frame(str(path), 1, "<module>"))
+    finally:
+        gc.callbacks.remove(parse_once)
+    assert interruptions and [type(node) for node in around] == [ast.Module, ast.Try, ast.Expr]
