@@ -244,7 +244,8 @@ SPARES = _feature(  # checked when a launcher connects to the rendezvous
     "rendezvous state",
     "no spare node can take another's place, and a restart without a lost node is slower",
     Borrowed(LIVE, "", "_store _state_holder._backend _state_holder._settings"),
-    Borrowed(LIVE, "_state_holder", "sync mark_dirty"),
+    Borrowed(LIVE, "", "_state_holder.sync _state_holder.mark_dirty _op_executor.run"),
+    Borrowed(HAS, _ELASTIC + "dynamic_rendezvous", "_RendezvousExitOp _Action.FINISH"),
     Borrowed(
         LOCALS, _ELASTIC + "dynamic_rendezvous._BackendRendezvousStateHolder", "cache_duration"
     ),

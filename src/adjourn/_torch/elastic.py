@@ -15,7 +15,7 @@ from typing import Any
 
 from adjourn._model import events
 from adjourn._model.cause import UsageError
-from adjourn._torch import contract, rendezvous_state
+from adjourn._torch import contract, patch, rendezvous_state
 
 _STATES = {events.ATTEMPT: "START", events.FAILURE: "FAILED", events.INTERRUPT: "TERMINATED"}
 _CONTENTION_SECONDS = 10.0  # to repeat a write of the state if another node's came first
@@ -86,8 +86,8 @@ class _Reconnecting:
 class Participants:
     """The nodes that take part in a dynamic rendezvous, which is that of c10d or etcd-v2.
 
-    Elastic cannot give one node's place to another, so we edit the state that its handlers share,
-    by its own protocol.
+    Elastic can neither give one node's place to another nor reserve it, so we edit the state that
+    its handlers share, by its own protocol.
     """
 
     def __init__(self, handler: Any) -> None:
@@ -98,6 +98,10 @@ class Participants:
         self._format: rendezvous_state.StateFormat = dynamic_rendezvous.pickle
         self._format.may_close = False  # `SpareList` tells of the job's end, under its seal
         self.expiry_seconds = self._format.expiry_seconds
+        self._round = -1  # the last in which this node has had a place
+        self._exit = dynamic_rendezvous._RendezvousExitOp
+        self._finish = dynamic_rendezvous._Action.FINISH
+        patch.wrap(handler._op_executor, "run", self._run)
 
     @classmethod
     def of(cls, handler: Any) -> "Participants | None":
@@ -138,26 +142,63 @@ class Participants:
             return {"foreign"}
         return {repr(node) for node in state.participants} if state.complete else set()
 
-    def keep_only(self, names: Collection[str], own_rank: int | None = None) -> bool:
-        """Removes all other participants from a complete round, and returns whether that worked.
+    def record_round(self) -> None:
+        """Records that this node has used the place which `next_rendezvous` has just given it."""
+        self._round = self._theirs.state.round
 
-        With `own_rank` this node becomes a participant too, and its `next_rendezvous` returns.
+    def _run(self, run: Callable[..., None], operation: Any, *args: Any, **kwargs: Any) -> None:
+        """Runs one of the handler's operations. An exit does not give up a reserved place."""
+
+        def exit_from_last_round(context: Any, deadline: float) -> Any:
+            is_last = context.state.round == self._round
+            return operation(context, deadline) if is_last else self._finish
+
+        is_exit = isinstance(operation, self._exit)
+        run(exit_from_last_round if is_exit else operation, *args, **kwargs)
+
+    def take_place(self, names: Collection[str], rank: int) -> bool:
+        """Makes this node a participant of a complete round, beside only those in `names`.
+
+        Returns whether that worked. This node's `next_rendezvous` then returns.
+        """
+
+        def enter(state: Any) -> None:
+            state.participants[self._node] = rank
+            state.last_heartbeats[self._node] = rendezvous_state.now()
+            state.wait_list.discard(self._node)
+            state.redundancy_list.discard(self._node)
+            self._round = state.round
+
+        return self._change_round(names, enter)
+
+    def open_next_round(self, names: Collection[str]) -> None:
+        """Ends a complete round, and reserves places in the next for the participants in `names`.
+
+        Elastic would wait 15 s for the nodes that have gone. It would then give the places to those
+        that ask first, so that newcomers could push out the nodes that have the kept state.
+        """
+        settings = self._handler.settings
+
+        def advance(state: Any) -> None:
+            state.complete, state.round = False, state.round + 1
+            if len(state.participants) >= settings.min_nodes:
+                state.deadline = rendezvous_state.now() + settings.timeout.last_call
+
+        self._change_round(names, advance)
+
+    def _change_round(self, names: Collection[str], change: Callable[[Any], None]) -> bool:
+        """Removes the participants of a complete round that are not in `names`, and calls `change`.
+
+        Returns whether the changed state has been written.
         """
         due = time.monotonic() + _CONTENTION_SECONDS
         while time.monotonic() < due:
             holder = self._read()
-            state = holder.state
-            kept = {node: rank for node, rank in state.participants.items() if repr(node) in names}
-            if own_rank is not None:
-                kept[self._node] = own_rank
-                state.last_heartbeats[self._node] = rendezvous_state.now()
-                state.wait_list.discard(self._node)
-                state.redundancy_list.discard(self._node)
-            if not (state.complete and kept):
+            if not (state := holder.state).complete:
                 return False
-            for node in state.participants.keys() - kept.keys():
-                del state.last_heartbeats[node]
-            state.participants = kept
+            for node in [each for each in state.participants if repr(each) not in names]:
+                del state.participants[node], state.last_heartbeats[node]
+            change(state)
             holder.mark_dirty()
             if holder.sync():
                 return True

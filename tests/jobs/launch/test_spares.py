@@ -116,6 +116,37 @@ def test_a_node_that_comes_late_gets_the_vacant_rank(run, network):
     cluster.ends_equal([late, *cluster.nodes])
 
 
+# The node that the test names lets all others into elastic's next round before itself.
+COMES_LAST = """
+    import os, socket
+    from torch.distributed.elastic.rendezvous.dynamic_rendezvous import _Action, _RendezvousJoinOp
+    join = _RendezvousJoinOp.__call__
+    def join_last(self, context, deadline):
+        action = join(self, context, deadline)
+        if context.state.complete or not os.path.exists(f"last-{socket.gethostname()}"):
+            return action
+        open("is-waiting", "w").close()
+        return _Action.SYNC if action is _Action.ADD_TO_PARTICIPANTS else action
+    _RendezvousJoinOp.__call__ = join_last
+"""
+
+
+def test_newcomers_do_not_take_the_place_of_a_node_that_has_the_state(run, network):
+    run.write(COMES_LAST, "site/sitecustomize.py", prelude="")
+    env = {"PYTHONPATH": str(run.folder / "site")}
+    cluster = Cluster(run, network, PATIENT, nodes="2", env=env)
+    (spare,), (dead, survivor) = cluster.spares, cluster.nodes
+    (run.folder / f"last-{cluster.name(survivor)}").touch()
+    spare.send(signal.SIGTERM).ends(143)
+    kill_node(dead)
+    until((run.folder / "is-waiting").exists, "the survivor's wait")
+    new = [cluster.start(cluster.hosts[job]) for job in (dead, spare)]
+    survivor.wait_for("attempt 1 trains").says("no step is lost")
+    (idle,) = [job for job in new if "attempt 1" not in job.output]
+    idle.wait_for("is a spare")
+    cluster.ends_equal([survivor, *set(new) - {idle}], idle=[idle])
+
+
 def test_a_spare_starts_no_second_job_beside_one_that_is_paused(run, network):
     quick = "--rdzv-conf=keep_alive_interval=1,last_call_timeout=5"
     cluster = Cluster(run, network, quick, nodes="1:2")

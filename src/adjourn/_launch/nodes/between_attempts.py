@@ -185,9 +185,9 @@ def meet_at_rendezvous(
             return None
         if result.roster:
             spares.publish(JobStatus(result.roster, is_swap=True, excluded_for=result.excluded_for))
-        elif rendezvous.participants:  # elastic would wait 15 s for the nodes that have gone
+        elif rendezvous.participants:
             staying = votes.keys() - {each.node_rank for each in result.unfit if each.is_excluded}
-            rendezvous.participants.keep_only({roster.nodes[n].elastic_name for n in staying})
+            rendezvous.participants.open_next_round({roster.nodes[n].elastic_name for n in staying})
         return result
 
     return _hold(store, vote, others, wait_for, decide, silence) or MeetingResult(vote.meeting)

@@ -234,7 +234,7 @@ class ElasticRendezvous:
         """
         assert self.participants
         names = {node.elastic_name for node in roster.nodes}
-        self._is_placed = self.participants.keep_only(names, node_rank)
+        self._is_placed = self.participants.take_place(names, node_rank)
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[tuple[int, int, StoreClient]]:
@@ -247,6 +247,8 @@ class ElasticRendezvous:
 
         assert self._joining
         info = self._joining.result(None)
+        if self.participants:
+            self.participants.record_round()
         self.is_quiet.set()
         seconds = info.store.timeout.total_seconds()
         with contextlib.closing(StoreClient.over(stores.another(info.store), seconds)) as store:
